@@ -1,0 +1,57 @@
+"""Corral trains one reinforcement-learning agent, or a population, on many simulators at once.
+
+The names in `__all__` and `corral.sb3` are public; every other module is internal. They load on first use,
+so that `import corral` is instant and a worker imports only what it needs.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from corral.config.run import Config
+    from corral.errors import (
+        ConfigError,
+        CorralError,
+        CorralWarning,
+        PlacementError,
+        SimulatorError,
+        SnapshotError,
+    )
+    from corral.training.evaluation import evaluate, load
+    from corral.training.loop import train
+    from corral.vector.env import make_vec
+
+__version__ = "0.1.0"
+__all__ = [
+    "Config",
+    "ConfigError",
+    "CorralError",
+    "CorralWarning",
+    "PlacementError",
+    "SimulatorError",
+    "SnapshotError",
+    "evaluate",
+    "load",
+    "make_vec",
+    "train",
+]
+
+_HOMES = {
+    "Config": "config.run",
+    "evaluate": "training.evaluation",
+    "load": "training.evaluation",
+    "make_vec": "vector.env",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "sb3":
+        return importlib.import_module("corral.sb3")
+    if name not in __all__:
+        raise AttributeError(f"module 'corral' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"corral.{_HOMES.get(name, 'errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "sb3"]

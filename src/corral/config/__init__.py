@@ -1,0 +1,1 @@
+"""Frozen, validated settings, one file per topic."""

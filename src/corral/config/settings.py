@@ -1,0 +1,69 @@
+"""The base of every group of settings: declared once, then parsed alike from Python, TOML and flags."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+from corral.config.values import Parser
+from corral.errors import ConfigError
+
+
+def setting(default: Any, parse: Parser, explanation: str, *, many: bool = False) -> Any:
+    """Declare a field. `many` lets its flag take several words. A default of None means "not set"."""
+    metadata = {"parse": parse, "help": explanation, "many": many, "default": default}
+    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
+
+
+def section(kind: type["Settings"]) -> Any:
+    """Declare a nested group, which may be given as an instance or as a mapping."""
+
+    def parse(value: Any) -> Settings:
+        if not isinstance(value, kind | Mapping):
+            raise ValueError("a table of settings")
+        return value if isinstance(value, Settings) else kind.from_mapping(value)
+
+    return dataclasses.field(default_factory=kind, metadata={"parse": parse, "section": kind})
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or nothing."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Parses and checks every field at construction, so no instance is ever invalid."""
+
+    prefix: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is None and field.metadata.get("default", ...) is None:
+                continue
+            try:
+                object.__setattr__(self, field.name, field.metadata["parse"](value))
+            except ConfigError:
+                raise
+            except ValueError as expected:
+                raise ConfigError(f"{self.prefix}{field.name} is {value!r}. Use {expected}.") from None
+
+    @classmethod
+    def fields_by_key(cls) -> dict[str, dataclasses.Field]:
+        """Every setting by its full key, such as `ppo.clip`."""
+        found = {}
+        for field in dataclasses.fields(cls):
+            nested = field.metadata.get("section")
+            found.update(nested.fields_by_key() if nested else {cls.prefix + field.name: field})
+        return found
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        """Build from keys as users type them: `num-envs` and `num_envs` are the same key."""
+        values = {key.replace("-", "_"): value for key, value in values.items()}
+        for key in sorted(values.keys() - {field.name for field in dataclasses.fields(cls)}):
+            hint = suggestion(cls.prefix + key, cls.fields_by_key()) or " See `corral train --help`."
+            raise ConfigError(f"There is no setting {cls.prefix + key!r}.{hint}")
+        return cls(**values)

@@ -1,0 +1,52 @@
+"""Which simulator to build, and the workers that run it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from corral.config import values
+from corral.config.settings import Settings, setting
+from corral.errors import ConfigError
+
+Source = str | Callable[..., Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulatorConfig(Settings):
+    """What training, evaluation and the vector environments have in common."""
+
+    env: Source = setting("", values.importable, "A Gymnasium id, module:Id or module:callable.")
+    env_kwargs: Mapping[str, Any] = setting(
+        {}, values.table, "Arguments for the env, as key=value.", many=True
+    )
+    wrappers: tuple[Source, ...] = setting(
+        (), values.listed(values.importable), "Wrappers as module:callable, innermost first.", many=True
+    )
+    max_episode_steps: int | None = setting(
+        None, values.whole(1), "Time limit of an episode. Default: the env's own."
+    )
+    workers: int | None = setting(
+        None, values.whole(1, 4096), "Worker processes. Default: one per usable core, at most one per env."
+    )
+    backend: str = setting(
+        "process", values.choice("process", "inline"), "process, or inline to debug an env in this process."
+    )
+    gpus: tuple[str, ...] = setting(
+        (),
+        values.listed(lambda gpu: str(gpu).strip(), commas=True),
+        "GPUs for the simulators: torch's ordinals, UUIDs, or all.",
+        many=True,
+    )
+    python: str | None = setting(None, values.path, "Another Python (3.8 or later) to run the simulators.")
+    max_restarts: int = setting(10, values.whole(0), "Worker replacements allowed in any hour.")
+    step_timeout_s: float = setting(60.0, values.positive, "Seconds that one env's step or reset may take.")
+    start_timeout_s: float = setting(
+        600.0, values.positive, "Seconds that importing a simulator, or building one env, may take."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.python and self.backend == "inline":
+            raise ConfigError(
+                "backend=inline runs in this process, so it cannot use python=. Drop one of them."
+            )

@@ -1,0 +1,136 @@
+"""Parsers for single settings. Each takes a Python value, a TOML value or the text of a flag.
+
+A parser raises `ValueError` with a phrase that completes "Use ...".
+"""
+
+import contextlib
+import math
+import numbers
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Parser = Callable[[Any], Any]
+
+
+def _real(value: Any) -> float:
+    """The value as a float, or NaN, which fails every range check."""
+    if isinstance(value, numbers.Real | str) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError, OverflowError):
+            return float(value)
+    return math.nan
+
+
+def whole(low: int, high: int = 2**53 - 1) -> Parser:
+    """A whole number, written as 1000000, 1_000_000 or 1e6. Floats are exact up to the default limit."""
+
+    def parse(value: Any) -> int:
+        real = _real(value)
+        if real > high:
+            raise ValueError(f"at most {high:,}")
+        if not (real >= low and real.is_integer()):
+            raise ValueError(f"a whole number of at least {low}, in digits with no commas")
+        return int(real)
+
+    return parse
+
+
+def number(low: float, high: float = math.inf, *, above: bool = False) -> Parser:
+    """A finite number in [low, high], or in (low, high] with `above`."""
+
+    def parse(value: Any) -> float:
+        real = _real(value)
+        if not (math.isfinite(real) and low <= real <= high) or (above and real == low):
+            lower = f" above {low:g}" if above else f" of at least {low:g}" if low > -math.inf else ""
+            raise ValueError(f"a number{lower}" + (f" and at most {high:g}" if high < math.inf else ""))
+        return real
+
+    return parse
+
+
+positive = number(0, above=True)
+fraction = number(0, 1)
+
+
+def choice(*options: str) -> Parser:
+    def parse(value: Any) -> str:
+        if value not in options:
+            raise ValueError("one of " + ", ".join(options))
+        return value
+
+    return parse
+
+
+def matching(pattern: str, expected: str) -> Parser:
+    def parse(value: Any) -> str:
+        if not re.fullmatch(pattern, str(value)):
+            raise ValueError(expected)
+        return str(value)
+
+    return parse
+
+
+def switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("a path")
+    return os.path.expanduser(value)  # noqa: PTH111  (Path would drop the "./" of "./python")
+
+
+def importable(value: Any) -> Any:
+    """A name to look up in a worker, or the callable itself."""
+    if callable(value):
+        return value
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(
+            "a name such as CartPole-v1 or module:name, or a function (not an env already built)"
+        )
+    return value.strip()
+
+
+def listed(item: Parser, *, commas: bool = False) -> Parser:
+    """A tuple of items. A lone item counts as a list of one; with `commas`, so does "a,b"."""
+
+    def parse(value: Any) -> tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        if commas:
+            items = [part for one in items for part in (one.split(",") if isinstance(one, str) else [one])]
+        return tuple(item(one) for one in items)
+
+    return parse
+
+
+def per_member(item: Parser) -> Parser:
+    """One value for the whole population, or a tuple with one for each member."""
+
+    def parse(value: Any) -> Any:
+        values = listed(item)(value)
+        return values[0] if len(values) == 1 else values
+
+    return parse
+
+
+def table(value: Any) -> dict[str, Any]:
+    """A mapping, or flags of the form key=value. Such a value is read as TOML, else taken as text."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    pairs = value if isinstance(value, list) else [value]
+    if not all(isinstance(pair, str) and "=" in pair for pair in pairs):
+        raise ValueError("a table, or on the command line key=value pairs")
+    return {key.strip(): _literal(text) for key, _, text in (pair.partition("=") for pair in pairs)}
+
+
+def _literal(text: str) -> Any:
+    # Python's spelling of a boolean would otherwise be text, and any text is true.
+    source = text.lower() if text in ("True", "False") else text
+    try:
+        return tomllib.loads(f"value = {source}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text

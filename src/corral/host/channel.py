@@ -1,0 +1,70 @@
+"""Length-prefixed messages over a Unix socket."""
+
+from __future__ import annotations
+
+import io
+import operator
+import pickle
+import socket
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+_LENGTH = struct.Struct("<Q")
+_FIRST_READ_BYTES = 1 << 14
+
+
+class _PortablePickler(pickle.Pickler):
+    """Writes only what any Python with any NumPy can read. Other objects become their `repr`."""
+
+    def reducer_override(self, value: Any) -> Any:
+        # NumPy's own pickles name private modules that differ between its versions 1 and 2.
+        if isinstance(value, np.ndarray):
+            return np.ndarray, ((0,), "b"), np.asarray(value).__reduce__()[2]
+        if isinstance(value, np.generic):
+            return operator.getitem, (np.asarray(value), ())
+        if isinstance(value, np.dtype) or any(value is kept for kept in _PORTABLE):
+            return NotImplemented
+        if isinstance(value, Mapping):
+            return dict, (list(value.items()),)
+        for kind in (tuple, list, int, float):
+            if isinstance(value, kind):
+                return kind, (kind(value),)
+        return str, (repr(value),)
+
+
+_PORTABLE = (np.ndarray, np.dtype, operator.getitem, dict, tuple, list, int, float, str)
+
+
+def encode(message: Any, portable: bool) -> bytes:
+    """Frame a message. `portable` is for a reader in another interpreter."""
+    if portable:
+        stream = io.BytesIO()
+        _PortablePickler(stream, protocol=4).dump(message)
+        payload = stream.getvalue()
+    else:
+        import cloudpickle
+
+        payload = cloudpickle.dumps(message)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+def receive(connection: socket.socket) -> bytes | bytearray:
+    """Read one message's payload. The two sides take turns, so a read never runs into the next message."""
+    data = connection.recv(_FIRST_READ_BYTES)
+    if len(data) < _LENGTH.size:
+        raise EOFError
+    (length,) = _LENGTH.unpack_from(data)
+    received = len(data) - _LENGTH.size
+    if received == length:
+        return data[_LENGTH.size :]
+    payload = bytearray(length)
+    payload[:received] = data[_LENGTH.size :]
+    while received < length:
+        count = connection.recv_into(memoryview(payload)[received:])
+        if count == 0:
+            raise EOFError
+        received += count
+    return payload

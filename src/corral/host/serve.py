@@ -1,0 +1,77 @@
+"""A worker's request loop: call methods of one entry object, and answer with results or failures."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import socket
+import sys
+import traceback
+from typing import Any
+
+from . import channel
+from .build import Refusal, look_up
+from .progress import IDLE, IMPORT, Progress
+from .shared import Layout, map_arrays
+
+
+class Dispatcher:
+    """Holds the entry object: a host, or an actor. Every backend runs requests through this."""
+
+    def __init__(self, progress: Progress, memory_descriptor: int) -> None:
+        self._progress = progress
+        self._memory_descriptor = memory_descriptor
+        self._entry: Any = None
+
+    def run(self, method: str, arguments: tuple) -> Any:
+        if method == "open":
+            self._progress.enter(IMPORT)
+            entry, *rest = arguments
+            self._entry = look_up(entry)(self._progress, *rest)
+            return None
+        if method == "attach":
+            return self._attach(*arguments)
+        return getattr(self._entry, method)(*arguments)
+
+    def _attach(self, layout: Layout, rows: int, start: int, stop: int, *rest: Any) -> Any:
+        self._progress.enter(IMPORT)  # An actor may import torch for its policy.
+        arrays = map_arrays(self._memory_descriptor, layout, rows)
+        return self._entry.attach({name: array[start:stop] for name, array in arrays.items()}, *rest)
+
+
+def describe_failure(error: BaseException) -> dict[str, Any]:
+    """An exception as plain data. The stack leaves out the frames of this package that lead to the env."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("corral."):
+        frames = frames.tb_next
+    return {
+        "refusal": isinstance(error, Refusal),
+        "summary": str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}",
+        "stack": "".join(traceback.format_exception(type(error), error, frames)),
+    }
+
+
+def serve(portable: bool, socket_descriptor: int, progress_descriptor: int, memory_descriptor: int) -> None:
+    """Answer each request with (True, result) or (False, failure), until closed or orphaned."""
+    connection = socket.socket(fileno=socket_descriptor)
+    tracker = Progress(progress_descriptor)
+    dispatcher = Dispatcher(tracker, memory_descriptor)
+    search_path = os.environ.pop("CORRAL_SEARCH_PATH").split(os.pathsep)
+    sys.path[:] = search_path + [entry for entry in sys.path if entry not in search_path]
+    if hasattr(os, "SCHED_BATCH"):
+        # A woken worker must not pre-empt the parent, which still has other workers to wake.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    nothing, method = channel.encode((True, None), portable=True), ""
+    with contextlib.suppress(EOFError, ConnectionError):
+        while method != "close":
+            payload = channel.receive(connection)
+            try:
+                method, arguments = pickle.loads(payload)
+                result = dispatcher.run(method, arguments)
+                reply = nothing if result is None else channel.encode((True, result), portable)
+                tracker.enter(IDLE)
+            except BaseException as error:  # `sys.exit` in a simulator is a failure too.
+                reply = channel.encode((False, describe_failure(error)), portable=True)
+            connection.sendall(reply)

@@ -1,0 +1,92 @@
+"""Spaces as plain data, and their values as trees of named arrays.
+
+A description is a dict whose "kind" is the space's class name. It reads the same for Gymnasium and old `gym`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Dict, Iterator, NamedTuple, Sequence
+
+import numpy as np
+
+Description = Dict[str, Any]
+
+_ARRAY_FIELDS = {
+    "Box": ("low", "high"),
+    "Discrete": ("n", "start"),
+    "MultiDiscrete": ("nvec", "start"),
+    "MultiBinary": ("n",),
+}
+_KINDS = (*_ARRAY_FIELDS, "Dict", "Tuple", "Text", "Sequence", "Graph", "OneOf")
+
+
+class Leaf(NamedTuple):
+    """One array of a tree. Values of no fixed size are objects, with dtype "O"."""
+
+    path: tuple[Any, ...]
+    space: Description
+    shape: tuple[int, ...]
+    dtype: str
+
+    def label(self, root: str) -> str:
+        return root + "".join(f"[{key!r}]" for key in self.path)
+
+
+def describe(space: Any) -> Description:
+    kind = next((base.__name__ for base in type(space).__mro__ if base.__name__ in _KINDS), "Custom")
+    if kind in _ARRAY_FIELDS:
+        fields = {name: np.asarray(getattr(space, name, 0)) for name in _ARRAY_FIELDS[kind]}
+        return {
+            "kind": kind,
+            "shape": tuple(map(int, space.shape)),
+            "dtype": np.dtype(space.dtype).str,
+            **fields,
+        }
+    if kind == "Dict":
+        return {
+            "kind": kind,
+            "keys": list(space.spaces),
+            "parts": [describe(p) for p in space.spaces.values()],
+        }
+    if kind in ("Tuple", "OneOf"):
+        return {"kind": kind, "parts": [describe(part) for part in space.spaces]}
+    if kind == "Text":
+        characters = "".join(space.character_list)
+        return {"kind": kind, "lengths": (space.min_length, space.max_length), "characters": characters}
+    if kind == "Sequence":
+        return {
+            "kind": kind,
+            "parts": [describe(space.feature_space)],
+            "stack": getattr(space, "stack", False),
+        }
+    if kind == "Graph":
+        parts = (space.node_space, space.edge_space)
+        return {"kind": kind, "parts": [describe(part) for part in parts if part is not None]}
+    return {"kind": kind, "space": space}
+
+
+def leaves(space: Description, path: tuple[Any, ...] = ()) -> list[Leaf]:
+    if space["kind"] not in ("Dict", "Tuple"):
+        return [Leaf(path, space, tuple(space.get("shape", ())), space.get("dtype", "O"))]
+    keys = space.get("keys", range(len(space["parts"])))
+    return [leaf for key, part in zip(keys, space["parts"]) for leaf in leaves(part, (*path, key))]
+
+
+def pick(tree: Any, path: Sequence[Any]) -> Any:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
+def assemble(space: Description, values: Iterator[Any]) -> Any:
+    """The tree whose leaves, in order, are the next `values`."""
+    if space["kind"] == "Dict":
+        return {key: assemble(part, values) for key, part in zip(space["keys"], space["parts"])}
+    if space["kind"] == "Tuple":
+        return tuple([assemble(part, values) for part in space["parts"]])
+    return next(values)
+
+
+def signature(space: Description) -> list[tuple]:
+    """What must agree between envs that share arrays."""
+    return [(leaf.path, leaf.space["kind"], leaf.shape, leaf.dtype) for leaf in leaves(space)]

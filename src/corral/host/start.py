@@ -1,0 +1,42 @@
+"""A worker's first code, run by file path: `python start.py PORTABLE SOCKET PROGRESS MEMORY STACKS`.
+
+PORTABLE is 1 if the parent is another interpreter. The rest are file descriptors.
+"""
+
+import ctypes
+import faulthandler
+import importlib
+import importlib.util
+import os
+import signal
+import sys
+from pathlib import Path
+
+
+def arm_stack_dumps(descriptor: int) -> None:
+    """Write the Python stack on a fatal signal, on a native `exit`, and when asked with SIGURG."""
+    faulthandler.enable(descriptor)
+    # SIGURG is ignored by default, so it is harmless once the interpreter has removed this handler.
+    faulthandler.register(signal.SIGURG, descriptor)
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(signal.SIGURG), None)
+
+
+def main() -> None:
+    portable, *descriptors = [int(word) for word in sys.argv[1:]]
+    del sys.argv[1:]  # Some simulators parse the command line.
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    arm_stack_dumps(descriptors.pop())
+
+    # Load this folder as `corral.host` without its parent package, which may not be installed here.
+    folder = Path(__file__).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if entry != str(folder)]
+    spec = importlib.util.spec_from_file_location("corral.host", folder / "__init__.py")
+    assert spec is not None
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    importlib.import_module("corral.host.serve").serve(bool(portable), *descriptors)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""The step format: the arrays through which a host takes commands and actions, and gives results."""
+
+from __future__ import annotations
+
+from .shared import Layout
+from .spaces import Description, Leaf, leaves
+
+# STEP and RESET are 0 and 1, so "reset the envs that are done" is the done flags themselves.
+STEP, RESET, SKIP = range(3)
+
+
+def named_leaves(prefix: str, space: Description) -> dict[str, Leaf]:
+    """A tree's leaves by the names of their arrays."""
+    return {f"{prefix}.{position}": leaf for position, leaf in enumerate(leaves(space))}
+
+
+def tree_layout(prefix: str, space: Description, leading: tuple[int, ...] = ()) -> Layout:
+    """The fixed-size leaves of a tree. The others travel by message."""
+    named = named_leaves(prefix, space).items()
+    return {name: ((*leading, *leaf.shape), leaf.dtype) for name, leaf in named if leaf.dtype != "O"}
+
+
+def step_layout(observation_space: Description, action_space: Description) -> Layout:
+    """`final_obs` is written only where an episode ended and the env was reset in the same step."""
+    return {
+        "command": ((), "u1"),
+        **tree_layout("action", action_space),
+        **tree_layout("obs", observation_space),
+        **tree_layout("final_obs", observation_space),
+        "reward": ((), "f8"),
+        "terminated": ((), "?"),
+        "truncated": ((), "?"),
+        "valid": ((), "?"),  # False where no real transition happened: a reset, a skip or a crash.
+        "seed_key": ((), "u8"),  # Where not 0, every episode is seeded from this and its number.
+        "episode": ((), "i8"),  # Episodes started.
+    }

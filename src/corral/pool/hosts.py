@@ -1,0 +1,177 @@
+"""Supervised hosts behind one set of step arrays, where a crash is just another kind of step."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from corral.errors import ConfigError, SimulatorError
+from corral.host import steps
+from corral.host.shared import Arrays
+from corral.pool.supervisor import Pool
+from corral.pool.worker import Request, WorkerFailed
+
+HOST = "corral.host.envs:Host"
+Reply = dict[str, Any] | None
+"""What `Host.step` returns. After a crash it also has "restarted": which of the worker's envs were cut."""
+
+
+class Hosts:
+    """The owner writes `command` and the actions into `arrays`, and reads the results there.
+
+    When a worker fails, each of its envs that had an episode running gets one step with reward 0,
+    `truncated` set, `valid` clear, and its last good observation as the final one.
+    """
+
+    def __init__(self, pool: Pool, same_step: bool, info_format: str) -> None:
+        """`pool` has `HOST` as its entry. The other arguments are those of `Host.attach`."""
+        self.pool, self.same_step = pool, same_step
+        observation_space, action_space = (pool.description[f"{n}_space"] for n in ("observation", "action"))
+        layout = steps.step_layout(observation_space, action_space)
+        self.arrays = pool.attach(layout, lambda _: (same_step, info_format))
+        self._observation_names = list(steps.named_leaves("obs", observation_space))
+        self._carried_actions = [
+            name for name in steps.named_leaves("action", action_space) if name not in layout
+        ]
+        for name in self._observation_names:
+            for carried in {name, f"final_{name}"} - layout.keys():
+                self.arrays[carried] = np.full(pool.size, None)
+        self.arrays.update({name: np.full(pool.size, None) for name in self._carried_actions})
+        self.everyone = range(len(pool.rows))
+        self._step = Request("step")
+        self._ready: dict[int, Reply] = {}
+        self._owes_cut: set[int] = set()
+        self._assigned: dict[str, dict[int, Any]] = {}
+
+    @property
+    def in_flight(self) -> set[int]:
+        return self.pool.busy | self._ready.keys()
+
+    def send(self, workers: Iterable[int]) -> None:
+        for index in workers:
+            if index in self._owes_cut:
+                self._ready[index] = self._cut(index, None)
+            elif self._carried_actions:
+                carried = {
+                    name: list(self.arrays[name][self.pool.rows[index]]) for name in self._carried_actions
+                }
+                self.pool.submit(index, Request("step", (carried,)))
+            else:
+                self.pool.submit(index, self._step)
+
+    def receive(self, envs: int) -> dict[int, Reply]:
+        """The replies of all workers that are ready, once they hold `envs` envs or none is left to wait for."""
+        rows = self.pool.rows
+        while self.pool.busy and sum([rows[i].stop - rows[i].start for i in self._ready]) < envs:
+            for index, outcome in self.pool.wait().items():
+                failed = isinstance(outcome, WorkerFailed)
+                self._ready[index] = (
+                    self._cut(index, outcome) if failed else outcome and self._absorb(index, outcome)
+                )
+        replies, self._ready = dict(sorted(self._ready.items())), {}
+        return replies
+
+    def step(self) -> dict[int, Reply]:
+        self.send(self.everyone)
+        return self.receive(self.pool.size)
+
+    def reset(self, mask: np.ndarray, arguments: Sequence[dict[str, Any]]) -> dict[int, Reply]:
+        """Reset the envs in `mask`, each with its own arguments. Steps still in flight are dropped."""
+        self.receive(self.pool.size)
+        self.arrays["command"][:] = np.where(mask, steps.RESET, steps.SKIP)
+        chosen = {i: rows for i, rows in enumerate(self.pool.rows) if mask[rows].any()}
+        self._owes_cut -= {index for index, rows in chosen.items() if mask[rows].all()}
+        outcomes = self.pool.ask({i: Request("step", (None, arguments[rows])) for i, rows in chosen.items()})
+        return {
+            index: self._revive_quietly(index, outcome, arguments[chosen[index]])
+            if isinstance(outcome, WorkerFailed)
+            else self._absorb(index, outcome)
+            for index, outcome in sorted(outcomes.items())
+        }
+
+    def call(self, operation: str, name: str, arguments: Mapping[int, Any]) -> list[Any]:
+        """`Host.call` on the envs that `arguments` lists. What is set is set again on replacements."""
+        if self.in_flight:
+            raise ConfigError(f"Cannot reach {name!r} while a step is in flight. Call recv() first.")
+        requests = {index: self._call_request(index, operation, name, arguments) for index in self.everyone}
+        results: dict[int, Any] = {}
+        problems = []
+        for index, outcome in sorted(
+            self.pool.ask({i: r for i, r in requests.items() if r.arguments[2]}).items()
+        ):
+            while isinstance(outcome, WorkerFailed):
+                self.arrays["command"][self.pool.rows[index]] = steps.SKIP
+                self._revive_quietly(index, outcome, None)
+                outcome = self.pool.ask({index: requests[index]})[index]
+            first = self.pool.rows[index].start
+            values, problem = outcome
+            results.update(zip((first + own for own in requests[index].arguments[2]), values, strict=False))
+            problems += [(first + problem[0], *problem[1:])] if problem else []
+        for env, kind, text in problems:
+            error = AttributeError if kind == "AttributeError" else SimulatorError
+            raise error(f"Env {env} raised {kind} in {name!r}: {text}")
+        if operation == "set":
+            self._assigned.setdefault(name, {}).update(arguments)
+        return [results[env] for env in arguments]
+
+    def _call_request(self, index: int, operation: str, name: str, arguments: Mapping[int, Any]) -> Request:
+        rows = self.pool.rows[index]
+        own = {env - rows.start: arguments[env] for env in range(rows.start, rows.stop) if env in arguments}
+        return Request("call", (operation, name, own))
+
+    def _absorb(self, index: int, reply: Reply) -> Reply:
+        """Put the observations that came by message into their arrays."""
+        if reply and reply.get("carried"):
+            first = self.pool.rows[index].start
+            for start, carried in [
+                (0, reply["carried"]),
+                *zip(reply["ended"], reply["final_carried"], strict=True),
+            ]:
+                for name, values in carried.items():
+                    for row, value in enumerate(values, first + start):
+                        self.arrays[name][row] = value
+        return reply
+
+    def _revive(
+        self, index: int, failure: WorkerFailed | None, resets: Sequence[dict[str, Any]] | None
+    ) -> tuple[Reply, np.ndarray, Arrays]:
+        """Reset all of a worker's envs, on a new worker if it failed.
+
+        Returns the reply, the mask of envs that nobody asked to reset, and the observations from before.
+        """
+        rows = self.pool.rows[index]
+        lost = self.arrays["command"][rows] != steps.RESET
+        before = {name: self.arrays[name][rows].copy() for name in self._observation_names}
+        self.arrays["command"][rows] = steps.RESET
+        reset = Request("step", (None, resets or [{}] * len(lost)))
+        while True:
+            requests = [reset]
+            if failure:
+                self.pool.replace(index, failure)
+                requests[:0] = [self._call_request(index, "set", *item) for item in self._assigned.items()]
+            try:
+                replies = [self.pool.require({index: request})[index] for request in requests]
+                return self._absorb(index, replies[-1]), lost, before
+            except WorkerFailed as again:
+                failure = again
+
+    def _revive_quietly(
+        self, index: int, failure: WorkerFailed, resets: Sequence[dict[str, Any]] | None
+    ) -> Reply:
+        """Outside a step there is no way to end an episode, so the worker's next step has to do it."""
+        reply, lost, before = self._revive(index, failure, resets)
+        self._restore(index, lost, before, "")
+        if lost.any():
+            self._owes_cut.add(index)
+        return reply
+
+    def _cut(self, index: int, failure: WorkerFailed | None) -> Reply:
+        self._owes_cut.discard(index)
+        reply, lost, before = self._revive(index, failure, None)
+        self.arrays["truncated"][self.pool.rows[index]] = lost
+        self._restore(index, lost, before, "final_" if self.same_step else "")
+        return {**(reply or {}), "restarted": lost}
+
+    def _restore(self, index: int, lost: np.ndarray, before: Arrays, prefix: str) -> None:
+        for name, values in before.items():
+            self.arrays[prefix + name][self.pool.rows[index]][lost] = values[lost]

@@ -1,0 +1,72 @@
+"""Writes down how to build an env, in a form that a fresh interpreter can follow."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+
+from corral.config.simulators import SimulatorConfig, Source
+from corral.errors import ConfigError
+from corral.host.build import Recipe
+
+
+def make_recipes(config: SimulatorConfig, sources: Sequence[Source]) -> list[Recipe]:
+    """One recipe per env. Envs with the same source share one, so it is pickled and imported once."""
+    distinct = {id(source): source for source in sources}
+    recipes = {key: _recipe(config, source) for key, source in distinct.items()}
+    return [recipes[id(source)] for source in sources]
+
+
+def import_name(source: Source) -> str | None:
+    """`module:name` for anything that a new process could import, else None."""
+    if isinstance(source, str):
+        return source
+    module, name = getattr(source, "__module__", "__main__"), getattr(source, "__qualname__", "")
+    found = functools.reduce(
+        lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
+    )
+    return f"{module}:{name}" if module != "__main__" and found is source else None
+
+
+def _recipe(config: SimulatorConfig, source: Source) -> Recipe:
+    elsewhere = config.backend != "inline" and not config.python
+    spec = _registry_entry(source) if elsewhere else None
+    return {
+        "source": _packed(config, source, "env factory"),
+        "spec": spec and _pickled(spec, f"The registry entry of {source}"),
+        "kwargs": _pickled(config.env_kwargs, "env_kwargs") if elsewhere else dict(config.env_kwargs),
+        "wrappers": [_packed(config, wrapper, "wrapper") for wrapper in config.wrappers],
+        "max_episode_steps": config.max_episode_steps,
+    }
+
+
+def _registry_entry(source: Source) -> Any:
+    """An id may be registered in this process alone, so its entry goes along."""
+    gymnasium = sys.modules.get("gymnasium")
+    return gymnasium.registry.get(source) if gymnasium and isinstance(source, str) else None
+
+
+def _packed(config: SimulatorConfig, source: Source, role: str) -> Any:
+    if isinstance(source, str) or config.backend == "inline":
+        return source
+    label = f"The {role} {getattr(source, '__qualname__', source)}"
+    if not config.python:
+        return _pickled(source, label)
+    if name := import_name(source):
+        return name
+    raise ConfigError(
+        f"{label} cannot be sent to another Python. Put it in a module that {config.python} can import, "
+        "and pass its name as 'module:name'."
+    )
+
+
+def _pickled(value: Any, label: str) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise ConfigError(
+            f"{label} cannot be sent to a worker: {error}. Create locks, open files, sockets and "
+            "simulator handles inside the factory, not outside it."
+        ) from None

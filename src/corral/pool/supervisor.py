@@ -1,0 +1,312 @@
+"""The supervisor: one set of workers, their shared arrays, and every wait on them."""
+
+import collections
+import contextlib
+import os
+import select
+import sys
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import psutil
+
+from corral.config.simulators import SimulatorConfig, Source
+from corral.devices.machine import require_memory
+from corral.errors import ConfigError, CorralWarning, SimulatorError
+from corral.host import spaces
+from corral.host.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
+from corral.pool.budget import RestartBudget
+from corral.pool.incident import Incident
+from corral.pool.inline import InlineWorker
+from corral.pool.launches import plan_launches, split_rows
+from corral.pool.lifetime import Warden
+from corral.pool.process import ProcessWorker
+from corral.pool.recipes import make_recipes
+from corral.pool.worker import Request, Worker, WorkerFailed
+
+MAX_ENVS = 1 << 20
+_CHECK_INTERVAL_S = 0.1
+_FINISH_TIMEOUT_S = 1.0
+_CLOSE_TIMEOUT_S = 3.0
+_SAMPLE_ENVS = 4
+
+IncidentHandler = Callable[[Incident, bool], None]
+"""Told of every incident, and whether the worker is being replaced."""
+
+
+def warn_of_incident(incident: Incident, replacing: bool) -> None:
+    if replacing or incident.phase == "close":
+        outcome = "\nThe worker is replaced, and its envs start new episodes." if replacing else ""
+        # With no registry, a repeat of the same failure is shown too.
+        warnings.warn_explicit(f"{incident}{outcome}", CorralWarning, "corral", 0, "corral")
+
+
+class Pool:
+    """Workers that each hold consecutive envs, behind one entry object: a host or an actor.
+
+    Construction builds the first envs and learns their spaces; `attach` builds the rest and shares arrays.
+    From then on a request's outcome is its result or a `WorkerFailed`, to which the owner answers with
+    `replace`, because only the owner knows what the failure means for its data.
+    """
+
+    def __init__(
+        self,
+        entry: str,
+        config: SimulatorConfig,
+        sources: Sequence[Source],
+        log_folder: Path | None = None,
+        on_incident: IncidentHandler = warn_of_incident,
+    ) -> None:
+        if sys.platform not in ("linux", "darwin"):
+            raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")
+        self.config, self.size = config, len(sources)
+        self.rows = split_rows(config, self.size)
+        self.incidents: collections.deque[Incident] = collections.deque(maxlen=100)
+        self.busy: set[int] = set()
+        self._entry, self._on_incident = entry, on_incident
+        self._recipes = make_recipes(config, sources)
+        self._launches = plan_launches(config, self.rows, log_folder)
+        self._budget = RestartBudget(config.max_restarts)
+        self._poller, self._polled = select.poll(), dict[int, int]()
+        self._next_check = 0.0
+        self._memory = anonymous_file()
+        self._warden = None if config.backend == "inline" else Warden()
+        self._workers: dict[int, Worker] = {}
+        self._release = weakref.finalize(
+            self, _release, os.getpid(), self._workers, self._warden, self._memory
+        )
+        with self._first_start():
+            everyone = range(len(self.rows))
+            self._open(everyone)
+            descriptions = self.require({index: Request("build", (1,)) for index in everyone})
+            self.description: dict[str, Any] = descriptions[0]
+            _require_same_spaces(descriptions)
+
+    def attach(self, layout: Layout, arguments: Callable[[slice], tuple]) -> Arrays:
+        """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`."""
+        with self._first_start():
+            self._check_memory(layout_bytes(layout, self.size))
+            self._memory.truncate(layout_bytes(layout, self.size))
+            self._attachments = [
+                Request("attach", (layout, self.size, rows.start, rows.stop, *arguments(rows)))
+                for rows in self.rows
+            ]
+            self._complete(range(len(self.rows)))
+        return map_arrays(self._memory.fileno(), layout, self.size)
+
+    @property
+    def closed(self) -> bool:
+        return not self._release.alive
+
+    @property
+    def pids(self) -> list[int | None]:
+        return [worker.pid for _, worker in sorted(self._workers.items())]
+
+    @property
+    def placements(self) -> list[Mapping[str, str]]:
+        return [launch.placement for launch in self._launches]
+
+    def submit(self, index: int, request: Request) -> None:
+        self._workers[index].send(request)
+        self._watch(index)
+
+    def wait(self, timeout_s: float | None = None) -> dict[int, Any]:
+        """The outcomes of all busy workers that have one, waiting for the first. `timeout_s` is for `check`."""
+        outcomes: dict[int, Any] = {}
+        while self.busy and not outcomes:
+            outcomes = self._receive_ready()
+            if time.monotonic() >= self._next_check:
+                outcomes.update(self._check(timeout_s))
+        return outcomes
+
+    def ask(self, requests: Mapping[int, Request]) -> dict[int, Any]:
+        """The outcomes of these requests. Other open requests stay open."""
+        others = set(self.busy)
+        for index in others:
+            self._settle(index)
+        try:
+            for index, request in requests.items():
+                self.submit(index, request)
+            outcomes: dict[int, Any] = {}
+            while self.busy:
+                outcomes.update(self.wait())
+            return outcomes
+        finally:
+            for index in others:
+                self._watch(index)
+
+    def require(self, requests: Mapping[int, Request]) -> dict[int, Any]:
+        """As `ask`, but a failure is raised."""
+        outcomes = self.ask(requests)
+        for _, outcome in sorted(outcomes.items()):
+            if isinstance(outcome, WorkerFailed):
+                raise outcome
+        return outcomes
+
+    def replace(self, index: int, failure: WorkerFailed) -> None:
+        """Put a new worker, with its envs built but not reset, in a failed one's place. Or close and raise."""
+        while True:
+            self._workers.pop(index).kill()
+            allowed = self._budget.spend(time.monotonic(), failure.stalled_s)
+            self._report(failure.incident, allowed)
+            if not allowed:
+                self.close()
+                spent = f"{self.config.max_restarts} restarts within an hour are used up"
+                reason = spent if self.config.max_restarts else "restarts are off"
+                message = f"{failure.incident}\nStopping, because {reason} (max_restarts)."
+                raise SimulatorError(message, failure.incident) from failure.__cause__
+            try:
+                self._open([index])
+                self._complete([index])
+                return
+            except WorkerFailed as again:
+                failure = again
+            except BaseException:
+                self._release()
+                raise
+
+    def close(self) -> None:
+        """Let the workers that can do so close their envs, then end every process. Always returns."""
+        if self.closed:
+            return
+        try:
+            deadline = time.monotonic() + _FINISH_TIMEOUT_S
+            while self._polled and time.monotonic() < deadline:
+                self._receive_ready()
+            for index in set(self.busy):
+                self._settle(index)
+                self._workers.pop(index).kill()
+            for index in self._workers:
+                self.submit(index, Request("close"))
+            while self.busy:
+                for index, outcome in self.wait(min(_CLOSE_TIMEOUT_S, self.config.step_timeout_s)).items():
+                    if isinstance(outcome, WorkerFailed):
+                        self._workers.pop(index).kill()
+                        self._report(outcome.incident, False)
+            deadline = time.monotonic() + _CLOSE_TIMEOUT_S
+            for worker in self._workers.values():
+                worker.let_exit(max(deadline - time.monotonic(), 0))
+        finally:
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _first_start(self) -> Iterator[None]:
+        """What fails before any env has run would only fail again, so it is not retried."""
+        try:
+            yield
+        except WorkerFailed as failure:
+            self._release()
+            if failure.refusal:
+                raise ConfigError(failure.incident.summary) from None
+            self._report(failure.incident, False)
+            raise SimulatorError(str(failure.incident), failure.incident) from failure.__cause__
+        except BaseException:
+            self._release()
+            raise
+
+    def _open(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            launch, memory = self._launches[index], self._memory.fileno()
+            self._workers[index] = (
+                ProcessWorker(launch, memory, self._warden)
+                if self._warden
+                else InlineWorker(index, launch.first_env, memory)
+            )
+        self.require(
+            {index: Request("open", (self._entry, self._recipes[self.rows[index]])) for index in indices}
+        )
+
+    def _complete(self, indices: Sequence[int]) -> None:
+        self.require({index: Request("build", (self._count(index),)) for index in indices})
+        self.require({index: self._attachments[index] for index in indices})
+
+    def _check_memory(self, array_bytes: int) -> None:
+        """Measure a few envs, and refuse before building more than the machine can hold."""
+        env_bytes = 0.0
+        if self._count(0) > 2 * _SAMPLE_ENVS:
+            process = psutil.Process(self._workers[0].pid)
+            # The second env may still load shared code, so the sample starts after it.
+            self.require({0: Request("build", (2,))})
+            before = process.memory_info().rss
+            self.require({0: Request("build", (2 + _SAMPLE_ENVS,))})
+            env_bytes = max(process.memory_info().rss - before, 0) / _SAMPLE_ENVS
+        require_memory(
+            array_bytes + env_bytes * self.size, f"{self.size:,} envs", "Use fewer envs or members."
+        )
+
+    def _count(self, index: int) -> int:
+        return self.rows[index].stop - self.rows[index].start
+
+    def _receive_ready(self) -> dict[int, Any]:
+        if self._polled:
+            ready = [
+                self._polled[descriptor] for descriptor, _ in self._poller.poll(_CHECK_INTERVAL_S * 1000)
+            ]
+        else:
+            ready = sorted(self.busy)
+        outcomes = {}
+        for index in ready:
+            try:
+                outcomes[index] = self._workers[index].receive()
+            except WorkerFailed as failure:
+                outcomes[index] = failure
+            self._settle(index)
+        return outcomes
+
+    def _check(self, timeout_s: float | None) -> dict[int, WorkerFailed]:
+        self._next_check = time.monotonic() + _CHECK_INTERVAL_S
+        failures = {}
+        for index in sorted(self.busy):
+            try:
+                self._workers[index].check(timeout_s)
+            except WorkerFailed as failure:
+                failures[index] = failure
+                self._settle(index)
+        return failures
+
+    def _watch(self, index: int) -> None:
+        self.busy.add(index)
+        descriptor = self._workers[index].descriptor
+        if descriptor is not None:
+            self._polled[descriptor] = index
+            self._poller.register(descriptor, select.POLLIN)
+
+    def _settle(self, index: int) -> None:
+        self.busy.discard(index)
+        descriptor = self._workers[index].descriptor
+        if descriptor is not None:
+            del self._polled[descriptor]
+            self._poller.unregister(descriptor)
+
+    def _report(self, incident: Incident, replacing: bool) -> None:
+        self.incidents.append(incident)
+        self._on_incident(incident, replacing)
+
+
+def _require_same_spaces(descriptions: Mapping[int, Mapping[str, Any]]) -> None:
+    for name in ("observation_space", "action_space"):
+        first, *others = (spaces.signature(description[name]) for description in descriptions.values())
+        for other in others:
+            if other != first:
+                raise ConfigError(
+                    f"Every env needs the same {name}, but one has {first} and another {other}."
+                )
+
+
+def _release(owner: int, workers: dict[int, Worker], warden: Warden | None, memory: BinaryIO) -> None:
+    if os.getpid() == owner:  # A fork of the owner, such as a data loader, must leave the workers alone.
+        for worker in workers.values():
+            worker.kill()
+        if warden:
+            warden.close()
+        memory.close()

@@ -1,0 +1,56 @@
+"""Joins the workers' info columns into Gymnasium's batched info: per key an array, and a mask under `_key`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+Piece = tuple[Sequence[int], dict[Any, tuple]]
+"""Positions in the batch, in rising order, and the result of `corral.host.infos.columns` for those envs."""
+
+
+def merge(pieces: Sequence[Piece], size: int) -> dict[Any, Any]:
+    parts_by_key: dict[Any, list[tuple[Sequence[int], Any]]] = {}
+    for rows, columns in pieces:
+        for key, (positions, values) in columns.items():
+            own = rows if positions is None else [rows[position] for position in positions]
+            parts_by_key.setdefault(key, []).append((own, values))
+    info: dict[Any, Any] = {}
+    for key, parts in parts_by_key.items():
+        add(info, key, parts, size)
+    return info
+
+
+def add(info: dict[Any, Any], key: Any, parts: Sequence[tuple[Sequence[int], Any]], size: int) -> None:
+    """Add one key from (positions, values) parts."""
+    batches = [values for _, values in parts]
+    forms = {batch.shape[1:] if type(batch) is np.ndarray else type(batch) for batch in batches}
+    form = forms.pop() if len(forms) == 1 else list
+    if isinstance(form, tuple) and sum(map(len, batches)) == size:  # Every env has it: the usual case.
+        info[key], info[f"_{key}"] = np.concatenate(batches), np.ones(size, bool)
+        return
+    rows = [row for own, _ in parts for row in own]
+    if form is dict:
+        info[key] = merge(parts, size)
+    elif form is list:
+        info[key] = np.full(size, None)
+        for own, batch in parts:
+            for position, row in enumerate(own):
+                info[key][row] = _one(batch, position)
+    else:
+        values = np.concatenate(batches)
+        info[key] = np.zeros((size, *form), values.dtype)  # type: ignore[misc]
+        info[key][rows] = values
+    info[f"_{key}"] = np.zeros(size, bool)
+    info[f"_{key}"][rows] = True
+
+
+def _one(batch: Any, position: int) -> Any:
+    """One env's value. Columns come here only where other envs have something that is no dict."""
+    if not isinstance(batch, dict):
+        return batch[position]
+    return {
+        key: _one(values, position if positions is None else positions.index(position))
+        for key, (positions, values) in batch.items()
+        if positions is None or position in positions
+    }

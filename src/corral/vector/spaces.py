@@ -1,0 +1,81 @@
+"""Gymnasium spaces and values from the plain descriptions and arrays that hosts use."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from corral.errors import ConfigError
+from corral.host import steps
+from corral.host.shared import Arrays
+from corral.host.spaces import Description, assemble, pick
+
+Rows = slice | np.ndarray
+
+
+def rebuild(space: Description) -> spaces.Space:
+    parts = [rebuild(part) for part in space.get("parts", ())]
+    match space["kind"]:
+        case "Box":
+            return spaces.Box(space["low"], space["high"], space["shape"], np.dtype(space["dtype"]).type)
+        case "Discrete":
+            # Gymnasium's Discrete had no dtype argument before its version 1.2.1.
+            dtype = {} if np.dtype(space["dtype"]) == np.int64 else {"dtype": np.dtype(space["dtype"])}
+            return spaces.Discrete(int(space["n"]), start=int(space["start"]), **dtype)  # type: ignore[call-overload]
+        case "MultiDiscrete":
+            start = np.broadcast_to(space["start"], space["shape"])
+            return spaces.MultiDiscrete(space["nvec"], space["dtype"], start=start)
+        case "MultiBinary":
+            return spaces.MultiBinary(space["n"].tolist())
+        case "Dict":
+            return spaces.Dict(list(zip(space["keys"], parts, strict=True)))
+        case "Tuple":
+            return spaces.Tuple(parts)
+        case "OneOf":
+            return spaces.OneOf(parts)
+        case "Text":
+            return spaces.Text(
+                space["lengths"][1], min_length=space["lengths"][0], charset=space["characters"]
+            )
+        case "Sequence":
+            return spaces.Sequence(parts[0], stack=space["stack"])
+        case "Graph":
+            return spaces.Graph(parts[0], parts[1] if len(parts) > 1 else None)
+    if not isinstance(space["space"], spaces.Space):
+        raise ConfigError(
+            f"{space['space']} is a custom space that this Python cannot rebuild. Use a standard one."
+        )
+    return space["space"]
+
+
+class Tree:
+    """One tree of the step arrays, read and written in Gymnasium's batched form."""
+
+    def __init__(self, prefix: str, space: Description, arrays: Arrays) -> None:
+        self._space = space
+        self._leaves = [(leaf, arrays[name]) for name, leaf in steps.named_leaves(prefix, space).items()]
+
+    def read(self, rows: Rows) -> Any:
+        batches = [tuple(a[rows]) if leaf.dtype == "O" else a[rows].copy() for leaf, a in self._leaves]
+        return assemble(self._space, iter(batches))
+
+    def read_one(self, row: int) -> Any:
+        return assemble(
+            self._space, (a[row] if leaf.dtype == "O" else a[row].copy() for leaf, a in self._leaves)
+        )
+
+    def write(self, rows: Rows, count: int, batch: Any) -> None:
+        for leaf, array in self._leaves:
+            try:
+                values = pick(batch, leaf.path)
+                values = np.fromiter(values, object) if leaf.dtype == "O" else np.asarray(values)
+                if values.shape != (count, *leaf.shape):
+                    raise ValueError(f"its shape is {values.shape}")
+                if values.dtype.kind == "f" != array.dtype.kind and (values % 1).any():
+                    raise ValueError("it has fractions")
+                array[rows] = values
+            except (LookupError, TypeError, ValueError) as error:
+                raise ConfigError(
+                    f"{leaf.label('actions')} does not fit the action space: {error}. "
+                    f"Pass one action per env: shape {(count, *leaf.shape)}, dtype {array.dtype}."
+                ) from None

@@ -1,0 +1,55 @@
+"""Options and fixtures for all tests."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from needs import has_gpu, missing
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--heavy", action="store_true", help="also run heavy simulators and long learning runs")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("heavy") and not item.config.getoption("--heavy"):
+        pytest.skip("opt in with --heavy")
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
+
+
+@pytest.fixture(scope="session")
+def old_python():
+    """A real Python 3.8 with gym 0.23.1 and no Corral."""
+    python = Path(os.environ.get("CORRAL_TEST_PYTHON38", Path(__file__).parents[1] / ".venv38/bin/python"))
+    if not python.exists():
+        missing("no Python 3.8 with gym 0.23.1: run `make .venv38`, or set CORRAL_TEST_PYTHON38")
+    return str(python)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs the `corral` command in an empty folder, from which the test envs can be imported."""
+
+    def run(*arguments, status=0, variables=None, timeout=240):
+        search_path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        result = subprocess.run(
+            [sys.executable, "-m", "corral", *map(str, arguments)],
+            cwd=tmp_path,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path), **(variables or {})},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        return result
+
+    return run
