@@ -9,9 +9,14 @@ from corral.config.values import Parser
 from corral.errors import ConfigError
 
 
-def setting(default: Any, parse: Parser, explanation: str, *, many: bool = False) -> Any:
-    """Declare a field. `many` lets its flag take several words. A default of None means "not set"."""
-    metadata = {"parse": parse, "help": explanation, "many": many, "default": default}
+def setting(
+    default: Any, parse: Parser, explanation: str, *, many: bool = False, item: Parser | None = None
+) -> Any:
+    """Declare a field. A default of None means "not set".
+
+    `many` lets its flag take several words. `item` marks a per-member setting, and parses one member's value.
+    """
+    metadata = {"parse": parse, "help": explanation, "many": many, "item": item, "default": default}
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)
 
 
@@ -24,6 +29,15 @@ def section(kind: type["Settings"]) -> Any:
         return value if isinstance(value, Settings) else kind.from_mapping(value)
 
     return dataclasses.field(default_factory=kind, metadata={"parse": parse, "section": kind})
+
+
+def checked(name: str, value: Any, parse: Parser) -> Any:
+    try:
+        return parse(value)
+    except ConfigError:
+        raise
+    except ValueError as expected:
+        raise ConfigError(f"{name} is {value!r}. Use {expected}.") from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -43,12 +57,9 @@ class Settings:
             value = getattr(self, field.name)
             if value is None and field.metadata.get("default", ...) is None:
                 continue
-            try:
-                object.__setattr__(self, field.name, field.metadata["parse"](value))
-            except ConfigError:
-                raise
-            except ValueError as expected:
-                raise ConfigError(f"{self.prefix}{field.name} is {value!r}. Use {expected}.") from None
+            object.__setattr__(
+                self, field.name, checked(self.prefix + field.name, value, field.metadata["parse"])
+            )
 
     @classmethod
     def fields_by_key(cls) -> dict[str, dataclasses.Field]:

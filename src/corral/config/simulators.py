@@ -9,6 +9,7 @@ from corral.config.settings import Settings, setting
 from corral.errors import ConfigError
 
 Source = str | Callable[..., Any]
+MAX_ENVS = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)

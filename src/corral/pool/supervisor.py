@@ -28,7 +28,6 @@ from corral.pool.process import ProcessWorker
 from corral.pool.recipes import make_recipes
 from corral.pool.worker import Request, Worker, WorkerFailed
 
-MAX_ENVS = 1 << 20
 _CHECK_INTERVAL_S = 0.1
 _FINISH_TIMEOUT_S = 1.0
 _CLOSE_TIMEOUT_S = 3.0
@@ -66,6 +65,7 @@ class Pool:
         self.config, self.size = config, len(sources)
         self.rows = split_rows(config, self.size)
         self.incidents: collections.deque[Incident] = collections.deque(maxlen=100)
+        self.restarts = 0
         self.busy: set[int] = set()
         self._entry, self._on_incident = entry, on_incident
         self._recipes = make_recipes(config, sources)
@@ -159,6 +159,7 @@ class Pool:
                 reason = spent if self.config.max_restarts else "restarts are off"
                 message = f"{failure.incident}\nStopping, because {reason} (max_restarts)."
                 raise SimulatorError(message, failure.incident) from failure.__cause__
+            self.restarts += 1
             try:
                 self._open([index])
                 self._complete([index])

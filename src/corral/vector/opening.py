@@ -5,22 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from corral.config import values
-from corral.config.simulators import SimulatorConfig, Source
+from corral.config.settings import checked
+from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
 from corral.errors import ConfigError
 from corral.pool.hosts import HOST
-from corral.pool.supervisor import MAX_ENVS, Pool
+from corral.pool.supervisor import Pool
 
 
 def open_pool(
     env: Source | Sequence[Source], num_envs: int | None, log_dir: str | Path | None, settings: dict[str, Any]
 ) -> Pool:
     listed = list(env) if isinstance(env, list | tuple) else None
-    try:
-        count = values.whole(1, MAX_ENVS)(
-            (1 if listed is None else len(listed)) if num_envs is None else num_envs
-        )
-    except ValueError as expected:
-        raise ConfigError(f"num_envs is {num_envs or 0!r}. Use {expected}.") from None
+    implied = 1 if listed is None else len(listed)
+    count = checked("num_envs", implied if num_envs is None else num_envs, values.whole(1, MAX_ENVS))
     if listed is not None and len(listed) != count:
         raise ConfigError(f"num_envs is {count}, but {len(listed)} factories were given. Leave num_envs out.")
     given = {key: value for key, value in settings.items() if value is not None}

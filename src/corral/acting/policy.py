@@ -1,0 +1,73 @@
+"""A population's policy: raw observations in, actions out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from corral.acting.actions import Actions
+from corral.acting.distributions import DISTRIBUTIONS, Draws
+from corral.acting.features import Features
+from corral.acting.layout import Binder, Mlp
+from corral.acting.normaliser import normalise
+from corral.host.shared import Arrays, Layout
+from corral.host.spaces import Description
+
+Weights = Arrays
+"""All that acting needs, each with a leading member axis: `parameters` (the network, then the distribution's
+extra values), and `mean` and `scale` if observations are normalised."""
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    """The shape of a policy, as plain data."""
+
+    observation_space: Description
+    action_space: Description
+    sizes: Sequence[int]
+    activation: str
+    distribution: str
+
+
+class PopulationPolicy:
+    """Acts for rows that belong to the given members."""
+
+    def __init__(
+        self, spec: PolicySpec, bind: Binder, members: np.ndarray, noise_keys: np.ndarray | None = None
+    ) -> None:
+        """`members` [rows] indexes the weights. `noise_keys` [rows] is needed only for sampling."""
+        self.features, self.actions = Features(spec.observation_space), Actions(spec.action_space)
+        self._mlp = Mlp(tuple(spec.sizes), spec.activation)
+        self._kind = DISTRIBUTIONS[spec.distribution]
+        self._bind, self._members, self._noise_keys = bind, members, noise_keys
+        self._outputs: Callable[[Sequence[np.ndarray]], np.ndarray]
+
+    def load(self, weights: Weights) -> None:
+        network = self._bind(self._mlp, weights["parameters"], self._members)
+        self._extra = weights["parameters"][self._members, self._mlp.end :]
+        if "mean" not in weights:
+            self._outputs = lambda observations: network(self.features.encode(observations))
+            return
+        mean, scale = weights["mean"][self._members], weights["scale"][self._members]
+        self._outputs = lambda observations: network(
+            normalise(self.features.encode(observations), mean, scale)
+        )
+
+    def begin(self, first_step: int, steps: int) -> None:
+        """Draw the noise for a fragment."""
+        assert self._noise_keys is not None
+        self._distribution = self._kind(self.actions, self._extra, Draws(self._noise_keys, first_step, steps))
+
+    def act(self, observations: Sequence[np.ndarray], starts: np.ndarray, step: int) -> tuple[list, Arrays]:
+        samples, log_probability = self._distribution.sample(self._outputs(observations), step)
+        return [self.actions.for_env(samples)], {"sample": samples, "log_probability": log_probability}  # type: ignore[dict-item]
+
+    def best_actions(self, observations: Sequence[np.ndarray]) -> np.ndarray:
+        """Each row's most likely action."""
+        samples = self._kind.mode(self.actions, self._outputs(observations))
+        return self.actions.for_env(samples).astype(self.actions.leaf.dtype)
+
+
+def extras_layout(spec: PolicySpec) -> Layout:
+    """What `PopulationPolicy.act` gives beside the actions, for one row and one step."""
+    return {"sample": ((Actions(spec.action_space).width,), "f4"), "log_probability": ((), "f4")}

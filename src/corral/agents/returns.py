@@ -1,0 +1,34 @@
+"""Returns and advantages. Time is the last axis."""
+
+import numpy as np
+
+
+def decayed_sums(values: np.ndarray, decay: np.ndarray, initial: np.ndarray | float = 0.0) -> np.ndarray:
+    """sums[t] = values[t] + decay[t] * sums[t - 1], where sums[-1] is `initial`."""
+    sums, decay = np.moveaxis(values, -1, 0).copy(), np.ascontiguousarray(np.moveaxis(decay, -1, 0))
+    previous = initial
+    for current, factor in zip(sums, decay, strict=True):
+        current += factor * previous
+        previous = current
+    return np.moveaxis(sums, 0, -1)
+
+
+def advantages(
+    reward: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    valid: np.ndarray,
+    gamma: np.ndarray,
+    gae_lambda: np.ndarray,
+) -> np.ndarray:
+    """Generalised advantage estimates (Schulman et al. 2016, eq. 16). `gamma` and `gae_lambda` are [P].
+
+    All else is [P, N, T]. `next_values` is the value of each step's successor: at a time limit, of the final
+    observation. An invalid step has advantage 0 and passes nothing back.
+    """
+    gamma, gae_lambda = gamma[:, None, None], gae_lambda[:, None, None]
+    errors = np.where(valid, reward + gamma * np.where(terminated, 0, next_values) - values, 0)
+    decay = gamma * gae_lambda * (valid & ~terminated & ~truncated)
+    return decayed_sums(errors[..., ::-1], decay[..., ::-1])[..., ::-1]

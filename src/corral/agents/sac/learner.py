@@ -1,0 +1,138 @@
+"""SAC for a population: stores a fragment, then runs the updates that are due."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from corral.acting import noise
+from corral.acting.fragment import Fragment
+from corral.acting.layout import Mlp
+from corral.acting.normaliser import normalise
+from corral.acting.policy import PolicySpec
+from corral.agents import initial
+from corral.agents.engines import Engine, FusedEngine
+from corral.agents.learner import Learner, Metrics
+from corral.agents.replay import Replay
+from corral.config.run import Config
+from corral.errors import ConfigError
+from corral.host.spaces import Description
+
+SETTINGS = ("actor_learning_rate", "critic_learning_rate", "gamma", "tau", "reward_scale", "target_entropy")
+METRICS = ("critic_loss", "actor_loss", "entropy", "value")
+"""The columns of the engines' settings and metrics."""
+
+_CHUNK_BYTES = 8 << 20
+"""Batches are sampled for many updates at once, but at most this much, which fits in the processor's cache."""
+
+
+class SAC(Learner):
+    """A member's parameters are its actor, its two critics, then its log temperature."""
+
+    def __init__(
+        self, config: Config, observation_space: Description, action_space: Description, engine: Engine
+    ) -> None:
+        super().__init__(config, observation_space, action_space, engine)
+        own, envs = config.sac, config.envs_per_member
+        if self.actions.categories:
+            raise ConfigError(
+                f"SAC needs Box actions, but this env's are {action_space['kind']}. Set algo to ppo."
+            )
+        if not self.actions.bounded.all():
+            raise ConfigError(
+                "SAC needs finite action bounds, and this env has none. Bound them, or set algo to ppo."
+            )
+        self.fragment_steps = own.fragment_steps or max(1, 32 // envs)
+        self._updates_per_step = own.updates_per_step or min(1, 8 / envs)
+        inputs, width = self.features.size, self.actions.width
+        # One fragment must fit even if each of its steps ends an episode.
+        slots = max(-(-own.replay_steps // envs), 2 * self.fragment_steps) + 1
+        # No run can fill more than two slots per step, so a short one needs no large store.
+        slots = min(slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
+        self.replay = Replay(engine, self.members, envs, slots, inputs, width)
+        self.actor = Mlp((inputs, *own.hidden, 2 * width), own.activation)
+        self.critic = Mlp((inputs + width, *own.hidden, 1), own.activation)
+        self.policy = PolicySpec(*self.spaces, self.actor.sizes, own.activation, "squashed")
+        self._create(
+            self.actor.size + 2 * self.critic.size + 1,
+            lambda generator: (
+                *(initial.uniform(mlp, generator) for mlp in (self.actor, self.critic, self.critic)),
+                np.zeros(1),
+            ),
+            own.normalise_observations,
+        )
+        self.state["targets"] = self._trained["targets"] = self.state["parameters"][
+            :, self.actor.size : -1
+        ].copy()
+        self._batch_keys, self._noise_keys = (
+            self._keys(noise.Stream.BATCHES),
+            self._keys(noise.Stream.UPDATE_NOISE),
+        )
+        self._chunk_updates = max(
+            1, _CHUNK_BYTES // (self.members * own.batch * 4 * (2 * inputs + 3 * width + 16))
+        )
+
+    def update(self, fragment: Fragment, number: int) -> Metrics:
+        features = self.features.encode(fragment.observations)
+        timed_out = fragment.timed_out
+        self.replay.add(
+            fragment,
+            features,
+            self.features.encode([leaf[timed_out] for leaf in fragment.final_observations]),
+        )
+        self._observe(features[:, :, :-1])
+        first, stop = self._updates_before(number), self._updates_before(number + 1)
+        if first == stop:
+            return {}
+        settings = np.stack([self.setting(name) for name in SETTINGS], axis=1, dtype=np.float32)
+        settings[:, -1] *= self.actions.width
+        totals = sum(
+            self.optimise(self.sample(start, min(self._chunk_updates, stop - start)), settings)
+            for start in range(first, stop, self._chunk_updates)
+        )
+        temperature = np.exp(self.state["parameters"][:, -1])
+        return {
+            **dict(zip(METRICS, np.transpose(totals) / (stop - first), strict=True)),
+            "temperature": temperature,
+        }
+
+    def sample(self, first_update: int, updates: int) -> dict[str, Any]:
+        """The batches of some updates, each table [P, updates, batch, ...] on the engine's device."""
+        shape = (self.members, updates, self.config.sac.batch)
+        batches = self.replay.sample(
+            noise.bits(self._batch_keys, first_update * shape[2], updates * shape[2]).reshape(shape)
+        )
+        if frozen := self._normaliser():
+            mean, scale = (self.engine.upload(frozen[name][:, None, None]) for name in ("mean", "scale"))
+            normalise(batches["features"], mean, scale)
+            normalise(batches["next_features"], mean, scale)
+        unit = noise.normal(self._noise_keys, first_update, updates, 2 * shape[2] * self.actions.width)
+        for name, part in zip(("noise", "next_noise"), np.split(unit, 2, axis=-1), strict=True):
+            batches[name] = self.engine.upload(np.ascontiguousarray(part).reshape(*shape, -1))
+        return batches
+
+    def optimise(self, batches: dict[str, Any], settings: np.ndarray) -> np.ndarray:
+        """One update of critics, actor and temperature per batch. Returns the summed metrics."""
+        if not isinstance(self.engine, FusedEngine):
+            from corral.agents.sac import losses
+
+            each = losses.single_batches(batches, self.engine.upload(settings))
+            return self._run_on_torch(functools.partial(losses.step, self.actor, self.critic), each)
+        metrics = np.zeros((self.members, len(METRICS)), np.float32)
+        networks = (self.actor.sizes, self.critic.sizes, self.actor.activation == "relu")
+        self.engine.core.sac(
+            *networks, *self._trained.values(), *batches.values(), settings, metrics, self.engine.threads
+        )
+        return metrics
+
+    def _acting_parameters(self, number: int) -> np.ndarray:
+        warming_up = np.full((self.members, 1), self._steps_before(number) < self.config.sac.warm_up_steps)
+        return np.concatenate([self.state["parameters"][:, : self.actor.size], warming_up], axis=1)
+
+    def _steps_before(self, number: int) -> int:
+        return number * self.fragment_steps * self.config.envs_per_member
+
+    def _updates_before(self, number: int) -> int:
+        return int(
+            max(self._steps_before(number) - self.config.sac.warm_up_steps, 0) * self._updates_per_step
+        )

@@ -1,0 +1,68 @@
+"""The `corral` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> int`.
+
+A module imports what is slow inside `run`, so that help and usage errors are instant.
+"""
+
+import argparse
+import importlib
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import corral
+from corral.config.settings import suggestion
+from corral.errors import ConfigError, CorralError, CorralWarning
+
+COMMANDS = {
+    "train": ("train", "Train one agent or a population."),
+    "eval": ("evaluate", "Score a trained agent on fresh episodes."),
+    "tune": ("tune", "Find the fastest numbers of workers and envs."),
+}
+"""Each command's module and summary."""
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    """Returns 0 if done, 1 if the run or a check failed, 2 for bad usage, and 128 + N after signal N."""
+    words = list(sys.argv[1:] if words is None else words)
+    parser = argparse.ArgumentParser(prog="corral", description="Train RL agents on many simulators at once.")
+    parser.add_argument("--version", action="version", version=f"corral {corral.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    if not words or words[0] not in COMMANDS:
+        if words and not words[0].startswith("-"):
+            parser.error(f"there is no command {words[0]!r}.{suggestion(words[0], COMMANDS)}")
+        parser.parse_args(words or ["--help"])
+    module, own = importlib.import_module(f"corral.cli.{COMMANDS[words[0]][0]}"), commands.choices[words[0]]
+    module.add_arguments(own)
+    arguments, unknown = own.parse_known_args(words[1:])
+    sys.path.insert(0, str(Path.cwd()))  # As with `python -m`.
+    try:
+        for word in unknown:
+            hint = (
+                suggestion(word.partition("=")[0], own._option_string_actions) or f" See `{own.prog} --help`."
+            )
+            raise ConfigError(f"{word!r} is not an argument of {own.prog}.{hint}")
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", CorralWarning)
+            warnings.showwarning = _show_warning
+            return module.run(arguments)
+    except CorralError as error:
+        _tell(f"error: {error}")
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt as interrupt:
+        _tell("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]))
+        return 128 + getattr(interrupt, "number", signal.SIGINT)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    _tell(f"warning: {message}")
+
+
+def _tell(text: str) -> None:
+    from corral.pool.incident import printable
+
+    print(printable(text), file=sys.stderr)

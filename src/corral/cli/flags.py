@@ -1,0 +1,61 @@
+"""Flags made from settings. Their text goes to the same parsers as values from TOML and Python."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any
+
+from corral.config.run import Config
+from corral.config.settings import checked
+
+
+def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str], show_defaults: bool = True) -> None:
+    fields = Config.fields_by_key()
+    groups: dict[str, Any] = {"": parser}
+    for key in keys:
+        metadata, section = fields[key].metadata, key.rpartition(".")[0]
+        if section not in groups:
+            groups[section] = parser.add_argument_group(f"{section} (X... is one value, or one per member)")
+        default, options = metadata["default"], dict[str, Any]()
+        if isinstance(default, bool):
+            options["action"] = _Switch
+        else:
+            options["metavar"] = (
+                "X" if metadata["item"] else key.rpartition(".")[2].rpartition("_")[2].upper()
+            )
+            options |= {"nargs": "+", "action": "extend"} if metadata["many"] else {}
+        shown = f" Default: {_as_typed(default)}." if show_defaults and default not in (None, (), {}) else ""
+        flag = "--" + key.replace("_", "-")
+        groups[section].add_argument(
+            flag, dest=key, help=(metadata["help"] + shown).replace("%", "%%"), **options
+        )
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The settings that were typed, nested as in a TOML file."""
+    fields, given = Config.fields_by_key(), dict[str, Any]()
+    for key, value in vars(arguments).items():
+        if key in fields and value is not None:
+            section, _, name = key.rpartition(".")
+            # A table is parsed now, so that it adds to the file's table.
+            is_table = fields[key].metadata["default"] == {}
+            parsed = checked(key, value, fields[key].metadata["parse"]) if is_table else value
+            (given.setdefault(section, {}) if section else given)[name] = parsed
+    return given
+
+
+class _Switch(argparse.BooleanOptionalAction):
+    """`--name` and `--no-name`; in a section, `--section.name` and `--section.no-name`."""
+
+    def __init__(self, option_strings: list[str], **options: Any) -> None:
+        super().__init__(option_strings, **options)
+        section, dot, name = option_strings[0][2:].rpartition(".")
+        self.option_strings = [option_strings[0], f"--{section}{dot}no-{name}"]
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        setattr(namespace, self.dest, option_string == self.option_strings[0])
+
+
+def _as_typed(default: Any) -> str:
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return " ".join(map(str, default)) if isinstance(default, tuple) else str(default)

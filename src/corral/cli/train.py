@@ -1,0 +1,32 @@
+"""`corral train`."""
+
+import argparse
+from pathlib import Path
+
+from corral.cli import flags
+from corral.config.files import overlay, read_settings
+from corral.config.run import Config
+
+_FIRST = ("algo", "steps", "population", "num_envs", "seed", "out")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "corral train ENV [--algo ALGO] [--steps N] [--population P] [--out DIR] [...]"
+    parser.add_argument("env", nargs="?", metavar="ENV", help=Config.fields_by_key()["env"].metadata["help"])
+    parser.add_argument("--config", metavar="FILE", help="A TOML file with a key per flag. Flags win.")
+    flags.add_settings(
+        parser, dict.fromkeys([*_FIRST, *(key for key in Config.fields_by_key() if key != "env")])
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from_file = read_settings(Path(arguments.config)) if arguments.config else {}
+    config = Config.from_mapping(overlay(from_file, flags.given_settings(arguments)))
+
+    from corral.cli.display import Display
+    from corral.training.loop import train
+
+    with Display() as display:
+        result = train(config, display.show)
+    display.conclude(result)
+    return 0

@@ -1,0 +1,91 @@
+"""Each algorithm's settings. A `PerMember` setting takes one value for all members, or one for each."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from corral.config import values
+from corral.config.settings import Settings, setting
+
+PerMember = float | tuple[float, ...]
+
+
+def tunable(default: float | None, parse: values.Parser, explanation: str) -> Any:
+    """A setting that changes no shape, so that members may differ in it."""
+    return setting(default, values.per_member(parse), explanation, many=True, item=parse)
+
+
+def _hidden(*default: int) -> Any:
+    sizes = values.listed(values.whole(1, 1 << 16), commas=True)
+    return setting(default, sizes, "Widths of the hidden layers of each network.", many=True)
+
+
+def _activation(default: str) -> Any:
+    return setting(default, values.choice("tanh", "relu"), "tanh or relu.")
+
+
+def _normalise_observations(default: bool) -> Any:
+    return setting(default, values.switch, "Scale observations by their running mean and deviation.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgorithmConfig(Settings):
+    default_num_envs: ClassVar[int]
+
+    gamma: PerMember = tunable(0.99, values.fraction, "Discount.")
+
+    def tunables(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.metadata["item"]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(AlgorithmConfig):
+    prefix: ClassVar[str] = "ppo."
+    default_num_envs: ClassVar[int] = 16
+
+    learning_rate: PerMember = tunable(3e-4, values.number(0), "Adam's step size at the start.")
+    gae_lambda: PerMember = tunable(0.95, values.fraction, "Decay of the advantage estimate.")
+    clip: PerMember = tunable(0.2, values.positive, "How far the probability ratio may move from 1.")
+    value_weight: PerMember = tunable(0.5, values.number(0), "Weight of the critic's squared error.")
+    entropy_weight: PerMember = tunable(0.0, values.number(0), "Weight of the entropy bonus.")
+    max_gradient_norm: PerMember = tunable(0.5, values.positive, "A member's gradient is clipped to this.")
+    epochs: PerMember = tunable(10, values.whole(1, 1000), "Passes over each fragment.")
+    fragment_steps: int = setting(128, values.whole(1), "Steps that each env takes between updates.")
+    minibatch: int = setting(64, values.whole(1), "Samples per gradient step.")
+    schedule: str = setting(
+        "linear",
+        values.choice("linear", "constant"),
+        "linear lowers the learning rate to 0; constant keeps it.",
+    )
+    hidden: tuple[int, ...] = _hidden(64, 64)
+    activation: str = _activation("tanh")
+    normalise_observations: bool = _normalise_observations(True)
+    normalise_rewards: bool = setting(True, values.switch, "Scale rewards by the deviation of the return.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACConfig(AlgorithmConfig):
+    prefix: ClassVar[str] = "sac."
+    default_num_envs: ClassVar[int] = 1
+
+    actor_learning_rate: PerMember = tunable(3e-4, values.number(0), "Adam's step size for the actor.")
+    critic_learning_rate: PerMember = tunable(1e-3, values.number(0), "For the critics and the temperature.")
+    tau: PerMember = tunable(0.005, values.number(0, 1, above=True), "How far targets move in an update.")
+    reward_scale: PerMember = tunable(1.0, values.positive, "Rewards are multiplied by this for learning.")
+    target_entropy: PerMember = tunable(
+        -1.0, values.number(-math.inf), "Target entropy per action dimension."
+    )
+    batch: int = setting(256, values.whole(1, 1 << 20), "Samples per update.")
+    replay_steps: int = setting(1_000_000, values.whole(1), "Transitions kept per member.")
+    warm_up_steps: int = setting(5000, values.whole(0), "Steps with random actions before the first update.")
+    updates_per_step: float | None = setting(
+        None,
+        values.positive,
+        "Updates per transition of a member. Default: 1, or 8 / num_envs if that is less.",
+    )
+    fragment_steps: int | None = setting(
+        None, values.whole(1), "Steps that each env takes between rounds of updates. Default: 32 / num_envs."
+    )
+    hidden: tuple[int, ...] = _hidden(256, 256)
+    activation: str = _activation("relu")
+    normalise_observations: bool = _normalise_observations(False)

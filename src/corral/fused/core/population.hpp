@@ -1,0 +1,19 @@
+// What every kernel is given about the members.
+#pragma once
+
+#include "adam.hpp"
+
+namespace corral {
+
+struct Population {
+  size_t members, size;                                // `size` parameters each.
+  float *parameters, *first_moments, *second_moments;  // [members, size]
+  int64_t* steps;                                      // [members]
+
+  Trainable operator[](size_t member) const {
+    const size_t offset = member * size;
+    return {parameters + offset, first_moments + offset, second_moments + offset, steps + member};
+  }
+};
+
+}  // namespace corral

@@ -1,0 +1,203 @@
+// PPO's epochs of minibatch updates. The losses are those of corral/agents/ppo/losses.py, differentiated by
+// hand. One half of a team trains the actor and the other the critic.
+#pragma once
+
+#include "mlp.hpp"
+#include "population.hpp"
+#include "threads.hpp"
+
+namespace corral {
+
+struct PpoTask {
+  enum Sample { kLogProbability, kAdvantage, kTarget, kValid, kSampleWidth };
+  enum Setting { kLearningRate, kClip, kValueWeight, kEntropyWeight, kMaxGradientNorm, kEpochs, kSettings };
+  enum Metric { kPolicyLoss, kValueLoss, kEntropy, kDivergence, kClipFraction, kGradientNorm, kMetrics };
+
+  Population population;  // Each member: actor, log standard deviations (if Gaussian), critic.
+  Mlp actor, critic;
+  std::vector<size_t> categories;  // The sizes of independent categorical choices. Empty for a Gaussian.
+  size_t count, epochs, minibatch;
+  const float* features;  // [members, count, inputs]
+  const float* actions;   // [members, count, action_width()]
+  const float* samples;   // [members, count, kSampleWidth]
+  const uint32_t* order;  // [members, epochs, count]
+  const float* settings;  // [members, kSettings]
+  float* metrics;         // [members, kMetrics], summed over the updates.
+
+  size_t action_width() const { return categories.empty() ? actor.outputs() : categories.size(); }
+  size_t policy_size() const { return actor.size() + (categories.empty() ? actor.outputs() : 0); }
+};
+
+class PpoRunner {
+  using Task = PpoTask;
+
+ public:
+  explicit PpoRunner(const Task& task)
+      : task_(task),
+        halves_{Half(task.actor, 0, task.policy_size()),
+                Half(task.critic, task.policy_size(), task.critic.size())},
+        actions_(task.action_width()),
+        entropies_(task.action_width()) {}
+
+  void run(size_t member, Team team) {
+    const Trainable trainable = task_.population[member];
+    const float* settings = task_.settings + member * Task::kSettings;
+    int64_t step = *trainable.steps;
+    for (size_t epoch = 0; epoch < task_.epochs && epoch < settings[Task::kEpochs]; ++epoch) {
+      for (size_t start = 0; start < task_.count; start += task_.minibatch) {
+        const uint32_t* order = task_.order + (member * task_.epochs + epoch) * task_.count + start;
+        const size_t size = std::min(task_.minibatch, task_.count - start);
+        team.both([&](int half) { differentiate(half, member, order, size); });
+        const float norm = std::sqrt(halves_[0].squared_norm + halves_[1].squared_norm);
+        const float scale = settings[Task::kMaxGradientNorm] / (norm + 1e-6f);
+        const Adam adam{++step, settings[Task::kLearningRate], 1e-5f, scale > 1.f ? 1.f : scale};
+        team.both([&](int half) {
+          Half& own = halves_[half];
+          adam.apply(trainable, own.offset, own.size, own.gradient.data());
+          if (half == 1) own.metrics[Task::kGradientNorm] += norm;
+        });
+      }
+    }
+    team.both([&](int half) {
+      if (half == 1) return;
+      *trainable.steps = step;
+      for (size_t metric = 0; metric < Task::kMetrics; ++metric) {
+        task_.metrics[member * Task::kMetrics + metric] =
+            std::exchange(halves_[0].metrics[metric], 0.f) + std::exchange(halves_[1].metrics[metric], 0.f);
+      }
+    });
+  }
+
+ private:
+  struct alignas(64) Half {
+    Half(const Mlp& mlp, size_t offset, size_t size)
+        : forward(mlp), backward(mlp), gradient(Buffer::zeros(size)), offset(offset), size(size) {}
+    Forward forward;
+    Backward backward;
+    Panel samples{Task::kSampleWidth};
+    Buffer gradient;
+    size_t offset, size;
+    float squared_norm = 0, metrics[Task::kMetrics] = {};
+  };
+
+  // Where the loss of one vector of samples finds its operands.
+  struct Place {
+    const Panel& outputs;
+    const float *parameters, *settings;
+    size_t column;
+    Vector weight;  // 1 / minibatch size, or 0 for a sample that does not count.
+  };
+
+  void differentiate(int half, size_t member, const uint32_t* order, size_t size) {
+    Half& own = halves_[half];
+    const float* parameters = task_.population[member].parameters + own.offset;
+    for (size_t start = 0; start < size; start += kBlock) {
+      const size_t count = std::min(kBlock, size - start);
+      auto gather = [&](const Panel& panel, const float* table, size_t width) {
+        // The binding checked `order`, but another Python thread could have changed it since.
+        panel.gather(0, width, count, [&](size_t column) {
+          return table +
+                 (member * task_.count + std::min<size_t>(order[start + column], task_.count - 1)) * width;
+        });
+      };
+      gather(own.forward.input(), task_.features, task_.actor.inputs());
+      gather(own.samples, task_.samples, Task::kSampleWidth);
+      if (half == 0) gather(actions_, task_.actions, task_.action_width());
+      const Panel& outputs = own.forward.run(parameters, count);
+      for (size_t column = 0; column < count; column += kLanes) {
+        const Place place{outputs, parameters, task_.settings + member * Task::kSettings, column,
+                          own.samples.get(Task::kValid, column) / float(size)};
+        half == 1                  ? value_loss(place)
+        : task_.categories.empty() ? gaussian_loss(place)
+                                   : categorical_loss(place);
+      }
+      own.backward.to_parameters(own.forward, parameters, own.gradient.data());
+    }
+    own.squared_norm = sum_of_squares(own.gradient.data(), own.size);
+  }
+
+  void value_loss(const Place& at) {
+    Half& own = halves_[1];
+    const Vector error = at.outputs.get(0, at.column) - own.samples.get(Task::kTarget, at.column);
+    own.metrics[Task::kValueLoss] += sum(at.weight * error * error);
+    own.backward.output_gradient().set(0, at.column, 2 * at.settings[Task::kValueWeight] * at.weight * error);
+  }
+
+  // Returns the loss's derivative by the log-probability.
+  Vector clipped_loss(const Place& at, Vector log_probability, Vector entropy) {
+    Half& own = halves_[0];
+    const float clip = at.settings[Task::kClip];
+    const Vector before = own.samples.get(Task::kLogProbability, at.column);
+    const Vector log_ratio = at.weight > 0.f ? log_probability - before : Vector{}, ratio = exp(log_ratio);
+    const Vector advantage = own.samples.get(Task::kAdvantage, at.column),
+                 bounded = clamp(ratio, 1 - clip, 1 + clip);
+    const Integers clipped = bounded * advantage < ratio * advantage;
+    own.metrics[Task::kPolicyLoss] -= sum(at.weight * advantage * (clipped ? bounded : ratio));
+    own.metrics[Task::kEntropy] += sum(at.weight * entropy);
+    own.metrics[Task::kDivergence] += sum(at.weight * (ratio - 1.f - log_ratio));
+    own.metrics[Task::kClipFraction] += sum(bounded != ratio ? at.weight : Vector{});
+    return clipped ? Vector{} : -at.weight * advantage * ratio;
+  }
+
+  void gaussian_loss(const Place& at) {
+    Half& own = halves_[0];
+    const size_t width = task_.action_width();
+    const float* log_std = at.parameters + task_.actor.size();
+    const Panel& gradient = own.backward.output_gradient();
+    Vector log_probability{}, entropy{};
+    for (size_t index = 0; index < width; ++index) {
+      const Vector precision = exp(splat(-log_std[index]));
+      const Vector z = (actions_.get(index, at.column) - at.outputs.get(index, at.column)) * precision;
+      log_probability -= 0.5f * z * z + (log_std[index] + kHalfLog2Pi);
+      entropy += log_std[index] + kHalfLog2Pi + 0.5f;
+      actions_.set(index, at.column, z);
+      gradient.set(index, at.column, z * precision);
+    }
+    const Vector slope = clipped_loss(at, log_probability, entropy);
+    const Vector bonus = at.weight * at.settings[Task::kEntropyWeight];
+    for (size_t index = 0; index < width; ++index) {
+      const Vector z = actions_.get(index, at.column);
+      gradient.set(index, at.column, slope * gradient.get(index, at.column));
+      own.gradient.data()[task_.actor.size() + index] += sum(slope * (z * z - 1.f) - bonus);
+    }
+  }
+
+  void categorical_loss(const Place& at) {
+    const Panel& gradient = halves_[0].backward.output_gradient();
+    const std::vector<size_t>& categories = task_.categories;
+    Vector log_probability{}, entropy{};
+    for (size_t choice = 0, first = 0; choice < categories.size(); first += categories[choice++]) {
+      const size_t end = first + categories[choice];
+      Vector largest = at.outputs.get(first, at.column), total{}, own_entropy{};
+      for (size_t row = first; row < end; ++row) {
+        largest = largest > at.outputs.get(row, at.column) ? largest : at.outputs.get(row, at.column);
+      }
+      for (size_t row = first; row < end; ++row) total += exp(at.outputs.get(row, at.column) - largest);
+      const Vector log_total = log(total);
+      for (size_t row = first; row < end; ++row) {
+        const Vector log_share = at.outputs.get(row, at.column) - largest - log_total;
+        log_probability += actions_.get(choice, at.column) == float(row - first) ? log_share : Vector{};
+        own_entropy -= exp(log_share) * log_share;
+        gradient.set(row, at.column, log_share);
+      }
+      entropies_.set(choice, at.column, own_entropy);
+      entropy += own_entropy;
+    }
+    const Vector slope = clipped_loss(at, log_probability, entropy);
+    const Vector bonus = at.weight * at.settings[Task::kEntropyWeight];
+    for (size_t choice = 0, first = 0; choice < categories.size(); first += categories[choice++]) {
+      for (size_t row = first; row < first + categories[choice]; ++row) {
+        const Vector log_share = gradient.get(row, at.column), share = exp(log_share);
+        const Vector taken = actions_.get(choice, at.column) == float(row - first) ? splat(1.f) : Vector{};
+        const Vector spread = share * (log_share + entropies_.get(choice, at.column));
+        gradient.set(row, at.column, slope * (taken - share) + bonus * spread);
+      }
+    }
+  }
+
+  const Task& task_;
+  Half halves_[2];
+  Panel actions_, entropies_;
+};
+
+}  // namespace corral

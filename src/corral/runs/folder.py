@@ -1,0 +1,121 @@
+"""The run folder: its settings, its events and its incidents."""
+
+import dataclasses
+import itertools
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+
+import corral
+from corral.config.files import overlay, read_settings
+from corral.config.run import ALGORITHMS, Config
+from corral.config.settings import Settings
+from corral.errors import ConfigError
+from corral.pool.incident import Incident
+from corral.pool.recipes import import_name
+from corral.runs import storage
+
+
+class RunFolder:
+    def __init__(self, path: Path, existed: bool = True) -> None:
+        self.path = path.resolve()
+        self.logs, self.snapshots = self.path / "logs", self.path / "snapshots"
+        self._existed = existed
+
+    @classmethod
+    def create(cls, config: Config) -> Self:
+        path = Path(config.out) if config.out else _new_path(config)
+        folder = cls(path, path.exists())
+        try:
+            if path.exists() and any(path.iterdir()):
+                raise FileExistsError
+            folder.logs.mkdir(parents=True)  # Of two runs that race for one folder, only one gets past this.
+        except (FileExistsError, NotADirectoryError):
+            raise ConfigError(
+                f"{path} is not an empty folder, and is never overwritten. Choose another out."
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"Cannot create {path}: {error.strerror}. Choose another out.") from None
+        folder.write_config(config)
+        return folder
+
+    @classmethod
+    def open(cls, path: str | Path) -> Self:
+        folder = cls(Path(path).expanduser())
+        if not (folder.path / "run.json").is_file():
+            raise ConfigError(
+                f"{path} is not a run folder: it has no run.json. Name a folder that training made."
+            )
+        storage.read_record(folder.path / "run.json")
+        return folder
+
+    def discard(self) -> None:
+        """Undo `create`, for a run that was refused, so that the corrected command finds the folder free."""
+        shutil.rmtree(self.path, ignore_errors=True)
+        if self._existed:
+            self.path.mkdir(exist_ok=True)
+
+    def write_config(self, config: Config) -> None:
+        """Every setting is written, so a later change of a default cannot change this run."""
+        left_out = ["out", *(name for name in ALGORITHMS if name != config.algo)]
+        settings = {key: value for key, value in _as_mapping(config).items() if key not in left_out}
+        settings["num_envs"] = config.envs_per_member
+        settings["env"] = import_name(config.env)
+        settings["wrappers"] = [import_name(wrapper) for wrapper in config.wrappers]
+        unsaved = [key for key, value in settings.items() if not _fits_toml(value)]
+        text = tomli_w.dumps({key: value for key, value in settings.items() if key not in unsaved})
+        storage.write_atomically(self.path / "config.toml", text.encode())
+        storage.write_record(self.path / "run.json", {"corral": corral.__version__, "unsaved": unsaved})
+
+    def read_config(self, changes: Mapping[str, Any]) -> Config:
+        missing = [
+            key for key in storage.read_record(self.path / "run.json")["unsaved"] if key not in changes
+        ]
+        if missing:
+            raise ConfigError(
+                f"This run was started from Python, and its {' and '.join(missing)} could not be written down. "
+                f"Use it from Python, and pass {', '.join(f'{key}=...' for key in missing)} again."
+            )
+        return Config.from_mapping(overlay(read_settings(self.path / "config.toml"), changes))
+
+    def record_event(self, kind: str, step: int, **details: Any) -> None:
+        event = {"event": kind, "step": step, "time": time.time(), **details}
+        storage.append(self.path / "events.jsonl", (storage.to_json(event) + "\n").encode())
+
+    def record_incident(self, incident: Incident, step: int, replaced: bool) -> Path:
+        folder = self.path / "incidents"
+        with storage.writing(folder):
+            folder.mkdir(exist_ok=True)
+        file = folder / f"{len(list(folder.glob('*.json'))) + 1:04d}.json"
+        storage.write_record(file, {"step": step, **dataclasses.asdict(incident)})
+        self.record_event(
+            "incident", step, summary=incident.headline, replaced=replaced, file=f"incidents/{file.name}"
+        )
+        return file
+
+
+def _new_path(config: Config) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", import_name(config.env) or "env").strip("-.")[:100]
+    stem = f"{name}-{config.algo}-{time.strftime('%Y%m%d-%H%M%S')}"
+    paths = (Path("runs", stem if copy == 1 else f"{stem}-{copy}") for copy in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _as_mapping(settings: Settings) -> dict[str, Any]:
+    values = {key: value for key, value in vars(settings).items() if value is not None}
+    return {
+        key: _as_mapping(value) if isinstance(value, Settings) else value for key, value in values.items()
+    }
+
+
+def _fits_toml(value: Any) -> bool:
+    try:
+        tomli_w.dumps({"value": value})
+    except TypeError:
+        return False
+    return True

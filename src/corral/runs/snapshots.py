@@ -1,0 +1,114 @@
+"""One snapshot: named arrays in safetensors, and a JSON record with their checksum. Nothing is pickled."""
+
+import dataclasses
+import shutil
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from corral.acting.policy import PolicySpec
+from corral.errors import SnapshotError
+from corral.host.shared import Arrays
+from corral.host.spaces import Description
+from corral.runs import storage
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    step: int
+    policy: PolicySpec
+    best_member: int
+    groups: Mapping[str, Arrays]
+    """`weights` is all that acting needs; the other groups are for going on with training."""
+    details: Mapping[str, Any]
+
+
+def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
+    """The folder appears whole or not at all."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    arrays = {
+        f"{group}/{name}": array for group, own in snapshot.groups.items() for name, array in own.items()
+    }
+    policy = {
+        **vars(snapshot.policy),
+        **{
+            name: _space_to_json(getattr(snapshot.policy, name))
+            for name in ("observation_space", "action_space")
+        },
+    }
+    with storage.writing(folder):
+        try:
+            partial.mkdir(parents=True, exist_ok=True)
+            record = {
+                "step": snapshot.step,
+                "best_member": snapshot.best_member,
+                "policy": policy,
+                **snapshot.details,
+            }
+            checksum = write_arrays(partial / "state.safetensors", arrays)
+            storage.write_record(partial / "snapshot.json", {**record, "crc32": checksum})
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        storage.flush_folder(folder.parent)
+
+
+def read_snapshot(folder: Path) -> Snapshot:
+    record = storage.read_record(folder / "snapshot.json")
+    try:
+        groups: dict[str, Arrays] = {}
+        for key, array in read_arrays(folder / "state.safetensors", record.pop("crc32")).items():
+            group, _, name = key.partition("/")
+            groups.setdefault(group, {})[name] = array
+        policy = record.pop("policy")
+        spaces = {name: _space_from_json(policy[name]) for name in ("observation_space", "action_space")}
+        return Snapshot(
+            step=record.pop("step"),
+            policy=PolicySpec(**{**policy, **spaces}),
+            best_member=record.pop("best_member"),
+            groups=groups,
+            details=record,
+        )
+    except (LookupError, TypeError, ValueError) as error:
+        raise SnapshotError(f"{folder / 'snapshot.json'} is damaged: {error!r}.") from None
+
+
+def write_arrays(file: Path, arrays: Arrays) -> int:
+    """Returns the file's checksum."""
+    data = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+    storage.write_atomically(file, data)
+    return zlib.crc32(data)
+
+
+def read_arrays(file: Path, checksum: int) -> Arrays:
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        raise SnapshotError(f"Cannot read {file}: {error.strerror}.") from None
+    if zlib.crc32(data) != checksum:
+        raise SnapshotError(f"{file} is damaged: its checksum is wrong.")
+    return safetensors.numpy.load(data)
+
+
+def _space_to_json(space: Description) -> dict[str, Any]:
+    """Arrays become text, which keeps infinities, and a single value where all are equal."""
+    plain = dict(space)
+    for name, value in space.items():
+        if isinstance(value, np.ndarray):
+            values = value.astype(float if name in ("low", "high") else int)
+            plain[name] = (values.flat[0] if len(np.unique(values)) == 1 else values).astype(str).tolist()
+    return plain | ({"parts": [_space_to_json(part) for part in space["parts"]]} if "parts" in space else {})
+
+
+def _space_from_json(plain: Mapping[str, Any]) -> Description:
+    space = dict(plain)
+    for name, kind in {"low": float, "high": float, "n": int, "nvec": int, "start": int}.items():
+        if name in plain:
+            space[name] = np.array(plain[name]).astype(kind)
+    return space | (
+        {"parts": [_space_from_json(part) for part in plain["parts"]]} if "parts" in plain else {}
+    )

@@ -1,0 +1,1 @@
+"""A policy joined to simulators yields fragments."""

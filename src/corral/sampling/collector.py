@@ -1,0 +1,117 @@
+"""The one collection loop. It runs in an actor, or beside the learner over supervised hosts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from corral.host import progress, steps
+from corral.host.shared import Arrays, Layout
+
+FinalInfos = dict[tuple[int, int], Mapping[str, float]]
+"""The numbers in an episode's last info, by (row, step)."""
+
+OUTCOMES = ("reward", "terminated", "truncated", "valid")
+
+
+class Policy(Protocol):
+    """Acts for a fixed set of rows."""
+
+    def load(self, weights: Any) -> None: ...
+
+    def begin(self, first_step: int, steps: int) -> None:
+        """A fragment starts. `first_step` is how many steps each env has taken before it."""
+
+    def act(
+        self, observations: Sequence[np.ndarray], starts: np.ndarray, step: int
+    ) -> tuple[Sequence, Arrays]:
+        """The actions' leaves, and extras to record. `starts` [rows] is true at an episode's first observation."""
+
+
+PolicyFactory = Callable[[slice], Policy]
+"""Builds the policy for some of the pool's rows. It travels to the actors."""
+
+
+class Simulators(Protocol):
+    arrays: Arrays
+
+    def reset(self) -> None: ...
+
+    def step(self) -> Mapping[int, Mapping[str, float]]:
+        """Step every env, resetting those that end. Returns the numbers of final infos, by row."""
+
+
+def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout) -> Layout:
+    """The shared arrays of a fragment. They outlive an actor, so its crash loses only the step in hand."""
+    observation_space, action_space = description["observation_space"], description["action_space"]
+    per_step = steps.step_layout(observation_space, action_space)
+    return {
+        **steps.tree_layout("obs", observation_space, (length + 1,)),
+        **steps.tree_layout("final_obs", observation_space, (length,)),
+        **steps.tree_layout("action", action_space, (length,)),
+        **{f"extra.{name}": ((length, *shape), dtype) for name, (shape, dtype) in extras.items()},
+        **{name: ((length,), per_step[name][1]) for name in OUTCOMES},
+        "episode_at": ((length,), "i8"),
+        "steps_done": ((), "i8"),
+        "seed_key": per_step["seed_key"],
+        "episode": per_step["episode"],
+    }
+
+
+class Collector:
+    def __init__(
+        self, simulators: Simulators, fragment: Arrays, policy: Policy, tracker: progress.Progress
+    ) -> None:
+        self.policy = policy
+        self._simulators, self._fragment, self._tracker = simulators, fragment, tracker
+        self._starts: np.ndarray | None = None
+
+    def restart(self) -> None:
+        """Begin new episodes with the next fragment."""
+        self._starts = None
+
+    def collect(self, first_step: int, start: int = 0) -> FinalInfos:
+        """Fill the fragment from step `start` on."""
+        now, fragment, policy = self._simulators.arrays, self._fragment, self.policy
+        length = fragment["reward"].shape[1]
+        if self._starts is None:
+            self._simulators.reset()
+            self._starts = np.ones(len(now["reward"]), bool)
+
+        def pairs(*prefixes: str) -> list[tuple[np.ndarray, np.ndarray]]:
+            # With time first, recording a step is one plain index.
+            return [(fragment[name].swapaxes(0, 1), now[name]) for name in now if name.startswith(prefixes)]
+
+        observations, finals, actions = pairs("obs."), pairs("final_obs."), pairs("action.")
+        outcomes = pairs("action.", *OUTCOMES)
+        seen, starts = [current for _, current in observations], self._starts
+        extras = {
+            name[6:]: array.swapaxes(0, 1) for name, array in fragment.items() if name.startswith("extra.")
+        }
+        episodes, steps_done = fragment["episode_at"].swapaxes(0, 1), fragment["steps_done"]
+        final_infos: FinalInfos = {}
+        for recorded, current in observations:
+            recorded[start] = current
+        self._tracker.enter(progress.POLICY)
+        policy.begin(first_step, length)
+        for step in range(start, length):
+            self._tracker.enter(progress.POLICY)
+            chosen, extra = policy.act(seen, starts, step)
+            for (_, current), values in zip(actions, chosen, strict=True):
+                current[:] = values
+            for name, values in extra.items():
+                extras[name][step] = values
+            episodes[step] = now["episode"]
+            for row, numbers in self._simulators.step().items():
+                final_infos[row, step] = numbers
+            for recorded, current in outcomes:
+                recorded[step] = current
+            for recorded, current in observations:
+                recorded[step + 1] = current
+            if (
+                b"\1" in np.logical_or(now["terminated"], now["truncated"], out=starts).tobytes()
+            ):  # A quick any().
+                for recorded, current in finals:
+                    recorded[step][starts] = current[starts]
+            steps_done.fill(step + 1)
+        return final_infos

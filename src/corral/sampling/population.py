@@ -1,0 +1,32 @@
+"""Joins a population to a source: member m owns rows m * N to (m + 1) * N, whatever the workers."""
+
+import functools
+
+import numpy as np
+
+from corral.acting.layout import Binder
+from corral.acting.noise import Stream, stream_keys
+from corral.acting.policy import PolicySpec, PopulationPolicy, Weights, extras_layout
+from corral.config.run import Config
+from corral.sampling.sources import Source, WeightsFor
+
+
+def start_population(source: Source, config: Config, spec: PolicySpec, bind: Binder, length: int) -> None:
+    shape = (config.population, config.envs_per_member)
+    make_policy = functools.partial(_policy, spec, bind, stream_keys(config.seed, Stream.ACTIONS, *shape))
+    source.start(make_policy, extras_layout(spec), length, stream_keys(config.seed, Stream.EPISODES, *shape))
+
+
+def by_rows(weights: Weights, envs_per_member: int) -> WeightsFor:
+    """Each actor gets only the members that own its rows."""
+
+    def select(rows: slice) -> Weights:
+        members = slice(rows.start // envs_per_member, (rows.stop - 1) // envs_per_member + 1)
+        return {name: array[members] for name, array in weights.items()}
+
+    return select
+
+
+def _policy(spec: PolicySpec, bind: Binder, noise_keys: np.ndarray, rows: slice) -> PopulationPolicy:
+    members = np.arange(rows.start, rows.stop) // noise_keys.shape[1]
+    return PopulationPolicy(spec, bind, members - members[0], noise_keys.ravel()[rows])

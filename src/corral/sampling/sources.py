@@ -1,0 +1,151 @@
+"""Sources of fragments: the policy goes to the simulators where it can, and stays by the learner where not."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from corral.acting.fragment import Fragment
+from corral.config.simulators import SimulatorConfig
+from corral.config.simulators import Source as EnvSource
+from corral.devices.machine import require_memory
+from corral.host import steps
+from corral.host.progress import Progress
+from corral.host.shared import Arrays, Layout, layout_bytes, map_arrays
+from corral.pool.hosts import HOST, Hosts
+from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
+from corral.pool.worker import Request, WorkerFailed
+from corral.sampling.collector import OUTCOMES, Collector, FinalInfos, PolicyFactory, fragment_layout
+
+WeightsFor = Callable[[slice], Any]
+"""The weights that the policy of some rows loads."""
+
+
+class Source(abc.ABC):
+    """Opening one builds the first envs, so `pool.description` is known before a policy is chosen."""
+
+    arrays: Arrays
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+
+    def start(self, make_policy: PolicyFactory, extras: Layout, length: int, seed_keys: np.ndarray) -> None:
+        """`seed_keys` [P, N] seeds each env's episodes, and says how the rows divide into members."""
+        self._shape, self._length = seed_keys.shape, length
+        self._attach(make_policy, fragment_layout(self.pool.description, length, extras), seed_keys.ravel())
+
+    def collect(self, weights: WeightsFor, number: int, version: int, restart: bool = False) -> Fragment:
+        """The `number`th fragment. With `restart`, every env begins a new episode first."""
+        final_infos = self._fill(weights, number * self._length, restart)
+        arrays = {name: array.reshape(*self._shape, *array.shape[1:]) for name, array in self.arrays.items()}
+
+        def leaves(prefix: str) -> list[np.ndarray]:
+            return [array for name, array in arrays.items() if name.startswith(prefix)]
+
+        return Fragment(
+            observations=leaves("obs."),
+            final_observations=leaves("final_obs."),
+            actions=leaves("action."),
+            extras={name[6:]: array for name, array in arrays.items() if name.startswith("extra.")},
+            **{name: arrays[name] for name in OUTCOMES},
+            episode=arrays["episode_at"],
+            final_infos=final_infos,
+            version=version,
+        )
+
+    @abc.abstractmethod
+    def _attach(self, make_policy: PolicyFactory, layout: Layout, seed_keys: np.ndarray) -> None: ...
+
+    @abc.abstractmethod
+    def _fill(self, weights: WeightsFor, first_step: int, restart: bool) -> FinalInfos: ...
+
+
+def open_source(
+    config: SimulatorConfig,
+    envs: Sequence[EnvSource],
+    log_folder: Path | None = None,
+    on_incident: IncidentHandler = warn_of_incident,
+) -> Source:
+    if config.python:
+        return HostSource(Pool(HOST, config, envs, log_folder, on_incident))
+    return ActorSource(Pool("corral.sampling.actor:Actor", config, envs, log_folder, on_incident))
+
+
+class ActorSource(Source):
+    """Each worker collects its rows of the fragment by itself, and is woken once for it."""
+
+    def _attach(self, make_policy: PolicyFactory, layout: Layout, seed_keys: np.ndarray) -> None:
+        self.arrays = self.pool.attach(layout, lambda rows: (make_policy, rows))
+        self.arrays["seed_key"][:] = seed_keys
+
+    def _fill(self, weights: WeightsFor, first_step: int, restart: bool) -> FinalInfos:
+        def ask(index: int, start: int) -> None:
+            rows = self.pool.rows[index]
+            self.arrays["steps_done"][rows] = start
+            self.pool.submit(index, Request("collect", (weights(rows), first_step, start, restart)))
+
+        for name, array in self.arrays.items():
+            if name.startswith("obs."):  # For an actor that died between fragments.
+                array[:, 0] = array[:, -1]
+        for index in range(len(self.pool.rows)):
+            ask(index, 0)
+        final_infos: FinalInfos = {}
+        while self.pool.busy:
+            for index, outcome in self.pool.wait().items():
+                rows = self.pool.rows[index]
+                if isinstance(outcome, WorkerFailed):
+                    self.pool.replace(index, outcome)
+                    ask(index, self._mark_crash(rows) + 1)
+                else:
+                    final_infos.update(
+                        {(rows.start + row, step): info for (row, step), info in outcome.items()}
+                    )
+        return final_infos
+
+    def _mark_crash(self, rows: slice) -> int:
+        step = min(int(self.arrays["steps_done"][rows].min()), self._length - 1)
+        for name, value in zip(OUTCOMES, (0.0, False, True, False), strict=True):
+            self.arrays[name][rows, step] = value
+        return step
+
+
+class HostSource(Source):
+    """The policy acts here, for all rows at once, and the workers are woken for every step."""
+
+    def _attach(self, make_policy: PolicyFactory, layout: Layout, seed_keys: np.ndarray) -> None:
+        require_memory(
+            layout_bytes(layout, self.pool.size), "A fragment", "Use fewer envs or shorter fragments."
+        )
+        simulators = Supervised(self.pool, seed_keys)
+        self.arrays = map_arrays(-1, layout, self.pool.size)
+        self.arrays.update({name: simulators.arrays[name] for name in ("seed_key", "episode")})
+        self._everyone = slice(0, self.pool.size)
+        self._collector = Collector(simulators, self.arrays, make_policy(self._everyone), Progress())
+
+    def _fill(self, weights: WeightsFor, first_step: int, restart: bool) -> FinalInfos:
+        self._collector.policy.load(weights(self._everyone))
+        if restart:
+            self._collector.restart()
+        return self._collector.collect(first_step)
+
+
+class Supervised:
+    """A pool of hosts, as the collector's `Simulators`."""
+
+    def __init__(self, pool: Pool, seed_keys: np.ndarray) -> None:
+        self.hosts = Hosts(pool, same_step=True, info_format="training")
+        self.arrays = self.hosts.arrays
+        self.arrays["seed_key"][:] = seed_keys
+
+    def reset(self) -> None:
+        self.hosts.reset(np.ones(self.hosts.pool.size, bool), [{}] * self.hosts.pool.size)
+
+    def step(self, commands: np.ndarray | int = steps.STEP) -> Mapping[int, Mapping[str, float]]:
+        self.arrays["command"][:] = commands
+        return {
+            self.hosts.pool.rows[index].start + row: numbers
+            for index, reply in self.hosts.step().items()
+            for row, numbers in (reply or {}).get("final_info", {}).items()
+        }

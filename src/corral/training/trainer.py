@@ -1,0 +1,103 @@
+"""A population, its simulators and its scores, advanced one fragment at a time. It knows no files."""
+
+import time
+import warnings
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from corral.acting.fragment import Fragment
+from corral.agents.algorithms import LEARNERS
+from corral.agents.engines import choose_engine
+from corral.agents.learner import Metrics
+from corral.config.run import Config
+from corral.errors import CorralWarning
+from corral.pool.supervisor import IncidentHandler, warn_of_incident
+from corral.runs.snapshots import Snapshot
+from corral.sampling.population import by_rows, start_population
+from corral.sampling.sources import open_source
+from corral.training.scores import Scores
+
+
+class Trainer:
+    def __init__(
+        self, config: Config, log_folder: Path | None = None, on_incident: IncidentHandler = warn_of_incident
+    ) -> None:
+        self.config, self.engine = config, choose_engine(config)
+        self.source = open_source(
+            config, [config.env] * (config.population * config.envs_per_member), log_folder, on_incident
+        )
+        try:
+            description = self.source.pool.description
+            spaces = description["observation_space"], description["action_space"]
+            self.learner = LEARNERS[config.algo](config, *spaces, self.engine)
+            start_population(
+                self.source, config, self.learner.policy, self.engine.acting, self.learner.fragment_steps
+            )
+        except BaseException:
+            self.source.pool.close()
+            raise
+        if description["time_limit"] is None:
+            warnings.warn(
+                "This env has no time limit that Corral can see. If its episodes never end, it gets no score: "
+                "set max_episode_steps.",
+                CorralWarning,
+                stacklevel=2,
+            )
+        self.scores = Scores(config.population, config.envs_per_member)
+        self.fragments = 0
+        self.simulation_s = self.learning_s = 0.0
+
+    @property
+    def step(self) -> int:
+        """Steps that each member's envs have been given. Only a crash makes a member's transitions fewer."""
+        return self.fragments * self.learner.fragment_steps * self.config.envs_per_member
+
+    def collect(self) -> Fragment:
+        """Changes nothing that a snapshot holds, so it may be interrupted."""
+        started = time.perf_counter()
+        weights = by_rows(self.learner.weights(self.fragments), self.config.envs_per_member)
+        fragment = self.source.collect(weights, self.fragments, version=self.fragments)
+        self.simulation_s += time.perf_counter() - started
+        return fragment
+
+    def learn(self, fragment: Fragment) -> Metrics:
+        started = time.perf_counter()
+        self.scores.add(fragment)
+        with np.errstate(all="ignore"):  # A diverged member is reported once, not by every operation.
+            metrics = self.learner.update(fragment, self.fragments)
+        self.fragments += 1
+        self.learning_s += time.perf_counter() - started
+        return metrics
+
+    def returns(self) -> np.ndarray:
+        """[P] each member's recent mean return. NaN if it has none, or has diverged."""
+        return np.where(self.learner.diverged(), np.nan, self.scores.means()["return"])
+
+    def best_member(self) -> int:
+        unscored = np.where(self.learner.diverged(), -np.inf, np.finfo(float).min)
+        return int(np.argmax(np.fmax(self.returns(), unscored)))
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            step=self.step,
+            policy=self.learner.policy,
+            best_member=self.best_member(),
+            groups={
+                "weights": self.learner.weights(self.fragments),
+                "learner": self.learner.read_state(),
+                "scores": self.scores.state,
+            },
+            details={
+                "fragments": self.fragments,
+                "returns": self.returns(),
+                "diverged": self.learner.diverged(),
+            },
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.source.pool.close()

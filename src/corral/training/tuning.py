@@ -1,0 +1,71 @@
+"""Measures how fast an env runs with different numbers of workers and envs."""
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable, Iterator
+
+from gymnasium.vector import AutoresetMode
+
+from corral.config.run import Config
+from corral.devices.machine import usable_cores
+from corral.errors import CorralWarning
+from corral.pool.hosts import HOST
+from corral.pool.supervisor import Pool
+from corral.training.trainer import Trainer
+from corral.vector.env import CorralVectorEnv
+
+_NOISE = 0.05
+"""Rates this close count as equal, and then fewer envs and workers win."""
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Trial:
+    num_envs: int
+    workers: int
+    steps_per_s: float
+
+
+def candidates(config: Config) -> Iterator[Config]:
+    """What the user set stays fixed."""
+    cores = usable_cores()
+    for workers in [config.workers] if config.workers else sorted({max(cores // 2, 1), cores, 2 * cores}):
+        counts = sorted({-(-workers * each // config.population) for each in (1, 4, 16)})
+        for num_envs in [config.num_envs] if config.num_envs else counts:
+            yield dataclasses.replace(config, workers=workers, num_envs=num_envs)
+
+
+def time_training(config: Config, seconds: float) -> Trial:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This env has no time limit", CorralWarning)
+        trainer = Trainer(
+            dataclasses.replace(config, sac=dataclasses.replace(config.sac, warm_up_steps=0))
+            if config.algo == "sac"
+            else config
+        )
+    with trainer:
+        rate = _rate(lambda: trainer.learn(trainer.collect()), seconds) * trainer.learner.fragment_steps
+        return Trial(config.envs_per_member, len(trainer.source.pool.rows), rate * trainer.source.pool.size)
+
+
+def time_stepping(config: Config, seconds: float) -> Trial:
+    pool = Pool(HOST, config, [config.env] * config.envs_per_member)
+    with pool, CorralVectorEnv(pool, AutoresetMode.NEXT_STEP) as envs:
+        envs.reset(seed=0)
+        actions = [envs.action_space.sample() for _ in range(16)]
+        rate = _rate(lambda: [envs.step(one) for one in actions], seconds) * len(actions)
+        return Trial(pool.size, len(pool.rows), rate * pool.size)
+
+
+def best(trials: list[Trial]) -> Trial:
+    fastest = max(trial.steps_per_s for trial in trials)
+    return min(trial for trial in trials if trial.steps_per_s >= (1 - _NOISE) * fastest)
+
+
+def _rate(work: Callable[[], object], seconds: float) -> float:
+    work()  # The first call pays for resets and cold caches.
+    started, calls = time.perf_counter(), 0
+    while calls == 0 or time.perf_counter() - started < seconds:
+        work()
+        calls += 1
+    return calls / (time.perf_counter() - started)
