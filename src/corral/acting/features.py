@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from corral.host.spaces import Description, Leaf, leaves
 
 def categories(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     """For a leaf of discrete choices, flattened: how many values each choice has, and its lowest."""
-    sizes = 2 if leaf.space["kind"] == "MultiBinary" else leaf.space.get("nvec", leaf.space.get("n"))
+    sizes: Any = 2 if leaf.space["kind"] == "MultiBinary" else leaf.space.get("nvec", leaf.space.get("n"))
     sizes, starts = (
         np.broadcast_to(values, leaf.shape).ravel() for values in (sizes, leaf.space.get("start", 0))
     )

@@ -34,6 +34,8 @@ class Learner(abc.ABC):
 
     policy: PolicySpec
     fragment_steps: int
+    overlaps = False
+    """Whether the next fragment is collected during an update. Its policy is then exactly one update old."""
 
     def __init__(
         self, config: Config, observation_space: Description, action_space: Description, engine: Engine
@@ -64,7 +66,7 @@ class Learner(abc.ABC):
 
     def diverged(self) -> np.ndarray:
         """[P] whether a member's parameters hold a NaN or an infinity."""
-        return ~np.isfinite(self.state["parameters"]).all(axis=1)
+        return np.asarray(~np.isfinite(self.state["parameters"]).all(axis=1))
 
     def read_state(self) -> Arrays:
         if self._optimiser:

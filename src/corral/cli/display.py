@@ -105,7 +105,8 @@ def _position(run: Run) -> str:
 
 def _speed(run: Run) -> str:
     restarts = f", {_counted(run.restarts, 'restart')}" if run.restarts else ""
-    return f"{run.steps_per_s:,.0f} steps/s, simulation {run.simulation_share:.0%}, learning {run.learning_share:.0%}{restarts}"
+    shares = f"simulation {run.simulation_share:.0%}, learning {run.learning_share:.0%}"
+    return f"{run.steps_per_s:,.0f} steps/s, {shares}{restarts}"
 
 
 def _number(value: float) -> str:

@@ -64,7 +64,7 @@ class Settings:
     @classmethod
     def fields_by_key(cls) -> dict[str, dataclasses.Field]:
         """Every setting by its full key, such as `ppo.clip`."""
-        found = {}
+        found: dict[str, dataclasses.Field] = {}
         for field in dataclasses.fields(cls):
             nested = field.metadata.get("section")
             found.update(nested.fields_by_key() if nested else {cls.prefix + field.name: field})

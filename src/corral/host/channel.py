@@ -31,7 +31,7 @@ class _PortablePickler(pickle.Pickler):
             return dict, (list(value.items()),)
         for kind in (tuple, list, int, float):
             if isinstance(value, kind):
-                return kind, (kind(value),)
+                return kind, (kind(value),)  # type: ignore[arg-type]
         return str, (repr(value),)
 
 
@@ -48,6 +48,18 @@ def encode(message: Any, portable: bool) -> bytes:
         import cloudpickle
 
         payload = cloudpickle.dumps(message)
+    return _framed(payload)
+
+
+def encode_reply(message: Any, portable: bool) -> bytes:
+    """The same for a worker. Nothing of the user's lives in its `__main__`, so plain pickle is safe, and quicker."""
+    try:
+        return encode(message, portable) if portable else _framed(pickle.dumps(message, 5))
+    except (pickle.PicklingError, AttributeError):  # A class that came here by value.
+        return encode(message, portable)
+
+
+def _framed(payload: bytes) -> bytes:
     return _LENGTH.pack(len(payload)) + payload
 
 

@@ -11,7 +11,7 @@ from . import build, infos, progress, spaces, steps
 from .infos import Info
 from .progress import ENV, Progress
 from .shared import Arrays
-from .trees import ActionReader, BadValue, ObservationWriter, is_learnable
+from .trees import FLOAT32_MAX, ActionReader, BadValue, ObservationWriter
 
 
 def episode_seed(key: int, episode: int) -> int:
@@ -39,7 +39,7 @@ class Host:
             self.envs.append(self._builders[id(recipe)]())
             self._check_spaces(self.envs[-1])
         env = self.envs[0]
-        self.description = {
+        self.description: dict[str, Any] = {
             "observation_space": spaces.describe(env.observation_space),
             "action_space": spaces.describe(env.action_space),
             "time_limit": build.time_limit(env),
@@ -61,11 +61,11 @@ class Host:
         self._actions = ActionReader(self.description["action_space"], arrays)
         self._writer = ObservationWriter("obs", space, arrays, self.progress, self._training)
         self._final_writer = ObservationWriter("final_obs", space, arrays, self.progress, self._training)
+        self._table_packer = infos.TablePacker()
         self._observations: list[Any] = [None] * len(self.envs)
         # A memoryview takes single values several times faster than an array does.
-        self._reward, self._terminated, self._truncated, self._valid = (
-            arrays[name].data for name in ("reward", "terminated", "truncated", "valid")
-        )
+        views: list[Any] = [arrays[name].data for name in ("reward", "terminated", "truncated", "valid")]
+        self._reward, self._terminated, self._truncated, self._valid = views
         self._all_false = memoryview(bytes(len(self.envs))).cast("?")
         self._all_true = memoryview(b"\1" * len(self.envs)).cast("?")
 
@@ -111,7 +111,7 @@ class Host:
                 )
             step_infos.append(info)
         words[ENV] = progress.NO_ENV
-        if self._training and not is_learnable(self.arrays["reward"]):
+        if self._training and not sum(map(abs, reward)) <= FLOAT32_MAX:
             words[ENV] = int(np.argmax(np.nan_to_num(np.abs(self.arrays["reward"]), nan=math.inf)))
             raise BadValue(f"reward is not finite ({reward[words[ENV]]})")
         return self._pack(step_infos, finals, self._writer.write(observations))
@@ -154,15 +154,16 @@ class Host:
             return {"final_info": numbers} if numbers else None
         if not (finals or carried or any(step_infos)):
             return None
-        final_infos = [info for info, _ in finals.values()]
-        batch: Callable[[list[Info]], Any] = infos.columns if self._info_format == "columns" else list
-        return {
-            "info": batch(step_infos),
-            "ended": list(finals),
-            "final_info": batch(final_infos),
-            "carried": carried,
-            "final_carried": [final for _, final in finals.values()],
-        }
+        as_dicts = self._info_format == "dicts"
+        reply: dict[str, Any] = {"info": step_infos if as_dicts else self._table_packer.pack(step_infos)}
+        if finals:
+            final_infos = [info for info, _ in finals.values()]
+            reply.update(
+                ended=list(finals), final_info=final_infos if as_dicts else infos.columns(final_infos)
+            )
+        if carried:
+            reply["carried"] = [(0, carried), *((index, final) for index, (_, final) in finals.items())]
+        return reply
 
     def _check_spaces(self, env: Any) -> None:
         for name in ("observation_space", "action_space"):

@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import itertools
 import numbers
+import struct
 from typing import Any, Dict, Sequence
 
 import numpy as np
 
 Info = Dict[Any, Any]
+
+_CHARACTERS = {
+    float: "d",
+    np.float64: "d",
+    np.float32: "f",
+    int: "q",
+    np.int64: "q",
+    np.int32: "i",
+    bool: "?",
+}
 
 
 def detached(info: Info) -> Info:
@@ -27,6 +38,35 @@ def scalars(info: Info) -> dict[str, float]:
     """The named numbers of an info, which is all that training keeps of it."""
     kinds = (numbers.Real, np.bool_)
     return {str(key): float(value) for key, value in info.items() if isinstance(value, kinds)}
+
+
+class TablePacker:
+    """Packs infos that all hold the same numbers, as most simulators' do on most steps, in one call.
+
+    A table is ((keys, NumPy type characters), rows of packed bytes). Other infos become `columns`.
+    """
+
+    def __init__(self) -> None:
+        self._keys: list[Any] = []
+        self._types: list[type] = []
+        self._row: tuple | None = None
+        self._packer = struct.Struct("")
+
+    def pack(self, infos: Sequence[Info]) -> tuple | dict[Any, tuple]:
+        keys = [*itertools.chain.from_iterable(infos)]
+        values = [*itertools.chain.from_iterable(map(dict.values, infos))]
+        types = [*map(type, values)]
+        if keys != self._keys or types != self._types:
+            self._keys, self._types, self._row = keys, types, None
+            first, characters = list(infos[0]), [_CHARACTERS.get(kind) for kind in types[: len(infos[0])]]
+            alike = keys == first * len(infos) and types == types[: len(first)] * len(infos)
+            if first and alike and all(characters) and all(type(key) is str for key in first):
+                self._row = (tuple(first), "".join(map(str, characters)))
+                self._packer = struct.Struct("=" + self._row[1] * len(infos))
+        try:
+            return (self._row, self._packer.pack(*values)) if self._row else columns(infos)
+        except struct.error:  # An int beyond 64 bits.
+            return columns(infos)
 
 
 def columns(infos: Sequence[Info]) -> dict[Any, tuple]:

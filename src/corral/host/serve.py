@@ -70,7 +70,7 @@ def serve(portable: bool, socket_descriptor: int, progress_descriptor: int, memo
             try:
                 method, arguments = pickle.loads(payload)
                 result = dispatcher.run(method, arguments)
-                reply = nothing if result is None else channel.encode((True, result), portable)
+                reply = nothing if result is None else channel.encode_reply((True, result), portable)
                 tracker.enter(IDLE)
             except BaseException as error:  # `sys.exit` in a simulator is a failure too.
                 reply = channel.encode((False, describe_failure(error)), portable=True)

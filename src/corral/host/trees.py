@@ -11,7 +11,7 @@ from .shared import Arrays
 from .spaces import Description, Leaf, assemble, pick
 from .steps import named_leaves
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class BadValue(Exception):
@@ -20,7 +20,9 @@ class BadValue(Exception):
 
 def is_learnable(values: np.ndarray) -> bool:
     """Finite, also as float32, which is what networks compute in."""
-    return values.dtype.kind != "f" or values.size == 0 or float(np.abs(values).max()) <= _FLOAT32_MAX
+    if values.dtype.kind != "f" or float(np.vdot(values, values)) <= FLOAT32_MAX:  # The quick, usual way out.
+        return True
+    return float(np.abs(values).max()) <= FLOAT32_MAX
 
 
 class ObservationWriter:

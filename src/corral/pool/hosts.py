@@ -121,15 +121,10 @@ class Hosts:
 
     def _absorb(self, index: int, reply: Reply) -> Reply:
         """Put the observations that came by message into their arrays."""
-        if reply and reply.get("carried"):
-            first = self.pool.rows[index].start
-            for start, carried in [
-                (0, reply["carried"]),
-                *zip(reply["ended"], reply["final_carried"], strict=True),
-            ]:
-                for name, values in carried.items():
-                    for row, value in enumerate(values, first + start):
-                        self.arrays[name][row] = value
+        for start, carried in reply.get("carried", ()) if reply else ():
+            for name, values in carried.items():
+                for row, value in enumerate(values, self.pool.rows[index].start + start):
+                    self.arrays[name][row] = value
         return reply
 
     def _revive(

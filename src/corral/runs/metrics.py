@@ -31,7 +31,7 @@ class MetricsLog:
 
     def _write_event(self, row: Row) -> None:
         file = self._folder / "tensorboard" / f"member-{row['member']}" / self._event_name
-        events = [Event(wall_time=time.time(), step=int(row["step"]))]  # type: ignore[call-arg]
+        events = [Event(wall_time=time.time(), step=int(row["step"]))]
         for key in row.keys() - {"step", "member"}:
             events[0].summary.value.add(tag=key, simple_value=row[key])
         if not file.exists():

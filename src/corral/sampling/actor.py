@@ -20,8 +20,7 @@ class Actor(Host):
         self._collector = Collector(_Embedded(self), fragment, make_policy(rows), self.progress)
 
     def collect(self, weights: Any, first_step: int, start: int, restart: bool) -> FinalInfos:
-        if weights is not None:
-            self._collector.policy.load(weights)
+        self._collector.policy.load(weights)
         if restart:
             self._collector.restart()
         return self._collector.collect(first_step, start)

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,14 @@ WeightsFor = Callable[[slice], Any]
 """The weights that the policy of some rows loads."""
 
 
+@dataclass(frozen=True)
+class Order:
+    weights: WeightsFor
+    first_step: int
+    version: int
+    restart: bool
+
+
 class Source(abc.ABC):
     """Opening one builds the first envs, so `pool.description` is known before a policy is chosen."""
 
@@ -30,16 +39,26 @@ class Source(abc.ABC):
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
+        self.pending: Order | None = None
 
     def start(self, make_policy: PolicyFactory, extras: Layout, length: int, seed_keys: np.ndarray) -> None:
         """`seed_keys` [P, N] seeds each env's episodes, and says how the rows divide into members."""
-        self._shape, self._length = seed_keys.shape, length
+        self._length = length
         self._attach(make_policy, fragment_layout(self.pool.description, length, extras), seed_keys.ravel())
+        self._by_member = {
+            name: array.reshape(*seed_keys.shape, *array.shape[1:]) for name, array in self.arrays.items()
+        }
 
-    def collect(self, weights: WeightsFor, number: int, version: int, restart: bool = False) -> Fragment:
-        """The `number`th fragment. With `restart`, every env begins a new episode first."""
-        final_infos = self._fill(weights, number * self._length, restart)
-        arrays = {name: array.reshape(*self._shape, *array.shape[1:]) for name, array in self.arrays.items()}
+    def request(self, weights: WeightsFor, number: int, version: int, restart: bool = False) -> None:
+        """Ask for the `number`th fragment. With `restart`, every env begins a new episode first."""
+        self.pending = Order(weights, number * self._length, version, restart)
+
+    def receive(self, copy: bool = False) -> Fragment:
+        """Wait for the fragment. Only a copy stays valid after the next request."""
+        order = self.pending
+        assert order is not None
+        final_infos, self.pending = self._complete(order), None
+        arrays = {name: array.copy() for name, array in self._by_member.items()} if copy else self._by_member
 
         def leaves(prefix: str) -> list[np.ndarray]:
             return [array for name, array in arrays.items() if name.startswith(prefix)]
@@ -52,14 +71,14 @@ class Source(abc.ABC):
             **{name: arrays[name] for name in OUTCOMES},
             episode=arrays["episode_at"],
             final_infos=final_infos,
-            version=version,
+            version=order.version,
         )
 
     @abc.abstractmethod
     def _attach(self, make_policy: PolicyFactory, layout: Layout, seed_keys: np.ndarray) -> None: ...
 
     @abc.abstractmethod
-    def _fill(self, weights: WeightsFor, first_step: int, restart: bool) -> FinalInfos: ...
+    def _complete(self, order: Order) -> FinalInfos: ...
 
 
 def open_source(
@@ -80,24 +99,30 @@ class ActorSource(Source):
         self.arrays = self.pool.attach(layout, lambda rows: (make_policy, rows))
         self.arrays["seed_key"][:] = seed_keys
 
-    def _fill(self, weights: WeightsFor, first_step: int, restart: bool) -> FinalInfos:
-        def ask(index: int, start: int) -> None:
-            rows = self.pool.rows[index]
-            self.arrays["steps_done"][rows] = start
-            self.pool.submit(index, Request("collect", (weights(rows), first_step, start, restart)))
-
+    def request(self, weights: WeightsFor, number: int, version: int, restart: bool = False) -> None:
+        super().request(weights, number, version, restart)
         for name, array in self.arrays.items():
             if name.startswith("obs."):  # For an actor that died between fragments.
                 array[:, 0] = array[:, -1]
         for index in range(len(self.pool.rows)):
-            ask(index, 0)
+            self._submit(index, 0)
+
+    def _submit(self, index: int, start: int) -> None:
+        order, rows = self.pending, self.pool.rows[index]
+        assert order is not None
+        self.arrays["steps_done"][rows] = start
+        self.pool.submit(
+            index, Request("collect", (order.weights(rows), order.first_step, start, order.restart))
+        )
+
+    def _complete(self, order: Order) -> FinalInfos:
         final_infos: FinalInfos = {}
         while self.pool.busy:
             for index, outcome in self.pool.wait().items():
                 rows = self.pool.rows[index]
                 if isinstance(outcome, WorkerFailed):
                     self.pool.replace(index, outcome)
-                    ask(index, self._mark_crash(rows) + 1)
+                    self._submit(index, self._mark_crash(rows) + 1)
                 else:
                     final_infos.update(
                         {(rows.start + row, step): info for (row, step), info in outcome.items()}
@@ -124,11 +149,11 @@ class HostSource(Source):
         self._everyone = slice(0, self.pool.size)
         self._collector = Collector(simulators, self.arrays, make_policy(self._everyone), Progress())
 
-    def _fill(self, weights: WeightsFor, first_step: int, restart: bool) -> FinalInfos:
-        self._collector.policy.load(weights(self._everyone))
-        if restart:
+    def _complete(self, order: Order) -> FinalInfos:
+        self._collector.policy.load(order.weights(self._everyone))
+        if order.restart:
             self._collector.restart()
-        return self._collector.collect(first_step)
+        return self._collector.collect(order.first_step)
 
 
 class Supervised:

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from corral.acting.fragment import Fragment
+from corral.acting.policy import Weights
 from corral.agents.algorithms import LEARNERS
 from corral.agents.engines import choose_engine
 from corral.agents.learner import Metrics
@@ -47,18 +48,26 @@ class Trainer:
             )
         self.scores = Scores(config.population, config.envs_per_member)
         self.fragments = 0
+        self._steps_per_fragment = self.learner.fragment_steps * config.envs_per_member
+        self._early_weights: Weights = {}
+        """If collection overlaps learning, what the next fragment acts with: the weights before the last update."""
         self.simulation_s = self.learning_s = 0.0
 
     @property
     def step(self) -> int:
         """Steps that each member's envs have been given. Only a crash makes a member's transitions fewer."""
-        return self.fragments * self.learner.fragment_steps * self.config.envs_per_member
+        return self.fragments * self._steps_per_fragment
 
     def collect(self) -> Fragment:
-        """Changes nothing that a snapshot holds, so it may be interrupted."""
+        """The next fragment. The wait for it may be interrupted without harm to a snapshot."""
         started = time.perf_counter()
-        weights = by_rows(self.learner.weights(self.fragments), self.config.envs_per_member)
-        fragment = self.source.collect(weights, self.fragments, version=self.fragments)
+        if not self.source.pending:
+            self._request(self.fragments)
+        fragment = self.source.receive(copy=self.learner.overlaps)
+        if self.learner.overlaps:
+            self._early_weights = self.learner.weights(self.fragments + 1)
+            if self.step + self._steps_per_fragment < self.config.steps:
+                self._request(self.fragments + 1)
         self.simulation_s += time.perf_counter() - started
         return fragment
 
@@ -95,6 +104,10 @@ class Trainer:
                 "diverged": self.learner.diverged(),
             },
         )
+
+    def _request(self, number: int) -> None:
+        weights = by_rows(self._early_weights or self.learner.weights(number), self.config.envs_per_member)
+        self.source.request(weights, number, version=number - bool(self._early_weights))
 
     def __enter__(self) -> Self:
         return self

@@ -77,7 +77,7 @@ class CorralVectorEnv(VectorEnv):
         self._actions = Tree("action", description["action_space"], arrays)
         self._ids = np.arange(pool.size)
         self._worker_of = np.repeat(self._hosts.everyone, [rows.stop - rows.start for rows in pool.rows])
-        self._ended = np.zeros(pool.size, bool)
+        self._ended, self._everyone = np.zeros(pool.size, bool), np.ones(pool.size, bool)
         self._started = False
         self._last_ready: Sequence[int] = self._hosts.everyone
 
@@ -145,7 +145,7 @@ class CorralVectorEnv(VectorEnv):
         self._last_ready = list(replies)
         rows, count = self._rows_of(self._last_ready)
         results = self._results(replies, rows, count)
-        results[4]["env_id"], results[4]["_env_id"] = self._ids[rows].copy(), np.ones(count, bool)
+        results[4]["env_id"], results[4]["_env_id"] = self._ids[rows].copy(), self._everyone[:count].copy()
         return results
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -170,7 +170,7 @@ class CorralVectorEnv(VectorEnv):
         return self.call("render")
 
     @property
-    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override, misc]
         return self.get_attr("np_random")
 
     @property
@@ -210,6 +210,12 @@ class CorralVectorEnv(VectorEnv):
         return self._observations.read(rows), arrays["reward"][rows].copy(), terminated, truncated, info
 
     def _info(self, replies: Mapping[int, Reply], count: int) -> dict[str, Any]:
+        plain = [
+            reply["info"] if reply and len(reply) == 1 and "info" in reply else None
+            for reply in replies.values()
+        ]
+        if info := infos.join_tables(plain, count):
+            return info
         pieces: list[infos.Piece] = []
         finals: list[infos.Piece] = []
         final_observations, restarted, offset = [], [], 0
@@ -234,7 +240,7 @@ class CorralVectorEnv(VectorEnv):
             ("restarted", restarted),
         ):
             if parts:
-                infos.add(info, key, parts, count)  # type: ignore[arg-type]
+                infos.add(info, key, parts, count)
         return info
 
     def _rows_of(self, workers: Sequence[int]) -> tuple[Rows, int]:

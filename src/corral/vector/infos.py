@@ -1,17 +1,32 @@
 """Joins the workers' info columns into Gymnasium's batched info: per key an array, and a mask under `_key`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-Piece = tuple[Sequence[int], dict[Any, tuple]]
-"""Positions in the batch, in rising order, and the result of `corral.host.infos.columns` for those envs."""
+Piece = tuple[Sequence[int], Any]
+"""Positions in the batch, in rising order, and those envs' infos as a table or columns of `corral.host.infos`."""
+
+
+def join_tables(packed: Sequence[Any], size: int) -> dict[Any, Any] | None:
+    """The quick way, for when every worker sent a table with the same row. Else None."""
+    for one in packed:
+        if type(one) is not tuple or one[0] != packed[0][0]:
+            return None
+    table, everyone = _table(packed[0][0], b"".join([rows for _, rows in packed])), _all_true(size)
+    info = {}
+    for key in packed[0][0][0]:
+        info[key], info["_" + key] = table[key].copy(), everyone.copy()
+    return info
 
 
 def merge(pieces: Sequence[Piece], size: int) -> dict[Any, Any]:
     parts_by_key: dict[Any, list[tuple[Sequence[int], Any]]] = {}
     for rows, columns in pieces:
+        if isinstance(columns, tuple):
+            columns = {key: (None, _table(*columns)[key]) for key in columns[0][0]}
         for key, (positions, values) in columns.items():
             own = rows if positions is None else [rows[position] for position in positions]
             parts_by_key.setdefault(key, []).append((own, values))
@@ -43,6 +58,20 @@ def add(info: dict[Any, Any], key: Any, parts: Sequence[tuple[Sequence[int], Any
         info[key][rows] = values
     info[f"_{key}"] = np.zeros(size, bool)
     info[f"_{key}"][rows] = True
+
+
+def _table(row: tuple[tuple[str, ...], str], data: bytes) -> np.ndarray:
+    return np.frombuffer(data, _row_dtype(row))
+
+
+@functools.lru_cache(64)
+def _row_dtype(row: tuple[tuple[str, ...], str]) -> np.dtype:
+    return np.dtype({"names": row[0], "formats": [np.int64 if kind == "q" else kind for kind in row[1]]})
+
+
+@functools.lru_cache(64)
+def _all_true(size: int) -> np.ndarray:
+    return np.ones(size, bool)
 
 
 def _one(batch: Any, position: int) -> Any:

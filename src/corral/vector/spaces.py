@@ -54,8 +54,12 @@ class Tree:
     def __init__(self, prefix: str, space: Description, arrays: Arrays) -> None:
         self._space = space
         self._leaves = [(leaf, arrays[name]) for name, leaf in steps.named_leaves(prefix, space).items()]
+        # Most spaces are one array, and at microseconds per env the walk over a tree would show.
+        self._lone = self._leaves[0][1] if "dtype" in space else None
 
     def read(self, rows: Rows) -> Any:
+        if self._lone is not None:
+            return self._lone[rows].copy()
         batches = [tuple(a[rows]) if leaf.dtype == "O" else a[rows].copy() for leaf, a in self._leaves]
         return assemble(self._space, iter(batches))
 
@@ -65,6 +69,15 @@ class Tree:
         )
 
     def write(self, rows: Rows, count: int, batch: Any) -> None:
+        lone = self._lone
+        if (
+            lone is not None
+            and type(batch) is np.ndarray
+            and batch.dtype == lone.dtype
+            and batch.shape == (count, *lone.shape[1:])
+        ):
+            lone[rows] = batch
+            return
         for leaf, array in self._leaves:
             try:
                 values = pick(batch, leaf.path)

@@ -123,9 +123,8 @@ class PPO(Learner):
             from corral.agents.ppo import losses
 
             tables = {name: self.engine.upload(table) for name, table in vars(batch).items()}
-            batches = losses.minibatches(
-                tables, *map(self.engine.upload, (order.astype(int), settings)), minibatch
-            )
+            upload = self.engine.upload
+            batches = losses.minibatches(tables, upload(order.astype(int)), upload(settings), minibatch)
             return self._run_on_torch(
                 functools.partial(losses.step, self.actor, self.critic, categories), batches
             )

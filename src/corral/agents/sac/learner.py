@@ -22,12 +22,15 @@ SETTINGS = ("actor_learning_rate", "critic_learning_rate", "gamma", "tau", "rewa
 METRICS = ("critic_loss", "actor_loss", "entropy", "value")
 """The columns of the engines' settings and metrics."""
 
+_SMALL_UPDATE = 500_000
 _CHUNK_BYTES = 8 << 20
 """Batches are sampled for many updates at once, but at most this much, which fits in the processor's cache."""
 
 
 class SAC(Learner):
     """A member's parameters are its actor, its two critics, then its log temperature."""
+
+    overlaps = True
 
     def __init__(
         self, config: Config, observation_space: Description, action_space: Description, engine: Engine
@@ -120,8 +123,11 @@ class SAC(Learner):
             return self._run_on_torch(functools.partial(losses.step, self.actor, self.critic), each)
         metrics = np.zeros((self.members, len(METRICS)), np.float32)
         networks = (self.actor.sizes, self.critic.sizes, self.actor.activation == "relu")
+        # A second thread gains a small update less than the actor, which runs meanwhile, loses by it.
+        is_small = self.members * self.config.sac.batch * self.critic.size < _SMALL_UPDATE
+        threads = max(self.engine.threads - is_small, 1)
         self.engine.core.sac(
-            *networks, *self._trained.values(), *batches.values(), settings, metrics, self.engine.threads
+            *networks, *self._trained.values(), *batches.values(), settings, metrics, threads
         )
         return metrics
 

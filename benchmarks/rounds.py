@@ -1,0 +1,134 @@
+"""Times contenders against each other on a machine whose speed drifts.
+
+Every contender lives in a process of its own. They take turns in short windows, and a ratio is the median
+of the ratios within each round. A contender is a function that works for ever and calls `tick(amount)` after
+each piece of work; `tick` blocks whenever it is another's turn.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+Tick = Callable[[float], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    function: Callable[..., None]
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    copies: int = 1
+    """Processes that run at once, whose rates are summed."""
+    variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    rates: dict[str, list[float]]
+    chosen: dict[str, Contender]
+
+    def rate(self, name: str) -> float:
+        return statistics.median(self.rates[name])
+
+    def ratio(self, name: str, other: str) -> float:
+        return statistics.median(a / b for a, b in zip(self.rates[name], self.rates[other], strict=True))
+
+
+def compare(entries: Mapping[str, Sequence[Contender]], rounds: int, window_s: float) -> Results:
+    """Each entry lists its variants, such as thread counts. The fastest in two trial rounds competes."""
+    with contextlib.ExitStack() as stack:
+        running = {
+            name: [stack.enter_context(_start(one)) for one in variants] for name, variants in entries.items()
+        }
+        best = {}
+        for name, variants in running.items():
+            trials = [
+                [measure(window_s) for measure in variants] for _ in range(2 if len(variants) > 1 else 0)
+            ]
+            best[name] = max(range(len(variants)), key=lambda index: sum(trial[index] for trial in trials))
+        rates: dict[str, list[float]] = {name: [] for name in entries}
+        for _ in range(rounds):
+            for name in entries:
+                rates[name].append(running[name][best[name]](window_s))
+    return Results(rates, {name: entries[name][best[name]] for name in entries})
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for row in (header, ["---", *["--:"] * (len(header) - 1)], *rows):
+        print("| " + " | ".join(row) + " |")
+    print(flush=True)
+
+
+@contextlib.contextmanager
+def _start(contender: Contender) -> Iterator[Callable[[float], float]]:
+    module = Path(contender.function.__code__.co_filename).stem
+    command = [
+        sys.executable,
+        __file__,
+        module,
+        contender.function.__name__,
+        json.dumps(dict(contender.arguments)),
+    ]
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        options = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.PIPE,
+            "stderr": log,
+            "text": True,
+            "bufsize": 1,
+        }
+        variables = {**os.environ, **contender.variables}
+        processes = [
+            subprocess.Popen(command, cwd=folder, env=variables, **options) for _ in range(contender.copies)
+        ]
+
+        def total() -> float:
+            lines = [process.stdout.readline() for process in processes]
+            if not all(lines):
+                log.seek(0)
+                sys.exit(f"{contender} failed:\n{log.read()[-3000:]}")
+            return sum(map(float, lines))
+
+        def measure(window_s: float) -> float:
+            for process in processes:
+                print(window_s, file=process.stdin)
+            return total()
+
+        try:
+            total()  # The warm-up.
+            yield measure
+        finally:
+            for process in processes:
+                process.communicate()
+
+
+class _Turns:
+    """The `tick` of a contender's process. The first three pieces of work are start-up, and are not timed."""
+
+    def __init__(self) -> None:
+        self._reports = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)
+        self._warm_ups, self._window_s, self._amount, self._started = 3, 0.0, 0.0, time.perf_counter()
+
+    def __call__(self, amount: float) -> None:
+        self._warm_ups -= 1
+        self._amount += amount
+        elapsed_s = time.perf_counter() - self._started
+        if self._warm_ups <= 0 and elapsed_s >= self._window_s:
+            print(self._amount / elapsed_s, file=self._reports)
+            self._window_s = float(sys.stdin.readline() or sys.exit())
+            self._amount, self._started = 0.0, time.perf_counter()
+
+
+if __name__ == "__main__":
+    turns = _Turns()
+    getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(turns, **json.loads(sys.argv[3]))

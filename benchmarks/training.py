@@ -1,0 +1,125 @@
+"""Training speed beside Stable-Baselines3 and SBX, with start-up excluded.
+
+    python benchmarks/training.py [ppo] [sac-256] [sac-64] [--rounds N]
+
+Corral runs `corral.train` whole, with normalisation, logging and supervision. The peers run without those.
+"""
+
+import argparse
+import importlib
+from typing import Any
+
+from limit import limit, make
+from rounds import Contender, Tick, compare, print_table
+
+import corral
+from corral.devices.machine import usable_cores
+
+SAC_ROUND = 32
+"""Everyone takes this many steps and then as many updates, which is Corral's default and helps SBX too."""
+WARM_UP_STEPS = 256
+
+WORKLOADS: dict[str, dict[str, Any]] = {
+    "ppo": {"env": "HalfCheetah-v5", "algo": "ppo"},
+    "sac-256": {"env": "HalfCheetah-v5", "algo": "sac", "width": 256},
+    "sac-64": {"env": "Pendulum-v1", "algo": "sac", "width": 64},
+}
+
+
+def corral_training(tick: Tick, env: str, algo: str, width: int = 64, population: int = 1) -> None:
+    sac = {
+        "sac": {"hidden": (width, width), "batch": width, "warm_up_steps": WARM_UP_STEPS},
+        "log_steps": 256,
+    }
+    last_step = 0
+
+    def on_progress(run: Any) -> None:
+        nonlocal last_step
+        tick((run.step - last_step) * population)
+        last_step = run.step
+
+    settings = sac if algo == "sac" else {}
+    corral.train(
+        corral.Config(env=env, algo=algo, population=population, steps=10**8, **settings), on_progress
+    )
+
+
+def peer_training(
+    tick: Tick, env: str, algo: str, library: str, threads: int, processes: bool, width: int = 64
+) -> None:
+    import torch
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+    class Ticks(BaseCallback):
+        last_step = 0
+
+        def _on_rollout_start(self) -> None:
+            if self.model.num_timesteps > 2 * WARM_UP_STEPS:
+                tick(self.model.num_timesteps - self.last_step)
+            self.last_step = self.model.num_timesteps
+
+        def _on_step(self) -> bool:
+            return True
+
+    torch.set_num_threads(threads)
+    factories = [lambda: make(env)] * (16 if algo == "ppo" else 1)
+    envs = SubprocVecEnv(factories, "fork") if processes else DummyVecEnv(factories)
+    settings = {
+        "ppo": {"n_steps": 128, "n_epochs": 10},
+        "sac": {"train_freq": SAC_ROUND, "gradient_steps": SAC_ROUND, "learning_starts": WARM_UP_STEPS},
+    }[algo]
+    trainer = getattr(importlib.import_module(library), algo.upper())
+    model = trainer(
+        "MlpPolicy", envs, batch_size=width, policy_kwargs={"net_arch": [width, width]}, **settings
+    )
+    model.learn(10**8, callback=Ticks())
+
+
+def peer(library: str, workload: dict[str, Any]) -> list[Contender]:
+    """JAX has no thread count to set, only a switch for its matrix products."""
+    one_jax_thread = {"XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"}
+    return [
+        Contender(
+            peer_training,
+            {**workload, "library": library, "threads": threads, "processes": processes},
+            variables=one_jax_thread if threads == 1 else {},
+        )
+        for threads in sorted({1, usable_cores()})
+        for processes in ([False, True] if workload["algo"] == "ppo" and threads == 1 else [False])
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    for name in arguments.workloads:
+        workload = WORKLOADS[name]
+        entries = {
+            "Corral": [Contender(corral_training, workload)],
+            "Stable-Baselines3": peer("stable_baselines3", workload),
+            "SBX": peer("sbx", workload),
+        }
+        results = compare(entries, arguments.rounds, 1.0)
+        rows = [
+            [entry, f"{results.rate(entry):,.0f}", f"{results.ratio('Corral', entry):.1f}x"]
+            for entry in entries
+        ]
+        print_table([name, "Steps/s", "Corral's ratio"], rows)
+        if name == "ppo":
+            entries = {
+                "Corral, 8 members": [Contender(corral_training, {**workload, "population": 8})],
+                "The limit": limit(workload["env"], 8 * 16),
+            }
+            results = compare(entries, arguments.rounds, 1.0)
+            rows = [
+                [one, f"{results.rate(one):,.0f}", f"{results.ratio(one, 'The limit'):.0%}"]
+                for one in entries
+            ]
+            print_table([name, "Steps/s", "Of the limit"], rows)
+
+
+if __name__ == "__main__":
+    main()
