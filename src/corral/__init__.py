@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         SimulatorError,
         SnapshotError,
     )
+    from corral.sampling.sampler import Sampler
     from corral.training.evaluation import evaluate, load
     from corral.training.loop import train
     from corral.vector.env import make_vec
@@ -28,6 +29,7 @@ __all__ = [
     "CorralError",
     "CorralWarning",
     "PlacementError",
+    "Sampler",
     "SimulatorError",
     "SnapshotError",
     "evaluate",
@@ -38,6 +40,7 @@ __all__ = [
 
 _HOMES = {
     "Config": "config.run",
+    "Sampler": "sampling.sampler",
     "evaluate": "training.evaluation",
     "load": "training.evaluation",
     "make_vec": "vector.env",

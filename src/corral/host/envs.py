@@ -116,18 +116,21 @@ class Host:
             raise BadValue(f"reward is not finite ({reward[words[ENV]]})")
         return self._pack(step_infos, finals, self._writer.write(observations))
 
-    def call(self, operation: str, name: Any, arguments: dict[int, Any]) -> tuple[list[Any], Any]:
+    def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
         """Apply one of `_OPERATIONS` to the envs that `arguments` lists.
 
         Returns their results, and any exception. That is the caller's to handle: the worker is still sound.
         """
-        results = []
+        results = {}
         for index, argument in arguments.items():
-            self.progress.enter(progress.CALL, index)
+            self.progress.enter(progress.CONSTRUCTION if operation == "update" else progress.CALL, index)
             try:
-                results.append(_OPERATIONS[operation](self.envs[index], name, argument))
+                results[index] = _OPERATIONS[operation](self.envs[index], name, argument)
+                if operation == "update" and (env := results.pop(index)) is not None:
+                    self._check_spaces(env)
+                    self.envs[index] = env
             except Exception as error:
-                return [], (index, type(error).__name__, str(error))
+                return {}, (index, type(error).__name__, str(error))
         return results, None
 
     def close(self) -> None:
@@ -185,6 +188,12 @@ def _call(env: Any, name: str, arguments: tuple[tuple, dict[str, Any]]) -> Any:
     return found(*arguments[0], **arguments[1]) if callable(found) else found
 
 
+def _update(env: Any, _: str, update: Any) -> Any:
+    """The env that is to take this one's place, if any."""
+    result = (build.look_up(update) if isinstance(update, str) else update)(env)
+    return result if hasattr(result, "observation_space") else None
+
+
 def _is_wrapped(env: Any, name: str, _: None) -> bool:
     """Classes are compared by name, so that the worker need not import the wrapper's package."""
     return any(f"{c.__module__}.{c.__qualname__}" == name for e in build.layers(env) for c in type(e).__mro__)
@@ -196,4 +205,5 @@ _OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "has": lambda env, name, _: env.get_wrapper_attr(name) is not NotImplemented,
     "set": lambda env, name, value: env.set_wrapper_attr(name, value),
     "is_wrapped": _is_wrapped,
+    "update": _update,
 }

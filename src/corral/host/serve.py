@@ -15,6 +15,8 @@ from .build import Refusal, look_up
 from .progress import IDLE, IMPORT, Progress
 from .shared import Layout, map_arrays
 
+_OWN_MODULES = ("corral.", "corral_host.")
+
 
 class Dispatcher:
     """Holds the entry object: a host, or an actor. Every backend runs requests through this."""
@@ -28,7 +30,7 @@ class Dispatcher:
         if method == "open":
             self._progress.enter(IMPORT)
             entry, *rest = arguments
-            self._entry = look_up(entry)(self._progress, *rest)
+            self._entry = look_up(entry.replace("corral.host", str(__package__)))(self._progress, *rest)
             return None
         if method == "attach":
             return self._attach(*arguments)
@@ -43,7 +45,9 @@ class Dispatcher:
 def describe_failure(error: BaseException) -> dict[str, Any]:
     """An exception as plain data. The stack leaves out the frames of this package that lead to the env."""
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("corral."):
+    while (
+        frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(_OWN_MODULES)
+    ):
         frames = frames.tb_next
     return {
         "refusal": isinstance(error, Refusal),

@@ -29,13 +29,16 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     arm_stack_dumps(descriptors.pop())
 
-    # Load this folder as `corral.host` without its parent package, which may not be installed here.
-    folder = Path(__file__).resolve().parent
-    sys.path[:] = [entry for entry in sys.path if entry != str(folder)]
-    spec = importlib.util.spec_from_file_location("corral.host", folder / "__init__.py")
-    assert spec is not None
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    importlib.import_module("corral.host.serve").serve(bool(portable), *descriptors)
+    host = Path(__file__).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if entry != str(host)]
+    # Another Python gets this folder as a package of its own, since the rest of Corral may not run there.
+    package, folder = ("corral_host", host) if portable else ("corral", host.parent)
+    spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")
+    assert spec is not None and spec.loader is not None
+    sys.modules[package] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[package])
+    server = importlib.import_module(".serve" if portable else ".host.serve", package)
+    server.serve(bool(portable), *descriptors)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from corral.errors import ConfigError, SimulatorError
+from corral.errors import ConfigError
 from corral.host import steps
 from corral.host.shared import Arrays
+from corral.pool import calls
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
 
@@ -41,7 +42,6 @@ class Hosts:
         self._step = Request("step")
         self._ready: dict[int, Reply] = {}
         self._owes_cut: set[int] = set()
-        self._assigned: dict[str, dict[int, Any]] = {}
 
     @property
     def in_flight(self) -> set[int]:
@@ -93,31 +93,11 @@ class Hosts:
         """`Host.call` on the envs that `arguments` lists. What is set is set again on replacements."""
         if self.in_flight:
             raise ConfigError(f"Cannot reach {name!r} while a step is in flight. Call recv() first.")
-        requests = {index: self._call_request(index, operation, name, arguments) for index in self.everyone}
-        results: dict[int, Any] = {}
-        problems = []
-        for index, outcome in sorted(
-            self.pool.ask({i: r for i, r in requests.items() if r.arguments[2]}).items()
-        ):
-            while isinstance(outcome, WorkerFailed):
-                self.arrays["command"][self.pool.rows[index]] = steps.SKIP
-                self._revive_quietly(index, outcome, None)
-                outcome = self.pool.ask({index: requests[index]})[index]
-            first = self.pool.rows[index].start
-            values, problem = outcome
-            results.update(zip((first + own for own in requests[index].arguments[2]), values, strict=False))
-            problems += [(first + problem[0], *problem[1:])] if problem else []
-        for env, kind, text in problems:
-            error = AttributeError if kind == "AttributeError" else SimulatorError
-            raise error(f"Env {env} raised {kind} in {name!r}: {text}")
-        if operation == "set":
-            self._assigned.setdefault(name, {}).update(arguments)
-        return [results[env] for env in arguments]
+        return calls.call(self.pool, operation, name, arguments, self._recover_from_call)
 
-    def _call_request(self, index: int, operation: str, name: str, arguments: Mapping[int, Any]) -> Request:
-        rows = self.pool.rows[index]
-        own = {env - rows.start: arguments[env] for env in range(rows.start, rows.stop) if env in arguments}
-        return Request("call", (operation, name, own))
+    def _recover_from_call(self, index: int, failure: WorkerFailed) -> None:
+        self.arrays["command"][self.pool.rows[index]] = steps.SKIP
+        self._revive_quietly(index, failure, None)
 
     def _absorb(self, index: int, reply: Reply) -> Reply:
         """Put the observations that came by message into their arrays."""
@@ -140,13 +120,10 @@ class Hosts:
         self.arrays["command"][rows] = steps.RESET
         reset = Request("step", (None, resets or [{}] * len(lost)))
         while True:
-            requests = [reset]
             if failure:
                 self.pool.replace(index, failure)
-                requests[:0] = [self._call_request(index, "set", *item) for item in self._assigned.items()]
             try:
-                replies = [self.pool.require({index: request})[index] for request in requests]
-                return self._absorb(index, replies[-1]), lost, before
+                return self._absorb(index, self.pool.require({index: reset})[index]), lost, before
             except WorkerFailed as again:
                 failure = again
 

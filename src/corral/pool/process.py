@@ -63,6 +63,7 @@ class ProcessWorker:
         with theirs, anonymous_file() as page:
             page.truncate(progress.PROGRESS_BYTES)
             self._progress = progress.Progress(page.fileno())
+            self._files.callback(self._progress.words.release)
             self._progress.enter(progress.IMPORT)
             self._process = self._spawn(
                 [theirs.fileno(), page.fileno(), memory_descriptor, self._stacks.fileno()]

@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -65,11 +65,16 @@ class Pool:
         self.config, self.size = config, len(sources)
         self.rows = split_rows(config, self.size)
         self.incidents: collections.deque[Incident] = collections.deque(maxlen=100)
+        self.worker_of = [index for index in range(len(self.rows)) for _ in range(self._count(index))]
         self.restarts = 0
         self.busy: set[int] = set()
         self._entry, self._on_incident = entry, on_incident
         self._recipes = make_recipes(config, sources)
+        if log_folder is not None:
+            log_folder = log_folder.resolve()
+            log_folder.mkdir(parents=True, exist_ok=True)
         self._launches = plan_launches(config, self.rows, log_folder)
+        self._repeated: list[dict[Hashable, Request]] = [{} for _ in self.rows]
         self._budget = RestartBudget(config.max_restarts)
         self._poller, self._polled = select.poll(), dict[int, int]()
         self._next_check = 0.0
@@ -147,6 +152,11 @@ class Pool:
                 raise outcome
         return outcomes
 
+    def repeat_on_replacements(self, index: int, key: Hashable, request: Request) -> None:
+        """A later request with the same key takes this one's place."""
+        self._repeated[index].pop(key, None)
+        self._repeated[index][key] = request
+
     def replace(self, index: int, failure: WorkerFailed) -> None:
         """Put a new worker, with its envs built but not reset, in a failed one's place. Or close and raise."""
         while True:
@@ -163,6 +173,8 @@ class Pool:
             try:
                 self._open([index])
                 self._complete([index])
+                for request in self._repeated[index].values():
+                    self.require({index: request})
                 return
             except WorkerFailed as again:
                 failure = again

@@ -76,7 +76,7 @@ class CorralVectorEnv(VectorEnv):
         self._final_observations = Tree("final_obs", description["observation_space"], arrays)
         self._actions = Tree("action", description["action_space"], arrays)
         self._ids = np.arange(pool.size)
-        self._worker_of = np.repeat(self._hosts.everyone, [rows.stop - rows.start for rows in pool.rows])
+        self._worker_of = np.array(pool.worker_of)
         self._ended, self._everyone = np.zeros(pool.size, bool), np.ones(pool.size, bool)
         self._started = False
         self._last_ready: Sequence[int] = self._hosts.everyone
@@ -169,8 +169,8 @@ class CorralVectorEnv(VectorEnv):
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
-    @property
-    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override, misc]
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         return self.get_attr("np_random")
 
     @property

@@ -22,7 +22,5 @@ def open_pool(
         raise ConfigError(f"num_envs is {count}, but {len(listed)} factories were given. Leave num_envs out.")
     given = {key: value for key, value in settings.items() if value is not None}
     configs = [SimulatorConfig.from_mapping({**given, "env": source}) for source in listed or [env]]
-    if log_dir is not None:
-        Path(log_dir).mkdir(parents=True, exist_ok=True)
     sources = [config.env for config in configs] * (1 if listed else count)
-    return Pool(HOST, configs[0], sources, None if log_dir is None else Path(log_dir).resolve())
+    return Pool(HOST, configs[0], sources, None if log_dir is None else Path(log_dir))
