@@ -21,11 +21,14 @@ from corral.training.trainer import Trainer
 SAC_64 = {"hidden": (64, 64), "batch": 64, "warm_up_steps": 0, "replay_steps": 100_000}
 
 
-def population_updates(tick: Tick, algo: str, members: int, **settings: Any) -> None:
+def population_updates(tick: Tick, algo: str, members: int, graphs: bool = True, **settings: Any) -> None:
     own = {"env": "HalfCheetah-v5"} if algo == "ppo" else {"env": "Pendulum-v1", "sac": SAC_64}
     with Trainer(corral.Config(algo=algo, population=members, steps=10**9, **own, **settings)) as trainer:
         fragment = trainer.collect()
-        for number in itertools.count():
+        if not graphs:
+            trainer.learn(fragment)
+            trainer.learner._optimiser._use_graphs = False
+        for number in itertools.count(1):
             trainer.learner.update(fragment, number)
             tick(members * (10 * 2048 / 64 if algo == "ppo" else trainer.learner.fragment_steps))
 

@@ -45,8 +45,6 @@ class Config(SimulatorConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.env:
-            raise ConfigError("No env is given. Name one, as in `corral train CartPole-v1`.")
         if self.population * self.envs_per_member > MAX_ENVS:
             raise ConfigError(
                 f"population x num_envs is {self.population * self.envs_per_member:,}. Use at most {MAX_ENVS:,}."

@@ -16,7 +16,7 @@ MAX_ENVS = 1 << 20
 class SimulatorConfig(Settings):
     """What training, evaluation and the vector environments have in common."""
 
-    env: Source = setting("", values.importable, "A Gymnasium id, module:Id or module:callable.")
+    env: Source = setting(None, values.importable, "A Gymnasium id, module:Id or module:callable.")
     env_kwargs: Mapping[str, Any] = setting(
         {}, values.table, "Arguments for the env, as key=value.", many=True
     )
@@ -47,6 +47,8 @@ class SimulatorConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.env is None:
+            raise ConfigError("No env is given. Name one, such as CartPole-v1.")
         if self.python and self.backend == "inline":
             raise ConfigError(
                 "backend=inline runs in this process, so it cannot use python=. Drop one of them."

@@ -89,13 +89,16 @@ class SAC(Learner):
             return {}
         settings = np.stack([self.setting(name) for name in SETTINGS], axis=1, dtype=np.float32)
         settings[:, -1] *= self.actions.width
-        totals = sum(
-            self.optimise(self.sample(start, min(self._chunk_updates, stop - start)), settings)
-            for start in range(first, stop, self._chunk_updates)
-        )
+        totals, weight = np.zeros((self.members, len(METRICS))), np.zeros(self.members)
+        for start in range(first, stop, self._chunk_updates):
+            batches = self.sample(start, min(self._chunk_updates, stop - start))
+            totals += self.optimise(batches, settings)
+            weight += self.engine.download(
+                batches["outcomes"][..., 2].mean(-1).sum(-1)
+            )  # The valid samples' share.
         temperature = np.exp(self.state["parameters"][:, -1])
         return {
-            **dict(zip(METRICS, np.transpose(totals) / (stop - first), strict=True)),
+            **dict(zip(METRICS, totals.T / weight, strict=True)),
             "temperature": temperature,
         }
 

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/corral/fused/core/*)
+# The tests run simulators in a second, old Python. Any of these can make one.
+CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/corral train HalfCheetah-v5 --population 4 --steps 300000
+
+test: .venv/installed-dev .venv38
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(shell find src tests -name '*.[ch]' -o -name '*.[ch]pp')
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(PIP) --editable '.[mujoco]'
+	touch $@
+
+.venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(PIP) --editable '.[dev]'
+	touch $@ .venv/installed
+
+.venv38:
+ifneq ($(CONDA),)
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$@ --override-channels --channel conda-forge python=3.8 pip
+	$@/bin/pip install --quiet gym==0.23.1 pygame || (rm -r $@; false)
+else
+	@echo "No micromamba, mamba or conda to make a Python 3.8 with: the tests that need one will skip."
+endif

@@ -1,0 +1,48 @@
+"""No call from Python can make the core leave its arrays."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import exercise_core
+import pytest
+from needs import missing, need_module, need_program
+
+from corral import fused
+
+
+@pytest.fixture(autouse=True)
+def core_is_built():
+    if not fused.supported():
+        missing("Corral was installed without its C++ core")
+
+
+def test_wrong_shapes_dtypes_strides_and_indices_are_refused():
+    assert exercise_core.exercise(fused.core(), rounds=5) > 500
+
+
+def test_the_core_is_clean_under_address_sanitizer(tmp_path):
+    need_program("cmake", "g++")
+    need_module("nanobind")
+    import nanobind
+
+    names = list(
+        dict.fromkeys([fused.supported()[0], fused.supported()[-1]])
+    )  # The narrowest and the widest tiles.
+    definitions = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind.cmake_dir()}"]
+    definitions += ["-DCORRAL_SANITIZE=ON", "-DCMAKE_CXX_COMPILER=g++", "-DCMAKE_BUILD_TYPE=Debug"]
+    subprocess.run(["cmake", "-S", Path(__file__).parents[2], "-B", tmp_path, *definitions], check=True)
+    subprocess.run(
+        ["cmake", "--build", tmp_path, "-j2", "--target", *(f"_{name}" for name in names)], check=True
+    )
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    variables = {**os.environ, "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    command = [sys.executable, exercise_core.__file__, tmp_path, *names]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) > 1000
+    assert all(b"__asan_report" in library.read_bytes() for library in tmp_path.glob("_*.so"))

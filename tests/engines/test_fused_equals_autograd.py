@@ -1,0 +1,135 @@
+"""The hand-differentiated C++ kernels give what torch's autograd gives, on every instruction set."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from needs import missing
+from toys import Sampled
+
+import corral
+from corral import fused
+from corral.training.trainer import Trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
+
+widths = st.sampled_from([1, 3, 7, 16, 17, 33, 64, 70, 130])
+networks = st.fixed_dictionaries(
+    {
+        "hidden": st.lists(widths, max_size=3).map(tuple),
+        "activation": st.sampled_from(["tanh", "relu"]),
+        "normalise_observations": st.booleans(),
+    }
+)
+boxes = st.integers(1, 19).map(lambda size: spaces.Box(-1, 2, (size,)))
+choices = st.lists(st.integers(2, 9), min_size=1, max_size=3).map(spaces.MultiDiscrete)
+batch_sizes = st.sampled_from([2, 5, 16, 37, 64, 65, 150])
+
+
+@pytest.fixture(params=["baseline", "avx2", "avx512"][: max(len(fused.supported()), 1)])
+def instruction_set(request, monkeypatch):
+    if not fused.supported():
+        missing("Corral was installed without its C++ core")
+    monkeypatch.setenv("CORRAL_INSTRUCTION_SET", request.param)
+    assert fused.core().__name__.endswith(request.param)
+
+
+def updates_on_both_engines(observation_space, action_space, seed, **settings):
+    """Each engine's state before, and its state and metrics after, one update on the same real fragment."""
+    config = corral.Config(
+        env=lambda: Sampled(observation_space, action_space),
+        backend="inline",
+        num_envs=1,
+        population=2,
+        seed=seed,
+        **settings,
+    )
+    results, fragment, generator = [], None, np.random.default_rng(seed)
+    for engine in ("fused", "torch"):
+        with Trainer(
+            dataclasses.replace(
+                config, engine=engine, device="cpu", threads=1 + seed % 4 if engine == "fused" else 1
+            )
+        ) as trainer:
+            if fragment is None:
+                fragment = trainer.collect()
+                # As after some training, and some crashes: ratios that clip, and steps that do not count.
+                fragment.extras["log_probability"][:] += generator.normal(0, 0.3, fragment.valid.shape)
+                fragment.valid[..., 2:] &= generator.random(fragment.valid[..., 2:].shape) > 0.1
+                parameters = trainer.learner.state["parameters"]
+                start = parameters + generator.normal(0, 0.03, parameters.shape).astype(np.float32)
+            trainer.learner.write_state({"parameters": start})
+            metrics = trainer.learner.update(fragment, 0)
+            results.append({**trainer.learner.read_state(), **metrics})
+    return start, *results
+
+
+def assert_close(ours, reference, tolerance):
+    error, size = np.linalg.norm(ours - reference, axis=1), np.linalg.norm(reference, axis=1)
+    assert (size > 0).all()
+    assert (error <= tolerance * size).all(), error / size
+
+
+def assert_same_gradient(_, ours, reference):
+    """After one step from rest, Adam's first moment is a tenth of the gradient."""
+    assert ours["optimiser_steps"].tolist() == reference["optimiser_steps"].tolist() == [1, 1]
+    assert_close(ours["first_moments"], reference["first_moments"], 2e-5)
+    for name in [name for name in reference if reference[name].ndim == 1]:
+        np.testing.assert_allclose(ours[name], reference[name], rtol=1e-3, atol=1e-5, err_msg=name)
+
+
+def assert_same_movement(start, ours, reference):
+    """Adam divides by a gradient's size, which magnifies rounding errors where gradients nearly vanish."""
+    assert ours["optimiser_steps"].tolist() == reference["optimiser_steps"].tolist()
+    assert_close(ours["parameters"] - start, reference["parameters"] - start, 5e-3)
+    assert_close(ours["second_moments"], reference["second_moments"], 1e-3)
+
+
+PPO = {
+    "clip": (0.1, 0.3),
+    "entropy_weight": (0.05, 0.2),
+    "value_weight": (0.3, 1),
+    "max_gradient_norm": (0.1, 99),
+}
+SAC = {
+    "warm_up_steps": 0,
+    "fragment_steps": 40,
+    "gamma": (0.5, 0.99),
+    "reward_scale": (1, 5),
+    "tau": (0.5, 0.01),
+}
+
+
+@settings(max_examples=25)
+@given(boxes, boxes | choices, networks, batch_sizes, st.integers(0, 99))
+def test_ppo_gradient(instruction_set, observations, actions, network, size, seed):
+    own = {**PPO, **network, "fragment_steps": size, "minibatch": size, "epochs": 1}
+    assert_same_gradient(*updates_on_both_engines(observations, actions, seed, ppo=own))
+
+
+@settings(max_examples=10)
+@given(boxes, boxes | choices, networks, batch_sizes, st.integers(0, 99))
+def test_ppo_parameters_after_several_updates(instruction_set, observations, actions, network, size, seed):
+    own = {**PPO, **network, "fragment_steps": 2 * size + 3, "minibatch": size, "epochs": (2, 3)}
+    assert_same_movement(*updates_on_both_engines(observations, actions, seed, ppo=own))
+
+
+@settings(max_examples=25)
+@given(boxes, boxes, networks, batch_sizes, st.integers(0, 99))
+def test_sac_gradient(instruction_set, observations, actions, network, size, seed):
+    # With critics that stand still, the actor's gradient does not inherit the rounding of their first step.
+    own = {**SAC, **network, "batch": size + 2, "updates_per_step": 1 / 40, "critic_learning_rate": 0}
+    assert_same_gradient(*updates_on_both_engines(observations, actions, seed, algo="sac", sac=own))
+
+
+@settings(max_examples=10)
+@given(boxes, boxes, networks, batch_sizes, st.integers(0, 99))
+def test_sac_parameters_after_several_updates(instruction_set, observations, actions, network, size, seed):
+    own = {**SAC, **network, "batch": size + 2, "updates_per_step": 0.125, "target_entropy": (-1, 2)}
+    start, ours, reference = updates_on_both_engines(observations, actions, seed, algo="sac", sac=own)
+    assert_same_movement(start, ours, reference)
+    assert_close(ours["targets"], reference["targets"], 1e-4)
+    np.testing.assert_allclose(ours["temperature"], reference["temperature"], rtol=1e-4)

@@ -1,0 +1,87 @@
+"""The torch engine's compiled and captured updates equal its eager one."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from needs import need_program
+
+import corral
+from corral.training.trainer import Trainer
+
+SETTINGS = {
+    "ppo": {"ppo": {"fragment_steps": 16, "minibatch": 16, "epochs": (1, 2), "hidden": (8,)}},
+    "sac": {
+        "sac": {"fragment_steps": 4, "batch": 16, "warm_up_steps": 0, "hidden": (8,), "activation": "tanh"}
+    },
+}
+
+
+def configured(algo, **changes):
+    base = corral.Config(
+        env="Pendulum-v1", algo=algo, population=2, num_envs=2, backend="inline", **SETTINGS[algo]
+    )
+    return dataclasses.replace(base, **{"engine": "torch", "device": "cpu", "threads": 1, **changes})
+
+
+def movement(config):
+    """How two updates move the parameters, with a change of hyperparameters between them."""
+    with Trainer(config) as trainer:
+        start = trainer.learner.state["parameters"].copy()
+        trainer.learn(trainer.collect())
+        rate = next(name for name in trainer.learner.state if name.endswith("learning_rate"))
+        trainer.learner.write_state({rate: np.array([1e-3, 1e-4])})
+        trainer.learn(trainer.collect())
+        return trainer.learner.read_state()["parameters"] - start, trainer.learner
+
+
+@pytest.mark.parametrize("algo", SETTINGS)
+def test_the_update_compiles_once_as_one_graph_and_equals_eager(algo):
+    need_program("g++")
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    compiled, _ = movement(configured(algo, compile=True))
+    assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
+    np.testing.assert_allclose(compiled, movement(configured(algo))[0], atol=2e-6)
+
+
+def test_the_users_thread_count_is_left_alone():
+    before = torch.get_num_threads()
+    movement(configured("ppo", threads=before + 1))
+    assert torch.get_num_threads() == before
+
+
+def test_a_missing_gpu_is_an_error_and_never_the_cpu():
+    with pytest.raises(corral.PlacementError, match="cuda:99"):
+        Trainer(configured("ppo", device="cuda:99"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("algo", SETTINGS)
+def test_the_cuda_graph_is_captured_once_and_equals_the_cpu(algo, compile):
+    on_gpu, learner = movement(configured(algo, device="cuda:0", compile=compile))
+    assert len(learner._optimiser.graphs) == 1
+    np.testing.assert_allclose(on_gpu, movement(configured(algo))[0], atol=2e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algo", SETTINGS)
+def test_an_update_never_waits_for_the_gpu(algo, monkeypatch):
+    with Trainer(configured(algo, device="cuda:0")) as trainer:
+        trainer.learn(trainer.collect())
+        run = trainer.learner._optimiser.run
+
+        def strict(batches):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return run(batches)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        monkeypatch.setattr(trainer.learner._optimiser, "run", strict)
+        assert all(np.isfinite(values).all() for values in trainer.learn(trainer.collect()).values())
+        assert algo == "ppo" or all(table.is_cuda for table in trainer.learner.replay.tables.values())

@@ -1,0 +1,67 @@
+"""Corral installs in every usual way, and then runs away from the checkout."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from needs import missing, need_module, need_program
+
+ROOT = Path(__file__).parents[2]
+
+
+def train_after_installing(source, tmp_path, **variables):
+    """A new environment that borrows this one's dependencies, but not its Corral."""
+    need_module("scikit_build_core", "nanobind")
+    venv.create(tmp_path / "env")
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+    flags = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    subprocess.run(
+        [tmp_path / "env/bin/python", "-m", "pip", "install", *flags, source], env=variables, check=True
+    )
+    command = [
+        tmp_path / "env/bin/corral",
+        "train",
+        "CartPole-v1",
+        "--steps",
+        "1",
+        "--workers",
+        "1",
+        "--ppo.epochs",
+        "1",
+    ]
+    result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert (packages / "corral/host/start.py").exists()
+    return result
+
+
+def test_a_wheel_built_from_the_sdist_has_the_core(tmp_path):
+    need_program("cmake", "g++")
+    need_module("build")
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "-x", "--outdir", tmp_path, ROOT], check=True
+    )
+    result = train_after_installing(*tmp_path.glob("*.whl"), tmp_path)
+    assert ("fused engine" in result.stdout, result.stderr) == (True, "")
+
+
+def test_a_git_url_installs_without_a_compiler_and_says_so_once(tmp_path):
+    if not (ROOT / ".git").exists():
+        missing("this is no git checkout")
+    result = train_after_installing(f"git+{ROOT.as_uri()}", tmp_path, CXX="/no/compiler", CC="/no/compiler")
+    assert "torch engine" in result.stdout
+    assert result.stderr.count("without its C++ core") == 1
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda file: file.stem)
+def test_an_example_runs(example, tmp_path):
+    need_module(*["panda_gym"] * ("panda" in example.name))
+    output = subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
+    assert "return" in output
