@@ -12,7 +12,11 @@ def mask_defect(inventory: Inventory, variables: Variables) -> str | None:
     mask = variables.get(MASK, "")
     entries = [entry.strip() for entry in mask.rstrip(",").split(",")]
     seen, cuda = len(inventory.visible), inventory.probe("cuda")
-    if cuda.fatal or seen >= len(entries) or entries[seen].lower() in _DELIBERATELY_EMPTY[: 2 if seen else None]:
+    if (
+        cuda.fatal
+        or seen >= len(entries)
+        or entries[seen].lower() in _DELIBERATELY_EMPTY[: 2 if seen else None]
+    ):
         return None
     if not seen and len(set(entries)) < len(entries):
         reason = "an entry is repeated, which hides every GPU"
@@ -81,7 +85,9 @@ def no_graphics(inventory: Inventory, gpu: Gpu, api: str) -> str:
         return f"The {title} loader is missing. Install {'libegl1' if api == 'egl' else 'libvulkan1'}."
     if api in gpu.entries:
         return f"{title} lists it, but it does not open. Check the permissions of /dev/nvidia* and /dev/dri."
-    if any(other.kind == "gpu" and not (other.uuid or other.pci) for other in inventory.gpus if other.device(api)):
+    if any(
+        other.kind == "gpu" and not (other.uuid or other.pci) for other in inventory.gpus if other.device(api)
+    ):
         return f"{title} lists devices that give no identity, and Corral does not guess. Update the driver."
     if any(other.device(api) and other.device("nvml") for other in inventory.gpus):
         return f"{title} lists other GPUs only. A remote DISPLAY can do that: run `unset DISPLAY`."

@@ -60,13 +60,16 @@ def needs_of(names: str, env_kwargs: Mapping[str, Any]) -> Needs:
     )
 
 
+def reads_ordinals(mujoco_version: str) -> bool:
+    """From version 4, MuJoCo takes its variable as a CUDA ordinal if EGL gives any. The raw index misleads it."""
+    major = mujoco_version.partition(".")[0]
+    return major.isdigit() and int(major) >= 4
+
+
 def egl_variables(device: Device, mujoco_version: str, ordinal: int | None) -> dict[str, Variables]:
     """By family, the variables that select this EGL device. `ordinal` is its CUDA ordinal in that process."""
     raw = str(device.index)
-    major = mujoco_version.partition(".")[0]
-    # From version 4, MuJoCo reads a CUDA ordinal if the driver gives any, so the raw index would mislead it.
-    by_ordinal = major.isdigit() and int(major) >= 4 and ordinal is not None
-    mujoco = {MUJOCO_ID: str(ordinal) if by_ordinal else raw}
+    mujoco = {MUJOCO_ID: str(ordinal) if reads_ordinals(mujoco_version) and ordinal is not None else raw}
     return {
         "mujoco": mujoco,
         "mjlab": mujoco,

@@ -93,7 +93,9 @@ class Inventory:
     @property
     def visible(self) -> list[Gpu]:
         """The GPUs inside the mask, in the order of torch's ordinals. The driver itself has read the mask."""
-        return sorted((gpu for gpu in self.gpus if gpu.device("cuda")), key=lambda gpu: gpu.index("cuda") or 0)
+        return sorted(
+            (gpu for gpu in self.gpus if gpu.device("cuda")), key=lambda gpu: gpu.index("cuda") or 0
+        )
 
     @property
     def repair(self) -> Changes:

@@ -37,12 +37,20 @@ def find_manifests(api: str, variables: Variables, prefixes: Iterable[str] = ())
     variable = exclusive or _FOLDER_VARIABLES[api]
     entries = [Path(entry) for entry in variables.get(variable, "").split(":") if entry]
     takes_folders = api == "vulkan" or not exclusive
-    named = [file for entry in entries for file in (_files([entry]) if takes_folders and entry.is_dir() else [entry])]
+    named = [
+        file
+        for entry in entries
+        for file in (_files([entry]) if takes_folders and entry.is_dir() else [entry])
+    ]
     searched = _files(Path(base, _SUBFOLDERS[api]) for base in _search_bases(api, variables))
     spare = _files(Path(prefix, base, _SUBFOLDERS[api]) for prefix in prefixes for base in ("etc", "share"))
     searches = not exclusive and (api == "vulkan" or not entries)
     found: dict[Path, Manifest] = {}
-    for files, named_by, in_use in ((named, variable, True), (searched, None, searches), (spare, None, False)):
+    for files, named_by, in_use in (
+        (named, variable, True),
+        (searched, None, searches),
+        (spare, None, False),
+    ):
         for file in files:
             found.setdefault(file, dataclasses.replace(_read(api, file), named_by=named_by, in_use=in_use))
     return list(found.values())
@@ -63,7 +71,9 @@ def _search_bases(api: str, variables: Variables) -> list[str]:
 
 
 def _files(folders: Iterable[Path]) -> list[Path]:
-    return [file for folder in folders if os.access(folder, os.R_OK) for file in sorted(folder.glob("*.json"))]
+    return [
+        file for folder in folders if os.access(folder, os.R_OK) for file in sorted(folder.glob("*.json"))
+    ]
 
 
 def _read(api: str, file: Path) -> Manifest:

@@ -50,10 +50,14 @@ def select(inventory: Inventory, request: Sequence[str], variables: Variables) -
         matches = [gpu for gpu in visible if _is_called(gpu, word)]
         if len(matches) != 1 and word.lower() != "all":
             masked = not matches and any(_is_called(gpu, word) for gpu in inventory.gpus)
-            problem = f"is outside {MASK}" if masked else "fits several GPUs" if matches else "is not a GPU here"
+            problem = (
+                f"is outside {MASK}" if masked else "fits several GPUs" if matches else "is not a GPU here"
+            )
             mask = f" Ordinals count from 0 inside {MASK}={variables[MASK]}." if MASK in variables else ""
             choices = "; ".join(f"{gpu.index('cuda')} or {gpu.uuid} ({gpu.name})" for gpu in visible)
-            raise PlacementError(f"gpus names {word!r}, which {problem}.{mask} Use all, or any of: {choices}.")
+            raise PlacementError(
+                f"gpus names {word!r}, which {problem}.{mask} Use all, or any of: {choices}."
+            )
         chosen += matches
     return chosen
 
@@ -114,7 +118,9 @@ def _mujoco_ordinal(device: Device, variables: Variables) -> int | None:
 
 
 def _on_cpu(inventory: Inventory, variables: Variables) -> Placement:
-    software = next((one for one in inventory.probe("egl").devices if one.kind == "software" and one.opens), None)
+    software = next(
+        (one for one in inventory.probe("egl").devices if one.kind == "software" and one.opens), None
+    )
     if software:
         return _on_egl(inventory, software, None, variables)
     has_osmesa = inventory.probe("osmesa").status == "ok"

@@ -120,7 +120,9 @@ def describe_exit(status: int) -> str:
     """For a status as `subprocess` gives it."""
     if status >= 0:
         return f"exits with status {status}"
-    return "dies of " + (signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}")
+    return "dies of " + (
+        signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+    )
 
 
 def _surroundings(variables: Variables) -> frozenset[str]:

@@ -10,10 +10,14 @@ import pickle
 import sys
 from typing import Any, Callable, Dict
 
+from . import placement
 from .adapters.old_gym import OldGymEnv
 
 Recipe = Dict[str, Any]
-"""`source` and each of `wrappers` is a name or a pickled callable; `spec` is a pickled registry entry."""
+"""`source` and each of `wrappers` is a name or a pickled callable; `spec` is a pickled registry entry.
+
+`placement["arguments"]` maps a simulator family to the constructor arguments for this worker's GPU.
+"""
 
 # The start of an id: the module that registers such ids, and the package that provides it.
 _REGISTRARS = {
@@ -45,6 +49,7 @@ def look_up(name: str) -> Any:
 
 def prepare(recipe: Recipe) -> Callable[[], Any]:
     """Import all that the recipe names, and return a function that builds its env."""
+    placement.follow(recipe["placement"])
     if recipe["spec"]:
         spec = pickle.loads(recipe["spec"])
         importlib.import_module("gymnasium").registry[spec.id] = spec

@@ -137,7 +137,9 @@ def vulkan() -> dict[str, Any]:
     if status not in (0, -3, -9):  # These two errors are how the loader says "no driver has a device".
         raise DriverError(f"Vulkan failed to start, with VkResult {status}")
     return {
-        "devices": [_vulkan_device(library, c_void_p(one)) for one in handles[: 0 if status else count.value]],
+        "devices": [
+            _vulkan_device(library, c_void_p(one)) for one in handles[: 0 if status else count.value]
+        ],
         "version": f"{version.value >> 22}.{version.value >> 12 & 0x3FF}.{version.value & 0xFFF}",
     }
 

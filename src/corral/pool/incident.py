@@ -6,6 +6,8 @@ import textwrap
 import time
 from collections.abc import Mapping
 
+from corral.devices.known_errors import KnownError, recognise
+
 _ESCAPE_SEQUENCES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -39,11 +41,16 @@ class Incident:
         when = "while idle" if self.phase == "idle" else f"in {self.phase}"
         return printable(f"{subject} failed {when}: {self.summary}")
 
+    @property
+    def known_errors(self) -> list[KnownError]:
+        return recognise("\n".join([self.summary, self.stack, self.output]))
+
     def __str__(self) -> str:
         sections = {
             "Python stack": self.stack,
             "End of the worker's output": self.output,
             "Placement": "\n".join(f"{name}={value}" for name, value in self.placement.items()),
+            "Known errors (`corral doctor ENV` tries the fixes)": "\n".join(map(str, self.known_errors)),
         }
         shown = [
             f"{title}:\n{textwrap.indent(text.strip(), '  ')}"

@@ -2,12 +2,24 @@
 
 import itertools
 import os
+import re
 import sys
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
-from corral.config.simulators import SimulatorConfig
+from corral.config.simulators import SimulatorConfig, Source
+from corral.devices import headless
+from corral.devices.families import needs_of
+from corral.devices.inventory import APIS
 from corral.devices.machine import usable_cores
+from corral.devices.plan import Placement, plan
+from corral.devices.probes import Prober
+from corral.devices.variables import GRAPHICS_VARIABLES, MASK, Variables, applied, has_display
+from corral.errors import CorralWarning, PlacementError
+from corral.pool.incident import printable
 from corral.pool.process import Launch
+from corral.pool.recipes import origin
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -16,7 +28,6 @@ _THREAD_VARIABLES = (
     "NUMEXPR_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
-_PLACEMENT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "MUJOCO_GL", "MUJOCO_EGL_DEVICE_ID", "DISPLAY")
 
 
 def split_rows(config: SimulatorConfig, envs: int) -> list[slice]:
@@ -26,25 +37,69 @@ def split_rows(config: SimulatorConfig, envs: int) -> list[slice]:
     return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-def plan_launches(config: SimulatorConfig, rows: list[slice], log_folder: Path | None) -> list[Launch]:
+def plan_launches(
+    config: SimulatorConfig, sources: Sequence[Source], rows: list[slice], log_folder: Path | None
+) -> list[Launch]:
     # The other libraries' variables outrank OpenMP's, so they must repeat a value that the user gave it.
     threads = dict.fromkeys(_THREAD_VARIABLES, os.environ.get("OMP_NUM_THREADS", "1"))
-    variables = {**threads, **os.environ}
-    placement = {name: variables[name] for name in _PLACEMENT_VARIABLES if name in variables}
-    folder = Path.cwd()
-    return [
-        Launch(
+    inherited, folder = {**threads, **os.environ}, Path.cwd()
+    placements = _place(config, origin(sources[0]), len(rows), inherited)
+    for warning in dict.fromkeys(warning for one in placements for warning in one.warnings):
+        warnings.warn(printable(warning), CorralWarning, stacklevel=2)
+    stock = all(_is_stock(origin(source)) for source in {id(one): one for one in sources}.values())
+    may_render = bool(config.wrappers or "render_mode" in config.env_kwargs) or not stock
+    launches = []
+    for index, (own, placement) in enumerate(zip(rows, placements, strict=True)):
+        variables = applied(inherited, placement.variables)
+        shown = {
+            name: variables[name]
+            for name in (MASK, *GRAPHICS_VARIABLES, *placement.variables)
+            if name in variables
+        }
+        undecided = may_render and not config.gpus and _needs_renderer(config, variables)
+        launch = Launch(
             index=index,
             first_env=own.start,
             config=config,
             variables=variables,
-            placement={"python": config.python or sys.executable, **placement},
+            placement={"python": config.python or sys.executable, **shown},
+            recipe_placement={
+                "arguments": placement.arguments,
+                "on_import": placement.on_import,
+                "choose_renderer": headless.command(config.python) if undecided else None,
+            },
             search_path=_search_path(config, folder),
             folder=folder,
             log_file=log_folder and log_folder / f"worker-{index}.log",
         )
-        for index, own in enumerate(rows)
-    ]
+        launches.append(launch)
+    return launches
+
+
+def _place(config: SimulatorConfig, names: str, workers: int, variables: Variables) -> list[Placement]:
+    """Nothing is probed unless GPUs are requested, or images from a simulator known to need OpenGL."""
+    needs = needs_of(names, config.env_kwargs)
+    if config.gpus:
+        if config.backend == "inline":
+            raise PlacementError(
+                "backend=inline runs in this process, whose GPU cannot be changed any more. Leave gpus out, "
+                "and use the exports that `corral doctor --gpus N` prints."
+            )
+        inventory = Prober(config.python, variables).inventory([*APIS, "osmesa"])
+        return plan(inventory, config.gpus, workers, needs, variables)
+    if needs.renders and needs.family in ("mujoco", "dm_control") and _needs_renderer(config, variables):
+        return [headless.choose(config.python, variables)] * workers
+    return [Placement()] * workers
+
+
+def _needs_renderer(config: SimulatorConfig, variables: Variables) -> bool:
+    is_headless = sys.platform == "linux" and not has_display(variables)
+    return is_headless and config.backend != "inline" and not variables.get("MUJOCO_GL")
+
+
+def _is_stock(names: str) -> bool:
+    """Whether this is one of Gymnasium's own ids, which draw nothing unless they are asked to."""
+    return bool(re.fullmatch(r"[\w-]+-v\d+( gymnasium\.envs\.\S+)?", names))
 
 
 def _search_path(config: SimulatorConfig, folder: Path) -> list[str]:

@@ -38,6 +38,8 @@ class Launch:
     config: SimulatorConfig
     variables: Mapping[str, str]
     placement: Mapping[str, str]
+    recipe_placement: Mapping[str, Any]
+    """The part of the placement that goes to the worker in its recipes."""
     search_path: list[str]
     folder: Path
     log_file: Path | None

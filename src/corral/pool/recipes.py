@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -17,6 +17,20 @@ def make_recipes(config: SimulatorConfig, sources: Sequence[Source]) -> list[Rec
     distinct = {id(source): source for source in sources}
     recipes = {key: _recipe(config, source) for key, source in distinct.items()}
     return [recipes[id(source)] for source in sources]
+
+
+def placed(recipes: Sequence[Recipe], placement: Mapping[str, Any]) -> list[Recipe]:
+    """One worker's recipes, with its placement. Those that were one object still are."""
+    copies = {id(recipe): {**recipe, "placement": placement} for recipe in recipes}
+    return [copies[id(recipe)] for recipe in recipes]
+
+
+def origin(source: Source) -> str:
+    """The source's name and, where this process knows it, the module that defines the env."""
+    entry = _registry_entry(source)
+    maker = entry.entry_point if entry else source
+    module = maker if isinstance(maker, str) else getattr(maker, "__module__", "")
+    return f"{source} {module}" if entry else str(module)
 
 
 def import_name(source: Source) -> str | None:

@@ -25,7 +25,7 @@ from corral.pool.inline import InlineWorker
 from corral.pool.launches import plan_launches, split_rows
 from corral.pool.lifetime import Warden
 from corral.pool.process import ProcessWorker
-from corral.pool.recipes import make_recipes
+from corral.pool.recipes import make_recipes, placed
 from corral.pool.worker import Request, Worker, WorkerFailed
 
 _CHECK_INTERVAL_S = 0.1
@@ -69,11 +69,14 @@ class Pool:
         self.restarts = 0
         self.busy: set[int] = set()
         self._entry, self._on_incident = entry, on_incident
-        self._recipes = make_recipes(config, sources)
+        recipes = make_recipes(config, sources)
         if log_folder is not None:
             log_folder = log_folder.resolve()
             log_folder.mkdir(parents=True, exist_ok=True)
-        self._launches = plan_launches(config, self.rows, log_folder)
+        self._launches = plan_launches(config, sources, self.rows, log_folder)
+        self._recipes = [
+            placed(recipes[self.rows[one.index]], one.recipe_placement) for one in self._launches
+        ]
         self._repeated: list[dict[Hashable, Request]] = [{} for _ in self.rows]
         self._budget = RestartBudget(config.max_restarts)
         self._poller, self._polled = select.poll(), dict[int, int]()
@@ -235,9 +238,7 @@ class Pool:
                 if self._warden
                 else InlineWorker(index, launch.first_env, memory)
             )
-        self.require(
-            {index: Request("open", (self._entry, self._recipes[self.rows[index]])) for index in indices}
-        )
+        self.require({index: Request("open", (self._entry, self._recipes[index])) for index in indices})
 
     def _complete(self, indices: Sequence[int]) -> None:
         self.require({index: Request("build", (self._count(index),)) for index in indices})

@@ -1,0 +1,29 @@
+"""Looks up a failure's text in the table of known error strings."""
+
+import dataclasses
+import functools
+import re
+import tomllib
+from pathlib import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class KnownError:
+    string: str
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f'"{self.string}": {self.cause} {self.fix}'
+
+
+@functools.cache
+def table() -> list[KnownError]:
+    entries = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())["error"]
+    return [KnownError(string, one["cause"], one["fix"]) for one in entries for string in one["strings"]]
+
+
+def recognise(text: str) -> list[KnownError]:
+    """The known errors in a stack or a log, one for each cause."""
+    found = [one for one in table() if re.search(".*".join(map(re.escape, one.string.split(" .. "))), text)]
+    return list({one.cause: one for one in found}.values())

@@ -1,0 +1,1 @@
+"""Checks the machine, runs trials, and prints only fixes that it can stand behind."""
