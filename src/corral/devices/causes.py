@@ -46,6 +46,14 @@ def order_mismatch(inventory: Inventory, variables: Variables) -> str | None:
     )
 
 
+def index_defect(inventory: Inventory, name: str, variables: Variables) -> str | None:
+    """Whether a variable that holds an EGL index points past the end of the list."""
+    value, egl = variables.get(name), inventory.probe("egl")
+    if value is None or egl.fatal or (value.isdecimal() and int(value) < len(egl.devices)):
+        return None
+    return f"{name}={value} is not an EGL device: EGL lists {len(egl.devices)}, counted from 0."
+
+
 def no_cuda(inventory: Inventory, variables: Variables) -> str:
     cuda = inventory.probe("cuda")
     if cuda.status == "absent":

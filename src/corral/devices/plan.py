@@ -27,6 +27,9 @@ def plan(
 ) -> list[Placement]:
     """Deal the requested GPUs to the workers in turn. `variables` are the user's, and they win."""
     gpus = select(inventory, request, variables)
+    for name in EGL_INDEX_VARIABLES if needs.renders else ():
+        if defect := causes.index_defect(inventory, name, variables):
+            raise PlacementError(f"{defect} Run: unset {name}")
     notes = [causes.failure(inventory, api) for api in inventory.failures]
     if "slurm" in inventory.surroundings and (mismatch := causes.order_mismatch(inventory, variables)):
         notes.append(f"{mismatch} Run: export CUDA_DEVICE_ORDER=PCI_BUS_ID")

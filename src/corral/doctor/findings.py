@@ -133,19 +133,15 @@ def _egl_indices(inventory: Inventory, variables: Variables) -> Iterator[Finding
     usable = [device for device in devices if device.opens and not device.hidden]
     best = min(usable, key=lambda one: (one.kind == "software", one.cuda is None), default=None)
     for name in EGL_INDEX_VARIABLES:
-        value = variables.get(name)
-        if value is None or inventory.probe("egl").fatal:
-            continue
-        if not value.isdecimal() or int(value) >= len(devices):
-            cause = f"{name}={value} is not an EGL device: EGL lists {len(devices)}, counted from 0."
-            yield Finding("problem", cause, {name: str(best.index) if best else None})
-        elif (
-            best and (device := devices[int(value)]) not in usable and not _is_ordinal(name, value, inventory)
-        ):
-            state = f"is outside {MASK}" if device.hidden else "does not open"
-            yield Finding(
-                "problem", f"{name}={value} is an EGL device that {state}.", {name: str(best.index)}
-            )
+        if defect := causes.index_defect(inventory, name, variables):
+            yield Finding("problem", defect, {name: str(best.index) if best else None})
+        elif best and (value := variables.get(name)) and not _is_ordinal(name, value, inventory):
+            device = devices[int(value)]
+            if device not in usable:
+                state = f"is outside {MASK}" if device.hidden else "does not open"
+                yield Finding(
+                    "problem", f"{name}={value} is an EGL device that {state}.", {name: str(best.index)}
+                )
 
 
 def _is_ordinal(name: str, value: str, inventory: Inventory) -> bool:
