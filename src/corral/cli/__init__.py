@@ -19,6 +19,7 @@ from corral.errors import ConfigError, CorralError, CorralWarning
 COMMANDS = {
     "train": ("train", "Train one agent or a population."),
     "eval": ("evaluate", "Score a trained agent on fresh episodes."),
+    "doctor": ("doctor", "Check GPUs and drivers, or find the fix for a failing env or script."),
     "tune": ("tune", "Find the fastest numbers of workers and envs."),
 }
 """Each command's module and summary."""
@@ -38,6 +39,9 @@ def main(words: Sequence[str] | None = None) -> int:
         parser.parse_args(words or ["--help"])
     module, own = importlib.import_module(f"corral.cli.{COMMANDS[words[0]][0]}"), commands.choices[words[0]]
     module.add_arguments(own)
+    if "--" in words and own.get_default("command") is not None:  # argparse would not say where it stood.
+        own.set_defaults(command=words[words.index("--") + 1 :])
+        words = words[: words.index("--")]
     arguments, unknown = own.parse_known_args(words[1:])
     sys.path.insert(0, str(Path.cwd()))  # As with `python -m`.
     try:
