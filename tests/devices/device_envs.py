@@ -1,7 +1,6 @@
 """Envs that report where they landed, or that fail as graphics code does."""
 
 import concurrent.futures
-import ctypes
 import os
 
 import gymnasium as gym
@@ -50,21 +49,10 @@ class Reporter(gym.Env):
     def evaluate(self, source):
         return eval(source)
 
-    def mapped_files(self):
-        with open("/proc/self/maps") as maps:  # noqa: PTH123
-            return maps.read()
-
 
 class FailsInReset(Reporter):
     def reset(self, *, seed=None, options=None):
         raise RuntimeError("CUDA error: invalid device ordinal")
-
-
-class CrashesInStep(Reporter):
-    def step(self, action):
-        find = ctypes.CDLL("libvulkan_crash.so").vk_icdGetInstanceProcAddr
-        find.restype = ctypes.c_void_p
-        ctypes.CFUNCTYPE(None)(find(None, b"vkCreateInstance"))()
 
 
 class StartsVulkan(Reporter):

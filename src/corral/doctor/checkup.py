@@ -6,14 +6,17 @@ import os
 import platform
 import resource
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import corral
 from corral import fused
+from corral.config import values
+from corral.config.settings import setting
 from corral.config.simulators import SimulatorConfig
 from corral.devices import causes, families, machine, plan
 from corral.devices.inventory import APIS, Gpu, Inventory
+from corral.devices.known_errors import recognise
 from corral.devices.probes import Prober
 from corral.devices.variables import (
     EGL_INDEX_VARIABLES,
@@ -21,14 +24,12 @@ from corral.devices.variables import (
     MASK,
     Variables,
     applied,
-    effective,
     shell_lines,
 )
-from corral.devices.known_errors import recognise
 from corral.doctor import trials
-from corral.doctor.findings import Finding, examine, working_backends
+from corral.doctor.findings import Finding, examine
 from corral.doctor.fixes import Attempt, Diagnosis, diagnose
-from corral.errors import PlacementError
+from corral.errors import ConfigError, PlacementError
 
 Report = dict[str, Any]
 
@@ -39,39 +40,45 @@ _SOFTWARE_RENDERERS = ("llvmpipe", "softpipe", "swrast")
 _QUICK_PROBE_S, _PATIENT_PROBE_S = 4.0, 15.0
 
 
-def check_up(
-    config: SimulatorConfig,
-    command: Sequence[str],
-    render: bool,
-    timeout_s: float,
-    announce: Callable[[str], None],
-) -> Report:
-    """Examine the machine; then try `config.env` or `command`, if there is one. `announce` hears of each trial."""
-    variables = dict(os.environ)
-    prober = Prober(config.python, variables, _PATIENT_PROBE_S if config.env or command else _QUICK_PROBE_S)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DoctorConfig(SimulatorConfig):
+    """What to examine. With no env and no command, only the machine."""
+
+    env: Any = setting(None, values.importable, "An env to try.")
+    command: tuple[str, ...] = setting((), values.listed(str), "A command to try.")
+    render: bool = setting(False, values.switch, "Also render the env.")
+    timeout_s: float = setting(60.0, values.positive, "Seconds for one phase, or one run of the command.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.env and self.command:
+            raise ConfigError("Give either ENV or -- COMMAND, not both.")
+        if not self.env and (self.render or self.env_kwargs):
+            raise ConfigError(
+                "--render and --env-kwargs need an ENV, as in: corral doctor Hopper-v5 --render"
+            )
+        if self.command and not shutil.which(self.command[0]):
+            raise ConfigError(
+                f"{self.command[0]!r} is not a program. Write: corral doctor -- python train.py"
+            )
+
+
+def check_up(config: DoctorConfig, announce: Callable[[str], None]) -> Report:
+    """Examine the machine, then try the env or the command. `announce` hears of each candidate fix."""
+    variables, run = dict(os.environ), _runner(config)
+    prober = Prober(config.python, variables, _PATIENT_PROBE_S if run else _QUICK_PROBE_S)
     inventory = prober.inventory([*APIS, "osmesa"], _PACKAGES.split(), every_driver=True)
     findings = examine(inventory, variables)
-    setups, diagnosis = [], None
     try:
         gpus = plan.select(inventory, config.gpus, variables) if config.gpus else []
-        setups = [_setup(inventory, gpu, variables) for gpu in gpus]
     except PlacementError as error:
-        findings.insert(0, Finding("problem", str(error)))
-    else:
-        if command and gpus:
-            variables = applied(
-                variables, plan.place(inventory, gpus[0], families.Needs(), variables).variables
-            )
-        if command or config.env:
-            settings = {name: getattr(config, name) for name in ("env", "env_kwargs", "gpus", "python")}
-            limits = {"start_timeout_s": timeout_s, "step_timeout_s": timeout_s, "render": render}
-            run = (
-                functools.partial(trials.try_command, command, timeout_s)
-                if command
-                else functools.partial(trials.try_env, {**settings, **limits})
-            )
-            diagnosis = diagnose(run, inventory, findings, variables, announce)
-            findings += _about_images((diagnosis.fix or diagnosis).outcome, inventory)
+        gpus, run, findings = [], None, [Finding("problem", str(error)), *findings]
+    setups = [_setup(inventory, gpu, variables) for gpu in gpus]
+    if config.command and gpus:
+        variables = applied(variables, plan.place(inventory, gpus[0], families.Needs(), variables).variables)
+    diagnosis = diagnose(run, inventory, findings, variables, announce) if run else None
+    if diagnosis:
+        findings += _about_images((diagnosis.fix or diagnosis).outcome, inventory)
     failed = bool(diagnosis and diagnosis.outcome.failure)
     return {
         "healthy": not failed and all(finding.severity != "problem" for finding in findings),
@@ -100,6 +107,14 @@ def check_up(
         "setups": setups,
         "trial": diagnosis and _trial(diagnosis),
     }
+
+
+def _runner(config: DoctorConfig) -> Callable[[Variables], trials.Outcome] | None:
+    if config.command:
+        return functools.partial(trials.try_command, config.command, config.timeout_s)
+    settings = {name: getattr(config, name) for name in ("env", "env_kwargs", "gpus", "python", "render")}
+    limits = {"start_timeout_s": config.timeout_s, "step_timeout_s": config.timeout_s}
+    return functools.partial(trials.try_env, {**settings, **limits}) if config.env else None
 
 
 def _system(inventory: Inventory, python: str | None) -> Report:

@@ -70,8 +70,11 @@ def _candidates(
     """Likeliest and smallest first, and hardware before software. None reaches a GPU outside the mask."""
     repairs = [one.changes for one in findings if one.changes and MASK not in one.changes]
     for changes in repairs:
-        yield f"the fix for {next(iter(changes))}", changes
-    yield "all those fixes together", {name: value for one in repairs[::-1] for name, value in one.items()}
+        yield f"{next(iter(changes))} corrected", changes
+    yield (
+        "all the corrections together",
+        {name: value for one in repairs[::-1] for name, value in one.items()},
+    )
     if "libpython" in failed.output + (failed.failure or ""):
         folders = [f"{inventory.probe('packages').prefix}/lib", variables.get("LD_LIBRARY_PATH")]
         yield "Python's own lib folder", {"LD_LIBRARY_PATH": ":".join(filter(None, folders))}

@@ -10,7 +10,7 @@ from corral.doctor.checkup import Report
 from corral.pool.incident import printable
 
 _WIDTH = 100
-_OUTPUT_LINES = 20
+_OUTPUT_LINES = 15
 _FAMILIES = {
     "mujoco_3": "MuJoCo 3, mjlab",
     "mujoco_4": "MuJoCo 4",
@@ -135,7 +135,7 @@ def _trial(trial: Report) -> Iterator[list[str]]:
     lines = [
         line
         for line in trial["output"].splitlines()
-        if line.strip() and not line.startswith("Extension modules")
+        if line.strip(" ^~") and not line.startswith("Extension modules")
     ]
     yield ["End of its output:", *(f"  | {line}" for line in lines[-_OUTPUT_LINES:])] if lines else []
     yield [_wrap(str(KnownError(**one)), "Known error: ", "  ") for one in trial["known_errors"]]
