@@ -5,6 +5,7 @@ Each follows a public report. Where the report gives no order for an API, the or
 
 import dataclasses
 import json
+import shutil
 import subprocess
 import uuid
 from pathlib import Path
@@ -104,7 +105,8 @@ def install(machine, drivers, folder):
     write_manifest(folder / "egl/10_fake.json", drivers / "libEGL_fake.so")
     write_manifest(folder / "egl/50_mesa.json", "libEGL_mesa.so.0")
     for copy in range(machine.vulkan_manifests):
-        write_manifest(folder / f"vulkan/icd.d/fake_{copy}.json", drivers / "libvulkan_fake.so")
+        library = shutil.copy(drivers / "libvulkan_fake.so", folder / f"libvulkan_{copy}.so")
+        write_manifest(folder / f"vulkan/icd.d/fake_{copy}.json", library)
     return {
         "FAKE_TOPOLOGY": str(folder / "topology"),
         "LD_LIBRARY_PATH": str(drivers),

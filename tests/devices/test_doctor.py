@@ -139,7 +139,7 @@ def test_bad_usage_gets_its_cause_and_no_traceback(cli, arguments, message):
 def test_a_mistyped_env_is_not_followed_by_trials(cli):
     trial = doctor(cli, "CartPol-v1", status=1)["trial"]
     assert "Did you mean CartPole-v1?" in trial["failure"]
-    assert trial["ruled_out"] == []
+    assert (trial["phase"], trial["ruled_out"]) == ("import", [])
 
 
 def test_an_env_that_a_driver_kills_gets_its_phase_library_and_fix(cli, machine, drivers, tmp_path):
@@ -216,9 +216,9 @@ def test_an_incident_quotes_the_known_error():
 
 
 def test_every_known_error_is_recognised_and_documented():
-    page = (Path(__file__).parents[2] / "docs/errors.md").read_text()
+    page = " ".join((Path(__file__).parents[2] / "docs/errors.md").read_text().replace("`", "").split())
     for known in table():
         line = f"RuntimeError: {known.string.replace(' .. ', ' 3 ')}!"
         assert known.cause in [one.cause for one in recognise(line)]
-        assert known.string in page
+        assert all(text.replace("`", "") in page for text in (known.string, known.cause, known.fix))
     assert recognise("ValueError: math domain error") == []

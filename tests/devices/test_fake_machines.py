@@ -146,6 +146,11 @@ def test_a_gpu_without_graphics_computes_and_says_so(machine, name, prefix):
     assert int(seen["EGL_DEVICE_ID"]) == len(MACHINES[name].egl.split())  # Mesa's software, not another card.
 
 
+def test_a_card_that_two_manifests_list_is_one_row(machine):
+    machine("two_manifests")
+    assert [[one.index for one in gpu.entries["vulkan"]] for gpu in inventory().visible] == [[0, 1]]
+
+
 def test_devices_with_no_identity_are_not_guessed_at(machine):
     machine(Machine("A B", "A B", "A/- B/-", "A/- B/-"))
     with pytest.raises(corral.PlacementError, match="no identity"):

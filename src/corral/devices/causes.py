@@ -4,19 +4,17 @@ from corral.devices.inventory import TITLES, Gpu, Inventory
 from corral.devices.probes import TIMEOUT_VARIABLE
 from corral.devices.variables import MASK, Variables
 
-_DELIBERATELY_EMPTY = ("", "-1", "none", "nodevfiles", "void")
+_DELIBERATELY_EMPTY = ("", "none", "nodevfiles", "void")
 
 
 def mask_defect(inventory: Inventory, variables: Variables) -> str | None:
     """How the mask gives fewer GPUs than it names. CUDA drops them in silence."""
     mask = variables.get(MASK, "")
     entries = [entry.strip() for entry in mask.rstrip(",").split(",")]
-    seen, cuda = len(inventory.visible), inventory.probe("cuda")
-    if (
-        cuda.fatal
-        or seen >= len(entries)
-        or entries[seen].lower() in _DELIBERATELY_EMPTY[: 2 if seen else None]
-    ):
+    seen = len(inventory.visible)
+    if inventory.probe("cuda").status not in ("ok", "absent") or seen >= len(entries):
+        return None
+    if entries[seen] == "-1" or (not seen and entries[0].lower() in _DELIBERATELY_EMPTY):
         return None
     if not seen and len(set(entries)) < len(entries):
         reason = "an entry is repeated, which hides every GPU"
@@ -77,7 +75,7 @@ def failure(inventory: Inventory, api: str) -> str:
     ]
     blame = f" Tried alone, so does the driver of {' and of '.join(culprits)}." if culprits else ""
     slow = f" If it is only slow, run: export {TIMEOUT_VARIABLE}=120" if probe.status == "hang" else ""
-    return f"A process that starts {TITLES[api]} {probe.detail}.{blame}{slow}"
+    return f"A process that starts {'NVML' if api == 'nvml' else TITLES[api]} {probe.detail}.{blame}{slow}"
 
 
 def no_graphics(inventory: Inventory, gpu: Gpu, api: str) -> str:

@@ -39,13 +39,17 @@ class Prober:
         with ThreadPoolExecutor(32) as threads:
             pending = {api: threads.submit(self.run, api) for api in apis}
             pending["packages"] = threads.submit(self.run, "packages", *packages)
-            prefixes = filter(None, [pending["packages"].result().prefix, self.variables.get("CONDA_PREFIX")])
-            folders = list(prefixes)
+            if (interpreter := pending["packages"].result()).status != "ok":
+                raise ConfigError(
+                    f"{self.python or sys.executable} cannot run a probe: it {interpreter.detail}. "
+                    "Use a Python of version 3.8 or later."
+                )
+            prefixes = [one for one in (interpreter.prefix, self.variables.get("CONDA_PREFIX")) if one]
             alone = {
                 manifest: threads.submit(self._alone, manifest)
                 for api in EXCLUSIVE
                 if api in pending and (every_driver or pending[api].result().fatal)
-                for manifest in find_manifests(api, self.variables, folders)
+                for manifest in find_manifests(api, self.variables, prefixes)
             }
         probes = {api: future.result() for api, future in pending.items()}
         found = Inventory(

@@ -38,7 +38,9 @@ def exercise(config: SimulatorConfig, render: bool) -> dict[str, Any]:
     except PlacementError as error:
         return {"failure": str(error), "phase": "placement"}
     except ConfigError as error:
-        return {"failure": str(error), "phase": "start", "mistake": True}
+        refusal = error.__context__
+        at = refusal.incident.phase if isinstance(refusal, WorkerFailed) else "start"
+        return {"failure": str(error), "phase": at, "mistake": True}
     return {"passed": passed, **seen}
 
 

@@ -93,11 +93,16 @@ def _drivers(inventory: Inventory, variables: Variables) -> Iterator[Finding]:
         chooser = next((one.named_by for one in used if one.named_by), None)
         if chooser and giving and all(drivers[one].status == "ok" and one not in giving for one in used):
             yield Finding("problem", f"{chooser} names only drivers that have no device here.", fix)
-        if any(len(gpu.entries.get(api, ())) > 1 for gpu in inventory.gpus):
-            distinct = list({one.library: one.path for one in reversed(giving) if one.in_use}.values())[::-1]
-            if len(distinct) < len(sound):
-                cause = f"{TITLES[api]} lists a GPU twice, because two manifests name the same library."
-                yield Finding("warning", cause, only(api, distinct))
+        by_devices: dict[tuple[str, ...], str] = {}
+        for one in (one for one in giving if one.in_use):
+            cards = [
+                device.uuid for device in drivers[one].devices if device.uuid and device.kind != "software"
+            ]
+            by_devices.setdefault(tuple(cards or [one.path]), one.path)
+        if 0 < len(by_devices) < len(sound):
+            spare = ", ".join(path for path in sound if path not in by_devices.values())
+            cause = f"{TITLES[api]} lists a GPU twice: {spare} repeats the devices of another manifest."
+            yield Finding("warning", cause, only(api, list(by_devices.values())))
 
 
 def _backend(inventory: Inventory, variables: Variables) -> Iterator[Finding]:

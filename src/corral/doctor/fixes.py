@@ -10,7 +10,6 @@ from corral.devices.manifests import only
 from corral.devices.variables import (
     EGL_INDEX_VARIABLES,
     GRAPHICS_VARIABLES,
-    MASK,
     Changes,
     Variables,
     applied,
@@ -68,7 +67,7 @@ def _candidates(
     inventory: Inventory, findings: Sequence[Finding], variables: Variables, failed: Outcome
 ) -> Iterator[tuple[str, Changes]]:
     """Likeliest and smallest first, and hardware before software. None reaches a GPU outside the mask."""
-    repairs = [one.changes for one in findings if one.changes and MASK not in one.changes]
+    repairs = [one.changes for one in findings if one.changes and "CUDA_DEVICE_ORDER" not in one.changes]
     for changes in repairs:
         yield f"{next(iter(changes))} corrected", changes
     yield (

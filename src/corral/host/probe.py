@@ -212,6 +212,7 @@ def _pci(domain: int, bus: int, device: int) -> str:
 def main() -> None:
     seconds, api, *rest = sys.argv[1:]
     signal.alarm(int(seconds))  # Ends a probe that hangs in a driver, even if its parent is gone.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for the driver to return.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Drivers print.
