@@ -72,6 +72,13 @@ def test_a_finding_names_its_cause_and_is_gone_once_its_fix_is_pasted(
     assert expected not in paste(finding["fix"], [*DOCTOR, "--json"])
 
 
+def test_the_fix_for_an_egl_index_is_in_the_installed_mujocos_numbering(cli, machine):
+    need_module("mujoco")
+    machine("three", CUDA_VISIBLE_DEVICES=uuid_of("B"), MUJOCO_GL="egl", MUJOCO_EGL_DEVICE_ID="9")
+    source = "import device_envs; print(device_envs.Reporter().opened_by('mujoco'))"
+    assert paste(doctor(cli, status=1)["findings"][0]["fix"], [sys.executable, "-c", source]) == "B\n"
+
+
 def test_a_gpu_without_graphics_is_only_a_warning(cli, machine):
     machine("compute_only_container")
     assert "NVIDIA_DRIVER_CAPABILITIES" in causes(doctor(cli), "warning")

@@ -164,7 +164,7 @@ def test_maniskill_passes_every_phase_and_a_missing_gpu_is_recognised(cli, manis
 
 @pytest.mark.gpu
 def test_on_real_gpus_the_ordinals_and_uuids_are_torchs(cli):
-    source = "import torch; print(*(torch.cuda.get_device_properties(i).uuid for i in range(torch.cuda.device_count())))"
+    source = "from torch import cuda; print(*(cuda.get_device_properties(i).uuid for i in range(cuda.device_count())))"
     by_torch = subprocess.check_output([sys.executable, "-c", source], text=True).split()
     seen = sorted((gpu["cuda"], gpu["uuid"][4:]) for gpu in doctor(cli)["gpus"] if gpu["cuda"] is not None)
     assert seen == list(enumerate(by_torch))

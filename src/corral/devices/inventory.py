@@ -98,6 +98,12 @@ class Inventory:
         )
 
     @property
+    def egl_choices(self) -> list[Device]:
+        """The EGL devices that open and that the mask allows: CUDA's in its order, other hardware, software."""
+        usable = [one for one in self.probe("egl").devices if one.opens and not one.hidden]
+        return sorted(usable, key=lambda one: (one.kind == "software", one.cuda is None, one.cuda or 0))
+
+    @property
     def repair(self) -> Changes:
         return {name: value for changes in self.repairs.values() for name, value in changes.items()}
 

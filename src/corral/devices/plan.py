@@ -103,14 +103,14 @@ def place(inventory: Inventory, gpu: Gpu, needs: Needs, variables: Variables) ->
 
 def headless(inventory: Inventory, variables: Variables) -> Placement:
     """An OpenGL renderer for a worker with no display and no requested GPU: hardware inside the mask first."""
-    usable = [one for one in inventory.probe("egl").devices if one.opens and not one.hidden]
-    hardware = [one for one in usable if one.kind != "software"]
-    if hardware:
-        device = min(hardware, key=lambda one: (one.cuda is None, one.cuda or 0))
-        opengl = _on_egl(inventory, device, _mujoco_ordinal(device, variables), variables)
-    else:
-        opengl = _on_cpu(inventory, variables)
+    devices = inventory.egl_choices
+    opengl = on_device(inventory, devices[0], variables) if devices else _on_cpu(inventory, variables)
     return Placement(variables={**inventory.repair, **opengl.variables}, on_import=opengl.on_import)
+
+
+def on_device(inventory: Inventory, device: Device, variables: Variables) -> Placement:
+    """OpenGL on this EGL device, under the mask as it is."""
+    return _on_egl(inventory, device, _mujoco_ordinal(device, variables), variables)
 
 
 def _mujoco_ordinal(device: Device, variables: Variables) -> int | None:
@@ -121,9 +121,7 @@ def _mujoco_ordinal(device: Device, variables: Variables) -> int | None:
 
 
 def _on_cpu(inventory: Inventory, variables: Variables) -> Placement:
-    software = next(
-        (one for one in inventory.probe("egl").devices if one.kind == "software" and one.opens), None
-    )
+    software = next((one for one in inventory.egl_choices if one.kind == "software"), None)
     if software:
         return _on_egl(inventory, software, None, variables)
     has_osmesa = inventory.probe("osmesa").status == "ok"

@@ -9,10 +9,9 @@ Changes = Mapping[str, str | None]
 
 MASK = "CUDA_VISIBLE_DEVICES"
 EGL_INDEX_VARIABLES = ("MUJOCO_EGL_DEVICE_ID", "EGL_DEVICE_ID", "EGL_VISIBLE_DEVICES")
+OPENGL_CHOICES = ("MUJOCO_GL", "PYOPENGL_PLATFORM", *EGL_INDEX_VARIABLES)
 GRAPHICS_VARIABLES = (
-    "MUJOCO_GL",
-    "PYOPENGL_PLATFORM",
-    *EGL_INDEX_VARIABLES,
+    *OPENGL_CHOICES,
     "EGL_PLATFORM",
     "__EGL_VENDOR_LIBRARY_FILENAMES",
     "__EGL_VENDOR_LIBRARY_DIRS",
@@ -39,6 +38,11 @@ GRAPHICS_VARIABLES = (
 
 def applied(variables: Variables, changes: Changes) -> dict[str, str]:
     return {name: value for name, value in {**variables, **changes}.items() if value is not None}
+
+
+def undecided(variables: Variables) -> dict[str, str]:
+    """Without the user's choice of OpenGL device, for a plan that is meant to replace it."""
+    return applied(variables, dict.fromkeys(OPENGL_CHOICES))
 
 
 def effective(variables: Variables, changes: Changes) -> dict[str, str | None]:

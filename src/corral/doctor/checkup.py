@@ -19,12 +19,12 @@ from corral.devices.inventory import APIS, Gpu, Inventory
 from corral.devices.known_errors import recognise
 from corral.devices.probes import Prober
 from corral.devices.variables import (
-    EGL_INDEX_VARIABLES,
     GRAPHICS_VARIABLES,
     MASK,
     Variables,
     applied,
     shell_lines,
+    undecided,
 )
 from corral.doctor import trials
 from corral.doctor.findings import Finding, examine
@@ -164,8 +164,7 @@ def _row(gpu: Gpu) -> Report:
 
 def _setup(inventory: Inventory, gpu: Gpu, variables: Variables) -> Report:
     """What the user's own script needs. These lines replace the user's choices, so those are set aside."""
-    own = ("MUJOCO_GL", "PYOPENGL_PLATFORM", *EGL_INDEX_VARIABLES)
-    placement = plan.place(inventory, gpu, families.Needs(), applied(variables, dict.fromkeys(own)))
+    placement = plan.place(inventory, gpu, families.Needs(), undecided(variables))
     changes = {name: value for name, value in placement.variables.items() if value or name in variables}
     device = gpu.device("egl")
     versions = {"mujoco_3": "3", "mujoco_4": "4"}

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from corral.devices import causes
+from corral.devices import causes, plan
 from corral.devices.families import MUJOCO_ID, reads_ordinals
 from corral.devices.inventory import TITLES, Inventory
 from corral.devices.manifests import EXCLUSIVE, only
@@ -14,6 +14,7 @@ from corral.devices.variables import (
     Variables,
     effective,
     has_display,
+    undecided,
 )
 
 _MUJOCO_BACKENDS = ("egl", "osmesa", "glfw", "glx", "cgl", "enable", "enabled", "on", "true", "1")
@@ -39,7 +40,7 @@ def examine(inventory: Inventory, variables: Variables) -> list[Finding]:
 def working_backends(inventory: Inventory) -> list[Changes]:
     """The settings of MuJoCo and PyOpenGL that can render with no display here, best first."""
     works = {
-        "egl": any(device.opens for device in inventory.probe("egl").devices),
+        "egl": bool(inventory.egl_choices),
         "osmesa": inventory.probe("osmesa").status == "ok",
     }
     return [{"MUJOCO_GL": name, "PYOPENGL_PLATFORM": name} for name, ok in works.items() if ok]
@@ -64,7 +65,9 @@ def _compute(inventory: Inventory, variables: Variables) -> Iterator[Finding]:
             yield Finding("problem", f"{defect} Export it as the UUID of a GPU above that is yours to use.")
     if mismatch := causes.order_mismatch(inventory, variables):
         severity = "problem" if "slurm" in inventory.surroundings else "warning"
-        yield Finding(severity, mismatch, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+        yield Finding(
+            severity, f"{mismatch} To count as nvidia-smi does:", {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        )
     torch = inventory.probe("packages").packages.get("torch", "")
     if inventory.visible and torch.endswith("+cpu"):
         yield Finding("warning", f"torch {torch} cannot use the GPU. Install a CUDA build to learn on it.")
@@ -134,19 +137,15 @@ def _backend(inventory: Inventory, variables: Variables) -> Iterator[Finding]:
 
 
 def _egl_indices(inventory: Inventory, variables: Variables) -> Iterator[Finding]:
-    devices = inventory.probe("egl").devices
-    usable = [device for device in devices if device.opens and not device.hidden]
-    best = min(usable, key=lambda one: (one.kind == "software", one.cuda is None), default=None)
-    for name in EGL_INDEX_VARIABLES:
-        if defect := causes.index_defect(inventory, name, variables):
-            yield Finding("problem", defect, {name: str(best.index) if best else None})
-        elif best and (value := variables.get(name)) and not _is_ordinal(name, value, inventory):
-            device = devices[int(value)]
-            if device not in usable:
-                state = f"is outside {MASK}" if device.hidden else "does not open"
-                yield Finding(
-                    "problem", f"{name}={value} is an EGL device that {state}.", {name: str(best.index)}
-                )
+    best = plan.headless(inventory, undecided(variables)).variables
+    for name in filter(variables.__contains__, EGL_INDEX_VARIABLES):
+        value, defect = variables[name], causes.index_defect(inventory, name, variables)
+        if not defect and inventory.egl_choices and not _is_ordinal(name, value, inventory):
+            device = inventory.probe("egl").devices[int(value)]
+            state = f"is outside {MASK}" if device.hidden else None if device.opens else "does not open"
+            defect = state and f"{name}={value} is an EGL device that {state}."
+        if defect:
+            yield Finding("problem", defect, {name: best.get(name)})
 
 
 def _is_ordinal(name: str, value: str, inventory: Inventory) -> bool:
@@ -173,9 +172,6 @@ def _coverage(inventory: Inventory, _: Variables) -> Iterator[Finding]:
             if one.api == api and not one.in_use and any(device.kind == "gpu" for device in alone.devices)
         ]
         for cause, gpus in lacking.items():
-            advice = "A manifest that would give one is not in use." if spare else cause
-            yield Finding(
-                "warning",
-                f"{TITLES[api]} has no device for {', '.join(gpus)}, so it renders in software or on another card. {advice}",
-                only(api, spare) if spare else {},
-            )
+            effect = f"{TITLES[api]} has no device for {', '.join(gpus)}, so it cannot render there."
+            advice = "The manifest that would give one is not in use." if spare else cause
+            yield Finding("warning", f"{effect} {advice}", only(api, spare) if spare else {})

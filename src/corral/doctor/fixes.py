@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 from corral.devices import plan
 from corral.devices.families import Needs
-from corral.devices.inventory import TITLES, Inventory
+from corral.devices.inventory import TITLES, Device, Inventory
 from corral.devices.manifests import only
 from corral.devices.variables import (
-    EGL_INDEX_VARIABLES,
     GRAPHICS_VARIABLES,
     Changes,
     Variables,
     applied,
     effective,
+    undecided,
 )
 from corral.doctor.findings import Finding, working_backends
 from corral.doctor.trials import Outcome
+
+_ON_CPU = " (renders on the CPU)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,36 +72,34 @@ def _candidates(
     repairs = [one.changes for one in findings if one.changes and "CUDA_DEVICE_ORDER" not in one.changes]
     for changes in repairs:
         yield f"{next(iter(changes))} corrected", changes
-    yield (
-        "all the corrections together",
-        {name: value for one in repairs[::-1] for name, value in one.items()},
-    )
+    together = {name: value for changes in reversed(repairs) for name, value in changes.items()}
+    yield "all the corrections together", together
     if "libpython" in failed.output + (failed.failure or ""):
         folders = [f"{inventory.probe('packages').prefix}/lib", variables.get("LD_LIBRARY_PATH")]
         yield "Python's own lib folder", {"LD_LIBRARY_PATH": ":".join(filter(None, folders))}
-    backends = working_backends(inventory)
-    strays = [name for name in (*GRAPHICS_VARIABLES, "LD_PRELOAD", "LD_LIBRARY_PATH") if name in variables]
-    clean: Changes = dict.fromkeys(name for name in strays if name in GRAPHICS_VARIABLES)
     for gpu in inventory.visible:
-        yield f"{gpu.label} alone", plan.place(inventory, gpu, Needs(), applied(variables, clean)).variables
-    for backend in backends[:-1]:
-        yield "EGL", backend
-    for name in strays:
+        yield f"{gpu.label} alone", plan.place(inventory, gpu, Needs(), undecided(variables)).variables
+    backends = {
+        TITLES[str(one["MUJOCO_GL"])]: {**inventory.repair, **one} for one in working_backends(inventory)
+    }
+    if not inventory.visible:  # Else EGL's default device could be outside the mask.
+        yield "EGL", backends.get("EGL", {})
+    for name in (*GRAPHICS_VARIABLES, "LD_PRELOAD", "LD_LIBRARY_PATH"):
         yield f"no {name}", {name: None}
-    for manifest, alone in inventory.drivers.items():
-        if alone.devices:
-            yield (
-                f"the {TITLES[manifest.api]} driver of {manifest.path} alone",
-                only(manifest.api, [manifest.path]),
-            )
-    devices = [one for one in inventory.probe("egl").devices if one.opens and not one.hidden]
-    for device in devices if len(devices) > 1 else ():
-        indices = dict.fromkeys(EGL_INDEX_VARIABLES, str(device.index))
-        yield f"EGL device {device.index}", {**backends[0], **indices}
-    for backend in backends[-1:]:
-        yield TITLES[str(backend["MUJOCO_GL"])], backend
+    drivers = [(_note(alone.devices), one) for one, alone in inventory.drivers.items() if alone.devices]
+    for note, one in sorted(drivers, key=lambda pair: pair[0]):
+        yield f"the {TITLES[one.api]} driver of {one.path} alone{note}", only(one.api, [one.path])
+    for device in inventory.egl_choices if len(inventory.probe("egl").devices) > 1 else ():
+        changes = plan.on_device(inventory, device, undecided(variables)).variables
+        yield f"EGL device {device.index}{_note([device])}", {**inventory.repair, **changes}
+    yield f"OSMesa{_ON_CPU}", backends.get("OSMesa", {})
     if inventory.probe("vulkan").status != "absent":
         yield "no implicit Vulkan layers", {"VK_LOADER_LAYERS_DISABLE": "~implicit~", "NODEVICE_SELECT": "1"}
-    for backend in ({}, *backends) if clean else ():
-        title = f", with {TITLES[str(backend['MUJOCO_GL'])]}" if backend else ""
-        yield f"no graphics variables at all{title}", {**clean, **backend}
+    clean = effective(variables, dict.fromkeys(GRAPHICS_VARIABLES))
+    yield "no graphics variables at all", clean
+    for title, backend in backends.items() if clean else ():
+        yield f"{title} and no other graphics variables", {**clean, **backend}
+
+
+def _note(devices: Sequence[Device]) -> str:
+    return _ON_CPU if all(device.kind == "software" for device in devices) else ""

@@ -19,7 +19,7 @@ _FAMILIES = {
     "maniskill": "ManiSkill",
     "sapien": "sapien.Device",
     "isaac_gym": "IsaacGymEnvs",
-    "isaac_lab": "AppLauncher",
+    "isaac_lab": "Isaac Lab",
 }
 
 
@@ -31,7 +31,7 @@ def as_text(report: Report) -> str:
         *map(_setup, report["setups"]),
         *map(_finding, report["findings"]),
         *(_trial(report["trial"]) if report["trial"] else ()),
-        ["No problems found."] if report["healthy"] else [],
+        ["Only warnings." if report["findings"] else "No problems found."] if report["healthy"] else [],
     ]
     return printable("\n\n".join(text for block in blocks if (text := "\n".join(block))))
 
@@ -43,7 +43,9 @@ def _system(report: Report) -> list[str]:
     ]
     rows = {
         "Platform": report["platform"],
-        "Versions": ", ".join(f"{name}\xa0{version}" for name, version in report["versions"].items()),
+        "Versions": ", ".join(
+            f"{name} {version}".replace(" ", "\xa0") for name, version in report["versions"].items()
+        ),
         "Engine": report["engine"],
         "Resources": f"{resources['usable_cores']} of {resources['cores']} cores usable, "
         f"threads per worker: {resources['threads_per_worker']}, "
@@ -86,7 +88,7 @@ def _manifests(manifests: Sequence[Report]) -> list[str]:
     def state(one: Report) -> str:
         count = f"{one['devices'] or 'no'} device{'s' * (one['devices'] != 1)}"
         verdict = {"ok": f"loads, {count}", "absent": one["defect"] or "does not load"}
-        return verdict.get(one["status"], one["detail"]) + ("" if one["in_use"] else " (not in use)")
+        return str(verdict.get(one["status"], one["detail"])) + ("" if one["in_use"] else " (not in use)")
 
     rows = [[TITLES[one["api"]], one["path"], state(one)] for one in manifests]
     return _table([["Driver", "Manifest", "Alone"], *rows]) if rows else []
@@ -142,9 +144,9 @@ def _trial(trial: Report) -> Iterator[list[str]]:
     tried = [f"  {one['label']}: {_verdict(one['failure'], trial['failure'])}" for one in trial["ruled_out"]]
     yield ["Tried and ruled out:", *tried] if tried else []
     if fix := trial["fix"]:
-        result = "it was still at work when its time was up" if fix["still_running"] else "it worked"
+        result = "it ran until its time was up" if fix["still_running"] else "it worked"
         yield [
-            f"Verified fix. With {fix['label']} {result}, and without that it failed again:",
+            f"Verified fix: {fix['label']}. With these lines {result}, and without them it failed again.",
             *_indented(fix["lines"]),
         ]
     elif trial["intermittent"]:

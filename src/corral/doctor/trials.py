@@ -90,7 +90,7 @@ def try_command(command: Sequence[str], timeout_s: float | None, variables: Vari
         output = _AFTERTHOUGHT.sub("", log.read().decode(errors="replace")).strip()
         report.seek(0)
         events = [json.loads(line) for line in report]
-    crash = next((event for event in events if "crash" in event), {})
+    crash: dict[str, Any] = next((event for event in events if "crash" in event), {})
     status = next((event["status"] for event in events if "status" in event), tracer.returncode)
     if hung:
         failure = f"it hangs: after {timeout_s:g} s it is neither finished nor using the CPU"

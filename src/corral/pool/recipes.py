@@ -38,7 +38,7 @@ def import_name(source: Source) -> str | None:
     if isinstance(source, str):
         return source
     module, name = getattr(source, "__module__", "__main__"), getattr(source, "__qualname__", "")
-    found = functools.reduce(
+    found: Any = functools.reduce(
         lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
     )
     return f"{module}:{name}" if module != "__main__" and found is source else None
