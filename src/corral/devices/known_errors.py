@@ -26,4 +26,4 @@ def table() -> list[KnownError]:
 def recognise(text: str) -> list[KnownError]:
     """The known errors in a stack or a log, one for each cause."""
     found = [one for one in table() if re.search(".*".join(map(re.escape, one.string.split(" .. "))), text)]
-    return list({one.cause: one for one in found}.values())
+    return list({one.cause: one for one in reversed(found)}.values())[::-1]
