@@ -1,6 +1,7 @@
 """Envs that report where they landed, or that fail as graphics code does."""
 
 import concurrent.futures
+import contextlib
 import os
 
 import gymnasium as gym
@@ -39,9 +40,11 @@ class Reporter(gym.Env):
         if simulator == "dm_control":
             from dm_control._render.pyopengl.egl_renderer import EGL_DISPLAY as display
         else:
-            from mujoco.egl import create_initialized_egl_device_display
+            import mujoco
 
-            display = create_initialized_egl_device_display()
+            with contextlib.suppress(RuntimeError):  # The stand-in opens a display, but makes no context.
+                mujoco.GLContext(1, 1)
+            from mujoco.egl import EGL_DISPLAY as display
         from OpenGL import EGL
 
         return EGL.eglQueryString(display, EGL.EGL_VENDOR).decode()

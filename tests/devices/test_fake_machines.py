@@ -1,5 +1,6 @@
 """The real probes, loaders and workers, on machines made of stand-in drivers."""
 
+import json
 import os
 import subprocess
 import sys
@@ -224,6 +225,15 @@ def test_the_recipe_carries_each_familys_arguments(machine):
     assert [one["isaac_gym"]["graphics_device_id"] for one in arguments] == [2, 3]
 
 
+def test_training_places_its_workers_and_records_that(machine, cli, tmp_path):
+    machine("three")
+    cli(
+        "train", "CartPole-v1", "--steps", 1, "--num-envs", 2, "--workers", 2, "--gpus", "2,0", "--out", "run"
+    )
+    start = json.loads((tmp_path / "run/events.jsonl").read_text().splitlines()[0])
+    assert [worker["CORRAL_GPU_UUID"] for worker in start["workers"]] == [uuid_of("A"), uuid_of("B")]
+
+
 def test_another_python_is_probed_and_placed(machine, old_python):
     machine("three")
     envs = corral.make_vec("CartPole-v1", gpus=1, python=old_python)
@@ -233,7 +243,7 @@ def test_another_python_is_probed_and_placed(machine, old_python):
     assert envs.placements[0]["CORRAL_GPU_UUID"] == uuid_of("C")
 
 
-@pytest.mark.parametrize("env", ["'InvertedPendulum-v5'", "lambda: gymnasium.make('CartPole-v1')"])
+@pytest.mark.parametrize("env", ["'InvertedPendulum-v5'", "lambda: gymnasium.make('InvertedPendulum-v5')"])
 def test_a_run_that_needs_no_gpu_loads_no_driver(machine, tmp_path, env):
     need_module("mujoco")
     machine("three")

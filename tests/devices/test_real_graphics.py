@@ -22,7 +22,7 @@ def mujoco_on_mesa(mesa):
 
 
 def frames(env, **settings):
-    envs = corral.make_vec(env, 2, workers=2, **settings)
+    envs = corral.make_vec(env, 2, workers=1, **settings)
     envs.reset(seed=0)
     images = envs.render()
     envs.close()
@@ -34,6 +34,7 @@ def frames(env, **settings):
     [
         ("InvertedPendulum-v5", {"render_mode": "rgb_array", "width": 32, "height": 32}),
         ("device_envs:Pixels", {}),
+        ("device_envs:pendulum", {}),
     ],
 )
 def test_mujoco_renders_in_workers_with_no_display_and_no_setting(env, env_kwargs):

@@ -1,6 +1,6 @@
 """Finds an OpenGL renderer for a machine with no display.
 
-A worker runs this as a command when it first imports an OpenGL simulator, so no other worker waits for it.
+A worker runs this as a command when it is about to need OpenGL, so a run that never draws probes nothing.
 """
 
 import json

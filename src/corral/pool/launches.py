@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -46,8 +45,6 @@ def plan_launches(
     placements = _place(config, origin(sources[0]), len(rows), inherited)
     for warning in dict.fromkeys(warning for one in placements for warning in one.warnings):
         warnings.warn(printable(warning), CorralWarning, stacklevel=2)
-    stock = all(_is_stock(origin(source)) for source in {id(one): one for one in sources}.values())
-    may_render = bool(config.wrappers or "render_mode" in config.env_kwargs) or not stock
     launches = []
     for index, (own, placement) in enumerate(zip(rows, placements, strict=True)):
         variables = applied(inherited, placement.variables)
@@ -56,7 +53,7 @@ def plan_launches(
             for name in (MASK, *GRAPHICS_VARIABLES, *placement.variables)
             if name in variables
         }
-        undecided = may_render and not config.gpus and _needs_renderer(config, variables)
+        undecided = not config.gpus and _needs_renderer(config, variables)
         launch = Launch(
             index=index,
             first_env=own.start,
@@ -95,11 +92,6 @@ def _place(config: SimulatorConfig, names: str, workers: int, variables: Variabl
 def _needs_renderer(config: SimulatorConfig, variables: Variables) -> bool:
     is_headless = sys.platform == "linux" and not has_display(variables)
     return is_headless and config.backend != "inline" and not variables.get("MUJOCO_GL")
-
-
-def _is_stock(names: str) -> bool:
-    """Whether this is one of Gymnasium's own ids, which draw nothing unless they are asked to."""
-    return bool(re.fullmatch(r"[\w-]+-v\d+( gymnasium\.envs\.\S+)?", names))
 
 
 def _search_path(config: SimulatorConfig, folder: Path) -> list[str]:
