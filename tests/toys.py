@@ -168,3 +168,17 @@ def heavy_counter():
 
 def talkative():
     return Sampled(spaces.Dict(mission=spaces.Text(9), position=spaces.Discrete(2)), spaces.Discrete(2))
+
+
+class Treacherous(gymnasium.Wrapper):
+    """CartPole that fails in one rare state, which depends on the episode's start and on all its actions."""
+
+    def __init__(self, fault="segfault"):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.fault = fault
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        if int(observation[0] * 1e7) % 701 == 0:
+            observation = observation * np.nan if self.fault == "garbage" else fail(self.fault)
+        return observation, *rest

@@ -8,7 +8,6 @@ import venv
 from pathlib import Path
 
 import pytest
-
 from needs import missing, need_module, need_program
 
 ROOT = Path(__file__).parents[2]

@@ -20,6 +20,7 @@ COMMANDS = {
     "train": ("train", "Train one agent or a population."),
     "eval": ("evaluate", "Score a trained agent on fresh episodes."),
     "doctor": ("doctor", "Check GPUs and drivers, or find the fix for a failing env or script."),
+    "replay": ("replay", "Play the episode of a recorded crash again."),
     "tune": ("tune", "Find the fastest numbers of workers and envs."),
 }
 """Each command's module and summary."""

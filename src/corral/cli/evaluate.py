@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from corral.pool.incident import printable
-    from corral.runs.storage import to_json
+    from corral.storage import to_json
     from corral.training.evaluation import STEP_CAP, evaluate
 
     result = evaluate(

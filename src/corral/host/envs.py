@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from . import build, infos, progress, spaces, steps
+from . import build, history, infos, progress, spaces, steps
 from .infos import Info
 from .progress import ENV, Progress
 from .shared import Arrays
@@ -48,6 +48,10 @@ class Host:
         }
         return self.description
 
+    def record_into(self, arrays: Arrays) -> None:
+        """Take this worker's rows of the history, before `attach`."""
+        self._history = arrays
+
     def attach(self, arrays: Arrays, same_step: bool, info_format: str) -> None:
         """Take this worker's rows of the step arrays.
 
@@ -61,6 +65,7 @@ class Host:
         self._actions = ActionReader(self.description["action_space"], arrays)
         self._writer = ObservationWriter("obs", space, arrays, self.progress, self._training)
         self._final_writer = ObservationWriter("final_obs", space, arrays, self.progress, self._training)
+        self._recorder = history.Recorder(self._history, arrays)
         self._table_packer = infos.TablePacker()
         self._observations: list[Any] = [None] * len(self.envs)
         # A memoryview takes single values several times faster than an array does.
@@ -80,6 +85,8 @@ class Host:
         """
         commands = self.arrays["command"].tolist()
         actions = [] if resets else self._actions.read(carried)
+        if not resets:
+            self._recorder.note_actions()
         observations, reward, words = self._observations, self._reward, self.progress.words
         self._terminated[:] = self._truncated[:] = self._all_false
         self._valid[:] = self._all_true
@@ -103,12 +110,9 @@ class Host:
                         )
                         info = self._reset(index, {})
             else:
-                reward[index], self._valid[index] = 0.0, False
-                info = (
-                    self._reset(index, resets[index] if resets else {})
-                    if commands[index] == steps.RESET
-                    else {}
-                )
+                reward[index], self._valid[index], info = 0.0, False, {}
+                if commands[index] == steps.RESET:
+                    info = self._reset(index, resets[index] if resets else {})
             step_infos.append(info)
         words[ENV] = progress.NO_ENV
         if self._training and not sum(map(abs, reward)) <= FLOAT32_MAX:
@@ -145,7 +149,10 @@ class Host:
             arguments = {"seed": episode_seed(key, episode), **arguments}
         phase = self.progress.words[progress.PHASE]
         self.progress.enter(progress.RESET, index)
-        self._observations[index], info = self.envs[index].reset(**arguments)
+        env = self.envs[index]
+        arguments = arguments and history.rewind(env, arguments)
+        self._recorder.note_reset(index, env, arguments)
+        self._observations[index], info = env.reset(**arguments)
         self.progress.enter(phase, index)
         return info
 

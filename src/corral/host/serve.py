@@ -10,7 +10,7 @@ import sys
 import traceback
 from typing import Any
 
-from . import channel
+from . import channel, history
 from .build import Refusal, look_up
 from .progress import IDLE, IMPORT, Progress
 from .shared import Layout, map_arrays
@@ -38,8 +38,12 @@ class Dispatcher:
 
     def _attach(self, layout: Layout, rows: int, start: int, stop: int, *rest: Any) -> Any:
         self._progress.enter(IMPORT)  # An actor may import torch for its policy.
-        arrays = map_arrays(self._memory_descriptor, layout, rows)
-        return self._entry.attach({name: array[start:stop] for name, array in arrays.items()}, *rest)
+        own = {
+            name: array[start:stop]
+            for name, array in map_arrays(self._memory_descriptor, layout, rows).items()
+        }
+        self._entry.record_into({name: own.pop(name) for name in layout if name.startswith(history.PREFIX)})
+        return self._entry.attach(own, *rest)
 
 
 def describe_failure(error: BaseException) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Hosts:
     def __init__(self, pool: Pool, same_step: bool, info_format: str) -> None:
         """`pool` has `HOST` as its entry. The other arguments are those of `Host.attach`."""
         self.pool, self.same_step = pool, same_step
+        pool.checks_values = info_format == "training"
         observation_space, action_space = (pool.description[f"{n}_space"] for n in ("observation", "action"))
         layout = steps.step_layout(observation_space, action_space)
         self.arrays = pool.attach(layout, lambda _: (same_step, info_format))

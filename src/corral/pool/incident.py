@@ -1,12 +1,17 @@
 """What is known about one failure of a worker."""
 
 import dataclasses
+import json
 import re
 import textwrap
 import time
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
 
+from corral import storage
 from corral.devices.known_errors import KnownError, recognise
+from corral.errors import ConfigError
 
 _ESCAPE_SEQUENCES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -34,6 +39,37 @@ class Incident:
     placement: Mapping[str, str] = dataclasses.field(default_factory=dict)
     pid: int | None = None
     time: float = dataclasses.field(default_factory=time.time)
+    recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    """The settings that build the env."""
+    episode: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    """How the env's episode began, and its actions up to the fatal one."""
+
+    def save(self, file: str | Path) -> None:
+        """Write a file for `corral replay`."""
+        # As text, the recipe keeps an infinity, which strict JSON cannot.
+        storage.write_record(Path(file), {**vars(self), "recipe": json.dumps(self.recipe)})
+
+    def save_in(self, folder: Path) -> Path:
+        """Save under the next free number."""
+        with storage.writing(folder):
+            folder.mkdir(exist_ok=True)
+        taken = [int(file.stem) for file in folder.glob("*.json") if file.stem.isdecimal()]
+        file = folder / f"{max(taken, default=0) + 1:04d}.json"
+        self.save(file)
+        return file
+
+    @classmethod
+    def load(cls, file: Path) -> Self:
+        if not file.is_file():
+            raise ConfigError(f"{file} is not a file. Name an incident, such as DIR/incidents/0001.json.")
+        record = storage.read_record(file)
+        try:
+            known = {field.name: record[field.name] for field in dataclasses.fields(cls)}
+            return cls(**{**known, "recipe": json.loads(record["recipe"])})
+        except (KeyError, TypeError, ValueError):
+            raise ConfigError(
+                f"{file} is not an incident. Name a file such as DIR/incidents/0001.json."
+            ) from None
 
     @property
     def headline(self) -> str:

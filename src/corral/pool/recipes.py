@@ -1,11 +1,13 @@
 """Writes down how to build an env, in a form that a fresh interpreter can follow."""
 
 import functools
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cloudpickle
+import tomli_w
 
 from corral.config.simulators import SimulatorConfig, Source
 from corral.errors import ConfigError
@@ -42,6 +44,21 @@ def import_name(source: Source) -> str | None:
         lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
     )
     return f"{module}:{name}" if module != "__main__" and found is source else None
+
+
+def written_down(config: SimulatorConfig, source: Source) -> dict[str, Any]:
+    """The settings that build this env, as data for a file. One that only Python can hold is None."""
+    wrappers = [import_name(wrapper) for wrapper in config.wrappers]
+    try:
+        tomli_w.dumps(config.env_kwargs)
+        env_kwargs = json.loads(json.dumps(dict(config.env_kwargs)))
+    except TypeError:
+        env_kwargs = None
+    return {
+        "env": import_name(source),
+        "env_kwargs": env_kwargs,
+        "wrappers": wrappers if all(wrappers) else None,
+    }
 
 
 def _recipe(config: SimulatorConfig, source: Source) -> Recipe:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import os
 import select
 import sys
@@ -18,14 +19,16 @@ from corral.config.simulators import SimulatorConfig, Source
 from corral.devices.machine import require_memory
 from corral.errors import ConfigError, CorralWarning, SimulatorError
 from corral.host import spaces
+from corral.host.history import history_layout, read_episode
 from corral.host.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
+from corral.pool import episodes
 from corral.pool.budget import RestartBudget
 from corral.pool.incident import Incident
 from corral.pool.inline import InlineWorker
 from corral.pool.launches import plan_launches, split_rows
 from corral.pool.lifetime import Warden
 from corral.pool.process import ProcessWorker
-from corral.pool.recipes import make_recipes, placed
+from corral.pool.recipes import make_recipes, placed, written_down
 from corral.pool.worker import Request, Worker, WorkerFailed
 
 _CHECK_INTERVAL_S = 0.1
@@ -66,9 +69,12 @@ class Pool:
         self.rows = split_rows(config, self.size)
         self.incidents: collections.deque[Incident] = collections.deque(maxlen=100)
         self.worker_of = [index for index in range(len(self.rows)) for _ in range(self._count(index))]
+        self.history: Arrays = {}
+        self.checks_values = True
+        """Whether a value that is not finite counts as a failure, which a replay must know."""
         self.restarts = 0
         self.busy: set[int] = set()
-        self._entry, self._on_incident = entry, on_incident
+        self._entry, self._sources, self._on_incident = entry, sources, on_incident
         recipes = make_recipes(config, sources)
         if log_folder is not None:
             log_folder = log_folder.resolve()
@@ -94,8 +100,11 @@ class Pool:
             self.description: dict[str, Any] = descriptions[0]
             _require_same_spaces(descriptions)
 
-    def attach(self, layout: Layout, arguments: Callable[[slice], tuple]) -> Arrays:
+    def attach(
+        self, layout: Layout, arguments: Callable[[slice], tuple], steps_per_request: int = 1
+    ) -> Arrays:
         """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`."""
+        asked_for, layout = layout, layout | history_layout(self.description, self.size, steps_per_request)
         with self._first_start():
             self._check_memory(layout_bytes(layout, self.size))
             self._memory.truncate(layout_bytes(layout, self.size))
@@ -104,7 +113,8 @@ class Pool:
                 for rows in self.rows
             ]
             self._complete(range(len(self.rows)))
-        return map_arrays(self._memory.fileno(), layout, self.size)
+        self.history = map_arrays(self._memory.fileno(), layout, self.size)
+        return {name: self.history.pop(name) for name in asked_for}
 
     @property
     def closed(self) -> bool:
@@ -165,13 +175,13 @@ class Pool:
         while True:
             self._workers.pop(index).kill()
             allowed = self._budget.spend(time.monotonic(), failure.stalled_s)
-            self._report(failure.incident, allowed)
+            incident = self._report(failure.incident, allowed)
             if not allowed:
                 self.close()
                 spent = f"{self.config.max_restarts} restarts within an hour are used up"
                 reason = spent if self.config.max_restarts else "restarts are off"
-                message = f"{failure.incident}\nStopping, because {reason} (max_restarts)."
-                raise SimulatorError(message, failure.incident) from failure.__cause__
+                message = f"{incident}\nStopping, because {reason} (max_restarts)."
+                raise SimulatorError(message, incident) from failure.__cause__
             self.restarts += 1
             try:
                 self._open([index])
@@ -224,8 +234,8 @@ class Pool:
             self._release()
             if failure.refusal:
                 raise ConfigError(failure.incident.summary) from None
-            self._report(failure.incident, False)
-            raise SimulatorError(str(failure.incident), failure.incident) from failure.__cause__
+            incident = self._report(failure.incident, False)
+            raise SimulatorError(str(incident), incident) from failure.__cause__
         except BaseException:
             self._release()
             raise
@@ -302,9 +312,21 @@ class Pool:
             del self._polled[descriptor]
             self._poller.unregister(descriptor)
 
-    def _report(self, incident: Incident, replacing: bool) -> None:
+    def _report(self, incident: Incident, replacing: bool) -> Incident:
+        """Add what a replay needs, before a replacement overwrites the history."""
+        config, env, episode = self.config, incident.env, None
+        if self.history and env is not None and incident.phase in ("reset", "step", "call"):
+            episode = read_episode(self.history, self.description["action_space"], env)
+        kept = ("max_episode_steps", "gpus", "python", "step_timeout_s", "start_timeout_s")
+        recipe = {name: getattr(config, name) for name in kept if getattr(config, name)}
+        incident = dataclasses.replace(
+            incident,
+            recipe=recipe | written_down(config, self._sources[env or 0]),
+            episode=episode and {**episodes.to_record(episode), "finite": self.checks_values},
+        )
         self.incidents.append(incident)
         self._on_incident(incident, replacing)
+        return incident
 
 
 def _require_same_spaces(descriptions: Mapping[int, Mapping[str, Any]]) -> None:

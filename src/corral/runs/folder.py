@@ -1,6 +1,5 @@
 """The run folder: its settings, its events and its incidents."""
 
-import dataclasses
 import itertools
 import re
 import shutil
@@ -12,13 +11,13 @@ from typing import Any, Self
 import tomli_w
 
 import corral
+from corral import storage
 from corral.config.files import overlay, read_settings
 from corral.config.run import ALGORITHMS, Config
 from corral.config.settings import Settings
 from corral.errors import ConfigError
 from corral.pool.incident import Incident
-from corral.pool.recipes import import_name
-from corral.runs import storage
+from corral.pool.recipes import import_name, written_down
 
 
 class RunFolder:
@@ -65,8 +64,7 @@ class RunFolder:
         left_out = ["out", *(name for name in ALGORITHMS if name != config.algo)]
         settings = {key: value for key, value in _as_mapping(config).items() if key not in left_out}
         settings["num_envs"] = config.envs_per_member
-        settings["env"] = import_name(config.env)
-        settings["wrappers"] = [import_name(wrapper) for wrapper in config.wrappers]
+        settings |= written_down(config, config.env)
         unsaved = [key for key, value in settings.items() if not _fits_toml(value)]
         text = tomli_w.dumps({key: value for key, value in settings.items() if key not in unsaved})
         storage.write_atomically(self.path / "config.toml", text.encode())
@@ -88,11 +86,7 @@ class RunFolder:
         storage.append(self.path / "events.jsonl", (storage.to_json(event) + "\n").encode())
 
     def record_incident(self, incident: Incident, step: int, replaced: bool) -> Path:
-        folder = self.path / "incidents"
-        with storage.writing(folder):
-            folder.mkdir(exist_ok=True)
-        file = folder / f"{len(list(folder.glob('*.json'))) + 1:04d}.json"
-        storage.write_record(file, {"step": step, **dataclasses.asdict(incident)})
+        file = incident.save_in(self.path / "incidents")
         self.record_event(
             "incident", step, summary=incident.headline, replaced=replaced, file=f"incidents/{file.name}"
         )

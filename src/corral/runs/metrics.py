@@ -9,7 +9,7 @@ from pathlib import Path
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from corral.runs import storage
+from corral import storage
 
 Row = Mapping[str, float]
 """Has `step` and `member`."""

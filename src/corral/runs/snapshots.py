@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from corral import storage
 from corral.acting.policy import PolicySpec
 from corral.errors import SnapshotError
 from corral.host.shared import Arrays
 from corral.host.spaces import Description
-from corral.runs import storage
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ def pack(policy: Any) -> bytes:
     return stream.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             # As bytes, because NumPy has no bfloat16.

@@ -9,7 +9,8 @@ from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
 from corral.errors import ConfigError
 from corral.pool.hosts import HOST
-from corral.pool.supervisor import Pool
+from corral.pool.incident import Incident
+from corral.pool.supervisor import Pool, warn_of_incident
 
 
 def open_pool(
@@ -23,4 +24,12 @@ def open_pool(
     given = {key: value for key, value in settings.items() if value is not None}
     configs = [SimulatorConfig.from_mapping({**given, "env": source}) for source in listed or [env]]
     sources = [config.env for config in configs] * (1 if listed else count)
-    return Pool(HOST, configs[0], sources, None if log_dir is None else Path(log_dir))
+    if log_dir is None:
+        return Pool(HOST, configs[0], sources)
+    folder = Path(log_dir).resolve()
+
+    def keep(incident: Incident, replacing: bool) -> None:
+        incident.save_in(folder / "incidents")
+        warn_of_incident(incident, replacing)
+
+    return Pool(HOST, configs[0], sources, folder, keep)

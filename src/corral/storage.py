@@ -40,6 +40,14 @@ def read_record(file: Path) -> dict[str, Any]:
     return record
 
 
+def read_lines(file: Path) -> Iterator[dict[str, Any]]:
+    """The records of a log, without any line that a kill or a running writer has left unfinished."""
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
+        for line in stream:
+            with contextlib.suppress(ValueError):
+                yield json.loads(line)
+
+
 def write_atomically(file: Path, data: bytes) -> None:
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     with writing(file):

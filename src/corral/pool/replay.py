@@ -1,0 +1,54 @@
+"""Plays an incident's episode again, alone, to see whether the failure comes back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from corral.config.simulators import SimulatorConfig
+from corral.errors import ConfigError, SimulatorError
+from corral.host import steps
+from corral.pool import episodes
+from corral.pool.hosts import HOST, Hosts
+from corral.pool.incident import Incident
+from corral.pool.supervisor import Pool
+
+
+def replay(incident: Incident, changes: Mapping[str, Any]) -> SimulatorError | None:
+    """The failure, if there is one. `changes` override the recorded settings."""
+    settings = {**incident.recipe, **changes, "max_restarts": 0}
+    for key in [key for key, value in settings.items() if value is None]:
+        flag = key.replace("_", "-")
+        raise ConfigError(
+            f"The incident's {key} came from Python and could not be written down. Give --{flag}."
+        )
+    if incident.episode is None and incident.phase not in ("import", "construction", "close"):
+        raise ConfigError(
+            "This incident has no episode to play. Either no env was running, or the episode was too long to "
+            "record, or it began with neither a seed nor Gymnasium's np_random."
+        )
+    config = SimulatorConfig.from_mapping(settings)
+    try:
+        with Pool(HOST, config, [config.env], on_incident=lambda *_: None) as pool:
+            if incident.episode:
+                _play(
+                    Hosts(pool, False, "training" if incident.episode["finite"] else "dicts"),
+                    incident.episode,
+                )
+    except SimulatorError as failure:
+        return failure
+    return next((SimulatorError(str(again), again) for again in pool.incidents), None)
+
+
+def _play(hosts: Hosts, record: Mapping[str, Any]) -> None:
+    episode = episodes.from_record(record)
+    hosts.reset(
+        np.ones(1, bool), [{key: episode[key] for key in ("seed", "generator", "options") if key in episode}]
+    )
+    for leaves in zip(*episode["actions"], strict=True):
+        hosts.arrays["command"][:] = steps.STEP
+        for position, action in enumerate(leaves):
+            hosts.arrays[f"action.{position}"][0] = action
+        hosts.step()
+        if hosts.arrays["terminated"][0] or hosts.arrays["truncated"][0]:
+            break
