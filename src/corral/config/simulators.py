@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from corral.config import values
 from corral.config.settings import Settings, setting
@@ -15,6 +15,8 @@ MAX_ENVS = 1 << 20
 @dataclass(frozen=True, kw_only=True)
 class SimulatorConfig(Settings):
     """What training, evaluation and the vector environments have in common."""
+
+    needs_env: ClassVar[bool] = True
 
     env: Source = setting(None, values.importable, "A Gymnasium id, module:Id or module:callable.")
     env_kwargs: Mapping[str, Any] = setting(
@@ -47,7 +49,7 @@ class SimulatorConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.env is None:
+        if self.env is None and self.needs_env:
             raise ConfigError("No env is given. Name one, such as CartPole-v1.")
         if self.python and self.backend == "inline":
             raise ConfigError(

@@ -7,7 +7,7 @@ import platform
 import resource
 import shutil
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import corral
 from corral import fused
@@ -44,7 +44,8 @@ _QUICK_PROBE_S, _PATIENT_PROBE_S = 4.0, 15.0
 class DoctorConfig(SimulatorConfig):
     """What to examine. With no env and no command, only the machine."""
 
-    env: Any = setting(None, values.importable, "An env to try.")
+    needs_env: ClassVar[bool] = False
+
     command: tuple[str, ...] = setting((), values.listed(str), "A command to try.")
     render: bool = setting(False, values.switch, "Also render the env.")
     timeout_s: float = setting(60.0, values.positive, "Seconds for one phase, or one run of the command.")
