@@ -13,7 +13,7 @@ from typing import Any
 from . import channel, history
 from .build import Refusal, look_up
 from .progress import IDLE, IMPORT, Progress
-from .shared import Layout, map_arrays
+from .shared import COMMON, Layout, map_arrays
 
 _OWN_MODULES = ("corral.", "corral_host.")
 
@@ -38,9 +38,9 @@ class Dispatcher:
 
     def _attach(self, layout: Layout, rows: int, start: int, stop: int, *rest: Any) -> Any:
         self._progress.enter(IMPORT)  # An actor may import torch for its policy.
+        arrays = map_arrays(self._memory_descriptor, layout, rows)
         own = {
-            name: array[start:stop]
-            for name, array in map_arrays(self._memory_descriptor, layout, rows).items()
+            name: array if name.startswith(COMMON) else array[start:stop] for name, array in arrays.items()
         }
         self._entry.record_into({name: own.pop(name) for name in layout if name.startswith(history.PREFIX)})
         return self._entry.attach(own, *rest)

@@ -13,6 +13,8 @@ import numpy as np
 Arrays = Dict[str, np.ndarray]
 Layout = Dict[str, Tuple[Tuple[int, ...], str]]
 """Each array's shape for one env, and its dtype. Every array gets a leading axis of envs."""
+COMMON = "common."
+"""An array whose name starts so gets no such axis, and every worker sees all of it."""
 
 _CACHE_LINE_BYTES = 64
 
@@ -25,19 +27,26 @@ def anonymous_file() -> BinaryIO:
 
 
 def layout_bytes(layout: Layout, rows: int) -> int:
-    return sum(_padded_bytes(rows, shape, dtype) for shape, dtype in layout.values())
+    return sum(_padded_bytes(shape, dtype) for shape, dtype in _whole(layout, rows).values())
 
 
 def map_arrays(descriptor: int, layout: Layout, rows: int) -> Arrays:
     """Map the layout onto a file of `layout_bytes`, or onto private memory if the descriptor is -1."""
     memory = mmap.mmap(descriptor, layout_bytes(layout, rows))
     arrays, offset = {}, 0
-    for name, (shape, dtype) in layout.items():
-        arrays[name] = np.ndarray((rows, *shape), dtype, memory, offset)
-        offset += _padded_bytes(rows, shape, dtype)
+    for name, (shape, dtype) in _whole(layout, rows).items():
+        arrays[name] = np.ndarray(shape, dtype, memory, offset)
+        offset += _padded_bytes(shape, dtype)
     return arrays
 
 
-def _padded_bytes(rows: int, shape: tuple[int, ...], dtype: str) -> int:
-    size = rows * math.prod(shape) * np.dtype(dtype).itemsize
+def _whole(layout: Layout, rows: int) -> Layout:
+    return {
+        name: (shape if name.startswith(COMMON) else (rows, *shape), dtype)
+        for name, (shape, dtype) in layout.items()
+    }
+
+
+def _padded_bytes(shape: tuple[int, ...], dtype: str) -> int:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     return -(-size // _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES

@@ -29,6 +29,7 @@ from corral.pool.launches import plan_launches, split_rows
 from corral.pool.lifetime import Warden
 from corral.pool.process import ProcessWorker
 from corral.pool.recipes import make_recipes, placed, written_down
+from corral.pool.relay import in_own_python
 from corral.pool.worker import Request, Worker, WorkerFailed
 
 _CHECK_INTERVAL_S = 0.1
@@ -62,7 +63,9 @@ class Pool:
         sources: Sequence[Source],
         log_folder: Path | None = None,
         on_incident: IncidentHandler = warn_of_incident,
+        relay: bool = False,
     ) -> None:
+        """With `relay` and another Python, the entry runs in this Python, and gets the launch of its host."""
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")
         self.config, self.size = config, len(sources)
@@ -76,6 +79,7 @@ class Pool:
         self.busy: set[int] = set()
         self._entry, self._sources, self._on_incident = entry, sources, on_incident
         recipes = make_recipes(config, sources)
+        self._relay = relay and bool(config.python)
         if log_folder is not None:
             log_folder = log_folder.resolve()
             log_folder.mkdir(parents=True, exist_ok=True)
@@ -241,14 +245,17 @@ class Pool:
             raise
 
     def _open(self, indices: Sequence[int]) -> None:
+        requests = {}
         for index in indices:
             launch, memory = self._launches[index], self._memory.fileno()
             self._workers[index] = (
-                ProcessWorker(launch, memory, self._warden)
+                ProcessWorker(in_own_python(launch) if self._relay else launch, memory, self._warden)
                 if self._warden
                 else InlineWorker(index, launch.first_env, memory)
             )
-        self.require({index: Request("open", (self._entry, self._recipes[index])) for index in indices})
+            arguments = (self._entry, self._recipes[index])
+            requests[index] = Request("open", (*arguments, launch) if self._relay else arguments)
+        self.require(requests)
 
     def _complete(self, indices: Sequence[int]) -> None:
         self.require({index: Request("build", (self._count(index),)) for index in indices})

@@ -1,0 +1,69 @@
+"""A worker in Corral's Python that drives its own host in another one. It fails when its host does."""
+
+import dataclasses
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from corral.host import progress
+from corral.host.build import Recipe
+from corral.host.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
+from corral.pool import reaper
+from corral.pool.lifetime import Warden
+from corral.pool.process import Launch, ProcessWorker
+from corral.pool.worker import Request
+
+_CHECK_INTERVAL_MS = 100
+
+
+def in_own_python(launch: Launch) -> Launch:
+    """The relay's launch. It has its host's variables, and so its GPU."""
+    search_path = [str(launch.folder / entry) for entry in dict.fromkeys([*sys.path, ""])]
+    config = dataclasses.replace(launch.config, python=None)
+    return dataclasses.replace(launch, config=config, search_path=search_path)
+
+
+class RelayedHost:
+    def __init__(self, tracker: progress.Progress, launch: Launch) -> None:
+        self._tracker, self._memory = tracker, anonymous_file()
+        self._worker = ProcessWorker(launch, self._memory.fileno(), _Dependants())
+        self._poller = select.poll()
+        assert self._worker.descriptor is not None
+        self._poller.register(self._worker.descriptor, select.POLLIN)
+
+    def open(self, entry: str, recipes: Sequence[Recipe]) -> None:
+        self.ask(Request("open", (entry, recipes)))
+
+    def attach(self, layout: Layout, rows: int, *arguments: Any) -> Arrays:
+        self._memory.truncate(layout_bytes(layout, rows))
+        self.ask(Request("attach", (layout, rows, 0, rows, *arguments)))
+        return map_arrays(self._memory.fileno(), layout, rows)
+
+    def ask(self, request: Request) -> Any:
+        """The host's answer, or its `WorkerFailed`."""
+        self._worker.send(request)
+        while not self._poller.poll(_CHECK_INTERVAL_MS):
+            self._tracker.enter(
+                progress.STEP
+            )  # The host has its own deadline, and its hang is the one to report.
+            self._worker.check()
+        return self._worker.receive()
+
+    def close(self) -> None:
+        self.ask(Request("close"))
+        self._worker.let_exit(1.0)
+
+
+class _Dependants(Warden):
+    """Starts processes in this worker's own group and with its marker, so that whatever ends it ends them."""
+
+    def __init__(self) -> None:
+        pass
+
+    def start(self, command: Sequence[str], variables: Mapping[str, str], **options: Any) -> subprocess.Popen:
+        return subprocess.Popen(
+            command, env={**variables, reaper.MARKER: os.environ[reaper.MARKER]}, **options
+        )
