@@ -14,7 +14,7 @@ from corral.acting.actions import Actions
 from corral.acting.distributions import Categorical, Draws, Gaussian
 from corral.acting.features import Features
 from corral.acting.normaliser import Moments
-from corral.agents import adam, returns
+from corral.agents import actor_critic, adam, returns
 from corral.agents.ppo import losses as ppo
 from corral.agents.sac import losses as sac
 from corral.host.spaces import describe
@@ -53,7 +53,7 @@ def test_densities_equal_torchs_distributions():
     torch.manual_seed(0)
     mean, unbounded, unit = torch.randn(3, 1, 5, 2, dtype=torch.float64)
     normal = torch.distributions.Normal(mean, unbounded[:, :1].exp())
-    log_probability, entropy = ppo.gaussian(mean, unbounded[:, 0], unit)
+    log_probability, entropy = actor_critic.gaussian(mean, unbounded[:, 0], unit)
     torch.testing.assert_close(log_probability, normal.log_prob(unit).sum(-1))
     torch.testing.assert_close(entropy, normal.entropy().sum(-1)[:, :1])
     actions, log_probability = sac.draw(torch.cat([mean, unbounded], -1), unit / 2)

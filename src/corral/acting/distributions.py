@@ -44,7 +44,7 @@ class Gaussian:
     def __init__(self, actions: Actions, extra: np.ndarray, draws: Draws) -> None:
         unit = noise.normal(draws.keys, draws.first_step, draws.steps, actions.width)
         self._offsets = np.ascontiguousarray((unit * np.exp(extra)[:, None]).swapaxes(0, 1))
-        self._log_probabilities = -(0.5 * unit * unit + (extra[:, None] + np.float32(HALF_LOG_2PI))).sum(-1).T
+        self._log_probabilities = self.log_probability(unit, extra[:, None]).T
 
     def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
         return outputs + self._offsets[step], self._log_probabilities[step]
@@ -52,6 +52,11 @@ class Gaussian:
     @staticmethod
     def mode(actions: Actions, outputs: np.ndarray) -> np.ndarray:
         return outputs
+
+    @staticmethod
+    def log_probability(unit: np.ndarray, log_std: np.ndarray) -> np.ndarray:
+        """[...] of samples that lie `unit` [..., width] deviations from the mean."""
+        return -(0.5 * unit * unit + (log_std + np.float32(HALF_LOG_2PI))).sum(-1)
 
 
 class Categorical:
@@ -75,6 +80,13 @@ class Categorical:
         for index, size in enumerate(actions.categories):
             choices[:, index] = outputs[:, start : (start := start + size)].argmax(1)
         return choices
+
+    @staticmethod
+    def log_probability(actions: Actions, outputs: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        """[...] of recorded `samples` [..., width]."""
+        starts = np.cumsum([0, *actions.categories[:-1]])
+        taken = np.take_along_axis(outputs, samples.astype(np.int64) + starts, axis=-1)
+        return (taken - np.logaddexp.reduceat(outputs, starts, axis=-1)).sum(-1)
 
 
 class SquashedGaussian:

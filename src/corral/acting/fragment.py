@@ -35,6 +35,8 @@ class Fragment:
     """The numbers in an episode's last info, by (member * N + env, step)."""
     version: int
     """How many updates the weights that acted had behind them."""
+    memory: np.ndarray | None = None
+    """[P, N, M] a recurrent policy's state after the last step. `extras` has the state before each step."""
 
     @property
     def ended(self) -> np.ndarray:

@@ -25,6 +25,10 @@ class Moments:
         state.update({f"{name}.{part}": array for part, array in vars(moments).items()})
         return moments
 
+    @classmethod
+    def within(cls, state: Arrays, name: str) -> Self:
+        return cls(*(state[f"{name}.{part}"] for part in ("count", "mean", "variance")))
+
     def merge(self, batch: np.ndarray) -> None:
         """Take in a batch [P, n, F], by the parallel formula of Chan et al. (1979)."""
         size = batch.shape[1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from corral.host.spaces import Description
 
 Weights = Arrays
 """All that acting needs, each with a leading member axis: `parameters` (the network, then the distribution's
-extra values), and `mean` and `scale` if observations are normalised."""
+extra values), `trunk` if there is one, and `mean` and `scale` if observations are normalised."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,20 @@ class PolicySpec:
     sizes: Sequence[int]
     activation: str
     distribution: str
+    encoder: str | Callable = "flat"
+    """flat, cnn, or the user's factory. In a snapshot that is its import name, or "" if it has none."""
+    channels: Sequence[int] = ()
+    memory: str = "none"
+    memory_size: int = 0
+
+    @property
+    def has_trunk(self) -> bool:
+        """Whether anything comes before the MLP. Only then does acting need torch."""
+        return self.encoder != "flat" or self.memory != "none"
+
+    @property
+    def memory_width(self) -> int:
+        return {"none": 0, "gru": 1, "lstm": 2}[self.memory] * self.memory_size
 
 
 class PopulationPolicy:
@@ -36,7 +51,12 @@ class PopulationPolicy:
         self, spec: PolicySpec, bind: Binder, members: np.ndarray, noise_keys: np.ndarray | None = None
     ) -> None:
         """`members` [rows] indexes the weights. `noise_keys` [rows] is needed only for sampling."""
-        self.features, self.actions = Features(spec.observation_space), Actions(spec.action_space)
+        self.features, self.actions = (
+            Features(spec.observation_space, spec.encoder),
+            Actions(spec.action_space),
+        )
+        self.memory = np.zeros((len(members), spec.memory_width), np.float32)
+        """Each row's recurrent state. Acting changes it in place; the owner may put shared memory here."""
         self._mlp = Mlp(tuple(spec.sizes), spec.activation)
         self._kind = DISTRIBUTIONS[spec.distribution]
         self._bind, self._members, self._noise_keys = bind, members, noise_keys
@@ -59,8 +79,14 @@ class PopulationPolicy:
         self._distribution = self._kind(self.actions, self._extra, Draws(self._noise_keys, first_step, steps))
 
     def act(self, observations: Sequence[np.ndarray], starts: np.ndarray, step: int) -> tuple[list, Arrays]:
-        samples, log_probability = self._distribution.sample(self._outputs(observations), step)
-        return [self.actions.for_env(samples)], {"sample": samples, "log_probability": log_probability}  # type: ignore[dict-item]
+        extras: dict[str, Any] = {}
+        if self.memory.size:
+            self.memory[starts] = 0
+            extras["memory"] = self.memory.copy()
+        extras["sample"], extras["log_probability"] = self._distribution.sample(
+            self._outputs(observations), step
+        )
+        return [self.actions.for_env(extras["sample"])], extras
 
     def best_actions(self, observations: Sequence[np.ndarray]) -> np.ndarray:
         """Each row's most likely action."""
@@ -70,4 +96,5 @@ class PopulationPolicy:
 
 def extras_layout(spec: PolicySpec) -> Layout:
     """What `PopulationPolicy.act` gives beside the actions, for one row and one step."""
-    return {"sample": ((Actions(spec.action_space).width,), "f4"), "log_probability": ((), "f4")}
+    layout: Layout = {"sample": ((Actions(spec.action_space).width,), "f4"), "log_probability": ((), "f4")}
+    return layout | ({"memory": ((spec.memory_width,), "f4")} if spec.memory_width else {})

@@ -7,6 +7,7 @@ import numpy as np
 
 from corral import fused
 from corral.acting.layout import Binder, BoundNetwork, Mlp, bind_fused
+from corral.acting.policy import PolicySpec, PopulationPolicy
 from corral.config.run import Config
 from corral.devices.machine import available_memory, usable_cores
 from corral.errors import ConfigError, CorralWarning
@@ -66,7 +67,7 @@ class FusedEngine:
 
 def choose_engine(config: Config) -> Engine:
     threads = config.threads or usable_cores()
-    if config.engine != "torch" and not config.device.startswith("cuda") and not config.compile:
+    if config.engine != "torch" and not config.needs_torch:
         if fused.instruction_set():
             return FusedEngine(threads)
         if config.engine == "fused":
@@ -75,7 +76,23 @@ def choose_engine(config: Config) -> Engine:
     from corral.agents.torch_engine import TorchEngine
 
     acting = bind_torch if config.engine == "torch" else quickest_binder()
-    return TorchEngine(config.device, threads, config.compile, acting)
+    # A3C's actors choose their own devices, and its shared state is on the CPU.
+    return TorchEngine("cpu" if config.algo == "a3c" else config.device, threads, config.compile, acting)
+
+
+def make_policy(
+    spec: PolicySpec,
+    bind: Binder,
+    members: np.ndarray,
+    noise_keys: np.ndarray | None = None,
+    device: str = "cpu",
+) -> PopulationPolicy:
+    """A plain MLP runs through `bind`, and a policy with a trunk in torch on `device`."""
+    if not spec.has_trunk:
+        return PopulationPolicy(spec, bind, members, noise_keys)
+    from corral.agents.acting import TrunkPolicy
+
+    return TrunkPolicy(spec, bind, members, noise_keys, device)
 
 
 def quickest_binder() -> Binder:

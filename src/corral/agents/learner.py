@@ -1,6 +1,7 @@
 """What every algorithm shares: the population's state, and the way it is handed to actors."""
 
 import abc
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from corral.acting.actions import Actions
 from corral.acting.features import Features
 from corral.acting.fragment import Fragment
+from corral.acting.layout import Mlp
 from corral.acting.noise import Stream, stream_keys
 from corral.acting.normaliser import Moments
 from corral.acting.policy import PolicySpec, Weights
@@ -20,6 +22,7 @@ from corral.host.spaces import Description
 
 if TYPE_CHECKING:
     from corral.agents.torch_engine import Optimiser
+    from corral.agents.trunk import Trunk
 
 Metrics = dict[str, np.ndarray]
 """[P] each."""
@@ -32,7 +35,6 @@ class Learner(abc.ABC):
     place. So a snapshot is a copy of `state`, and replacing a member is an indexed copy.
     """
 
-    policy: PolicySpec
     fragment_steps: int
     overlaps = False
     """Whether the next fragment is collected during an update. Its policy is then exactly one update old."""
@@ -41,13 +43,30 @@ class Learner(abc.ABC):
         self, config: Config, observation_space: Description, action_space: Description, engine: Engine
     ) -> None:
         self.config, self.engine, self.members = config, engine, config.population
-        self.spaces = (observation_space, action_space)
-        self.features, self.actions = Features(observation_space), Actions(action_space)
+        encoder = "flat" if config.encoder == "auto" else config.encoder
+        self.features, self.actions = Features(observation_space, encoder), Actions(action_space)
+        memory_size = 0 if config.memory == "none" else config.memory_size
+        channels = config.channels if encoder == "cnn" else ()
+        self.policy = PolicySpec(
+            observation_space,
+            action_space,
+            (),
+            "",
+            self._distribution(),
+            encoder,
+            channels,
+            config.memory,
+            memory_size,
+        )
+        self.trunk = (
+            _checked_trunk(self.policy, self.members, engine.device) if self.policy.has_trunk else None
+        )
+        self.inputs = self.trunk.width if self.trunk else self.features.size
+        """How many values the MLPs read."""
         self.state: Arrays = {
             f"setting.{name}": np.broadcast_to(value, self.members).astype(float)
             for name, value in config.algorithm.tunables().items()
         }
-        self._observation_moments: Moments | None = None
         self._optimiser: Optimiser | None = None
 
     @abc.abstractmethod
@@ -55,14 +74,22 @@ class Learner(abc.ABC):
         """Learn from the run's `number`th fragment, counted from 0."""
 
     @abc.abstractmethod
+    def _distribution(self) -> str:
+        """The policy's, by its name in `DISTRIBUTIONS`."""
+
+    @abc.abstractmethod
     def _acting_parameters(self, number: int) -> np.ndarray:
         """[P, size]: the policy network and its distribution's extra values, for the `number`th fragment."""
 
     def weights(self, number: int) -> Weights:
         """A diverged member acts with zeros, so that it cannot upset simulators that others share."""
-        parameters = self._acting_parameters(number)
-        finite = np.isfinite(parameters).all(axis=1, keepdims=True)
-        return {"parameters": np.where(finite, parameters, np.float32(0)), **self._normaliser()}
+        weights = {"parameters": self._acting_parameters(number)}
+        if self.trunk:
+            weights["trunk"] = self.state["parameters"][:, self._trunk_columns]
+        finite = np.all([np.isfinite(one).all(axis=1, keepdims=True) for one in weights.values()], axis=0)
+        return {
+            name: np.where(finite, one, np.float32(0)) for name, one in weights.items()
+        } | self._normaliser()
 
     def diverged(self) -> np.ndarray:
         """[P] whether a member's parameters hold a NaN or an infinity."""
@@ -85,6 +112,13 @@ class Learner(abc.ABC):
     def _keys(self, stream: Stream) -> np.ndarray:
         return stream_keys(self.config.seed, stream, self.members)[:, 0]
 
+    def _specify(self, actor: Mlp, trunk_offset: int) -> None:
+        self.policy = dataclasses.replace(self.policy, sizes=actor.sizes, activation=actor.activation)
+        self._trunk_columns = slice(trunk_offset, trunk_offset + (self.trunk.size if self.trunk else 0))
+
+    def _initial_trunk(self, generator: np.random.Generator) -> np.ndarray:
+        return self.trunk.initial(generator) if self.trunk else np.zeros(0)
+
     def _create(
         self, size: int, initial: Callable[[np.random.Generator], Sequence[np.ndarray]], normalise: bool
     ) -> None:
@@ -102,15 +136,13 @@ class Learner(abc.ABC):
         }
         """What an update step changes, in the order that the fused kernels take it."""
         self.state.update(self._trained)
-        if normalise:
-            self._observation_moments = Moments.add_to(
-                self.state, "observation", self.members, self.features.size
-            )
+        if normalise and self.features.size:
+            Moments.add_to(self.state, "observation", self.members, self.features.size)
 
     def _normaliser(self) -> Arrays:
-        moments, continuous = self._observation_moments, self.features.continuous
-        if moments is None:
+        if "observation.mean" not in self.state:
             return {}
+        moments, continuous = Moments.within(self.state, "observation"), self.features.continuous
         return {
             "mean": np.where(continuous, moments.mean, 0).astype(np.float32),
             "scale": np.where(continuous, moments.scale, 1).astype(np.float32),
@@ -118,15 +150,28 @@ class Learner(abc.ABC):
 
     def _observe(self, features: np.ndarray) -> None:
         """Add raw features [P, ..., F] to the normaliser."""
-        if self._observation_moments:
-            self._observation_moments.merge(features.reshape(self.members, -1, self.features.size))
+        if "observation.mean" in self.state:
+            Moments.within(self.state, "observation").merge(
+                features.reshape(self.members, -1, self.features.size)
+            )
 
     def _run_on_torch(self, step: Any, batches: Any) -> np.ndarray:
         """Apply a `Step` to each batch on the torch engine, and return the summed metrics."""
         from corral.agents.torch_engine import Optimiser, TorchEngine
 
         assert isinstance(self.engine, TorchEngine)
-        self._optimiser = self._optimiser or Optimiser(self.engine, step, self._trained)
+        # The user's encoder may wait for the device, which a CUDA graph cannot record.
+        graphs = self.policy.encoder in ("flat", "cnn")
+        self._optimiser = self._optimiser or Optimiser(self.engine, step, self._trained, graphs)
         metrics = self._optimiser.run(batches)
         self._optimiser.pull(["parameters"])
         return self.engine.download(metrics)
+
+
+def _checked_trunk(spec: PolicySpec, members: int, device: str) -> "Trunk":
+    from corral.agents.trunk import Trunk
+
+    trunk = Trunk(spec, device)
+    if members > 1:
+        trunk.require_stackable(device)
+    return trunk

@@ -1,5 +1,7 @@
 """Networks in torch, as pure functions of stacked flat parameters."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,15 +22,35 @@ def run_mlp(mlp: Mlp, parameters: Tensor, inputs: Tensor) -> Tensor:
     return inputs
 
 
+def leaves_of(batch: dict[str, Tensor], prefix: str) -> list[Tensor]:
+    return [table for name, table in batch.items() if name.startswith(prefix)]
+
+
+class Padding:
+    """Arranges rows [rows, ...] as [P, B, ...] on a device. Members with fewer rows than others get zeros."""
+
+    def __init__(self, members: np.ndarray, population: int, device: str) -> None:
+        """`members` [rows] is in rising order."""
+        places = np.arange(len(members)) - np.searchsorted(members, members)
+        self._shape, self._device = (population, int(places.max(initial=0)) + 1), device
+        self._index = None if len(members) == math.prod(self._shape) else (members, places)
+
+    def pad(self, rows: np.ndarray) -> Tensor:
+        if self._index is None:
+            padded = np.require(rows, requirements=["C", "W"]).reshape(*self._shape, *rows.shape[1:])
+        else:
+            padded = np.zeros((*self._shape, *rows.shape[1:]), rows.dtype)
+            padded[self._index] = rows
+        return torch.from_numpy(padded).to(self._device)
+
+    def unpad(self, padded: Tensor) -> np.ndarray:
+        return (
+            padded.flatten(0, 1).cpu().numpy() if self._index is None else padded.cpu().numpy()[self._index]
+        )
+
+
 def bind(mlp: Mlp, parameters: np.ndarray, members: np.ndarray, device: str) -> BoundNetwork:
-    """The torch engine's `Binder`. Members with fewer rows than others are padded."""
+    """The torch engine's `Binder`."""
     own = torch.tensor(parameters[:, mlp.offset : mlp.end], device=device)
-    places = np.arange(len(members)) - np.searchsorted(members, members)
-    index = (torch.tensor(members, device=device), torch.tensor(places, device=device))
-    padded = torch.zeros(len(parameters), int(places.max(initial=0)) + 1, mlp.sizes[0], device=device)
-
-    def run(features: np.ndarray) -> np.ndarray:
-        padded[index] = torch.from_numpy(features).to(device)
-        return run_mlp(mlp, own, padded)[index].cpu().numpy()
-
-    return run
+    padding = Padding(members, len(parameters), device)
+    return lambda features: padding.unpad(run_mlp(mlp, own, padding.pad(features)))

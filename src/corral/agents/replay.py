@@ -1,11 +1,15 @@
 """One replay store for all members."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from corral.acting.fragment import Fragment
 from corral.agents.engines import Engine
 from corral.devices.machine import require_memory
 from corral.host.shared import Arrays
+from corral.host.spaces import Leaf
 
 
 class Replay:
@@ -16,11 +20,25 @@ class Replay:
     """
 
     def __init__(
-        self, engine: Engine, members: int, envs: int, slots: int, features: int, actions: int
+        self,
+        engine: Engine,
+        members: int,
+        envs: int,
+        slots: int,
+        features: int,
+        actions: int,
+        raw: Sequence[Leaf] = (),
     ) -> None:
+        """The `raw` leaves keep their own dtype, so a frame of uint8 takes a byte per value."""
         widths = {"features": features, "actions": actions, "outcomes": 3}
+        layout: dict[str, tuple[tuple[int, ...], str]] = {
+            name: ((width,), "f4") for name, width in widths.items()
+        }
+        layout |= {f"raw.{index}": (leaf.shape, leaf.dtype) for index, leaf in enumerate(raw)}
+        self._observed = ["features", *(name for name in layout if name not in widths)]
+        slot_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values())
         require_memory(
-            4 * members * envs * slots * sum(widths.values()),
+            members * envs * slots * slot_bytes,
             f"Replay for {members:,} x {envs * slots:,} transitions",
             "Lower sac.replay_steps or population.",
             engine.free_bytes(),
@@ -28,23 +46,27 @@ class Replay:
         self._engine, self.slots = engine, slots
         self._first_slots = np.arange(members * envs).reshape(members, envs) * slots
         self.tables = {
-            name: engine.zeros((members * envs * slots, width), "f4") for name, width in widths.items()
+            name: engine.zeros((members * envs * slots, *shape), dtype)
+            for name, (shape, dtype) in layout.items()
         }
         self.written = np.zeros((members, envs), np.int64)
         """How many slots each env has ever filled. The next one holds only its latest observation."""
 
-    def add(self, fragment: Fragment, features: np.ndarray, final_features: np.ndarray) -> None:
-        """`features` is [P, N, T + 1, F]; `final_features` has one row per timed-out step."""
+    def add(
+        self, fragment: Fragment, observed: Sequence[np.ndarray], finally_observed: Sequence[np.ndarray]
+    ) -> None:
+        """Both are the features and then the raw leaves: [P, N, T + 1, ...], and one row per timed-out step."""
         timed_out = fragment.timed_out
         positions = np.concatenate([self.written[..., None], 1 + timed_out], axis=-1).cumsum(axis=-1)
         slots = self._first_slots[..., None] + positions % self.slots
         finals = (self._first_slots[..., None] + (positions[..., :-1] + 1) % self.slots)[timed_out]
         outcomes = np.zeros((*positions.shape, 3), np.float32)
         outcomes[..., :-1, :] = np.stack([fragment.reward, ~fragment.terminated, fragment.valid], axis=-1)
-        self.put(slots, {"features": features, "outcomes": outcomes})
+        self.put(slots, dict(zip(self._observed, observed, strict=True), outcomes=outcomes))
         self.put(slots[..., :-1], {"actions": fragment.extras["sample"]})
         if len(finals):
-            self.put(finals, {"features": final_features, "outcomes": np.zeros((len(finals), 3), np.float32)})
+            invalid = np.zeros((len(finals), 3), np.float32)
+            self.put(finals, dict(zip(self._observed, finally_observed, strict=True), outcomes=invalid))
         self.written[:] = positions[..., -1]
 
     def put(self, slots: np.ndarray, rows: Arrays) -> None:
@@ -66,8 +88,8 @@ class Replay:
         index, successor = (self._engine.upload(own + rows * self.slots) for own in (slots, following))
         take = self._engine.take
         return {
-            "features": take(self.tables["features"], index),
-            "next_features": take(self.tables["features"], successor),
+            **{name: take(self.tables[name], index) for name in self._observed},
+            **{f"next_{name}": take(self.tables[name], successor) for name in self._observed},
             "actions": take(self.tables["actions"], index),
             "outcomes": take(self.tables["outcomes"], index),
         }

@@ -22,13 +22,21 @@ def advantages(
     valid: np.ndarray,
     gamma: np.ndarray,
     gae_lambda: np.ndarray,
+    ratio: np.ndarray | None = None,
 ) -> np.ndarray:
     """Generalised advantage estimates (Schulman et al. 2016, eq. 16). `gamma` and `gae_lambda` are [P].
 
     All else is [P, N, T]. `next_values` is the value of each step's successor: at a time limit, of the final
     observation. An invalid step has advantage 0 and passes nothing back.
+
+    Advantages plus values are the critic's targets: with `gae_lambda` 1, the n-step returns to the fragment's end.
+    Given the `ratio` of the present policy's probabilities to those of the one that acted, they are V-trace's
+    (Espeholt et al. 2018, eq. 1 and remark 2), with both weights truncated at 1.
     """
     gamma, gae_lambda = gamma[:, None, None], gae_lambda[:, None, None]
     errors = np.where(valid, reward + gamma * np.where(terminated, 0, next_values) - values, 0)
     decay = gamma * gae_lambda * (valid & ~terminated & ~truncated)
+    if ratio is not None:
+        weight = np.where(valid, np.minimum(ratio, 1), 0)
+        errors, decay = weight * errors, weight * decay
     return decayed_sums(errors[..., ::-1], decay[..., ::-1])[..., ::-1]

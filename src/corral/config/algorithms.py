@@ -1,8 +1,9 @@
 """Each algorithm's settings. A `PerMember` setting takes one value for all members, or one for each."""
 
 import math
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Self
 
 from corral.config import values
 from corral.config.settings import Settings, setting
@@ -31,27 +32,45 @@ def _normalise_observations(default: bool) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class AlgorithmConfig(Settings):
     default_num_envs: ClassVar[int]
+    image_defaults: ClassVar[Mapping[str, Any]] = {}
+    memory_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The defaults that differ for a policy with images, or with memory."""
+    given: ClassVar[frozenset[str]] = frozenset()
+    """The keys that the user wrote. They stay as they are even where they repeat the usual default."""
 
     gamma: PerMember = tunable(0.99, values.fraction, "Discount.")
 
     def tunables(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.metadata["item"]}
 
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        settings = super().from_mapping(values)
+        object.__setattr__(settings, "given", frozenset(key.replace("-", "_") for key in values))
+        return settings
+
+    def suited_to(self, images: bool, memory: bool) -> Self:
+        """These settings with the defaults for such a policy. The result takes no further defaults."""
+        usual, defaults = type(self)(), dict(self.image_defaults if images else {})
+        defaults.update(self.memory_defaults if memory else {})
+        free = defaults.keys() - self.given
+        suited = replace(
+            self, **{key: defaults[key] for key in free if getattr(self, key) == getattr(usual, key)}
+        )
+        object.__setattr__(suited, "given", self.given | defaults.keys())
+        return suited
+
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(AlgorithmConfig):
-    prefix: ClassVar[str] = "ppo."
+class OnPolicyConfig(AlgorithmConfig):
     default_num_envs: ClassVar[int] = 16
 
     learning_rate: PerMember = tunable(3e-4, values.number(0), "Adam's step size at the start.")
     gae_lambda: PerMember = tunable(0.95, values.fraction, "Decay of the advantage estimate.")
-    clip: PerMember = tunable(0.2, values.positive, "How far the probability ratio may move from 1.")
     value_weight: PerMember = tunable(0.5, values.number(0), "Weight of the critic's squared error.")
     entropy_weight: PerMember = tunable(0.0, values.number(0), "Weight of the entropy bonus.")
     max_gradient_norm: PerMember = tunable(0.5, values.positive, "A member's gradient is clipped to this.")
-    epochs: PerMember = tunable(10, values.whole(1, 1000), "Passes over each fragment.")
     fragment_steps: int = setting(128, values.whole(1), "Steps that each env takes between updates.")
-    minibatch: int = setting(64, values.whole(1), "Samples per gradient step.")
     schedule: str = setting(
         "linear",
         values.choice("linear", "constant"),
@@ -64,9 +83,47 @@ class PPOConfig(AlgorithmConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PPOConfig(OnPolicyConfig):
+    prefix: ClassVar[str] = "ppo."
+    image_defaults: ClassVar[Mapping[str, Any]] = {"epochs": 4, "minibatch": 256, "entropy_weight": 0.01}
+    memory_defaults: ClassVar[Mapping[str, Any]] = {"minibatch": 256}
+
+    clip: PerMember = tunable(0.2, values.positive, "How far the probability ratio may move from 1.")
+    epochs: PerMember = tunable(10, values.whole(1, 1000), "Passes over each fragment.")
+    minibatch: int = setting(64, values.whole(1), "Samples per gradient step.")
+    sequence_steps: int = setting(16, values.whole(1), "With memory: how many steps gradients reach back.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class APPOConfig(PPOConfig):
+    prefix: ClassVar[str] = "appo."
+
+
+@dataclass(frozen=True, kw_only=True)
+class A3CConfig(OnPolicyConfig):
+    prefix: ClassVar[str] = "a3c."
+    image_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 3e-4}
+    memory_defaults: ClassVar[Mapping[str, Any]] = {"fragment_steps": 20}
+
+    learning_rate: PerMember = tunable(7e-4, values.number(0), "RMSProp's step size at the start.")
+    gae_lambda: PerMember = tunable(
+        1.0, values.fraction, "Decay of the advantage estimate. 1 gives n-step returns."
+    )
+    entropy_weight: PerMember = tunable(0.01, values.number(0), "Weight of the entropy bonus.")
+    fragment_steps: int = setting(
+        5, values.whole(1), "Steps that each env of an actor takes between its updates."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class SACConfig(AlgorithmConfig):
     prefix: ClassVar[str] = "sac."
     default_num_envs: ClassVar[int] = 1
+    image_defaults: ClassVar[Mapping[str, Any]] = {
+        "replay_steps": 100_000,
+        "batch": 128,
+        "critic_learning_rate": 3e-4,
+    }
 
     actor_learning_rate: PerMember = tunable(3e-4, values.number(0), "Adam's step size for the actor.")
     critic_learning_rate: PerMember = tunable(1e-3, values.number(0), "For the critics and the temperature.")

@@ -1,15 +1,24 @@
 """Everything that defines a training run."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from corral.config import values
-from corral.config.algorithms import AlgorithmConfig, PPOConfig, SACConfig
+from corral.config.algorithms import A3CConfig, AlgorithmConfig, APPOConfig, PPOConfig, SACConfig
 from corral.config.settings import section, setting
-from corral.config.simulators import MAX_ENVS, SimulatorConfig
+from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
 from corral.errors import ConfigError
 
-ALGORITHMS = ("ppo", "sac")
+ALGORITHMS = ("ppo", "appo", "sac", "a3c")
+
+
+def _encoder(value: Any) -> Source:
+    is_module = hasattr(value, "state_dict") and not isinstance(value, type)
+    if is_module or not (callable(value) or value in ("auto", "cnn", "flat") or ":" in str(value)):
+        raise ValueError(
+            "auto, cnn, flat, module:name, or a function that takes the space and builds the module"
+        )
+    return values.importable(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +31,22 @@ class Config(SimulatorConfig):
     num_envs: int | None = setting(None, values.whole(1), "Envs per member. Default: 16, or 1 for SAC.")
     seed: int = setting(0, values.whole(0), "The root of all randomness.")
     out: str | None = setting(None, values.path, "The run folder. Default: a new one under runs/.")
+    encoder: Source = setting(
+        "auto",
+        _encoder,
+        "cnn for images, flat to flatten them, module:factory for your own, or auto: cnn if there are images. "
+        "Images and memory change some defaults of the algorithms.",
+    )
+    channels: tuple[int, ...] = setting(
+        (32, 64, 64),
+        values.listed(values.whole(1, 4096), commas=True),
+        "Channels of the CNN's layers.",
+        many=True,
+    )
+    memory: str = setting(
+        "none", values.choice("none", "gru", "lstm"), "A recurrent layer: none, gru or lstm."
+    )
+    memory_size: int = setting(128, values.whole(1, 1 << 14), "Units of the recurrent layer.")
     engine: str = setting(
         "auto",
         values.choice("auto", "fused", "torch"),
@@ -41,9 +66,15 @@ class Config(SimulatorConfig):
         None, values.whole(1), "Time limit in evaluation. Default: the one used in training."
     )
     ppo: PPOConfig = section(PPOConfig)
+    appo: APPOConfig = section(APPOConfig)
     sac: SACConfig = section(SACConfig)
+    a3c: A3CConfig = section(A3CConfig)
 
     def __post_init__(self) -> None:
+        if self.algo == "a3c" and self.backend == "ray":
+            raise ConfigError(
+                "A3C shares memory, so it runs on one machine. Leave backend out, or set algo to appo."
+            )
         super().__post_init__()
         if self.population * self.envs_per_member > MAX_ENVS:
             raise ConfigError(
@@ -63,6 +94,57 @@ class Config(SimulatorConfig):
                 )
         if self.engine == "fused" and (self.device.startswith("cuda") or self.compile):
             raise ConfigError("The fused engine runs on the CPU, without torch.compile. Set engine to torch.")
+        if self.engine == "fused" and self.needs_torch:
+            raise ConfigError(
+                "The fused engine trains MLPs with PPO, APPO and SAC. Images, memory, encoders and A3C need "
+                "torch: leave engine out."
+            )
+        if not self.channels:
+            raise ConfigError("channels is empty. Give the CNN at least one layer, or set encoder to flat.")
+        if self.algo == "sac" and self.memory != "none":
+            raise ConfigError(
+                "SAC has no memory. Set algo to ppo, appo or a3c, or stack frames with a wrapper."
+            )
+        if self.algo == "a3c":
+            self._check_a3c()
+
+    def _check_a3c(self) -> None:
+        if self.device.startswith("cuda:") or (self.device == "cuda" and not self.gpus):
+            raise ConfigError(
+                "A3C has no learner to place: each actor computes on the GPU of its simulators. "
+                "Leave device out, and name the GPUs in gpus."
+            )
+        if self.compile:
+            raise ConfigError("A3C's updates are not compiled. Leave compile out, or set algo to appo.")
+
+    def suited_to(self, images: bool) -> Self:
+        """With all that depends on the observations decided: the encoder, and some of the defaults."""
+        if self.encoder == "cnn" and not images:
+            raise ConfigError(
+                "encoder is cnn, but the observation has no image: no Box with two sides of at least 16. "
+                "Leave encoder out."
+            )
+        encoder = ("cnn" if images else "flat") if self.encoder == "auto" else self.encoder
+        own: Any = self.algorithm.suited_to(images and encoder != "flat", self.memory != "none")
+        return replace(self, encoder=encoder, **{self.algo: own})
+
+    @property
+    def needs_torch(self) -> bool:
+        has_trunk = self.encoder not in ("auto", "flat") or self.memory != "none"
+        return has_trunk or self.algo == "a3c" or self.device.startswith("cuda") or self.compile
+
+    @property
+    def simulators(self) -> Self:
+        """What the workers build. An Atari game gets the standard preprocessing, unless wrappers are given."""
+        is_atari = isinstance(self.env, str) and self.env.rpartition(":")[2].startswith("ALE/")
+        if not is_atari or self.wrappers or self.env_kwargs.get("obs_type") == "ram":
+            return self
+        if self.env_kwargs.get("frameskip", 1) != 1:
+            raise ConfigError(
+                "Atari's standard preprocessing skips frames by itself. Leave frameskip out, or give wrappers."
+            )
+        wrapper = f"{'corral_host' if self.python else 'corral.host'}.adapters.atari:preprocess"
+        return replace(self, env_kwargs={**self.env_kwargs, "frameskip": 1}, wrappers=(wrapper,))
 
     @property
     def algorithm(self) -> AlgorithmConfig:

@@ -1,5 +1,6 @@
 """The run folder: its settings, its events and its incidents."""
 
+import dataclasses
 import itertools
 import re
 import shutil
@@ -65,6 +66,7 @@ class RunFolder:
         settings = {key: value for key, value in _as_mapping(config).items() if key not in left_out}
         settings["num_envs"] = config.envs_per_member
         settings |= written_down(config, config.env)
+        settings["encoder"] = import_name(config.encoder)
         unsaved = [key for key, value in settings.items() if not _fits_toml(value)]
         text = tomli_w.dumps({key: value for key, value in settings.items() if key not in unsaved})
         storage.write_atomically(self.path / "config.toml", text.encode())
@@ -101,9 +103,11 @@ def _new_path(config: Config) -> Path:
 
 
 def _as_mapping(settings: Settings) -> dict[str, Any]:
-    values = {key: value for key, value in vars(settings).items() if value is not None}
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
     return {
-        key: _as_mapping(value) if isinstance(value, Settings) else value for key, value in values.items()
+        key: _as_mapping(value) if isinstance(value, Settings) else value
+        for key, value in values.items()
+        if value is not None
     }
 
 

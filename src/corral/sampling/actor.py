@@ -1,42 +1,112 @@
 """The entry object of an actor: a worker that holds a policy beside its envs, and collects whole fragments."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from corral.host import steps
+from corral.host import history, steps
+from corral.host.build import Recipe
 from corral.host.envs import Host
+from corral.host.progress import Progress
 from corral.host.shared import Arrays, map_arrays
-from corral.sampling.collector import Collector, FinalInfos, PolicyFactory
+from corral.pool.hosts import HOST
+from corral.pool.process import Launch
+from corral.pool.relay import RelayedHost
+from corral.pool.worker import Request, WorkerFailed
+from corral.sampling.collector import Collector, FinalInfos, PolicyFactory, Simulators
+
+_COUNTERS = ("seed_key", "episode")
+"""They are shared with the supervisor, so that a replacement goes on to new seeds."""
+_ORIGINS = (f"{history.PREFIX}start", f"{history.PREFIX}origin")
+
+
+def relaying(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A failure of the actor's host in another Python is returned whole, and so becomes the actor's own."""
+
+    @functools.wraps(method)
+    def run(*arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except WorkerFailed as failure:
+            return failure
+
+    return run
 
 
 class Actor(Host):
-    def attach(self, fragment: Arrays, make_policy: PolicyFactory, rows: slice) -> None:  # type: ignore[override]
-        layout = steps.step_layout(self.description["observation_space"], self.description["action_space"])
-        # The episode counters are shared, so that a replacement goes on to new seeds.
-        own = map_arrays(-1, layout, len(self.envs)) | {
-            name: fragment[name] for name in ("seed_key", "episode")
-        }
-        super().attach(own, same_step=True, info_format="training")
-        self._collector = Collector(_Embedded(self), fragment, make_policy(rows), self.progress)
+    """It holds its envs, or with a `launch` drives a host that does."""
 
+    def __init__(self, tracker: Progress, recipes: Sequence[Recipe], launch: Launch | None = None) -> None:
+        super().__init__(tracker, recipes)
+        self._launch = launch
+        self._relayed: RelayedHost | None = None
+
+    @relaying
+    def build(self, count: int) -> dict[str, Any]:
+        if self._launch is None:
+            return super().build(count)
+        if self._relayed is None:
+            self._relayed = RelayedHost(self.progress, self._launch)
+            self._relayed.open(HOST, self._recipes)
+        self.description = self._relayed.ask(Request("build", (count,)))
+        return self.description
+
+    @relaying
+    def attach(self, fragment: Arrays, make_policy: PolicyFactory, rows: slice) -> None:
+        self._collector = Collector(self._simulators(fragment), fragment, make_policy(rows), self.progress)
+
+    @relaying
     def collect(self, weights: Any, first_step: int, start: int, restart: bool) -> FinalInfos:
         self._collector.policy.load(weights)
         if restart:
             self._collector.restart()
         return self._collector.collect(first_step, start)
 
+    @relaying
+    def close(self) -> None:
+        if self._relayed:
+            self._relayed.close()
+        super().close()
 
-class _Embedded:
+    def _simulators(self, fragment: Arrays) -> Simulators:
+        layout = steps.step_layout(self.description["observation_space"], self.description["action_space"])
+        counters, rows = {name: fragment[name] for name in _COUNTERS}, len(self._recipes)
+        if self._relayed is None:
+            super().attach(map_arrays(-1, layout, rows) | counters, same_step=True, info_format="training")
+            return _Own(self.arrays, self.step)
+        host, plain_step = self._relayed, Request("step")
+        arrays = host.attach(
+            layout | history.history_layout(self.description, rows, 1), rows, True, "training"
+        )
+        # The host's memory is not the supervisor's, so what must outlive a crash is copied across.
+        recorder = history.Recorder(self._history, arrays)
+        lasting = {"episode": counters["episode"]} | {name: self._history[name] for name in _ORIGINS}
+
+        def step(*resets: Any) -> Any:
+            for name, shared in counters.items():
+                arrays[name][:] = shared
+            if not resets:
+                recorder.note_actions()
+            try:
+                return host.ask(Request("step", resets) if resets else plain_step)
+            finally:
+                for name, shared in lasting.items():
+                    shared[:] = arrays[name]
+
+        return _Own(arrays, step)
+
+
+class _Own:
     """The actor's own envs, as the collector's `Simulators`."""
 
-    def __init__(self, host: Host) -> None:
-        self._host, self.arrays = host, host.arrays
+    def __init__(self, arrays: Arrays, step: Callable[..., Any]) -> None:
+        self.arrays, self._step = arrays, step
 
     def reset(self) -> None:
         self.arrays["command"][:] = steps.RESET
-        self._host.step(None, [{}] * len(self._host.envs))
+        self._step(None, [{}] * len(self.arrays["command"]))
         self.arrays["command"][:] = steps.STEP
 
     def step(self) -> Mapping[int, Mapping[str, float]]:
-        reply = self._host.step()
+        reply = self._step()
         return reply["final_info"] if reply else {}

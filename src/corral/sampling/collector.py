@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from corral.acting.fragment import Fragment
 from corral.host import progress, steps
 from corral.host.shared import Arrays, Layout
 
@@ -41,8 +42,11 @@ class Simulators(Protocol):
         """Step every env, resetting those that end. Returns the numbers of final infos, by row."""
 
 
-def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout) -> Layout:
-    """The shared arrays of a fragment. They outlive an actor, so its crash loses only the step in hand."""
+def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout, memory: int = 0) -> Layout:
+    """The shared arrays of a fragment. They outlive an actor, so its crash loses only the step in hand.
+
+    With `memory`, the policy's recurrent state is among them, where it stays between fragments.
+    """
     observation_space, action_space = description["observation_space"], description["action_space"]
     per_step = steps.step_layout(observation_space, action_space)
     return {
@@ -55,7 +59,27 @@ def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout)
         "steps_done": ((), "i8"),
         "seed_key": per_step["seed_key"],
         "episode": per_step["episode"],
+        **({"memory": ((memory,), "f4")} if memory else {}),
     }
+
+
+def as_fragment(arrays: Arrays, final_infos: FinalInfos, version: int) -> Fragment:
+    """`arrays` have the fragment's layout, with their rows as [P, N]."""
+
+    def leaves(prefix: str) -> list[np.ndarray]:
+        return [array for name, array in arrays.items() if name.startswith(prefix)]
+
+    return Fragment(
+        observations=leaves("obs."),
+        final_observations=leaves("final_obs."),
+        actions=leaves("action."),
+        extras={name[6:]: array for name, array in arrays.items() if name.startswith("extra.")},
+        **{name: arrays[name] for name in OUTCOMES},
+        episode=arrays["episode_at"],
+        final_infos=final_infos,
+        version=version,
+        memory=arrays.get("memory"),
+    )
 
 
 class Collector:
@@ -63,6 +87,8 @@ class Collector:
         self, simulators: Simulators, fragment: Arrays, policy: Policy, tracker: progress.Progress
     ) -> None:
         self.policy = policy
+        if "memory" in fragment:
+            policy.memory = fragment["memory"]  # type: ignore[attr-defined]
         self._simulators, self._fragment, self._tracker = simulators, fragment, tracker
         self._starts: np.ndarray | None = None
 

@@ -7,14 +7,26 @@ import numpy as np
 from corral.acting.layout import Binder
 from corral.acting.noise import Stream, stream_keys
 from corral.acting.policy import PolicySpec, PopulationPolicy, Weights, extras_layout
+from corral.agents.engines import make_policy
 from corral.config.run import Config
+from corral.sampling.collector import PolicyFactory
 from corral.sampling.sources import Source, WeightsFor
 
 
-def start_population(source: Source, config: Config, spec: PolicySpec, bind: Binder, length: int) -> None:
-    shape = (config.population, config.envs_per_member)
-    make_policy = functools.partial(_policy, spec, bind, stream_keys(config.seed, Stream.ACTIONS, *shape))
-    source.start(make_policy, extras_layout(spec), length, stream_keys(config.seed, Stream.EPISODES, *shape))
+def start_population(
+    source: Source, config: Config, spec: PolicySpec, bind: Binder, length: int, device: str = "cpu"
+) -> None:
+    factory = policy_factory(config, spec, bind, device)
+    source.start(factory, extras_layout(spec), length, episode_keys(config), spec.memory_width)
+
+
+def episode_keys(config: Config) -> np.ndarray:
+    return stream_keys(config.seed, Stream.EPISODES, config.population, config.envs_per_member)
+
+
+def policy_factory(config: Config, spec: PolicySpec, bind: Binder, device: str) -> PolicyFactory:
+    noise_keys = stream_keys(config.seed, Stream.ACTIONS, config.population, config.envs_per_member)
+    return functools.partial(_policy, spec, bind, noise_keys, device)
 
 
 def by_rows(weights: Weights, envs_per_member: int) -> WeightsFor:
@@ -27,6 +39,8 @@ def by_rows(weights: Weights, envs_per_member: int) -> WeightsFor:
     return select
 
 
-def _policy(spec: PolicySpec, bind: Binder, noise_keys: np.ndarray, rows: slice) -> PopulationPolicy:
+def _policy(
+    spec: PolicySpec, bind: Binder, noise_keys: np.ndarray, device: str, rows: slice
+) -> PopulationPolicy:
     members = np.arange(rows.start, rows.stop) // noise_keys.shape[1]
-    return PopulationPolicy(spec, bind, members - members[0], noise_keys.ravel()[rows])
+    return make_policy(spec, bind, members - members[0], noise_keys.ravel()[rows], device)

@@ -18,7 +18,14 @@ from corral.host.shared import Arrays, Layout, layout_bytes, map_arrays
 from corral.pool.hosts import HOST, Hosts
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 from corral.pool.worker import Request, WorkerFailed
-from corral.sampling.collector import OUTCOMES, Collector, FinalInfos, PolicyFactory, fragment_layout
+from corral.sampling.collector import (
+    OUTCOMES,
+    Collector,
+    FinalInfos,
+    PolicyFactory,
+    as_fragment,
+    fragment_layout,
+)
 
 WeightsFor = Callable[[slice], Any]
 """The weights that the policy of some rows loads."""
@@ -41,10 +48,14 @@ class Source(abc.ABC):
         self.pool = pool
         self.pending: Order | None = None
 
-    def start(self, make_policy: PolicyFactory, extras: Layout, length: int, seed_keys: np.ndarray) -> None:
+    def start(
+        self, make_policy: PolicyFactory, extras: Layout, length: int, seed_keys: np.ndarray, memory: int = 0
+    ) -> None:
         """`seed_keys` [P, N] seeds each env's episodes, and says how the rows divide into members."""
         self._length = length
-        self._attach(make_policy, fragment_layout(self.pool.description, length, extras), seed_keys.ravel())
+        self._attach(
+            make_policy, fragment_layout(self.pool.description, length, extras, memory), seed_keys.ravel()
+        )
         self._by_member = {
             name: array.reshape(*seed_keys.shape, *array.shape[1:]) for name, array in self.arrays.items()
         }
@@ -59,20 +70,7 @@ class Source(abc.ABC):
         assert order is not None
         final_infos, self.pending = self._complete(order), None
         arrays = {name: array.copy() for name, array in self._by_member.items()} if copy else self._by_member
-
-        def leaves(prefix: str) -> list[np.ndarray]:
-            return [array for name, array in arrays.items() if name.startswith(prefix)]
-
-        return Fragment(
-            observations=leaves("obs."),
-            final_observations=leaves("final_obs."),
-            actions=leaves("action."),
-            extras={name[6:]: array for name, array in arrays.items() if name.startswith("extra.")},
-            **{name: arrays[name] for name in OUTCOMES},
-            episode=arrays["episode_at"],
-            final_infos=final_infos,
-            version=order.version,
-        )
+        return as_fragment(arrays, final_infos, order.version)
 
     @abc.abstractmethod
     def _attach(self, make_policy: PolicyFactory, layout: Layout, seed_keys: np.ndarray) -> None: ...
@@ -86,10 +84,20 @@ def open_source(
     envs: Sequence[EnvSource],
     log_folder: Path | None = None,
     on_incident: IncidentHandler = warn_of_incident,
+    must_overlap: bool = False,
 ) -> Source:
-    if config.python:
+    """With `must_overlap`, simulators in another Python get actors too, since only actors work unattended."""
+    if config.python and not must_overlap:
         return HostSource(Pool(HOST, config, envs, log_folder, on_incident))
-    return ActorSource(Pool("corral.sampling.actor:Actor", config, envs, log_folder, on_incident))
+    return ActorSource(Pool("corral.sampling.actor:Actor", config, envs, log_folder, on_incident, relay=True))
+
+
+def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:
+    """Make the step in hand an invalid, truncated one, and return its index."""
+    step = min(steps_done, arrays["reward"].shape[1] - 1)
+    for name, value in zip(OUTCOMES, (0.0, False, True, False), strict=True):
+        arrays[name][rows, step] = value
+    return step
 
 
 class ActorSource(Source):
@@ -122,18 +130,13 @@ class ActorSource(Source):
                 rows = self.pool.rows[index]
                 if isinstance(outcome, WorkerFailed):
                     self.pool.replace(index, outcome)
-                    self._submit(index, self._mark_crash(rows) + 1)
+                    steps_done = int(self.arrays["steps_done"][rows].min())
+                    self._submit(index, mark_crash(self.arrays, rows, steps_done) + 1)
                 else:
                     final_infos.update(
                         {(rows.start + row, step): info for (row, step), info in outcome.items()}
                     )
         return final_infos
-
-    def _mark_crash(self, rows: slice) -> int:
-        step = min(int(self.arrays["steps_done"][rows].min()), self._length - 1)
-        for name, value in zip(OUTCOMES, (0.0, False, True, False), strict=True):
-            self.arrays[name][rows, step] = value
-        return step
 
 
 class HostSource(Source):

@@ -9,10 +9,11 @@ import numpy as np
 
 from corral.acting.noise import Stream, stream_keys
 from corral.acting.policy import PolicySpec, PopulationPolicy, Weights
-from corral.agents.engines import quickest_binder
+from corral.agents.engines import make_policy, quickest_binder
 from corral.config import values
 from corral.config.run import Config
 from corral.config.settings import checked
+from corral.config.simulators import Source
 from corral.errors import ConfigError, SnapshotError
 from corral.host import spaces, steps
 from corral.pool.hosts import HOST
@@ -42,7 +43,10 @@ class Evaluation:
 
 
 class Policy:
-    """One member's trained policy. Call it with a raw observation, or a batch of them, to get its action."""
+    """One member's trained policy. Call it with a raw observation, or a batch of them, to get its action.
+
+    A policy with memory remembers its calls, for each row of the batch, until `reset`.
+    """
 
     def __init__(self, spec: PolicySpec, weights: Weights, member: int) -> None:
         self.member, self._spec, self._weights = member, spec, weights
@@ -63,19 +67,37 @@ class Policy:
                 f"This policy takes {expected}, or a batch of those. Pass what the env returns."
             )
         rows = int(np.prod(batch))
+        if self._acting and self._acting[0] != rows and self._acting[1].memory.any():
+            raise ConfigError(
+                f"This policy remembers {self._acting[0]} envs, but got {rows} observations. Call reset() first."
+            )
         if self._acting is None or self._acting[0] != rows:
-            self._acting = rows, PopulationPolicy(self._spec, quickest_binder(), np.full(rows, self.member))
+            self._acting = rows, make_policy(self._spec, quickest_binder(), np.full(rows, self.member))
             self._acting[1].load(self._weights)
         actions = self._acting[1].best_actions(
             [array.reshape(rows, *array.shape[len(batch) :]) for array in arrays]
         )
         return actions.reshape((*batch, *actions.shape[1:]))[()]
 
+    def reset(self, mask: Any = None) -> None:
+        """Forget the episode so far. For a batch, `mask` may say in which rows, as `terminated | truncated` does."""
+        if self._acting is None:
+            return
+        rows, acting = self._acting
+        if mask is not None and (np.size(mask) != rows or np.asarray(mask).dtype != bool):
+            raise ConfigError(f"reset takes one boolean for each of the {rows} envs, or nothing for all.")
+        acting.memory[slice(None) if mask is None else np.ravel(mask)] = 0
 
-def load(folder: str | Path, member: int | None = None) -> Policy:
-    """The policy of a run's best member, or of the one given. No env is imported or built."""
+
+def load(folder: str | Path, member: int | None = None, encoder: Source | None = None) -> Policy:
+    """The policy of a run's best member, or of the one given. No env is imported or built.
+
+    The run's own encoder factory is imported. Pass it as `encoder` if it had no import name, or has moved.
+    """
     snapshot = _latest_snapshot(RunFolder.open(folder))
-    return Policy(snapshot.policy, snapshot.groups["weights"], _chosen_member(snapshot, member))
+    return Policy(
+        _with_encoder(snapshot, encoder), snapshot.groups["weights"], _chosen_member(snapshot, member)
+    )
 
 
 def evaluate(
@@ -86,7 +108,7 @@ def evaluate(
     snapshot, config = _latest_snapshot(run), run.read_config(settings)
     member = _chosen_member(snapshot, member)
     episodes = checked("episodes", episodes, values.whole(1, 1_000_000))
-    with Evaluator(config, snapshot.policy, [member], episodes) as evaluator:
+    with Evaluator(config, _with_encoder(snapshot, config.encoder), [member], episodes) as evaluator:
         return evaluator.run(snapshot.groups["weights"])[0]
 
 
@@ -105,7 +127,7 @@ class Evaluator:
         limit = config.eval_max_episode_steps or config.max_episode_steps
         self._pool = Pool(
             HOST,
-            dataclasses.replace(config, max_episode_steps=limit),
+            dataclasses.replace(config, max_episode_steps=limit).simulators,
             [config.env] * (len(members) * envs),
             None,
             on_incident,
@@ -122,14 +144,14 @@ class Evaluator:
         self._simulators = Supervised(
             self._pool, np.tile(stream_keys(config.seed, Stream.EVALUATION, 1, envs)[0], len(members))
         )
-        self._policy = PopulationPolicy(spec, quickest_binder(), self._owners)
+        self._policy = make_policy(spec, quickest_binder(), self._owners)
 
     def run(self, weights: Weights) -> list[Evaluation]:
         arrays, rows = self._simulators.arrays, len(self._owners)
         cap = np.inf if self._pool.description["time_limit"] else STEP_CAP
         observations = [array for name, array in arrays.items() if name.startswith("obs.")]
         self._policy.load(weights)
-        arrays["episode"][:] = 0
+        arrays["episode"][:] = self._policy.memory[:] = 0
         self._simulators.reset()
         finished: list[list[tuple]] = [[] for _ in range(rows)]
         left, earned, length = self._shares.copy(), np.zeros(rows), np.zeros(rows, int)
@@ -147,6 +169,7 @@ class Evaluator:
                 finished[row].append((earned[row], length[row], capped[row], final_infos.get(row, {})))
                 left[row] -= 1
             earned[ended | capped] = length[ended | capped] = 0
+            self._policy.memory[ended | ~arrays["valid"]] = 0
             commands = np.where(left == 0, steps.SKIP, np.where(capped, steps.RESET, steps.STEP))
         return [
             _summary(member, [*itertools.chain(*itertools.compress(finished, self._owners == member))])
@@ -180,6 +203,15 @@ def _latest_snapshot(run: RunFolder) -> Snapshot:
     if not found:
         raise SnapshotError(f"{run.path} has no snapshot yet.")
     return read_snapshot(found[-1])
+
+
+def _with_encoder(snapshot: Snapshot, encoder: Source | None) -> PolicySpec:
+    spec = snapshot.policy
+    if spec.encoder in ("flat", "cnn"):
+        return spec
+    if not (encoder or spec.encoder):
+        raise ConfigError("This run's encoder factory had no import name. Pass it again, as encoder=...")
+    return dataclasses.replace(spec, encoder=encoder or spec.encoder)
 
 
 def _chosen_member(snapshot: Snapshot, member: int | None) -> int:

@@ -32,6 +32,7 @@ def train(config: Config, on_progress: Callable[[Run], None] | None = None) -> R
         folder.discard()
         raise
     with trainer, Interrupts() as interrupts:
+        folder.write_config(trainer.config)
         placements = trainer.source.pool.placements
         folder.record_event(
             "start", 0, engine=trainer.engine.name, device=trainer.engine.device, workers=placements

@@ -1,5 +1,6 @@
 """A population, its simulators and its scores, advanced one fragment at a time. It knows no files."""
 
+import dataclasses
 import time
 import warnings
 from pathlib import Path
@@ -8,16 +9,21 @@ from typing import Self
 import numpy as np
 
 from corral.acting.fragment import Fragment
+from corral.acting.images import as_image
 from corral.acting.policy import Weights
+from corral.agents.a3c.learner import A3C
 from corral.agents.algorithms import LEARNERS
 from corral.agents.engines import choose_engine
 from corral.agents.learner import Metrics
 from corral.config.run import Config
 from corral.errors import CorralWarning
-from corral.pool.supervisor import IncidentHandler, warn_of_incident
+from corral.host.spaces import leaves
+from corral.pool.recipes import import_name
+from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 from corral.runs.snapshots import Snapshot
-from corral.sampling.population import by_rows, start_population
-from corral.sampling.sources import open_source
+from corral.sampling.population import by_rows, episode_keys, start_population
+from corral.sampling.reports import LEARNING_ACTOR, ReportSource
+from corral.sampling.sources import HostSource, Source, open_source
 from corral.training.scores import Scores
 
 
@@ -25,17 +31,27 @@ class Trainer:
     def __init__(
         self, config: Config, log_folder: Path | None = None, on_incident: IncidentHandler = warn_of_incident
     ) -> None:
-        self.config, self.engine = config, choose_engine(config)
-        self.source = open_source(
-            config, [config.env] * (config.population * config.envs_per_member), log_folder, on_incident
+        self.engine = choose_engine(config)  # Before any simulator is built, so that a refusal is quick.
+        opening = (
+            config.simulators,
+            [config.env] * (config.population * config.envs_per_member),
+            log_folder,
+            on_incident,
+        )
+        self.source: Source | ReportSource = (
+            ReportSource(Pool(LEARNING_ACTOR, *opening, relay=True))
+            if config.algo == "a3c"
+            else open_source(*opening, must_overlap=config.algo == "appo")
         )
         try:
             description = self.source.pool.description
             spaces = description["observation_space"], description["action_space"]
+            self.config = config = config.suited_to(images=any(map(as_image, leaves(spaces[0]))))
+            """With the encoder and the defaults that the observations call for."""
+            if config.needs_torch and self.engine.name == "fused":
+                self.engine = choose_engine(config)
             self.learner = LEARNERS[config.algo](config, *spaces, self.engine)
-            start_population(
-                self.source, config, self.learner.policy, self.engine.acting, self.learner.fragment_steps
-            )
+            self._start_source()
         except BaseException:
             self.source.pool.close()
             raise
@@ -89,9 +105,10 @@ class Trainer:
         return int(np.argmax(np.fmax(self.returns(), unscored)))
 
     def snapshot(self) -> Snapshot:
+        policy = self.learner.policy
         return Snapshot(
             step=self.step,
-            policy=self.learner.policy,
+            policy=dataclasses.replace(policy, encoder=import_name(policy.encoder) or ""),
             best_member=self.best_member(),
             groups={
                 "weights": self.learner.weights(self.fragments),
@@ -104,6 +121,18 @@ class Trainer:
                 "diverged": self.learner.diverged(),
             },
         )
+
+    def _start_source(self) -> None:
+        config, learner, source = self.config, self.learner, self.source
+        # A worker that was given a GPU sees only that one.
+        if isinstance(source, ReportSource):
+            assert isinstance(learner, A3C)
+            source.start(learner, config.device if config.gpus else "cpu", episode_keys(config))
+            return
+        device = self.engine.device
+        if device != "cpu" and not isinstance(source, HostSource):
+            device = "cuda:0" if config.gpus else "cpu"
+        start_population(source, config, learner.policy, self.engine.acting, learner.fragment_steps, device)
 
     def _request(self, number: int) -> None:
         weights = by_rows(self._early_weights or self.learner.weights(number), self.config.envs_per_member)

@@ -5,25 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from corral.acting.distributions import HALF_LOG_2PI
-from corral.acting.layout import Mlp
+from corral.agents.actor_critic import ActorCritic
 from corral.agents.adam import Tensors, adam, clip_norm
-from corral.agents.networks import run_mlp
-
-
-def gaussian(mean: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    """Log-probability [P, B] and entropy [P, 1]. `mean` and `actions` are [P, B, A], and `log_std` [P, A]."""
-    log_std = log_std[:, None]
-    log_density = -0.5 * ((actions - mean) * (-log_std).exp()) ** 2 - log_std - HALF_LOG_2PI
-    return log_density.sum(-1), (log_std + HALF_LOG_2PI + 0.5).sum(-1)
-
-
-def categorical(logits: Tensor, categories: tuple[int, ...], actions: Tensor) -> tuple[Tensor, Tensor]:
-    """Log-probability and entropy [P, B] of independent choices. `actions` is [P, B, choices]."""
-    log_shares = [part.log_softmax(-1) for part in logits.split(list(categories), dim=-1)]
-    taken = [part.gather(-1, actions[..., index, None].long()) for index, part in enumerate(log_shares)]
-    joined = torch.cat(log_shares, dim=-1)
-    return torch.cat(taken, dim=-1).sum(-1), -(joined.exp() * joined).sum(-1)
 
 
 def clipped_objective(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
@@ -32,27 +15,17 @@ def clipped_objective(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
     return torch.minimum(ratio * advantage, ratio.clamp(1 - radius, 1 + radius) * advantage)
 
 
-def loss(
-    parameters: Tensor, actor: Mlp, critic: Mlp, categories: tuple[int, ...], batch: Tensors
-) -> tuple[Tensor, Tensor]:
+def loss(parameters: Tensor, networks: ActorCritic, batch: Tensors) -> tuple[Tensor, Tensor]:
     """The sum of the members' losses, so that no gradient depends on the population's size, and metrics."""
-    own_actor, log_std, own_critic = parameters.split(
-        [actor.size, critic.offset - actor.end, critic.size], dim=1
-    )
     before, advantage, target, valid = batch["samples"].unbind(-1)
     _, clip, value_weight, entropy_weight, _, _ = batch["settings"].unbind(-1)
-    outputs = run_mlp(actor, own_actor, batch["features"])
-    if categories:
-        log_probability, entropy = categorical(outputs, categories, batch["actions"])
-    else:
-        log_probability, entropy = gaussian(outputs, log_std, batch["actions"])
-    log_ratio = torch.where(valid > 0, log_probability - before, 0).clamp(
-        max=88
-    )  # exp(88) still fits float32.
+    log_probability, entropy, value = networks(parameters, batch)
+    # exp(88) still fits float32.
+    log_ratio = torch.where(valid > 0, log_probability - before, 0).clamp(max=88)
     ratio = log_ratio.exp()
     terms = (
         -clipped_objective(ratio, advantage, clip),
-        (run_mlp(critic, own_critic, batch["features"])[..., 0] - target) ** 2,
+        (value - target) ** 2,
         entropy,
         (ratio - 1 - log_ratio).detach(),
         (ratio - 1).abs() > clip[:, None],
@@ -61,14 +34,10 @@ def loss(
     return (means[0] + value_weight * means[1] - entropy_weight * means[2]).sum(), torch.stack(means, dim=1)
 
 
-def step(
-    actor: Mlp, critic: Mlp, categories: tuple[int, ...], state: Tensors, batch: Tensors
-) -> tuple[Tensors, Tensor]:
+def step(networks: ActorCritic, state: Tensors, batch: Tensors) -> tuple[Tensors, Tensor]:
     """One gradient step. A member that is past its own number of epochs stays as it is."""
     rate, _, _, _, limit, epochs = batch["settings"].unbind(-1)
-    gradient, metrics = torch.func.grad(loss, has_aux=True)(
-        state["parameters"], actor, critic, categories, batch
-    )
+    gradient, metrics = torch.func.grad(loss, has_aux=True)(state["parameters"], networks, batch)
     gradient, norm = clip_norm(gradient, limit)
     active, names = batch["epoch"] < epochs, ("parameters", "first_moments", "second_moments")
     count = state["optimiser_steps"] + active

@@ -9,7 +9,6 @@ from corral.acting import noise
 from corral.acting.fragment import Fragment
 from corral.acting.layout import Mlp
 from corral.acting.normaliser import normalise
-from corral.acting.policy import PolicySpec
 from corral.agents import initial
 from corral.agents.engines import Engine, FusedEngine
 from corral.agents.learner import Learner, Metrics
@@ -28,7 +27,7 @@ _CHUNK_BYTES = 8 << 20
 
 
 class SAC(Learner):
-    """A member's parameters are its actor, its two critics, then its log temperature."""
+    """A member's parameters are its actor, its two critics, its trunk, then its log temperature."""
 
     overlaps = True
 
@@ -47,19 +46,20 @@ class SAC(Learner):
             )
         self.fragment_steps = own.fragment_steps or max(1, 32 // envs)
         self._updates_per_step = own.updates_per_step or min(1, 8 / envs)
-        inputs, width = self.features.size, self.actions.width
+        inputs, width = self.inputs, self.actions.width
         # One fragment must fit even if each of its steps ends an episode.
         slots = max(-(-own.replay_steps // envs), 2 * self.fragment_steps) + 1
         # No run can fill more than two slots per step, so a short one needs no large store.
         slots = min(slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
-        self.replay = Replay(engine, self.members, envs, slots, inputs, width)
+        self.replay = Replay(engine, self.members, envs, slots, self.features.size, width, self.features.raw)
         self.actor = Mlp((inputs, *own.hidden, 2 * width), own.activation)
         self.critic = Mlp((inputs + width, *own.hidden, 1), own.activation)
-        self.policy = PolicySpec(*self.spaces, self.actor.sizes, own.activation, "squashed")
+        self._specify(self.actor, self.actor.size + 2 * self.critic.size)
         self._create(
-            self.actor.size + 2 * self.critic.size + 1,
+            self._trunk_columns.stop + 1,
             lambda generator: (
                 *(initial.uniform(mlp, generator) for mlp in (self.actor, self.critic, self.critic)),
+                self._initial_trunk(generator),
                 np.zeros(1),
             ),
             own.normalise_observations,
@@ -71,17 +71,16 @@ class SAC(Learner):
             self._keys(noise.Stream.BATCHES),
             self._keys(noise.Stream.UPDATE_NOISE),
         )
-        self._chunk_updates = max(
-            1, _CHUNK_BYTES // (self.members * own.batch * 4 * (2 * inputs + 3 * width + 16))
-        )
+        sample_bytes = 4 * (2 * self.features.size + 3 * width + 16) + 2 * self.features.raw_bytes
+        self._chunk_updates = max(1, _CHUNK_BYTES // (self.members * own.batch * sample_bytes))
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
-        features = self.features.encode(fragment.observations)
-        timed_out = fragment.timed_out
+        features, timed_out = self.features.encode(fragment.observations), fragment.timed_out
+        finals = [leaf[timed_out] for leaf in fragment.final_observations]
         self.replay.add(
             fragment,
-            features,
-            self.features.encode([leaf[timed_out] for leaf in fragment.final_observations]),
+            [features, *self.features.pick_raw(fragment.observations)],
+            [self.features.encode(finals), *self.features.pick_raw(finals)],
         )
         self._observe(features[:, :, :-1])
         first, stop = self._updates_before(number), self._updates_before(number + 1)
@@ -123,7 +122,9 @@ class SAC(Learner):
             from corral.agents.sac import losses
 
             each = losses.single_batches(batches, self.engine.upload(settings))
-            return self._run_on_torch(functools.partial(losses.step, self.actor, self.critic), each)
+            return self._run_on_torch(
+                functools.partial(losses.step, self.actor, self.critic, trunk=self.trunk), each
+            )
         metrics = np.zeros((self.members, len(METRICS)), np.float32)
         networks = (self.actor.sizes, self.critic.sizes, self.actor.activation == "relu")
         # A second thread gains a small update less than the actor, which runs meanwhile, loses by it.
@@ -133,6 +134,9 @@ class SAC(Learner):
             *networks, *self._trained.values(), *batches.values(), settings, metrics, threads
         )
         return metrics
+
+    def _distribution(self) -> str:
+        return "squashed"
 
     def _acting_parameters(self, number: int) -> np.ndarray:
         warming_up = np.full((self.members, 1), self._steps_before(number) < self.config.sac.warm_up_steps)

@@ -9,7 +9,8 @@ from torch import Tensor
 from corral.acting.distributions import HALF_LOG_2PI, LOG_STD_CENTRE, LOG_STD_RADIUS
 from corral.acting.layout import Mlp
 from corral.agents.adam import Tensors, adam
-from corral.agents.networks import run_mlp
+from corral.agents.networks import leaves_of, run_mlp
+from corral.agents.trunk import Trunk
 
 
 def draw(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -27,11 +28,24 @@ def twin_values(critic: Mlp, parameters: Tensor, features: Tensor, actions: Tens
     return run_mlp(critic, parameters.reshape(-1, critic.size), inputs).reshape(len(parameters), 2, -1)
 
 
-def critic_loss(critics: Tensor, critic: Mlp, batch: Tensors, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum of the members' losses, and each one's [P]. `target` is [P, B]."""
-    errors = twin_values(critic, critics, batch["features"], batch["actions"]) - target[:, None]
+def encoded(
+    critics: Tensor, critic: Mlp, trunk: Trunk | None, batch: Tensors, prefix: str = ""
+) -> tuple[Tensor, Tensor]:
+    """Splits the trunk's parameters off the critics'. Returns the rest, and the MLPs' inputs [P, B, width]."""
+    if trunk is None:
+        return critics, batch[f"{prefix}features"]
+    heads, own_trunk = critics.split([2 * critic.size, trunk.size], dim=1)
+    return heads, trunk.encode(own_trunk, batch[f"{prefix}features"], leaves_of(batch, f"{prefix}raw."))
+
+
+def critic_loss(
+    critics: Tensor, critic: Mlp, trunk: Trunk | None, batch: Tensors, target: Tensor
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """The sum of the members' losses; each one's [P], and the MLPs' inputs. `target` is [P, B]."""
+    heads, inputs = encoded(critics, critic, trunk, batch)
+    errors = twin_values(critic, heads, inputs, batch["actions"]) - target[:, None]
     losses = 0.5 * ((errors**2).sum(dim=1) * batch["outcomes"][..., 2]).mean(dim=1)
-    return losses.sum(), losses
+    return losses.sum(), (losses, inputs)
 
 
 def actor_loss(
@@ -45,29 +59,42 @@ def actor_loss(
     return means[:, 0].sum(), means
 
 
-def step(actor: Mlp, critic: Mlp, state: Tensors, batch: Tensors) -> tuple[Tensors, Tensor]:
-    """Update the critics, then the actor against the new critics, then the temperature and the targets."""
+def step(
+    actor: Mlp, critic: Mlp, state: Tensors, batch: Tensors, trunk: Trunk | None = None
+) -> tuple[Tensors, Tensor]:
+    """Update the critics, then the actor against the new critics, then the temperature and the targets.
+
+    Only the critics' loss trains the trunk (Yarats et al. 2021), and it has a target like theirs.
+    """
     actor_rate, critic_rate, gamma, tau, reward_scale, target_entropy = batch["settings"].unbind(-1)
     reward, continuing, valid = batch["outcomes"].unbind(-1)
     names, count = ("parameters", "first_moments", "second_moments"), state["optimiser_steps"] + 1
-    pieces = [state[name].split([actor.size, 2 * critic.size, 1], dim=1) for name in names]
+    pieces = [state[name].split([actor.size, state["targets"].shape[1], 1], dim=1) for name in names]
     own_actor, critics, log_temperature = pieces[0]
     temperature = log_temperature.exp()
 
     def optimised(piece: int, gradient: Tensor, rate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return adam(pieces[0][piece], pieces[1][piece], pieces[2][piece], gradient, count, rate, 1e-8)
 
-    next_actions, next_log_probability = draw(
-        run_mlp(actor, own_actor, batch["next_features"]), batch["next_noise"]
-    )
-    next_value = twin_values(critic, state["targets"], batch["next_features"], next_actions).amin(dim=1)
+    _, next_inputs = encoded(critics, critic, trunk, batch, "next_")
+    next_actions, next_log_probability = draw(run_mlp(actor, own_actor, next_inputs), batch["next_noise"])
+    next_value = twin_values(
+        critic, *encoded(state["targets"], critic, trunk, batch, "next_"), next_actions
+    ).amin(dim=1)
     soft_value = next_value - temperature * next_log_probability
     target = reward_scale[:, None] * reward + gamma[:, None] * continuing * soft_value
-    gradient, critic_losses = torch.func.grad(critic_loss, has_aux=True)(critics, critic, batch, target)
+    gradient, (critic_losses, inputs) = torch.func.grad(critic_loss, has_aux=True)(
+        critics, critic, trunk, batch, target
+    )
     new_critics = optimised(1, gradient, critic_rate)
 
     gradient, metrics = torch.func.grad(actor_loss, has_aux=True)(
-        own_actor, actor, critic, new_critics[0], temperature, batch
+        own_actor,
+        actor,
+        critic,
+        new_critics[0][:, : 2 * critic.size],
+        temperature,
+        batch | {"features": inputs},
     )
     new_actor = optimised(0, gradient, actor_rate)
     # The loss is log(temperature) * (entropy - target entropy), so its gradient is the second factor.

@@ -1,0 +1,110 @@
+"""Encoders, as torch modules that map a batch of raw leaves [B, *shape] to [B, outputs]."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from corral.acting.features import Features
+from corral.acting.images import Image, as_image
+from corral.acting.policy import PolicySpec
+from corral.errors import ConfigError
+from corral.host import spaces
+from corral.host.build import Refusal, look_up
+from corral.host.spaces import Description
+
+IMAGE_FEATURES, NARROW_FEATURES = 256, 50
+
+
+def build_encoder(spec: PolicySpec, features: Features) -> nn.Module:
+    """Its initial parameters come from torch's global generator."""
+    if spec.encoder == "cnn":
+        return Convolutions([image for leaf in features.leaves if (image := as_image(leaf))], spec)
+    return OwnEncoder(spec.encoder, spec.observation_space)
+
+
+class Convolutions(nn.Module):
+    """For each image, the network of Mnih et al. (2015).
+
+    SAC's ends in the few, normalised features of Yarats et al. (2021). Beside many, its critics are slow to
+    notice the action.
+    """
+
+    def __init__(self, images: Sequence[Image], spec: PolicySpec) -> None:
+        super().__init__()
+        self._images = images
+        self.networks = nn.ModuleList(
+            _network(image, spec.channels, spec.distribution == "squashed") for image in images
+        )
+
+    def forward(self, *leaves: Tensor) -> Tensor:
+        parts = zip(self.networks, self._images, leaves, strict=True)
+        return torch.cat([network(_pixels(image, leaf)) for network, image, leaf in parts], dim=1)
+
+
+class OwnEncoder(nn.Module):
+    """The user's module. It sees the observation in the env's own structure, shapes and units."""
+
+    def __init__(self, factory: Any, space: Description) -> None:
+        super().__init__()
+        from corral.vector.spaces import rebuild  # Only this needs Gymnasium.
+
+        try:
+            factory = look_up(factory) if isinstance(factory, str) else factory
+        except Refusal as refusal:
+            raise ConfigError(f"Cannot find the encoder. {refusal}") from None
+        self._space, self.module = space, factory(rebuild(_in_full(space)))
+        self._are_choices = [leaf.space["kind"].endswith("Discrete") for leaf in spaces.leaves(space)]
+        if not isinstance(self.module, nn.Module):
+            raise ConfigError(
+                f"The encoder factory returned a {type(self.module).__name__}. Return a torch.nn.Module."
+            )
+
+    def forward(self, *leaves: Tensor) -> Tensor:
+        pairs = zip(leaves, self._are_choices, strict=True)
+        converted = [leaf.long() if is_choice else leaf.float() for leaf, is_choice in pairs]
+        return self.module(spaces.assemble(self._space, iter(converted)))
+
+
+def _in_full(space: Description) -> Description:
+    """A snapshot keeps one value for an array of equal ones, and no dtype for bounds."""
+    full: Description = {
+        name: np.broadcast_to(space[name], space["shape"]).astype(space["dtype"])
+        for name in ("low", "high", "nvec")
+        if name in space
+    }
+    if space["kind"] == "MultiBinary" and len(space["shape"]) > 1:
+        full["n"] = np.array(space["shape"])
+    return {**space, **full, "parts": [_in_full(part) for part in space.get("parts", ())]}
+
+
+def _pixels(image: Image, leaf: Tensor) -> Tensor:
+    """[B, channels, height, width] in float32, mostly within [0, 1]."""
+    if image.channels_last:
+        leaf = leaf.movedim(-1, -3)
+    pixels = leaf.reshape(-1, image.channels, image.height, image.width).float()
+    if image.logarithmic:
+        pixels = pixels.sign() * pixels.abs().log1p()
+    return (pixels - image.low if image.low else pixels) * image.scale
+
+
+def _network(image: Image, channels: Sequence[int], narrow: bool) -> nn.Sequential:
+    sides = [image.height, image.width]
+    # The usual first stride of 4 would leave little of a small image.
+    windows = [(8, 4), (4, 2)] if min(sides) >= 48 else [(4, 2), (3, 2)]
+    layers: list[nn.Module] = []
+    for index, (inputs, outputs) in enumerate(zip([image.channels, *channels], channels, strict=False)):
+        kernel, stride = windows[index] if index < len(windows) else (min(3, *sides), 1)
+        layers += [nn.Conv2d(inputs, outputs, kernel, stride), nn.ReLU()]
+        sides = [(side - kernel) // stride + 1 for side in sides]
+    width = NARROW_FEATURES if narrow else IMAGE_FEATURES
+    layers += [nn.Flatten(), nn.Linear(channels[-1] * math.prod(sides), width)]
+    layers += [nn.LayerNorm(width), nn.Tanh()] if narrow else [nn.ReLU()]
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+            nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+    return nn.Sequential(*layers)
