@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 Tick = Callable[[float], None]
 
 
@@ -29,6 +31,9 @@ class Contender:
     copies: int = 1
     """Processes that run at once, whose rates are summed."""
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    python: str = sys.executable
+    runs_ahead: bool = False
+    """Whether its other processes go on working while `tick` blocks. They are then stopped between its turns."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +77,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def _start(contender: Contender) -> Iterator[Callable[[float], float]]:
     module = Path(contender.function.__code__.co_filename).stem
     command = [
-        sys.executable,
+        contender.python,
         __file__,
         module,
         contender.function.__name__,
@@ -96,9 +101,17 @@ def _start(contender: Contender) -> Iterator[Callable[[float], float]]:
             if not all(lines):
                 log.seek(0)
                 sys.exit(f"{contender} failed:\n{log.read()[-3000:]}")
+            for helper in helpers():
+                helper.suspend()
             return sum(map(float, lines))
 
+        def helpers() -> list[psutil.Process]:
+            parents = processes if contender.runs_ahead else []
+            return [child for one in parents for child in psutil.Process(one.pid).children(recursive=True)]
+
         def measure(window_s: float) -> float:
+            for helper in helpers():
+                helper.resume()
             for process in processes:
                 print(window_s, file=process.stdin)
             return total()
@@ -107,6 +120,9 @@ def _start(contender: Contender) -> Iterator[Callable[[float], float]]:
             total()  # The warm-up.
             yield measure
         finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for helper in helpers():
+                    helper.resume()
             for process in processes:
                 process.communicate()
 

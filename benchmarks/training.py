@@ -1,16 +1,22 @@
-"""Training speed beside Stable-Baselines3 and SBX, with start-up excluded.
+"""Training speed beside Stable-Baselines3, SBX and Sample Factory, with start-up excluded.
 
     python benchmarks/training.py [ppo] [sac-256] [sac-64] [--rounds N]
+    python benchmarks/training.py appo --sample-factory PYTHON
+
+Sample Factory needs an older Gymnasium, so PYTHON is that of an environment with
+`pip install sample-factory==2.1.1 mujoco imageio`.
 
 Corral runs `corral.train` whole, with normalisation, logging and supervision. The peers run without those.
 """
 
 import argparse
 import importlib
+from pathlib import Path
 from typing import Any
 
 from limit import limit, make
 from rounds import Contender, Tick, compare, print_table
+from sample_factory_training import sample_factory_training
 
 import corral
 from corral.devices.machine import usable_cores
@@ -90,12 +96,41 @@ def peer(library: str, workload: dict[str, Any]) -> list[Contender]:
     ]
 
 
+def compare_appo(python: str, rounds: int) -> None:
+    """Asynchronous trainers are stopped between their turns, so that none collects in another's time."""
+    workload, cores = WORKLOADS["ppo"], min(1 << usable_cores().bit_length() - 1, 8)
+    layouts = dict.fromkeys([(1, 1, True), (1, 2, False), (cores, 2, False), (cores, 1, False)])
+    entries = {
+        "Corral's APPO": [Contender(corral_training, {**workload, "algo": "appo"}, runs_ahead=True)],
+        "Corral's PPO": [Contender(corral_training, workload)],
+        "Sample Factory": [
+            Contender(
+                sample_factory_training,
+                {"workers": workers, "splits": splits, "serial": serial},
+                python=str(Path(python).absolute()),
+                runs_ahead=True,
+            )
+            for workers, splits, serial in layouts
+        ],
+    }
+    results, ours = compare(entries, rounds, 3.0), "Corral's APPO"
+    rows = [[one, f"{results.rate(one):,.0f}", f"{results.ratio(ours, one):.2f}x"] for one in entries]
+    print_table(["appo", "Steps/s", "APPO's ratio"], rows)
+    print("Sample Factory was fastest with", dict(results.chosen["Sample Factory"].arguments))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--sample-factory", metavar="PYTHON")
     arguments = parser.parse_args()
+    if "appo" in arguments.workloads and not arguments.sample_factory:
+        parser.error("appo needs --sample-factory PYTHON")
     for name in arguments.workloads:
+        if name == "appo":
+            compare_appo(arguments.sample_factory, arguments.rounds)
+            continue
         workload = WORKLOADS[name]
         entries = {
             "Corral": [Contender(corral_training, workload)],
