@@ -102,14 +102,14 @@ class APPOConfig(PPOConfig):
 @dataclass(frozen=True, kw_only=True)
 class A3CConfig(OnPolicyConfig):
     prefix: ClassVar[str] = "a3c."
-    image_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 3e-4}
+    image_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 3e-4, "entropy_weight": 0.01}
     memory_defaults: ClassVar[Mapping[str, Any]] = {"fragment_steps": 20}
 
     learning_rate: PerMember = tunable(7e-4, values.number(0), "RMSProp's step size at the start.")
     gae_lambda: PerMember = tunable(
         1.0, values.fraction, "Decay of the advantage estimate. 1 gives n-step returns."
     )
-    entropy_weight: PerMember = tunable(0.01, values.number(0), "Weight of the entropy bonus.")
+    entropy_weight: PerMember = tunable(0.001, values.number(0), "Weight of the entropy bonus.")
     fragment_steps: int = setting(
         5, values.whole(1), "Steps that each env of an actor takes between its updates."
     )
