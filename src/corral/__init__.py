@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     )
     from corral.sampling.sampler import Sampler
     from corral.training.evaluation import evaluate, load
-    from corral.training.loop import train
+    from corral.training.loop import resume, train
     from corral.vector.env import make_vec
 
 __version__ = "0.1.0"
@@ -35,6 +35,7 @@ __all__ = [
     "evaluate",
     "load",
     "make_vec",
+    "resume",
     "train",
 ]
 
@@ -44,6 +45,7 @@ _HOMES = {
     "evaluate": "training.evaluation",
     "load": "training.evaluation",
     "make_vec": "vector.env",
+    "resume": "training.loop",
     "train": "training.loop",
 }
 

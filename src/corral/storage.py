@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.errors import SnapshotError
+from corral.errors import ConfigError, SnapshotError
 
 FORMAT = 1
 """The version of every file that Corral writes. A change that an older reader would misread must raise it."""
@@ -60,6 +60,16 @@ def write_atomically(file: Path, data: bytes) -> None:
         finally:
             partial.unlink(missing_ok=True)
         flush_folder(file.parent)
+
+
+def output_file(name: str | Path, *suffixes: str) -> Path:
+    """A file that the user asked for. Insisting on its suffix keeps a slip from overwriting something else."""
+    file = Path(name).expanduser()
+    if file.suffix not in suffixes:
+        raise ConfigError(f"{name} must end in {' or '.join(suffixes)}.")
+    if not file.parent.is_dir():
+        raise ConfigError(f"There is no folder {file.parent}. Create it, or choose another file.")
+    return file
 
 
 def append(file: Path, data: bytes) -> None:

@@ -1,6 +1,6 @@
 """A population's policy: raw observations in, actions out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ from corral.acting.distributions import DISTRIBUTIONS, Draws
 from corral.acting.features import Features
 from corral.acting.layout import Binder, Mlp
 from corral.acting.normaliser import normalise
+from corral.errors import ConfigError
 from corral.host.shared import Arrays, Layout
-from corral.host.spaces import Description
+from corral.host.spaces import Description, signature
 
 Weights = Arrays
 """All that acting needs, each with a leading member axis: `parameters` (the network, then the distribution's
@@ -33,6 +34,14 @@ class PolicySpec:
     channels: Sequence[int] = ()
     memory: str = "none"
     memory_size: int = 0
+
+    def require_spaces(self, description: Mapping[str, Any]) -> None:
+        """Refuse an env that is not like the one this policy was trained on."""
+        for name in ("observation_space", "action_space"):
+            if signature(description[name]) != signature(getattr(self, name)):
+                raise ConfigError(
+                    f"The env's {name} is not the one that was trained on. Use the same env and wrappers."
+                )
 
     @property
     def has_trunk(self) -> bool:

@@ -15,6 +15,7 @@ from corral.acting.noise import Stream, stream_keys
 from corral.acting.normaliser import Moments
 from corral.acting.policy import PolicySpec, Weights
 from corral.agents.engines import Engine
+from corral.agents.replay import Replay
 from corral.config.run import Config
 from corral.devices.machine import require_memory
 from corral.host.shared import Arrays
@@ -36,6 +37,7 @@ class Learner(abc.ABC):
     """
 
     fragment_steps: int
+    replay: Replay | None = None
     overlaps = False
     """Whether the next fragment is collected during an update. Its policy is then exactly one update old."""
 
@@ -105,6 +107,13 @@ class Learner(abc.ABC):
             self.state[name][:] = array
         if self._optimiser:
             self._optimiser.push()
+
+    def forget_episodes(self) -> None:
+        """The running episodes will not go on."""
+        if self.replay:
+            self.replay.cut()
+        if "env.discounted_return" in self.state:
+            self.state["env.discounted_return"][:] = 0
 
     def setting(self, name: str) -> np.ndarray:
         return self.state[f"setting.{name}"]

@@ -74,6 +74,32 @@ class Replay:
         for name, values in rows.items():
             self.tables[name][index] = self._engine.upload(values)
 
+    def slots_since(self, written: np.ndarray) -> Arrays:
+        """All that has changed since `self.written` was `written`, for `load`."""
+        span = {"first": np.maximum(written, self.written - self.slots + 1), "last": self.written}
+        engine, index = self._engine, self._engine.upload(self._slots_of(span))
+        return span | {
+            f"table.{name}": engine.download(engine.take(table, index)) for name, table in self.tables.items()
+        }
+
+    def load(self, chunk: Arrays) -> None:
+        self.put(self._slots_of(chunk), {name: chunk[f"table.{name}"] for name in self.tables})
+        self.written[:] = chunk["last"]
+
+    def cut(self) -> None:
+        """The envs start new episodes, so each latest observation stays behind, as a successor only."""
+        self.written += 1
+        slots = (self._first_slots + self.written % self.slots).ravel()
+        self.put(slots, {"outcomes": np.zeros((len(slots), 3), np.float32)})
+
+    def _slots_of(self, span: Arrays) -> np.ndarray:
+        """Each env's slots from its `first` position to its `last`, env after env."""
+        counts = (span["last"] - span["first"] + 1).ravel()
+        positions = np.arange(counts.sum()) + np.repeat(
+            span["first"].ravel() - (counts.cumsum() - counts), counts
+        )
+        return np.repeat(self._first_slots.ravel(), counts) + positions % self.slots
+
     def sample(self, fractions: np.ndarray) -> dict:
         """The transitions chosen by `fractions` [P, ...] of uint64: one gather per table, for all members."""
         envs = self.written.shape[1]

@@ -18,7 +18,10 @@ from corral.errors import ConfigError, CorralError, CorralWarning
 
 COMMANDS = {
     "train": ("train", "Train one agent or a population."),
+    "resume": ("resume", "Go on with a run from its latest snapshot."),
     "eval": ("evaluate", "Score a trained agent on fresh episodes."),
+    "report": ("report", "Write one HTML page about some runs."),
+    "export": ("export", "Write a trained policy as ONNX."),
     "doctor": ("doctor", "Check GPUs and drivers, or find the fix for a failing env or script."),
     "replay": ("replay", "Play the episode of a recorded crash again."),
     "tune": ("tune", "Find the fastest numbers of workers and envs."),
@@ -56,7 +59,7 @@ def main(words: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             return module.run(arguments)
     except CorralError as error:
-        _tell(f"error: {error}")
+        _tell("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt as interrupt:
         _tell("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]))

@@ -30,6 +30,13 @@ def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str], show_defa
         )
 
 
+def add_run(parser: argparse.ArgumentParser, with_member: bool = True) -> None:
+    parser.add_argument("folder", metavar="DIR", help="A run folder.")
+    parser.add_argument("--snapshot", metavar="WHICH", help="best, first, or a step. Default: the newest.")
+    if with_member:
+        parser.add_argument("--member", metavar="M", help="Default: the one with the best training return.")
+
+
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings that were typed, nested as in a TOML file."""
     fields, given = Config.fields_by_key(), dict[str, Any]()

@@ -5,11 +5,17 @@ from typing import Any, Self
 
 from corral.config import values
 from corral.config.algorithms import A3CConfig, AlgorithmConfig, APPOConfig, PPOConfig, SACConfig
+from corral.config.saving import SavingConfig
 from corral.config.settings import section, setting
 from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
 from corral.errors import ConfigError
 
 ALGORITHMS = ("ppo", "appo", "sac", "a3c")
+RESUMABLE = (
+    *("steps", "workers", "threads", "backend", "engine", "device", "compile", "gpus", "python", "log_steps"),
+    *("max_restarts", "step_timeout_s", "start_timeout_s", *SavingConfig.fields_by_key()),
+)
+"""What a resumed run may change: its length, and where and how it executes and is saved."""
 
 
 def _encoder(value: Any) -> Source:
@@ -22,7 +28,7 @@ def _encoder(value: Any) -> Source:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(SimulatorConfig):
+class Config(SavingConfig, SimulatorConfig):
     """The keywords are the flags of `corral train`. An algorithm's settings go in a dict: `ppo={"clip": 0.1}`."""
 
     algo: str = setting("ppo", values.choice(*ALGORITHMS), f"The algorithm: {', '.join(ALGORITHMS)}.")

@@ -94,12 +94,12 @@ def rewind(env: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name != "generator"}
 
 
-def read_episode(history: Arrays, space: Description, row: int, steps_since: int = 0) -> Episode | None:
-    """An env's episode, or None if it is not whole. The ring may be `steps_since` newer than the counters."""
+def read_episode(history: Arrays, space: Description, row: int) -> Episode | None:
+    """An env's episode, or None if it is not whole."""
     start, stop = int(history[f"{PREFIX}start"][row]), int(history[f"{PREFIX}written"][row])
     origin = history[f"{PREFIX}origin"][row].tobytes().partition(b"\0")[0]
     rings = [history.get(name) for name in named_leaves(f"{PREFIX}action", space)]
-    if not origin or any(ring is None or stop + steps_since - start > ring.shape[1] for ring in rings):
+    if not origin or any(ring is None or stop - start > ring.shape[1] for ring in rings):
         return None
     actions = [ring[row, np.arange(start, stop) % ring.shape[1]] for ring in rings if ring is not None]
     return {**json.loads(origin), "actions": actions}

@@ -73,6 +73,8 @@ class Pool:
         self.incidents: collections.deque[Incident] = collections.deque(maxlen=100)
         self.worker_of = [index for index in range(len(self.rows)) for _ in range(self._count(index))]
         self.history: Arrays = {}
+        self.spare_steps = 1
+        """How far workers may run past the moment whose history is wanted. Set it before `attach`."""
         self.checks_values = True
         """Whether a value that is not finite counts as a failure, which a replay must know."""
         self.restarts = 0
@@ -104,11 +106,9 @@ class Pool:
             self.description: dict[str, Any] = descriptions[0]
             _require_same_spaces(descriptions)
 
-    def attach(
-        self, layout: Layout, arguments: Callable[[slice], tuple], steps_per_request: int = 1
-    ) -> Arrays:
+    def attach(self, layout: Layout, arguments: Callable[[slice], tuple]) -> Arrays:
         """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`."""
-        asked_for, layout = layout, layout | history_layout(self.description, self.size, steps_per_request)
+        asked_for, layout = layout, layout | history_layout(self.description, self.size, self.spare_steps)
         with self._first_start():
             self._check_memory(layout_bytes(layout, self.size))
             self._memory.truncate(layout_bytes(layout, self.size))

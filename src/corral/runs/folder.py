@@ -1,11 +1,13 @@
 """The run folder: its settings, its events and its incidents."""
 
+import contextlib
 import dataclasses
+import fcntl
 import itertools
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,12 +21,13 @@ from corral.config.settings import Settings
 from corral.errors import ConfigError
 from corral.pool.incident import Incident
 from corral.pool.recipes import import_name, written_down
+from corral.runs.store import SnapshotStore
 
 
 class RunFolder:
     def __init__(self, path: Path, existed: bool = True) -> None:
         self.path = path.resolve()
-        self.logs, self.snapshots = self.path / "logs", self.path / "snapshots"
+        self.logs, self.snapshots = self.path / "logs", SnapshotStore(self.path / "snapshots")
         self._existed = existed
 
     @classmethod
@@ -53,6 +56,30 @@ class RunFolder:
             )
         storage.read_record(folder.path / "run.json")
         return folder
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process ends, however that happens, so none is ever stale."""
+        with storage.writing(self.path / "lock"):
+            lock = (self.path / "lock").open("a")
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(
+                    f"{self.path} is in use by another process. Stop it, or copy the folder."
+                ) from None
+            yield
+
+    def rewind(self, step: int) -> None:
+        """Drop what was logged after `step`. Incidents did happen, and stay."""
+        self.snapshots.rewind(step)
+        for name in ("metrics.jsonl", "events.jsonl"):
+            records = storage.read_lines(self.path / name)
+            kept = (one for one in records if one["step"] <= step or one.get("event") == "incident")
+            storage.write_atomically(
+                self.path / name, "".join(storage.to_json(one) + "\n" for one in kept).encode()
+            )
 
     def discard(self) -> None:
         """Undo `create`, for a run that was refused, so that the corrected command finds the folder free."""

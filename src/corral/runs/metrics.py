@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from corral import storage
@@ -18,7 +18,8 @@ Row = Mapping[str, float]
 class MetricsLog:
     """Each member is a TensorBoard run of its own, so that their curves share a chart."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, start_step: int) -> None:
+        self._start_step = start_step
         self._folder, self._event_name = folder, f"events.out.tfevents.{time.time_ns() // 1000}.corral"
 
     def write(self, rows: Sequence[Row]) -> None:
@@ -35,7 +36,9 @@ class MetricsLog:
         for key in row.keys() - {"step", "member"}:
             events[0].summary.value.add(tag=key, simple_value=row[key])
         if not file.exists():
-            events.insert(0, Event(wall_time=time.time(), file_version="brain.Event:2"))
+            # The mark makes TensorBoard drop what an earlier attempt logged after this step.
+            mark = Event(step=self._start_step + 1, session_log=SessionLog(status=SessionLog.START))
+            events[:0] = [Event(wall_time=time.time(), file_version="brain.Event:2"), mark]
             with storage.writing(file):
                 file.parent.mkdir(parents=True, exist_ok=True)
         stream = io.BytesIO()

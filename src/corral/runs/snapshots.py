@@ -49,8 +49,8 @@ def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
                 "policy": policy,
                 **snapshot.details,
             }
-            checksum = write_arrays(partial / "state.safetensors", arrays)
-            storage.write_record(partial / "snapshot.json", {**record, "crc32": checksum})
+            record["state_crc32"] = write_arrays(partial / "state.safetensors", arrays)
+            storage.write_record(partial / "snapshot.json", {**record, "crc32": _checksum(record)})
             partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -59,22 +59,22 @@ def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
 
 def read_snapshot(folder: Path) -> Snapshot:
     record = storage.read_record(folder / "snapshot.json")
-    try:
-        groups: dict[str, Arrays] = {}
-        for key, array in read_arrays(folder / "state.safetensors", record.pop("crc32")).items():
-            group, _, name = key.partition("/")
-            groups.setdefault(group, {})[name] = array
-        policy = record.pop("policy")
-        spaces = {name: _space_from_json(policy[name]) for name in ("observation_space", "action_space")}
-        return Snapshot(
-            step=record.pop("step"),
-            policy=PolicySpec(**{**policy, **spaces}),
-            best_member=record.pop("best_member"),
-            groups=groups,
-            details=record,
-        )
-    except (LookupError, TypeError, ValueError) as error:
-        raise SnapshotError(f"{folder / 'snapshot.json'} is damaged: {error!r}.") from None
+    del record["format"]
+    if record.pop("crc32", None) != _checksum(record):
+        raise SnapshotError(f"{folder / 'snapshot.json'} is damaged: its checksum is wrong.")
+    groups: dict[str, Arrays] = {}
+    for key, array in read_arrays(folder / "state.safetensors", record.pop("state_crc32")).items():
+        group, _, name = key.partition("/")
+        groups.setdefault(group, {})[name] = array
+    policy = record.pop("policy")
+    spaces = {name: _space_from_json(policy[name]) for name in ("observation_space", "action_space")}
+    return Snapshot(
+        step=record.pop("step"),
+        policy=PolicySpec(**{**policy, **spaces}),
+        best_member=record.pop("best_member"),
+        groups=groups,
+        details=record,
+    )
 
 
 def write_arrays(file: Path, arrays: Arrays) -> int:
@@ -92,6 +92,10 @@ def read_arrays(file: Path, checksum: int) -> Arrays:
     if zlib.crc32(data) != checksum:
         raise SnapshotError(f"{file} is damaged: its checksum is wrong.")
     return safetensors.numpy.load(data)
+
+
+def _checksum(record: Mapping[str, Any]) -> int:
+    return zlib.crc32(storage.to_json(record).encode())
 
 
 def _space_to_json(space: Description) -> dict[str, Any]:

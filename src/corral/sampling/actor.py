@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from corral.host import history, steps
 from corral.host.build import Recipe
 from corral.host.envs import Host
@@ -14,6 +16,7 @@ from corral.pool.process import Launch
 from corral.pool.relay import RelayedHost
 from corral.pool.worker import Request, WorkerFailed
 from corral.sampling.collector import Collector, FinalInfos, PolicyFactory, Simulators
+from corral.sampling.positions import Position
 
 _COUNTERS = ("seed_key", "episode")
 """They are shared with the supervisor, so that a replacement goes on to new seeds."""
@@ -63,6 +66,10 @@ class Actor(Host):
         return self._collector.collect(first_step, start)
 
     @relaying
+    def resume(self, position: Position) -> bool:
+        return self._collector.resume(position)
+
+    @relaying
     def close(self) -> None:
         if self._relayed:
             self._relayed.close()
@@ -107,6 +114,10 @@ class _Own:
         self._step(None, [{}] * len(self.arrays["command"]))
         self.arrays["command"][:] = steps.STEP
 
-    def step(self) -> Mapping[int, Mapping[str, float]]:
+    def step(self, commands: np.ndarray | None = None) -> Mapping[int, Mapping[str, float]]:
+        if commands is not None:
+            self.arrays["command"][:] = commands
         reply = self._step()
+        if commands is not None:
+            self.arrays["command"][:] = steps.STEP
         return reply["final_info"] if reply else {}

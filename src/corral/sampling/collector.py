@@ -8,6 +8,7 @@ import numpy as np
 from corral.acting.fragment import Fragment
 from corral.host import progress, steps
 from corral.host.shared import Arrays, Layout
+from corral.sampling.positions import Position, play_to
 
 FinalInfos = dict[tuple[int, int], Mapping[str, float]]
 """The numbers in an episode's last info, by (row, step)."""
@@ -38,8 +39,8 @@ class Simulators(Protocol):
 
     def reset(self) -> None: ...
 
-    def step(self) -> Mapping[int, Mapping[str, float]]:
-        """Step every env, resetting those that end. Returns the numbers of final infos, by row."""
+    def step(self, commands: np.ndarray | None = None) -> Mapping[int, Mapping[str, float]]:
+        """Step every env, unless told otherwise, and reset those that end. Returns final infos by row."""
 
 
 def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout, memory: int = 0) -> Layout:
@@ -95,6 +96,12 @@ class Collector:
     def restart(self) -> None:
         """Begin new episodes with the next fragment."""
         self._starts = None
+
+    def resume(self, position: Position) -> bool:
+        """Bring the envs to where others stood. Returns whether that worked."""
+        is_exact = play_to(position, self._simulators, self._fragment["episode"])
+        self._starts = position["length"] == 0 if is_exact else None
+        return is_exact
 
     def collect(self, first_step: int, start: int = 0) -> FinalInfos:
         """Fill the fragment from step `start` on."""

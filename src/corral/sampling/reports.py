@@ -11,6 +11,7 @@ from corral.host.shared import COMMON, Arrays
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
 from corral.sampling.collector import FinalInfos, as_fragment, fragment_layout
+from corral.sampling.positions import Position
 from corral.sampling.sources import Order, WeightsFor, mark_crash
 
 LEARNING_ACTOR = "corral.sampling.learning_actor:LearningActor"
@@ -76,6 +77,10 @@ class ReportSource:
             for index, outcome in self.pool.wait().items():
                 reported += self._shares[index]
                 self._take(index, outcome)
+
+    def play_to(self, position: Position) -> bool:
+        """The actors never stand still together, so there is no one place to bring the envs back to."""
+        return False
 
     def _send_on(self, reported: np.ndarray, horizon: int, end: int) -> None:
         ordered = reported + sum(self._shares[index] for index in self.pool.busy)

@@ -26,6 +26,7 @@ from corral.sampling.collector import (
     as_fragment,
     fragment_layout,
 )
+from corral.sampling.positions import Position
 
 WeightsFor = Callable[[slice], Any]
 """The weights that the policy of some rows loads."""
@@ -52,7 +53,7 @@ class Source(abc.ABC):
         self, make_policy: PolicyFactory, extras: Layout, length: int, seed_keys: np.ndarray, memory: int = 0
     ) -> None:
         """`seed_keys` [P, N] seeds each env's episodes, and says how the rows divide into members."""
-        self._length = length
+        self._length = self.pool.spare_steps = length
         self._attach(
             make_policy, fragment_layout(self.pool.description, length, extras, memory), seed_keys.ravel()
         )
@@ -71,6 +72,16 @@ class Source(abc.ABC):
         final_infos, self.pending = self._complete(order), None
         arrays = {name: array.copy() for name, array in self._by_member.items()} if copy else self._by_member
         return as_fragment(arrays, final_infos, order.version)
+
+    def play_to(self, position: Position) -> bool:
+        """Before the first request: whether every env could be brought to its place in its episode."""
+        for name, array in self.arrays.items():
+            if name.startswith("obs."):
+                array[:, -1] = position[name]
+        return "length" in position and self._play_to(position)
+
+    @abc.abstractmethod
+    def _play_to(self, position: Position) -> bool: ...
 
     @abc.abstractmethod
     def _attach(self, make_policy: PolicyFactory, layout: Layout, seed_keys: np.ndarray) -> None: ...
@@ -115,6 +126,14 @@ class ActorSource(Source):
         for index in range(len(self.pool.rows)):
             self._submit(index, 0)
 
+    def _play_to(self, position: Position) -> bool:
+        parts = [{name: array[rows] for name, array in position.items()} for rows in self.pool.rows]
+        outcomes = self.pool.ask({index: Request("resume", (part,)) for index, part in enumerate(parts)})
+        for index, outcome in outcomes.items():
+            if isinstance(outcome, WorkerFailed):
+                self.pool.replace(index, outcome)
+        return all(outcome is True for outcome in outcomes.values())
+
     def _submit(self, index: int, start: int) -> None:
         order, rows = self.pending, self.pool.rows[index]
         assert order is not None
@@ -152,6 +171,9 @@ class HostSource(Source):
         self._everyone = slice(0, self.pool.size)
         self._collector = Collector(simulators, self.arrays, make_policy(self._everyone), Progress())
 
+    def _play_to(self, position: Position) -> bool:
+        return self._collector.resume(position)
+
     def _complete(self, order: Order) -> FinalInfos:
         self._collector.policy.load(order.weights(self._everyone))
         if order.restart:
@@ -170,8 +192,8 @@ class Supervised:
     def reset(self) -> None:
         self.hosts.reset(np.ones(self.hosts.pool.size, bool), [{}] * self.hosts.pool.size)
 
-    def step(self, commands: np.ndarray | int = steps.STEP) -> Mapping[int, Mapping[str, float]]:
-        self.arrays["command"][:] = commands
+    def step(self, commands: np.ndarray | None = None) -> Mapping[int, Mapping[str, float]]:
+        self.arrays["command"][:] = steps.STEP if commands is None else commands
         return {
             self.hosts.pool.rows[index].start + row: numbers
             for index, reply in self.hosts.step().items()

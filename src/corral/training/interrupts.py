@@ -30,9 +30,11 @@ class Interrupts:
                 self._previous[number] = signal.signal(number, self._handle)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self._received and kind is None:  # The run has finished, but the script around it must stop too.
+            raise Stop(self._received)
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:

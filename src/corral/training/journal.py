@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from corral.agents.learner import Metrics
 from corral.errors import CorralError, CorralWarning
 from corral.runs.folder import RunFolder
 from corral.runs.metrics import MetricsLog
+from corral.training.evaluator import Evaluation
 from corral.training.trainer import Trainer
 
 
@@ -42,18 +43,26 @@ class Journal:
         self, folder: RunFolder, trainer: Trainer, on_progress: Callable[[Run], None] | None
     ) -> None:
         self._folder, self._trainer, self._on_progress = folder, trainer, on_progress
-        self._log = MetricsLog(folder.path)
+        self._log = MetricsLog(folder.path, trainer.step)
         self._diverged = trainer.learner.diverged()
         self._first_step, self._started = trainer.step, time.perf_counter()
         self._last = self._clocks()
         self._metrics: Metrics = {}
 
-    def record(self, metrics: Metrics) -> None:
+    def record(self, metrics: Metrics, evaluations: Sequence[Evaluation] | None = None) -> None:
         """Call after every update."""
         trainer, every = self._trainer, self._trainer.config.log_steps
         self._metrics = metrics or self._metrics
-        if trainer.step // every > self._last[0] // every or trainer.step >= trainer.config.steps:
-            self._write_rows()
+        if (
+            evaluations
+            or trainer.step // every > self._last[0] // every
+            or trainer.step >= trainer.config.steps
+        ):
+            self._write_rows(
+                {"eval_return_mean": np.array([one.mean_return for one in evaluations])}
+                if evaluations
+                else {}
+            )
             self._report_divergence()
             self.announce()
 
@@ -83,7 +92,7 @@ class Journal:
         trainer = self._trainer
         return np.array([trainer.step, time.perf_counter(), trainer.simulation_s, trainer.learning_s])
 
-    def _write_rows(self) -> None:
+    def _write_rows(self, extra: Metrics) -> None:
         trainer, now = self._trainer, self._clocks()
         (steps, elapsed_s, simulation_s, learning_s), self._last = (now - self._last).tolist(), now
         shared = {
@@ -100,6 +109,7 @@ class Journal:
             "episodes": trainer.scores.state["episodes"],
             "transitions": trainer.scores.state["steps"],
             **self._metrics,
+            **extra,
         }
         by_member = zip(*(column.tolist() for column in columns.values()), strict=True)
         self._log.write(

@@ -1,52 +1,120 @@
-"""`train`: the one loop, for every algorithm."""
+"""`train` and `resume`: the one loop, for every algorithm."""
 
+import contextlib
+import shlex
+import warnings
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
-from corral.config.run import Config
-from corral.errors import ConfigError, PlacementError, SimulatorError
+from corral.config.run import RESUMABLE, Config
+from corral.config.settings import suggestion
+from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError
 from corral.pool.incident import Incident
-from corral.pool.supervisor import warn_of_incident
+from corral.pool.supervisor import IncidentHandler, warn_of_incident
 from corral.runs.folder import RunFolder
-from corral.runs.snapshots import write_snapshot
+from corral.runs.snapshots import Snapshot
+from corral.training.evaluator import Evaluator
 from corral.training.interrupts import Interrupts, Stop
 from corral.training.journal import Journal, Run
+from corral.training.saving import Saver
 from corral.training.trainer import Trainer
 
+OnProgress = Callable[[Run], None] | None
+_FROM_PYTHON = ("env", "env_kwargs", "wrappers", "encoder")
+"""What a run folder may have been unable to write down."""
 
-def train(config: Config, on_progress: Callable[[Run], None] | None = None) -> Run:
+
+def train(config: Config, on_progress: OnProgress = None) -> Run:
     """Train to `config.steps`, and return where the run ended. `on_progress` hears of every row of metrics."""
     if not isinstance(config, Config):
         raise ConfigError(
             f"train takes a Config, not {config!r}. Write corral.train(corral.Config(env=...))."
         )
     folder = RunFolder.create(config)
+    try:
+        with folder.locked():
+            return _run(folder, config, None, on_progress)
+    except (ConfigError, PlacementError, KeyboardInterrupt):
+        if not (folder.path / "events.jsonl").exists():  # Refused, or interrupted, before anything happened.
+            folder.discard()
+        raise
+
+
+def resume(
+    folder: str | Path, snapshot: str | int | None = None, on_progress: OnProgress = None, **settings: Any
+) -> Run:
+    """Go on from a run's newest sound snapshot, or the one given. `settings` may change `steps`, or how it runs."""
+    for name in sorted(settings.keys() - {*RESUMABLE, *_FROM_PYTHON}):
+        raise ConfigError(
+            f"A resumed run cannot change {name}.{suggestion(name, RESUMABLE)} It can: {', '.join(RESUMABLE)}."
+        )
+    run = RunFolder.open(folder)
+    with run.locked():
+        config, saved = run.read_config(settings), run.snapshots.open(snapshot, with_chunks=True)
+        if saved.step >= config.steps:
+            message = f"The run is already at step {saved.step:,}. To train further, give a larger steps."
+            if "steps" in settings and config.steps != saved.details["steps"]:
+                raise ConfigError(message)
+            warnings.warn(message, CorralWarning, stacklevel=2)
+        elif config.steps != saved.details["steps"] and getattr(config.algorithm, "schedule", "") == "linear":
+            message = f"The learning rate now falls to 0 over {config.steps:,} steps, not {saved.details['steps']:,}."
+            warnings.warn(f"{message} Its schedule is stretched to fit.", CorralWarning, stacklevel=2)
+        return _run(run, config, saved, on_progress)
+
+
+def _run(folder: RunFolder, config: Config, saved: Snapshot | None, on_progress: OnProgress) -> Run:
     trainer = None
 
     def on_incident(incident: Incident, replacing: bool) -> None:
         folder.record_incident(incident, trainer.step if trainer else 0, replacing)
         warn_of_incident(incident, replacing)
 
-    try:
-        trainer = Trainer(config, folder.logs, on_incident)
-    except (ConfigError, PlacementError, KeyboardInterrupt):
-        folder.discard()
-        raise
-    with trainer, Interrupts() as interrupts:
+    with contextlib.ExitStack() as stack:
+        trainer = stack.enter_context(Trainer(config, folder.logs, on_incident))
+        saver = Saver(folder.snapshots, trainer, saved)
+        evaluator = stack.enter_context(_evaluator(trainer, on_incident)) if config.eval_steps else None
+        interrupts = stack.enter_context(Interrupts())
+        if saved:
+            folder.rewind(saved.step)
         folder.write_config(trainer.config)
-        placements = trainer.source.pool.placements
+        where = {"engine": trainer.engine.name, "device": trainer.engine.device}
         folder.record_event(
-            "start", 0, engine=trainer.engine.name, device=trainer.engine.device, workers=placements
+            "resume" if saved else "start", trainer.step, **where, workers=trainer.source.pool.placements
         )
+        saver.save_now()
         journal = Journal(folder, trainer, on_progress)
         journal.announce()
         try:
             while trainer.step < config.steps:
+                before = trainer.step
                 with interrupts.interruptible():
                     fragment = trainer.collect()
-                journal.record(trainer.learn(fragment))
-        except (Stop, SimulatorError):
-            write_snapshot(folder.snapshots / f"step-{trainer.step}", trainer.snapshot())
+                metrics, evaluations = trainer.learn(fragment), None
+                if (
+                    evaluator
+                    and config.eval_steps
+                    and trainer.step // config.eval_steps > before // config.eval_steps
+                ):
+                    with interrupts.interruptible():
+                        evaluations = evaluator.run(trainer.learner.weights(trainer.fragments), trainer.step)
+                journal.record(metrics, evaluations)
+                saver.after_update()
+        except (Stop, SimulatorError) as reason:
+            saver.save_now()
+            folder.record_event("stop", trainer.step)
+            if config.snapshot_mode != "none":
+                reason.add_note(
+                    f"Saved at step {trainer.step:,}. To go on: corral resume {shlex.quote(str(folder.path))}"
+                )
             raise
-        write_snapshot(folder.snapshots / f"step-{trainer.step}", trainer.snapshot())
+        saver.save_now()
         folder.record_event("finish", trainer.step)
         return journal.standing()
+
+
+def _evaluator(trainer: Trainer, on_incident: IncidentHandler) -> Evaluator:
+    config = trainer.config
+    return Evaluator(
+        config, trainer.learner.policy, list(range(config.population)), config.eval_episodes, on_incident
+    )

@@ -52,6 +52,10 @@ class Scores:
         for name, recent in self._recent().items():
             recent[places] = results.get(name, np.nan)
 
+    def forget_episodes(self) -> None:
+        for name in ("return", "length"):
+            self.state[f"running.{name}"][:] = 0
+
     def means(self) -> Arrays:
         """[P] by name: `return`, `length` and `info/<key>`. NaN where there is no episode yet."""
         with np.errstate(invalid="ignore"):

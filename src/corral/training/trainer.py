@@ -16,15 +16,26 @@ from corral.agents.algorithms import LEARNERS
 from corral.agents.engines import choose_engine
 from corral.agents.learner import Metrics
 from corral.config.run import Config
-from corral.errors import CorralWarning
+from corral.errors import ConfigError, CorralWarning
+from corral.host.shared import Arrays
 from corral.host.spaces import leaves
 from corral.pool.recipes import import_name
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 from corral.runs.snapshots import Snapshot
 from corral.sampling.population import by_rows, episode_keys, start_population
+from corral.sampling.positions import Position, mark, position_at
 from corral.sampling.reports import LEARNING_ACTOR, ReportSource
 from corral.sampling.sources import HostSource, Source, open_source
 from corral.training.scores import Scores
+
+
+@dataclasses.dataclass(frozen=True)
+class _Boundary:
+    """What the next fragment starts from. Actors may be past it already when a snapshot is taken."""
+
+    marked: Arrays
+    early_weights: Weights
+    """If collection overlaps learning, what that fragment acts with: the weights before the last update."""
 
 
 class Trainer:
@@ -65,8 +76,9 @@ class Trainer:
         self.scores = Scores(config.population, config.envs_per_member)
         self.fragments = 0
         self._steps_per_fragment = self.learner.fragment_steps * config.envs_per_member
-        self._early_weights: Weights = {}
-        """If collection overlaps learning, what the next fragment acts with: the weights before the last update."""
+        self._boundary = self._next_boundary = _Boundary({}, {})
+        self._restored_position: Position = {}
+        self._must_restart = False
         self.simulation_s = self.learning_s = 0.0
 
     @property
@@ -78,12 +90,12 @@ class Trainer:
         """The next fragment. The wait for it may be interrupted without harm to a snapshot."""
         started = time.perf_counter()
         if not self.source.pending:
-            self._request(self.fragments)
+            self._request(self.fragments, self._boundary)
         fragment = self.source.receive(copy=self.learner.overlaps)
-        if self.learner.overlaps:
-            self._early_weights = self.learner.weights(self.fragments + 1)
-            if self.step + self._steps_per_fragment < self.config.steps:
-                self._request(self.fragments + 1)
+        early_weights = self.learner.weights(self.fragments + 1) if self.learner.overlaps else {}
+        self._next_boundary = _Boundary(mark(self.source.arrays, self.source.pool.history), early_weights)
+        if early_weights and self.step + self._steps_per_fragment < self.config.steps:
+            self._request(self.fragments + 1, self._next_boundary)
         self.simulation_s += time.perf_counter() - started
         return fragment
 
@@ -92,7 +104,7 @@ class Trainer:
         self.scores.add(fragment)
         with np.errstate(all="ignore"):  # A diverged member is reported once, not by every operation.
             metrics = self.learner.update(fragment, self.fragments)
-        self.fragments += 1
+        self.fragments, self._boundary = self.fragments + 1, self._next_boundary
         self.learning_s += time.perf_counter() - started
         return metrics
 
@@ -114,13 +126,47 @@ class Trainer:
                 "weights": self.learner.weights(self.fragments),
                 "learner": self.learner.read_state(),
                 "scores": self.scores.state,
+                "next_weights": self._boundary.early_weights,
+                "episodes": self._position(),
             },
             details={
                 "fragments": self.fragments,
+                "steps": self.config.steps,
                 "returns": self.returns(),
                 "diverged": self.learner.diverged(),
             },
         )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Take up a saved state, before the first fragment and after any replay is loaded."""
+        snapshot.policy.require_spaces(self.source.pool.description)
+        groups, state = snapshot.groups, self.learner.state
+        if {name: array.shape for name, array in groups["learner"].items()} != {
+            n: a.shape for n, a in state.items()
+        }:
+            raise ConfigError(
+                "The snapshot's networks do not fit the run's settings. Undo any edits to config.toml."
+            )
+        self.learner.write_state(groups["learner"])
+        self.scores.state, self.fragments = dict(groups["scores"]), snapshot.details["fragments"]
+        position = groups.get("episodes", {})
+        self._boundary, self._restored_position = _Boundary({}, groups.get("next_weights", {})), position
+        if position and not self.source.play_to(position):
+            warnings.warn(
+                "The running episodes could not be played again exactly, so training goes on with new episodes.",
+                CorralWarning,
+                stacklevel=2,
+            )
+            self._must_restart = True
+            position.pop("length", None)
+            self.learner.forget_episodes()
+            self.scores.forget_episodes()
+        for name in position.keys() & {"episode", "memory"}:
+            self.source.arrays[name][:] = position[name]
+
+    def _position(self) -> Position:
+        marked = self._boundary.marked
+        return position_at(marked, self.source.pool.history) if marked else self._restored_position
 
     def _start_source(self) -> None:
         config, learner, source = self.config, self.learner, self.source
@@ -134,9 +180,10 @@ class Trainer:
             device = "cuda:0" if config.gpus else "cpu"
         start_population(source, config, learner.policy, self.engine.acting, learner.fragment_steps, device)
 
-    def _request(self, number: int) -> None:
-        weights = by_rows(self._early_weights or self.learner.weights(number), self.config.envs_per_member)
-        self.source.request(weights, number, version=number - bool(self._early_weights))
+    def _request(self, number: int, after: _Boundary) -> None:
+        weights = by_rows(after.early_weights or self.learner.weights(number), self.config.envs_per_member)
+        self.source.request(weights, number, number - bool(after.early_weights), self._must_restart)
+        self._must_restart = False
 
     def __enter__(self) -> Self:
         return self

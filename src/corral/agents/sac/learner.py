@@ -30,6 +30,7 @@ class SAC(Learner):
     """A member's parameters are its actor, its two critics, its trunk, then its log temperature."""
 
     overlaps = True
+    replay: Replay
 
     def __init__(
         self, config: Config, observation_space: Description, action_space: Description, engine: Engine
