@@ -9,6 +9,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 from needs import has_gpu, missing
 
+# Tests run side by side, and torch's threads would otherwise spin while they wait for a core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

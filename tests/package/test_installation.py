@@ -1,6 +1,7 @@
 """Corral installs in every usual way, and then runs away from the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -64,3 +65,11 @@ def test_an_example_runs(example, tmp_path):
     need_module(*["panda_gym"] * ("panda" in example.name))
     output = subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
     assert "return" in output
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/vector.md", "docs/sampler.md"])
+def test_the_python_in_the_manual_runs(page, tmp_path):
+    need_module("mujoco", "stable_baselines3")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)

@@ -58,6 +58,7 @@ def rows(folder):
         {
             **PPO,
             "memory": "gru",
+            "threads": 1,
             "ppo": {"fragment_steps": 20, "sequence_steps": 10, "epochs": 2},
             "backend": "inline",
             "device": "cpu",

@@ -32,7 +32,7 @@ def line_chart(
     size: tuple[float, float] = (4.6, 2.7),
     legend: bool = False,
 ) -> str:
-    """Each group has one colour. `marks` are incidents, drawn as vertical lines."""
+    """Each group has one colour. `marks` are incidents, drawn as ticks on the axis."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(size, layout="constrained")
         axes, handles, names = figure.subplots(), [], []
@@ -52,13 +52,13 @@ def line_chart(
             span = {
                 "transform": axes.get_xaxis_transform(),
                 "color": "crimson",
-                "linestyle": ":",
                 "linewidth": 1,
             }
-            handles.append(axes.vlines(marks, 0, 1, **span))  # type: ignore[arg-type]
+            handles.append(axes.vlines(marks, 0, 0.05, **span))  # type: ignore[arg-type]
             names.append("incident")
         axes.set_xlabel(x_label)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if axes.get_xlim()[1] >= 1000:
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if legend and handles:
             figure.legend(
                 handles,
