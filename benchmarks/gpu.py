@@ -5,8 +5,8 @@ python benchmarks/gpu.py [--device cuda:0] [--members 1 16 128]
 
 import argparse
 
-from rounds import Contender, compare, print_table
-from updates import agent_loop, population_updates
+from rounds import Contender, compare
+from updates import agent_loop, population_updates, print_speeds
 
 
 def main() -> None:
@@ -22,12 +22,7 @@ def main() -> None:
             "Stacked": [Contender(population_updates, {**size, "engine": "torch", "graphs": False})],
             "CUDA graph": [Contender(population_updates, {**size, "engine": "torch"})],
         }
-        results = compare(entries, arguments.rounds, 0.5)
-        rows = [
-            [one, f"{1e6 / results.rate(one):,.1f}", f"{results.ratio(one, 'Loop over agents'):.1f}x"]
-            for one in entries
-        ]
-        print_table([f"SAC-64, {members} members", "Microseconds per member update", "Speed"], rows)
+        print_speeds(f"SAC-64, {members} members", compare(entries, arguments.rounds, 0.5))
 
 
 if __name__ == "__main__":

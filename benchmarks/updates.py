@@ -11,7 +11,7 @@ import copy
 import itertools
 from typing import Any
 
-from rounds import Contender, Tick, compare, print_table
+from rounds import Contender, Results, Tick, compare, print_table
 
 import corral
 from corral import fused
@@ -116,6 +116,14 @@ def _sac_agent(torch: Any) -> Any:
     return update
 
 
+def print_speeds(title: str, results: Results) -> None:
+    rows = [
+        [one, f"{1e6 / results.rate(one):,.1f}", f"{results.ratio(one, 'Loop over agents'):.1f}x"]
+        for one in results.rates
+    ]
+    print_table([title, "Microseconds per member update", "Speed"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
@@ -138,12 +146,7 @@ def main() -> None:
                 Contender(population_updates, {**size, "members": 10 * members})
             ],
         }
-        results = compare(entries, rounds, 0.3)
-        rows = [
-            [one, f"{1e6 / results.rate(one):,.1f}", f"{results.ratio(one, 'Loop over agents'):.1f}x"]
-            for one in entries
-        ]
-        print_table([f"{algo.upper()}, {members} members", "Microseconds per member update", "Speed"], rows)
+        print_speeds(f"{algo.upper()}, {members} members", compare(entries, rounds, 0.3))
 
 
 if __name__ == "__main__":

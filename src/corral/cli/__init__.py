@@ -5,6 +5,7 @@ A module imports what is slow inside `run`, so that help and usage errors are in
 
 import argparse
 import importlib
+import io
 import signal
 import sys
 import warnings
@@ -47,6 +48,8 @@ def main(words: Sequence[str] | None = None) -> int:
         own.set_defaults(command=words[words.index("--") + 1 :])
         words = words[: words.index("--")]
     arguments, unknown = own.parse_known_args(words[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A folder's name must not end a run in an ASCII locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.path.insert(0, str(Path.cwd()))  # As with `python -m`.
     try:
         for word in unknown:

@@ -16,4 +16,12 @@ struct Population {
   }
 };
 
+// Writes the sums of two halves' metrics, and clears them for the next member.
+template <size_t kCount>
+void hand_over(float (&first)[kCount], float (&second)[kCount], float* totals) {
+  for (size_t index = 0; index < kCount; ++index) {
+    totals[index] = std::exchange(first[index], 0.f) + std::exchange(second[index], 0.f);
+  }
+}
+
 }  // namespace corral

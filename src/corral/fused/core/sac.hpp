@@ -58,10 +58,7 @@ class SacRunner {
     team.both([&](int half) {
       if (half == 1) return;
       *trainable.steps = step;
-      for (size_t metric = 0; metric < Task::kMetrics; ++metric) {
-        task_.metrics[member * Task::kMetrics + metric] =
-            std::exchange(halves_[0].metrics[metric], 0.f) + std::exchange(halves_[1].metrics[metric], 0.f);
-      }
+      hand_over(halves_[0].metrics, halves_[1].metrics, task_.metrics + member * Task::kMetrics);
     });
   }
 
