@@ -55,6 +55,8 @@ class CorralVecEnv(VecEnv):
         self._returns, self._lengths = np.zeros(pool.size), np.zeros(pool.size, int)
         self._created_at = time.time()
         super().__init__(pool.size, rebuild(observation_space), rebuild(action_space))
+        # A Monitor knows better, for example when a wrapper outside it ends an episode at each lost life.
+        self._has_monitor = self._wrapped_in(Monitor, None)
         self.metadata = {**pool.description["metadata"], **self.metadata}
 
     @property
@@ -99,7 +101,7 @@ class CorralVecEnv(VecEnv):
             info["TimeLimit.truncated"] = timed_out
         for row in np.flatnonzero(dones).tolist():
             infos[row]["terminal_observation"] = self._final_observations.read_one(row)
-            if arrays["valid"][row]:
+            if arrays["valid"][row] and not self._has_monitor[row]:
                 totals = {"r": float(self._returns[row]), "l": int(self._lengths[row])}
                 infos[row].setdefault("episode", {**totals, "t": time.time() - self._created_at})
             self._returns[row] = self._lengths[row] = 0
@@ -126,10 +128,7 @@ class CorralVecEnv(VecEnv):
         return self._each("call", method_name, (method_args, method_kwargs), indices)
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
-        wrapped = self._each(
-            "is_wrapped", f"{wrapper_class.__module__}.{wrapper_class.__qualname__}", None, indices
-        )
-        return [found or wrapper_class is Monitor for found in wrapped]
+        return [found or wrapper_class is Monitor for found in self._wrapped_in(wrapper_class, indices)]
 
     def get_images(self) -> list[np.ndarray | None]:
         return self.env_method("render")
@@ -139,6 +138,9 @@ class CorralVecEnv(VecEnv):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _wrapped_in(self, wrapper: type, indices: VecEnvIndices) -> list[bool]:
+        return self._each("is_wrapped", f"{wrapper.__module__}.{wrapper.__qualname__}", None, indices)
 
     def _each(self, operation: str, name: str, argument: Any, indices: VecEnvIndices) -> list[Any]:
         rows = [range(self.num_envs)[index] for index in self._get_indices(indices)]

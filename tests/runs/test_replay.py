@@ -57,6 +57,16 @@ def test_options_and_nan_actions_are_kept_and_a_lambda_is_asked_for(cli, tmp_pat
     assert result.stderr.strip().endswith("RuntimeError: the simulator gave up")
 
 
+def test_a_crash_in_render_comes_back(cli, tmp_path):
+    with corral.make_vec(
+        failing_counter, env_kwargs={"fault": "abort", "phase": "call"}, max_restarts=0, log_dir=tmp_path
+    ) as envs:
+        envs.reset()
+        with pytest.raises(corral.SimulatorError):
+            envs.render()
+    assert "The failure came back." in cli("replay", "incidents/0001.json", status=1).stdout
+
+
 def test_a_failure_that_does_not_come_back_is_said_to_be_gone(cli, tmp_path):
     failure = {"fault": "abort", "at": 3, "marker": str(tmp_path / "failed")}
     with corral.make_vec(failing_counter, env_kwargs=failure, log_dir=tmp_path) as envs:

@@ -161,6 +161,27 @@ def test_a_snapshot_from_a_gpu_resumes_without_one(own, cli, tmp_path):
     assert newest(tmp_path / "run").step >= 2000
 
 
+@pytest.mark.parametrize(
+    "hidden_state",
+    [{"env": Forgetful}, {"env": "Pendulum-v1", "wrappers": ["gymnasium.wrappers:NormalizeReward"]}],
+)
+def test_a_run_that_resumed_inexactly_resumes_again(hidden_state, tmp_path):
+    corral.train(corral.Config(max_episode_steps=99, backend="inline", out=tmp_path, **hidden_state, **SAC))
+    for steps in (700, 760):
+        with pytest.warns(corral.CorralWarning, match="new episodes") as caught:
+            assert corral.resume(tmp_path, steps=steps).step >= steps
+        assert sum(one.category is corral.CorralWarning for one in caught) == 1
+
+
+def test_a_callback_that_raises_stops_the_run_with_a_snapshot(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        corral.train(
+            corral.Config(env="CartPole-v1", backend="inline", out=tmp_path),
+            lambda run: 1 / (4096 - run.step),
+        )
+    assert newest(tmp_path).step == 4096
+
+
 def test_resuming_from_an_earlier_snapshot_trims_the_logs_and_sets_later_ones_aside(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -194,6 +215,8 @@ def test_what_cannot_be_resumed_is_explained(cli, tmp_path):
     assert "from Python" in cli("resume", "run", status=2).stderr
     for mistake, words in [
         ({"seed": 1}, "cannot change seed"),
+        ({"wrappers": ["gymnasium.wrappers:ClipAction"]}, "cannot change wrappers"),
+        ({"snapshot": "elsewhere/step-1200"}, "no snapshot"),
         ({"steps": 5}, "larger steps"),
         ({"snapshot": 7}, "step-1200"),
         ({"env": "CartPole-v1", "steps": 2000}, "observation_space"),

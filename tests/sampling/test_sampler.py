@@ -91,6 +91,22 @@ def test_new_weights_arrive_only_when_pushed():
     ]
 
 
+LEVEL = torch.zeros(())
+
+
+def by_global(observation, state):
+    return torch.ones_like(observation) * LEVEL, {}, state
+
+
+def test_a_function_from_an_importable_module_brings_its_globals():
+    with corral.Sampler(Counter, by_global, num_envs=1) as sampler:
+        LEVEL.fill_(0.5)
+        sampler.update_policy()
+        assert (sampler.fragment().action == 0.5).all()
+        with pytest.raises(corral.ConfigError, match="Only a module"):
+            sampler.update_policy({"weight": LEVEL})
+
+
 def test_a_replacement_gets_the_latest_policy_and_env_update(tmp_path):
     failure = {"fault": "segfault", "at": 6, "marker": tmp_path / "failed"}
     with corral.Sampler(

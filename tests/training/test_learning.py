@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from needs import need_module
-from toys import Counter, HitTheMark, MatchTheCue
+from toys import Counter, HitTheMark, MatchTheCue, Sampled
 
 import corral
 from corral.agents.engines import quickest_binder
@@ -101,6 +101,15 @@ def test_nested_observations_and_compound_actions(engine, actions, tmp_path):
     env = Nested(actions)
     for seed in range(8):
         assert env.step(policy(env.reset(seed=seed)[0]))[1] > -0.5
+
+
+def test_sac_replays_depth_images_in_millimetres(tmp_path):
+    depth = spaces.Box(0, 65535, (16, 16), np.uint16)
+    sac = {"hidden": (4,), "batch": 4, "warm_up_steps": 24}
+    run = trained(
+        tmp_path, env=lambda: Sampled(depth, spaces.Box(-1, 1)), algo="sac", steps=32, channels=(2,), sac=sac
+    )
+    assert np.isfinite(corral.load(run.folder)(depth.sample())).all()
 
 
 class Unchanging(Counter):

@@ -27,6 +27,16 @@ def test_call_get_set_and_render_reach_every_env():
         assert envs.incidents == []
 
 
+def test_a_result_that_cannot_travel_is_an_error_but_no_crash():
+    class Locked(Counter):
+        lock = property(lambda _: threading.Lock())
+
+    with corral.make_vec(Locked) as envs:
+        with pytest.raises(corral.SimulatorError, match="cannot leave its worker"):
+            envs.get_attr("lock")
+        assert (envs.get_attr("length"), envs.incidents) == ((3,), [])
+
+
 def test_a_blocked_env_holds_nobody_up(tmp_path):
     class Gated(Counter):
         def step(self, action):

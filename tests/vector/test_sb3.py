@@ -78,6 +78,17 @@ def test_attributes_methods_and_wrappers_by_index():
         assert (envs.env_is_wrapped(TimeLimit, 0), envs.env_is_wrapped(ClipAction, 0)) == ([True], [False])
 
 
+def test_an_envs_own_monitor_decides_what_an_episode_is():
+    from gymnasium.wrappers import TimeLimit
+    from stable_baselines3.common.monitor import Monitor
+
+    wrappers = [Monitor, lambda env: TimeLimit(env, 2)]
+    with corral.sb3.make_vec("toys:Counter", wrappers=wrappers, backend="inline") as envs:
+        envs.reset()
+        _, _, dones, (info,) = [envs.step(np.zeros((1, 1))) for _ in range(2)][-1]
+    assert (dones.item(), "episode" in info) == (True, False)
+
+
 def test_a_crash_is_a_time_limit_with_no_episode_record(tmp_path):
     faulty = functools.partial(failing_counter, fault="segfault", at=2, marker=tmp_path / "failed")
     with corral.sb3.make_vec(faulty, 1) as envs:

@@ -36,6 +36,8 @@ class Engine(Protocol):
 
     def take(self, table: Any, rows: Any) -> Any: ...
 
+    def put(self, table: Any, rows: Any, values: Any) -> None: ...
+
     def free_bytes(self) -> int: ...
 
 
@@ -60,6 +62,9 @@ class FusedEngine:
 
     def take(self, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return table.take(rows, axis=0)  # Several times faster than indexing, for short rows.
+
+    def put(self, table: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+        table[rows] = values
 
     def free_bytes(self) -> int:
         return available_memory()

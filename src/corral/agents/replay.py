@@ -72,7 +72,7 @@ class Replay:
     def put(self, slots: np.ndarray, rows: Arrays) -> None:
         index = self._engine.upload(slots)
         for name, values in rows.items():
-            self.tables[name][index] = self._engine.upload(values)
+            self._engine.put(self.tables[name], index, self._engine.upload(values))
 
     def slots_since(self, written: np.ndarray) -> Arrays:
         """All that has changed since `self.written` was `written`, for `load`."""

@@ -32,6 +32,12 @@ class TorchEngine:
                 f"device is {device}, but torch {torch.__version__} {reason}. "
                 "Run `corral doctor` to see why, or set device to cpu."
             )
+        try:
+            torch.zeros(1, device=device)
+        except RuntimeError as error:  # A GPU is counted even if its driver is too old for this torch.
+            raise PlacementError(
+                f"torch cannot use {device}: {error} Run `corral doctor`, or set device to cpu."
+            ) from None
         self.device, self.threads, self.compile, self.acting = device, threads, compile, acting
 
     def bind(self, mlp: Mlp, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
@@ -50,7 +56,10 @@ class TorchEngine:
         return torch.zeros(shape, dtype=torch.from_numpy(np.zeros(0, dtype)).dtype, device=self.device)
 
     def take(self, table: Tensor, rows: Tensor) -> Tensor:
-        return table[rows]
+        return _signed(table)[rows].view(table.dtype)
+
+    def put(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
+        _signed(table)[rows] = _signed(values)
 
     def free_bytes(self) -> int:
         return available_memory() if self.device == "cpu" else torch.cuda.mem_get_info(self.device)[0]
@@ -65,6 +74,12 @@ class TorchEngine:
                 yield
         finally:
             torch.set_num_threads(before)
+
+
+def _signed(tensor: Tensor) -> Tensor:
+    """torch cannot index the wider unsigned types, such as that of depth images."""
+    twins = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+    return tensor.view(twins.get(tensor.dtype, tensor.dtype))
 
 
 class Optimiser:

@@ -1,5 +1,6 @@
 """Shows a run's progress: live on a terminal, and as plain lines anywhere else."""
 
+import contextlib
 import datetime
 import math
 import os
@@ -73,7 +74,8 @@ class Display:
         self._print(f"  Curves:  tensorboard --logdir {_folder(run)}")
 
     def _print(self, line: str) -> None:
-        print(printable(line), flush=True)
+        with contextlib.suppress(BrokenPipeError):  # A reader that has left is no reason to stop training.
+            print(printable(line), flush=True)
 
 
 def _panel(run: Run) -> Group:

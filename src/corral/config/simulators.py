@@ -36,11 +36,15 @@ class SimulatorConfig(Settings):
     )
     gpus: tuple[str, ...] = setting(
         (),
-        values.listed(lambda gpu: str(gpu).strip(), commas=True),
-        "GPUs for the simulators: torch's ordinals, UUIDs, or all.",
+        values.clearable(values.listed(lambda gpu: str(gpu).strip(), commas=True), ()),
+        "GPUs for the simulators: torch's ordinals, UUIDs, all or none.",
         many=True,
     )
-    python: str | None = setting(None, values.path, "Another Python (3.8 or later) to run the simulators.")
+    python: str | None = setting(
+        None,
+        values.clearable(values.path, None),
+        "Another Python (3.8 or later) to run the simulators, or none.",
+    )
     max_restarts: int = setting(10, values.whole(0), "Worker replacements allowed in any hour.")
     step_timeout_s: float = setting(60.0, values.positive, "Seconds that one env's step or reset may take.")
     start_timeout_s: float = setting(

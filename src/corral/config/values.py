@@ -4,6 +4,7 @@ A parser raises `ValueError` with a phrase that completes "Use ...".
 """
 
 import contextlib
+import datetime
 import math
 import numbers
 import os
@@ -84,6 +85,11 @@ def path(value: Any) -> str:
     return os.path.expanduser(value)  # noqa: PTH111  (Path would drop the "./" of "./python")
 
 
+def clearable(parse: Parser, nothing: Any) -> Parser:
+    """The word `none` undoes what a file or a stored run has set."""
+    return lambda value: nothing if value in ("none", ["none"]) else parse(value)
+
+
 def importable(value: Any) -> Any:
     """A name to look up in a worker, or the callable itself."""
     if callable(value):
@@ -131,6 +137,7 @@ def _literal(text: str) -> Any:
     # Python's spelling of a boolean would otherwise be text, and any text is true.
     source = text.lower() if text in ("True", "False") else text
     try:
-        return tomllib.loads(f"value = {source}")["value"]
+        value = tomllib.loads(f"value = {source}")["value"]
     except tomllib.TOMLDecodeError:
         return text
+    return text if isinstance(value, datetime.date | datetime.time) else value

@@ -46,7 +46,7 @@ def select(inventory: Inventory, request: Sequence[str], variables: Variables) -
     if not visible:
         raise PlacementError(
             f"gpus is {','.join(request)}, but CUDA sees no GPU. {causes.no_cuda(inventory, variables)} "
-            "To run on the CPU, leave gpus out."
+            "To run on the CPU, leave gpus out, or set it to none."
         )
     chosen: list[Gpu] = []
     for word in request:

@@ -60,6 +60,17 @@ def describe_failure(error: BaseException) -> dict[str, Any]:
     }
 
 
+def _encode(method: str, result: Any, portable: bool) -> bytes:
+    try:
+        return channel.encode_reply((True, result), portable)
+    except Exception as error:
+        if method != "call":
+            raise
+        # The caller asked for something like a lock or a simulator's handle. The worker is sound.
+        problem = (min(result[0]), type(error).__name__, f"the result cannot leave its worker ({error})")
+        return channel.encode((True, ({}, problem)), portable=True)
+
+
 def serve(portable: bool, socket_descriptor: int, progress_descriptor: int, memory_descriptor: int) -> None:
     """Answer each request with (True, result) or (False, failure), until closed or orphaned."""
     connection = socket.socket(fileno=socket_descriptor)
@@ -78,7 +89,7 @@ def serve(portable: bool, socket_descriptor: int, progress_descriptor: int, memo
             try:
                 method, arguments = pickle.loads(payload)
                 result = dispatcher.run(method, arguments)
-                reply = nothing if result is None else channel.encode_reply((True, result), portable)
+                reply = nothing if result is None else _encode(method, result, portable)
                 tracker.enter(IDLE)
             except BaseException as error:  # `sys.exit` in a simulator is a failure too.
                 reply = channel.encode((False, describe_failure(error)), portable=True)

@@ -65,10 +65,10 @@ class Hosts:
         rows = self.pool.rows
         while self.pool.busy and sum([rows[i].stop - rows[i].start for i in self._ready]) < envs:
             for index, outcome in self.pool.wait().items():
-                failed = isinstance(outcome, WorkerFailed)
-                self._ready[index] = (
-                    self._cut(index, outcome) if failed else outcome and self._absorb(index, outcome)
-                )
+                if isinstance(outcome, WorkerFailed):
+                    self._ready[index] = self._cut(index, outcome)
+                elif not isinstance(outcome, tuple):  # Else it answers a call that Ctrl-C cut short.
+                    self._ready[index] = outcome and self._absorb(index, outcome)
         replies, self._ready = dict(sorted(self._ready.items())), {}
         return replies
 
@@ -78,6 +78,8 @@ class Hosts:
 
     def reset(self, mask: np.ndarray, arguments: Sequence[dict[str, Any]]) -> dict[int, Reply]:
         """Reset the envs in `mask`, each with its own arguments. Steps still in flight are dropped."""
+        if self.pool.closed:
+            raise ConfigError("These envs are closed. Make new ones.")
         self.receive(self.pool.size)
         self.arrays["command"][:] = np.where(mask, steps.RESET, steps.SKIP)
         chosen = {i: rows for i, rows in enumerate(self.pool.rows) if mask[rows].any()}

@@ -31,12 +31,12 @@ def replay(incident: Incident, changes: Mapping[str, Any]) -> SimulatorError | N
     try:
         with Pool(HOST, config, [config.env], on_incident=lambda *_: None) as pool:
             if incident.episode:
-                _play(
-                    Hosts(pool, False, "training" if incident.episode["finite"] else "dicts"),
-                    incident.episode,
-                )
+                hosts = Hosts(pool, False, "training" if incident.episode["finite"] else "dicts")
+                _play(hosts, incident.episode)
+                if incident.phase == "call":  # Which call is not recorded, but rendering is what crashes.
+                    hosts.call("call", "render", {0: ((), {})})
     except SimulatorError as failure:
-        return failure
+        return failure if failure.incident else None
     return next((SimulatorError(str(again), again) for again in pool.incidents), None)
 
 

@@ -40,7 +40,7 @@ class RunFolder:
             folder.logs.mkdir(parents=True)  # Of two runs that race for one folder, only one gets past this.
         except (FileExistsError, NotADirectoryError):
             raise ConfigError(
-                f"{path} is not an empty folder, and is never overwritten. Choose another out."
+                f"{path} is not an empty folder, and is never overwritten. Remove it, or choose another out."
             ) from None
         except OSError as error:
             raise ConfigError(f"Cannot create {path}: {error.strerror}. Choose another out.") from None
@@ -83,17 +83,15 @@ class RunFolder:
 
     def discard(self) -> None:
         """Undo `create`, for a run that was refused, so that the corrected command finds the folder free."""
-        shutil.rmtree(self.path, ignore_errors=True)
-        if self._existed:
-            self.path.mkdir(exist_ok=True)
+        for entry in self.path.iterdir():
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        if not self._existed:
+            self.path.rmdir()
 
     def write_config(self, config: Config) -> None:
         """Every setting is written, so a later change of a default cannot change this run."""
         left_out = ["out", *(name for name in ALGORITHMS if name != config.algo)]
-        settings = {key: value for key, value in _as_mapping(config).items() if key not in left_out}
-        settings["num_envs"] = config.envs_per_member
-        settings |= written_down(config, config.env)
-        settings["encoder"] = import_name(config.encoder)
+        settings = {key: value for key, value in _as_written(config).items() if key not in left_out}
         unsaved = [key for key, value in settings.items() if not _fits_toml(value)]
         text = tomli_w.dumps({key: value for key, value in settings.items() if key not in unsaved})
         storage.write_atomically(self.path / "config.toml", text.encode())
@@ -109,6 +107,11 @@ class RunFolder:
                 f"Use it from Python, and pass {', '.join(f'{key}=...' for key in missing)} again."
             )
         return Config.from_mapping(overlay(read_settings(self.path / "config.toml"), changes))
+
+    def changed_by(self, config: Config) -> list[str]:
+        """The settings that were written down, and that `config` has otherwise."""
+        written, new = read_settings(self.path / "config.toml"), _as_written(config)
+        return [key for key in written if key in new and written[key] != new[key]]
 
     def record_event(self, kind: str, step: int, **details: Any) -> None:
         event = {"event": kind, "step": step, "time": time.time(), **details}
@@ -127,6 +130,11 @@ def _new_path(config: Config) -> Path:
     stem = f"{name}-{config.algo}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (Path("runs", stem if copy == 1 else f"{stem}-{copy}") for copy in itertools.count(1))
     return next(path for path in paths if not path.exists())
+
+
+def _as_written(config: Config) -> dict[str, Any]:
+    named = {"num_envs": config.envs_per_member, "encoder": import_name(config.encoder)}
+    return _as_mapping(config) | named | written_down(config, config.env)
 
 
 def _as_mapping(settings: Settings) -> dict[str, Any]:

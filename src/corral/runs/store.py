@@ -71,9 +71,12 @@ class SnapshotStore:
         for partial in self.folder.glob(".*.partial"):
             shutil.rmtree(partial, ignore_errors=True)
 
-    def drop_unused_chunks(self) -> None:
+    def drop_unused_chunks(self, upcoming: list[dict]) -> None:
+        """`upcoming` are those that the next snapshot will name."""
         records = [self._record(file.parent) for file in self.folder.rglob("snapshot.json")]
-        needed = {chunk["file"] for record in records for chunk in record.get("chunks", ())}
+        needed = {
+            chunk["file"] for record in [*records, {"chunks": upcoming}] for chunk in record.get("chunks", ())
+        }
         for file in self.chunk_folder.glob("*"):
             if file.name not in needed:
                 file.unlink()
@@ -101,10 +104,12 @@ class SnapshotStore:
         steps, best = self.listed(), self.listed("best")
         named = {path.name: path for path in steps + best} | {str(_step(path)): path for path in steps}
         named |= {word: paths[0] for word, paths in (("first", steps), ("best", best[::-1])) if paths}
-        if Path(choice).name not in named:
+        if Path(choice).resolve() in steps + best:
+            return Path(choice).resolve()
+        if choice not in named:
             known = ", ".join(path.name for path in steps + best) or "none"
-            raise ConfigError(f"There is no snapshot {choice!r}. This run has: {known}.")
-        return named[Path(choice).name]
+            raise ConfigError(f"There is no snapshot {choice!r} directly in {self.folder}. It has: {known}.")
+        return named[choice]
 
     def _remove(self, path: Path) -> None:
         doomed = path.with_name(f".{path.name}.partial")  # So that a kill leaves no half-removed snapshot.

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 Position = Arrays
 """By env: `episode` (how many have started), the latest `obs.*`, any `memory`, and the running episode's
-`length` and `action.*` [rows, longest, ...], aligned at their ends. Without `length` it cannot be played again."""
+`return`, `length` and `action.*` [rows, longest, ...], aligned at their ends. Without `length` it cannot be
+played again."""
 
 
 def mark(fragment: Arrays, history: Arrays) -> Arrays:
@@ -47,10 +48,13 @@ def play_to(position: Position, simulators: "Simulators", episodes: np.ndarray) 
     now, lengths = simulators.arrays, position["length"]
     simulators.reset()
     episodes[:] = position["episode"] - 1
+    earned = np.zeros(len(lengths))
     for left in range(int(lengths.max()), -1, -1):  # How many actions are still to come after this call.
         for name, actions in position.items():
             if name.startswith("action.") and left < actions.shape[1]:
                 now[name][:] = actions[:, -1 - left]
         simulators.step(np.select([lengths > left, lengths == left], [steps.STEP, steps.RESET], steps.SKIP))
+        earned += now["reward"]
     same = all(np.array_equal(now[name], position[name]) for name in position if name.startswith("obs."))
+    same = same and np.allclose(earned, position["return"], rtol=1e-9, atol=1e-6)
     return same and np.array_equal(episodes, position["episode"])

@@ -147,6 +147,10 @@ class Sampler:
         """Act from now on with the first policy as it is now, with another one, or with a `state_dict`."""
         if isinstance(policy, Mapping):
             copy = pickle.loads(self._packed)
+            if not isinstance(copy, torch.nn.Module):
+                raise ConfigError(
+                    "Only a module takes a state_dict. Load it yourself, then call update_policy()."
+                )
             copy.load_state_dict(policy)
             packed = transfer.pack(copy)
         else:

@@ -1,6 +1,8 @@
 """Carries a torch policy to an actor that may have no CUDA: every tensor travels as a CPU array."""
 
 import io
+import sys
+import types
 from typing import Any
 
 import cloudpickle
@@ -12,14 +14,23 @@ from corral.errors import ConfigError
 
 def pack(policy: Any) -> bytes:
     """Covers parameters, buffers, and tensors in plain attributes and closures. `pickle.loads` reads it."""
-    stream = io.BytesIO()
+    stream, function = io.BytesIO(), getattr(policy, "func", policy)
+    # Sent by name, a function would find the worker's own fresh copies of the networks among its globals.
+    home = sys.modules.get(function.__module__) if isinstance(function, types.FunctionType) else None
+    if home and home.__name__ in cloudpickle.list_registry_pickle_by_value():
+        home = None
     try:
+        if home:
+            cloudpickle.register_pickle_by_value(home)
         _Pickler(stream).dump(policy)
     except Exception as error:
         raise ConfigError(
             f"The policy cannot be sent to a worker: {error}. Keep locks, files, loggers and compiled or "
             "scripted modules out of the object that you give to the Sampler."
         ) from None
+    finally:
+        if home:
+            cloudpickle.unregister_pickle_by_value(home)
     return stream.getvalue()
 
 

@@ -5,7 +5,7 @@ import shlex
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from corral.config.run import RESUMABLE, Config
 from corral.config.settings import suggestion
@@ -52,6 +52,8 @@ def resume(
     run = RunFolder.open(folder)
     with run.locked():
         config, saved = run.read_config(settings), run.snapshots.open(snapshot, with_chunks=True)
+        for name in sorted(settings.keys() & _FROM_PYTHON & set(run.changed_by(config))):
+            raise ConfigError(f"A resumed run cannot change {name}. If it has only moved, edit config.toml.")
         if saved.step >= config.steps:
             message = f"The run is already at step {saved.step:,}. To train further, give a larger steps."
             if "steps" in settings and config.steps != saved.details["steps"]:
@@ -83,7 +85,15 @@ def _run(folder: RunFolder, config: Config, saved: Snapshot | None, on_progress:
             "resume" if saved else "start", trainer.step, **where, workers=trainer.source.pool.placements
         )
         saver.save_now()
-        journal = Journal(folder, trainer, on_progress)
+
+        def report(run: Run) -> None:
+            try:
+                cast(Callable[[Run], None], on_progress)(run)
+            except Exception:  # Raising is how a callback stops a run, and the state is whole here.
+                saver.save_now()
+                raise
+
+        journal = Journal(folder, trainer, report if on_progress else None)
         journal.announce()
         try:
             while trainer.step < config.steps:

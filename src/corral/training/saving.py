@@ -14,7 +14,7 @@ from corral.runs.snapshots import Snapshot, read_arrays, write_arrays
 from corral.runs.store import SnapshotStore, plan
 from corral.training.trainer import Trainer
 
-_EPOCH_S = 45.0
+EPOCH_S = 45.0
 _SAVING_SHARE = 0.02
 
 
@@ -31,7 +31,7 @@ class Saver:
             self._saved_slots = self._replay.written.copy()
         if resumed:
             trainer.restore(resumed)
-        self._last_step, self._due_at = trainer.step, time.monotonic() + _EPOCH_S
+        self._last_step, self._due_at = trainer.step, time.monotonic() + EPOCH_S
 
     def after_update(self) -> None:
         config, step = self._trainer.config, self._trainer.step
@@ -43,7 +43,7 @@ class Saver:
         if ends_epoch:
             started, self._epochs = time.monotonic(), self._epochs + 1
             self._save(*plan(config.snapshot_mode, config.snapshot_gap, self._epochs - 1), may_be_best=True)
-            self._due_at = started + max(_EPOCH_S, (time.monotonic() - started) / _SAVING_SHARE)
+            self._due_at = started + max(EPOCH_S, (time.monotonic() - started) / _SAVING_SHARE)
 
     def save_now(self) -> None:
         """For the start and the end of a run, which need not be the end of an epoch."""
@@ -67,7 +67,7 @@ class Saver:
         snapshot = dataclasses.replace(snapshot, details={**snapshot.details, **details})
         for kind in ["step"] * wanted + ["best"] * bool(is_best):
             self._store.add(kind, snapshot)
-        self._store.drop_unused_chunks()
+        self._store.drop_unused_chunks(self._chunks)
 
     def _write_chunk(self) -> None:
         replay = self._replay

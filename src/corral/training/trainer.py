@@ -151,7 +151,9 @@ class Trainer:
         self.scores.state, self.fragments = dict(groups["scores"]), snapshot.details["fragments"]
         position = groups.get("episodes", {})
         self._boundary, self._restored_position = _Boundary({}, groups.get("next_weights", {})), position
-        if position and not self.source.play_to(position):
+        if position and not self.source.play_to(
+            {**position, "return": self.scores.state["running.return"].ravel()}
+        ):
             warnings.warn(
                 "The running episodes could not be played again exactly, so training goes on with new episodes.",
                 CorralWarning,
