@@ -15,7 +15,7 @@ def make_env(*_: Any, **__: Any) -> Any:
     return gymnasium.make("HalfCheetah-v4")
 
 
-def sample_factory_training(tick: Tick, workers: int, splits: int, serial: bool) -> None:
+def sample_factory_training(tick: Tick, workers: int, splits: int, serial: bool, batched: bool) -> None:
     from sample_factory.algo.runners.runner import AlgoObserver
     from sample_factory.envs.env_utils import register_env
     from sample_factory.train import make_runner
@@ -36,10 +36,11 @@ def sample_factory_training(tick: Tick, workers: int, splits: int, serial: bool)
         "with_wandb": False,
         "async_rl": not serial,
         "serial_mode": serial,
+        "batched_sampling": batched,
         "num_workers": workers,
         "num_envs_per_worker": 16 // workers,
         "worker_num_splits": splits,
-        "rollout": 128,
+        "rollout": 64,  # It cannot exceed a minibatch, so each env gives two to the 2,048 samples of an update.
         "num_epochs": 10,
         "batch_size": 64,
         "num_batches_per_epoch": 16 * 128 // 64,

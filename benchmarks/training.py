@@ -99,18 +99,19 @@ def peer(library: str, workload: dict[str, Any]) -> list[Contender]:
 def compare_appo(python: str, rounds: int) -> None:
     """Asynchronous trainers are stopped between their turns, so that none collects in another's time."""
     workload, cores = WORKLOADS["ppo"], min(1 << usable_cores().bit_length() - 1, 8)
-    layouts = dict.fromkeys([(1, 1, True), (1, 2, False), (cores, 2, False), (cores, 1, False)])
+    layouts = [(1, 1, True, True), (1, 2, False, True), (cores, 1, False, True), (cores, 2, False, False)]
     entries = {
         "Corral's APPO": [Contender(corral_training, {**workload, "algo": "appo"}, runs_ahead=True)],
         "Corral's PPO": [Contender(corral_training, workload)],
         "Sample Factory": [
             Contender(
                 sample_factory_training,
-                {"workers": workers, "splits": splits, "serial": serial},
+                dict(zip(("workers", "splits", "serial", "batched"), layout, strict=True)),
+                variables={"OMP_NUM_THREADS": "1"},  # What its own processes choose, outside serial mode.
                 python=str(Path(python).absolute()),
                 runs_ahead=True,
             )
-            for workers, splits, serial in layouts
+            for layout in layouts
         ],
     }
     results, ours = compare(entries, rounds, 3.0), "Corral's APPO"
