@@ -78,6 +78,16 @@ def test_frames_stay_bytes_in_fragments_batches_and_replay():
         assert (frames.dtype, frames.shape[1:], int(frames.max())) == (torch.uint8, (64, 64, 3), 255)
 
 
+def test_replay_keeps_depth_in_millimetres_exactly():
+    kwargs = {"reach": 1, "layout": "millimetres"}
+    config = corral.Config(env=FindTheSquare, env_kwargs=kwargs, algo="sac", steps=100, backend="inline")
+    with Trainer(config) as trainer:
+        trainer.learn(trainer.collect())
+        sampled = trainer.learner.sample(0, 1)["raw.0"].numpy()
+
+    assert sampled.dtype == np.uint16 and set(np.unique(sampled)) == {500, 40_000}
+
+
 def test_images_change_only_the_defaults_that_the_user_left_alone(tmp_path):
     run = train(tmp_path, FindTheSquare, ppo={"epochs": 10, "fragment_steps": 2}, steps=32)
 
