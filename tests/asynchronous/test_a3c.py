@@ -91,6 +91,7 @@ def test_a3c_learns_from_pixels_in_python_38_through_a_failure(
             "step",
             0,
         )
+        assert incident["episode"]["seed"] >= 0
     failed = int((tmp_path / "failed").read_text())
     assert not psutil.pid_exists(failed) or psutil.Process(failed).status() == psutil.STATUS_ZOMBIE
 

@@ -1,4 +1,7 @@
+import os
+import signal
 import statistics
+import threading
 import time
 
 import numpy as np
@@ -69,6 +72,26 @@ def test_actors_collect_while_the_learner_is_busy_but_only_one_fragment_ahead(el
 
     assert (first.version, second.version) == (0, 0)
     np.testing.assert_array_equal(second.observations[0][0], waiting)
+    np.testing.assert_array_equal(second.observations[0][:, :, 0], first.observations[0][:, :, -1])
+
+
+def test_a_quick_actor_goes_one_fragment_past_a_stopped_one_and_no_further():
+    with Trainer(corral.Config(env="CartPole-v1", algo="appo", appo=QUICK, workers=2)) as trainer:
+        pool, seen = trainer.source.pool, []
+        os.kill(pool.pids[0], signal.SIGSTOP)
+
+        def watch():
+            deadline = time.monotonic() + 30
+            while pool.history["history.written"][-1] < 32 and time.monotonic() < deadline:
+                time.sleep(0.01)
+            time.sleep(0.2)
+            seen.extend(pool.history["history.written"][[0, -1]])
+            os.kill(pool.pids[0], signal.SIGCONT)
+
+        threading.Thread(target=watch).start()
+        first, second = trainer.collect(), trainer.collect()
+
+    assert seen == [0, 32]
     np.testing.assert_array_equal(second.observations[0][:, :, 0], first.observations[0][:, :, -1])
 
 

@@ -26,7 +26,7 @@ from corral.sampling.collector import (
     as_fragment,
     fragment_layout,
 )
-from corral.sampling.positions import Position
+from corral.sampling.positions import Position, mark
 
 WeightsFor = Callable[[slice], Any]
 """The weights that the policy of some rows loads."""
@@ -53,7 +53,7 @@ class Source(abc.ABC):
         self, make_policy: PolicyFactory, extras: Layout, length: int, seed_keys: np.ndarray, memory: int = 0
     ) -> None:
         """`seed_keys` [P, N] seeds each env's episodes, and says how the rows divide into members."""
-        self._length = self.pool.spare_steps = length
+        self._length, self.pool.spare_steps = length, 2 * length
         self._attach(
             make_policy, fragment_layout(self.pool.description, length, extras, memory), seed_keys.ravel()
         )
@@ -117,14 +117,39 @@ class ActorSource(Source):
     def _attach(self, make_policy: PolicyFactory, layout: Layout, seed_keys: np.ndarray) -> None:
         self.arrays = self.pool.attach(layout, lambda rows: (make_policy, rows))
         self.arrays["seed_key"][:] = seed_keys
+        self._orders: dict[int, Order] = {}
+        self._finished: dict[int, FinalInfos] = {}
 
     def request(self, weights: WeightsFor, number: int, version: int, restart: bool = False) -> None:
         super().request(weights, number, version, restart)
-        for name, array in self.arrays.items():
-            if name.startswith("obs."):  # For an actor that died between fragments.
-                array[:, 0] = array[:, -1]
+        assert self.pending is not None
         for index in range(len(self.pool.rows)):
-            self._submit(index, 0)
+            self._begin(index, self.pending)
+
+    def exchange(self, weights: WeightsFor, number: int, version: int) -> tuple[Fragment, Arrays]:
+        """Receive a copy, with its `mark`, and request the next: of each actor as soon as it is done.
+
+        So a quick actor uses the time that it would spend waiting for a slow one.
+        """
+        order, following = self.pending, Order(weights, number * self._length, version, False)
+        assert order is not None
+        copies = {name: np.empty_like(array) for name, array in self.arrays.items()}
+        marks = {}
+
+        def send_on(index: int) -> None:
+            arrays, history = (
+                {name: array[self.pool.rows[index]] for name, array in whole.items()}
+                for whole in (self.arrays, self.pool.history)
+            )
+            for name, array in arrays.items():
+                copies[name][self.pool.rows[index]] = array
+            marks[index] = mark(arrays, history)
+            self._begin(index, following)
+
+        final_infos, self.pending = self._complete(order, send_on), following
+        by_member = {name: array.reshape(self._by_member[name].shape) for name, array in copies.items()}
+        marked = {name: np.concatenate([marks[index][name] for index in sorted(marks)]) for name in marks[0]}
+        return as_fragment(by_member, final_infos, order.version), marked
 
     def _play_to(self, position: Position) -> bool:
         parts = [{name: array[rows] for name, array in position.items()} for rows in self.pool.rows]
@@ -134,28 +159,39 @@ class ActorSource(Source):
                 self.pool.replace(index, outcome)
         return all(outcome is True for outcome in outcomes.values())
 
+    def _begin(self, index: int, order: Order) -> None:
+        rows, self._orders[index] = self.pool.rows[index], order
+        for name, array in self.arrays.items():
+            if name.startswith("obs."):  # For an actor that died between fragments.
+                array[rows, 0] = array[rows, -1]
+        self._submit(index, 0)
+
     def _submit(self, index: int, start: int) -> None:
-        order, rows = self.pending, self.pool.rows[index]
-        assert order is not None
+        order, rows = self._orders[index], self.pool.rows[index]
         self.arrays["steps_done"][rows] = start
         self.pool.submit(
             index, Request("collect", (order.weights(rows), order.first_step, start, order.restart))
         )
 
-    def _complete(self, order: Order) -> FinalInfos:
+    def _complete(self, order: Order, on_done: Callable[[int], None] = lambda _: None) -> FinalInfos:
         final_infos: FinalInfos = {}
-        while self.pool.busy:
+        awaited = set(self._orders)
+        while True:
+            for index in sorted(awaited & self._finished.keys()):
+                first, infos = self.pool.rows[index].start, self._finished.pop(index)
+                final_infos.update({(first + row, step): info for (row, step), info in infos.items()})
+                awaited.remove(index)
+                on_done(index)
+            if not awaited & self.pool.busy:
+                return final_infos
             for index, outcome in self.pool.wait().items():
-                rows = self.pool.rows[index]
                 if isinstance(outcome, WorkerFailed):
+                    rows = self.pool.rows[index]
                     self.pool.replace(index, outcome)
                     steps_done = int(self.arrays["steps_done"][rows].min())
                     self._submit(index, mark_crash(self.arrays, rows, steps_done) + 1)
                 else:
-                    final_infos.update(
-                        {(rows.start + row, step): info for (row, step), info in outcome.items()}
-                    )
-        return final_infos
+                    self._finished[index] = outcome
 
 
 class HostSource(Source):

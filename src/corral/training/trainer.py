@@ -25,7 +25,7 @@ from corral.runs.snapshots import Snapshot
 from corral.sampling.population import by_rows, episode_keys, start_population
 from corral.sampling.positions import Position, mark, position_at
 from corral.sampling.reports import LEARNING_ACTOR, ReportSource
-from corral.sampling.sources import HostSource, Source, open_source
+from corral.sampling.sources import ActorSource, HostSource, Source, open_source
 from corral.training.scores import Scores
 
 
@@ -91,11 +91,16 @@ class Trainer:
         started = time.perf_counter()
         if not self.source.pending:
             self._request(self.fragments, self._boundary)
-        fragment = self.source.receive(copy=self.learner.overlaps)
-        early_weights = self.learner.weights(self.fragments + 1) if self.learner.overlaps else {}
-        self._next_boundary = _Boundary(mark(self.source.arrays, self.source.pool.history), early_weights)
-        if early_weights and self.step + self._steps_per_fragment < self.config.steps:
-            self._request(self.fragments + 1, self._next_boundary)
+        following = self.fragments + 1
+        early_weights = self.learner.weights(following) if self.learner.overlaps else {}
+        goes_on = early_weights and self.step + self._steps_per_fragment < self.config.steps
+        if goes_on and isinstance(self.source, ActorSource):
+            weights = by_rows(early_weights, self.config.envs_per_member)
+            fragment, marked = self.source.exchange(weights, following, self.fragments)
+        else:  # Other sources do nothing until they are waited for, so their next request can wait too.
+            fragment = self.source.receive(copy=self.learner.overlaps)
+            marked = mark(self.source.arrays, self.source.pool.history)
+        self._next_boundary = _Boundary(marked, early_weights)
         self.simulation_s += time.perf_counter() - started
         return fragment
 
