@@ -37,5 +37,5 @@ with tempfile.TemporaryDirectory() as folder:
         env=Catch, max_episode_steps=LANES, algo="a3c", workers=2, channels=(16, 16), steps=24_000, out=folder
     )
     run = corral.train(config)
-    caught = corral.evaluate(run.folder, episodes=100, env=Catch).mean_return
-    print(f"After {run.step:,} steps in {run.elapsed_s:.0f} s, the paddle catches {caught:.0%} of the balls.")
+    score = corral.evaluate(run.folder, episodes=100, env=Catch).mean_return
+    print(f"After {run.step:,} steps in {run.elapsed_s:.0f} s, the mean return is {score:.2f} out of 1.")
