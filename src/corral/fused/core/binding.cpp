@@ -91,7 +91,7 @@ void ppo(const Sizes& actor, const Sizes& critic, bool relu, const Sizes& catego
          Output first, Output second, Array<int64_t> steps, Input features, Input actions, Input samples,
          Array<const uint32_t> order, size_t minibatch, Input settings, Output metrics, size_t threads) {
   PpoTask task{{}, checked_mlp(actor, relu), checked_mlp(critic, relu), categories};
-  require(task.critic.inputs() == task.actor.inputs() && task.critic.outputs() == 1,
+  require(task.critic.inputs() >= task.actor.inputs() && task.critic.outputs() == 1,
           "the critic must take the actor's inputs and give one value");
   size_t logits = 0;
   for (size_t size : categories) {
@@ -105,7 +105,7 @@ void ppo(const Sizes& actor, const Sizes& critic, bool relu, const Sizes& catego
   require(minibatch >= 1, "minibatch must be at least 1");
   task.epochs = extent(order, 1);
   task.minibatch = std::min(minibatch, count);
-  task.features = checked(features, "features", {members, count, task.actor.inputs()});
+  task.features = checked(features, "features", {members, count, task.critic.inputs()});
   task.actions = checked(actions, "actions", {members, count, task.action_width()});
   task.samples = checked(samples, "samples", {members, count, PpoTask::kSampleWidth});
   task.order = checked(order, "order", {members, task.epochs, count});
@@ -120,9 +120,9 @@ void sac(const Sizes& actor, const Sizes& critic, bool relu, Output parameters, 
          Array<int64_t> steps, Output targets, Input features, Input next_features, Input actions,
          Input outcomes, Input noise, Input next_noise, Input settings, Output metrics, size_t threads) {
   SacTask task{{}, nullptr, checked_mlp(actor, relu), checked_mlp(critic, relu)};
-  const size_t inputs = task.actor.inputs(), width = task.action_width();
+  const size_t inputs = task.feature_width(), width = task.action_width();
   require(task.actor.outputs() == 2 * width, "the actor must give a mean and a deviation per action");
-  require(task.critic.inputs() == inputs + width && task.critic.outputs() == 1,
+  require(task.critic.inputs() >= task.actor.inputs() + width && task.critic.outputs() == 1,
           "the critic must take the actor's inputs and an action, and give one value");
   task.population =
       checked_population(task.actor.size() + 2 * task.critic.size() + 1, parameters, first, second, steps);

@@ -17,7 +17,7 @@ struct PpoTask {
   Mlp actor, critic;
   std::vector<size_t> categories;  // The sizes of independent categorical choices. Empty for a Gaussian.
   size_t count, epochs, minibatch;
-  const float* features;  // [members, count, inputs]
+  const float* features;  // [members, count, critic.inputs()]. The actor reads the first of them.
   const float* actions;   // [members, count, action_width()]
   const float* samples;   // [members, count, kSampleWidth]
   const uint32_t* order;  // [members, epochs, count]
@@ -90,16 +90,17 @@ class PpoRunner {
     const float* parameters = task_.population[member].parameters + own.offset;
     for (size_t start = 0; start < size; start += kBlock) {
       const size_t count = std::min(kBlock, size - start);
-      auto gather = [&](const Panel& panel, const float* table, size_t width) {
+      auto gather = [&](const Panel& panel, const float* table, size_t width, size_t used) {
         // The binding checked `order`, but another Python thread could have changed it since.
-        panel.gather(0, width, count, [&](size_t column) {
+        panel.gather(0, used, count, [&](size_t column) {
           return table +
                  (member * task_.count + std::min<size_t>(order[start + column], task_.count - 1)) * width;
         });
       };
-      gather(own.forward.input(), task_.features, task_.actor.inputs());
-      gather(own.samples, task_.samples, Task::kSampleWidth);
-      if (half == 0) gather(actions_, task_.actions, task_.action_width());
+      gather(own.forward.input(), task_.features, task_.critic.inputs(),
+             (half ? task_.critic : task_.actor).inputs());
+      gather(own.samples, task_.samples, Task::kSampleWidth, Task::kSampleWidth);
+      if (half == 0) gather(actions_, task_.actions, task_.action_width(), task_.action_width());
       const Panel& outputs = own.forward.run(parameters, count);
       for (size_t column = 0; column < count; column += kLanes) {
         const Place place{outputs, parameters, task_.settings + member * Task::kSettings, column,

@@ -17,7 +17,7 @@ struct SacTask {
   float* targets;         // [members, 2 * critic.size()]
   Mlp actor, critic;      // The actor gives means, then unbounded log standard deviations.
   size_t updates, batch;
-  const float *features, *next_features;  // [members, updates, batch, inputs]
+  const float *features, *next_features;  // [members, updates, batch, feature_width()]
   const float* actions;                   // [members, updates, batch, action_width()], in [-1, 1].
   const float* outcomes;                  // [members, updates, batch, kOutcomeWidth]
   const float *noise, *next_noise;        // As `actions`, from a standard normal.
@@ -25,6 +25,8 @@ struct SacTask {
   float* metrics;                         // [members, kMetrics], summed over the updates.
 
   size_t action_width() const { return actor.outputs() / 2; }
+  // The actor reads the first of them. Any others are privileged.
+  size_t feature_width() const { return critic.inputs() - action_width(); }
 };
 
 class SacRunner {
@@ -126,8 +128,11 @@ class SacRunner {
       Forward& actor = half ? block.actor : next_actor_;
       const Draw& draw = half ? block.chosen : block.next;
       if (half == 0) gather(block.outcomes, 0, task_.outcomes, Task::kOutcomeWidth, block, update);
-      gather(actor.input(), 0, half ? task_.features : task_.next_features, task_.actor.inputs(), block,
-             update);
+      const size_t stride = task_.feature_width();
+      const float* first =
+          (half ? task_.features : task_.next_features) + (update.first_sample + block.start) * stride;
+      actor.input().gather(0, task_.actor.inputs(), block.count,
+                           [=](size_t column) { return first + column * stride; });
       gather(draw.noise, 0, half ? task_.noise : task_.next_noise, width, block, update);
       const Panel& outputs = actor.run(update.trainable.parameters, block.count);
       for (size_t column = 0; column < block.count; column += kLanes) {
@@ -150,7 +155,7 @@ class SacRunner {
   const Panel& run_critic(int half, const float* parameters, const float* features, const Draw* draw,
                           const Block& block, const Update& update) {
     Forward& critic = halves_[half].critic;
-    const size_t inputs = task_.actor.inputs(), width = task_.action_width();
+    const size_t inputs = task_.feature_width(), width = task_.action_width();
     gather(critic.input(), 0, features, inputs, block, update);
     if (draw) {
       std::copy_n(draw->actions.row(0), width * kBlock, critic.input().row(inputs));
@@ -204,7 +209,7 @@ class SacRunner {
       const Panel& values = run_critic(half, parameters, task_.features, &block.chosen, block, update);
       std::copy_n(values.row(0), kBlock, block.values.row(half));
       std::fill_n(own.critic_backward.output_gradient().row(0), kBlock, 1.f);
-      const Panel& slopes = own.critic_backward.to_inputs(own.critic, parameters, task_.actor.inputs());
+      const Panel& slopes = own.critic_backward.to_inputs(own.critic, parameters, task_.feature_width());
       std::copy_n(slopes.row(0), task_.action_width() * kBlock, block.action_slopes[half].row(0));
     }
   }
