@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from corral.training.evaluation import evaluate, load
     from corral.training.loop import resume, train
     from corral.vector.env import make_vec
+    from corral.vector.share import share
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "load",
     "make_vec",
     "resume",
+    "share",
     "train",
 ]
 
@@ -46,6 +48,7 @@ _HOMES = {
     "load": "training.evaluation",
     "make_vec": "vector.env",
     "resume": "training.loop",
+    "share": "vector.share",
     "train": "training.loop",
 }
 

@@ -14,6 +14,7 @@ from corral.pool.hosts import Hosts
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
 from corral.vector.opening import open_pool
+from corral.vector.share import Part
 from corral.vector.spaces import Tree, rebuild
 
 try:
@@ -26,15 +27,24 @@ __all__ = ["make_vec"]
 
 
 def make_vec(
-    env: Source | Sequence[Source],
+    env: Source | Sequence[Source] | Part,
     num_envs: int | None = None,
     *,
     seed: int | None = None,
     log_dir: str | Path | None = None,
     **settings: Any,
 ) -> "CorralVecEnv":
-    """Takes the arguments of `corral.make_vec` except `autoreset_mode`, and a `seed` for the first reset."""
-    envs = CorralVecEnv(open_pool(env, num_envs, log_dir, settings))
+    """Takes the arguments of `corral.make_vec` except `autoreset_mode`, and a `seed` for the first reset.
+
+    `env` may also be a part of a shared simulator, which takes no other argument than `seed`.
+    """
+    if isinstance(env, Part) and (settings or log_dir or num_envs not in (None, env.num_envs)):
+        raise ConfigError(
+            "A part is built already, so only seed can be given. Pass the rest to corral.share."
+        )
+    envs = CorralVecEnv(
+        env.connect() if isinstance(env, Part) else open_pool(env, num_envs, log_dir, settings)
+    )
     if seed is not None:
         envs.seed(seed)
     return envs
@@ -96,7 +106,7 @@ class CorralVecEnv(VecEnv):
         arrays = self._hosts.arrays
         dones = arrays["terminated"] | arrays["truncated"]
         self._returns += arrays["reward"]
-        self._lengths += 1
+        self._lengths += arrays["valid"]
         for info, timed_out in zip(infos, (dones & ~arrays["terminated"]).tolist(), strict=True):
             info["TimeLimit.truncated"] = timed_out
         for row in np.flatnonzero(dones).tolist():

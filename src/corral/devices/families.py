@@ -27,7 +27,7 @@ FAMILIES = {
     "pybullet": Family(r"pybullet|panda_gym", "egl"),
     "pyrender": Family(r"pyrender", "egl"),
     "habitat": Family(r"habitat", "egl", always_renders=True),
-    "maniskill": Family(r"mani_skill|sapien", "vulkan"),
+    "maniskill": Family(r"mani_?skill|sapien", "vulkan"),
     "isaac_gym": Family(r"isaacgym", "vulkan"),
     "isaac_lab": Family(r"isaaclab|\bisaac-", "vulkan"),
 }

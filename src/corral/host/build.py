@@ -10,19 +10,21 @@ import pickle
 import sys
 from typing import Any, Callable, Dict
 
-from . import placement
+from . import adapters, placement
 from .adapters.old_gym import OldGymEnv
 
 Recipe = Dict[str, Any]
 """`source` and each of `wrappers` is a name or a pickled callable; `spec` is a pickled registry entry.
 
 `placement["arguments"]` maps a simulator family to the constructor arguments for this worker's GPU.
+`placement["batch_rows"]` is the size for a batched simulator: 0 for its own, None if none may be built here.
 """
 
 # The start of an id: the module that registers such ids, and the package that provides it.
 _REGISTRARS = {
     "ALE/": ("ale_py", "ale-py"),
     "BabyAI": ("minigrid", "minigrid"),
+    "Habitat": ("habitat.gym", "habitat-lab"),
     "MiniGrid": ("minigrid", "minigrid"),
     "Panda": ("panda_gym", "panda-gym"),
     "Vizdoom": ("vizdoom.gymnasium_wrapper", "vizdoom"),
@@ -34,12 +36,19 @@ class Refusal(Exception):
     """The request is mistaken; the simulator is not at fault. The message is for the user."""
 
 
+class IsBatched(Exception):
+    """The recipe gives a batched simulator. `make(rows)` returns it in its adapter."""
+
+    def __init__(self, make: Callable[[int], Any]) -> None:
+        self.make = make
+
+
 def look_up(name: str) -> Any:
     """The object named by `module:attribute`."""
     module_name, colon, attribute = name.partition(":")
     if not colon:
         raise Refusal(f"{name!r} does not say where to find it. Write it as module:name.")
-    module = _import(module_name)
+    module = import_module(module_name)
     try:
         return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -48,26 +57,86 @@ def look_up(name: str) -> Any:
 
 
 def prepare(recipe: Recipe) -> Callable[[], Any]:
-    """Import all that the recipe names, and return a function that builds its env."""
+    """Import all that the recipe names, and return a function that builds its env. Either may raise `IsBatched`."""
     placement.follow(recipe["placement"])
     if recipe["spec"]:
         spec = pickle.loads(recipe["spec"])
         importlib.import_module("gymnasium").registry[spec.id] = spec
     source, limit = recipe["source"], recipe["max_episode_steps"]
-    registered = _find_registered(source) if isinstance(source, str) else None
-    factory = registered or _load(source)
-    wrappers = [_load(wrapper) for wrapper in recipe["wrappers"]]
-    kwargs = recipe["kwargs"]
+    if isinstance(source, str) and adapters.says_batched(source):
+        raise IsBatched(lambda rows: _adapted(_wrapped(_make_named(recipe, rows), _wrappers(recipe))))
+    registered = find_registered(source) if isinstance(source, str) else None
+    factory, wrappers = registered or _load(source), _wrappers(recipe)
+    if size := adapters.size_parameter(factory):
+
+        def make(rows: int) -> Any:
+            own = {"num_envs": rows or 1} if rows or size.default is size.empty else {}
+            return _adapted(_wrapped(_construct(factory, {**own, **_kwargs(recipe)}), wrappers))
+
+        raise IsBatched(make)
 
     def build() -> Any:
-        env = _construct(factory, pickle.loads(kwargs) if isinstance(kwargs, bytes) else kwargs)
-        if limit:
+        kwargs = _kwargs(recipe)
+        if registered and source.rpartition(":")[2].startswith("Habitat"):
+            kwargs = adapters.load("habitat").placed(kwargs, _planned(recipe, "habitat"))
+        env = _construct(factory, kwargs)
+        if adapters.adapter_for(layers(env)):
+            env = _wrapped(env, wrappers)
+            if adapters.adapter_for(layers(env)):
+                raise IsBatched(lambda _: _adapted(env))
             env = _with_time_limit(env, limit)
-        for wrapper in wrappers:
-            env = wrapper(env)
-        return env if _library_of(env) == "gymnasium" else OldGymEnv(env)
+        else:
+            env = _wrapped(_with_time_limit(env, limit), wrappers)
+        if _library_of(env) == "gymnasium":
+            return env
+        is_habitat = "habitat" in adapters.packages_of(getattr(env, "unwrapped", env))
+        return adapters.load("habitat").HabitatEnv(env) if is_habitat else OldGymEnv(env)
 
     return build
+
+
+def require_known(task: str, known: list[str], family: str) -> None:
+    if task not in known:
+        raise Refusal(f"{family} has no task {task!r}.{_nearest(task, known)}")
+
+
+def _make_named(recipe: Recipe, rows: int) -> Any:
+    module, family, task = adapters.split_name(recipe["source"])
+    assert family is not None
+    kwargs, planned = _kwargs(recipe), _planned(recipe, family)
+    rows = kwargs.pop("num_envs", rows or 1)
+
+    def make(**own: Any) -> Any:
+        order = adapters.load("vector").Order(task, rows, recipe["max_episode_steps"], own, planned, module)
+        return adapters.load(family).make(order)
+
+    return _construct(make, kwargs)
+
+
+def _adapted(env: Any) -> Any:
+    adapter = adapters.adapter_for(layers(env))
+    if adapter is None:
+        raise Refusal(
+            f"A batched simulator was expected, but this {type(env).__name__} is a single env. "
+            "Only a factory that returns a batched simulator may have a parameter named num_envs."
+        )
+    return adapters.load(adapter).Adapter(env)
+
+
+def _planned(recipe: Recipe, family: str) -> dict[str, Any]:
+    return recipe["placement"]["arguments"].get(family, {})
+
+
+def _kwargs(recipe: Recipe) -> dict[str, Any]:
+    return dict(pickle.loads(recipe["kwargs"]) if isinstance(recipe["kwargs"], bytes) else recipe["kwargs"])
+
+
+def _wrappers(recipe: Recipe) -> list[Callable[[Any], Any]]:
+    return [_load(wrapper) for wrapper in recipe["wrappers"]]
+
+
+def _wrapped(env: Any, wrappers: list[Callable[[Any], Any]]) -> Any:
+    return functools.reduce(lambda inner, wrapper: wrapper(inner), wrappers, env)
 
 
 def layers(env: Any) -> list[Any]:
@@ -81,8 +150,10 @@ def time_limit(env: Any) -> int | None:
     return min((int(limit) for limit in limits if limit), default=None)
 
 
-def _with_time_limit(env: Any, limit: int) -> Any:
+def _with_time_limit(env: Any, limit: int | None) -> Any:
     """A time limit that is already there is changed, because a second one could never raise it."""
+    if not limit:
+        return env
     present = [layer for layer in layers(env) if type(layer).__name__ == "TimeLimit"]
     for layer in present:
         layer._max_episode_steps, layer._cached_spec = limit, None
@@ -106,7 +177,7 @@ def _construct(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
             raise Refusal(f"The env does not take these env_kwargs: {error}") from None
         raise
     for needed in ("observation_space", "action_space", "reset", "step"):
-        if not hasattr(env, needed):
+        if not hasattr(env, needed) and not hasattr(env, f"single_{needed}"):
             raise Refusal(
                 f"The factory returned a {type(env).__name__}, which has no {needed}. Return an env."
             )
@@ -119,14 +190,14 @@ def _load(source: Any) -> Any:
     return look_up(source) if isinstance(source, str) else source
 
 
-def _find_registered(name: str) -> Callable[..., Any] | None:
+def find_registered(name: str) -> Callable[..., Any] | None:
     """A factory for an id. None for `module:name` where no registry has that name."""
     module_name, _, env_id = name.rpartition(":")
     if module_name:
-        _import(module_name)
+        import_module(module_name)
     for start, (registrar, package) in _REGISTRARS.items():
         if env_id.startswith(start) and not module_name and env_id not in _registered_ids():
-            _import(registrar, package)
+            import_module(registrar, package)
     for library in ("gymnasium", "gym"):
         # `module:name` can only be in a registry that the module has imported.
         if library in sys.modules or (not module_name and importlib.util.find_spec(library)):
@@ -151,7 +222,7 @@ def _registered_ids(*libraries: str) -> list[str]:
     return [env_id for registry in registries for env_id in getattr(registry, "env_specs", registry)]
 
 
-def _import(module_name: str, package: str | None = None) -> Any:
+def import_module(module_name: str, package: str | None = None) -> Any:
     if module_name.endswith(".py") or not all(part.isidentifier() for part in module_name.split(".")):
         raise Refusal(
             f"{module_name!r} is not a module name. For the file envs/maze.py, write envs.maze:name."

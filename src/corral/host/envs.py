@@ -40,6 +40,7 @@ class Host:
             self._check_spaces(self.envs[-1])
         env = self.envs[0]
         self.description: dict[str, Any] = {
+            "batched": False,
             "observation_space": spaces.describe(env.observation_space),
             "action_space": spaces.describe(env.action_space),
             "time_limit": build.time_limit(env),

@@ -32,6 +32,8 @@ def history_layout(description: dict[str, Any], rows: int, spare_steps: int) -> 
     """
     space = description["action_space"]
     affordable = _MOST_BYTES // max(layout_bytes(tree_layout("", space), rows), 1)
+    if description["batched"]:  # It records nothing, so every origin stays unknown.
+        affordable = 0
     length = min(description["time_limit"] or LONGEST_EPISODE, LONGEST_EPISODE, affordable) + spare_steps
     return {
         **tree_layout(f"{PREFIX}action", space, (length,)),

@@ -11,7 +11,7 @@ import traceback
 from typing import Any
 
 from . import channel, history
-from .build import Refusal, look_up
+from .build import IsBatched, Refusal, look_up
 from .progress import IDLE, IMPORT, Progress
 from .shared import COMMON, Layout, map_arrays
 
@@ -31,10 +31,21 @@ class Dispatcher:
             self._progress.enter(IMPORT)
             entry, *rest = arguments
             self._entry = look_up(entry.replace("corral.host", str(__package__)))(self._progress, *rest)
+            self._recipes = rest[0]
             return None
         if method == "attach":
             return self._attach(*arguments)
-        return getattr(self._entry, method)(*arguments)
+        if method == "share":
+            from .sharing import Server
+
+            return Server(self._entry, self._memory_descriptor, *arguments).run()
+        try:
+            return getattr(self._entry, method)(*arguments)
+        except IsBatched as found:
+            from .batched import BatchedHost
+
+            self._entry = BatchedHost(self._progress, self._recipes[0], found.make)
+        return self._entry.build(*arguments)
 
     def _attach(self, layout: Layout, rows: int, start: int, stop: int, *rest: Any) -> Any:
         self._progress.enter(IMPORT)  # An actor may import torch for its policy.

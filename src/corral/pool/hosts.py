@@ -1,18 +1,20 @@
 """Supervised hosts behind one set of step arrays, where a crash is just another kind of step."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from corral.errors import ConfigError
+from corral.errors import ConfigError, CorralWarning
 from corral.host import steps
 from corral.host.shared import Arrays
+from corral.host.tensors import copied
 from corral.pool import calls
+from corral.pool.supervisor import HOST as HOST
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
 
-HOST = "corral.host.envs:Host"
 Reply = dict[str, Any] | None
 """What `Host.step` returns. After a crash it also has "restarted": which of the worker's envs were cut."""
 
@@ -43,6 +45,7 @@ class Hosts:
         self._step = Request("step")
         self._ready: dict[int, Reply] = {}
         self._owes_cut: set[int] = set()
+        self._warned: set[str] = set()
 
     @property
     def in_flight(self) -> set[int]:
@@ -103,7 +106,11 @@ class Hosts:
         self._revive_quietly(index, failure, None)
 
     def _absorb(self, index: int, reply: Reply) -> Reply:
-        """Put the observations that came by message into their arrays."""
+        """Put the observations that came by message into their arrays, and give each warning once."""
+        if reply and "warnings" in reply:
+            for text in set(reply.pop("warnings")) - self._warned:
+                self._warned.add(text)
+                warnings.warn(text, CorralWarning, stacklevel=2)
         for start, carried in reply.get("carried", ()) if reply else ():
             for name, values in carried.items():
                 for row, value in enumerate(values, self.pool.rows[index].start + start):
@@ -119,7 +126,7 @@ class Hosts:
         """
         rows = self.pool.rows[index]
         lost = self.arrays["command"][rows] != steps.RESET
-        before = {name: self.arrays[name][rows].copy() for name in self._observation_names}
+        before = {name: copied(self.arrays[name][rows]) for name in self._observation_names}
         self.arrays["command"][rows] = steps.RESET
         reset = Request("step", (None, resets or [{}] * len(lost)))
         while True:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from corral.devices.machine import usable_cores
 from corral.devices.plan import Placement, plan
 from corral.devices.probes import Prober
 from corral.devices.variables import GRAPHICS_VARIABLES, MASK, Variables, applied, has_display
-from corral.errors import CorralWarning, PlacementError
+from corral.errors import ConfigError, CorralWarning, PlacementError
 from corral.pool.incident import printable
 from corral.pool.process import Launch
 from corral.pool.recipes import origin
@@ -29,9 +30,21 @@ _THREAD_VARIABLES = (
 )
 
 
-def split_rows(config: SimulatorConfig, envs: int) -> list[slice]:
+def count_workers(config: SimulatorConfig, sources: Sequence[Source], batched: bool) -> int:
+    """By default there is a batched simulator for each GPU, or a worker with single envs for each core."""
+    if re.search(r"(^|:)Habitat|\bhabitat\.", origin(sources[0])) and not batched:
+        if len(sources) > (config.workers or (1 if config.backend == "inline" else len(sources))):
+            raise ConfigError("Habitat runs one env per process. Leave workers out, and use backend=process.")
+        return len(sources)
+    if config.workers or config.backend == "inline" or not batched:
+        return min(config.workers or (1 if config.backend == "inline" else usable_cores()), len(sources))
+    if "all" not in map(str.lower, config.gpus):
+        return min(len(config.gpus) or 1, len(sources))
+    return min(len(Prober(config.python, dict(os.environ)).inventory(APIS).visible) or 1, len(sources))
+
+
+def split_rows(envs: int, workers: int) -> list[slice]:
     """Each worker's envs: consecutive, and as even as can be."""
-    workers = min(config.workers or (1 if config.backend == "inline" else usable_cores()), envs)
     edges = [-(-envs * index // workers) for index in range(workers + 1)]
     return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 

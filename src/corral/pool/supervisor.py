@@ -15,23 +15,27 @@ from typing import Any, BinaryIO, Self
 
 import psutil
 
-from corral.config.simulators import SimulatorConfig, Source
+from corral.config import values
+from corral.config.settings import checked
+from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
 from corral.devices.machine import require_memory
 from corral.errors import ConfigError, CorralWarning, SimulatorError
 from corral.host import spaces
+from corral.host.adapters import says_batched
 from corral.host.history import history_layout, read_episode
 from corral.host.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
 from corral.pool import episodes
 from corral.pool.budget import RestartBudget
 from corral.pool.incident import Incident
 from corral.pool.inline import InlineWorker
-from corral.pool.launches import plan_launches, split_rows
+from corral.pool.launches import count_workers, plan_launches, split_rows
 from corral.pool.lifetime import Warden
 from corral.pool.process import ProcessWorker
 from corral.pool.recipes import make_recipes, placed, written_down
 from corral.pool.relay import in_own_python
 from corral.pool.worker import Request, Worker, WorkerFailed
 
+HOST = "corral.host.envs:Host"
 _CHECK_INTERVAL_S = 0.1
 _FINISH_TIMEOUT_S = 1.0
 _CLOSE_TIMEOUT_S = 3.0
@@ -64,14 +68,14 @@ class Pool:
         log_folder: Path | None = None,
         on_incident: IncidentHandler = warn_of_incident,
         relay: bool = False,
+        own_size: bool = False,
     ) -> None:
         """With `relay` and another Python, the entry runs in this Python, and gets the launch of its host."""
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")
-        self.config, self.size = config, len(sources)
-        self.rows = split_rows(config, self.size)
+        self.config, self._own_size = config, own_size
+        """With `own_size` there is one source, and a batched simulator decides how many envs that makes."""
         self.incidents: collections.deque[Incident] = collections.deque(maxlen=100)
-        self.worker_of = [index for index in range(len(self.rows)) for _ in range(self._count(index))]
         self.history: Arrays = {}
         self.spare_steps = 1
         """How far workers may run past the moment whose history is wanted. Set it before `attach`."""
@@ -80,16 +84,11 @@ class Pool:
         self.restarts = 0
         self.busy: set[int] = set()
         self._entry, self._sources, self._on_incident = entry, sources, on_incident
-        recipes = make_recipes(config, sources)
         self._relay = relay and bool(config.python)
         if log_folder is not None:
             log_folder = log_folder.resolve()
             log_folder.mkdir(parents=True, exist_ok=True)
-        self._launches = plan_launches(config, sources, self.rows, log_folder)
-        self._recipes = [
-            placed(recipes[self.rows[one.index]], one.recipe_placement) for one in self._launches
-        ]
-        self._repeated: list[dict[Hashable, Request]] = [{} for _ in self.rows]
+        self._plan(says_batched(sources[0]), log_folder)
         self._budget = RestartBudget(config.max_restarts)
         self._poller, self._polled = select.poll(), dict[int, int]()
         self._next_check = 0.0
@@ -100,11 +99,16 @@ class Pool:
             self, _release, os.getpid(), self._workers, self._warden, self._memory
         )
         with self._first_start():
-            everyone = range(len(self.rows))
-            self._open(everyone)
-            descriptions = self.require({index: Request("build", (1,)) for index in everyone})
+            descriptions = self._describe()
+            if any(one["batched"] for one in descriptions.values()) and not self._suits_batch:
+                while self._workers:
+                    self._workers.popitem()[1].kill()
+                self._plan(True, log_folder)
+                descriptions = self._describe()
             self.description: dict[str, Any] = descriptions[0]
             _require_same_spaces(descriptions)
+            if self.description["batched"]:
+                self._accept_batch(descriptions)
 
     def attach(self, layout: Layout, arguments: Callable[[slice], tuple]) -> Arrays:
         """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`."""
@@ -244,6 +248,39 @@ class Pool:
             self._release()
             raise
 
+    def _plan(self, batched: bool, log_folder: Path | None) -> None:
+        """A factory may show only in a worker that it is batched. Then the plan is made again."""
+        config, sources = self.config, self._sources
+        self._divide(len(sources), count_workers(config, sources, batched))
+        self._suits_batch = batched or (not self._relay and bool(config.workers or len(self.rows) == 1))
+        if batched and not self._entry.startswith("corral.host."):  # It is never inside an actor.
+            self._entry, self._relay = HOST, False
+        recipes = make_recipes(config, sources)
+        self._launches = plan_launches(config, sources, self.rows, log_folder)
+        self._recipes = []
+        for launch, rows in zip(self._launches, self.rows, strict=True):
+            size = 0 if self._own_size else rows.stop - rows.start
+            placement = {**launch.recipe_placement, "batch_rows": size if self._suits_batch else None}
+            self._recipes.append(placed(recipes[rows], placement))
+        self._repeated: list[dict[Hashable, Request]] = [{} for _ in self.rows]
+
+    def _divide(self, envs: int, workers: int) -> None:
+        self.size, self.rows = envs, split_rows(envs, workers)
+        self.worker_of = [index for index in range(workers) for _ in range(self._count(index))]
+
+    def _describe(self) -> dict[int, Any]:
+        everyone = range(len(self.rows))
+        self._open(everyone)
+        return self.require({index: Request("build", (1,)) for index in everyone})
+
+    def _accept_batch(self, descriptions: Mapping[int, Mapping[str, Any]]) -> None:
+        if any(source != self._sources[0] for source in self._sources):
+            raise ConfigError("A batched simulator cannot be one of several factories. Pass it alone.")
+        if self._own_size:
+            self._divide(checked("num_envs", self.description["rows"], values.whole(1, MAX_ENVS)), 1)
+        for text in dict.fromkeys(text for one in descriptions.values() for text in one["warnings"]):
+            warnings.warn(text, CorralWarning, stacklevel=2)
+
     def _open(self, indices: Sequence[int]) -> None:
         requests = {}
         for index in indices:
@@ -264,7 +301,7 @@ class Pool:
     def _check_memory(self, array_bytes: int) -> None:
         """Measure a few envs, and refuse before building more than the machine can hold."""
         env_bytes = 0.0
-        if self._count(0) > 2 * _SAMPLE_ENVS:
+        if self._count(0) > 2 * _SAMPLE_ENVS and not self.description["batched"]:
             process = psutil.Process(self._workers[0].pid)
             # The second env may still load shared code, so the sample starts after it.
             self.require({0: Request("build", (2,))})

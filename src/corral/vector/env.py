@@ -40,18 +40,19 @@ def make_vec(
     """Run `num_envs` copies of an env in supervised worker processes.
 
     `env` is a Gymnasium id, `module:Id`, `module:callable`, a factory, or a list with one of them per env.
+    A batched simulator is built once, with `num_envs` rows, or without that at its own size.
     The workers' output goes to files in `log_dir`, or else to unnamed ones that only incidents quote.
     The other arguments mean what the `corral train` flags of the same names do, with the same defaults.
     """
     settings = {name: value for name, value in locals().items() if name not in _NOT_SETTINGS}
-    mode = _parse_mode(autoreset_mode)
+    mode = parse_mode(autoreset_mode)
     return CorralVectorEnv(open_pool(env, num_envs, log_dir, settings), mode)
 
 
 _NOT_SETTINGS = ("env", "num_envs", "autoreset_mode", "log_dir")
 
 
-def _parse_mode(mode: AutoresetMode | str) -> AutoresetMode:
+def parse_mode(mode: AutoresetMode | str) -> AutoresetMode:
     for known in AutoresetMode:
         if mode == known or str(mode).lower().replace("_", "").replace("-", "") == known.value.lower():
             return known

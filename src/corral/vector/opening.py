@@ -10,11 +10,15 @@ from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
 from corral.errors import ConfigError
 from corral.pool.hosts import HOST
 from corral.pool.incident import Incident
-from corral.pool.supervisor import Pool, warn_of_incident
+from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 
 
 def open_pool(
-    env: Source | Sequence[Source], num_envs: int | None, log_dir: str | Path | None, settings: dict[str, Any]
+    env: Source | Sequence[Source],
+    num_envs: int | None,
+    log_dir: str | Path | None,
+    settings: dict[str, Any],
+    on_incident: IncidentHandler = warn_of_incident,
 ) -> Pool:
     listed = list(env) if isinstance(env, list | tuple) else None
     implied = 1 if listed is None else len(listed)
@@ -24,12 +28,11 @@ def open_pool(
     given = {key: value for key, value in settings.items() if value is not None}
     configs = [SimulatorConfig.from_mapping({**given, "env": source}) for source in listed or [env]]
     sources = [config.env for config in configs] * (1 if listed else count)
-    if log_dir is None:
-        return Pool(HOST, configs[0], sources)
-    folder = Path(log_dir).resolve()
+    folder = None if log_dir is None else Path(log_dir).resolve()
 
     def keep(incident: Incident, replacing: bool) -> None:
-        incident.save_in(folder / "incidents")
-        warn_of_incident(incident, replacing)
+        if folder:
+            incident.save_in(folder / "incidents")
+        on_incident(incident, replacing)
 
-    return Pool(HOST, configs[0], sources, folder, keep)
+    return Pool(HOST, configs[0], sources, folder, keep, own_size=num_envs is None and count == 1)

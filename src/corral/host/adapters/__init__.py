@@ -1,1 +1,64 @@
 """One adapter per simulator family. Each translates its conventions into Corral's at the edge."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from typing import Any
+
+BATCHED = {
+    "vector": "vector",
+    "envpool": "envpool",
+    "maniskill": "maniskill",
+    "mjlab": "mjlab",
+    "isaaclab": "isaac_lab",
+    "isaacgym": "isaac_gym",
+}
+"""The start of a name such as `envpool/Pong-v5`, and the module here that has its `make` and its `Adapter`."""
+
+_BY_PACKAGE = {
+    "mani_skill": "maniskill",
+    "envpool": "envpool",
+    "mjlab": "mjlab",
+    "isaaclab": "isaac_lab",
+    "isaacgymenvs": "isaac_gym",
+}
+
+
+def split_name(name: str) -> tuple[str, str | None, str]:
+    """`module:family/task` as (module, the adapter's name, task). The module and the family may be missing."""
+    module, _, rest = name.rpartition(":")
+    family, slash, task = rest.partition("/")
+    return (module, BATCHED[family], task) if slash and family in BATCHED else (module, None, rest)
+
+
+def says_batched(source: Any) -> bool:
+    """Whether a name or a factory shows, before anything is built, that it gives a batched simulator."""
+    return bool(split_name(source)[1]) if isinstance(source, str) else size_parameter(source) is not None
+
+
+def size_parameter(factory: Any) -> inspect.Parameter | None:
+    try:
+        return inspect.signature(factory).parameters.get("num_envs")
+    except (TypeError, ValueError):
+        return None
+
+
+def packages_of(env: Any) -> set[str]:
+    return {base.__module__.partition(".")[0] for base in type(env).__mro__}
+
+
+def adapter_for(layers: list[Any]) -> str | None:
+    """The adapter for a built env, given with the envs that it wraps. None if it is a single env."""
+    for layer in layers:
+        family = next((_BY_PACKAGE[name] for name in packages_of(layer) if name in _BY_PACKAGE), None)
+        if hasattr(layer, "num_envs") and (family == "isaac_gym" or hasattr(layer, "single_action_space")):
+            outer_space = layer is not layers[0] and family == "maniskill" and layers[0].observation_space
+            # ManiSkill's CPUGymWrapper, and others like it, take the batch axis away.
+            unbatched = outer_space is not False and outer_space == layer.single_observation_space
+            return None if unbatched else family or "vector"
+    return None
+
+
+def load(adapter: str) -> Any:
+    return importlib.import_module(f".{adapter}", __package__)

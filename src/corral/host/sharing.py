@@ -1,0 +1,177 @@
+"""Serves consecutive rows of a batched host to other processes, from inside the simulator's own worker."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import dataclasses
+import pickle
+import select
+import socket
+import struct
+import time
+from pathlib import Path
+from typing import Any, Sequence
+
+import numpy as np
+
+from . import channel, progress, steps
+from .batched import BatchedHost
+
+HOLDER = "holder"
+"""A shared array. At a part's first row it has the ticket of the link that is attached, 0, or `LATE`."""
+LATE = -1
+STEP_REQUEST = channel.encode(("step", ()), portable=True)
+NO_REPLY = channel.encode(None, portable=True)
+
+_TICK_MS = 100
+
+
+@dataclasses.dataclass
+class _Client:
+    connection: socket.socket
+    rows: slice = dataclasses.field(default_factory=lambda: slice(0))
+    ticket: int = 0
+    same_step: bool = False
+    info_format: str = ""
+    unsent: bytes = b""
+
+
+class Server:
+    """Steps when every attached part has sent actions. A part attaches with its first reset."""
+
+    def __init__(
+        self,
+        host: BatchedHost,
+        memory: int,
+        address: str,
+        edges: Sequence[int],
+        portable: bool,
+        deadline_s: float,
+    ) -> None:
+        """`memory` is the descriptor of the step arrays, and `edges` are the rows at which parts begin and end."""
+        self._host, self._memory, self._portable, self._deadline_s = host, memory, portable, deadline_s
+        self._address, self._parts = Path(address), [slice(*pair) for pair in zip(edges, edges[1:])]
+        self._holder, self._commands = host.arrays[HOLDER], host.arrays["command"]
+        self._poller = select.poll()
+        self._clients: dict[int, _Client] = {}
+        self._attached: dict[int, _Client] = {}
+        """By the part's first row."""
+        self._sent: set[int] = set()
+        self._first_sent_at = 0.0
+
+    def run(self) -> None:
+        """Returns when the owner removes the socket."""
+        self._holder[:] = 0
+        self._host.reset(np.ones(len(self._holder), bool), {})
+        with socket.socket(socket.AF_UNIX) as listener:
+            self._address.unlink(missing_ok=True)
+            listener.bind(str(self._address))
+            listener.listen(len(self._parts) + 64)
+            self._poller.register(listener, select.POLLIN)
+            next_check = 0.0
+            while True:
+                self._host.progress.enter(progress.IDLE)
+                for descriptor, events in self._poller.poll(_TICK_MS):
+                    if descriptor == listener.fileno():
+                        self._accept(listener)
+                    elif descriptor in self._clients:
+                        self._serve(self._clients[descriptor], events)
+                now = time.monotonic()
+                if now >= next_check:
+                    next_check = now + _TICK_MS / 1000
+                    if not self._address.exists():
+                        break
+                    self._drop_late(now)
+                if self._sent and len(self._sent) == len(self._attached):
+                    self._step()
+        for client in list(self._clients.values()):
+            self._drop(client)
+
+    def _accept(self, listener: socket.socket) -> None:
+        client = _Client(listener.accept()[0])
+        self._clients[client.connection.fileno()] = client
+        self._poller.register(client.connection, select.POLLIN)
+        with contextlib.suppress(OSError):  # The next poll finds that it has gone.
+            # A client that stops in the middle of a message holds the others up for no longer than this.
+            client.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 1, 0))
+            memory = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [self._memory]))
+            client.connection.sendmsg([b"m"], [memory])
+
+    def _serve(self, client: _Client, events: int) -> None:
+        if events == select.POLLOUT:
+            self._poller.modify(client.connection, select.POLLIN)
+            return self._send(client, client.unsent)
+        try:
+            method, arguments = pickle.loads(channel.receive(client.connection))
+        except Exception:  # It has gone, or sent what this process cannot read.
+            return self._drop(client)
+        first = client.rows.start
+        if method == "hello":
+            start, stop, client.ticket, client.same_step, client.info_format = arguments
+            client.rows = slice(start, stop)
+            self._answer(client, None)
+        elif method == "call":
+            operation, name, given = arguments
+            results, problem = self._host.call(operation, name, {first + row: given[row] for row in given})
+            self._answer(
+                client, ({row - first: results[row] for row in results}, problem and (0, *problem[1:]))
+            )
+        elif method == "reset":
+            self._reset(client, *arguments)
+        elif self._attached.get(first) is client:
+            self._first_sent_at = self._first_sent_at if self._sent else time.monotonic()
+            self._sent.add(first)
+        else:
+            self._drop(client)
+
+    def _reset(self, client: _Client, own: np.ndarray, arguments: dict[str, Any]) -> None:
+        first = client.rows.start
+        if self._attached.get(first, client) is not client:
+            self._drop(self._attached[first], client.ticket)
+        self._attached[first], self._holder[first] = client, client.ticket
+        self._host.same_step[client.rows] = client.same_step
+        mask = np.full(
+            len(self._holder), len(self._attached) == 1 and own.all()
+        )  # Alone, it can disturb nobody.
+        mask[client.rows] = own
+        self._host.reset(mask, arguments)
+        self._answer(client, self._host.reply(client.rows, client.info_format))
+
+    def _step(self) -> None:
+        for rows in self._parts:
+            if rows.start not in self._attached:
+                self._commands[rows] = steps.SKIP
+        self._host.advance()
+        self._sent.clear()
+        for client in list(self._attached.values()):
+            self._answer(client, self._host.reply(client.rows, client.info_format))
+
+    def _drop_late(self, now: float) -> None:
+        if self._sent and now - self._first_sent_at > self._deadline_s:
+            for first in self._attached.keys() - self._sent:
+                self._drop(self._attached[first], LATE)
+
+    def _answer(self, client: _Client, reply: Any) -> None:
+        self._send(client, NO_REPLY if reply is None else channel.encode_reply(reply, self._portable))
+
+    def _send(self, client: _Client, data: bytes) -> None:
+        """Never waits: the client may be reading another part's reply first."""
+        try:
+            client.unsent = data[client.connection.send(data, socket.MSG_DONTWAIT) :]
+        except BlockingIOError:
+            client.unsent = data
+        except OSError:
+            return self._drop(client)
+        if client.unsent:
+            self._poller.modify(client.connection, select.POLLOUT)
+
+    def _drop(self, client: _Client, successor: int = 0) -> None:
+        first = client.rows.start
+        if self._attached.get(first) is client:
+            self._holder[first] = successor
+            self._sent.discard(first)
+            del self._attached[first]
+        self._poller.unregister(client.connection)
+        del self._clients[client.connection.fileno()]
+        client.connection.close()

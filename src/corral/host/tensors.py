@@ -1,0 +1,43 @@
+"""Trees of arrays or tensors, without importing torch: some simulators must be imported before it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any, Callable
+
+import numpy as np
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """It may still be the simulator's own buffer."""
+    if type(value) is np.ndarray:
+        return value
+    return value.detach().cpu().numpy() if is_tensor(value) else np.asarray(value)
+
+
+def to_tensor(value: Any, device: Any) -> Any:
+    return sys.modules["torch"].as_tensor(value, device=device)
+
+
+def like(template: Any, value: Any) -> Any:
+    """An array for an array, and for a tensor a tensor on its device."""
+    return to_numpy(value) if isinstance(template, np.ndarray) else to_tensor(value, template.device).detach()
+
+
+def contiguous(value: Any) -> Any:
+    return value.contiguous() if is_tensor(value) else np.ascontiguousarray(value)
+
+
+def copied(value: Any) -> Any:
+    return value.clone() if is_tensor(value) else value.copy()
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, part) for key, part in tree.items()}
+    return tuple(map_leaves(function, part) for part in tree) if isinstance(tree, tuple) else function(tree)
