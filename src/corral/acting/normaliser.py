@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from corral.host.shared import Arrays
+from corral.host.tensors import is_tensor, like, to_numpy
 
 LIMIT = 10.0
 """Normalised values are clipped to this many deviations."""
@@ -29,13 +30,16 @@ class Moments:
     def within(cls, state: Arrays, name: str) -> Self:
         return cls(*(state[f"{name}.{part}"] for part in ("count", "mean", "variance")))
 
-    def merge(self, batch: np.ndarray) -> None:
+    def merge(self, batch: Any) -> None:
         """Take in a batch [P, n, F], by the parallel formula of Chan et al. (1979)."""
         size = batch.shape[1]
-        centred = batch.astype(np.float64)
-        mean = np.einsum("pnf->pf", centred) / size
-        centred -= mean[:, None]
-        variance = np.einsum("pnf,pnf->pf", centred, centred) / size
+        if is_tensor(batch):
+            mean, variance = to_numpy(batch.double().mean(1)), to_numpy(batch.double().var(1, correction=0))
+        else:
+            centred = batch.astype(np.float64)
+            mean = np.einsum("pnf->pf", centred) / size
+            centred -= mean[:, None]
+            variance = np.einsum("pnf,pnf->pf", centred, centred) / size
         share, shift = size / (self.count + size), mean - self.mean
         self.variance[:] = (1 - share) * (self.variance + share * shift**2) + share * variance
         self.mean[:] += share * shift
@@ -48,8 +52,11 @@ class Moments:
 
 def normalise(features: Any, mean: Any, scale: Any) -> Any:
     """Works in place, on an array or a tensor."""
+    if not isinstance(features, np.ndarray):
+        if isinstance(mean, np.ndarray):
+            mean, scale = like(features, mean), like(features, scale)
+        return features.sub_(mean).mul_(scale).clamp_(-LIMIT, LIMIT)
     features -= mean
     features *= scale
-    if isinstance(features, np.ndarray):  # np.clip costs several microseconds more, on every step.
-        return np.maximum(np.minimum(features, LIMIT, out=features), -LIMIT, out=features)
-    return features.clamp_(-LIMIT, LIMIT)
+    # np.clip costs several microseconds more, on every step.
+    return np.maximum(np.minimum(features, LIMIT, out=features), -LIMIT, out=features)

@@ -13,7 +13,7 @@ from corral.acting.layout import Binder, Mlp
 from corral.acting.normaliser import normalise
 from corral.errors import ConfigError
 from corral.host.shared import Arrays, Layout
-from corral.host.spaces import Description, signature
+from corral.host.spaces import Description, for_policy, signature
 
 Weights = Arrays
 """All that acting needs, each with a leading member axis: `parameters` (the network, then the distribution's
@@ -38,7 +38,7 @@ class PolicySpec:
     def require_spaces(self, description: Mapping[str, Any]) -> None:
         """Refuse an env that is not like the one this policy was trained on."""
         for name in ("observation_space", "action_space"):
-            if signature(description[name]) != signature(getattr(self, name)):
+            if signature(for_policy(description[name])) != signature(getattr(self, name)):
                 raise ConfigError(
                     f"The env's {name} is not the one that was trained on. Use the same env and wrappers."
                 )

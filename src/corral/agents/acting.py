@@ -70,11 +70,11 @@ class TrunkPolicy(PopulationPolicy):
         own = {
             name: torch.from_numpy(array[self._present]).to(self._device) for name, array in weights.items()
         }
-        pad, unpad = self._padding.pad, self._padding.unpad
+        pad, unpad, public = self._padding.pad, self._padding.unpad, len(self.features.leaves)
 
         def outputs(observations: Sequence[np.ndarray]) -> np.ndarray:
             with torch.no_grad():
-                result, memory = self._network(own, [pad(leaf) for leaf in observations], pad(self.memory))
+                result, memory = self._network(own, [*map(pad, observations[:public])], pad(self.memory))
             self.memory[:] = unpad(memory)
             return unpad(result)
 

@@ -14,6 +14,7 @@ from corral.agents.engines import Engine
 from corral.agents.networks import Padding, leaves_of, run_mlp
 from corral.agents.torch_engine import TorchEngine
 from corral.agents.trunk import Trunk
+from corral.host.tensors import like
 
 _ENCODED_AT_ONCE = 256
 """Bounds the memory that a fragment's images take as floats."""
@@ -88,13 +89,13 @@ def run_trunk(
 
     with engine.active(), torch.no_grad():
         own = engine.upload(parameters)
-        encoded = encode([torch.from_numpy(table).flatten(1, 2) for table in tables])
+        encoded = encode([torch.as_tensor(table).flatten(1, 2) for table in tables])
         inputs, states = trunk.remember(own, encoded, engine.upload(memory), engine.upload(starts))
-        finals = np.zeros((0, trunk.width), np.float32)
+        finals = inputs[0, :0]
         if len(places[0]):
             padding = Padding(places[0], len(own), engine.device)
             before = engine.download(states)[places] if memory.size else np.zeros((len(places[0]), 0), "f4")
             encoded, state = encode([padding.pad(table) for table in final_tables]), padding.pad(before)
             never = torch.zeros((*state.shape[:2], 1), dtype=torch.bool, device=engine.device)
-            finals = padding.unpad(trunk.remember(own, encoded, state, never)[0])
-        return engine.download(inputs).reshape(*starts.shape, -1), finals
+            finals = padding.rows(trunk.remember(own, encoded, state, never)[0])
+        return like(tables[0], inputs).reshape(*starts.shape, -1), like(tables[0], finals)

@@ -19,7 +19,8 @@ from corral.agents.replay import Replay
 from corral.config.run import Config
 from corral.devices.machine import require_memory
 from corral.host.shared import Arrays
-from corral.host.spaces import Description
+from corral.host.spaces import Description, for_policy
+from corral.host.tensors import contiguous
 
 if TYPE_CHECKING:
     from corral.agents.torch_engine import Optimiser
@@ -50,7 +51,7 @@ class Learner(abc.ABC):
         memory_size = 0 if config.memory == "none" else config.memory_size
         channels = config.channels if encoder == "cnn" else ()
         self.policy = PolicySpec(
-            observation_space,
+            for_policy(observation_space),
             action_space,
             (),
             "",
@@ -63,8 +64,9 @@ class Learner(abc.ABC):
         self.trunk = (
             _checked_trunk(self.policy, self.members, engine.device) if self.policy.has_trunk else None
         )
-        self.inputs = self.trunk.width if self.trunk else self.features.size
-        """How many values the MLPs read."""
+        self.inputs = self.trunk.width + self.features.privileged if self.trunk else self.features.size
+        """How many values a critic's MLP reads. The actor's leaves out the privileged ones at the end."""
+        self.actor_inputs = self.inputs - self.features.privileged
         self.state: Arrays = {
             f"setting.{name}": np.broadcast_to(value, self.members).astype(float)
             for name, value in config.algorithm.tunables().items()
@@ -89,9 +91,9 @@ class Learner(abc.ABC):
         if self.trunk:
             weights["trunk"] = self.state["parameters"][:, self._trunk_columns]
         finite = np.all([np.isfinite(one).all(axis=1, keepdims=True) for one in weights.values()], axis=0)
-        return {
-            name: np.where(finite, one, np.float32(0)) for name, one in weights.items()
-        } | self._normaliser()
+        public = self.features.size - self.features.privileged
+        normaliser = {name: contiguous(one[:, :public]) for name, one in self._normaliser().items()}
+        return {name: np.where(finite, one, np.float32(0)) for name, one in weights.items()} | normaliser
 
     def diverged(self) -> np.ndarray:
         """[P] whether a member's parameters hold a NaN or an infinity."""

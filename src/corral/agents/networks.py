@@ -10,7 +10,11 @@ from corral.acting.layout import BoundNetwork, Mlp
 
 
 def run_mlp(mlp: Mlp, parameters: Tensor, inputs: Tensor) -> Tensor:
-    """Parameters [P, mlp.size] and inputs [P, B, inputs] give outputs [P, B, outputs]."""
+    """Parameters [P, mlp.size] and inputs [P, B, inputs] give outputs [P, B, outputs].
+
+    Inputs beyond the network's own are privileged, and are left out.
+    """
+    inputs = inputs[..., : mlp.sizes[0]] if inputs.shape[-1] > mlp.sizes[0] else inputs
     # One split has one cheap backward step; a slice per layer would each fill a gradient of full size.
     pieces = parameters.split(
         [size for rows, columns in mlp.layers for size in (rows * columns, columns)], dim=1
@@ -35,18 +39,21 @@ class Padding:
         self._shape, self._device = (population, int(places.max(initial=0)) + 1), device
         self._index = None if len(members) == math.prod(self._shape) else (members, places)
 
-    def pad(self, rows: np.ndarray) -> Tensor:
+    def pad(self, rows: np.ndarray | Tensor) -> Tensor:
+        given = (
+            rows if isinstance(rows, Tensor) else torch.from_numpy(np.require(rows, requirements=["C", "W"]))
+        )
         if self._index is None:
-            padded = np.require(rows, requirements=["C", "W"]).reshape(*self._shape, *rows.shape[1:])
-        else:
-            padded = np.zeros((*self._shape, *rows.shape[1:]), rows.dtype)
-            padded[self._index] = rows
-        return torch.from_numpy(padded).to(self._device)
+            return given.to(self._device).reshape(*self._shape, *rows.shape[1:])
+        padded = given.new_zeros((*self._shape, *rows.shape[1:]), device=self._device)
+        padded[self._index] = given.to(self._device)
+        return padded
+
+    def rows(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1) if self._index is None else padded[self._index]
 
     def unpad(self, padded: Tensor) -> np.ndarray:
-        return (
-            padded.flatten(0, 1).cpu().numpy() if self._index is None else padded.cpu().numpy()[self._index]
-        )
+        return self.rows(padded).cpu().numpy()
 
 
 def bind(mlp: Mlp, parameters: np.ndarray, members: np.ndarray, device: str) -> BoundNetwork:

@@ -1,6 +1,7 @@
 """What PPO, APPO and A3C share: an actor and a critic, and the batch that a fragment becomes."""
 
 import abc
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from corral.config.algorithms import OnPolicyConfig
 from corral.config.run import Config
 from corral.host.shared import Arrays
 from corral.host.spaces import Description
+from corral.host.tensors import contiguous
 
 if TYPE_CHECKING:
     from corral.agents.actor_critic import ActorCritic
@@ -51,7 +53,7 @@ class OnPolicy(Learner):
         self._own, categories = config.algorithm, self.actions.categories
         hidden, activation = self._own.hidden, self._own.activation
         deviations = 0 if categories else self.actions.width
-        self.actor = Mlp((self.inputs, *hidden, sum(categories) + deviations), activation)
+        self.actor = Mlp((self.actor_inputs, *hidden, sum(categories) + deviations), activation)
         self.critic = Mlp((self.inputs, *hidden, 1), activation, self.actor.end + deviations)
         self._specify(self.actor, self.critic.end)
         self._create(
@@ -145,9 +147,11 @@ class OnPolicy(Learner):
 
     def _outputs(self, mlp: Mlp, inputs: np.ndarray) -> np.ndarray:
         """[P, ..., outputs] from `inputs` [P, ..., width]."""
-        owners = np.repeat(np.arange(self.members), inputs[0, ..., 0].size)
+        owners = np.repeat(np.arange(self.members), math.prod(inputs.shape[1:-1]))
         network = self.engine.bind(mlp, self.state["parameters"], owners)
-        return network(inputs.reshape(len(owners), -1)).reshape(*inputs.shape[:-1], -1)
+        return network(contiguous(inputs[..., : mlp.sizes[0]]).reshape(len(owners), -1)).reshape(
+            *inputs.shape[:-1], -1
+        )
 
     def _log_probability(self, inputs: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """[P, N, T] under the present weights. `inputs` has one step more."""
@@ -174,4 +178,4 @@ class OnPolicy(Learner):
 
 def _by_sample(table: np.ndarray) -> np.ndarray:
     members, envs, steps, *shape = table.shape
-    return np.ascontiguousarray(table).reshape(members, envs * steps, *shape)
+    return contiguous(table).reshape(members, envs * steps, *shape)

@@ -45,7 +45,7 @@ class TorchEngine:
 
     def upload(self, array: np.ndarray) -> Tensor:
         """On the CPU the tensor shares the array's memory."""
-        return torch.from_numpy(array).to(self.device)
+        return torch.as_tensor(array, device=self.device)
 
     def download(self, array: Tensor) -> np.ndarray:
         return array.cpu().numpy()

@@ -56,7 +56,8 @@ class Trunk:
         """
         if self._cell is None:
             return encoded, memory[:, :, None]
-        own, sequences = parameters.split(self._parts, dim=1)[1], encoded.unflatten(1, starts.shape[1:])
+        public = encoded[..., : self.width - self._cell.units]  # Privileged features only pass through.
+        own, sequences = parameters.split(self._parts, dim=1)[1], public.unflatten(1, starts.shape[1:])
         states = self._cell.unroll(own, sequences, memory, starts)
         return torch.cat([states[..., : self._cell.units].flatten(1, 2), encoded], dim=-1), states
 

@@ -7,6 +7,7 @@ import numpy as np
 from corral.host import steps
 from corral.host.history import PREFIX
 from corral.host.shared import Arrays
+from corral.host.tensors import is_tensor
 
 if TYPE_CHECKING:
     from corral.sampling.collector import Simulators
@@ -19,7 +20,11 @@ played again."""
 
 def mark(fragment: Arrays, history: Arrays) -> Arrays:
     """A quick copy of what the next fragment will overwrite. The actions stay in the history for a while."""
-    marked = {name: array[:, -1].copy() for name, array in fragment.items() if name.startswith("obs.")}
+    # Tensors are a batched simulator's, whose episodes cannot be played again.
+    seen = {
+        name: array for name, array in fragment.items() if name.startswith("obs.") and not is_tensor(array)
+    }
+    marked = {name: array[:, -1].copy() for name, array in seen.items()}
     marked |= {name: fragment[name].copy() for name in ("episode", "memory") if name in fragment}
     return marked | {name: history[PREFIX + name].copy() for name in ("start", "written")}
 

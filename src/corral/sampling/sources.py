@@ -15,6 +15,7 @@ from corral.devices.machine import require_memory
 from corral.host import steps
 from corral.host.progress import Progress
 from corral.host.shared import Arrays, Layout, layout_bytes, map_arrays
+from corral.host.tensors import copied, to_tensor
 from corral.pool.hosts import HOST, Hosts
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 from corral.pool.worker import Request, WorkerFailed
@@ -70,13 +71,13 @@ class Source(abc.ABC):
         order = self.pending
         assert order is not None
         final_infos, self.pending = self._complete(order), None
-        arrays = {name: array.copy() for name, array in self._by_member.items()} if copy else self._by_member
+        arrays = {name: copied(array) for name, array in self._by_member.items()} if copy else self._by_member
         return as_fragment(arrays, final_infos, order.version)
 
     def play_to(self, position: Position) -> bool:
         """Before the first request: whether every env could be brought to its place in its episode."""
         for name, array in self.arrays.items():
-            if name.startswith("obs."):
+            if name.startswith("obs.") and "length" in position:
                 array[:, -1] = position[name]
         return "length" in position and self._play_to(position)
 
@@ -100,7 +101,8 @@ def open_source(
     """With `must_overlap`, simulators in another Python get actors too, since only actors work unattended."""
     if config.python and not must_overlap:
         return HostSource(Pool(HOST, config, envs, log_folder, on_incident))
-    return ActorSource(Pool("corral.sampling.actor:Actor", config, envs, log_folder, on_incident, relay=True))
+    pool = Pool("corral.sampling.actor:Actor", config, envs, log_folder, on_incident, relay=True)
+    return HostSource(pool) if pool.description["batched"] else ActorSource(pool)
 
 
 def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:
@@ -197,6 +199,9 @@ class ActorSource(Source):
 class HostSource(Source):
     """The policy acts here, for all rows at once, and the workers are woken for every step."""
 
+    device: str | None = None
+    """Set before `start`, for a batched simulator in this process: observations are then tensors there."""
+
     def _attach(self, make_policy: PolicyFactory, layout: Layout, seed_keys: np.ndarray) -> None:
         require_memory(
             layout_bytes(layout, self.pool.size), "A fragment", "Use fewer envs or shorter fragments."
@@ -204,8 +209,19 @@ class HostSource(Source):
         simulators = Supervised(self.pool, seed_keys)
         self.arrays = map_arrays(-1, layout, self.pool.size)
         self.arrays.update({name: simulators.arrays[name] for name in ("seed_key", "episode")})
+        if self.device:
+            self._observe_on(self.device, simulators.arrays)
         self._everyone = slice(0, self.pool.size)
         self._collector = Collector(simulators, self.arrays, make_policy(self._everyone), Progress())
+
+    def _observe_on(self, device: str, step_arrays: Arrays) -> None:
+        for arrays in (self.arrays, step_arrays):
+            names = [name for name in arrays if name.startswith(("obs.", "final_obs."))]
+            arrays.update({name: to_tensor(arrays[name], device) for name in names})
+        for index, rows in enumerate(self.pool.rows):
+            request = Request("observe_into", ({name: step_arrays[name][rows] for name in names},))
+            self.pool.require({index: request})
+            self.pool.repeat_on_replacements(index, request.method, request)
 
     def _play_to(self, position: Position) -> bool:
         return self._collector.resume(position)

@@ -17,8 +17,9 @@ from corral.agents.engines import choose_engine
 from corral.agents.learner import Metrics
 from corral.config.run import Config
 from corral.errors import ConfigError, CorralWarning
+from corral.host.adapters import says_batched
 from corral.host.shared import Arrays
-from corral.host.spaces import leaves
+from corral.host.spaces import for_policy, leaves
 from corral.pool.recipes import import_name
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 from corral.runs.snapshots import Snapshot
@@ -26,6 +27,7 @@ from corral.sampling.population import by_rows, episode_keys, start_population
 from corral.sampling.positions import Position, mark, position_at
 from corral.sampling.reports import LEARNING_ACTOR, ReportSource
 from corral.sampling.sources import ActorSource, HostSource, Source, open_source
+from corral.training import batched
 from corral.training.scores import Scores
 
 
@@ -43,6 +45,7 @@ class Trainer:
         self, config: Config, log_folder: Path | None = None, on_incident: IncidentHandler = warn_of_incident
     ) -> None:
         self.engine = choose_engine(config)  # Before any simulator is built, so that a refusal is quick.
+        batched.require_suitable(config, says_batched(config.env))
         opening = (
             config.simulators,
             [config.env] * (config.population * config.envs_per_member),
@@ -57,9 +60,10 @@ class Trainer:
         try:
             description = self.source.pool.description
             spaces = description["observation_space"], description["action_space"]
-            self.config = config = config.suited_to(images=any(map(as_image, leaves(spaces[0]))))
+            config = batched.suited(config, self.source.pool)
+            self.config = config = config.suited_to(images=any(map(as_image, leaves(for_policy(spaces[0])))))
             """With the encoder and the defaults that the observations call for."""
-            if config.needs_torch and self.engine.name == "fused":
+            if config.needs_torch and (self.engine.name == "fused" or description["batched"]):
                 self.engine = choose_engine(config)
             self.learner = LEARNERS[config.algo](config, *spaces, self.engine)
             self._start_source()
@@ -185,7 +189,14 @@ class Trainer:
         device = self.engine.device
         if device != "cpu" and not isinstance(source, HostSource):
             device = "cuda:0" if config.gpus else "cpu"
-        start_population(source, config, learner.policy, self.engine.acting, learner.fragment_steps, device)
+        bind = self.engine.acting
+        if (
+            isinstance(source, HostSource)
+            and self.engine.name == "torch"
+            and device == batched.tensor_device(source.pool)
+        ):
+            source.device, bind = device, self.engine.bind
+        start_population(source, config, learner.policy, bind, learner.fragment_steps, device)
 
     def _request(self, number: int, after: _Boundary) -> None:
         weights = by_rows(after.early_weights or self.learner.weights(number), self.config.envs_per_member)

@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from corral.config.run import Config
 from corral.devices.machine import usable_cores
 from corral.errors import CorralWarning
+from corral.host.adapters import says_batched
 from corral.pool.hosts import HOST
 from corral.pool.supervisor import Pool
 from corral.training.trainer import Trainer
@@ -29,6 +30,12 @@ class Trial:
 def candidates(config: Config) -> Iterator[Config]:
     """What the user set stays fixed."""
     cores = usable_cores()
+    if says_batched(config.env):  # More workers would be more simulators, which a GPU may not hold.
+        sizes = sorted({-(-rows // config.population) for rows in (64, 256, 1024, 4096)})
+        yield from (
+            [config] if config.num_envs else (dataclasses.replace(config, num_envs=one) for one in sizes)
+        )
+        return
     for workers in [config.workers] if config.workers else sorted({max(cores // 2, 1), cores, 2 * cores}):
         counts = sorted({-(-workers * each // config.population) for each in (1, 4, 16)})
         for num_envs in [config.num_envs] if config.num_envs else counts:

@@ -53,7 +53,7 @@ class SAC(Learner):
         # No run can fill more than two slots per step, so a short one needs no large store.
         slots = min(slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
         self.replay = Replay(engine, self.members, envs, slots, self.features.size, width, self.features.raw)
-        self.actor = Mlp((inputs, *own.hidden, 2 * width), own.activation)
+        self.actor = Mlp((self.actor_inputs, *own.hidden, 2 * width), own.activation)
         self.critic = Mlp((inputs + width, *own.hidden, 1), own.activation)
         self._specify(self.actor, self.actor.size + 2 * self.critic.size)
         self._create(
