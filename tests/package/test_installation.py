@@ -67,9 +67,15 @@ def test_an_example_runs(example, tmp_path):
     assert "return" in output
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/vector.md", "docs/sampler.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("training", "vector", "sampler", "simulators", "sharing")),
+    ],
+)
 def test_the_python_in_the_manual_runs(page, tmp_path):
-    need_module("mujoco", "stable_baselines3")
+    need_module("mujoco", "stable_baselines3", "envpool")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)
