@@ -117,8 +117,9 @@ def test_a_run_is_reproducible_and_resumes_with_new_episodes(tmp_path):
         corral.train(config("vector/CartPole-v1", num_envs=4, steps=1024, out=tmp_path / name))
         results.append(corral.evaluate(tmp_path / name, episodes=8).returns)
     assert results[0] == results[1] and len(set(results[0])) > 1
-    with pytest.warns(corral.CorralWarning, match="new episodes"):
+    with pytest.warns(corral.CorralWarning) as caught:
         corral.resume(tmp_path / "a", steps=2048)
+    assert any("new episodes" in str(one.message) for one in caught)
     assert corral.evaluate(tmp_path / "a", episodes=2).step == 2048
 
 

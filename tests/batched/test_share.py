@@ -187,6 +187,8 @@ def test_closing_ends_the_simulator_and_leaves_nothing(tmp_path, monkeypatch):
         copy.reset()
         with pytest.raises(corral.ConfigError, match="cannot change the simulator"):
             copy.set_attr("lengths", 1)
+        with pytest.raises(AttributeError, match="colour"):
+            copy.get_attr("colour")
     assert (tmp_path / "closed").exists() and not psutil.pid_exists(pid)
     assert not list(tmp_path.parent.glob("corral-*"))
     with pytest.raises(corral.SimulatorError, match="is closed"):

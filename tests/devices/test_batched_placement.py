@@ -19,6 +19,7 @@ def three_gpus(machine, monkeypatch):
     monkeypatch.syspath_prepend(BATCHED)
 
 
+@pytest.mark.filterwarnings("error:gpus names")
 @pytest.mark.parametrize(("gpus", "sizes"), [("all", ["3", "3", "4"]), ([2, 0], ["5", "5"])])
 def test_each_gpu_gets_one_simulator(gpus, sizes, tmp_path):
     log = tmp_path / "log"

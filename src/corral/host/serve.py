@@ -71,7 +71,7 @@ def describe_failure(error: BaseException) -> dict[str, Any]:
     }
 
 
-def _encode(method: str, result: Any, portable: bool) -> bytes:
+def encode_result(method: str, result: Any, portable: bool) -> bytes:
     try:
         return channel.encode_reply((True, result), portable)
     except Exception as error:
@@ -100,7 +100,7 @@ def serve(portable: bool, socket_descriptor: int, progress_descriptor: int, memo
             try:
                 method, arguments = pickle.loads(payload)
                 result = dispatcher.run(method, arguments)
-                reply = nothing if result is None else _encode(method, result, portable)
+                reply = nothing if result is None else encode_result(method, result, portable)
                 tracker.enter(IDLE)
             except BaseException as error:  # `sys.exit` in a simulator is a failure too.
                 reply = channel.encode((False, describe_failure(error)), portable=True)

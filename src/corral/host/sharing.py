@@ -17,12 +17,13 @@ import numpy as np
 
 from . import channel, progress, steps
 from .batched import BatchedHost
+from .serve import encode_result
 
 HOLDER = "holder"
 """A shared array. At a part's first row it has the ticket of the link that is attached, 0, or `LATE`."""
 LATE = -1
 STEP_REQUEST = channel.encode(("step", ()), portable=True)
-NO_REPLY = channel.encode(None, portable=True)
+NO_REPLY = channel.encode((True, None), portable=True)
 
 _TICK_MS = 100
 
@@ -114,9 +115,8 @@ class Server:
         elif method == "call":
             operation, name, given = arguments
             results, problem = self._host.call(operation, name, {first + row: given[row] for row in given})
-            self._answer(
-                client, ({row - first: results[row] for row in results}, problem and (0, *problem[1:]))
-            )
+            own = {row - first: results[row] for row in results}
+            self._answer(client, (own, problem and (problem[0] - first, *problem[1:])), method)
         elif method == "reset":
             self._reset(client, *arguments)
         elif self._attached.get(first) is client:
@@ -152,8 +152,8 @@ class Server:
             for first in self._attached.keys() - self._sent:
                 self._drop(self._attached[first], LATE)
 
-    def _answer(self, client: _Client, reply: Any) -> None:
-        self._send(client, NO_REPLY if reply is None else channel.encode_reply(reply, self._portable))
+    def _answer(self, client: _Client, reply: Any, method: str = "step") -> None:
+        self._send(client, NO_REPLY if reply is None else encode_result(method, reply, self._portable))
 
     def _send(self, client: _Client, data: bytes) -> None:
         """Never waits: the client may be reading another part's reply first."""

@@ -4,7 +4,6 @@ import itertools
 import os
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,8 +15,7 @@ from corral.devices.machine import usable_cores
 from corral.devices.plan import Placement, plan
 from corral.devices.probes import Prober
 from corral.devices.variables import GRAPHICS_VARIABLES, MASK, Variables, applied, has_display
-from corral.errors import ConfigError, CorralWarning, PlacementError
-from corral.pool.incident import printable
+from corral.errors import ConfigError, PlacementError
 from corral.pool.process import Launch
 from corral.pool.recipes import origin
 
@@ -56,8 +54,6 @@ def plan_launches(
     threads = dict.fromkeys(_THREAD_VARIABLES, os.environ.get("OMP_NUM_THREADS", "1"))
     inherited, folder = {**threads, **os.environ}, Path.cwd()
     placements = _place(config, origin(sources[0]), len(rows), inherited)
-    for warning in dict.fromkeys(warning for one in placements for warning in one.warnings):
-        warnings.warn(printable(warning), CorralWarning, stacklevel=2)
     launches = []
     for index, (own, placement) in enumerate(zip(rows, placements, strict=True)):
         variables = applied(inherited, placement.variables)
@@ -80,6 +76,7 @@ def plan_launches(
             },
             search_path=_search_path(config, folder),
             folder=folder,
+            warnings=placement.warnings,
             log_file=log_folder and log_folder / f"worker-{index}.log",
         )
         launches.append(launch)

@@ -43,6 +43,7 @@ class Launch:
     search_path: list[str]
     folder: Path
     log_file: Path | None
+    warnings: tuple[str, ...]
 
 
 class ProcessWorker:

@@ -9,7 +9,7 @@ import sys
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -26,7 +26,7 @@ from corral.host.history import history_layout, read_episode
 from corral.host.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
 from corral.pool import episodes
 from corral.pool.budget import RestartBudget
-from corral.pool.incident import Incident
+from corral.pool.incident import Incident, printable
 from corral.pool.inline import InlineWorker
 from corral.pool.launches import count_workers, plan_launches, split_rows
 from corral.pool.lifetime import Warden
@@ -99,12 +99,15 @@ class Pool:
             self, _release, os.getpid(), self._workers, self._warden, self._memory
         )
         with self._first_start():
-            descriptions = self._describe()
-            if any(one["batched"] for one in descriptions.values()) and not self._suits_batch:
-                while self._workers:
-                    self._workers.popitem()[1].kill()
-                self._plan(True, log_folder)
+            try:
                 descriptions = self._describe()
+                if any(one["batched"] for one in descriptions.values()) and not self._suits_batch:
+                    while self._workers:
+                        self._workers.popitem()[1].kill()
+                    self._plan(True, log_folder)
+                    descriptions = self._describe()
+            finally:  # Only the plan that stands is warned of.
+                _warn_once(launch.warnings for launch in self._launches)
             self.description: dict[str, Any] = descriptions[0]
             _require_same_spaces(descriptions)
             if self.description["batched"]:
@@ -278,8 +281,7 @@ class Pool:
             raise ConfigError("A batched simulator cannot be one of several factories. Pass it alone.")
         if self._own_size:
             self._divide(checked("num_envs", self.description["rows"], values.whole(1, MAX_ENVS)), 1)
-        for text in dict.fromkeys(text for one in descriptions.values() for text in one["warnings"]):
-            warnings.warn(text, CorralWarning, stacklevel=2)
+        _warn_once(one["warnings"] for one in descriptions.values())
 
     def _open(self, indices: Sequence[int]) -> None:
         requests = {}
@@ -371,6 +373,11 @@ class Pool:
         self.incidents.append(incident)
         self._on_incident(incident, replacing)
         return incident
+
+
+def _warn_once(by_worker: Iterable[Sequence[str]]) -> None:
+    for text in dict.fromkeys(text for texts in by_worker for text in texts):
+        warnings.warn(printable(text), CorralWarning, stacklevel=3)
 
 
 def _require_same_spaces(descriptions: Mapping[int, Mapping[str, Any]]) -> None:

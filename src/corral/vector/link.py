@@ -95,7 +95,7 @@ class Link:
         if self._method == "step":
             self._refuse_deadlock()
         try:
-            outcome = pickle.loads(channel.receive(self._socket))
+            _, outcome = pickle.loads(channel.receive(self._socket))
             if self._method != "call":
                 self._read(outcome)
         except (EOFError, OSError):
