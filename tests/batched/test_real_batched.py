@@ -69,9 +69,11 @@ def test_mjlab_gives_both_groups_and_final_observations(mjlab):
 
 
 def test_ppo_learns_mjlabs_cartpole(mjlab, tmp_path):
-    settings = {"num_envs": 64, "max_episode_steps": 100, "ppo": {"fragment_steps": 32, "minibatch": 128}}
-    corral.train(corral.Config(**mjlab, **settings, steps=100_000, out=tmp_path / "run"))
-    assert corral.evaluate(tmp_path / "run", episodes=16).mean_return > 4.5  # The most is 5.
+    own = {"fragment_steps": 16, "minibatch": 128, "learning_rate": 2e-3, "gamma": 0.95}
+    settings = {"num_envs": 128, "max_episode_steps": 100, "steps": 120_000, "ppo": own}
+    corral.train(corral.Config(**mjlab, **settings, out=tmp_path / "run"))
+    score = corral.evaluate(tmp_path / "run", episodes=16).mean_return
+    assert score > 4.5  # Acting at random earns 1.5, and the most is 5.
 
 
 @pytest.mark.gpu
