@@ -87,7 +87,7 @@ class Trainer:
 
     @property
     def step(self) -> int:
-        """Steps that each member's envs have been given. Only a crash makes a member's transitions fewer."""
+        """Steps that each member's envs have been given. A crash or a step spent on a reset is no transition."""
         return self.fragments * self._steps_per_fragment
 
     def collect(self) -> Fragment:
