@@ -48,6 +48,14 @@ def read_lines(file: Path) -> Iterator[dict[str, Any]]:
                 yield json.loads(line)
 
 
+def tail(file: Path, limit_bytes: int) -> str:
+    """The end of a log, which may not exist yet."""
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
+        stream.seek(max(file.stat().st_size - limit_bytes, 0))
+        return stream.read().decode(errors="replace")
+    return ""
+
+
 def write_atomically(file: Path, data: bytes) -> None:
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     with writing(file):

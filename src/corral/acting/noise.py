@@ -18,12 +18,18 @@ class Stream(enum.IntEnum):
     BATCHES = 3
     UPDATE_NOISE = 4
     EVALUATION = 5
+    SELECTION = 6
 
 
 def stream_keys(seed: int, stream: Stream, members: int, count: int = 1) -> np.ndarray:
     """[members, count] keys, none of them 0. A key does not depend on how many others there are."""
     sequences = (np.random.SeedSequence(seed, spawn_key=(stream, member)) for member in range(members))
     return np.stack([sequence.generate_state(count, np.uint64) for sequence in sequences]) | np.uint64(1)
+
+
+def generator_at(seed: int, stream: Stream, step: int) -> np.random.Generator:
+    """For draws that concern the whole population at one step."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, step)))
 
 
 def bits(keys: np.ndarray, start: int, count: int) -> np.ndarray:

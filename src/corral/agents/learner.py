@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -109,6 +109,31 @@ class Learner(abc.ABC):
             self.state[name][:] = array
         if self._optimiser:
             self._optimiser.push()
+
+    def heritable_state(self) -> Arrays:
+        """What a copy of a member takes along: not its settings, nor what concerns its own envs."""
+        own = ("setting.", "env.", "metric_totals")
+        return {name: array for name, array in self.read_state().items() if not name.startswith(own)}
+
+    def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
+        """Overwrite some members' parts of the state, by its names."""
+        state = self.read_state()
+        for member, own in changes.items():
+            for name, value in own.items():
+                state[name][member] = value
+        if self._optimiser:
+            self._optimiser.push()
+
+    def add_shaping(self, weights: Mapping[str, Any]) -> None:
+        """Keep the env's reward weights as settings, so that they are saved and searched like the others."""
+        for name, value in weights.items():
+            self.state[f"setting.{name}"] = np.broadcast_to(value, self.members).astype(float)
+        if weights and self.replay:
+            self.state["env.replay_start"] = self.replay.start
+
+    def settings_of(self, member: int) -> dict[str, float]:
+        own = {name: array for name, array in self.state.items() if name.startswith("setting.")}
+        return {name.removeprefix("setting."): float(array[member]) for name, array in own.items()}
 
     def forget_episodes(self) -> None:
         """The running episodes will not go on."""

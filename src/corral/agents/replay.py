@@ -51,6 +51,8 @@ class Replay:
         }
         self.written = np.zeros((members, envs), np.int64)
         """How many slots each env has ever filled. The next one holds only its latest observation."""
+        self.start = np.zeros_like(self.written)
+        """Slots filled before this count are not sampled."""
 
     def add(
         self, fragment: Fragment, observed: Sequence[np.ndarray], finally_observed: Sequence[np.ndarray]
@@ -92,6 +94,9 @@ class Replay:
         slots = (self._first_slots + self.written % self.slots).ravel()
         self.put(slots, {"outcomes": np.zeros((len(slots), 3), np.float32)})
 
+    def forget(self, members: list[int]) -> None:
+        self.start[members] = self.written[members]
+
     def _slots_of(self, span: Arrays) -> np.ndarray:
         """Each env's slots from its `first` position to its `last`, env after env."""
         counts = (span["last"] - span["first"] + 1).ravel()
@@ -109,7 +114,9 @@ class Replay:
         )
         rows = np.arange(len(fractions)).reshape(-1, *[1] * (fractions.ndim - 1)) * envs
         rows = rows + (high * envs >> 32) if envs > 1 else rows
-        slots = low * np.minimum(self.written, self.slots).ravel()[rows] >> 32
+        slots = low * np.minimum(self.written - self.start, self.slots).ravel()[rows] >> 32
+        if self.start.any():
+            slots = (slots + self.start.ravel()[rows]) % self.slots
         following = np.where(slots + 1 == self.slots, 0, slots + 1)
         index, successor = (self._engine.upload(own + rows * self.slots) for own in (slots, following))
         take = self._engine.take

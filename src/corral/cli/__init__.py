@@ -19,10 +19,11 @@ from corral.errors import ConfigError, CorralError, CorralWarning
 
 COMMANDS = {
     "train": ("train", "Train one agent or a population."),
+    "spread": ("spread", "Train one population with PBT across a Ray cluster."),
     "resume": ("resume", "Go on with a run from its latest snapshot."),
     "eval": ("evaluate", "Score a trained agent on fresh episodes."),
     "report": ("report", "Write one HTML page about some runs."),
-    "export": ("export", "Write a trained policy as ONNX."),
+    "export": ("export", "Write a trained policy as ONNX, or its PBT schedule as TOML."),
     "doctor": ("doctor", "Check GPUs and drivers, or find the fix for a failing env or script."),
     "replay": ("replay", "Play the episode of a recorded crash again."),
     "tune": ("tune", "Find the fastest numbers of workers and envs."),

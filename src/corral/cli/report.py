@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     from corral.runs.folder import RunFolder
     from corral.runs.report import render
 
-    folders = [RunFolder.open(folder) for folder in dict.fromkeys(arguments.folders)]
+    folders = [one for folder in dict.fromkeys(arguments.folders) for one in RunFolder.open_all(folder)]
     file = storage.output_file(arguments.file or Path(arguments.folders[0], "report.html"), ".html")
     storage.write_atomically(file, render(folders).encode(errors="replace"))
     print(printable(f"Wrote {file}"))

@@ -1,6 +1,7 @@
 """`corral resume`."""
 
 import argparse
+from pathlib import Path
 
 from corral.cli import flags
 from corral.config.run import RESUMABLE
@@ -12,9 +13,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from corral.cli import spread
     from corral.cli.display import Display
+    from corral.runs.folder import SPREAD_RECORD
     from corral.training.loop import resume
 
+    if (folder := Path(arguments.folder).expanduser().resolve()).joinpath(SPREAD_RECORD).exists():
+        chosen = {"snapshot": arguments.snapshot} if arguments.snapshot else {}
+        return spread.follow(folder, {**chosen, **flags.given_settings(arguments)})
     with Display() as display:
         result = resume(arguments.folder, arguments.snapshot, display.show, **flags.given_settings(arguments))
     display.conclude(result)

@@ -2,12 +2,13 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from corral.cli import flags
 from corral.config.files import overlay, read_settings
 from corral.config.run import Config
 
-_FIRST = ("algo", "steps", "population", "num_envs", "seed", "out")
+_FIRST = ("algo", "steps", "population", "pbt", "num_envs", "seed", "out")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,13 +16,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("env", nargs="?", metavar="ENV", help=Config.fields_by_key()["env"].metadata["help"])
     parser.add_argument("--config", metavar="FILE", help="A TOML file with a key per flag. Flags win.")
     flags.add_settings(
-        parser, dict.fromkeys([*_FIRST, *(key for key in Config.fields_by_key() if key != "env")])
+        parser,
+        dict.fromkeys([*_FIRST, *(key for key in Config.fields_by_key() if key not in ("env", "schedule"))]),
     )
 
 
-def run(arguments: argparse.Namespace) -> int:
+def settings_of(arguments: argparse.Namespace) -> dict[str, Any]:
     from_file = read_settings(Path(arguments.config)) if arguments.config else {}
-    config = Config.from_mapping(overlay(from_file, flags.given_settings(arguments)))
+    return overlay(from_file, flags.given_settings(arguments))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = Config.from_mapping(settings_of(arguments))
 
     from corral.cli.display import Display
     from corral.training.loop import train

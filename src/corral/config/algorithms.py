@@ -16,6 +16,10 @@ def tunable(default: float | None, parse: values.Parser, explanation: str) -> An
     return setting(default, values.per_member(parse), explanation, many=True, item=parse)
 
 
+def _between(low: float, high: float, scale: str = "linear") -> dict[str, Any]:
+    return {"low": low, "high": high, "scale": scale}
+
+
 def _hidden(*default: int) -> Any:
     sizes = values.listed(values.whole(1, 1 << 16), commas=True)
     return setting(default, sizes, "Widths of the hidden layers of each network.", many=True)
@@ -32,6 +36,7 @@ def _normalise_observations(default: bool) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class AlgorithmConfig(Settings):
     default_num_envs: ClassVar[int]
+    default_search: ClassVar[Mapping[str, Any]] = {"gamma": _between(0.95, 0.999, "one-minus-log")}
     image_defaults: ClassVar[Mapping[str, Any]] = {}
     memory_defaults: ClassVar[Mapping[str, Any]] = {}
     """The defaults that differ for a policy with images, or with memory."""
@@ -51,19 +56,31 @@ class AlgorithmConfig(Settings):
 
     def suited_to(self, images: bool, memory: bool) -> Self:
         """These settings with the defaults for such a policy. The result takes no further defaults."""
-        usual, defaults = type(self)(), dict(self.image_defaults if images else {})
-        defaults.update(self.memory_defaults if memory else {})
-        free = defaults.keys() - self.given
-        suited = replace(
-            self, **{key: defaults[key] for key in free if getattr(self, key) == getattr(usual, key)}
-        )
-        object.__setattr__(suited, "given", self.given | defaults.keys())
-        return suited
+        defaults = {**(self.image_defaults if images else {}), **(self.memory_defaults if memory else {})}
+        return self.with_values({key: defaults[key] for key in defaults.keys() - self.chosen().keys()})
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings that were not left at their defaults."""
+        usual = vars(type(self)())
+        return {
+            key: getattr(self, key) for key in usual if key in self.given or getattr(self, key) != usual[key]
+        }
+
+    def with_values(self, changes: Mapping[str, Any]) -> Self:
+        changed = replace(self, **changes)
+        object.__setattr__(changed, "given", self.given | changes.keys())
+        return changed
 
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicyConfig(AlgorithmConfig):
     default_num_envs: ClassVar[int] = 16
+    default_search: ClassVar[Mapping[str, Any]] = {
+        **AlgorithmConfig.default_search,
+        "learning_rate": _between(3e-5, 3e-3, "log"),
+        "gae_lambda": _between(0.8, 0.99, "one-minus-log"),
+        "entropy_weight": _between(1e-5, 2e-2, "log"),
+    }
 
     learning_rate: PerMember = tunable(3e-4, values.number(0), "Adam's step size at the start.")
     gae_lambda: PerMember = tunable(0.95, values.fraction, "Decay of the advantage estimate.")
@@ -85,6 +102,10 @@ class OnPolicyConfig(AlgorithmConfig):
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(OnPolicyConfig):
     prefix: ClassVar[str] = "ppo."
+    default_search: ClassVar[Mapping[str, Any]] = {
+        **OnPolicyConfig.default_search,
+        "clip": _between(0.1, 0.4),
+    }
     image_defaults: ClassVar[Mapping[str, Any]] = {"epochs": 4, "minibatch": 256, "entropy_weight": 0.01}
     memory_defaults: ClassVar[Mapping[str, Any]] = {"minibatch": 256}
 
@@ -119,6 +140,13 @@ class A3CConfig(OnPolicyConfig):
 class SACConfig(AlgorithmConfig):
     prefix: ClassVar[str] = "sac."
     default_num_envs: ClassVar[int] = 1
+    default_search: ClassVar[Mapping[str, Any]] = {
+        **AlgorithmConfig.default_search,
+        "actor_learning_rate": _between(3e-5, 3e-3, "log"),
+        "critic_learning_rate": _between(1e-4, 3e-3, "log"),
+        "tau": _between(1e-3, 5e-2, "log"),
+        "target_entropy": _between(-2, -0.25),
+    }
     image_defaults: ClassVar[Mapping[str, Any]] = {
         "replay_steps": 100_000,
         "batch": 128,

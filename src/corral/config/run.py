@@ -5,7 +5,9 @@ from typing import Any, Self
 
 from corral.config import values
 from corral.config.algorithms import A3CConfig, AlgorithmConfig, APPOConfig, PPOConfig, SACConfig
+from corral.config.population import PopulationConfig
 from corral.config.saving import SavingConfig
+from corral.config.search import SHAPING, Space, contains, parse_schedule, parse_space
 from corral.config.settings import section, setting
 from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
 from corral.errors import ConfigError
@@ -13,7 +15,14 @@ from corral.errors import ConfigError
 ALGORITHMS = ("ppo", "appo", "sac", "a3c")
 RESUMABLE = (
     *("steps", "workers", "threads", "backend", "engine", "device", "compile", "gpus", "python", "log_steps"),
-    *("max_restarts", "step_timeout_s", "start_timeout_s", *SavingConfig.fields_by_key()),
+    *(
+        "max_restarts",
+        "step_timeout_s",
+        "start_timeout_s",
+        "worker_gpus",
+        "workspace",
+        *SavingConfig.fields_by_key(),
+    ),
 )
 """What a resumed run may change: its length, and where and how it executes and is saved."""
 
@@ -28,12 +37,11 @@ def _encoder(value: Any) -> Source:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(SavingConfig, SimulatorConfig):
+class Config(SavingConfig, PopulationConfig, SimulatorConfig):
     """The keywords are the flags of `corral train`. An algorithm's settings go in a dict: `ppo={"clip": 0.1}`."""
 
     algo: str = setting("ppo", values.choice(*ALGORITHMS), f"The algorithm: {', '.join(ALGORITHMS)}.")
     steps: int = setting(1_000_000, values.whole(1), "Env steps per member, rounded up to whole fragments.")
-    population: int = setting(1, values.whole(1, 4096), "Members, each with its own weights and envs.")
     num_envs: int | None = setting(None, values.whole(1), "Envs per member. Default: 16, or 1 for SAC.")
     seed: int = setting(0, values.whole(0), "The root of all randomness.")
     out: str | None = setting(None, values.path, "The run folder. Default: a new one under runs/.")
@@ -113,6 +121,28 @@ class Config(SavingConfig, SimulatorConfig):
             )
         if self.algo == "a3c":
             self._check_a3c()
+        self._check_search()
+
+    def _check_search(self) -> None:
+        object.__setattr__(self, "search", parse_space(self.search, self.algorithm))
+        object.__setattr__(self, "schedule", parse_schedule(self.schedule, self.algorithm))
+        if self.pbt and not self.search_space:
+            raise ConfigError(
+                f"pbt has nothing to search, since {', '.join(self.algorithm.default_search)} are all set. "
+                "Leave some out, or give ranges in search."
+            )
+        if self.rank_by == "return" and any(name.startswith(SHAPING) for name in self.search):
+            raise ConfigError(
+                "search changes the reward's weights, so the member with the largest weights would have the "
+                "best return. Set rank_by to a key of the info that does not depend on them."
+            )
+        for name, given in self.algorithm.chosen().items():
+            for value in values.listed(float)(given) if name in self.search else ():
+                if not contains(self.search[name], value):
+                    raise ConfigError(
+                        f"{self.algo}.{name} is {value:g}, which is outside search.{name}. "
+                        "Leave it out, or widen the range."
+                    )
 
     def _check_a3c(self) -> None:
         if self.device.startswith("cuda:") or (self.device == "cuda" and not self.gpus):
@@ -135,6 +165,14 @@ class Config(SavingConfig, SimulatorConfig):
         return replace(self, encoder=encoder, **{self.algo: own})
 
     @property
+    def search_space(self) -> Space:
+        """PBT's default leaves alone what the user has set."""
+        if self.search or not self.pbt:
+            return self.search
+        own = self.algorithm
+        return {name: own.default_search[name] for name in own.default_search.keys() - own.chosen().keys()}
+
+    @property
     def needs_torch(self) -> bool:
         has_trunk = self.encoder not in ("auto", "flat") or self.memory != "none"
         return has_trunk or self.algo == "a3c" or self.device.startswith("cuda") or self.compile
@@ -151,6 +189,11 @@ class Config(SavingConfig, SimulatorConfig):
             )
         wrapper = f"{'corral_host' if self.python else 'corral.host'}.adapters.atari:preprocess"
         return replace(self, env_kwargs={**self.env_kwargs, "frameskip": 1}, wrappers=(wrapper,))
+
+    @property
+    def here(self) -> Self:
+        """For evaluation, which steps its envs one step at a time, and should not queue for a cluster."""
+        return replace(self, backend="process", workers=None, gpus=()) if self.backend == "ray" else self
 
     @property
     def algorithm(self) -> AlgorithmConfig:

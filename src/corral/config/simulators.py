@@ -32,13 +32,18 @@ class SimulatorConfig(Settings):
         None, values.whole(1, 4096), "Worker processes. Default: one per usable core, at most one per env."
     )
     backend: str = setting(
-        "process", values.choice("process", "inline"), "process, or inline to debug an env in this process."
+        "process",
+        values.choice("process", "inline", "ray"),
+        "process, ray for workers on a Ray cluster, or inline to debug an env in this process.",
     )
     gpus: tuple[str, ...] = setting(
         (),
         values.clearable(values.listed(lambda gpu: str(gpu).strip(), commas=True), ()),
         "GPUs for the simulators: torch's ordinals, UUIDs, all or none.",
         many=True,
+    )
+    worker_gpus: float | None = setting(
+        None, values.number(0.001, 1), "With ray: each worker's share of a GPU. Default: all GPUs, evenly."
     )
     python: str | None = setting(
         None,
@@ -55,6 +60,12 @@ class SimulatorConfig(Settings):
         super().__post_init__()
         if self.env is None and self.needs_env:
             raise ConfigError("No env is given. Name one, such as CartPole-v1.")
+        if self.backend == "ray" and self.worker_gpus and not self.gpus:
+            object.__setattr__(self, "gpus", ("all",))
+        if self.backend == "ray" and [*map(str.lower, self.gpus)] not in ([], ["all"]):
+            raise ConfigError(
+                "Ray chooses each worker's GPU. Set gpus to all, or give worker_gpus, such as 0.5."
+            )
         if self.python and self.backend == "inline":
             raise ConfigError(
                 "backend=inline runs in this process, so it cannot use python=. Drop one of them."

@@ -196,6 +196,10 @@ def _call(env: Any, name: str, arguments: tuple[tuple, dict[str, Any]]) -> Any:
     return found(*arguments[0], **arguments[1]) if callable(found) else found
 
 
+def _deal(env: Any, name: str, values: dict[str, float]) -> None:
+    env.get_wrapper_attr(name)(dict(values))
+
+
 def _update(env: Any, _: str, update: Any) -> Any:
     """The env that is to take this one's place, if any."""
     result = (build.look_up(update) if isinstance(update, str) else update)(env)
@@ -209,6 +213,7 @@ def _is_wrapped(env: Any, name: str, _: None) -> bool:
 
 _OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "call": _call,
+    "deal": _deal,
     "get": lambda env, name, _: env.get_wrapper_attr(name),
     "has": lambda env, name, _: env.get_wrapper_attr(name) is not NotImplemented,
     "set": lambda env, name, value: env.set_wrapper_attr(name, value),

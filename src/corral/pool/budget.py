@@ -12,9 +12,13 @@ class RestartBudget:
         self._restarts = restarts
         self._times_s: collections.deque[float] = collections.deque()
         self._stalled_s = 0.0
+        self._causes: set[str] = set()
 
-    def spend(self, now_s: float, stalled_s: float = 0.0) -> bool:
+    def spend(self, now_s: float, stalled_s: float = 0.0, shared_cause: str | None = None) -> bool:
         """Whether one more restart is allowed. Time lost in hangs does not count, or slow loops would pass."""
+        if shared_cause in self._causes:
+            return True
+        self._causes.update([shared_cause] if shared_cause else [])
         self._stalled_s += stalled_s
         now_s -= self._stalled_s
         while self._times_s and self._times_s[0] <= now_s - WINDOW_S:

@@ -29,7 +29,7 @@ class Incident:
     phase: str
     """import, construction, reset, step, call, close, policy or idle."""
     cause: str
-    """exception, signal, exit or hang."""
+    """exception, signal, exit, hang, or lost: Ray no longer reaches the worker."""
     summary: str
     stack: str = ""
     signal: str | None = None

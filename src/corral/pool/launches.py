@@ -4,14 +4,13 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from corral.config.simulators import SimulatorConfig, Source
 from corral.devices import headless
 from corral.devices.families import needs_of
 from corral.devices.inventory import APIS
-from corral.devices.machine import usable_cores
 from corral.devices.plan import Placement, plan
 from corral.devices.probes import Prober
 from corral.devices.variables import GRAPHICS_VARIABLES, MASK, Variables, applied, has_display
@@ -28,17 +27,15 @@ _THREAD_VARIABLES = (
 )
 
 
-def count_workers(config: SimulatorConfig, sources: Sequence[Source], batched: bool) -> int:
-    """By default there is a batched simulator for each GPU, or a worker with single envs for each core."""
+def count_workers(
+    config: SimulatorConfig, sources: Sequence[Source], batched: bool, available: Callable[[], int]
+) -> int:
+    """By default there is a worker for each that is `available`: GPUs if batched, else cores."""
     if re.search(r"(^|:)Habitat|\bhabitat\.", origin(sources[0])) and not batched:
         if len(sources) > (config.workers or (1 if config.backend == "inline" else len(sources))):
             raise ConfigError("Habitat runs one env per process. Leave workers out, and use backend=process.")
         return len(sources)
-    if config.workers or config.backend == "inline" or not batched:
-        return min(config.workers or (1 if config.backend == "inline" else usable_cores()), len(sources))
-    if "all" not in map(str.lower, config.gpus):
-        return min(len(config.gpus) or 1, len(sources))
-    return min(len(Prober(config.python, dict(os.environ)).inventory(APIS).visible) or 1, len(sources))
+    return min(config.workers or (1 if config.backend == "inline" else available() or 1), len(sources))
 
 
 def split_rows(envs: int, workers: int) -> list[slice]:
@@ -48,12 +45,13 @@ def split_rows(envs: int, workers: int) -> list[slice]:
 
 
 def plan_launches(
-    config: SimulatorConfig, sources: Sequence[Source], rows: list[slice], log_folder: Path | None
+    config: SimulatorConfig, names: str, rows: list[slice], log_folder: Path | None
 ) -> list[Launch]:
+    """`names` is the env's `origin`."""
     # The other libraries' variables outrank OpenMP's, so they must repeat a value that the user gave it.
     threads = dict.fromkeys(_THREAD_VARIABLES, os.environ.get("OMP_NUM_THREADS", "1"))
     inherited, folder = {**threads, **os.environ}, Path.cwd()
-    placements = _place(config, origin(sources[0]), len(rows), inherited)
+    placements = _place(config, names, len(rows), inherited)
     launches = []
     for index, (own, placement) in enumerate(zip(rows, placements, strict=True)):
         variables = applied(inherited, placement.variables)

@@ -27,12 +27,9 @@ from corral.host.shared import Arrays, Layout, anonymous_file, layout_bytes, map
 from corral.pool import episodes
 from corral.pool.budget import RestartBudget
 from corral.pool.incident import Incident, printable
-from corral.pool.inline import InlineWorker
-from corral.pool.launches import count_workers, plan_launches, split_rows
-from corral.pool.lifetime import Warden
-from corral.pool.process import ProcessWorker
-from corral.pool.recipes import make_recipes, placed, written_down
-from corral.pool.relay import in_own_python
+from corral.pool.launches import count_workers, split_rows
+from corral.pool.recipes import make_recipes, written_down
+from corral.pool.transport import Opening, Transport, open_transport
 from corral.pool.worker import Request, Worker, WorkerFailed
 
 HOST = "corral.host.envs:Host"
@@ -70,7 +67,7 @@ class Pool:
         relay: bool = False,
         own_size: bool = False,
     ) -> None:
-        """With `relay` and another Python, the entry runs in this Python, and gets the launch of its host."""
+        """With `relay`, an entry that cannot hold its simulator, as one in another Python, drives a host."""
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")
         self.config, self._own_size = config, own_size
@@ -84,30 +81,30 @@ class Pool:
         self.restarts = 0
         self.busy: set[int] = set()
         self._entry, self._sources, self._on_incident = entry, sources, on_incident
-        self._relay = relay and bool(config.python)
+        self._may_relay = relay
         if log_folder is not None:
             log_folder = log_folder.resolve()
             log_folder.mkdir(parents=True, exist_ok=True)
-        self._plan(says_batched(sources[0]), log_folder)
         self._budget = RestartBudget(config.max_restarts)
         self._poller, self._polled = select.poll(), dict[int, int]()
         self._next_check = 0.0
         self._memory = anonymous_file()
-        self._warden = None if config.backend == "inline" else Warden()
+        self._transport = open_transport(config, log_folder, self._memory.fileno())
         self._workers: dict[int, Worker] = {}
         self._release = weakref.finalize(
-            self, _release, os.getpid(), self._workers, self._warden, self._memory
+            self, _release, os.getpid(), self._workers, self._transport, self._memory
         )
         with self._first_start():
             try:
+                self._plan(says_batched(sources[0]))
                 descriptions = self._describe()
                 if any(one["batched"] for one in descriptions.values()) and not self._suits_batch:
                     while self._workers:
                         self._workers.popitem()[1].kill()
-                    self._plan(True, log_folder)
+                    self._plan(True)
                     descriptions = self._describe()
             finally:  # Only the plan that stands is warned of.
-                _warn_once(launch.warnings for launch in self._launches)
+                _warn_once(self._transport.warnings.values())
             self.description: dict[str, Any] = descriptions[0]
             _require_same_spaces(descriptions)
             if self.description["batched"]:
@@ -137,7 +134,7 @@ class Pool:
 
     @property
     def placements(self) -> list[Mapping[str, str]]:
-        return [launch.placement for launch in self._launches]
+        return [placement for _, placement in sorted(self._transport.placements.items())]
 
     def submit(self, index: int, request: Request) -> None:
         self._workers[index].send(request)
@@ -185,7 +182,7 @@ class Pool:
         """Put a new worker, with its envs built but not reset, in a failed one's place. Or close and raise."""
         while True:
             self._workers.pop(index).kill()
-            allowed = self._budget.spend(time.monotonic(), failure.stalled_s)
+            allowed = self._budget.spend(time.monotonic(), failure.stalled_s, failure.shared_cause)
             incident = self._report(failure.incident, allowed)
             if not allowed:
                 self.close()
@@ -251,20 +248,30 @@ class Pool:
             self._release()
             raise
 
-    def _plan(self, batched: bool, log_folder: Path | None) -> None:
+    def _plan(self, batched: bool) -> None:
         """A factory may show only in a worker that it is batched. Then the plan is made again."""
-        config, sources = self.config, self._sources
-        self._divide(len(sources), count_workers(config, sources, batched))
-        self._suits_batch = batched or (not self._relay and bool(config.workers or len(self.rows) == 1))
-        if batched and not self._entry.startswith("corral.host."):  # It is never inside an actor.
-            self._entry, self._relay = HOST, False
+        config, sources, transport = self.config, self._sources, self._transport
+        available = transport.gpus if batched else transport.cores
+        self._divide(len(sources), count_workers(config, sources, batched, available))
+        # A batched simulator is never inside an actor. The learner drives it, unless a network lies between.
+        relays_batch = self._may_relay and config.backend == "ray"
+        if batched and not relays_batch and not self._entry.startswith("corral.host."):
+            self._entry, self._may_relay = HOST, False
+        relay = self._may_relay and (batched or bool(config.python))
+        self._suits_batch = batched or (
+            not (relay or relays_batch) and bool(config.workers or len(self.rows) == 1)
+        )
         recipes = make_recipes(config, sources)
-        self._launches = plan_launches(config, sources, self.rows, log_folder)
-        self._recipes = []
-        for launch, rows in zip(self._launches, self.rows, strict=True):
-            size = 0 if self._own_size else rows.stop - rows.start
-            placement = {**launch.recipe_placement, "batch_rows": size if self._suits_batch else None}
-            self._recipes.append(placed(recipes[rows], placement))
+        transport.plan(sources, self.rows)
+        self._openings = [
+            Opening(
+                entry=self._entry,
+                recipes=recipes[rows],
+                batch_rows=(0 if self._own_size else rows.stop - rows.start) if self._suits_batch else None,
+                relay=relay,
+            )
+            for rows in self.rows
+        ]
         self._repeated: list[dict[Hashable, Request]] = [{} for _ in self.rows]
 
     def _divide(self, envs: int, workers: int) -> None:
@@ -286,14 +293,7 @@ class Pool:
     def _open(self, indices: Sequence[int]) -> None:
         requests = {}
         for index in indices:
-            launch, memory = self._launches[index], self._memory.fileno()
-            self._workers[index] = (
-                ProcessWorker(in_own_python(launch) if self._relay else launch, memory, self._warden)
-                if self._warden
-                else InlineWorker(index, launch.first_env, memory)
-            )
-            arguments = (self._entry, self._recipes[index])
-            requests[index] = Request("open", (*arguments, launch) if self._relay else arguments)
+            self._workers[index], requests[index] = self._transport.start(index, self._openings[index])
         self.require(requests)
 
     def _complete(self, indices: Sequence[int]) -> None:
@@ -303,7 +303,11 @@ class Pool:
     def _check_memory(self, array_bytes: int) -> None:
         """Measure a few envs, and refuse before building more than the machine can hold."""
         env_bytes = 0.0
-        if self._count(0) > 2 * _SAMPLE_ENVS and not self.description["batched"]:
+        if (
+            self._count(0) > 2 * _SAMPLE_ENVS
+            and not self.description["batched"]
+            and self.config.backend != "ray"
+        ):
             process = psutil.Process(self._workers[0].pid)
             # The second env may still load shared code, so the sample starts after it.
             self.require({0: Request("build", (2,))})
@@ -390,10 +394,9 @@ def _require_same_spaces(descriptions: Mapping[int, Mapping[str, Any]]) -> None:
                 )
 
 
-def _release(owner: int, workers: dict[int, Worker], warden: Warden | None, memory: BinaryIO) -> None:
+def _release(owner: int, workers: dict[int, Worker], transport: Transport, memory: BinaryIO) -> None:
     if os.getpid() == owner:  # A fork of the owner, such as a data loader, must leave the workers alone.
         for worker in workers.values():
             worker.kill()
-        if warden:
-            warden.close()
+        transport.close()
         memory.close()

@@ -14,14 +14,24 @@ class Request:
     method: str
     arguments: tuple = ()
     encoded: dict[bool, bytes] = dataclasses.field(default_factory=dict, compare=False)
+    shares_first: bool = False
+    """Whether other workers may get the very same first argument, which then crosses a network only once."""
 
 
 class WorkerFailed(Exception):
-    def __init__(self, incident: Incident, refusal: bool = False, stalled_s: float = 0.0) -> None:
+    def __init__(
+        self,
+        incident: Incident,
+        refusal: bool = False,
+        stalled_s: float = 0.0,
+        shared_cause: str | None = None,
+    ) -> None:
         self.incident = incident
         self.refusal = refusal
         """The request was mistaken, so no replacement could do better."""
         self.stalled_s = stalled_s
+        self.shared_cause = shared_cause
+        """Names what fails several workers at once, such as a lost node. Together they count as one restart."""
 
 
 class Worker(Protocol):

@@ -1,4 +1,4 @@
-"""Line charts of metrics, as SVG text."""
+"""Charts, as SVG text."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,15 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, NullFormatter
 
 Curve = tuple[np.ndarray, np.ndarray]
 
 _MOST_POINTS = 300
 _MOST_LABELS = 10
+_MOST_LANE_LABELS = 32
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # A "$" in a name is only a dollar sign.
@@ -67,8 +69,41 @@ def line_chart(
                 ncols=min(len(names), 5 if max(map(len, names)) < 20 else 2),
                 frameon=False,
             )
-        stream = io.StringIO()
-        figure.savefig(stream, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        return _svg(figure)
+
+
+def path_chart(
+    paths: Sequence[Curve],
+    winner: Curve,
+    links: Sequence[Curve] = (),
+    lanes: Sequence[str] = (),
+    scale: str = "linear",
+    size: tuple[float, float] = (4.6, 2.7),
+) -> str:
+    """Grey `paths` behind the `winner`'s. Each of `links` ends in a dot, and `lanes` name the values 0, 1, ..."""
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(size, layout="constrained")
+        axes = figure.subplots()
+        for curves, colour in ((paths, "0.72"), (links, "C0")):
+            axes.add_collection(
+                LineCollection([np.column_stack(one) for one in curves], color=colour, lw=0.9)
+            )
+        axes.plot([x[-1] for x, _ in links], [y[-1] for _, y in links], "o", color="C0", markersize=3.5)
+        axes.plot(*winner, color="C1", linewidth=2.4)
+        axes.set(xlabel="steps per member", yscale=scale)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if scale == "log":  # The usual labels are typeset as maths.
+            axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+        if lanes:
+            every = -(-len(lanes) // _MOST_LANE_LABELS)
+            axes.set_yticks(range(0, len(lanes), every), lanes[::every])
+            axes.set_ylim(len(lanes) - 0.5, -0.5)
+        return _svg(figure)
+
+
+def _svg(figure: Figure) -> str:
+    stream = io.StringIO()
+    figure.savefig(stream, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return stream.getvalue()[stream.getvalue().index("<svg") :]
 
 

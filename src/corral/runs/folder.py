@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fcntl
 import itertools
+import math
 import re
 import shutil
 import time
@@ -21,7 +22,11 @@ from corral.config.settings import Settings
 from corral.errors import ConfigError
 from corral.pool.incident import Incident
 from corral.pool.recipes import import_name, written_down
+from corral.runs.snapshots import read_details
 from corral.runs.store import SnapshotStore
+
+SPREAD_RECORD = "spread.json"
+"""Marks the folder of a spread population, which holds a run folder for each group."""
 
 
 class RunFolder:
@@ -32,30 +37,38 @@ class RunFolder:
 
     @classmethod
     def create(cls, config: Config) -> Self:
-        path = Path(config.out) if config.out else _new_path(config)
-        folder = cls(path, path.exists())
-        try:
-            if path.exists() and any(path.iterdir()):
-                raise FileExistsError
-            folder.logs.mkdir(parents=True)  # Of two runs that race for one folder, only one gets past this.
-        except (FileExistsError, NotADirectoryError):
-            raise ConfigError(
-                f"{path} is not an empty folder, and is never overwritten. Remove it, or choose another out."
-            ) from None
-        except OSError as error:
-            raise ConfigError(f"Cannot create {path}: {error.strerror}. Choose another out.") from None
+        existed = bool(config.out and Path(config.out).exists())
+        folder = cls(new_folder(config), existed)
         folder.write_config(config)
         return folder
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
+        """Of a spread population, the group that has the best member."""
         folder = cls(Path(path).expanduser())
+        if (folder.path / SPREAD_RECORD).is_file():
+            return max(cls.open_all(path), key=_best_score)
         if not (folder.path / "run.json").is_file():
             raise ConfigError(
                 f"{path} is not a run folder: it has no run.json. Name a folder that training made."
             )
         storage.read_record(folder.path / "run.json")
         return folder
+
+    @classmethod
+    def open_all(cls, path: str | Path) -> list[Self]:
+        """The run, or the groups of a spread population that have started."""
+        record = Path(path).expanduser() / SPREAD_RECORD
+        if not record.is_file():
+            return [cls.open(path)]
+        groups = [record.with_name(name) for name in storage.read_record(record)["groups"]]
+        return [cls.open(group) for group in [one for one in groups if (one / "run.json").exists()] or groups]
+
+    def is_locked(self) -> bool:
+        with contextlib.suppress(ConfigError):
+            with self.locked() if self.path.is_dir() else contextlib.nullcontext():
+                return False
+        return True
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -71,12 +84,12 @@ class RunFolder:
                 ) from None
             yield
 
-    def rewind(self, step: int) -> None:
-        """Drop what was logged after `step`. Incidents did happen, and stay."""
+    def rewind(self, step: int, by_kind: Mapping[str, float]) -> None:
+        """Drop what was logged after `step`, or for some kinds of event after a step of their own."""
         self.snapshots.rewind(step)
         for name in ("metrics.jsonl", "events.jsonl"):
             records = storage.read_lines(self.path / name)
-            kept = (one for one in records if one["step"] <= step or one.get("event") == "incident")
+            kept = (one for one in records if one["step"] <= by_kind.get(one.get("event", ""), step))
             storage.write_atomically(
                 self.path / name, "".join(storage.to_json(one) + "\n" for one in kept).encode()
             )
@@ -125,11 +138,34 @@ class RunFolder:
         return file
 
 
+def new_folder(config: Config) -> Path:
+    """Make `out`, or a folder under `runs`, with `logs` in it."""
+    path = Path(config.out) if config.out else _new_path(config)
+    try:
+        if path.exists() and any(path.iterdir()):
+            raise FileExistsError
+        (path / "logs").mkdir(parents=True)  # Of two runs that race for one folder, only one gets past this.
+    except (FileExistsError, NotADirectoryError):
+        if not config.out and path.is_dir():  # Commands that start in the same second choose the same name.
+            return new_folder(config)
+        raise ConfigError(
+            f"{path} is not an empty folder, and is never overwritten. Remove it, or choose another out."
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"Cannot create {path}: {error.strerror}. Choose another out.") from None
+    return path
+
+
 def _new_path(config: Config) -> Path:
     name = re.sub(r"[^\w.-]+", "-", import_name(config.env) or "env").strip("-.")[:100]
     stem = f"{name}-{config.algo}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (Path("runs", stem if copy == 1 else f"{stem}-{copy}") for copy in itertools.count(1))
     return next(path for path in paths if not path.exists())
+
+
+def _best_score(folder: RunFolder) -> float:
+    scores = [one for path in folder.snapshots.listed()[-1:] for one in read_details(path)["standings"]]
+    return max((score for score in scores if score is not None), default=-math.inf)
 
 
 def _as_written(config: Config) -> dict[str, Any]:

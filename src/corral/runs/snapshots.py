@@ -57,11 +57,17 @@ def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
         storage.flush_folder(folder.parent)
 
 
-def read_snapshot(folder: Path) -> Snapshot:
+def read_details(folder: Path) -> dict[str, Any]:
+    """All but the arrays."""
     record = storage.read_record(folder / "snapshot.json")
     del record["format"]
     if record.pop("crc32", None) != _checksum(record):
         raise SnapshotError(f"{folder / 'snapshot.json'} is damaged: its checksum is wrong.")
+    return record
+
+
+def read_snapshot(folder: Path) -> Snapshot:
+    record = read_details(folder)
     groups: dict[str, Arrays] = {}
     for key, array in read_arrays(folder / "state.safetensors", record.pop("state_crc32")).items():
         group, _, name = key.partition("/")

@@ -34,6 +34,16 @@ class SnapshotStore:
         found = [path for path in self.folder.glob(f"{kind}-*") if re.fullmatch(rf"{kind}-\d+", path.name)]
         return sorted(found, key=_step)
 
+    def by_step(self) -> dict[int, Path]:
+        return {_step(path): path for path in self.listed()}
+
+    def remove(self, path: Path) -> None:
+        doomed = path.with_name(f".{path.name}.partial")  # So that a kill leaves no half-removed snapshot.
+        with storage.writing(path):
+            path.rename(doomed)
+            shutil.rmtree(doomed)
+        self._records.pop(path, None)
+
     def add(self, kind: str, snapshot: Snapshot) -> None:
         """Write it, and only then remove what it supersedes."""
         target = self.folder / f"{kind}-{snapshot.step}"
@@ -41,7 +51,7 @@ class SnapshotStore:
             write_snapshot(target, snapshot)
         for path in self.listed(kind)[: -1 if kind == "best" else -GENERATIONS]:
             if kind == "best" or not self._record(path).get("kept", True):
-                self._remove(path)
+                self.remove(path)
 
     def open(self, choice: str | int | None = None, with_chunks: bool = False) -> Snapshot:
         """The newest that is sound, or the one chosen: `best`, `first`, a step, or a folder's name."""
@@ -110,13 +120,6 @@ class SnapshotStore:
             known = ", ".join(path.name for path in steps + best) or "none"
             raise ConfigError(f"There is no snapshot {choice!r} directly in {self.folder}. It has: {known}.")
         return named[choice]
-
-    def _remove(self, path: Path) -> None:
-        doomed = path.with_name(f".{path.name}.partial")  # So that a kill leaves no half-removed snapshot.
-        with storage.writing(path):
-            path.rename(doomed)
-            shutil.rmtree(doomed)
-        self._records.pop(path, None)
 
 
 def _step(path: Path) -> int:

@@ -70,6 +70,12 @@ class Actor(Host):
         return self._collector.resume(position)
 
     @relaying
+    def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
+        if self._relayed:
+            return self._relayed.ask(Request("call", (operation, name, arguments)))
+        return super().call(operation, name, arguments)
+
+    @relaying
     def close(self) -> None:
         if self._relayed:
             self._relayed.close()
@@ -120,4 +126,4 @@ class _Own:
         reply = self._step()
         if commands is not None:
             self.arrays["command"][:] = steps.STEP
-        return reply["final_info"] if reply else {}
+        return reply.get("final_info", {}) if reply else {}

@@ -30,13 +30,13 @@ def policy_factory(config: Config, spec: PolicySpec, bind: Binder, device: str) 
 
 
 def by_rows(weights: Weights, envs_per_member: int) -> WeightsFor:
-    """Each actor gets only the members that own its rows."""
+    """Each actor gets only the members that own its rows. Actors with the same members get the same object."""
 
-    def select(rows: slice) -> Weights:
-        members = slice(rows.start // envs_per_member, (rows.stop - 1) // envs_per_member + 1)
-        return {name: array[members] for name, array in weights.items()}
+    @functools.cache
+    def select(first: int, last: int) -> Weights:
+        return {name: array[first : last + 1] for name, array in weights.items()}
 
-    return select
+    return lambda rows: select(rows.start // envs_per_member, (rows.stop - 1) // envs_per_member)
 
 
 def _policy(

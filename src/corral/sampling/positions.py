@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 Position = Arrays
 """By env: `episode` (how many have started), the latest `obs.*`, any `memory`, and the running episode's
-`return`, `length` and `action.*` [rows, longest, ...], aligned at their ends. Without `length` it cannot be
-played again."""
+`return` (NaN if it will differ), `length` and `action.*` [rows, longest, ...], aligned at their ends. Without
+`length` it cannot be played again."""
 
 
 def mark(fragment: Arrays, history: Arrays) -> Arrays:
@@ -61,5 +61,6 @@ def play_to(position: Position, simulators: "Simulators", episodes: np.ndarray) 
         simulators.step(np.select([lengths > left, lengths == left], [steps.STEP, steps.RESET], steps.SKIP))
         earned += now["reward"]
     same = all(np.array_equal(now[name], position[name]) for name in position if name.startswith("obs."))
-    same = same and np.allclose(earned, position["return"], rtol=1e-9, atol=1e-6)
+    known = ~np.isnan(position["return"])
+    same = same and np.allclose(earned[known], position["return"][known], rtol=1e-9, atol=1e-6)
     return same and np.array_equal(episodes, position["episode"])

@@ -42,7 +42,7 @@ class ReportSource:
         for name, array in learner.state.items():
             self.arrays[COMMON + name][:] = array
         learner.share({name: self.arrays[COMMON + name] for name in learner.state})
-        self._envs, self._last_step = config.envs_per_member, config.steps
+        self._envs, self.pause_step = config.envs_per_member, config.steps
         self._shares = [
             np.bincount(np.arange(rows.start, rows.stop) // self._envs, minlength=config.population)
             * self._length
@@ -61,12 +61,13 @@ class ReportSource:
             self._owed_restarts.update(range(len(self.pool.rows)))
 
     def receive(self, copy: bool = False) -> Fragment:
+        """Once `pause_step` is reached, this returns only when every actor is idle."""
         order, reported = self.pending, self._reported
         assert order is not None and reported is not None
         per_fragment = self._length * self._envs
         goal, end = (
             order.first_step * self._envs + per_fragment,
-            -(-self._last_step // per_fragment) * per_fragment,
+            -(-self.pause_step // per_fragment) * per_fragment,
         )
         while True:
             # Members stay within two fragments of each other, so that their scores can be compared.

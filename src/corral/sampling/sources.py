@@ -99,10 +99,11 @@ def open_source(
     must_overlap: bool = False,
 ) -> Source:
     """With `must_overlap`, simulators in another Python get actors too, since only actors work unattended."""
-    if config.python and not must_overlap:
+    is_remote = config.backend == "ray"  # Then single steps must not cross the network.
+    if config.python and not (must_overlap or is_remote):
         return HostSource(Pool(HOST, config, envs, log_folder, on_incident))
     pool = Pool("corral.sampling.actor:Actor", config, envs, log_folder, on_incident, relay=True)
-    return HostSource(pool) if pool.description["batched"] else ActorSource(pool)
+    return HostSource(pool) if pool.description["batched"] and not is_remote else ActorSource(pool)
 
 
 def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:
@@ -171,9 +172,8 @@ class ActorSource(Source):
     def _submit(self, index: int, start: int) -> None:
         order, rows = self._orders[index], self.pool.rows[index]
         self.arrays["steps_done"][rows] = start
-        self.pool.submit(
-            index, Request("collect", (order.weights(rows), order.first_step, start, order.restart))
-        )
+        arguments = (order.weights(rows), order.first_step, start, order.restart)
+        self.pool.submit(index, Request("collect", arguments, shares_first=True))
 
     def _complete(self, order: Order, on_done: Callable[[int], None] = lambda _: None) -> FinalInfos:
         final_infos: FinalInfos = {}

@@ -77,7 +77,7 @@ def load(
     The run's own encoder factory is imported. Pass it as `encoder` if it had no import name, or has moved.
     """
     saved = RunFolder.open(folder).snapshots.open(snapshot)
-    return Policy(_with_encoder(saved, encoder), saved.groups["weights"], _chosen_member(saved, member))
+    return Policy(_with_encoder(saved, encoder), saved.groups["weights"], chosen_member(saved, member))
 
 
 def evaluate(
@@ -91,7 +91,11 @@ def evaluate(
     """Score the policy that `load` gives. `settings` override the run's, for example `seed` or `env`."""
     run = RunFolder.open(folder)
     saved, config = run.snapshots.open(snapshot), run.read_config(settings)
-    spec, member = _with_encoder(saved, config.encoder), _chosen_member(saved, member)
+    if "backend" not in settings:
+        config = dataclasses.replace(
+            config.here, **{key: settings[key] for key in settings.keys() & {"workers", "gpus"}}
+        )
+    spec, member = _with_encoder(saved, config.encoder), chosen_member(saved, member)
     episodes = checked("episodes", episodes, values.whole(1, 1_000_000))
     if video is None:
         with Evaluator(config, spec, [member], episodes) as evaluator:
@@ -128,7 +132,7 @@ def _with_encoder(snapshot: Snapshot, encoder: Source | None) -> PolicySpec:
     return dataclasses.replace(spec, encoder=encoder or spec.encoder)
 
 
-def _chosen_member(snapshot: Snapshot, member: int | None) -> int:
+def chosen_member(snapshot: Snapshot, member: int | None) -> int:
     diverged = snapshot.details["diverged"]
     member = (
         snapshot.best_member

@@ -48,23 +48,25 @@ class Journal:
         self._first_step, self._started = trainer.step, time.perf_counter()
         self._last = self._clocks()
         self._metrics: Metrics = {}
+        config = trainer.config
+        self._varied = sorted(
+            {*config.search, *(name for entry in config.schedule for name in entry)} - {"step"}
+        )
 
-    def record(self, metrics: Metrics, evaluations: Sequence[Evaluation] | None = None) -> None:
-        """Call after every update."""
+    def record(self, metrics: Metrics, evaluations: Sequence[Evaluation] | None = None) -> bool:
+        """Call after every update. Returns whether rows were due."""
         trainer, every = self._trainer, self._trainer.config.log_steps
         self._metrics = metrics or self._metrics
-        if (
-            evaluations
-            or trainer.step // every > self._last[0] // every
-            or trainer.step >= trainer.config.steps
-        ):
+        is_last = trainer.step >= min(trainer.config.steps, trainer.next_change)  # Of the run, or of a round.
+        is_due = bool(evaluations or trainer.step // every > self._last[0] // every or is_last)
+        if is_due:
             self._write_rows(
                 {"eval_return_mean": np.array([one.mean_return for one in evaluations])}
                 if evaluations
                 else {}
             )
             self._report_divergence()
-            self.announce()
+        return is_due
 
     def announce(self) -> None:
         if self._on_progress:
@@ -109,6 +111,7 @@ class Journal:
             "episodes": trainer.scores.state["episodes"],
             "transitions": trainer.scores.state["steps"],
             **self._metrics,
+            **{f"setting/{name}": trainer.learner.setting(name) for name in self._varied},
             **extra,
         }
         by_member = zip(*(column.tolist() for column in columns.values()), strict=True)
@@ -127,7 +130,8 @@ class Journal:
                 message = f"Member {member} diverged by step {step:,}: its weights are not finite. The others go on."
                 warnings.warn(message, CorralWarning, stacklevel=2)
         self._diverged = diverged
-        if diverged.all():
+        config = self._trainer.config
+        if diverged.all() and (not config.workspace or step >= config.steps):  # Else other groups can help.
             raise CorralError(
                 f"Training diverged by step {step:,}: no member has finite weights. "
                 "Lower the learning rate, or scale down the env's rewards and observations."

@@ -1,6 +1,8 @@
 """`train` and `resume`: the one loop, for every algorithm."""
 
 import contextlib
+import dataclasses
+import math
 import shlex
 import warnings
 from collections.abc import Callable
@@ -12,8 +14,10 @@ from corral.config.settings import suggestion
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError
 from corral.pool.incident import Incident
 from corral.pool.supervisor import IncidentHandler, warn_of_incident
-from corral.runs.folder import RunFolder
+from corral.runs.folder import SPREAD_RECORD, RunFolder
 from corral.runs.snapshots import Snapshot
+from corral.runs.workspace import Workspace, claim
+from corral.training import selection
 from corral.training.evaluator import Evaluator
 from corral.training.interrupts import Interrupts, Stop
 from corral.training.journal import Journal, Run
@@ -32,12 +36,19 @@ def train(config: Config, on_progress: OnProgress = None) -> Run:
             f"train takes a Config, not {config!r}. Write corral.train(corral.Config(env=...))."
         )
     folder = RunFolder.create(config)
+    workspace = None
     try:
         with folder.locked():
+            if config.workspace:
+                shared = Path(config.workspace).resolve()
+                config = dataclasses.replace(config, workspace=str(shared), seed=claim(shared, config.seed))
+                workspace = Workspace(shared, config.seed)
             return _run(folder, config, None, on_progress)
     except (ConfigError, PlacementError, KeyboardInterrupt):
         if not (folder.path / "events.jsonl").exists():  # Refused, or interrupted, before anything happened.
             folder.discard()
+            if workspace:
+                workspace.give_up()
         raise
 
 
@@ -48,6 +59,10 @@ def resume(
     for name in sorted(settings.keys() - {*RESUMABLE, *_FROM_PYTHON}):
         raise ConfigError(
             f"A resumed run cannot change {name}.{suggestion(name, RESUMABLE)} It can: {', '.join(RESUMABLE)}."
+        )
+    if Path(folder, SPREAD_RECORD).exists():
+        raise ConfigError(
+            f"{folder} holds a spread population. Run: corral resume {shlex.quote(str(folder))}"
         )
     run = RunFolder.open(folder)
     with run.locked():
@@ -77,8 +92,10 @@ def _run(folder: RunFolder, config: Config, saved: Snapshot | None, on_progress:
         saver = Saver(folder.snapshots, trainer, saved)
         evaluator = stack.enter_context(_evaluator(trainer, on_incident)) if config.eval_steps else None
         interrupts = stack.enter_context(Interrupts())
-        if saved:
-            folder.rewind(saved.step)
+        if saved:  # Incidents did happen, and stay.
+            folder.rewind(
+                saved.step, {"incident": math.inf, **dict.fromkeys(selection.EVENTS, trainer.changed_at)}
+            )
         folder.write_config(trainer.config)
         where = {"engine": trainer.engine.name, "device": trainer.engine.device}
         folder.record_event(
@@ -94,8 +111,10 @@ def _run(folder: RunFolder, config: Config, saved: Snapshot | None, on_progress:
                 raise
 
         journal = Journal(folder, trainer, report if on_progress else None)
+        selector = selection.Selector(trainer, folder.record_event)
         journal.announce()
         try:
+            selector.act()
             while trainer.step < config.steps:
                 before = trainer.step
                 with interrupts.interruptible():
@@ -108,9 +127,12 @@ def _run(folder: RunFolder, config: Config, saved: Snapshot | None, on_progress:
                 ):
                     with interrupts.interruptible():
                         evaluations = evaluator.run(trainer.learner.weights(trainer.fragments), trainer.step)
-                journal.record(metrics, evaluations)
+                has_news = journal.record(metrics, evaluations)
+                selector.act()
+                if has_news:
+                    journal.announce()
                 saver.after_update()
-        except (Stop, SimulatorError) as reason:
+        except (Stop, SimulatorError, PlacementError) as reason:
             saver.save_now()
             folder.record_event("stop", trainer.step)
             if config.snapshot_mode != "none":
@@ -124,7 +146,7 @@ def _run(folder: RunFolder, config: Config, saved: Snapshot | None, on_progress:
 
 
 def _evaluator(trainer: Trainer, on_incident: IncidentHandler) -> Evaluator:
-    config = trainer.config
+    config = trainer.config.here
     return Evaluator(
         config, trainer.learner.policy, list(range(config.population)), config.eval_episodes, on_incident
     )

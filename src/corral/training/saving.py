@@ -51,7 +51,7 @@ class Saver:
         self._save(True, step > 0 and self._trainer.config.snapshot_mode == "all", may_be_best=step > 0)
 
     def _save(self, wanted: bool, kept: bool, may_be_best: bool) -> None:
-        best_return = np.fmax.reduce(self._trainer.returns())
+        best_return = np.fmax.reduce(self._trainer.standings())
         is_best = may_be_best and best_return > self._best_return
         if self._trainer.config.snapshot_mode == "none" or not (wanted or is_best):
             return

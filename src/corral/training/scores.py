@@ -8,16 +8,21 @@ from corral.host.shared import Arrays
 WINDOW = 32
 """A member's score is the mean over this many of its latest episodes."""
 
+_FEWEST_IN_ROUND = 4
 _MOST_INFO_KEYS = 64
 
 
 class Scores:
-    """An episode that a crash cut short is not scored."""
+    """An episode that a crash cut short is not scored, nor is one that another policy began."""
 
-    def __init__(self, members: int, envs: int) -> None:
+    def __init__(self, members: int, envs: int, wanted_key: str = "") -> None:
+        """The info's `wanted_key` is kept however many others there are."""
+        self._wanted = f"info/{wanted_key}"
         self.state: Arrays = {
             "steps": np.zeros(members, np.int64),
             "episodes": np.zeros(members, np.int64),
+            "episodes_before_round": np.zeros(members, np.int64),
+            "inherited": np.zeros((members, envs), bool),
             **{f"running.{name}": np.zeros((members, envs)) for name in ("return", "length")},
             **{f"recent.{name}": np.full((members, WINDOW), np.nan) for name in ("return", "length")},
         }
@@ -34,7 +39,10 @@ class Scores:
             return
         # Each member's scored episodes, oldest first, so that the newest stay in its window.
         order = np.lexsort((ends[1], ends[2], ends[0]))
-        order = order[fragment.valid[ends][order]]
+        is_first = np.diff(ends[0] * envs + ends[1], prepend=-1) != 0
+        counted = fragment.valid[ends] & ~(is_first & self.state["inherited"][ends[:2]])
+        self.state["inherited"][ends[:2]] = False
+        order = order[counted[order]]
         member, env, step = (axis[order] for axis in ends)
         rank = np.arange(len(member)) - np.searchsorted(member, member)
         counts = np.bincount(member, minlength=members)
@@ -47,14 +55,40 @@ class Scores:
             infos = [fragment.final_infos.get(key, {}) for key in keys]
             for name in sorted({name for info in infos for name in info}):
                 results[f"info/{name}"] = np.array([info.get(name, np.nan) for info in infos])
-                if f"recent.info/{name}" not in self.state and len(self.state) < _MOST_INFO_KEYS:
+                has_room = len(self.state) < _MOST_INFO_KEYS or f"info/{name}" == self._wanted
+                if f"recent.info/{name}" not in self.state and has_room:
                     self.state[f"recent.info/{name}"] = np.full((members, WINDOW), np.nan)
         for name, recent in self._recent().items():
             recent[places] = results.get(name, np.nan)
 
     def forget_episodes(self) -> None:
-        for name in ("return", "length"):
-            self.state[f"running.{name}"][:] = 0
+        for name in ("running.return", "running.length", "inherited"):
+            self.state[name][:] = 0
+
+    def forget_member(self, member: int) -> None:
+        """Another policy has taken this member's place."""
+        self.state["inherited"][member] = self.state["running.length"][member] > 0
+        for recent in self._recent().values():
+            recent[member] = np.nan
+
+    def begin_round(self) -> None:
+        self.state["episodes_before_round"][:] = self.state["episodes"]
+
+    def of_round(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """[P] the mean of `return` or an info key, and its standard error. NaN with under two episodes.
+
+        Only this round's episodes count, so that a member is not held to how it played long ago. If those are
+        few, some earlier ones are added.
+        """
+        episodes, recent = self.state["episodes"], self._recent().get(score_name(key), np.nan)
+        ages = (episodes[:, None] - 1 - np.arange(WINDOW)) % WINDOW
+        wanted = np.maximum(episodes - self.state["episodes_before_round"], _FEWEST_IN_ROUND)
+        values = np.where(ages < wanted[:, None], recent, np.nan)
+        count = np.count_nonzero(~np.isnan(values), axis=1)
+        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+            mean = np.where(count > 1, np.nansum(values, axis=1) / count, np.nan)
+            squares = np.nansum((values - mean[:, None]) ** 2, axis=1)
+            return mean, np.sqrt(squares / (count * (count - 1)))
 
     def means(self) -> Arrays:
         """[P] by name: `return`, `length` and `info/<key>`. NaN where there is no episode yet."""
@@ -66,6 +100,10 @@ class Scores:
 
     def _recent(self) -> Arrays:
         return {key[7:]: array for key, array in self.state.items() if key.startswith("recent.")}
+
+
+def score_name(rank_by: str) -> str:
+    return rank_by if rank_by == "return" else f"info/{rank_by}"
 
 
 def _episode_totals(running: np.ndarray, values: np.ndarray, ends: tuple[np.ndarray, ...]) -> np.ndarray:

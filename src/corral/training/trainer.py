@@ -1,21 +1,24 @@
 """A population, its simulators and its scores, advanced one fragment at a time. It knows no files."""
 
 import dataclasses
+import math
 import time
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from corral.acting.fragment import Fragment
 from corral.acting.images import as_image
-from corral.acting.policy import Weights
+from corral.acting.policy import PolicySpec, Weights
 from corral.agents.a3c.learner import A3C
 from corral.agents.algorithms import LEARNERS
 from corral.agents.engines import choose_engine
 from corral.agents.learner import Metrics
 from corral.config.run import Config
+from corral.config.settings import suggestion
 from corral.errors import ConfigError, CorralWarning
 from corral.host.adapters import says_batched
 from corral.host.shared import Arrays
@@ -27,8 +30,8 @@ from corral.sampling.population import by_rows, episode_keys, start_population
 from corral.sampling.positions import Position, mark, position_at
 from corral.sampling.reports import LEARNING_ACTOR, ReportSource
 from corral.sampling.sources import ActorSource, HostSource, Source, open_source
-from corral.training import batched
-from corral.training.scores import Scores
+from corral.training import batched, search, shaping
+from corral.training.scores import Scores, score_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,14 @@ class Trainer:
     ) -> None:
         self.engine = choose_engine(config)  # Before any simulator is built, so that a refusal is quick.
         batched.require_suitable(config, says_batched(config.env))
+        self.scores = Scores(config.population, config.envs_per_member, config.rank_by)
+        self.fragments = 0
+        self.changed_at = 0
+        """The step of the last round of PBT, or at which the schedule was last followed."""
+        self.simulation_s = self.learning_s = 0.0
+        self._boundary = self._next_boundary = _Boundary({}, {})
+        self._restored_position: Position = {}
+        self._must_restart = False
         opening = (
             config.simulators,
             [config.env] * (config.population * config.envs_per_member),
@@ -60,13 +71,17 @@ class Trainer:
         try:
             description = self.source.pool.description
             spaces = description["observation_space"], description["action_space"]
-            config = batched.suited(config, self.source.pool)
+            config = search.resolved(batched.suited(config, self.source.pool))
             self.config = config = config.suited_to(images=any(map(as_image, leaves(for_policy(spaces[0])))))
             """With the encoder and the defaults that the observations call for."""
             if config.needs_torch and (self.engine.name == "fused" or description["batched"]):
                 self.engine = choose_engine(config)
             self.learner = LEARNERS[config.algo](config, *spaces, self.engine)
+            self.learner.add_shaping(search.first_shaping(config))
             self._start_source()
+            self._steps_per_fragment = self.learner.fragment_steps * config.envs_per_member
+            self._send_shaping()
+            self.follow_schedule()
         except BaseException:
             self.source.pool.close()
             raise
@@ -77,18 +92,23 @@ class Trainer:
                 CorralWarning,
                 stacklevel=2,
             )
-        self.scores = Scores(config.population, config.envs_per_member)
-        self.fragments = 0
-        self._steps_per_fragment = self.learner.fragment_steps * config.envs_per_member
-        self._boundary = self._next_boundary = _Boundary({}, {})
-        self._restored_position: Position = {}
-        self._must_restart = False
-        self.simulation_s = self.learning_s = 0.0
+        self.lineages = [
+            [self.lineage_entry(member, self.learner.settings_of(member))]
+            for member in range(config.population)
+        ]
+        """For each member, who held its weights from which step on, and with which settings."""
 
     @property
     def step(self) -> int:
         """Steps that each member's envs have been given. A crash or a step spent on a reset is no transition."""
         return self.fragments * self._steps_per_fragment
+
+    @property
+    def next_change(self) -> float:
+        """The step from which a round of PBT, or an entry of the schedule, is due."""
+        if every := self.config.pbt_steps:
+            return (self.changed_at // every + 1) * every
+        return next((one["step"] for one in self.config.schedule if one["step"] > self.changed_at), math.inf)
 
     def collect(self) -> Fragment:
         """The next fragment. The wait for it may be interrupted without harm to a snapshot."""
@@ -96,7 +116,11 @@ class Trainer:
         if not self.source.pending:
             self._request(self.fragments, self._boundary)
         following = self.fragments + 1
-        early_weights = self.learner.weights(following) if self.learner.overlaps else {}
+        # Nothing is collected while members are changed, so no fragment is from a policy that is gone.
+        overlaps = self.learner.overlaps and self.step + self._steps_per_fragment < self.next_change
+        early_weights = self.learner.weights(following) if overlaps else {}
+        if isinstance(self.source, ReportSource):
+            self.source.pause_step = int(min(self.next_change, self.config.steps))
         goes_on = early_weights and self.step + self._steps_per_fragment < self.config.steps
         if goes_on and isinstance(self.source, ActorSource):
             weights = by_rows(early_weights, self.config.envs_per_member)
@@ -111,25 +135,52 @@ class Trainer:
     def learn(self, fragment: Fragment) -> Metrics:
         started = time.perf_counter()
         self.scores.add(fragment)
+        self._require_ranking_key()
         with np.errstate(all="ignore"):  # A diverged member is reported once, not by every operation.
             metrics = self.learner.update(fragment, self.fragments)
         self.fragments, self._boundary = self.fragments + 1, self._next_boundary
         self.learning_s += time.perf_counter() - started
         return metrics
 
+    def replace_members(self, copies: Mapping[int, Mapping[str, Any]]) -> None:
+        """Give members another's state. Their envs, their counters and SAC's replay stay their own."""
+        self._change(copies)
+        for member in copies:
+            self.scores.forget_member(member)
+            for arrays in (self.source.arrays, self._boundary.marked):
+                if "memory" in arrays:
+                    arrays["memory"].reshape(self.config.population, -1)[member] = 0
+
+    def follow_schedule(self) -> None:
+        due = [entry for entry in self.config.schedule if entry["step"] <= self.step]
+        settings = {f"setting.{name}": one for entry in due for name, one in entry.items() if name != "step"}
+        self._change(dict.fromkeys(range(self.config.population), settings) if settings else {})
+
+    def lineage_entry(self, member: int, settings: Mapping[str, float]) -> dict[str, Any]:
+        return {"step": self.step, "group": self.config.seed, "member": member, "settings": settings}
+
     def returns(self) -> np.ndarray:
         """[P] each member's recent mean return. NaN if it has none, or has diverged."""
-        return np.where(self.learner.diverged(), np.nan, self.scores.means()["return"])
+        return self.standings("return")
+
+    def standings(self, key: str | None = None) -> np.ndarray:
+        """The same for what the members are ranked by."""
+        means = self.scores.means().get(score_name(key or self.config.rank_by), np.nan)
+        return np.where(self.learner.diverged(), np.nan, means)
 
     def best_member(self) -> int:
         unscored = np.where(self.learner.diverged(), -np.inf, np.finfo(float).min)
-        return int(np.argmax(np.fmax(self.returns(), unscored)))
+        return int(np.argmax(np.fmax(self.standings(), unscored)))
+
+    def stored_policy(self) -> PolicySpec:
+        return dataclasses.replace(
+            self.learner.policy, encoder=import_name(self.learner.policy.encoder) or ""
+        )
 
     def snapshot(self) -> Snapshot:
-        policy = self.learner.policy
         return Snapshot(
             step=self.step,
-            policy=dataclasses.replace(policy, encoder=import_name(policy.encoder) or ""),
+            policy=self.stored_policy(),
             best_member=self.best_member(),
             groups={
                 "weights": self.learner.weights(self.fragments),
@@ -143,6 +194,9 @@ class Trainer:
                 "steps": self.config.steps,
                 "returns": self.returns(),
                 "diverged": self.learner.diverged(),
+                "standings": self.standings(),
+                "changed_at": self.changed_at,
+                "lineages": self.lineages,
             },
         )
 
@@ -157,23 +211,53 @@ class Trainer:
                 "The snapshot's networks do not fit the run's settings. Undo any edits to config.toml."
             )
         self.learner.write_state(groups["learner"])
-        self.scores.state, self.fragments = dict(groups["scores"]), snapshot.details["fragments"]
+        self.scores.state.update(groups["scores"])
+        self._send_shaping()
+        self.fragments, self.changed_at = snapshot.details["fragments"], snapshot.details.get("changed_at", 0)
+        self.lineages = snapshot.details.get("lineages", self.lineages)
         position = groups.get("episodes", {})
         self._boundary, self._restored_position = _Boundary({}, groups.get("next_weights", {})), position
-        if position and not self.source.play_to(
-            {**position, "return": self.scores.state["running.return"].ravel()}
-        ):
+        # An episode whose reward weights may have changed on the way will not earn the same again.
+        earned = np.where(self.scores.state["inherited"], np.nan, self.scores.state["running.return"]).ravel()
+        earned[:] = np.nan if self.config.schedule else earned
+        if position and not self.source.play_to({**position, "return": earned}):
             warnings.warn(
                 "The running episodes could not be played again exactly, so training goes on with new episodes.",
                 CorralWarning,
                 stacklevel=2,
             )
-            self._must_restart = True
             position.pop("length", None)
-            self.learner.forget_episodes()
-            self.scores.forget_episodes()
+            self._restart_episodes()
         for name in position.keys() & {"episode", "memory"}:
             self.source.arrays[name][:] = position[name]
+
+    def _change(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
+        learner = self.learner
+        before = {member: shaping.weights_of(learner, member) for member in changes}
+        learner.change_members(changes)
+        reshaped = [member for member in changes if shaping.weights_of(learner, member) != before[member]]
+        if reshaped:
+            self._send_shaping()
+        if learner.replay:  # Its rewards were earned under the old weights.
+            learner.replay.forget(reshaped)
+
+    def _send_shaping(self) -> None:
+        if shaping.send(self.learner, self.source.pool):
+            self._restart_episodes()
+
+    def _restart_episodes(self) -> None:
+        self._must_restart = True
+        self.learner.forget_episodes()
+        self.scores.forget_episodes()
+
+    def _require_ranking_key(self) -> None:
+        key, state = self.config.rank_by, self.scores.state
+        if f"recent.{score_name(key)}" not in state and state["episodes"].any():
+            known = [name.removeprefix("info/") for name in self.scores.means() if name.startswith("info/")]
+            raise ConfigError(
+                f"rank_by is {key!r}, but an episode ended with no such number in its last info."
+                f"{suggestion(key, known)} It has: {', '.join(known) or 'none'}."
+            )
 
     def _position(self) -> Position:
         marked = self._boundary.marked

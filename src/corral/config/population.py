@@ -1,0 +1,56 @@
+"""How the members of a population differ, and how they are ranked and replaced."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from corral.config import values
+from corral.config.settings import Settings, setting
+from corral.errors import ConfigError
+
+
+def _info_key(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("return, or the name of a number in the env's info")
+    return value.strip().removeprefix("info/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PopulationConfig(Settings):
+    population: int = setting(1, values.whole(1, 4096), "Members, each with its own weights and envs.")
+    pbt: bool = setting(
+        False, values.switch, "Let the worst members copy good ones, and mutate the settings."
+    )
+    pbt_steps: int | None = setting(
+        None, values.whole(1), "Steps per member between rounds of selection. Default: steps / 20."
+    )
+    pbt_fraction: float = setting(
+        0.25, values.number(0, 0.5, above=True), "The share of members that counts as worst, and as best."
+    )
+    workspace: str | None = setting(
+        None, values.path, "With pbt: a folder through which separate commands form one population."
+    )
+    rank_by: str = setting("return", _info_key, "return, or a number in each episode's last info.")
+    search: Mapping[str, Any] = setting(
+        {},
+        values.table,
+        "Ranges over which members are spread, as 'clip={low=0.1,high=0.3}'. With pbt there are defaults.",
+        many=True,
+    )
+    schedule: tuple[Mapping[str, Any], ...] = setting(
+        (),
+        values.listed(values.table),
+        "Settings that change at given steps, as `corral export` writes them.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("pbt_steps", "pbt_fraction", "workspace"):
+            if not self.pbt and getattr(self, name) != self.fields_by_key()[name].metadata["default"]:
+                raise ConfigError(f"{name} has no effect without pbt. Turn pbt on, or leave {name} out.")
+        if self.pbt and self.population == 1 and not self.workspace:
+            raise ConfigError(
+                "pbt needs members to compare. Set population to 4 or more, or name a workspace."
+            )
+        if self.schedule and (self.pbt or self.search):
+            raise ConfigError("A schedule fixes the settings, so it cannot go with pbt or search. Drop one.")

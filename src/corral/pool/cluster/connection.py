@@ -1,0 +1,82 @@
+"""Joins a Ray cluster, or starts a private one that stays on this machine."""
+
+import contextlib
+import functools
+import logging
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from corral.errors import ConfigError, PlacementError
+
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system this means loopback, with no search for an address.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",
+}
+
+restored_variables: dict[str, str] = {}
+"""What an actor must set again, because Corral changed it for the Ray that it started."""
+
+
+def connect() -> Any:
+    """The `ray` module, connected: as the user left it, else to `RAY_ADDRESS`, else to a new local cluster."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return sys.modules["ray"]
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    # Left on, any call after Ray's exit handler would start another cluster.
+    variables = {"RAY_ENABLE_AUTO_CONNECT": "0", **(_PRIVATE if address == "local" else {})}
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address == "local":
+        restored_variables["HOME"], variables["HOME"] = str(Path.home()), _private_home().name
+        options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    with _exported(variables):
+        try:
+            import ray
+        except ModuleNotFoundError:
+            raise ConfigError("This needs Ray, which is not installed. Run: pip install ray") from None
+        try:
+            ray.init(address, **options)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise PlacementError(
+                f"Cannot use Ray at the address {address}: {error} Start the cluster, or correct RAY_ADDRESS."
+            ) from None
+    return ray
+
+
+def nodes() -> list[dict[str, Any]]:
+    """Those alive. Each has `NodeID`, and `Resources` such as `CPU` and `GPU`."""
+    return [node for node in connect().nodes() if node["Alive"]]
+
+
+def total(resource: str) -> int:
+    return int(sum(node["Resources"].get(resource, 0) for node in nodes()))
+
+
+def even_share(actors: int) -> float:
+    """The largest share of a GPU that each can have. Ray counts in ten-thousandths."""
+    return max(10_000 // math.ceil(actors / max(total("GPU"), 1)), 1) / 10_000
+
+
+@contextlib.contextmanager
+def _exported(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@functools.cache
+def _private_home() -> tempfile.TemporaryDirectory:
+    """Without this file in its home folder, Ray asks the metadata addresses of cloud providers where it is."""
+    home = tempfile.TemporaryDirectory(prefix="corral-")
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    return home

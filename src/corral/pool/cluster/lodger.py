@@ -1,0 +1,53 @@
+"""What every Ray actor of Corral's does on arriving at a node, and on leaving it."""
+
+import functools
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import corral
+from corral.devices.variables import MASK
+from corral.errors import PlacementError
+from corral.pool.cluster import connection
+from corral.pool.cluster.modules import Modules
+from corral.pool.lifetime import Warden
+
+
+class Lodger:
+    def __init__(self) -> None:
+        self._warden, self._scratch = Warden(), tempfile.TemporaryDirectory(prefix="corral-")
+
+    @classmethod
+    def place(cls, cpus: int, gpus: float, modules: Any) -> tuple[Any, Any]:
+        """From the driver: a new actor, and a reference to what its `arrive` returns."""
+        options = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
+        actor = _remote(cls).options(**options).remote()
+        return actor, actor.arrive.remote(
+            modules, connection.restored_variables, gpus > 0, corral.__version__
+        )
+
+    def arrive(
+        self, modules: Modules, variables: Mapping[str, str], has_gpu: bool, version: str
+    ) -> dict[str, str]:
+        host = socket.gethostname()
+        if version != corral.__version__:
+            raise PlacementError(f"{host} has Corral {corral.__version__}. Install {version} there.")
+        own, folder = modules.install(Path(self._scratch.name))
+        sys.path[:0] = own
+        self._search_path = [*own, *filter(None, [os.environ.get("PYTHONPATH")])]
+        os.chdir(folder)
+        os.environ.update({**variables, **({} if has_gpu else {MASK: ""})})
+        return {"host": host, "node": connection.connect().get_runtime_context().get_node_id()}
+
+    def leave(self) -> None:
+        self._warden.close()
+        self._scratch.cleanup()
+
+
+@functools.cache
+def _remote(kind: type) -> Any:
+    return connection.connect().remote(kind)

@@ -1,0 +1,97 @@
+"""Decides what each worker asks of Ray, and refuses what the cluster cannot supply."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from corral.config.simulators import SimulatorConfig, Source
+from corral.errors import PlacementError
+from corral.host.shared import Arrays, Layout, map_arrays
+from corral.pool.cluster import connection, modules
+from corral.pool.cluster.station import Assignment
+from corral.pool.recipes import origin
+from corral.pool.transport import Opening
+from corral.pool.worker import Request, Worker
+
+
+class RayTransport:
+    def __init__(self, config: SimulatorConfig, log_folder: Path | None, memory_descriptor: int) -> None:
+        self._ray = connection.connect()
+        self._config, self.log_folder, self._memory = config, log_folder, memory_descriptor
+        self.placements: dict[int, Mapping[str, str]] = {}
+        self.warnings: dict[int, Sequence[str]] = {}
+
+    def cores(self) -> int:
+        cores = connection.total("CPU")
+        return max(min(cores, self.gpus()) if self._config.worker_gpus else cores, 1)
+
+    def gpus(self) -> int:
+        """Or with `worker_gpus`, how many such shares."""
+        return _shares(self._config.worker_gpus or 1) if self._config.gpus else 0
+
+    def plan(self, sources: Sequence[Source], rows: list[slice]) -> None:
+        config, workers, cores = self._config, len(rows), connection.total("CPU")
+        if workers > cores:
+            raise PlacementError(
+                f"{workers} workers need a CPU each, and the Ray cluster has {cores}. Lower workers, or add nodes."
+            )
+        self.gpu_share = (config.worker_gpus or connection.even_share(workers)) if config.gpus else 0.0
+        self._rows, self._origin, self.placements, self.warnings = rows, origin(sources[0]), {}, {}
+        self._require_gpus()
+        self.modules = self._ray.put(
+            modules.gather([*sources, *config.wrappers, getattr(config, "encoder", "")])
+        )
+        self._sent: collections.deque[tuple[Any, Any]] = collections.deque(maxlen=2)
+        self._free_cores = self._ray.available_resources().get("CPU", 0)
+
+    def start(self, index: int, opening: Opening) -> tuple[Worker, Request]:
+        from corral.pool.cluster.worker import RayWorker
+
+        if index in self.placements:  # A replacement, for which the cluster may have changed.
+            self._require_gpus()
+            self._free_cores = self._ray.available_resources().get("CPU", 0)
+        self._free_cores -= 1
+        assignment = Assignment(
+            index=index,
+            rows=self._rows[index],
+            config=_for_planning(self._config),
+            origin=self._origin,
+            opening=opening,
+            keeps_log=self.log_folder is not None,
+        )
+        return RayWorker(self, assignment, self._free_cores >= 0), Request("open")
+
+    def close(self) -> None:
+        """Ray stays up for the next pool, and ends with this process."""
+
+    def put(self, value: Any) -> Any:
+        """A reference to it in Ray's store. Workers that are sent the same object in a row share one."""
+        for sent, reference in self._sent:
+            if sent is value:
+                return reference
+        self._sent.append((value, self._ray.put(value)))
+        return self._sent[-1][1]
+
+    def rows_of(self, layout: Layout, size: int, rows: slice) -> Arrays:
+        return {name: array[rows] for name, array in map_arrays(self._memory, layout, size).items()}
+
+    def _require_gpus(self) -> None:
+        if self.gpu_share and len(self._rows) > (room := _shares(self.gpu_share)):
+            raise PlacementError(
+                f"{len(self._rows)} workers need {self.gpu_share:g} of a GPU each, and the {_shares(1)} GPUs of the "
+                f"Ray cluster hold {room}. Lower workers or worker_gpus, or add a node with GPUs."
+            )
+
+
+def _shares(share: float) -> int:
+    """A share cannot span two GPUs."""
+    return connection.total("GPU") * int(1 / share + 1e-9)
+
+
+def _for_planning(config: SimulatorConfig) -> SimulatorConfig:
+    own = {name: getattr(config, name) for name in SimulatorConfig.fields_by_key()}
+    plain = {key: value for key, value in config.env_kwargs.items() if type(value) in (str, bool)}
+    return SimulatorConfig(
+        **own | {"env": "unused", "env_kwargs": plain, "wrappers": (), "backend": "process"}
+    )

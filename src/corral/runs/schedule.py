@@ -1,0 +1,38 @@
+"""A member's settings through all its ancestors, as a config file that trains one agent."""
+
+from pathlib import Path
+
+import tomli_w
+
+from corral import storage
+from corral.config.files import read_settings
+from corral.config.population import PopulationConfig
+from corral.errors import ConfigError
+from corral.runs.folder import RunFolder
+from corral.runs.snapshots import Snapshot
+
+
+def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Path) -> int:
+    """Returns how many entries the schedule has."""
+    settings = read_settings(folder.path / "config.toml")
+    if not settings.get("search"):
+        raise ConfigError(f"{folder.path} was trained without pbt or search, so its config.toml says it all.")
+    if file.name == "config.toml" and file.with_name("run.json").exists():
+        raise ConfigError(f"{file} belongs to a run, and is never overwritten. Choose another file.")
+    lineage = snapshot.details["lineages"][member]
+    left_out = {*PopulationConfig.fields_by_key(), "workers", "threads", "backend", "worker_gpus"} - {
+        "rank_by"
+    }
+    settings = {name: value for name, value in settings.items() if name not in left_out}
+    first, own = lineage[0]["settings"], settings[settings["algo"]]
+    own.update({name: value for name, value in first.items() if name in own})
+    varied = [
+        name for name in first if name not in own or len({one["settings"][name] for one in lineage}) > 1
+    ]
+    # A copy from a group that was further on within the same round supersedes what that group did meanwhile.
+    schedule: list[dict] = []
+    for one in lineage:
+        schedule = [entry for entry in schedule if entry["step"] < one["step"]]
+        schedule.append({"step": one["step"], **{name: one["settings"][name] for name in varied}})
+    storage.write_atomically(file, tomli_w.dumps({**settings, "schedule": schedule}).encode())
+    return len(schedule)

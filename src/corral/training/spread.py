@@ -1,0 +1,175 @@
+"""Spreads a population over a Ray cluster, as groups of decentralised PBT that are restarted when lost."""
+
+import dataclasses
+import shlex
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from corral import storage
+from corral.config.files import overlay, read_settings
+from corral.config.run import Config
+from corral.errors import ConfigError, CorralError, CorralWarning, PlacementError
+from corral.host.adapters import says_batched
+from corral.pool.budget import RestartBudget
+from corral.pool.cluster import connection, modules
+from corral.pool.cluster.command import Commander
+from corral.pool.launches import split_rows
+from corral.runs.folder import SPREAD_RECORD, RunFolder, new_folder
+from corral.training.interrupts import Interrupts, Stop
+
+_POLL_S = 0.5
+_SAVING_PATIENCE_S = 60.0
+
+
+def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
+    """Make the folder, with a config file for each group. The default is a group per GPU, or else per node."""
+    whole = Config.from_mapping(
+        overlay(settings, {"pbt": True, "workspace": "workspace", "backend": "process"})
+    )
+    if settings.get("workspace") or whole.snapshot_mode == "none":
+        raise ConfigError("spread has a workspace of its own, and needs snapshots. Leave those settings out.")
+    nodes = len(connection.nodes())
+    groups = groups or min((_uses_gpus(whole) and connection.total("GPU")) or nodes, whole.population)
+    if whole.population < max(groups, 2):
+        raise ConfigError(
+            f"population is {whole.population}, and counts the members of all groups together. "
+            f"Set it to at least {max(groups, 2)}."
+        )
+    shares_cores = groups > nodes and not says_batched(whole.env)
+    cores = dict.fromkeys(
+        ("workers", "threads") if shares_cores else (), max(connection.total("CPU") // groups, 1)
+    )
+    texts = {}
+    for seed, members in enumerate(split_rows(whole.population, groups), whole.seed):
+        own = {"population": members.stop - members.start, "seed": seed, "pbt": True, "backend": "process"}
+        listed = {
+            name: one[members] for name, one in whole.algorithm.tunables().items() if isinstance(one, tuple)
+        }
+        texts[f"group-{seed}"] = tomli_w.dumps(overlay(overlay(cores, settings), {**own, whole.algo: listed}))
+    folder = new_folder(whole).resolve()
+    for name, text in texts.items():
+        storage.write_atomically(folder / f"{name}.toml", text.encode())
+    storage.write_record(folder / SPREAD_RECORD, {"groups": list(texts)})
+    return folder
+
+
+def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, str], None]) -> None:
+    """Take every group to its end, from wherever it stands. `on_progress` gets each one's name and latest line."""
+    names = storage.read_record(folder / SPREAD_RECORD)["groups"]
+    for name in sorted(changes.keys() - {"steps"}):
+        raise ConfigError(f"A spread population can change only steps when it is resumed, not {name}.")
+    for file in (folder / f"{name}.toml" for name in names if changes):
+        Config.from_mapping(settings := overlay(read_settings(file), changes | {"workspace": "workspace"}))
+        storage.write_atomically(file, tomli_w.dumps(settings).encode())
+    config = Config.from_mapping({**read_settings(folder / f"{names[0]}.toml"), "workspace": "workspace"})
+    ray, gpus = connection.connect(), _uses_gpus(config) and connection.total("GPU")
+    if config.gpus and not gpus:
+        raise PlacementError(
+            "gpus is set, but the Ray cluster has no GPU. Add a node with one, or leave gpus out."
+        )
+    shipped = ray.put(modules.gather([config.env, config.encoder, *config.wrappers]))
+    share = connection.even_share(len(names)) if gpus else 0
+    groups = [_Group(folder, name, config, share, shipped) for name in names]
+    try:
+        with RunFolder(folder).locked(), Interrupts() as interrupts:
+            while active := [group for group in groups if group.status is None]:
+                for group in active:
+                    group.tend()
+                    on_progress(group.name, group.last_words(1))
+                with interrupts.interruptible():
+                    time.sleep(_POLL_S)
+    except Stop as reason:
+        saving = [group.actor.interrupt.remote(_SAVING_PATIENCE_S) for group in groups if group.is_running]
+        ray.wait(saving, num_returns=len(saving), timeout=_SAVING_PATIENCE_S)
+        reason.add_note(f"To go on: corral resume {shlex.quote(str(folder))}")
+        raise
+    finally:
+        for group in groups:
+            group.dismiss()
+    for group in groups:
+        if group.status:
+            raise CorralError(f"{group.name} failed. The end of {group.log}:\n{group.last_words(20)}")
+
+
+@dataclasses.dataclass
+class _Group:
+    folder: Path
+    name: str
+    config: Config
+    gpu_share: float
+    modules: Any
+    actor: Any = None
+    is_running: bool = False
+    status: int | None = None
+
+    def __post_init__(self) -> None:
+        self._ray, self._budget = connection.connect(), RestartBudget(self.config.max_restarts)
+        self._run, self.log = RunFolder(self.folder / self.name), self.folder / "logs" / f"{self.name}.log"
+
+    def tend(self) -> None:
+        """Take one step on the way from no actor, to an actor, to a running command, to its exit status."""
+        ray = self._ray
+        if self.actor is None:
+            if self.gpu_share and not connection.total("GPU"):
+                raise PlacementError("The Ray cluster has no GPU left. Add a node, and resume.")
+            self.actor, self._answer = Commander.place(0, self.gpu_share, self.modules)
+        if not ray.wait([self._answer], timeout=0)[0]:
+            return
+        try:
+            answer = ray.get(self._answer)
+            if not self.is_running:
+                self._start()
+            elif answer is None:
+                self._answer = self.actor.status.remote()
+            elif answer == 2:
+                raise ConfigError(self.last_words(1).removeprefix("error: "))
+            elif answer in (0, 1):
+                self.status = answer
+                self.dismiss()
+            else:
+                self._restart(f"ended with status {answer}")
+        except ray.exceptions.RayActorError:
+            self._restart("was lost with its node or its actor")
+
+    def dismiss(self) -> None:
+        if self.actor:
+            self._ray.wait([self.actor.leave.remote()], timeout=3 * self.is_running)
+            self._ray.kill(self.actor)
+        self.actor, self.is_running = None, False
+
+    def last_words(self, lines: int) -> str:
+        return "\n".join(storage.tail(self.log, 4000).splitlines()[-lines:])
+
+    def _start(self) -> None:
+        if self._run.is_locked():  # The lost command may take a moment to end.
+            return
+        workspace = self.folder / "workspace"
+        words = ["resume", str(self._run.path), "--steps", str(self.config.steps)]
+        if not self._run.snapshots.listed():  # It never got as far as training.
+            for path in (self._run.path, workspace / self.name):
+                shutil.rmtree(path, ignore_errors=True)
+            words = ["train", "--config", f"{self._run.path}.toml", "--out", str(self._run.path)]
+        storage.append(self.log, b"")
+        if problem := self._ray.get(
+            self.actor.start.remote([*words, "--workspace", str(workspace)], self.log)
+        ):
+            raise PlacementError(f"{problem} Set out to a folder that all nodes share.")
+        self.is_running, self._answer = True, self.actor.status.remote()
+
+    def _restart(self, what: str) -> None:
+        self.dismiss()
+        if self._budget.spend(time.monotonic()):
+            warnings.warn(f"{self.name} {what}. It goes on from its snapshot.", CorralWarning, stacklevel=2)
+        else:
+            self.status = 1
+            storage.append(self.log, f"It {what}, and its restarts are used up (max_restarts).\n".encode())
+
+
+def _uses_gpus(config: Config) -> bool:
+    return bool(config.gpus) or config.device != "cpu"
