@@ -125,7 +125,7 @@ def test_a_run_is_reproducible_and_resumes_with_new_episodes(tmp_path):
 
 @pytest.mark.parametrize("where", ["directly", "in Python 3.8"])
 def test_each_of_64_robots_gets_a_policy_of_its_own(where, request, monkeypatch, tmp_path):
-    monkeypatch.chdir(Path(__file__).parent)
+    monkeypatch.chdir(Path(__file__).parents[1])
     python = None if where == "directly" else request.getfixturevalue("old_python")
     own = {
         "hidden": (16,),

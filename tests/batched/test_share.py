@@ -207,7 +207,7 @@ def test_only_the_owning_user_can_attach(elsewhere):
 
 
 def test_a_simulator_in_python_38_is_shared(old_python, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parent)
+    monkeypatch.chdir(Path(__file__).parents[1])
     with corral.share("batch_toys:Counting", 2, num_envs=4, python=old_python) as parts:
         [part.reset(seed=0) for part in parts]
         observation, *_, info = step_together(parts)[1]

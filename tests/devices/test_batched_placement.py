@@ -16,7 +16,6 @@ def three_gpus(machine, monkeypatch):
     """In CUDA's order, their Vulkan indices are 0, 3 and 2."""
     machine("three")
     monkeypatch.chdir(BATCHED / "stand_ins")
-    monkeypatch.syspath_prepend(BATCHED)
 
 
 @pytest.mark.filterwarnings("error:gpus names")

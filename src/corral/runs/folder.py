@@ -65,9 +65,10 @@ class RunFolder:
         return [cls.open(group) for group in [one for one in groups if (one / "run.json").exists()] or groups]
 
     def is_locked(self) -> bool:
-        with contextlib.suppress(ConfigError):
-            with self.locked() if self.path.is_dir() else contextlib.nullcontext():
-                return False
+        if not self.path.is_dir():
+            return False
+        with contextlib.suppress(ConfigError), self.locked():
+            return False
         return True
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ import numpy as np
 
 from corral.acting.fragment import Fragment
 from corral.agents.a3c.learner import A3C
+from corral.config.population import PopulationConfig
 from corral.config.run import Config
 from corral.host.shared import COMMON, Arrays
 from corral.pool.supervisor import Pool
@@ -36,7 +37,7 @@ class ReportSource:
         self._recorded = [name for name, (shape, _) in layout.items() if shape and name != "memory"]
         layout["segment_start"] = ((), "i8")
         layout |= {COMMON + name: (array.shape, array.dtype.str) for name, array in learner.state.items()}
-        plain = _without_simulator(config)
+        plain = _for_actors(config)
         self.arrays = self.pool.attach(layout, lambda rows: (plain, device, rows))
         self.arrays["seed_key"][:] = seed_keys.ravel()
         for name, array in learner.state.items():
@@ -128,6 +129,7 @@ class ReportSource:
         return as_fragment(by_member, final_infos, version)
 
 
-def _without_simulator(config: Config) -> Config:
-    """The actors have their recipes already, and a factory is not to be unpickled twice."""
-    return dataclasses.replace(config, env="unused", env_kwargs={}, wrappers=())
+def _for_actors(config: Config) -> Config:
+    """They have their recipes already, and a factory is not to be unpickled twice. Selection is not theirs."""
+    unselected = vars(PopulationConfig(population=config.population))
+    return dataclasses.replace(config, env="unused", env_kwargs={}, wrappers=(), **unselected)

@@ -65,7 +65,7 @@ def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, st
     for name in sorted(changes.keys() - {"steps"}):
         raise ConfigError(f"A spread population can change only steps when it is resumed, not {name}.")
     for file in (folder / f"{name}.toml" for name in names if changes):
-        Config.from_mapping(settings := overlay(read_settings(file), changes | {"workspace": "workspace"}))
+        Config.from_mapping(settings := overlay(read_settings(file), {**changes, "workspace": "workspace"}))
         storage.write_atomically(file, tomli_w.dumps(settings).encode())
     config = Config.from_mapping({**read_settings(folder / f"{names[0]}.toml"), "workspace": "workspace"})
     ray, gpus = connection.connect(), _uses_gpus(config) and connection.total("GPU")

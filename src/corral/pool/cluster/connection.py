@@ -53,6 +53,19 @@ def nodes() -> list[dict[str, Any]]:
     return [node for node in connect().nodes() if node["Alive"]]
 
 
+def is_gone(node: str, patience_s: float) -> bool:
+    """Ray reports a dead actor long before it gives up on its node. A task for that node waits for the verdict."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    ray, there = connect(), NodeAffinitySchedulingStrategy(node, soft=False)
+    try:
+        probe = ray.remote(lambda: None).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+        ray.get(probe.remote(), timeout=patience_s)
+    except ray.exceptions.RayError:
+        return True
+    return False
+
+
 def total(resource: str) -> int:
     return int(sum(node["Resources"].get(resource, 0) for node in nodes()))
 

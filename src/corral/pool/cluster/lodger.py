@@ -1,6 +1,5 @@
 """What every Ray actor of Corral's does on arriving at a node, and on leaving it."""
 
-import functools
 import os
 import socket
 import sys
@@ -25,7 +24,7 @@ class Lodger:
     def place(cls, cpus: int, gpus: float, modules: Any) -> tuple[Any, Any]:
         """From the driver: a new actor, and a reference to what its `arrive` returns."""
         options = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
-        actor = _remote(cls).options(**options).remote()
+        actor = connection.connect().remote(cls).options(**options).remote()
         return actor, actor.arrive.remote(
             modules, connection.restored_variables, gpus > 0, corral.__version__
         )
@@ -46,8 +45,3 @@ class Lodger:
     def leave(self) -> None:
         self._warden.close()
         self._scratch.cleanup()
-
-
-@functools.cache
-def _remote(kind: type) -> Any:
-    return connection.connect().remote(kind)

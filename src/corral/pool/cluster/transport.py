@@ -92,6 +92,5 @@ def _shares(share: float) -> int:
 def _for_planning(config: SimulatorConfig) -> SimulatorConfig:
     own = {name: getattr(config, name) for name in SimulatorConfig.fields_by_key()}
     plain = {key: value for key, value in config.env_kwargs.items() if type(value) in (str, bool)}
-    return SimulatorConfig(
-        **own | {"env": "unused", "env_kwargs": plain, "wrappers": (), "backend": "process"}
-    )
+    own.update(env="unused", env_kwargs=plain, wrappers=(), backend="process")
+    return SimulatorConfig(**own)

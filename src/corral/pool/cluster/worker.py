@@ -52,9 +52,8 @@ class RayWorker:
     def receive(self) -> Any:
         self._bell.recv(1)
         answer = self._answer
-        answer = (
-            getattr(answer, "cause", answer) if isinstance(answer, CorralError) else answer
-        )  # Ray wraps it.
+        if isinstance(answer, CorralError):
+            answer = getattr(answer, "cause", answer)  # Ray wraps it.
         if isinstance(answer, RayError):
             raise self._loss(answer) from None
         if isinstance(answer, Exception):
@@ -143,7 +142,7 @@ class RayWorker:
 
     def _loss(self, error: RayError) -> WorkerFailed:
         node, name = self._place.get("node"), self._place.get("host", "its node")
-        is_gone = node is not None and node not in [one["NodeID"] for one in connection.nodes()]
+        is_gone = node is not None and connection.is_gone(node, 2 * _NETWORK_PATIENCE_S)
         summary = f"the node {name} left the cluster" if is_gone else f"Ray lost its actor on {name}"
         incident = dataclasses.replace(self._incident("lost", summary), output=str(error))
         return WorkerFailed(incident, shared_cause=node if is_gone else None)

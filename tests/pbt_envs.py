@@ -1,11 +1,16 @@
 """Envs whose reward can be shaped, and small settings for quick rounds."""
 
 import json
+import signal
+import time
 
 import gymnasium
 import numpy as np
+import pytest
 from batch_toys import Counting
 from toys import Counter, Failing, MatchTheCue
+
+import corral
 
 PPO = {"env": "toys:MatchTheCue", "num_envs": 4, "ppo": {"fragment_steps": 16, "epochs": 2}, "workers": 1}
 
@@ -34,7 +39,13 @@ class ShapedRows(Counting):
 
     def step(self, actions):
         observation, _, terminated, truncated, info = super().step(actions)
-        return observation, self.bonus, terminated, truncated, {**info, "objective": -np.abs(self.bonus - 0.3)}
+        return (
+            observation,
+            self.bonus,
+            terminated,
+            truncated,
+            {**info, "objective": -np.abs(self.bonus - 0.3)},
+        )
 
 
 def shaped_vector(num_envs):
@@ -55,7 +66,38 @@ class Labelled(Counting):
 
 class SlowCue(MatchTheCue):
     def step(self, action):
-        import time
-
         time.sleep(0.001)
         return super().step(action)
+
+
+def stopped(config, at):
+    def interrupt(run):
+        if run.step >= at:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        corral.train(config, interrupt)
+
+
+def check_batched_rounds(folder, **settings):
+    """Four members on one simulator of 16 rows. Member m earns 4m + 1.5 per step, on average, from its own."""
+    run = corral.train(
+        corral.Config(
+            env="pbt_envs:Labelled",
+            env_kwargs={"log": str(folder / "built"), "mode": "SameStep", "length": 4},
+            population=4,
+            num_envs=4,
+            pbt=True,
+            pbt_steps=128,
+            steps=384,
+            ppo={"fragment_steps": 16, "epochs": 1},
+            out=folder / "run",
+            **settings,
+        )
+    )
+    assert [line.split()[0] for line in (folder / "built").read_text().splitlines()] == ["16"]
+    assert [(one["step"], one["member"], one["donor"]) for one in events(run.folder, "copy")] == [
+        (128, 0, 3),
+        (256, 0, 3),
+    ]
+    assert run.returns == (6, 22, 38, 54)

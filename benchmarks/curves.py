@@ -1,0 +1,90 @@
+"""Learning curves with default settings, beside published returns. It needs about 70 minutes on two cores.
+
+    python benchmarks/curves.py [ALGO:ENV ...] [--out DIR] [--picture FILE]
+
+Members share nothing, so each is a seed. Run the command again to resume it.
+"""
+
+import argparse
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+from rounds import print_table
+from studies import finished, fresh_return
+
+from corral.runs.folder import RunFolder
+from corral.runs.log import Log
+
+
+@dataclass(frozen=True)
+class Task:
+    steps: int
+    seeds: int
+    clean_rl: float | None = None
+    zoo: float | None = None
+
+
+TASKS = {
+    "ppo:CartPole-v1": Task(200_000, 5, 489, 500),
+    "ppo:Acrobot-v1": Task(500_000, 5, -82, -74),
+    "appo:CartPole-v1": Task(500_000, 5),
+    "ppo:Hopper-v5": Task(1_000_000, 5, 2383, 2410),
+    "ppo:HalfCheetah-v5": Task(1_000_000, 5, 1443, 5819),
+    "sac:Pendulum-v1": Task(20_000, 3, None, -157),
+    "sac:HalfCheetah-v5": Task(1_000_000, 1, 10310, 9536),
+}
+
+
+def draw(logs: dict[str, Log], file: Path) -> None:
+    figure = Figure((12, 2.7 * -(-len(logs) // 4) + 0.4), layout="constrained")
+    lines = {}
+    for place, (name, log) in enumerate(logs.items(), 1):
+        axes, (algo, env) = figure.add_subplot(-(-len(logs) // 4), 4, place), name.split(":")
+        for steps, returns in log.curves["return_mean"].values():
+            (lines["Corral, one seed"],) = axes.plot(steps, returns, color="C0", linewidth=1, alpha=0.7)
+        published = {"CleanRL": TASKS[name].clean_rl, "RL Baselines3 Zoo": TASKS[name].zoo}
+        for colour, (source, level) in enumerate(published.items(), 1):
+            if level is not None:
+                lines[source] = axes.axhline(level, color=f"C{colour}", linestyle="--", linewidth=1)
+        axes.set_title(f"{algo.upper()}, {env}", fontsize=10)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supylabel("training return", fontsize=10)
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(file, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("--out", type=Path, default=Path("runs/curves"))
+    parser.add_argument("--picture", type=Path, default=Path("runs/curves.png"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.tasks) - set(TASKS):
+        parser.error(f"{', '.join(unknown)} is not one of {', '.join(TASKS)}")
+    logs, rows = {}, []
+    for name in arguments.tasks:
+        task, (algo, env) = TASKS[name], name.split(":")
+        settings = {"env": env, "algo": algo, "steps": task.steps, "population": task.seeds}
+        folder = finished(arguments.out / f"{algo}-{env}", **settings)
+        logs[name] = Log(RunFolder.open(folder), name)
+        fresh = np.sort([fresh_return(folder, member) for member in range(task.seeds)])
+        rows.append(
+            [
+                f"{algo.upper()}, {env}",
+                f"{task.steps:,}",
+                f"{statistics.median(logs[name].finals.values()):,.0f}",
+                f"**{np.median(fresh):,.0f}** ({', '.join(f'{one:,.0f}' for one in fresh)})",
+                *("" if level is None else f"{level:,}" for level in (task.clean_rl, task.zoo)),
+            ]
+        )
+    draw(logs, arguments.picture)
+    print_table(["Task", "Steps", "Training", "Evaluation", "CleanRL", "Zoo"], rows)
+
+
+if __name__ == "__main__":
+    main()

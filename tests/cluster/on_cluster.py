@@ -1,0 +1,87 @@
+"""Runs a test in a process of its own, beside a real Ray cluster that can reach only this machine.
+
+Left to its defaults, Ray asks a public resolver for its address and cloud providers for their metadata. The
+variables below stop that, and where the system allows it the process also gets a network with only loopback.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from needs import need_module
+
+TESTS = Path(__file__).parents[1]
+QUIET = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",
+}
+# Ray takes 20 s by default to decide that a node is gone.
+HASTY = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "1000"}
+
+
+def on_cluster(test):
+    """The test gets an empty folder, in which it runs."""
+
+    def run(tmp_path):
+        need_module("ray")
+        isolation = ["unshare", "--net"]
+        isolates = (
+            subprocess.run(["sh", "-c", " ".join([*isolation, "true"])], capture_output=True).returncode == 0
+        )
+        command = [*isolation * isolates, sys.executable, __file__, test.__module__, test.__name__]
+        with tempfile.TemporaryDirectory() as home, (tmp_path / "output").open("w+") as output:
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            variables = {**os.environ, **QUIET, **HASTY, "HOME": home, "RAY_TMPDIR": home}
+            variables["PYTHONPATH"] = str(TESTS)
+            variables.pop("RAY_ADDRESS", None)
+            process = subprocess.Popen(
+                command, cwd=tmp_path, env=variables, stdout=output, stderr=output, start_new_session=True
+            )
+            try:
+                process.wait(400)
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            assert process.returncode == 0, Path(output.name).read_text()[-6000:]
+
+    run.test, run.__doc__ = test, test.__doc__
+    return run
+
+
+@contextlib.contextmanager
+def cluster(*nodes):
+    """The first node is the head. Yields a function that removes a node, given its id."""
+    from ray.cluster_utils import Cluster
+
+    small = {"object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
+    started = Cluster(initialize_head=True, head_node_args={**nodes[0], **small, "include_dashboard": False})
+    others = {node.node_id: node for node in (started.add_node(**one, **small) for one in nodes[1:])}
+    os.environ["RAY_ADDRESS"] = started.address
+    try:
+        yield {name: functools.partial(started.remove_node, node, False) for name, node in others.items()}
+    finally:
+        sys.modules["ray"].shutdown()
+        started.shutdown()
+
+
+def _raise_loopback():
+    import fcntl
+    import struct
+
+    set_flags, is_up = 0x8914, 1
+    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+        with socket.socket() as handle, contextlib.suppress(PermissionError):
+            fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", is_up))
+
+
+if __name__ == "__main__":
+    _raise_loopback()
+    getattr(importlib.import_module(sys.argv[1]), sys.argv[2]).test(Path.cwd())

@@ -1,0 +1,186 @@
+"""The `ray` backend and `corral spread`, on real clusters of two nodes."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from on_cluster import cluster, on_cluster
+from pbt_envs import PPO, check_batched_rounds, events
+
+import corral
+from corral.runs.folder import RunFolder
+
+TWO_NODES = {"num_cpus": 2}, {"num_cpus": 2}
+
+
+def learnt(run):
+    return RunFolder.open(run.folder).snapshots.open().groups["learner"]
+
+
+def check_same_trajectories():
+    results = {}
+    for backend in ("process", "ray"):
+        with corral.make_vec("CartPole-v1", 5, workers=2, backend=backend) as envs:
+            envs.action_space.seed(0)
+            results[backend] = [envs.reset(seed=3)] + [
+                envs.step(envs.action_space.sample()) for _ in range(60)
+            ]
+            assert envs.get_attr("gravity") == (9.8,) * 5
+    np.testing.assert_equal(results["ray"], results["process"])
+
+
+def check_same_training(folder):
+    settings = {"env": "Pendulum-v1", "population": 2, "num_envs": 3, "steps": 1536, "workers": 2}
+    runs = [
+        corral.train(corral.Config(**settings, backend=one, out=folder / one)) for one in ("process", "ray")
+    ]
+    np.testing.assert_equal(*map(learnt, runs))
+    assert len({worker["node"] for worker in events(runs[1].folder, "start")[0]["workers"]}) == 2
+    resumed = [corral.resume(run.folder, steps=2304) for run in runs]
+    np.testing.assert_equal(*map(learnt, resumed))
+
+
+def check_segfault(folder):
+    failure = {"fault": "segfault", "at": 2, "marker": str(folder / "failed")}
+    with corral.make_vec("toys:failing_counter", 1, backend="ray", env_kwargs=failure) as envs:
+        envs.reset(seed=0)
+        with pytest.warns(corral.CorralWarning, match="SIGSEGV"):
+            assert [envs.step(np.zeros((1, 1)))[3][0] for _ in range(4)] == [False, True, False, False]
+        (incident,) = envs.incidents
+    assert "toys.py" in incident.stack and "native last words" in incident.output
+    assert incident.placement["node"] and incident.episode
+
+
+def check_sampler():
+    import torch
+
+    class Constant(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.push = torch.nn.Parameter(torch.zeros(1))
+
+        def forward(self, observation, state):
+            masked = torch.full((len(observation),), os.environ.get("CUDA_VISIBLE_DEVICES") == "")
+            return self.push.expand(len(observation), 1), {"masked": masked}, state
+
+    policy = Constant()
+    with corral.Sampler("Pendulum-v1", policy, workers=2, backend="ray", fragment_steps=8) as sampler:
+        assert (sampler.fragment().action == 0).all()
+        policy.push.data += 0.5
+        sampler.update_policy()
+        steps = sampler.fragment()
+        assert (steps.action == 0.5).all() and steps.extras["masked"].all()
+
+
+@on_cluster
+def test_ray_gives_what_process_gives(folder):
+    with cluster(*TWO_NODES):
+        check_same_trajectories()
+        check_same_training(folder)
+        check_segfault(folder)
+        check_sampler()
+        check_batched_rounds(folder, backend="ray")
+        for impossible, words in (({"workers": 5}, "has 4"), ({"workers": 1, "gpus": "all"}, "0 GPUs")):
+            with pytest.raises(corral.PlacementError, match=words):
+                corral.make_vec("CartPole-v1", 8, backend="ray", **impossible)
+
+
+@on_cluster
+def test_sac_learns_pendulum_through_the_loss_of_a_node(folder):
+    own = {"hidden": [64, 64], "batch": 128, "warm_up_steps": 1000, "actor_learning_rate": 1e-3}
+    settings = {"algo": "sac", "sac": own, "num_envs": 4, "workers": 4, "steps": 12_800, "max_restarts": 1}
+    with cluster(*TWO_NODES) as removers, warnings.catch_warnings(record=True):
+
+        def remove_once(run):
+            if run.step > 4000 and removers:
+                removers.popitem()[1]()
+
+        config = corral.Config(env="Pendulum-v1", backend="ray", out=folder / "run", **settings)
+        run = corral.train(config, remove_once)
+    assert run.restarts == 2 and len(events(run.folder, "incident")) == 2
+    last = json.loads((run.folder / "metrics.jsonl").read_text().splitlines()[-1])
+    assert 0 < run.step - last["transitions"] <= 2 * 8  # A fragment of each lost env.
+    assert corral.evaluate(run.folder, 20).mean_return > -300
+
+
+@on_cluster
+def test_a_local_module_and_a_share_of_a_gpu_reach_each_worker(folder):
+    """The GPUs are those of the stand-in drivers, whose CUDA order is B, C, A."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "devices"))
+    import fake_machines
+
+    fake_machines.compile_drivers(folder)
+    os.environ.update(fake_machines.install(fake_machines.MACHINES["three"], folder, folder))
+    (own := folder / "own").mkdir()
+    (own / "helper.py").write_text("from device_envs import Reporter")
+    (own / "mine.py").write_text("import helper\nmake = helper.Reporter")
+    with cluster({"num_cpus": 2, "num_gpus": 0}, {"num_cpus": 4, "num_gpus": 2}):
+        os.chdir(own)
+        with corral.make_vec("mine:make", 4, backend="ray", worker_gpus=0.5) as envs:
+            cards = [{one["name"] for one in report.values()} for report in envs.call("reached")]
+            assert sorted(map("".join, cards)) == ["B", "B", "C", "C"]
+            # Here all nodes share a disk. Without the files, a new worker has only what Corral sent.
+            for file in own.glob("*.py"):
+                file.unlink()
+            envs.reset()
+            os.kill(envs.call("evaluate", "os.getpid()")[0], 9)
+            with pytest.warns(corral.CorralWarning, match="SIGKILL"):
+                assert envs.step([0] * 4)[4]["restarted"].tolist() == [True, False, False, False]
+        with pytest.raises(corral.PlacementError, match="hold 2"):
+            corral.make_vec("CartPole-v1", 3, workers=3, backend="ray", worker_gpus=0.6)
+
+
+@on_cluster
+def test_without_a_cluster_a_private_one_is_started_and_ended(folder):
+    import psutil
+
+    command = [
+        "train",
+        "CartPole-v1",
+        "--backend",
+        "ray",
+        "--workers",
+        "1",
+        "--steps",
+        "4096",
+        "--out",
+        "run",
+    ]
+    subprocess.run([sys.executable, "-m", "corral", *command], check=True)
+    assert events(folder / "run", "start")[0]["workers"][0]["node"]
+
+    def left():
+        return [
+            one
+            for one in psutil.process_iter(["cwd"])
+            if one.info["cwd"] == str(folder) and one.pid != os.getpid()
+        ]
+
+    assert not psutil.wait_procs(left(), 20)[1]
+
+
+@on_cluster
+def test_spread_restarts_a_lost_group_and_gives_one_report(folder):
+    words = "spread pbt_envs:SlowCue --population 4 --steps 6400 --pbt-steps 640 --epoch-steps 320 --out all"
+    words += f" --num-envs {PPO['num_envs']} --ppo.fragment-steps 16 --max-episode-steps 4"
+    with cluster(*TWO_NODES) as removers:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "corral", *words.split()], stderr=subprocess.PIPE, text=True
+        )
+        while len(list(folder.glob("all/workspace/group-*/step-1280"))) < 2:
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.05)
+        removers.popitem()[1]()
+        assert "It goes on from its snapshot" in process.communicate()[1] and process.returncode == 0
+    groups = [folder / "all/group-0", folder / "all/group-1"]
+    assert sorted(len(events(group, "resume")) for group in groups) == [0, 1]
+    assert all(events(group, "finish") for group in groups)
+    assert any(one["donor_group"] != seed for seed in (0, 1) for one in events(groups[seed], "copy"))
+    assert "group 1, member 1" in (folder / "all/report.html").read_text()
+    assert corral.evaluate(folder / "all").mean_return == 4
