@@ -8,8 +8,8 @@ from rounds import Contender, Tick
 from corral.devices.machine import usable_cores
 
 
-def make(env: str) -> gymnasium.Env:
-    return gymnasium.make(f"ale_py:{env}" if env.startswith("ALE/") else env)
+def make(env: str, **arguments: int) -> gymnasium.Env:
+    return gymnasium.make(f"ale_py:{env}" if env.startswith("ALE/") else env, **arguments)
 
 
 def bare_loop(tick: Tick, env: str, count: int) -> None:

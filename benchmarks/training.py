@@ -1,6 +1,6 @@
 """Training speed beside Stable-Baselines3, SBX and Sample Factory, with start-up excluded.
 
-    python benchmarks/training.py [ppo] [sac-256] [sac-64] [--rounds N]
+    python benchmarks/training.py [ppo] [sac-256] [sac-64] [pong] [--rounds N]
     python benchmarks/training.py appo --sample-factory PYTHON
 
 Sample Factory needs an older Gymnasium, so PYTHON is that of an environment with
@@ -20,6 +20,7 @@ from sample_factory_training import sample_factory_training
 
 import corral
 from corral.devices.machine import usable_cores
+from corral.host.adapters.atari import preprocess
 
 SAC_ROUND = 32
 """Everyone takes this many steps and then as many updates, which is Corral's default and helps SBX too."""
@@ -29,10 +30,13 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     "ppo": {"env": "HalfCheetah-v5", "algo": "ppo"},
     "sac-256": {"env": "HalfCheetah-v5", "algo": "sac", "width": 256},
     "sac-64": {"env": "Pendulum-v1", "algo": "sac", "width": 64},
+    "pong": {"env": "ALE/Pong-v5", "algo": "ppo"},
 }
 
 
-def corral_training(tick: Tick, env: str, algo: str, width: int = 64, population: int = 1) -> None:
+def corral_training(
+    tick: Tick, env: str, algo: str, width: int = 64, population: int = 1, **settings: Any
+) -> None:
     sac = {
         "sac": {"hidden": (width, width), "batch": width, "warm_up_steps": WARM_UP_STEPS},
         "log_steps": 256,
@@ -44,7 +48,7 @@ def corral_training(tick: Tick, env: str, algo: str, width: int = 64, population
         tick((run.step - last_step) * population)
         last_step = run.step
 
-    settings = sac if algo == "sac" else {}
+    settings |= sac if algo == "sac" else {}
     corral.train(
         corral.Config(env=env, algo=algo, population=population, steps=10**8, **settings), on_progress
     )
@@ -69,21 +73,27 @@ def peer_training(
             return True
 
     torch.set_num_threads(threads)
-    factories = [lambda: make(env)] * (16 if algo == "ppo" else 1)
+    pixels = env.startswith("ALE/")
+    factories = [lambda: preprocess(make(env, frameskip=1)) if pixels else make(env)] * (
+        16 if algo == "ppo" else 1
+    )
     envs = SubprocVecEnv(factories, "fork") if processes else DummyVecEnv(factories)
     settings = {
         "ppo": {"n_steps": 128, "n_epochs": 10},
         "sac": {"train_freq": SAC_ROUND, "gradient_steps": SAC_ROUND, "learning_starts": WARM_UP_STEPS},
     }[algo]
     trainer = getattr(importlib.import_module(library), algo.upper())
-    model = trainer(
-        "MlpPolicy", envs, batch_size=width, policy_kwargs={"net_arch": [width, width]}, **settings
-    )
+    settings |= {"policy": "MlpPolicy", "batch_size": width, "policy_kwargs": {"net_arch": [width, width]}}
+    if pixels:  # Corral's network and settings for images.
+        settings |= {"policy": "CnnPolicy", "batch_size": 256, "n_epochs": 4, "ent_coef": 0.01}
+        settings["policy_kwargs"]["features_extractor_kwargs"] = {"features_dim": 256}
+    model = trainer(env=envs, device="cpu", **settings)
     model.learn(10**8, callback=Ticks())
 
 
 def peer(library: str, workload: dict[str, Any]) -> list[Contender]:
     """JAX has no thread count to set, only a switch for its matrix products."""
+    pixels = workload["env"].startswith("ALE/")  # Convolutions are never quicker on fewer threads.
     one_jax_thread = {"XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"}
     return [
         Contender(
@@ -91,8 +101,10 @@ def peer(library: str, workload: dict[str, Any]) -> list[Contender]:
             {**workload, "library": library, "threads": threads, "processes": processes},
             variables=one_jax_thread if threads == 1 else {},
         )
-        for threads in sorted({1, usable_cores()})
-        for processes in ([False, True] if workload["algo"] == "ppo" and threads == 1 else [False])
+        for threads in sorted({usable_cores() if pixels else 1, usable_cores()})
+        for processes in (
+            [False, True] if workload["algo"] == "ppo" and (threads == 1 or pixels) else [False]
+        )
     ]
 
 
@@ -136,9 +148,9 @@ def main() -> None:
         entries = {
             "Corral": [Contender(corral_training, workload)],
             "Stable-Baselines3": peer("stable_baselines3", workload),
-            "SBX": peer("sbx", workload),
+            **({} if name == "pong" else {"SBX": peer("sbx", workload)}),
         }
-        results = compare(entries, arguments.rounds, 1.0)
+        results = compare(entries, min(arguments.rounds, 3) if name == "pong" else arguments.rounds, 1.0)
         rows = [
             [entry, f"{results.rate(entry):,.0f}", f"{results.ratio('Corral', entry):.1f}x"]
             for entry in entries

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     )
     from corral.sampling.sampler import Sampler
     from corral.training.evaluation import evaluate, load
+    from corral.training.journal import Run
     from corral.training.loop import resume, train
     from corral.vector.env import make_vec
     from corral.vector.share import share
@@ -30,6 +31,7 @@ __all__ = [
     "CorralError",
     "CorralWarning",
     "PlacementError",
+    "Run",
     "Sampler",
     "SimulatorError",
     "SnapshotError",
@@ -43,6 +45,7 @@ __all__ = [
 
 _HOMES = {
     "Config": "config.run",
+    "Run": "training.journal",
     "Sampler": "sampling.sampler",
     "evaluate": "training.evaluation",
     "load": "training.evaluation",

@@ -71,7 +71,7 @@ class Display:
         self._print(f"Done in {_duration(run.elapsed_s)}. {score}")
         self._print(f"  Results: {_folder(run)}")
         self._print(f"  Score:   corral eval {_folder(run)}")
-        self._print(f"  Curves:  tensorboard --logdir {_folder(run)}")
+        self._print(f"  Curves:  corral report {_folder(run)}")
 
     def _print(self, line: str) -> None:
         with contextlib.suppress(BrokenPipeError):  # A reader that has left is no reason to stop training.

@@ -27,7 +27,7 @@ def render(folders: Sequence[RunFolder]) -> str:
         "Algorithm",
         "Members",
         "Steps",
-        "Best return",
+        "Best",
         "Steps/s",
         "Simulation / learning",
         "Incidents",

@@ -1,0 +1,83 @@
+"""What selection and Ray cost on the PPO workload, and the figures from which a cluster can be sized.
+
+    python benchmarks/clusters.py
+
+Unless RAY_ADDRESS is set, Ray is a private cluster on this machine.
+"""
+
+import pickle
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from rounds import Contender, compare, print_table
+from training import WORKLOADS, corral_training
+
+import corral
+from corral.pool.cluster.mirror import Mirror
+from corral.runs.workspace import Workspace
+from corral.training.selection import Selector
+from corral.training.trainer import Trainer
+
+ENV = WORKLOADS["ppo"]["env"]
+
+
+def selection(folder: Path | None, groups: int = 32) -> None:
+    """Rounds as the default has them in a run of a million steps. Other groups are copies of this one's record."""
+    config = corral.Config(env=ENV, population=8, pbt=True, workspace=folder, max_episode_steps=200)
+    with Trainer(config) as trainer:
+        selector, times_s, started = Selector(trainer, lambda *_, **__: None), [], time.perf_counter()
+        while trainer.step < 3 * trainer.config.pbt_steps:
+            trainer.learn(trainer.collect())
+            if trainer.step >= trainer.next_change:
+                before = time.perf_counter()
+                selector.act()
+                times_s.append(time.perf_counter() - before)
+                for other in range(1, groups if folder and len(times_s) == 1 else 0):
+                    (folder / f"group-{other}").symlink_to("group-0")
+        share = max(times_s) * len(times_s) / (time.perf_counter() - started)
+    where = f"among {groups} groups in a workspace" if folder else "in one run"
+    print(f"A round of 8 members {where} takes at most {1000 * max(times_s):.1f} ms: {share:.3%} of the run")
+    if folder:
+        record = Workspace(folder, 0)._own.listed()[-1]
+        print({file.name: f"{file.stat().st_size / 1e3:.0f} kB" for file in record.iterdir()})
+
+
+def fragments() -> None:
+    with Trainer(corral.Config(env=ENV, workers=1)) as trainer:
+        mirror, sizes = Mirror(trainer.source.arrays | trainer.source.pool.history), []
+        for _ in range(9):
+            trainer.learn(trainer.collect())
+            sizes.append(len(pickle.dumps(mirror.changes(with_history=True))))
+        weights = len(pickle.dumps(trainer.learner.weights(0)))
+        print(
+            f"A step sends {statistics.median(sizes) / 2048:.0f} bytes; a member's weights {weights / 1e3:.0f} kB"
+        )
+        print(f"A worker takes {trainer.step / trainer.simulation_s:,.0f} steps/s", end=", ")
+        print(f"and one member's learner {trainer.step / trainer.learning_s:,.0f}")
+
+
+def through_ray() -> None:
+    """Ray's own processes are stopped while `process` is timed."""
+    rows = []
+    for members in (1, 8):
+        workload = {**WORKLOADS["ppo"], "population": members}
+        entries = {
+            backend: [
+                Contender(corral_training, {**workload, "backend": backend}, runs_ahead=backend == "ray")
+            ]
+            for backend in ("process", "ray")
+        }
+        results = compare(entries, 9, 1.5)
+        rates = [f"{results.rate(backend):,.0f}" for backend in entries]
+        rows.append([str(members), *rates, f"{results.ratio('ray', 'process'):.0%}"])
+    print_table(["Members", "process, steps/s", "ray, steps/s", "Kept"], rows)
+
+
+if __name__ == "__main__":
+    selection(None)
+    with tempfile.TemporaryDirectory(dir=".") as shared:
+        selection(Path(shared))
+    fragments()
+    through_ray()

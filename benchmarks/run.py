@@ -1,0 +1,40 @@
+"""Runs every timing, and prints the tables of docs/performance.md. It needs a quiet machine for half an hour.
+
+    python benchmarks/run.py [--sample-factory PYTHON]
+
+The peers come with `pip install -c constraints.txt -e ".[dev]" sbx-rl`; for Sample Factory see training.py.
+The long studies have commands of their own: curves.py, pbt.py and soak.py.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+SCRIPTS = (
+    "training",
+    "updates",
+    "kernels",
+    "stepping",
+    "batched",
+    "scaling",
+    "clusters",
+    "saving",
+    "footprint",
+)
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sample-factory", metavar="PYTHON")
+    python = parser.parse_args().sample_factory
+    commands = [[name] for name in SCRIPTS]
+    commands += [["training", "appo", "--sample-factory", python]] * bool(python)
+    commands += [["gpu"]] * torch.cuda.is_available()
+    failed = []
+    for name, *words in commands:
+        print(f"## {name}.py {' '.join(words[:1])}\n", flush=True)
+        if subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *words]).returncode:
+            failed.append(name)
+    sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)
