@@ -69,6 +69,13 @@ class OwnEncoder(nn.Module):
         return self.module(spaces.assemble(self._space, iter(converted)))
 
 
+class _FlattenByPixel(nn.Module):
+    """In the order in which the values lie in memory, so that neither they nor their gradient are copied."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.movedim(1, -1).flatten(1)
+
+
 def _in_full(space: Description) -> Description:
     """A snapshot keeps one value for an array of equal ones, and no dtype for bounds."""
     full: Description = {
@@ -85,10 +92,12 @@ def _pixels(image: Image, leaf: Tensor) -> Tensor:
     """[B, channels, height, width] in float32, mostly within [0, 1]."""
     if image.channels_last:
         leaf = leaf.movedim(-1, -3)
-    pixels = leaf.reshape(-1, image.channels, image.height, image.width).float()
+    # Convolutions are much quicker with the channels innermost in memory, and bytes are cheap to reorder.
+    pixels = leaf.reshape(-1, image.channels, image.height, image.width).movedim(1, -1).contiguous()
+    pixels = pixels.movedim(-1, 1).to(torch.float32, copy=True)
     if image.logarithmic:
         pixels = pixels.sign() * pixels.abs().log1p()
-    return (pixels - image.low if image.low else pixels) * image.scale
+    return (pixels.sub_(image.low) if image.low else pixels).mul_(image.scale)
 
 
 def _network(image: Image, channels: Sequence[int], narrow: bool) -> nn.Sequential:
@@ -101,7 +110,7 @@ def _network(image: Image, channels: Sequence[int], narrow: bool) -> nn.Sequenti
         layers += [nn.Conv2d(inputs, outputs, kernel, stride), nn.ReLU()]
         sides = [(side - kernel) // stride + 1 for side in sides]
     width = NARROW_FEATURES if narrow else IMAGE_FEATURES
-    layers += [nn.Flatten(), nn.Linear(channels[-1] * math.prod(sides), width)]
+    layers += [_FlattenByPixel(), nn.Linear(channels[-1] * math.prod(sides), width)]
     layers += [nn.LayerNorm(width), nn.Tanh()] if narrow else [nn.ReLU()]
     for layer in layers:
         if isinstance(layer, nn.Conv2d | nn.Linear):

@@ -50,10 +50,10 @@ def step(networks: ActorCritic, state: Tensors, batch: Tensors) -> tuple[Tensors
 
 def minibatches(tables: Tensors, order: Tensor, settings: Tensor, size: int) -> Iterator[Tensors]:
     """The batches of `step`, from tables [P, n, ...] that stay on their device, in `order` [P, epochs, n]."""
-    members = torch.arange(len(order), device=order.device)[:, None]
+    firsts = torch.arange(len(order), device=order.device)[:, None] * order.shape[2]
     for epoch in torch.arange(order.shape[1], device=order.device).split(1):
         for indices in order[:, epoch][:, 0].split(size, dim=1):
-            yield {name: table[members, indices] for name, table in tables.items()} | {
-                "settings": settings,
-                "epoch": epoch,
-            }
+            rows = (firsts + indices).flatten()  # `index_select` copies whole rows, and plain indexing values.
+            batch = {name: one.flatten(0, 1).index_select(0, rows) for name, one in tables.items()}
+            batch = {name: one.unflatten(0, indices.shape) for name, one in batch.items()}
+            yield {**batch, "settings": settings, "epoch": epoch}
