@@ -1,14 +1,12 @@
 """Corral installs in every usual way, and then runs away from the checkout."""
 
 import os
-import re
 import subprocess
 import sys
 import sysconfig
 import venv
 from pathlib import Path
 
-import pytest
 from needs import missing, need_module, need_program
 
 ROOT = Path(__file__).parents[2]
@@ -58,24 +56,3 @@ def test_a_git_url_installs_without_a_compiler_and_says_so_once(tmp_path):
     result = train_after_installing(f"git+{ROOT.as_uri()}", tmp_path, CXX="/no/compiler", CC="/no/compiler")
     assert "torch engine" in result.stdout
     assert result.stderr.count("without its C++ core") == 1
-
-
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda file: file.stem)
-def test_an_example_runs(example, tmp_path):
-    need_module(*["panda_gym"] * ("panda" in example.name))
-    output = subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
-    assert "return" in output
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(f"docs/{name}.md" for name in ("training", "vector", "sampler", "simulators", "sharing")),
-    ],
-)
-def test_the_python_in_the_manual_runs(page, tmp_path):
-    need_module("mujoco", "stable_baselines3", "envpool")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)

@@ -13,7 +13,8 @@ _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; max-width: 1150px; margin: 2em auto; padding: 0 1em }
 h2 { margin-top: 1.6em; border-bottom: 1px solid #d8dee4 } figure { margin: 0 } svg { width: 100%; height: auto }
 figcaption { font-weight: 600; font-size: 14px } table { border-collapse: collapse; margin: .5em 0 }
-th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #eaeef2; overflow-wrap: anywhere }
+th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #eaeef2 }
+td { overflow-wrap: anywhere }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(330px, 1fr)); gap: 1em }
 pre { background: #f6f8fa; padding: .8em; overflow-x: auto; font-size: 13px } summary { cursor: pointer }
 """

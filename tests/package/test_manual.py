@@ -1,0 +1,78 @@
+"""The examples, and the code, settings, commands and links in the manual."""
+
+import argparse
+import importlib
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from needs import need_module
+
+import corral
+from corral.cli import COMMANDS, train
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NEEDS_MORE = re.compile(r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/")
+"""Marks an example that needs the reader's own env, a GPU, a cluster or a slow simulator. It is only parsed."""
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def having(language):
+    return pytest.mark.parametrize("page", [one for one in PAGES if blocks(one, language)], ids=lambda one: one.stem)
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)
+def test_an_example_runs(example, tmp_path):
+    need_module(*["panda_gym"] * ("panda" in example.name))
+    assert "return" in subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
+
+
+@having("python")
+def test_the_python_runs(page, tmp_path):
+    need_module("mujoco", "stable_baselines3", "envpool")
+    for block in blocks(page, "python"):
+        compile(block, page.name, "exec")
+    source = "\n".join(block for block in blocks(page, "python") if not NEEDS_MORE.search(block))
+    subprocess.run([sys.executable, "-c", source], cwd=tmp_path, check=True)
+
+
+@having("toml")
+def test_the_settings_are_valid(page):
+    for block in blocks(page, "toml"):
+        assert corral.Config.from_mapping(tomllib.loads(block)).env
+
+
+@having("sh")
+def test_the_commands_run(page, cli):
+    """Training is cut to one update. A block that starts from an earlier run is only parsed."""
+    need_module("mujoco")
+    for block in blocks(page, "sh"):
+        lines = re.findall(r"^(?:\w+=\w+ |exec )?corral (.*?)&?$", block.replace("\\\n", ""), re.MULTILINE)
+        runs = lines and lines[0].startswith("train") and not NEEDS_MORE.search(block)
+        for line in lines:
+            name, *words = shlex.split(re.sub(r"\$\w+", "0", line).partition(" -- ")[0], comments=True)
+            parser = argparse.ArgumentParser(allow_abbrev=False)
+            importlib.import_module(f"corral.cli.{COMMANDS[name][0]}").add_arguments(parser)
+            arguments = parser.parse_args(words)
+            if runs:
+                cli(name, *words, *["--steps", 1, "--workers", 1] * (name == "train"))
+            elif name in ("train", "spread"):
+                assert corral.Config.from_mapping(train.settings_of(arguments)).env
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda one: one.stem)
+def test_the_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in titles]
