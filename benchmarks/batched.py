@@ -138,7 +138,9 @@ def time_ppo(rounds: int, _: str) -> None:
         started = time.perf_counter()
         corral.train(config("ppo", steps=PPO_STEPS, out=f"{folder}/run"))
         seconds = time.perf_counter() - started
-        scores = [corral.evaluate(f"{folder}/run", 20, member).mean_return for member in range(MEMBERS)]
+        scores = [
+            corral.evaluate(f"{folder}/run", 20, member=member).mean_return for member in range(MEMBERS)
+        ]
     peers = [Contender(peer_ppo, {"threads": threads}) for threads in sorted({1, usable_cores()})]
     results = compare({"corral": [Contender(corral_training, {"algo": "ppo"})], "peer": peers}, rounds, 1.0)
     row = (

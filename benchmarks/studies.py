@@ -22,4 +22,4 @@ def finished(folder: Path, **settings: Any) -> Path:
 
 def fresh_return(folder: Path, member: int | None = None) -> float:
     """Of the deterministic policy, on episodes that training never saw."""
-    return corral.evaluate(folder, EPISODES, member).mean_return
+    return corral.evaluate(folder, EPISODES, member=member).mean_return

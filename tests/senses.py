@@ -123,4 +123,4 @@ def metrics(run, name="metrics.jsonl"):
 
 
 def score(run, member=None, **settings):
-    return corral.evaluate(run.folder, 64, member, backend="inline", **settings).mean_return
+    return corral.evaluate(run.folder, 64, member=member, backend="inline", **settings).mean_return

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
         SimulatorError,
         SnapshotError,
     )
-    from corral.sampling.sampler import Sampler
-    from corral.training.evaluation import evaluate, load
+    from corral.pool.incident import Incident
+    from corral.sampling.sampler import Sampler, Steps
+    from corral.training.evaluation import Policy, evaluate, load
+    from corral.training.evaluator import Evaluation
     from corral.training.journal import Run
     from corral.training.loop import resume, train
     from corral.vector.env import make_vec
@@ -30,11 +32,15 @@ __all__ = [
     "ConfigError",
     "CorralError",
     "CorralWarning",
+    "Evaluation",
+    "Incident",
     "PlacementError",
+    "Policy",
     "Run",
     "Sampler",
     "SimulatorError",
     "SnapshotError",
+    "Steps",
     "evaluate",
     "load",
     "make_vec",
@@ -45,8 +51,12 @@ __all__ = [
 
 _HOMES = {
     "Config": "config.run",
+    "Evaluation": "training.evaluator",
+    "Incident": "pool.incident",
+    "Policy": "training.evaluation",
     "Run": "training.journal",
     "Sampler": "sampling.sampler",
+    "Steps": "sampling.sampler",
     "evaluate": "training.evaluation",
     "load": "training.evaluation",
     "make_vec": "vector.env",

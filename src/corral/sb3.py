@@ -1,7 +1,7 @@
 """Supervised workers as a Stable-Baselines3 `VecEnv`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -73,6 +73,11 @@ class CorralVecEnv(VecEnv):
     def incidents(self) -> list[Incident]:
         """The last 100 failures of workers, oldest first."""
         return list(self._pool.incidents)
+
+    @property
+    def placements(self) -> list[Mapping[str, str]]:
+        """Where each worker runs."""
+        return self._pool.placements
 
     def reset(self) -> Any:
         arguments = [
@@ -154,4 +159,6 @@ class CorralVecEnv(VecEnv):
 
     def _each(self, operation: str, name: str, argument: Any, indices: VecEnvIndices) -> list[Any]:
         rows = [range(self.num_envs)[index] for index in self._get_indices(indices)]
-        return self._hosts.call(operation, name, dict.fromkeys(rows, argument))
+        arguments = dict.fromkeys(rows, argument)
+        results = dict(zip(arguments, self._hosts.call(operation, name, arguments), strict=True))
+        return [results[row] for row in rows]

@@ -136,7 +136,7 @@ def test_each_of_64_robots_gets_a_policy_of_its_own(where, request, monkeypatch,
     }
     settings = {"algo": "sac", "population": 64, "steps": 640, "sac": own, "out": tmp_path / "run"}
     corral.train(corral.Config(env="batch_toys:Robots", python=python, **settings))
-    actions = [corral.load(tmp_path / "run", member)(np.ones(1))[0] for member in range(64)]
+    actions = [corral.load(tmp_path / "run", member=member)(np.ones(1))[0] for member in range(64)]
     misses = np.abs(actions - Robots(64).goals)
     assert misses.mean() < 0.06 and misses.max() < 0.3  # One policy for all would miss by 0.3 and 0.6.
 

@@ -1,5 +1,6 @@
 """The `ray` backend and `corral spread`, on real clusters of two nodes."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from on_cluster import cluster, on_cluster
 from pbt_envs import PPO, check_batched_rounds, events
@@ -57,6 +59,30 @@ def check_segfault(folder):
     assert incident.placement["node"] and incident.episode
 
 
+def check_nothing_outlives_a_killed_driver():
+    source = """if True:
+        import corral, os, signal, subprocess, toys
+        def make():
+            env = toys.Counter()
+            env.helper = subprocess.Popen(["sleep", "100"], start_new_session=True).pid
+            return env
+        envs = corral.make_vec(make, 1, backend="ray")
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        print(*envs.get_attr("helper"), flush=True)
+        input()
+    """
+    with subprocess.Popen(
+        [sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as driver:
+        helper = psutil.Process(int(driver.stdout.readline()))
+        driver.kill()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        deadline = time.monotonic() + 60
+        while helper.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+
 def check_sampler():
     import torch
 
@@ -85,6 +111,7 @@ def test_ray_gives_what_process_gives(folder):
         check_same_training(folder)
         check_segfault(folder)
         check_sampler()
+        check_nothing_outlives_a_killed_driver()
         check_batched_rounds(folder, backend="ray")
         for impossible, words in (({"workers": 5}, "has 4"), ({"workers": 1, "gpus": "all"}, "0 GPUs")):
             with pytest.raises(corral.PlacementError, match=words):
@@ -122,7 +149,7 @@ def test_a_local_module_and_a_share_of_a_gpu_reach_each_worker(folder):
     (own / "mine.py").write_text("import helper\nmake = helper.Reporter")
     with cluster({"num_cpus": 2, "num_gpus": 0}, {"num_cpus": 4, "num_gpus": 2}):
         os.chdir(own)
-        with corral.make_vec("mine:make", 4, backend="ray", worker_gpus=0.5) as envs:
+        with corral.make_vec("mine:make", 4, backend="ray", gpu_share=0.5) as envs:
             cards = [{one["name"] for one in report.values()} for report in envs.call("reached")]
             assert sorted(map("".join, cards)) == ["B", "B", "C", "C"]
             # Here all nodes share a disk. Without the files, a new worker has only what Corral sent.
@@ -133,13 +160,11 @@ def test_a_local_module_and_a_share_of_a_gpu_reach_each_worker(folder):
             with pytest.warns(corral.CorralWarning, match="SIGKILL"):
                 assert envs.step([0] * 4)[4]["restarted"].tolist() == [True, False, False, False]
         with pytest.raises(corral.PlacementError, match="hold 2"):
-            corral.make_vec("CartPole-v1", 3, workers=3, backend="ray", worker_gpus=0.6)
+            corral.make_vec("CartPole-v1", 3, workers=3, backend="ray", gpu_share=0.6)
 
 
 @on_cluster
 def test_without_a_cluster_a_private_one_is_started_and_ended(folder):
-    import psutil
-
     command = [
         "train",
         "CartPole-v1",
@@ -178,9 +203,12 @@ def test_spread_restarts_a_lost_group_and_gives_one_report(folder):
             time.sleep(0.05)
         removers.popitem()[1]()
         assert "It goes on from its snapshot" in process.communicate()[1] and process.returncode == 0
+        assert sorted(len(events(group, "resume")) for group in folder.glob("all/group-?")) == [0, 1]
+        for steps, status in (("64", 2), ("6528", 0)):
+            command = [sys.executable, "-m", "corral", "resume", "all", "--steps", steps]
+            assert subprocess.run(command).returncode == status
     groups = [folder / "all/group-0", folder / "all/group-1"]
-    assert sorted(len(events(group, "resume")) for group in groups) == [0, 1]
-    assert all(events(group, "finish") for group in groups)
+    assert [events(group, "finish")[-1]["step"] for group in groups] == [6528, 6528]
     assert any(one["donor_group"] != seed for seed in (0, 1) for one in events(groups[seed], "copy"))
     assert "group 1, member 1" in (folder / "all/report.html").read_text()
     assert corral.evaluate(folder / "all").mean_return == 4

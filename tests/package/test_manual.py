@@ -26,7 +26,9 @@ def blocks(page, language):
 
 
 def having(language):
-    return pytest.mark.parametrize("page", [one for one in PAGES if blocks(one, language)], ids=lambda one: one.stem)
+    return pytest.mark.parametrize(
+        "page", [one for one in PAGES if blocks(one, language)], ids=lambda one: one.stem
+    )
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)

@@ -91,7 +91,7 @@ def test_the_smallest_integer_can_move_up():
 
 @given(st.integers(0, 999))
 def test_members_start_in_different_parts_of_every_range(seed):
-    starts = space.spread(SPACE, 3, np.random.default_rng(seed))
+    starts = space.latin_hypercube(SPACE, 3, np.random.default_rng(seed))
     assert sorted(np.floor(np.log10(starts["learning_rate"]))) == [-5, -4, -3]
     assert sorted(np.floor(np.log10(1 - np.array(starts["gamma"])))) == [-4, -3, -2]
     assert sorted((np.array(starts["epochs"]) - 1) // 10) == [0, 1, 2]

@@ -72,6 +72,36 @@ def test_an_unusable_record_is_skipped_with_its_reason(damage, tmp_path, monkeyp
     np.testing.assert_array_equal(first.groups["learner"]["parameters"], last.groups["learner"]["parameters"])
 
 
+def test_a_resumed_run_joins_a_workspace_unless_its_seed_is_taken(tmp_path):
+    join(tmp_path, "first", 0.01)
+    for seed in (0, 5):
+        join(tmp_path, str(seed), 0, workspace=None, population=2, seed=seed, steps=640)
+    with pytest.warns(corral.CorralWarning, match="stretched"):
+        with pytest.raises(corral.ConfigError, match="seed 0 already"):
+            corral.resume(tmp_path / "0", steps=1344, workspace=tmp_path / "shared")
+        assert max(corral.resume(tmp_path / "5", steps=1344, workspace=tmp_path / "shared").returns) > 2
+    assert sorted(one.name for one in tmp_path.glob("shared/*")) == ["group-0", "group-5"]
+
+
+@pytest.mark.parametrize("fixture", sorted(TESTS.glob("fixtures/spreads/*")), ids=lambda path: path.name)
+def test_a_released_spread_population_opens_with_its_newest_snapshot_damaged(fixture, cli, tmp_path):
+    folder = shutil.copytree(fixture, tmp_path / "all")
+    cli("report", folder)
+    cli("export", folder, "--out", "winner.toml")
+    assert "group 1, member 0" in (folder / "report.html").read_text()
+    os.truncate(folder / "group-0/snapshots/step-1344/snapshot.json", 9)
+    assert corral.load(folder).member == 0
+    assert corral.resume(folder / "group-1", steps=1408, workspace=folder / "workspace").step == 1408
+
+
+@pytest.mark.parametrize("flags", ["--no-pbt", "--backend ray", "--gpus 0,1", "--device cuda:1"])
+def test_what_spread_cannot_honour_is_refused(flags, cli, tmp_path):
+    assert cli("spread", "CartPole-v1", "--population", 4, *flags.split(), status=2).stderr.startswith(
+        "error:"
+    )
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_folder_stays_bounded_and_covers_the_whole_run(tmp_path):
     join(tmp_path, "long", 0.01, pbt_steps=64, steps=6400)
     steps = sorted(int(path.name[5:]) for path in (tmp_path / "shared/group-0").iterdir())

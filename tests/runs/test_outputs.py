@@ -94,7 +94,7 @@ def test_the_export_needs_no_corral_and_gives_the_trainers_actions(cli, tmp_path
     )
     cli("export", "run", "--out", "policy.onnx", "--member", 1)
     observations = np.linspace(990, 1010, 41)[:, None]
-    expected = corral.load(tmp_path / "run", 1)(observations)
+    expected = corral.load(tmp_path / "run", member=1)(observations)
     shutil.rmtree(tmp_path / "run")
     source = f"""
 import sys; sys.modules.update(corral=None, torch=None)

@@ -13,6 +13,7 @@ import warnings
 import numpy as np
 import pytest
 from needs import need_module
+from pbt_envs import stopped
 from toys import Counter
 
 import corral
@@ -26,15 +27,6 @@ SAC = {
     "sac": {"hidden": (16,), "batch": 16, "warm_up_steps": 64, "replay_steps": 200},
 }
 APPO = {"algo": "appo", "num_envs": 3, "steps": 1200, "appo": {"fragment_steps": 20}}
-
-
-def stopped(config, at):
-    def interrupt(run):
-        if run.step >= at:
-            signal.raise_signal(signal.SIGINT)
-
-    with pytest.raises(KeyboardInterrupt):
-        corral.train(config, interrupt)
 
 
 def newest(folder):

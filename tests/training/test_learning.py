@@ -50,7 +50,7 @@ def test_every_ppo_member_finds_the_optimum(engine, env, least, tmp_path):
     )
     assert run.engine == engine
     for member in range(2):
-        assert corral.evaluate(run.folder, 32, member).mean_return >= least
+        assert corral.evaluate(run.folder, 32, member=member).mean_return >= least
 
 
 @both_engines
@@ -59,7 +59,7 @@ def test_every_sac_member_finds_the_optimum(engine, tmp_path):
     run = trained(tmp_path, env=HitTheMark, algo="sac", engine=engine, population=2, steps=700, sac=settings)
     for member in range(2):
         assert (
-            corral.evaluate(run.folder, 32, member).mean_return >= -0.1
+            corral.evaluate(run.folder, 32, member=member).mean_return >= -0.1
         )  # The best fixed action earns -0.5.
 
 
@@ -181,7 +181,7 @@ def test_default_settings_reach_published_levels(env, algo, steps, members, leas
     """Members share nothing, so they serve as seeds. Panda is scored by its rate of success."""
     need_module(*(["panda_gym"] if "Panda" in env else ["mujoco"] if "v5" in env else []))
     run = corral.train(corral.Config(env=env, algo=algo, steps=steps, population=members, out=tmp_path))
-    results = [corral.evaluate(run.folder, 50, member) for member in range(members)]
+    results = [corral.evaluate(run.folder, 50, member=member) for member in range(members)]
     scores = [result.info.get("is_success", result.mean_return) for result in results]
     print(env, algo, np.round(scores, 2))
     assert np.median(scores) >= least

@@ -72,7 +72,7 @@ def test_attributes_methods_and_wrappers_by_index():
 
     with corral.sb3.make_vec("CartPole-v1", 3, workers=2) as envs:
         envs.set_attr("gravity", 1.0, indices=[2])
-        assert envs.get_attr("gravity", [2, 0]) == [1.0, 9.8]
+        assert envs.get_attr("gravity", [2, 0, 2]) == [1.0, 9.8, 1.0]
         assert envs.env_method("has_wrapper_attr", "gravity", indices=-1) == [True]
         assert (envs.has_attr("step"), envs.has_attr("nothing")) == (True, False)
         assert (envs.env_is_wrapped(TimeLimit, 0), envs.env_is_wrapped(ClipAction, 0)) == ([True], [False])

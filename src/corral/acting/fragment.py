@@ -22,7 +22,7 @@ class Fragment:
     actions: Sequence[np.ndarray]
     """Per leaf: what the env was given."""
     extras: Arrays
-    """What the policy recorded, such as log-probabilities."""
+    """What the policy recorded, such as log-probabilities, and the recurrent state before each step."""
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -35,8 +35,6 @@ class Fragment:
     """The numbers in an episode's last info, by (member * N + env, step)."""
     version: int
     """How many updates the weights that acted had behind them."""
-    memory: np.ndarray | None = None
-    """[P, N, M] a recurrent policy's state after the last step. `extras` has the state before each step."""
 
     @property
     def ended(self) -> np.ndarray:

@@ -136,7 +136,9 @@ class OnPolicy(Learner):
         return ActorCritic(self.actor, self.critic, self.actions.categories, self.trunk, sequence_steps)
 
     def _learning_rate(self, steps_before: int) -> np.ndarray:
-        remaining = 1 - steps_before / self.config.steps if self._own.schedule == "linear" else 1
+        remaining = (
+            1 - steps_before / self.config.steps if self._own.learning_rate_schedule == "linear" else 1
+        )
         return self.setting("learning_rate") * max(remaining, 0)
 
     def _distribution(self) -> str:

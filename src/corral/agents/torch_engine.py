@@ -136,6 +136,7 @@ class Optimiser:
                 self._step(self._state, inputs)
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=side):
+        # By default, any other thread of the user's that touched the GPU would spoil the capture.
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
             metrics = self._apply(inputs)
         return graph, inputs, metrics

@@ -75,6 +75,6 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _tell(text: str) -> None:
-    from corral.pool.incident import printable
+    from corral.terminal import printable
 
     print(printable(text), file=sys.stderr)

@@ -16,7 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from corral.pool.incident import printable
+from corral.terminal import printable
 from corral.training.journal import Run
 
 _MOST_MEMBERS_SHOWN = 32

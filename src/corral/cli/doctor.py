@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from corral.doctor.checkup import DoctorConfig, check_up
     from corral.doctor.text import as_text
-    from corral.pool.incident import printable
+    from corral.terminal import printable
 
     def announce(label: str) -> None:
         print(printable(f"Trying {label} ..."), file=sys.stderr)

@@ -17,17 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from corral.pool.incident import printable
     from corral.storage import to_json
+    from corral.terminal import printable
     from corral.training.evaluation import evaluate
     from corral.training.evaluator import STEP_CAP
 
     result = evaluate(
         arguments.folder,
         arguments.episodes,
-        arguments.member,
-        arguments.snapshot,
-        arguments.video,
+        member=arguments.member,
+        snapshot=arguments.snapshot,
+        video=arguments.video,
         **flags.given_settings(arguments),
     )
     if arguments.json:

@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from corral import storage
-    from corral.pool.incident import printable
     from corral.runs.folder import RunFolder
     from corral.runs.schedule import export_schedule
+    from corral.terminal import printable
     from corral.training.evaluation import chosen_member, load
 
     file = storage.output_file(arguments.file, ".onnx", ".toml")
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from corral.runs.export import export
 
-    policy = load(arguments.folder, arguments.member, arguments.snapshot)
+    policy = load(arguments.folder, member=arguments.member, snapshot=arguments.snapshot)
     error = export(policy.spec, policy.weights, policy.member, file)
     print(printable(f"Wrote member {policy.member} to {file}. onnxruntime agrees with torch to {error:.1e}."))
     return 0

@@ -34,7 +34,7 @@ def add_run(parser: argparse.ArgumentParser, with_member: bool = True) -> None:
     parser.add_argument("folder", metavar="DIR", help="A run folder.")
     parser.add_argument("--snapshot", metavar="WHICH", help="best, first, or a step. Default: the newest.")
     if with_member:
-        parser.add_argument("--member", metavar="M", help="Default: the one with the best training return.")
+        parser.add_argument("--member", metavar="M", help="Default: the best in training.")
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:

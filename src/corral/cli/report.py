@@ -13,9 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from corral import storage
-    from corral.pool.incident import printable
     from corral.runs.folder import RunFolder
     from corral.runs.report import render
+    from corral.terminal import printable
 
     folders = [one for folder in dict.fromkeys(arguments.folders) for one in RunFolder.open_all(folder)]
     file = storage.output_file(arguments.file or Path(arguments.folders[0], "report.html"), ".html")

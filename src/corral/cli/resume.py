@@ -15,13 +15,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from corral.cli import spread
     from corral.cli.display import Display
-    from corral.runs.folder import SPREAD_RECORD
+    from corral.runs.folder import group_names
     from corral.training.loop import resume
 
-    if (folder := Path(arguments.folder).expanduser().resolve()).joinpath(SPREAD_RECORD).exists():
+    if group_names(folder := Path(arguments.folder).expanduser().resolve()):
         chosen = {"snapshot": arguments.snapshot} if arguments.snapshot else {}
         return spread.follow(folder, {**chosen, **flags.given_settings(arguments)})
     with Display() as display:
-        result = resume(arguments.folder, arguments.snapshot, display.show, **flags.given_settings(arguments))
+        result = resume(
+            arguments.folder,
+            snapshot=arguments.snapshot,
+            on_progress=display.show,
+            **flags.given_settings(arguments),
+        )
     display.conclude(result)
     return 0

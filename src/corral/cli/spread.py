@@ -17,7 +17,7 @@ _LINE_INTERVAL_S = 10.0
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--groups", metavar="N", help="Default: one on each GPU, or without GPUs on each node."
+        "--groups", metavar="N", help="Default: one on each GPU, or if none is used on each node."
     )
     train.add_arguments(parser)
     parser.usage = "corral spread ENV --population P [--groups N] [--out DIR] [the flags of corral train]"
@@ -32,9 +32,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def follow(folder: Path, changes: Mapping[str, Any]) -> int:
     from corral import storage
-    from corral.pool.incident import printable
     from corral.runs.folder import RunFolder
     from corral.runs.report import render
+    from corral.terminal import printable
     from corral.training import spread
 
     shown: dict[str, tuple[float, str]] = {}

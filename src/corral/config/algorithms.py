@@ -88,7 +88,7 @@ class OnPolicyConfig(AlgorithmConfig):
     entropy_weight: PerMember = tunable(0.0, values.number(0), "Weight of the entropy bonus.")
     max_gradient_norm: PerMember = tunable(0.5, values.positive, "A member's gradient is clipped to this.")
     fragment_steps: int = setting(128, values.whole(1), "Steps that each env takes between updates.")
-    schedule: str = setting(
+    learning_rate_schedule: str = setting(
         "linear",
         values.choice("linear", "constant"),
         "linear lowers the learning rate to 0; constant keeps it.",

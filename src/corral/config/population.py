@@ -9,6 +9,11 @@ from corral.config.settings import Settings, setting
 from corral.errors import ConfigError
 
 
+def score_name(rank_by: str) -> str:
+    """The name under which a run keeps what it is ranked by."""
+    return rank_by if rank_by == "return" else f"info/{rank_by}"
+
+
 def _info_key(value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("return, or the name of a number in the env's info")

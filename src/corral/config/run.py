@@ -15,14 +15,8 @@ from corral.errors import ConfigError
 ALGORITHMS = ("ppo", "appo", "sac", "a3c")
 RESUMABLE = (
     *("steps", "workers", "threads", "backend", "engine", "device", "compile", "gpus", "python", "log_steps"),
-    *(
-        "max_restarts",
-        "step_timeout_s",
-        "start_timeout_s",
-        "worker_gpus",
-        "workspace",
-        *SavingConfig.fields_by_key(),
-    ),
+    *("max_restarts", "step_timeout_s", "start_timeout_s", "gpu_share", "workspace"),
+    *SavingConfig.fields_by_key(),
 )
 """What a resumed run may change: its length, and where and how it executes and is saved."""
 
@@ -178,10 +172,13 @@ class Config(SavingConfig, PopulationConfig, SimulatorConfig):
         return has_trunk or self.algo == "a3c" or self.device.startswith("cuda") or self.compile
 
     @property
+    def is_atari(self) -> bool:
+        return isinstance(self.env, str) and self.env.rpartition(":")[2].startswith("ALE/")
+
+    @property
     def simulators(self) -> Self:
         """What the workers build. An Atari game gets the standard preprocessing, unless wrappers are given."""
-        is_atari = isinstance(self.env, str) and self.env.rpartition(":")[2].startswith("ALE/")
-        if not is_atari or self.wrappers or self.env_kwargs.get("obs_type") == "ram":
+        if not self.is_atari or self.wrappers or self.env_kwargs.get("obs_type") == "ram":
             return self
         if self.env_kwargs.get("frameskip", 1) != 1:
             raise ConfigError(
@@ -191,9 +188,11 @@ class Config(SavingConfig, PopulationConfig, SimulatorConfig):
         return replace(self, env_kwargs={**self.env_kwargs, "frameskip": 1}, wrappers=(wrapper,))
 
     @property
-    def here(self) -> Self:
-        """For evaluation, which steps its envs one step at a time, and should not queue for a cluster."""
-        return replace(self, backend="process", workers=None, gpus=()) if self.backend == "ray" else self
+    def for_evaluation(self) -> Self:
+        """Evaluation takes one step at a time, and should not queue for a cluster."""
+        if self.backend != "ray":
+            return self
+        return replace(self, backend="process", workers=None, gpus=(), gpu_share=None)
 
     @property
     def algorithm(self) -> AlgorithmConfig:

@@ -42,8 +42,10 @@ class SimulatorConfig(Settings):
         "GPUs for the simulators: torch's ordinals, UUIDs, all or none.",
         many=True,
     )
-    worker_gpus: float | None = setting(
-        None, values.number(0.001, 1), "With ray: each worker's share of a GPU. Default: all GPUs, evenly."
+    gpu_share: float | None = setting(
+        None,
+        values.clearable(values.number(0.001, 1), None),
+        "With ray: each worker's share of a GPU, or none. Default: all GPUs, evenly.",
     )
     python: str | None = setting(
         None,
@@ -60,11 +62,15 @@ class SimulatorConfig(Settings):
         super().__post_init__()
         if self.env is None and self.needs_env:
             raise ConfigError("No env is given. Name one, such as CartPole-v1.")
-        if self.backend == "ray" and self.worker_gpus and not self.gpus:
+        if self.gpu_share and self.backend != "ray":
+            raise ConfigError(
+                "gpu_share is what a worker asks of Ray. Set backend to ray, or gpu_share to none."
+            )
+        if self.gpu_share and not self.gpus:
             object.__setattr__(self, "gpus", ("all",))
         if self.backend == "ray" and [*map(str.lower, self.gpus)] not in ([], ["all"]):
             raise ConfigError(
-                "Ray chooses each worker's GPU. Set gpus to all, or give worker_gpus, such as 0.5."
+                "Ray chooses each worker's GPU. Set gpus to all, or give gpu_share, such as 0.5."
             )
         if self.python and self.backend == "inline":
             raise ConfigError(

@@ -7,7 +7,7 @@ from typing import Any
 from corral.devices.inventory import APIS, TITLES
 from corral.devices.known_errors import KnownError
 from corral.doctor.checkup import Report
-from corral.pool.incident import printable
+from corral.terminal import printable
 
 _WIDTH = 100
 _OUTPUT_LINES = 15

@@ -19,8 +19,8 @@ _WARPS: dict[str, tuple[_Warp, _Warp]] = {
 }
 
 
-def spread(space: Space, members: int, generator: np.random.Generator) -> dict[str, list[float]]:
-    """A Latin hypercube: each range is cut into `members` equal parts, and each part gets one member."""
+def latin_hypercube(space: Space, members: int, generator: np.random.Generator) -> dict[str, list[float]]:
+    """Each range is cut into `members` equal parts, and each part gets one member."""
     return {
         name: [
             _value(bounds, (part + generator.random()) / members) for part in generator.permutation(members)

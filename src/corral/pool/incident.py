@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import textwrap
 import time
 from collections.abc import Mapping
@@ -12,13 +11,7 @@ from typing import Any, Self
 from corral import storage
 from corral.devices.known_errors import KnownError, recognise
 from corral.errors import ConfigError
-
-_ESCAPE_SEQUENCES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Text from a simulator or a file, without anything that a terminal would obey."""
-    return _ESCAPE_SEQUENCES.sub("", text)
+from corral.terminal import printable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

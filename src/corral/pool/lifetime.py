@@ -14,10 +14,11 @@ from corral.pool import reaper
 class Warden:
     """Starts each process in a session of its own, away from the terminal's Ctrl-C, and tells the reaper."""
 
-    def __init__(self) -> None:
+    def __init__(self, disowns_reaper: bool = False) -> None:
+        """Ray kills the children of an actor that exits, so there the reaper must not be one."""
         self._tokens: dict[int, str] = {}
         self._reaper = subprocess.Popen(
-            [sys.executable, "-I", "-S", reaper.__file__, str(os.getpid())],
+            [sys.executable, "-I", "-S", reaper.__file__, *[str(os.getpid())] * (not disowns_reaper)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -48,7 +49,8 @@ class Warden:
 
     def close(self) -> None:
         reaper.kill_trees(self._tokens)
-        self._tokens.clear()
+        while self._tokens:
+            self._tell(f"-{self._tokens.popitem()[0]}")
         self._reaper.kill()
         self._reaper.communicate()
 

@@ -27,7 +27,7 @@ def kill_trees(tokens: dict[int, str]) -> None:
                 os.kill(int(name), signal.SIGKILL)
 
 
-def watch(parent: int) -> None:
+def watch(parent: int | None) -> None:
     tokens: dict[int, str] = {}
     pending = b""
     while True:
@@ -42,10 +42,13 @@ def watch(parent: int) -> None:
                     tokens[int(pid)] = token
                 else:
                     tokens.pop(int(pid), None)
-        elif os.getppid() != parent:  # A fork of the dead parent may be holding the pipe open.
+        elif parent and os.getppid() != parent:  # A fork of the dead parent may be holding the pipe open.
             break
     kill_trees(tokens)
 
 
 if __name__ == "__main__":
-    watch(int(sys.argv[1]))
+    if sys.argv[1:]:
+        watch(int(sys.argv[1]))
+    elif os.fork() == 0:
+        watch(None)

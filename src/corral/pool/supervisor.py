@@ -1,10 +1,9 @@
-"""The supervisor: one set of workers, their shared arrays, and every wait on them."""
+"""The supervisor: it starts, replaces and ends one set of workers, and owns their shared arrays."""
 
 import collections
 import contextlib
 import dataclasses
 import os
-import select
 import sys
 import time
 import warnings
@@ -26,14 +25,15 @@ from corral.host.history import history_layout, read_episode
 from corral.host.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
 from corral.pool import episodes
 from corral.pool.budget import RestartBudget
-from corral.pool.incident import Incident, printable
+from corral.pool.incident import Incident
 from corral.pool.launches import count_workers, split_rows
 from corral.pool.recipes import make_recipes, written_down
+from corral.pool.switchboard import Switchboard
 from corral.pool.transport import Opening, Transport, open_transport
 from corral.pool.worker import Request, Worker, WorkerFailed
+from corral.terminal import printable
 
 HOST = "corral.host.envs:Host"
-_CHECK_INTERVAL_S = 0.1
 _FINISH_TIMEOUT_S = 1.0
 _CLOSE_TIMEOUT_S = 3.0
 _SAMPLE_ENVS = 4
@@ -49,7 +49,7 @@ def warn_of_incident(incident: Incident, replacing: bool) -> None:
         warnings.warn_explicit(f"{incident}{outcome}", CorralWarning, "corral", 0, "corral")
 
 
-class Pool:
+class Pool(Switchboard):
     """Workers that each hold consecutive envs, behind one entry object: a host or an actor.
 
     Construction builds the first envs and learns their spaces; `attach` builds the rest and shares arrays.
@@ -70,6 +70,7 @@ class Pool:
         """With `relay`, an entry that cannot hold its simulator, as one in another Python, drives a host."""
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")
+        super().__init__()
         self.config, self._own_size = config, own_size
         """With `own_size` there is one source, and a batched simulator decides how many envs that makes."""
         self.incidents: collections.deque[Incident] = collections.deque(maxlen=100)
@@ -79,18 +80,14 @@ class Pool:
         self.checks_values = True
         """Whether a value that is not finite counts as a failure, which a replay must know."""
         self.restarts = 0
-        self.busy: set[int] = set()
         self._entry, self._sources, self._on_incident = entry, sources, on_incident
         self._may_relay = relay
         if log_folder is not None:
             log_folder = log_folder.resolve()
             log_folder.mkdir(parents=True, exist_ok=True)
         self._budget = RestartBudget(config.max_restarts)
-        self._poller, self._polled = select.poll(), dict[int, int]()
-        self._next_check = 0.0
         self._memory = anonymous_file()
         self._transport = open_transport(config, log_folder, self._memory.fileno())
-        self._workers: dict[int, Worker] = {}
         self._release = weakref.finalize(
             self, _release, os.getpid(), self._workers, self._transport, self._memory
         )
@@ -135,43 +132,6 @@ class Pool:
     @property
     def placements(self) -> list[Mapping[str, str]]:
         return [placement for _, placement in sorted(self._transport.placements.items())]
-
-    def submit(self, index: int, request: Request) -> None:
-        self._workers[index].send(request)
-        self._watch(index)
-
-    def wait(self, timeout_s: float | None = None) -> dict[int, Any]:
-        """The outcomes of all busy workers that have one, waiting for the first. `timeout_s` is for `check`."""
-        outcomes: dict[int, Any] = {}
-        while self.busy and not outcomes:
-            outcomes = self._receive_ready()
-            if time.monotonic() >= self._next_check:
-                outcomes.update(self._check(timeout_s))
-        return outcomes
-
-    def ask(self, requests: Mapping[int, Request]) -> dict[int, Any]:
-        """The outcomes of these requests. Other open requests stay open."""
-        others = set(self.busy)
-        for index in others:
-            self._settle(index)
-        try:
-            for index, request in requests.items():
-                self.submit(index, request)
-            outcomes: dict[int, Any] = {}
-            while self.busy:
-                outcomes.update(self.wait())
-            return outcomes
-        finally:
-            for index in others:
-                self._watch(index)
-
-    def require(self, requests: Mapping[int, Request]) -> dict[int, Any]:
-        """As `ask`, but a failure is raised."""
-        outcomes = self.ask(requests)
-        for _, outcome in sorted(outcomes.items()):
-            if isinstance(outcome, WorkerFailed):
-                raise outcome
-        return outcomes
 
     def repeat_on_replacements(self, index: int, key: Hashable, request: Request) -> None:
         """A later request with the same key takes this one's place."""
@@ -320,47 +280,6 @@ class Pool:
 
     def _count(self, index: int) -> int:
         return self.rows[index].stop - self.rows[index].start
-
-    def _receive_ready(self) -> dict[int, Any]:
-        if self._polled:
-            ready = [
-                self._polled[descriptor] for descriptor, _ in self._poller.poll(_CHECK_INTERVAL_S * 1000)
-            ]
-        else:
-            ready = sorted(self.busy)
-        outcomes = {}
-        for index in ready:
-            try:
-                outcomes[index] = self._workers[index].receive()
-            except WorkerFailed as failure:
-                outcomes[index] = failure
-            self._settle(index)
-        return outcomes
-
-    def _check(self, timeout_s: float | None) -> dict[int, WorkerFailed]:
-        self._next_check = time.monotonic() + _CHECK_INTERVAL_S
-        failures = {}
-        for index in sorted(self.busy):
-            try:
-                self._workers[index].check(timeout_s)
-            except WorkerFailed as failure:
-                failures[index] = failure
-                self._settle(index)
-        return failures
-
-    def _watch(self, index: int) -> None:
-        self.busy.add(index)
-        descriptor = self._workers[index].descriptor
-        if descriptor is not None:
-            self._polled[descriptor] = index
-            self._poller.register(descriptor, select.POLLIN)
-
-    def _settle(self, index: int) -> None:
-        self.busy.discard(index)
-        descriptor = self._workers[index].descriptor
-        if descriptor is not None:
-            del self._polled[descriptor]
-            self._poller.unregister(descriptor)
 
     def _report(self, incident: Incident, replacing: bool) -> Incident:
         """Add what a replay needs, before a replacement overwrites the history."""

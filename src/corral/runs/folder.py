@@ -19,7 +19,7 @@ from corral import storage
 from corral.config.files import overlay, read_settings
 from corral.config.run import ALGORITHMS, Config
 from corral.config.settings import Settings
-from corral.errors import ConfigError
+from corral.errors import ConfigError, SnapshotError
 from corral.pool.incident import Incident
 from corral.pool.recipes import import_name, written_down
 from corral.runs.snapshots import read_details
@@ -46,7 +46,7 @@ class RunFolder:
     def open(cls, path: str | Path) -> Self:
         """Of a spread population, the group that has the best member."""
         folder = cls(Path(path).expanduser())
-        if (folder.path / SPREAD_RECORD).is_file():
+        if group_names(folder.path):
             return max(cls.open_all(path), key=_best_score)
         if not (folder.path / "run.json").is_file():
             raise ConfigError(
@@ -58,10 +58,7 @@ class RunFolder:
     @classmethod
     def open_all(cls, path: str | Path) -> list[Self]:
         """The run, or the groups of a spread population that have started."""
-        record = Path(path).expanduser() / SPREAD_RECORD
-        if not record.is_file():
-            return [cls.open(path)]
-        groups = [record.with_name(name) for name in storage.read_record(record)["groups"]]
+        groups = [Path(path, name).expanduser() for name in group_names(path)] or [Path(path)]
         return [cls.open(group) for group in [one for one in groups if (one / "run.json").exists()] or groups]
 
     def is_locked(self) -> bool:
@@ -111,11 +108,12 @@ class RunFolder:
         storage.write_atomically(self.path / "config.toml", text.encode())
         storage.write_record(self.path / "run.json", {"corral": corral.__version__, "unsaved": unsaved})
 
+    def unsaved(self) -> list[str]:
+        """The settings that could not be written down."""
+        return storage.read_record(self.path / "run.json")["unsaved"]
+
     def read_config(self, changes: Mapping[str, Any]) -> Config:
-        missing = [
-            key for key in storage.read_record(self.path / "run.json")["unsaved"] if key not in changes
-        ]
-        if missing:
+        if missing := [key for key in self.unsaved() if key not in changes]:
             raise ConfigError(
                 f"This run was started from Python, and its {' and '.join(missing)} could not be written down. "
                 f"Use it from Python, and pass {', '.join(f'{key}=...' for key in missing)} again."
@@ -137,6 +135,12 @@ class RunFolder:
             "incident", step, summary=incident.headline, replaced=replaced, file=f"incidents/{file.name}"
         )
         return file
+
+
+def group_names(path: str | Path) -> list[str]:
+    """Of a spread population. Any other folder has none."""
+    record = Path(path, SPREAD_RECORD).expanduser()
+    return storage.read_record(record)["groups"] if record.is_file() else []
 
 
 def new_folder(config: Config) -> Path:
@@ -165,8 +169,10 @@ def _new_path(config: Config) -> Path:
 
 
 def _best_score(folder: RunFolder) -> float:
-    scores = [one for path in folder.snapshots.listed()[-1:] for one in read_details(path)["standings"]]
-    return max((score for score in scores if score is not None), default=-math.inf)
+    for path in reversed(folder.snapshots.listed()):
+        with contextlib.suppress(SnapshotError):
+            return max((one for one in read_details(path)["standings"] if one is not None), default=-math.inf)
+    return -math.inf
 
 
 def _as_written(config: Config) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from corral import storage
 from corral.config.files import read_settings
+from corral.config.population import score_name
 from corral.runs.charts import Curve
 from corral.runs.folder import RunFolder
 
@@ -28,7 +29,7 @@ class Log:
             for key, own in points.items()
         }
         rank_by = self.settings.get("rank_by", "return")
-        scores = self.curves.get("return_mean" if rank_by == "return" else f"info/{rank_by}", {})
+        scores = self.curves.get("return_mean" if rank_by == "return" else score_name(rank_by), {})
         latest = max((steps[-1] for steps, _ in scores.values()), default=0)
         self.finals = {
             member: values[-1] for member, (steps, values) in scores.items() if steps[-1] == latest

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from corral.pool.incident import Incident, printable
+from corral.pool.incident import Incident
 from corral.runs import family, page
 from corral.runs.charts import Curve, line_chart
 from corral.runs.folder import RunFolder
 from corral.runs.log import MOST_MEMBERS, Log
 from corral.runs.page import figure, folded, grid, table, text
+from corral.terminal import printable
 
 _MOST_INCIDENTS = 50
 _TIMINGS = ("steps_per_s", "simulation_share", "learning_share")

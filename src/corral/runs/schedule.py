@@ -1,5 +1,6 @@
 """A member's settings through all its ancestors, as a config file that trains one agent."""
 
+import warnings
 from pathlib import Path
 
 import tomli_w
@@ -7,7 +8,7 @@ import tomli_w
 from corral import storage
 from corral.config.files import read_settings
 from corral.config.population import PopulationConfig
-from corral.errors import ConfigError
+from corral.errors import ConfigError, CorralWarning
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
 
@@ -20,8 +21,11 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
     if file.name == "config.toml" and file.with_name("run.json").exists():
         raise ConfigError(f"{file} belongs to a run, and is never overwritten. Choose another file.")
     lineage = snapshot.details["lineages"][member]
-    left_out = {*PopulationConfig.fields_by_key(), "workers", "threads", "backend", "worker_gpus"} - {
-        "rank_by"
+    left_out = PopulationConfig.fields_by_key().keys() - {"rank_by"} | {
+        "workers",
+        "threads",
+        "backend",
+        "gpu_share",
     }
     settings = {name: value for name, value in settings.items() if name not in left_out}
     first, own = lineage[0]["settings"], settings[settings["algo"]]
@@ -35,4 +39,9 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
         schedule = [entry for entry in schedule if entry["step"] < one["step"]]
         schedule.append({"step": one["step"], **{name: one["settings"][name] for name in varied}})
     storage.write_atomically(file, tomli_w.dumps({**settings, "schedule": schedule}).encode())
+    if unsaved := " and ".join(folder.unsaved()):
+        message = (
+            f"The run's {unsaved} came from Python code, which {file} cannot name. Add that before you train."
+        )
+        warnings.warn(message, CorralWarning, stacklevel=2)
     return len(schedule)

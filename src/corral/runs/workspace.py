@@ -18,13 +18,17 @@ NEWEST, OLDER = 4, 8
 """The records that a group keeps. The older ones are spread over the run, for commands that join late."""
 
 
+def group_name(seed: int) -> str:
+    return f"group-{seed}"
+
+
 def claim(folder: Path, seed: int) -> int:
     """The first seed from this one up that no group has. It names the group, so that no two are alike."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for free in itertools.count(seed):
             with contextlib.suppress(FileExistsError):
-                (folder / f"group-{free}").mkdir()
+                (folder / group_name(free)).mkdir()
                 break
     except OSError as error:
         raise ConfigError(f"Cannot use {folder} as a workspace: {error.strerror}. Name a folder.") from None
@@ -35,7 +39,7 @@ class Workspace:
     """`group-SEED/step-N` is a record: a group's members after N steps, in the format of a snapshot."""
 
     def __init__(self, folder: Path, seed: int) -> None:
-        self._folder, self._own = folder, SnapshotStore(folder / f"group-{seed}")
+        self._folder, self._own = folder, SnapshotStore(folder / group_name(seed))
 
     def give_up(self) -> None:
         """Undo `claim`, for a run that was refused."""

@@ -79,7 +79,6 @@ def as_fragment(arrays: Arrays, final_infos: FinalInfos, version: int) -> Fragme
         episode=arrays["episode_at"],
         final_infos=final_infos,
         version=version,
-        memory=arrays.get("memory"),
     )
 
 
@@ -141,9 +140,8 @@ class Collector:
                 recorded[step] = current
             for recorded, current in observations:
                 recorded[step + 1] = current
-            if (
-                b"\1" in np.logical_or(now["terminated"], now["truncated"], out=starts).tobytes()
-            ):  # A quick any().
+            np.logical_or(now["terminated"], now["truncated"], out=starts)
+            if b"\1" in starts.tobytes():  # A quick any().
                 for recorded, current in finals:
                     recorded[step][starts] = current[starts]
             steps_done.fill(step + 1)

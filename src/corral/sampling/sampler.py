@@ -109,6 +109,11 @@ class Sampler:
         """The last 100 failures of workers, oldest first."""
         return list(self._source.pool.incidents)
 
+    @property
+    def placements(self) -> list[Mapping[str, str]]:
+        """Where each worker runs."""
+        return self._source.pool.placements
+
     def fragment(self) -> Steps:
         """The next `fragment_steps` steps of every env. Episodes go on from one call to the next."""
         return self._as_steps(self._next())

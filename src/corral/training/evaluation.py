@@ -10,13 +10,15 @@ from corral import storage
 from corral.acting.policy import PolicySpec, PopulationPolicy, Weights
 from corral.agents.engines import make_policy, quickest_binder
 from corral.config import values
-from corral.config.settings import checked
-from corral.config.simulators import Source
+from corral.config.settings import checked, suggestion
+from corral.config.simulators import SimulatorConfig, Source
 from corral.errors import ConfigError, SnapshotError
 from corral.host import spaces
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
 from corral.training.evaluator import Evaluation, Evaluator
+
+_OVERRIDES = (*SimulatorConfig.fields_by_key(), "seed", "num_envs", "eval_max_episode_steps", "encoder")
 
 
 class Policy:
@@ -68,6 +70,7 @@ class Policy:
 
 def load(
     folder: str | Path,
+    *,
     member: int | None = None,
     snapshot: str | int | None = None,
     encoder: Source | None = None,
@@ -83,17 +86,22 @@ def load(
 def evaluate(
     folder: str | Path,
     episodes: int = 10,
+    *,
     member: int | None = None,
     snapshot: str | int | None = None,
     video: str | Path | None = None,
     **settings: Any,
 ) -> Evaluation:
     """Score the policy that `load` gives. `settings` override the run's, for example `seed` or `env`."""
+    for name in sorted(settings.keys() - {*_OVERRIDES}):
+        raise ConfigError(
+            f"evaluate cannot change {name}.{suggestion(name, _OVERRIDES)} It can: {', '.join(_OVERRIDES)}."
+        )
     run = RunFolder.open(folder)
-    saved, config = run.snapshots.open(snapshot), run.read_config(settings)
+    saved, config = run.snapshots.open(snapshot), run.read_config({"gpu_share": "none", **settings})
     if "backend" not in settings:
         config = dataclasses.replace(
-            config.here, **{key: settings[key] for key in settings.keys() & {"workers", "gpus"}}
+            config.for_evaluation, **{key: settings[key] for key in settings.keys() & {"workers", "gpus"}}
         )
     spec, member = _with_encoder(saved, config.encoder), chosen_member(saved, member)
     episodes = checked("episodes", episodes, values.whole(1, 1_000_000))

@@ -26,6 +26,8 @@ class Run:
     steps: int
     returns: tuple[float, ...]
     """Each member's mean return over its last 32 training episodes. NaN if it has none, or has diverged."""
+    scores: tuple[float, ...]
+    """The same for what `rank_by` names, by which `best_member` is chosen."""
     best_member: int
     restarts: int
     engine: str
@@ -79,6 +81,7 @@ class Journal:
             step=trainer.step,
             steps=trainer.config.steps,
             returns=tuple(trainer.returns().tolist()),
+            scores=tuple(trainer.standings().tolist()),
             best_member=trainer.best_member(),
             restarts=trainer.source.pool.restarts,
             engine=trainer.engine.name,

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
+from corral.config.files import read_settings
 from corral.config.run import RESUMABLE, Config
 from corral.config.settings import suggestion
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError
 from corral.pool.incident import Incident
 from corral.pool.supervisor import IncidentHandler, warn_of_incident
-from corral.runs.folder import SPREAD_RECORD, RunFolder
+from corral.runs.folder import RunFolder, group_names
 from corral.runs.snapshots import Snapshot
 from corral.runs.workspace import Workspace, claim
 from corral.training import selection
@@ -53,14 +54,14 @@ def train(config: Config, on_progress: OnProgress = None) -> Run:
 
 
 def resume(
-    folder: str | Path, snapshot: str | int | None = None, on_progress: OnProgress = None, **settings: Any
+    folder: str | Path, *, snapshot: str | int | None = None, on_progress: OnProgress = None, **settings: Any
 ) -> Run:
     """Go on from a run's newest sound snapshot, or the one given. `settings` may change `steps`, or how it runs."""
     for name in sorted(settings.keys() - {*RESUMABLE, *_FROM_PYTHON}):
         raise ConfigError(
             f"A resumed run cannot change {name}.{suggestion(name, RESUMABLE)} It can: {', '.join(RESUMABLE)}."
         )
-    if Path(folder, SPREAD_RECORD).exists():
+    if group_names(folder):
         raise ConfigError(
             f"{folder} holds a spread population. Run: corral resume {shlex.quote(str(folder))}"
         )
@@ -74,10 +75,27 @@ def resume(
             if "steps" in settings and config.steps != saved.details["steps"]:
                 raise ConfigError(message)
             warnings.warn(message, CorralWarning, stacklevel=2)
-        elif config.steps != saved.details["steps"] and getattr(config.algorithm, "schedule", "") == "linear":
+        elif (
+            config.steps != saved.details["steps"]
+            and getattr(config.algorithm, "learning_rate_schedule", "") == "linear"
+        ):
             message = f"The learning rate now falls to 0 over {config.steps:,} steps, not {saved.details['steps']:,}."
             warnings.warn(f"{message} Its schedule is stretched to fit.", CorralWarning, stacklevel=2)
+        if config.workspace and "workspace" in settings:
+            config = _in_workspace(config, run)
         return _run(run, config, saved, on_progress)
+
+
+def _in_workspace(config: Config, run: RunFolder) -> Config:
+    """A workspace may have moved. A run that had none joins one under its own seed, which cannot change."""
+    shared = Path(str(config.workspace)).resolve()
+    is_new = "workspace" not in read_settings(run.path / "config.toml")
+    if is_new and (seed := claim(shared, config.seed)) != config.seed:
+        Workspace(shared, seed).give_up()
+        raise ConfigError(
+            f"{shared} has a group with the seed {config.seed} already. Name another workspace."
+        )
+    return dataclasses.replace(config, workspace=str(shared))
 
 
 def _run(folder: RunFolder, config: Config, saved: Snapshot | None, on_progress: OnProgress) -> Run:
@@ -146,7 +164,7 @@ def _run(folder: RunFolder, config: Config, saved: Snapshot | None, on_progress:
 
 
 def _evaluator(trainer: Trainer, on_incident: IncidentHandler) -> Evaluator:
-    config = trainer.config.here
+    config = trainer.config.for_evaluation
     return Evaluator(
         config, trainer.learner.policy, list(range(config.population)), config.eval_episodes, on_incident
     )

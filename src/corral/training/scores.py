@@ -3,6 +3,7 @@
 import numpy as np
 
 from corral.acting.fragment import Fragment
+from corral.config.population import score_name
 from corral.host.shared import Arrays
 
 WINDOW = 32
@@ -100,10 +101,6 @@ class Scores:
 
     def _recent(self) -> Arrays:
         return {key[7:]: array for key, array in self.state.items() if key.startswith("recent.")}
-
-
-def score_name(rank_by: str) -> str:
-    return rank_by if rank_by == "return" else f"info/{rank_by}"
 
 
 def _episode_totals(running: np.ndarray, values: np.ndarray, ends: tuple[np.ndarray, ...]) -> np.ndarray:

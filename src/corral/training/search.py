@@ -16,7 +16,7 @@ def resolved(config: Config) -> Config:
     config = dataclasses.replace(
         config,
         search=config.search_space,
-        pbt_steps=(config.pbt_steps or max(config.steps // _ROUNDS, 1)) if config.pbt else None,
+        pbt_steps=round_steps(config) if config.pbt else None,
     )
     starts: dict[str, Any] = {
         name: one for name, one in _spread(config).items() if not name.startswith(SHAPING)
@@ -28,6 +28,10 @@ def resolved(config: Config) -> Config:
     return dataclasses.replace(config, **{config.algo: own})
 
 
+def round_steps(config: Config) -> int:
+    return config.pbt_steps or max(config.steps // _ROUNDS, 1)
+
+
 def first_shaping(config: Config) -> dict[str, Any]:
     """The reward weights that members start with: one value for all, or one each."""
     starts = config.schedule[0] if config.schedule else _spread(config)
@@ -35,4 +39,6 @@ def first_shaping(config: Config) -> dict[str, Any]:
 
 
 def _spread(config: Config) -> dict[str, list[float]]:
-    return space.spread(config.search, config.population, generator_at(config.seed, Stream.SELECTION, 0))
+    return space.latin_hypercube(
+        config.search, config.population, generator_at(config.seed, Stream.SELECTION, 0)
+    )

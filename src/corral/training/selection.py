@@ -16,10 +16,10 @@ from corral.host import spaces
 from corral.host.shared import Arrays
 from corral.pbt import space
 from corral.pbt.selection import Standings, select
-from corral.pool.incident import printable
 from corral.pool.recipes import import_name
 from corral.runs.snapshots import Snapshot
 from corral.runs.workspace import Workspace
+from corral.terminal import printable
 from corral.training import shaping
 from corral.training.trainer import Trainer
 

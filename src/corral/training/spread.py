@@ -18,10 +18,12 @@ from corral.errors import ConfigError, CorralError, CorralWarning, PlacementErro
 from corral.host.adapters import says_batched
 from corral.pool.budget import RestartBudget
 from corral.pool.cluster import connection, modules
-from corral.pool.cluster.command import Commander
+from corral.pool.cluster.command_actor import CommandActor
 from corral.pool.launches import split_rows
-from corral.runs.folder import SPREAD_RECORD, RunFolder, new_folder
+from corral.runs.folder import SPREAD_RECORD, RunFolder, group_names, new_folder
+from corral.runs.workspace import group_name
 from corral.training.interrupts import Interrupts, Stop
+from corral.training.search import round_steps
 
 _POLL_S = 0.5
 _SAVING_PATIENCE_S = 60.0
@@ -29,13 +31,25 @@ _SAVING_PATIENCE_S = 60.0
 
 def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
     """Make the folder, with a config file for each group. The default is a group per GPU, or else per node."""
-    whole = Config.from_mapping(
-        overlay(settings, {"pbt": True, "workspace": "workspace", "backend": "process"})
-    )
-    if settings.get("workspace") or whole.snapshot_mode == "none":
-        raise ConfigError("spread has a workspace of its own, and needs snapshots. Leave those settings out.")
-    nodes = len(connection.nodes())
-    groups = groups or min((_uses_gpus(whole) and connection.total("GPU")) or nodes, whole.population)
+    whole = _as_config(settings)
+    refused = {
+        "It has a workspace of its own: leave workspace out.": settings.get("workspace"),
+        "It restarts groups from their snapshots: leave snapshot_mode out.": whole.snapshot_mode == "none",
+        "Its groups meet through PBT: leave pbt on.": not whole.pbt,
+        "Each group has its workers on its own node: leave backend out.": whole.backend == "ray",
+        "Ray gives each group one GPU: set gpus to all, and device to cuda.": (
+            whole.gpus not in ((), ("all",)) or whole.device.startswith("cuda:")
+        ),
+    }
+    for reason in filter(refused.get, refused):
+        raise ConfigError(f"These settings do not suit spread. {reason}")
+    nodes, gpus = len(connection.nodes()), connection.total("GPU")
+    if gpus and not _uses_gpus(whole):
+        message = (
+            "The groups leave the cluster's GPUs free. To give each one, set gpus to all or device to cuda."
+        )
+        warnings.warn(message, CorralWarning, stacklevel=2)
+    groups = groups or min((_uses_gpus(whole) and gpus) or nodes, whole.population)
     if whole.population < max(groups, 2):
         raise ConfigError(
             f"population is {whole.population}, and counts the members of all groups together. "
@@ -47,11 +61,18 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
     )
     texts = {}
     for seed, members in enumerate(split_rows(whole.population, groups), whole.seed):
-        own = {"population": members.stop - members.start, "seed": seed, "pbt": True, "backend": "process"}
+        own = {
+            "population": members.stop - members.start,
+            "seed": seed,
+            "pbt": True,
+            "pbt_steps": round_steps(whole),
+        }
         listed = {
             name: one[members] for name, one in whole.algorithm.tunables().items() if isinstance(one, tuple)
         }
-        texts[f"group-{seed}"] = tomli_w.dumps(overlay(overlay(cores, settings), {**own, whole.algo: listed}))
+        texts[group_name(seed)] = tomli_w.dumps(
+            overlay(overlay(cores, settings), {**own, whole.algo: listed})
+        )
     folder = new_folder(whole).resolve()
     for name, text in texts.items():
         storage.write_atomically(folder / f"{name}.toml", text.encode())
@@ -61,13 +82,23 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
 
 def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, str], None]) -> None:
     """Take every group to its end, from wherever it stands. `on_progress` gets each one's name and latest line."""
-    names = storage.read_record(folder / SPREAD_RECORD)["groups"]
     for name in sorted(changes.keys() - {"steps"}):
         raise ConfigError(f"A spread population can change only steps when it is resumed, not {name}.")
-    for file in (folder / f"{name}.toml" for name in names if changes):
-        Config.from_mapping(settings := overlay(read_settings(file), {**changes, "workspace": "workspace"}))
-        storage.write_atomically(file, tomli_w.dumps(settings).encode())
-    config = Config.from_mapping({**read_settings(folder / f"{names[0]}.toml"), "workspace": "workspace"})
+    with RunFolder(folder).locked():
+        files = [folder / f"{name}.toml" for name in group_names(folder)]
+        before = _as_config(read_settings(files[0]))
+        config = dataclasses.replace(before, **changes)
+        if config.steps < before.steps:
+            raise ConfigError(
+                f"steps is {config.steps:,}, but the population has {before.steps:,}. Give more."
+            )
+        for file in files if changes else ():
+            storage.write_atomically(file, tomli_w.dumps(overlay(read_settings(file), changes)).encode())
+        _supervise(folder, config, on_progress)
+
+
+def _supervise(folder: Path, config: Config, on_progress: Callable[[str, str], None]) -> None:
+    names = group_names(folder)
     ray, gpus = connection.connect(), _uses_gpus(config) and connection.total("GPU")
     if config.gpus and not gpus:
         raise PlacementError(
@@ -77,11 +108,23 @@ def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, st
     share = connection.even_share(len(names)) if gpus else 0
     groups = [_Group(folder, name, config, share, shipped) for name in names]
     try:
-        with RunFolder(folder).locked(), Interrupts() as interrupts:
+        with Interrupts() as interrupts:
+            last_running = time.monotonic()
             while active := [group for group in groups if group.status is None]:
                 for group in active:
                     group.tend()
-                    on_progress(group.name, group.last_words(1))
+                    on_progress(
+                        group.name,
+                        group.last_words(1)
+                        if group.is_running or group.status is not None
+                        else "waiting for Ray to place it",
+                    )
+                if any(group.is_running for group in active):
+                    last_running = time.monotonic()
+                elif time.monotonic() > last_running + config.start_timeout_s:
+                    raise PlacementError(
+                        f"Ray placed no group in {config.start_timeout_s:g} s. See `ray status` for free GPUs."
+                    )
                 with interrupts.interruptible():
                     time.sleep(_POLL_S)
     except Stop as reason:
@@ -118,7 +161,7 @@ class _Group:
         if self.actor is None:
             if self.gpu_share and not connection.total("GPU"):
                 raise PlacementError("The Ray cluster has no GPU left. Add a node, and resume.")
-            self.actor, self._answer = Commander.place(0, self.gpu_share, self.modules)
+            self.actor, self._answer = CommandActor.place(0, self.gpu_share, self.modules)
         if not ray.wait([self._answer], timeout=0)[0]:
             return
         try:
@@ -134,7 +177,9 @@ class _Group:
                 self.dismiss()
             else:
                 self._restart(f"ended with status {answer}")
-        except ray.exceptions.RayActorError:
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except ray.exceptions.RayError:
             self._restart("was lost with its node or its actor")
 
     def dismiss(self) -> None:
@@ -172,4 +217,11 @@ class _Group:
 
 
 def _uses_gpus(config: Config) -> bool:
-    return bool(config.gpus) or config.device != "cpu"
+    """Whether other envs show images is known only once they are built."""
+    learns_in_torch = config.engine == "torch" or config.needs_torch or config.is_atari
+    return bool(config.gpus) or (config.device != "cpu" and (learns_in_torch or says_batched(config.env)))
+
+
+def _as_config(settings: Mapping[str, Any]) -> Config:
+    """The workspace is named only when a group starts, so that the folder can be moved."""
+    return Config.from_mapping({"pbt": True, **settings, "workspace": "workspace"})

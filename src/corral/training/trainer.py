@@ -17,6 +17,7 @@ from corral.agents.a3c.learner import A3C
 from corral.agents.algorithms import LEARNERS
 from corral.agents.engines import choose_engine
 from corral.agents.learner import Metrics
+from corral.config.population import score_name
 from corral.config.run import Config
 from corral.config.settings import suggestion
 from corral.errors import ConfigError, CorralWarning
@@ -31,7 +32,7 @@ from corral.sampling.positions import Position, mark, position_at
 from corral.sampling.reports import LEARNING_ACTOR, ReportSource
 from corral.sampling.sources import ActorSource, HostSource, Source, open_source
 from corral.training import batched, search, shaping
-from corral.training.scores import Scores, score_name
+from corral.training.scores import Scores
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,7 +31,7 @@ def make_vec(
     max_episode_steps: int | None = None,
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     gpus: int | str | Sequence[int | str] | None = None,
-    worker_gpus: float | None = None,
+    gpu_share: float | None = None,
     python: str | Path | None = None,
     max_restarts: int | None = None,
     step_timeout_s: float | None = None,

@@ -53,7 +53,9 @@ def minibatches(tables: Tensors, order: Tensor, settings: Tensor, size: int) -> 
     firsts = torch.arange(len(order), device=order.device)[:, None] * order.shape[2]
     for epoch in torch.arange(order.shape[1], device=order.device).split(1):
         for indices in order[:, epoch][:, 0].split(size, dim=1):
-            rows = (firsts + indices).flatten()  # `index_select` copies whole rows, and plain indexing values.
+            rows = (
+                firsts + indices
+            ).flatten()  # `index_select` copies whole rows, and plain indexing values.
             batch = {name: one.flatten(0, 1).index_select(0, rows) for name, one in tables.items()}
             batch = {name: one.unflatten(0, indices.shape) for name, one in batch.items()}
             yield {**batch, "settings": settings, "epoch": epoch}

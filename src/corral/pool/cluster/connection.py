@@ -5,6 +5,8 @@ import functools
 import logging
 import math
 import os
+import signal
+import site
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -28,23 +30,36 @@ def connect() -> Any:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return sys.modules["ray"]
     address = os.environ.get("RAY_ADDRESS") or "local"
+    if "://" in address:
+        raise ConfigError(
+            f"RAY_ADDRESS is {address}, a client's address. Run on a node, with RAY_ADDRESS=auto."
+        )
+    # Ray decides at its import whether to listen on the network.
+    if address == "local" and getattr(
+        sys.modules.get("ray._private.ray_constants"), "ENABLE_RAY_CLUSTER", False
+    ):
+        raise ConfigError("Ray is imported, but not started. Call ray.init() first, or set RAY_ADDRESS.")
     # Left on, any call after Ray's exit handler would start another cluster.
     variables = {"RAY_ENABLE_AUTO_CONNECT": "0", **(_PRIVATE if address == "local" else {})}
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address == "local":
         restored_variables["HOME"], variables["HOME"] = str(Path.home()), _private_home().name
+        variables["PYTHONUSERBASE"] = site.getuserbase()
         options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
     with _exported(variables):
         try:
             import ray
         except ModuleNotFoundError:
             raise ConfigError("This needs Ray, which is not installed. Run: pip install ray") from None
+        handler = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address, **options)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise PlacementError(
-                f"Cannot use Ray at the address {address}: {error} Start the cluster, or correct RAY_ADDRESS."
+                f"Cannot use Ray at the address {address}: {error} Run on a node of a started cluster."
             ) from None
+    if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:  # Ray has put its own there.
+        signal.signal(signal.SIGTERM, handler)
     return ray
 
 

@@ -9,7 +9,7 @@ from corral.config.simulators import SimulatorConfig, Source
 from corral.errors import PlacementError
 from corral.host.shared import Arrays, Layout, map_arrays
 from corral.pool.cluster import connection, modules
-from corral.pool.cluster.station import Assignment
+from corral.pool.cluster.worker_actor import Assignment
 from corral.pool.recipes import origin
 from corral.pool.transport import Opening
 from corral.pool.worker import Request, Worker
@@ -24,11 +24,11 @@ class RayTransport:
 
     def cores(self) -> int:
         cores = connection.total("CPU")
-        return max(min(cores, self.gpus()) if self._config.worker_gpus else cores, 1)
+        return max(min(cores, self.gpus()) if self._config.gpu_share else cores, 1)
 
     def gpus(self) -> int:
-        """Or with `worker_gpus`, how many such shares."""
-        return _shares(self._config.worker_gpus or 1) if self._config.gpus else 0
+        """Or with `gpu_share`, how many such shares."""
+        return _shares(self._config.gpu_share or 1) if self._config.gpus else 0
 
     def plan(self, sources: Sequence[Source], rows: list[slice]) -> None:
         config, workers, cores = self._config, len(rows), connection.total("CPU")
@@ -36,7 +36,7 @@ class RayTransport:
             raise PlacementError(
                 f"{workers} workers need a CPU each, and the Ray cluster has {cores}. Lower workers, or add nodes."
             )
-        self.gpu_share = (config.worker_gpus or connection.even_share(workers)) if config.gpus else 0.0
+        self.gpu_share = (config.gpu_share or connection.even_share(workers)) if config.gpus else 0.0
         self._rows, self._origin, self.placements, self.warnings = rows, origin(sources[0]), {}, {}
         self._require_gpus()
         self.modules = self._ray.put(
@@ -80,7 +80,7 @@ class RayTransport:
         if self.gpu_share and len(self._rows) > (room := _shares(self.gpu_share)):
             raise PlacementError(
                 f"{len(self._rows)} workers need {self.gpu_share:g} of a GPU each, and the {_shares(1)} GPUs of the "
-                f"Ray cluster hold {room}. Lower workers or worker_gpus, or add a node with GPUs."
+                f"Ray cluster hold {room}. Lower workers or gpu_share, or add a node with GPUs."
             )
 
 
@@ -92,5 +92,5 @@ def _shares(share: float) -> int:
 def _for_planning(config: SimulatorConfig) -> SimulatorConfig:
     own = {name: getattr(config, name) for name in SimulatorConfig.fields_by_key()}
     plain = {key: value for key, value in config.env_kwargs.items() if type(value) in (str, bool)}
-    own.update(env="unused", env_kwargs=plain, wrappers=(), backend="process")
+    own.update(env="unused", env_kwargs=plain, wrappers=(), backend="process", gpu_share=None)
     return SimulatorConfig(**own)

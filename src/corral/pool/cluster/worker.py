@@ -10,14 +10,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from corral import storage
 from corral.errors import CorralError, PlacementError
 from corral.host import channel
 from corral.pool.cluster import connection
 from corral.pool.cluster.mirror import Mirror
-from corral.pool.cluster.station import Answer, Assignment, Station
+from corral.pool.cluster.worker_actor import Answer, Assignment, WorkerActor
 from corral.pool.incident import Incident
 from corral.pool.worker import Request, WorkerFailed
 
@@ -39,7 +39,7 @@ class RayWorker:
         self._bell, self._clapper = socket.socketpair()
         self.descriptor: int | None = self._bell.fileno()
         self._mirror = Mirror({})
-        self._station: Any = None
+        self._actor: Any = None
         self._stopping: Any = None
         self._place: dict[str, str] = {}
         self._killed = False
@@ -52,8 +52,8 @@ class RayWorker:
     def receive(self) -> Any:
         self._bell.recv(1)
         answer = self._answer
-        if isinstance(answer, CorralError):
-            answer = getattr(answer, "cause", answer)  # Ray wraps it.
+        if isinstance(answer, RayTaskError):
+            raise answer.cause from None
         if isinstance(answer, RayError):
             raise self._loss(answer) from None
         if isinstance(answer, Exception):
@@ -74,20 +74,20 @@ class RayWorker:
         return outcome
 
     def check(self, timeout_s: float | None = None) -> None:
-        """The station watches its worker, and the thread watches the station. Only a shorter limit is left."""
+        """The actor watches its worker, and the thread watches the actor. Only a shorter limit is left."""
         if timeout_s and time.monotonic() > self._sent_at + timeout_s:
             raise WorkerFailed(self._incident("hang", f"no answer for {timeout_s:g} s"))
 
     def let_exit(self, timeout_s: float) -> None:
         if self._place and ray.is_initialized():
-            self._stopping = self._stopping or self._station.stop.remote(timeout_s)
+            self._stopping = self._stopping or self._actor.stop.remote(timeout_s)
 
     def kill(self) -> None:
         self._killed = True
         self.let_exit(0)  # Ray would end only the actor, and not all that the simulator has started.
-        if self._station and ray.is_initialized():
+        if self._actor and ray.is_initialized():
             ray.wait([self._stopping] if self._stopping else [], timeout=_STOP_PATIENCE_S)
-            ray.kill(self._station)
+            ray.kill(self._actor)
         self._bell.close()
         self._clapper.close()
 
@@ -100,29 +100,29 @@ class RayWorker:
         changes = self._mirror.changes(with_history=request.method != "step")
         if request.shares_first:
             common, others = self._transport.put(arguments[0]), Request(request.method, arguments[1:])
-            answer = self._station.ask_with.remote(common, others, changes)
+            answer = self._actor.ask_with.remote(common, others, changes)
         else:  # Encoded here, so that the actor need not import what the arguments are made of.
             portable = self._assignment.config.python is not None and not self._assignment.opening.relay
             encoded = Request(
                 request.method, (), {portable: channel.encode((request.method, arguments), portable)}
             )
-            answer = self._station.ask.remote(encoded, changes, attached)
+            answer = self._actor.ask.remote(encoded, changes, attached)
         return lambda: answer
 
     def _open(self) -> Any:
         """A core is reserved if one is free. If none is, as after the loss of a node, the worker shares one."""
         transport, limit_s = self._transport, self._assignment.config.start_timeout_s
         for cpus, patience_s in [(1, _CPU_PATIENCE_S), (0, limit_s)][not self._reserves_cpu :]:
-            self._station, arrival = Station.place(cpus, transport.gpu_share, transport.modules)
+            self._actor, arrival = WorkerActor.place(cpus, transport.gpu_share, transport.modules)
             with contextlib.suppress(GetTimeoutError):
                 self._place = ray.get(arrival, timeout=patience_s)
                 break
-            ray.kill(self._station)
+            ray.kill(self._actor)
         else:
             raise PlacementError(
                 f"Ray found no place for a worker in {limit_s:g} s. Others may hold the GPUs: see `ray status`."
             )
-        return self._station.open.remote(self._assignment)
+        return self._actor.open.remote(self._assignment)
 
     def _await(self, call: Callable[[], Any]) -> None:
         config = self._assignment.config
@@ -133,7 +133,7 @@ class RayWorker:
             while (answer := ray.get(pending, timeout=limit_s + _NETWORK_PATIENCE_S)) is None:
                 if self._killed or not ray.is_initialized():
                     return
-                pending = self._station.wait.remote()
+                pending = self._actor.wait.remote()
             self._answer = answer
         except Exception as error:
             self._answer = error

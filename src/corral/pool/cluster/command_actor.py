@@ -5,10 +5,10 @@ import socket
 import sys
 from pathlib import Path
 
-from corral.pool.cluster.lodger import Lodger
+from corral.pool.cluster.node_actor import NodeActor
 
 
-class Commander(Lodger):
+class CommandActor(NodeActor):
     def start(self, words: list[str], log_file: Path) -> str | None:
         """Returns what is wrong, if it cannot. The log is made beforehand, to show that its folder is shared."""
         if not log_file.exists():

@@ -16,22 +16,21 @@ from corral.pool.cluster.modules import Modules
 from corral.pool.lifetime import Warden
 
 
-class Lodger:
+class NodeActor:
     def __init__(self) -> None:
-        self._warden, self._scratch = Warden(), tempfile.TemporaryDirectory(prefix="corral-")
+        self._warden, self._scratch = (
+            Warden(disowns_reaper=True),
+            tempfile.TemporaryDirectory(prefix="corral-"),
+        )
 
     @classmethod
     def place(cls, cpus: int, gpus: float, modules: Any) -> tuple[Any, Any]:
         """From the driver: a new actor, and a reference to what its `arrive` returns."""
         options = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
         actor = connection.connect().remote(cls).options(**options).remote()
-        return actor, actor.arrive.remote(
-            modules, connection.restored_variables, gpus > 0, corral.__version__
-        )
+        return actor, actor.arrive.remote(modules, connection.restored_variables, corral.__version__)
 
-    def arrive(
-        self, modules: Modules, variables: Mapping[str, str], has_gpu: bool, version: str
-    ) -> dict[str, str]:
+    def arrive(self, modules: Modules, variables: Mapping[str, str], version: str) -> dict[str, str]:
         host = socket.gethostname()
         if version != corral.__version__:
             raise PlacementError(f"{host} has Corral {corral.__version__}. Install {version} there.")
@@ -39,8 +38,11 @@ class Lodger:
         sys.path[:0] = own
         self._search_path = [*own, *filter(None, [os.environ.get("PYTHONPATH")])]
         os.chdir(folder)
-        os.environ.update({**variables, **({} if has_gpu else {MASK: ""})})
-        return {"host": host, "node": connection.connect().get_runtime_context().get_node_id()}
+        ray = connection.connect()
+        os.environ.update(
+            {**variables, MASK: ",".join(map(str, ray.get_gpu_ids()))}
+        )  # Ray can be told not to.
+        return {"host": host, "node": ray.get_runtime_context().get_node_id()}
 
     def leave(self) -> None:
         self._warden.close()

@@ -12,8 +12,8 @@ import cloudpickle
 from corral.config.simulators import SimulatorConfig
 from corral.errors import CorralError
 from corral.host.shared import Layout, anonymous_file, layout_bytes, map_arrays
-from corral.pool.cluster.lodger import Lodger
 from corral.pool.cluster.mirror import Changes, Mirror
+from corral.pool.cluster.node_actor import NodeActor
 from corral.pool.launches import plan_launches
 from corral.pool.transport import Opening, start_process
 from corral.pool.worker import Request, Worker, WorkerFailed
@@ -41,7 +41,7 @@ class Answer:
     log: bytes
 
 
-class Station(Lodger):
+class WorkerActor(NodeActor):
     """No call takes long. One that returns None means "still working", and is to be followed by `wait`."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Station(Lodger):
         self._worker: Worker | None = None
 
     def open(self, assignment: Assignment) -> Answer | None:
-        # Ray has masked all GPUs but the one that it granted, so that one is ordinal 0 here.
+        # All GPUs are masked but the one that Ray granted, so that one is ordinal 0 here.
         config = dataclasses.replace(assignment.config, gpus=("0",) if assignment.config.gpus else ())
         try:
             (launch,) = plan_launches(config, assignment.origin, [assignment.rows], None)

@@ -1,0 +1,96 @@
+"""Sends requests to workers, and waits for their answers, their deaths and their deadlines at once."""
+
+import select
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from corral.pool.worker import Request, Worker, WorkerFailed
+
+_CHECK_INTERVAL_S = 0.1
+
+
+class Switchboard:
+    def __init__(self) -> None:
+        self.busy: set[int] = set()
+        self._workers: dict[int, Worker] = {}
+        self._poller, self._polled = select.poll(), dict[int, int]()
+        self._next_check = 0.0
+
+    def submit(self, index: int, request: Request) -> None:
+        self._workers[index].send(request)
+        self._watch(index)
+
+    def wait(self, timeout_s: float | None = None) -> dict[int, Any]:
+        """The outcomes of all busy workers that have one, waiting for the first. `timeout_s` is for `check`."""
+        outcomes: dict[int, Any] = {}
+        while self.busy and not outcomes:
+            outcomes = self._receive_ready()
+            if time.monotonic() >= self._next_check:
+                outcomes.update(self._check(timeout_s))
+        return outcomes
+
+    def ask(self, requests: Mapping[int, Request]) -> dict[int, Any]:
+        """The outcomes of these requests. Other open requests stay open."""
+        others = set(self.busy)
+        for index in others:
+            self._settle(index)
+        try:
+            for index, request in requests.items():
+                self.submit(index, request)
+            outcomes: dict[int, Any] = {}
+            while self.busy:
+                outcomes.update(self.wait())
+            return outcomes
+        finally:
+            for index in others:
+                self._watch(index)
+
+    def require(self, requests: Mapping[int, Request]) -> dict[int, Any]:
+        """As `ask`, but a failure is raised."""
+        outcomes = self.ask(requests)
+        for _, outcome in sorted(outcomes.items()):
+            if isinstance(outcome, WorkerFailed):
+                raise outcome
+        return outcomes
+
+    def _receive_ready(self) -> dict[int, Any]:
+        if self._polled:
+            ready = [
+                self._polled[descriptor] for descriptor, _ in self._poller.poll(_CHECK_INTERVAL_S * 1000)
+            ]
+        else:
+            ready = sorted(self.busy)
+        outcomes = {}
+        for index in ready:
+            try:
+                outcomes[index] = self._workers[index].receive()
+            except WorkerFailed as failure:
+                outcomes[index] = failure
+            self._settle(index)
+        return outcomes
+
+    def _check(self, timeout_s: float | None) -> dict[int, WorkerFailed]:
+        self._next_check = time.monotonic() + _CHECK_INTERVAL_S
+        failures = {}
+        for index in sorted(self.busy):
+            try:
+                self._workers[index].check(timeout_s)
+            except WorkerFailed as failure:
+                failures[index] = failure
+                self._settle(index)
+        return failures
+
+    def _watch(self, index: int) -> None:
+        self.busy.add(index)
+        descriptor = self._workers[index].descriptor
+        if descriptor is not None:
+            self._polled[descriptor] = index
+            self._poller.register(descriptor, select.POLLIN)
+
+    def _settle(self, index: int) -> None:
+        self.busy.discard(index)
+        descriptor = self._workers[index].descriptor
+        if descriptor is not None:
+            del self._polled[descriptor]
+            self._poller.unregister(descriptor)
