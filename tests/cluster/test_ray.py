@@ -38,7 +38,7 @@ def check_same_trajectories():
 
 
 def check_same_training(folder):
-    settings = {"env": "Pendulum-v1", "population": 2, "num_envs": 3, "steps": 1536, "workers": 2}
+    settings = {"env": "Pendulum-v1", "population": 2, "num_envs": 3, "steps": 1536, "workers": 3}
     runs = [
         corral.train(corral.Config(**settings, backend=one, out=folder / one)) for one in ("process", "ray")
     ]

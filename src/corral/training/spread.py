@@ -26,7 +26,7 @@ from corral.training.interrupts import Interrupts, Stop
 from corral.training.search import round_steps
 
 _POLL_S = 0.5
-_SAVING_PATIENCE_S = 60.0
+_PATIENCE_S = 60.0
 
 
 def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
@@ -106,18 +106,16 @@ def _supervise(folder: Path, config: Config, on_progress: Callable[[str, str], N
         )
     shipped = ray.put(modules.gather([config.env, config.encoder, *config.wrappers]))
     share = connection.even_share(len(names)) if gpus else 0
-    groups = [_Group(folder, name, config, share, shipped) for name in names]
+    groups = [_Group(folder, *numbered, config, share, shipped) for numbered in enumerate(names)]
     try:
         with Interrupts() as interrupts:
             last_running = time.monotonic()
             while active := [group for group in groups if group.status is None]:
                 for group in active:
                     group.tend()
+                    is_waiting = group.status is None and not group.is_running
                     on_progress(
-                        group.name,
-                        group.last_words(1)
-                        if group.is_running or group.status is not None
-                        else "waiting for Ray to place it",
+                        group.name, "waiting for Ray to place it" if is_waiting else group.last_words(1)
                     )
                 if any(group.is_running for group in active):
                     last_running = time.monotonic()
@@ -128,8 +126,8 @@ def _supervise(folder: Path, config: Config, on_progress: Callable[[str, str], N
                 with interrupts.interruptible():
                     time.sleep(_POLL_S)
     except Stop as reason:
-        saving = [group.actor.interrupt.remote(_SAVING_PATIENCE_S) for group in groups if group.is_running]
-        ray.wait(saving, num_returns=len(saving), timeout=_SAVING_PATIENCE_S)
+        saving = [group.actor.interrupt.remote(_PATIENCE_S) for group in groups if group.is_running]
+        ray.wait(saving, num_returns=len(saving), timeout=_PATIENCE_S)
         reason.add_note(f"To go on: corral resume {shlex.quote(str(folder))}")
         raise
     finally:
@@ -143,6 +141,7 @@ def _supervise(folder: Path, config: Config, on_progress: Callable[[str, str], N
 @dataclasses.dataclass
 class _Group:
     folder: Path
+    index: int
     name: str
     config: Config
     gpu_share: float
@@ -150,6 +149,7 @@ class _Group:
     actor: Any = None
     is_running: bool = False
     status: int | None = None
+    node: str | None = None
 
     def __post_init__(self) -> None:
         self._ray, self._budget = connection.connect(), RestartBudget(self.config.max_restarts)
@@ -161,12 +161,13 @@ class _Group:
         if self.actor is None:
             if self.gpu_share and not connection.total("GPU"):
                 raise PlacementError("The Ray cluster has no GPU left. Add a node, and resume.")
-            self.actor, self._answer = CommandActor.place(0, self.gpu_share, self.modules)
+            self.actor, self._answer = CommandActor.place(self.index, 0, self.gpu_share, self.modules)
         if not ray.wait([self._answer], timeout=0)[0]:
             return
         try:
             answer = ray.get(self._answer)
             if not self.is_running:
+                self.node = answer["node"]
                 self._start()
             elif answer is None:
                 self._answer = self.actor.status.remote()
@@ -180,7 +181,8 @@ class _Group:
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
         except ray.exceptions.RayError:
-            self._restart("was lost with its node or its actor")
+            is_gone = self.node and connection.is_gone(self.node, _PATIENCE_S)
+            self._restart("was lost with its node" if is_gone else "lost its Ray actor")
 
     def dismiss(self) -> None:
         if self.actor:

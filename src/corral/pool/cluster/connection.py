@@ -64,8 +64,20 @@ def connect() -> Any:
 
 
 def nodes() -> list[dict[str, Any]]:
-    """Those alive. Each has `NodeID`, and `Resources` such as `CPU` and `GPU`."""
-    return [node for node in connect().nodes() if node["Alive"]]
+    """Those alive that take work, which a head may not. Each has `NodeID`, and `Resources` such as `CPU`."""
+    return [node for node in connect().nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
+
+
+def node_in_turn(index: int) -> Any:
+    """A scheduling strategy that goes round the nodes, each as often as it has CPUs."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    turns = sorted(
+        (turn, node["NodeID"]) for node in nodes() for turn in range(int(node["Resources"]["CPU"]))
+    )
+    if not turns:
+        raise PlacementError("The Ray cluster has no node with a CPU. Add one.")
+    return NodeAffinitySchedulingStrategy(turns[index % len(turns)][1], soft=True)
 
 
 def is_gone(node: str, patience_s: float) -> bool:

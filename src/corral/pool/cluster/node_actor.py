@@ -18,15 +18,15 @@ from corral.pool.lifetime import Warden
 
 class NodeActor:
     def __init__(self) -> None:
-        self._warden, self._scratch = (
-            Warden(disowns_reaper=True),
-            tempfile.TemporaryDirectory(prefix="corral-"),
-        )
+        self._warden = Warden(disowns_reaper=True)
+        self._scratch = tempfile.TemporaryDirectory(prefix="corral-")
 
     @classmethod
-    def place(cls, cpus: int, gpus: float, modules: Any) -> tuple[Any, Any]:
+    def place(cls, index: int, cpus: int, gpus: float, modules: Any) -> tuple[Any, Any]:
         """From the driver: a new actor, and a reference to what its `arrive` returns."""
-        options = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
+        # Ray's own spreading goes by resources, so it heaps up actors that reserve none.
+        strategy = "SPREAD" if cpus or gpus else connection.node_in_turn(index)
+        options = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": strategy}
         actor = connection.connect().remote(cls).options(**options).remote()
         return actor, actor.arrive.remote(modules, connection.restored_variables, corral.__version__)
 

@@ -113,7 +113,9 @@ class RayWorker:
         """A core is reserved if one is free. If none is, as after the loss of a node, the worker shares one."""
         transport, limit_s = self._transport, self._assignment.config.start_timeout_s
         for cpus, patience_s in [(1, _CPU_PATIENCE_S), (0, limit_s)][not self._reserves_cpu :]:
-            self._actor, arrival = WorkerActor.place(cpus, transport.gpu_share, transport.modules)
+            self._actor, arrival = WorkerActor.place(
+                self._assignment.index, cpus, transport.gpu_share, transport.modules
+            )
             with contextlib.suppress(GetTimeoutError):
                 self._place = ray.get(arrival, timeout=patience_s)
                 break
