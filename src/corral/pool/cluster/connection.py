@@ -77,7 +77,8 @@ def node_in_turn(index: int) -> Any:
     )
     if not turns:
         raise PlacementError("The Ray cluster has no node with a CPU. Add one.")
-    return NodeAffinitySchedulingStrategy(turns[index % len(turns)][1], soft=True)
+    # For an actor that reserves nothing, Ray ignores a soft wish.
+    return NodeAffinitySchedulingStrategy(turns[index % len(turns)][1], soft=False)
 
 
 def is_gone(node: str, patience_s: float) -> bool:
