@@ -10,6 +10,7 @@ import argparse
 import collections
 import contextlib
 import random
+import re
 import signal
 import statistics
 import subprocess
@@ -65,7 +66,9 @@ def soak(folder: str, seconds: float, generator: random.Random) -> None:
         process.terminate()
         process.wait()
     log, fresh = Log(RunFolder.open(Path(folder, "run")), "run"), corral.evaluate(Path(folder, "run"), 20)
-    causes = collections.Counter(one["summary"].partition(": ")[2].split()[2] for one in log.incidents)
+    causes = collections.Counter(
+        (re.findall("SIG[A-Z]+", one["summary"]) or ["hang"])[0] for one in log.incidents
+    )
     print(
         f"{log.curves['step'][0][0][-1]:,} steps, {resumes} resumes, {len(log.incidents)} incidents: {causes}"
     )
