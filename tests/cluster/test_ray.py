@@ -159,6 +159,15 @@ def test_a_local_module_and_a_share_of_a_gpu_reach_each_worker(folder):
             os.kill(envs.call("evaluate", "os.getpid()")[0], 9)
             with pytest.warns(corral.CorralWarning, match="SIGKILL"):
                 assert envs.step([0] * 4)[4]["restarted"].tolist() == [True, False, False, False]
+        (own / "plain.py").write_text("import gymnasium\nmake = lambda: gymnasium.make('CartPole-v1')")
+        with corral.make_vec("plain:make", backend="ray", python=sys.executable) as envs:
+            envs.reset()
+            (own / "plain.py").unlink()
+            for worker in psutil.Process().children(recursive=True):
+                if "start.py" in " ".join(worker.cmdline() if worker.status() != "zombie" else ""):
+                    worker.kill()
+            with pytest.warns(corral.CorralWarning, match="SIGKILL"):
+                assert envs.step([0])[4]["restarted"].all()
         with pytest.raises(corral.PlacementError, match="hold 2"):
             corral.make_vec("CartPole-v1", 3, workers=3, backend="ray", gpu_share=0.6)
 

@@ -149,7 +149,7 @@ def test_members_on_one_batched_simulator(backend, tmp_path):
 @pytest.mark.filterwarnings("ignore:(?s).*The worker is replaced")
 @pytest.mark.parametrize("env", ["Shaped", "ShapedRows", "shaped_vector", "shaped_and_failing"])
 def test_reward_weights_reach_each_members_envs_and_climb_the_true_objective(env, tmp_path):
-    failure = {"fault": "segfault", "at": 100, "marker": str(tmp_path / "failed")} if "fail" in env else {}
+    failure = {"fault": "segfault", "at": 10, "marker": str(tmp_path / "failed")} if "fail" in env else {}
     settings = {"population": 4, "pbt": True, "pbt_steps": 192, "steps": 3840, "env_kwargs": failure}
     run = corral.train(
         corral.Config(**PPO | {"env": f"pbt_envs:{env}"}, **settings, **SHAPED, out=tmp_path / "run")
@@ -164,12 +164,21 @@ def test_reward_weights_reach_each_members_envs_and_climb_the_true_objective(env
 
 def test_a_copied_sac_member_keeps_its_replay_unless_its_rewards_change():
     config = corral.Config(
-        env="pbt_envs:Shaped", algo="sac", sac=SMALL_SAC, population=3, pbt=True, pbt_steps=128, **SHAPED
+        env="pbt_envs:Shaped",
+        algo="sac",
+        sac=SMALL_SAC | {"batch": 64},
+        population=3,
+        pbt=True,
+        pbt_steps=128,
+        **SHAPED,
     )
     with Trainer(config) as trainer:
         advance(trainer, 128)
         trainer.replace_members({0: {"setting.tau": 0.01}, 1: {"setting.shaping.bonus": 0.123}})
         assert trainer.learner.replay.start.tolist() == [[0], [128], [0]]
+        before = trainer.learner.state["parameters"].copy()
+        advance(trainer, 160)
+        assert (trainer.learner.state["parameters"] != before).any(axis=1).tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize(

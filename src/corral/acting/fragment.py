@@ -29,8 +29,6 @@ class Fragment:
     valid: np.ndarray
     """False where no transition happened. A crash is an invalid, truncated step: its observation is the last
     good one, so the step before it bootstraps as usual."""
-    episode: np.ndarray
-    """The number of the env's episode, which with the env's key gives the episode's seed."""
     final_infos: Mapping[tuple[int, int], Mapping[str, float]]
     """The numbers in an episode's last info, by (member * N + env, step)."""
     version: int

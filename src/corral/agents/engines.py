@@ -95,7 +95,7 @@ def make_policy(
     """A plain MLP runs through `bind`, and a policy with a trunk in torch on `device`."""
     if not spec.has_trunk:
         return PopulationPolicy(spec, bind, members, noise_keys)
-    from corral.agents.acting import TrunkPolicy
+    from corral.agents.trunk_policy import TrunkPolicy
 
     return TrunkPolicy(spec, bind, members, noise_keys, device)
 

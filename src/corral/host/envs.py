@@ -196,7 +196,7 @@ def _call(env: Any, name: str, arguments: tuple[tuple, dict[str, Any]]) -> Any:
     return found(*arguments[0], **arguments[1]) if callable(found) else found
 
 
-def _deal(env: Any, name: str, values: dict[str, float]) -> None:
+def _call_each(env: Any, name: str, values: dict[str, float]) -> None:
     env.get_wrapper_attr(name)(dict(values))
 
 
@@ -213,7 +213,7 @@ def _is_wrapped(env: Any, name: str, _: None) -> bool:
 
 _OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "call": _call,
-    "deal": _deal,
+    "call_each": _call_each,
     "get": lambda env, name, _: env.get_wrapper_attr(name),
     "has": lambda env, name, _: env.get_wrapper_attr(name) is not NotImplemented,
     "set": lambda env, name, value: env.set_wrapper_attr(name, value),

@@ -33,7 +33,7 @@ def call(
         for env, argument in arguments.items():
             ((index, request),) = _requests(pool, operation, name, {env: argument}).items()
             pool.repeat_on_replacements(index, (operation, name, env), request)
-    if operation == "deal":  # A batched simulator takes all its rows' values at once.
+    if operation == "call_each":  # A batched simulator takes all its rows' values at once.
         for index, request in requests.items():
             pool.repeat_on_replacements(index, (operation, name), request)
     return [results.get(env) for env in arguments]

@@ -14,7 +14,7 @@ from torch import Tensor
 from corral import storage
 from corral.acting.actions import Actions
 from corral.acting.policy import PolicySpec, Weights
-from corral.agents.acting import ActingNetwork
+from corral.agents.trunk_policy import ActingNetwork
 from corral.errors import ConfigError, CorralError
 from corral.host.spaces import Leaf, leaves
 

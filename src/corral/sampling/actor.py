@@ -1,6 +1,7 @@
 """The entry object of an actor: a worker that holds a policy beside its envs, and collects whole fragments."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -126,4 +127,8 @@ class _Own:
         reply = self._step()
         if commands is not None:
             self.arrays["command"][:] = steps.STEP
-        return reply.get("final_info", {}) if reply else {}
+        if not reply:
+            return {}
+        for text in reply.get("warnings", ()):  # They go to the worker's log, once each.
+            warnings.warn(text, stacklevel=1)
+        return reply.get("final_info", {})

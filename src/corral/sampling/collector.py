@@ -56,7 +56,6 @@ def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout,
         **steps.tree_layout("action", action_space, (length,)),
         **{f"extra.{name}": ((length, *shape), dtype) for name, (shape, dtype) in extras.items()},
         **{name: ((length,), per_step[name][1]) for name in OUTCOMES},
-        "episode_at": ((length,), "i8"),
         "steps_done": ((), "i8"),
         "seed_key": per_step["seed_key"],
         "episode": per_step["episode"],
@@ -76,7 +75,6 @@ def as_fragment(arrays: Arrays, final_infos: FinalInfos, version: int) -> Fragme
         actions=leaves("action."),
         extras={name[6:]: array for name, array in arrays.items() if name.startswith("extra.")},
         **{name: arrays[name] for name in OUTCOMES},
-        episode=arrays["episode_at"],
         final_infos=final_infos,
         version=version,
     )
@@ -120,7 +118,7 @@ class Collector:
         extras = {
             name[6:]: array.swapaxes(0, 1) for name, array in fragment.items() if name.startswith("extra.")
         }
-        episodes, steps_done = fragment["episode_at"].swapaxes(0, 1), fragment["steps_done"]
+        steps_done = fragment["steps_done"]
         final_infos: FinalInfos = {}
         for recorded, current in observations:
             recorded[start] = current
@@ -133,7 +131,6 @@ class Collector:
                 current[:] = values
             for name, values in extra.items():
                 extras[name][step] = values
-            episodes[step] = now["episode"]
             for row, numbers in self._simulators.step().items():
                 final_infos[row, step] = numbers
             for recorded, current in outcomes:

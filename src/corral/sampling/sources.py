@@ -1,7 +1,7 @@
 """Sources of fragments: the policy goes to the simulators where it can, and stays by the learner where not."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,10 @@ from corral.acting.fragment import Fragment
 from corral.config.simulators import SimulatorConfig
 from corral.config.simulators import Source as EnvSource
 from corral.devices.machine import require_memory
-from corral.host import steps
 from corral.host.progress import Progress
 from corral.host.shared import Arrays, Layout, layout_bytes, map_arrays
 from corral.host.tensors import copied, to_tensor
-from corral.pool.hosts import HOST, Hosts
+from corral.pool.hosts import HOST
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 from corral.pool.worker import Request, WorkerFailed
 from corral.sampling.collector import (
@@ -28,6 +27,7 @@ from corral.sampling.collector import (
     fragment_layout,
 )
 from corral.sampling.positions import Position, mark
+from corral.sampling.supervised import Supervised
 
 WeightsFor = Callable[[slice], Any]
 """The weights that the policy of some rows loads."""
@@ -231,23 +231,3 @@ class HostSource(Source):
         if order.restart:
             self._collector.restart()
         return self._collector.collect(order.first_step)
-
-
-class Supervised:
-    """A pool of hosts, as the collector's `Simulators`."""
-
-    def __init__(self, pool: Pool, seed_keys: np.ndarray) -> None:
-        self.hosts = Hosts(pool, same_step=True, info_format="training")
-        self.arrays = self.hosts.arrays
-        self.arrays["seed_key"][:] = seed_keys
-
-    def reset(self) -> None:
-        self.hosts.reset(np.ones(self.hosts.pool.size, bool), [{}] * self.hosts.pool.size)
-
-    def step(self, commands: np.ndarray | None = None) -> Mapping[int, Mapping[str, float]]:
-        self.arrays["command"][:] = steps.STEP if commands is None else commands
-        return {
-            self.hosts.pool.rows[index].start + row: numbers
-            for index, reply in self.hosts.step().items()
-            for row, numbers in (reply or {}).get("final_info", {}).items()
-        }

@@ -15,7 +15,7 @@ from corral.errors import ConfigError
 from corral.host import steps
 from corral.pool.hosts import HOST
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
-from corral.sampling.sources import Supervised
+from corral.sampling.supervised import Supervised
 
 STEP_CAP = 30_000
 """Where an env has no time limit, an evaluation episode ends here. Atari's own limit is 27,000."""

@@ -22,7 +22,7 @@ def send(learner: Learner, pool: Pool) -> bool:
     by_member = [weights_of(learner, member) for member in range(learner.members)]
     try:
         calls.call(
-            pool, "deal", METHOD, {env: by_member[env // envs] for env in range(pool.size)}, pool.replace
+            pool, "call_each", METHOD, {env: by_member[env // envs] for env in range(pool.size)}, pool.replace
         )
     except AttributeError as error:
         raise ConfigError(

@@ -220,8 +220,10 @@ class _Group:
 
 def _uses_gpus(config: Config) -> bool:
     """Whether other envs show images is known only once they are built."""
+    if config.gpus or config.algo == "a3c":
+        return bool(config.gpus)
     learns_in_torch = config.engine == "torch" or config.needs_torch or config.is_atari
-    return bool(config.gpus) or (config.device != "cpu" and (learns_in_torch or says_batched(config.env)))
+    return config.device != "cpu" and (learns_in_torch or says_batched(config.env))
 
 
 def _as_config(settings: Mapping[str, Any]) -> Config:

@@ -136,7 +136,7 @@ class Trainer:
     def learn(self, fragment: Fragment) -> Metrics:
         started = time.perf_counter()
         self.scores.add(fragment)
-        self._require_ranking_key()
+        self._require_ranking_key(fragment)
         with np.errstate(all="ignore"):  # A diverged member is reported once, not by every operation.
             metrics = self.learner.update(fragment, self.fragments)
         self.fragments, self._boundary = self.fragments + 1, self._next_boundary
@@ -251,9 +251,12 @@ class Trainer:
         self.learner.forget_episodes()
         self.scores.forget_episodes()
 
-    def _require_ranking_key(self) -> None:
+    def _require_ranking_key(self, fragment: Fragment) -> None:
         key, state = self.config.rank_by, self.scores.state
-        if f"recent.{score_name(key)}" not in state and state["episodes"].any():
+        if f"recent.{score_name(key)}" in state:
+            return
+        # A crash takes the infos of its worker's fragment with it.
+        if fragment.ended.any() and fragment.valid[fragment.ended].all():
             known = [name.removeprefix("info/") for name in self.scores.means() if name.startswith("info/")]
             raise ConfigError(
                 f"rank_by is {key!r}, but an episode ended with no such number in its last info."

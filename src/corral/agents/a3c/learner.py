@@ -1,5 +1,8 @@
 """A3C for a population. Its state lies in memory that all actors share, and they are the ones who change it."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from corral.acting.fragment import Fragment
@@ -39,6 +42,11 @@ class A3C(OnPolicy):
     def write_state(self, state: Arrays) -> None:
         super().write_state(state)
         self._reported = self.state["metric_totals"].copy()
+
+    def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
+        super().change_members(changes)
+        for totals in (self.state["metric_totals"], self._reported):  # A diverged member has left NaNs.
+            totals[list(changes)] = 0
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         """The means over the updates that actors have made since the last call."""

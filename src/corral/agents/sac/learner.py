@@ -89,6 +89,11 @@ class SAC(Learner):
             return {}
         settings = np.stack([self.setting(name) for name in SETTINGS], axis=1, dtype=np.float32)
         settings[:, -1] *= self.actions.width
+        if (
+            "env.replay_start" in self.state
+        ):  # Many updates on a replay that was just emptied would overfit it.
+            stored = (self.replay.written - self.replay.start).sum(axis=1)
+            settings[stored < self.config.sac.batch, :2] = 0
         totals, weight = np.zeros((self.members, len(METRICS))), np.zeros(self.members)
         for start in range(first, stop, self._chunk_updates):
             batches = self.sample(start, min(self._chunk_updates, stop - start))

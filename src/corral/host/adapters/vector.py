@@ -104,8 +104,8 @@ class Adapter:
         first, holds_envs = next(iter(arguments.values())), hasattr(self.env, "set_attr")
         if operation == "is_wrapped":
             return dict.fromkeys(arguments, False)
-        if operation == "deal":
-            self._deal(name, list(arguments.values()))
+        if operation == "call_each":
+            self._call_each(name, list(arguments.values()))
             return {}
         if operation == "update" or (
             operation == "set" and not holds_envs and len(set(map(id, arguments.values()))) > 1
@@ -128,7 +128,7 @@ class Adapter:
         dealt = shape[:1] == (self.rows,) and not is_picture
         return {row: operation == "has" or (found[row] if dealt else found) for row in arguments}
 
-    def _deal(self, name: str, rows: list[dict[str, float]]) -> None:
+    def _call_each(self, name: str, rows: list[dict[str, float]]) -> None:
         """The simulator's method gets an array per key. Without one, each of its envs gets its own numbers."""
         envs = [] if self.find(name, None) else self.find("envs", [])
         for env, own in zip(envs, rows):

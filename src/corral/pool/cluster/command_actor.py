@@ -13,7 +13,8 @@ class CommandActor(NodeActor):
         """Returns what is wrong, if it cannot. The log is made beforehand, to show that its folder is shared."""
         if not log_file.exists():
             return f"{socket.gethostname()} does not see {log_file.parent.parent}."
-        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(self._search_path)}
+        search_path = [*self._module_folders, *filter(None, [os.environ.get("PYTHONPATH")])]
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
         with log_file.open("ab") as log:
             command = [sys.executable, "-m", "corral", *words]
             self._process = self._warden.start(command, variables, stdout=log, stderr=log)

@@ -34,9 +34,8 @@ class NodeActor:
         host = socket.gethostname()
         if version != corral.__version__:
             raise PlacementError(f"{host} has Corral {corral.__version__}. Install {version} there.")
-        own, folder = modules.install(Path(self._scratch.name))
-        sys.path[:0] = own
-        self._search_path = [*own, *filter(None, [os.environ.get("PYTHONPATH")])]
+        self._module_folders, folder = modules.install(Path(self._scratch.name))
+        sys.path[:0] = self._module_folders
         os.chdir(folder)
         ray = connection.connect()
         os.environ.update(

@@ -55,6 +55,8 @@ class WorkerActor(NodeActor):
         config = dataclasses.replace(assignment.config, gpus=("0",) if assignment.config.gpus else ())
         try:
             (launch,) = plan_launches(config, assignment.origin, [assignment.rows], None)
+            if config.python:  # It does not get this Python's search path.
+                launch = dataclasses.replace(launch, search_path=[*self._module_folders, str(launch.folder)])
             log_file = self._log if assignment.keeps_log else None
             self._launch = dataclasses.replace(launch, index=assignment.index, log_file=log_file)
             memory = self._memory.fileno()
