@@ -29,8 +29,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sample-factory", metavar="PYTHON")
     python = parser.parse_args().sample_factory
-    commands = [[name] for name in SCRIPTS]
-    commands += [["training", "appo", "--sample-factory", python]] * bool(python)
+    commands = [["training", "appo", "--rounds", "5", "--sample-factory", python]] * bool(python)
+    commands += [[name] for name in SCRIPTS]
     commands += [["gpu"]] * torch.cuda.is_available()
     failed = []
     for name, *words in commands:

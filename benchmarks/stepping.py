@@ -75,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=ENVS)
     parser.add_argument("--envs", type=int, nargs="+", default=[8, 64])
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
     for count, env in itertools.product(arguments.envs, arguments.names):

@@ -135,7 +135,7 @@ def compare_appo(python: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--sample-factory", metavar="PYTHON")
     arguments = parser.parse_args()
     if "appo" in arguments.workloads and not arguments.sample_factory:

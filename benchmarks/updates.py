@@ -126,7 +126,7 @@ def print_speeds(title: str, results: Results) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     rounds = parser.parse_args().rounds
     for algo, members in (("ppo", 8), ("sac", 16)):
         size = {"algo": algo, "members": members}
