@@ -54,7 +54,7 @@ def test_only_the_state_of_an_env_whose_episode_ended_is_cleared(memory):
     with trainer_for(memory, ppo=PPO | {"fragment_steps": 64}) as trainer:
         first = trainer.collect()
         ended, states = first.ended[0].copy(), first.extras["memory"][0].copy()
-        carried = first.memory[0].copy()
+        carried = trainer.source.arrays["memory"].copy()
         following = trainer.collect().extras["memory"][0, :, 0]
 
     assert (ended[0] & ~ended[1]).any() and (ended[1] & ~ended[0]).any()

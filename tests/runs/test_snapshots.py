@@ -64,8 +64,8 @@ def test_an_early_snapshot_acts_as_the_policy_did_then(tmp_path):
         "snapshot_mode": "all",
     }
     short, long = trained(tmp_path / "short", steps=4, **settings), trained(tmp_path / "long", **settings)
-    then, early, late = (corral.load(*where)([1000.5]) for where in ((short,), (long, None, 4), (long,)))
-    assert then == early != late
+    then, early, late = corral.load(short), corral.load(long, snapshot=4), corral.load(long)
+    assert then([1000.5]) == early([1000.5]) != late([1000.5])
 
 
 def test_chunks_of_replay_are_shared_and_dropped_once_overwritten(tmp_path):
