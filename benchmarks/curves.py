@@ -1,8 +1,9 @@
-"""Learning curves with default settings, beside published returns. It needs about 70 minutes on two cores.
+"""Learning curves with default settings, beside published returns. It needs about 15 minutes on two cores.
 
     python benchmarks/curves.py [ALGO:ENV ...] [--out DIR] [--picture FILE]
 
 Members share nothing, so each is a seed. Run the command again to resume it.
+sac:HalfCheetah-v5 needs about an hour more, so it runs only when named.
 """
 
 import argparse
@@ -26,6 +27,7 @@ class Task:
     seeds: int
     clean_rl: float | None = None
     zoo: float | None = None
+    long: bool = False
 
 
 TASKS = {
@@ -35,7 +37,7 @@ TASKS = {
     "ppo:Hopper-v5": Task(1_000_000, 5, 2383, 2410),
     "ppo:HalfCheetah-v5": Task(1_000_000, 5, 1443, 5819),
     "sac:Pendulum-v1": Task(20_000, 3, None, -157),
-    "sac:HalfCheetah-v5": Task(1_000_000, 1, 10310, 9536),
+    "sac:HalfCheetah-v5": Task(1_000_000, 1, 10310, 9536, long=True),
 }
 
 
@@ -60,7 +62,7 @@ def draw(logs: dict[str, Log], file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("tasks", nargs="*", default=[name for name, task in TASKS.items() if not task.long])
     parser.add_argument("--out", type=Path, default=Path("runs/curves"))
     parser.add_argument("--picture", type=Path, default=Path("runs/curves.png"))
     arguments = parser.parse_args()
