@@ -5,11 +5,12 @@ from typing import Any, Self
 
 from corral.config import values
 from corral.config.algorithms import A3CConfig, AlgorithmConfig, APPOConfig, PPOConfig, SACConfig
+from corral.config.networks import NetworkConfig
 from corral.config.population import PopulationConfig
 from corral.config.saving import SavingConfig
 from corral.config.search import SHAPING, Space, contains, parse_schedule, parse_space
 from corral.config.settings import section, setting
-from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
+from corral.config.simulators import MAX_ENVS, SimulatorConfig
 from corral.errors import ConfigError
 
 ALGORITHMS = ("ppo", "appo", "sac", "a3c")
@@ -21,17 +22,8 @@ RESUMABLE = (
 """What a resumed run may change: its length, and where and how it executes and is saved."""
 
 
-def _encoder(value: Any) -> Source:
-    is_module = hasattr(value, "state_dict") and not isinstance(value, type)
-    if is_module or not (callable(value) or value in ("auto", "cnn", "flat") or ":" in str(value)):
-        raise ValueError(
-            "auto, cnn, flat, module:name, or a function that takes the space and builds the module"
-        )
-    return values.importable(value)
-
-
 @dataclass(frozen=True, kw_only=True)
-class Config(SavingConfig, PopulationConfig, SimulatorConfig):
+class Config(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig):
     """The keywords are the flags of `corral train`. An algorithm's settings go in a dict: `ppo={"clip": 0.1}`."""
 
     algo: str = setting("ppo", values.choice(*ALGORITHMS), f"The algorithm: {', '.join(ALGORITHMS)}.")
@@ -39,22 +31,6 @@ class Config(SavingConfig, PopulationConfig, SimulatorConfig):
     num_envs: int | None = setting(None, values.whole(1), "Envs per member. Default: 16, or 1 for SAC.")
     seed: int = setting(0, values.whole(0), "The root of all randomness.")
     out: str | None = setting(None, values.path, "The run folder. Default: a new one under runs/.")
-    encoder: Source = setting(
-        "auto",
-        _encoder,
-        "cnn for images, flat to flatten them, module:factory for your own, or auto: cnn if there are images. "
-        "Images and memory change some defaults of the algorithms.",
-    )
-    channels: tuple[int, ...] = setting(
-        (32, 64, 64),
-        values.listed(values.whole(1, 4096), commas=True),
-        "Channels of the CNN's layers.",
-        many=True,
-    )
-    memory: str = setting(
-        "none", values.choice("none", "gru", "lstm"), "A recurrent layer: none, gru or lstm."
-    )
-    memory_size: int = setting(128, values.whole(1, 1 << 14), "Units of the recurrent layer.")
     engine: str = setting(
         "auto",
         values.choice("auto", "fused", "torch"),
@@ -107,8 +83,6 @@ class Config(SavingConfig, PopulationConfig, SimulatorConfig):
                 "The fused engine trains MLPs with PPO, APPO and SAC. Images, memory, encoders and A3C need "
                 "torch: leave engine out."
             )
-        if not self.channels:
-            raise ConfigError("channels is empty. Give the CNN at least one layer, or set encoder to flat.")
         if self.algo == "sac" and self.memory != "none":
             raise ConfigError(
                 "SAC has no memory. Set algo to ppo, appo or a3c, or stack frames with a wrapper."

@@ -76,3 +76,7 @@ class SimulatorConfig(Settings):
             raise ConfigError(
                 "backend=inline runs in this process, so it cannot use python=. Drop one of them."
             )
+
+    def env_sources(self, count: int) -> list[Source]:
+        """What builds each of `count` envs."""
+        return [self.env] * count

@@ -218,5 +218,6 @@ _OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "has": lambda env, name, _: env.get_wrapper_attr(name) is not NotImplemented,
     "set": lambda env, name, value: env.set_wrapper_attr(name, value),
     "is_wrapped": _is_wrapped,
+    "describe": lambda env, name, _: spaces.describe(getattr(env, name)),
     "update": _update,
 }

@@ -66,6 +66,8 @@ class Pool(Switchboard):
         on_incident: IncidentHandler = warn_of_incident,
         relay: bool = False,
         own_size: bool = False,
+        first_index: int = 0,
+        seed: int | None = None,
     ) -> None:
         """With `relay`, an entry that cannot hold its simulator, as one in another Python, drives a host."""
         if sys.platform not in ("linux", "darwin"):
@@ -82,6 +84,7 @@ class Pool(Switchboard):
         self.restarts = 0
         self._entry, self._sources, self._on_incident = entry, sources, on_incident
         self._may_relay = relay
+        self._first_index, self._seed = first_index, seed
         if log_folder is not None:
             log_folder = log_folder.resolve()
             log_folder.mkdir(parents=True, exist_ok=True)
@@ -229,6 +232,8 @@ class Pool(Switchboard):
                 recipes=recipes[rows],
                 batch_rows=(0 if self._own_size else rows.stop - rows.start) if self._suits_batch else None,
                 relay=relay,
+                first_index=self._first_index + rows.start,
+                seed=self._seed,
             )
             for rows in self.rows
         ]

@@ -30,6 +30,10 @@ class Opening:
     """The size of a batched simulator: 0 for its own, None if none may be built."""
     relay: bool
     """Whether the entry runs in this Python, and drives a host in a process of its own."""
+    first_index: int
+    """The number of this worker's first env among all the copies of a run, evaluation's included."""
+    seed: int | None
+    """The user's seed, if it is known before the envs are built."""
 
 
 class Transport(Protocol):
@@ -96,5 +100,12 @@ def start_process(launch: Launch, opening: Opening, memory: int, warden: Warden)
 
 
 def _first_request(launch: Launch, opening: Opening) -> Request:
-    recipes = placed(opening.recipes, {**launch.recipe_placement, "batch_rows": opening.batch_rows})
+    placement = {
+        **launch.recipe_placement,
+        "batch_rows": opening.batch_rows,
+        "first_index": opening.first_index,
+        "seed": opening.seed,
+        "inline": launch.config.backend == "inline",
+    }
+    recipes = placed(opening.recipes, placement)
     return Request("open", (opening.entry, recipes, *[launch] * opening.relay))

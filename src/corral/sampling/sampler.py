@@ -78,7 +78,7 @@ class Sampler:
         seed = checked("seed", seed, values.whole(0))
         self._policy, self._packed = policy, transfer.pack(policy)
         self._source = open_source(
-            config, [config.env] * self.num_envs, None if log_dir is None else Path(log_dir)
+            config, [config.env] * self.num_envs, None if log_dir is None else Path(log_dir), seed=seed
         )
         try:
             spaces = [self._source.pool.description[name] for name in ("observation_space", "action_space")]

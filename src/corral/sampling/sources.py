@@ -97,12 +97,13 @@ def open_source(
     log_folder: Path | None = None,
     on_incident: IncidentHandler = warn_of_incident,
     must_overlap: bool = False,
+    seed: int | None = None,
 ) -> Source:
     """With `must_overlap`, simulators in another Python get actors too, since only actors work unattended."""
     is_remote = config.backend == "ray"  # Then single steps must not cross the network.
     if config.python and not (must_overlap or is_remote):
-        return HostSource(Pool(HOST, config, envs, log_folder, on_incident))
-    pool = Pool("corral.sampling.actor:Actor", config, envs, log_folder, on_incident, relay=True)
+        return HostSource(Pool(HOST, config, envs, log_folder, on_incident, seed=seed))
+    pool = Pool("corral.sampling.actor:Actor", config, envs, log_folder, on_incident, relay=True, seed=seed)
     return HostSource(pool) if pool.description["batched"] and not is_remote else ActorSource(pool)
 
 

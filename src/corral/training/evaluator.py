@@ -55,9 +55,11 @@ class Evaluator:
         self._pool = Pool(
             HOST,
             dataclasses.replace(config, max_episode_steps=limit).simulators,
-            [config.env] * (len(members) * envs),
+            config.env_sources(len(members) * envs),
             None,
             on_incident,
+            first_index=config.population * config.envs_per_member,
+            seed=config.seed,
         )
         try:
             spec.require_spaces(self._pool.description)

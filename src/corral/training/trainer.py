@@ -52,6 +52,8 @@ class Trainer:
         batched.require_suitable(config, says_batched(config.env))
         self.scores = Scores(config.population, config.envs_per_member, config.rank_by)
         self.fragments = 0
+        self.assumed: dict[str, str] = {}
+        """What Corral took for granted about the env: a sentence for each topic."""
         self.changed_at = 0
         """The step of the last round of PBT, or at which the schedule was last followed."""
         self.simulation_s = self.learning_s = 0.0
@@ -60,14 +62,14 @@ class Trainer:
         self._must_restart = False
         opening = (
             config.simulators,
-            [config.env] * (config.population * config.envs_per_member),
+            config.env_sources(config.population * config.envs_per_member),
             log_folder,
             on_incident,
         )
         self.source: Source | ReportSource = (
-            ReportSource(Pool(LEARNING_ACTOR, *opening, relay=True))
+            ReportSource(Pool(LEARNING_ACTOR, *opening, relay=True, seed=config.seed))
             if config.algo == "a3c"
-            else open_source(*opening, must_overlap=config.algo == "appo")
+            else open_source(*opening, must_overlap=config.algo == "appo", seed=config.seed)
         )
         try:
             description = self.source.pool.description
