@@ -12,7 +12,7 @@ import numpy as np
 
 from corral.errors import ConfigError, SnapshotError
 
-FORMAT = 1
+FORMAT = 2
 """The version of every file that Corral writes. A change that an older reader would misread must raise it."""
 
 
@@ -37,7 +37,7 @@ def read_record(file: Path) -> dict[str, Any]:
         raise SnapshotError(
             f"{file} has format {version}, and this Corral reads up to {FORMAT}. Upgrade Corral."
         )
-    return record
+    return {**record, "format": version}
 
 
 def read_lines(file: Path) -> Iterator[dict[str, Any]]:

@@ -77,6 +77,17 @@ class SimulatorConfig(Settings):
                 "backend=inline runs in this process, so it cannot use python=. Drop one of them."
             )
 
+    @property
+    def listed_envs(self) -> int:
+        """How many entries `env` has, or 0 if it is no list."""
+        return len(self.env) if isinstance(self.env, tuple) else 0
+
+    @property
+    def first_env(self) -> Source:
+        """The env, or the first of a list."""
+        return self.env_sources(1)[0]
+
     def env_sources(self, count: int) -> list[Source]:
-        """What builds each of `count` envs."""
-        return [self.env] * count
+        """What builds each of `count` envs. A list is dealt out in turn."""
+        sources = self.env if isinstance(self.env, tuple) else (self.env,)
+        return [sources[index % len(sources)] for index in range(count)]

@@ -22,6 +22,7 @@ from corral.config.settings import Settings
 from corral.errors import ConfigError, SnapshotError
 from corral.pool.incident import Incident
 from corral.pool.recipes import import_name, written_down
+from corral.runs.migrations import migrated
 from corral.runs.snapshots import read_details
 from corral.runs.store import SnapshotStore
 
@@ -108,6 +109,11 @@ class RunFolder:
         storage.write_atomically(self.path / "config.toml", text.encode())
         storage.write_record(self.path / "run.json", {"corral": corral.__version__, "unsaved": unsaved})
 
+    def settings(self) -> dict[str, Any]:
+        """What `config.toml` says, in the terms of the present format."""
+        stored_format = storage.read_record(self.path / "run.json")["format"]
+        return migrated(read_settings(self.path / "config.toml"), stored_format)
+
     def unsaved(self) -> list[str]:
         """The settings that could not be written down."""
         return storage.read_record(self.path / "run.json")["unsaved"]
@@ -118,11 +124,11 @@ class RunFolder:
                 f"This run was started from Python, and its {' and '.join(missing)} could not be written down. "
                 f"Use it from Python, and pass {', '.join(f'{key}=...' for key in missing)} again."
             )
-        return Config.from_mapping(overlay(read_settings(self.path / "config.toml"), changes))
+        return Config.from_mapping(overlay(self.settings(), changes))
 
     def changed_by(self, config: Config) -> list[str]:
         """The settings that were written down, and that `config` has otherwise."""
-        written, new = read_settings(self.path / "config.toml"), _as_written(config)
+        written, new = self.settings(), _as_written(config)
         return [key for key in written if key in new and written[key] != new[key]]
 
     def record_event(self, kind: str, step: int, **details: Any) -> None:

@@ -5,7 +5,6 @@ import collections
 import numpy as np
 
 from corral import storage
-from corral.config.files import read_settings
 from corral.config.population import score_name
 from corral.runs.charts import Curve
 from corral.runs.folder import RunFolder
@@ -18,7 +17,7 @@ class Log:
 
     def __init__(self, folder: RunFolder, name: str) -> None:
         self.folder, self.name = folder, name
-        self.settings = read_settings(folder.path / "config.toml")
+        self.settings = folder.settings()
         self.events = list(storage.read_lines(folder.path / "events.jsonl"))
         points: dict[str, dict[int, list]] = collections.defaultdict(lambda: collections.defaultdict(list))
         for row in storage.read_lines(folder.path / "metrics.jsonl"):

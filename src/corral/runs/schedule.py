@@ -6,7 +6,6 @@ from pathlib import Path
 import tomli_w
 
 from corral import storage
-from corral.config.files import read_settings
 from corral.config.population import PopulationConfig
 from corral.errors import ConfigError, CorralWarning
 from corral.runs.folder import RunFolder
@@ -15,7 +14,7 @@ from corral.runs.snapshots import Snapshot
 
 def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Path) -> int:
     """Returns how many entries the schedule has."""
-    settings = read_settings(folder.path / "config.toml")
+    settings = folder.settings()
     if not settings.get("search"):
         raise ConfigError(f"{folder.path} was trained without pbt or search, so its config.toml says it all.")
     if file.name == "config.toml" and file.with_name("run.json").exists():

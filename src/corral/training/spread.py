@@ -21,6 +21,7 @@ from corral.pool.cluster import connection, modules
 from corral.pool.cluster.command_actor import CommandActor
 from corral.pool.launches import split_rows
 from corral.runs.folder import SPREAD_RECORD, RunFolder, group_names, new_folder
+from corral.runs.migrations import migrated
 from corral.runs.workspace import group_name
 from corral.training.interrupts import Interrupts, Stop
 from corral.training.search import round_steps
@@ -65,6 +66,7 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
             "population": members.stop - members.start,
             "seed": seed,
             "pbt": True,
+            "conventions": whole.conventions,
             "pbt_steps": round_steps(whole),
         }
         listed = {
@@ -85,15 +87,20 @@ def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, st
     for name in sorted(changes.keys() - {"steps"}):
         raise ConfigError(f"A spread population can change only steps when it is resumed, not {name}.")
     with RunFolder(folder).locked():
-        files = [folder / f"{name}.toml" for name in group_names(folder)]
-        before = _as_config(read_settings(files[0]))
+        names = group_names(folder)
+        stored_format = storage.read_record(folder / SPREAD_RECORD)["format"]
+        files = [folder / f"{name}.toml" for name in names]
+        settings = {file: migrated(read_settings(file), stored_format) for file in files}
+        before = _as_config(settings[files[0]])
         config = dataclasses.replace(before, **changes)
         if config.steps < before.steps:
             raise ConfigError(
                 f"steps is {config.steps:,}, but the population has {before.steps:,}. Give more."
             )
-        for file in files if changes else ():
-            storage.write_atomically(file, tomli_w.dumps(overlay(read_settings(file), changes)).encode())
+        if changes or stored_format < storage.FORMAT:  # A group that has not started reads only its file.
+            for file in files:
+                storage.write_atomically(file, tomli_w.dumps(overlay(settings[file], changes)).encode())
+            storage.write_record(folder / SPREAD_RECORD, {"groups": names})
         _supervise(folder, config, on_progress)
 
 
