@@ -51,13 +51,13 @@ class Counting:
 
     def step(self, actions):
         self.steps += 1
-        self._maybe_fail()
         assert not (self.mode == "Disabled" and self.done.any())
         assert isinstance(actions, np.ndarray) != bool(self.options.get("tensors"))
         restarting = self.done.copy() & (self.mode == "NextStep")
         self.state[:, AGE] += 1
         self.state[:, ACTION] = np.asarray(actions.tolist())[:, 0]
         self.state[restarting, AGE:] = 0
+        self._maybe_fail()
         reward = self.state[:, ACTION].copy()
         self.done[:] = self.state[:, AGE] >= self.lengths
         if "ballast" in self.options:
@@ -87,7 +87,7 @@ class Counting:
             marker and Path(marker).touch()
             fault = self.options.get("fault", "segfault")
             if fault == "garbage":
-                self.state[0, ROW] = np.nan
+                self.state[0, ACTION] = np.nan
             else:
                 time.sleep(1000) if fault == "hang" else ctypes.string_at(0)
 

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +13,20 @@ import corral
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 
 
-@pytest.mark.parametrize(("fault", "words"), [("segfault", "SIGSEGV"), ("garbage", "not finite")])
-def test_a_rare_failure_in_training_comes_back(fault, words, cli, tmp_path):
-    cli("train", "toys:Treacherous", "--env-kwargs", f"fault={fault}", "--steps", 2048, "--out", "run")
+def test_a_rare_failure_in_training_comes_back(cli, tmp_path):
+    cli("train", "toys:Treacherous", "--steps", 2048, "--out", "run")
     for incident in sorted(tmp_path.glob("run/incidents/*.json"))[:2] or ["none was caught"]:
         output = cli("replay", incident, status=1).stdout
         assert "The failure came back." in output
-        assert output.count(words) >= 2
+        assert output.count("SIGSEGV") >= 2
+
+
+def test_an_incident_about_one_nan_as_earlier_releases_wrote_it_comes_back(cli, tmp_path):
+    stored = json.loads((Path(__file__).parents[1] / "fixtures/format-1/ppo/incidents/0001.json").read_text())
+    stored["recipe"] = stored["recipe"].replace("exception", "garbage")
+    stored["summary"] = "BadValue: observation is not finite"
+    (tmp_path / "incident.json").write_text(json.dumps(stored))
+    assert "The failure came back." in cli("replay", "incident.json", status=1).stdout
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])

@@ -113,8 +113,7 @@ def test_a_crash_loop_stops_the_run_with_a_snapshot_and_its_incidents(tmp_path):
 @pytest.mark.parametrize(
     ("position", "value", "words"),
     [
-        (0, np.array([np.nan]), "observation is not finite"),
-        (1, np.inf, "reward is not finite"),
+        (0, np.zeros(2), "observation has shape (2,)"),
         (1, None, "reward is None"),
     ],
 )

@@ -29,6 +29,8 @@ class Fragment:
     valid: np.ndarray
     """False where no transition happened. A crash is an invalid, truncated step: its observation is the last
     good one, so the step before it bootstraps as usual."""
+    non_finite: np.ndarray
+    """[P, N] how often each env gave a NaN or an infinity. None of those values is in the fragment."""
     final_infos: Mapping[tuple[int, int], Mapping[str, float]]
     """The numbers in an episode's last info, by (member * N + env, step)."""
     version: int

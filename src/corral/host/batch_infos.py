@@ -27,6 +27,16 @@ def table(info: Mapping, rows: int) -> Table:
     return found
 
 
+def from_dicts(infos: Any) -> Table:
+    """The table of one info per row, or None for a row that has none."""
+    own = [info or {} for info in infos]
+    keys = dict.fromkeys(key for info in own for key in info)
+    return {
+        key: (np.array([key in info for info in own]), _column([info.get(key) for info in own], len(own)))
+        for key in keys
+    }
+
+
 def _column(value: Any, rows: int) -> np.ndarray:
     if hasattr(value, "shape") or isinstance(value, (int, float)):
         array = to_numpy(value)

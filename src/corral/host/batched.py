@@ -5,19 +5,24 @@ Such a simulator steps all its rows or none. A row that is told to reset or skip
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from . import adapters, batch_infos, build, infos, progress, spaces, steps
+from . import adapters, batch_infos, build, generators, infos, progress, returns, spaces, steps
 from .adapters import vector
 from .adapters.vector import DISABLED, SAME_STEP
 from .batch_infos import Table
+from .batch_trees import BatchReader
+from .blow_ups import BlowUps
 from .envs import episode_seed
+from .notices import Notices, reply_key
 from .progress import Progress
+from .running_statistics import running_statistics
 from .shared import Arrays
-from .tensors import is_tensor, like, to_numpy
-from .trees import BadValue, is_learnable
+from .tensors import to_numpy
+from .values import BadValue, NonFiniteRows, is_learnable, non_finite_rows
 
 _NO_FINALS = (
     "This simulator resets inside its step and does not give an episode's final observation, so the one "
@@ -31,6 +36,10 @@ _NO_RESET = (
     "This simulator cannot reset single envs, and others are in use. These envs go on from where they are, "
     "so their first episodes are shorter."
 )
+_SITTING_OUT = (
+    "This simulator cannot reset single envs. So an env that gave a value that is not finite is left out until "
+    "the simulator ends its episode. When that is most of them, all are reset."
+)
 
 
 class BatchedHost:
@@ -41,6 +50,9 @@ class BatchedHost:
         self.simulator: Any = None
         self._warnings: dict[str, np.ndarray] = {}
         """What the last step or reset has to say, and about which rows."""
+        self._has_replied = False
+        self._generators = generators.for_placement(recipe["placement"])
+        self._notices = Notices(recipe["placement"]["first_index"])
 
     def build(self, _: int) -> dict[str, Any]:
         rows = self._recipe["placement"]["batch_rows"]
@@ -48,7 +60,15 @@ class BatchedHost:
             return {"batched": True}
         if self.simulator is None:
             self.progress.enter(progress.CONSTRUCTION)
-            self.simulator = self._make(rows)
+            placement = self._recipe["placement"]
+            with self._generators:
+                if placement["seed"] is not None:
+                    self._generators.seed(
+                        generators.CONSTRUCTION, placement["seed"], placement["first_index"]
+                    )
+                self.simulator = self._make(rows)
+            self._notices.env_names.append(build.class_name(self.simulator.env))
+            self.simulator.say = functools.partial(self._notices.add, 0)
             self.description = self._describe(rows)
         return self.description
 
@@ -62,6 +82,8 @@ class BatchedHost:
             self.simulator = vector.FirstRows(self.simulator, rows)
         self.same_step = np.full(rows, same_step)
         self._leaves = spaces.leaves(space)
+        self._reader = BatchReader(self._leaves, self._notices, self._training)
+        self._blow_ups = BlowUps(arrays, self._notices, self.progress, strict=False)
         self._actions = [array for name, array in arrays.items() if name.startswith("action.")]
         self.observe_into(arrays)
         self._rows, self._nobody = np.arange(rows), np.zeros(rows, bool)
@@ -72,6 +94,8 @@ class BatchedHost:
         """Rows that are at an episode's start in the simulator."""
         self._hidden = self._nobody
         """Fresh rows that still show their final observation. Their first one is kept in `final_obs`."""
+        self._sitting_out = self._nobody
+        """Rows that were not finite and cannot be reset. Their steps are invalid until their next episode."""
 
     def observe_into(self, arrays: Arrays) -> None:
         """In the learner's own process these may be tensors, and then observations stay on their device."""
@@ -90,11 +114,35 @@ class BatchedHost:
 
     def reset(self, mask: np.ndarray, arguments: dict[str, Any]) -> None:
         """Touches no other row. So a seed, which is the whole simulator's, counts only if all are reset."""
+        self._run(progress.RESET, self._reset, mask, arguments)
+
+    def advance(self) -> None:
+        self._run(progress.STEP, self._advance)
+
+    def _run(self, phase: int, request: Callable[..., None], *arguments: Any) -> None:
+        self.progress.enter(phase)
+        self._info: Table = {}
+        self._final_info: Table = {}
+        self._ended = self._nobody
+        self._warnings = {}
+        self._blow_ups.begin_step()
+        if self._has_replied:  # A shared simulator is reset before it has anyone to tell.
+            self._notices.take()
+        self._has_replied = False
+        try:
+            with self._generators:
+                request(*arguments)
+        except Exception as error:
+            returns.refuse_if_half_ported(error)
+            raise
+
+    def _reset(self, mask: np.ndarray, arguments: dict[str, Any]) -> None:
         arrays = self.arrays
-        self._begin(progress.RESET)
         if mask.all():
             key, seed = int(arrays["seed_key"][0]), arguments.get("seed")
             seed = episode_seed(key, int(arrays["episode"][0])) if key and seed is None else seed
+            if seed is not None:
+                self._generators.seed(generators.EPISODES, seed)
             self._take_reset(mask, *self.simulator.reset(seed, arguments.get("options")))
         elif self.simulator.partial_reset:
             self._take_reset(mask, *self.simulator.reset_rows(mask, arguments.get("options")))
@@ -109,19 +157,18 @@ class BatchedHost:
         for name in ("reward", "terminated", "truncated", "valid"):
             arrays[name][mask] = 0
 
-    def advance(self) -> None:
+    def _advance(self) -> None:
         simulator, arrays, commands = self.simulator, self.arrays, self.arrays["command"].copy()
-        self._begin(progress.STEP)
         if simulator.autoreset == DISABLED and _any(self._waiting):  # It would refuse to step them.
             simulator.reset_rows(self._waiting, None)
             self._waiting = self._nobody
         actions = spaces.assemble(self.description["action_space"], map(np.copy, self._actions))
         observation, reward, terminated, truncated, info = simulator.step(actions)
-        batch, restarted = self._checked(observation), self._waiting
-        valid = (commands == steps.STEP) & ~restarted
+        batch, spoiled = self._reader.read(observation, self._observations)
+        restarted = self._waiting
+        absent = restarted if self._sitting_out is self._nobody else restarted | self._sitting_out
+        valid = (commands == steps.STEP) & ~absent
         reward = np.where(valid, self._per_row("reward", reward), 0)
-        if self._training and not is_learnable(reward):
-            raise BadValue("reward is not finite")
         terminated, truncated = self._per_row("terminated", terminated), self._per_row("truncated", truncated)
         done = np.logical_or(terminated, truncated)
         if simulator.autoreset == SAME_STEP:
@@ -133,19 +180,40 @@ class BatchedHost:
             truncated = np.logical_or(truncated, self._ages >= self._limit)
             self._ages[self._fresh] = 0
         terminated, truncated = np.logical_and(terminated, valid), np.logical_and(truncated, valid)
-        self._conclude(terminated | truncated, commands == steps.RESET, batch, info)
+        ended = terminated | truncated
+        if info and (_any(ended) or not self._training):
+            self._info = self._final_info = batch_infos.table(info, len(ended))
+        blown: NonFiniteRows = {}
+        if simulator.autoreset == SAME_STEP and _any(ended):
+            blown = self._take_finals(ended & self._fresh, info)
+        if self._training and not is_learnable(reward):
+            blown = {**non_finite_rows("reward", reward, range(len(reward))), **blown}
+        bad_starts = {row: found for row, found in spoiled.items() if self._fresh[row]}
+        blown.update({row: found for row, found in spoiled.items() if valid[row] and not self._fresh[row]})
+        arrays["reward"][:] = reward
+        arrays["terminated"][:] = terminated
         # As after a crash, an invalid step is truncated for the learner, so that no memory runs across it.
-        arrays["truncated"][:] = truncated | restarted if self._training else truncated
-        arrays["reward"][:], arrays["terminated"][:], arrays["valid"][:] = reward, terminated, valid
+        arrays["truncated"][:] = truncated | absent if self._training else truncated
+        arrays["valid"][:] = valid
+        if blown:
+            ended = ended | self._end_blown_episodes(blown, done)
+        self._conclude(ended, commands == steps.RESET, batch)
+        if bad_starts or self._sitting_out is not self._nobody:
+            self._sitting_out = self._sitting_out & ~self._fresh
+            self._start_again(bad_starts)
+            self._reset_if_most_sit_out(commands != steps.SKIP)
         arrays["episode"] += self._fresh
 
     def reply(self, part: slice, info_format: str) -> dict | None:
         """What `Host.step` returns, for some consecutive rows after the last step or reset."""
-        if not (self._info or self._final_info or self._warnings) and self._ended is self._nobody:
+        self._has_replied = True
+        has_warnings = self._warnings or self._notices.pending
+        if not (self._info or self._final_info or has_warnings) and self._ended is self._nobody:
             return None
         reply: dict[str, Any] = {}
-        if warnings := [text for text, mask in self._warnings.items() if mask[part].any()]:
-            reply["warnings"] = warnings
+        warnings = self._notices.pending + [text for text, mask in self._warnings.items() if mask[part].any()]
+        if warnings:
+            reply[reply_key(info_format == "training")] = warnings
         rows, ended = self._rows[part], self._ended[part].nonzero()[0]
         if info_format == "training":
             if self._final_info and len(ended):
@@ -161,7 +229,8 @@ class BatchedHost:
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
         self.progress.enter(progress.CALL)
         try:
-            return self.simulator.call(operation, name, arguments), None
+            with self._generators:
+                return self.simulator.call(operation, name, arguments), None
         except Exception as error:
             return {}, (min(arguments), type(error).__name__, str(error))
 
@@ -202,22 +271,57 @@ class BatchedHost:
             "render_mode": simulator.find("render_mode", None),
             "device": simulator.device and str(simulator.device),
             "warnings": simulator.warnings,
+            "autoreset": simulator.autoreset,
+            "autoreset_is_guess": simulator.autoreset_is_guess,
+            "running_statistics": running_statistics(simulator.env),
         }
 
-    def _begin(self, phase: int) -> None:
-        self.progress.enter(phase)
-        self._info: Table = {}
-        self._final_info: Table = {}
-        self._ended = self._nobody
-        self._warnings = {}
+    def _end_blown_episodes(self, blown: NonFiniteRows, done: np.ndarray) -> np.ndarray:
+        """Cut the episodes that were not finite, unless they terminated. Returns the mask of the cut ones."""
+        arrays = self.arrays
+        cut = self._nobody.copy()
+        for row, found in blown.items():
+            self._blow_ups.in_step(row, found, arrays["terminated"][row])
+            cut[row] = not arrays["terminated"][row]
+            if not is_learnable(arrays["reward"][row : row + 1]):
+                arrays["reward"][row] = 0
+        self._cut(cut)
+        if not self.simulator.partial_reset:
+            self._sit_out(cut & ~done)
+        return cut
 
-    def _conclude(self, ended: np.ndarray, told: np.ndarray, batch: list[Any], info: dict) -> None:
+    def _cut(self, mask: np.ndarray) -> None:
+        self.arrays["reward"][mask] = 0
+        self.arrays["truncated"][mask] = True
+        self.arrays["valid"][mask] = False
+
+    def _sit_out(self, mask: np.ndarray) -> None:
+        self._sitting_out = self._sitting_out | mask
+        self._warnings[_SITTING_OUT] = mask
+
+    def _start_again(self, bad_starts: NonFiniteRows) -> None:
+        """Give up the episodes whose first observation was not finite."""
+        if not bad_starts:
+            return
+        for row, found in bad_starts.items():
+            self._blow_ups.in_reset(row, found)
+        mask = np.isin(self._rows, list(bad_starts))
+        if self.simulator.partial_reset:
+            self._take_reset(mask, *self.simulator.reset_rows(mask, None))
+        else:
+            self._sit_out(mask)
+
+    def _reset_if_most_sit_out(self, in_use: np.ndarray) -> None:
+        if not _any(self._sitting_out):
+            self._sitting_out = self._nobody
+        elif 2 * np.count_nonzero(self._sitting_out & in_use) > np.count_nonzero(in_use):
+            self._cut(~(self.arrays["terminated"] | self.arrays["truncated"]))
+            self.progress.enter(progress.RESET)
+            self._take_reset(~self._nobody, *self.simulator.reset(None, None))
+
+    def _conclude(self, ended: np.ndarray, told: np.ndarray, batch: list[Any]) -> None:
         """Write a step's observations, and start the episodes that are due."""
         simulator, any_ended, self._hidden = self.simulator, _any(ended), self._nobody
-        if info and (any_ended or not self._training):
-            self._info = self._final_info = batch_infos.table(info, len(ended))
-        if any_ended and simulator.autoreset == SAME_STEP:
-            self._take_finals(ended & self._fresh, info)
         for target, values in zip(self._observations, batch):
             target[:] = values
         if any_ended and simulator.autoreset == SAME_STEP:
@@ -233,47 +337,39 @@ class BatchedHost:
         elif not self._training and _any(late := self._ended & ~self._fresh):
             self._warnings[_LATE_RESET] = late
 
-    def _take_finals(self, mask: np.ndarray, info: dict) -> None:
+    def _take_finals(self, mask: np.ndarray, info: dict) -> NonFiniteRows:
         """Before the new observations are written, because the old ones are the fallback."""
         rows, given = mask.nonzero()[0], info.get("final_obs", info.get("final_observation"))
-        if given is None:
+        spoiled: NonFiniteRows = {}
+        if given is None or not len(rows):
             self._warnings[_NO_FINALS] = mask
-            _copy_rows(self._finals, self._observations, rows)
-        elif isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object):
-            for leaf, target in zip(self._leaves, self._finals):
-                for row in rows.tolist():
-                    target[row] = _like(target, spaces.pick(given[row], leaf.path))
+            finals = self._observations
+        elif _is_one_per_row(given):
+            finals, spoiled = self._reader.read_each(given, self._observations, rows)
         else:
-            _copy_rows(self._finals, self._checked(given, rows), rows)
-        if isinstance(info.get("final_info"), dict):
-            self._final_info = batch_infos.table(info["final_info"], len(mask))
+            finals, spoiled = self._reader.read(given, self._observations, rows)
+        _copy_rows(self._finals, finals, rows)
+        final_info = info.get("final_info")
+        if isinstance(final_info, dict):
+            self._final_info = batch_infos.table(final_info, len(mask))
+        elif _is_one_per_row(final_info):  # As before Gymnasium 1.0.
+            self._final_info = batch_infos.from_dicts(final_info)
+        return spoiled
 
     def _take_reset(self, mask: np.ndarray, observation: Any, info: dict) -> None:
         rows = mask.nonzero()[0]
-        _copy_rows(self._observations, self._checked(observation, rows), rows)
+        batch, spoiled = self._reader.read(observation, self._observations, rows)
+        _copy_rows(self._observations, batch, rows)
+        if self._sitting_out is not self._nobody:
+            self._sitting_out = self._sitting_out & ~mask
         self._waiting, self._fresh, self._ages[rows] = self._waiting & ~mask, self._fresh | mask, 0
         if not self._training and (info or self._info):
             self._info = batch_infos.overlaid(self._info, batch_infos.table(info, len(mask)), mask)
+        self._start_again(spoiled)
 
     def _swap(self, rows: np.ndarray) -> None:
         for shown, kept in zip(self._observations, self._finals) if len(rows) else ():
             shown[rows], kept[rows] = kept[rows], shown[rows]
-
-    def _checked(self, observation: Any, rows: Any = slice(None)) -> list[Any]:
-        """The leaves, each [rows, ...] and of the arrays' kind. Only `rows` must be finite."""
-        batch = []
-        for leaf, target in zip(self._leaves, self._observations):
-            try:
-                values = _like(target, spaces.pick(observation, leaf.path))
-            except (LookupError, TypeError, ValueError) as error:
-                raise BadValue(f"{leaf.label('observation')} does not fit its space ({error!r})") from None
-            if values.shape != target.shape:
-                found, expected = tuple(values.shape), tuple(target.shape)
-                raise BadValue(f"{leaf.label('observation')} has shape {found}, but should have {expected}")
-            if self._training and not _is_finite(values[rows]):
-                raise BadValue(f"{leaf.label('observation')} is not finite")
-            batch.append(values)
-        return batch
 
     def _per_row(self, name: str, values: Any) -> np.ndarray:
         array = to_numpy(values)
@@ -287,15 +383,8 @@ def _any(mask: np.ndarray) -> bool:
     return b"\1" in mask.tobytes()
 
 
-def _like(target: Any, values: Any) -> Any:
-    """Unlike NumPy, torch does not cast when it writes some rows."""
-    return like(target, values).to(target.dtype) if is_tensor(target) else to_numpy(values)
-
-
-def _is_finite(values: Any) -> bool:
-    if is_tensor(values):
-        return not values.is_floating_point() or bool(values.float().isfinite().all())
-    return is_learnable(values)
+def _is_one_per_row(value: Any) -> bool:
+    return isinstance(value, list) or getattr(value, "dtype", None) == np.dtype(object)
 
 
 def _copy_rows(targets: Sequence[Any], sources: Sequence[Any], rows: np.ndarray) -> None:

@@ -6,18 +6,21 @@ import difflib
 import functools
 import importlib
 import importlib.util
+import inspect
 import pickle
 import sys
 from typing import Any, Callable, Dict
 
 from . import adapters, placement
-from .adapters.old_gym import OldGymEnv
+from .adapters.old_gym import OldGymEnv, TimeLimit
+from .refusal import Refusal as Refusal
 
 Recipe = Dict[str, Any]
 """`source` and each of `wrappers` is a name or a pickled callable; `spec` is a pickled registry entry.
 
 `placement["arguments"]` maps a simulator family to the constructor arguments for this worker's GPU.
 `placement["batch_rows"]` is the size for a batched simulator: 0 for its own, None if none may be built here.
+`placement["first_index"]` is the number of the worker's first env, and `placement["seed"]` the user's or None.
 """
 
 # The start of an id: the module that registers such ids, and the package that provides it.
@@ -30,10 +33,6 @@ _REGISTRARS = {
     "Vizdoom": ("vizdoom.gymnasium_wrapper", "vizdoom"),
     "dm_control/": ("shimmy", "'shimmy[dm-control]'"),
 }
-
-
-class Refusal(Exception):
-    """The request is mistaken; the simulator is not at fault. The message is for the user."""
 
 
 class IsBatched(Exception):
@@ -56,8 +55,11 @@ def look_up(name: str) -> Any:
         raise Refusal(f"The module {module_name} has no {attribute!r}.{hint}") from None
 
 
-def prepare(recipe: Recipe) -> Callable[[], Any]:
-    """Import all that the recipe names, and return a function that builds its env. Either may raise `IsBatched`."""
+def prepare(recipe: Recipe) -> Callable[[int], Any]:
+    """Import all that the recipe names, and return a function that builds the env of a given number.
+
+    Either may raise `IsBatched`.
+    """
     placement.follow(recipe["placement"])
     if recipe["spec"]:
         spec = pickle.loads(recipe["spec"])
@@ -67,16 +69,22 @@ def prepare(recipe: Recipe) -> Callable[[], Any]:
         raise IsBatched(lambda rows: _adapted(_wrapped(_make_named(recipe, rows), _wrappers(recipe))))
     registered = find_registered(source) if isinstance(source, str) else None
     factory, wrappers = registered or _load(source), _wrappers(recipe)
+    wants_index = _asks_for_index(factory)
+
+    def arguments(env_index: int) -> dict[str, Any]:
+        return {"env_index": env_index, **_kwargs(recipe)} if wants_index else _kwargs(recipe)
+
     if size := adapters.size_parameter(factory):
 
         def make(rows: int) -> Any:
             own = {"num_envs": rows or 1} if rows or size.default is size.empty else {}
-            return _adapted(_wrapped(_construct(factory, {**own, **_kwargs(recipe)}), wrappers))
+            kwargs = {**own, **arguments(recipe["placement"]["first_index"])}
+            return _adapted(_wrapped(_construct(factory, kwargs), wrappers))
 
         raise IsBatched(make)
 
-    def build() -> Any:
-        kwargs = _kwargs(recipe)
+    def build(env_index: int) -> Any:
+        kwargs = arguments(env_index)
         if registered and source.rpartition(":")[2].startswith("Habitat"):
             kwargs = adapters.load("habitat").placed(kwargs, _planned(recipe, "habitat"))
         env = _construct(factory, kwargs)
@@ -87,12 +95,38 @@ def prepare(recipe: Recipe) -> Callable[[], Any]:
             env = _with_time_limit(env, limit)
         else:
             env = _wrapped(_with_time_limit(env, limit), wrappers)
-        if _library_of(env) == "gymnasium":
+        if library_of(env) == "gymnasium":
             return env
         is_habitat = "habitat" in adapters.packages_of(getattr(env, "unwrapped", env))
         return adapters.load("habitat").HabitatEnv(env) if is_habitat else OldGymEnv(env)
 
     return build
+
+
+def _asks_for_index(factory: Any) -> bool:
+    """Whether a factory has a parameter named `env_index`, to which nobody has given a value yet."""
+    if isinstance(factory, functools.partial):
+        if "env_index" in factory.keywords:
+            return False
+        library = str(getattr(factory.func, "__module__", "")).partition(".")[0]
+        if library in ("gymnasium", "gym") and factory.func is sys.modules[library].make and factory.args:
+            return _entry_asks_for_index(sys.modules[library], factory.args[0])
+    try:
+        return "env_index" in inspect.signature(factory).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _entry_asks_for_index(library: Any, env_id: Any) -> bool:
+    if env_id not in _registered_ids(library.__name__):
+        return False
+    spec = library.spec(env_id)
+    if "env_index" in (getattr(spec, "kwargs", None) or {}):
+        return False
+    try:
+        return _asks_for_index(_load(spec.entry_point))
+    except Exception:  # Building the env meets the same failure, and explains it.
+        return False
 
 
 def require_known(task: str, known: list[str], family: str) -> None:
@@ -145,6 +179,11 @@ def layers(env: Any) -> list[Any]:
     return [env] if inner is None or not hasattr(inner, "__dict__") else [env, *layers(inner)]
 
 
+def class_name(env: Any) -> str:
+    """The name of the class inside all wrappers."""
+    return type(layers(env)[-1]).__name__
+
+
 def time_limit(env: Any) -> int | None:
     limits = (vars(layer).get("_max_episode_steps") for layer in layers(env))
     return min((int(limit) for limit in limits if limit), default=None)
@@ -157,10 +196,14 @@ def _with_time_limit(env: Any, limit: int | None) -> Any:
     present = [layer for layer in layers(env) if type(layer).__name__ == "TimeLimit"]
     for layer in present:
         layer._max_episode_steps, layer._cached_spec = limit, None
-    return env if present else importlib.import_module(f"{_library_of(env)}.wrappers").TimeLimit(env, limit)
+    if present:
+        return env
+    if library_of(env) == "gym" and "gym" not in adapters.packages_of(env):
+        return TimeLimit(env, limit)
+    return importlib.import_module(f"{library_of(env)}.wrappers").TimeLimit(env, limit)
 
 
-def _library_of(env: Any) -> str:
+def library_of(env: Any) -> str:
     """An env that inherits from neither library's class is taken to follow the old API."""
     return "gymnasium" if any(c.__module__ == "gymnasium.core" for c in type(env).__mro__) else "gym"
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from . import build, history, infos, progress, spaces, steps
+from . import build, generators, history, infos, progress, returns, spaces, steps
+from .blow_ups import BlowUps
 from .infos import Info
+from .notices import Notices, reply_key
 from .progress import ENV, Progress
+from .running_statistics import running_statistics
 from .shared import Arrays
-from .trees import FLOAT32_MAX, ActionReader, BadValue, ObservationWriter
+from .trees import ActionReader, NotFinite, ObservationWriter
+from .values import FLOAT32_MAX, BadValue, NonFinite, non_finite_rows
 
 
 def episode_seed(key: int, episode: int) -> int:
@@ -26,18 +30,18 @@ class Host:
         self.progress = tracker
         self.envs: list[Any] = []
         self._recipes = recipes
-        self._builders: dict[int, Callable[[], Any]] = {}
+        self._builders: dict[int, Callable[[int], Any]] = {}
+        self._placement = recipes[0]["placement"]
+        self._generators = generators.for_placement(self._placement)
+        self._notices = Notices(self._placement["first_index"])
 
     def build(self, count: int) -> dict[str, Any]:
         """Build envs until there are `count`, and describe them."""
-        for index in range(len(self.envs), count):
-            recipe = self._recipes[index]
-            if id(recipe) not in self._builders:
-                self.progress.enter(progress.IMPORT, index)
-                self._builders[id(recipe)] = build.prepare(recipe)
-            self.progress.enter(progress.CONSTRUCTION, index)
-            self.envs.append(self._builders[id(recipe)]())
-            self._check_spaces(self.envs[-1])
+        with self._generators:
+            for index in range(len(self.envs), count):
+                self.envs.append(self._construct(index))
+                self._notices.env_names.append(build.class_name(self.envs[index]))
+                self._accept(index, self.envs[index])
         env = self.envs[0]
         self.description: dict[str, Any] = {
             "batched": False,
@@ -46,6 +50,7 @@ class Host:
             "time_limit": build.time_limit(env),
             "metadata": dict(getattr(env, "metadata", {})),
             "render_mode": getattr(env, "render_mode", None),
+            "running_statistics": running_statistics(*self.envs),
         }
         return self.description
 
@@ -59,13 +64,18 @@ class Host:
         Args:
             same_step: reset an env in the step that ends its episode, and not only when told.
             info_format: "columns" (batched by key), "dicts" (one per env), or "training": only the
-                numbers of final infos, and observations and rewards must be finite.
+                numbers of final infos, and no value that is not finite is passed on. "strict" is the same,
+                except that such a value is a failure.
         """
-        space, self._training = self.description["observation_space"], info_format == "training"
+        space = self.description["observation_space"]
+        self._training = info_format in ("training", "strict")
         self.arrays, self._same_step, self._info_format = arrays, same_step, info_format
         self._actions = ActionReader(self.description["action_space"], arrays)
-        self._writer = ObservationWriter("obs", space, arrays, self.progress, self._training)
-        self._final_writer = ObservationWriter("final_obs", space, arrays, self.progress, self._training)
+        self._writer, self._final_writer = (
+            ObservationWriter(prefix, space, arrays, self.progress, self._notices, self._training)
+            for prefix in ("obs", "final_obs")
+        )
+        self._blow_ups = BlowUps(arrays, self._notices, self.progress, info_format == "strict")
         self._recorder = history.Recorder(self._history, arrays)
         self._table_packer = infos.TablePacker()
         self._observations: list[Any] = [None] * len(self.envs)
@@ -84,7 +94,21 @@ class Host:
             carried: the leaves of the actions that have no fixed size.
             resets: per env, the arguments for a commanded reset.
         """
+        try:
+            with self._generators:
+                reply = self._step(carried, resets)
+        except Exception as error:
+            returns.refuse_if_half_ported(error)
+            raise
+        if self._notices.pending:
+            return {**(reply or {}), reply_key(self._training): self._notices.take()}
+        return reply
+
+    def _step(
+        self, carried: dict[str, list] | None, resets: Sequence[dict[str, Any]] | None
+    ) -> dict[str, Any] | None:
         commands = self.arrays["command"].tolist()
+        self._blow_ups.begin_step()
         actions = [] if resets else self._actions.read(carried)
         if not resets:
             self._recorder.note_actions()
@@ -105,20 +129,16 @@ class Host:
                 if terminated or truncated:
                     self._terminated[index], self._truncated[index] = bool(terminated), bool(truncated)
                     if self._same_step:
-                        finals[index] = (
-                            infos.detached(info),
-                            self._final_writer.write([observations[index]], index),
-                        )
+                        finals[index] = self._take_final(index, info)
                         info = self._reset(index, {})
             else:
                 reward[index], self._valid[index], info = 0.0, False, {}
                 if commands[index] == steps.RESET:
-                    info = self._reset(index, resets[index] if resets else {})
+                    info = self._reset(index, resets[index] if resets else {}, bool(resets))
             step_infos.append(info)
         words[ENV] = progress.NO_ENV
-        if self._training and not sum(map(abs, reward)) <= FLOAT32_MAX:
-            words[ENV] = int(np.argmax(np.nan_to_num(np.abs(self.arrays["reward"]), nan=math.inf)))
-            raise BadValue(f"reward is not finite ({reward[words[ENV]]})")
+        if self._training:
+            return self._conclude_for_training(commands, finals)
         return self._pack(step_infos, finals, self._writer.write(observations))
 
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
@@ -130,9 +150,10 @@ class Host:
         for index, argument in arguments.items():
             self.progress.enter(progress.CONSTRUCTION if operation == "update" else progress.CALL, index)
             try:
-                results[index] = _OPERATIONS[operation](self.envs[index], name, argument)
+                with self._generators:
+                    results[index] = _OPERATIONS[operation](self.envs[index], name, argument)
                 if operation == "update" and (env := results.pop(index)) is not None:
-                    self._check_spaces(env)
+                    self._accept(index, env)
                     self.envs[index] = env
             except Exception as error:
                 return {}, (index, type(error).__name__, str(error))
@@ -143,7 +164,31 @@ class Host:
             self.progress.enter(progress.CLOSE, index)
             env.close()
 
-    def _reset(self, index: int, arguments: dict[str, Any]) -> Info:
+    def _construct(self, index: int) -> Any:
+        """An env's seed depends on its number alone, so a replacement builds what the first worker did."""
+        recipe = self._recipes[index]
+        seed = self._placement["seed"]
+        env_index = self._placement["first_index"] + index
+        if id(recipe) not in self._builders:
+            self.progress.enter(progress.IMPORT, index)
+            if seed is not None:
+                self._generators.seed(generators.IMPORT, seed, env_index)
+            self._builders[id(recipe)] = build.prepare(recipe)
+        self.progress.enter(progress.CONSTRUCTION, index)
+        if seed is not None:
+            self._generators.seed(generators.CONSTRUCTION, seed, env_index)
+        return self._builders[id(recipe)](env_index)
+
+    def _accept(self, index: int, env: Any) -> None:
+        self._check_spaces(index, env)
+        if build.library_of(env) == "gymnasium":
+            returns.mend(build.layers(env), functools.partial(self._notices.add, index))
+
+    def _reset(self, index: int, arguments: dict[str, Any], seeds_process: bool = False) -> Info:
+        """With `seeds_process`, a seed also goes to the process-wide generators.
+
+        That is too slow for every episode, so it is done only where a reset was asked for.
+        """
         episode, key = int(self.arrays["episode"][index]), int(self.arrays["seed_key"][index])
         self.arrays["episode"][index] = episode + 1
         if key:
@@ -153,18 +198,69 @@ class Host:
         env = self.envs[index]
         arguments = arguments and history.rewind(env, arguments)
         self._recorder.note_reset(index, env, arguments)
+        if seeds_process and arguments.get("seed") is not None:
+            self._generators.seed(generators.EPISODES, arguments["seed"])
         self._observations[index], info = env.reset(**arguments)
         self.progress.enter(phase, index)
         return info
 
+    def _as_info(self, index: int, info: Any) -> Info:
+        return returns.as_info(info, functools.partial(self._notices.add, index))
+
+    def _take_final(self, index: int, info: Any) -> tuple[Info, dict[str, list]]:
+        """Keep an episode's last info and observation, which a reset may overwrite."""
+        info = infos.detached(info if type(info) is dict else self._as_info(index, info))
+        try:
+            return info, self._final_writer.write([self._observations[index]], index)
+        except NotFinite as found:
+            self._blow_up(index, found.rows[index])
+            return info, {}
+
+    def _conclude_for_training(self, commands: list[int], finals: dict[int, tuple]) -> dict | None:
+        """Write the observations, after ending the episodes that gave a value that is not finite."""
+        if not sum(map(abs, self._reward)) <= FLOAT32_MAX:
+            for index, found in non_finite_rows(
+                "reward", self.arrays["reward"], range(len(commands))
+            ).items():
+                self._reward[index] = 0.0
+                if not self.arrays["non_finite"][index]:
+                    self._blow_up(index, found)
+                if index not in finals:
+                    finals[index] = ({}, {})
+                    self._reset(index, {})
+        while True:
+            try:
+                self._writer.write(self._observations)
+                break
+            except NotFinite as spoiled:
+                for index, found in spoiled.rows.items():
+                    if index in finals or commands[index] != steps.STEP:
+                        self._blow_ups.in_reset(index, found)
+                    else:
+                        self._blow_up(index, found)
+                        finals[index] = ({}, {})
+                    self._reset(index, {})
+        numbers = {index: infos.scalars(info) for index, (info, _) in finals.items() if info}
+        return {"final_info": numbers} if numbers else None
+
+    def _blow_up(self, index: int, found: NonFinite) -> None:
+        """End an episode at its last good observation: as the env's own termination, or else as a cut."""
+        self._blow_ups.in_step(index, found, self._terminated[index])
+        for name, array in self.arrays.items():
+            if name.startswith("obs."):
+                self.arrays[f"final_{name}"][index] = array[index]
+        if not self._terminated[index]:
+            self._reward[index] = 0.0
+            self._truncated[index] = True
+            self._valid[index] = False
+
     def _pack(
         self, step_infos: list[Info], finals: dict[int, tuple], carried: dict[str, list]
     ) -> dict | None:
-        if self._training:
-            numbers = {index: infos.scalars(info) for index, (info, _) in finals.items() if info}
-            return {"final_info": numbers} if numbers else None
         if not (finals or carried or any(step_infos)):
             return None
+        if set(map(type, step_infos)) != {dict}:
+            step_infos = [self._as_info(index, info) for index, info in enumerate(step_infos)]
         as_dicts = self._info_format == "dicts"
         reply: dict[str, Any] = {"info": step_infos if as_dicts else self._table_packer.pack(step_infos)}
         if finals:
@@ -176,12 +272,14 @@ class Host:
             reply["carried"] = [(0, carried), *((index, final) for index, (_, final) in finals.items())]
         return reply
 
-    def _check_spaces(self, env: Any) -> None:
-        for name in ("observation_space", "action_space"):
-            first, other = getattr(self.envs[0], name), getattr(env, name)
-            if spaces.signature(spaces.describe(first)) != spaces.signature(spaces.describe(other)):
+    def _check_spaces(self, index: int, env: Any) -> None:
+        for name in ("observation", "action"):
+            first, other = (spaces.describe(getattr(one, f"{name}_space")) for one in (self.envs[0], env))
+            if spaces.signature(first) != spaces.signature(other):
+                key, in_first, in_other = spaces.first_mismatch(first, other, name)
                 raise build.Refusal(
-                    f"Every env needs the same {name}, but one has {first} and another {other}."
+                    f"Every env needs the same {name}_space, but {key} is {in_first} in "
+                    f"{self._notices.env(0)} and {in_other} in {self._notices.env(index)}."
                 )
 
 

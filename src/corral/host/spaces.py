@@ -106,6 +106,29 @@ def for_policy(space: Description) -> Description:
     return {"kind": "Dict", "keys": space["keys"][:-1], "parts": space["parts"][:-1]}
 
 
+def summary(space: Description) -> str:
+    """A leaf's space in a few words, for a message."""
+    kind = space["kind"]
+    if kind in ("Discrete", "MultiDiscrete"):
+        sizes = np.array2string(np.asarray(space.get("nvec", space.get("n"))), separator=", ", threshold=8)
+        start = f", start={np.asarray(space['start']).tolist()}" if np.any(space["start"]) else ""
+        return f"{kind}({' '.join(sizes.split())}{start})"
+    if "shape" in space:
+        return f"{kind}(shape={tuple(space['shape'])}, dtype={np.dtype(space['dtype']).name})"
+    return str(kind)
+
+
+def first_mismatch(one: Description, other: Description, root: str) -> tuple[str, str, str]:
+    """Where two spaces' signatures differ: the key, and what each space has there."""
+    sides = [{leaf.label(root): leaf for leaf in leaves(space)} for space in (one, other)]
+    for label in {**sides[0], **sides[1]}:
+        spaces = [side[label].space if label in side else None for side in sides]
+        if spaces[0] is None or spaces[1] is None or signature(spaces[0]) != signature(spaces[1]):
+            shown = [f"{summary(space)}" if space else "missing" for space in spaces]
+            return label, shown[0], shown[1]
+    return f"the order of the keys of {root}", ", ".join(sides[0]), ", ".join(sides[1])
+
+
 def signature(space: Description) -> list[tuple]:
     """What must agree between envs that share arrays."""
     return [(leaf.path, leaf.space["kind"], leaf.shape, leaf.dtype) for leaf in leaves(space)]

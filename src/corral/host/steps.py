@@ -31,6 +31,8 @@ def step_layout(observation_space: Description, action_space: Description) -> La
         "terminated": ((), "?"),
         "truncated": ((), "?"),
         "valid": ((), "?"),  # False where no real transition happened: a reset, a skip or a crash.
+        "non_finite": ((), "u1"),  # In training, how often this step or its reset gave a NaN or the like.
+        "flood_level": ((), "f4"),  # How far the env is beyond the share of such steps that is tolerated.
         "seed_key": ((), "u8"),  # Where not 0, every episode is seeded from this and its number.
         "episode": ((), "i8"),  # Episodes started.
     }

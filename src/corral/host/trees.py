@@ -6,73 +6,99 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from .notices import Notices
 from .progress import ENV, Progress
 from .shared import Arrays
 from .spaces import Description, Leaf, assemble, pick
 from .steps import named_leaves
-
-FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-class BadValue(Exception):
-    """An env returned something that its space or the learner cannot hold."""
+from .values import BadValue, NonFiniteRows, cast, is_learnable, non_finite_rows, whole_number_check
 
 
-def is_learnable(values: np.ndarray) -> bool:
-    """Finite, also as float32, which is what networks compute in."""
-    if values.dtype.kind != "f" or float(np.vdot(values, values)) <= FLOAT32_MAX:  # The quick, usual way out.
-        return True
-    return float(np.abs(values).max()) <= FLOAT32_MAX
+class NotFinite(Exception):
+    """Some envs' observations are not finite."""
+
+    def __init__(self, rows: NonFiniteRows) -> None:
+        self.rows = rows
 
 
 class ObservationWriter:
     """Checks observations, then writes them. Nothing is written unless all are good."""
 
     def __init__(
-        self, prefix: str, space: Description, arrays: Arrays, progress: Progress, finite: bool
+        self,
+        prefix: str,
+        space: Description,
+        arrays: Arrays,
+        progress: Progress,
+        notices: Notices,
+        finite: bool,
     ) -> None:
+        """With `finite`, `write` raises `NotFinite` for values that a learner cannot take."""
         self._leaves = named_leaves(prefix, space)
-        self._arrays, self._progress, self._finite = arrays, progress, finite
+        self._checks = [whole_number_check(leaf, notices) for leaf in self._leaves.values()]
+        self._arrays = arrays
+        self._progress = progress
+        self._finite = finite
 
     def write(self, observations: Sequence[Any], first: int = 0) -> dict[str, list]:
         """Write the envs from `first` on. Returns the leaves that must travel by message."""
         try:
-            batches = [self._stack(leaf, observations) for leaf in self._leaves.values()]
+            batches = [
+                _stack(leaf, observations, check is not None)
+                for leaf, check in zip(self._leaves.values(), self._checks)
+            ]
         except Exception:
             self._blame(observations, first)
             raise
+        stop = first + len(observations)
+        if self._finite:
+            for batch in batches:
+                if type(batch) is not list and not is_learnable(batch):
+                    raise NotFinite(self._non_finite(batches, range(first, stop)))
         carried = {}
-        for name, batch in zip(self._leaves, batches):
-            if name in self._arrays:
-                self._arrays[name][first : first + len(batch)] = batch
+        for name, batch, check in zip(self._leaves, batches, self._checks):
+            if check:
+                stored = self._arrays[name][first:stop] = cast(batch, self._arrays[name].dtype)
+                check.check(batch, stored, range(first, stop))
+            elif name in self._arrays:
+                self._arrays[name][first:stop] = batch
             else:
                 carried[name] = batch
         return carried
 
-    def _stack(self, leaf: Leaf, observations: Sequence[Any]) -> Any:
-        values = [pick(observation, leaf.path) for observation in observations] if leaf.path else observations
-        if leaf.dtype == "O":
-            return list(values)
-        batch = np.array(values, leaf.dtype)
-        if batch.shape[1:] != leaf.shape:
-            raise BadValue(f"has shape {batch.shape[1:]}, but its space has shape {leaf.shape}")
-        if self._finite and not is_learnable(batch):
-            raise BadValue("is not finite")
-        return batch
+    def _non_finite(self, batches: list[Any], rows: range) -> NonFiniteRows:
+        found: NonFiniteRows = {}
+        for leaf, batch in zip(self._leaves.values(), batches):
+            if leaf.dtype != "O" and not is_learnable(batch):
+                found = {**non_finite_rows(leaf.label("observation"), batch, rows), **found}
+        return found
 
     def _blame(self, observations: Sequence[Any], first: int) -> None:
         """Find the env and the key that spoiled a batch."""
         for index, observation in enumerate(observations, first):
             self._progress.words[ENV] = index
-            for leaf in self._leaves.values():
+            for leaf, check in zip(self._leaves.values(), self._checks):
                 try:
-                    self._stack(leaf, [observation])
+                    _stack(leaf, [observation], check is not None)
                 except BadValue as problem:
                     raise BadValue(f"{leaf.label('observation')} {problem}") from None
-                except (LookupError, TypeError, ValueError) as error:
+                except (LookupError, OverflowError, TypeError, ValueError) as error:
                     raise BadValue(
                         f"{leaf.label('observation')} does not fit its space ({error!r})"
                     ) from None
+
+
+def _stack(leaf: Leaf, observations: Sequence[Any], as_given: bool) -> Any:
+    """One leaf of these observations. With `as_given`, numbers keep their own dtype, so none is changed."""
+    values = [pick(observation, leaf.path) for observation in observations] if leaf.path else observations
+    if leaf.dtype == "O":
+        return list(values)
+    batch = np.array(values, None if as_given else leaf.dtype)
+    if as_given and batch.dtype.kind not in "biuf":
+        batch = np.array(values, leaf.dtype)
+    if batch.shape[1:] != leaf.shape:
+        raise BadValue(f"has shape {batch.shape[1:]}, but its space has shape {leaf.shape}")
+    return batch
 
 
 class ActionReader:

@@ -29,15 +29,24 @@ def replay(incident: Incident, changes: Mapping[str, Any]) -> SimulatorError | N
         )
     config = SimulatorConfig.from_mapping(settings)
     try:
-        with Pool(HOST, config, [config.env], on_incident=lambda *_: None) as pool:
+        with Pool(
+            HOST, config, [config.env], on_incident=lambda *_: None, first_index=incident.env or 0
+        ) as pool:
             if incident.episode:
-                hosts = Hosts(pool, False, "training" if incident.episode["finite"] else "dicts")
+                hosts = Hosts(pool, False, _info_format(incident))
                 _play(hosts, incident.episode)
                 if incident.phase == "call":  # Which call is not recorded, but rendering is what crashes.
                     hosts.call("call", "render", {0: ((), {})})
     except SimulatorError as failure:
         return failure if failure.incident else None
     return next((SimulatorError(str(again), again) for again in pool.incidents), None)
+
+
+def _info_format(incident: Incident) -> str:
+    """One episode is no flood, so where values that are not finite were the failure, the first one is."""
+    if not (incident.episode and incident.episode["finite"]):
+        return "dicts"
+    return "strict" if "is not finite" in incident.summary else "training"
 
 
 def _play(hosts: Hosts, record: Mapping[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """The entry object of an actor: a worker that holds a policy beside its envs, and collects whole fragments."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,11 +15,10 @@ from corral.pool.hosts import HOST
 from corral.pool.process import Launch
 from corral.pool.relay import RelayedHost
 from corral.pool.worker import Request, WorkerFailed
-from corral.sampling.collector import Collector, FinalInfos, PolicyFactory, Simulators
+from corral.sampling import notice_board
+from corral.sampling.collector import COUNTERS, Collector, FinalInfos, PolicyFactory, Simulators
 from corral.sampling.positions import Position
 
-_COUNTERS = ("seed_key", "episode")
-"""They are shared with the supervisor, so that a replacement goes on to new seeds."""
 _ORIGINS = (f"{history.PREFIX}start", f"{history.PREFIX}origin")
 
 
@@ -57,10 +55,12 @@ class Actor(Host):
 
     @relaying
     def attach(self, fragment: Arrays, make_policy: PolicyFactory, rows: slice) -> None:
+        self._fragment = fragment
         self._collector = Collector(self._simulators(fragment), fragment, make_policy(rows), self.progress)
 
     @relaying
     def collect(self, weights: Any, first_step: int, start: int, restart: bool) -> FinalInfos:
+        notice_board.begin_fragment(self._fragment, first_step, start)
         self._collector.policy.load(weights)
         if restart:
             self._collector.restart()
@@ -84,17 +84,18 @@ class Actor(Host):
 
     def _simulators(self, fragment: Arrays) -> Simulators:
         layout = steps.step_layout(self.description["observation_space"], self.description["action_space"])
-        counters, rows = {name: fragment[name] for name in _COUNTERS}, len(self._recipes)
+        counters, rows = {name: fragment[name] for name in COUNTERS}, len(self._recipes)
+        board = fragment[notice_board.BOARD]
         if self._relayed is None:
             super().attach(map_arrays(-1, layout, rows) | counters, same_step=True, info_format="training")
-            return _Own(self.arrays, self.step)
+            return _Own(self.arrays, self.step, board)
         host, plain_step = self._relayed, Request("step")
         arrays = host.attach(
             layout | history.history_layout(self.description, rows, 1), rows, True, "training"
         )
         # The host's memory is not the supervisor's, so what must outlive a crash is copied across.
         recorder = history.Recorder(self._history, arrays)
-        lasting = {"episode": counters["episode"]} | {name: self._history[name] for name in _ORIGINS}
+        lasting = counters | {name: self._history[name] for name in _ORIGINS}
 
         def step(*resets: Any) -> Any:
             for name, shared in counters.items():
@@ -107,18 +108,21 @@ class Actor(Host):
                 for name, shared in lasting.items():
                     shared[:] = arrays[name]
 
-        return _Own(arrays, step)
+        return _Own(arrays, step, board)
 
 
 class _Own:
     """The actor's own envs, as the collector's `Simulators`."""
 
-    def __init__(self, arrays: Arrays, step: Callable[..., Any]) -> None:
-        self.arrays, self._step = arrays, step
+    def __init__(self, arrays: Arrays, step: Callable[..., Any], board: np.ndarray) -> None:
+        self.arrays = arrays
+        self._step = step
+        self._board = board
+        self._posted: set[str] = set()
 
     def reset(self) -> None:
         self.arrays["command"][:] = steps.RESET
-        self._step(None, [{}] * len(self.arrays["command"]))
+        self._post(self._step(None, [{}] * len(self.arrays["command"])) or {})
         self.arrays["command"][:] = steps.STEP
 
     def step(self, commands: np.ndarray | None = None) -> Mapping[int, Mapping[str, float]]:
@@ -129,6 +133,11 @@ class _Own:
             self.arrays["command"][:] = steps.STEP
         if not reply:
             return {}
-        for text in reply.get("warnings", ()):  # They go to the worker's log, once each.
-            warnings.warn(text, stacklevel=1)
+        self._post(reply)
         return reply.get("final_info", {})
+
+    def _post(self, reply: Mapping[str, Any]) -> None:
+        for notice in reply.get("notices", ()):
+            if notice not in self._posted:
+                self._posted.add(notice)
+                notice_board.post(self._board, notice)

@@ -8,12 +8,15 @@ import numpy as np
 from corral.acting.fragment import Fragment
 from corral.host import progress, steps
 from corral.host.shared import Arrays, Layout
+from corral.sampling import notice_board
 from corral.sampling.positions import Position, play_to
 
 FinalInfos = dict[tuple[int, int], Mapping[str, float]]
 """The numbers in an episode's last info, by (row, step)."""
 
 OUTCOMES = ("reward", "terminated", "truncated", "valid")
+COUNTERS = ("seed_key", "episode", "flood_level")
+"""The step arrays that a fragment has too, so that an actor's replacement goes on from them."""
 
 
 class Policy(Protocol):
@@ -56,15 +59,18 @@ def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout,
         **steps.tree_layout("action", action_space, (length,)),
         **{f"extra.{name}": ((length, *shape), dtype) for name, (shape, dtype) in extras.items()},
         **{name: ((length,), per_step[name][1]) for name in OUTCOMES},
+        "non_finite": ((length,), per_step["non_finite"][1]),
         "steps_done": ((), "i8"),
-        "seed_key": per_step["seed_key"],
-        "episode": per_step["episode"],
+        **{name: per_step[name] for name in COUNTERS},
+        **notice_board.LAYOUT,
         **({"memory": ((memory,), "f4")} if memory else {}),
     }
 
 
 def as_fragment(arrays: Arrays, final_infos: FinalInfos, version: int) -> Fragment:
-    """`arrays` have the fragment's layout, with their rows as [P, N]."""
+    """`arrays` have the fragment's layout, with their rows as [P, N]. The actors' new notices become warnings."""
+    if notice_board.BOARD in arrays:
+        notice_board.warn_of_new(arrays[notice_board.BOARD])
 
     def leaves(prefix: str) -> list[np.ndarray]:
         return [array for name, array in arrays.items() if name.startswith(prefix)]
@@ -75,6 +81,7 @@ def as_fragment(arrays: Arrays, final_infos: FinalInfos, version: int) -> Fragme
         actions=leaves("action."),
         extras={name[6:]: array for name, array in arrays.items() if name.startswith("extra.")},
         **{name: arrays[name] for name in OUTCOMES},
+        non_finite=arrays["non_finite"].sum(axis=-1, dtype=np.int64),
         final_infos=final_infos,
         version=version,
     )
@@ -104,8 +111,11 @@ class Collector:
         """Fill the fragment from step `start` on."""
         now, fragment, policy = self._simulators.arrays, self._fragment, self.policy
         length = fragment["reward"].shape[1]
+        non_finite = fragment["non_finite"]
+        non_finite[:, start:] = 0
         if self._starts is None:
             self._simulators.reset()
+            non_finite[:, start : start + 1] = now["non_finite"][:, None]
             self._starts = np.ones(len(now["reward"]), bool)
 
         def pairs(*prefixes: str) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -141,5 +151,7 @@ class Collector:
             if b"\1" in starts.tobytes():  # A quick any().
                 for recorded, current in finals:
                     recorded[step][starts] = current[starts]
+                if now["non_finite"].tobytes().strip(b"\0"):
+                    non_finite[:, step] += now["non_finite"]
             steps_done.fill(step + 1)
         return final_infos

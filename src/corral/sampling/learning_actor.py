@@ -17,6 +17,7 @@ from corral.host.build import Refusal
 from corral.host.shared import COMMON, Arrays, map_arrays
 from corral.sampling.actor import Actor, relaying
 from corral.sampling.collector import Collector, FinalInfos, as_fragment, fragment_layout
+from corral.sampling.notice_board import BOARD
 from corral.sampling.population import policy_factory
 
 _PRIVATE = ("parameters", "optimiser_steps")
@@ -49,6 +50,7 @@ class LearningActor(Actor):
         self._report, self._length, self._engine = report, learner.update_steps, engine
         self._steps = state["env.steps"].reshape(-1)[rows]
         layout = fragment_layout(self.description, self._length, extras_layout(learner.policy))
+        del layout[BOARD]  # Notices go straight into the report.
         self._recorded = [name for name in layout if name in report and report[name].ndim > 1]
         self._segment = map_arrays(-1, layout, len(self._steps))
         self._segment |= {name: report[name] for name in ("steps_done", "memory") if name in report}

@@ -11,6 +11,7 @@ from corral.config.run import Config
 from corral.host.shared import COMMON, Arrays
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
+from corral.sampling import notice_board
 from corral.sampling.collector import FinalInfos, as_fragment, fragment_layout
 from corral.sampling.positions import Position
 from corral.sampling.sources import Order, WeightsFor, mark_crash
@@ -28,13 +29,15 @@ class ReportSource:
         self.pool = pool
         self.pending: Order | None = None
         self._owed_restarts: set[int] = set()
+        self._topics: set[str] = set()
 
     def start(self, learner: A3C, device: str, seed_keys: np.ndarray) -> None:
         """Move the learner's state into memory that the actors share. They compute on `device`."""
         config, self._length = learner.config, learner.fragment_steps
         layout = fragment_layout(self.pool.description, self._length, {}, learner.policy.memory_width)
         layout = {name: one for name, one in layout.items() if not name.startswith(("obs.", "final_obs."))}
-        self._recorded = [name for name, (shape, _) in layout.items() if shape and name != "memory"]
+        lasting = ("memory", notice_board.BOARD)
+        self._recorded = [name for name, (shape, _) in layout.items() if shape and name not in lasting]
         layout["segment_start"] = ((), "i8")
         layout |= {COMMON + name: (array.shape, array.dtype.str) for name, array in learner.state.items()}
         plain = _for_actors(config)
@@ -99,6 +102,8 @@ class ReportSource:
 
     def _take(self, index: int, outcome: FinalInfos | WorkerFailed) -> None:
         rows, length = self.pool.rows[index], self._length
+        _, notices = notice_board.read(self.arrays[notice_board.BOARD][rows])
+        notice_board.warn_once(notices, self._topics)
         if isinstance(outcome, WorkerFailed):
             self.pool.replace(index, outcome)
             done = self.arrays["segment_start"][rows] + self.arrays["steps_done"][rows]

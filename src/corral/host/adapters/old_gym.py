@@ -5,6 +5,39 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from ..returns import as_reset_result, as_step_result
+
+
+def _say_nothing(_: str) -> None:
+    """The old forms are no fault in an env of the old library."""
+
+
+class TimeLimit:
+    """A time limit for an env that inherits from neither library's class. It keeps the form of its steps."""
+
+    def __init__(self, env: Any, limit: int) -> None:
+        self.env = env
+        self.unwrapped = getattr(env, "unwrapped", env)
+        self._max_episode_steps = limit
+        self._elapsed_steps = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("env"), name)
+
+    def reset(self, **arguments: Any) -> Any:
+        self._elapsed_steps = 0
+        return self.env.reset(**arguments)
+
+    def step(self, action: Any) -> tuple:
+        result = self.env.step(action)
+        observation, reward, terminated, truncated, info = as_step_result(result, _say_nothing)
+        self._elapsed_steps += 1
+        truncated = truncated or self._elapsed_steps >= self._max_episode_steps
+        if len(result) == 5:
+            return observation, reward, terminated, truncated, info
+        marks = {"TimeLimit.truncated": not terminated} if truncated else {}
+        return observation, reward, terminated or truncated, {**info, **marks}
+
 
 class OldGymEnv:
     """Gives any `gym` env Gymnasium's `reset`, `step`, `render` and attribute access."""
@@ -15,7 +48,6 @@ class OldGymEnv:
         self._inner = getattr(env, "unwrapped", env)
         # Wrappers forward any argument, so only the innermost signature tells what `reset` takes.
         self._reset_parameters = inspect.signature(self._inner.reset).parameters
-        self._reset_returns_info: bool | None = False if "return_info" in self._reset_parameters else None
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         given = {"seed": seed, "options": options}
@@ -24,21 +56,10 @@ class OldGymEnv:
         result = self.env.reset(
             **{k: v for k, v in given.items() if v is not None and k in self._reset_parameters}
         )
-        if self._reset_returns_info is None:
-            looks_paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-            is_own_tuple = type(self.observation_space).__name__ == "Tuple" and not isinstance(
-                result[0], tuple
-            )
-            self._reset_returns_info = looks_paired and not is_own_tuple
-        return result if self._reset_returns_info else (result, {})
+        return as_reset_result(result, self.observation_space, _say_nothing)
 
     def step(self, action: Any) -> tuple:
-        result = self.env.step(action)
-        if len(result) == 5:
-            return result
-        observation, reward, done, info = result
-        timed_out = bool(done and info.get("TimeLimit.truncated"))
-        return observation, reward, bool(done) and not timed_out, timed_out, info
+        return as_step_result(self.env.step(action), _say_nothing)
 
     def render(self) -> Any:
         takes_mode = "mode" in inspect.signature(self._inner.render).parameters

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from typing import Any
 
 import numpy as np
 
-from .. import build
+from .. import build, returns
 from ..spaces import Description, describe, leaves, pick
 from ..tensors import is_tensor, map_leaves, to_numpy, to_tensor
 
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 _HONOUR_MASKS = ("SyncVectorEnv", "AsyncVectorEnv", "CorralVectorEnv")
+FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")
+_GUESS = (
+    "This batched env does not say when it resets an env whose episode has ended, so Corral guesses {mode}. "
+    "If that is wrong, episodes and their returns are wrong too. Set metadata['autoreset_mode'] to 'NextStep' "
+    "(in the step after the last one), 'SameStep' (in the last step) or 'Disabled' (only when told)."
+)
+_GUESS_CORRECTED = (
+    "This batched env gives final observations in its info, so Corral now takes it for SameStep. "
+    "Set metadata['autoreset_mode'] to 'SameStep'."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,18 +62,26 @@ class Adapter:
         self.env = env
         self.rows = int(self.find("num_envs"))
         self.metadata = dict(self.find("metadata", {}))
-        mode = self.metadata.pop("autoreset_mode", NEXT_STEP)
+        mode = self.metadata.pop("autoreset_mode", None) or self.find("autoreset_mode", None)
+        self.autoreset_is_guess = False
+        if mode is None:
+            mode, is_known = _customary_mode(build.layers(env)[-1])
+            self.autoreset_is_guess = not is_known and type(self) is Adapter  # A family's adapter knows.
         self.autoreset: str = getattr(mode, "value", mode)
         if self.autoreset not in (NEXT_STEP, SAME_STEP, DISABLED):
             raise build.Refusal(
                 f"metadata['autoreset_mode'] is {mode!r}. Use NextStep, SameStep or Disabled."
             )
         # A vector env that does not know `reset_mask` resets everything, so only those known to are asked.
-        known = self.autoreset == DISABLED or type(env).__name__ in _HONOUR_MASKS
+        # Gymnasium's own learned it in 1.1, along with the attribute `autoreset_mode`.
+        honours_masks = type(env).__name__ in _HONOUR_MASKS and hasattr(env, "autoreset_mode")
+        known = self.autoreset == DISABLED or honours_masks
         self.partial_reset = bool(self.metadata.get("partial_reset", known))
         self.device: Any = self.find("device", None)
         """Where its tensors are, if it uses torch."""
-        self.warnings: list[str] = []
+        self.warnings: list[str] = [_GUESS.format(mode=mode)] if self.autoreset_is_guess else []
+        self.say: returns.Say = self.warnings.append
+        """Takes the warnings of resets and steps. The host puts its own here."""
 
     def find(self, name: str, *default: Any) -> Any:
         """An attribute of the outermost layer that has it."""
@@ -83,18 +102,28 @@ class Adapter:
         return next((int(limit) for limit in limits if limit), None)
 
     def reset(self, seed: int | None, options: Any) -> tuple[Any, dict]:
-        observation, info = self.env.reset(seed=seed, options=options)
+        observation, info = self._reset(seed=seed, options=options)
         first = pick(observation, leaves(self.spaces()[0])[0].path)
         self.device = first.device if is_tensor(first) else None
         return observation, info
 
     def reset_rows(self, mask: np.ndarray, options: Any) -> tuple[Any, dict]:
         """Only if `partial_reset`. The result is a whole batch, of which the other rows are not read."""
-        return self.env.reset(options={**(options or {}), "reset_mask": mask.copy()})
+        return self._reset(options={**(options or {}), "reset_mask": mask.copy()})
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         """With `SAME_STEP`, the info should hold `final_obs`: a whole batch, or an object array of rows."""
-        return self.env.step(self.on_device(actions))
+        # With one flag there is no telling when its envs are reset, or why, so four values are refused.
+        result = returns.as_step_result(self.env.step(self.on_device(actions)), self.say, takes_four=False)
+        may_be_wrong = self.autoreset_is_guess and self.autoreset == NEXT_STEP
+        if may_be_wrong and any(key in result[4] for key in FINAL_OBSERVATION_KEYS):
+            self.autoreset = SAME_STEP
+            self.say(_GUESS_CORRECTED)
+        return result
+
+    def _reset(self, **arguments: Any) -> tuple[Any, dict]:
+        result = returns.call_reset(self.env, self.env.reset, arguments, self.say)
+        return returns.as_reset_result(result, self.find("single_observation_space", None), self.say)
 
     def on_device(self, tree: Any) -> Any:
         return tree if self.device is None else map_leaves(lambda leaf: to_tensor(leaf, self.device), tree)
@@ -138,6 +167,16 @@ class Adapter:
 
     def close(self) -> None:
         self.find("close", lambda: None)()
+
+
+def _customary_mode(env: Any) -> tuple[str, bool]:
+    """The mode that the env's library had before modes were declared, and whether the env surely follows it."""
+    for base in type(env).__mro__:
+        library = base.__module__.partition(".")[0]
+        if library in ("gymnasium", "gym") and base.__name__.endswith("VectorEnv"):
+            is_before_one = sys.modules[library].__version__.startswith("0.")
+            return (SAME_STEP if is_before_one else NEXT_STEP), base.__name__ != "VectorEnv"
+    return NEXT_STEP, False
 
 
 class FirstRows:

@@ -1,0 +1,143 @@
+"""Values that do not fit their space are named, and values that are not finite never reach a learner."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+from faulty_envs import MISFITS, BlowsUp, Misfit, batch_of
+from listening import heard, trainer_for
+
+import corral
+
+PART = "observation['part']"
+
+
+@pytest.mark.parametrize("age", [0, 2, 4, None], ids=["reset", "step", "final", "never"])
+@pytest.mark.parametrize("kind", MISFITS)
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_value_that_does_not_fit_is_named_once(kind, age, batched):
+    options = {"kind": kind, "age": age, "only": 2}
+
+    def batch(num_envs):
+        makers = [lambda row=row: Misfit(**options, env_index=row) for row in range(num_envs)]
+        return Uncast(makers)
+
+    source = {"env": batch} if batched else {"env": Misfit, "env_kwargs": options}
+    with heard(PART) as said, trainer_for(**source) as trainer:
+        trainer.collect()
+        trainer.collect()
+    value = np.ravel(MISFITS[kind][2])[-1]
+    assert len(said) == (age is not None)
+    assert all("env 2 " in text and text.endswith(f"gave {value}.") for text in said)
+
+
+class Uncast:
+    """Stacks its envs' observations as they are, which Gymnasium's vector envs do not."""
+
+    metadata = {"autoreset_mode": "SameStep"}
+
+    def __init__(self, makers):
+        self.own = [make() for make in makers]
+        self.num_envs = len(makers)
+        self.single_observation_space = self.own[0].observation_space
+        self.single_action_space = self.own[0].action_space
+
+    def reset(self, seed=None, options=None):
+        return self._stacked([env.reset()[0] for env in self.own]), {}
+
+    def step(self, actions):
+        seen, reward, terminated, truncated, _ = zip(*(env.step(0) for env in self.own), strict=True)
+        shown = self.reset()[0] if terminated[0] else self._stacked(seen)
+        return shown, reward, terminated, truncated, {"final_obs": list(seen)}
+
+    def _stacked(self, seen):
+        return {key: np.array([one[key] for one in seen]) for key in seen[0]}
+
+
+@pytest.mark.parametrize("where", [{}, {"python": sys.executable}, {"algo": "a3c"}], ids=str)
+def test_a_fault_of_every_worker_reaches_the_user_as_one_warning(where, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    with heard(PART) as said, trainer_for(Misfit, backend="process", workers=2, **where) as trainer:
+        for _ in range(3):
+            trainer.learn(trainer.collect())
+    assert len(said) == 1
+
+
+def test_make_vec_warns_and_returns_the_value_as_it_is():
+    with heard(PART) as said, corral.make_vec(Misfit, 2, backend="inline") as envs:
+        envs.reset()
+        seen = [envs.step([0, 0])[0]["part"].tolist() for _ in range(3)]
+    assert seen == [[1, 1], [4, 4], [1, 1]]
+    assert len(said) == 1
+
+
+SOURCES = {
+    "single": None,
+    "next step": {"mode": "NextStep"},
+    "same step": {"mode": "SameStep"},
+    "disabled": {"mode": "Disabled"},
+    "tensors": {"mode": "SameStep", "tensors": True},
+    "next step, whole": {"mode": "NextStep", "partial": False},
+    "same step, whole": {"mode": "SameStep", "partial": False},
+}
+
+
+def first_fragment(source, **fault):
+    own = SOURCES[source]
+    with (
+        heard("is not finite in") as in_step,
+        trainer_for(batch_of if own else BlowsUp, 10, env_kwargs={**fault, **(own or {})}) as trainer,
+    ):
+        fragment = trainer.collect()
+        assert not trainer.source.pool.incidents
+    for values in (*fragment.observations, *fragment.final_observations, fragment.reward):
+        assert np.isfinite(np.asarray(values)).all()
+    assert fragment.non_finite.tolist() == [[0, 1, 0]]
+    assert fragment.valid[0, [0, 2], :4].all()
+    assert ["env 1 " in text for text in in_step] == [True] * (fault["age"] > 0)
+    return fragment
+
+
+def ages_acted_on(fragment):
+    return np.asarray(fragment.observations[0])[0, 1, :-1, 0][fragment.valid[0, 1]].tolist()
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("what", ["observation", "reward"])
+def test_a_blow_up_cuts_one_episode_of_one_env(source, what):
+    fragment = first_fragment(source, what=what, age=2)
+    assert (fragment.valid[0, 1, 1], fragment.truncated[0, 1, 1], fragment.reward[0, 1, 1]) == (
+        False,
+        True,
+        0,
+    )
+    assert ages_acted_on(fragment)[:5] == [0, 0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(("what", "reward"), [("observation", 1), ("reward", 0)])
+def test_a_blow_up_in_a_terminal_step_is_a_termination(source, what, reward):
+    fragment = first_fragment(source, what=what, age=4)
+    assert fragment.valid[0, 1, 3] & fragment.terminated[0, 1, 3]
+    assert fragment.reward[0, 1, 3] == reward
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_an_episode_that_begins_with_a_nan_is_not_used(source):
+    fragment = first_fragment(source, age=0)
+    assert ages_acted_on(fragment)[:4] == [0, 1, 2, 3]
+    assert fragment.valid[0, 1, 0] == ("whole" not in source)
+
+
+@pytest.mark.parametrize("env", [BlowsUp, batch_of])
+@pytest.mark.parametrize("age", [0, 1])
+def test_only_a_flood_is_a_failure(env, age):
+    with heard(), trainer_for(env, 200, env_kwargs={"age": 4, "times": 10**6}) as trainer:
+        assert trainer.collect().non_finite.tolist() == [[0, 50, 0]]
+    with (
+        heard(),
+        pytest.raises(corral.SimulatorError, match=r"observation is not finite .* more than 1 in 4 .* env 1"),
+        trainer_for(env, 200, env_kwargs={"age": age, "times": 10**6}) as trainer,
+    ):
+        trainer.collect()
