@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     )
     from corral.pool.incident import Incident
     from corral.sampling.sampler import Sampler, Steps
-    from corral.training.evaluation import Policy, evaluate, load
+    from corral.training.evaluation import evaluate, load
     from corral.training.evaluator import Evaluation
     from corral.training.journal import Run
+    from corral.training.loaded import Policy
     from corral.training.loop import resume, train
     from corral.vector.env import make_vec
     from corral.vector.share import share
@@ -53,7 +54,7 @@ _HOMES = {
     "Config": "config.run",
     "Evaluation": "training.evaluator",
     "Incident": "pool.incident",
-    "Policy": "training.evaluation",
+    "Policy": "training.loaded",
     "Run": "training.journal",
     "Sampler": "sampling.sampler",
     "Steps": "sampling.sampler",

@@ -14,6 +14,7 @@ from corral.acting.actions import Actions
 from corral.acting.distributions import Categorical, Draws, Gaussian
 from corral.acting.features import Features
 from corral.acting.normaliser import Moments
+from corral.acting.readings import choose_readings
 from corral.agents import actor_critic, adam, returns
 from corral.agents.ppo import losses as ppo
 from corral.agents.sac import losses as sac
@@ -126,7 +127,8 @@ def test_features_by_hand():
     space = spaces.Tuple(
         [spaces.Discrete(3, start=-1), spaces.Box(0, 9, (2, 1)), spaces.MultiDiscrete([2, 2])]
     )
-    encoded = Features(describe(space)).encode([np.array([1]), np.array([[[4], [5]]]), np.array([[1, 0]])])
+    features = Features(describe(space), choose_readings(describe(space)), 2, with_privileged=True)
+    encoded = features.encode([np.array([1]), np.array([[[4], [5]]]), np.array([[1, 0]])])
     assert encoded.tolist() == [[0, 0, 1, 4, 5, 0, 1, 1, 0]]
 
 

@@ -3,88 +3,141 @@
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from corral.acting.images import as_image
+from corral.acting.pictures import Picture, as_picture
+from corral.acting.readings import Reading
 from corral.errors import ConfigError
-from corral.host.spaces import Description, Leaf, for_policy, leaves
+from corral.host.spaces import Description, Leaf, leaves
 from corral.host.tensors import like
 
 
 def categories(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     """For a leaf of discrete choices, flattened: how many values each choice has, and its lowest."""
     sizes: Any = 2 if leaf.space["kind"] == "MultiBinary" else leaf.space.get("nvec", leaf.space.get("n"))
-    sizes, starts = (
-        np.broadcast_to(values, leaf.shape).ravel() for values in (sizes, leaf.space.get("start", 0))
-    )
+    sizes = np.broadcast_to(sizes, leaf.shape).ravel()
+    starts = np.broadcast_to(leaf.space.get("start", 0), leaf.shape).ravel()
     return sizes.astype(np.int64), starts.astype(np.int64)
 
 
+@dataclass(frozen=True)
+class OneHot:
+    """Per feature: which of a leaf's choices it shows, and for which value of that choice it is 1."""
+
+    choices: np.ndarray
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class FlatLeaf:
+    """A leaf that becomes features."""
+
+    position: int
+    leaf: Leaf
+    one_hot: OneHot | None
+    privileged: bool
+
+    @property
+    def width(self) -> int:
+        return len(self.one_hot.values) if self.one_hot else math.prod(self.leaf.shape)
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.one_hot is None and self.leaf.space["kind"] != "MultiBinary"
+
+
+@dataclass(frozen=True)
+class RawLeaf:
+    """A leaf that an encoder reads. `leaf` has the shape and dtype in which the encoder gets it."""
+
+    position: int
+    leaf: Leaf
+    picture: Picture | None
+
+
 class Features:
-    """Box and MultiBinary leaves are flattened, and Discrete and MultiDiscrete ones become one-hot.
+    """The flat leaves side by side: first the public ones, then those that only critics read."""
 
-    The leaves that an encoder reads stay raw: images for "cnn", none for "flat", and all for the user's own.
-    A privileged group is never raw, and its features come last.
-    """
+    def __init__(
+        self, space: Description, readings: Sequence[Reading], conventions: int, with_privileged: bool
+    ) -> None:
+        self.leaves = leaves(space)
+        self.flat: list[FlatLeaf] = []
+        self.raw: list[RawLeaf] = []
+        for position, (leaf, reading) in enumerate(zip(self.leaves, readings, strict=True)):
+            _require_fixed_size(leaf)
+            if reading.kind == "encoder":
+                self.raw.append(RawLeaf(position, leaf, None))
+            elif reading.kind == "picture":
+                picture = as_picture(leaf, reading.channels_last, conventions)
+                shrunk = leaf._replace(shape=picture.shape, dtype=picture.dtype)
+                self.raw.append(RawLeaf(position, shrunk, picture))
+            elif with_privileged or not reading.privileged:
+                one_hot = _one_hot(leaf) if reading.kind == "one-hot" else None
+                self.flat.append(FlatLeaf(position, leaf, one_hot, reading.privileged))
+        self.flat.sort(key=lambda part: part.privileged)
 
-    def __init__(self, space: Description, encoder: object = "flat") -> None:
-        self.leaves, public = leaves(space), len(leaves(for_policy(space)))
-        self._windows: dict[int, tuple] = {}
-        self.one_hots: dict[int, tuple[np.ndarray, np.ndarray] | None] = {}
-        """By the position of each leaf that is not raw: per feature, which choice it shows and which value."""
-        continuous = [np.zeros(0, bool)]
-        for index, leaf in enumerate(self.leaves):
-            if leaf.dtype == "O":
-                raise ConfigError(
-                    f"{leaf.label('observation')} is a {leaf.space['kind']} space, which no network here can read. "
-                    "Drop or encode it with a wrapper, such as Gymnasium's FilterObservation."
-                )
-            if index < public and encoder not in ("flat", "cnn"):
-                self._windows[index] = (...,)
-            elif index < public and encoder == "cnn" and (image := as_image(leaf)):
-                self._windows[index] = image.window
-            elif leaf.space["kind"] in ("Discrete", "MultiDiscrete"):
-                sizes, starts = categories(leaf)
-                values = np.concatenate(
-                    [start + np.arange(size) for size, start in zip(sizes, starts, strict=True)]
-                )
-                self.one_hots[index] = (np.repeat(np.arange(len(sizes)), sizes), values)
-                continuous.append(np.zeros(len(values), bool))
-            else:
-                self.one_hots[index] = None
-                continuous.append(np.full(math.prod(leaf.shape), leaf.space["kind"] == "Box"))
-        self.continuous = np.concatenate(continuous)
+        widths = [part.width for part in self.flat]
+        self.size = sum(widths)
+        self.privileged = sum(part.width for part in self.flat if part.privileged)
+        """How many of the features only a critic may read."""
+        self.continuous = np.repeat([part.is_continuous for part in self.flat], widths).astype(bool)
         """[F] which features are worth normalising."""
-        self.size = len(self.continuous)
-        self.privileged = sum(map(len, continuous[len(continuous) - len(self.leaves) + public :]))
-        """How many of them only a critic may read."""
-        self.raw = [
-            self.leaves[index]._replace(shape=np.broadcast_to(0, self.leaves[index].shape)[window].shape)
-            for index, window in self._windows.items()
-        ]
-        """The leaves as `pick_raw` gives them."""
-        self.raw_bytes = sum(math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in self.raw)
-        if self.size + self.raw_bytes == 0:
+        is_wide = any(part.is_continuous and not np.can_cast(part.leaf.dtype, "f4") for part in self.flat)
+        self.exact_dtype = np.dtype("f8" if is_wide and conventions > 1 else "f4")
+        """What holds the features without loss, until their mean has been taken off."""
+        self.raw_bytes = sum(
+            math.prod(raw.leaf.shape) * np.dtype(raw.leaf.dtype).itemsize for raw in self.raw
+        )
+        if self.size - self.privileged + self.raw_bytes == 0:
             raise ConfigError("The observation space is empty. Give the env something to observe.")
 
-    def encode(self, observations: Sequence[np.ndarray]) -> np.ndarray:
-        """Leaves [..., *shape] become a new float32 array [..., F]. Tensors stay on their device."""
-        if not self.one_hots:
-            batch = observations[0].shape[: observations[0].ndim - len(self.leaves[0].shape)]
-            return like(observations[0], np.zeros((*batch, 0), np.float32))
-        parts: list[Any] = []
-        for index, one_hot in self.one_hots.items():
-            leaf, values = self.leaves[index], observations[index]
-            if len(leaf.shape) != 1:
-                values = values.reshape(*values.shape[: values.ndim - len(leaf.shape)], math.prod(leaf.shape))
-            parts.append(values if one_hot is None else values[..., one_hot[0]] == like(values, one_hot[1]))
-        if not isinstance(parts[0], np.ndarray):
-            return sys.modules["torch"].cat([part.float() for part in parts], dim=-1)
-        joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1, dtype=np.float32)
-        return joined.astype(np.float32, order="C")
+    def encode(self, observations: Sequence[Any], dtype: Any = np.float32) -> Any:
+        """Leaves [..., *shape] become a new array [..., F]. Tensors stay on their device."""
+        if not self.flat:
+            position = self.raw[0].position
+            given = observations[position]
+            batch = given.shape[: given.ndim - len(self.leaves[position].shape)]
+            return like(given, np.zeros((*batch, 0), dtype))
+        pieces: list[Any] = []
+        for part in self.flat:
+            values = observations[part.position]
+            shape = part.leaf.shape
+            if len(shape) != 1:
+                values = values.reshape(*values.shape[: values.ndim - len(shape)], math.prod(shape))
+            if part.one_hot:
+                values = values[..., part.one_hot.choices] == like(values, part.one_hot.values)
+            pieces.append(values)
+        if not isinstance(pieces[0], np.ndarray):
+            torch = sys.modules["torch"]
+            return torch.cat([piece.to(getattr(torch, np.dtype(dtype).name)) for piece in pieces], dim=-1)
+        joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=-1, dtype=dtype)
+        return joined.astype(dtype, order="C")
 
-    def pick_raw(self, observations: Sequence[Any]) -> list[Any]:
-        """Views of what the encoder reads, from arrays or tensors [..., *shape]."""
-        return [observations[index][window] for index, window in self._windows.items()]
+    def label(self, feature: int) -> str:
+        """Where a feature comes from, such as observation['arm'][3]."""
+        for part in self.flat:
+            if feature < part.width:
+                return part.leaf.label("observation") + (f"[{feature}]" if part.leaf.shape else "")
+            feature -= part.width
+        raise IndexError(feature)
+
+
+def _require_fixed_size(leaf: Leaf) -> None:
+    if leaf.dtype != "O":
+        return
+    fix = "Drop or encode it with a wrapper, such as Gymnasium's FilterObservation."
+    if type(leaf.space.get("space")).__name__ == "MissionSpace" or leaf.path == ("mission",):
+        fix += " For MiniGrid, set wrappers to minigrid.wrappers:ImgObsWrapper."
+    raise ConfigError(
+        f"{leaf.label('observation')} is a {leaf.space['kind']} space, which no network here can read. {fix}"
+    )
+
+
+def _one_hot(leaf: Leaf) -> OneHot:
+    sizes, starts = categories(leaf)
+    values = [start + np.arange(size) for size, start in zip(sizes, starts, strict=True)]
+    return OneHot(choices=np.repeat(np.arange(len(sizes)), sizes), values=np.concatenate(values))

@@ -19,6 +19,8 @@ class Stream(enum.IntEnum):
     UPDATE_NOISE = 4
     EVALUATION = 5
     SELECTION = 6
+    FRESH_EVALUATION = 7
+    """After training. A snapshot may have been chosen for its luck on the episodes of `EVALUATION`."""
 
 
 def stream_keys(seed: int, stream: Stream, members: int, count: int = 1) -> np.ndarray:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from corral.acting.features import Features
-from corral.acting.images import Image, as_image
-from corral.acting.policy import PolicySpec
+from corral.acting.pictures import Picture
+from corral.acting.spec import PolicySpec
 from corral.errors import ConfigError
 from corral.host import spaces
 from corral.host.build import Refusal, look_up
@@ -22,8 +22,8 @@ IMAGE_FEATURES, NARROW_FEATURES = 256, 50
 def build_encoder(spec: PolicySpec, features: Features) -> nn.Module:
     """Its initial parameters come from torch's global generator."""
     if spec.encoder == "cnn":
-        return Convolutions([image for leaf in features.leaves if (image := as_image(leaf))], spec)
-    return OwnEncoder(spec.encoder, spec.observation_space)
+        return Convolutions([raw.picture for raw in features.raw if raw.picture], spec)
+    return OwnEncoder(spec.encoder, spec.public_space)
 
 
 class Convolutions(nn.Module):
@@ -33,7 +33,7 @@ class Convolutions(nn.Module):
     notice the action.
     """
 
-    def __init__(self, images: Sequence[Image], spec: PolicySpec) -> None:
+    def __init__(self, images: Sequence[Picture], spec: PolicySpec) -> None:
         super().__init__()
         self._images = images
         self.networks = nn.ModuleList(
@@ -88,7 +88,23 @@ def _in_full(space: Description) -> Description:
     return {**space, **full, "parts": [_in_full(part) for part in space.get("parts", ())]}
 
 
-def _pixels(image: Image, leaf: Tensor) -> Tensor:
+def shrink(picture: Picture, leaf: Tensor) -> Tensor:
+    """A batch of pictures [..., *shape] at the size that the CNN reads."""
+    factor = picture.shrink_factor
+    if not picture.keeps_every_pixel:
+        every_nth = slice(None, None, factor)
+        return (
+            leaf[..., every_nth, every_nth, :] if picture.channels_last else leaf[..., every_nth, every_nth]
+        )
+    planes = leaf.movedim(-1, -3) if picture.channels_last else leaf.unsqueeze(-3)
+    means = nn.functional.avg_pool2d(planes.reshape(-1, *planes.shape[-3:]).float(), factor, ceil_mode=True)
+    means = means.reshape(*planes.shape[:-2], picture.height, picture.width)
+    means = means.movedim(-3, -1) if picture.channels_last else means.squeeze(-3)
+    dtype = getattr(torch, np.dtype(picture.dtype).name)
+    return (means if dtype.is_floating_point else means.round()).to(dtype)
+
+
+def _pixels(image: Picture, leaf: Tensor) -> Tensor:
     """[B, channels, height, width] in float32, mostly within [0, 1]."""
     if image.channels_last:
         leaf = leaf.movedim(-1, -3)
@@ -100,11 +116,24 @@ def _pixels(image: Image, leaf: Tensor) -> Tensor:
     return (pixels.sub_(image.low) if image.low else pixels).mul_(image.scale)
 
 
-def _network(image: Image, channels: Sequence[int], narrow: bool) -> nn.Sequential:
+def _covered_side(side: int, windows: Sequence[tuple[int, int]]) -> int:
+    """The least length from `side` up of which convolutions with these (kernel, stride) leave nothing over."""
+    if not windows:
+        return side
+    kernel, stride = windows[0]
+    outputs = math.ceil(max(side - kernel, 0) / stride) + 1
+    return (_covered_side(outputs, windows[1:]) - 1) * stride + kernel
+
+
+def _network(image: Picture, channels: Sequence[int], narrow: bool) -> nn.Sequential:
     sides = [image.height, image.width]
     # The usual first stride of 4 would leave little of a small image.
     windows = [(8, 4), (4, 2)] if min(sides) >= 48 else [(4, 2), (3, 2)]
     layers: list[nn.Module] = []
+    covered = [_covered_side(side, windows[: len(channels)]) for side in sides]
+    if image.keeps_every_pixel and covered != sides:
+        layers.append(nn.ZeroPad2d((0, covered[1] - image.width, 0, covered[0] - image.height)))
+        sides = covered
     for index, (inputs, outputs) in enumerate(zip([image.channels, *channels], channels, strict=False)):
         kernel, stride = windows[index] if index < len(windows) else (min(3, *sides), 1)
         layers += [nn.Conv2d(inputs, outputs, kernel, stride), nn.ReLU()]

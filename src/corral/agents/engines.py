@@ -7,7 +7,8 @@ import numpy as np
 
 from corral import fused
 from corral.acting.layout import Binder, BoundNetwork, Mlp, bind_fused
-from corral.acting.policy import PolicySpec, PopulationPolicy
+from corral.acting.policy import PopulationPolicy
+from corral.acting.spec import PolicySpec
 from corral.config.run import Config
 from corral.devices.machine import available_memory, usable_cores
 from corral.errors import ConfigError, CorralWarning

@@ -7,20 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from corral.acting.actions import Actions
-from corral.acting.features import Features
 from corral.acting.fragment import Fragment
 from corral.acting.layout import Mlp
 from corral.acting.noise import Stream, stream_keys
-from corral.acting.normaliser import Moments
-from corral.acting.policy import PolicySpec, Weights
+from corral.acting.normaliser import Moments, summarise
+from corral.acting.policy import Weights
+from corral.acting.readings import choose_readings
+from corral.acting.spec import PolicySpec
+from corral.agents import outliers
 from corral.agents.engines import Engine
+from corral.agents.outliers import Outliers
 from corral.agents.replay import Replay
 from corral.config.run import Config
 from corral.devices.machine import require_memory
 from corral.host.shared import Arrays
-from corral.host.spaces import Description, for_policy
-from corral.host.tensors import contiguous
+from corral.host.spaces import Description
+from corral.host.tensors import contiguous, to_numpy
 
 if TYPE_CHECKING:
     from corral.agents.torch_engine import Optimiser
@@ -47,20 +49,26 @@ class Learner(abc.ABC):
     ) -> None:
         self.config, self.engine, self.members = config, engine, config.population
         encoder = "flat" if config.encoder == "auto" else config.encoder
-        self.features, self.actions = Features(observation_space, encoder), Actions(action_space)
-        memory_size = 0 if config.memory == "none" else config.memory_size
-        channels = config.channels if encoder == "cnn" else ()
         self.policy = PolicySpec(
-            for_policy(observation_space),
-            action_space,
-            (),
-            "",
-            self._distribution(),
-            encoder,
-            channels,
-            config.memory,
-            memory_size,
+            observation_space=observation_space,
+            readings=choose_readings(observation_space, encoder, config.read_as, config.conventions),
+            action_space=action_space,
+            conventions=config.conventions,
+            sizes=(),
+            activation="",
+            distribution="",
+            encoder=encoder,
+            channels=config.channels if encoder == "cnn" else (),
+            memory=config.memory,
+            memory_size=0 if config.memory == "none" else config.memory_size,
         )
+        self.features = self.policy.features(with_privileged=True)
+        self.actions = self.policy.actions()
+        self.policy = dataclasses.replace(self.policy, distribution=self._distribution())
+        self.feature_dtype = np.dtype(np.float32)
+        """In which features are held until they are normalised."""
+        if config.algorithm.normalise_observations:
+            self.feature_dtype = self.features.exact_dtype
         self.trunk = (
             _checked_trunk(self.policy, self.members, engine.device) if self.policy.has_trunk else None
         )
@@ -71,6 +79,8 @@ class Learner(abc.ABC):
             f"setting.{name}": np.broadcast_to(value, self.members).astype(float)
             for name, value in config.algorithm.tunables().items()
         }
+        if config.conventions > 1 and config.limit_outliers:
+            Outliers.add_to(self.state, self.members)
         self._optimiser: Optimiser | None = None
 
     @abc.abstractmethod
@@ -95,6 +105,10 @@ class Learner(abc.ABC):
         normaliser = {name: contiguous(one[:, :public]) for name, one in self._normaliser().items()}
         return {name: np.where(finite, one, np.float32(0)) for name, one in weights.items()} | normaliser
 
+    @property
+    def outliers(self) -> Outliers | None:
+        return Outliers.within(self.state) if f"{outliers.PREFIX}reward" in self.state else None
+
     def diverged(self) -> np.ndarray:
         """[P] whether a member's parameters hold a NaN or an infinity."""
         return np.asarray(~np.isfinite(self.state["parameters"]).all(axis=1))
@@ -112,7 +126,7 @@ class Learner(abc.ABC):
 
     def heritable_state(self) -> Arrays:
         """What a copy of a member takes along: not its settings, nor what concerns its own envs."""
-        own = ("setting.", "env.", "metric_totals")
+        own = ("setting.", "env.", "metric_totals", outliers.PREFIX)
         return {name: array for name, array in self.read_state().items() if not name.startswith(own)}
 
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
@@ -180,16 +194,27 @@ class Learner(abc.ABC):
             return {}
         moments, continuous = Moments.within(self.state, "observation"), self.features.continuous
         return {
-            "mean": np.where(continuous, moments.mean, 0).astype(np.float32),
+            "mean": np.where(continuous, moments.mean, 0).astype(self.feature_dtype),
             "scale": np.where(continuous, moments.scale, 1).astype(np.float32),
         }
 
     def _observe(self, features: np.ndarray) -> None:
         """Add raw features [P, ..., F] to the normaliser."""
-        if "observation.mean" in self.state:
-            Moments.within(self.state, "observation").merge(
-                features.reshape(self.members, -1, self.features.size)
-            )
+        if "observation.mean" not in self.state:
+            return
+        moments = Moments.within(self.state, "observation")
+        batch = features.reshape(self.members, -1, self.features.size)
+        mean, variance = summarise(batch)
+        if self.outliers and outliers.may_hold_outliers(batch.shape[1], variance, moments.variance):
+            mean, variance = summarise(self.outliers.limit_features(to_numpy(batch), moments.variance))
+        moments.merge_summary(batch.shape[1], mean, variance)
+
+    def _rewards(self, fragment: Fragment) -> np.ndarray:
+        """[P, N, T] as learning takes them, before any scaling. Call it once per fragment."""
+        return self.outliers.limit_rewards(fragment.reward) if self.outliers else fragment.reward
+
+    def _raw(self, observations: Sequence[Any]) -> list[Any]:
+        return self.trunk.pick(observations) if self.trunk else []
 
     def _run_on_torch(self, step: Any, batches: Any) -> np.ndarray:
         """Apply a `Step` to each batch on the torch engine, and return the summed metrics."""

@@ -72,19 +72,19 @@ class OnPolicy(Learner):
     def prepare(self, fragment: Fragment) -> Batch:
         """Compute advantages with the normaliser as it stands, then bring it up to date."""
         frozen = self._normaliser()
-        features = self.features.encode(fragment.observations)
+        features = self.features.encode(fragment.observations, self.feature_dtype)
         self._observe(features[:, :, :-1])
         timed_out = np.nonzero(fragment.timed_out)
         final_leaves = [leaf[timed_out] for leaf in fragment.final_observations]
-        finals = self.features.encode(final_leaves)
+        finals = self.features.encode(final_leaves, self.feature_dtype)
         if frozen:
-            normalise(features, frozen["mean"][:, None, None], frozen["scale"][:, None, None])
-            normalise(finals, frozen["mean"][timed_out[0]], frozen["scale"][timed_out[0]])
+            features = normalise(features, frozen["mean"][:, None, None], frozen["scale"][:, None, None])
+            finals = normalise(finals, frozen["mean"][timed_out[0]], frozen["scale"][timed_out[0]])
         inputs, for_trunk = features, dict[str, np.ndarray]()
         if self.trunk:
             from corral.agents.actor_critic import run_trunk
 
-            raw, final_raw = (self.features.pick_raw(own) for own in (fragment.observations, final_leaves))
+            raw, final_raw = (self._raw(own) for own in (fragment.observations, final_leaves))
             starts = np.concatenate([np.zeros_like(fragment.ended[..., :1]), fragment.ended], axis=-1)
             memory = fragment.extras.get("memory", np.zeros((*fragment.ended.shape, 0), np.float32))
             inputs, finals = run_trunk(
@@ -165,17 +165,16 @@ class OnPolicy(Learner):
 
     def _scaled_rewards(self, fragment: Fragment) -> np.ndarray:
         """Rewards over the running deviation of the discounted return."""
+        rewards = self._rewards(fragment)
         if not self._own.normalise_rewards:
-            return fragment.reward
+            return rewards
         running, continuing = self.state["env.discounted_return"], ~fragment.ended
         carries = np.concatenate([np.ones_like(continuing[..., :1]), continuing[..., :-1]], axis=-1)
-        discounted = returns.decayed_sums(
-            fragment.reward, self.setting("gamma")[:, None, None] * carries, running
-        )
+        discounted = returns.decayed_sums(rewards, self.setting("gamma")[:, None, None] * carries, running)
         running[:] = discounted[..., -1] * continuing[..., -1]
         moments = Moments.within(self.state, "return")
         moments.merge(discounted.reshape(self.members, -1, 1))
-        return np.clip(fragment.reward * moments.scale[:, None], -LIMIT, LIMIT)
+        return np.clip(rewards * moments.scale[:, None], -LIMIT, LIMIT)
 
 
 def _by_sample(table: np.ndarray) -> np.ndarray:

@@ -28,12 +28,14 @@ class Replay:
         features: int,
         actions: int,
         raw: Sequence[Leaf] = (),
+        feature_dtype: str = "f4",
     ) -> None:
         """The `raw` leaves keep their own dtype, so a frame of uint8 takes a byte per value."""
         widths = {"features": features, "actions": actions, "outcomes": 3}
         layout: dict[str, tuple[tuple[int, ...], str]] = {
             name: ((width,), "f4") for name, width in widths.items()
         }
+        layout["features"] = ((features,), feature_dtype)
         layout |= {f"raw.{index}": (leaf.shape, leaf.dtype) for index, leaf in enumerate(raw)}
         self._observed = ["features", *(name for name in layout if name not in widths)]
         slot_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values())

@@ -2,23 +2,28 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from corral.acting.features import Features
-from corral.acting.policy import PolicySpec
-from corral.agents.encoders import build_encoder
+from corral.acting.pictures import Picture
+from corral.acting.spec import PolicySpec
+from corral.agents.encoders import build_encoder, shrink
 from corral.agents.memory import Cell
 from corral.errors import ConfigError
+from corral.host.tensors import like
+
+_SHRUNK_AT_ONCE = 64
+"""Bounds the memory that large pictures take as floats."""
 
 
 class Trunk:
     """Pure functions of parameters [P, size]: the encoder's, then the memory's."""
 
     def __init__(self, spec: PolicySpec, device: str = "cpu") -> None:
-        self._spec, self._features = spec, Features(spec.observation_space, spec.encoder)
+        self._spec, self._features = spec, spec.features()
         # The module is only a template. Its seed makes what stays in it the same in every process.
         self._module = self._build(0).to(device)
         self._slots = {name: (one.shape, one.requires_grad) for name, one in _floats(self._module).items()}
@@ -33,6 +38,16 @@ class Trunk:
         tensors = _floats(self._build(int(generator.integers(2**63)))).values()
         pieces = [tensor.detach().float().cpu().numpy().ravel() for tensor in tensors]
         return np.concatenate([*pieces, self._cell.initial(generator) if self._cell else []])
+
+    def pick(self, observations: Sequence[Any]) -> list[Any]:
+        """The raw leaves that the encoder reads, from all leaves as arrays or tensors [..., *shape]."""
+        picked = []
+        for raw in self._features.raw:
+            given = observations[raw.position]
+            if raw.picture and raw.picture.shrink_factor > 1:
+                given = _shrunk(raw.picture, given)
+            picked.append(given)
+        return picked
 
     def encode(self, parameters: Tensor, features: Tensor, raw: Sequence[Tensor]) -> Tensor:
         """[P, B, E] from normalised `features` [P, B, F] and the raw leaves [P, B, *shape]."""
@@ -111,9 +126,19 @@ class Trunk:
 
     def _blank(self, batch: tuple[int, ...], device: str) -> list[Tensor]:
         """Raw leaves of zeros, or of each choice's first value."""
-        leaves = self._features.raw
+        leaves = [raw.leaf for raw in self._features.raw]
         arrays = [np.full((*batch, *leaf.shape), leaf.space.get("start", 0), leaf.dtype) for leaf in leaves]
         return [torch.from_numpy(array).to(device) for array in arrays]
+
+
+def _shrunk(picture: Picture, leaf: Any) -> Any:
+    tensor = torch.as_tensor(leaf)
+    if torch.compiler.is_compiling() or not picture.keeps_every_pixel:  # An exported batch has no fixed size.
+        return like(leaf, shrink(picture, tensor))
+    batch_axes = tensor.ndim - len(picture.shape)
+    chunks = tensor.flatten(0, batch_axes - 1).split(_SHRUNK_AT_ONCE)
+    shrunk = torch.cat([shrink(picture, chunk) for chunk in chunks])
+    return like(leaf, shrunk.reshape(*tensor.shape[:batch_axes], *picture.shape))
 
 
 def _floats(module: nn.Module) -> dict[str, Tensor]:

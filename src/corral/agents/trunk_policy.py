@@ -1,15 +1,16 @@
 """Acting in torch, for the policies that have a trunk."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from corral.acting.features import Features
 from corral.acting.layout import Binder, Mlp
 from corral.acting.normaliser import normalise
-from corral.acting.policy import PolicySpec, PopulationPolicy, Weights
+from corral.acting.policy import PopulationPolicy, Weights
+from corral.acting.spec import PolicySpec
 from corral.agents.adam import Tensors
 from corral.agents.networks import Padding, run_mlp
 from corral.agents.trunk import Trunk
@@ -20,28 +21,30 @@ class ActingNetwork:
     """Any policy as one pure function, from raw observations to the outputs that its distribution reads."""
 
     def __init__(self, spec: PolicySpec, device: str = "cpu") -> None:
-        self._features = Features(spec.observation_space, spec.encoder)
+        self._features = spec.features()
         self._mlp = Mlp(tuple(spec.sizes), spec.activation)
         self._trunk = Trunk(spec, device) if spec.has_trunk else None
         self._one_hots = {
-            index: [torch.from_numpy(array).to(device) for array in one_hot]
-            for index, one_hot in self._features.one_hots.items()
-            if one_hot
+            part.position: [torch.from_numpy(array).to(device) for array in vars(part.one_hot).values()]
+            for part in self._features.flat
+            if part.one_hot
         }
+        self.positions = sorted(part.position for part in (*self._features.flat, *self._features.raw))  # type: ignore[attr-defined]
+        """The leaves that it reads."""
 
-    def __call__(
-        self, weights: Tensors, observations: Sequence[Tensor], memory: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Leaves [P, B, *shape] and memory [P, B, M] give outputs [P, B, outputs] and the next memory.
+    def __call__(self, weights: Tensors, observations: Any, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """Leaves [P, B, *shape], by position, and memory [P, B, M] give outputs [P, B, outputs] and the next memory.
 
         An episode starts with a memory of zeros. M is 0 for a policy without one.
         """
-        parts = [memory[..., :0]]
-        for index in self._features.one_hots:
-            values = observations[index][..., None].flatten(2).float()
-            if one_hot := self._one_hots.get(index):
-                values = (values[..., one_hot[0]] == one_hot[1]).float()
-            parts.append(values)
+        dtype = weights["mean"].dtype if "mean" in weights else torch.float32
+        parts = [memory[..., :0].to(dtype)]
+        for part in self._features.flat:
+            values = observations[part.position][..., None].flatten(2)
+            if part.one_hot:
+                choices, shown = self._one_hots[part.position]
+                values = values.long()[..., choices] == shown
+            parts.append(values.to(dtype))
         inputs = torch.cat(parts, dim=-1)
         if "mean" in weights:
             inputs = normalise(inputs, weights["mean"][:, None], weights["scale"][:, None])
@@ -51,7 +54,7 @@ class ActingNetwork:
                     f"This is not the encoder that was trained: the trunk has {self._trunk.size:,} parameters, "
                     f"and the weights {weights['trunk'].shape[1]:,}. Use the factory as it was in training."
                 )
-            raw = self._features.pick_raw(observations)
+            raw = self._trunk.pick(observations)
             inputs, memory = self._trunk.step(weights["trunk"], inputs, raw, memory)
         return run_mlp(self._mlp, weights["parameters"][:, : self._mlp.size], inputs), memory
 
@@ -70,11 +73,12 @@ class TrunkPolicy(PopulationPolicy):
         own = {
             name: torch.from_numpy(array[self._present]).to(self._device) for name, array in weights.items()
         }
-        pad, unpad, public = self._padding.pad, self._padding.unpad, len(self.features.leaves)
+        pad, unpad = self._padding.pad, self._padding.unpad
 
         def outputs(observations: Sequence[np.ndarray]) -> np.ndarray:
             with torch.no_grad():
-                result, memory = self._network(own, [*map(pad, observations[:public])], pad(self.memory))
+                padded = {position: pad(observations[position]) for position in self._network.positions}
+                result, memory = self._network(own, padded, pad(self.memory))
             self.memory[:] = unpad(memory)
             return unpad(result)
 

@@ -44,6 +44,7 @@ class AlgorithmConfig(Settings):
     """The keys that the user wrote. They stay as they are even where they repeat the usual default."""
 
     gamma: PerMember = tunable(0.99, values.fraction, "Discount.")
+    normalise_observations: bool = _normalise_observations(True)
 
     def tunables(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.metadata["item"]}
@@ -95,7 +96,6 @@ class OnPolicyConfig(AlgorithmConfig):
     )
     hidden: tuple[int, ...] = _hidden(64, 64)
     activation: str = _activation("tanh")
-    normalise_observations: bool = _normalise_observations(True)
     normalise_rewards: bool = setting(True, values.switch, "Scale rewards by the deviation of the return.")
 
 

@@ -58,6 +58,9 @@ class NetworkConfig(Settings):
         "none", values.choice("none", "gru", "lstm"), "A recurrent layer: none, gru or lstm."
     )
     memory_size: int = setting(128, values.whole(1, 1 << 14), "Units of the recurrent layer.")
+    limit_outliers: bool = setting(
+        True, values.switch, "Limit a rare reward or observation that is thousands of times the usual size."
+    )
     conventions: int = setting(
         CONVENTIONS,
         values.whole(1, CONVENTIONS),

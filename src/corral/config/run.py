@@ -64,6 +64,11 @@ class Config(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig):
             raise ConfigError(
                 f"population x num_envs is {self.population * self.envs_per_member:,}. Use at most {MAX_ENVS:,}."
             )
+        if self.listed_envs and self.population * self.envs_per_member % self.listed_envs:
+            raise ConfigError(
+                f"{self.listed_envs} envs are listed, which do not divide the {self.envs_per_member} of a member "
+                "(num_envs) evenly. Leave num_envs out."
+            )
         for name, value in self.algorithm.tunables().items():
             if isinstance(value, tuple) and len(value) != self.population:
                 raise ConfigError(
@@ -123,11 +128,6 @@ class Config(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig):
 
     def suited_to(self, images: bool) -> Self:
         """With all that depends on the observations decided: the encoder, and some of the defaults."""
-        if self.encoder == "cnn" and not images:
-            raise ConfigError(
-                "encoder is cnn, but the observation has no image: no Box with two sides of at least 16. "
-                "Leave encoder out."
-            )
         encoder = ("cnn" if images else "flat") if self.encoder == "auto" else self.encoder
         own: Any = self.algorithm.suited_to(images and encoder != "flat", self.memory != "none")
         return replace(self, encoder=encoder, **{self.algo: own})
@@ -147,7 +147,7 @@ class Config(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig):
 
     @property
     def is_atari(self) -> bool:
-        return isinstance(self.env, str) and self.env.rpartition(":")[2].startswith("ALE/")
+        return isinstance(self.first_env, str) and self.first_env.rpartition(":")[2].startswith("ALE/")
 
     @property
     def simulators(self) -> Self:
@@ -174,4 +174,4 @@ class Config(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig):
 
     @property
     def envs_per_member(self) -> int:
-        return self.num_envs or self.algorithm.default_num_envs
+        return self.num_envs or self.listed_envs or self.algorithm.default_num_envs

@@ -6,32 +6,36 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from corral import storage
-from corral.acting.actions import Actions
-from corral.acting.policy import PolicySpec, Weights
+from corral.acting.policy import Weights
+from corral.acting.spec import PolicySpec
 from corral.agents.trunk_policy import ActingNetwork
 from corral.errors import ConfigError, CorralError
 from corral.host.spaces import Leaf, leaves
 
 _TOLERANCE = 1e-4
+_CHECKED_ROWS = 16
 
 
 class _Exported(torch.nn.Module):
     def __init__(self, spec: PolicySpec, weights: Weights, member: int) -> None:
         super().__init__()
-        self._spec, self._network, self._actions = spec, ActingNetwork(spec), Actions(spec.action_space)
+        self._spec, self._network, self._actions = spec, ActingNetwork(spec), spec.actions()
         self._weights = {name: torch.tensor(array[member, None]) for name, array in weights.items()}
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        """The observation's leaves, then the memory if there is one."""
+        """The observation's public leaves, then the memory if there is one."""
         remembers, actions = self._spec.memory_width > 0, self._actions
         memory = inputs[-1] if remembers else torch.zeros(inputs[0].shape[0], 0)
-        observations = [leaf[None] for leaf in inputs[: len(inputs) - remembers]]
+        observations = {
+            position: inputs[index][None] for index, position in enumerate(self._network.positions)
+        }
         outputs, next_memory = self._network(self._weights, observations, memory[None])
         if actions.categories:
             samples = torch.stack(
@@ -40,15 +44,21 @@ class _Exported(torch.nn.Module):
         else:
             means = outputs[0, :, : actions.width]
             samples = means.tanh() if self._spec.distribution == "squashed" else means
-        radius, centre, low, high = (
-            torch.tensor(a, dtype=torch.float32)
-            for a in (actions.radius, actions.centre, actions.low, actions.high)
+        radius, centre, low, high = map(
+            torch.tensor, (actions.radius, actions.centre, actions.low, actions.high)
         )
-        action = torch.minimum(torch.maximum(samples.float() * radius + centre, low), high)
-        dtype = torch.from_numpy(np.zeros(0, actions.leaf.dtype)).dtype
-        action = (
-            (action if dtype.is_floating_point else action.round()).to(dtype).reshape(-1, *actions.leaf.shape)
-        )
+        action = torch.minimum(torch.maximum(samples.double() * radius + centre, low), high)
+        dtype = getattr(torch, np.dtype(actions.leaf.dtype).name)
+        # A graph cannot raise. So it answers what is not finite with an action that is in no space.
+        is_sound = outputs[0].isfinite().all(dim=1, keepdim=True)
+        for leaf in inputs:
+            if leaf.is_floating_point():
+                is_sound = is_sound & leaf[..., None].flatten(1).isfinite().all(dim=1, keepdim=True)
+        if dtype.is_floating_point:
+            action = torch.where(is_sound, action, torch.nan)
+        else:
+            action = torch.where(is_sound, action.round(), high + 1)
+        action = action.to(dtype).reshape(-1, *actions.leaf.shape)
         return (action, next_memory[0]) if remembers else (action,)
 
 
@@ -60,7 +70,7 @@ def export(spec: PolicySpec, weights: Weights, member: int, file: Path) -> float
     except ModuleNotFoundError:
         raise ConfigError("Export needs two more packages. Run: pip install onnxscript onnxruntime") from None
     module, generator = _Exported(spec, weights, member).eval(), np.random.default_rng(0)
-    own = leaves(spec.observation_space)
+    own = leaves(spec.public_space)
     remembers = spec.memory_width > 0
     names = [".".join(["observation", *map(str, leaf.path)]) for leaf in own] + ["memory"] * remembers
 
@@ -79,7 +89,7 @@ def export(spec: PolicySpec, weights: Weights, member: int, file: Path) -> float
             dynamo=True,
         )
     assert program is not None
-    model, inputs = program.model_proto.SerializeToString(), examples(16)
+    model, inputs = _without_provenance(program.model_proto), examples(_CHECKED_ROWS)
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     with torch.no_grad():
         expected = module([torch.from_numpy(array) for array in inputs])
@@ -93,6 +103,14 @@ def export(spec: PolicySpec, weights: Weights, member: int, file: Path) -> float
         )
     storage.write_atomically(file, model)
     return error
+
+
+def _without_provenance(model: Any) -> bytes:
+    """The model's bytes. The exporter notes a stack trace at each node, which holds this machine's paths."""
+    for node in [*model.graph.node, *(node for function in model.functions for node in function.node)]:
+        node.ClearField("metadata_props")
+        node.ClearField("doc_string")
+    return model.SerializeToString()
 
 
 def _example(leaf: Leaf, rows: int, generator: np.random.Generator) -> np.ndarray:

@@ -11,7 +11,8 @@ import numpy as np
 import safetensors.numpy
 
 from corral import storage
-from corral.acting.policy import PolicySpec
+from corral.acting.readings import Reading, choose_readings
+from corral.acting.spec import PolicySpec
 from corral.errors import SnapshotError
 from corral.host.shared import Arrays
 from corral.host.spaces import Description
@@ -33,20 +34,13 @@ def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
     arrays = {
         f"{group}/{name}": array for group, own in snapshot.groups.items() for name, array in own.items()
     }
-    policy = {
-        **vars(snapshot.policy),
-        **{
-            name: _space_to_json(getattr(snapshot.policy, name))
-            for name in ("observation_space", "action_space")
-        },
-    }
     with storage.writing(folder):
         try:
             partial.mkdir(parents=True, exist_ok=True)
             record = {
                 "step": snapshot.step,
                 "best_member": snapshot.best_member,
-                "policy": policy,
+                "policy": _policy_to_json(snapshot.policy),
                 **snapshot.details,
             }
             record["state_crc32"] = write_arrays(partial / "state.safetensors", arrays)
@@ -72,11 +66,9 @@ def read_snapshot(folder: Path) -> Snapshot:
     for key, array in read_arrays(folder / "state.safetensors", record.pop("state_crc32")).items():
         group, _, name = key.partition("/")
         groups.setdefault(group, {})[name] = array
-    policy = record.pop("policy")
-    spaces = {name: _space_from_json(policy[name]) for name in ("observation_space", "action_space")}
     return Snapshot(
         step=record.pop("step"),
-        policy=PolicySpec(**{**policy, **spaces}),
+        policy=_policy_from_json(record.pop("policy")),
         best_member=record.pop("best_member"),
         groups=groups,
         details=record,
@@ -102,6 +94,26 @@ def read_arrays(file: Path, checksum: int) -> Arrays:
 
 def _checksum(record: Mapping[str, Any]) -> int:
     return zlib.crc32(storage.to_json(record).encode())
+
+
+def _policy_to_json(policy: PolicySpec) -> dict[str, Any]:
+    return vars(policy) | {
+        "observation_space": _space_to_json(policy.observation_space),
+        "action_space": _space_to_json(policy.action_space),
+        "readings": [vars(reading) for reading in policy.readings],
+    }
+
+
+def _policy_from_json(plain: Mapping[str, Any]) -> PolicySpec:
+    fields = dict(plain)
+    fields["observation_space"] = _space_from_json(plain["observation_space"])
+    fields["action_space"] = _space_from_json(plain["action_space"])
+    if "readings" in plain:
+        fields["readings"] = [Reading(**reading) for reading in plain["readings"]]
+    else:  # Format 1 holds only what the policy reads, and its readings follow from the rules of that time.
+        fields["conventions"] = 1
+        fields["readings"] = choose_readings(fields["observation_space"], plain["encoder"], conventions=1)
+    return PolicySpec(**fields)
 
 
 def _space_to_json(space: Description) -> dict[str, Any]:

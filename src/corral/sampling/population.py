@@ -6,7 +6,8 @@ import numpy as np
 
 from corral.acting.layout import Binder
 from corral.acting.noise import Stream, stream_keys
-from corral.acting.policy import PolicySpec, PopulationPolicy, Weights, extras_layout
+from corral.acting.policy import PopulationPolicy, Weights, extras_layout
+from corral.acting.spec import PolicySpec
 from corral.agents.engines import make_policy
 from corral.config.run import Config
 from corral.sampling.collector import PolicyFactory

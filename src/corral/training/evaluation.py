@@ -4,68 +4,21 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from corral import storage
-from corral.acting.policy import PolicySpec, PopulationPolicy, Weights
-from corral.agents.engines import make_policy, quickest_binder
+from corral.acting.noise import Stream
+from corral.acting.spec import PolicySpec
 from corral.config import values
+from corral.config.run import Config
 from corral.config.settings import checked, suggestion
 from corral.config.simulators import SimulatorConfig, Source
 from corral.errors import ConfigError, SnapshotError
-from corral.host import spaces
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
+from corral.training.cautions import warn_of_running_statistics
 from corral.training.evaluator import Evaluation, Evaluator
+from corral.training.loaded import Policy
 
 _OVERRIDES = (*SimulatorConfig.fields_by_key(), "seed", "num_envs", "eval_max_episode_steps", "encoder")
-
-
-class Policy:
-    """One member's trained policy. Call it with a raw observation, or a batch of them, to get its action.
-
-    A policy with memory remembers its calls, for each row of the batch, until `reset`.
-    """
-
-    def __init__(self, spec: PolicySpec, weights: Weights, member: int) -> None:
-        self.member, self.spec, self.weights = member, spec, weights
-        self._leaves = spaces.leaves(spec.observation_space)
-        self._acting: tuple[int, PopulationPolicy] | None = None
-
-    def __call__(self, observation: Any) -> Any:
-        try:
-            arrays = [np.asarray(spaces.pick(observation, leaf.path), leaf.dtype) for leaf in self._leaves]
-        except (LookupError, TypeError, ValueError):
-            arrays = []
-        batch = arrays[0].shape[: max(arrays[0].ndim - len(self._leaves[0].shape), 0)] if arrays else ()
-        if [array.shape for array in arrays] != [(*batch, *leaf.shape) for leaf in self._leaves]:
-            expected = ", ".join(
-                f"{leaf.label('observation')} of shape {leaf.shape}" for leaf in self._leaves
-            )
-            raise ConfigError(
-                f"This policy takes {expected}, or a batch of those. Pass what the env returns."
-            )
-        rows = int(np.prod(batch))
-        if self._acting and self._acting[0] != rows and self._acting[1].memory.any():
-            raise ConfigError(
-                f"This policy remembers {self._acting[0]} envs, but got {rows} observations. Call reset() first."
-            )
-        if self._acting is None or self._acting[0] != rows:
-            self._acting = rows, make_policy(self.spec, quickest_binder(), np.full(rows, self.member))
-            self._acting[1].load(self.weights)
-        actions = self._acting[1].best_actions(
-            [array.reshape(rows, *array.shape[len(batch) :]) for array in arrays]
-        )
-        return actions.reshape((*batch, *actions.shape[1:]))[()]
-
-    def reset(self, mask: Any = None) -> None:
-        """Forget the episode so far. For a batch, `mask` may say in which rows, as `terminated | truncated` does."""
-        if self._acting is None:
-            return
-        rows, acting = self._acting
-        if mask is not None and (np.size(mask) != rows or np.asarray(mask).dtype != bool):
-            raise ConfigError(f"reset takes one boolean for each of the {rows} envs, or nothing for all.")
-        acting.memory[slice(None) if mask is None else np.ravel(mask)] = 0
 
 
 def load(
@@ -105,8 +58,14 @@ def evaluate(
         )
     spec, member = _with_encoder(saved, config.encoder), chosen_member(saved, member)
     episodes = checked("episodes", episodes, values.whole(1, 1_000_000))
+
+    def open_evaluator(settings: Config) -> Evaluator:
+        evaluator = Evaluator(settings, spec, [member], episodes, stream=Stream.FRESH_EVALUATION)
+        warn_of_running_statistics(evaluator.description, config.algorithm.prefix)
+        return evaluator
+
     if video is None:
-        with Evaluator(config, spec, [member], episodes) as evaluator:
+        with open_evaluator(config) as evaluator:
             return evaluator.run(saved.groups["weights"], saved.step)[0]
     file = storage.output_file(video, ".mp4", ".gif")
     try:
@@ -118,9 +77,9 @@ def evaluate(
         ) from None
     rendering = dataclasses.replace(config, env_kwargs={**config.env_kwargs, "render_mode": "rgb_array"})
     try:
-        evaluator = Evaluator(rendering, spec, [member], episodes)
+        evaluator = open_evaluator(rendering)
     except ConfigError:  # Old `gym` and many factories take no render_mode, and can render all the same.
-        evaluator = Evaluator(config, spec, [member], episodes)
+        evaluator = open_evaluator(config)
     rate = evaluator.frames_per_s
     pace = (
         {"duration": 1000 / rate, "loop": 0}

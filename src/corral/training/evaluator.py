@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import numpy as np
 
 from corral.acting.noise import Stream, stream_keys
-from corral.acting.policy import PolicySpec, Weights
+from corral.acting.policy import Weights
+from corral.acting.spec import PolicySpec
 from corral.agents.engines import make_policy, quickest_binder
 from corral.config.run import Config
 from corral.errors import ConfigError
@@ -49,20 +50,21 @@ class Evaluator:
         members: list[int],
         episodes: int,
         on_incident: IncidentHandler = warn_of_incident,
+        stream: Stream = Stream.EVALUATION,
     ) -> None:
         envs = min(episodes, config.envs_per_member)
         limit = config.eval_max_episode_steps or config.max_episode_steps
         self._pool = Pool(
             HOST,
             dataclasses.replace(config, max_episode_steps=limit).simulators,
-            config.env_sources(len(members) * envs),
+            config.env_sources(envs) * len(members),
             None,
             on_incident,
             first_index=config.population * config.envs_per_member,
             seed=config.seed,
         )
         try:
-            spec.require_spaces(self._pool.description)
+            self._positions = spec.positions_in(self._pool.description)
         except ConfigError:
             self._pool.close()
             raise
@@ -70,7 +72,7 @@ class Evaluator:
         # Every env has a fixed share. Taking the first episodes to finish would favour short ones.
         self._shares = np.tile(np.bincount(np.arange(episodes) % envs), len(members))
         self._simulators = Supervised(
-            self._pool, np.tile(stream_keys(config.seed, Stream.EVALUATION, 1, envs)[0], len(members))
+            self._pool, np.tile(stream_keys(config.seed, stream, 1, envs)[0], len(members))
         )
         self._policy = make_policy(spec, quickest_binder(), self._owners)
 
@@ -80,7 +82,7 @@ class Evaluator:
         """`on_frame` is given each frame of the first episode."""
         arrays, rows = self._simulators.arrays, len(self._owners)
         cap = np.inf if self._pool.description["time_limit"] else STEP_CAP
-        observations = [array for name, array in arrays.items() if name.startswith("obs.")]
+        observations = [arrays.get(f"obs.{position}") for position in self._positions]
         self._policy.load(weights)
         arrays["episode"][:] = self._policy.memory[:] = 0
         self._simulators.reset()
@@ -90,7 +92,7 @@ class Evaluator:
         while left.any():
             if on_frame and not finished[0]:
                 on_frame(self._render())
-            arrays["action.0"][:] = self._policy.best_actions(observations)
+            arrays["action.0"][:] = self._policy.best_actions(self._policy.outputs(observations))
             final_infos = self._simulators.step(commands)
             earned += arrays["reward"]
             length += arrays["valid"]
@@ -116,6 +118,10 @@ class Evaluator:
                 "The env's render() gave no image. For a video it needs render_mode='rgb_array'."
             )
         return np.asarray(frame)
+
+    @property
+    def description(self) -> Mapping[str, Any]:
+        return self._pool.description
 
     @property
     def frames_per_s(self) -> float:

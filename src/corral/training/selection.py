@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from corral import storage
 from corral.acting.noise import Stream, generator_at
+from corral.acting.readings import choose_readings
+from corral.acting.spec import PolicySpec
 from corral.errors import CorralWarning, SnapshotError
 from corral.host import spaces
 from corral.host.shared import Arrays
@@ -140,11 +142,12 @@ class Selector:
         config, learner, policy = self._config, self._trainer.learner, self._trainer.stored_policy()
         shapes = {name: array.shape[1:] for name, array in learner.heritable_state().items()}
         kind = {
-            "env": import_name(config.env),
+            "env": import_name(config.first_env),
             "algo": config.algo,
             "rank_by": config.rank_by,
             "shaping": sorted(shaping.weights_of(learner, 0)),
-            "spaces": [str(spaces.signature(one)) for one in (policy.observation_space, policy.action_space)],
+            "spaces": [str(spaces.signature(one)) for one in (policy.public_space, policy.action_space)],
+            "conventions": _beyond_first_conventions(policy),
             "networks": [policy.sizes, policy.activation, policy.encoder, policy.memory, shapes],
         }
         return json.loads(storage.to_json(kind))
@@ -173,6 +176,23 @@ class Selector:
         if reason not in self._warned:
             self._warned.add(reason)
             warnings.warn(printable(f"PBT skips a record. {reason}"), CorralWarning, stacklevel=2)
+
+
+def _beyond_first_conventions(policy: PolicySpec) -> dict[str, Any] | None:
+    """What the weights mean. None where that is as in format 1, whose records say nothing of it."""
+
+    def meaning(one: PolicySpec) -> dict[str, Any]:
+        pictures = [raw.picture for raw in one.features().raw if raw.picture]
+        return {
+            "readings": [(each.kind, each.channels_last) for each in one.readings if not each.privileged],
+            "averaged": [each.shrink_factor > 1 and each.keeps_every_pixel for each in pictures],
+            "actions": [one.actions().centre.tolist(), one.actions().radius.tolist()],
+        }
+
+    encoder = "auto" if policy.encoder == "cnn" else policy.encoder
+    readings = choose_readings(policy.public_space, encoder, conventions=1)
+    first = replace(policy, observation_space=policy.public_space, readings=readings, conventions=1)
+    return None if meaning(policy) == meaning(first) else meaning(policy)
 
 
 def _candidates(record: Path | None, details: Mapping[str, Any]) -> list[_Candidate]:

@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 
 from corral.acting.fragment import Fragment
-from corral.acting.images import as_image
-from corral.acting.policy import PolicySpec, Weights
+from corral.acting.policy import Weights
+from corral.acting.spec import PolicySpec
 from corral.agents.a3c.learner import A3C
 from corral.agents.algorithms import LEARNERS
 from corral.agents.engines import choose_engine
@@ -23,7 +23,6 @@ from corral.config.settings import suggestion
 from corral.errors import ConfigError, CorralWarning
 from corral.host.adapters import says_batched
 from corral.host.shared import Arrays
-from corral.host.spaces import for_policy, leaves
 from corral.pool.recipes import import_name
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 from corral.runs.snapshots import Snapshot
@@ -32,6 +31,8 @@ from corral.sampling.positions import Position, mark, position_at
 from corral.sampling.reports import LEARNING_ACTOR, ReportSource
 from corral.sampling.sources import ActorSource, HostSource, Source, open_source
 from corral.training import batched, search, shaping
+from corral.training.assumptions import assumptions, shows_pictures
+from corral.training.cautions import Cautions
 from corral.training.scores import Scores
 
 
@@ -44,16 +45,25 @@ class _Boundary:
     """If collection overlaps learning, what that fragment acts with: the weights before the last update."""
 
 
+def _require_same_shapes(saved: Arrays, built: Arrays) -> None:
+    for name in {**saved, **built}:
+        then, now = (own[name].shape if name in own else "missing" for own in (saved, built))
+        if then != now:
+            raise ConfigError(
+                f"The snapshot's networks do not fit the run's settings: {name} is {then} in the snapshot, and "
+                f"{now} by the settings. Undo any edits to config.toml."
+            )
+
+
 class Trainer:
     def __init__(
         self, config: Config, log_folder: Path | None = None, on_incident: IncidentHandler = warn_of_incident
     ) -> None:
         self.engine = choose_engine(config)  # Before any simulator is built, so that a refusal is quick.
-        batched.require_suitable(config, says_batched(config.env))
+        batched.require_suitable(config, says_batched(config.first_env))
         self.scores = Scores(config.population, config.envs_per_member, config.rank_by)
         self.fragments = 0
-        self.assumed: dict[str, str] = {}
-        """What Corral took for granted about the env: a sentence for each topic."""
+        self._fragments_without_key = 0
         self.changed_at = 0
         """The step of the last round of PBT, or at which the schedule was last followed."""
         self.simulation_s = self.learning_s = 0.0
@@ -75,12 +85,15 @@ class Trainer:
             description = self.source.pool.description
             spaces = description["observation_space"], description["action_space"]
             config = search.resolved(batched.suited(config, self.source.pool))
-            self.config = config = config.suited_to(images=any(map(as_image, leaves(for_policy(spaces[0])))))
+            self.config = config = config.suited_to(images=shows_pictures(config, spaces[0]))
             """With the encoder and the defaults that the observations call for."""
             if config.needs_torch and (self.engine.name == "fused" or description["batched"]):
                 self.engine = choose_engine(config)
             self.learner = LEARNERS[config.algo](config, *spaces, self.engine)
             self.learner.add_shaping(search.first_shaping(config))
+            self.assumed = assumptions(config, self.learner.policy, description)
+            """What Corral took for granted about the env: a sentence for each topic."""
+            self._cautions = Cautions(self.learner, self.scores, description)
             self._start_source()
             self._steps_per_fragment = self.learner.fragment_steps * config.envs_per_member
             self._send_shaping()
@@ -88,13 +101,6 @@ class Trainer:
         except BaseException:
             self.source.pool.close()
             raise
-        if description["time_limit"] is None:
-            warnings.warn(
-                "This env has no time limit that Corral can see. If its episodes never end, it gets no score: "
-                "set max_episode_steps.",
-                CorralWarning,
-                stacklevel=2,
-            )
         self.lineages = [
             [self.lineage_entry(member, self.learner.settings_of(member))]
             for member in range(config.population)
@@ -142,6 +148,7 @@ class Trainer:
         with np.errstate(all="ignore"):  # A diverged member is reported once, not by every operation.
             metrics = self.learner.update(fragment, self.fragments)
         self.fragments, self._boundary = self.fragments + 1, self._next_boundary
+        self._cautions.check(fragment, self.step)
         self.learning_s += time.perf_counter() - started
         return metrics
 
@@ -205,14 +212,9 @@ class Trainer:
 
     def restore(self, snapshot: Snapshot) -> None:
         """Take up a saved state, before the first fragment and after any replay is loaded."""
-        snapshot.policy.require_spaces(self.source.pool.description)
-        groups, state = snapshot.groups, self.learner.state
-        if {name: array.shape for name, array in groups["learner"].items()} != {
-            n: a.shape for n, a in state.items()
-        }:
-            raise ConfigError(
-                "The snapshot's networks do not fit the run's settings. Undo any edits to config.toml."
-            )
+        snapshot.policy.positions_in(self.source.pool.description)
+        groups = snapshot.groups
+        _require_same_shapes(groups["learner"], self.learner.state)
         self.learner.write_state(groups["learner"])
         self.scores.state.update(groups["scores"])
         self._send_shaping()
@@ -257,8 +259,9 @@ class Trainer:
         key, state = self.config.rank_by, self.scores.state
         if f"recent.{score_name(key)}" in state:
             return
-        # A crash takes the infos of its worker's fragment with it.
-        if fragment.ended.any() and fragment.valid[fragment.ended].all():
+        self._fragments_without_key += (fragment.ended & fragment.valid).any()
+        # Each crash may have taken the infos of one fragment with it.
+        if self._fragments_without_key > self.source.pool.restarts:
             known = [name.removeprefix("info/") for name in self.scores.means() if name.startswith("info/")]
             raise ConfigError(
                 f"rank_by is {key!r}, but an episode ended with no such number in its last info."

@@ -29,6 +29,10 @@ def apply_rmsprop(parameters: Tensor, squares: Tensor, gradient: Tensor, steps: 
     The first three are [P, size]. `steps` [P] counts from 1, and corrects the average's start from zero, which
     would make the first steps ten times too large.
     """
-    squares.lerp_(gradient * gradient, 1 - _DECAY)
+    squared = gradient * gradient
+    # The divisor is this actor's own copy, which has its gradient in it and so bounds the step. The shared
+    # average forgets that gradient if the actor stands still here, and would then make the step enormous.
+    divisor = squares.lerp(squared, 1 - _DECAY).sqrt_().add_(_EPSILON)
+    squares.lerp_(squared, 1 - _DECAY)
     root = (1 - _DECAY**steps).sqrt()
-    parameters.addcdiv_(gradient * (rate * root).float()[:, None], squares.sqrt().add_(_EPSILON), value=-1)
+    parameters.addcdiv_(gradient * (rate * root).float()[:, None], divisor, value=-1)

@@ -1,5 +1,6 @@
 """SAC for a population: stores a fragment, then runs the updates that are due."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -52,7 +53,10 @@ class SAC(Learner):
         slots = max(-(-own.replay_steps // envs), 2 * self.fragment_steps) + 1
         # No run can fill more than two slots per step, so a short one needs no large store.
         slots = min(slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
-        self.replay = Replay(engine, self.members, envs, slots, self.features.size, width, self.features.raw)
+        raw = [one.leaf for one in self.features.raw]
+        self.replay = Replay(
+            engine, self.members, envs, slots, self.features.size, width, raw, self.feature_dtype.str
+        )
         self.actor = Mlp((self.actor_inputs, *own.hidden, 2 * width), own.activation)
         self.critic = Mlp((inputs + width, *own.hidden, 1), own.activation)
         self._specify(self.actor, self.actor.size + 2 * self.critic.size)
@@ -76,12 +80,15 @@ class SAC(Learner):
         self._chunk_updates = max(1, _CHUNK_BYTES // (self.members * own.batch * sample_bytes))
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
-        features, timed_out = self.features.encode(fragment.observations), fragment.timed_out
+        features, timed_out = (
+            self.features.encode(fragment.observations, self.feature_dtype),
+            fragment.timed_out,
+        )
         finals = [leaf[timed_out] for leaf in fragment.final_observations]
         self.replay.add(
-            fragment,
-            [features, *self.features.pick_raw(fragment.observations)],
-            [self.features.encode(finals), *self.features.pick_raw(finals)],
+            dataclasses.replace(fragment, reward=self._rewards(fragment)),
+            [features, *self._raw(fragment.observations)],
+            [self.features.encode(finals, self.feature_dtype), *self._raw(finals)],
         )
         self._observe(features[:, :, :-1])
         first, stop = self._updates_before(number), self._updates_before(number + 1)
@@ -115,8 +122,8 @@ class SAC(Learner):
         )
         if frozen := self._normaliser():
             mean, scale = (self.engine.upload(frozen[name][:, None, None]) for name in ("mean", "scale"))
-            normalise(batches["features"], mean, scale)
-            normalise(batches["next_features"], mean, scale)
+            for name in ("features", "next_features"):
+                batches[name] = normalise(batches[name], mean, scale)
         unit = noise.normal(self._noise_keys, first_update, updates, 2 * shape[2] * self.actions.width)
         for name, part in zip(("noise", "next_noise"), np.split(unit, 2, axis=-1), strict=True):
             batches[name] = self.engine.upload(np.ascontiguousarray(part).reshape(*shape, -1))

@@ -1,0 +1,118 @@
+"""Warns of what would otherwise make a run quietly wrong, at its start and as its data arrives."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from corral.acting.fragment import Fragment
+from corral.agents.learner import Learner
+from corral.agents.outliers import LIMITED_RATIO, RATIO
+from corral.errors import CorralWarning
+from corral.host.tensors import to_numpy
+from corral.terminal import printable
+from corral.training.scores import Scores
+
+_LONGEST_USUAL_EPISODE = 30_000
+_LARGEST_RAW_INPUT = 1e5
+_FRAGMENTS_BETWEEN_SCALE_CHECKS = 64
+
+
+def warn_of_running_statistics(description: Mapping[str, Any], prefix: str) -> None:
+    """`prefix` is that of the algorithm's settings, such as `ppo.`."""
+    for wrapper, subject in description.get("running_statistics", ()):
+        if subject == "observation":
+            harm = "so evaluation, a resumed run and a loaded policy see other values than training did"
+            fix = f"let Corral normalise, with {prefix}normalise_observations"
+        else:
+            harm = "and the returns that Corral reports are the scaled ones"
+            fix = "let Corral scale rewards, with normalise_rewards (PPO, APPO, A3C) or reward_scale (SAC)"
+        _warn(
+            f"The wrapper {wrapper} keeps running statistics, which start afresh in every env and are not "
+            f"saved, {harm}. Remove it, and {fix}."
+        )
+
+
+class Cautions:
+    """Gives each warning once in a run."""
+
+    def __init__(self, learner: Learner, scores: Scores, description: Mapping[str, Any]) -> None:
+        self._learner = learner
+        self._scores = scores
+        self._has_time_limit = description["time_limit"] is not None
+        self._given: set[str] = set()
+        self._fragments = 0
+        warn_of_running_statistics(description, learner.config.algorithm.prefix)
+        for reading in learner.policy.readings:
+            if reading.doubt:
+                _warn(reading.doubt)
+
+    def check(self, fragment: Fragment, step: int) -> None:
+        """Call it after the update that took the run to `step`."""
+        self._check_episodes_end(step)
+        self._check_outliers(step)
+        if self._fragments % _FRAGMENTS_BETWEEN_SCALE_CHECKS == 0 and fragment.observations:
+            self._check_scales(fragment)
+        self._fragments += 1
+
+    def _check_episodes_end(self, step: int) -> None:
+        state = self._scores.state
+        if self._has_time_limit or state["episodes"].any():
+            return
+        longest = int(state["running.length"].max())
+        if longest >= _LONGEST_USUAL_EPISODE or step >= self._learner.config.steps:
+            self._once(
+                "time limit",
+                f"This env has no time limit that Corral can see, and no episode has ended in {longest:,} steps. "
+                "So it gets no score: set max_episode_steps.",
+            )
+
+    def _check_outliers(self, step: int) -> None:
+        outliers = self._learner.outliers
+        if outliers is None:
+            return
+        size = f"over {RATIO:,.0f} times the usual size"
+        if outliers.reward.any():
+            member = int(np.flatnonzero(outliers.reward)[0])
+            self._once(
+                "reward",
+                f"By step {step:,}, member {member} got a reward of {outliers.reward[member]:g}, {size}. While such "
+                f"rewards are rare, they count as {LIMITED_RATIO:g} times that size in learning; reported returns "
+                "stay raw. If they are meant, turn limit_outliers off.",
+            )
+        if outliers.observation.any():
+            member = int(np.flatnonzero(outliers.observation)[0])
+            label = self._learner.features.label(int(outliers.feature[member]))
+            self._once(
+                "observation",
+                f"By step {step:,}, {label} of member {member} was {outliers.observation[member]:g}, {size}. "
+                "The normaliser limits it, so that ordinary values stay apart. Check the env.",
+            )
+
+    def _check_scales(self, fragment: Fragment) -> None:
+        """Of the leaves that reach a network as float32, with nothing taken off."""
+        features, algorithm = self._learner.features, self._learner.config.algorithm
+        fixes = {raw.position: "Centre it in a wrapper" for raw in features.raw if raw.picture is None}
+        if not algorithm.normalise_observations:
+            fix = f"Turn {algorithm.prefix}normalise_observations on"
+            fixes |= {part.position: fix for part in features.flat if part.is_continuous}
+        for position, fix in fixes.items():
+            latest = to_numpy(fragment.observations[position][:, :, -1])
+            largest = np.abs(latest.astype(float)).max(initial=0)
+            label = features.leaves[position].label("observation")
+            if largest > _LARGEST_RAW_INPUT:
+                self._once(
+                    label,
+                    f"{label} reaches {largest:g} and is not normalised. A network learns little from values "
+                    f"so large, and float32 keeps only seven of their digits. {fix}.",
+                )
+
+    def _once(self, topic: str, message: str) -> None:
+        if topic not in self._given:
+            self._given.add(topic)
+            _warn(message)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(printable(message), CorralWarning, stacklevel=3)

@@ -1,0 +1,68 @@
+"""What is scored is what was trained, or Corral says why not."""
+
+import warnings
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from senses import metrics, train
+from toys import Counter, MatchTheCue
+from unusual_envs import Drawn
+
+import corral
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "MountainCarContinuous-v0", MatchTheCue])
+def test_an_ordinary_env_gets_no_warning(env, tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", corral.CorralWarning)
+        run = train(tmp_path, env, steps=4096)
+        assert corral.evaluate(run.folder, 2).episodes == 2
+
+
+def test_episodes_that_never_end_are_named(tmp_path):
+    with pytest.warns(corral.CorralWarning, match="no episode has ended in 128 steps"):
+        run = train(tmp_path, Counter, env_kwargs={"length": 10**9}, steps=256, num_envs=2)
+
+    assert run.assumed["episodes"].startswith("no time limit is declared")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "setting"),
+    [("NormalizeObservation", "ppo.normalise_observations"), ("NormalizeReward", "normalise_rewards")],
+)
+def test_a_wrapper_with_running_statistics_is_named_in_training_and_evaluation(wrapper, setting, tmp_path):
+    with pytest.warns(corral.CorralWarning, match=f"{wrapper}.*{setting}"):
+        run = train(tmp_path, "CartPole-v1", wrappers=[f"gymnasium.wrappers:{wrapper}"], steps=1)
+    with pytest.warns(corral.CorralWarning, match=wrapper):
+        corral.evaluate(run.folder, 1)
+
+
+def test_evaluation_after_training_plays_other_episodes_than_during_it(tmp_path):
+    run = train(tmp_path, "Pendulum-v1", steps=2048, eval_steps=2048, eval_episodes=1)
+
+    once, again = (corral.evaluate(run.folder, 8).returns for _ in range(2))
+    assert once == again
+    assert metrics(run)[-1]["eval_return_mean"] not in once
+
+
+@pytest.mark.parametrize("algo", ["ppo", "appo"])
+def test_a_misspelt_rank_by_is_refused_on_a_batched_simulator(algo, tmp_path):
+    with pytest.raises(corral.ConfigError, match="sucess"):
+        train(tmp_path, "vector/CartPole-v1", algo=algo, population=2, pbt=True, rank_by="sucess", steps=4096)
+
+
+def test_a_mismatch_with_the_trained_env_shows_the_key_and_both_sides(tmp_path):
+    def arm(joints=3, reach=1.0):
+        return Drawn(
+            spaces.Dict(arm=spaces.Box(0, 1, (joints,))), spaces.Box(-reach, reach, (1,), np.float32)
+        )
+
+    run = train(tmp_path, arm, steps=1)
+
+    with pytest.raises(
+        corral.ConfigError, match=r"observation\['arm'\] was a Box of shape \(3,\).*now .*\(4,\)"
+    ):
+        corral.evaluate(run.folder, env=arm, env_kwargs={"joints": 4})
+    with pytest.warns(corral.CorralWarning, match="of action was -?1 in training, and is now -?2"):
+        corral.evaluate(run.folder, 1, env=arm, env_kwargs={"reach": 2.0})

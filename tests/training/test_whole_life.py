@@ -1,0 +1,210 @@
+"""For generated spaces and settings, a policy is the same from training through saving, resuming and export."""
+
+import copy
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from needs import need_module
+from unusual_envs import Drawn
+
+import corral
+from corral.cli import main
+from corral.host.spaces import assemble, describe, leaves, pick
+from corral.training.trainer import Trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
+
+small = st.integers(1, 3)
+sides = st.integers(16, 23)
+vectors = st.one_of(
+    st.builds(lambda size: spaces.Box(-np.inf, np.inf, (size,), np.float32), small),
+    st.builds(
+        lambda size, low: spaces.Box(low, low + 4, (size, 2), np.float64), small, st.sampled_from([0, -1e12])
+    ),
+    st.builds(
+        lambda low, dtype: spaces.Box(low, low + 9, (), dtype), st.just(100), st.sampled_from(["u1", "i8"])
+    ),
+    st.builds(spaces.Discrete, st.integers(2, 4), start=st.integers(-2, 2)),
+    st.builds(spaces.MultiDiscrete, st.lists(st.integers(2, 3), min_size=1, max_size=2)),
+    st.builds(spaces.MultiBinary, small),
+)
+pictures = st.builds(
+    lambda height, width, first: spaces.Box(
+        0, 255, (2, height, width) if first else (height, width, 1), np.uint8
+    ),
+    sides,
+    sides,
+    st.booleans(),
+)
+observation_spaces = st.recursive(
+    st.one_of(vectors, vectors, vectors, pictures),
+    lambda parts: (
+        st.dictionaries(st.sampled_from(["arm", "view", "z"]), parts, min_size=1, max_size=2).map(spaces.Dict)
+        | st.lists(parts, min_size=1, max_size=2).map(spaces.Tuple)
+    ),
+    max_leaves=3,
+)
+bounded_actions = st.builds(
+    lambda bounds, size, dtype: spaces.Box(*bounds, (size,), dtype),
+    st.sampled_from([(-1, 1), (0.1, 0.3), (-300, -7)]),
+    small,
+    st.sampled_from(["f4", "f8"]),
+)
+open_actions = st.builds(
+    lambda bounds, size: spaces.Box(*bounds, (size,), np.float32),
+    st.sampled_from([(5, np.inf), (-np.inf, -0.1), (-np.inf, np.inf), (2e9, np.inf)]),
+    small,
+)
+discrete_actions = st.one_of(
+    st.builds(spaces.Discrete, st.integers(2, 4), start=st.integers(-2, 2)),
+    st.just(spaces.MultiDiscrete([[2, 3]], start=[[1, -1]])),
+    st.just(spaces.MultiBinary(2)),
+    st.just(spaces.Box(-2, 7, (2,), np.int32)),
+)
+
+
+@st.composite
+def setups(draw, continuous=False):
+    """The settings of a run of two short updates."""
+    algo = draw(st.sampled_from(["ppo", "appo", "sac", "a3c"]))
+    actions = bounded_actions
+    if algo != "sac":
+        actions |= open_actions if continuous else open_actions | discrete_actions
+    own = {"fragment_steps": 8, "hidden": (16,), "activation": "tanh", "normalise_observations": True}
+    own |= {"warm_up_steps": 0, "batch": 8} if algo == "sac" else {"learning_rate_schedule": "constant"}
+    memory = "none" if algo == "sac" else draw(st.sampled_from(["none", "none", "gru", "lstm"]))
+    return {
+        "env": functools.partial(fresh_env, draw(observation_spaces), draw(actions)),
+        "algo": algo,
+        algo: own,
+        "memory": memory,
+        "memory_size": 4,
+        "population": draw(st.integers(1, 2)),
+        "seed": draw(st.integers(0, 99)),
+        **{
+            "num_envs": 4,
+            "steps": 64,
+            "channels": (32, 32),
+            "backend": "inline",
+            "threads": 1,
+            "device": "cpu",
+        },
+    }
+
+
+def fresh_env(observation_space, action_space):
+    return Drawn(copy.deepcopy(observation_space), action_space)
+
+
+def sampled_leaves(space, rows):
+    """Each leaf as [rows, ...]."""
+    space.seed(0)
+    samples = [space.sample() for _ in range(rows)]
+    return [
+        np.array([pick(one, leaf.path) for one in samples], leaf.dtype) for leaf in leaves(describe(space))
+    ]
+
+
+def act(policy, space, arrays):
+    policy.reset()
+    return policy(assemble(describe(space), iter(arrays)))
+
+
+@settings(max_examples=20)
+@given(setups(continuous=True))
+def test_every_observation_value_can_change_the_action(setup):
+    space = setup["env"].args[0]
+    probe = functools.partial(fresh_env, space, spaces.Box(-9, 9, (4,), np.float64))
+    with tempfile.TemporaryDirectory() as folder:
+        policy = corral.load(corral.train(corral.Config(**setup | {"env": probe}, out=folder)).folder)
+    samples = sampled_leaves(space, 40)
+    for position, leaf in enumerate(samples):
+        flat = leaf.reshape(len(leaf), -1).astype(float)
+        farthest = leaf.reshape(len(leaf), -1)[
+            np.abs(flat - flat[0]).argmax(axis=0), np.arange(flat.shape[1])
+        ]
+        arrays = [np.repeat(one[:1], len(farthest) + 1, axis=0) for one in samples]
+        np.fill_diagonal(arrays[position].reshape(len(farthest) + 1, -1)[1:], farthest)
+
+        actions = act(policy, space, arrays)
+
+        assert (actions[1:] != actions[0]).any(axis=1).all()
+
+
+@settings(max_examples=25)
+@given(setups())
+def test_training_loading_and_resuming_agree_on_actions_inside_the_space(setup):
+    """The env itself checks every action of training and of evaluation."""
+    space, action_space = setup["env"].args
+    observations = sampled_leaves(space, 6)
+    with Trainer(corral.Config(**setup)) as trainer:
+        while trainer.step < 64:
+            trainer.learn(trainer.collect())
+        live = corral.Policy(trainer.learner.policy, trainer.learner.weights(trainer.fragments), 0)
+    with tempfile.TemporaryDirectory() as folder:
+        whole = corral.train(corral.Config(**setup, out=Path(folder, "whole"))).folder
+        stored = [corral.load(whole, member=0)]
+        if setup["algo"] != "a3c":  # A resumed A3C run starts new episodes.
+            halves = corral.train(corral.Config(**setup | {"steps": 32}, out=Path(folder, "halves"))).folder
+            corral.resume(halves, steps=64, env=setup["env"])
+            stored.append(corral.load(halves, member=0))
+        assert corral.evaluate(whole, 2, env=setup["env"]).mean_length == 5
+
+    expected = act(live, space, observations)
+    assert all(action in action_space for action in expected)
+    for policy in stored:
+        np.testing.assert_array_equal(act(policy, space, observations), expected)
+
+
+LARGE_AND_PRIVILEGED = spaces.Dict(
+    camera=spaces.Box(0, 255, (131, 135, 3), np.uint8),
+    clock=spaces.Box(1e12, 1e12 + 4, (1,), np.float64),
+    critic=spaces.Box(0, 1, (2,)),
+)
+
+
+@settings(max_examples=4)
+@given(setups())
+@example(
+    {
+        "env": functools.partial(fresh_env, LARGE_AND_PRIVILEGED, spaces.Box(0.1, np.inf, (2,), "f8")),
+        "steps": 8,
+        "num_envs": 2,
+        "ppo": {"fragment_steps": 4},
+        "backend": "inline",
+    }
+)
+def test_onnx_acts_as_the_loaded_policy_and_holds_no_paths(setup):
+    need_module("onnxruntime", "onnxscript")
+    import onnxruntime
+
+    space, action_space = setup["env"].args
+    with tempfile.TemporaryDirectory() as folder:
+        policy = corral.load(corral.train(corral.Config(**setup, out=folder)).folder)
+        assert main(["export", folder, "--out", f"{folder}/policy.onnx"]) == 0
+        model = Path(folder, "policy.onnx").read_bytes()
+    session = onnxruntime.InferenceSession(model)
+    observations = sampled_leaves(space, 6)
+    names = [".".join(["observation", *map(str, leaf.path)]) for leaf in leaves(describe(space))]
+    offered = dict(zip(names, observations, strict=True)) | {
+        "memory": np.zeros((6, policy.spec.memory_width), "f4")
+    }
+    inputs = {one.name: offered[one.name] for one in session.get_inputs()}
+
+    actions = session.run(["action"], inputs)[0]
+
+    np.testing.assert_allclose(actions, act(policy, space, observations), rtol=1e-5, atol=1e-4)
+    assert all(action in action_space for action in actions)
+    assert b".py" not in model
+    for name in [name for name in inputs if inputs[name].dtype.kind == "f" and inputs[name].size]:
+        spoilt = inputs[name].copy()
+        spoilt.flat[0] = np.nan
+        first, *others = session.run(["action"], inputs | {name: spoilt})[0]
+        assert first not in action_space
+        np.testing.assert_array_equal(others, actions[1:])
