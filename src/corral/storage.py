@@ -4,12 +4,15 @@ import contextlib
 import json
 import math
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from corral.config import values
+from corral.config.settings import checked
 from corral.errors import ConfigError, SnapshotError
 
 FORMAT = 2
@@ -30,8 +33,8 @@ def read_record(file: Path) -> dict[str, Any]:
         record = json.loads(file.read_bytes())
         version = int(record["format"])
     except OSError as error:
-        raise SnapshotError(f"Cannot read {file}: {error.strerror}.") from None
-    except (ValueError, LookupError, TypeError):
+        raise SnapshotError(f"Cannot read {real_path(file)}: {error.strerror}.") from None
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise SnapshotError(f"{file} is damaged, or was not written by Corral.") from None
     if version > FORMAT:
         raise SnapshotError(
@@ -41,11 +44,40 @@ def read_record(file: Path) -> dict[str, Any]:
 
 
 def read_lines(file: Path) -> Iterator[dict[str, Any]]:
-    """The records of a log, without any line that a kill or a running writer has left unfinished."""
-    with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
-        for line in stream:
-            with contextlib.suppress(ValueError):
-                yield json.loads(line)
+    """The records of a log, without any line that is unfinished, or is no JSON object."""
+    try:
+        with file.open("rb") as stream:
+            for line in stream:
+                with contextlib.suppress(ValueError, RecursionError):
+                    if isinstance(record := json.loads(line), dict):
+                        yield record
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise SnapshotError(f"Cannot read {real_path(file)}: {error.strerror}.") from None
+
+
+def is_number(value: Any) -> bool:
+    """Whether a value from a log can be computed with."""
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+
+
+def given_path(name: str, value: Any) -> Path:
+    """The argument `name` as a path, or an error that says why it is none."""
+    return Path(checked(name, value, values.path))
+
+
+# Unlike those of `Path`, these three raise nothing for a folder that is forbidden, or a loop of links.
+def real_path(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def is_file(path: str | Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def is_folder(path: str | Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112
 
 
 def tail(file: Path, limit_bytes: int) -> str:
@@ -72,10 +104,10 @@ def write_atomically(file: Path, data: bytes) -> None:
 
 def output_file(name: str | Path, *suffixes: str) -> Path:
     """A file that the user asked for. Insisting on its suffix keeps a slip from overwriting something else."""
-    file = Path(name).expanduser()
+    file = given_path("The file", name)
     if file.suffix not in suffixes:
         raise ConfigError(f"{name} must end in {' or '.join(suffixes)}.")
-    if not file.parent.is_dir():
+    if not is_folder(file.parent):
         raise ConfigError(f"There is no folder {file.parent}. Create it, or choose another file.")
     return file
 
@@ -100,7 +132,7 @@ def writing(target: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise SnapshotError(
-            f"Cannot write {target}: {error.strerror}. What was saved before is intact."
+            f"Cannot write {real_path(target)}: {error.strerror}. What was saved before is intact."
         ) from None
 
 

@@ -4,6 +4,7 @@ A module imports what is slow inside `run`, so that help and usage errors are in
 """
 
 import argparse
+import contextlib
 import importlib
 import io
 import signal
@@ -16,6 +17,7 @@ from typing import Any
 import corral
 from corral.config.settings import suggestion
 from corral.errors import ConfigError, CorralError, CorralWarning
+from corral.terminal import fill_closed_descriptors, forgiving_output, printable
 
 COMMANDS = {
     "train": ("train", "Train one agent or a population."),
@@ -29,11 +31,33 @@ COMMANDS = {
     "tune": ("tune", "Find the fastest numbers of workers and envs."),
 }
 """Each command's module and summary."""
+_ANSWER_IN_PRINT = ("eval", "doctor", "tune")
+"""The commands that have failed if what they print is lost."""
 
 
 def main(words: Sequence[str] | None = None) -> int:
     """Returns 0 if done, 1 if the run or a check failed, 2 for bad usage, and 128 + N after signal N."""
+    is_whole_process = words is None
     words = list(sys.argv[1:] if words is None else words)
+    fill_closed_descriptors()
+    with forgiving_output() as losses:
+        status = _dispatch(words)
+        if status > 128 and is_whole_process:
+            _ignore_repeated_signal(status - 128)
+        sys.stdout.flush()
+        if losses and not isinstance(losses[0], BrokenPipeError) and words[0] in _ANSWER_IN_PRINT:
+            _tell(f"error: Cannot write to standard output: {losses[0].strerror}.")
+            return status or 1
+        return status
+
+
+def _ignore_repeated_signal(number: int) -> None:
+    """The run is saved, and a signal that is sent again should not change the exit status."""
+    if number != signal.SIGINT:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _dispatch(words: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="corral", description="Train RL agents on many simulators at once.")
     parser.add_argument("--version", action="version", version=f"corral {corral.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -51,7 +75,8 @@ def main(words: Sequence[str] | None = None) -> int:
     arguments, unknown = own.parse_known_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # A folder's name must not end a run in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.path.insert(0, str(Path.cwd()))  # As with `python -m`.
+    with contextlib.suppress(FileNotFoundError):  # The current folder may be gone.
+        sys.path.insert(0, str(Path.cwd()))  # As with `python -m`.
     try:
         for word in unknown:
             hint = (
@@ -66,8 +91,13 @@ def main(words: Sequence[str] | None = None) -> int:
         _tell("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt as interrupt:
-        _tell("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]))
+        _tell("\n".join([_headline(interrupt), *getattr(interrupt, "__notes__", [])]))
         return 128 + getattr(interrupt, "number", signal.SIGINT)
+
+
+def _headline(interrupt: KeyboardInterrupt) -> str:
+    name = getattr(interrupt, "name", "SIGINT")
+    return "Interrupted." if name == "SIGINT" else f"Interrupted by {name}."
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -75,6 +105,4 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _tell(text: str) -> None:
-    from corral.terminal import printable
-
     print(printable(text), file=sys.stderr)

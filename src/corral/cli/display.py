@@ -44,6 +44,8 @@ class Display:
                 f"Training {_counted(len(run.returns), 'member')} on {_counted(run.workers, 'worker')}, "
                 f"with the {run.engine} engine on {run.device}. Results go to {_folder(run)}"
             )
+            for topic, sentence in run.assumed.items():
+                self._print(f"  {topic}: {sentence}")
             return
         interval_s = _LIVE_INTERVAL_S if self._live else _LINE_INTERVAL_S
         if (
@@ -74,8 +76,7 @@ class Display:
         self._print(f"  Curves:  corral report {_folder(run)}")
 
     def _print(self, line: str) -> None:
-        with contextlib.suppress(BrokenPipeError):  # A reader that has left is no reason to stop training.
-            print(printable(line), flush=True)
+        print(printable(line), flush=True)
 
 
 def _panel(run: Run) -> Group:
@@ -124,4 +125,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _folder(run: Run) -> str:
-    return shlex.quote(min(os.path.relpath(run.folder), str(run.folder), key=len))
+    names = [str(run.folder)]
+    with contextlib.suppress(FileNotFoundError):  # The current folder may be gone.
+        names.insert(0, os.path.relpath(run.folder))
+    return shlex.quote(min(names, key=len))

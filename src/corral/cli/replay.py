@@ -2,7 +2,6 @@
 
 import argparse
 import faulthandler
-from pathlib import Path
 
 from corral.cli import flags
 
@@ -21,10 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from corral.config.env_kwargs import left_out
     from corral.pool.incident import Incident
     from corral.pool.replay import replay
 
-    incident, changes = Incident.load(Path(arguments.incident)), flags.given_settings(arguments)
+    incident, changes = Incident.load(arguments.incident), flags.given_settings(arguments)
+    recorded = incident.recipe.get("env_kwargs")
+    if isinstance(recorded, dict) and left_out(recorded):  # The flag supplies what is missing.
+        changes["env_kwargs"] = recorded | changes.get("env_kwargs", {})
     length = (
         f" Its episode has {incident.episode['actions'][0]['shape'][0]} actions." if incident.episode else ""
     )

@@ -1,7 +1,6 @@
 """`corral resume`."""
 
 import argparse
-from pathlib import Path
 
 from corral.cli import flags
 from corral.config.run import RESUMABLE
@@ -13,12 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from corral import storage
     from corral.cli import spread
     from corral.cli.display import Display
     from corral.runs.folder import group_names
     from corral.training.loop import resume
 
-    if group_names(folder := Path(arguments.folder).expanduser().resolve()):
+    if group_names(folder := storage.real_path(storage.given_path("DIR", arguments.folder))):
         chosen = {"snapshot": arguments.snapshot} if arguments.snapshot else {}
         return spread.follow(folder, {**chosen, **flags.given_settings(arguments)})
     with Display() as display:

@@ -46,7 +46,7 @@ def follow(folder: Path, changes: Mapping[str, Any]) -> int:
             print(printable(f"{name}: {line}"), flush=True)
 
     print(printable(f"Results go to {folder}"), flush=True)
-    spread.run(folder, changes, show)
+    folder = spread.run(folder, changes, show)
     groups = RunFolder.open_all(folder)
     storage.write_atomically(folder / "report.html", render(groups).encode(errors="replace"))
     print(printable(f"Done. The best member is in {RunFolder.open(folder).path.name}."))

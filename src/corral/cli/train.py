@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from corral.cli import flags
+from corral.config import values
 from corral.config.files import overlay, read_settings
 from corral.config.run import Config
+from corral.config.settings import checked
 
 _FIRST = ("algo", "steps", "population", "pbt", "num_envs", "seed", "out")
 
@@ -22,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    from_file = read_settings(Path(arguments.config)) if arguments.config else {}
+    from_file = (
+        read_settings(Path(checked("config", arguments.config, values.path))) if arguments.config else {}
+    )
     return overlay(from_file, flags.given_settings(arguments))
 
 

@@ -5,32 +5,60 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
+from corral.config import env_kwargs
 from corral.errors import ConfigError
 
-_LIMIT_BYTES = 1 << 20
+_LIMIT_BYTES = 16 << 20
 
 
 def read_settings(file: Path) -> dict[str, Any]:
     try:
         if file.stat().st_size > _LIMIT_BYTES:
             raise ConfigError(
-                f"{file} is larger than 1 MB, so it is no config file. Name a TOML file of settings."
+                f"{file} is larger than 16 MB, so it is no config file. Name a TOML file of settings."
             )
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        text = file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    return from_toml(text, file)
+
+
+def from_toml(text: str, file: Path) -> dict[str, Any]:
+    """The settings in `text`, which came from `file`."""
+    try:
+        stored = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise ConfigError(
             f'{file} is not valid TOML: {error}. Write each setting as key = value, with text in plain "quotes".'
+        ) from None
+    return env_kwargs.decoded(stored)
+
+
+def to_toml(settings: Mapping[str, Any]) -> bytes:
+    """The contents of a file from which `read_settings` gets these settings back."""
+    try:
+        return tomli_w.dumps(env_kwargs.encoded(settings)).encode()
+    except UnicodeEncodeError as error:
+        line = error.object.split("\n")[error.object.count("\n", 0, error.start)]
+        raise ConfigError(
+            f"A config file is UTF-8 text, so it cannot hold {line.strip()!a}. Use a name that is valid UTF-8."
         ) from None
 
 
 def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """`base` with `changes` applied, table by table. A changed key also replaces its spelling with dashes."""
-    merged = {(key.replace("-", "_") if key.replace("-", "_") in changes else key): base[key] for key in base}
+    merged = {_as_spelt_in(changes, key): value for key, value in base.items()}
     for key, value in changes.items():
         nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
         merged[key] = overlay(merged[key], value) if nested else value
     return merged
+
+
+def _as_spelt_in(changes: Mapping[str, Any], key: Any) -> Any:
+    if isinstance(key, str) and key not in changes and key.replace("-", "_") in changes:
+        return key.replace("-", "_")
+    return key

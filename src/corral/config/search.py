@@ -81,7 +81,7 @@ def _by_name(
 
 
 def _range(key: str, entry: Any, parse: values.Parser) -> Range:
-    keys = entry.keys() - {"scale"} if isinstance(entry, Mapping) else None
+    keys = set(entry) - {"scale"} if isinstance(entry, Mapping) else None
     if keys not in ({"low", "high"}, {"choices"}):
         raise ConfigError(
             f'{key} is {entry!r}. Use {{ low = 1e-5, high = 1e-3, scale = "log" }}, or {{ choices = [0.1, 0.2] }}.'

@@ -2,11 +2,16 @@
 
 import dataclasses
 import difflib
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
-from corral.config.values import Parser
+from corral.config.values import Parser, native
 from corral.errors import ConfigError
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 400
+_SHORT.maxlist = _SHORT.maxtuple = _SHORT.maxdict = 32
 
 
 def setting(
@@ -33,11 +38,11 @@ def section(kind: type["Settings"]) -> Any:
 
 def checked(name: str, value: Any, parse: Parser) -> Any:
     try:
-        return parse(value)
+        return parse(native(value))
     except ConfigError:
         raise
     except ValueError as expected:
-        raise ConfigError(f"{name} is {value!r}. Use {expected}.") from None
+        raise ConfigError(f"{name} is {_SHORT.repr(value)}. Use {expected}.") from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -73,7 +78,7 @@ class Settings:
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         """Build from keys as users type them: `num-envs` and `num_envs` are the same key."""
-        values = {key.replace("-", "_"): value for key, value in values.items()}
+        values = {str(key).replace("-", "_"): value for key, value in values.items()}
         for key in sorted(values.keys() - {field.name for field in dataclasses.fields(cls)}):
             hint = suggestion(cls.prefix + key, cls.fields_by_key()) or " See `corral train --help`."
             raise ConfigError(f"There is no setting {cls.prefix + key!r}.{hint}")

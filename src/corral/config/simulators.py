@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from corral.config import values
+from corral.config.env_kwargs import left_out
 from corral.config.settings import Settings, setting
 from corral.errors import ConfigError
 
@@ -18,7 +19,10 @@ class SimulatorConfig(Settings):
 
     needs_env: ClassVar[bool] = True
 
-    env: Source = setting(None, values.importable, "A Gymnasium id, module:Id or module:callable.")
+    env: Any = setting(
+        None, values.one_or_several(values.importable), "A Gymnasium id, module:Id or module:callable."
+    )
+    """A `Source`, or a tuple of them. `first_env` and `env_sources` cover both."""
     env_kwargs: Mapping[str, Any] = setting(
         {}, values.table, "Arguments for the env, as key=value.", many=True
     )
@@ -62,6 +66,11 @@ class SimulatorConfig(Settings):
         super().__post_init__()
         if self.env is None and self.needs_env:
             raise ConfigError("No env is given. Name one, such as CartPole-v1.")
+        if missing := left_out(self.env_kwargs):
+            raise ConfigError(
+                f"Of env_kwargs, {' and '.join(missing)} came from Python and could not be written down. "
+                f"Pass it again, as env_kwargs={{{missing[0]!r}: ...}} or --env-kwargs {missing[0]}=..."
+            )
         if self.gpu_share and self.backend != "ray":
             raise ConfigError(
                 "gpu_share is what a worker asks of Ray. Set backend to ray, or gpu_share to none."

@@ -10,10 +10,28 @@ import numbers
 import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 Parser = Callable[[Any], Any]
+
+
+_MOST_NAME_BYTES = 255
+_MOST_PATH_BYTES = 4000
+
+
+def native(value: Any) -> Any:
+    """An array or a scalar of NumPy or torch as Python's own. Anything else stays as it is."""
+    return value.tolist() if hasattr(type(value), "tolist") else value
+
+
+def is_sequence(value: Any) -> bool:
+    """Whether it is a list of any kind, such as Hydra's or an array. Text is none."""
+    return isinstance(native(value), Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def _items(value: Any) -> list[Any]:
+    return [native(one) for one in native(value)] if is_sequence(value) else [native(value)]
 
 
 def _real(value: Any) -> float:
@@ -57,9 +75,9 @@ fraction = number(0, 1)
 
 def choice(*options: str) -> Parser:
     def parse(value: Any) -> str:
-        if value not in options:
+        if not isinstance(value, str) or value not in options:
             raise ValueError("one of " + ", ".join(options))
-        return value
+        return options[options.index(value)]
 
     return parse
 
@@ -82,12 +100,20 @@ def switch(value: Any) -> bool:
 def path(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("a path")
-    return os.path.expanduser(value)  # noqa: PTH111  (Path would drop the "./" of "./python")
+    try:
+        encoded = os.fsencode(value)
+    except UnicodeEncodeError:
+        raise ValueError("a path that this system can encode") from None
+    if b"\0" in encoded:
+        raise ValueError("a path with no null character")
+    if len(encoded) > _MOST_PATH_BYTES or max(map(len, encoded.split(b"/"))) > _MOST_NAME_BYTES:
+        raise ValueError(f"a path of at most {_MOST_PATH_BYTES} bytes, and {_MOST_NAME_BYTES} for each name")
+    return os.path.expanduser(os.fsdecode(encoded))  # noqa: PTH111  (Path would drop the "./" of "./python")
 
 
 def clearable(parse: Parser, nothing: Any) -> Parser:
     """The word `none` undoes what a file or a stored run has set."""
-    return lambda value: nothing if value in ("none", ["none"]) else parse(value)
+    return lambda value: nothing if _items(value) == ["none"] else parse(value)
 
 
 def importable(value: Any) -> Any:
@@ -101,11 +127,24 @@ def importable(value: Any) -> Any:
     return value.strip()
 
 
+def one_or_several(item: Parser) -> Parser:
+    """One item as it is, or a tuple of at least one."""
+
+    def parse(value: Any) -> Any:
+        if callable(value) or not is_sequence(value):
+            return item(value)
+        if not len(value):
+            raise ValueError("a list with at least one entry")
+        return listed(item)(value)
+
+    return parse
+
+
 def listed(item: Parser, *, commas: bool = False) -> Parser:
     """A tuple of items. A lone item counts as a list of one; with `commas`, so does "a,b"."""
 
     def parse(value: Any) -> tuple:
-        items = value if isinstance(value, list | tuple) else [value]
+        items = _items(value)
         if commas:
             items = [part for one in items for part in (one.split(",") if isinstance(one, str) else [one])]
         return tuple(item(one) for one in items)
@@ -126,8 +165,10 @@ def per_member(item: Parser) -> Parser:
 def table(value: Any) -> dict[str, Any]:
     """A mapping, or flags of the form key=value. Such a value is read as TOML, else taken as text."""
     if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise ValueError("a table whose keys are text")
         return dict(value)
-    pairs = value if isinstance(value, list) else [value]
+    pairs = _items(value)
     if not all(isinstance(pair, str) and "=" in pair for pair in pairs):
         raise ValueError("a table, or on the command line key=value pairs")
     return {key.strip(): _literal(text) for key, _, text in (pair.partition("=") for pair in pairs)}
@@ -138,6 +179,6 @@ def _literal(text: str) -> Any:
     source = text.lower() if text in ("True", "False") else text
     try:
         value = tomllib.loads(f"value = {source}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         return text
     return text if isinstance(value, datetime.date | datetime.time) else value

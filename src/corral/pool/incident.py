@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from corral import storage
+from corral.config import env_kwargs
 from corral.devices.known_errors import KnownError, recognise
 from corral.errors import ConfigError
+from corral.pool import episodes
 from corral.terminal import printable
 
 
@@ -40,7 +42,8 @@ class Incident:
     def save(self, file: str | Path) -> None:
         """Write a file for `corral replay`."""
         # As text, the recipe keeps an infinity, which strict JSON cannot.
-        storage.write_record(Path(file), {**vars(self), "recipe": json.dumps(self.recipe)})
+        recipe = json.dumps(env_kwargs.encoded(self.recipe))
+        storage.write_record(storage.given_path("file", file), {**vars(self), "recipe": recipe})
 
     def save_in(self, folder: Path) -> Path:
         """Save under the next free number."""
@@ -52,17 +55,32 @@ class Incident:
         return file
 
     @classmethod
-    def load(cls, file: Path) -> Self:
-        if not file.is_file():
+    def load(cls, file: str | Path) -> Self:
+        file = storage.given_path("The incident", file)
+        if not storage.is_file(file):
             raise ConfigError(f"{file} is not a file. Name an incident, such as DIR/incidents/0001.json.")
         record = storage.read_record(file)
         try:
-            known = {field.name: record[field.name] for field in dataclasses.fields(cls)}
-            return cls(**{**known, "recipe": json.loads(record["recipe"])})
-        except (KeyError, TypeError, ValueError):
+            known = {
+                field.name: record[field.name] for field in dataclasses.fields(cls) if field.name in record
+            }
+            incident = cls(**{**known, "recipe": env_kwargs.decoded(json.loads(record["recipe"]))})
+            incident._check()
+        except (LookupError, TypeError, ValueError, AttributeError):
             raise ConfigError(
-                f"{file} is not an incident. Name a file such as DIR/incidents/0001.json."
+                f"{file} is not an incident, or is damaged. Name a file such as DIR/incidents/0001.json."
             ) from None
+        return incident
+
+    def _check(self) -> None:
+        """Raise now what a damaged record would raise when it is shown or played."""
+        str(self)
+        if self.episode is None:
+            return
+        actions = episodes.from_record(self.episode)["actions"]
+        has_seed = isinstance(self.episode.get("seed"), int | None)
+        if len({len(leaf) for leaf in actions}) != 1 or "finite" not in self.episode or not has_seed:
+            raise ValueError("episode")
 
     @property
     def headline(self) -> str:

@@ -1,14 +1,13 @@
 """Writes down how to build an env, in a form that a fresh interpreter can follow."""
 
 import functools
-import json
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cloudpickle
-import tomli_w
 
+from corral.config.env_kwargs import storable
 from corral.config.simulators import SimulatorConfig, Source
 from corral.errors import ConfigError
 from corral.host.build import Recipe
@@ -46,19 +45,21 @@ def import_name(source: Source) -> str | None:
     return f"{module}:{name}" if module != "__main__" and found is source else None
 
 
-def written_down(config: SimulatorConfig, source: Source) -> dict[str, Any]:
-    """The settings that build this env, as data for a file. One that only Python can hold is None."""
-    wrappers = [import_name(wrapper) for wrapper in config.wrappers]
-    try:
-        tomli_w.dumps(config.env_kwargs)
-        env_kwargs = json.loads(json.dumps(dict(config.env_kwargs)))
-    except TypeError:
-        env_kwargs = None
+def written_down(config: SimulatorConfig, source: Source | tuple[Source, ...]) -> dict[str, Any]:
+    """The settings that build this env, or these envs, as data for a file.
+
+    A setting that only Python can hold is None, and such an entry of `env_kwargs` is `LEFT_OUT`.
+    """
     return {
-        "env": import_name(source),
-        "env_kwargs": env_kwargs,
-        "wrappers": wrappers if all(wrappers) else None,
+        "env": _import_names(source) if isinstance(source, tuple) else import_name(source),
+        "env_kwargs": storable(config.env_kwargs),
+        "wrappers": _import_names(config.wrappers),
     }
+
+
+def _import_names(sources: Sequence[Source]) -> list[str | None] | None:
+    names = [import_name(source) for source in sources]
+    return names if all(names) else None
 
 
 def _recipe(config: SimulatorConfig, source: Source) -> Recipe:

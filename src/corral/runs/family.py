@@ -35,7 +35,9 @@ def _population(logs: Mapping[int, Log]) -> Iterator[str]:
         if event["event"] == "copy"
     ]
     ends = {
-        (group, m): curve[0][-1] for group, log in logs.items() for m, curve in log.curves["step"].items()
+        (group, m): curve[0][-1]
+        for group, log in logs.items()
+        for m, curve in log.curves.get("step", {}).items()
     }
     finals = {(group, member): score for group, log in logs.items() for member, score in log.finals.items()}
     winner = max(ends, key=lambda member: finals.get(member, -math.inf))

@@ -1,177 +1,240 @@
 """The run folder: its settings, its events and its incidents."""
 
 import contextlib
-import dataclasses
 import fcntl
-import itertools
 import math
 import re
-import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import tomli_w
-
 import corral
 from corral import storage
-from corral.config.files import overlay, read_settings
-from corral.config.run import ALGORITHMS, Config
-from corral.config.settings import Settings
+from corral.config.env_kwargs import left_out
+from corral.config.files import from_toml, overlay, read_settings, to_toml
+from corral.config.run import Config
 from corral.errors import ConfigError, SnapshotError
 from corral.pool.incident import Incident
-from corral.pool.recipes import import_name, written_down
+from corral.runs import edits
+from corral.runs.anchor import Anchor, Inside
 from corral.runs.migrations import migrated
 from corral.runs.snapshots import read_details
 from corral.runs.store import SnapshotStore
+from corral.runs.stored_settings import as_written, parsed
 
 SPREAD_RECORD = "spread.json"
 """Marks the folder of a spread population, which holds a run folder for each group."""
 
 
-class RunFolder:
-    def __init__(self, path: Path, existed: bool = True) -> None:
-        self.path = path.resolve()
-        self.logs, self.snapshots = self.path / "logs", SnapshotStore(self.path / "snapshots")
-        self._existed = existed
+class FolderInUse(ConfigError):
+    """Another process has the folder's lock."""
 
-    @classmethod
-    def create(cls, config: Config) -> Self:
-        existed = bool(config.out and Path(config.out).exists())
-        folder = cls(new_folder(config), existed)
-        folder.write_config(config)
-        return folder
+
+class RunFolder:
+    """Write through `Path(folder)`, and show `folder.path`. Once it is locked, both follow a move."""
+
+    def __init__(self, path: Path) -> None:
+        self._first_path = storage.real_path(path)
+        self._anchor: Anchor | None = None
+        self.snapshots = SnapshotStore(Inside(self, "snapshots"))
+
+    def __fspath__(self) -> str:
+        return str(Path(self._anchor or self._first_path))
+
+    @property
+    def path(self) -> Path:
+        return (self._anchor.location if self._anchor else None) or self._first_path
+
+    @property
+    def is_deleted(self) -> bool:
+        return self._anchor is not None and self._anchor.location is None
+
+    @property
+    def has_trained(self) -> bool:
+        return Path(self, "metrics.jsonl").exists()
+
+    @property
+    def has_started(self) -> bool:
+        """Whether a run got as far as training. Its simulators were built, and its first snapshot written."""
+        events = storage.read_lines(Path(self, "events.jsonl"))
+        return self.has_trained or any(event.get("event") == "start" for event in events)
+
+    @property
+    def logs(self) -> Path:
+        return Path(self, "logs")
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
         """Of a spread population, the group that has the best member."""
-        folder = cls(Path(path).expanduser())
+        folder = cls(storage.given_path("The run folder", path))
         if group_names(folder.path):
             return max(cls.open_all(path), key=_best_score)
-        if not (folder.path / "run.json").is_file():
+        if not storage.is_file(folder.path / "run.json"):
             raise ConfigError(
                 f"{path} is not a run folder: it has no run.json. Name a folder that training made."
             )
-        storage.read_record(folder.path / "run.json")
+        folder._record()
         return folder
 
     @classmethod
     def open_all(cls, path: str | Path) -> list[Self]:
         """The run, or the groups of a spread population that have started."""
-        groups = [Path(path, name).expanduser() for name in group_names(path)] or [Path(path)]
-        return [cls.open(group) for group in [one for one in groups if (one / "run.json").exists()] or groups]
+        path = storage.given_path("The run folder", path)
+        groups = [path / name for name in group_names(path)] or [path]
+        started = [group for group in groups if storage.is_file(group / "run.json")]
+        return [cls.open(group) for group in started or groups]
 
     def is_locked(self) -> bool:
         if not self.path.is_dir():
             return False
-        with contextlib.suppress(ConfigError), self.locked():
+        with contextlib.suppress(FolderInUse), RunFolder(self.path).locked():
             return False
         return True
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its process ends, however that happens, so none is ever stale."""
-        with storage.writing(self.path / "lock"):
-            lock = (self.path / "lock").open("a")
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(
-                    f"{self.path} is in use by another process. Stop it, or copy the folder."
-                ) from None
-            yield
+        self._anchor = Anchor(self.path)
+        try:
+            with storage.writing(self.path / "lock"):
+                lock = Path(self, "lock").open("a")  # noqa: SIM115  (only the opening counts as a write)
+            with lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise FolderInUse(
+                        f"{self.path} is in use by another process. Stop it, or copy the folder."
+                    ) from None
+                yield
+        finally:
+            self._first_path = self.path
+            self._anchor = None
 
     def rewind(self, step: int, by_kind: Mapping[str, float]) -> None:
         """Drop what was logged after `step`, or for some kinds of event after a step of their own."""
+
+        def stays(record: Mapping[str, Any]) -> bool:
+            is_note = not storage.is_number(record.get("step"))  # Someone added it by hand.
+            return is_note or record["step"] <= by_kind.get(str(record.get("event")), step)
+
         self.snapshots.rewind(step)
         for name in ("metrics.jsonl", "events.jsonl"):
-            records = storage.read_lines(self.path / name)
-            kept = (one for one in records if one["step"] <= by_kind.get(one.get("event", ""), step))
+            kept = filter(stays, storage.read_lines(Path(self, name)))
             storage.write_atomically(
-                self.path / name, "".join(storage.to_json(one) + "\n" for one in kept).encode()
+                Path(self, name), "".join(storage.to_json(one) + "\n" for one in kept).encode()
             )
 
-    def discard(self) -> None:
-        """Undo `create`, for a run that was refused, so that the corrected command finds the folder free."""
-        for entry in self.path.iterdir():
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-        if not self._existed:
-            self.path.rmdir()
-
-    def write_config(self, config: Config) -> None:
+    def write_config(self, config: Config, assumed: Mapping[str, str] | None = None) -> None:
         """Every setting is written, so a later change of a default cannot change this run."""
-        left_out = ["out", *(name for name in ALGORITHMS if name != config.algo)]
-        settings = {key: value for key, value in _as_written(config).items() if key not in left_out}
-        unsaved = [key for key, value in settings.items() if not _fits_toml(value)]
-        text = tomli_w.dumps({key: value for key, value in settings.items() if key not in unsaved})
-        storage.write_atomically(self.path / "config.toml", text.encode())
-        storage.write_record(self.path / "run.json", {"corral": corral.__version__, "unsaved": unsaved})
+        settings = as_written(config)
+        unsaved = [key for key, value in settings.items() if value is None]
+        contents = to_toml({key: value for key, value in settings.items() if key not in unsaved})
+        record = {
+            "corral": corral.__version__,
+            "unsaved": unsaved + [f"env_kwargs.{key}" for key in left_out(settings["env_kwargs"])],
+            "assumed": assumed or {},
+            "trained_with": contents.decode(),
+        }
+        # In this order, a kill between the two leaves an older folder as it was: see `migrated`.
+        storage.write_atomically(Path(self, "config.toml"), contents)
+        storage.write_record(Path(self, "run.json"), record)
 
     def settings(self) -> dict[str, Any]:
         """What `config.toml` says, in the terms of the present format."""
-        stored_format = storage.read_record(self.path / "run.json")["format"]
-        return migrated(read_settings(self.path / "config.toml"), stored_format)
+        return migrated(read_settings(self.path / "config.toml"), self._record()["format"])
 
     def unsaved(self) -> list[str]:
         """The settings that could not be written down."""
-        return storage.read_record(self.path / "run.json")["unsaved"]
+        return self._record()["unsaved"]
 
-    def read_config(self, changes: Mapping[str, Any]) -> Config:
-        if missing := [key for key in self.unsaved() if key not in changes]:
+    def assumed(self) -> dict[str, str]:
+        """What Corral took for granted about the env, by topic."""
+        return self._record()["assumed"]
+
+    def written_config(self) -> Config:
+        """What `config.toml` says, to look at. It may not be enough to build the env."""
+        return self._parsed(self.settings(), "config.toml")
+
+    def trained_config(self) -> Config:
+        """The same as it was when the run last trained, as far as the folder knows."""
+        record = self._record()
+        if not self._has_copy(record):
+            return self.written_config()
+        settings = from_toml(record["trained_with"], self.path / "run.json")
+        return self._parsed(migrated(settings, record["format"]), "run.json")
+
+    def edits(self) -> list[edits.Edit]:
+        """How `config.toml` was changed since the run last trained, in what matters to learning."""
+        if self._has_copy(self._record()):
+            return edits.between(self.trained_config(), self.written_config())
+        snapshot = self.snapshots.newest_readable()
+        return edits.shown_by_snapshot(snapshot, self.written_config()) if snapshot else []
+
+    def config_with(self, changes: Mapping[str, Any]) -> Config:
+        """What `config.toml` says, with `changes`, which must supply all that it could not hold."""
+        settings = overlay(self.settings(), changes)
+        # The `Config` itself names any entries of `env_kwargs` that are missing.
+        if missing := [key for key in self.unsaved() if "." not in key and key not in changes]:
             raise ConfigError(
                 f"This run was started from Python, and its {' and '.join(missing)} could not be written down. "
                 f"Use it from Python, and pass {', '.join(f'{key}=...' for key in missing)} again."
             )
-        return Config.from_mapping(overlay(self.settings(), changes))
+        self.written_config()  # A mistake in the file is reported as one.
+        return Config.from_mapping(settings)
 
-    def changed_by(self, config: Config) -> list[str]:
-        """The settings that were written down, and that `config` has otherwise."""
-        written, new = self.settings(), _as_written(config)
-        return [key for key in written if key in new and written[key] != new[key]]
+    def read_config(self, changes: Mapping[str, Any]) -> Config:
+        """The settings for an evaluation. An edit of `config.toml` is refused, or named in a warning."""
+        config = self.config_with(changes)
+        edits.require_evaluable([edit for edit in self.edits() if edit.key not in changes])
+        return config
 
     def record_event(self, kind: str, step: int, **details: Any) -> None:
         event = {"event": kind, "step": step, "time": time.time(), **details}
-        storage.append(self.path / "events.jsonl", (storage.to_json(event) + "\n").encode())
+        storage.append(Path(self, "events.jsonl"), (storage.to_json(event) + "\n").encode())
 
     def record_incident(self, incident: Incident, step: int, replaced: bool) -> Path:
-        file = incident.save_in(self.path / "incidents")
+        file = incident.save_in(Path(self, "incidents"))
         self.record_event(
             "incident", step, summary=incident.headline, replaced=replaced, file=f"incidents/{file.name}"
         )
-        return file
+        return self.path / "incidents" / file.name
+
+    def _record(self) -> dict[str, Any]:
+        file = self.path / "run.json"
+        record: dict[str, Any] = {"unsaved": [], "assumed": {}, "trained_with": ""} | storage.read_record(
+            file
+        )
+        is_sound = (
+            isinstance(record["unsaved"], list)
+            and all(isinstance(key, str) for key in record["unsaved"])
+            and isinstance(record["assumed"], dict)
+            and isinstance(record["trained_with"], str)
+        )
+        if not is_sound:
+            raise SnapshotError(f"{file} is damaged. Undo any edit, or restore it from a backup.")
+        return record
+
+    @staticmethod
+    def _has_copy(record: Mapping[str, Any]) -> bool:
+        return record["format"] > 1 and bool(record["trained_with"])
+
+    def _parsed(self, settings: Mapping[str, Any], name: str) -> Config:
+        try:
+            return parsed(settings, self.unsaved())
+        except ConfigError as error:
+            raise ConfigError(f"{self.path / name} was edited, or is damaged. {error}") from None
 
 
 def group_names(path: str | Path) -> list[str]:
     """Of a spread population. Any other folder has none."""
-    record = Path(path, SPREAD_RECORD).expanduser()
-    return storage.read_record(record)["groups"] if record.is_file() else []
-
-
-def new_folder(config: Config) -> Path:
-    """Make `out`, or a folder under `runs`, with `logs` in it."""
-    path = Path(config.out) if config.out else _new_path(config)
-    try:
-        if path.exists() and any(path.iterdir()):
-            raise FileExistsError
-        (path / "logs").mkdir(parents=True)  # Of two runs that race for one folder, only one gets past this.
-    except (FileExistsError, NotADirectoryError):
-        if not config.out and path.is_dir():  # Commands that start in the same second choose the same name.
-            return new_folder(config)
-        raise ConfigError(
-            f"{path} is not an empty folder, and is never overwritten. Remove it, or choose another out."
-        ) from None
-    except OSError as error:
-        raise ConfigError(f"Cannot create {path}: {error.strerror}. Choose another out.") from None
-    return path
-
-
-def _new_path(config: Config) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", import_name(config.env) or "env").strip("-.")[:100]
-    stem = f"{name}-{config.algo}-{time.strftime('%Y%m%d-%H%M%S')}"
-    paths = (Path("runs", stem if copy == 1 else f"{stem}-{copy}") for copy in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+    file = storage.given_path("The run folder", path) / SPREAD_RECORD
+    if not storage.is_file(file):
+        return []
+    names = storage.read_record(file).get("groups")
+    if not (isinstance(names, list) and names and all(re.fullmatch(r"group-\d+", str(one)) for one in names)):
+        raise SnapshotError(f'{file} is damaged. Its groups must be a list such as ["group-0", "group-1"].')
+    return names
 
 
 def _best_score(folder: RunFolder) -> float:
@@ -179,25 +242,3 @@ def _best_score(folder: RunFolder) -> float:
         with contextlib.suppress(SnapshotError):
             return max((one for one in read_details(path)["standings"] if one is not None), default=-math.inf)
     return -math.inf
-
-
-def _as_written(config: Config) -> dict[str, Any]:
-    named = {"num_envs": config.envs_per_member, "encoder": import_name(config.encoder)}
-    return _as_mapping(config) | named | written_down(config, config.env)
-
-
-def _as_mapping(settings: Settings) -> dict[str, Any]:
-    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-    return {
-        key: _as_mapping(value) if isinstance(value, Settings) else value
-        for key, value in values.items()
-        if value is not None
-    }
-
-
-def _fits_toml(value: Any) -> bool:
-    try:
-        tomli_w.dumps({"value": value})
-    except TypeError:
-        return False
-    return True

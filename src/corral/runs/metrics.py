@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,20 +19,20 @@ Row = Mapping[str, float]
 class MetricsLog:
     """Each member is a TensorBoard run of its own, so that their curves share a chart."""
 
-    def __init__(self, folder: Path, start_step: int) -> None:
+    def __init__(self, folder: os.PathLike[str], start_step: int) -> None:
         self._start_step = start_step
         self._folder, self._event_name = folder, f"events.out.tfevents.{time.time_ns() // 1000}.corral"
 
     def write(self, rows: Sequence[Row]) -> None:
         rows = [{key: value for key, value in row.items() if math.isfinite(value)} for row in rows]
         storage.append(
-            self._folder / "metrics.jsonl", "".join(storage.to_json(row) + "\n" for row in rows).encode()
+            Path(self._folder, "metrics.jsonl"), "".join(storage.to_json(row) + "\n" for row in rows).encode()
         )
         for row in rows:
             self._write_event(row)
 
     def _write_event(self, row: Row) -> None:
-        file = self._folder / "tensorboard" / f"member-{row['member']}" / self._event_name
+        file = Path(self._folder, "tensorboard") / f"member-{row['member']}" / self._event_name
         events = [Event(wall_time=time.time(), step=int(row["step"]))]
         for key in row.keys() - {"step", "member"}:
             events[0].summary.value.add(tag=key, simple_value=row[key])

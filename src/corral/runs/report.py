@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from corral.errors import CorralError
 from corral.pool.incident import Incident
 from corral.runs import family, page
 from corral.runs.charts import Curve, line_chart
@@ -54,9 +56,9 @@ def render(folders: Sequence[RunFolder]) -> str:
 
 def _summary(log: Log) -> list[Any]:
     step = max((curve[0][-1] for curve in log.curves.get("step", {}).values()), default=0)
-    speeds = [np.median(log.curves[key][0][1]) if key in log.curves else 0 for key in _TIMINGS]
+    speeds = [np.median(log.curves.get(key, {}).get(0, (0, 0))[1]) for key in _TIMINGS]
     known = [log.settings.get(key, "given from Python") for key in ("env", "algo", "population")]
-    progress = f"{step:,} of {log.settings['steps']:,}"
+    progress = f"{step:,.0f} of {log.settings['steps']:,}"
     return [
         log.name,
         *known,
@@ -78,13 +80,12 @@ def _groups(logs: Sequence[Log], key: str) -> dict[str, list[Curve]]:
 
 def _speed_figures(logs: Sequence[Log]) -> Iterable[str]:
     def over_time(log: Log, key: str) -> list[Curve]:
-        return (
-            [((log.curves["time"][0][1] - log.events[0]["time"]) / 60, log.curves[key][0][1])]
-            if key in log.curves
-            else []
-        )
+        if not all(0 in log.curves.get(name, {}) for name in ("time", key)):
+            return []
+        steps, values = log.curves[key][0]
+        return [((np.interp(steps, *log.curves["time"][0]) - log.started) / 60, values)]
 
-    marks = [(event["time"] - log.events[0]["time"]) / 60 for log in logs for event in log.incidents]
+    marks = [(event["time"] - log.started) / 60 for log in logs for event in log.incidents]
     titles = (
         "Steps per second, all members",
         "Share of time waiting for simulators",
@@ -98,8 +99,11 @@ def _speed_figures(logs: Sequence[Log]) -> Iterable[str]:
 
 
 def _details(log: Log) -> Iterable[str]:
-    yield f"<h2>{text(log.name)}</h2><h3>Placement</h3>"
-    for start in [event for event in log.events if "workers" in event][-1:]:
+    yield f"<h2>{text(log.name)}</h2>"
+    if assumed := log.folder.assumed():
+        yield "<h3>What was assumed</h3>" + table(["Topic", "Assumption"], assumed.items())
+    yield "<h3>Placement</h3>"
+    for start in [event for event in log.events if event["event"] in ("start", "resume")][-1:]:
         yield f"<p>Learning runs on the {text(start['engine'])} engine, on {text(start['device'])}.</p>"
         rows = [[index, _assignments(placement)] for index, placement in enumerate(start["workers"])]
         yield table(["Worker", "Placement"], rows)
@@ -108,14 +112,25 @@ def _details(log: Log) -> Iterable[str]:
         yield f"<p>These are the last {_MOST_INCIDENTS}. The run's incidents folder has all.</p>"
     for event in log.incidents[-_MOST_INCIDENTS:]:
         file = log.folder.path / event["file"]
-        yield folded(
-            f"Step {event['step']:,}: {event['summary']}",
-            f"{event['file']}\n{Incident.load(file) if file.exists() else ''}",
-        )
-    yield "<h3>Settings</h3>" + folded(
-        "config.toml", (log.folder.path / "config.toml").read_text(encoding="utf-8-sig")
-    )
+        yield folded(f"Step {event['step']:,}: {event['summary']}", _incident(file))
+    yield "<h3>Settings</h3>" + folded("config.toml", _config_text(log))
 
 
-def _assignments(values: Mapping[str, Any]) -> str:
+def _incident(file: Path) -> str:
+    try:
+        return f"{file}\n{Incident.load(file)}"
+    except CorralError as problem:
+        return str(problem)
+
+
+def _config_text(log: Log) -> str:
+    try:
+        return (log.folder.path / "config.toml").read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        return f"It cannot be read: {error.strerror}."
+
+
+def _assignments(values: Any) -> str:
+    if not isinstance(values, Mapping):
+        return str(values)
     return ", ".join(f"{name}={value}" for name, value in values.items())

@@ -3,18 +3,21 @@
 import warnings
 from pathlib import Path
 
-import tomli_w
-
 from corral import storage
+from corral.config.files import to_toml
 from corral.config.population import PopulationConfig
 from corral.errors import ConfigError, CorralWarning
+from corral.runs import edits
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
+from corral.runs.stored_settings import as_written
 
 
 def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Path) -> int:
     """Returns how many entries the schedule has."""
-    settings = folder.settings()
+    edits.require_trainable(folder.edits())
+    written = as_written(folder.written_config())
+    settings = {name: value for name, value in written.items() if name not in folder.unsaved()}
     if not settings.get("search"):
         raise ConfigError(f"{folder.path} was trained without pbt or search, so its config.toml says it all.")
     if file.name == "config.toml" and file.with_name("run.json").exists():
@@ -37,7 +40,7 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
     for one in lineage:
         schedule = [entry for entry in schedule if entry["step"] < one["step"]]
         schedule.append({"step": one["step"], **{name: one["settings"][name] for name in varied}})
-    storage.write_atomically(file, tomli_w.dumps({**settings, "schedule": schedule}).encode())
+    storage.write_atomically(file, to_toml({**settings, "schedule": schedule}))
     if unsaved := " and ".join(folder.unsaved()):
         message = (
             f"The run's {unsaved} came from Python code, which {file} cannot name. Add that before you train."

@@ -1,6 +1,7 @@
 """A run's snapshots: which to write, which to keep, and which to open."""
 
 import contextlib
+import os
 import re
 import shutil
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from corral import storage
 from corral.errors import ConfigError, CorralWarning, SnapshotError
-from corral.runs.snapshots import Snapshot, read_arrays, read_snapshot, write_snapshot
+from corral.runs.snapshots import Snapshot, read_arrays, read_details, read_snapshot, write_snapshot
 
 GENERATIONS = 2
 """An overwriting mode keeps the snapshot before the newest too, in case the newest is damaged."""
@@ -25,9 +26,17 @@ def plan(mode: str, gap: int, epoch: int) -> tuple[bool, bool]:
 class SnapshotStore:
     """Holds `step-N` and `best-N` folders, and in `replay/` the chunks that they share."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.chunk_folder = folder, folder / "replay"
+    def __init__(self, folder: os.PathLike[str]) -> None:
+        self._location = folder
         self._records: dict[Path, dict] = {}
+
+    @property
+    def folder(self) -> Path:
+        return Path(self._location)
+
+    @property
+    def chunk_folder(self) -> Path:
+        return self.folder / "replay"
 
     def listed(self, kind: str = "step") -> list[Path]:
         """Oldest first."""
@@ -49,16 +58,46 @@ class SnapshotStore:
         target = self.folder / f"{kind}-{snapshot.step}"
         if not target.exists():
             write_snapshot(target, snapshot)
-        for path in self.listed(kind)[: -1 if kind == "best" else -GENERATIONS]:
-            if kind == "best" or not self._record(path).get("kept", True):
-                self.remove(path)
+        listed = self.listed(kind)
+        if kind == "best":
+            superseded = listed[:-1]
+        else:
+            diverged = [member for member, is_lost in enumerate(snapshot.details["diverged"]) if is_lost]
+            last_sound = {self._last_sound(listed, member) for member in diverged}
+            superseded = [
+                path
+                for path in listed[:-GENERATIONS]
+                if path not in last_sound and not self._record(path).get("kept", True)
+            ]
+        for path in superseded:
+            self.remove(path)
+
+    def advice_after_divergence(self, member: int | None = None) -> str:
+        """A sentence that names the newest snapshot in which this member, or else any, had not diverged."""
+        path = self._last_sound(self._oldest_first(), member)
+        subject = "a member" if member is None else f"member {member}"
+        if path is None:
+            return f"No snapshot is left in which {subject} is sound."
+        choice = "best" if path.name.startswith("best") else _step(path)
+        has_best = choice != "best" and self._last_sound(self.listed("best"), member)
+        return (
+            f"The last snapshot in which {subject} is sound is {path.name}. "
+            f"Use --snapshot {choice}{' or --snapshot best' if has_best else ''}, or snapshot={choice!r} in Python."
+        )
+
+    def newest_readable(self) -> Snapshot | None:
+        """Unlike `open`, it says nothing of those that are damaged."""
+        for path in reversed(self._oldest_first()):
+            with contextlib.suppress(SnapshotError):
+                return read_snapshot(path)
+        return None
 
     def open(self, choice: str | int | None = None, with_chunks: bool = False) -> Snapshot:
         """The newest that is sound, or the one chosen: `best`, `first`, a step, or a folder's name."""
         if choice is not None and str(choice) != "last":
             return self._read(self._find(str(choice)), with_chunks)
         problems = []
-        for path in sorted([*self.listed("best"), *self.listed()], key=_step)[::-1]:
+        for path in reversed(self._oldest_first()):
             try:
                 snapshot = self._read(path, with_chunks)
             except SnapshotError as problem:
@@ -68,7 +107,9 @@ class SnapshotStore:
                 warnings.warn(f"{' '.join(problems)} Using {path.name} instead.", CorralWarning, stacklevel=2)
             return snapshot
         advice = "Restore one from a backup, or train again." if problems else "None has been written yet."
-        raise SnapshotError(" ".join([f"{self.folder} has no usable snapshot.", *problems, advice]))
+        raise SnapshotError(
+            " ".join([f"{storage.real_path(self.folder)} has no usable snapshot.", *problems, advice])
+        )
 
     def rewind(self, step: int) -> None:
         """Set aside the snapshots after `step`, which a resumed run is about to overtake, and damaged ones at it."""
@@ -89,12 +130,23 @@ class SnapshotStore:
         }
         for file in self.chunk_folder.glob("*"):
             if file.name not in needed:
-                file.unlink()
+                with storage.writing(file):
+                    file.unlink()
+
+    def _oldest_first(self) -> list[Path]:
+        return sorted([*self.listed("best"), *self.listed()], key=_step)
+
+    def _last_sound(self, paths: list[Path], member: int | None) -> Path | None:
+        for path in reversed(paths):
+            diverged = self._record(path).get("diverged", [])
+            if not all(diverged if member is None else diverged[member : member + 1]):
+                return path
+        return None
 
     def _read(self, path: Path, with_chunks: bool) -> Snapshot:
-        snapshot = read_snapshot(path)
+        snapshot = read_snapshot(storage.real_path(path))
         for chunk in snapshot.details["chunks"] if with_chunks else ():
-            read_arrays(self.chunk_folder / chunk["file"], chunk["crc32"])
+            read_arrays(storage.real_path(self.chunk_folder) / chunk["file"], chunk["crc32"])
         return snapshot
 
     def _is_sound(self, path: Path) -> bool:
@@ -106,19 +158,24 @@ class SnapshotStore:
         """Remembered, so that a save does not read every snapshot that the run has kept."""
         if path not in self._records:
             with contextlib.suppress(SnapshotError):
-                record = storage.read_record(path / "snapshot.json")
-                self._records[path] = {key: record[key] for key in ("kept", "chunks") if key in record}
+                record = read_details(path)
+                self._records[path] = {
+                    key: record[key] for key in ("kept", "chunks", "diverged") if key in record
+                }
         return self._records.get(path, {})
 
     def _find(self, choice: str) -> Path:
         steps, best = self.listed(), self.listed("best")
         named = {path.name: path for path in steps + best} | {str(_step(path)): path for path in steps}
         named |= {word: paths[0] for word, paths in (("first", steps), ("best", best[::-1])) if paths}
-        if Path(choice).resolve() in steps + best:
-            return Path(choice).resolve()
+        given = storage.real_path(storage.given_path("snapshot", choice))
+        for path in steps + best:
+            if storage.real_path(path) == given:
+                return path
         if choice not in named:
             known = ", ".join(path.name for path in steps + best) or "none"
-            raise ConfigError(f"There is no snapshot {choice!r} directly in {self.folder}. It has: {known}.")
+            folder = storage.real_path(self.folder)
+            raise ConfigError(f"There is no snapshot {choice!r} directly in {folder}. It has: {known}.")
         return named[choice]
 
 

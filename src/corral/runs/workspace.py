@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from corral import storage
 from corral.errors import ConfigError, SnapshotError
 from corral.host.shared import Arrays
+from corral.runs.anchor import Anchor, Inside
 from corral.runs.snapshots import Snapshot, read_details, read_snapshot, write_snapshot
 from corral.runs.store import SnapshotStore
 
@@ -39,7 +41,13 @@ class Workspace:
     """`group-SEED/step-N` is a record: a group's members after N steps, in the format of a snapshot."""
 
     def __init__(self, folder: Path, seed: int) -> None:
-        self._folder, self._own = folder, SnapshotStore(folder / group_name(seed))
+        self._first_path = folder
+        self._anchor = Anchor(folder) if storage.is_folder(folder) else None
+        self._own = SnapshotStore(Inside(self, group_name(seed)))
+
+    def __fspath__(self) -> str:
+        """A workspace that is moved is followed. One that is deleted is made again, by its name."""
+        return str((self._anchor.location if self._anchor else None) or self._first_path)
 
     def give_up(self) -> None:
         """Undo `claim`, for a run that was refused."""
@@ -63,7 +71,7 @@ class Workspace:
     ) -> dict[Path, dict[str, Any]]:
         """Of each other group, the details of the newest sound record of this `kind` that is not past `step`."""
         found = {}
-        for folder in sorted(set(self._folder.glob("group-*")) - {self._own.folder}):
+        for folder in sorted(set(Path(self).glob("group-*")) - {self._own.folder}):
             for path in reversed([one for at, one in SnapshotStore(folder).by_step().items() if at <= step]):
                 try:
                     details = read_details(path)

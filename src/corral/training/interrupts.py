@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM stop a run where its state is whole, so that it can be saved."""
+"""Ctrl-C and other signals stop a run where its state is whole, so that it can be saved."""
 
 import contextlib
 import signal
@@ -7,13 +7,24 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Self
 
+ALWAYS_HANDLED = (signal.SIGINT, signal.SIGTERM)
+HANDLED_IF_FATAL = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+"""These are left alone if the program handles them, or ignores them as under nohup."""
+
 
 class Stop(KeyboardInterrupt):
-    """The first signal. A second one is a plain `KeyboardInterrupt`, raised at once."""
+    """The first signal."""
 
     def __init__(self, number: int) -> None:
-        super().__init__(signal.Signals(number).name)
         self.number = number
+        self.name = signal.Signals(number).name
+        super().__init__(self.name)
+
+
+class SecondInterrupt(KeyboardInterrupt):
+    """A second Ctrl-C, which is raised at once. Other signals are often sent twice, and then count once."""
+
+    name = "SIGINT"
 
 
 class Interrupts:
@@ -21,12 +32,14 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._received: int | None = None
+        self._had_ctrl_c = False
         self._interruptible = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            fatal = [number for number in HANDLED_IF_FATAL if signal.getsignal(number) is signal.SIG_DFL]
+            for number in (*ALWAYS_HANDLED, *fatal):
                 self._previous[number] = signal.signal(number, self._handle)
         return self
 
@@ -47,8 +60,12 @@ class Interrupts:
             self._interruptible = False
 
     def _handle(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            if self._had_ctrl_c:
+                raise SecondInterrupt
+            self._had_ctrl_c = True
         if self._received:
-            raise KeyboardInterrupt
+            return
         self._received = number
         if self._interruptible:
             raise Stop(number)

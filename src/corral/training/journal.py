@@ -2,8 +2,8 @@
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +38,8 @@ class Run:
     """Of all members together, start-up excluded."""
     simulation_share: float
     learning_share: float
+    assumed: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """What Corral took for granted about the env: a sentence for each topic."""
 
 
 class Journal:
@@ -45,7 +47,7 @@ class Journal:
         self, folder: RunFolder, trainer: Trainer, on_progress: Callable[[Run], None] | None
     ) -> None:
         self._folder, self._trainer, self._on_progress = folder, trainer, on_progress
-        self._log = MetricsLog(folder.path, trainer.step)
+        self._log = MetricsLog(folder, trainer.step)
         self._diverged = trainer.learner.diverged()
         self._first_step, self._started = trainer.step, time.perf_counter()
         self._last = self._clocks()
@@ -91,6 +93,7 @@ class Journal:
             steps_per_s=(trainer.step - self._first_step) * trainer.config.population / elapsed_s,
             simulation_share=trainer.simulation_s / elapsed_s,
             learning_share=trainer.learning_s / elapsed_s,
+            assumed=dict(trainer.assumed),
         )
 
     def _clocks(self) -> np.ndarray:

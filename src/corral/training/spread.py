@@ -1,18 +1,16 @@
 """Spreads a population over a Ray cluster, as groups of decentralised PBT that are restarted when lost."""
 
+import contextlib
 import dataclasses
 import shlex
-import shutil
 import time
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from corral import storage
-from corral.config.files import overlay, read_settings
+from corral.config.files import overlay, read_settings, to_toml
 from corral.config.run import Config
 from corral.errors import ConfigError, CorralError, CorralWarning, PlacementError
 from corral.host.adapters import says_batched
@@ -20,8 +18,9 @@ from corral.pool.budget import RestartBudget
 from corral.pool.cluster import connection, modules
 from corral.pool.cluster.command_actor import CommandActor
 from corral.pool.launches import split_rows
-from corral.runs.folder import SPREAD_RECORD, RunFolder, group_names, new_folder
+from corral.runs.folder import SPREAD_RECORD, RunFolder, group_names
 from corral.runs.migrations import migrated
+from corral.runs.starting import new_folder, remove_start, set_aside
 from corral.runs.workspace import group_name
 from corral.training.interrupts import Interrupts, Stop
 from corral.training.search import round_steps
@@ -56,7 +55,7 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
             f"population is {whole.population}, and counts the members of all groups together. "
             f"Set it to at least {max(groups, 2)}."
         )
-    shares_cores = groups > nodes and not says_batched(whole.env)
+    shares_cores = groups > nodes and not says_batched(whole.first_env)
     cores = dict.fromkeys(
         ("workers", "threads") if shares_cores else (), max(connection.total("CPU") // groups, 1)
     )
@@ -72,21 +71,28 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
         listed = {
             name: one[members] for name, one in whole.algorithm.tunables().items() if isinstance(one, tuple)
         }
-        texts[group_name(seed)] = tomli_w.dumps(
-            overlay(overlay(cores, settings), {**own, whole.algo: listed})
-        )
+        texts[group_name(seed)] = to_toml(overlay(overlay(cores, settings), {**own, whole.algo: listed}))
     folder = new_folder(whole).resolve()
-    for name, text in texts.items():
-        storage.write_atomically(folder / f"{name}.toml", text.encode())
-    storage.write_record(folder / SPREAD_RECORD, {"groups": list(texts)})
+    try:
+        for name, text in texts.items():
+            storage.write_atomically(folder / f"{name}.toml", text)
+        storage.write_record(folder / SPREAD_RECORD, {"groups": list(texts)})
+    except BaseException:
+        with contextlib.suppress(OSError):
+            remove_start(folder)
+        raise
     return folder
 
 
-def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, str], None]) -> None:
-    """Take every group to its end, from wherever it stands. `on_progress` gets each one's name and latest line."""
+def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, str], None]) -> Path:
+    """Take every group to its end, from wherever it stands. Returns where the folder is by then.
+
+    `on_progress` gets each group's name and latest line.
+    """
     for name in sorted(changes.keys() - {"steps"}):
         raise ConfigError(f"A spread population can change only steps when it is resumed, not {name}.")
-    with RunFolder(folder).locked():
+    population = RunFolder(folder)
+    with population.locked():
         names = group_names(folder)
         stored_format = storage.read_record(folder / SPREAD_RECORD)["format"]
         files = [folder / f"{name}.toml" for name in names]
@@ -99,19 +105,22 @@ def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, st
             )
         if changes or stored_format < storage.FORMAT:  # A group that has not started reads only its file.
             for file in files:
-                storage.write_atomically(file, tomli_w.dumps(overlay(settings[file], changes)).encode())
+                storage.write_atomically(file, to_toml(overlay(settings[file], changes)))
             storage.write_record(folder / SPREAD_RECORD, {"groups": names})
-        _supervise(folder, config, on_progress)
+        _supervise(population, config, on_progress)
+    return population.path
 
 
-def _supervise(folder: Path, config: Config, on_progress: Callable[[str, str], None]) -> None:
-    names = group_names(folder)
+def _supervise(folder: RunFolder, config: Config, on_progress: Callable[[str, str], None]) -> None:
+    names = group_names(folder.path)
     ray, gpus = connection.connect(), _uses_gpus(config) and connection.total("GPU")
     if config.gpus and not gpus:
         raise PlacementError(
             "gpus is set, but the Ray cluster has no GPU. Add a node with one, or leave gpus out."
         )
-    shipped = ray.put(modules.gather([config.env, config.encoder, *config.wrappers]))
+    shipped = ray.put(
+        modules.gather([*config.env_sources(config.listed_envs or 1), config.encoder, *config.wrappers])
+    )
     share = connection.even_share(len(names)) if gpus else 0
     groups = [_Group(folder, *numbered, config, share, shipped) for numbered in enumerate(names)]
     try:
@@ -135,7 +144,7 @@ def _supervise(folder: Path, config: Config, on_progress: Callable[[str, str], N
     except Stop as reason:
         saving = [group.actor.interrupt.remote(_PATIENCE_S) for group in groups if group.is_running]
         ray.wait(saving, num_returns=len(saving), timeout=_PATIENCE_S)
-        reason.add_note(f"To go on: corral resume {shlex.quote(str(folder))}")
+        reason.add_note(f"To go on: corral resume {shlex.quote(str(folder.path))}")
         raise
     finally:
         for group in groups:
@@ -147,7 +156,7 @@ def _supervise(folder: Path, config: Config, on_progress: Callable[[str, str], N
 
 @dataclasses.dataclass
 class _Group:
-    folder: Path
+    folder: RunFolder
     index: int
     name: str
     config: Config
@@ -160,7 +169,10 @@ class _Group:
 
     def __post_init__(self) -> None:
         self._ray, self._budget = connection.connect(), RestartBudget(self.config.max_restarts)
-        self._run, self.log = RunFolder(self.folder / self.name), self.folder / "logs" / f"{self.name}.log"
+
+    @property
+    def log(self) -> Path:
+        return self.folder.path / "logs" / f"{self.name}.log"
 
     def tend(self) -> None:
         """Take one step on the way from no actor, to an actor, to a running command, to its exit status."""
@@ -201,14 +213,18 @@ class _Group:
         return "\n".join(storage.tail(self.log, 4000).splitlines()[-lines:])
 
     def _start(self) -> None:
-        if self._run.is_locked():  # The lost command may take a moment to end.
+        if self.folder.is_deleted:
+            raise CorralError(f"{self.folder.path} was deleted while its population trained.")
+        run = RunFolder(self.folder.path / self.name)
+        if run.is_locked():  # The lost command may take a moment to end.
             return
-        workspace = self.folder / "workspace"
-        words = ["resume", str(self._run.path), "--steps", str(self.config.steps)]
-        if not self._run.snapshots.listed():  # It never got as far as training.
-            for path in (self._run.path, workspace / self.name):
-                shutil.rmtree(path, ignore_errors=True)
-            words = ["train", "--config", f"{self._run.path}.toml", "--out", str(self._run.path)]
+        workspace = self.folder.path / "workspace"
+        words = ["resume", str(run.path), "--steps", str(self.config.steps)]
+        if not (run.snapshots.listed() or run.has_started):
+            # A shared file system can seem empty for a moment, so even now nothing is deleted.
+            for path in filter(Path.exists, (run.path, workspace / self.name)):
+                set_aside([path], path.parent)
+            words = ["train", "--config", f"{run.path}.toml", "--out", str(run.path)]
         storage.append(self.log, b"")
         if problem := self._ray.get(
             self.actor.start.remote([*words, "--workspace", str(workspace)], self.log)
@@ -230,7 +246,7 @@ def _uses_gpus(config: Config) -> bool:
     if config.gpus or config.algo == "a3c":
         return bool(config.gpus)
     learns_in_torch = config.engine == "torch" or config.needs_torch or config.is_atari
-    return config.device != "cpu" and (learns_in_torch or says_batched(config.env))
+    return config.device != "cpu" and (learns_in_torch or says_batched(config.first_env))
 
 
 def _as_config(settings: Mapping[str, Any]) -> Config:

@@ -30,7 +30,7 @@ class Trial:
 def candidates(config: Config) -> Iterator[Config]:
     """What the user set stays fixed."""
     cores = usable_cores()
-    if says_batched(config.env):  # More workers would be more simulators, which a GPU may not hold.
+    if says_batched(config.first_env):  # More workers would be more simulators, which a GPU may not hold.
         sizes = sorted({-(-rows // config.population) for rows in (64, 256, 1024, 4096)})
         yield from (
             [config] if config.num_envs else (dataclasses.replace(config, num_envs=one) for one in sizes)
@@ -56,7 +56,7 @@ def time_training(config: Config, seconds: float) -> Trial:
 
 
 def time_stepping(config: Config, seconds: float) -> Trial:
-    pool = Pool(HOST, config, [config.env] * config.envs_per_member)
+    pool = Pool(HOST, config, config.env_sources(config.envs_per_member))
     with pool, CorralVectorEnv(pool, AutoresetMode.NEXT_STEP) as envs:
         envs.reset(seed=0)
         actions = [envs.action_space.sample() for _ in range(16)]

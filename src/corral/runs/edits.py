@@ -1,0 +1,165 @@
+"""Finds where a run's settings differ from those it was trained with, and says what becomes of each edit."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from corral.config.literals import to_literal
+from corral.config.run import ALGORITHMS, RESUMABLE, Config
+from corral.errors import ConfigError, CorralWarning
+from corral.runs.snapshots import Snapshot
+from corral.runs.stored_settings import FROM_PYTHON, as_written
+from corral.terminal import printable
+
+_FREE = (*RESUMABLE, "eval_max_episode_steps")
+"""Settings that do not touch what a run learns."""
+_BUILT_IN_ENCODERS = ("auto", "flat", "cnn")
+_SHAPE_EVALUATION = (*FROM_PYTHON, "max_episode_steps", "seed", "num_envs")
+_SHAPE_INPUTS = ("conventions", "read_as")
+_MOST_CHARACTERS_SHOWN = 200
+
+
+class _NotSet:
+    def __repr__(self) -> str:
+        return "not set"
+
+
+NOT_SET = _NotSet()
+
+
+@dataclasses.dataclass(frozen=True)
+class Edit:
+    key: str
+    """Such as `seed`, `ppo.clip` or `env_kwargs.size`."""
+    trained: Any
+    now: Any
+
+    @property
+    def setting(self) -> str:
+        return self.key.partition(".")[0]
+
+    @property
+    def may_be_a_move(self) -> bool:
+        """Whether the user's own code or data may only have a new name. Corral cannot tell."""
+        if self.key == "encoder":
+            return self.trained not in _BUILT_IN_ENCODERS and self.now not in _BUILT_IN_ENCODERS
+        return self.setting in FROM_PYTHON
+
+    def __str__(self) -> str:
+        return printable(f"{self.key} is {_shown(self.now)}, but in training it was {_shown(self.trained)}")
+
+
+def between(trained: Config, now: Config) -> list[Edit]:
+    if trained.algo != now.algo:
+        return [Edit("algo", trained.algo, now.algo)]
+    before = _by_key(trained)
+    after = _by_key(now)
+    pairs = [Edit(key, before.get(key, NOT_SET), after.get(key, NOT_SET)) for key in before | after]
+    return [edit for edit in pairs if edit.key not in _FREE and _differ(edit)]
+
+
+def shown_by_snapshot(snapshot: Snapshot, now: Config) -> list[Edit]:
+    """For a folder of format 1, which has no second copy of its settings: the edits that a snapshot gives away."""
+    policy = snapshot.policy
+    lineages = snapshot.details.get("lineages")
+    members, envs = snapshot.groups["scores"]["running.return"].shape
+    known: dict[str, Any] = {
+        "conventions": 1,
+        "population": members,
+        "num_envs": envs,
+        "memory": policy.memory,
+        f"{now.algo}.hidden": tuple(policy.sizes[1:-1]),
+        f"{now.algo}.activation": policy.activation,
+    }
+    settings = _by_key(now)
+    if policy.encoder and now.encoder != "auto":
+        known["encoder"] = policy.encoder
+    if policy.encoder == "cnn":
+        known["channels"] = tuple(policy.channels)
+    if policy.memory != "none":
+        known["memory_size"] = policy.memory_size
+    if "mean" in snapshot.groups["weights"]:
+        known[f"{now.algo}.normalise_observations"] = True
+    if lineages:
+        known["seed"] = lineages[0][-1]["group"]
+    if snapshot.step and now.algo != "a3c":  # A3C's steps are counted in reports, each of many fragments.
+        fragment_steps = snapshot.step // snapshot.details["fragments"] // envs
+        usual = max(1, 32 // envs)  # SAC's, if none is set.
+        if fragment_steps != settings.get(f"{now.algo}.fragment_steps", usual):
+            known[f"{now.algo}.fragment_steps"] = fragment_steps
+    pairs = [Edit(key, value, settings.get(key, NOT_SET)) for key, value in known.items()]
+    tunables = _edited_tunables(snapshot, now) if members == now.population else ()
+    return [*filter(_differ, pairs), *tunables]
+
+
+def require_trainable(edits: Sequence[Edit]) -> None:
+    """Refuse the edits with which training cannot go on, and say which are applied."""
+    _refuse([edit for edit in edits if not edit.may_be_a_move])
+    _warn(edits, "Corral takes it that only a name or a place has changed, and uses the new one.")
+
+
+def require_evaluable(edits: Sequence[Edit]) -> None:
+    """Refuse the edits under which the policy would read other inputs, and say what the others do."""
+    _refuse(
+        [
+            edit
+            for edit in edits
+            if edit.setting in _SHAPE_INPUTS or (edit.key == "encoder" and not edit.may_be_a_move)
+        ]
+    )
+    _warn([edit for edit in edits if edit.setting in _SHAPE_EVALUATION], "The evaluation follows the edit.")
+    _warn([edit for edit in edits if edit.setting not in _SHAPE_EVALUATION], "The policy stays as trained.")
+
+
+def _refuse(edits: Sequence[Edit]) -> None:
+    if edits:
+        raise ConfigError(
+            f"config.toml was edited: {'; '.join(map(str, edits))}. A run cannot change that. "
+            "Undo the edit, or start a new run from the file with `corral train --config`."
+        )
+
+
+def _warn(edits: Sequence[Edit], outcome: str) -> None:
+    if edits:
+        message = f"config.toml was edited: {'; '.join(map(str, edits))}. {outcome}"
+        warnings.warn(message, CorralWarning, stacklevel=4)
+
+
+def _edited_tunables(snapshot: Snapshot, now: Config) -> Iterator[Edit]:
+    """The config holds what members started with, which PBT and a schedule may since have changed."""
+    scheduled = {name for entry in now.schedule for name in entry}
+    lineages = snapshot.details.get("lineages", ())
+    founders = [lineage[0] for lineage in lineages if lineage[0]["group"] == lineage[-1]["group"]]
+    for name, value in now.algorithm.tunables().items():
+        given = np.broadcast_to(value, now.population).tolist()
+        started = list(given)
+        for founder in founders:
+            started[founder["member"]] = founder["settings"].get(name, NOT_SET)
+        if not lineages and f"setting.{name}" in snapshot.groups["learner"]:
+            started = snapshot.groups["learner"][f"setting.{name}"].tolist()
+        if name not in scheduled and started != given:
+            yield Edit(f"{now.algo}.{name}", started[0] if len(set(started)) == 1 else started, value)
+
+
+def _by_key(config: Config) -> dict[str, Any]:
+    settings = {}
+    for key, value in as_written(config).items():
+        if key in (*ALGORITHMS, "env_kwargs") and isinstance(value, Mapping):
+            settings.update({f"{key}.{name}": one for name, one in value.items()})
+        else:
+            settings[key] = value
+    return settings
+
+
+def _differ(edit: Edit) -> bool:
+    if edit.setting == "env_kwargs":  # They may be arrays or NaN, and a tuple is no list.
+        return to_literal(edit.trained) != to_literal(edit.now)
+    return bool(edit.trained != edit.now)
+
+
+def _shown(value: Any) -> str:
+    text = to_literal(value) or repr(value)
+    return text if len(text) <= _MOST_CHARACTERS_SHOWN else f"{text[:_MOST_CHARACTERS_SHOWN]}..."

@@ -1,0 +1,66 @@
+"""However a run stops early, saves it if its state is whole, and logs the true cause."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator
+from typing import Self
+
+from corral.errors import SnapshotError
+from corral.runs.folder import RunFolder
+from corral.training.interrupts import SecondInterrupt, Stop
+from corral.training.saving import Saver
+from corral.training.trainer import Trainer
+
+_MOST_CHARACTERS_LOGGED = 2000
+
+
+class Ending:
+    """Enter it around the loop, and mark with `changing_state` where a snapshot would be half old, half new."""
+
+    def __init__(self, folder: RunFolder, trainer: Trainer, saver: Saver) -> None:
+        self._folder = folder
+        self._trainer = trainer
+        self._saver = saver
+        self._is_whole = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, reason: BaseException | None, _traceback: object) -> None:
+        if reason is None:
+            return
+        if self._folder.is_deleted:
+            reason.add_note(f"{self._folder.path} was deleted while the run went on, so nothing is saved.")
+            return
+        saved = self._save(reason)
+        cause = reason.name if isinstance(reason, Stop | SecondInterrupt) else type(reason).__name__
+        message = str(reason)[:_MOST_CHARACTERS_LOGGED]
+        with contextlib.suppress(SnapshotError):  # A full disk must not hide the reason.
+            self._folder.record_event("stop", self._trainer.step, cause=cause, message=message, saved=saved)
+
+    @contextlib.contextmanager
+    def changing_state(self) -> Iterator[None]:
+        self._is_whole = False
+        yield
+        self._is_whole = True  # After an exception it stays false.
+
+    def _save(self, reason: BaseException) -> bool:
+        """Returns whether it did, and adds to `reason` what the user can do next."""
+        trainer = self._trainer
+        if (
+            trainer.config.snapshot_mode == "none"
+            or isinstance(reason, SecondInterrupt)
+            or not self._is_whole
+        ):
+            return False
+        if trainer.learner.diverged().all():
+            reason.add_note(self._folder.snapshots.advice_after_divergence())
+            return False
+        try:
+            self._saver.save_now()
+        except SnapshotError as problem:
+            reason.add_note(f"Step {trainer.step:,} could not be saved. {problem}")
+            return False
+        command = f"corral resume {shlex.quote(str(self._folder.path))}"
+        reason.add_note(f"Saved at step {trainer.step:,}. To go on: {command}")
+        return True

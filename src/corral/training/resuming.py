@@ -1,0 +1,92 @@
+"""Decides whether a stored run can go on, from which snapshot, and with which settings."""
+
+import dataclasses
+import json
+import shlex
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from corral.config.literals import LEFT_OUT
+from corral.config.run import RESUMABLE, Config
+from corral.config.settings import suggestion
+from corral.errors import ConfigError, CorralWarning, SnapshotError
+from corral.runs import edits
+from corral.runs.folder import RunFolder, group_names
+from corral.runs.snapshots import Snapshot
+from corral.runs.stored_settings import FROM_PYTHON
+from corral.runs.workspace import Workspace, claim
+
+
+def open_run(folder: str | Path, changes: Mapping[str, Any]) -> RunFolder:
+    if unknown := sorted(changes.keys() - {*RESUMABLE, *FROM_PYTHON}):
+        raise ConfigError(
+            f"A resumed run cannot change {unknown[0]}.{suggestion(unknown[0], RESUMABLE)} "
+            f"It can: {', '.join(RESUMABLE)}."
+        )
+    if group_names(folder):
+        raise ConfigError(
+            f"{folder} holds a spread population. Run: corral resume {shlex.quote(str(folder))}"
+        )
+    return RunFolder.open(folder)
+
+
+def starting_point(
+    run: RunFolder, snapshot: str | int | None, changes: Mapping[str, Any]
+) -> tuple[Config, Snapshot]:
+    config = run.config_with(changes)
+    saved = run.snapshots.open(snapshot, with_chunks=True)
+    _require_same_env(run, config, changes)
+    edits.require_trainable(run.edits())
+    if all(saved.details["diverged"]) and not config.workspace:  # Else other groups can help.
+        raise SnapshotError(
+            f"Every member had diverged by step {saved.step:,}. {run.snapshots.advice_after_divergence()}"
+        )
+    _check_steps(config, saved, "steps" in changes)
+    if config.workspace:
+        config = _in_workspace(config, run.trained_config().workspace)
+    return config, saved
+
+
+def _require_same_env(run: RunFolder, config: Config, changes: Mapping[str, Any]) -> None:
+    """The env and its parts may be passed again, to supply what the folder could not write down."""
+    unsaved = run.unsaved()
+    for edit in edits.between(run.written_config(), config):
+        is_supplied = edit.setting in unsaved or edit.trained is LEFT_OUT
+        is_restored = config.conventions == 1 and _was_flattened(edit)
+        if edit.setting in changes and not (is_supplied or is_restored):
+            raise ConfigError(
+                f"A resumed run cannot change {edit.setting}: {edit}. If it has only moved, edit config.toml."
+            )
+
+
+def _was_flattened(edit: edits.Edit) -> bool:
+    """Format 1 stored tuples as lists, so the original may be passed again."""
+    try:
+        return json.dumps(edit.trained, sort_keys=True) == json.dumps(edit.now, sort_keys=True)
+    except TypeError:
+        return False
+
+
+def _check_steps(config: Config, saved: Snapshot, were_given: bool) -> None:
+    planned = saved.details["steps"]
+    if saved.step >= config.steps:
+        message = f"The run is already at step {saved.step:,}. To train further, give a larger steps."
+        if were_given and config.steps != planned:
+            raise ConfigError(message)
+        warnings.warn(message, CorralWarning, stacklevel=4)
+    elif config.steps != planned and getattr(config.algorithm, "learning_rate_schedule", "") == "linear":
+        message = f"The learning rate now falls to 0 over {config.steps:,} steps, not {planned:,}."
+        warnings.warn(f"{message} Its schedule is stretched to fit.", CorralWarning, stacklevel=4)
+
+
+def _in_workspace(config: Config, earlier_workspace: str | None) -> Config:
+    """A workspace may have moved. A run that had none joins one under its own seed, which cannot change."""
+    shared = Path(str(config.workspace)).resolve()
+    if earlier_workspace is None and (seed := claim(shared, config.seed)) != config.seed:
+        Workspace(shared, seed).give_up()
+        raise ConfigError(
+            f"{shared} has a group with the seed {config.seed} already. Name another workspace."
+        )
+    return dataclasses.replace(config, workspace=str(shared))
