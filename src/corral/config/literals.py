@@ -151,6 +151,10 @@ def _array(items: Any, dtype: str, shape: tuple[int, ...] | None = None) -> Any:
     return array if shape is None else array.reshape(shape)
 
 
+def _clock_arguments(value: datetime.time | datetime.datetime) -> list[Any]:
+    return [value.isoformat(), value.fold] if value.fold else [value.isoformat()]
+
+
 _ARGUMENTS: dict[type, Callable[[Any], Iterable[Any]]] = {
     complex: lambda value: (value.real, value.imag),
     bytearray: lambda value: [bytes(value)],
@@ -163,13 +167,16 @@ _ARGUMENTS: dict[type, Callable[[Any], Iterable[Any]]] = {
     fractions.Fraction: lambda value: (value.numerator, value.denominator),
     datetime.timedelta: lambda value: (value.days, value.seconds, value.microseconds),
     datetime.date: lambda value: [value.isoformat()],
-    datetime.time: lambda value: [value.isoformat()],
-    datetime.datetime: lambda value: [value.isoformat()],
+    datetime.time: _clock_arguments,
+    datetime.datetime: _clock_arguments,
 }
 """For each type that is written as a call, the arguments of that call."""
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
-    **{kind.__name__: getattr(kind, "fromisoformat", kind) for kind in (*_ARGUMENTS, set, frozenset, range)},
+    **{kind.__name__: kind for kind in (*_ARGUMENTS, set, frozenset, range)},
+    "date": datetime.date.fromisoformat,
+    "time": lambda text, fold=0: datetime.time.fromisoformat(text).replace(fold=fold),
+    "datetime": lambda text, fold=0: datetime.datetime.fromisoformat(text).replace(fold=fold),
     "Path": pathlib.Path,
     "array": _array,
     "scalar": lambda item, dtype: _array(item, dtype)[()],

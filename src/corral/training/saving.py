@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from corral import storage
+from corral.errors import ConfigError
 from corral.runs.snapshots import Snapshot, read_arrays, write_arrays
 from corral.runs.store import SnapshotStore, plan
 from corral.training.trainer import Trainer
@@ -31,6 +32,11 @@ class Saver:
             self._saved_slots = self._replay.written.copy()
         if resumed:
             trainer.restore(resumed)
+            if trainer.step != resumed.step:
+                raise ConfigError(
+                    f"With these settings the snapshot would be at step {trainer.step:,}, but it is at "
+                    f"{resumed.step:,}. Undo any edit of fragment_steps in config.toml."
+                )
         self._last_step, self._due_at = trainer.step, time.monotonic() + EPOCH_S
 
     def after_update(self) -> None:
