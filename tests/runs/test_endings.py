@@ -60,9 +60,7 @@ def test_a_callback_that_exits_saves_and_is_logged(step, tmp_path):
 
 @pytest.mark.parametrize("redirection", [">/dev/full 2>&1", ">&- 2>&-"])
 def test_lost_output_loses_nothing_else(redirection, tmp_path):
-    script = (
-        "import corral, stored_envs; corral.train(stored_envs.small('a', max_episode_steps=None), print)"
-    )
+    script = "import corral, stored_envs; corral.train(stored_envs.small('a', max_episode_steps=None), print)"
     commands = {
         f'-c "{script}"': 0,
         "-m corral resume a --steps 80": 0,
@@ -137,7 +135,9 @@ import resource, corral, stored_envs
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 corral.train(stored_envs.small("run"))
 """
-    done = subprocess.run([sys.executable, "-B", "-c", script], cwd=tmp_path, env=VARIABLES, capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", script], cwd=tmp_path, env=VARIABLES, capture_output=True
+    )
     assert b"Cannot write" in done.stderr
     assert list(tmp_path.iterdir()) == []
 

@@ -162,7 +162,7 @@ def test_a_run_that_resumed_inexactly_resumes_again(hidden_state, tmp_path):
     for steps in (700, 760):
         with pytest.warns(corral.CorralWarning, match="new episodes") as caught:
             assert corral.resume(tmp_path, steps=steps).step >= steps
-        assert sum(one.category is corral.CorralWarning for one in caught) == 1
+        assert sum("new episodes" in str(one.message) for one in caught) == 1
 
 
 def test_a_callback_that_raises_stops_the_run_with_a_snapshot(tmp_path):

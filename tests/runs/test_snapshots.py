@@ -143,7 +143,8 @@ def test_evaluation_during_training_is_logged_and_changes_nothing(tmp_path):
         (row["step"], row["member"]): row["eval_return_mean"] for row in rows if "eval_return_mean" in row
     }
     assert list(evaluated) == [(5, 0), (5, 1), (10, 0), (10, 1)]
-    assert evaluated[10, 1] == corral.evaluate(watched, member=1, snapshot=10).mean_return
+    # `evaluate` plays fresh episodes, and not those by which a user may have picked the snapshot.
+    assert evaluated[10, 1] != corral.evaluate(watched, member=1, snapshot=10).mean_return
 
 
 @pytest.mark.filterwarnings("ignore::corral.CorralWarning")

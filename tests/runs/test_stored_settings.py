@@ -37,7 +37,9 @@ ODD = {
     "looks_like_code": "(1, 2)",
 }
 
-_keys = st.none() | st.booleans() | st.integers() | st.text(st.characters(exclude_categories=())) | st.binary()
+_keys = (
+    st.none() | st.booleans() | st.integers() | st.text(st.characters(exclude_categories=())) | st.binary()
+)
 _dtypes = arrays.scalar_dtypes() | arrays.byte_string_dtypes()
 _leaves = (
     _keys
@@ -69,7 +71,10 @@ def test_evaluation_resuming_and_both_config_files_build_the_env_that_was_traine
     corral.resume(folder, steps=80)
     assert main(["export", str(folder), "--out", str(tmp_path / "schedule.toml")]) == 0
     for file in (folder / "config.toml", tmp_path / "schedule.toml"):
-        assert main(["train", "--config", str(file), "--backend", "inline", "--out", str(tmp_path / file.stem)]) == 0
+        assert (
+            main(["train", "--config", str(file), "--backend", "inline", "--out", str(tmp_path / file.stem)])
+            == 0
+        )
     assert set(map(repr, BUILT_WITH)) == {repr(ODD)}
     assert tomllib.loads((folder / "config.toml").read_text())["env_kwargs"]["size"] == 5
 
