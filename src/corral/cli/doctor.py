@@ -14,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "With --gpus, the exports and arguments for your own script are printed."
     )
     parser.set_defaults(command=())
-    parser.add_argument("env", metavar="ENV", nargs="?", help="An env to import, build, reset and step.")
+    parser.add_argument(
+        "env", metavar="ENV", nargs="?", help="An env to run, and to check against its contract."
+    )
     parser.add_argument("--render", action="store_true", help="Also render a frame of ENV.")
     parser.add_argument(
         "--timeout-s",
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Seconds for one phase of ENV or one run of COMMAND. Default: 60.",
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    flags.add_settings(parser, ("gpus", "python", "env_kwargs"))
+    flags.add_settings(parser, ("gpus", "python", "env_kwargs", "wrappers", "max_episode_steps"))
 
 
 def run(arguments: argparse.Namespace) -> int:

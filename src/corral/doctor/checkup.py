@@ -54,9 +54,10 @@ class DoctorConfig(SimulatorConfig):
         super().__post_init__()
         if self.env and self.command:
             raise ConfigError("Give either ENV or -- COMMAND, not both.")
-        if not self.env and (self.render or self.env_kwargs):
+        if not self.env and (self.render or self.env_kwargs or self.wrappers or self.max_episode_steps):
             raise ConfigError(
-                "--render and --env-kwargs need an ENV, as in: corral doctor Hopper-v5 --render"
+                "--wrappers, --max-episode-steps, --render and --env-kwargs need an ENV, as in: "
+                "corral doctor Hopper-v5 --render"
             )
         if self.command and not shutil.which(self.command[0]):
             raise ConfigError(
@@ -79,7 +80,9 @@ def check_up(config: DoctorConfig, announce: Callable[[str], None]) -> Report:
         variables = applied(variables, plan.place(inventory, gpus[0], families.Needs(), variables).variables)
     diagnosis = diagnose(run, inventory, findings, variables, announce) if run else None
     if diagnosis:
-        findings += _about_images((diagnosis.fix or diagnosis).outcome, inventory)
+        outcome = (diagnosis.fix or diagnosis).outcome
+        findings += [Finding("warning", text) for text in dict.fromkeys([*outcome.warnings, *outcome.faults])]
+        findings += _about_images(outcome, inventory)
     failed = bool(diagnosis and diagnosis.outcome.failure)
     return {
         "healthy": not failed and all(finding.severity != "problem" for finding in findings),
@@ -113,7 +116,8 @@ def check_up(config: DoctorConfig, announce: Callable[[str], None]) -> Report:
 def _runner(config: DoctorConfig) -> Callable[[Variables], trials.Outcome] | None:
     if config.command:
         return functools.partial(trials.try_command, config.command, config.timeout_s)
-    settings = {name: getattr(config, name) for name in ("env", "env_kwargs", "gpus", "python", "render")}
+    names = ("env", "env_kwargs", "wrappers", "max_episode_steps", "gpus", "python", "render")
+    settings = {name: getattr(config, name) for name in names}
     limits = {"start_timeout_s": config.timeout_s, "step_timeout_s": config.timeout_s}
     return functools.partial(trials.try_env, {**settings, **limits}) if config.env else None
 
@@ -187,7 +191,7 @@ def _setup(inventory: Inventory, gpu: Gpu, variables: Variables) -> Report:
 
 
 def _about_images(outcome: trials.Outcome, inventory: Inventory) -> list[Finding]:
-    findings = [Finding("warning", text) for text in dict.fromkeys(outcome.warnings)]
+    findings = []
     in_software = any(name in outcome.renderer for name in _SOFTWARE_RENDERERS)
     if in_software and inventory.visible:
         gpu = inventory.visible[0]

@@ -3,6 +3,7 @@
 This is a command of its own, so that a trial's variables arrive exactly as a pasted fix would bring them.
 """
 
+import contextlib
 import dataclasses
 import json
 import sys
@@ -10,13 +11,17 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from corral.config.simulators import SimulatorConfig
+from corral.doctor.contract import Measurements, judge, judge_close
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
 
 _ENTRY = "corral.host.trial:Trial"
+_CHILD_GRACE_S = 0.5
 
 
 def exercise(config: SimulatorConfig, render: bool) -> dict[str, Any]:
@@ -30,8 +35,11 @@ def exercise(config: SimulatorConfig, render: bool) -> dict[str, Any]:
                 found = pool.require({0: Request(f"try_{phase}")})[0] or {}
                 seen.update({key: value for key, value in found.items() if value})
                 passed.append(phase)
+            phase = "step"
+            seen |= _check_contract(pool)
     except WorkerFailed as failure:
-        return _failed(failure.incident, phase, passed)
+        is_envs_own = failure.refusal or failure.incident.summary.startswith("BadValue")
+        return {**_failed(failure.incident, phase, passed), "mistake": is_envs_own}
     except SimulatorError as error:
         at = error.incident.phase
         return _failed(error.incident, at, ["import"] if at == "construction" else [])
@@ -42,6 +50,48 @@ def exercise(config: SimulatorConfig, render: bool) -> dict[str, Any]:
         at = refusal.incident.phase if isinstance(refusal, WorkerFailed) else "start"
         return {"failure": str(error), "phase": at, "mistake": True}
     return {"passed": passed, **seen}
+
+
+def _check_contract(pool: Pool) -> dict[str, Any]:
+    """Measure the env, build more of it beside it, and close it."""
+    measured = Measurements(**pool.require({0: Request("measure")})[0])
+    faults = [*judge(pool.description, measured), *_try_copies(pool.config), *_try_close(pool)]
+    return {"faults": faults, "steps": len(measured.rewards), "episodes": measured.episodes}
+
+
+def _try_copies(config: SimulatorConfig) -> list[str]:
+    """While the first env is open, build one in another process, and then a second one there."""
+    where = "at once"
+    advice = "If each copy needs a port, a display or a folder, give the factory a parameter named env_index."
+    try:
+        with Pool(_ENTRY, config, [config.env], on_incident=lambda *_: None, first_index=1) as other:
+            other.require({0: Request("try_reset")})
+            where = "in one process"
+            advice = "Set workers to the number of envs, so that each has a process of its own."
+            other.require({0: Request("try_another")})
+        return []
+    except WorkerFailed as failure:
+        cause = failure.incident.summary
+    except SimulatorError as error:
+        cause = error.incident.summary
+    except ConfigError as error:
+        cause = str(error)
+    return [f"The env cannot exist twice {where}: another copy failed with {cause.rstrip('.')}. {advice}"]
+
+
+def _try_close(pool: Pool) -> list[str]:
+    children = psutil.Process(pool.pids[0]).children(recursive=True)
+    try:
+        seconds = pool.require({0: Request("try_close")})[0]
+    except WorkerFailed as failure:
+        return [f"close() failed: {failure.incident.summary}"]
+    left_behind = []
+    for child in psutil.wait_procs(children, _CHILD_GRACE_S)[1]:
+        with contextlib.suppress(psutil.Error):
+            is_pythons_own = "multiprocessing.resource_tracker" in " ".join(child.cmdline())
+            if child.status() != psutil.STATUS_ZOMBIE and not is_pythons_own:
+                left_behind.append(child.name())
+    return list(judge_close(seconds, left_behind))
 
 
 def _open(config: SimulatorConfig, render: bool) -> Pool:

@@ -125,8 +125,9 @@ def _trial(trial: Report) -> Iterator[list[str]]:
         busy = "The command was still at work, with no failure, when its time was up."
         drawn = [f"OpenGL renderer: {trial['renderer']}"] if trial["renderer"] else []
         chosen = [f"MUJOCO_GL in the worker: {trial['backend']}"] if trial["backend"] else []
+        played = f"Checked its contract over {trial['steps']:,} random steps; episodes ended: {trial['episodes']:,}."
         yield (
-            [*passed, *drawn, *chosen]
+            [*passed, played, *drawn, *chosen]
             if passed
             else [busy if trial["still_running"] else "The command succeeded."]
         )

@@ -45,6 +45,11 @@ class Outcome:
     renderer: str = ""
     backend: str = ""
     warnings: Sequence[str] = ()
+    faults: Sequence[str] = ()
+    """Where an env that works breaks its contract."""
+    steps: int = 0
+    """How many random steps that was judged by."""
+    episodes: int = 0
 
 
 def try_env(settings: Mapping[str, Any], variables: Variables) -> Outcome:

@@ -52,7 +52,7 @@ class BatchedHost:
         """What the last step or reset has to say, and about which rows."""
         self._has_replied = False
         self._generators = generators.for_placement(recipe["placement"])
-        self._notices = Notices(recipe["placement"]["first_index"])
+        self.notices = Notices(recipe["placement"]["first_index"])
 
     def build(self, _: int) -> dict[str, Any]:
         rows = self._recipe["placement"]["batch_rows"]
@@ -67,8 +67,8 @@ class BatchedHost:
                         generators.CONSTRUCTION, placement["seed"], placement["first_index"]
                     )
                 self.simulator = self._make(rows)
-            self._notices.env_names.append(build.class_name(self.simulator.env))
-            self.simulator.say = functools.partial(self._notices.add, 0)
+            self.notices.env_names.append(build.class_name(self.simulator.env))
+            self.simulator.say = functools.partial(self.notices.add, 0)
             self.description = self._describe(rows)
         return self.description
 
@@ -82,8 +82,8 @@ class BatchedHost:
             self.simulator = vector.FirstRows(self.simulator, rows)
         self.same_step = np.full(rows, same_step)
         self._leaves = spaces.leaves(space)
-        self._reader = BatchReader(self._leaves, self._notices, self._training)
-        self._blow_ups = BlowUps(arrays, self._notices, self.progress, strict=False)
+        self._reader = BatchReader(self._leaves, self.notices, self._training)
+        self._blow_ups = BlowUps(arrays, self.notices, self.progress, strict=False)
         self._actions = [array for name, array in arrays.items() if name.startswith("action.")]
         self.observe_into(arrays)
         self._rows, self._nobody = np.arange(rows), np.zeros(rows, bool)
@@ -127,7 +127,7 @@ class BatchedHost:
         self._warnings = {}
         self._blow_ups.begin_step()
         if self._has_replied:  # A shared simulator is reset before it has anyone to tell.
-            self._notices.take()
+            self.notices.take()
         self._has_replied = False
         try:
             with self._generators:
@@ -207,11 +207,11 @@ class BatchedHost:
     def reply(self, part: slice, info_format: str) -> dict | None:
         """What `Host.step` returns, for some consecutive rows after the last step or reset."""
         self._has_replied = True
-        has_warnings = self._warnings or self._notices.pending
+        has_warnings = self._warnings or self.notices.pending
         if not (self._info or self._final_info or has_warnings) and self._ended is self._nobody:
             return None
         reply: dict[str, Any] = {}
-        warnings = self._notices.pending + [text for text, mask in self._warnings.items() if mask[part].any()]
+        warnings = self.notices.pending + [text for text, mask in self._warnings.items() if mask[part].any()]
         if warnings:
             reply[reply_key(info_format == "training")] = warnings
         rows, ended = self._rows[part], self._ended[part].nonzero()[0]
@@ -339,7 +339,8 @@ class BatchedHost:
 
     def _take_finals(self, mask: np.ndarray, info: dict) -> NonFiniteRows:
         """Before the new observations are written, because the old ones are the fallback."""
-        rows, given = mask.nonzero()[0], info.get("final_obs", info.get("final_observation"))
+        rows = mask.nonzero()[0]
+        given = next((info[key] for key in vector.FINAL_OBSERVATION_KEYS if key in info), None)
         spoiled: NonFiniteRows = {}
         if given is None or not len(rows):
             self._warnings[_NO_FINALS] = mask

@@ -33,14 +33,14 @@ class Host:
         self._builders: dict[int, Callable[[int], Any]] = {}
         self._placement = recipes[0]["placement"]
         self._generators = generators.for_placement(self._placement)
-        self._notices = Notices(self._placement["first_index"])
+        self.notices = Notices(self._placement["first_index"])
 
     def build(self, count: int) -> dict[str, Any]:
         """Build envs until there are `count`, and describe them."""
         with self._generators:
             for index in range(len(self.envs), count):
                 self.envs.append(self._construct(index))
-                self._notices.env_names.append(build.class_name(self.envs[index]))
+                self.notices.env_names.append(build.class_name(self.envs[index]))
                 self._accept(index, self.envs[index])
         env = self.envs[0]
         self.description: dict[str, Any] = {
@@ -72,10 +72,10 @@ class Host:
         self.arrays, self._same_step, self._info_format = arrays, same_step, info_format
         self._actions = ActionReader(self.description["action_space"], arrays)
         self._writer, self._final_writer = (
-            ObservationWriter(prefix, space, arrays, self.progress, self._notices, self._training)
+            ObservationWriter(prefix, space, arrays, self.progress, self.notices, self._training)
             for prefix in ("obs", "final_obs")
         )
-        self._blow_ups = BlowUps(arrays, self._notices, self.progress, info_format == "strict")
+        self._blow_ups = BlowUps(arrays, self.notices, self.progress, info_format == "strict")
         self._recorder = history.Recorder(self._history, arrays)
         self._table_packer = infos.TablePacker()
         self._observations: list[Any] = [None] * len(self.envs)
@@ -100,8 +100,8 @@ class Host:
         except Exception as error:
             returns.refuse_if_half_ported(error)
             raise
-        if self._notices.pending:
-            return {**(reply or {}), reply_key(self._training): self._notices.take()}
+        if self.notices.pending:
+            return {**(reply or {}), reply_key(self._training): self.notices.take()}
         return reply
 
     def _step(
@@ -182,7 +182,7 @@ class Host:
     def _accept(self, index: int, env: Any) -> None:
         self._check_spaces(index, env)
         if build.library_of(env) == "gymnasium":
-            returns.mend(build.layers(env), functools.partial(self._notices.add, index))
+            returns.mend(build.layers(env), functools.partial(self.notices.add, index))
 
     def _reset(self, index: int, arguments: dict[str, Any], seeds_process: bool = False) -> Info:
         """With `seeds_process`, a seed also goes to the process-wide generators.
@@ -205,7 +205,7 @@ class Host:
         return info
 
     def _as_info(self, index: int, info: Any) -> Info:
-        return returns.as_info(info, functools.partial(self._notices.add, index))
+        return returns.as_info(info, functools.partial(self.notices.add, index))
 
     def _take_final(self, index: int, info: Any) -> tuple[Info, dict[str, list]]:
         """Keep an episode's last info and observation, which a reset may overwrite."""
@@ -279,7 +279,7 @@ class Host:
                 key, in_first, in_other = spaces.first_mismatch(first, other, name)
                 raise build.Refusal(
                     f"Every env needs the same {name}_space, but {key} is {in_first} in "
-                    f"{self._notices.env(0)} and {in_other} in {self._notices.env(index)}."
+                    f"{self.notices.env(0)} and {in_other} in {self.notices.env(index)}."
                 )
 
 

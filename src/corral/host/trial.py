@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import time
 from typing import Any
 
 import numpy as np
 
-from . import progress, spaces
+from . import progress
+from .audit import Player
 from .batched import BatchedHost
 from .build import IsBatched
 from .envs import Host
+from .history import history_layout
 from .shared import map_arrays
 from .steps import step_layout
 
@@ -21,6 +24,8 @@ _GL_RENDERER = 0x1F01
 
 
 class Trial(Host):
+    """The env is stepped by the code that training uses, so both find the same faults."""
+
     _batch: BatchedHost | None = None
 
     def build(self, count: int) -> dict[str, Any]:
@@ -33,25 +38,18 @@ class Trial(Host):
         return description
 
     def try_reset(self) -> None:
-        if self._batch:
-            description = self._batch.description
-            layout = step_layout(description["observation_space"], description["action_space"])
-            self._batch.attach(map_arrays(-1, layout, 1), True, "columns")
-            return self._batch.reset(np.ones(1, bool), {"seed": 0})
-        self.progress.enter(progress.RESET, 0)
-        self._observation, _ = self.envs[0].reset(seed=0)
+        host = self._batch or self
+        description = host.description
+        layout = step_layout(description["observation_space"], description["action_space"])
+        host.record_into(map_arrays(-1, history_layout(description, 1, 1), 1))
+        host.attach(map_arrays(-1, layout, 1), True, "training")
+        self._player = Player(host)
+        self._player.reset()
 
     def try_step(self) -> dict[str, Any]:
-        if self._batch:
-            return _describe(_step_batch(self._batch))
-        env = self.envs[0]
-        env.action_space.seed(0)
         for _ in range(_STEPS):
-            self.progress.enter(progress.STEP, 0)
-            self._observation, _, terminated, truncated, _ = env.step(env.action_space.sample())
-            if terminated or truncated:
-                break
-        return _describe([array for array in _arrays(self._observation) if _is_picture(array)])
+            self._player.step()
+        return _describe([array for array in self._player.observations() if _is_picture(array)])
 
     def try_render(self) -> dict[str, Any]:
         self.progress.enter(progress.CALL, 0)
@@ -61,17 +59,21 @@ class Trial(Host):
             raise ValueError("render() returned no image. The env needs render_mode='rgb_array'.")
         return _describe(frames)
 
+    def measure(self) -> dict[str, Any]:
+        return self._player.measure()
 
-def _step_batch(host: BatchedHost) -> list[np.ndarray]:
-    """Takes a few steps with the action nearest to zero, and returns the pictures that were observed."""
-    for position, leaf in enumerate(spaces.leaves(host.description["action_space"])):
-        bounds = leaf.space.get("low", leaf.space.get("start", 0)), leaf.space.get("high")
-        host.arrays[f"action.{position}"][:] = np.clip(0, *bounds)
-    for _ in range(_STEPS):
-        host.advance()
-    return [
-        array[0] for name, array in host.arrays.items() if name.startswith("obs.") and _is_picture(array[0])
-    ]
+    def try_another(self) -> None:
+        """Build a second env in this process, unless training never would."""
+        if not self._batch and type(self.envs[0]).__name__ != "HabitatEnv":
+            self._recipes = [self._recipes[0]] * 2
+            super().build(2)
+
+    def try_close(self) -> float:
+        """Close the envs, and return the seconds that took. The worker stays."""
+        start = time.monotonic()
+        self.close()
+        self.envs = []
+        return time.monotonic() - start
 
 
 def _arrays(value: Any) -> list[np.ndarray]:

@@ -55,8 +55,8 @@ class WholeNumberCheck:
         self._leaf = leaf
         self._notices = notices
         self._is_lossless = True
-        self._choices = _choices(leaf)
-        """The lowest and the highest choice. None for a Box, and once a value beyond them has been noticed."""
+        self._choices = choices(leaf)
+        """None for a Box, and once a value beyond them has been noticed."""
         if self._choices:
             self._always_allowed = int(np.max(self._choices[0])), int(np.min(self._choices[1]))
 
@@ -100,7 +100,8 @@ def whole_number_check(leaf: Leaf, notices: Notices) -> WholeNumberCheck | None:
     return WholeNumberCheck(leaf, notices) if is_whole else None
 
 
-def _choices(leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
+def choices(leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
+    """The lowest and the highest value of a leaf of discrete choices. None for a Box."""
     space = leaf.space
     if space["kind"] == "Box":
         return None

@@ -14,7 +14,7 @@ from ..tensors import is_tensor, map_leaves, to_numpy, to_tensor
 
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 _HONOUR_MASKS = ("SyncVectorEnv", "AsyncVectorEnv", "CorralVectorEnv")
-FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")
+FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _GUESS = (
     "This batched env does not say when it resets an env whose episode has ended, so Corral guesses {mode}. "
     "If that is wrong, episodes and their returns are wrong too. Set metadata['autoreset_mode'] to 'NextStep' "

@@ -1,0 +1,140 @@
+"""Plays random actions through a host as training would, and measures what the env does, for the doctor."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import zlib
+from typing import Any
+
+import numpy as np
+
+from . import generators, steps
+from .spaces import Leaf, pick
+from .values import choices
+
+_REPEATED_STEPS = 50
+_STEPS = 2000
+_STEPS_TO_FIND_AN_END = 5000
+_REPEAT_BUDGET_S = 0.5
+_PLAY_BUDGET_S = 2.0
+
+
+class Player:
+    """Drives the first row of an attached host, single or batched, and keeps what it shows."""
+
+    def __init__(self, host: Any) -> None:
+        self._host = host
+        self._arrays = host.arrays
+        self._actions = steps.named_leaves("action", host.description["action_space"])
+        self._observed = [name for name in self._arrays if name.startswith("obs.")]
+        self._random = np.random.default_rng(0)
+        self._notices: list[str] = []
+        self._rewards: list[float] = []
+        self._episodes = 0
+        self._lowest: dict[str, np.ndarray] = {}
+        self._highest: dict[str, np.ndarray] = {}
+
+    def reset(self) -> None:
+        """Start the same episode as before, and the same actions, if the env follows its seed."""
+        self._random = np.random.default_rng(0)
+        self._arrays["command"][:] = steps.RESET
+        self._take(self._host.step(None, [{"seed": 0}]))
+
+    def step(self) -> None:
+        arrays = self._arrays
+        carried = {}
+        for name, leaf in self._actions.items():
+            if name in arrays:
+                arrays[name][0] = _random_action(leaf, self._random)
+            else:
+                space = self._host.envs[0].action_space
+                space.seed(int(self._random.integers(1 << 31)))
+                carried[name] = [pick(space.sample(), leaf.path)]
+        arrays["command"][:] = steps.STEP
+        self._take(self._host.step(carried))
+        self._rewards.append(float(arrays["reward"][0]))
+        if arrays["valid"][0] and (arrays["terminated"][0] or arrays["truncated"][0]):
+            self._episodes += 1
+            self._note_range("final_")
+
+    def observations(self) -> list[np.ndarray]:
+        return [self._arrays[name][0] for name in self._observed]
+
+    def measure(self) -> dict[str, Any]:
+        """Play one episode's start twice, and then on. Returns plain data, which the doctor judges."""
+        first = self._play_from_seed(_REPEATED_STEPS, _REPEAT_BUDGET_S)
+        printed_before = _printed_bytes()
+        second = self._play_from_seed(len(first) - 1, float("inf"))
+        printed = _printed_bytes() - printed_before
+        deadline = time.monotonic() + _PLAY_BUDGET_S
+        while len(self._rewards) < self._wanted_steps() and time.monotonic() < deadline:
+            self.step()
+        drawn = generators.fingerprints()
+        return {
+            "notices": list(dict.fromkeys(self._notices)),
+            "repeats": first == second,
+            "generators": self._generators_used(drawn),
+            "printed_bytes_per_step": printed / len(second),
+            "rewards": self._rewards,
+            "episodes": self._episodes,
+            "lowest": self._lowest,
+            "highest": self._highest,
+            "env_class": self._host.notices.env_names[0],
+        }
+
+    def _generators_used(self, drawn: dict[str, Any]) -> list[str]:
+        """Those that have moved on from where the host's seed had put them."""
+        generators.Generators().seed(generators.EPISODES, 0)
+        return [name for name, seeded in generators.fingerprints().items() if drawn[name] != seeded]
+
+    def _wanted_steps(self) -> int:
+        return _STEPS if self._episodes or self._host.description["time_limit"] else _STEPS_TO_FIND_AN_END
+
+    def _play_from_seed(self, count: int, budget_s: float) -> list[int]:
+        """A checksum of the reset, and of each step."""
+        self.reset()
+        deadline = time.monotonic() + budget_s
+        checksums = [self._checksum()]
+        while len(checksums) <= count and time.monotonic() < deadline:
+            self.step()
+            checksums.append(self._checksum())
+        return checksums
+
+    def _checksum(self) -> int:
+        names = (*self._observed, "reward", "terminated")
+        return zlib.crc32(b"".join(self._arrays[name].tobytes() for name in names))
+
+    def _take(self, reply: dict | None) -> None:
+        self._notices += (reply or {}).get("notices", [])
+        self._note_range("")
+
+    def _note_range(self, prefix: str) -> None:
+        for name in self._observed:
+            values = self._arrays[prefix + name][:1]
+            self._lowest[name] = np.minimum(self._lowest.get(name, values), values)
+            self._highest[name] = np.maximum(self._highest.get(name, values), values)
+
+
+def _random_action(leaf: Leaf, random: np.random.Generator) -> Any:
+    """Uniform in the range, or within 2 of its only bound, or within 1 of zero."""
+    space = leaf.space
+    if ends := choices(leaf):
+        return random.integers(*ends, size=leaf.shape, endpoint=True)
+    low, high = space["low"].astype(float), space["high"].astype(float)
+    has_floor, has_ceiling = bounded(low), bounded(high)
+    low = np.where(has_floor, low, np.where(has_ceiling, high - 2, -1))
+    high = np.where(has_ceiling, high, low + 2)
+    return low + (high - low) * random.random(leaf.shape)
+
+
+def bounded(bound: np.ndarray) -> np.ndarray:
+    """Which bounds are meant as such. A huge number stands for "none"."""
+    return np.abs(bound.astype(float)) < 1e9
+
+
+def _printed_bytes() -> int:
+    """A worker's output goes to one file."""
+    sys.stdout.flush()
+    return os.fstat(1).st_size

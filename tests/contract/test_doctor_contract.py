@@ -1,0 +1,67 @@
+"""`corral doctor ENV` finds what is wrong with an env, and nothing in a sound one."""
+
+import json
+import warnings
+
+import faulty_envs
+import psutil
+import pytest
+from needs import need_module
+
+from corral.config.simulators import SimulatorConfig
+from corral.doctor.exercise import exercise
+
+
+def examined(env, **settings):
+    """The doctor's trial, without the probes of the machine that come before it."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        outcome = exercise(SimulatorConfig(env=env, **settings), render=False)
+    return [*outcome.get("faults", [outcome.get("failure")]), *(str(one.message) for one in caught)]
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Hopper-v5", "vector/CartPole-v1"])
+def test_a_sound_env_has_no_faults(env):
+    need_module(*["mujoco"] * (env == "Hopper-v5"))
+    assert examined(env) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"),
+    [
+        ("Misfit", {"age": 4}, "observation['part']"),
+        ("BlowsUp", {"env_index": 1}, "not finite"),
+        ("FourValues", {}, "four values"),
+        ("ThreeValues", {}, "terminated, truncated, info"),
+        ("Gambler", {}, "`random` and `np.random`"),
+        ("Unseeded", {}, "did not repeat"),
+        ("Endless", {}, "No episode ended"),
+        ("Showing", {"value": 1e9, "dtype": "float64"}, "extreme scale"),
+        ("Showing", {"high": 3}, "gave 4 where high is 3"),
+        ("Showing", {"shape": (20, 16)}, "table"),
+        ("Showing", {"shape": (19, 19, 17), "high": 9}, "channels"),
+        ("Jackpot", {}, "-1e+09"),
+        ("OneSided", {}, "one side only"),
+        ("WithCritic", {}, "privileged"),
+        ("Undeclared", {}, "autoreset_mode"),
+    ],
+)
+def test_a_fault_is_found(name, options, words):
+    assert words in " ".join(examined(getattr(faulty_envs, name), env_kwargs=options))
+
+
+def test_an_untidy_env_is_told_of_each_habit(tmp_path):
+    faults = " ".join(examined(faulty_envs.Untidy, env_kwargs={"folder": str(tmp_path)}))
+    child = int((tmp_path / "child").read_text())
+    if psutil.pid_exists(child):
+        psutil.Process(child).kill()
+    for words in ("bytes of output", "cannot exist twice", "close() took", "outlives its close(): sleep"):
+        assert words in faults
+
+
+def test_the_command_takes_wrappers_and_a_time_limit(cli):
+    assert "No problems found" in cli("doctor", "faulty_envs:Endless", "--max-episode-steps", 5).stdout
+    wrapped = cli("doctor", "CartPole-v1", "--json", "--wrappers", "gymnasium.wrappers:NormalizeReward")
+    report = json.loads(wrapped.stdout)
+    assert "NormalizeReward keeps running statistics" in " ".join(one["cause"] for one in report["findings"])
+    assert report["trial"]["episodes"] > 0
