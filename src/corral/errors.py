@@ -1,6 +1,8 @@
 """The errors and the warning that Corral raises."""
 
-from typing import Any
+import contextlib
+import warnings
+from typing import Any, TypeVar
 
 
 class CorralError(Exception):
@@ -29,3 +31,33 @@ class SnapshotError(CorralError):
 
 class CorralWarning(UserWarning):
     """Something went wrong or looks wrong, and Corral carried on."""
+
+
+Error = TypeVar("Error", bound=CorralError)
+
+
+def also(error: Error, *kinds: type[Exception]) -> Error:
+    """The error, as an instance of the first of `kinds` that can be combined with its class too.
+
+    So a handler that was written for another library's vector env still catches it.
+    """
+    plain = type(error)
+    members = {
+        "__module__": plain.__module__,
+        "__str__": Exception.__str__,
+        "__reduce__": lambda self: (plain, self.args, vars(self)),
+    }
+    for kind in kinds:
+        with contextlib.suppress(TypeError):
+            combined: Any = type(plain.__name__, (plain, kind), members)
+            result: Error = combined.__new__(combined)
+            result.args = error.args
+            vars(result).update(vars(error))
+            return result
+    return error
+
+
+def warn(text: str) -> None:
+    """Give a `CorralWarning`, even one that was given before. If stderr is closed or full, it is dropped."""
+    with contextlib.suppress(OSError, ValueError):
+        warnings.warn_explicit(text, CorralWarning, "corral", 0, "corral")

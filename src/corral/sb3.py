@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 
+from corral.config import values
+from corral.config.settings import checked
 from corral.config.simulators import Source
-from corral.errors import ConfigError
+from corral.errors import ConfigError, also
 from corral.host import steps
-from corral.pool.hosts import Hosts
+from corral.pool.hosts import INTERRUPTED, Hosts, WouldDeadlock
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
 from corral.vector.opening import open_pool
@@ -34,7 +37,7 @@ def make_vec(
     log_dir: str | Path | None = None,
     **settings: Any,
 ) -> "CorralVecEnv":
-    """Takes the arguments of `corral.make_vec` except `autoreset_mode`, and a `seed` for the first reset.
+    """Takes the arguments of `corral.make_vec` except its two modes, and a `seed` for the first reset.
 
     `env` may also be a part of a shared simulator, which takes no other argument than `seed`.
     """
@@ -42,6 +45,8 @@ def make_vec(
         raise ConfigError(
             "A part is built already, so only seed can be given. Pass the rest to corral.share."
         )
+    if seed is not None:
+        seed = checked("seed", seed, values.whole(0))
     envs = CorralVecEnv(
         env.connect() if isinstance(env, Part) else open_pool(env, num_envs, log_dir, settings)
     )
@@ -64,9 +69,12 @@ class CorralVecEnv(VecEnv):
         self._actions = Tree("action", action_space, self._hosts.arrays)
         self._returns, self._lengths = np.zeros(pool.size), np.zeros(pool.size, int)
         self._created_at = time.time()
+        self._started = False
+        self._interrupted = False
+        """Set while a call changes this object, and so left set by one that did not finish."""
         super().__init__(pool.size, rebuild(observation_space), rebuild(action_space))
         # A Monitor knows better, for example when a wrapper outside it ends an episode at each lost life.
-        self._has_monitor = self._wrapped_in(Monitor, None)
+        self._has_monitor = self.env_is_wrapped(Monitor)
         self.metadata = {**pool.description["metadata"], **self.metadata}
 
     @property
@@ -84,24 +92,39 @@ class CorralVecEnv(VecEnv):
             {"seed": seed, **({"options": options} if options else {})}
             for seed, options in zip(self._seeds, self._options, strict=True)
         ]
+        self._interrupted = True
         for index, reply in self._hosts.reset(np.ones(self.num_envs, bool), arguments).items():
             rows = self._pool.rows[index]
             self.reset_infos[rows] = reply["info"] if reply else [{} for _ in range(rows.start, rows.stop)]
+        self._returns[:], self._lengths[:] = 0, 0
+        observations = self._observations.read(slice(None))
         self._reset_seeds()
         self._reset_options()
-        self._returns[:], self._lengths[:] = 0, 0
-        return self._observations.read(slice(None))
+        self._started = True
+        self._interrupted = False
+        return observations
 
     def step_async(self, actions: np.ndarray) -> None:
-        if self._hosts.in_flight or not self._hosts.arrays["episode"].all():
-            raise ConfigError("Call reset() before the first step, and after a step that was interrupted.")
-        self._actions.write(slice(None), self.num_envs, actions)
+        self._require_whole()
+        if self._hosts.in_flight:
+            message = "A step is in flight. Call step_wait() or reset() first."
+            raise also(ConfigError(message), AlreadyPendingCallError)
+        self._actions.write_each(actions, self.num_envs)
         self._hosts.arrays["command"][:] = steps.STEP
         self._hosts.send(self._hosts.everyone)
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict]]:
+        self._require_whole()
+        if not self._hosts.in_flight:
+            raise also(ConfigError("No step is in flight. Call step_async() first."), NoAsyncCallError)
+        self._interrupted = True
+        try:
+            replies = self._hosts.receive(self.num_envs)
+        except WouldDeadlock:
+            self._interrupted = False
+            raise
         infos: list[dict] = [{} for _ in range(self.num_envs)]
-        for index, reply in self._hosts.receive(self.num_envs).items():
+        for index, reply in replies.items():
             rows, reply = self._pool.rows[index], reply or {}
             infos[rows] = reply.get("info", infos[rows])
             finals = dict(zip(reply.get("ended", ()), reply.get("final_info", ()), strict=True))
@@ -120,7 +143,9 @@ class CorralVecEnv(VecEnv):
                 totals = {"r": float(self._returns[row]), "l": int(self._lengths[row])}
                 infos[row].setdefault("episode", {**totals, "t": time.time() - self._created_at})
             self._returns[row] = self._lengths[row] = 0
-        return self._observations.read(slice(None)), arrays["reward"].astype(np.float32), dones, infos
+        results = self._observations.read(slice(None)), arrays["reward"].astype(np.float32), dones, infos
+        self._interrupted = False
+        return results
 
     def close(self) -> None:
         self._pool.close()
@@ -143,7 +168,8 @@ class CorralVecEnv(VecEnv):
         return self._each("call", method_name, (method_args, method_kwargs), indices)
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
-        return [found or wrapper_class is Monitor for found in self._wrapped_in(wrapper_class, indices)]
+        name = f"{wrapper_class.__module__}.{wrapper_class.__qualname__}"
+        return self._each("is_wrapped", name, None, indices)
 
     def get_images(self) -> list[np.ndarray | None]:
         return self.env_method("render")
@@ -154,11 +180,21 @@ class CorralVecEnv(VecEnv):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _wrapped_in(self, wrapper: type, indices: VecEnvIndices) -> list[bool]:
-        return self._each("is_wrapped", f"{wrapper.__module__}.{wrapper.__qualname__}", None, indices)
+    def _require_whole(self) -> None:
+        if self._pool.closed:
+            raise ConfigError("These envs are closed. Make new ones.")
+        if self._interrupted or self._hosts.interrupted:
+            raise also(ConfigError(INTERRUPTED), ResetNeeded)
+        if not self._started:
+            raise also(ConfigError("Call reset() before the first step."), ResetNeeded)
 
     def _each(self, operation: str, name: str, argument: Any, indices: VecEnvIndices) -> list[Any]:
-        rows = [range(self.num_envs)[index] for index in self._get_indices(indices)]
+        try:
+            chosen = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
+            rows = [range(self.num_envs)[index] for index in chosen]
+        except (IndexError, TypeError) as error:
+            message = f"indices is {indices!r}. Use numbers of envs, from 0 to {self.num_envs - 1}."
+            raise also(ConfigError(message), type(error)) from None
         arguments = dict.fromkeys(rows, argument)
         results = dict(zip(arguments, self._hosts.call(operation, name, arguments), strict=True))
         return [results[row] for row in rows]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import io
 import operator
 import pickle
@@ -61,6 +62,22 @@ def encode_reply(message: Any, portable: bool) -> bytes:
 
 def _framed(payload: bytes) -> bytes:
     return _LENGTH.pack(len(payload)) + payload
+
+
+def send_descriptor(connection: socket.socket, descriptor: int, data: bytes = b"d") -> None:
+    connection.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))])
+
+
+def receive_connection(control: socket.socket) -> socket.socket:
+    """The next socket that the other side has passed with `send_descriptor`."""
+    descriptors = array.array("i")
+    _, attached, _, _ = control.recvmsg(1, socket.CMSG_SPACE(descriptors.itemsize))
+    if not attached:
+        raise EOFError
+    descriptors.frombytes(attached[0][2])
+    connection = socket.socket(fileno=descriptors[0])
+    connection.set_inheritable(False)
+    return connection
 
 
 def receive(connection: socket.socket) -> bytes | bytearray:

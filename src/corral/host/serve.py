@@ -25,6 +25,7 @@ class Dispatcher:
         self._progress = progress
         self._memory_descriptor = memory_descriptor
         self._entry: Any = None
+        self._token: str | None = None
 
     def run(self, method: str, arguments: tuple) -> Any:
         if method == "open":
@@ -35,6 +36,10 @@ class Dispatcher:
             return None
         if method == "attach":
             return self._attach(*arguments)
+        if method == "once":
+            return self._once(*arguments)
+        if method == "describe_spaces":
+            return self._describe_spaces(*arguments)
         if method == "share":
             from .sharing import Server
 
@@ -46,6 +51,27 @@ class Dispatcher:
 
             self._entry = BatchedHost(self._progress, self._recipes[0], found.make)
         return self._entry.build(*arguments)
+
+    def _once(self, token: str, method: str, arguments: tuple) -> Any:
+        """Run a request, unless it is a repeat by a sender who could not tell whether it had arrived."""
+        if token != self._token:
+            self._result = self.run(method, arguments)
+            self._token = token
+        return self._result
+
+    def _describe_spaces(self, name: str, count: int) -> Any:
+        """(env, its space) for the first env, and for each whose space may differ from the one before it."""
+        found, previous = [], b""
+        for index in range(count):
+            outcome = self._entry.call("describe", name, {index: None})
+            if not isinstance(outcome, tuple):  # The failure of a host that the entry drives.
+                return outcome
+            for space in outcome[0].values():
+                encoded = channel.encode(space, portable=True)
+                if encoded != previous or b"Custom" in encoded:  # Only its `repr` was compared.
+                    found.append((index, space))
+                previous = encoded
+        return found
 
     def _attach(self, layout: Layout, rows: int, start: int, stop: int, *rest: Any) -> Any:
         self._progress.enter(IMPORT)  # An actor may import torch for its policy.
@@ -66,6 +92,7 @@ def describe_failure(error: BaseException) -> dict[str, Any]:
         frames = frames.tb_next
     return {
         "refusal": isinstance(error, Refusal),
+        "types": [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__],
         "summary": str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}",
         "stack": "".join(traceback.format_exception(type(error), error, frames)),
     }
@@ -82,9 +109,13 @@ def encode_result(method: str, result: Any, portable: bool) -> bytes:
         return channel.encode((True, ({}, problem)), portable=True)
 
 
-def serve(portable: bool, socket_descriptor: int, progress_descriptor: int, memory_descriptor: int) -> None:
-    """Answer each request with (True, result) or (False, failure), until closed or orphaned."""
-    connection = socket.socket(fileno=socket_descriptor)
+def serve(portable: bool, control_descriptor: int, progress_descriptor: int, memory_descriptor: int) -> None:
+    """Answer each request with (True, result) or (False, failure), until closed or orphaned.
+
+    Requests come over a connection that the parent passes through the control socket. After an interrupt it
+    cannot know how much of a message has crossed, so it passes a new one, and asks for the last reply again.
+    """
+    control = socket.socket(fileno=control_descriptor)
     tracker = Progress(progress_descriptor)
     dispatcher = Dispatcher(tracker, memory_descriptor)
     search_path = os.environ.pop("CORRAL_SEARCH_PATH").split(os.pathsep)
@@ -93,15 +124,22 @@ def serve(portable: bool, socket_descriptor: int, progress_descriptor: int, memo
         # A woken worker must not pre-empt the parent, which still has other workers to wake.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    nothing, method = channel.encode((True, None), portable=True), ""
-    with contextlib.suppress(EOFError, ConnectionError):
-        while method != "close":
-            payload = channel.receive(connection)
-            try:
-                method, arguments = pickle.loads(payload)
-                result = dispatcher.run(method, arguments)
-                reply = nothing if result is None else encode_result(method, result, portable)
-                tracker.enter(IDLE)
-            except BaseException as error:  # `sys.exit` in a simulator is a failure too.
-                reply = channel.encode((False, describe_failure(error)), portable=True)
-            connection.sendall(reply)
+    nothing = channel.encode((True, None), portable=True)
+    method, reply = "", nothing
+    while method != "close":
+        try:
+            connection = channel.receive_connection(control)
+        except (EOFError, ConnectionError):
+            return
+        with connection, contextlib.suppress(EOFError, ConnectionError):
+            while method != "close":
+                payload = channel.receive(connection)
+                try:
+                    method, arguments = pickle.loads(payload)
+                    if method != "repeat_reply":
+                        result = dispatcher.run(method, arguments)
+                        reply = nothing if result is None else encode_result(method, result, portable)
+                        tracker.enter(IDLE)
+                except BaseException as error:  # `sys.exit` in a simulator is a failure too.
+                    reply = channel.encode((False, describe_failure(error)), portable=True)
+                connection.sendall(reply)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
 import dataclasses
 import pickle
@@ -96,8 +95,7 @@ class Server:
         with contextlib.suppress(OSError):  # The next poll finds that it has gone.
             # A client that stops in the middle of a message holds the others up for no longer than this.
             client.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 1, 0))
-            memory = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [self._memory]))
-            client.connection.sendmsg([b"m"], [memory])
+            channel.send_descriptor(client.connection, self._memory)
 
     def _serve(self, client: _Client, events: int) -> None:
         if events == select.POLLOUT:

@@ -1,16 +1,20 @@
-"""A worker's first code, run by file path: `python start.py PORTABLE SOCKET PROGRESS MEMORY STACKS`.
+"""A worker's first code, run by file path: `python start.py PORTABLE CONTROL PROGRESS MEMORY STACKS`.
 
 PORTABLE is 1 if the parent is another interpreter. The rest are file descriptors.
 """
 
+import contextlib
 import ctypes
 import faulthandler
 import importlib
 import importlib.util
 import os
+import resource
 import signal
 import sys
 from pathlib import Path
+
+_RLIMIT_LOCKS = 10
 
 
 def arm_stack_dumps(descriptor: int) -> None:
@@ -22,12 +26,26 @@ def arm_stack_dumps(descriptor: int) -> None:
     libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(signal.SIGURG), None)
 
 
+def mark_descendants() -> None:
+    """Put this worker's token into a limit that Linux ignores, where `corral.pool.reaper` looks for it.
+
+    Every descendant inherits it, even one with a session of its own and a clean environment.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, ValueError):
+            _, hard = resource.getrlimit(_RLIMIT_LOCKS)
+            resource.setrlimit(_RLIMIT_LOCKS, (int(os.environ["CORRAL_WORKER"]), hard))
+
+
 def main() -> None:
     portable, *descriptors = [int(word) for word in sys.argv[1:]]
     del sys.argv[1:]  # Some simulators parse the command line.
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     arm_stack_dumps(descriptors.pop())
+    mark_descendants()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # As an exception, it would pass for the env's own.
 
     host = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if entry != str(host)]

@@ -1,6 +1,10 @@
 """How often workers may be replaced."""
 
 import collections
+import math
+from collections.abc import Iterable
+
+from corral.pool.worker import WorkerFailed
 
 WINDOW_S = 3600.0
 
@@ -13,6 +17,28 @@ class RestartBudget:
         self._times_s: collections.deque[float] = collections.deque()
         self._stalled_s = 0.0
         self._causes: set[str] = set()
+        self._struck: set[int] = set()
+        """The workers that the latest event has cost."""
+        self._dead: set[int] = set()
+        self._replaced_at_s = -math.inf
+
+    def spend_on(self, worker: int, asked_at_s: float, now_s: float, failure: WorkerFailed) -> bool:
+        """As `spend`, but workers that fail together cost one restart. Any that fails again costs another.
+
+        Together means in a request that began before the last replacement was ready, or dead by that time.
+        """
+        together = asked_at_s < self._replaced_at_s or worker in self._dead
+        if together and self._struck and worker not in self._struck:
+            self._struck.add(worker)
+            return True
+        allowed = self.spend(now_s, failure.stalled_s, failure.shared_cause)
+        self._struck = {worker} if allowed else set()
+        return allowed
+
+    def note_replaced(self, now_s: float, dead: Iterable[int]) -> None:
+        """A replacement is ready, and these other workers are dead."""
+        self._replaced_at_s = now_s
+        self._dead = set(dead)
 
     def spend(self, now_s: float, stalled_s: float = 0.0, shared_cause: str | None = None) -> bool:
         """Whether one more restart is allowed. Time lost in hangs does not count, or slow loops would pass."""

@@ -3,40 +3,71 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from corral.errors import SimulatorError
+from corral.errors import SimulatorError, also
 from corral.pool.supervisor import Pool
-from corral.pool.worker import Request, WorkerFailed
+from corral.pool.worker import Request, WorkerFailed, known_types
+
+Recover = Callable[[int, WorkerFailed], Any]
 
 
-def call(
-    pool: Pool,
-    operation: str,
-    name: str,
-    arguments: Mapping[int, Any],
-    recover: Callable[[int, WorkerFailed], Any],
-) -> list[Any]:
+def call(pool: Pool, operation: str, name: str, arguments: Mapping[int, Any], recover: Recover) -> list[Any]:
     """`Host.call` on the envs that `arguments` lists. If a worker fails, `recover` replaces it for another try."""
-    requests = _requests(pool, operation, name, arguments)
-    results: dict[int, Any] = {}
-    problems = []
-    for index, outcome in sorted(pool.ask(requests).items()):
-        while isinstance(outcome, WorkerFailed):
-            recover(index, outcome)
-            outcome = pool.ask({index: requests[index]})[index]
-        first, (values, problem) = pool.rows[index].start, outcome
-        results.update({first + own: value for own, value in values.items()})
-        problems += [(first + problem[0], *problem[1:])] if problem else []
-    for env, kind, text in problems:
-        error = AttributeError if kind == "AttributeError" else SimulatorError
-        raise error(f"Env {env} raised {kind} in {name!r}: {text}")
-    if operation in ("set", "update"):
-        for env, argument in arguments.items():
-            ((index, request),) = _requests(pool, operation, name, {env: argument}).items()
-            pool.repeat_on_replacements(index, (operation, name, env), request)
-    if operation == "call_each":  # A batched simulator takes all its rows' values at once.
-        for index, request in requests.items():
-            pool.repeat_on_replacements(index, (operation, name), request)
-    return [results.get(env) for env in arguments]
+    pending = Call(pool, operation, name, arguments)
+    pending.run(recover)
+    return pending.results()
+
+
+class Call:
+    """The same in three parts, of which only `run` talks to the workers."""
+
+    def __init__(
+        self, pool: Pool, operation: str, name: str, arguments: Mapping[int, Any], token: str | None = None
+    ) -> None:
+        """With a `token`, `run` may be repeated after an interrupt, and still reaches each env once."""
+        self._pool, self._operation, self._name, self._arguments = pool, operation, name, arguments
+        self._requests = {
+            index: pool.prepare(
+                Request("once", (token, request.method, request.arguments)) if token else request,
+                f"An argument for {name!r}",
+            )
+            for index, request in _requests(pool, operation, name, arguments).items()
+        }
+        self._values: dict[int, Any] = {}
+        self._problems: dict[int, tuple[str, str]] = {}
+        """By env: the name of the exception that it raised, and the message."""
+
+    def run(self, recover: Recover) -> None:
+        pool = self._pool
+        for index, outcome in sorted(pool.ask(self._requests).items()):
+            while isinstance(outcome, WorkerFailed):
+                recover(index, outcome)
+                outcome = pool.ask({index: self._requests[index]})[index]
+            first, (values, problem) = pool.rows[index].start, outcome
+            self._values.update({first + own: value for own, value in values.items()})
+            if problem:
+                self._problems[first + problem[0]] = problem[1:]
+        if not self._problems:
+            self._repeat_on_replacements()
+
+    def results(self) -> list[Any]:
+        """Each env's result. Or raises for the first env that did."""
+        if self._problems:
+            env, (kind, text) = min(self._problems.items())
+            message = f"Env {env} raised {kind} in {self._name!r}: {text}"
+            if kind == "AttributeError":
+                raise AttributeError(message)
+            raise also(SimulatorError(message), *known_types([("builtins", kind), ("gymnasium.error", kind)]))
+        return [self._values.get(env) for env in self._arguments]
+
+    def _repeat_on_replacements(self) -> None:
+        pool, operation, name = self._pool, self._operation, self._name
+        if operation in ("set", "update"):
+            for env, argument in self._arguments.items():
+                ((index, request),) = _requests(pool, operation, name, {env: argument}).items()
+                pool.repeat_on_replacements(index, (operation, name, env), request)
+        if operation == "call_each":  # A batched simulator takes all its rows' values at once.
+            for index, request in self._requests.items():
+                pool.repeat_on_replacements(index, (operation, name), request)
 
 
 def _requests(pool: Pool, operation: str, name: str, arguments: Mapping[int, Any]) -> dict[int, Request]:

@@ -1,12 +1,11 @@
 """Supervised hosts behind one set of step arrays, where a crash is just another kind of step."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from corral.errors import ConfigError, CorralWarning
+from corral.errors import ConfigError, warn
 from corral.host import steps
 from corral.host.shared import Arrays
 from corral.host.tensors import copied
@@ -19,11 +18,21 @@ Reply = dict[str, Any] | None
 """What `Host.step` returns. After a crash it also has "restarted": which of the worker's envs were cut."""
 
 
+INTERRUPTED = "An earlier call was interrupted, so a step may have been lost. Call reset() on all envs first."
+
+
+class WouldDeadlock(ConfigError):
+    """A wait was refused before it changed anything."""
+
+
 class Hosts:
     """The owner writes `command` and the actions into `arrays`, and reads the results there.
 
     When a worker fails, each of its envs that had an episode running gets one step with reward 0,
     `truncated` set, `valid` clear, and its last good observation as the final one.
+
+    An interrupt may come at any instruction. Each method sets `interrupted` until it is done, so nothing that
+    one leaves half done is trusted: steps are refused until `reset` has settled the pool.
     """
 
     def __init__(self, pool: Pool, same_step: bool, info_format: str) -> None:
@@ -46,12 +55,16 @@ class Hosts:
         self._ready: dict[int, Reply] = {}
         self._owes_cut: set[int] = set()
         self._warned: set[str] = set()
+        self.interrupted = False
 
     @property
     def in_flight(self) -> set[int]:
         return self.pool.busy | self._ready.keys()
 
     def send(self, workers: Iterable[int]) -> None:
+        if self.interrupted:
+            raise ConfigError(INTERRUPTED)
+        self.interrupted = True
         for index in workers:
             if index in self._owes_cut:
                 self._ready[index] = self._cut(index, None)
@@ -62,17 +75,26 @@ class Hosts:
                 self.pool.submit(index, Request("step", (carried,)))
             else:
                 self.pool.submit(index, self._step)
+        self.interrupted = False
 
     def receive(self, envs: int) -> dict[int, Reply]:
         """The replies of all workers that are ready, once they hold `envs` envs or none is left to wait for."""
+        if self.interrupted:
+            raise ConfigError(INTERRUPTED)
+        self.interrupted = True
         rows = self.pool.rows
-        while self.pool.busy and sum([rows[i].stop - rows[i].start for i in self._ready]) < envs:
-            for index, outcome in self.pool.wait().items():
-                if isinstance(outcome, WorkerFailed):
-                    self._ready[index] = self._cut(index, outcome)
-                elif not isinstance(outcome, tuple):  # Else it answers a call that Ctrl-C cut short.
-                    self._ready[index] = outcome and self._absorb(index, outcome)
+        try:
+            while self.pool.busy and sum([rows[i].stop - rows[i].start for i in self._ready]) < envs:
+                for index, outcome in self.pool.wait().items():
+                    if isinstance(outcome, WorkerFailed):
+                        self._ready[index] = self._cut(index, outcome)
+                    else:
+                        self._ready[index] = outcome and self._absorb(index, outcome)
+        except WouldDeadlock:
+            self.interrupted = False
+            raise
         replies, self._ready = dict(sorted(self._ready.items())), {}
+        self.interrupted = False
         return replies
 
     def step(self) -> dict[int, Reply]:
@@ -81,25 +103,47 @@ class Hosts:
 
     def reset(self, mask: np.ndarray, arguments: Sequence[dict[str, Any]]) -> dict[int, Reply]:
         """Reset the envs in `mask`, each with its own arguments. Steps still in flight are dropped."""
-        if self.pool.closed:
-            raise ConfigError("These envs are closed. Make new ones.")
-        self.receive(self.pool.size)
-        self.arrays["command"][:] = np.where(mask, steps.RESET, steps.SKIP)
+        self._require_open()
         chosen = {i: rows for i, rows in enumerate(self.pool.rows) if mask[rows].any()}
+        requests = {
+            index: self.pool.prepare(Request("step", (None, arguments[rows])), "The options of reset")
+            for index, rows in chosen.items()
+        }
+        if not self.interrupted:
+            self.receive(self.pool.size)
+        elif mask.all():
+            self.pool.settle()
+        else:
+            raise ConfigError(INTERRUPTED)
+        self.interrupted = True
+        self._ready = {}
+        self.arrays["command"][:] = np.where(mask, steps.RESET, steps.SKIP)
         self._owes_cut -= {index for index, rows in chosen.items() if mask[rows].all()}
-        outcomes = self.pool.ask({i: Request("step", (None, arguments[rows])) for i, rows in chosen.items()})
-        return {
+        replies = {
             index: self._revive_quietly(index, outcome, arguments[chosen[index]])
             if isinstance(outcome, WorkerFailed)
             else self._absorb(index, outcome)
-            for index, outcome in sorted(outcomes.items())
+            for index, outcome in sorted(self.pool.ask(requests).items())
         }
+        self.interrupted = False
+        return replies
 
     def call(self, operation: str, name: str, arguments: Mapping[int, Any]) -> list[Any]:
         """`Host.call` on the envs that `arguments` lists. What is set is set again on replacements."""
-        if self.in_flight:
+        self._require_open()
+        call, was_interrupted = calls.Call(self.pool, operation, name, arguments), self.interrupted
+        if was_interrupted:
+            self.pool.settle()
+        elif self.in_flight:
             raise ConfigError(f"Cannot reach {name!r} while a step is in flight. Call recv() first.")
-        return calls.call(self.pool, operation, name, arguments, self._recover_from_call)
+        self.interrupted = True
+        call.run(self._recover_from_call)
+        self.interrupted = was_interrupted
+        return call.results()
+
+    def _require_open(self) -> None:
+        if self.pool.closed:
+            raise ConfigError("These envs are closed. Make new ones.")
 
     def _recover_from_call(self, index: int, failure: WorkerFailed) -> None:
         self.arrays["command"][self.pool.rows[index]] = steps.SKIP
@@ -110,7 +154,7 @@ class Hosts:
         if reply and "warnings" in reply:
             for text in set(reply.pop("warnings")) - self._warned:
                 self._warned.add(text)
-                warnings.warn(text, CorralWarning, stacklevel=2)
+                warn(text)
         for start, carried in reply.get("carried", ()) if reply else ():
             for name, values in carried.items():
                 for row, value in enumerate(values, self.pool.rows[index].start + start):

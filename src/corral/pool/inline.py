@@ -6,7 +6,7 @@ from typing import Any
 from corral.host.progress import Progress
 from corral.host.serve import Dispatcher, describe_failure
 from corral.pool.incident import Incident
-from corral.pool.worker import Request, WorkerFailed, whereabouts
+from corral.pool.worker import REPEAT_REPLY, Request, WorkerFailed, whereabouts
 
 
 class InlineWorker:
@@ -18,11 +18,19 @@ class InlineWorker:
         self._progress = Progress()
         self._dispatcher = Dispatcher(self._progress, memory_descriptor)
         self._request = Request("close")
+        self._failure: WorkerFailed | None = None
 
     def send(self, request: Request) -> None:
         self._request = request
 
+    def rejoin(self) -> None:
+        self._request = REPEAT_REPLY
+
     def receive(self) -> Any:
+        if self._request is REPEAT_REPLY:
+            if self._failure:
+                raise self._failure
+            return None
         try:
             return self._dispatcher.run(self._request.method, self._request.arguments)
         except Exception as error:
@@ -31,10 +39,14 @@ class InlineWorker:
             incident = Incident(
                 **where, cause="exception", summary=failure["summary"], stack=failure["stack"]
             )
-            raise WorkerFailed(incident, failure["refusal"]) from error
+            self._failure = WorkerFailed(incident, failure["refusal"], types=failure["types"])
+            raise self._failure from error
 
-    def check(self, timeout_s: float | None = None) -> None:
+    def check(self) -> None:
         """Nothing runs between requests, so there is nothing to notice."""
+
+    def has_ended(self) -> bool:
+        return False
 
     def let_exit(self, timeout_s: float) -> None:
         """There is no process to end."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import os
 import pickle
 import signal
@@ -21,12 +22,12 @@ from corral.host import channel, progress
 from corral.host.shared import anonymous_file
 from corral.pool.incident import Incident
 from corral.pool.lifetime import Warden
-from corral.pool.worker import Request, WorkerFailed, whereabouts
+from corral.pool.reaper import STOP_SIGNALS
+from corral.pool.worker import REPEAT_REPLY, Request, WorkerFailed, whereabouts
 
 _START_SCRIPT = Path(channel.__file__).with_name("start.py")
 _OUTPUT_TAIL_BYTES = 4000
 _STACK_BYTES = 16_000
-_UNNAMED_LOG_LIMIT_BYTES = 16 << 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,59 +48,71 @@ class Launch:
 
 
 class ProcessWorker:
-    def __init__(self, launch: Launch, memory_descriptor: int, warden: Warden) -> None:
+    def __init__(
+        self, launch: Launch, memory_descriptor: int, warden: Warden, inherits_log: bool = False
+    ) -> None:
+        """With `inherits_log`, this process is itself a worker, and the new one writes to the same log."""
         self._launch, self._warden = launch, warden
         self._portable = launch.config.python is not None
         self._out_of_memory_kills = _out_of_memory_kills()
-        self._files = contextlib.ExitStack()
-        self._log: IO[bytes] = self._files.enter_context(
-            launch.log_file.open("a+b", buffering=0) if launch.log_file else tempfile.TemporaryFile("a+b", 0)  # noqa: SIM115
-        )
-        self._log_start = self._log.seek(0, os.SEEK_END)
-        self._stacks = self._files.enter_context(anonymous_file())
-        self._socket, theirs = socket.socketpair()
-        self._files.enter_context(self._socket)
-        # Bounds a transfer that a stopped worker leaves half done, at no cost per message.
-        patience = struct.pack("ll", min(int(launch.config.step_timeout_s) + 1, 1 << 30), 0)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, patience)
-        with theirs, anonymous_file() as page:
-            page.truncate(progress.PROGRESS_BYTES)
-            self._progress = progress.Progress(page.fileno())
-            self._files.callback(self._progress.words.release)
-            self._progress.enter(progress.IMPORT)
-            self._process = self._spawn(
-                [theirs.fileno(), page.fileno(), memory_descriptor, self._stacks.fileno()]
-            )
-        self.descriptor: int | None = self._socket.fileno()
-        self.pid: int | None = self._process.pid
         self._seen: list[int] = []
-        self._stalled_s, self._checked_at = 0.0, time.monotonic()
+        self._stalled_s = 0.0
+        self._started_at = self._checked_at = time.monotonic()
+        with contextlib.ExitStack() as files:
+            self._log = files.enter_context(_open_log(launch.log_file, inherits_log))
+            self._log_start = self._log.seek(0, os.SEEK_END)
+            self._stacks = files.enter_context(anonymous_file())
+            self._control, theirs = socket.socketpair()
+            files.enter_context(self._control)
+            self._bound_transfers(self._control)
+            with theirs, anonymous_file() as page:
+                page.truncate(progress.PROGRESS_BYTES)
+                self._progress = progress.Progress(page.fileno())
+                files.callback(self._progress.words.release)
+                self._progress.enter(progress.IMPORT)
+                self._connect()
+                files.callback(lambda: self._socket.close())
+                self._process = self._spawn(
+                    [theirs.fileno(), page.fileno(), memory_descriptor, self._stacks.fileno()]
+                )
+            self._files = files.pop_all()
+        self.pid: int | None = self._process.pid
 
     def send(self, request: Request) -> None:
-        if self._portable not in request.encoded:
-            request.encoded[self._portable] = channel.encode(
-                (request.method, request.arguments), self._portable
-            )
         self._seen = []
         try:  # noqa: SIM105  (`suppress` costs a microsecond on every step)
-            self._socket.sendall(request.encoded[self._portable])
-        except OSError:
+            self._socket.sendall(request.encoded.get(self._portable) or request.encode(self._portable))
+        except (ConnectionError, BlockingIOError):
             pass  # The worker is dead or stuck, which `receive` or `check` goes on to report.
+
+    def rejoin(self) -> None:
+        with contextlib.suppress(
+            OSError
+        ):  # A fork of this process may hold a copy, so closing is not enough.
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+        self._connect()
+        self.send(REPEAT_REPLY)
 
     def receive(self) -> Any:
         try:
             payload = channel.receive(self._socket)
-        except (EOFError, OSError):
+        except (EOFError, ConnectionError, BlockingIOError):
             raise self._death() from None
-        succeeded, result = pickle.loads(payload)
+        try:
+            succeeded, result = pickle.loads(payload)
+        except (ImportError, AttributeError, TypeError, pickle.UnpicklingError) as error:
+            summary = (
+                f"An env's info or result cannot be rebuilt outside its worker: {error}. Use plain data."
+            )
+            raise WorkerFailed(self._incident(cause="exception", summary=summary), refusal=True) from None
         if succeeded:
             return result
         incident = self._incident(cause="exception", summary=result["summary"], stack=result["stack"])
-        raise WorkerFailed(incident, result["refusal"])
+        raise WorkerFailed(incident, result["refusal"], types=result["types"])
 
-    def check(self, timeout_s: float | None = None) -> None:
-        if self._process.poll() is not None:  # A child of the worker may be keeping the socket open.
+    def check(self) -> None:
+        if self.has_ended():  # A child of the worker may be keeping the socket open.
             raise self._death()
         now, words = time.monotonic(), self._progress.words.tolist()
         # A long gap between checks may be the whole machine suspended, so it counts as one second.
@@ -107,20 +120,45 @@ class ProcessWorker:
         self._seen, self._checked_at = words, now
         starting = words[progress.PHASE] in (progress.IMPORT, progress.CONSTRUCTION)
         name = "start_timeout_s" if starting else "step_timeout_s"
-        limit_s = timeout_s or getattr(self._launch.config, name)
+        limit_s = getattr(self._launch.config, name)
         if self._stalled_s >= limit_s:
-            advice = "" if timeout_s else f". If it is only slow, raise {name}"
-            raise self._hang(f"no progress for {limit_s:g} s{advice}")
-        if self._launch.log_file is None and os.fstat(self._log.fileno()).st_size > _UNNAMED_LOG_LIMIT_BYTES:
-            self._log.truncate(0)
+            raise self._hang(f"no progress for {limit_s:g} s. If it is only slow, raise {name}")
+
+    def has_ended(self) -> bool:
+        return self._exit_status() is not None
 
     def kill(self) -> None:
         self._warden.kill(self._process)
         self._files.close()
 
     def let_exit(self, timeout_s: float) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout_s)
+        deadline = time.monotonic() + timeout_s
+        while not self.has_ended() and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _connect(self) -> None:
+        """Pass the worker a new connection. It is kept first, so that `rejoin` can always end it."""
+        self._socket, theirs = socket.socketpair()
+        self.descriptor: int | None = self._socket.fileno()
+        self._bound_transfers(self._socket)
+        with theirs, contextlib.suppress(ConnectionError, BlockingIOError):
+            channel.send_descriptor(self._control, theirs.fileno())
+
+    def _bound_transfers(self, connection: socket.socket) -> None:
+        """Ends a transfer that a stopped worker leaves half done, at no cost per message."""
+        patience = struct.pack("ll", min(int(self._launch.config.step_timeout_s) + 1, 1 << 30), 0)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, patience)
+
+    def _exit_status(self) -> int | None:
+        """As `Popen.poll`, which loses the status for good if an interrupt comes just after it was read."""
+        if sys.platform == "linux":
+            with contextlib.suppress(ChildProcessError):
+                ended = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                if ended is None:
+                    return None
+                return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+        return self._process.poll()
 
     def _spawn(self, descriptors: list[int]) -> subprocess.Popen:
         launch = self._launch
@@ -128,28 +166,18 @@ class ProcessWorker:
         variables = {**launch.variables, "CORRAL_SEARCH_PATH": os.pathsep.join(launch.search_path)}
         command = [python, "-u", str(_START_SCRIPT), str(int(self._portable)), *map(str, descriptors)]
         try:
-            return self._warden.start(
-                command,
-                variables,
-                cwd=launch.folder,
-                pass_fds=descriptors,
-                stdout=self._log,
-                stderr=self._log,
-            )
+            return self._warden.start(command, variables, self._log, cwd=launch.folder, pass_fds=descriptors)
         except OSError as error:
-            self._files.close()
-            raise ConfigError(
-                f"Cannot start {python}: {error.strerror}. "
-                + (
-                    "Give python the path of an interpreter, such as env/bin/python."
-                    if self._portable
-                    else ""
-                )
-            ) from None
+            message = f"Cannot start {python}: {error.strerror}."
+            if not launch.folder.is_dir():
+                message = f"Cannot start a worker in {launch.folder}, because that folder is gone."
+            elif self._portable and error.filename:
+                message += " Give python the path of an interpreter, such as env/bin/python."
+            raise ConfigError(message) from None
 
     def _death(self) -> WorkerFailed:
         self.let_exit(1.0)
-        status = self._process.returncode
+        status = self._exit_status()
         if status is None:
             return self._hang("it stopped in the middle of a message, or closed its connection")
         stack = _tail(self._stacks, 0, _STACK_BYTES)
@@ -166,10 +194,13 @@ class ProcessWorker:
                 if _out_of_memory_kills() > self._out_of_memory_kills
                 else ", which leaves no stack. A job scheduler or a memory limit is the usual sender"
             )
-        return WorkerFailed(self._incident(cause="signal", summary=summary, signal=name, stack=stack))
+        incident = self._incident(cause="signal", summary=summary, signal=name, stack=stack)
+        is_stop = -status in STOP_SIGNALS and self._warden.saw_stop(self._started_at)
+        return WorkerFailed(incident, is_stop=is_stop)
 
     def _hang(self, summary: str) -> WorkerFailed:
-        self._process.send_signal(signal.SIGURG)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._process.pid, signal.SIGURG)
         stack = ""
         for _ in range(50):  # Until the dump has stopped growing.
             time.sleep(0.02)
@@ -189,8 +220,21 @@ class ProcessWorker:
         )
 
 
+def _open_log(file: Path | None, inherited: bool) -> IO[bytes]:
+    if inherited:
+        return os.fdopen(os.dup(1), "a+b", buffering=0)
+    if file:
+        return file.open("a+b", buffering=0)
+    log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+    # `TemporaryFile` leaves this flag out. Without it, writes would go on beyond the end of a trimmed log.
+    fcntl.fcntl(log, fcntl.F_SETFL, fcntl.fcntl(log, fcntl.F_GETFL) | os.O_APPEND)
+    return log
+
+
 def _tail(file: IO[bytes], start: int, limit_bytes: int) -> str:
-    start = max(start, os.fstat(file.fileno()).st_size - limit_bytes)
+    size = os.fstat(file.fileno()).st_size
+    was_trimmed = size < start
+    start = max(0 if was_trimmed else start, size - limit_bytes)
     return os.pread(file.fileno(), limit_bytes, start).decode(errors="replace")
 
 

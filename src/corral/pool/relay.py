@@ -6,7 +6,7 @@ import select
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 from corral.host import progress
 from corral.host.build import Recipe
@@ -14,7 +14,7 @@ from corral.host.shared import Arrays, Layout, anonymous_file, layout_bytes, map
 from corral.pool import reaper
 from corral.pool.lifetime import Warden
 from corral.pool.process import Launch, ProcessWorker
-from corral.pool.worker import Request
+from corral.pool.worker import EXIT_TIMEOUT_S, Request
 
 _CHECK_INTERVAL_MS = 100
 
@@ -29,7 +29,7 @@ def in_own_python(launch: Launch) -> Launch:
 class RelayedHost:
     def __init__(self, tracker: progress.Progress, launch: Launch) -> None:
         self._tracker, self._memory = tracker, anonymous_file()
-        self._worker = ProcessWorker(launch, self._memory.fileno(), _Dependants())
+        self._worker = ProcessWorker(launch, self._memory.fileno(), _Dependants(), inherits_log=True)
         self._poller = select.poll()
         assert self._worker.descriptor is not None
         self._poller.register(self._worker.descriptor, select.POLLIN)
@@ -54,7 +54,7 @@ class RelayedHost:
 
     def close(self) -> None:
         self.ask(Request("close"))
-        self._worker.let_exit(1.0)
+        self._worker.let_exit(EXIT_TIMEOUT_S)
 
 
 class _Dependants(Warden):
@@ -63,7 +63,16 @@ class _Dependants(Warden):
     def __init__(self) -> None:
         pass
 
-    def start(self, command: Sequence[str], variables: Mapping[str, str], **options: Any) -> subprocess.Popen:
-        return subprocess.Popen(
-            command, env={**variables, reaper.MARKER: os.environ[reaper.MARKER]}, **options
-        )
+    def start(
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        log: IO[bytes] | None = None,
+        **options: Any,
+    ) -> subprocess.Popen:
+        marked = {**variables, reaper.MARKER: os.environ[reaper.MARKER]}
+        return subprocess.Popen(command, env=marked, stdout=log, stderr=log, **options)
+
+    def saw_stop(self, since: float) -> bool:
+        """A signal to the whole job ends the relay too, so its supervisor decides."""
+        return False

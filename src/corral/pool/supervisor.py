@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 import time
@@ -18,25 +19,27 @@ from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
 from corral.devices.machine import require_memory
-from corral.errors import ConfigError, CorralWarning, SimulatorError
-from corral.host import spaces
+from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError, also, warn
 from corral.host.adapters import says_batched
 from corral.host.history import history_layout, read_episode
 from corral.host.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
-from corral.pool import episodes
+from corral.pool import agreement, episodes
+from corral.pool.agreement import Run
 from corral.pool.budget import RestartBudget
 from corral.pool.incident import Incident
 from corral.pool.launches import count_workers, split_rows
+from corral.pool.reaper import STOP_SIGNALS
 from corral.pool.recipes import make_recipes, written_down
+from corral.pool.shield import Shield
 from corral.pool.switchboard import Switchboard
 from corral.pool.transport import Opening, Transport, open_transport
-from corral.pool.worker import Request, Worker, WorkerFailed
+from corral.pool.worker import EXIT_TIMEOUT_S, Request, Worker, WorkerFailed, known_types, sendable
 from corral.terminal import printable
 
 HOST = "corral.host.envs:Host"
 _FINISH_TIMEOUT_S = 1.0
-_CLOSE_TIMEOUT_S = 3.0
 _SAMPLE_ENVS = 4
+_SPACES = ("observation_space", "action_space")
 
 IncidentHandler = Callable[[Incident, bool], None]
 """Told of every incident, and whether the worker is being replaced."""
@@ -45,8 +48,7 @@ IncidentHandler = Callable[[Incident, bool], None]
 def warn_of_incident(incident: Incident, replacing: bool) -> None:
     if replacing or incident.phase == "close":
         outcome = "\nThe worker is replaced, and its envs start new episodes." if replacing else ""
-        # With no registry, a repeat of the same failure is shown too.
-        warnings.warn_explicit(f"{incident}{outcome}", CorralWarning, "corral", 0, "corral")
+        warn(f"{incident}{outcome}")
 
 
 class Pool(Switchboard):
@@ -55,6 +57,8 @@ class Pool(Switchboard):
     Construction builds the first envs and learns their spaces; `attach` builds the rest and shares arrays.
     From then on a request's outcome is its result or a `WorkerFailed`, to which the owner answers with
     `replace`, because only the owner knows what the failure means for its data.
+
+    An interrupt may leave any method at any point. After one, only `settle` and `close` may be called.
     """
 
     def __init__(
@@ -68,8 +72,12 @@ class Pool(Switchboard):
         own_size: bool = False,
         first_index: int = 0,
         seed: int | None = None,
+        keeps_error_types: bool = False,
     ) -> None:
-        """With `relay`, an entry that cannot hold its simulator, as one in another Python, drives a host."""
+        """With `relay`, an entry that cannot hold its simulator, as one in another Python, drives a host.
+
+        With `keeps_error_types`, a `SimulatorError` is also an instance of the exception that the env raised.
+        """
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")
         super().__init__()
@@ -81,32 +89,42 @@ class Pool(Switchboard):
         """How far workers may run past the moment whose history is wanted. Set it before `attach`."""
         self.checks_values = True
         """Whether a value that is not finite counts as a failure, which a replay must know."""
+        self.observation_mode: str | None = None
+        """Set before `attach`: "same" refuses envs whose observations' bounds differ, and None warns of them."""
+        self.observation_spaces: list[Run] = []
         self.restarts = 0
+        self._keeps_error_types = keeps_error_types
+        self._replacing: dict[int, WorkerFailed] = {}
+        """The failures whose replacements are not ready yet."""
+        self._counted: WorkerFailed | None = None
+        self._first_requests: dict[int, Request] = {}
+        self._shield = Shield(uses_threads=config.backend != "inline")
         self._entry, self._sources, self._on_incident = entry, sources, on_incident
         self._may_relay = relay
         self._first_index, self._seed = first_index, seed
         if log_folder is not None:
-            log_folder = log_folder.resolve()
-            log_folder.mkdir(parents=True, exist_ok=True)
+            log_folder = _made_folder(log_folder)
         self._budget = RestartBudget(config.max_restarts)
         self._memory = anonymous_file()
         self._transport = open_transport(config, log_folder, self._memory.fileno())
         self._release = weakref.finalize(
-            self, _release, os.getpid(), self._workers, self._transport, self._memory
+            self, _release, os.getpid(), self._shield, self._workers, self._transport, self._memory
         )
         with self._first_start():
             try:
                 self._plan(says_batched(sources[0]))
                 descriptions = self._describe()
                 if any(one["batched"] for one in descriptions.values()) and not self._suits_batch:
-                    while self._workers:
-                        self._workers.popitem()[1].kill()
+                    for index in list(self._workers):
+                        self._kill(index)
                     self._plan(True)
                     descriptions = self._describe()
             finally:  # Only the plan that stands is warned of.
                 _warn_once(self._transport.warnings.values())
             self.description: dict[str, Any] = descriptions[0]
-            _require_same_spaces(descriptions)
+            self._descriptions = descriptions
+            for name in _SPACES:
+                agreement.require_same_arrays(name, self._first_spaces(name))
             if self.description["batched"]:
                 self._accept_batch(descriptions)
 
@@ -114,13 +132,13 @@ class Pool(Switchboard):
         """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`."""
         asked_for, layout = layout, layout | history_layout(self.description, self.size, self.spare_steps)
         with self._first_start():
-            self._check_memory(layout_bytes(layout, self.size))
+            self._build_all(layout_bytes(layout, self.size))
             self._memory.truncate(layout_bytes(layout, self.size))
             self._attachments = [
                 Request("attach", (layout, self.size, rows.start, rows.stop, *arguments(rows)))
                 for rows in self.rows
             ]
-            self._complete(range(len(self.rows)))
+            self.require(dict(enumerate(self._attachments)))
         self.history = map_arrays(self._memory.fileno(), layout, self.size)
         return {name: self.history.pop(name) for name in asked_for}
 
@@ -141,50 +159,65 @@ class Pool(Switchboard):
         self._repeated[index].pop(key, None)
         self._repeated[index][key] = request
 
+    def prepare(self, request: Request, subject: str) -> Request:
+        """Encode a request that holds the user's objects, so that a refusal comes before anything is sent."""
+        if self.config.backend == "inline":
+            return request
+        return sendable(request, bool(self.config.python) and not self._openings[0].relay, subject)
+
     def replace(self, index: int, failure: WorkerFailed) -> None:
         """Put a new worker, with its envs built but not reset, in a failed one's place. Or close and raise."""
+        if failure.refusal and failure is not self._replacing.get(index):
+            self._kill(index)
+            self.close()
+            raise ConfigError(failure.incident.summary) from None
         while True:
-            self._workers.pop(index).kill()
-            allowed = self._budget.spend(time.monotonic(), failure.stalled_s, failure.shared_cause)
-            incident = self._report(failure.incident, allowed)
-            if not allowed:
-                self.close()
-                spent = f"{self.config.max_restarts} restarts within an hour are used up"
-                reason = spent if self.config.max_restarts else "restarts are off"
-                message = f"{incident}\nStopping, because {reason} (max_restarts)."
-                raise SimulatorError(message, incident) from failure.__cause__
-            self.restarts += 1
+            self._replacing[index] = failure
+            self._kill(index)
+            self._count_restart(index, failure)
             try:
                 self._open([index])
-                self._complete([index])
-                for request in self._repeated[index].values():
+                self.require({index: Request("build", (self._count(index),))})
+                for request in (self._attachments[index], *self._repeated[index].values()):
                     self.require({index: request})
-                return
+                break
             except WorkerFailed as again:
                 failure = again
-            except BaseException:
-                self._release()
-                raise
+            except (ConfigError, PlacementError) as error:
+                self.close()
+                kind = PlacementError if isinstance(error, PlacementError) else SimulatorError
+                stop = kind(f"{failure.incident}\nStopping, because its replacement cannot start. {error}")
+                stop.incident = failure.incident  # type: ignore[union-attr]
+                raise stop from None
+        dead = [other for other, worker in list(self._workers.items()) if worker.has_ended()]
+        self._budget.note_replaced(time.monotonic(), dead)
+        del self._replacing[index]
+
+    def settle(self) -> None:
+        """After an interrupt: wait until every worker is idle, drop its reply, and replace those that failed."""
+        self._shield.run(lambda: None)
+        self._rejoin(self._workers.keys() - self._replacing.keys())
+        outcomes = self._wait_for_all()
+        for index, outcome in [*self._replacing.items(), *outcomes.items()]:
+            if isinstance(outcome, WorkerFailed):
+                self.replace(index, outcome)
 
     def close(self) -> None:
         """Let the workers that can do so close their envs, then end every process. Always returns."""
         if self.closed:
             return
         try:
-            deadline = time.monotonic() + _FINISH_TIMEOUT_S
-            while self._polled and time.monotonic() < deadline:
-                self._receive_ready()
-            for index in set(self.busy):
-                self._settle(index)
-                self._workers.pop(index).kill()
+            self._finish_requests()
             for index in self._workers:
                 self.submit(index, Request("close"))
             while self.busy:
-                for index, outcome in self.wait(min(_CLOSE_TIMEOUT_S, self.config.step_timeout_s)).items():
+                for index, outcome in self.wait().items():
                     if isinstance(outcome, WorkerFailed):
-                        self._workers.pop(index).kill()
-                        self._report(outcome.incident, False)
-            deadline = time.monotonic() + _CLOSE_TIMEOUT_S
+                        self._kill(index)
+                        # Whoever closes is stopping, and a signal that says so reaches workers too.
+                        if outcome.incident.signal not in [number.name for number in STOP_SIGNALS]:
+                            self._report(outcome.incident, False)
+            deadline = time.monotonic() + EXIT_TIMEOUT_S
             for worker in self._workers.values():
                 worker.let_exit(max(deadline - time.monotonic(), 0))
         finally:
@@ -206,10 +239,56 @@ class Pool(Switchboard):
             if failure.refusal:
                 raise ConfigError(failure.incident.summary) from None
             incident = self._report(failure.incident, False)
-            raise SimulatorError(str(incident), incident) from failure.__cause__
+            raise self._error(str(incident), incident, failure) from failure.__cause__
         except BaseException:
             self._release()
             raise
+
+    def _finish_requests(self) -> None:
+        """Leave only idle workers. One that was busy gets a moment, since nobody wants its answer any more."""
+        self._shield.run(lambda: None)
+        for index in self._replacing:
+            self._kill(index)
+        was_busy = set(self.busy)
+        self._rejoin(self._workers)
+        deadline = time.monotonic() + _FINISH_TIMEOUT_S
+        outcomes: dict[int, Any] = {}
+        while self.busy & was_busy and time.monotonic() < deadline:
+            outcomes.update(self._receive_ready())
+        for index in self.busy & was_busy:
+            self._settle(index)
+            self._kill(index)
+        for index, outcome in (outcomes | self._wait_for_all()).items():
+            if isinstance(outcome, WorkerFailed) and outcome.incident.cause in ("hang", "lost"):
+                self._kill(index)
+                self._report(outcome.incident, False)
+
+    def _count_restart(self, index: int, failure: WorkerFailed) -> None:
+        """Report a failure and charge it to the budget, once. If that is spent, close and raise."""
+        is_new = failure is not self._counted
+        if (
+            is_new
+            and not failure.is_stop
+            and not self._budget.spend_on(index, self._asked_at[index], time.monotonic(), failure)
+        ):
+            incident = self._report(failure.incident, False)
+            self.close()
+            spent = f"{self.config.max_restarts} restarts within an hour are used up"
+            reason = spent if self.config.max_restarts else "restarts are off"
+            message = f"{incident}\nStopping, because {reason} (max_restarts)."
+            raise self._error(message, incident, failure) from failure.__cause__
+        self._counted = failure
+        self.restarts += is_new
+        if failure.is_stop:
+            warn(
+                f"{failure.incident.signal} to the whole job ended worker {index}. Its envs start new episodes."
+            )
+        elif not (self.incidents and self.incidents[-1].time == failure.incident.time):
+            self._report(failure.incident, True)
+
+    def _error(self, message: str, incident: Incident, failure: WorkerFailed) -> SimulatorError:
+        kinds = known_types(failure.types) if self._keeps_error_types else ()
+        return also(SimulatorError(message, incident), *kinds)
 
     def _plan(self, batched: bool) -> None:
         """A factory may show only in a worker that it is batched. Then the plan is made again."""
@@ -221,8 +300,12 @@ class Pool(Switchboard):
         if batched and not relays_batch and not self._entry.startswith("corral.host."):
             self._entry, self._may_relay = HOST, False
         relay = self._may_relay and (batched or bool(config.python))
+        # One worker suits a batched simulator too, unless there are more GPUs to fill than there were cores.
         self._suits_batch = batched or (
-            not (relay or relays_batch) and bool(config.workers or len(self.rows) == 1)
+            not (relay or relays_batch)
+            and bool(
+                config.workers or len(self.rows) == 1 == count_workers(config, sources, True, transport.gpus)
+            )
         )
         recipes = make_recipes(config, sources)
         transport.plan(sources, self.rows)
@@ -256,14 +339,49 @@ class Pool(Switchboard):
         _warn_once(one["warnings"] for one in descriptions.values())
 
     def _open(self, indices: Sequence[int]) -> None:
-        requests = {}
         for index in indices:
-            self._workers[index], requests[index] = self._transport.start(index, self._openings[index])
-        self.require(requests)
+            self._shield.run(functools.partial(self._start, index))
+        self.require({index: self._first_requests[index] for index in indices})
 
-    def _complete(self, indices: Sequence[int]) -> None:
-        self.require({index: Request("build", (self._count(index),)) for index in indices})
-        self.require({index: self._attachments[index] for index in indices})
+    def _start(self, index: int) -> None:
+        try:
+            self._workers[index], self._first_requests[index] = self._transport.start(
+                index, self._openings[index]
+            )
+        except OSError as error:
+            raise ConfigError(f"Cannot start worker {index}: {error}.") from None
+
+    def _kill(self, index: int) -> None:
+        def kill() -> None:
+            if index in self._workers:
+                self._workers.pop(index).kill()
+
+        self._shield.run(kill)
+
+    def _build_all(self, array_bytes: int) -> None:
+        """Build the remaining envs, and check that all agree on their spaces."""
+        try:
+            self._check_memory(array_bytes)
+            self.require({index: Request("build", (self._count(index),)) for index in range(len(self.rows))})
+        except WorkerFailed as failure:
+            if failure.refusal:  # If it is about spaces, this says which envs and keys differ.
+                for name in _SPACES:
+                    agreement.require_same_arrays(name, self._spaces(name))
+            raise
+        self.observation_spaces = self._spaces("observation_space")
+        agreement.check(self.observation_spaces, self._spaces("action_space"), self.observation_mode)
+
+    def _first_spaces(self, name: str) -> list[Run]:
+        return [Run(self.rows[index].start, one[name]) for index, one in sorted(self._descriptions.items())]
+
+    def _spaces(self, name: str) -> list[Run]:
+        if self.description["batched"]:
+            return self._first_spaces(name)
+        everyone = range(len(self.rows))
+        found = self.require(
+            {index: Request("describe_spaces", (name, self._count(index))) for index in everyone}
+        )
+        return [Run(self.rows[index].start + own, space) for index in everyone for own, space in found[index]]
 
     def _check_memory(self, array_bytes: int) -> None:
         """Measure a few envs, and refuse before building more than the machine can hold."""
@@ -308,19 +426,25 @@ def _warn_once(by_worker: Iterable[Sequence[str]]) -> None:
         warnings.warn(printable(text), CorralWarning, stacklevel=3)
 
 
-def _require_same_spaces(descriptions: Mapping[int, Mapping[str, Any]]) -> None:
-    for name in ("observation_space", "action_space"):
-        first, *others = (spaces.signature(description[name]) for description in descriptions.values())
-        for other in others:
-            if other != first:
-                raise ConfigError(
-                    f"Every env needs the same {name}, but one has {first} and another {other}."
-                )
+def _made_folder(folder: Path) -> Path:
+    try:
+        folder = folder.resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"Cannot keep the workers' logs in {folder}: {error}. Name a folder that you can write to."
+        ) from None
+    return folder
 
 
-def _release(owner: int, workers: dict[int, Worker], transport: Transport, memory: BinaryIO) -> None:
-    if os.getpid() == owner:  # A fork of the owner, such as a data loader, must leave the workers alone.
+def _release(
+    owner: int, shield: Shield, workers: dict[int, Worker], transport: Transport, memory: BinaryIO
+) -> None:
+    def release() -> None:
         for worker in workers.values():
             worker.kill()
         transport.close()
         memory.close()
+
+    if os.getpid() == owner:  # A fork of the owner, such as a data loader, must leave the workers alone.
+        shield.run(release)

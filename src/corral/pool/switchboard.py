@@ -2,7 +2,7 @@
 
 import select
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from corral.pool.worker import Request, Worker, WorkerFailed
@@ -16,18 +16,20 @@ class Switchboard:
         self._workers: dict[int, Worker] = {}
         self._poller, self._polled = select.poll(), dict[int, int]()
         self._next_check = 0.0
+        self._asked_at: dict[int, float] = {}
 
     def submit(self, index: int, request: Request) -> None:
+        self._asked_at[index] = time.monotonic()
         self._workers[index].send(request)
         self._watch(index)
 
-    def wait(self, timeout_s: float | None = None) -> dict[int, Any]:
-        """The outcomes of all busy workers that have one, waiting for the first. `timeout_s` is for `check`."""
+    def wait(self) -> dict[int, Any]:
+        """The outcomes of all busy workers that have one, waiting for the first."""
         outcomes: dict[int, Any] = {}
         while self.busy and not outcomes:
             outcomes = self._receive_ready()
             if time.monotonic() >= self._next_check:
-                outcomes.update(self._check(timeout_s))
+                outcomes.update(self._check())
         return outcomes
 
     def ask(self, requests: Mapping[int, Request]) -> dict[int, Any]:
@@ -35,16 +37,12 @@ class Switchboard:
         others = set(self.busy)
         for index in others:
             self._settle(index)
-        try:
-            for index, request in requests.items():
-                self.submit(index, request)
-            outcomes: dict[int, Any] = {}
-            while self.busy:
-                outcomes.update(self.wait())
-            return outcomes
-        finally:
-            for index in others:
-                self._watch(index)
+        for index, request in requests.items():
+            self.submit(index, request)
+        outcomes = self._wait_for_all()
+        for index in others:
+            self._watch(index)
+        return outcomes
 
     def require(self, requests: Mapping[int, Request]) -> dict[int, Any]:
         """As `ask`, but a failure is raised."""
@@ -53,6 +51,21 @@ class Switchboard:
             if isinstance(outcome, WorkerFailed):
                 raise outcome
         return outcomes
+
+    def _wait_for_all(self) -> dict[int, Any]:
+        outcomes: dict[int, Any] = {}
+        while self.busy:
+            outcomes.update(self.wait())
+        return outcomes
+
+    def _rejoin(self, indices: Iterable[int]) -> None:
+        """Trust nothing that is known of open requests, and await these workers' last outcomes again."""
+        self.busy.clear()
+        self._polled.clear()
+        self._poller = select.poll()
+        for index in indices:
+            self._workers[index].rejoin()
+            self._watch(index)
 
     def _receive_ready(self) -> dict[int, Any]:
         if self._polled:
@@ -70,12 +83,12 @@ class Switchboard:
             self._settle(index)
         return outcomes
 
-    def _check(self, timeout_s: float | None) -> dict[int, WorkerFailed]:
+    def _check(self) -> dict[int, WorkerFailed]:
         self._next_check = time.monotonic() + _CHECK_INTERVAL_S
         failures = {}
         for index in sorted(self.busy):
             try:
-                self._workers[index].check(timeout_s)
+                self._workers[index].check()
             except WorkerFailed as failure:
                 failures[index] = failure
                 self._settle(index)

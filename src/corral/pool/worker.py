@@ -1,10 +1,18 @@
 """What the supervisor needs of a worker, whatever carries its messages."""
 
 import dataclasses
+import functools
+import pickle
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from corral.host import progress
+from corral.errors import ConfigError
+from corral.host import channel, progress
 from corral.pool.incident import Incident
+
+EXIT_TIMEOUT_S = 3.0
+"""For a worker's exit handlers, once its envs are closed."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -17,6 +25,14 @@ class Request:
     shares_first: bool = False
     """Whether other workers may get the very same first argument, which then crosses a network only once."""
 
+    def encode(self, portable: bool) -> bytes:
+        if portable not in self.encoded:
+            self.encoded[portable] = channel.encode((self.method, self.arguments), portable)
+        return self.encoded[portable]
+
+
+REPEAT_REPLY = Request("repeat_reply")
+
 
 class WorkerFailed(Exception):
     def __init__(
@@ -25,6 +41,8 @@ class WorkerFailed(Exception):
         refusal: bool = False,
         stalled_s: float = 0.0,
         shared_cause: str | None = None,
+        types: Sequence[tuple[str, str]] = (),
+        is_stop: bool = False,
     ) -> None:
         self.incident = incident
         self.refusal = refusal
@@ -32,6 +50,10 @@ class WorkerFailed(Exception):
         self.stalled_s = stalled_s
         self.shared_cause = shared_cause
         """Names what fails several workers at once, such as a lost node. Together they count as one restart."""
+        self.types = types
+        """The module and name of an exception's class, and of its bases."""
+        self.is_stop = is_stop
+        """The worker was ended by a signal that the whole job got, which is no fault of its own."""
 
 
 class Worker(Protocol):
@@ -45,13 +67,47 @@ class Worker(Protocol):
 
     def receive(self) -> Any: ...
 
-    def check(self, timeout_s: float | None = None) -> None:
+    def rejoin(self) -> None:
+        """Forget any message under way. The next `receive` gives the outcome of the last request that ran.
+
+        It may be called in any state, also after it was itself interrupted. `descriptor` may change.
+        """
+
+    def check(self) -> None:
         """Notice a death or a hang. Called often while a request is open."""
+
+    def has_ended(self) -> bool:
+        """Whether it is known to be dead."""
 
     def let_exit(self, timeout_s: float) -> None:
         """Give a worker that has closed its envs the time to run its exit handlers."""
 
     def kill(self) -> None: ...
+
+
+def sendable(request: Request, portable: bool, subject: str) -> Request:
+    """The request, encoded. `subject` names what in it is the user's."""
+    try:
+        request.encode(portable)
+    except (TypeError, AttributeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+        raise ConfigError(
+            f"{subject} cannot be sent to a worker's process: {error}. Pass plain data, and create "
+            "locks, open files and simulator handles inside the env."
+        ) from None
+    return request
+
+
+def known_types(names: Iterable[tuple[str, str]]) -> list[type[Exception]]:
+    """Those of a worker's exception classes, given by module and name, that this process has loaded too."""
+    found = []
+    for module, name in names:
+        kind: Any = functools.reduce(
+            lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
+        )
+        # A StopIteration would end the caller's loop in silence.
+        if isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(kind, StopIteration):
+            found.append(kind)
+    return found
 
 
 def whereabouts(tracker: progress.Progress, index: int, first_env: int) -> dict[str, Any]:

@@ -74,6 +74,11 @@ class Source(abc.ABC):
         arrays = {name: copied(array) for name, array in self._by_member.items()} if copy else self._by_member
         return as_fragment(arrays, final_infos, order.version)
 
+    def abandon(self) -> None:
+        """After an interrupt: drop the fragment under way. The next request must be one with `restart`."""
+        self.pool.settle()
+        self.pending = None
+
     def play_to(self, position: Position) -> bool:
         """Before the first request: whether every env could be brought to its place in its episode."""
         for name, array in self.arrays.items():
@@ -129,6 +134,10 @@ class ActorSource(Source):
         assert self.pending is not None
         for index in range(len(self.pool.rows)):
             self._begin(index, self.pending)
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._finished.clear()
 
     def exchange(self, weights: WeightsFor, number: int, version: int) -> tuple[Fragment, Arrays]:
         """Receive a copy, with its `mark`, and request the next: of each actor as soon as it is done.
@@ -208,12 +217,17 @@ class HostSource(Source):
             layout_bytes(layout, self.pool.size), "A fragment", "Use fewer envs or shorter fragments."
         )
         simulators = Supervised(self.pool, seed_keys)
+        self._hosts = simulators.hosts
         self.arrays = map_arrays(-1, layout, self.pool.size)
         self.arrays.update({name: simulators.arrays[name] for name in ("seed_key", "episode")})
         if self.device:
             self._observe_on(self.device, simulators.arrays)
         self._everyone = slice(0, self.pool.size)
         self._collector = Collector(simulators, self.arrays, make_policy(self._everyone), Progress())
+
+    def abandon(self) -> None:
+        self._hosts.interrupted = True  # So its next reset expects no replies.
+        super().abandon()
 
     def _observe_on(self, device: str, step_arrays: Arrays) -> None:
         for arrays in (self.arrays, step_arrays):

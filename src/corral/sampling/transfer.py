@@ -29,7 +29,7 @@ def pack(policy: Any) -> bytes:
             "scripted modules out of the object that you give to the Sampler."
         ) from None
     finally:
-        if home:
+        if home and home.__name__ in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.unregister_pickle_by_value(home)
     return stream.getvalue()
 

@@ -11,10 +11,29 @@ import torch
 from corral.host.shared import Arrays
 from corral.host.spaces import Description, assemble, leaves, pick
 
+_LEAST_CHANGE = 1e-5
+"""Less is taken for the jitter of a body at rest."""
+_EXACT_BELOW = 128
+"""Up to here, float32 shows every change of that size."""
+_LEAST_EVIDENCE = 8
+
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
     """A copy, with float64 lowered to the float32 that networks expect."""
     return torch.from_numpy(array.astype(np.float32 if array.dtype == np.float64 else array.dtype, order="C"))
+
+
+def lost_to_float32(values: np.ndarray) -> float | None:
+    """A value of a feature whose changes float32 mostly hides, if `values` [envs, time, ...] has one."""
+    if values.dtype != np.float64 or not values.size or np.abs(values).max() < _EXACT_BELOW:
+        return None
+    series = values.reshape(values.shape[0] * values.shape[1], -1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        moved = np.abs(np.diff(series, axis=0)) > _LEAST_CHANGE
+        lowered = series.astype(np.float32)
+    hidden = (moved & (lowered[1:] == lowered[:-1])).sum(axis=0)
+    is_lost = (hidden > moved.sum(axis=0) / 2) & (hidden >= min(len(moved) / 2, _LEAST_EVIDENCE))
+    return float(series[0, is_lost.argmax()]) if is_lost.any() else None
 
 
 @dataclass(frozen=True)
@@ -76,11 +95,13 @@ class UserPolicy:
     def _call(self, observation: Any, state: Any) -> Any:
         # The policy may be running in the user's own process, whose random stream must stay untouched.
         users_state = torch.get_rng_state()
-        torch.set_rng_state(self._random_state)
+        was_recording = torch.is_grad_enabled()
         try:
+            torch.set_rng_state(self._random_state)
             with torch.no_grad():
                 return self._policy(observation, state)
         finally:
+            torch.set_grad_enabled(was_recording)  # An interrupt in `no_grad` itself would leave it off.
             self._random_state = torch.get_rng_state()
             torch.set_rng_state(users_state)
 

@@ -5,19 +5,25 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from gymnasium import Space
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError, ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
+from corral.config import values
+from corral.config.settings import checked
 from corral.config.simulators import Source
-from corral.errors import ConfigError
-from corral.pool.hosts import Hosts, Reply
+from corral.errors import ConfigError, also
+from corral.host.spaces import describe, signature
+from corral.pool.hosts import INTERRUPTED, Hosts, Reply, WouldDeadlock
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
 from corral.vector import infos
-from corral.vector.opening import open_pool
+from corral.vector.opening import as_list, open_pool
 from corral.vector.spaces import Rows, Tree, rebuild
 
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+ObservationMode = str | tuple[Space, Space] | None
 
 
 def make_vec(
@@ -30,6 +36,7 @@ def make_vec(
     wrappers: Sequence[str | Callable[..., Any]] = (),
     max_episode_steps: int | None = None,
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    observation_mode: ObservationMode = None,
     gpus: int | str | Sequence[int | str] | None = None,
     gpu_share: float | None = None,
     python: str | Path | None = None,
@@ -42,20 +49,59 @@ def make_vec(
 
     `env` is a Gymnasium id, `module:Id`, `module:callable`, a factory, or a list with one of them per env.
     A batched simulator is built once, with `num_envs` rows, or without that at its own size.
+    `observation_mode` is Gymnasium's, for envs whose observations have different bounds. Without it they get
+    a warning.
     The workers' output goes to files in `log_dir`, or else to unnamed ones that only incidents quote.
     The other arguments mean what the `corral train` flags of the same names do, with the same defaults.
     """
     settings = {name: value for name, value in locals().items() if name not in _NOT_SETTINGS}
     mode = parse_mode(autoreset_mode)
-    return CorralVectorEnv(open_pool(env, num_envs, log_dir, settings), mode)
+    _check_observation_mode(observation_mode)
+    pool = open_pool(env, num_envs, log_dir, settings)
+    pool.observation_mode = observation_mode if isinstance(observation_mode, str | None) else "different"
+    try:
+        envs = CorralVectorEnv(pool, mode)
+        if observation_mode == "different":
+            envs.observation_space = batch_differing_spaces(_each_observation_space(pool))
+        elif isinstance(observation_mode, tuple):
+            if signature(describe(observation_mode[1])) != signature(pool.description["observation_space"]):
+                message = (
+                    f"observation_mode gives one env the space {observation_mode[1]}, but the envs have "
+                    f"{envs.single_observation_space}. Give the same keys, shapes and dtypes."
+                )
+                raise also(ConfigError(message), RuntimeError)
+            envs.observation_space, envs.single_observation_space = observation_mode
+    except BaseException:
+        pool.close()
+        raise
+    return envs
 
 
-_NOT_SETTINGS = ("env", "num_envs", "autoreset_mode", "log_dir")
+_NOT_SETTINGS = ("env", "num_envs", "autoreset_mode", "observation_mode", "log_dir")
+
+
+def _check_observation_mode(mode: Any) -> None:
+    is_pair = isinstance(mode, tuple) and len(mode) == 2
+    if is_pair and all(isinstance(space, Space) for space in mode):
+        return
+    if not isinstance(mode, str | None) or mode not in (None, "same", "different"):
+        message = f"observation_mode is {mode!r}. Use 'same', 'different', or (the batch's space, one env's)."
+        raise also(ConfigError(message), TypeError) if is_pair else ConfigError(message)
+
+
+def _each_observation_space(pool: Pool) -> list[Space]:
+    runs = pool.observation_spaces
+    stops = [run.first_env for run in runs[1:]] + [pool.size]
+    return [
+        space
+        for run, stop in zip(runs, stops, strict=True)
+        for space in [rebuild(run.space)] * (stop - run.first_env)
+    ]
 
 
 def parse_mode(mode: AutoresetMode | str) -> AutoresetMode:
     for known in AutoresetMode:
-        if mode == known or str(mode).lower().replace("_", "").replace("-", "") == known.value.lower():
+        if mode is known or str(mode).lower().replace("_", "").replace("-", "") == known.value.lower():
             return known
     raise ConfigError(f"autoreset_mode is {mode!r}. Use NextStep, SameStep or Disabled.")
 
@@ -81,6 +127,8 @@ class CorralVectorEnv(VectorEnv):
         self._worker_of = np.array(pool.worker_of)
         self._ended, self._everyone = np.zeros(pool.size, bool), np.ones(pool.size, bool)
         self._started = False
+        self._interrupted = False
+        """Set while a call changes this object, and so left set by one that did not finish."""
         self._last_ready: Sequence[int] = self._hosts.everyone
 
     @property
@@ -98,18 +146,25 @@ class CorralVectorEnv(VectorEnv):
     ) -> tuple[Any, dict[str, Any]]:
         self._require_open()
         mask = np.ones(self.num_envs, bool)
+        if not isinstance(options, Mapping | None):
+            raise also(ConfigError(f"options is {options!r}. Use a dict."), TypeError)
         if options is not None and "reset_mask" in options:
             options = dict(options)
             mask = self._checked_mask(options.pop("reset_mask"))
         arguments = [{"seed": one, "options": options} for one in self._seeds(seed)]
+        self._interrupted = True
         replies = self._hosts.reset(mask, arguments)
         self._ended[mask], self._started, self._last_ready = False, True, self._hosts.everyone
         everyone = {index: replies.get(index) for index in self._hosts.everyone}
-        return self._observations.read(slice(None)), self._info(everyone, self.num_envs)
+        results = self._observations.read(slice(None)), self._info(everyone, self.num_envs)
+        self._interrupted = False
+        return results
 
     def step(self, actions: Any) -> Step:
         self._send(self._hosts.everyone, slice(None), self.num_envs, actions)
-        return self._results(self._hosts.receive(self.num_envs), slice(None), self.num_envs)
+        results = self._results(self._receive(self.num_envs), slice(None), self.num_envs)
+        self._interrupted = False
+        return results
 
     def send(self, actions: Any, env_ids: Sequence[int] | np.ndarray | None = None) -> None:
         """Start a step without waiting for it.
@@ -119,6 +174,7 @@ class CorralVectorEnv(VectorEnv):
         """
         if env_ids is None:
             self._send(self._last_ready, *self._rows_of(self._last_ready), actions)
+            self._interrupted = False
             return
         ids = np.asarray(env_ids)
         known = (
@@ -134,6 +190,7 @@ class CorralVectorEnv(VectorEnv):
                 f"env_ids must list whole workers, each env once. The workers hold envs {groups}."
             )
         self._send(workers, ids, len(ids), actions)
+        self._interrupted = False
 
     def recv(self, min_envs: int = 1) -> Step:
         """Wait until at least `min_envs` envs have stepped, and return those that have, as `step` would.
@@ -141,13 +198,20 @@ class CorralVectorEnv(VectorEnv):
         `info["env_id"]` says which envs the rows are.
         """
         self._require_open()
-        replies = self._hosts.receive(max(min_envs, 1))
-        if not replies:
-            raise ConfigError("recv() would wait for ever, because no step is in flight. Call send() first.")
+        if self._interrupted or self._hosts.interrupted:
+            raise also(ConfigError(INTERRUPTED), ResetNeeded)
+        if type(min_envs) is not int:
+            min_envs = checked("min_envs", min_envs, values.whole(0))
+        if not self._hosts.in_flight:
+            message = "recv() would wait for ever, because no step is in flight. Call send() first."
+            raise also(ConfigError(message), NoAsyncCallError)
+        self._interrupted = True
+        replies = self._receive(max(min_envs, 1))
         self._last_ready = list(replies)
         rows, count = self._rows_of(self._last_ready)
         results = self._results(replies, rows, count)
         results[4]["env_id"], results[4]["_env_id"] = self._ids[rows].copy(), self._everyone[:count].copy()
+        self._interrupted = False
         return results
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -190,18 +254,32 @@ class CorralVectorEnv(VectorEnv):
 
     def _send(self, workers: Sequence[int], rows: Rows, count: int, actions: Any) -> None:
         self._require_open()
+        if self._interrupted or self._hosts.interrupted:
+            raise also(ConfigError(INTERRUPTED), ResetNeeded)
         if not self._started:
-            raise ConfigError("The envs have not started. Call reset() before the first step.")
+            raise also(
+                ConfigError("The envs have not started. Call reset() before the first step."), ResetNeeded
+            )
         if not self._hosts.in_flight.isdisjoint(workers):
-            raise ConfigError("Some of these envs are still in a step. Call recv() or reset() first.")
+            message = "Some of these envs are still in a step. Call recv() or reset() first."
+            raise also(ConfigError(message), AlreadyPendingCallError)
         if self.autoreset_mode is AutoresetMode.DISABLED and self._ended[rows].any():
-            raise ConfigError(
+            message = (
                 f"Envs {self._ids[rows][self._ended[rows]].tolist()} have ended, and auto-reset is off. "
                 "Call reset(options={'reset_mask': mask}) first."
             )
+            raise also(ConfigError(message), AssertionError)
         self._actions.write(rows, count, actions)
         self._arrays["command"][rows] = self._ended[rows]
+        self._interrupted = True
         self._hosts.send(workers)
+
+    def _receive(self, envs: int) -> dict[int, Reply]:
+        try:
+            return self._hosts.receive(envs)
+        except WouldDeadlock:
+            self._interrupted = False
+            raise
 
     def _results(self, replies: Mapping[int, Reply], rows: Rows, count: int) -> Step:
         arrays = self._arrays
@@ -257,11 +335,9 @@ class CorralVectorEnv(VectorEnv):
     def _seeds(self, seed: int | Sequence[int | None] | None) -> list[int | None]:
         if seed is None:
             return [None] * self.num_envs
-        seeds = (
-            [seed + index for index in range(self.num_envs)] if isinstance(seed, int | np.integer) else seed
-        )
-        valid = hasattr(seeds, "__len__") and len(seeds) == self.num_envs
-        if not valid or not all(
+        is_one = isinstance(seed, int | np.integer)
+        seeds = [int(seed) + index for index in range(self.num_envs)] if is_one else as_list(seed) or []  # type: ignore[arg-type]
+        if len(seeds) != self.num_envs or not all(
             one is None or (isinstance(one, int | np.integer) and one >= 0) for one in seeds
         ):
             raise ConfigError(
@@ -272,13 +348,17 @@ class CorralVectorEnv(VectorEnv):
     def _checked_mask(self, mask: Any) -> np.ndarray:
         mask = np.asarray(mask)
         if mask.shape != (self.num_envs,) or mask.dtype != bool:
-            raise ConfigError(
-                f"reset_mask must be {self.num_envs} booleans, not {mask.dtype} of shape {mask.shape}."
-            )
+            message = f"reset_mask must be {self.num_envs} booleans, not {mask.dtype} of shape {mask.shape}."
+            raise ConfigError(message) if mask.dtype == bool else also(ConfigError(message), TypeError)
+        if not mask.all() and (self._interrupted or self._hosts.interrupted):
+            raise also(ConfigError(INTERRUPTED), ResetNeeded)
         if not mask.all() and (not self._started or self._hosts.in_flight):
             raise ConfigError("A reset_mask needs envs that have been reset once, with no step in flight.")
         return mask
 
     def _require_open(self) -> None:
         if self._pool.closed:
-            raise ConfigError("This vector env is closed. Make a new one with make_vec.")
+            raise also(
+                ConfigError("This vector env is closed. Make a new one with make_vec."),
+                ClosedEnvironmentError,
+            )

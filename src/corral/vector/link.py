@@ -12,7 +12,6 @@ import select
 import socket
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,12 +19,13 @@ from typing import Any, NoReturn
 
 import psutil
 
-from corral.errors import ConfigError, CorralWarning, SimulatorError
+from corral.errors import ConfigError, SimulatorError, warn
 from corral.host import channel, steps
 from corral.host.shared import Arrays, Layout, map_arrays
 from corral.host.sharing import HOLDER, LATE, STEP_REQUEST
+from corral.pool.hosts import WouldDeadlock
 from corral.pool.incident import Incident
-from corral.pool.worker import Request, WorkerFailed
+from corral.pool.worker import Request, WorkerFailed, sendable
 
 SOCKET, FAILURE = "socket", "failure.txt"
 _RETRY_S = 0.02
@@ -33,7 +33,7 @@ _GRACE_MS = 500
 """Only a wait this long is checked for a deadlock. That costs steps nothing, and lets parts change threads."""
 
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
-_links_lock = threading.Lock()
+_links_lock = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,10 +75,19 @@ class Link:
         self._arrays, self._format = map_arrays(-1, layout, self.size), arguments(self.rows[0])
         return self._arrays
 
+    def prepare(self, request: Request, subject: str) -> Request:
+        if request.method == "call" and request.arguments[0] in ("set", "update"):
+            raise ConfigError("A part cannot change the simulator that it shares. Do that in the factory.")
+        return sendable(request, self._address.portable, subject)
+
+    def settle(self) -> None:
+        """After an interrupt, the connection may hold half a message. The next request makes a new one."""
+        self._disconnect()
+
     def submit(self, _: int, request: Request) -> None:
         self._thread, self._method = threading.get_ident(), request.method
         if request.arguments:
-            message = self._prepare(request)
+            message = self._message(request)
         else:
             message = STEP_REQUEST
             for own, shared in self._inputs if self._holds() else ():
@@ -87,7 +96,7 @@ class Link:
         try:
             assert self._socket is not None
             self._socket.sendall(message)
-        except OSError:
+        except ConnectionError:
             pass  # `wait` finds the connection closed.
 
     def wait(self) -> dict[int, Any]:
@@ -98,7 +107,7 @@ class Link:
             _, outcome = pickle.loads(channel.receive(self._socket))
             if self._method != "call":
                 self._read(outcome)
-        except (EOFError, OSError):
+        except (EOFError, ConnectionError):
             late = self._holder[0] == LATE
             summary = "it missed its deadline (deadline_s)" if late else "the simulator's process ended"
             cause = "hang" if late else "exit"
@@ -124,16 +133,14 @@ class Link:
         self._connect()
         self.incidents = [*self.incidents[-99:], failure.incident]
         message = f"{name} was detached, because {failure.incident.summary}. It starts new episodes."
-        warnings.warn(message, CorralWarning, stacklevel=2)
+        warn(message)
 
     def close(self) -> None:
         self._disconnect()
         self.closed = True
 
-    def _prepare(self, request: Request) -> bytes:
+    def _message(self, request: Request) -> bytes:
         """The message for a reset or a call."""
-        if request.method == "call" and request.arguments[0] in ("set", "update"):
-            raise ConfigError("A part cannot change the simulator that it shares. Do that in the factory.")
         mask = self._arrays["command"] == steps.RESET
         is_dropped = self._attached and not self._holds()
         # Only a whole reset makes up for having been dropped. After any other request, episodes must be cut.
@@ -141,7 +148,7 @@ class Link:
         if self._socket is None or self._pid != os.getpid() or (is_dropped and starts_anew):
             self._connect()
         if request.method == "call":
-            return channel.encode(("call", request.arguments), self._address.portable)
+            return request.encode(self._address.portable)
         self._method, self._attached = "reset", True
         return channel.encode(("reset", (mask, request.arguments[1][mask.argmax()])), self._address.portable)
 
@@ -216,7 +223,7 @@ class Link:
     def _refuse_deadlock(self) -> None:
         """The simulator waits for every attached part, so this thread must not hold one that has not sent."""
         if not self._poller.poll(_GRACE_MS) and (unsent := self._unsent()):
-            raise ConfigError(
+            raise WouldDeadlock(
                 f"Waiting for part {self._address.number} would never end: the simulator steps when every "
                 f"attached part has sent actions, and this thread holds parts {unsent}, which have not. "
                 "Call send() on each of them and then recv() on each, or close() those that are not in use."

@@ -12,12 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self, cast
 
+from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
 from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, Source
-from corral.errors import ConfigError, SimulatorError
+from corral.errors import ConfigError, SimulatorError, also
 from corral.host.sharing import HOLDER
 from corral.host.steps import step_layout
 from corral.pool.incident import Incident
@@ -25,7 +26,7 @@ from corral.pool.supervisor import Pool, warn_of_incident
 from corral.pool.worker import Request, WorkerFailed
 from corral.vector.env import CorralVectorEnv, parse_mode
 from corral.vector.link import FAILURE, SOCKET, Address, Link
-from corral.vector.opening import open_pool
+from corral.vector.opening import as_list, open_pool
 
 MAX_PARTS = 256
 _LONGEST_FOLDER = 70
@@ -50,12 +51,15 @@ def share(
     except `workers` and `backend`.
     """
     mode, deadline_s = parse_mode(autoreset_mode), checked("deadline_s", deadline_s, values.positive)
-    for name in settings.keys() & {"workers", "backend"}:
-        raise ConfigError(f"A shared simulator is one background process. Leave {name} out.")
-    sizes = checked("parts", parts, values.listed(values.whole(1, MAX_ENVS))) if _is_list(parts) else ()
+    if refused := sorted(settings.keys() & {"workers", "backend"}):
+        raise ConfigError(f"A shared simulator is one background process. Leave {refused[0]} out.")
+    listed = as_list(parts)
+    sizes = checked("parts", listed or [], values.listed(values.whole(1, MAX_ENVS)))
     count = checked(
-        "The number of parts", len(sizes) if _is_list(parts) else parts, values.whole(1, MAX_PARTS)
+        "The number of parts", parts if listed is None else len(sizes), values.whole(1, MAX_PARTS)
     )
+    if num_envs is not None:
+        num_envs = checked("num_envs", num_envs, values.whole(1, MAX_ENVS))
     if sizes and num_envs not in (None, sum(sizes)):
         raise ConfigError(
             f"num_envs is {num_envs}, but the parts add up to {sum(sizes)}. Leave num_envs out."
@@ -79,10 +83,6 @@ def share(
         raise
 
 
-def _is_list(parts: Any) -> bool:
-    return isinstance(parts, list | tuple)
-
-
 class Part(CorralVectorEnv):
     """`reset` attaches it, also after `close`. A pickled copy starts detached."""
 
@@ -103,7 +103,9 @@ class Part(CorralVectorEnv):
 
     def _require_open(self) -> None:
         if self._pool.closed:
-            raise ConfigError("This part is closed. Call reset() to attach it again.")
+            raise also(
+                ConfigError("This part is closed. Call reset() to attach it again."), ClosedEnvironmentError
+            )
 
 
 class _Lease:
@@ -150,6 +152,7 @@ class _Keeper:
     def __init__(self, env: Source, rows: int | None, log_dir: str | Path | None, settings: dict) -> None:
         self._owner, self._closing = os.getpid(), False
         self._thread: threading.Thread | None = None
+        self._serving = True
         self.pool = open_pool(env, rows, log_dir, settings, self._on_incident)
         # Only its owner can enter this folder, and so reach the socket.
         too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER
@@ -187,10 +190,11 @@ class _Keeper:
             self.pool.close()
         elif self._thread is not threading.current_thread():
             self._thread.join(_STOP_TIMEOUT_S)
-            for pid in self.pool.pids if self._thread.is_alive() else ():
+            for pid in self.pool.pids if self._serving else ():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(cast(int, pid), signal.SIGKILL)
-            self._thread.join(_STOP_TIMEOUT_S)
+            # Once the worker has stopped serving, the pool bounds the simulator's `close` as it does a step.
+            self._thread.join(_STOP_TIMEOUT_S if self._serving else None)
 
     def _supervise(self, request: Request) -> None:
         reason = f"The shared simulator has stopped, because {self._folder} was removed."
@@ -199,6 +203,7 @@ class _Keeper:
                 self.pool.replace(0, outcome)
         except Exception as error:
             reason = str(error)
+        self._serving = False
         with contextlib.suppress(OSError):
             (self._folder / "partial").write_text(reason)
             (self._folder / "partial").rename(self._folder / FAILURE)

@@ -1,11 +1,12 @@
 """Gymnasium spaces and values from the plain descriptions and arrays that hosts use."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from corral.errors import ConfigError
+from corral.errors import ConfigError, also
 from corral.host import steps
 from corral.host.shared import Arrays
 from corral.host.spaces import Description, assemble, pick
@@ -64,9 +65,30 @@ class Tree:
         return assemble(self._space, iter(batches))
 
     def read_one(self, row: int) -> Any:
-        return assemble(
-            self._space, (a[row] if leaf.dtype == "O" else a[row].copy() for leaf, a in self._leaves)
+        """One env's value, as an env gives it: a Discrete is an `int`."""
+        values = (
+            array[row]
+            if leaf.dtype == "O"
+            else int(array[row])
+            if leaf.space["kind"] == "Discrete"
+            else array[row].copy()
+            for leaf, array in self._leaves
         )
+        return assemble(self._space, values)
+
+    def write_each(self, values: Any, count: int) -> None:
+        """Write all rows from a sequence with one whole tree per env."""
+        if self._space["kind"] not in ("Dict", "Tuple") or isinstance(values, Mapping):
+            return self.write(slice(None), count, values)
+        columns = []
+        for leaf, _ in self._leaves:
+            try:
+                columns.append([pick(value, leaf.path) for value in values])
+            except (LookupError, TypeError):
+                raise ConfigError(
+                    f"An action has no {leaf.label('action')}. Pass a list with one whole action per env."
+                ) from None
+        return self.write(slice(None), count, assemble(self._space, iter(columns)))
 
     def write(self, rows: Rows, count: int, batch: Any) -> None:
         lone = self._lone
@@ -87,8 +109,9 @@ class Tree:
                 if values.dtype.kind == "f" != array.dtype.kind and (values % 1).any():
                     raise ValueError("it has fractions")
                 array[rows] = values
-            except (LookupError, TypeError, ValueError) as error:
-                raise ConfigError(
+            except (LookupError, TypeError, ValueError, OverflowError) as error:
+                message = (
                     f"{leaf.label('actions')} does not fit the action space: {error}. "
                     f"Pass one action per env: shape {(count, *leaf.shape)}, dtype {array.dtype}."
-                ) from None
+                )
+                raise also(ConfigError(message), TypeError) from None

@@ -2,19 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 import pickle
+import queue
 import socket
 import threading
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from corral import storage
 from corral.errors import CorralError, PlacementError
-from corral.host import channel
+from corral.pool import reaper
 from corral.pool.cluster import connection
 from corral.pool.cluster.mirror import Mirror
 from corral.pool.cluster.worker_actor import Answer, Assignment, WorkerActor
@@ -29,8 +29,16 @@ _NETWORK_PATIENCE_S = 30.0
 _STOP_PATIENCE_S = 3.0
 
 
+def _ring(clapper: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        clapper.send(b"!")
+
+
 class RayWorker:
-    """A thread waits for each answer, and then makes `descriptor` readable, as a local worker's socket would be."""
+    """A thread carries each request and its answer, and then makes `descriptor` readable, as a socket would be.
+
+    No interrupt reaches that thread, so the two copies of the arrays always stay alike.
+    """
 
     pid: int | None = None
 
@@ -43,24 +51,34 @@ class RayWorker:
         self._stopping: Any = None
         self._place: dict[str, str] = {}
         self._killed = False
+        self._method = "open"
+        self._answer: Answer | Exception | None = None
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
 
     def send(self, request: Request) -> None:
-        self._method, self._sent_at = request.method, time.monotonic()
         call = self._open if request.method == "open" else self._call(request)
-        threading.Thread(target=self._await, args=(call,), daemon=True).start()
+        self._jobs.put(functools.partial(self._await, request.method, call))
+        self._jobs.put(functools.partial(_ring, self._clapper))
+
+    def rejoin(self) -> None:
+        self._bell.close()
+        self._jobs.put(self._clapper.close)
+        self._bell, self._clapper = socket.socketpair()
+        self.descriptor = self._bell.fileno()
+        self._jobs.put(functools.partial(_ring, self._clapper))
 
     def receive(self) -> Any:
         self._bell.recv(1)
         answer = self._answer
+        if answer is None:
+            return None
         if isinstance(answer, RayTaskError):
             raise answer.cause from None
         if isinstance(answer, RayError):
             raise self._loss(answer) from None
         if isinstance(answer, Exception):
             raise answer
-        self._mirror.apply(answer.changes)
-        if answer.log and (folder := self._transport.log_folder):
-            storage.append(folder / f"worker-{self._assignment.index}.log", answer.log)
         outcome = pickle.loads(answer.outcome)
         if isinstance(outcome, WorkerFailed):
             placement = {**self._place, **outcome.incident.placement}
@@ -73,10 +91,11 @@ class RayWorker:
             self._transport.warnings[index] = outcome[1]
         return outcome
 
-    def check(self, timeout_s: float | None = None) -> None:
-        """The actor watches its worker, and the thread watches the actor. Only a shorter limit is left."""
-        if timeout_s and time.monotonic() > self._sent_at + timeout_s:
-            raise WorkerFailed(self._incident("hang", f"no answer for {timeout_s:g} s"))
+    def check(self) -> None:
+        """The actor watches its worker, and the thread watches the actor."""
+
+    def has_ended(self) -> bool:
+        return False
 
     def let_exit(self, timeout_s: float) -> None:
         if self._place and ray.is_initialized():
@@ -84,6 +103,7 @@ class RayWorker:
 
     def kill(self) -> None:
         self._killed = True
+        self._jobs.put(None)
         self.let_exit(0)  # Ray would end only the actor, and not all that the simulator has started.
         if self._actor and ray.is_initialized():
             ray.wait([self._stopping] if self._stopping else [], timeout=_STOP_PATIENCE_S)
@@ -91,23 +111,29 @@ class RayWorker:
         self._bell.close()
         self._clapper.close()
 
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+
     def _call(self, request: Request) -> Callable[[], Any]:
-        arguments, attached = request.arguments, None
-        if request.method == "attach":  # The node holds only this worker's rows.
-            layout, size, start, stop, *rest = arguments
-            self._mirror = Mirror(self._transport.rows_of(layout, size, slice(start, stop)))
-            arguments, attached = (layout, stop - start, 0, stop - start, *rest), (layout, stop - start)
-        changes = self._mirror.changes(with_history=request.method != "step")
+        """Encodes the request, and returns what sends it."""
         if request.shares_first:
-            common, others = self._transport.put(arguments[0]), Request(request.method, arguments[1:])
-            answer = self._actor.ask_with.remote(common, others, changes)
-        else:  # Encoded here, so that the actor need not import what the arguments are made of.
-            portable = self._assignment.config.python is not None and not self._assignment.opening.relay
-            encoded = Request(
-                request.method, (), {portable: channel.encode((request.method, arguments), portable)}
+            common = self._transport.put(request.arguments[0])
+            others = Request(request.method, request.arguments[1:])
+            return lambda: self._actor.ask_with.remote(
+                common, others, self._mirror.changes(with_history=True)
             )
-            answer = self._actor.ask.remote(encoded, changes, attached)
-        return lambda: answer
+        attached = None
+        if request.method == "attach":  # The node holds only this worker's rows.
+            layout, size, start, stop, *rest = request.arguments
+            self._mirror = Mirror(self._transport.rows_of(layout, size, slice(start, stop)))
+            request = Request("attach", (layout, stop - start, 0, stop - start, *rest))
+            attached = (layout, stop - start)
+        # Encoded here, so that the actor need not import what the arguments are made of.
+        portable = self._assignment.config.python is not None and not self._assignment.opening.relay
+        encoded = Request(request.method, (), {portable: request.encode(portable)})
+        with_history = request.method != "step"
+        return lambda: self._actor.ask.remote(encoded, self._mirror.changes(with_history), attached)
 
     def _open(self) -> Any:
         """A core is reserved if one is free. If none is, as after the loss of a node, the worker shares one."""
@@ -126,21 +152,28 @@ class RayWorker:
             )
         return self._actor.open.remote(self._assignment)
 
-    def _await(self, call: Callable[[], Any]) -> None:
-        config = self._assignment.config
+    def _await(self, method: str, call: Callable[[], Any]) -> None:
+        self._method, config = method, self._assignment.config
         limit_s = config.start_timeout_s if self._method == "open" else config.step_timeout_s
-        self._answer: Answer | Exception
         try:
             pending = call()
             while (answer := ray.get(pending, timeout=limit_s + _NETWORK_PATIENCE_S)) is None:
                 if self._killed or not ray.is_initialized():
                     return
                 pending = self._actor.wait.remote()
+            self._mirror.apply(answer.changes)
+            self._keep(answer.log)
             self._answer = answer
         except Exception as error:
             self._answer = error
-        with contextlib.suppress(OSError):
-            self._clapper.send(b"!")
+
+    def _keep(self, output: bytes) -> None:
+        if output and (folder := self._transport.log_folder):
+            file = folder / f"worker-{self._assignment.index}.log"
+            # A full disk loses the output, as it does a local worker's.
+            with contextlib.suppress(OSError), file.open("a+b", buffering=0) as log:
+                log.write(output)
+                reaper.trim_log(log.fileno())
 
     def _loss(self, error: RayError) -> WorkerFailed:
         node, name = self._place.get("node"), self._place.get("host", "its node")

@@ -15,6 +15,7 @@ from corral.host.shared import Layout, anonymous_file, layout_bytes, map_arrays
 from corral.pool.cluster.mirror import Changes, Mirror
 from corral.pool.cluster.node_actor import NodeActor
 from corral.pool.launches import plan_launches
+from corral.pool.reaper import LOG_KEPT_BYTES
 from corral.pool.transport import Opening, start_process
 from corral.pool.worker import Request, Worker, WorkerFailed
 
@@ -107,6 +108,7 @@ class WorkerActor(NodeActor):
         log = b""
         if self._log.exists():
             with self._log.open("rb") as stream:
-                stream.seek(self._log_read)
+                was_trimmed = self._log.stat().st_size < self._log_read
+                stream.seek(LOG_KEPT_BYTES if was_trimmed else self._log_read)
                 log, self._log_read = stream.read(), stream.tell()
         return Answer(cloudpickle.dumps(outcome), self._mirror.changes(with_history), log)
