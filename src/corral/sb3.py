@@ -18,7 +18,7 @@ from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
 from corral.vector.opening import open_pool
 from corral.vector.share import Part
-from corral.vector.spaces import Tree, rebuild
+from corral.vector.spaces import Tree, single_spaces
 
 try:
     from stable_baselines3.common.monitor import Monitor
@@ -59,6 +59,7 @@ class CorralVecEnv(VecEnv):
     """Like `make_vec_env`'s result, it reports finished episodes as `Monitor` does, in `info["episode"]`."""
 
     def __init__(self, pool: Pool) -> None:
+        spaces = single_spaces(pool)
         self._pool, self._hosts = pool, Hosts(pool, same_step=True, info_format="dicts")
         observation_space, action_space = (
             pool.description["observation_space"],
@@ -72,7 +73,7 @@ class CorralVecEnv(VecEnv):
         self._started = False
         self._interrupted = False
         """Set while a call changes this object, and so left set by one that did not finish."""
-        super().__init__(pool.size, rebuild(observation_space), rebuild(action_space))
+        super().__init__(pool.size, *spaces)
         # A Monitor knows better, for example when a wrapper outside it ends an episode at each lost life.
         self._has_monitor = self.env_is_wrapped(Monitor)
         self.metadata = {**pool.description["metadata"], **self.metadata}

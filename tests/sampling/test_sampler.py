@@ -179,3 +179,14 @@ def test_no_message_holds_a_torch_storage_so_workers_need_no_cuda(device, monkey
         assert (sampler.fragment().action == 0.25).all()
     assert sent.getvalue().count(b"Constant") >= 2
     assert not mentions_torch_storage(sent.getvalue())
+
+
+@pytest.mark.parametrize(("centre", "warnings_given"), [(1e9, 1), (1000.0, 0)])
+def test_changes_that_float32_hides_are_warned_of_once(centre, warnings_given, recwarn):
+    def policy(observation, state):
+        return torch.full((len(observation), 1), 3.0), {}, state
+
+    settings = {"num_envs": 2, "backend": "inline", "env_kwargs": {"centre": centre}}
+    with corral.Sampler("toys:HitTheMark", policy, fragment_steps=16, **settings) as sampler:
+        sampler.sample(64)
+    assert sum("observation has values near 1e+09" in str(one.message) for one in recwarn) == warnings_given

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from needs import need_module
-from toys import HitTheMark, MatchTheCue, failing_counter
+from toys import HitTheMark, MatchTheCue, Sampled, failing_counter
 
 import corral
 
@@ -36,6 +36,7 @@ def test_steps_equal_those_of_make_vec_env():
         assert endings == {True, False}
 
 
+@pytest.mark.filterwarnings("ignore:Evaluation environment is not wrapped")
 def test_ppo_learns_and_is_evaluated():
     from gymnasium.spaces import Discrete
     from gymnasium.wrappers import FlattenObservation, TransformAction
@@ -53,9 +54,12 @@ def test_ppo_learns_and_is_evaluated():
 def test_sac_learns_under_vec_normalize():
     from stable_baselines3 import SAC
     from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.monitor import Monitor
     from stable_baselines3.common.vec_env import VecNormalize
 
-    with corral.sb3.make_vec(HitTheMark, 4, workers=2, env_kwargs={"centre": 0.0}) as inner:
+    with corral.sb3.make_vec(
+        HitTheMark, 4, workers=2, env_kwargs={"centre": 0.0}, wrappers=[Monitor]
+    ) as inner:
         envs = VecNormalize(inner)
         settings = {
             "batch_size": 64,
@@ -76,6 +80,21 @@ def test_attributes_methods_and_wrappers_by_index():
         assert envs.env_method("has_wrapper_attr", "gravity", indices=-1) == [True]
         assert (envs.has_attr("step"), envs.has_attr("nothing")) == (True, False)
         assert (envs.env_is_wrapped(TimeLimit, 0), envs.env_is_wrapped(ClipAction, 0)) == ([True], [False])
+
+
+def test_each_env_gets_its_own_nested_action_and_a_bare_env_has_no_monitor():
+    from gymnasium.spaces import Dict, Discrete, Tuple
+    from stable_baselines3.common.monitor import Monitor
+
+    space = Tuple([Discrete(9), Dict(arm=Discrete(9), legs=Tuple([Discrete(9), Discrete(9)]))])
+    actions = [(1, {"arm": 2, "legs": (3, 4)}), (5, {"arm": 6, "legs": (7, 8)})]
+    factories = [lambda: Sampled(Discrete(2), space), lambda: Monitor(Sampled(Discrete(2), space))]
+    with corral.sb3.make_vec(factories, backend="inline") as envs:
+        envs.reset()
+        assert [info["action"][0] for info in envs.step(actions)[3]] == actions
+        assert envs.env_is_wrapped(Monitor) == [False, True]
+        with pytest.raises(corral.ConfigError, match=r"action\[1\]\['arm'\]"):
+            envs.step([(1, {}), (2, {})])
 
 
 def test_an_envs_own_monitor_decides_what_an_episode_is():

@@ -8,6 +8,7 @@ import pickle
 import socket
 import sys
 import traceback
+from collections.abc import Mapping
 from typing import Any
 
 from . import channel, history
@@ -40,6 +41,8 @@ class Dispatcher:
             return self._once(*arguments)
         if method == "describe_spaces":
             return self._describe_spaces(*arguments)
+        if method == "space_generators":
+            return [_generator_states(getattr(self._entry.envs[0], name)) for name in arguments]
         if method == "share":
             from .sharing import Server
 
@@ -81,6 +84,14 @@ class Dispatcher:
         }
         self._entry.record_into({name: own.pop(name) for name in layout if name.startswith(history.PREFIX)})
         return self._entry.attach(own, *rest)
+
+
+def _generator_states(space: Any) -> list[Any]:
+    """The state of the generator that a space samples with, then those of its parts. None in old `gym`."""
+    generator = getattr(getattr(space, "np_random", None), "bit_generator", None)
+    parts = getattr(space, "spaces", ())
+    parts = parts.values() if isinstance(parts, Mapping) else parts
+    return [generator and generator.state, *(state for part in parts for state in _generator_states(part))]
 
 
 def describe_failure(error: BaseException) -> dict[str, Any]:

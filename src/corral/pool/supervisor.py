@@ -159,6 +159,12 @@ class Pool(Switchboard):
         self._repeated[index].pop(key, None)
         self._repeated[index][key] = request
 
+    def space_generators(self) -> list[list[Any]]:
+        """Before `attach`: the random states of the first env's observation space and of its action space."""
+        with self._first_start():
+            states: list[list[Any]] = self.require({0: Request("space_generators", _SPACES)})[0]
+        return states
+
     def prepare(self, request: Request, subject: str) -> Request:
         """Encode a request that holds the user's objects, so that a refusal comes before anything is sent."""
         if self.config.backend == "inline":

@@ -20,7 +20,7 @@ from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
 from corral.vector import infos
 from corral.vector.opening import as_list, open_pool
-from corral.vector.spaces import Rows, Tree, rebuild
+from corral.vector.spaces import Rows, Tree, rebuild, single_spaces
 
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 ObservationMode = str | tuple[Space, Space] | None
@@ -114,8 +114,7 @@ class CorralVectorEnv(VectorEnv):
         description = pool.description
         self.metadata = {**description["metadata"], "autoreset_mode": mode}
         self.render_mode = description["render_mode"]
-        self.single_observation_space = rebuild(description["observation_space"])
-        self.single_action_space = rebuild(description["action_space"])
+        self.single_observation_space, self.single_action_space = single_spaces(pool)
         self._hosts = Hosts(pool, mode is AutoresetMode.SAME_STEP, "columns")
         self.observation_space = batch_space(self.single_observation_space, pool.size)
         self.action_space = batch_space(self.single_action_space, pool.size)

@@ -10,6 +10,7 @@ from corral.errors import ConfigError, also
 from corral.host import steps
 from corral.host.shared import Arrays
 from corral.host.spaces import Description, assemble, pick
+from corral.pool.supervisor import Pool
 
 Rows = slice | np.ndarray
 
@@ -47,6 +48,23 @@ def rebuild(space: Description) -> spaces.Space:
             f"{space['space']} is a custom space that this Python cannot rebuild. Use a standard one."
         )
     return space["space"]
+
+
+def single_spaces(pool: Pool) -> list[spaces.Space]:
+    """One env's observation space and action space. They sample as the first env's do, which may be seeded."""
+    rebuilt = [rebuild(pool.description[name]) for name in ("observation_space", "action_space")]
+    if not pool.description["batched"]:
+        for space, states in zip(rebuilt, pool.space_generators(), strict=True):
+            for part, state in zip(_with_parts(space), states, strict=False):
+                if state and state["bit_generator"] == "PCG64":
+                    part.np_random.bit_generator.state = state
+    return rebuilt
+
+
+def _with_parts(space: spaces.Space) -> list[spaces.Space]:
+    parts: Any = getattr(space, "spaces", ())
+    parts = parts.values() if isinstance(parts, Mapping) else parts
+    return [space, *(inner for part in parts for inner in _with_parts(part))]
 
 
 class Tree:
