@@ -16,7 +16,7 @@ import pytest
 from tally_envs import CRASH, Tallies, Tally
 
 import corral
-from corral.host.build import Refusal
+from corral.host.refusal import Refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 
@@ -112,6 +112,7 @@ def test_a_signal_is_an_incident_only_if_the_worker_alone_gets_it(number):
         os.kill(envs.get_attr("pid")[0], number)
         envs.step([1])
         assert [incident.signal for incident in envs.incidents] == [number.name]
+        envs.reset()
         for process in set(psutil.Process().children()) - before:
             process.send_signal(number)
         with pytest.warns(corral.CorralWarning, match="whole job"):

@@ -66,7 +66,10 @@ class Server:
         self._host.reset(np.ones(len(self._holder), bool), {})
         with socket.socket(socket.AF_UNIX) as listener:
             self._address.unlink(missing_ok=True)
-            listener.bind(str(self._address))
+            try:
+                listener.bind(str(self._address))
+            except FileNotFoundError:  # The owner has closed already.
+                return
             listener.listen(len(self._parts) + 64)
             self._poller.register(listener, select.POLLIN)
             next_check = 0.0
