@@ -94,6 +94,17 @@ def test_a_released_spread_population_opens_with_its_newest_snapshot_damaged(fix
     assert corral.resume(folder / "group-1", steps=1408, workspace=folder / "workspace").step == 1408
 
 
+def test_groups_of_format_1_that_have_not_started_keep_their_conventions(tmp_path, monkeypatch):
+    from corral.training import spread
+
+    folder = shutil.copytree(TESTS / "fixtures/spreads/format-1", tmp_path / "all")
+    shutil.rmtree(folder / "group-1")
+    monkeypatch.setattr(spread, "_supervise", lambda *_: None)  # It would start Ray.
+    for _ in range(2):
+        spread.run(folder, {}, print)
+        assert "\nconventions = 1\n" in "\n" + (folder / "group-1.toml").read_text()
+
+
 @pytest.mark.parametrize("flags", ["--no-pbt", "--backend ray", "--gpus 0,1", "--device cuda:1"])
 def test_what_spread_cannot_honour_is_refused(flags, cli, tmp_path):
     assert cli("spread", "CartPole-v1", "--population", 4, *flags.split(), status=2).stderr.startswith(

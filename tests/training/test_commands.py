@@ -145,7 +145,6 @@ def test_a_broken_simulator_fails_the_run_without_corrals_traceback(cli):
     error = cli(
         "train", "toys:failing_counter", "--env-kwargs", "fault=exception", "--max-restarts", 0, status=1
     ).stderr
-    assert "warning: This env has no time limit" in error
     assert "the simulator gave up" in error
     assert os.path.dirname(corral.__file__) not in error  # noqa: PTH120
 

@@ -68,6 +68,7 @@ def shown_by_snapshot(snapshot: Snapshot, now: Config) -> list[Edit]:
     members, envs = snapshot.groups["scores"]["running.return"].shape
     known: dict[str, Any] = {
         "conventions": 1,
+        "read_as": {},
         "population": members,
         "num_envs": envs,
         "memory": policy.memory,

@@ -43,14 +43,10 @@ def candidates(config: Config) -> Iterator[Config]:
 
 
 def time_training(config: Config, seconds: float) -> Trial:
-    with warnings.catch_warnings():
+    if config.algo == "sac":
+        config = dataclasses.replace(config, sac=dataclasses.replace(config.sac, warm_up_steps=0))
+    with warnings.catch_warnings(), Trainer(config) as trainer:
         warnings.filterwarnings("ignore", "This env has no time limit", CorralWarning)
-        trainer = Trainer(
-            dataclasses.replace(config, sac=dataclasses.replace(config.sac, warm_up_steps=0))
-            if config.algo == "sac"
-            else config
-        )
-    with trainer:
         rate = _rate(lambda: trainer.learn(trainer.collect()), seconds) * trainer.learner.fragment_steps
         return Trial(config.envs_per_member, len(trainer.source.pool.rows), rate * trainer.source.pool.size)
 
