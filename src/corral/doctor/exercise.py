@@ -39,7 +39,8 @@ def exercise(config: SimulatorConfig, render: bool) -> dict[str, Any]:
             seen |= _check_contract(pool)
     except WorkerFailed as failure:
         is_envs_own = failure.refusal or failure.incident.summary.startswith("BadValue")
-        return {**_failed(failure.incident, phase, passed), "mistake": is_envs_own}
+        faults = seen.get("faults", [])
+        return {**_failed(failure.incident, phase, passed), "mistake": is_envs_own, "faults": faults}
     except SimulatorError as error:
         at = error.incident.phase
         return _failed(error.incident, at, ["import"] if at == "construction" else [])

@@ -30,7 +30,7 @@ class Player:
         self._actions = steps.named_leaves("action", host.description["action_space"])
         self._observed = [name for name in self._arrays if name.startswith("obs.")]
         self._random = np.random.default_rng(0)
-        self._notices: list[str] = []
+        self.notices: list[str] = []
         self._rewards: list[float] = []
         self._episodes = 0
         self._lowest: dict[str, np.ndarray] = {}
@@ -73,7 +73,7 @@ class Player:
             self.step()
         drawn = generators.fingerprints()
         return {
-            "notices": list(dict.fromkeys(self._notices)),
+            "notices": list(dict.fromkeys(self.notices)),
             "repeats": first == second,
             "generators": self._generators_used(drawn),
             "printed_bytes_per_step": printed / len(second),
@@ -107,7 +107,7 @@ class Player:
         return zlib.crc32(b"".join(self._arrays[name].tobytes() for name in names))
 
     def _take(self, reply: dict | None) -> None:
-        self._notices += (reply or {}).get("notices", [])
+        self.notices += (reply or {}).get("notices", [])
         self._note_range("")
 
     def _note_range(self, prefix: str) -> None:

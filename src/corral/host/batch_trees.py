@@ -17,6 +17,7 @@ class BatchReader:
         """With `finite`, values that a learner cannot take are found and left out."""
         self._leaves = leaves
         self._checks = [whole_number_check(leaf, notices) for leaf in leaves]
+        self._has_checks = any(self._checks)
         self._finite = finite
 
     def read(
@@ -27,6 +28,8 @@ class BatchReader:
         Those rows have the values of `shown` instead. Only `rows` are checked, or all if it is None.
         """
         batch = [self._leaf(leaf, observation, target) for leaf, target in zip(self._leaves, shown)]
+        if not (self._finite or self._has_checks or is_tensor(shown[0])):
+            return batch, {}
         numbers: Any = range(len(shown[0])) if rows is None else rows
         spoiled: NonFiniteRows = {}
         for leaf, values in zip(self._leaves, batch) if self._finite else ():

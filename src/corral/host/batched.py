@@ -126,7 +126,9 @@ class BatchedHost:
         self._ended = self._nobody
         self._warnings = {}
         self._blow_ups.begin_step()
-        if self._has_replied:  # A shared simulator is reset before it has anyone to tell.
+        if (
+            self.notices.pending and self._has_replied
+        ):  # A shared simulator is reset before it has anyone to tell.
             self.notices.take()
         self._has_replied = False
         try:
@@ -162,34 +164,39 @@ class BatchedHost:
         if simulator.autoreset == DISABLED and _any(self._waiting):  # It would refuse to step them.
             simulator.reset_rows(self._waiting, None)
             self._waiting = self._nobody
-        actions = spaces.assemble(self.description["action_space"], map(np.copy, self._actions))
+        actions = spaces.assemble(self.description["action_space"], map(np.ndarray.copy, self._actions))
         observation, reward, terminated, truncated, info = simulator.step(actions)
         batch, spoiled = self._reader.read(observation, self._observations)
         restarted = self._waiting
         absent = restarted if self._sitting_out is self._nobody else restarted | self._sitting_out
-        valid = (commands == steps.STEP) & ~absent
+        valid = _but_not(np.logical_not(commands), absent)  # The command to step is 0.
         reward = np.where(valid, self._per_row("reward", reward), 0)
         terminated, truncated = self._per_row("terminated", terminated), self._per_row("truncated", truncated)
         done = np.logical_or(terminated, truncated)
         if simulator.autoreset == SAME_STEP:
             self._fresh, self._waiting = done, self._nobody
         else:
-            self._fresh, self._waiting = restarted & ~done, done
+            self._fresh, self._waiting = _but_not(restarted, done), done
         if self._limit:
             self._ages += 1
             truncated = np.logical_or(truncated, self._ages >= self._limit)
             self._ages[self._fresh] = 0
         terminated, truncated = np.logical_and(terminated, valid), np.logical_and(truncated, valid)
         ended = terminated | truncated
-        if info and (_any(ended) or not self._training):
+        any_ended = _any(ended)
+        if info and (any_ended or not self._training):
             self._info = self._final_info = batch_infos.table(info, len(ended))
         blown: NonFiniteRows = {}
-        if simulator.autoreset == SAME_STEP and _any(ended):
+        if simulator.autoreset == SAME_STEP and any_ended:
             blown = self._take_finals(ended & self._fresh, info)
         if self._training and not is_learnable(reward):
             blown = {**non_finite_rows("reward", reward, range(len(reward))), **blown}
-        bad_starts = {row: found for row, found in spoiled.items() if self._fresh[row]}
-        blown.update({row: found for row, found in spoiled.items() if valid[row] and not self._fresh[row]})
+        bad_starts: NonFiniteRows = {}
+        for row, found in spoiled.items():
+            if self._fresh[row]:
+                bad_starts[row] = found
+            elif valid[row]:
+                blown[row] = found
         arrays["reward"][:] = reward
         arrays["terminated"][:] = terminated
         # As after a crash, an invalid step is truncated for the learner, so that no memory runs across it.
@@ -197,7 +204,7 @@ class BatchedHost:
         arrays["valid"][:] = valid
         if blown:
             ended = ended | self._end_blown_episodes(blown, done)
-        self._conclude(ended, commands == steps.RESET, batch)
+        self._conclude(ended, commands, batch)
         if bad_starts or self._sitting_out is not self._nobody:
             self._sitting_out = self._sitting_out & ~self._fresh
             self._start_again(bad_starts)
@@ -319,7 +326,7 @@ class BatchedHost:
             self.progress.enter(progress.RESET)
             self._take_reset(~self._nobody, *self.simulator.reset(None, None))
 
-    def _conclude(self, ended: np.ndarray, told: np.ndarray, batch: list[Any]) -> None:
+    def _conclude(self, ended: np.ndarray, commands: np.ndarray, batch: list[Any]) -> None:
         """Write a step's observations, and start the episodes that are due."""
         simulator, any_ended, self._hidden = self.simulator, _any(ended), self._nobody
         for target, values in zip(self._observations, batch):
@@ -331,10 +338,10 @@ class BatchedHost:
             self._ended = ended & self.same_step
             _copy_rows(self._finals, self._observations, (self._ended & ~self._fresh).nonzero()[0])
         if simulator.partial_reset:
-            if _any(due := (self._ended | told) & ~self._fresh):
+            if _any(due := _but_not(self._ended | (commands == steps.RESET), self._fresh)):
                 self.progress.enter(progress.RESET)
                 self._take_reset(due, *simulator.reset_rows(due, None))
-        elif not self._training and _any(late := self._ended & ~self._fresh):
+        elif any_ended and not self._training and _any(late := _but_not(self._ended, self._fresh)):
             self._warnings[_LATE_RESET] = late
 
     def _take_finals(self, mask: np.ndarray, info: dict) -> NonFiniteRows:
@@ -382,6 +389,10 @@ class BatchedHost:
 def _any(mask: np.ndarray) -> bool:
     """Several times quicker than `any`, at these sizes."""
     return b"\1" in mask.tobytes()
+
+
+_but_not = np.greater
+"""`a & ~b` of two masks, in one call."""
 
 
 def _is_one_per_row(value: Any) -> bool:

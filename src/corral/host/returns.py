@@ -70,6 +70,8 @@ def _is_pair(value: Any) -> bool:
 def as_step_result(result: Any, say: Say, takes_four: bool = True) -> tuple:
     """(observation, reward, terminated, truncated, info)."""
     count = len(result) if isinstance(result, (tuple, list)) else 0
+    if count == 5 and type(result[4]) is dict and dict not in (type(result[2]), type(result[3])):
+        return tuple(result)
     if count == 4 and takes_four and (result[3] is None or isinstance(result[3], Mapping)):
         say(_FOUR_VALUES)
         observation, reward, done, info = result

@@ -37,7 +37,7 @@ class Trial(Host):
         self.envs = [self._batch.simulator]
         return description
 
-    def try_reset(self) -> None:
+    def try_reset(self) -> dict[str, Any]:
         host = self._batch or self
         description = host.description
         layout = step_layout(description["observation_space"], description["action_space"])
@@ -45,6 +45,7 @@ class Trial(Host):
         host.attach(map_arrays(-1, layout, 1), True, "training")
         self._player = Player(host)
         self._player.reset()
+        return {"faults": self._player.notices}
 
     def try_step(self) -> dict[str, Any]:
         for _ in range(_STEPS):
