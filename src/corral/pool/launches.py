@@ -44,6 +44,17 @@ def split_rows(envs: int, workers: int) -> list[slice]:
     return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
+def make_log_folder(folder: Path) -> Path:
+    try:
+        folder = folder.resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"Cannot keep the workers' logs in {folder}: {error}. Name a folder that you can write to."
+        ) from None
+    return folder
+
+
 def plan_launches(
     config: SimulatorConfig, names: str, rows: list[slice], log_folder: Path | None
 ) -> list[Launch]:

@@ -27,7 +27,7 @@ from corral.pool import agreement, episodes
 from corral.pool.agreement import Run
 from corral.pool.budget import RestartBudget
 from corral.pool.incident import Incident
-from corral.pool.launches import count_workers, split_rows
+from corral.pool.launches import count_workers, make_log_folder, split_rows
 from corral.pool.reaper import STOP_SIGNALS
 from corral.pool.recipes import make_recipes, written_down
 from corral.pool.shield import Shield
@@ -37,7 +37,6 @@ from corral.pool.worker import EXIT_TIMEOUT_S, Request, Worker, WorkerFailed, kn
 from corral.terminal import printable
 
 HOST = "corral.host.envs:Host"
-_FINISH_TIMEOUT_S = 1.0
 _SAMPLE_ENVS = 4
 _SPACES = ("observation_space", "action_space")
 
@@ -80,7 +79,7 @@ class Pool(Switchboard):
         """
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")
-        super().__init__()
+        super().__init__(Shield(uses_threads=config.backend != "inline"))
         self.config, self._own_size = config, own_size
         """With `own_size` there is one source, and a batched simulator decides how many envs that makes."""
         self.incidents: collections.deque[Incident] = collections.deque(maxlen=100)
@@ -98,12 +97,11 @@ class Pool(Switchboard):
         """The failures whose replacements are not ready yet."""
         self._counted: WorkerFailed | None = None
         self._first_requests: dict[int, Request] = {}
-        self._shield = Shield(uses_threads=config.backend != "inline")
         self._entry, self._sources, self._on_incident = entry, sources, on_incident
         self._may_relay = relay
         self._first_index, self._seed = first_index, seed
         if log_folder is not None:
-            log_folder = _made_folder(log_folder)
+            log_folder = make_log_folder(log_folder)
         self._budget = RestartBudget(config.max_restarts)
         self._memory = anonymous_file()
         self._transport = open_transport(config, log_folder, self._memory.fileno())
@@ -201,8 +199,7 @@ class Pool(Switchboard):
 
     def settle(self) -> None:
         """After an interrupt: wait until every worker is idle, drop its reply, and replace those that failed."""
-        self._shield.run(lambda: None)
-        self._rejoin(self._workers.keys() - self._replacing.keys())
+        self._rejoin(leaving_out=self._replacing)
         outcomes = self._wait_for_all()
         for index, outcome in [*self._replacing.items(), *outcomes.items()]:
             if isinstance(outcome, WorkerFailed):
@@ -213,7 +210,10 @@ class Pool(Switchboard):
         if self.closed:
             return
         try:
-            self._finish_requests()
+            for index in self._replacing:
+                self._kill(index)
+            for failure in self._finish_requests():
+                self._report(failure.incident, False)
             for index in self._workers:
                 self.submit(index, Request("close"))
             while self.busy:
@@ -249,25 +249,6 @@ class Pool(Switchboard):
         except BaseException:
             self._release()
             raise
-
-    def _finish_requests(self) -> None:
-        """Leave only idle workers. One that was busy gets a moment, since nobody wants its answer any more."""
-        self._shield.run(lambda: None)
-        for index in self._replacing:
-            self._kill(index)
-        was_busy = set(self.busy)
-        self._rejoin(self._workers)
-        deadline = time.monotonic() + _FINISH_TIMEOUT_S
-        outcomes: dict[int, Any] = {}
-        while self.busy & was_busy and time.monotonic() < deadline:
-            outcomes.update(self._receive_ready())
-        for index in self.busy & was_busy:
-            self._settle(index)
-            self._kill(index)
-        for index, outcome in (outcomes | self._wait_for_all()).items():
-            if isinstance(outcome, WorkerFailed) and outcome.incident.cause in ("hang", "lost"):
-                self._kill(index)
-                self._report(outcome.incident, False)
 
     def _count_restart(self, index: int, failure: WorkerFailed) -> None:
         """Report a failure and charge it to the budget, once. If that is spent, close and raise."""
@@ -357,13 +338,6 @@ class Pool(Switchboard):
         except OSError as error:
             raise ConfigError(f"Cannot start worker {index}: {error}.") from None
 
-    def _kill(self, index: int) -> None:
-        def kill() -> None:
-            if index in self._workers:
-                self._workers.pop(index).kill()
-
-        self._shield.run(kill)
-
     def _build_all(self, array_bytes: int) -> None:
         """Build the remaining envs, and check that all agree on their spaces."""
         try:
@@ -430,17 +404,6 @@ class Pool(Switchboard):
 def _warn_once(by_worker: Iterable[Sequence[str]]) -> None:
     for text in dict.fromkeys(text for texts in by_worker for text in texts):
         warnings.warn(printable(text), CorralWarning, stacklevel=3)
-
-
-def _made_folder(folder: Path) -> Path:
-    try:
-        folder = folder.resolve()
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise ConfigError(
-            f"Cannot keep the workers' logs in {folder}: {error}. Name a folder that you can write to."
-        ) from None
-    return folder
 
 
 def _release(

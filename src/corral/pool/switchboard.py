@@ -2,16 +2,19 @@
 
 import select
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
+from corral.pool.shield import Shield
 from corral.pool.worker import Request, Worker, WorkerFailed
 
 _CHECK_INTERVAL_S = 0.1
+_FINISH_TIMEOUT_S = 1.0
 
 
 class Switchboard:
-    def __init__(self) -> None:
+    def __init__(self, shield: Shield) -> None:
+        self._shield = shield
         self.busy: set[int] = set()
         self._workers: dict[int, Worker] = {}
         self._poller, self._polled = select.poll(), dict[int, int]()
@@ -58,14 +61,47 @@ class Switchboard:
             outcomes.update(self.wait())
         return outcomes
 
-    def _rejoin(self, indices: Iterable[int]) -> None:
-        """Trust nothing that is known of open requests, and await these workers' last outcomes again."""
+    def _rejoin(self, leaving_out: Container[int] = ()) -> None:
+        """Trust nothing that is known of open requests, and await the workers' last outcomes again."""
+        self._shield.run(lambda: None)  # A start or a kill may still be under way.
         self.busy.clear()
         self._polled.clear()
         self._poller = select.poll()
-        for index in indices:
-            self._workers[index].rejoin()
-            self._watch(index)
+        for index, worker in self._workers.items():
+            if index not in leaving_out:
+                worker.rejoin()
+                self._watch(index)
+
+    def _finish_requests(self) -> list[WorkerFailed]:
+        """Kill the workers that do not become idle, and return the failures of those that were thought to be.
+
+        One that was busy gets only a moment, since nobody wants its answer any more.
+        """
+        was_busy = set(self.busy)
+        self._rejoin()
+        deadline = time.monotonic() + _FINISH_TIMEOUT_S
+        outcomes: dict[int, Any] = {}
+        while self.busy & was_busy and time.monotonic() < deadline:
+            outcomes.update(self._receive_ready())
+        for index in self.busy & was_busy:
+            self._settle(index)
+            self._kill(index)
+        outcomes.update(self._wait_for_all())
+        unreachable = {
+            index: outcome
+            for index, outcome in outcomes.items()
+            if isinstance(outcome, WorkerFailed) and outcome.incident.cause in ("hang", "lost")
+        }
+        for index in unreachable:
+            self._kill(index)
+        return list(unreachable.values())
+
+    def _kill(self, index: int) -> None:
+        def kill() -> None:
+            if index in self._workers:
+                self._workers.pop(index).kill()
+
+        self._shield.run(kill)
 
     def _receive_ready(self) -> dict[int, Any]:
         if self._polled:

@@ -15,7 +15,7 @@ from corral.acting.fragment import Fragment
 from corral.acting.noise import Stream, stream_keys
 from corral.config import values
 from corral.config.settings import checked
-from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
+from corral.config.simulators import MAX_ENVS, Source
 from corral.devices.machine import usable_cores
 from corral.errors import ConfigError, also, warn
 from corral.host.shared import Arrays, Layout
@@ -26,7 +26,7 @@ from corral.sampling import transfer
 from corral.sampling.collector import OUTCOMES
 from corral.sampling.sources import open_source
 from corral.sampling.user_policy import Interface, UserPolicy, as_tensor, lost_to_float32
-from corral.vector.opening import as_list, log_folder
+from corral.vector.opening import as_list, log_folder, simulator_config
 from corral.vector.spaces import rebuild
 
 _LONGEST_EPISODE = 100_000
@@ -81,25 +81,20 @@ class Sampler:
         log_dir: str | Path | None = None,
         **settings: Any,
     ) -> None:
-        listed = as_list(env)
-        if listed == []:
-            raise ConfigError("The list of envs is empty. Give at least one.")
-        configs = [SimulatorConfig.from_mapping({**settings, "env": source}) for source in listed or [env]]
-        config = configs[0]
-        default_envs = len(listed) if listed else 4 * (config.workers or usable_cores())
+        config = simulator_config(env, settings)
+        default_envs = config.listed_envs or 4 * (config.workers or usable_cores())
         self.num_envs = checked(
             "num_envs", default_envs if num_envs is None else num_envs, values.whole(1, MAX_ENVS)
         )
         self.fragment_steps = checked("fragment_steps", fragment_steps, values.whole(1))
         seed = checked("seed", seed, values.whole(0))
-        if self.num_envs % len(configs):
+        if self.num_envs < config.listed_envs:
             raise ConfigError(
-                f"num_envs is {self.num_envs}, which {len(configs)} factories cannot share evenly. Leave it out."
+                f"num_envs is {self.num_envs}, but {config.listed_envs} factories were given. Leave num_envs out."
             )
         states = _state_arrays(initial_state)
         self._policy = _Policy(policy, transfer.pack(policy), 0)
-        sources = [one.first_env for one in configs] * (self.num_envs // len(configs))
-        self._source = open_source(config, sources, log_folder(log_dir), seed=seed)
+        self._source = open_source(config, config.env_sources(self.num_envs), log_folder(log_dir), seed=seed)
         try:
             spaces = [self._source.pool.description[name] for name in ("observation_space", "action_space")]
             self.observation_space, self.action_space = map(rebuild, spaces)

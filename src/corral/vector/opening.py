@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
@@ -17,10 +15,14 @@ from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 
 def as_list(value: Any) -> list[Any] | None:
     """The items of any sequence, array or iterator. None for text and for a single value."""
-    if isinstance(value, np.ndarray):
-        return value.tolist() if value.ndim else None
-    is_many = isinstance(value, Sequence | Iterator) and not isinstance(value, str | bytes)
-    return list(value) if is_many else None
+    if isinstance(value, Iterator) or (values.is_sequence(value) and not callable(value)):
+        return list(values.native(value))
+    return None
+
+
+def simulator_config(env: Source | Sequence[Source], settings: dict[str, Any]) -> SimulatorConfig:
+    listed = as_list(env)
+    return SimulatorConfig.from_mapping({**settings, "env": env if listed is None else listed})
 
 
 def log_folder(log_dir: str | Path | None) -> Path | None:
@@ -34,16 +36,12 @@ def open_pool(
     settings: dict[str, Any],
     on_incident: IncidentHandler = warn_of_incident,
 ) -> Pool:
-    listed = as_list(env)
-    if listed == []:
-        raise ConfigError("The list of envs is empty. Give at least one.")
-    implied = 1 if listed is None else len(listed)
-    count = checked("num_envs", implied if num_envs is None else num_envs, values.whole(1, MAX_ENVS))
-    if listed is not None and len(listed) != count:
-        raise ConfigError(f"num_envs is {count}, but {len(listed)} factories were given. Leave num_envs out.")
     given = {key: value for key, value in settings.items() if value is not None}
-    configs = [SimulatorConfig.from_mapping({**given, "env": source}) for source in listed or [env]]
-    sources = [config.first_env for config in configs] * (1 if listed else count)
+    config = simulator_config(env, given)
+    listed = config.listed_envs
+    count = checked("num_envs", (listed or 1) if num_envs is None else num_envs, values.whole(1, MAX_ENVS))
+    if listed and listed != count:
+        raise ConfigError(f"num_envs is {count}, but {listed} factories were given. Leave num_envs out.")
     folder = log_folder(log_dir)
 
     def keep(incident: Incident, replacing: bool) -> None:
@@ -52,4 +50,6 @@ def open_pool(
         on_incident(incident, replacing)
 
     own_size = num_envs is None and count == 1
-    return Pool(HOST, configs[0], sources, folder, keep, own_size=own_size, keeps_error_types=True)
+    return Pool(
+        HOST, config, config.env_sources(count), folder, keep, own_size=own_size, keeps_error_types=True
+    )
