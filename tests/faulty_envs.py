@@ -91,6 +91,11 @@ class BareReset(Sound):
         return super().reset(seed=seed)[0]
 
 
+class NeverRan(Sound):
+    def reset(self, *, seed=None, options=None):
+        return np.float32([0])
+
+
 class NoSeed(Sound):
     def reset(self):
         return super().reset()

@@ -47,6 +47,7 @@ def test_a_half_ported_env_works_and_is_told_so_once(name, registered, limit, mo
 @pytest.mark.parametrize(
     ("name", "words"),
     [
+        ("NeverRan", r"no attribute 'age'.*return \(observation, info\)"),
         ("ThreeValues", "terminated, truncated, info"),
         ("FourValuesAtTheEnd", "terminated, truncated, info"),
         ("ResetReturnsNothing", r"return \(observation, info\)"),

@@ -5,8 +5,10 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from faulty_envs import MISFITS, BlowsUp, Misfit, batch_of
 from listening import heard, trainer_for
+from needs import need_module
 
 import corral
 
@@ -69,6 +71,39 @@ def test_make_vec_warns_and_returns_the_value_as_it_is():
         envs.reset()
         seen = [envs.step([0, 0])[0]["part"].tolist() for _ in range(3)]
     assert seen == [[1, 1], [4, 4], [1, 1]]
+    assert len(said) == 1
+
+
+def test_stable_baselines_warns_of_a_terminal_observation():
+    need_module("stable_baselines3")
+    from corral import sb3
+
+    with heard(PART) as said, sb3.make_vec(Misfit, 2, backend="inline", env_kwargs={"age": 4}) as envs:
+        envs.reset()
+        for _ in range(8):
+            envs.step(np.zeros(2, int))
+    assert len(said) == 1
+
+
+def test_a_sampler_warns_and_gives_no_nan():
+    def policy(observation, state):
+        return torch.zeros(len(observation), dtype=torch.int64), {}, state
+
+    with (
+        heard("not finite") as said,
+        corral.Sampler(BlowsUp, policy, num_envs=2, backend="inline") as sampler,
+    ):
+        steps = sampler.sample(300)
+    assert steps.next_observation.isfinite().all()
+    assert (~steps.valid).nonzero().tolist() == [[1, 1]]
+    assert len(said) == 1
+
+
+def test_an_evaluation_warns(tmp_path):
+    with heard():
+        corral.train(corral.Config(env=Misfit, num_envs=1, steps=8, backend="inline", out=tmp_path))
+    with heard(PART) as said:
+        corral.evaluate(tmp_path, 3)
     assert len(said) == 1
 
 

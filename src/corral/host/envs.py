@@ -77,6 +77,7 @@ class Host:
         )
         self._blow_ups = BlowUps(arrays, self.notices, self.progress, info_format == "strict")
         self._recorder = history.Recorder(self._history, arrays)
+        self._has_stepped = False
         self._table_packer = infos.TablePacker()
         self._observations: list[Any] = [None] * len(self.envs)
         # A memoryview takes single values several times faster than an array does.
@@ -99,7 +100,10 @@ class Host:
                 reply = self._step(carried, resets)
         except Exception as error:
             returns.refuse_if_half_ported(error)
+            if not (resets or self._has_stepped):
+                returns.refuse_unfinished_port(error, sorted(self.notices.topics))
             raise
+        self._has_stepped = self._has_stepped or not resets
         if self.notices.pending:
             return {**(reply or {}), reply_key(self._training): self.notices.take()}
         return reply

@@ -7,7 +7,7 @@ import inspect
 import re
 import traceback
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 from .refusal import Refusal
 
@@ -172,6 +172,20 @@ def mend(layers: list[Any], say: Say) -> None:
                 break
             if not any(base.__name__ == "Wrapper" for base in type(layer).__mro__):
                 break
+
+
+def refuse_unfinished_port(error: Exception, mended: Iterable[str]) -> None:
+    """Raise a `Refusal` for the failure of a first step, if the env's forms were in need of mending.
+
+    Such an env has most likely never run, so no restart helps it.
+    """
+    lacking = [text for text in mended if text.endswith((RESET_FORM, STEP_FORM))]
+    if lacking and not isinstance(error, Refusal):
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise Refusal(
+            f"The env is half-ported, and its first step failed at {place.filename}:{place.lineno} with "
+            f"{type(error).__name__}: {error}. {' '.join(lacking)}"
+        ) from None
 
 
 def refuse_if_half_ported(error: Exception) -> None:

@@ -4,12 +4,11 @@ The board outlives the actor and keeps every notice, so the reader can tell what
 """
 
 import sys
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
 
-from corral.errors import CorralWarning
+from corral.errors import warn
 from corral.host.notices import topic
 from corral.host.shared import Arrays, Layout
 from corral.terminal import printable
@@ -67,4 +66,4 @@ def warn_once(notices: Iterable[str], topics: set[str]) -> None:
     for notice in notices:
         if topic(notice) not in topics:
             topics.add(topic(notice))
-            warnings.warn(printable(notice), CorralWarning, stacklevel=2)
+            warn(printable(notice))
