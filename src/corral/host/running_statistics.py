@@ -44,6 +44,8 @@ def _is_running_mean(value: Any) -> bool:
         return any(_is_running_mean(part) for part in value.values() if type(part) is not dict)
     if re.search("Running(Mean|Stat|Norm|Moment)", type(value).__name__):
         return True
+    if str(type(value).__module__).startswith(("gymnasium.", "gym.")):
+        return False  # Asking a space for its `__dict__` would slow every later use of it.
     fields = {str(name).strip("_") for name in getattr(value, "__dict__", ())}
     is_data = not callable(value) and type(value).__name__ != "module"
     return is_data and {"mean", "count"} <= fields and bool({"var", "std", "m2"} & fields)
