@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from faulty_envs import BlowsUp
 from gymnasium import spaces
 from senses import metrics, train
 from toys import Counter, MatchTheCue
@@ -66,3 +67,12 @@ def test_a_mismatch_with_the_trained_env_shows_the_key_and_both_sides(tmp_path):
         corral.evaluate(run.folder, env=arm, env_kwargs={"joints": 4})
     with pytest.warns(corral.CorralWarning, match="of action was -?1 in training, and is now -?2"):
         corral.evaluate(run.folder, 1, env=arm, env_kwargs={"reach": 2.0})
+
+
+@pytest.mark.filterwarnings("ignore::corral.CorralWarning")
+def test_episodes_that_blow_up_are_counted_in_training_and_scored_in_evaluation(tmp_path):
+    run = train(tmp_path, BlowsUp, env_kwargs={"age": 3, "times": 2}, num_envs=2, steps=256)
+
+    assert (run.restarts, metrics(run)[-1]["non_finite"]) == (0, 2)
+    result = corral.evaluate(run.folder, 2, env_kwargs={"env_index": 1, "times": 1}, num_envs=1)
+    assert result.returns == (2, 4)

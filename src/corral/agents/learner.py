@@ -79,7 +79,7 @@ class Learner(abc.ABC):
             f"setting.{name}": np.broadcast_to(value, self.members).astype(float)
             for name, value in config.algorithm.tunables().items()
         }
-        if config.conventions > 1 and config.limit_outliers:
+        if config.limit_outliers:
             Outliers.add_to(self.state, self.members)
         self._optimiser: Optimiser | None = None
 

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     if file.suffix == ".toml":
         folder = RunFolder.open(arguments.folder)
         snapshot = folder.snapshots.open(arguments.snapshot)
-        member = chosen_member(snapshot, arguments.member)
+        member = chosen_member(folder, snapshot, arguments.member)
         changes = export_schedule(folder, snapshot, member, file) - 1
         print(
             printable(

@@ -7,6 +7,7 @@ import numpy as np
 
 from corral.errors import ConfigError, warn
 from corral.host import steps
+from corral.host.notices import topic
 from corral.host.shared import Arrays
 from corral.host.tensors import copied
 from corral.pool import calls
@@ -152,9 +153,10 @@ class Hosts:
     def _absorb(self, index: int, reply: Reply) -> Reply:
         """Put the observations that came by message into their arrays, and give each warning once."""
         if reply and "warnings" in reply:
-            for text in set(reply.pop("warnings")) - self._warned:
-                self._warned.add(text)
-                warn(text)
+            for text in reply.pop("warnings"):
+                if topic(text) not in self._warned:
+                    self._warned.add(topic(text))
+                    warn(text)
         for start, carried in reply.get("carried", ()) if reply else ():
             for name, values in carried.items():
                 for row, value in enumerate(values, self.pool.rows[index].start + start):

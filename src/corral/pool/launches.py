@@ -46,7 +46,7 @@ def split_rows(envs: int, workers: int) -> list[slice]:
 
 def make_log_folder(folder: Path) -> Path:
     try:
-        folder = folder.resolve()
+        folder = folder.absolute()  # Not resolved: a run's folder is a link that follows a move.
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError, RuntimeError) as error:
         raise ConfigError(

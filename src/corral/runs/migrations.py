@@ -6,7 +6,7 @@ from typing import Any
 from corral.config.files import overlay
 
 ADDED_SETTINGS: Mapping[int, Mapping[str, Any]] = {
-    2: {"conventions": 1},
+    2: {"conventions": 1, "limit_outliers": False},
 }
 """For each format, the settings that it added, each with the value that runs had before there was a choice.
 

@@ -100,8 +100,8 @@ def _time_limit(config: Config, description: Mapping[str, Any]) -> str:
 def _resets(description: Mapping[str, Any]) -> str:
     if not description["batched"]:
         return "Corral resets an env as soon as its episode ends"
-    mode = description.get("autoreset", "NextStep")
-    guess = ", which is a guess" if description.get("autoreset_is_guess") else ""
+    mode = description["autoreset"]
+    guess = ", which is a guess" if description["autoreset_is_guess"] else ""
     return f"the simulator resets an episode {_RESET_MODES[mode]} ({mode}{guess})"
 
 

@@ -21,7 +21,7 @@ _FRAGMENTS_BETWEEN_SCALE_CHECKS = 64
 
 def warn_of_running_statistics(description: Mapping[str, Any], prefix: str) -> None:
     """`prefix` is that of the algorithm's settings, such as `ppo.`."""
-    for wrapper, subject in description.get("running_statistics", ()):
+    for wrapper, subject in description["running_statistics"]:
         if subject == "observation":
             harm = "so evaluation, a resumed run and a loaded policy see other values than training did"
             fix = f"let Corral normalise, with {prefix}normalise_observations"

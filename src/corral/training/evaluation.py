@@ -32,8 +32,9 @@ def load(
 
     The run's own encoder factory is imported. Pass it as `encoder` if it had no import name, or has moved.
     """
-    saved = RunFolder.open(folder).snapshots.open(snapshot)
-    return Policy(_with_encoder(saved, encoder), saved.groups["weights"], chosen_member(saved, member))
+    run = RunFolder.open(folder)
+    saved = run.snapshots.open(snapshot)
+    return Policy(_with_encoder(saved, encoder), saved.groups["weights"], chosen_member(run, saved, member))
 
 
 def evaluate(
@@ -56,7 +57,7 @@ def evaluate(
         config = dataclasses.replace(
             config.for_evaluation, **{key: settings[key] for key in settings.keys() & {"workers", "gpus"}}
         )
-    spec, member = _with_encoder(saved, config.encoder), chosen_member(saved, member)
+    spec, member = _with_encoder(saved, config.encoder), chosen_member(run, saved, member)
     episodes = checked("episodes", episodes, values.whole(1, 1_000_000))
 
     def open_evaluator(settings: Config) -> Evaluator:
@@ -99,7 +100,7 @@ def _with_encoder(snapshot: Snapshot, encoder: Source | None) -> PolicySpec:
     return dataclasses.replace(spec, encoder=encoder or spec.encoder)
 
 
-def chosen_member(snapshot: Snapshot, member: int | None) -> int:
+def chosen_member(run: RunFolder, snapshot: Snapshot, member: int | None) -> int:
     diverged = snapshot.details["diverged"]
     member = (
         snapshot.best_member
@@ -107,5 +108,9 @@ def chosen_member(snapshot: Snapshot, member: int | None) -> int:
         else checked("member", member, values.whole(0, len(diverged) - 1))
     )
     if diverged[member]:
-        raise SnapshotError(f"Member {member} diverged, so it has no policy. Choose another member.")
+        advice = run.snapshots.advice_after_divergence(member)
+        others = "" if all(diverged) else " Or choose another member."
+        raise SnapshotError(
+            f"Member {member} diverged by step {snapshot.step:,}, so it has no policy. {advice}{others}"
+        )
     return member

@@ -98,9 +98,9 @@ class Evaluator:
             length += arrays["valid"]
             ended = arrays["terminated"] | arrays["truncated"]
             capped = ~ended & (length >= cap)
-            for row in np.flatnonzero(
-                (ended | capped) & arrays["valid"]
-            ).tolist():  # A crash is played again.
+            # An episode that a crash cut is played again. One that blew up counts, as far as it got.
+            counts = arrays["valid"] | (arrays["non_finite"] > 0)
+            for row in np.flatnonzero((ended | capped) & counts & (left > 0)).tolist():
                 finished[row].append((earned[row], length[row], capped[row], final_infos.get(row, {})))
                 left[row] -= 1
             earned[ended | capped] = length[ended | capped] = 0

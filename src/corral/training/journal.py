@@ -116,6 +116,9 @@ class Journal:
             },
             "episodes": trainer.scores.state["episodes"],
             "transitions": trainer.scores.state["steps"],
+            **(
+                {"non_finite": non_finite} if (non_finite := trainer.scores.state["non_finite"]).any() else {}
+            ),
             **self._metrics,
             **{f"setting/{name}": trainer.learner.setting(name) for name in self._varied},
             **extra,

@@ -22,6 +22,7 @@ class Scores:
         self.state: Arrays = {
             "steps": np.zeros(members, np.int64),
             "episodes": np.zeros(members, np.int64),
+            "non_finite": np.zeros(members, np.int64),
             "episodes_before_round": np.zeros(members, np.int64),
             "inherited": np.zeros((members, envs), bool),
             **{f"running.{name}": np.zeros((members, envs)) for name in ("return", "length")},
@@ -31,6 +32,7 @@ class Scores:
     def add(self, fragment: Fragment) -> None:
         members, envs, _ = fragment.reward.shape
         self.state["steps"] += np.count_nonzero(fragment.valid, axis=(1, 2))
+        self.state["non_finite"] += fragment.non_finite.sum(axis=1)
         ends = np.nonzero(fragment.ended)
         totals = {
             name: _episode_totals(self.state[f"running.{name}"], values, ends)
