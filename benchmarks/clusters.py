@@ -15,9 +15,9 @@ from rounds import Contender, compare, print_table
 from training import WORKLOADS, corral_training
 
 import corral
+from corral.pbt.selector import Selector
+from corral.pbt.workspace import Workspace
 from corral.pool.cluster.mirror import Mirror
-from corral.runs.workspace import Workspace
-from corral.training.selection import Selector
 from corral.training.trainer import Trainer
 
 ENV = WORKLOADS["ppo"]["env"]

@@ -17,8 +17,8 @@ from matplotlib.ticker import EngFormatter
 from rounds import print_table
 from studies import finished, fresh_return
 
+from corral.report.log import Log
 from corral.runs.folder import RunFolder
-from corral.runs.log import Log
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ import psutil
 from footprint import tree_megabytes
 
 import corral
+from corral.report.log import Log
 from corral.runs.folder import RunFolder
-from corral.runs.log import Log
 
 FAULTS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGSTOP)
 MEAN_GAP_S, LEAST_RETURN = 6.0, 2000

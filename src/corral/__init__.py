@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from corral.collection.sampler import Sampler, Steps
     from corral.config.run import Config
     from corral.errors import (
         ConfigError,
@@ -17,12 +18,11 @@ if TYPE_CHECKING:
         SimulatorError,
         SnapshotError,
     )
+    from corral.policy.loaded import Policy
     from corral.pool.incident import Incident
-    from corral.sampling.sampler import Sampler, Steps
     from corral.training.evaluation import evaluate, load
     from corral.training.evaluator import Evaluation
     from corral.training.journal import Run
-    from corral.training.loaded import Policy
     from corral.training.loop import resume, train
     from corral.vector.env import make_vec
     from corral.vector.share import share
@@ -54,10 +54,10 @@ _HOMES = {
     "Config": "config.run",
     "Evaluation": "training.evaluator",
     "Incident": "pool.incident",
-    "Policy": "training.loaded",
+    "Policy": "policy.loaded",
     "Run": "training.journal",
-    "Sampler": "sampling.sampler",
-    "Steps": "sampling.sampler",
+    "Sampler": "collection.sampler",
+    "Steps": "collection.sampler",
     "evaluate": "training.evaluation",
     "load": "training.evaluation",
     "make_vec": "vector.env",

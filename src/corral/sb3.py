@@ -12,7 +12,7 @@ from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import Source
 from corral.errors import ConfigError, also
-from corral.host import steps
+from corral.host.data import steps
 from corral.pool.hosts import INTERRUPTED, Hosts, WouldDeadlock
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from corral.acting.normaliser import Moments
-from corral.agents.a3c.losses import apply_rmsprop
+from corral.algorithms.a3c.losses import apply_rmsprop
+from corral.policy.normaliser import Moments
 
 
 def with_a_stop_at(line, function, work, meanwhile):

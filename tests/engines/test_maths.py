@@ -9,16 +9,18 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.acting import noise
-from corral.acting.actions import Actions
-from corral.acting.distributions import Categorical, Draws, Gaussian
-from corral.acting.features import Features
-from corral.acting.normaliser import Moments
-from corral.acting.readings import choose_readings
-from corral.agents import actor_critic, adam, returns
-from corral.agents.ppo import losses as ppo
-from corral.agents.sac import losses as sac
-from corral.host.spaces import describe
+from corral.algorithms.ppo import losses as ppo
+from corral.algorithms.sac import losses as sac
+from corral.host.data.spaces import describe
+from corral.learning import networks as actor_critic
+from corral.learning import optimisers as adam
+from corral.learning import returns
+from corral.policy import noise
+from corral.policy.actions import Actions
+from corral.policy.distributions import Categorical, Draws, Gaussian
+from corral.policy.features import Features
+from corral.policy.normaliser import Moments
+from corral.policy.readings import choose_readings
 
 
 def advantages(reward, values, next_values, terminated, truncated, valid=None, gamma=0.9, gae_lambda=1.0):

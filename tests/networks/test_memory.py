@@ -7,8 +7,8 @@ import torch
 from senses import Recall, metrics, score, train
 
 import corral
-from corral.agents.memory import Cell
-from corral.agents.trunk_policy import ActingNetwork
+from corral.policy.torch.acting import ActingNetwork
+from corral.policy.torch.memory import Cell
 from corral.training.trainer import Trainer
 
 PPO = {"fragment_steps": 16, "sequence_steps": 8, "minibatch": 128, "epochs": 4, "learning_rate": 3e-3}

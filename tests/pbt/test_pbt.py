@@ -8,8 +8,8 @@ import pytest
 from pbt_envs import PPO, check_batched_rounds, events, stopped
 
 import corral
+from corral.pbt.selector import Selector
 from corral.runs.folder import RunFolder
-from corral.training.selection import Selector
 from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")

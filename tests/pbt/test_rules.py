@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import corral
 from corral.config.search import contains
 from corral.pbt import space
-from corral.pbt.selection import Standings, select
+from corral.pbt.rules import Standings, select
 
 SPACE = corral.Config(
     env="CartPole-v1",

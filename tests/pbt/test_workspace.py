@@ -12,8 +12,8 @@ import pytest
 from pbt_envs import PPO, events
 
 import corral
+from corral.pbt.workspace import NEWEST, OLDER, Workspace
 from corral.runs.snapshots import read_snapshot
-from corral.runs.workspace import NEWEST, OLDER, Workspace
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
 
@@ -95,7 +95,7 @@ def test_a_released_spread_population_opens_with_its_newest_snapshot_damaged(fix
 
 
 def test_groups_of_format_1_that_have_not_started_keep_their_conventions(tmp_path, monkeypatch):
-    from corral.training import spread
+    from corral.pbt import spread
 
     folder = shutil.copytree(TESTS / "fixtures/spreads/format-1", tmp_path / "all")
     shutil.rmtree(folder / "group-1")

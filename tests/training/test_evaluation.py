@@ -8,7 +8,7 @@ import pytest
 from toys import Counter, HitTheMark, failing_counter
 
 import corral
-from corral.acting.policy import PopulationPolicy
+from corral.policy.acting import PopulationPolicy
 from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")

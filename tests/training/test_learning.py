@@ -8,7 +8,7 @@ from needs import need_module
 from toys import Counter, HitTheMark, MatchTheCue, Sampled
 
 import corral
-from corral.agents.engines import quickest_binder
+from corral.learning.engines import quickest_binder
 from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")

@@ -15,7 +15,7 @@ from unusual_envs import Drawn
 
 import corral
 from corral.cli import main
-from corral.host.spaces import assemble, describe, leaves, pick
+from corral.host.data.spaces import assemble, describe, leaves, pick
 from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")

@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from corral import storage
+    from corral.pbt.schedule import export_schedule
     from corral.runs.folder import RunFolder
-    from corral.runs.schedule import export_schedule
     from corral.terminal import printable
     from corral.training.evaluation import chosen_member, load
 
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(printable(f"To train one agent on it: corral train --config {shlex.quote(str(file))}"))
         return 0
 
-    from corral.runs.export import export
+    from corral.policy.torch.export import export
 
     policy = load(arguments.folder, member=arguments.member, snapshot=arguments.snapshot)
     error = export(policy.spec, policy.weights, policy.member, file)

@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from corral import storage
+    from corral.report.render import render
     from corral.runs.folder import RunFolder
-    from corral.runs.report import render
     from corral.terminal import printable
 
     folders = [one for folder in dict.fromkeys(arguments.folders) for one in RunFolder.open_all(folder)]

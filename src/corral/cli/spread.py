@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from corral.training import spread
+    from corral.pbt import spread
 
     groups = arguments.groups and checked("groups", arguments.groups, values.whole(1, 4096))
     return follow(spread.plan(train.settings_of(arguments), groups), {})
@@ -32,10 +32,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 def follow(folder: Path, changes: Mapping[str, Any]) -> int:
     from corral import storage
+    from corral.pbt import spread
+    from corral.report.render import render
     from corral.runs.folder import RunFolder
-    from corral.runs.report import render
     from corral.terminal import printable
-    from corral.training import spread
 
     shown: dict[str, tuple[float, str]] = {}
 

@@ -158,7 +158,7 @@ class Config(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig):
             raise ConfigError(
                 "Atari's standard preprocessing skips frames by itself. Leave frameskip out, or give wrappers."
             )
-        wrapper = f"{'corral_host' if self.python else 'corral.host'}.adapters.atari:preprocess"
+        wrapper = f"{'corral_host' if self.python else 'corral.host'}.envs.adapters.atari:preprocess"
         return replace(self, env_kwargs={**self.env_kwargs, "frameskip": 1}, wrappers=(wrapper,))
 
     @property

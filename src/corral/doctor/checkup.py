@@ -18,14 +18,7 @@ from corral.devices import causes, families, machine, plan
 from corral.devices.inventory import APIS, Gpu, Inventory
 from corral.devices.known_errors import recognise
 from corral.devices.probes import Prober
-from corral.devices.variables import (
-    GRAPHICS_VARIABLES,
-    MASK,
-    Variables,
-    applied,
-    shell_lines,
-    undecided,
-)
+from corral.devices.variables import GRAPHICS_VARIABLES, MASK, Variables, applied, shell_lines, undecided
 from corral.doctor import trials
 from corral.doctor.findings import Finding, examine
 from corral.doctor.fixes import Attempt, Diagnosis, diagnose

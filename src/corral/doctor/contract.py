@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from corral.acting.readings import choose_readings
 from corral.host.audit import bounded
-from corral.host.spaces import Leaf, leaves
-from corral.host.steps import named_leaves
+from corral.host.data.spaces import Leaf, leaves
+from corral.host.data.steps import named_leaves
+from corral.policy.readings import choose_readings
 
 Description = Mapping[str, Any]
 

@@ -7,14 +7,7 @@ from corral.devices import plan
 from corral.devices.families import Needs
 from corral.devices.inventory import TITLES, Device, Inventory
 from corral.devices.manifests import only
-from corral.devices.variables import (
-    GRAPHICS_VARIABLES,
-    Changes,
-    Variables,
-    applied,
-    effective,
-    undecided,
-)
+from corral.devices.variables import GRAPHICS_VARIABLES, Changes, Variables, applied, effective, undecided
 from corral.doctor.findings import Finding, working_backends
 from corral.doctor.trials import Outcome
 

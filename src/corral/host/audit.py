@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from . import generators, steps
-from .spaces import Leaf, pick
-from .values import choices
+from .data import steps
+from .data.spaces import Leaf, pick
+from .envs import generators
+from .envs.values import choices
 
 _REPEATED_STEPS = 50
 _STEPS = 2000

@@ -11,10 +11,10 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from . import channel, history
-from .build import IsBatched, Refusal, look_up
+from .data import channel, history
+from .data.shared import COMMON, Layout, map_arrays
+from .envs.build import IsBatched, Refusal, look_up
 from .progress import IDLE, IMPORT, Progress
-from .shared import COMMON, Layout, map_arrays
 
 _OWN_MODULES = ("corral.", "corral_host.")
 
@@ -50,7 +50,7 @@ class Dispatcher:
         try:
             return getattr(self._entry, method)(*arguments)
         except IsBatched as found:
-            from .batched import BatchedHost
+            from .envs.batched import BatchedHost
 
             self._entry = BatchedHost(self._progress, self._recipes[0], found.make)
         return self._entry.build(*arguments)

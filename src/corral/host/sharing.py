@@ -14,8 +14,9 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from . import channel, progress, steps
-from .batched import BatchedHost
+from . import progress
+from .data import channel, steps
+from .envs.batched import BatchedHost
 from .serve import encode_result
 
 HOLDER = "holder"

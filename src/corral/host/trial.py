@@ -12,12 +12,12 @@ import numpy as np
 
 from . import progress
 from .audit import Player
-from .batched import BatchedHost
-from .build import IsBatched
-from .envs import Host
-from .history import history_layout
-from .shared import map_arrays
-from .steps import step_layout
+from .data.history import history_layout
+from .data.shared import map_arrays
+from .data.steps import step_layout
+from .envs.batched import BatchedHost
+from .envs.build import IsBatched
+from .envs.single import Host
 
 _STEPS = 5
 _GL_RENDERER = 0x1F01

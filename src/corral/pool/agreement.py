@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from corral.errors import ConfigError, also, warn
-from corral.host.spaces import Description, leaves
+from corral.host.data.spaces import Description, leaves
 from corral.terminal import printable
 
 

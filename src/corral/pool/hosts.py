@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from corral.errors import ConfigError, warn
-from corral.host import steps
-from corral.host.notices import topic
-from corral.host.shared import Arrays
-from corral.host.tensors import copied
+from corral.host.data import steps
+from corral.host.data.shared import Arrays
+from corral.host.data.tensors import copied
+from corral.host.envs.notices import topic
 from corral.pool import calls
 from corral.pool.supervisor import HOST as HOST
 from corral.pool.supervisor import Pool

@@ -64,7 +64,7 @@ class Incident:
             known = {
                 field.name: record[field.name] for field in dataclasses.fields(cls) if field.name in record
             }
-            incident = cls(**{**known, "recipe": env_kwargs.decoded(json.loads(record["recipe"]))})
+            incident = cls(**{**known, "recipe": env_kwargs.decoded(json.loads(_renamed(record["recipe"])))})
             incident._check()
         except (LookupError, TypeError, ValueError, AttributeError):
             raise ConfigError(
@@ -105,3 +105,8 @@ class Incident:
             if text.strip()
         ]
         return printable("\n".join([self.headline, *shown]))
+
+
+def _renamed(recipe: str) -> str:
+    """A recipe of format 1 names Atari's preprocessing where it then lay."""
+    return recipe.replace("host.adapters.atari:preprocess", "host.envs.adapters.atari:preprocess")

@@ -18,14 +18,15 @@ from typing import IO, Any
 
 from corral.config.simulators import SimulatorConfig
 from corral.errors import ConfigError
-from corral.host import channel, progress
-from corral.host.shared import anonymous_file
+from corral.host import progress
+from corral.host.data import channel
+from corral.host.data.shared import anonymous_file
 from corral.pool.incident import Incident
 from corral.pool.lifetime import Warden
 from corral.pool.reaper import STOP_SIGNALS
 from corral.pool.worker import REPEAT_REPLY, Request, WorkerFailed, whereabouts
 
-_START_SCRIPT = Path(channel.__file__).with_name("start.py")
+_START_SCRIPT = Path(progress.__file__).with_name("start.py")
 _OUTPUT_TAIL_BYTES = 4000
 _STACK_BYTES = 16_000
 

@@ -10,7 +10,7 @@ import cloudpickle
 from corral.config.env_kwargs import storable
 from corral.config.simulators import SimulatorConfig, Source
 from corral.errors import ConfigError
-from corral.host.build import Recipe
+from corral.host.envs.build import Recipe
 
 
 def make_recipes(config: SimulatorConfig, sources: Sequence[Source]) -> list[Recipe]:

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 from corral.host import progress
-from corral.host.build import Recipe
-from corral.host.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
+from corral.host.data.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
+from corral.host.envs.build import Recipe
 from corral.pool import reaper
 from corral.pool.lifetime import Warden
 from corral.pool.process import Launch, ProcessWorker

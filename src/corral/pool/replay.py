@@ -7,7 +7,7 @@ import numpy as np
 
 from corral.config.simulators import SimulatorConfig
 from corral.errors import ConfigError, SimulatorError
-from corral.host import steps
+from corral.host.data import steps
 from corral.pool import episodes
 from corral.pool.hosts import HOST, Hosts
 from corral.pool.incident import Incident

@@ -20,9 +20,9 @@ from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
 from corral.devices.machine import require_memory
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError, also, warn
-from corral.host.adapters import says_batched
-from corral.host.history import history_layout, read_episode
-from corral.host.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
+from corral.host.data.history import history_layout, read_episode
+from corral.host.data.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
+from corral.host.envs.adapters import says_batched
 from corral.pool import agreement, episodes
 from corral.pool.agreement import Run
 from corral.pool.budget import RestartBudget
@@ -36,7 +36,7 @@ from corral.pool.transport import Opening, Transport, open_transport
 from corral.pool.worker import EXIT_TIMEOUT_S, Request, Worker, WorkerFailed, known_types, sendable
 from corral.terminal import printable
 
-HOST = "corral.host.envs:Host"
+HOST = "corral.host.envs.single:Host"
 _SAMPLE_ENVS = 4
 _SPACES = ("observation_space", "action_space")
 

@@ -10,7 +10,7 @@ from corral.config.simulators import SimulatorConfig, Source
 from corral.devices.inventory import APIS
 from corral.devices.machine import usable_cores
 from corral.devices.probes import Prober
-from corral.host.build import Recipe
+from corral.host.envs.build import Recipe
 from corral.pool.inline import InlineWorker
 from corral.pool.launches import plan_launches
 from corral.pool.lifetime import Warden

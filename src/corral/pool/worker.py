@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from corral.errors import ConfigError
-from corral.host import channel, progress
+from corral.host import progress
+from corral.host.data import channel
 from corral.pool.incident import Incident
 
 EXIT_TIMEOUT_S = 3.0

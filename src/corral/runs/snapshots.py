@@ -11,11 +11,11 @@ import numpy as np
 import safetensors.numpy
 
 from corral import storage
-from corral.acting.readings import Reading, choose_readings
-from corral.acting.spec import PolicySpec
 from corral.errors import SnapshotError
-from corral.host.shared import Arrays
-from corral.host.spaces import Description
+from corral.host.data.shared import Arrays
+from corral.host.data.spaces import Description
+from corral.policy.readings import Reading, choose_readings
+from corral.policy.spec import PolicySpec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

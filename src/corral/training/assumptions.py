@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from corral.acting.readings import Reading, choose_readings, has_pictures
-from corral.acting.spec import PolicySpec
 from corral.config.run import Config
-from corral.host.spaces import Description, Leaf, leaves
+from corral.host.data.spaces import Description, Leaf, leaves
+from corral.policy.readings import Reading, choose_readings, has_pictures
+from corral.policy.spec import PolicySpec
 
 _RESET_MODES = {
     "NextStep": "in the step after its end",

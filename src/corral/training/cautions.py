@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from corral.acting.fragment import Fragment
-from corral.agents.learner import Learner
-from corral.agents.outliers import LIMITED_RATIO, RATIO
 from corral.errors import CorralWarning
-from corral.host.tensors import to_numpy
+from corral.host.data.tensors import to_numpy
+from corral.learning.fragment import Fragment
+from corral.learning.learner import Learner
+from corral.learning.outliers import LIMITED_RATIO, RATIO
+from corral.learning.scores import Scores
 from corral.terminal import printable
-from corral.training.scores import Scores
 
 _LONGEST_USUAL_EPISODE = 30_000
 _LARGEST_RAW_INPUT = 1e5

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Self
 
 from corral.errors import SnapshotError
+from corral.interrupts import SecondInterrupt, Stop
 from corral.runs.folder import RunFolder
-from corral.training.interrupts import SecondInterrupt, Stop
 from corral.training.saving import Saver
 from corral.training.trainer import Trainer
 

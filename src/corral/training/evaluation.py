@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from corral import storage
-from corral.acting.noise import Stream
-from corral.acting.spec import PolicySpec
 from corral.config import values
 from corral.config.run import Config
 from corral.config.settings import checked, suggestion
 from corral.config.simulators import SimulatorConfig, Source
 from corral.errors import ConfigError, SnapshotError
+from corral.policy.loaded import Policy
+from corral.policy.noise import Stream
+from corral.policy.spec import PolicySpec
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
 from corral.training.cautions import warn_of_running_statistics
 from corral.training.evaluator import Evaluation, Evaluator
-from corral.training.loaded import Policy
 
 _OVERRIDES = (*SimulatorConfig.fields_by_key(), "seed", "num_envs", "eval_max_episode_steps", "encoder")
 

@@ -7,16 +7,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from corral.acting.noise import Stream, stream_keys
-from corral.acting.policy import Weights
-from corral.acting.spec import PolicySpec
-from corral.agents.engines import make_policy, quickest_binder
+from corral.collection.supervised import Supervised
 from corral.config.run import Config
 from corral.errors import ConfigError
-from corral.host import steps
+from corral.host.data import steps
+from corral.learning.engines import make_policy, quickest_binder
+from corral.policy.acting import Weights
+from corral.policy.noise import Stream, stream_keys
+from corral.policy.spec import PolicySpec
 from corral.pool.hosts import HOST
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
-from corral.sampling.supervised import Supervised
 
 STEP_CAP = 30_000
 """Where an env has no time limit, an evaluation episode ends here. Atari's own limit is 27,000."""

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from corral.agents.learner import Metrics
 from corral.errors import CorralError, CorralWarning
+from corral.learning.learner import Metrics
 from corral.runs.folder import RunFolder
 from corral.runs.metrics import MetricsLog
 from corral.training.evaluator import Evaluation

@@ -11,17 +11,18 @@ from typing import Any
 from corral.config.env_kwargs import left_out, storable
 from corral.config.run import Config
 from corral.errors import ConfigError, CorralWarning
+from corral.interrupts import Interrupts
+from corral.pbt import selector as selection
+from corral.pbt.workspace import Workspace, claim
 from corral.pool.incident import Incident
 from corral.pool.supervisor import IncidentHandler, warn_of_incident
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
 from corral.runs.starting import new_run
-from corral.runs.workspace import Workspace, claim
 from corral.terminal import forgiving_output
-from corral.training import resuming, selection
+from corral.training import resuming
 from corral.training.ending import Ending
 from corral.training.evaluator import Evaluator
-from corral.training.interrupts import Interrupts
 from corral.training.journal import Journal, Run
 from corral.training.saving import Saver
 from corral.training.trainer import Trainer

@@ -12,11 +12,11 @@ from corral.config.literals import LEFT_OUT
 from corral.config.run import RESUMABLE, Config
 from corral.config.settings import suggestion
 from corral.errors import ConfigError, CorralWarning, SnapshotError
+from corral.pbt.workspace import Workspace, claim
 from corral.runs import edits
 from corral.runs.folder import RunFolder, group_names
 from corral.runs.snapshots import Snapshot
 from corral.runs.stored_settings import FROM_PYTHON
-from corral.runs.workspace import Workspace, claim
 
 
 def open_run(folder: str | Path, changes: Mapping[str, Any]) -> RunFolder:

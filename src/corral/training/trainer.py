@@ -10,30 +10,32 @@ from typing import Any, Self
 
 import numpy as np
 
-from corral.acting.fragment import Fragment
-from corral.acting.policy import Weights
-from corral.acting.spec import PolicySpec
-from corral.agents.a3c.learner import A3C
-from corral.agents.algorithms import LEARNERS
-from corral.agents.engines import choose_engine
-from corral.agents.learner import Metrics
+from corral.algorithms.a3c.learner import A3C
+from corral.algorithms.a3c.source import LEARNING_ACTOR, ReportSource
+from corral.algorithms.registry import LEARNERS
+from corral.collection import shaping
+from corral.collection.positions import Position, mark, position_at
+from corral.collection.seating import by_rows, episode_keys, start_population
+from corral.collection.sources import ActorSource, HostSource, Source, open_source
 from corral.config.population import score_name
 from corral.config.run import Config
 from corral.config.settings import suggestion
 from corral.errors import ConfigError, CorralWarning
-from corral.host.adapters import says_batched
-from corral.host.shared import Arrays
+from corral.host.data.shared import Arrays
+from corral.host.envs.adapters import says_batched
+from corral.learning.engines import choose_engine
+from corral.learning.fragment import Fragment
+from corral.learning.learner import Metrics
+from corral.learning.scores import Scores
+from corral.pbt import search
+from corral.policy.acting import Weights
+from corral.policy.spec import PolicySpec
 from corral.pool.recipes import import_name
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 from corral.runs.snapshots import Snapshot
-from corral.sampling.population import by_rows, episode_keys, start_population
-from corral.sampling.positions import Position, mark, position_at
-from corral.sampling.reports import LEARNING_ACTOR, ReportSource
-from corral.sampling.sources import ActorSource, HostSource, Source, open_source
-from corral.training import batched, search, shaping
+from corral.training import resolving as batched
 from corral.training.assumptions import assumptions, shows_pictures
 from corral.training.cautions import Cautions
-from corral.training.scores import Scores
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from corral.config.run import Config
 from corral.devices.machine import usable_cores
 from corral.errors import CorralWarning
-from corral.host.adapters import says_batched
+from corral.host.envs.adapters import says_batched
 from corral.pool.hosts import HOST
 from corral.pool.supervisor import Pool
 from corral.training.trainer import Trainer

@@ -14,7 +14,7 @@ from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import Source
 from corral.errors import ConfigError, also
-from corral.host.spaces import describe, signature
+from corral.host.data.spaces import describe, signature
 from corral.pool.hosts import INTERRUPTED, Hosts, Reply, WouldDeadlock
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 Piece = tuple[Sequence[int], Any]
-"""Positions in the batch, in rising order, and those envs' infos as a table or columns of `corral.host.infos`."""
+"""Positions in the batch, in rising order, and those envs' infos as a table or columns of `corral.host.envs.infos`."""
 
 
 def join_tables(packed: Sequence[Any], size: int) -> dict[Any, Any] | None:

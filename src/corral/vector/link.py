@@ -20,8 +20,8 @@ from typing import Any, NoReturn
 import psutil
 
 from corral.errors import ConfigError, SimulatorError, warn
-from corral.host import channel, steps
-from corral.host.shared import Arrays, Layout, map_arrays
+from corral.host.data import channel, steps
+from corral.host.data.shared import Arrays, Layout, map_arrays
 from corral.host.sharing import HOLDER, LATE, STEP_REQUEST
 from corral.pool.hosts import WouldDeadlock
 from corral.pool.incident import Incident

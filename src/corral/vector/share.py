@@ -19,8 +19,8 @@ from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, Source
 from corral.errors import ConfigError, SimulatorError, also
+from corral.host.data.steps import step_layout
 from corral.host.sharing import HOLDER
-from corral.host.steps import step_layout
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool, warn_of_incident
 from corral.pool.worker import Request, WorkerFailed

@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from corral.errors import ConfigError, also
-from corral.host import steps
-from corral.host.shared import Arrays
-from corral.host.spaces import Description, assemble, pick
+from corral.host.data import steps
+from corral.host.data.shared import Arrays
+from corral.host.data.spaces import Description, assemble, pick
 from corral.pool.supervisor import Pool
 
 Rows = slice | np.ndarray

@@ -7,7 +7,7 @@ from typing import Any
 
 from corral.config.simulators import SimulatorConfig, Source
 from corral.errors import PlacementError
-from corral.host.shared import Arrays, Layout, map_arrays
+from corral.host.data.shared import Arrays, Layout, map_arrays
 from corral.pool.cluster import connection, modules
 from corral.pool.cluster.worker_actor import Assignment
 from corral.pool.recipes import origin

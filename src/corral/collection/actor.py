@@ -1,0 +1,143 @@
+"""The entry object of an actor: a worker that holds a policy beside its envs, and collects whole fragments."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from corral.collection import notice_board
+from corral.collection.collector import COUNTERS, Collector, FinalInfos, PolicyFactory, Simulators
+from corral.collection.positions import Position
+from corral.host.data import history, steps
+from corral.host.data.shared import Arrays, map_arrays
+from corral.host.envs.build import Recipe
+from corral.host.envs.single import Host
+from corral.host.progress import Progress
+from corral.pool.hosts import HOST
+from corral.pool.process import Launch
+from corral.pool.relay import RelayedHost
+from corral.pool.worker import Request, WorkerFailed
+
+_ORIGINS = (f"{history.PREFIX}start", f"{history.PREFIX}origin")
+
+
+def relaying(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A failure of the actor's host in another Python is returned whole, and so becomes the actor's own."""
+
+    @functools.wraps(method)
+    def run(*arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except WorkerFailed as failure:
+            return failure
+
+    return run
+
+
+class Actor(Host):
+    """It holds its envs, or with a `launch` drives a host that does."""
+
+    def __init__(self, tracker: Progress, recipes: Sequence[Recipe], launch: Launch | None = None) -> None:
+        super().__init__(tracker, recipes)
+        self._launch = launch
+        self._relayed: RelayedHost | None = None
+
+    @relaying
+    def build(self, count: int) -> dict[str, Any]:
+        if self._launch is None:
+            return super().build(count)
+        if self._relayed is None:
+            self._relayed = RelayedHost(self.progress, self._launch)
+            self._relayed.open(HOST, self._recipes)
+        self.description = self._relayed.ask(Request("build", (count,)))
+        return self.description
+
+    @relaying
+    def attach(self, fragment: Arrays, make_policy: PolicyFactory, rows: slice) -> None:
+        self._fragment = fragment
+        self._collector = Collector(self._simulators(fragment), fragment, make_policy(rows), self.progress)
+
+    @relaying
+    def collect(self, weights: Any, first_step: int, start: int, restart: bool) -> FinalInfos:
+        notice_board.begin_fragment(self._fragment, first_step, start)
+        self._collector.policy.load(weights)
+        if restart:
+            self._collector.restart()
+        return self._collector.collect(first_step, start)
+
+    @relaying
+    def resume(self, position: Position) -> bool:
+        return self._collector.resume(position)
+
+    @relaying
+    def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
+        if self._relayed:
+            return self._relayed.ask(Request("call", (operation, name, arguments)))
+        return super().call(operation, name, arguments)
+
+    @relaying
+    def close(self) -> None:
+        if self._relayed:
+            self._relayed.close()
+        super().close()
+
+    def _simulators(self, fragment: Arrays) -> Simulators:
+        layout = steps.step_layout(self.description["observation_space"], self.description["action_space"])
+        counters, rows = {name: fragment[name] for name in COUNTERS}, len(self._recipes)
+        board = fragment[notice_board.BOARD]
+        if self._relayed is None:
+            super().attach(map_arrays(-1, layout, rows) | counters, same_step=True, info_format="training")
+            return _Own(self.arrays, self.step, board)
+        host, plain_step = self._relayed, Request("step")
+        arrays = host.attach(
+            layout | history.history_layout(self.description, rows, 1), rows, True, "training"
+        )
+        # The host's memory is not the supervisor's, so what must outlive a crash is copied across.
+        recorder = history.Recorder(self._history, arrays)
+        lasting = counters | {name: self._history[name] for name in _ORIGINS}
+
+        def step(*resets: Any) -> Any:
+            for name, shared in counters.items():
+                arrays[name][:] = shared
+            if not resets:
+                recorder.note_actions()
+            try:
+                return host.ask(Request("step", resets) if resets else plain_step)
+            finally:
+                for name, shared in lasting.items():
+                    shared[:] = arrays[name]
+
+        return _Own(arrays, step, board)
+
+
+class _Own:
+    """The actor's own envs, as the collector's `Simulators`."""
+
+    def __init__(self, arrays: Arrays, step: Callable[..., Any], board: np.ndarray) -> None:
+        self.arrays = arrays
+        self._step = step
+        self._board = board
+        self._posted: set[str] = set()
+
+    def reset(self) -> None:
+        self.arrays["command"][:] = steps.RESET
+        self._post(self._step(None, [{}] * len(self.arrays["command"])) or {})
+        self.arrays["command"][:] = steps.STEP
+
+    def step(self, commands: np.ndarray | None = None) -> Mapping[int, Mapping[str, float]]:
+        if commands is not None:
+            self.arrays["command"][:] = commands
+        reply = self._step()
+        if commands is not None:
+            self.arrays["command"][:] = steps.STEP
+        if not reply:
+            return {}
+        self._post(reply)
+        return reply.get("final_info", {})
+
+    def _post(self, reply: Mapping[str, Any]) -> None:
+        for notice in reply.get("notices", ()):
+            if notice not in self._posted:
+                self._posted.add(notice)
+                notice_board.post(self._board, notice)

@@ -1,0 +1,1 @@
+"""Builds envs and steps them, singly or as one batched simulator."""

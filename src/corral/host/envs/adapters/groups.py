@@ -1,0 +1,51 @@
+"""What Isaac Lab and mjlab have in common: observations in named groups, and time limits in seconds."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ...data.spaces import Description, describe, leaves
+from .. import build
+from . import vector
+
+
+def configure(config: Any, order: vector.Order, step_s: float, settings: dict[str, Any]) -> None:
+    """`settings` name fields of the task's configuration, with dots for the nested ones."""
+    config.scene.num_envs = order.rows
+    if order.limit:
+        config.episode_length_s = (order.limit - 0.5) * step_s  # The steps are counted by rounding up.
+    for name, value in settings.items():
+        *path, field = name.split(".")
+        try:
+            owner = functools.reduce(getattr, path, config)
+            getattr(owner, field)
+        except AttributeError:
+            raise build.Refusal(f"env_kwargs has {name!r}, but {order.task} has no such setting.") from None
+        setattr(owner, field, value)
+
+
+class Adapter(vector.Adapter):
+    def spaces(self) -> tuple[Description, Description]:
+        return _describe(self.find("single_observation_space")), _describe(self.find("single_action_space"))
+
+    def time_limit(self) -> int | None:
+        return int(self.find("max_episode_length"))
+
+    def reset(self, seed: int | None, options: Any) -> tuple[Any, dict]:
+        return self.env.reset(seed=seed, options=options)
+
+    def reset_rows(self, mask: np.ndarray, options: Any) -> tuple[Any, dict]:
+        # Gymnasium's wrappers do not pass `env_ids` on.
+        return self.env.unwrapped.reset(env_ids=self.on_device(np.flatnonzero(mask)))
+
+
+def _describe(space: Any) -> Description:
+    """mjlab has space classes of its own, in which a bound may be one number."""
+    description = describe(space)
+    for leaf in leaves(description):
+        for bound in {"low", "high"} & leaf.space.keys():
+            leaf.space[bound] = np.broadcast_to(leaf.space[bound], leaf.shape).astype(leaf.dtype)
+    return description

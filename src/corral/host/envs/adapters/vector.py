@@ -1,0 +1,208 @@
+"""Gymnasium's vector envs in any auto-reset mode. The other batched adapters say only where they differ."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from typing import Any
+
+import numpy as np
+
+from ...data.spaces import Description, describe, leaves, pick
+from ...data.tensors import is_tensor, map_leaves, to_numpy, to_tensor
+from .. import build, returns
+
+NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+_HONOUR_MASKS = ("SyncVectorEnv", "AsyncVectorEnv", "CorralVectorEnv")
+FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
+_GUESS = (
+    "This batched env does not say when it resets an env whose episode has ended, so Corral guesses {mode}. "
+    "If that is wrong, episodes and their returns are wrong too. Set metadata['autoreset_mode'] to 'NextStep' "
+    "(in the step after the last one), 'SameStep' (in the last step) or 'Disabled' (only when told)."
+)
+_GUESS_CORRECTED = (
+    "This batched env gives final observations in its info, so Corral now takes it for SameStep. "
+    "Set metadata['autoreset_mode'] to 'SameStep'."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """What a family's `make` is asked to build."""
+
+    task: str
+    rows: int
+    limit: int | None
+    kwargs: dict[str, Any]
+    """The user's `env_kwargs`, which outrank the plan."""
+    planned: dict[str, Any]
+    """The device plan's arguments for this family. Empty if no GPU was requested."""
+    module: str
+    """The user's own module that registers the task, or an empty string."""
+
+    def require(self, *modules: str) -> Any:
+        """Import these in order, and the user's module after them. Returns the first."""
+        return [build.import_module(name) for name in (*modules, self.module) if name][0]  # noqa: RUF015
+
+    @property
+    def limit_argument(self) -> dict[str, int]:
+        return {"max_episode_steps": self.limit} if self.limit else {}
+
+
+def make(order: Order) -> Any:
+    order.require("gymnasium")
+    build.find_registered(order.task)  # For its imports, and its message about an unknown id.
+    return order.require("gymnasium").make_vec(order.task, order.rows, **order.limit_argument, **order.kwargs)
+
+
+class Adapter:
+    """A batched simulator. What it returns may be tensors, and buffers that it overwrites later."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.rows = int(self.find("num_envs"))
+        self.metadata = dict(self.find("metadata", {}))
+        mode = self.metadata.pop("autoreset_mode", None) or self.find("autoreset_mode", None)
+        self.autoreset_is_guess = False
+        if mode is None:
+            mode, is_known = _customary_mode(build.layers(env)[-1])
+            self.autoreset_is_guess = not is_known and type(self) is Adapter  # A family's adapter knows.
+        self.autoreset: str = getattr(mode, "value", mode)
+        if self.autoreset not in (NEXT_STEP, SAME_STEP, DISABLED):
+            raise build.Refusal(
+                f"metadata['autoreset_mode'] is {mode!r}. Use NextStep, SameStep or Disabled."
+            )
+        # A vector env that does not know `reset_mask` resets everything, so only those known to are asked.
+        # Gymnasium's own learned it in 1.1, along with the attribute `autoreset_mode`.
+        honours_masks = type(env).__name__ in _HONOUR_MASKS and hasattr(env, "autoreset_mode")
+        known = self.autoreset == DISABLED or honours_masks
+        self.partial_reset = bool(self.metadata.get("partial_reset", known))
+        self.device: Any = self.find("device", None)
+        """Where its tensors are, if it uses torch."""
+        self.warnings: list[str] = [_GUESS.format(mode=mode)] if self.autoreset_is_guess else []
+        self.say: returns.Say = self.warnings.append
+        """Takes the warnings of resets and steps. The host puts its own here."""
+
+    def find(self, name: str, *default: Any) -> Any:
+        """An attribute of the outermost layer that has it."""
+        return getattr(self._owner(name), name, *default)
+
+    def _owner(self, name: str) -> Any:
+        return next((layer for layer in build.layers(self.env) if hasattr(layer, name)), self.env)
+
+    def spaces(self) -> tuple[Description, Description]:
+        """One row's observation space and action space."""
+        observation, action = (self.find(f"single_{name}_space") for name in ("observation", "action"))
+        return describe(observation), describe(action)
+
+    def time_limit(self) -> int | None:
+        spec = self.find("spec", None)
+        inner = [build.time_limit(one) for one in self.find("envs", [])[:1]]
+        limits = (self.find("max_episode_steps", None), *inner, getattr(spec, "max_episode_steps", None))
+        return next((int(limit) for limit in limits if limit), None)
+
+    def reset(self, seed: int | None, options: Any) -> tuple[Any, dict]:
+        observation, info = self._reset(seed=seed, options=options)
+        first = pick(observation, leaves(self.spaces()[0])[0].path)
+        self.device = first.device if is_tensor(first) else None
+        return observation, info
+
+    def reset_rows(self, mask: np.ndarray, options: Any) -> tuple[Any, dict]:
+        """Only if `partial_reset`. The result is a whole batch, of which the other rows are not read."""
+        return self._reset(options={**(options or {}), "reset_mask": mask.copy()})
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        """With `SAME_STEP`, the info should hold `final_obs`: a whole batch, or an object array of rows."""
+        # With one flag there is no telling when its envs are reset, or why, so four values are refused.
+        result = returns.as_step_result(self.env.step(self.on_device(actions)), self.say, takes_four=False)
+        may_be_wrong = self.autoreset_is_guess and self.autoreset == NEXT_STEP
+        if may_be_wrong and any(key in result[4] for key in FINAL_OBSERVATION_KEYS):
+            self.autoreset = SAME_STEP
+            self.say(_GUESS_CORRECTED)
+        return result
+
+    def _reset(self, **arguments: Any) -> tuple[Any, dict]:
+        result = returns.call_reset(self.env, self.env.reset, arguments, self.say)
+        return returns.as_reset_result(result, self.find("single_observation_space", None), self.say)
+
+    def on_device(self, tree: Any) -> Any:
+        return tree if self.device is None else map_leaves(lambda leaf: to_tensor(leaf, self.device), tree)
+
+    def call(self, operation: str, name: str, arguments: dict[int, Any]) -> dict[int, Any]:
+        """`Host.call`, done once for the simulator. A result with one item per row is dealt out."""
+        first, holds_envs = next(iter(arguments.values())), hasattr(self.env, "set_attr")
+        if operation == "is_wrapped":
+            return dict.fromkeys(arguments, False)
+        if operation == "call_each":
+            self._call_each(name, list(arguments.values()))
+            return {}
+        if operation == "update" or (
+            operation == "set" and not holds_envs and len(set(map(id, arguments.values()))) > 1
+        ):
+            raise TypeError("a batched simulator is one object, so its envs cannot be changed one by one")
+        if operation == "set" and holds_envs:
+            old = self.env.get_attr(name) if len(arguments) < self.rows else [None] * self.rows
+            self.env.set_attr(name, [arguments.get(*pair) for pair in enumerate(old)])
+        elif operation == "set":
+            setattr(self._owner(name), name, first)
+        values, keywords = first if operation == "call" else ((), {})
+        if holds_envs:
+            found = self.env.call(name, *values, **keywords)
+        else:
+            found = self.find(name, None) if name == "render_mode" else self.find(name)
+            found = found(*values, **keywords) if operation == "call" and callable(found) else found
+            found = to_numpy(found) if is_tensor(found) else found
+        is_picture = name == "render" and getattr(found, "ndim", 0) == 3
+        shape = (len(found),) if isinstance(found, (list, tuple)) else getattr(found, "shape", ())
+        dealt = shape[:1] == (self.rows,) and not is_picture
+        return {row: operation == "has" or (found[row] if dealt else found) for row in arguments}
+
+    def _call_each(self, name: str, rows: list[dict[str, float]]) -> None:
+        """The simulator's method gets an array per key. Without one, each of its envs gets its own numbers."""
+        envs = [] if self.find(name, None) else self.find("envs", [])
+        for env, own in zip(envs, rows):
+            env.get_wrapper_attr(name)(dict(own))
+        if not envs:
+            self.find(name)({key: np.resize([own[key] for own in rows], self.rows) for key in rows[0]})
+
+    def close(self) -> None:
+        self.find("close", lambda: None)()
+
+
+def _customary_mode(env: Any) -> tuple[str, bool]:
+    """The mode that the env's library had before modes were declared, and whether the env surely follows it."""
+    for base in type(env).__mro__:
+        library = base.__module__.partition(".")[0]
+        if library in ("gymnasium", "gym") and base.__name__.endswith("VectorEnv"):
+            is_before_one = sys.modules[library].__version__.startswith("0.")
+            return (SAME_STEP if is_before_one else NEXT_STEP), base.__name__ != "VectorEnv"
+    return NEXT_STEP, False
+
+
+class FirstRows:
+    """The first rows of a simulator whose size is fixed, and larger than needed. The others idle."""
+
+    def __init__(self, whole: Adapter, rows: int) -> None:
+        self._whole, self.rows = whole, rows
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._whole, name)
+
+    def reset(self, seed: int | None, options: Any) -> Any:
+        self._ended = np.zeros(self._whole.rows, bool)
+        return self._cut(self._whole.reset(seed, options))
+
+    def reset_rows(self, mask: np.ndarray, options: Any) -> Any:
+        return self._cut(self._whole.reset_rows(np.pad(mask, (0, self._whole.rows - self.rows)), options))
+
+    def step(self, actions: Any) -> Any:
+        whole = self._whole
+        if whole.autoreset == DISABLED and self._ended.any():
+            whole.reset_rows(self._ended, None)
+        result = whole.step(map_leaves(lambda leaf: np.resize(leaf, (whole.rows, *leaf.shape[1:])), actions))
+        self._ended[self.rows :] = (to_numpy(result[2]) | to_numpy(result[3]))[self.rows :]
+        return self._cut(result)
+
+    def _cut(self, tree: Any) -> Any:
+        size = (self._whole.rows,)
+        return map_leaves(lambda x: x[: self.rows] if getattr(x, "shape", ())[:1] == size else x, tree)

@@ -1,0 +1,287 @@
+"""Turns a recipe into an env that speaks Gymnasium's API."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import importlib
+import importlib.util
+import inspect
+import pickle
+import sys
+from typing import Any, Callable, Dict
+
+from ..refusal import Refusal as Refusal
+from . import adapters, placement
+from .adapters.old_gym import OldGymEnv, TimeLimit
+
+Recipe = Dict[str, Any]
+"""`source` and each of `wrappers` is a name or a pickled callable; `spec` is a pickled registry entry.
+
+`placement["arguments"]` maps a simulator family to the constructor arguments for this worker's GPU.
+`placement["batch_rows"]` is the size for a batched simulator: 0 for its own, None if none may be built here.
+`placement["first_index"]` is the number of the worker's first env, and `placement["seed"]` the user's or None.
+"""
+
+# The start of an id: the module that registers such ids, and the package that provides it.
+_REGISTRARS = {
+    "ALE/": ("ale_py", "ale-py"),
+    "BabyAI": ("minigrid", "minigrid"),
+    "Habitat": ("habitat.gym", "habitat-lab"),
+    "MiniGrid": ("minigrid", "minigrid"),
+    "Panda": ("panda_gym", "panda-gym"),
+    "Vizdoom": ("vizdoom.gymnasium_wrapper", "vizdoom"),
+    "dm_control/": ("shimmy", "'shimmy[dm-control]'"),
+}
+
+
+class IsBatched(Exception):
+    """The recipe gives a batched simulator. `make(rows)` returns it in its adapter."""
+
+    def __init__(self, make: Callable[[int], Any]) -> None:
+        self.make = make
+
+
+def look_up(name: str) -> Any:
+    """The object named by `module:attribute`."""
+    module_name, colon, attribute = name.partition(":")
+    if not colon:
+        raise Refusal(f"{name!r} does not say where to find it. Write it as module:name.")
+    module = import_module(module_name)
+    try:
+        return functools.reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        hint = _nearest(attribute, [*dir(module), *_registered_ids()])
+        raise Refusal(f"The module {module_name} has no {attribute!r}.{hint}") from None
+
+
+def prepare(recipe: Recipe) -> Callable[[int], Any]:
+    """Import all that the recipe names, and return a function that builds the env of a given number.
+
+    Either may raise `IsBatched`.
+    """
+    placement.follow(recipe["placement"])
+    if recipe["spec"]:
+        spec = pickle.loads(recipe["spec"])
+        importlib.import_module("gymnasium").registry[spec.id] = spec
+    source, limit = recipe["source"], recipe["max_episode_steps"]
+    if isinstance(source, str) and adapters.says_batched(source):
+        raise IsBatched(lambda rows: _adapted(_wrapped(_make_named(recipe, rows), _wrappers(recipe))))
+    registered = find_registered(source) if isinstance(source, str) else None
+    factory, wrappers = registered or _load(source), _wrappers(recipe)
+    wants_index = _asks_for_index(factory)
+
+    def arguments(env_index: int) -> dict[str, Any]:
+        return {"env_index": env_index, **_kwargs(recipe)} if wants_index else _kwargs(recipe)
+
+    if size := adapters.size_parameter(factory):
+
+        def make(rows: int) -> Any:
+            own = {"num_envs": rows or 1} if rows or size.default is size.empty else {}
+            kwargs = {**own, **arguments(recipe["placement"]["first_index"])}
+            return _adapted(_wrapped(_construct(factory, kwargs), wrappers))
+
+        raise IsBatched(make)
+
+    def build(env_index: int) -> Any:
+        kwargs = arguments(env_index)
+        if registered and source.rpartition(":")[2].startswith("Habitat"):
+            kwargs = adapters.load("habitat").placed(kwargs, _planned(recipe, "habitat"))
+        env = _construct(factory, kwargs)
+        if adapters.adapter_for(layers(env)):
+            env = _wrapped(env, wrappers)
+            if adapters.adapter_for(layers(env)):
+                raise IsBatched(lambda _: _adapted(env))
+            env = _with_time_limit(env, limit)
+        else:
+            env = _wrapped(_with_time_limit(env, limit), wrappers)
+        if library_of(env) == "gymnasium":
+            return env
+        is_habitat = "habitat" in adapters.packages_of(getattr(env, "unwrapped", env))
+        return adapters.load("habitat").HabitatEnv(env) if is_habitat else OldGymEnv(env)
+
+    return build
+
+
+def _asks_for_index(factory: Any) -> bool:
+    """Whether a factory has a parameter named `env_index`, to which nobody has given a value yet."""
+    if isinstance(factory, functools.partial):
+        if "env_index" in factory.keywords:
+            return False
+        library = str(getattr(factory.func, "__module__", "")).partition(".")[0]
+        if library in ("gymnasium", "gym") and factory.func is sys.modules[library].make and factory.args:
+            return _entry_asks_for_index(sys.modules[library], factory.args[0])
+    try:
+        return "env_index" in inspect.signature(factory).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _entry_asks_for_index(library: Any, env_id: Any) -> bool:
+    if env_id not in _registered_ids(library.__name__):
+        return False
+    spec = library.spec(env_id)
+    if "env_index" in (getattr(spec, "kwargs", None) or {}):
+        return False
+    try:
+        return _asks_for_index(_load(spec.entry_point))
+    except Exception:  # Building the env meets the same failure, and explains it.
+        return False
+
+
+def require_known(task: str, known: list[str], family: str) -> None:
+    if task not in known:
+        raise Refusal(f"{family} has no task {task!r}.{_nearest(task, known)}")
+
+
+def _make_named(recipe: Recipe, rows: int) -> Any:
+    module, family, task = adapters.split_name(recipe["source"])
+    assert family is not None
+    kwargs, planned = _kwargs(recipe), _planned(recipe, family)
+    rows = kwargs.pop("num_envs", rows or 1)
+
+    def make(**own: Any) -> Any:
+        order = adapters.load("vector").Order(task, rows, recipe["max_episode_steps"], own, planned, module)
+        return adapters.load(family).make(order)
+
+    return _construct(make, kwargs)
+
+
+def _adapted(env: Any) -> Any:
+    adapter = adapters.adapter_for(layers(env))
+    if adapter is None:
+        raise Refusal(
+            f"A batched simulator was expected, but this {type(env).__name__} is a single env. "
+            "Only a factory that returns a batched simulator may have a parameter named num_envs."
+        )
+    return adapters.load(adapter).Adapter(env)
+
+
+def _planned(recipe: Recipe, family: str) -> dict[str, Any]:
+    return recipe["placement"]["arguments"].get(family, {})
+
+
+def _kwargs(recipe: Recipe) -> dict[str, Any]:
+    return dict(pickle.loads(recipe["kwargs"]) if isinstance(recipe["kwargs"], bytes) else recipe["kwargs"])
+
+
+def _wrappers(recipe: Recipe) -> list[Callable[[Any], Any]]:
+    return [_load(wrapper) for wrapper in recipe["wrappers"]]
+
+
+def _wrapped(env: Any, wrappers: list[Callable[[Any], Any]]) -> Any:
+    return functools.reduce(lambda inner, wrapper: wrapper(inner), wrappers, env)
+
+
+def layers(env: Any) -> list[Any]:
+    """The env and every env that it wraps, outermost first."""
+    inner = vars(env).get("env")
+    return [env] if inner is None or not hasattr(inner, "__dict__") else [env, *layers(inner)]
+
+
+def class_name(env: Any) -> str:
+    """The name of the class inside all wrappers."""
+    return type(layers(env)[-1]).__name__
+
+
+def time_limit(env: Any) -> int | None:
+    limits = (vars(layer).get("_max_episode_steps") for layer in layers(env))
+    return min((int(limit) for limit in limits if limit), default=None)
+
+
+def _with_time_limit(env: Any, limit: int | None) -> Any:
+    """A time limit that is already there is changed, because a second one could never raise it."""
+    if not limit:
+        return env
+    present = [layer for layer in layers(env) if type(layer).__name__ == "TimeLimit"]
+    for layer in present:
+        layer._max_episode_steps, layer._cached_spec = limit, None
+    if present:
+        return env
+    if library_of(env) == "gym" and "gym" not in adapters.packages_of(env):
+        return TimeLimit(env, limit)
+    return importlib.import_module(f"{library_of(env)}.wrappers").TimeLimit(env, limit)
+
+
+def library_of(env: Any) -> str:
+    """An env that inherits from neither library's class is taken to follow the old API."""
+    return "gymnasium" if any(c.__module__ == "gymnasium.core" for c in type(env).__mro__) else "gym"
+
+
+def _construct(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        env = factory(**kwargs)
+    except Exception as error:
+        if type(error).__name__ == "DependencyNotInstalled":
+            raise Refusal(
+                f"A package that this env needs is missing from {sys.executable}: {error}"
+            ) from None
+        if isinstance(error, TypeError) and any(f"keyword argument {key!r}" in str(error) for key in kwargs):
+            raise Refusal(f"The env does not take these env_kwargs: {error}") from None
+        raise
+    for needed in ("observation_space", "action_space", "reset", "step"):
+        if not hasattr(env, needed) and not hasattr(env, f"single_{needed}"):
+            raise Refusal(
+                f"The factory returned a {type(env).__name__}, which has no {needed}. Return an env."
+            )
+    return env
+
+
+def _load(source: Any) -> Any:
+    if isinstance(source, bytes):
+        return pickle.loads(source)
+    return look_up(source) if isinstance(source, str) else source
+
+
+def find_registered(name: str) -> Callable[..., Any] | None:
+    """A factory for an id. None for `module:name` where no registry has that name."""
+    module_name, _, env_id = name.rpartition(":")
+    if module_name:
+        import_module(module_name)
+    for start, (registrar, package) in _REGISTRARS.items():
+        if env_id.startswith(start) and not module_name and env_id not in _registered_ids():
+            import_module(registrar, package)
+    for library in ("gymnasium", "gym"):
+        # `module:name` can only be in a registry that the module has imported.
+        if library in sys.modules or (not module_name and importlib.util.find_spec(library)):
+            make = importlib.import_module(library).make
+            if env_id in _registered_ids(library):
+                return functools.partial(make, env_id)
+    if module_name:
+        return None
+    if not _registered_ids():
+        raise Refusal(
+            f"{sys.executable} has neither gymnasium nor gym, so it knows no ids. Install one there."
+        )
+    raise Refusal(
+        f"No env is registered as {name!r}.{_nearest(name, _registered_ids())} "
+        "If a package registers it on import, write package:Id."
+    )
+
+
+def _registered_ids(*libraries: str) -> list[str]:
+    loaded = [sys.modules[name] for name in libraries or ("gymnasium", "gym") if name in sys.modules]
+    registries = [library.envs.registry for library in loaded]
+    return [env_id for registry in registries for env_id in getattr(registry, "env_specs", registry)]
+
+
+def import_module(module_name: str, package: str | None = None) -> Any:
+    if module_name.endswith(".py") or not all(part.isidentifier() for part in module_name.split(".")):
+        raise Refusal(
+            f"{module_name!r} is not a module name. For the file envs/maze.py, write envs.maze:name."
+        )
+    try:
+        return importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        fix = (
+            f"Run: pip install {package}"
+            if package
+            else "Install its package, or run from the folder that has it."
+        )
+        raise Refusal(f"{sys.executable} cannot import {error.name}. {fix}") from None
+
+
+def _nearest(word: str, known: list[str]) -> str:
+    by_lower_case = {name.lower(): name for name in known}  # Of equally near versions, the later one wins.
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""

@@ -1,0 +1,327 @@
+"""The host: one worker's envs, stepped in turn into the step arrays."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from .. import progress
+from ..data import history, spaces, steps
+from ..data.shared import Arrays
+from ..progress import ENV, Progress
+from . import build, generators, infos, returns
+from .blow_ups import BlowUps
+from .infos import Info
+from .notices import Notices, reply_key
+from .running_statistics import running_statistics
+from .trees import ActionReader, NotFinite, ObservationWriter
+from .values import FLOAT32_MAX, BadValue, NonFinite, non_finite_rows
+
+
+def episode_seed(key: int, episode: int) -> int:
+    """31 bits, because some simulators keep their seed in a C int."""
+    return int(np.random.SeedSequence([key, episode]).generate_state(1)[0]) >> 1
+
+
+class Host:
+    """Its public methods are the requests that a worker serves."""
+
+    def __init__(self, tracker: Progress, recipes: Sequence[build.Recipe]) -> None:
+        self.progress = tracker
+        self.envs: list[Any] = []
+        self._recipes = recipes
+        self._builders: dict[int, Callable[[int], Any]] = {}
+        self._placement = recipes[0]["placement"]
+        self._generators = generators.for_placement(self._placement)
+        self.notices = Notices(self._placement["first_index"])
+
+    def build(self, count: int) -> dict[str, Any]:
+        """Build envs until there are `count`, and describe them."""
+        with self._generators:
+            for index in range(len(self.envs), count):
+                self.envs.append(self._construct(index))
+                self.notices.env_names.append(build.class_name(self.envs[index]))
+                self._accept(index, self.envs[index])
+        env = self.envs[0]
+        self.description: dict[str, Any] = {
+            "batched": False,
+            "observation_space": spaces.describe(env.observation_space),
+            "action_space": spaces.describe(env.action_space),
+            "time_limit": build.time_limit(env),
+            "metadata": dict(getattr(env, "metadata", {})),
+            "render_mode": getattr(env, "render_mode", None),
+            "running_statistics": running_statistics(*self.envs),
+        }
+        return self.description
+
+    def record_into(self, arrays: Arrays) -> None:
+        """Take this worker's rows of the history, before `attach`."""
+        self._history = arrays
+
+    def attach(self, arrays: Arrays, same_step: bool, info_format: str) -> None:
+        """Take this worker's rows of the step arrays.
+
+        Args:
+            same_step: reset an env in the step that ends its episode, and not only when told.
+            info_format: "columns" (batched by key), "dicts" (one per env), or "training": only the
+                numbers of final infos, and no value that is not finite is passed on. "strict" is the same,
+                except that such a value is a failure.
+        """
+        space = self.description["observation_space"]
+        self._training = info_format in ("training", "strict")
+        self.arrays, self._same_step, self._info_format = arrays, same_step, info_format
+        self._actions = ActionReader(self.description["action_space"], arrays)
+        self._writer, self._final_writer = (
+            ObservationWriter(prefix, space, arrays, self.progress, self.notices, self._training)
+            for prefix in ("obs", "final_obs")
+        )
+        self._blow_ups = BlowUps(arrays, self.notices, self.progress, info_format == "strict")
+        self._recorder = history.Recorder(self._history, arrays)
+        self._has_stepped = False
+        self._table_packer = infos.TablePacker()
+        self._observations: list[Any] = [None] * len(self.envs)
+        # A memoryview takes single values several times faster than an array does.
+        views: list[Any] = [arrays[name].data for name in ("reward", "terminated", "truncated", "valid")]
+        self._reward, self._terminated, self._truncated, self._valid = views
+        self._all_false = memoryview(bytes(len(self.envs))).cast("?")
+        self._all_true = memoryview(b"\1" * len(self.envs)).cast("?")
+
+    def step(
+        self, carried: dict[str, list] | None = None, resets: Sequence[dict[str, Any]] | None = None
+    ) -> dict[str, Any] | None:
+        """Give every env its command. Returns what cannot go through the arrays, or None if that is nothing.
+
+        Args:
+            carried: the leaves of the actions that have no fixed size.
+            resets: per env, the arguments for a commanded reset.
+        """
+        try:
+            with self._generators:
+                reply = self._step(carried, resets)
+        except Exception as error:
+            returns.refuse_if_half_ported(error)
+            if not (resets or self._has_stepped):
+                returns.refuse_unfinished_port(error, sorted(self.notices.topics))
+            raise
+        self._has_stepped = self._has_stepped or not resets
+        if self.notices.pending:
+            return {**(reply or {}), reply_key(self._training): self.notices.take()}
+        return reply
+
+    def _step(
+        self, carried: dict[str, list] | None, resets: Sequence[dict[str, Any]] | None
+    ) -> dict[str, Any] | None:
+        commands = self.arrays["command"].tolist()
+        self._blow_ups.begin_step()
+        actions = [] if resets else self._actions.read(carried)
+        if not resets:
+            self._recorder.note_actions()
+        observations, reward, words = self._observations, self._reward, self.progress.words
+        self._terminated[:] = self._truncated[:] = self._all_false
+        self._valid[:] = self._all_true
+        step_infos: list[Info] = []
+        finals: dict[int, tuple[Info, dict[str, list]]] = {}
+        self.progress.enter(progress.RESET if resets else progress.STEP)
+        for index, env in enumerate(self.envs):
+            words[ENV] = index
+            if commands[index] == steps.STEP:
+                observations[index], earned, terminated, truncated, info = env.step(actions[index])
+                try:
+                    reward[index] = earned
+                except TypeError:
+                    reward[index] = _lone_number(earned)
+                if terminated or truncated:
+                    self._terminated[index], self._truncated[index] = bool(terminated), bool(truncated)
+                    if self._same_step:
+                        finals[index] = self._take_final(index, info)
+                        info = self._reset(index, {})
+            else:
+                reward[index], self._valid[index], info = 0.0, False, {}
+                if commands[index] == steps.RESET:
+                    info = self._reset(index, resets[index] if resets else {}, bool(resets))
+            step_infos.append(info)
+        words[ENV] = progress.NO_ENV
+        if self._training:
+            return self._conclude_for_training(commands, finals)
+        return self._pack(step_infos, finals, self._writer.write(observations))
+
+    def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
+        """Apply one of `_OPERATIONS` to the envs that `arguments` lists.
+
+        Returns their results, and any exception. That is the caller's to handle: the worker is still sound.
+        """
+        results = {}
+        for index, argument in arguments.items():
+            self.progress.enter(progress.CONSTRUCTION if operation == "update" else progress.CALL, index)
+            try:
+                with self._generators:
+                    results[index] = _OPERATIONS[operation](self.envs[index], name, argument)
+                if operation == "update" and (env := results.pop(index)) is not None:
+                    self._accept(index, env)
+                    self.envs[index] = env
+            except Exception as error:
+                return {}, (index, type(error).__name__, str(error))
+        return results, None
+
+    def close(self) -> None:
+        for index, env in enumerate(self.envs):
+            self.progress.enter(progress.CLOSE, index)
+            env.close()
+
+    def _construct(self, index: int) -> Any:
+        """An env's seed depends on its number alone, so a replacement builds what the first worker did."""
+        recipe = self._recipes[index]
+        seed = self._placement["seed"]
+        env_index = self._placement["first_index"] + index
+        if id(recipe) not in self._builders:
+            self.progress.enter(progress.IMPORT, index)
+            if seed is not None:
+                self._generators.seed(generators.IMPORT, seed, env_index)
+            self._builders[id(recipe)] = build.prepare(recipe)
+        self.progress.enter(progress.CONSTRUCTION, index)
+        if seed is not None:
+            self._generators.seed(generators.CONSTRUCTION, seed, env_index)
+        return self._builders[id(recipe)](env_index)
+
+    def _accept(self, index: int, env: Any) -> None:
+        self._check_spaces(index, env)
+        if build.library_of(env) == "gymnasium":
+            returns.mend(build.layers(env), functools.partial(self.notices.add, index))
+
+    def _reset(self, index: int, arguments: dict[str, Any], seeds_process: bool = False) -> Info:
+        """With `seeds_process`, a seed also goes to the process-wide generators.
+
+        That is too slow for every episode, so it is done only where a reset was asked for.
+        """
+        episode, key = int(self.arrays["episode"][index]), int(self.arrays["seed_key"][index])
+        self.arrays["episode"][index] = episode + 1
+        if key:
+            arguments = {"seed": episode_seed(key, episode), **arguments}
+        phase = self.progress.words[progress.PHASE]
+        self.progress.enter(progress.RESET, index)
+        env = self.envs[index]
+        arguments = arguments and history.rewind(env, arguments)
+        self._recorder.note_reset(index, env, arguments)
+        if seeds_process and arguments.get("seed") is not None:
+            self._generators.seed(generators.EPISODES, arguments["seed"])
+        self._observations[index], info = env.reset(**arguments)
+        self.progress.enter(phase, index)
+        return info
+
+    def _as_info(self, index: int, info: Any) -> Info:
+        return returns.as_info(info, functools.partial(self.notices.add, index))
+
+    def _take_final(self, index: int, info: Any) -> tuple[Info, dict[str, list]]:
+        """Keep an episode's last info and observation, which a reset may overwrite."""
+        info = infos.detached(info if type(info) is dict else self._as_info(index, info))
+        try:
+            return info, self._final_writer.write([self._observations[index]], index)
+        except NotFinite as found:
+            self._blow_up(index, found.rows[index])
+            return info, {}
+
+    def _conclude_for_training(self, commands: list[int], finals: dict[int, tuple]) -> dict | None:
+        """Write the observations, after ending the episodes that gave a value that is not finite."""
+        if not sum(map(abs, self._reward)) <= FLOAT32_MAX:
+            for index, found in non_finite_rows(
+                "reward", self.arrays["reward"], range(len(commands))
+            ).items():
+                self._reward[index] = 0.0
+                if not self.arrays["non_finite"][index]:
+                    self._blow_up(index, found)
+                if index not in finals:
+                    finals[index] = ({}, {})
+                    self._reset(index, {})
+        while True:
+            try:
+                self._writer.write(self._observations)
+                break
+            except NotFinite as spoiled:
+                for index, found in spoiled.rows.items():
+                    if index in finals or commands[index] != steps.STEP:
+                        self._blow_ups.in_reset(index, found)
+                    else:
+                        self._blow_up(index, found)
+                        finals[index] = ({}, {})
+                    self._reset(index, {})
+        numbers = {index: infos.scalars(info) for index, (info, _) in finals.items() if info}
+        return {"final_info": numbers} if numbers else None
+
+    def _blow_up(self, index: int, found: NonFinite) -> None:
+        """End an episode at its last good observation: as the env's own termination, or else as a cut."""
+        self._blow_ups.in_step(index, found, self._terminated[index])
+        for name, array in self.arrays.items():
+            if name.startswith("obs."):
+                self.arrays[f"final_{name}"][index] = array[index]
+        if not self._terminated[index]:
+            self._reward[index] = 0.0
+            self._truncated[index] = True
+            self._valid[index] = False
+
+    def _pack(
+        self, step_infos: list[Info], finals: dict[int, tuple], carried: dict[str, list]
+    ) -> dict | None:
+        if not (finals or carried or any(step_infos)):
+            return None
+        if set(map(type, step_infos)) != {dict}:
+            step_infos = [self._as_info(index, info) for index, info in enumerate(step_infos)]
+        as_dicts = self._info_format == "dicts"
+        reply: dict[str, Any] = {"info": step_infos if as_dicts else self._table_packer.pack(step_infos)}
+        if finals:
+            final_infos = [info for info, _ in finals.values()]
+            reply.update(
+                ended=list(finals), final_info=final_infos if as_dicts else infos.columns(final_infos)
+            )
+        if carried:
+            reply["carried"] = [(0, carried), *((index, final) for index, (_, final) in finals.items())]
+        return reply
+
+    def _check_spaces(self, index: int, env: Any) -> None:
+        for name in ("observation", "action"):
+            first, other = (spaces.describe(getattr(one, f"{name}_space")) for one in (self.envs[0], env))
+            if spaces.signature(first) != spaces.signature(other):
+                key, in_first, in_other = spaces.first_mismatch(first, other, name)
+                raise build.Refusal(
+                    f"Every env needs the same {name}_space, but {key} is {in_first} in "
+                    f"{self.notices.env(0)} and {in_other} in {self.notices.env(index)}."
+                )
+
+
+def _lone_number(reward: Any) -> float:
+    if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
+        raise BadValue(f"reward is {reward!r}, but it must be one number")
+    return float(np.asarray(reward).item())
+
+
+def _call(env: Any, name: str, arguments: tuple[tuple, dict[str, Any]]) -> Any:
+    found = env.get_wrapper_attr(name)
+    return found(*arguments[0], **arguments[1]) if callable(found) else found
+
+
+def _call_each(env: Any, name: str, values: dict[str, float]) -> None:
+    env.get_wrapper_attr(name)(dict(values))
+
+
+def _update(env: Any, _: str, update: Any) -> Any:
+    """The env that is to take this one's place, if any."""
+    result = (build.look_up(update) if isinstance(update, str) else update)(env)
+    return result if hasattr(result, "observation_space") else None
+
+
+def _is_wrapped(env: Any, name: str, _: None) -> bool:
+    """Classes are compared by name, so that the worker need not import the wrapper's package."""
+    return any(f"{c.__module__}.{c.__qualname__}" == name for e in build.layers(env) for c in type(e).__mro__)
+
+
+_OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "call": _call,
+    "call_each": _call_each,
+    "get": lambda env, name, _: env.get_wrapper_attr(name),
+    "has": lambda env, name, _: env.get_wrapper_attr(name) is not NotImplemented,
+    "set": lambda env, name, value: env.set_wrapper_attr(name, value),
+    "is_wrapped": _is_wrapped,
+    "describe": lambda env, name, _: spaces.describe(getattr(env, name)),
+    "update": _update,
+}

@@ -1,0 +1,44 @@
+"""Decides, before a run starts, what is searched and where each member starts."""
+
+import dataclasses
+from typing import Any
+
+from corral.config.run import Config
+from corral.config.search import SHAPING
+from corral.pbt import space
+from corral.policy.noise import Stream, generator_at
+
+_ROUNDS = 20
+
+
+def resolved(config: Config) -> Config:
+    """With the interval, the space and every member's first settings spelt out, as a run folder keeps them."""
+    config = dataclasses.replace(
+        config,
+        search=config.search_space,
+        pbt_steps=round_steps(config) if config.pbt else None,
+    )
+    starts: dict[str, Any] = {
+        name: one for name, one in _spread(config).items() if not name.startswith(SHAPING)
+    }
+    for name, value in config.algorithm.chosen().items():
+        if name in starts:
+            starts[name] = value if isinstance(value, tuple) else [value, *starts[name][1:]]
+    own: Any = config.algorithm.with_values(starts)
+    return dataclasses.replace(config, **{config.algo: own})
+
+
+def round_steps(config: Config) -> int:
+    return config.pbt_steps or max(config.steps // _ROUNDS, 1)
+
+
+def first_shaping(config: Config) -> dict[str, Any]:
+    """The reward weights that members start with: one value for all, or one each."""
+    starts = config.schedule[0] if config.schedule else _spread(config)
+    return {name: value for name, value in starts.items() if name.startswith(SHAPING)}
+
+
+def _spread(config: Config) -> dict[str, list[float]]:
+    return space.latin_hypercube(
+        config.search, config.population, generator_at(config.seed, Stream.SELECTION, 0)
+    )

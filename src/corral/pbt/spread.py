@@ -1,0 +1,254 @@
+"""Spreads a population over a Ray cluster, as groups of decentralised PBT that are restarted when lost."""
+
+import contextlib
+import dataclasses
+import shlex
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from corral import storage
+from corral.config.files import overlay, read_settings, to_toml
+from corral.config.run import Config
+from corral.errors import ConfigError, CorralError, CorralWarning, PlacementError
+from corral.host.envs.adapters import says_batched
+from corral.interrupts import Interrupts, Stop
+from corral.pbt.search import round_steps
+from corral.pbt.workspace import group_name
+from corral.pool.budget import RestartBudget
+from corral.pool.cluster import connection, modules
+from corral.pool.cluster.command_actor import CommandActor
+from corral.pool.launches import split_rows
+from corral.runs.folder import SPREAD_RECORD, RunFolder, group_names
+from corral.runs.migrations import migrated
+from corral.runs.starting import new_folder, remove_start, set_aside
+
+_POLL_S = 0.5
+_PATIENCE_S = 60.0
+
+
+def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
+    """Make the folder, with a config file for each group. The default is a group per GPU, or else per node."""
+    whole = _as_config(settings)
+    refused = {
+        "It has a workspace of its own: leave workspace out.": settings.get("workspace"),
+        "It restarts groups from their snapshots: leave snapshot_mode out.": whole.snapshot_mode == "none",
+        "Its groups meet through PBT: leave pbt on.": not whole.pbt,
+        "Each group has its workers on its own node: leave backend out.": whole.backend == "ray",
+        "Ray gives each group one GPU: set gpus to all, and device to cuda.": (
+            whole.gpus not in ((), ("all",)) or whole.device.startswith("cuda:")
+        ),
+    }
+    for reason in filter(refused.get, refused):
+        raise ConfigError(f"These settings do not suit spread. {reason}")
+    nodes, gpus = len(connection.nodes()), connection.total("GPU")
+    if gpus and not _uses_gpus(whole):
+        message = (
+            "The groups leave the cluster's GPUs free. To give each one, set gpus to all or device to cuda."
+        )
+        warnings.warn(message, CorralWarning, stacklevel=2)
+    groups = groups or min((_uses_gpus(whole) and gpus) or nodes, whole.population)
+    if whole.population < max(groups, 2):
+        raise ConfigError(
+            f"population is {whole.population}, and counts the members of all groups together. "
+            f"Set it to at least {max(groups, 2)}."
+        )
+    shares_cores = groups > nodes and not says_batched(whole.first_env)
+    cores = dict.fromkeys(
+        ("workers", "threads") if shares_cores else (), max(connection.total("CPU") // groups, 1)
+    )
+    texts = {}
+    for seed, members in enumerate(split_rows(whole.population, groups), whole.seed):
+        own = {
+            "population": members.stop - members.start,
+            "seed": seed,
+            "pbt": True,
+            "conventions": whole.conventions,
+            "pbt_steps": round_steps(whole),
+        }
+        listed = {
+            name: one[members] for name, one in whole.algorithm.tunables().items() if isinstance(one, tuple)
+        }
+        texts[group_name(seed)] = to_toml(overlay(overlay(cores, settings), {**own, whole.algo: listed}))
+    folder = new_folder(whole).resolve()
+    try:
+        for name, text in texts.items():
+            storage.write_atomically(folder / f"{name}.toml", text)
+        storage.write_record(folder / SPREAD_RECORD, {"groups": list(texts)})
+    except BaseException:
+        with contextlib.suppress(OSError):
+            remove_start(folder)
+        raise
+    return folder
+
+
+def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, str], None]) -> Path:
+    """Take every group to its end, from wherever it stands. Returns where the folder is by then.
+
+    `on_progress` gets each group's name and latest line.
+    """
+    for name in sorted(changes.keys() - {"steps"}):
+        raise ConfigError(f"A spread population can change only steps when it is resumed, not {name}.")
+    population = RunFolder(folder)
+    with population.locked():
+        names = group_names(folder)
+        stored_format = storage.read_record(folder / SPREAD_RECORD)["format"]
+        files = [folder / f"{name}.toml" for name in names]
+        settings = {file: migrated(read_settings(file), stored_format) for file in files}
+        before = _as_config(settings[files[0]])
+        config = dataclasses.replace(before, **changes)
+        if config.steps < before.steps:
+            raise ConfigError(
+                f"steps is {config.steps:,}, but the population has {before.steps:,}. Give more."
+            )
+        if changes or stored_format < storage.FORMAT:  # A group that has not started reads only its file.
+            for file in files:
+                storage.write_atomically(file, to_toml(overlay(settings[file], changes)))
+            storage.write_record(folder / SPREAD_RECORD, {"groups": names})
+        _supervise(population, config, on_progress)
+    return population.path
+
+
+def _supervise(folder: RunFolder, config: Config, on_progress: Callable[[str, str], None]) -> None:
+    names = group_names(folder.path)
+    ray, gpus = connection.connect(), _uses_gpus(config) and connection.total("GPU")
+    if config.gpus and not gpus:
+        raise PlacementError(
+            "gpus is set, but the Ray cluster has no GPU. Add a node with one, or leave gpus out."
+        )
+    shipped = ray.put(
+        modules.gather([*config.env_sources(config.listed_envs or 1), config.encoder, *config.wrappers])
+    )
+    share = connection.even_share(len(names)) if gpus else 0
+    groups = [_Group(folder, *numbered, config, share, shipped) for numbered in enumerate(names)]
+    try:
+        with Interrupts() as interrupts:
+            last_running = time.monotonic()
+            while active := [group for group in groups if group.status is None]:
+                for group in active:
+                    group.tend()
+                    is_waiting = group.status is None and not group.is_running
+                    on_progress(
+                        group.name, "waiting for Ray to place it" if is_waiting else group.last_words(1)
+                    )
+                if any(group.is_running for group in active):
+                    last_running = time.monotonic()
+                elif time.monotonic() > last_running + config.start_timeout_s:
+                    raise PlacementError(
+                        f"Ray placed no group in {config.start_timeout_s:g} s. See `ray status` for free GPUs."
+                    )
+                with interrupts.interruptible():
+                    time.sleep(_POLL_S)
+    except Stop as reason:
+        saving = [group.actor.interrupt.remote(_PATIENCE_S) for group in groups if group.is_running]
+        ray.wait(saving, num_returns=len(saving), timeout=_PATIENCE_S)
+        reason.add_note(f"To go on: corral resume {shlex.quote(str(folder.path))}")
+        raise
+    finally:
+        for group in groups:
+            group.dismiss()
+    for group in groups:
+        if group.status:
+            raise CorralError(f"{group.name} failed. The end of {group.log}:\n{group.last_words(20)}")
+
+
+@dataclasses.dataclass
+class _Group:
+    folder: RunFolder
+    index: int
+    name: str
+    config: Config
+    gpu_share: float
+    modules: Any
+    actor: Any = None
+    is_running: bool = False
+    status: int | None = None
+    node: str | None = None
+
+    def __post_init__(self) -> None:
+        self._ray, self._budget = connection.connect(), RestartBudget(self.config.max_restarts)
+
+    @property
+    def log(self) -> Path:
+        return self.folder.path / "logs" / f"{self.name}.log"
+
+    def tend(self) -> None:
+        """Take one step on the way from no actor, to an actor, to a running command, to its exit status."""
+        ray = self._ray
+        if self.actor is None:
+            if self.gpu_share and not connection.total("GPU"):
+                raise PlacementError("The Ray cluster has no GPU left. Add a node, and resume.")
+            self.actor, self._answer = CommandActor.place(self.index, 0, self.gpu_share, self.modules)
+        if not ray.wait([self._answer], timeout=0)[0]:
+            return
+        try:
+            answer = ray.get(self._answer)
+            if not self.is_running:
+                self.node = answer["node"]
+                self._start()
+            elif answer is None:
+                self._answer = self.actor.status.remote()
+            elif answer == 2:
+                raise ConfigError(self.last_words(1).removeprefix("error: "))
+            elif answer in (0, 1):
+                self.status = answer
+                self.dismiss()
+            else:
+                self._restart(f"ended with status {answer}")
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except ray.exceptions.RayError:
+            is_gone = self.node and connection.is_gone(self.node, _PATIENCE_S)
+            self._restart("was lost with its node" if is_gone else "lost its Ray actor")
+
+    def dismiss(self) -> None:
+        if self.actor:
+            self._ray.wait([self.actor.leave.remote()], timeout=3 * self.is_running)
+            self._ray.kill(self.actor)
+        self.actor, self.is_running = None, False
+
+    def last_words(self, lines: int) -> str:
+        return "\n".join(storage.tail(self.log, 4000).splitlines()[-lines:])
+
+    def _start(self) -> None:
+        if self.folder.is_deleted:
+            raise CorralError(f"{self.folder.path} was deleted while its population trained.")
+        run = RunFolder(self.folder.path / self.name)
+        if run.is_locked():  # The lost command may take a moment to end.
+            return
+        workspace = self.folder.path / "workspace"
+        words = ["resume", str(run.path), "--steps", str(self.config.steps)]
+        if not (run.snapshots.listed() or run.has_started):
+            # A shared file system can seem empty for a moment, so even now nothing is deleted.
+            for path in filter(Path.exists, (run.path, workspace / self.name)):
+                set_aside([path], path.parent)
+            words = ["train", "--config", f"{run.path}.toml", "--out", str(run.path)]
+        storage.append(self.log, b"")
+        if problem := self._ray.get(
+            self.actor.start.remote([*words, "--workspace", str(workspace)], self.log)
+        ):
+            raise PlacementError(f"{problem} Set out to a folder that all nodes share.")
+        self.is_running, self._answer = True, self.actor.status.remote()
+
+    def _restart(self, what: str) -> None:
+        self.dismiss()
+        if self._budget.spend(time.monotonic()):
+            warnings.warn(f"{self.name} {what}. It goes on from its snapshot.", CorralWarning, stacklevel=2)
+        else:
+            self.status = 1
+            storage.append(self.log, f"It {what}, and its restarts are used up (max_restarts).\n".encode())
+
+
+def _uses_gpus(config: Config) -> bool:
+    """Whether other envs show images is known only once they are built."""
+    if config.gpus or config.algo == "a3c":
+        return bool(config.gpus)
+    learns_in_torch = config.engine == "torch" or config.needs_torch or config.is_atari
+    return config.device != "cpu" and (learns_in_torch or says_batched(config.first_env))
+
+
+def _as_config(settings: Mapping[str, Any]) -> Config:
+    """The workspace is named only when a group starts, so that the folder can be moved."""
+    return Config.from_mapping({"pbt": True, **settings, "workspace": "workspace"})

@@ -1,0 +1,229 @@
+"""Decides how each leaf of an observation is read: as a vector, one-hot, as a picture, or by critics alone."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+
+import numpy as np
+
+from corral.config.networks import CONVENTIONS
+from corral.config.settings import suggestion
+from corral.errors import ConfigError
+from corral.host.data.spaces import CRITIC, Description, Leaf, leaves
+
+SMALLEST_SIDE = 16
+"""Nothing smaller is taken for a picture, unless the user says so."""
+UNBOUNDED = 1e9
+"""A bound this large stands for "none"."""
+
+_LARGE_SIDE = 32
+_MOST_COLOURS = 4
+_MOST_STACKED_COLOURS = 16
+_ROOT = "observation"
+
+
+@dataclass(frozen=True)
+class Reading:
+    name: str
+    """The leaf's keys joined by dots, or `observation` if it is the whole observation."""
+    kind: str
+    """vector, one-hot, picture, or encoder: handed as it is to the user's own module."""
+    channels_last: bool = False
+    privileged: bool = False
+    """Whether only critics read it."""
+    doubt: str = ""
+    """If the shape allows another reading: a sentence that says so, and how to ask for it."""
+
+
+def leaf_name(leaf: Leaf) -> str:
+    return ".".join(map(str, leaf.path)) or _ROOT
+
+
+def choose_readings(
+    space: Description,
+    encoder: object = "auto",
+    read_as: Mapping[str, str] = MappingProxyType({}),
+    conventions: int = CONVENTIONS,
+) -> tuple[Reading, ...]:
+    """One reading for each leaf of the space. The other arguments are the settings of those names."""
+    wishes = _wishes_by_leaf(space, read_as)
+    readings = tuple(
+        _choose(leaf, wish, encoder, conventions, _is_critics(space, leaf, conventions))
+        for leaf, wish in zip(leaves(space), wishes, strict=True)
+    )
+    if encoder == "cnn" and not has_pictures(readings):
+        readings = _with_doubtful_pictures(space, readings, wishes)
+    if all(reading.privileged for reading in readings) and readings:
+        raise ConfigError(
+            "read_as makes the whole observation privileged. Leave the policy something to read."
+        )
+    return readings
+
+
+def has_pictures(readings: Sequence[Reading]) -> bool:
+    return any(reading.kind == "picture" for reading in readings)
+
+
+def public_space(space: Description, readings: Sequence[Reading]) -> Description:
+    """The space without its privileged groups."""
+    hidden = {leaf.path for leaf, reading in zip(leaves(space), readings, strict=True) if reading.privileged}
+
+    def pruned(part: Description, path: tuple) -> Description:
+        if part["kind"] not in ("Dict", "Tuple"):
+            return part
+        kept = {
+            key: pruned(inner, (*path, key))
+            for key, inner in zip(part.get("keys", range(len(part["parts"]))), part["parts"], strict=True)
+            if not leaves(inner) or any(leaf.path not in hidden for leaf in leaves(inner, (*path, key)))
+        }
+        keys = {"keys": list(kept)} if part["kind"] == "Dict" else {}
+        return {"kind": part["kind"], **keys, "parts": list(kept.values())}
+
+    return pruned(space, ()) if hidden else space
+
+
+def _wishes_by_leaf(space: Description, read_as: Mapping[str, str]) -> list[str | None]:
+    """What `read_as` says of each leaf. A name covers all that lies under it, and a longer name wins."""
+    wishes: list[str | None] = [None] * len(leaves(space))
+    for given in sorted(read_as, key=len):
+        is_known = False
+        for position, leaf in enumerate(leaves(space)):
+            for depth in range(len(leaf.path) + 1):
+                group = ".".join(map(str, leaf.path[:depth]))
+                if given not in (group, f"{_ROOT}.{group}".rstrip(".")):
+                    continue
+                if read_as[given] == "privileged" and depth and not isinstance(leaf.path[depth - 1], str):
+                    raise ConfigError(
+                        f"read_as.{given} is a part of a Tuple. Only a Dict's can be privileged."
+                    )
+                wishes[position] = read_as[given]
+                is_known = True
+        if not is_known:
+            names = [leaf_name(leaf) for leaf in leaves(space)]
+            raise ConfigError(
+                f"read_as names {given!r}, which the observation does not have.{suggestion(given, names)} "
+                f"It has: {', '.join(names)}."
+            )
+    return wishes
+
+
+def _is_critics(space: Description, leaf: Leaf, conventions: int) -> bool:
+    """Whether the leaf lies in a `critic` group that has other groups beside it."""
+    if conventions == 1:  # Only a batched simulator's was privileged, and its host marks that.
+        return bool(space.get("privileged")) and leaf.path[0] == CRITIC
+    for key in leaf.path:
+        if key == CRITIC and len(space["parts"]) > 1:
+            return True
+        space = space["parts"][space["keys"].index(key) if "keys" in space else key]
+    return False
+
+
+def _choose(leaf: Leaf, wish: str | None, encoder: object, conventions: int, is_critics: bool) -> Reading:
+    is_choice = leaf.space["kind"] in ("Discrete", "MultiDiscrete")
+    flat = Reading(leaf_name(leaf), "one-hot" if is_choice else "vector")
+    if wish == "privileged" or (is_critics and wish is None):
+        return replace(flat, privileged=True)
+    if encoder not in ("auto", "cnn", "flat"):
+        return replace(flat, kind="encoder")
+    if wish == "one-hot" and not is_choice:
+        raise ConfigError(f"read_as.{flat.name} is one-hot, but that is a {leaf.space['kind']}. Use vector.")
+    if wish in ("vector", "one-hot"):
+        return replace(flat, kind=wish)
+    if wish is not None:
+        return _wished_picture(leaf, wish, encoder)
+    if encoder == "flat":
+        return flat
+    if conventions == 1:
+        channels_last = _ends_shorter(leaf.shape)
+        is_picture = _has_picture_shape(leaf, channels_last)
+        return Reading(flat.name, "picture", channels_last) if is_picture else flat
+    return _by_shape_and_bounds(leaf, flat)
+
+
+def _wished_picture(leaf: Leaf, wish: str, encoder: object) -> Reading:
+    name = leaf_name(leaf)
+    if encoder == "flat":
+        raise ConfigError(f"read_as.{name} is {wish}, but encoder is flat. Leave encoder out.")
+    if leaf.space["kind"] not in ("Box", "MultiBinary") or not 2 <= len(leaf.shape) <= 4:
+        raise ConfigError(
+            f"read_as.{name} is {wish}, but that is a {leaf.space['kind']} of shape {leaf.shape}. "
+            "A picture is a Box with two to four axes."
+        )
+    channels_last = _channel_axis(leaf.shape)[0] if wish == "picture" else wish == "channels-last"
+    return Reading(name, "picture", channels_last and len(leaf.shape) > 2)
+
+
+def _by_shape_and_bounds(leaf: Leaf, flat: Reading) -> Reading:
+    channels_last, axis_is_clear = _channel_axis(leaf.shape)
+    if not _has_picture_shape(leaf, channels_last):
+        return flat
+    subject = f"{flat.name} has the shape {leaf.shape}"
+    if not _has_picture_values(leaf, channels_last):
+        doubt = f"{subject}, but not the values of an image, so it is read as a table of numbers."
+        return replace(flat, doubt=f"{doubt} For a CNN, set read_as {flat.name}=picture.")
+    if not axis_is_clear:
+        taken, other = ("last", "first") if channels_last else ("first", "last")
+        doubt = f"{subject}, which is read as an image with its channels {taken}."
+        doubt += f" If that is wrong, set read_as {flat.name}=channels-{other}, or {flat.name}=vector."
+        return Reading(flat.name, "picture", channels_last, doubt=doubt)
+    return Reading(flat.name, "picture", channels_last)
+
+
+def _with_doubtful_pictures(
+    space: Description, readings: Sequence[Reading], wishes: Sequence[str | None]
+) -> tuple[Reading, ...]:
+    """The user asks for a CNN, and nothing clearly is a picture. So whatever has the shape is one."""
+    chosen = tuple(
+        _wished_picture(leaf, "picture", "cnn") if reading.doubt and wish is None else reading
+        for leaf, reading, wish in zip(leaves(space), readings, wishes, strict=True)
+    )
+    if not has_pictures(chosen):
+        raise ConfigError(
+            f"encoder is cnn, but the observation has no image: no Box with two sides of at least {SMALLEST_SIDE}. "
+            "Leave encoder out, or name a smaller one in read_as."
+        )
+    return chosen
+
+
+def _ends_shorter(shape: Sequence[int]) -> bool:
+    return len(shape) > 2 and shape[-1] < shape[-3]
+
+
+def _channel_axis(shape: Sequence[int]) -> tuple[bool, bool]:
+    """Whether the channels come last, and whether the shape leaves no doubt of that."""
+    if len(shape) < 3:
+        return False, True
+    first, middle, last = shape[-3:]
+    if min(first, last) <= _MOST_COLOURS:
+        return last < first, True
+    if (first == middle) != (middle == last):  # Boards are square, and may have more planes than rows.
+        return first == middle, min(first, last) <= _MOST_STACKED_COLOURS and middle >= _LARGE_SIDE
+    return last < first, False
+
+
+def _has_picture_shape(leaf: Leaf, channels_last: bool) -> bool:
+    if leaf.space["kind"] != "Box" or not 2 <= len(leaf.shape) <= 4:
+        return False
+    return min(sides_of(leaf.shape, channels_last)) >= SMALLEST_SIDE
+
+
+def _has_picture_values(leaf: Leaf, channels_last: bool) -> bool:
+    """Whether the dtype and bounds are those of pixels, and not of a table that has the same shape."""
+    height, width = sides_of(leaf.shape, channels_last)
+    picture_axes = (-3, -2) if channels_last else (-2, -1)
+    low, high = (np.broadcast_to(leaf.space[end], leaf.shape) for end in ("low", "high"))
+    if any((bound.min(picture_axes) != bound.max(picture_axes)).any() for bound in (low, high)):
+        return False  # Each of a table's columns has a range of its own.
+    if np.dtype(leaf.dtype).kind in "ub":
+        return True
+    is_large = min(height, width) >= _LARGE_SIDE
+    has_floor = float(low.min()) > -UNBOUNDED
+    if len(leaf.shape) == 2:
+        return is_large and float(low.min()) == 0 and math.isfinite(float(high.max()))
+    return has_floor or (is_large and height == width)
+
+
+def sides_of(shape: Sequence[int], channels_last: bool) -> tuple[int, int]:
+    """A picture's height and width."""
+    return (shape[-3], shape[-2]) if channels_last else (shape[-2], shape[-1])

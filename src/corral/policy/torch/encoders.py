@@ -1,0 +1,148 @@
+"""Encoders, as torch modules that map a batch of raw leaves [B, *shape] to [B, outputs]."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from corral.errors import ConfigError
+from corral.host.data import spaces
+from corral.host.data.spaces import Description
+from corral.host.envs.build import Refusal, look_up
+from corral.policy.features import Features
+from corral.policy.pictures import Picture
+from corral.policy.spec import PolicySpec
+
+IMAGE_FEATURES, NARROW_FEATURES = 256, 50
+
+
+def build_encoder(spec: PolicySpec, features: Features) -> nn.Module:
+    """Its initial parameters come from torch's global generator."""
+    if spec.encoder == "cnn":
+        return Convolutions([raw.picture for raw in features.raw if raw.picture], spec)
+    return OwnEncoder(spec.encoder, spec.public_space)
+
+
+class Convolutions(nn.Module):
+    """For each image, the network of Mnih et al. (2015).
+
+    SAC's ends in the few, normalised features of Yarats et al. (2021). Beside many, its critics are slow to
+    notice the action.
+    """
+
+    def __init__(self, images: Sequence[Picture], spec: PolicySpec) -> None:
+        super().__init__()
+        self._images = images
+        self.networks = nn.ModuleList(
+            _network(image, spec.channels, spec.distribution == "squashed") for image in images
+        )
+
+    def forward(self, *leaves: Tensor) -> Tensor:
+        parts = zip(self.networks, self._images, leaves, strict=True)
+        return torch.cat([network(_pixels(image, leaf)) for network, image, leaf in parts], dim=1)
+
+
+class OwnEncoder(nn.Module):
+    """The user's module. It sees the observation in the env's own structure, shapes and units."""
+
+    def __init__(self, factory: Any, space: Description) -> None:
+        super().__init__()
+        from corral.vector.spaces import rebuild  # Only this needs Gymnasium.
+
+        try:
+            factory = look_up(factory) if isinstance(factory, str) else factory
+        except Refusal as refusal:
+            raise ConfigError(f"Cannot find the encoder. {refusal}") from None
+        self._space, self.module = space, factory(rebuild(_in_full(space)))
+        self._are_choices = [leaf.space["kind"].endswith("Discrete") for leaf in spaces.leaves(space)]
+        if not isinstance(self.module, nn.Module):
+            raise ConfigError(
+                f"The encoder factory returned a {type(self.module).__name__}. Return a torch.nn.Module."
+            )
+
+    def forward(self, *leaves: Tensor) -> Tensor:
+        pairs = zip(leaves, self._are_choices, strict=True)
+        converted = [leaf.long() if is_choice else leaf.float() for leaf, is_choice in pairs]
+        return self.module(spaces.assemble(self._space, iter(converted)))
+
+
+class _FlattenByPixel(nn.Module):
+    """In the order in which the values lie in memory, so that neither they nor their gradient are copied."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.movedim(1, -1).flatten(1)
+
+
+def _in_full(space: Description) -> Description:
+    """A snapshot keeps one value for an array of equal ones, and no dtype for bounds."""
+    full: Description = {
+        name: np.broadcast_to(space[name], space["shape"]).astype(space["dtype"])
+        for name in ("low", "high", "nvec")
+        if name in space
+    }
+    if space["kind"] == "MultiBinary" and len(space["shape"]) > 1:
+        full["n"] = np.array(space["shape"])
+    return {**space, **full, "parts": [_in_full(part) for part in space.get("parts", ())]}
+
+
+def shrink(picture: Picture, leaf: Tensor) -> Tensor:
+    """A batch of pictures [..., *shape] at the size that the CNN reads."""
+    factor = picture.shrink_factor
+    if not picture.keeps_every_pixel:
+        every_nth = slice(None, None, factor)
+        return (
+            leaf[..., every_nth, every_nth, :] if picture.channels_last else leaf[..., every_nth, every_nth]
+        )
+    planes = leaf.movedim(-1, -3) if picture.channels_last else leaf.unsqueeze(-3)
+    means = nn.functional.avg_pool2d(planes.reshape(-1, *planes.shape[-3:]).float(), factor, ceil_mode=True)
+    means = means.reshape(*planes.shape[:-2], picture.height, picture.width)
+    means = means.movedim(-3, -1) if picture.channels_last else means.squeeze(-3)
+    dtype = getattr(torch, np.dtype(picture.dtype).name)
+    return (means if dtype.is_floating_point else means.round()).to(dtype)
+
+
+def _pixels(image: Picture, leaf: Tensor) -> Tensor:
+    """[B, channels, height, width] in float32, mostly within [0, 1]."""
+    if image.channels_last:
+        leaf = leaf.movedim(-1, -3)
+    # Convolutions are much quicker with the channels innermost in memory, and bytes are cheap to reorder.
+    pixels = leaf.reshape(-1, image.channels, image.height, image.width).movedim(1, -1).contiguous()
+    pixels = pixels.movedim(-1, 1).to(torch.float32, copy=True)
+    if image.logarithmic:
+        pixels = pixels.sign() * pixels.abs().log1p()
+    return (pixels.sub_(image.low) if image.low else pixels).mul_(image.scale)
+
+
+def _covered_side(side: int, windows: Sequence[tuple[int, int]]) -> int:
+    """The least length from `side` up of which convolutions with these (kernel, stride) leave nothing over."""
+    if not windows:
+        return side
+    kernel, stride = windows[0]
+    outputs = math.ceil(max(side - kernel, 0) / stride) + 1
+    return (_covered_side(outputs, windows[1:]) - 1) * stride + kernel
+
+
+def _network(image: Picture, channels: Sequence[int], narrow: bool) -> nn.Sequential:
+    sides = [image.height, image.width]
+    # The usual first stride of 4 would leave little of a small image.
+    windows = [(8, 4), (4, 2)] if min(sides) >= 48 else [(4, 2), (3, 2)]
+    layers: list[nn.Module] = []
+    covered = [_covered_side(side, windows[: len(channels)]) for side in sides]
+    if image.keeps_every_pixel and covered != sides:
+        layers.append(nn.ZeroPad2d((0, covered[1] - image.width, 0, covered[0] - image.height)))
+        sides = covered
+    for index, (inputs, outputs) in enumerate(zip([image.channels, *channels], channels, strict=False)):
+        kernel, stride = windows[index] if index < len(windows) else (min(3, *sides), 1)
+        layers += [nn.Conv2d(inputs, outputs, kernel, stride), nn.ReLU()]
+        sides = [(side - kernel) // stride + 1 for side in sides]
+    width = NARROW_FEATURES if narrow else IMAGE_FEATURES
+    layers += [_FlattenByPixel(), nn.Linear(channels[-1] * math.prod(sides), width)]
+    layers += [nn.LayerNorm(width), nn.Tanh()] if narrow else [nn.ReLU()]
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+            nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+    return nn.Sequential(*layers)

@@ -1,0 +1,58 @@
+"""GRU and LSTM cells over stacked flat parameters, with the equations and gate order of torch's own.
+
+Shapes use S for a member's sequences, L for their steps, and M for the width of the state.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corral.policy.parameters import Mlp
+from corral.policy.torch.networks import run_mlp
+
+
+class Cell:
+    """Its parameters are the layer on the inputs, then the layer on the state. An LSTM's state is (h, c)."""
+
+    def __init__(self, kind: str, inputs: int, units: int) -> None:
+        self._step, gates = (_gru, 3) if kind == "gru" else (_lstm, 4)
+        self._layers = [Mlp((width, gates * units), "tanh") for width in (inputs, units)]
+        self.units, self.size = units, sum(layer.size for layer in self._layers)
+
+    def initial(self, generator: np.random.Generator) -> np.ndarray:
+        on_inputs, on_state = self._layers
+        limits = np.repeat([on_inputs.sizes[0] ** -0.5, self.units**-0.5], [on_inputs.size, on_state.size])
+        parameters = generator.uniform(-limits, limits)
+        # The second gate of both cells keeps the old state. Opening it lets gradients reach far back at first.
+        gates = parameters[on_inputs.size - on_inputs.sizes[1] : on_inputs.size]
+        gates[self.units : 2 * self.units] += 1
+        return parameters
+
+    def unroll(self, parameters: Tensor, inputs: Tensor, state: Tensor, starts: Tensor) -> Tensor:
+        """The states [P, S, L, M] after each of `inputs` [P, S, L, E]. Their first `units` are the outputs.
+
+        `state` is [P, S, M]. It is cleared before each step where `starts` [P, S, L] is set.
+        """
+        on_inputs, on_state = parameters.split([layer.size for layer in self._layers], dim=1)
+        driven = run_mlp(self._layers[0], on_inputs, inputs.flatten(1, 2)).unflatten(1, inputs.shape[1:3])
+        weights, biases = on_state.split([on_state.shape[1] - driven.shape[-1], driven.shape[-1]], dim=1)
+        weights, biases, states = weights.unflatten(1, (self.units, -1)), biases[:, None], []
+        for drive, start in zip(driven.unbind(2), starts[..., None].unbind(2), strict=True):
+            state = torch.where(start, 0.0, state)
+            state = self._step(drive, torch.baddbmm(biases, state[..., : self.units], weights), state)
+            states.append(state)
+        return torch.stack(states, dim=2)
+
+
+def _gru(drive: Tensor, feedback: Tensor, state: Tensor) -> Tensor:
+    widths = [2 * state.shape[-1], state.shape[-1]]
+    (gates, new), (fed_gates, fed_new) = drive.split(widths, dim=-1), feedback.split(widths, dim=-1)
+    reset, keep = (gates + fed_gates).sigmoid().chunk(2, dim=-1)
+    candidate = (new + reset * fed_new).tanh()
+    return candidate + keep * (state - candidate)
+
+
+def _lstm(drive: Tensor, feedback: Tensor, state: Tensor) -> Tensor:
+    admit, keep, candidate, emit = (drive + feedback).chunk(4, dim=-1)
+    cell = keep.sigmoid() * state.chunk(2, dim=-1)[1] + admit.sigmoid() * candidate.tanh()
+    return torch.cat([emit.sigmoid() * cell.tanh(), cell], dim=-1)

@@ -1,0 +1,1 @@
+"""The HTML page about some runs, and its charts."""
