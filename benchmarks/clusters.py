@@ -27,10 +27,14 @@ def selection(folder: Path | None, groups: int = 32) -> None:
     """Rounds as the default has them in a run of a million steps. Other groups are copies of this one's record."""
     config = corral.Config(env=ENV, population=8, pbt=True, workspace=folder, max_episode_steps=200)
     with Trainer(config) as trainer:
-        selector, times_s, started = Selector(trainer, lambda *_, **__: None), [], time.perf_counter()
+        selector, times_s, started = (
+            Selector(trainer.population, trainer.feed, lambda *_, **__: None),
+            [],
+            time.perf_counter(),
+        )
         while trainer.step < 3 * trainer.config.pbt_steps:
             trainer.learn(trainer.collect())
-            if trainer.step >= trainer.next_change:
+            if trainer.step >= trainer.population.next_change:
                 before = time.perf_counter()
                 selector.act()
                 times_s.append(time.perf_counter() - before)

@@ -7,9 +7,13 @@ so that `import corral` is instant and a worker imports only what it needs.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from corral.version import VERSION
+
 if TYPE_CHECKING:
+    from corral.algorithms.config import Config
+    from corral.algorithms.own.algorithm import Algorithm
+    from corral.algorithms.td3.algorithm import TD3
     from corral.collection.sampler import Sampler, Steps
-    from corral.config.run import Config
     from corral.errors import (
         ConfigError,
         CorralError,
@@ -22,13 +26,15 @@ if TYPE_CHECKING:
     from corral.pool.incident import Incident
     from corral.training.evaluation import evaluate, load
     from corral.training.evaluator import Evaluation
-    from corral.training.journal import Run
-    from corral.training.loop import resume, train
+    from corral.training.loop import Training, resume, train
+    from corral.training.standing import Run
     from corral.vector.env import make_vec
     from corral.vector.share import share
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
+    "TD3",
+    "Algorithm",
     "Config",
     "ConfigError",
     "CorralError",
@@ -42,6 +48,7 @@ __all__ = [
     "SimulatorError",
     "SnapshotError",
     "Steps",
+    "Training",
     "evaluate",
     "load",
     "make_vec",
@@ -51,13 +58,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Config": "config.run",
+    "Algorithm": "algorithms.own.algorithm",
+    "Config": "algorithms.config",
     "Evaluation": "training.evaluator",
     "Incident": "pool.incident",
     "Policy": "policy.loaded",
-    "Run": "training.journal",
+    "Run": "training.standing",
     "Sampler": "collection.sampler",
     "Steps": "collection.sampler",
+    "TD3": "algorithms.td3.algorithm",
+    "Training": "training.loop",
     "evaluate": "training.evaluation",
     "load": "training.evaluation",
     "make_vec": "vector.env",

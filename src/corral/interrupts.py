@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 ALWAYS_HANDLED = (signal.SIGINT, signal.SIGTERM)
 HANDLED_IF_FATAL = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
@@ -32,6 +32,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._received: int | None = None
+        self._was_raised = False
         self._had_ctrl_c = False
         self._interruptible = False
         self._previous: dict[int, Any] = {}
@@ -46,18 +47,40 @@ class Interrupts:
     def __exit__(self, kind: object, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if self._received and kind is None:  # The run has finished, but the script around it must stop too.
-            raise Stop(self._received)
+        if kind is None:  # The run has finished, but the script around it must stop too.
+            self._raise_if_unheard()
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        self._interruptible = True
-        try:
+        with self._set_interruptible(True):
             if self._received:
-                raise Stop(self._received)
+                self._raise(self._received)
+            yield
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Within interruptible code, a stretch that a signal must not split."""
+        with self._set_interruptible(False):
+            yield
+        if self._interruptible:
+            self._raise_if_unheard()
+
+    @contextlib.contextmanager
+    def _set_interruptible(self, value: bool) -> Iterator[None]:
+        before = self._interruptible
+        try:
+            self._interruptible = value
             yield
         finally:
-            self._interruptible = False
+            self._interruptible = before
+
+    def _raise_if_unheard(self) -> None:
+        if self._received and not self._was_raised:
+            self._raise(self._received)
+
+    def _raise(self, number: int) -> NoReturn:
+        self._was_raised = True
+        raise Stop(number)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT:
@@ -68,4 +91,4 @@ class Interrupts:
             return
         self._received = number
         if self._interruptible:
-            raise Stop(number)
+            self._raise(number)

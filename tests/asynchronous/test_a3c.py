@@ -42,7 +42,7 @@ def test_an_actor_goes_on_learning_while_another_is_stopped():
             fragment = trainer.collect()
             trainer.learn(fragment)
             assert not fragment.valid[0, :8].any()
-        assert trainer.returns()[0] > 0.9
+        assert trainer.population.returns()[0] > 0.9
         assert state["second_moments"].any() and state["optimiser_steps"][0] >= 6000 // 40
 
         # The other one has learned nothing itself, so it can only do well by the shared parameters.

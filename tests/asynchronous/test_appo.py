@@ -42,13 +42,13 @@ def test_steps_that_the_present_policy_is_less_likely_to_take_count_for_less(env
     own = QUICK | {"gae_lambda": 0, "normalise_rewards": False, "normalise_observations": False}
     with Trainer(corral.Config(env=env, algo="appo", appo=own, backend="inline")) as trainer:
         fragment, learner = trainer.collect(), trainer.learner
-    learner.state["parameters"][:, learner.critic.offset :] = 0
+    learner.state["parameters"][:, learner.architecture.critic.offset :] = 0
     acted = fragment.extras["log_probability"].ravel().copy()
 
     before, _, target, _ = learner.prepare(fragment).samples[0].T
     np.testing.assert_allclose([before, target], [acted, fragment.reward.ravel()], atol=1e-4)
 
-    learner.state["parameters"][:, learner.actor.end - 1] += 1
+    learner.state["parameters"][:, learner.architecture.actor.end - 1] += 1
     now, _, target, _ = learner.prepare(fragment).samples[0].T
     assert (now < acted - 0.1).any() and (now > acted + 0.1).any()
     np.testing.assert_allclose(

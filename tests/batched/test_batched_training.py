@@ -33,8 +33,8 @@ def test_every_convention_gives_the_same_transitions_and_counts_no_reset(convent
         episodes = 3 if convention == "next" else 4
         assert transitions(fragment) == [(0, 1), (1, 2), (2, 3)] * episodes
         trainer.learn(fragment)
-        assert trainer.scores.state["steps"].tolist() == [3 * episodes]
-        assert trainer.scores.means()["length"].tolist() == [3]
+        assert trainer.population.scores.state["steps"].tolist() == [3 * episodes]
+        assert trainer.population.scores.means()["length"].tolist() == [3]
 
 
 def test_a_memory_is_empty_at_the_first_observation_after_a_reset_step():
@@ -49,7 +49,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation_or_else_the_one_befo
     options = {"mode": "SameStep", "tensors": "cpu", "finals": finals}
     own = {"fragment_steps": 9, "normalise_observations": False, "normalise_rewards": False, "gamma": 0.5}
     with Trainer(config(env_kwargs=options, ppo={**own, "hidden": ()})) as trainer:
-        critic = trainer.learner.critic
+        critic = trainer.learner.architecture.critic
         trainer.learner.state["parameters"][0, critic.offset : critic.end] = [
             0,
             10,
@@ -71,7 +71,7 @@ def test_each_member_acts_on_its_own_rows_of_one_simulator(tmp_path):
         "ppo": {"fragment_steps": 6, "hidden": ()},
     }
     with Trainer(config(env_kwargs={"log": str(tmp_path / "log"), "length": 9}, **settings)) as trainer:
-        parameters, end = trainer.learner.state["parameters"], trainer.learner.actor.end
+        parameters, end = trainer.learner.state["parameters"], trainer.learner.architecture.actor.end
         parameters[:, :end], parameters[:, end] = 0, -10  # No weights, and next to no noise.
         parameters[:, end - 1] = [0.1, 0.2, 0.3]  # The bias, as a share of the action's bound.
         fragment = trainer.collect()

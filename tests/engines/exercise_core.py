@@ -19,31 +19,45 @@ def valid_calls(generator):
         return generator.random(shape, np.float32)
 
     def state(size):
-        return [
-            floats(members, size) - 0.5,
-            floats(members, size),
-            floats(members, size),
-            np.zeros(members, np.int64),
-        ]
+        return {
+            "parameters": floats(members, size) - 0.5,
+            "first_moments": floats(members, size),
+            "second_moments": floats(members, size),
+            "optimiser_steps": np.zeros(members, np.int64),
+        }
 
     members, inputs, width, count, threads = (
         int(generator.integers(2, high)) for high in (4, 20, 19, 140, 9)
     )
-    hidden, relu = generator.integers(1, 80, generator.integers(3)).tolist(), bool(generator.integers(2))
+    hidden = generator.integers(1, 80, generator.integers(3)).tolist()
+    common = {"activation": str(generator.choice(["tanh", "relu", "elu", "silu"])), "threads": threads}
     actor, critic = [inputs, *hidden, width], [inputs, *hidden, 1]
     owners = generator.integers(members, size=10 * count)
-    rows = [owners, floats(len(owners), inputs), floats(len(owners), width)]
-    yield "forward", [actor, relu, floats(members, size_of(actor) + 1), 1, *rows, threads]
+    rows = {"members": owners, "features": floats(len(owners), inputs), "outputs": floats(len(owners), width)}
+    yield "forward", {"sizes": actor, "parameters": floats(members, size_of(actor)), **rows, **common}
     for categories in ([], [1, width - 1]):
-        size = size_of(actor) + size_of(critic) + (0 if categories else width)
-        tables = [floats(members, count, columns) for columns in (inputs, len(categories) or width, 4)]
-        order = generator.integers(count, size=(members, 2, count), dtype=np.uint32)
-        rest = [int(generator.integers(1, 200)), 2 * floats(members, 6), floats(members, 6), threads]
-        yield "ppo", [actor, critic, relu, categories, *state(size), *tables, order, *rest]
+        widths = {"features": inputs, "actions": len(categories) or width, "samples": 5}
+        arguments = {
+            **state(size_of(actor) + size_of(critic) + (0 if categories else width)),
+            **{name: floats(members, count, columns) for name, columns in widths.items()},
+            "order": generator.integers(count, size=(members, 2, count), dtype=np.uint32),
+            "minibatch": int(generator.integers(1, 200)),
+            "adapted_rate": floats(members),
+            "settings": 2 * floats(members, 9),
+            "totals": floats(members, 8),
+        }
+        yield "ppo", {"actor": actor, "critic": critic, "categories": categories, **arguments, **common}
     actor, critic = [inputs, *hidden, 2 * width], [inputs + width, *hidden, 1]
-    trained = [*state(size_of(actor) + 2 * size_of(critic) + 1), floats(members, 2 * size_of(critic))]
-    tables = [floats(members, 2, count, columns) for columns in (inputs, inputs, width, 3, width, width)]
-    yield "sac", [actor, critic, relu, *trained, *tables, floats(members, 6), floats(members, 4), threads]
+    widths = {"features": inputs, "next_features": inputs, "outcomes": 3}
+    widths |= dict.fromkeys(("actions", "noise", "next_noise"), width)
+    arguments = {
+        **state(size_of(actor) + 2 * size_of(critic) + 1),
+        **{name: floats(members, 2, count, columns) for name, columns in widths.items()},
+        "targets": floats(members, 2 * size_of(critic)),
+        "settings": floats(members, 7),
+        "totals": floats(members, 5),
+    }
+    yield "sac", {"actor": actor, "critic": critic, **arguments, **common}
 
 
 def spoiled(argument, name):
@@ -57,6 +71,8 @@ def spoiled(argument, name):
         yield np.repeat(argument, 2, axis=-1)[..., ::2]
         if argument.dtype == np.uint32 or (argument.dtype == np.int64 and name == "forward"):  # Indices.
             yield from (argument + 1000, -argument - 1)
+    elif isinstance(argument, str):
+        yield "gelu"
     elif isinstance(argument, list) and argument:
         yield from (
             [argument[0] + 1, *argument[1:]],
@@ -70,15 +86,15 @@ def exercise(core, rounds):
     """Returns how many bad calls were refused. One that is not refused is an error."""
     generator, refused = np.random.default_rng(0), 0
     for name, arguments in itertools.chain(*(valid_calls(generator) for _ in range(rounds))):
-        getattr(core, name)(*arguments)
-        for position, argument in enumerate(arguments):
+        getattr(core, name)(**arguments)
+        for key, argument in arguments.items():
             for bad in spoiled(argument, name):
                 try:
-                    getattr(core, name)(*arguments[:position], bad, *arguments[position + 1 :])
+                    getattr(core, name)(**arguments | {key: bad})
                 except (TypeError, ValueError):
                     refused += 1
                 else:
-                    raise AssertionError(f"{name} took {bad!r} as its argument {position}")
+                    raise AssertionError(f"{name} took {bad!r} as {key}")
     return refused
 
 

@@ -68,7 +68,9 @@ def test_replaying_a_fragment_reproduces_its_log_probabilities(memory, image):
     kwargs = {"image": image, "time_out": True}
     with trainer_for(memory, env_kwargs=kwargs, population=2, num_envs=3, workers=2) as trainer:
         learner = trainer.learner
-        learner.state["parameters"][:, : learner.actor.size] *= 5  # So that the memory sways the actions.
+        learner.state["parameters"][:, : learner.architecture.actor.size] *= (
+            5  # So that the memory sways the actions.
+        )
         trainer.collect()
         batch = learner.prepare(trainer.collect())
 

@@ -42,13 +42,15 @@ def test_a_copy_moves_weights_optimiser_and_normalisers_but_not_scores_or_counte
     with Trainer(config) as trainer:
         advance(trainer, 1280)
         before = {name: array.copy() for name, array in trainer.learner.read_state().items()}
-        Selector(trainer, lambda kind, step, **details: told.append((kind, details))).act()
+        Selector(
+            trainer.population, trainer.feed, lambda kind, step, **details: told.append((kind, details))
+        ).act()
         state = trainer.learner.read_state()
         for name in ("parameters", "first_moments", "second_moments", "optimiser_steps", "observation.mean"):
             assert not np.array_equal(*before[name]), name
             np.testing.assert_array_equal(state[name], before[name][[1, 1]])
-        assert np.isnan(trainer.returns()).tolist() == [True, False]
-        assert trainer.scores.state["steps"].tolist() == [1280, 1280]
+        assert np.isnan(trainer.population.returns()).tolist() == [True, False]
+        assert trainer.population.scores.state["steps"].tolist() == [1280, 1280]
     (kind, copy), *mutations = told
     assert (kind, copy["member"], copy["donor"]) == ("copy", 0, 1) and mutations
     for _, one in mutations:
@@ -62,7 +64,7 @@ def test_the_update_after_a_copy_uses_the_new_settings(engine):
     with Trainer(corral.Config(**settings)) as trainer:
         advance(trainer, 128)
         donor = {name: array[1].copy() for name, array in trainer.learner.heritable_state().items()}
-        trainer.replace_members({0: donor | {f"setting.{name}": one for name, one in new.items()}})
+        trainer.population.replace_members({0: donor | {f"setting.{name}": one for name, one in new.items()}})
         state = {name: array.copy() for name, array in trainer.learner.read_state().items()}
         fragment = trainer.collect()
         trainer.learner.update(fragment, 2)
@@ -80,11 +82,11 @@ def test_an_episode_that_was_running_at_a_copy_is_not_scored():
     config = corral.Config(**PPO | {"env": "toys:Counter"}, env_kwargs={"length": 20}, population=2)
     with Trainer(config) as trainer:
         advance(trainer, 64)
-        trainer.replace_members({0: {}})
+        trainer.population.replace_members({0: {}})
         advance(trainer, 128)
-        assert trainer.scores.state["episodes"].tolist() == [0, 4]
+        assert trainer.population.scores.state["episodes"].tolist() == [0, 4]
         advance(trainer, 192)
-        assert trainer.scores.state["episodes"].tolist() == [4, 8]
+        assert trainer.population.scores.state["episodes"].tolist() == [4, 8]
 
 
 def test_a_diverged_member_is_revived_and_never_copied(tmp_path):
@@ -174,7 +176,7 @@ def test_a_copied_sac_member_keeps_its_replay_unless_its_rewards_change():
     )
     with Trainer(config) as trainer:
         advance(trainer, 128)
-        trainer.replace_members({0: {"setting.tau": 0.01}, 1: {"setting.shaping.bonus": 0.123}})
+        trainer.population.replace_members({0: {"setting.tau": 0.01}, 1: {"setting.shaping.bonus": 0.123}})
         assert trainer.learner.replay.start.tolist() == [[0], [128], [0]]
         before = trainer.learner.state["parameters"].copy()
         advance(trainer, 160)

@@ -108,8 +108,8 @@ def test_episodes_that_cannot_be_played_again_are_started_anew_with_one_warning(
         assert len(caught) == 1
         trainer.learn(trainer.collect())
         assert (
-            np.nanmin(trainer.scores.state["recent.length"])
-            == np.nanmax(trainer.scores.state["recent.length"])
+            np.nanmin(trainer.population.scores.state["recent.length"])
+            == np.nanmax(trainer.population.scores.state["recent.length"])
             == 7
         )
         if own is SAC:

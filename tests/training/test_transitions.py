@@ -44,7 +44,7 @@ def test_an_episodes_successor_is_its_final_observation_and_the_policy_sees_the_
         assert transitions(fragment) == [(0, 1), (1, 2), (2, 3)] * 2 + [(0, 1)]
         trainer.learn(fragment)
         assert transitions(trainer.collect())[:3] == [(1, 2), (2, 3), (0, 1)]
-        assert (trainer.step, trainer.returns().tolist()) == (7, [3])
+        assert (trainer.step, trainer.population.returns().tolist()) == (7, [3])
 
 
 @settings(max_examples=30)
@@ -96,7 +96,9 @@ def test_no_transition_spans_a_crash_and_the_cut_episode_is_not_scored(where, fa
         assert [incident.phase for incident in trainer.source.pool.incidents] == [phase]
     assert len(pairs) == 59
     assert all(after == before + 1 for before, after in pairs)
-    assert set(trainer.scores.state["recent.return"][0, : trainer.scores.state["episodes"][0]]) == {5}
+    assert set(
+        trainer.population.scores.state["recent.return"][0, : trainer.population.scores.state["episodes"][0]]
+    ) == {5}
 
 
 def test_a_crash_loop_stops_the_run_with_a_snapshot_and_its_incidents(tmp_path):

@@ -146,7 +146,7 @@ def test_training_loading_and_resuming_agree_on_actions_inside_the_space(setup):
     with Trainer(corral.Config(**setup)) as trainer:
         while trainer.step < 64:
             trainer.learn(trainer.collect())
-        live = corral.Policy(trainer.learner.policy, trainer.learner.weights(trainer.fragments), 0)
+        live = corral.Policy(trainer.learner.policy, trainer.learner.weights(trainer.population.fragments), 0)
     with tempfile.TemporaryDirectory() as folder:
         whole = corral.train(corral.Config(**setup, out=Path(folder, "whole"))).folder
         stored = [corral.load(whole, member=0)]

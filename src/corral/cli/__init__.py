@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import corral
 from corral.config.settings import suggestion
 from corral.errors import ConfigError, CorralError, CorralWarning
 from corral.terminal import fill_closed_descriptors, forgiving_output, printable
+from corral.version import VERSION
 
 COMMANDS = {
     "train": ("train", "Train one agent or a population."),
@@ -25,7 +25,7 @@ COMMANDS = {
     "resume": ("resume", "Go on with a run from its latest snapshot."),
     "eval": ("evaluate", "Score a trained agent on fresh episodes."),
     "report": ("report", "Write one HTML page about some runs."),
-    "export": ("export", "Write a trained policy as ONNX, or its PBT schedule as TOML."),
+    "export": ("export", "Write a trained policy as ONNX or TorchScript, or its PBT schedule as TOML."),
     "doctor": ("doctor", "Check GPUs and drivers, or find the fix for a failing env or script."),
     "replay": ("replay", "Play the episode of a recorded crash again."),
     "tune": ("tune", "Find the fastest numbers of workers and envs."),
@@ -59,7 +59,7 @@ def _ignore_repeated_signal(number: int) -> None:
 
 def _dispatch(words: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="corral", description="Train RL agents on many simulators at once.")
-    parser.add_argument("--version", action="version", version=f"corral {corral.__version__}")
+    parser.add_argument("--version", action="version", version=f"corral {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

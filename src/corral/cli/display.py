@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from corral.terminal import printable
-from corral.training.journal import Run
+from corral.training.standing import Run
 
 _MOST_MEMBERS_SHOWN = 32
 _LIVE_INTERVAL_S, _LINE_INTERVAL_S = 0.25, 10.0

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from corral.config.run import Config
+from corral.algorithms.config import Config
 from corral.config.settings import checked
 
 

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from corral.algorithms.config import Config
 from corral.cli import flags
 from corral.config import values
 from corral.config.files import overlay, read_settings
-from corral.config.run import Config
 from corral.config.settings import checked
 
 _FIRST = ("algo", "steps", "population", "pbt", "num_envs", "seed", "out")

@@ -2,9 +2,9 @@
 
 import argparse
 
+from corral.algorithms.config import Config
 from corral.cli import flags
 from corral.config import values
-from corral.config.run import Config
 from corral.config.settings import checked
 
 

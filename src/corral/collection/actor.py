@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from corral.collection import notice_board
-from corral.collection.collector import COUNTERS, Collector, FinalInfos, PolicyFactory, Simulators
+from corral.collection.collector import LASTING, Collector, Infos, PolicyFactory
 from corral.collection.positions import Position
+from corral.collection.simulators import Simulators
 from corral.host.data import history, steps
 from corral.host.data.shared import Arrays, map_arrays
 from corral.host.envs.build import Recipe
@@ -42,6 +43,9 @@ class Actor(Host):
         super().__init__(tracker, recipes)
         self._launch = launch
         self._relayed: RelayedHost | None = None
+        self._copied_in: list[tuple[np.ndarray, np.ndarray]] = []
+        self._copied_out: list[tuple[np.ndarray, np.ndarray]] = []
+        """Pairs of the supervisor's array and the relayed host's."""
 
     @relaying
     def build(self, count: int) -> dict[str, Any]:
@@ -54,12 +58,14 @@ class Actor(Host):
         return self.description
 
     @relaying
-    def attach(self, fragment: Arrays, make_policy: PolicyFactory, rows: slice) -> None:
+    def attach(self, fragment: Arrays, make_policy: PolicyFactory, rows: slice, info_format: str) -> None:
         self._fragment = fragment
-        self._collector = Collector(self._simulators(fragment), fragment, make_policy(rows), self.progress)
+        self._collector = Collector(
+            self._simulators(fragment, info_format), fragment, make_policy(rows), self.progress
+        )
 
     @relaying
-    def collect(self, weights: Any, first_step: int, start: int, restart: bool) -> FinalInfos:
+    def collect(self, weights: Any, first_step: int, start: int, restart: bool) -> Infos:
         notice_board.begin_fragment(self._fragment, first_step, start)
         self._collector.policy.load(weights)
         if restart:
@@ -67,13 +73,13 @@ class Actor(Host):
         return self._collector.collect(first_step, start)
 
     @relaying
-    def resume(self, position: Position) -> bool:
-        return self._collector.resume(position)
+    def resume(self, position: Position, steps_left: int) -> bool:
+        return self._collector.resume(position, steps_left)
 
     @relaying
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
         if self._relayed:
-            return self._relayed.ask(Request("call", (operation, name, arguments)))
+            return self._ask_host(Request("call", (operation, name, arguments)))
         return super().call(operation, name, arguments)
 
     @relaying
@@ -82,33 +88,43 @@ class Actor(Host):
             self._relayed.close()
         super().close()
 
-    def _simulators(self, fragment: Arrays) -> Simulators:
-        layout = steps.step_layout(self.description["observation_space"], self.description["action_space"])
-        counters, rows = {name: fragment[name] for name in COUNTERS}, len(self._recipes)
+    def _simulators(self, fragment: Arrays, info_format: str = "training") -> Simulators:
+        description = self.description
+        layout = steps.step_layout(description["observation_space"], description["action_space"])
+        lasting = {name: fragment[name] for name in LASTING if name in fragment}
+        layout |= {name: (array.shape[1:], array.dtype.str) for name, array in lasting.items()}
+        rows = len(self._recipes)
         board = fragment[notice_board.BOARD]
         if self._relayed is None:
-            super().attach(map_arrays(-1, layout, rows) | counters, same_step=True, info_format="training")
+            super().attach(map_arrays(-1, layout, rows) | lasting, same_step=True, info_format=info_format)
             return _Own(self.arrays, self.step, board)
-        host, plain_step = self._relayed, Request("step")
-        arrays = host.attach(
-            layout | history.history_layout(self.description, rows, 1), rows, True, "training"
+
+        arrays = self._relayed.attach(
+            layout | history.history_layout(description, rows, 1), rows, True, info_format
         )
-        # The host's memory is not the supervisor's, so what must outlive a crash is copied across.
         recorder = history.Recorder(self._history, arrays)
-        lasting = counters | {name: self._history[name] for name in _ORIGINS}
+        self._copied_in = [(shared, arrays[name]) for name, shared in lasting.items()]
+        self._copied_out = self._copied_in + [(self._history[name], arrays[name]) for name in _ORIGINS]
+        plain_step = Request("step")
 
         def step(*resets: Any) -> Any:
-            for name, shared in counters.items():
-                arrays[name][:] = shared
-            if not resets:
-                recorder.note_actions()
-            try:
-                return host.ask(Request("step", resets) if resets else plain_step)
-            finally:
-                for name, shared in lasting.items():
-                    shared[:] = arrays[name]
+            if resets:
+                return self._ask_host(Request("step", resets))
+            recorder.note_actions()
+            return self._ask_host(plain_step)
 
         return _Own(arrays, step, board)
+
+    def _ask_host(self, request: Request) -> Any:
+        """The host's memory is not the supervisor's, so what must outlive a crash is copied across."""
+        assert self._relayed is not None
+        for shared, hosts in self._copied_in:
+            hosts[:] = shared
+        try:
+            return self._relayed.ask(request)
+        finally:
+            for shared, hosts in self._copied_out:
+                shared[:] = hosts
 
 
 class _Own:
@@ -116,6 +132,7 @@ class _Own:
 
     def __init__(self, arrays: Arrays, step: Callable[..., Any], board: np.ndarray) -> None:
         self.arrays = arrays
+        self.numbers: Arrays = {}
         self._step = step
         self._board = board
         self._posted: set[str] = set()
@@ -132,8 +149,10 @@ class _Own:
         if commands is not None:
             self.arrays["command"][:] = steps.STEP
         if not reply:
+            self.numbers = {}
             return {}
         self._post(reply)
+        self.numbers = reply.get("numbers", {})
         return reply.get("final_info", {})
 
     def _post(self, reply: Mapping[str, Any]) -> None:

@@ -1,23 +1,42 @@
 """The one collection loop. It runs in an actor, or beside the learner over supervised hosts."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from corral.collection import notice_board
-from corral.collection.positions import Position, play_to
+from corral.collection.positions import Playback, Position
+from corral.collection.simulators import Simulators
 from corral.host import progress
 from corral.host.data import steps
 from corral.host.data.shared import Arrays, Layout
 from corral.learning.fragment import Fragment
 
-FinalInfos = dict[tuple[int, int], Mapping[str, float]]
-"""The numbers in an episode's last info, by (row, step)."""
-
 OUTCOMES = ("reward", "terminated", "truncated", "valid")
-COUNTERS = ("seed_key", "episode", "flood_level")
+LASTING = ("seed_key", "episode", "flood_level", "env_state", "env_state_is_given")
 """The step arrays that a fragment has too, so that an actor's replacement goes on from them."""
+
+
+class Infos(NamedTuple):
+    """The numbers in a fragment's infos."""
+
+    final: dict[tuple[int, int], Mapping[str, float]]
+    """Those in an episode's last info, by (row, step)."""
+    by_step: Arrays
+    """[rows, T] by key, if they were asked for."""
+
+
+def joined_infos(parts: Iterable[tuple[slice, Infos]], rows: int) -> Infos:
+    """The infos of all `rows`, from those of each worker's."""
+    joined = Infos({}, {})
+    for own_rows, infos in parts:
+        joined.final.update({(own_rows.start + row, step): info for (row, step), info in infos.final.items()})
+        for key, values in infos.by_step.items():
+            if key not in joined.by_step:
+                joined.by_step[key] = np.full((rows, values.shape[1]), np.nan)
+            joined.by_step[key][own_rows] = values
+    return joined
 
 
 class Policy(Protocol):
@@ -38,22 +57,13 @@ PolicyFactory = Callable[[slice], Policy]
 """Builds the policy for some of the pool's rows. It travels to the actors."""
 
 
-class Simulators(Protocol):
-    arrays: Arrays
-
-    def reset(self) -> None: ...
-
-    def step(self, commands: np.ndarray | None = None) -> Mapping[int, Mapping[str, float]]:
-        """Step every env, unless told otherwise, and reset those that end. Returns final infos by row."""
-
-
 def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout, memory: int = 0) -> Layout:
     """The shared arrays of a fragment. They outlive an actor, so its crash loses only the step in hand.
 
     With `memory`, the policy's recurrent state is among them, where it stays between fragments.
     """
     observation_space, action_space = description["observation_space"], description["action_space"]
-    per_step = steps.step_layout(observation_space, action_space)
+    per_step = steps.step_layout(observation_space, action_space) | steps.state_layout(description)
     return {
         **steps.tree_layout("obs", observation_space, (length + 1,)),
         **steps.tree_layout("final_obs", observation_space, (length,)),
@@ -62,13 +72,13 @@ def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout,
         **{name: ((length,), per_step[name][1]) for name in OUTCOMES},
         "non_finite": ((length,), per_step["non_finite"][1]),
         "steps_done": ((), "i8"),
-        **{name: per_step[name] for name in COUNTERS},
+        **{name: per_step[name] for name in LASTING if name in per_step},
         **notice_board.LAYOUT,
         **({"memory": ((memory,), "f4")} if memory else {}),
     }
 
 
-def as_fragment(arrays: Arrays, final_infos: FinalInfos, version: int) -> Fragment:
+def as_fragment(arrays: Arrays, infos: Infos, version: int) -> Fragment:
     """`arrays` have the fragment's layout, with their rows as [P, N]. The actors' new notices become warnings."""
     if notice_board.BOARD in arrays:
         notice_board.warn_of_new(arrays[notice_board.BOARD])
@@ -83,7 +93,8 @@ def as_fragment(arrays: Arrays, final_infos: FinalInfos, version: int) -> Fragme
         extras={name[6:]: array for name, array in arrays.items() if name.startswith("extra.")},
         **{name: arrays[name] for name in OUTCOMES},
         non_finite=arrays["non_finite"].sum(axis=-1, dtype=np.int64),
-        final_infos=final_infos,
+        final_infos=infos.final,
+        infos={key: values.reshape(arrays["reward"].shape) for key, values in infos.by_step.items()},
         version=version,
     )
 
@@ -95,22 +106,31 @@ class Collector:
         self.policy = policy
         if "memory" in fragment:
             policy.memory = fragment["memory"]  # type: ignore[attr-defined]
-        self._simulators, self._fragment, self._tracker = simulators, fragment, tracker
+        self._simulators = simulators
+        self._fragment = fragment
+        self._tracker = tracker
+        self._playback: Playback | None = None
         self._starts: np.ndarray | None = None
 
     def restart(self) -> None:
         """Begin new episodes with the next fragment."""
         self._starts = None
 
-    def resume(self, position: Position) -> bool:
-        """Bring the envs to where others stood. Returns whether that worked."""
-        is_exact = play_to(position, self._simulators, self._fragment["episode"])
+    def resume(self, position: Position, steps_left: int) -> bool:
+        """Bring the envs to within `steps_left` of where others stood. At 0, returns whether that worked."""
+        self._playback = self._playback or Playback(position, self._simulators, self._fragment)
+        self._playback.play_until(steps_left)
+        if steps_left:
+            return True
+        is_exact = self._playback.is_exact()
+        self._playback = None
         self._starts = position["length"] == 0 if is_exact else None
         return is_exact
 
-    def collect(self, first_step: int, start: int = 0) -> FinalInfos:
+    def collect(self, first_step: int, start: int = 0) -> Infos:
         """Fill the fragment from step `start` on."""
-        now, fragment, policy = self._simulators.arrays, self._fragment, self.policy
+        simulators = self._simulators
+        now, fragment, policy = simulators.arrays, self._fragment, self.policy
         length = fragment["reward"].shape[1]
         non_finite = fragment["non_finite"]
         non_finite[:, start:] = 0
@@ -130,7 +150,7 @@ class Collector:
             name[6:]: array.swapaxes(0, 1) for name, array in fragment.items() if name.startswith("extra.")
         }
         steps_done = fragment["steps_done"]
-        final_infos: FinalInfos = {}
+        infos = Infos({}, {})
         for recorded, current in observations:
             recorded[start] = current
         self._tracker.enter(progress.POLICY)
@@ -142,8 +162,12 @@ class Collector:
                 current[:] = values
             for name, values in extra.items():
                 extras[name][step] = values
-            for row, numbers in self._simulators.step().items():
-                final_infos[row, step] = numbers
+            for row, numbers in simulators.step().items():
+                infos.final[row, step] = numbers
+            for key, values in simulators.numbers.items():
+                if key not in infos.by_step:
+                    infos.by_step[key] = np.full(fragment["reward"].shape, np.nan)
+                infos.by_step[key][:, step] = values
             for recorded, current in outcomes:
                 recorded[step] = current
             for recorded, current in observations:
@@ -155,4 +179,4 @@ class Collector:
                 if now["non_finite"].tobytes().strip(b"\0"):
                     non_finite[:, step] += now["non_finite"]
             steps_done.fill(step + 1)
-        return final_infos
+        return infos

@@ -1,21 +1,19 @@
 """Where the envs stand between two fragments, and how new envs are brought there by playing it again."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from corral.collection.simulators import Simulators
 from corral.host.data import steps
 from corral.host.data.history import PREFIX
 from corral.host.data.shared import Arrays
 from corral.host.data.tensors import is_tensor
 
-if TYPE_CHECKING:
-    from corral.collection.collector import Simulators
-
 Position = Arrays
-"""By env: `episode` (how many have started), the latest `obs.*`, any `memory`, and the running episode's
-`return` (NaN if it will differ), `length` and `action.*` [rows, longest, ...], aligned at their ends. Without
-`length` it cannot be played again."""
+"""By env: `episode` (how many have started), the latest `obs.*`, and any `memory` and `env_state`.
+
+Of the running episode it has the `return` (NaN if it will differ), the `length`, and `action.*` [rows, longest, ...],
+aligned at their ends. Without `length` it cannot be played again.
+"""
 
 
 def mark(fragment: Arrays, history: Arrays) -> Arrays:
@@ -25,7 +23,7 @@ def mark(fragment: Arrays, history: Arrays) -> Arrays:
         name: array for name, array in fragment.items() if name.startswith("obs.") and not is_tensor(array)
     }
     marked = {name: array[:, -1].copy() for name, array in seen.items()}
-    marked |= {name: fragment[name].copy() for name in ("episode", "memory") if name in fragment}
+    marked |= {name: fragment[name].copy() for name in ("episode", "memory", "env_state") if name in fragment}
     return marked | {name: history[PREFIX + name].copy() for name in ("start", "written")}
 
 
@@ -45,22 +43,43 @@ def position_at(marked: Arrays, history: Arrays) -> Position:
     return {**position, **actions, "length": written - start} if is_whole else position
 
 
-def play_to(position: Position, simulators: "Simulators", episodes: np.ndarray) -> bool:
-    """Whether the envs now show the position's observations. `episodes` is their live counter.
+class Playback:
+    """Plays the running episodes again, from their seeds.
 
     Each env is reset so late that all reach their last action together, which also restores the history.
     """
-    now, lengths = simulators.arrays, position["length"]
-    simulators.reset()
-    episodes[:] = position["episode"] - 1
-    earned = np.zeros(len(lengths))
-    for left in range(int(lengths.max()), -1, -1):  # How many actions are still to come after this call.
-        for name, actions in position.items():
-            if name.startswith("action.") and left < actions.shape[1]:
-                now[name][:] = actions[:, -1 - left]
-        simulators.step(np.select([lengths > left, lengths == left], [steps.STEP, steps.RESET], steps.SKIP))
-        earned += now["reward"]
-    same = all(np.array_equal(now[name], position[name]) for name in position if name.startswith("obs."))
-    known = ~np.isnan(position["return"])
-    same = same and np.allclose(earned[known], position["return"][known], rtol=1e-9, atol=1e-6)
-    return same and np.array_equal(episodes, position["episode"])
+
+    def __init__(self, position: Position, simulators: Simulators, fragment: Arrays) -> None:
+        self._position = position
+        self._simulators = simulators
+        self._episodes = fragment["episode"]
+        self._steps_left = int(position["length"].max()) + 1
+        self._earned = np.zeros(len(self._episodes))
+        simulators.reset()
+        self._episodes[:] = position["episode"] - 1
+        if "env_state" in position and "env_state" in fragment:
+            fragment["env_state"][:, steps.LATEST] = position["env_state"][:, steps.AT_RESET]
+            fragment["env_state_is_given"][:] = True
+
+    def play_until(self, steps_left: int) -> None:
+        """Stop where that many actions are still to come."""
+        now, lengths = self._simulators.arrays, self._position["length"]
+        for left in range(self._steps_left - 1, steps_left - 1, -1):
+            for name, actions in self._position.items():
+                if name.startswith("action.") and left < actions.shape[1]:
+                    now[name][:] = actions[:, -1 - left]
+            self._simulators.step(
+                np.select([lengths > left, lengths == left], [steps.STEP, steps.RESET], steps.SKIP)
+            )
+            self._earned += now["reward"]
+            self._steps_left = left
+
+    def is_exact(self) -> bool:
+        """Whether the envs show the position's observations, and have earned its returns."""
+        now, position = self._simulators.arrays, self._position
+        known = ~np.isnan(position["return"])
+        return (
+            all(np.array_equal(now[name], position[name]) for name in position if name.startswith("obs."))
+            and np.allclose(self._earned[known], position["return"][known], rtol=1e-9, atol=1e-6)
+            and np.array_equal(self._episodes, position["episode"])
+        )

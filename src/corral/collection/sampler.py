@@ -13,6 +13,8 @@ import torch
 
 from corral.collection import transfer
 from corral.collection.collector import OUTCOMES
+from corral.collection.seating import Seating
+from corral.collection.source import Order, Simulation
 from corral.collection.sources import open_source
 from corral.collection.user_policy import Interface, UserPolicy, as_tensor, lost_to_float32
 from corral.config import values
@@ -23,7 +25,6 @@ from corral.errors import ConfigError, also, warn
 from corral.host.data.shared import Arrays, Layout
 from corral.host.data.spaces import assemble, leaves
 from corral.learning.fragment import Fragment
-from corral.policy.noise import Stream, stream_keys
 from corral.pool import calls
 from corral.pool.incident import Incident
 from corral.vector.opening import as_list, log_folder, simulator_config
@@ -50,6 +51,8 @@ class Steps:
     """The state that the policy was given."""
     policy_version: int
     """How many times `update_policy` had been called."""
+    info: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    """The numbers in each step's info, by key. NaN where a step's info lacks one."""
 
 
 class _Policy(NamedTuple):
@@ -94,15 +97,18 @@ class Sampler:
             )
         states = _state_arrays(initial_state)
         self._policy = _Policy(policy, transfer.pack(policy), 0)
-        self._source = open_source(config, config.env_sources(self.num_envs), log_folder(log_dir), seed=seed)
+        self._source = open_source(
+            Simulation(config, config.env_sources(self.num_envs), seed, log_folder(log_dir))
+        )
         try:
             spaces = [self._source.pool.description[name] for name in ("observation_space", "action_space")]
             self.observation_space, self.action_space = map(rebuild, spaces)
             self._interface = Interface(spaces[0], spaces[1], states, isinstance(initial_state, tuple), seed)
             self._extras = self._try(self._policy.packed)
-            keys = stream_keys(seed, Stream.EPISODES, 1, self.num_envs)
-            self._source.start(
-                functools.partial(UserPolicy, self._interface), self._extras, self.fragment_steps, keys
+            make_policy = functools.partial(UserPolicy, self._interface)
+            seating = Seating(1, self.num_envs, seed)
+            self._source.start_policy(
+                make_policy, seating, self._extras, self.fragment_steps, info_format="numbers"
             )
         except BaseException:
             self.close()
@@ -266,9 +272,11 @@ class Sampler:
     def _next(self) -> Arrays:
         number = self._fragments
         self._fragments += 1
-        self._source.request(self._weights, number, self._policy.version, self._restart)
+        self._source.request(
+            Order(weights=self._weights, number=number, version=self._policy.version, restart=self._restart)
+        )
         self._restart = False
-        arrays = _flat(self._source.receive(copy=True))
+        arrays = _flat(self._source.receive(copy=True).fragment)
         self._warn_of_lost_precision(arrays)
         return arrays
 
@@ -303,6 +311,7 @@ class Sampler:
             next_observation=assemble(interface.observation_space, iter(group("next.").values())),
             action=assemble(interface.action_space, iter(group("action.").values())),
             extras=group("user."),
+            info=group("info."),
             state=interface.state(list(group("state.").values())),
             policy_version=self._policy.version,
             **{name: as_tensor(arrays[name]) for name in OUTCOMES},
@@ -324,6 +333,7 @@ def _state_arrays(initial_state: Any) -> tuple[np.ndarray, ...]:
 def _flat(fragment: Fragment) -> Arrays:
     """The only member's arrays by name, each [envs, time, ...]."""
     arrays = {name: getattr(fragment, name) for name in OUTCOMES} | dict(fragment.extras)
+    arrays |= {f"info.{key}": values for key, values in fragment.infos.items()}
     arrays |= {f"action.{index}": leaf for index, leaf in enumerate(fragment.actions)}
     for index, (seen, final) in enumerate(
         zip(fragment.observations, fragment.final_observations, strict=True)
@@ -336,4 +346,7 @@ def _flat(fragment: Fragment) -> Arrays:
 
 
 def _joined(pieces: Sequence[Arrays]) -> Arrays:
-    return {name: np.concatenate([piece[name] for piece in pieces], axis=1) for name in pieces[0]}
+    """Only a key of the infos can be missing from a piece."""
+    missing = np.full(pieces[0]["reward"].shape, np.nan)
+    names = dict.fromkeys(name for piece in pieces for name in piece)
+    return {name: np.concatenate([piece.get(name, missing) for piece in pieces], axis=1) for name in names}

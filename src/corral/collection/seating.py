@@ -1,47 +1,81 @@
-"""Joins a population to a source: member m owns rows m * N to (m + 1) * N, whatever the workers."""
+"""Which member sits at which env. Workers divide the rows as they like, and everything else asks here."""
 
 import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.collection.collector import PolicyFactory
-from corral.collection.sources import Source, WeightsFor
-from corral.config.run import Config
-from corral.learning.engines import make_policy
-from corral.policy.acting import PopulationPolicy, Weights, extras_layout
+from corral.policy.acting import PopulationPolicy, Weights
 from corral.policy.noise import Stream, stream_keys
 from corral.policy.parameters import Binder
 from corral.policy.spec import PolicySpec
 
-
-def start_population(
-    source: Source, config: Config, spec: PolicySpec, bind: Binder, length: int, device: str = "cpu"
-) -> None:
-    factory = policy_factory(config, spec, bind, device)
-    source.start(factory, extras_layout(spec), length, episode_keys(config), spec.memory_width)
+WeightsFor = Callable[[slice], Any]
+"""The weights that the policy of some rows loads."""
 
 
-def episode_keys(config: Config) -> np.ndarray:
-    return stream_keys(config.seed, Stream.EPISODES, config.population, config.envs_per_member)
+class Block(NamedTuple):
+    """Some members, each with the same ones of its envs."""
+
+    members: slice
+    envs: slice
+    rows: slice
+    """Counted from the first row that was asked about."""
 
 
-def policy_factory(config: Config, spec: PolicySpec, bind: Binder, device: str) -> PolicyFactory:
-    noise_keys = stream_keys(config.seed, Stream.ACTIONS, config.population, config.envs_per_member)
-    return functools.partial(_policy, spec, bind, noise_keys, device)
+@dataclass(frozen=True)
+class Seating:
+    """A row is one env among all. Member m has the `envs` rows from m * envs on."""
 
+    members: int
+    envs: int
+    seed: int
 
-def by_rows(weights: Weights, envs_per_member: int) -> WeightsFor:
-    """Each actor gets only the members that own its rows. Actors with the same members get the same object."""
+    @functools.cached_property
+    def owners(self) -> np.ndarray:
+        """[rows] each row's member."""
+        return np.repeat(np.arange(self.members), self.envs)
 
-    @functools.cache
-    def select(first: int, last: int) -> Weights:
-        return {name: array[first : last + 1] for name, array in weights.items()}
+    def rows_of(self, member: int) -> range:
+        return range(member * self.envs, (member + 1) * self.envs)
 
-    return lambda rows: select(rows.start // envs_per_member, (rows.stop - 1) // envs_per_member)
+    def by_member(self, array: Any) -> Any:
+        """A view [P, N, ...] of an array [rows, ...]."""
+        return array.reshape(self.members, self.envs, *array.shape[1:])
 
+    def keys(self, stream: Stream) -> np.ndarray:
+        """[rows] the key of each row's own random numbers."""
+        return stream_keys(self.seed, stream, self.members, self.envs).ravel()
 
-def _policy(
-    spec: PolicySpec, bind: Binder, noise_keys: np.ndarray, device: str, rows: slice
-) -> PopulationPolicy:
-    members = np.arange(rows.start, rows.stop) // noise_keys.shape[1]
-    return make_policy(spec, bind, members - members[0], noise_keys.ravel()[rows], device)
+    def blocks(self, rows: slice) -> list[Block]:
+        """Consecutive rows as rectangles of members and envs."""
+
+        def envs_of(member: int) -> slice:
+            first = self.rows_of(member).start
+            return slice(max(rows.start - first, 0), min(rows.stop - first, self.envs))
+
+        blocks = []
+        row = 0
+        for envs, group in itertools.groupby(np.unique(self.owners[rows]).tolist(), envs_of):
+            members = list(group)
+            count = len(members) * (envs.stop - envs.start)
+            blocks.append(Block(slice(members[0], members[-1] + 1), envs, slice(row, row + count)))
+            row += count
+        return blocks
+
+    def policy(self, spec: PolicySpec, bind: Binder, device: str, rows: slice) -> PopulationPolicy:
+        """The policy of some rows. It loads what `dealt` gives for them."""
+        owners = self.owners[rows]
+        return PopulationPolicy(spec, bind, owners - owners[0], self.keys(Stream.ACTIONS)[rows], device)
+
+    def dealt(self, weights: Weights) -> WeightsFor:
+        """Each actor gets only the members that own its rows. Actors with the same members get the same object."""
+
+        @functools.cache
+        def select(first: int, last: int) -> Weights:
+            return {name: array[first : last + 1] for name, array in weights.items()}
+
+        return lambda rows: select(self.owners[rows.start], self.owners[rows.stop - 1])

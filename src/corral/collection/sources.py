@@ -1,48 +1,56 @@
-"""Sources of fragments: the policy goes to the simulators where it can, and stays by the learner where not."""
+"""The two usual sources: the policy goes to the simulators where it can, and stays by the learner where not."""
 
 import abc
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from corral.collection.collector import (
-    OUTCOMES,
+    LASTING,
     Collector,
-    FinalInfos,
+    Infos,
     PolicyFactory,
     as_fragment,
     fragment_layout,
+    joined_infos,
 )
 from corral.collection.positions import Position, mark
+from corral.collection.seating import Seating
+from corral.collection.source import Collected, Order, Simulation, Stops, mark_crash
 from corral.collection.supervised import Supervised
-from corral.config.simulators import SimulatorConfig
-from corral.config.simulators import Source as EnvSource
 from corral.devices.machine import require_memory
 from corral.host.data.shared import Arrays, Layout, layout_bytes, map_arrays
 from corral.host.data.tensors import copied, to_tensor
 from corral.host.progress import Progress
-from corral.learning.fragment import Fragment
+from corral.learning.learner import Learner
+from corral.policy.acting import extras_layout
+from corral.policy.noise import Stream
+from corral.policy.parameters import Binder
 from corral.pool.hosts import HOST
-from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
+from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
 
-WeightsFor = Callable[[slice], Any]
-"""The weights that the policy of some rows loads."""
+_ACTOR = "corral.collection.actor:Actor"
 
 
-@dataclass(frozen=True)
-class Order:
-    weights: WeightsFor
-    first_step: int
-    version: int
-    restart: bool
+def open_source(simulation: Simulation, must_overlap: bool = False) -> "FragmentSource":
+    """With `must_overlap`, simulators in another Python get actors too, since only actors work unattended."""
+    is_remote = simulation.config.backend == "ray"  # Then single steps must not cross the network.
+    if simulation.config.python and not (must_overlap or is_remote):
+        return HostSource(simulation.open_pool(HOST, relay=False))
+    pool = simulation.open_pool(_ACTOR, relay=True)
+    return HostSource(pool) if pool.description["batched"] and not is_remote else ActorSource(pool)
 
 
-class Source(abc.ABC):
-    """Opening one builds the first envs, so `pool.description` is known before a policy is chosen."""
+def tensor_device(pool: Pool) -> str | None:
+    """Where a simulator in this process keeps its tensors. None if it has none, or is in a worker."""
+    device = pool.description.get("device") if pool.config.backend == "inline" else None
+    return "cuda:0" if device == "cuda" else device
+
+
+class FragmentSource(abc.ABC):
+    """A `Source` in which every env takes the same number of steps for each fragment."""
 
     arrays: Arrays
 
@@ -50,130 +58,141 @@ class Source(abc.ABC):
         self.pool = pool
         self.pending: Order | None = None
 
-    def start(
-        self, make_policy: PolicyFactory, extras: Layout, length: int, seed_keys: np.ndarray, memory: int = 0
-    ) -> None:
-        """`seed_keys` [P, N] seeds each env's episodes, and says how the rows divide into members."""
-        self._length, self.pool.spare_steps = length, 2 * length
-        self._attach(
-            make_policy, fragment_layout(self.pool.description, length, extras, memory), seed_keys.ravel()
+    def start(self, learner: Learner, seating: Seating) -> None:
+        spec = learner.policy
+        make_policy = functools.partial(seating.policy, spec, *self._place_policy(learner))
+        self.start_policy(
+            make_policy, seating, extras_layout(spec), learner.fragment_steps, spec.memory_width
         )
-        self._by_member = {
-            name: array.reshape(*seed_keys.shape, *array.shape[1:]) for name, array in self.arrays.items()
-        }
 
-    def request(self, weights: WeightsFor, number: int, version: int, restart: bool = False) -> None:
-        """Ask for the `number`th fragment. With `restart`, every env begins a new episode first."""
-        self.pending = Order(weights, number * self._length, version, restart)
+    def start_policy(
+        self,
+        make_policy: PolicyFactory,
+        seating: Seating,
+        extras: Layout,
+        length: int,
+        memory_width: int = 0,
+        info_format: str = "training",
+    ) -> None:
+        """The same for any policy. `extras` is what it records at each of a fragment's `length` steps."""
+        self._seating = seating
+        self._length = length
+        self.pool.spare_steps = 2 * length
+        self._attach(
+            make_policy, fragment_layout(self.pool.description, length, extras, memory_width), info_format
+        )
+        self.arrays["seed_key"][:] = seating.keys(Stream.EPISODES)
+        self._by_member = {name: seating.by_member(array) for name, array in self.arrays.items()}
 
-    def receive(self, copy: bool = False) -> Fragment:
-        """Wait for the fragment. Only a copy stays valid after the next request."""
+    def request(self, order: Order) -> None:
+        self.pending = order
+
+    def receive(self, copy: bool) -> Collected:
         order = self.pending
         assert order is not None
-        final_infos, self.pending = self._complete(order), None
+        infos = self._complete(order)
+        self.pending = None
         arrays = {name: copied(array) for name, array in self._by_member.items()} if copy else self._by_member
-        return as_fragment(arrays, final_infos, order.version)
+        return Collected(
+            as_fragment(arrays, infos, order.version), mark(self.arrays, self.pool.history), order
+        )
+
+    def exchange(self, following: Order) -> Collected:
+        collected = self.receive(copy=True)
+        self.request(following)
+        return collected
+
+    def pause(self) -> None:  # noqa: B027  (its workers are idle between fragments)
+        pass
 
     def abandon(self) -> None:
-        """After an interrupt: drop the fragment under way. The next request must be one with `restart`."""
+        """After an interrupt: drop the fragment under way. The next order must be one with `restart`."""
         self.pool.settle()
         self.pending = None
 
-    def play_to(self, position: Position) -> bool:
-        """Before the first request: whether every env could be brought to its place in its episode."""
+    def play_to(self, position: Position, stops: Stops) -> bool:
+        if "length" not in position:
+            return False
         for name, array in self.arrays.items():
-            if name.startswith("obs.") and "length" in position:
+            if name.startswith("obs."):
                 array[:, -1] = position[name]
-        return "length" in position and self._play_to(position)
+        for steps_left in sorted(stops, reverse=True):
+            if not self._play_to(position, steps_left):
+                return False
+            stops[steps_left]()
+        return self._play_to(position, 0)
 
     @abc.abstractmethod
-    def _play_to(self, position: Position) -> bool: ...
+    def _place_policy(self, learner: Learner) -> tuple[Binder, str]:
+        """How a plain MLP runs when it acts, and on which device any other network does."""
 
     @abc.abstractmethod
-    def _attach(self, make_policy: PolicyFactory, layout: Layout, seed_keys: np.ndarray) -> None: ...
+    def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None: ...
 
     @abc.abstractmethod
-    def _complete(self, order: Order) -> FinalInfos: ...
+    def _complete(self, order: Order) -> Infos: ...
+
+    @abc.abstractmethod
+    def _play_to(self, position: Position, steps_left: int) -> bool: ...
 
 
-def open_source(
-    config: SimulatorConfig,
-    envs: Sequence[EnvSource],
-    log_folder: Path | None = None,
-    on_incident: IncidentHandler = warn_of_incident,
-    must_overlap: bool = False,
-    seed: int | None = None,
-) -> Source:
-    """With `must_overlap`, simulators in another Python get actors too, since only actors work unattended."""
-    is_remote = config.backend == "ray"  # Then single steps must not cross the network.
-    if config.python and not (must_overlap or is_remote):
-        return HostSource(Pool(HOST, config, envs, log_folder, on_incident, seed=seed))
-    pool = Pool("corral.collection.actor:Actor", config, envs, log_folder, on_incident, relay=True, seed=seed)
-    return HostSource(pool) if pool.description["batched"] and not is_remote else ActorSource(pool)
-
-
-def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:
-    """Make the step in hand an invalid, truncated one, and return its index."""
-    step = min(steps_done, arrays["reward"].shape[1] - 1)
-    for name, value in zip(OUTCOMES, (0.0, False, True, False), strict=True):
-        arrays[name][rows, step] = value
-    return step
-
-
-class ActorSource(Source):
+class ActorSource(FragmentSource):
     """Each worker collects its rows of the fragment by itself, and is woken once for it."""
 
-    def _attach(self, make_policy: PolicyFactory, layout: Layout, seed_keys: np.ndarray) -> None:
-        self.arrays = self.pool.attach(layout, lambda rows: (make_policy, rows))
-        self.arrays["seed_key"][:] = seed_keys
-        self._orders: dict[int, Order] = {}
-        self._finished: dict[int, FinalInfos] = {}
-
-    def request(self, weights: WeightsFor, number: int, version: int, restart: bool = False) -> None:
-        super().request(weights, number, version, restart)
-        assert self.pending is not None
+    def request(self, order: Order) -> None:
+        super().request(order)
         for index in range(len(self.pool.rows)):
-            self._begin(index, self.pending)
+            self._begin(index, order)
 
-    def abandon(self) -> None:
-        super().abandon()
-        self._finished.clear()
-
-    def exchange(self, weights: WeightsFor, number: int, version: int) -> tuple[Fragment, Arrays]:
-        """Receive a copy, with its `mark`, and request the next: of each actor as soon as it is done.
-
-        So a quick actor uses the time that it would spend waiting for a slow one.
-        """
-        order, following = self.pending, Order(weights, number * self._length, version, False)
+    def exchange(self, following: Order) -> Collected:
+        """Each actor is sent on as soon as it is done, so a quick one does not wait for a slow one."""
+        order = self.pending
         assert order is not None
         copies = {name: np.empty_like(array) for name, array in self.arrays.items()}
         marks = {}
 
         def send_on(index: int) -> None:
-            arrays, history = (
-                {name: array[self.pool.rows[index]] for name, array in whole.items()}
-                for whole in (self.arrays, self.pool.history)
-            )
+            rows = self.pool.rows[index]
+            arrays = _rows_of(self.arrays, rows)
             for name, array in arrays.items():
-                copies[name][self.pool.rows[index]] = array
-            marks[index] = mark(arrays, history)
+                copies[name][rows] = array
+            marks[index] = mark(arrays, _rows_of(self.pool.history, rows))
             self._begin(index, following)
 
-        final_infos, self.pending = self._complete(order, send_on), following
-        by_member = {name: array.reshape(self._by_member[name].shape) for name, array in copies.items()}
+        infos = self._complete(order, send_on)
+        self.pending = following
+        by_member = {name: self._seating.by_member(array) for name, array in copies.items()}
         marked = {name: np.concatenate([marks[index][name] for index in sorted(marks)]) for name in marks[0]}
-        return as_fragment(by_member, final_infos, order.version), marked
+        return Collected(as_fragment(by_member, infos, order.version), marked, order)
 
-    def _play_to(self, position: Position) -> bool:
-        parts = [{name: array[rows] for name, array in position.items()} for rows in self.pool.rows]
-        outcomes = self.pool.ask({index: Request("resume", (part,)) for index, part in enumerate(parts)})
+    def abandon(self) -> None:
+        super().abandon()
+        self._finished.clear()
+
+    def _place_policy(self, learner: Learner) -> tuple[Binder, str]:
+        # A worker that was given a GPU sees only that one.
+        is_on_gpu = learner.engine.device != "cpu" and learner.config.gpus
+        return learner.engine.acting, "cuda:0" if is_on_gpu else "cpu"
+
+    def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None:
+        self.arrays = self.pool.attach(layout, lambda rows: (make_policy, rows, info_format))
+        self._orders: dict[int, Order] = {}
+        self._finished: dict[int, Infos] = {}
+
+    def _play_to(self, position: Position, steps_left: int) -> bool:
+        requests = {
+            index: Request("resume", (_rows_of(position, rows), steps_left))
+            for index, rows in enumerate(self.pool.rows)
+        }
+        outcomes = self.pool.ask(requests)
         for index, outcome in outcomes.items():
             if isinstance(outcome, WorkerFailed):
                 self.pool.replace(index, outcome)
         return all(outcome is True for outcome in outcomes.values())
 
     def _begin(self, index: int, order: Order) -> None:
-        rows, self._orders[index] = self.pool.rows[index], order
+        rows = self.pool.rows[index]
+        self._orders[index] = order
         for name, array in self.arrays.items():
             if name.startswith("obs."):  # For an actor that died between fragments.
                 array[rows, 0] = array[rows, -1]
@@ -182,52 +201,61 @@ class ActorSource(Source):
     def _submit(self, index: int, start: int) -> None:
         order, rows = self._orders[index], self.pool.rows[index]
         self.arrays["steps_done"][rows] = start
-        arguments = (order.weights(rows), order.first_step, start, order.restart)
+        arguments = (order.weights(rows), order.number * self._length, start, order.restart)
         self.pool.submit(index, Request("collect", arguments, shares_first=True))
 
-    def _complete(self, order: Order, on_done: Callable[[int], None] = lambda _: None) -> FinalInfos:
-        final_infos: FinalInfos = {}
+    def _complete(self, order: Order, on_done: Callable[[int], None] = lambda _: None) -> Infos:
+        parts = []
         awaited = set(self._orders)
         while True:
             for index in sorted(awaited & self._finished.keys()):
-                first, infos = self.pool.rows[index].start, self._finished.pop(index)
-                final_infos.update({(first + row, step): info for (row, step), info in infos.items()})
+                parts.append((self.pool.rows[index], self._finished.pop(index)))
                 awaited.remove(index)
                 on_done(index)
             if not awaited & self.pool.busy:
-                return final_infos
+                return joined_infos(parts, self.pool.size)
             for index, outcome in self.pool.wait().items():
                 if isinstance(outcome, WorkerFailed):
-                    rows = self.pool.rows[index]
-                    self.pool.replace(index, outcome)
-                    steps_done = int(self.arrays["steps_done"][rows].min())
-                    self._submit(index, mark_crash(self.arrays, rows, steps_done) + 1)
+                    self._recover(index, outcome)
                 else:
                     self._finished[index] = outcome
 
+    def _recover(self, index: int, failure: WorkerFailed) -> None:
+        """A new actor goes on from the step after the one that failed."""
+        rows = self.pool.rows[index]
+        self.pool.replace(index, failure)
+        steps_done = int(self.arrays["steps_done"][rows].min())
+        self._submit(index, mark_crash(self.arrays, rows, steps_done) + 1)
 
-class HostSource(Source):
+
+class HostSource(FragmentSource):
     """The policy acts here, for all rows at once, and the workers are woken for every step."""
 
-    device: str | None = None
-    """Set before `start`, for a batched simulator in this process: observations are then tensors there."""
-
-    def _attach(self, make_policy: PolicyFactory, layout: Layout, seed_keys: np.ndarray) -> None:
-        require_memory(
-            layout_bytes(layout, self.pool.size), "A fragment", "Use fewer envs or shorter fragments."
-        )
-        simulators = Supervised(self.pool, seed_keys)
-        self._hosts = simulators.hosts
-        self.arrays = map_arrays(-1, layout, self.pool.size)
-        self.arrays.update({name: simulators.arrays[name] for name in ("seed_key", "episode")})
-        if self.device:
-            self._observe_on(self.device, simulators.arrays)
-        self._everyone = slice(0, self.pool.size)
-        self._collector = Collector(simulators, self.arrays, make_policy(self._everyone), Progress())
+    _tensor_device: str | None = None
+    """For a batched simulator in this process and on the learner's device: observations are then tensors there."""
 
     def abandon(self) -> None:
         self._hosts.interrupted = True  # So its next reset expects no replies.
         super().abandon()
+
+    def _place_policy(self, learner: Learner) -> tuple[Binder, str]:
+        engine = learner.engine
+        if engine.name == "torch" and engine.device == tensor_device(self.pool):
+            self._tensor_device = engine.device
+        return engine.bind if self._tensor_device else engine.acting, engine.device
+
+    def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None:
+        require_memory(
+            layout_bytes(layout, self.pool.size), "A fragment", "Use fewer envs or shorter fragments."
+        )
+        simulators = Supervised(self.pool, info_format)
+        self._hosts = simulators.hosts
+        self.arrays = map_arrays(-1, layout, self.pool.size)
+        self.arrays.update({name: simulators.arrays[name] for name in LASTING if name in layout})
+        if self._tensor_device:
+            self._observe_on(self._tensor_device, simulators.arrays)
+        self._everyone = slice(0, self.pool.size)
+        self._collector = Collector(simulators, self.arrays, make_policy(self._everyone), Progress())
 
     def _observe_on(self, device: str, step_arrays: Arrays) -> None:
         for arrays in (self.arrays, step_arrays):
@@ -238,11 +266,15 @@ class HostSource(Source):
             self.pool.require({index: request})
             self.pool.repeat_on_replacements(index, request.method, request)
 
-    def _play_to(self, position: Position) -> bool:
-        return self._collector.resume(position)
+    def _play_to(self, position: Position, steps_left: int) -> bool:
+        return self._collector.resume(position, steps_left)
 
-    def _complete(self, order: Order) -> FinalInfos:
+    def _complete(self, order: Order) -> Infos:
         self._collector.policy.load(order.weights(self._everyone))
         if order.restart:
             self._collector.restart()
-        return self._collector.collect(order.first_step)
+        return self._collector.collect(order.number * self._length)
+
+
+def _rows_of(arrays: Arrays, rows: slice) -> Arrays:
+    return {name: array[rows] for name, array in arrays.items()}

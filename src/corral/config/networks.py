@@ -15,12 +15,21 @@ READINGS = ("vector", "one-hot", "picture", "channels-first", "channels-last", "
 
 
 def _encoder(value: Any) -> Source:
-    is_module = hasattr(value, "state_dict") and not isinstance(value, type)
-    if is_module or not (callable(value) or value in ("auto", "cnn", "flat") or ":" in str(value)):
+    try:
+        return value if value in ("auto", "cnn", "flat") else values.function(value)
+    except ValueError:
         raise ValueError(
             "auto, cnn, flat, module:name, or a function that takes the space and builds the module"
-        )
-    return values.importable(value)
+        ) from None
+
+
+def _start(value: Any) -> Any:
+    if hasattr(value, "as_policy"):
+        return value
+    try:
+        return values.path(value)
+    except ValueError:
+        raise ValueError("a run folder, a corral.Policy, or a module that Policy.module() gave") from None
 
 
 def _readings(value: Any) -> dict[str, str]:
@@ -58,6 +67,20 @@ class NetworkConfig(Settings):
         "none", values.choice("none", "gru", "lstm"), "A recurrent layer: none, gru or lstm."
     )
     memory_size: int = setting(128, values.whole(1, 1 << 14), "Units of the recurrent layer.")
+    actor: Source | None = setting(
+        None,
+        values.function,
+        "Your own actor, as module:factory. factory(inputs, outputs) builds a torch module.",
+    )
+    critic: Source | None = setting(None, values.function, "The same for the critic.")
+    extra_loss: Source | None = setting(
+        None, values.function, "module:function. function(networks, batch) is added to the actor's loss."
+    )
+    init: Any = setting(None, _start, "Start from the weights and normalisers of this run folder.")
+    init_member: int | None = setting(None, values.whole(0), "Which of its members. Default: the best.")
+    init_snapshot: str | None = setting(
+        None, str, "Which of its snapshots: best, first, or a step. Default: the newest."
+    )
     limit_outliers: bool = setting(
         True, values.switch, "Limit a rare reward or observation that is thousands of times the usual size."
     )
@@ -69,5 +92,10 @@ class NetworkConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("init_member", "init_snapshot"):
+            if getattr(self, name) is not None and not isinstance(self.init, str):
+                raise ConfigError(
+                    f"{name} chooses within a run folder. Name one in init, or leave {name} out."
+                )
         if not self.channels:
             raise ConfigError("channels is empty. Give the CNN at least one layer, or set encoder to flat.")

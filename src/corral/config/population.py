@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from corral.config import values
-from corral.config.settings import Settings, setting
+from corral.config.literals import from_literal
+from corral.config.settings import Settings, checked, setting
 from corral.errors import ConfigError
 
 
@@ -14,15 +15,35 @@ def score_name(rank_by: str) -> str:
     return rank_by if rank_by == "return" else f"info/{rank_by}"
 
 
+def checked_member(member: Any, members: int) -> int:
+    return checked("member", member, values.whole(0, members - 1))
+
+
 def _info_key(value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("return, or the name of a number in the env's info")
     return value.strip().removeprefix("info/")
 
 
+def _member_tables(value: Any) -> tuple[dict[str, Any], ...]:
+    """A table for each member, which a stored run has as Python text. Or one table of lists, with an entry for each."""
+    entries = values.listed(lambda entry: entry)(value)
+    if values.is_table(value) or (
+        entries and all(isinstance(one, str) and not one.startswith("{") for one in entries)
+    ):
+        lists = values.table(value)
+        if not all(map(values.is_sequence, lists.values())) or len({len(one) for one in lists.values()}) > 1:
+            raise ValueError("a list for each key, with one value per member, as in 'gravity=[5,10]'")
+        return tuple(dict(zip(lists, own, strict=True)) for own in zip(*lists.values(), strict=True))
+    return tuple(values.table(from_literal(one) if isinstance(one, str) else one) for one in entries)
+
+
 @dataclass(frozen=True, kw_only=True)
 class PopulationConfig(Settings):
     population: int = setting(1, values.whole(1, 4096), "Members, each with its own weights and envs.")
+    member_env_kwargs: tuple[Mapping[str, Any], ...] = setting(
+        (), _member_tables, "Arguments for the env in which members differ, as 'gravity=[5,10]'.", many=True
+    )
     pbt: bool = setting(
         False, values.switch, "Let the worst members copy good ones, and mutate the settings."
     )

@@ -76,8 +76,14 @@ def _by_name(
             raise ConfigError(
                 f"{table} names {key}, which {problem} Members can differ in {', '.join(known)} and {SHAPING}NAME."
             )
-        named[name] = entry, field.metadata["item"] if field else _finite
+        named[name] = entry, setting_parser(algorithm, name)
     return named
+
+
+def setting_parser(algorithm: AlgorithmConfig, name: str) -> values.Parser:
+    """For one member's value of a setting, or of a reward weight."""
+    field = algorithm.fields_by_key().get(algorithm.prefix + name)
+    return field.metadata["item"] if field else _finite
 
 
 def _range(key: str, entry: Any, parse: values.Parser) -> Range:

@@ -13,6 +13,14 @@ Source = str | Callable[..., Any]
 MAX_ENVS = 1 << 20
 
 
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A source with arguments of its own, on top of the `env_kwargs` that all envs get."""
+
+    source: Source
+    kwargs: Mapping[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True)
 class SimulatorConfig(Settings):
     """What training, evaluation and the vector environments have in common."""

@@ -127,6 +127,20 @@ def importable(value: Any) -> Any:
     return value.strip()
 
 
+def function(value: Any) -> Any:
+    """A function or a class of the user's, or its name as `module:name`."""
+    is_built_module = hasattr(value, "state_dict") and not isinstance(value, type)
+    if is_built_module or not (callable(value) or (isinstance(value, str) and ":" in value)):
+        raise ValueError(
+            "a function or a class, or its name as module:name (not a module that is already built)"
+        )
+    return importable(value)
+
+
+def is_table(value: Any) -> bool:
+    return isinstance(value, Mapping)
+
+
 def one_or_several(item: Parser) -> Parser:
     """One item as it is, or a tuple of at least one."""
 

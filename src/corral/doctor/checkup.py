@@ -9,7 +9,6 @@ import shutil
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import corral
 from corral import fused
 from corral.config import values
 from corral.config.settings import setting
@@ -23,6 +22,7 @@ from corral.doctor import trials
 from corral.doctor.findings import Finding, examine
 from corral.doctor.fixes import Attempt, Diagnosis, diagnose
 from corral.errors import ConfigError, PlacementError
+from corral.version import VERSION
 
 Report = dict[str, Any]
 
@@ -119,7 +119,7 @@ def _system(inventory: Inventory, python: str | None) -> Report:
     probe, instructions = inventory.probe("packages"), fused.instruction_set()
     drivers = {"NVIDIA driver": "nvml", "CUDA driver": "cuda", "Vulkan loader": "vulkan"}
     versions = {
-        "corral": corral.__version__,
+        "corral": VERSION,
         "python": platform.python_version(),
         **({"simulators' python": probe.version} if python else {}),
         **probe.packages,

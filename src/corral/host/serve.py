@@ -109,17 +109,6 @@ def describe_failure(error: BaseException) -> dict[str, Any]:
     }
 
 
-def encode_result(method: str, result: Any, portable: bool) -> bytes:
-    try:
-        return channel.encode_reply((True, result), portable)
-    except Exception as error:
-        if method != "call":
-            raise
-        # The caller asked for something like a lock or a simulator's handle. The worker is sound.
-        problem = (min(result[0]), type(error).__name__, f"the result cannot leave its worker ({error})")
-        return channel.encode((True, ({}, problem)), portable=True)
-
-
 def serve(portable: bool, control_descriptor: int, progress_descriptor: int, memory_descriptor: int) -> None:
     """Answer each request with (True, result) or (False, failure), until closed or orphaned.
 
@@ -149,7 +138,7 @@ def serve(portable: bool, control_descriptor: int, progress_descriptor: int, mem
                     method, arguments = pickle.loads(payload)
                     if method != "repeat_reply":
                         result = dispatcher.run(method, arguments)
-                        reply = nothing if result is None else encode_result(method, result, portable)
+                        reply = nothing if result is None else channel.encode_result(method, result, portable)
                         tracker.enter(IDLE)
                 except BaseException as error:  # `sys.exit` in a simulator is a failure too.
                     reply = channel.encode((False, describe_failure(error)), portable=True)

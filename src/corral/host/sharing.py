@@ -17,7 +17,6 @@ import numpy as np
 from . import progress
 from .data import channel, steps
 from .envs.batched import BatchedHost
-from .serve import encode_result
 
 HOLDER = "holder"
 """A shared array. At a part's first row it has the ticket of the link that is attached, 0, or `LATE`."""
@@ -155,7 +154,9 @@ class Server:
                 self._drop(self._attached[first], LATE)
 
     def _answer(self, client: _Client, reply: Any, method: str = "step") -> None:
-        self._send(client, NO_REPLY if reply is None else encode_result(method, reply, self._portable))
+        self._send(
+            client, NO_REPLY if reply is None else channel.encode_result(method, reply, self._portable)
+        )
 
     def _send(self, client: _Client, data: bytes) -> None:
         """Never waits: the client may be reading another part's reply first."""

@@ -1,4 +1,4 @@
-"""Networks, losses and algorithms, all over a leading member axis. Nothing here knows of processes.
+"""What algorithms are made of: learners, engines, returns and replay, all over a leading member axis.
 
-Only the modules that the torch engine needs import torch, and only when it is chosen.
+Nothing here knows of processes or files. Only the modules that the torch engine needs import torch.
 """

@@ -1,4 +1,4 @@
-"""The choice between the two engines, and the fused one."""
+"""What a learner needs of an engine, the fused one, and the choice between it and torch."""
 
 import warnings
 from typing import Any, Protocol
@@ -6,12 +6,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from corral import fused
-from corral.config.run import Config
+from corral.config.run import RunSettings
 from corral.devices.machine import available_memory, usable_cores
 from corral.errors import ConfigError, CorralWarning
-from corral.policy.acting import PopulationPolicy
-from corral.policy.parameters import Binder, BoundNetwork, Mlp, bind_fused
-from corral.policy.spec import PolicySpec
+from corral.policy.architecture import bind_torch, quickest_binder
+from corral.policy.parameters import Binder, BoundNetwork, bind_fused
 
 _NO_CORE = (
     "Corral was installed without its C++ core, which needs a compiler. "
@@ -24,10 +23,11 @@ class Engine(Protocol):
 
     name: str
     device: str
+    threads: int
     acting: Binder
     """How actors run the policy."""
 
-    def bind(self, mlp: Mlp, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork: ...
+    def bind(self, network: Any, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork: ...
 
     def upload(self, array: np.ndarray) -> Any: ...
 
@@ -43,14 +43,16 @@ class Engine(Protocol):
 
 
 class FusedEngine:
-    name, device = "fused", "cpu"
+    name = "fused"
+    device = "cpu"
 
     def __init__(self, threads: int) -> None:
-        self.threads, self.core = threads, fused.core()
+        self.threads = threads
+        self.core = fused.core()
         self.acting: Binder = bind_fused
 
-    def bind(self, mlp: Mlp, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
-        return bind_fused(mlp, parameters, members, self.threads)
+    def bind(self, network: Any, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
+        return bind_fused(network, parameters, members, self.threads)
 
     def upload(self, array: np.ndarray) -> np.ndarray:
         return array
@@ -71,41 +73,24 @@ class FusedEngine:
         return available_memory()
 
 
-def choose_engine(config: Config) -> Engine:
+def require_engine(config: RunSettings, device: str) -> None:
+    """Refuse an engine or a GPU that was asked for and is missing. This is quicker than building simulators."""
+    if config.engine == "fused" and not fused.instruction_set():
+        raise ConfigError(f"engine is fused, but {_NO_CORE}")
+    if device.startswith("cuda"):
+        from corral.learning.torch_engine import usable_device
+
+        usable_device(device)
+
+
+def choose_engine(config: RunSettings, device: str) -> Engine:
+    """For a resolved config. `device` is where learning runs, if it runs in torch."""
     threads = config.threads or usable_cores()
     if config.engine != "torch" and not config.needs_torch:
         if fused.instruction_set():
             return FusedEngine(threads)
-        if config.engine == "fused":
-            raise ConfigError(f"engine is fused, but {_NO_CORE}")
         warnings.warn(f"Training on the slower torch engine. {_NO_CORE}", CorralWarning, stacklevel=2)
     from corral.learning.torch_engine import TorchEngine
 
     acting = bind_torch if config.engine == "torch" else quickest_binder()
-    # A3C's actors choose their own devices, and its shared state is on the CPU.
-    return TorchEngine("cpu" if config.algo == "a3c" else config.device, threads, config.compile, acting)
-
-
-def make_policy(
-    spec: PolicySpec,
-    bind: Binder,
-    members: np.ndarray,
-    noise_keys: np.ndarray | None = None,
-    device: str = "cpu",
-) -> PopulationPolicy:
-    """A plain MLP runs through `bind`, and a policy with a trunk in torch on `device`."""
-    if not spec.has_trunk:
-        return PopulationPolicy(spec, bind, members, noise_keys)
-    from corral.policy.torch.acting import TrunkPolicy
-
-    return TrunkPolicy(spec, bind, members, noise_keys, device)
-
-
-def quickest_binder() -> Binder:
-    return bind_fused if fused.instruction_set() else bind_torch
-
-
-def bind_torch(mlp: Mlp, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
-    from corral.policy.torch.networks import bind
-
-    return bind(mlp, parameters, members, "cpu")
+    return TorchEngine(device, threads, config.compile, acting)

@@ -33,6 +33,8 @@ class Fragment:
     """[P, N] how often each env gave a NaN or an infinity. None of those values is in the fragment."""
     final_infos: Mapping[tuple[int, int], Mapping[str, float]]
     """The numbers in an episode's last info, by (member * N + env, step)."""
+    infos: Arrays
+    """The numbers in every step's info, by key, with NaN where one was missing. Empty unless they were asked for."""
     version: int
     """How many updates the weights that acted had behind them."""
 

@@ -1,13 +1,12 @@
-"""What every algorithm shares: the population's state, and the way it is handed to actors."""
+"""What every algorithm shares: the population's state, and the weights that acting gets from it."""
 
 import abc
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from corral.config.run import Config
+from corral.config.run import RunSettings
 from corral.devices.machine import require_memory
 from corral.host.data.shared import Arrays
 from corral.host.data.spaces import Description
@@ -17,19 +16,19 @@ from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.outliers import Outliers
 from corral.learning.replay import Replay
+from corral.policy import noise
 from corral.policy.acting import Weights
-from corral.policy.noise import Stream, stream_keys
-from corral.policy.normaliser import Moments, summarise
-from corral.policy.parameters import Mlp
+from corral.policy.architecture import Architecture
+from corral.policy.normaliser import Moments, observation_weights, summarise
+from corral.policy.parameters import Mlp, Network
 from corral.policy.readings import choose_readings
 from corral.policy.spec import PolicySpec
 
-if TYPE_CHECKING:
-    from corral.learning.torch_engine import Optimiser
-    from corral.policy.torch.trunk import Trunk
-
 Metrics = dict[str, np.ndarray]
 """[P] each."""
+
+SETTING = "setting."
+"""Starts the name of a per-member setting in the state."""
 
 
 class Learner(abc.ABC):
@@ -43,160 +42,178 @@ class Learner(abc.ABC):
     replay: Replay | None = None
     overlaps = False
     """Whether the next fragment is collected during an update. Its policy is then exactly one update old."""
+    not_inherited: tuple[str, ...] = (SETTING, "env.", outliers.PREFIX)
+    """The starts of the names of what a member keeps when it copies another."""
+    fixed_settings: frozenset[str] = frozenset()
+    """Per-member settings that cannot change once the networks are built."""
 
     def __init__(
-        self, config: Config, observation_space: Description, action_space: Description, engine: Engine
+        self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine
     ) -> None:
-        self.config, self.engine, self.members = config, engine, config.population
-        encoder = "flat" if config.encoder == "auto" else config.encoder
-        self.policy = PolicySpec(
-            observation_space=observation_space,
-            readings=choose_readings(observation_space, encoder, config.read_as, config.conventions),
-            action_space=action_space,
-            conventions=config.conventions,
-            sizes=(),
-            activation="",
-            distribution="",
-            encoder=encoder,
-            channels=config.channels if encoder == "cnn" else (),
-            memory=config.memory,
-            memory_size=0 if config.memory == "none" else config.memory_size,
+        self.config = config
+        self.engine = engine
+        self.members = config.population
+        self.policy = self._specify(_common_spec(config, observation_space, action_space))
+        self.architecture = Architecture(self.policy, engine.device)
+        self.features = self.architecture.features
+        self.actions = self.architecture.actions
+        self.trunk = self.architecture.trunk
+        self.parts = self.architecture.parts
+        self.feature_dtype = (
+            self.features.exact_dtype if config.algorithm.normalise_observations else np.dtype("f4")
         )
-        self.features = self.policy.features(with_privileged=True)
-        self.actions = self.policy.actions()
-        self.policy = dataclasses.replace(self.policy, distribution=self._distribution())
-        self.feature_dtype = np.dtype(np.float32)
         """In which features are held until they are normalised."""
-        if config.algorithm.normalise_observations:
-            self.feature_dtype = self.features.exact_dtype
-        self.trunk = (
-            _checked_trunk(self.policy, self.members, engine.device) if self.policy.has_trunk else None
-        )
-        self.inputs = self.trunk.width + self.features.privileged if self.trunk else self.features.size
-        """How many values a critic's MLP reads. The actor's leaves out the privileged ones at the end."""
-        self.actor_inputs = self.inputs - self.features.privileged
-        self.state: Arrays = {
-            f"setting.{name}": np.broadcast_to(value, self.members).astype(float)
-            for name, value in config.algorithm.tunables().items()
-        }
-        if config.limit_outliers:
-            Outliers.add_to(self.state, self.members)
-        self._optimiser: Optimiser | None = None
+        self.state: Arrays = {}
+        self.trained: Arrays = {}
+        """The arrays of the state that a gradient step changes."""
+        self._optimiser: Any = None
+        self.architecture.require_stackable(self.members)
+        self._create_state()
 
     @abc.abstractmethod
     def update(self, fragment: Fragment, number: int) -> Metrics:
         """Learn from the run's `number`th fragment, counted from 0."""
 
     @abc.abstractmethod
-    def _distribution(self) -> str:
-        """The policy's, by its name in `DISTRIBUTIONS`."""
+    def _specify(self, common: PolicySpec) -> PolicySpec:
+        """Add the algorithm's networks and distribution to what all policies have."""
 
     @abc.abstractmethod
-    def _acting_parameters(self, number: int) -> np.ndarray:
-        """[P, size]: the policy network and its distribution's extra values, for the `number`th fragment."""
+    def _initial_parts(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
+        """One member's first parameters by part, the trunk's aside. Parts that are left out start at 0."""
 
     def weights(self, number: int) -> Weights:
-        """A diverged member acts with zeros, so that it cannot upset simulators that others share."""
-        weights = {"parameters": self._acting_parameters(number)}
+        """What the `number`th fragment acts with."""
+        weights = {"parameters": self.state["parameters"][:, self.architecture.acting_columns]}
         if self.trunk:
-            weights["trunk"] = self.state["parameters"][:, self._trunk_columns]
+            weights["trunk"] = self.part("trunk")
+        # A diverged member acts with zeros, so that it cannot upset simulators that others share.
         finite = np.all([np.isfinite(one).all(axis=1, keepdims=True) for one in weights.values()], axis=0)
+        weights = {name: np.where(finite, one, np.float32(0)) for name, one in weights.items()}
         public = self.features.size - self.features.privileged
-        normaliser = {name: contiguous(one[:, :public]) for name, one in self._normaliser().items()}
-        return {name: np.where(finite, one, np.float32(0)) for name, one in weights.items()} | normaliser
+        return weights | {name: contiguous(one[:, :public]) for name, one in self._normaliser().items()}
+
+    def part(self, name: str) -> np.ndarray:
+        """A view [P, size] of one part of the parameters, such as `actor`."""
+        return self.state["parameters"][:, self.parts.columns(name)]
+
+    def setting(self, name: str) -> np.ndarray:
+        return self.state[SETTING + name]
+
+    def settings_of(self, member: int) -> dict[str, float]:
+        names = [name for name in self.state if name.startswith(SETTING)]
+        return {name.removeprefix(SETTING): float(self.state[name][member]) for name in names}
 
     @property
     def outliers(self) -> Outliers | None:
-        return Outliers.within(self.state) if f"{outliers.PREFIX}reward" in self.state else None
+        return Outliers.within(self.state) if self.config.limit_outliers else None
+
+    @property
+    def has_own_losses(self) -> bool:
+        """Whether a loss of the user's reads the batches."""
+        return self.config.extra_loss is not None
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether an update runs any code of the user's."""
+        policy = self.policy
+        return (
+            self.has_own_losses
+            or policy.encoder not in ("flat", "cnn")
+            or bool(policy.actor or policy.critic)
+        )
 
     def diverged(self) -> np.ndarray:
         """[P] whether a member's parameters hold a NaN or an infinity."""
         return np.asarray(~np.isfinite(self.state["parameters"]).all(axis=1))
 
     def read_state(self) -> Arrays:
+        """The state, brought up to date from the device."""
         if self._optimiser:
-            self._optimiser.pull(self._trained)
+            self._optimiser.pull()
         return self.state
 
-    def write_state(self, state: Arrays) -> None:
-        for name, array in state.items():
-            self.state[name][:] = array
-        if self._optimiser:
-            self._optimiser.push()
-
-    def heritable_state(self) -> Arrays:
-        """What a copy of a member takes along: not its settings, nor what concerns its own envs."""
-        own = ("setting.", "env.", "metric_totals", outliers.PREFIX)
-        return {name: array for name, array in self.read_state().items() if not name.startswith(own)}
+    def write_state(self, changes: Arrays) -> None:
+        """Overwrite some arrays of the state, for all members."""
+        self._overwrite((name, slice(None), values) for name, values in changes.items())
 
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
         """Overwrite some members' parts of the state, by its names."""
-        state = self.read_state()
-        for member, own in changes.items():
-            for name, value in own.items():
-                state[name][member] = value
+        self._overwrite(
+            (name, member, value) for member, own in changes.items() for name, value in own.items()
+        )
+
+    def heritable_state(self) -> Arrays:
+        """What a copy of a member takes along: not its settings, nor what concerns its own envs."""
+        return {
+            name: array
+            for name, array in self.read_state().items()
+            if not name.startswith(self.not_inherited)
+        }
+
+    def start_from(self, changes: Arrays) -> None:
+        """Before the first fragment: take over another agent's parameters and statistics."""
+        self.write_state(changes)
+
+    def add_settings(self, settings: Mapping[str, Any]) -> None:
+        """Keep these as per-member settings, so that they are saved and searched. One value serves for all."""
+        for name, value in settings.items():
+            self.state[SETTING + name] = np.broadcast_to(value, self.members).astype(float)
+
+    def add_shaping(self, weights: Mapping[str, Any]) -> None:
+        """The env's reward weights become settings like the others."""
+        self.add_settings(weights)
+
+    def forget_rewards(self, members: list[int]) -> None:  # noqa: B027
+        """These members' reward weights have changed, so the rewards that they have stored are out of date."""
+
+    def forget_episodes(self) -> None:  # noqa: B027
+        """The running episodes will not go on."""
+
+    def _overwrite(self, changes: Iterable[tuple[str, Any, Any]]) -> None:
+        state = self.read_state()  # Else what is left alone would go back to the device as it was long ago.
+        for name, members, values in changes:
+            state[name][members] = values
         if self._optimiser:
             self._optimiser.push()
 
-    def add_shaping(self, weights: Mapping[str, Any]) -> None:
-        """Keep the env's reward weights as settings, so that they are saved and searched like the others."""
-        for name, value in weights.items():
-            self.state[f"setting.{name}"] = np.broadcast_to(value, self.members).astype(float)
-        if weights and self.replay:
-            self.state["env.replay_start"] = self.replay.start
-
-    def settings_of(self, member: int) -> dict[str, float]:
-        own = {name: array for name, array in self.state.items() if name.startswith("setting.")}
-        return {name.removeprefix("setting."): float(array[member]) for name, array in own.items()}
-
-    def forget_episodes(self) -> None:
-        """The running episodes will not go on."""
-        if self.replay:
-            self.replay.cut()
-        if "env.discounted_return" in self.state:
-            self.state["env.discounted_return"][:] = 0
-
-    def setting(self, name: str) -> np.ndarray:
-        return self.state[f"setting.{name}"]
-
-    def _keys(self, stream: Stream) -> np.ndarray:
-        return stream_keys(self.config.seed, stream, self.members)[:, 0]
-
-    def _specify(self, actor: Mlp, trunk_offset: int) -> None:
-        self.policy = dataclasses.replace(self.policy, sizes=actor.sizes, activation=actor.activation)
-        self._trunk_columns = slice(trunk_offset, trunk_offset + (self.trunk.size if self.trunk else 0))
-
-    def _initial_trunk(self, generator: np.random.Generator) -> np.ndarray:
-        return self.trunk.initial(generator) if self.trunk else np.zeros(0)
-
-    def _create(
-        self, size: int, initial: Callable[[np.random.Generator], Sequence[np.ndarray]], normalise: bool
-    ) -> None:
-        """Add parameters, Adam's state and the observation normaliser to the state."""
+    def _create_state(self) -> None:
         # Beside the three arrays of state, an update holds gradients and temporaries of the same size.
-        require_memory(8 * 4 * size * self.members, "The networks", "Use fewer members or narrower layers.")
-        parameters = np.empty((self.members, size), np.float32)
-        for member, key in enumerate(self._keys(Stream.WEIGHTS)):
-            parameters[member] = np.concatenate(initial(np.random.default_rng(key)))
-        self._trained: Arrays = {
-            "parameters": parameters,
-            "first_moments": np.zeros_like(parameters),
-            "second_moments": np.zeros_like(parameters),
-            "optimiser_steps": np.zeros(self.members, np.int64),
-        }
-        """What an update step changes, in the order that the fused kernels take it."""
-        self.state.update(self._trained)
-        if normalise and self.features.size:
+        needed_bytes = 8 * 4 * self.parts.size * self.members
+        require_memory(needed_bytes, "The networks", "Use fewer members or narrower layers.")
+        parameters = np.zeros((self.members, self.parts.size), np.float32)
+        for member, key in enumerate(self._keys(noise.Stream.WEIGHTS)):
+            generator = np.random.default_rng(key)
+            initial = self._initial_parts(generator)
+            if self.trunk:
+                initial["trunk"] = self.trunk.initial(generator)
+            for name, values in initial.items():
+                parameters[member, self.parts.columns(name)] = values
+        self._add_trained(
+            parameters=parameters,
+            first_moments=np.zeros_like(parameters),
+            second_moments=np.zeros_like(parameters),
+            optimiser_steps=np.zeros(self.members, np.int64),
+        )
+        self.add_settings(self.config.algorithm.tunables())
+        if self.config.limit_outliers:
+            Outliers.add_to(self.state, self.members)
+        if self.config.algorithm.normalise_observations and self.features.size:
             Moments.add_to(self.state, "observation", self.members, self.features.size)
 
+    def _add_trained(self, **arrays: np.ndarray) -> None:
+        self.trained.update(arrays)
+        self.state.update(arrays)
+
+    def _keys(self, stream: noise.Stream) -> np.ndarray:
+        return noise.stream_keys(self.config.seed, stream, self.members)[:, 0]
+
+    def _steps_before(self, number: int) -> int:
+        """Each member's steps before the `number`th fragment."""
+        return number * self.fragment_steps * self.config.envs_per_member
+
     def _normaliser(self) -> Arrays:
-        if "observation.mean" not in self.state:
-            return {}
-        moments, continuous = Moments.within(self.state, "observation"), self.features.continuous
-        return {
-            "mean": np.where(continuous, moments.mean, 0).astype(self.feature_dtype),
-            "scale": np.where(continuous, moments.scale, 1).astype(np.float32),
-        }
+        return observation_weights(self.state, self.features.continuous, self.feature_dtype)
 
     def _observe(self, features: np.ndarray) -> None:
         """Add raw features [P, ..., F] to the normaliser."""
@@ -213,26 +230,54 @@ class Learner(abc.ABC):
         """[P, N, T] as learning takes them, before any scaling. Call it once per fragment."""
         return self.outliers.limit_rewards(fragment.reward) if self.outliers else fragment.reward
 
-    def _raw(self, observations: Sequence[Any]) -> list[Any]:
-        return self.trunk.pick(observations) if self.trunk else []
+    def _raw_tables(self, observations: Sequence[Any]) -> dict[str, Any]:
+        """The leaves that the encoder reads, by their names in a batch."""
+        picked = self.trunk.pick(observations) if self.trunk else []
+        return {f"raw.{index}": leaf for index, leaf in enumerate(picked)}
 
-    def _run_on_torch(self, step: Any, batches: Any) -> np.ndarray:
-        """Apply a `Step` to each batch on the torch engine, and return the summed metrics."""
-        from corral.learning.torch_engine import Optimiser, TorchEngine
+    def _run_on_torch(self, step: Any, batches: Any, noise_number: int) -> np.ndarray:
+        """Apply a `Step` to each batch on the torch engine, and return the summed metrics.
 
-        assert isinstance(self.engine, TorchEngine)
-        # The user's encoder may wait for the device, which a CUDA graph cannot record.
-        graphs = self.policy.encoder in ("flat", "cnn")
-        self._optimiser = self._optimiser or Optimiser(self.engine, step, self._trained, graphs)
-        metrics = self._optimiser.run(batches)
-        self._optimiser.pull(["parameters"])
+        Any random numbers that the user's code draws follow from the seed and `noise_number`.
+        """
+        self._optimiser = self._optimiser or self._make_optimiser(step)
+        if self.has_own_code:
+            generator = noise.generator_at(self.config.seed, noise.Stream.OWN_CODE, noise_number)
+            metrics = self._optimiser.run(batches, seed=int(generator.integers(2**63)))
+        else:
+            metrics = self._optimiser.run(batches)
+        self._optimiser.pull_for_acting()
         return self.engine.download(metrics)
 
+    def _make_optimiser(self, step: Any) -> Any:
+        from corral.learning.torch_engine import Optimiser
 
-def _checked_trunk(spec: PolicySpec, members: int, device: str) -> "Trunk":
-    from corral.policy.torch.trunk import Trunk
+        # The user's code may wait for the device, which a CUDA graph cannot record.
+        return Optimiser(self.engine, step, self.trained, graphs=not self.has_own_code)
 
-    trunk = Trunk(spec, device)
-    if members > 1:
-        trunk.require_stackable(device)
-    return trunk
+
+def initial_parameters(
+    network: Network, generator: np.random.Generator, last_gain: float | None
+) -> np.ndarray:
+    """An MLP's are orthogonal with this gain in the last layer, or else uniform. The user's module has its own."""
+    if not isinstance(network, Mlp):
+        return network.initial(generator)  # type: ignore[attr-defined]
+    return network.uniform(generator) if last_gain is None else network.orthogonal(generator, last_gain)
+
+
+def _common_spec(
+    config: RunSettings, observation_space: Description, action_space: Description
+) -> PolicySpec:
+    encoder = "flat" if config.encoder == "auto" else config.encoder
+    return PolicySpec(
+        observation_space=observation_space,
+        readings=choose_readings(observation_space, encoder, config.read_as, config.conventions),
+        action_space=action_space,
+        conventions=config.conventions,
+        encoder=encoder,
+        channels=config.channels if encoder == "cnn" else (),
+        memory=config.memory,
+        memory_size=0 if config.memory == "none" else config.memory_size,
+        actor=config.actor,
+        critic=config.critic,
+    )

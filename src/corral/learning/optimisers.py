@@ -1,26 +1,28 @@
 """Adam (Kingma and Ba 2015) and gradient clipping in torch, with nothing shared between members."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-Tensors = dict[str, Tensor]
+
+class Trainable(NamedTuple):
+    """Parameters with Adam's averages, [P, size] each. The fields have the names of the learner's arrays."""
+
+    parameters: Tensor
+    first_moments: Tensor
+    second_moments: Tensor
 
 
-def adam(
-    parameters: Tensor,
-    first: Tensor,
-    second: Tensor,
-    gradient: Tensor,
-    step: Tensor,
-    rate: Tensor,
-    epsilon: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """New parameters and moments, all [P, size]. `step` [P] counts from 1, and `rate` is [P]."""
-    first, second = first.lerp(gradient, 0.1), second.lerp(gradient * gradient, 0.001)
+def adam(trainable: Trainable, gradient: Tensor, step: Tensor, rate: Tensor, epsilon: float) -> Trainable:
+    """One step. `step` [P] counts from 1, and `rate` is [P]."""
+    first = trainable.first_moments.lerp(gradient, 0.1)
+    second = trainable.second_moments.lerp(gradient * gradient, 0.001)
     count = step.double()[:, None]
     root = (1 - 0.999**count).sqrt()
     corrected_rate = (rate[:, None] * root / (1 - 0.9**count)).float()
-    return parameters - corrected_rate * first / (second.sqrt() + (epsilon * root).float()), first, second
+    movement = corrected_rate * first / (second.sqrt() + (epsilon * root).float())
+    return Trainable(trainable.parameters - movement, first, second)
 
 
 def clip_norm(gradient: Tensor, limit: Tensor) -> tuple[Tensor, Tensor]:

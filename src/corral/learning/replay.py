@@ -1,15 +1,27 @@
 """One replay store for all members."""
 
 import math
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from corral.devices.machine import require_memory
-from corral.host.data.shared import Arrays
-from corral.host.data.spaces import Leaf
+from corral.host.data.shared import Arrays, Layout
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
+
+
+class Outcomes(NamedTuple):
+    """The columns of the `outcomes` table, in the order that the kernels read them."""
+
+    reward: Any
+    continuing: Any
+    """0 if the step terminated its episode, else 1."""
+    valid: Any
+    """0 for a slot that holds no transition."""
+
+
+_OUTCOME_WIDTH = len(Outcomes._fields)
 
 
 class Replay:
@@ -25,28 +37,19 @@ class Replay:
         members: int,
         envs: int,
         slots: int,
-        features: int,
-        actions: int,
-        raw: Sequence[Leaf] = (),
-        feature_dtype: str = "f4",
+        observed: Layout,
+        action_width: int,
+        advice: str,
     ) -> None:
-        """The `raw` leaves keep their own dtype, so a frame of uint8 takes a byte per value."""
-        widths = {"features": features, "actions": actions, "outcomes": 3}
-        layout: dict[str, tuple[tuple[int, ...], str]] = {
-            name: ((width,), "f4") for name, width in widths.items()
-        }
-        layout["features"] = ((features,), feature_dtype)
-        layout |= {f"raw.{index}": (leaf.shape, leaf.dtype) for index, leaf in enumerate(raw)}
-        self._observed = ["features", *(name for name in layout if name not in widths)]
+        """`observed` are the tables of one observation. `advice` says what to do if they do not fit in memory."""
+        layout = observed | {"actions": ((action_width,), "f4"), "outcomes": ((_OUTCOME_WIDTH,), "f4")}
         slot_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values())
-        require_memory(
-            members * envs * slots * slot_bytes,
-            f"Replay for {members:,} x {envs * slots:,} transitions",
-            "Lower sac.replay_steps or population.",
-            engine.free_bytes(),
-        )
-        self._engine, self.slots = engine, slots
+        subject = f"Replay for {members:,} x {envs * slots:,} transitions"
+        require_memory(members * envs * slots * slot_bytes, subject, advice, engine.free_bytes())
+        self._engine = engine
+        self._observed = list(observed)
         self._first_slots = np.arange(members * envs).reshape(members, envs) * slots
+        self.slots = slots
         self.tables = {
             name: engine.zeros((members * envs * slots, *shape), dtype)
             for name, (shape, dtype) in layout.items()
@@ -57,74 +60,79 @@ class Replay:
         """Slots filled before this count are not sampled."""
 
     def add(
-        self, fragment: Fragment, observed: Sequence[np.ndarray], finally_observed: Sequence[np.ndarray]
+        self,
+        fragment: Fragment,
+        *,
+        rewards: np.ndarray,
+        actions: np.ndarray,
+        observed: Arrays,
+        finally_observed: Arrays,
     ) -> None:
-        """Both are the features and then the raw leaves: [P, N, T + 1, ...], and one row per timed-out step."""
+        """`observed` has tables [P, N, T + 1, ...], and `finally_observed` one row for each timed-out step."""
         timed_out = fragment.timed_out
         positions = np.concatenate([self.written[..., None], 1 + timed_out], axis=-1).cumsum(axis=-1)
         slots = self._first_slots[..., None] + positions % self.slots
-        finals = (self._first_slots[..., None] + (positions[..., :-1] + 1) % self.slots)[timed_out]
-        outcomes = np.zeros((*positions.shape, 3), np.float32)
-        outcomes[..., :-1, :] = np.stack([fragment.reward, ~fragment.terminated, fragment.valid], axis=-1)
-        self.put(slots, dict(zip(self._observed, observed, strict=True), outcomes=outcomes))
-        self.put(slots[..., :-1], {"actions": fragment.extras["sample"]})
-        if len(finals):
-            invalid = np.zeros((len(finals), 3), np.float32)
-            self.put(finals, dict(zip(self._observed, finally_observed, strict=True), outcomes=invalid))
+        final_slots = (self._first_slots[..., None] + (positions[..., :-1] + 1) % self.slots)[timed_out]
+        outcomes = np.zeros((*positions.shape, _OUTCOME_WIDTH), np.float32)
+        outcomes[..., :-1, :] = np.stack(Outcomes(rewards, ~fragment.terminated, fragment.valid), axis=-1)
+        self._put(slots, observed | {"outcomes": outcomes})
+        self._put(slots[..., :-1], {"actions": actions})
+        if len(final_slots):
+            self._put(final_slots, finally_observed | _invalid(len(final_slots)))
         self.written[:] = positions[..., -1]
 
-    def put(self, slots: np.ndarray, rows: Arrays) -> None:
-        index = self._engine.upload(slots)
-        for name, values in rows.items():
-            self._engine.put(self.tables[name], index, self._engine.upload(values))
+    def sample(self, fractions: np.ndarray) -> dict[str, Any]:
+        """The transitions that random bits [P, ...] of uint64 choose: one gather per table, for all members."""
+        envs = self.written.shape[1]
+        for_env = (fractions >> np.uint64(32)).view(np.int64)
+        for_slot = (fractions & np.uint64(0xFFFFFFFF)).view(np.int64)
+        rows = np.arange(len(fractions)).reshape(-1, *[1] * (fractions.ndim - 1)) * envs
+        if envs > 1:
+            rows = rows + (for_env * envs >> 32)
+        slots = for_slot * np.minimum(self.written - self.start, self.slots).ravel()[rows] >> 32
+        if self.start.any():
+            slots = (slots + self.start.ravel()[rows]) % self.slots
+        following = np.where(slots + 1 == self.slots, 0, slots + 1)
+        index = self._engine.upload(slots + rows * self.slots)
+        successor = self._engine.upload(following + rows * self.slots)
+        take = self._engine.take
+        batches = {name: take(table, index) for name, table in self.tables.items()}
+        return batches | {f"next_{name}": take(self.tables[name], successor) for name in self._observed}
 
     def slots_since(self, written: np.ndarray) -> Arrays:
         """All that has changed since `self.written` was `written`, for `load`."""
         span = {"first": np.maximum(written, self.written - self.slots + 1), "last": self.written}
-        engine, index = self._engine, self._engine.upload(self._slots_of(span))
+        engine = self._engine
+        index = engine.upload(self._slots_of(span))
         return span | {
             f"table.{name}": engine.download(engine.take(table, index)) for name, table in self.tables.items()
         }
 
     def load(self, chunk: Arrays) -> None:
-        self.put(self._slots_of(chunk), {name: chunk[f"table.{name}"] for name in self.tables})
+        self._put(self._slots_of(chunk), {name: chunk[f"table.{name}"] for name in self.tables})
         self.written[:] = chunk["last"]
 
     def cut(self) -> None:
         """The envs start new episodes, so each latest observation stays behind, as a successor only."""
         self.written += 1
         slots = (self._first_slots + self.written % self.slots).ravel()
-        self.put(slots, {"outcomes": np.zeros((len(slots), 3), np.float32)})
+        self._put(slots, _invalid(len(slots)))
 
     def forget(self, members: list[int]) -> None:
         self.start[members] = self.written[members]
 
+    def _put(self, slots: np.ndarray, rows: Arrays) -> None:
+        index = self._engine.upload(slots)
+        for name, values in rows.items():
+            self._engine.put(self.tables[name], index, self._engine.upload(values))
+
     def _slots_of(self, span: Arrays) -> np.ndarray:
         """Each env's slots from its `first` position to its `last`, env after env."""
         counts = (span["last"] - span["first"] + 1).ravel()
-        positions = np.arange(counts.sum()) + np.repeat(
-            span["first"].ravel() - (counts.cumsum() - counts), counts
-        )
+        offsets = span["first"].ravel() - (counts.cumsum() - counts)
+        positions = np.arange(counts.sum()) + np.repeat(offsets, counts)
         return np.repeat(self._first_slots.ravel(), counts) + positions % self.slots
 
-    def sample(self, fractions: np.ndarray) -> dict:
-        """The transitions chosen by `fractions` [P, ...] of uint64: one gather per table, for all members."""
-        envs = self.written.shape[1]
-        high, low = (
-            (fractions >> np.uint64(32)).view(np.int64),
-            (fractions & np.uint64(0xFFFFFFFF)).view(np.int64),
-        )
-        rows = np.arange(len(fractions)).reshape(-1, *[1] * (fractions.ndim - 1)) * envs
-        rows = rows + (high * envs >> 32) if envs > 1 else rows
-        slots = low * np.minimum(self.written - self.start, self.slots).ravel()[rows] >> 32
-        if self.start.any():
-            slots = (slots + self.start.ravel()[rows]) % self.slots
-        following = np.where(slots + 1 == self.slots, 0, slots + 1)
-        index, successor = (self._engine.upload(own + rows * self.slots) for own in (slots, following))
-        take = self._engine.take
-        return {
-            **{name: take(self.tables[name], index) for name in self._observed},
-            **{f"next_{name}": take(self.tables[name], successor) for name in self._observed},
-            "actions": take(self.tables["actions"], index),
-            "outcomes": take(self.tables["outcomes"], index),
-        }
+
+def _invalid(slots: int) -> Arrays:
+    return {"outcomes": np.zeros((slots, _OUTCOME_WIDTH), np.float32)}

@@ -40,3 +40,16 @@ def advantages(
         weight = np.where(valid, np.minimum(ratio, 1), 0)
         errors, decay = weight * errors, weight * decay
     return decayed_sums(errors[..., ::-1], decay[..., ::-1])[..., ::-1]
+
+
+def explained_variance(targets: np.ndarray, errors: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """[P] 1 - Var(errors) / Var(targets) over the valid steps [P, N, T]. A constant critic has 0, a perfect one 1."""
+    count = np.maximum(np.count_nonzero(valid, axis=(1, 2)), 1)
+
+    def variance(values: np.ndarray) -> np.ndarray:
+        counted = values * valid
+        mean = counted.sum(axis=(1, 2)) / count
+        return np.einsum("pnt,pnt->p", counted, counted) / count - mean**2
+
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return 1 - variance(errors) / variance(targets)

@@ -16,9 +16,12 @@ from corral.runs.stored_settings import as_written
 def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Path) -> int:
     """Returns how many entries the schedule has."""
     edits.require_trainable(folder.edits())
-    written = as_written(folder.written_config())
+    config = folder.written_config()
+    written = as_written(config)
+    lineages = snapshot.details.get("lineages")
+    was_steered = lineages and len(lineages[member]) > 1 and not config.schedule
     settings = {name: value for name, value in written.items() if name not in folder.unsaved()}
-    if not settings.get("search"):
+    if not (config.search or was_steered):
         raise ConfigError(f"{folder.path} was trained without pbt or search, so its config.toml says it all.")
     if file.name == "config.toml" and file.with_name("run.json").exists():
         raise ConfigError(f"{file} belongs to a run, and is never overwritten. Choose another file.")
@@ -30,7 +33,9 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
         "gpu_share",
     }
     settings = {name: value for name, value in settings.items() if name not in left_out}
-    first, own = lineage[0]["settings"], settings[settings["algo"]]
+    if config.member_env_kwargs:
+        settings["env_kwargs"] = {**settings["env_kwargs"], **config.member_env_kwargs[member]}
+    first, own = lineage[0]["settings"], settings[config.section]
     own.update({name: value for name, value in first.items() if name in own})
     varied = [
         name for name in first if name not in own or len({one["settings"][name] for one in lineage}) > 1

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from corral.config.run import Config
+from corral.algorithms.config import Config
 from corral.config.search import SHAPING
 from corral.pbt import space
 from corral.policy.noise import Stream, generator_at
@@ -24,8 +24,7 @@ def resolved(config: Config) -> Config:
     for name, value in config.algorithm.chosen().items():
         if name in starts:
             starts[name] = value if isinstance(value, tuple) else [value, *starts[name][1:]]
-    own: Any = config.algorithm.with_values(starts)
-    return dataclasses.replace(config, **{config.algo: own})
+    return config.with_algorithm(config.algorithm.with_values(starts))
 
 
 def round_steps(config: Config) -> int:

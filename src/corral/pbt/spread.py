@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from corral import storage
+from corral.algorithms.config import Config
 from corral.config.files import overlay, read_settings, to_toml
-from corral.config.run import Config
 from corral.errors import ConfigError, CorralError, CorralWarning, PlacementError
 from corral.host.envs.adapters import says_batched
 from corral.interrupts import Interrupts, Stop
@@ -24,6 +24,7 @@ from corral.pool.launches import split_rows
 from corral.runs.folder import SPREAD_RECORD, RunFolder, group_names
 from corral.runs.migrations import migrated
 from corral.runs.starting import new_folder, remove_start, set_aside
+from corral.runs.stored_settings import CODE, as_literals
 
 _POLL_S = 0.5
 _PATIENCE_S = 60.0
@@ -61,7 +62,7 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
     )
     texts = {}
     for seed, members in enumerate(split_rows(whole.population, groups), whole.seed):
-        own = {
+        own: dict[str, Any] = {
             "population": members.stop - members.start,
             "seed": seed,
             "pbt": True,
@@ -71,7 +72,11 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
         listed = {
             name: one[members] for name, one in whole.algorithm.tunables().items() if isinstance(one, tuple)
         }
-        texts[group_name(seed)] = to_toml(overlay(overlay(cores, settings), {**own, whole.algo: listed}))
+        own[whole.section] = listed
+        if whole.member_env_kwargs:
+            own["env_kwargs"] = whole.env_kwargs
+            own["member_env_kwargs"] = as_literals(whole.member_env_kwargs[members])
+        texts[group_name(seed)] = to_toml(overlay(overlay(cores, settings), own))
     folder = new_folder(whole).resolve()
     try:
         for name, text in texts.items():
@@ -118,9 +123,8 @@ def _supervise(folder: RunFolder, config: Config, on_progress: Callable[[str, st
         raise PlacementError(
             "gpus is set, but the Ray cluster has no GPU. Add a node with one, or leave gpus out."
         )
-    shipped = ray.put(
-        modules.gather([*config.env_sources(config.listed_envs or 1), config.encoder, *config.wrappers])
-    )
+    code = [*(getattr(config, key) for key in CODE), *config.callbacks, *config.wrappers]
+    shipped = ray.put(modules.gather([*config.env_sources(config.listed_envs or 1), *code]))
     share = connection.even_share(len(names)) if gpus else 0
     groups = [_Group(folder, *numbered, config, share, shipped) for numbered in enumerate(names)]
     try:
@@ -243,7 +247,7 @@ class _Group:
 
 def _uses_gpus(config: Config) -> bool:
     """Whether other envs show images is known only once they are built."""
-    if config.gpus or config.algo == "a3c":
+    if config.gpus or config.record.learns_in_workers:
         return bool(config.gpus)
     learns_in_torch = config.engine == "torch" or config.needs_torch or config.is_atari
     return config.device != "cpu" and (learns_in_torch or says_batched(config.first_env))

@@ -1,4 +1,4 @@
-"""A population's policy: raw observations in, actions out."""
+"""A population's policy at work: raw observations in, actions out."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,66 +6,105 @@ from typing import Any
 import numpy as np
 
 from corral.host.data.shared import Arrays, Layout
-from corral.policy.distributions import DISTRIBUTIONS, Draws
+from corral.policy.architecture import Architecture
+from corral.policy.distributions import DISTRIBUTIONS, Draws, random_samples
 from corral.policy.normaliser import normalise
-from corral.policy.parameters import Binder, Mlp
+from corral.policy.parameters import Binder
 from corral.policy.spec import PolicySpec
 
 Weights = Arrays
-"""All that acting needs, each with a leading member axis: `parameters` (the network, then the distribution's
-extra values), `trunk` if there is one, and `mean` and `scale` if observations are normalised."""
+"""All that acting needs, each with a leading member axis:
+
+- `parameters`: the actor's and then any log standard deviations, or a `corral.Algorithm`'s;
+- `trunk`, if there is one;
+- `mean` and `scale`, if observations are normalised;
+- `settings`, for a `corral.Algorithm`;
+- `random`, for learners that warm up: 1 while actions are to be uniformly random.
+"""
 
 
 class PopulationPolicy:
     """Acts for rows that belong to the given members."""
 
     def __init__(
-        self, spec: PolicySpec, bind: Binder, members: np.ndarray, noise_keys: np.ndarray | None = None
+        self,
+        spec: PolicySpec,
+        bind: Binder,
+        members: np.ndarray,
+        noise_keys: np.ndarray | None = None,
+        device: str = "cpu",
     ) -> None:
-        """`members` [rows] indexes the weights. `noise_keys` [rows] is needed only for sampling."""
+        """`members` [rows] indexes the weights. `noise_keys` [rows] is needed only for sampling.
+
+        A plain MLP runs through `bind`, and any other network in torch on `device`.
+        """
         self.features = spec.features()
         self.actions = spec.actions()
         self.memory = np.zeros((len(members), spec.memory_width), np.float32)
         """Each row's recurrent state. Acting changes it in place; the owner may put shared memory here."""
-        self._mlp = Mlp(tuple(spec.sizes), spec.activation)
+        self.outputs: Callable[[Sequence[Any]], np.ndarray]
+        """From the observation's leaves to what the distribution reads, [rows, outputs]. It advances the memory."""
+        self._architecture = Architecture(spec, device)
         self._kind = DISTRIBUTIONS[spec.distribution]
-        self._bind, self._members, self._noise_keys = bind, members, noise_keys
-        self._outputs: Callable[[Sequence[np.ndarray]], np.ndarray]
+        self._bind = bind
+        self._members = members
+        self._noise_keys = noise_keys
+        self._torch_rows = None
+        if not spec.acts_with_plain_mlp:
+            from corral.policy.torch.acting import TorchRows
+
+            self._torch_rows = TorchRows(self._architecture, members)
 
     def load(self, weights: Weights) -> None:
-        network = self._bind(self._mlp, weights["parameters"], self._members)
-        self._extra = weights["parameters"][self._members, self._mlp.end :]
-        if "mean" not in weights:
-            self._outputs = lambda observations: network(self.features.encode(observations))
+        parameters = weights["parameters"]
+        deviations = self.actions.width if self._kind.has_log_std else 0
+        self._log_std = parameters[self._members, parameters.shape[1] - deviations :]
+        self._is_random = weights["random"][self._members] == 1 if "random" in weights else np.zeros(1, bool)
+        if torch_rows := self._torch_rows:
+            torch_rows.load(weights)
+            self.outputs = lambda observations: torch_rows.outputs(observations, self.memory)
             return
-        mean, scale = weights["mean"][self._members], weights["scale"][self._members]
-        self._outputs = lambda observations: network(
-            normalise(self.features.encode(observations, mean.dtype), mean, scale)
-        )
+        actor, encode = self._architecture.actor, self.features.encode
+        network = self._bind(actor, parameters[:, : actor.size], self._members)
+        if "mean" not in weights:
+            self.outputs = lambda observations: network(encode(observations))
+            return
+        mean = weights["mean"][self._members]
+        scale = weights["scale"][self._members]
+        self.outputs = lambda observations: network(normalise(encode(observations, mean.dtype), mean, scale))
 
     def begin(self, first_step: int, steps: int) -> None:
         """Draw the noise for a fragment."""
         assert self._noise_keys is not None
-        self._distribution = self._kind(self.actions, self._extra, Draws(self._noise_keys, first_step, steps))
+        draws = Draws(self._noise_keys, first_step, steps)
+        self.distribution = self._kind(self.actions, self._log_std, draws)
+        self._random = random_samples(self.actions, draws) if self._is_random.any() else None
 
     def act(self, observations: Sequence[np.ndarray], starts: np.ndarray, step: int) -> tuple[list, Arrays]:
         extras: dict[str, Any] = {}
         if self.memory.size:
             self.memory[starts] = 0
             extras["memory"] = self.memory.copy()
-        extras["sample"], extras["log_probability"] = self._distribution.sample(
-            self._outputs(observations), step
-        )
-        return [self.actions.for_env(extras["sample"])], extras
-
-    def outputs(self, observations: Sequence[Any]) -> np.ndarray:
-        """[rows, outputs] of the network, which the distribution reads. This advances the memory."""
-        return self._outputs(observations)
+        sample, extras["log_probability"] = self.distribution.sample(self.outputs(observations), step)
+        if self._random is not None:
+            sample = np.where(self._is_random, self._random[:, step], sample)
+        extras["sample"] = sample
+        return [self.actions.for_env(sample)], extras
 
     def best_actions(self, outputs: np.ndarray) -> np.ndarray:
         """Each row's most likely action."""
         samples = self._kind.mode(self.actions, outputs)
         return self.actions.for_env(samples).astype(self.actions.leaf.dtype)
+
+    def sampled_actions(self, outputs: np.ndarray, noise_keys: np.ndarray) -> np.ndarray:
+        """An action for each row, drawn as in training."""
+        distribution = self._kind(self.actions, self._log_std, Draws(noise_keys, first_step=0, steps=1))
+        samples, _ = distribution.sample(outputs, 0)
+        return self.actions.for_env(samples).astype(self.actions.leaf.dtype)
+
+    def torch_distribution(self, outputs: Any) -> Any:
+        """In the env's units, from a tensor of outputs, if all rows belong to one member."""
+        return self._kind.in_env_units(self.actions, outputs, outputs.new_tensor(self._log_std[0]))
 
 
 def extras_layout(spec: PolicySpec) -> Layout:

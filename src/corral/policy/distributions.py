@@ -1,20 +1,25 @@
-"""How a policy network's outputs become samples.
+"""How a network's outputs become actions: each distribution once, for NumPy and for torch.
 
-A distribution is built for some rows and some steps, and draws all its noise at once. `outputs` is
-[rows, outputs] and a sample is [rows, width].
+Acting samples in NumPy, with noise that is drawn for a whole fragment at once. Losses, loaded policies and exports
+use the static methods, on tensors. `outputs` is [..., outputs], and a sample is [..., width] in the network's units.
 """
 
+import abc
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
+from corral.host.data.tensors import is_tensor, loaded_torch
 from corral.policy import noise
 from corral.policy.actions import Actions
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-LOG_STD_CENTRE, LOG_STD_RADIUS = -1.5, 3.5
+_SMALLEST_RADIUS = 1e-6
+"""Stands for that of a dimension whose bounds are equal, so that densities stay finite."""
+_LOG_STD_CENTRE = -1.5
+_LOG_STD_RADIUS = 3.5
 """A squashed Gaussian's log standard deviation lies in (-5, 2)."""
 
 
@@ -26,47 +31,111 @@ class Draws:
     first_step: int
     steps: int
 
+    def normal(self, width: int) -> np.ndarray:
+        """[rows, steps, width]"""
+        return noise.normal(self.keys, self.first_step, self.steps, width)
 
-class Distribution(Protocol):
-    def __init__(self, actions: Actions, extra: np.ndarray, draws: Draws) -> None:
-        """`extra` [rows, ...] is whatever follows the network in the acting parameters."""
+    def uniform(self, width: int) -> np.ndarray:
+        """[rows, steps, width]"""
+        return noise.uniform(self.keys, self.first_step, self.steps, width)
 
+
+class Distribution(abc.ABC):
+    """An instance samples for some rows and steps. `log_std` [rows, width] is empty unless it `has_log_std`."""
+
+    has_log_std = False
+    """Whether its deviations are parameters of their own, beside the network."""
+
+    @abc.abstractmethod
+    def __init__(self, actions: Actions, log_std: np.ndarray, draws: Draws) -> None: ...
+
+    @abc.abstractmethod
     def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray | float]:
         """A sample and its log-probability. `step` counts from the first of the draws."""
 
     @staticmethod
-    def mode(actions: Actions, outputs: np.ndarray) -> np.ndarray: ...
+    @abc.abstractmethod
+    def outputs(actions: Actions) -> int:
+        """How many the network must give."""
+
+    @classmethod
+    @abc.abstractmethod
+    def mode(cls, actions: Actions, outputs: Any) -> Any:
+        """The most likely sample, of an array or a tensor."""
+
+    @classmethod
+    @abc.abstractmethod
+    def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
+        """As a `torch.distributions` object, whose event is one whole sample."""
+
+    @classmethod
+    def in_env_units(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
+        """The same for the env's actions, flattened and not yet clipped. Choices are counted from 0."""
+        samples = cls.to_torch(actions, outputs, log_std)
+        if actions.categories:
+            return samples
+        distributions = loaded_torch().distributions
+        centre = outputs.new_tensor(actions.centre)
+        radius = outputs.new_tensor(np.maximum(actions.radius, _SMALLEST_RADIUS))
+        if isinstance(
+            samples, distributions.Independent
+        ):  # It stays a normal, which has a mean and an entropy.
+            return _independent_normal(samples.mean * radius + centre, samples.stddev * radius)
+        from corral.policy.torch.transforms import SafeTanh
+
+        stretch = distributions.AffineTransform(centre, radius, cache_size=1)
+        transforms = [SafeTanh(cache_size=1), stretch]
+        return distributions.TransformedDistribution(samples.base_dist, transforms, validate_args=False)
 
 
-class Gaussian:
-    """The outputs are the means, and `extra` the log standard deviations."""
+class Gaussian(Distribution):
+    """The outputs are the means."""
 
-    def __init__(self, actions: Actions, extra: np.ndarray, draws: Draws) -> None:
-        unit = noise.normal(draws.keys, draws.first_step, draws.steps, actions.width)
-        self._offsets = np.ascontiguousarray((unit * np.exp(extra)[:, None]).swapaxes(0, 1))
-        self._log_probabilities = self.log_probability(unit, extra[:, None]).T
+    has_log_std = True
+
+    def __init__(self, actions: Actions, log_std: np.ndarray, draws: Draws) -> None:
+        unit = draws.normal(actions.width)
+        self._offsets = np.ascontiguousarray((unit * np.exp(log_std)[:, None]).swapaxes(0, 1))
+        self._log_probabilities = _normal_log_density(unit, log_std[:, None]).T
 
     def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
         return outputs + self._offsets[step], self._log_probabilities[step]
 
     @staticmethod
-    def mode(actions: Actions, outputs: np.ndarray) -> np.ndarray:
+    def outputs(actions: Actions) -> int:
+        return actions.width
+
+    @classmethod
+    def mode(cls, actions: Actions, outputs: Any) -> Any:
         return outputs
 
+    @classmethod
+    def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
+        return _independent_normal(outputs, log_std.exp())
+
     @staticmethod
-    def log_probability(unit: np.ndarray, log_std: np.ndarray) -> np.ndarray:
-        """[...] of samples that lie `unit` [..., width] deviations from the mean."""
-        return -(0.5 * unit * unit + (log_std + np.float32(HALF_LOG_2PI))).sum(-1)
+    def log_probability(
+        actions: Actions, outputs: np.ndarray, log_std: np.ndarray, samples: np.ndarray
+    ) -> np.ndarray:
+        """[...] of recorded samples."""
+        return _normal_log_density((samples - outputs) * np.exp(-log_std), log_std)
+
+    @staticmethod
+    def score(actions: Actions, outputs: Any, log_std: Any, samples: Any) -> tuple[Any, Any]:
+        """The log-probability [P, B] of samples and the entropy [P, 1], on tensors. `log_std` is [P, width]."""
+        log_std = log_std[:, None]
+        log_density = -0.5 * ((samples - outputs) * (-log_std).exp()) ** 2 - log_std - HALF_LOG_2PI
+        return log_density.sum(-1), (log_std + HALF_LOG_2PI + 0.5).sum(-1)
 
 
-class Categorical:
+class Categorical(Distribution):
     """The outputs are the logits of independent choices, one choice after another."""
 
-    def __init__(self, actions: Actions, extra: np.ndarray, draws: Draws) -> None:
+    def __init__(self, actions: Actions, log_std: np.ndarray, draws: Draws) -> None:
         self._actions = actions
-        self._starts = np.cumsum([0, *actions.categories[:-1]])
+        self._starts = _first_logits(actions)
         self._rows = np.arange(len(draws.keys))[:, None]
-        unit = noise.uniform(draws.keys, draws.first_step, draws.steps, sum(actions.categories))
+        unit = draws.uniform(sum(actions.categories))
         self._gumbel = -np.log(-np.log(np.ascontiguousarray(unit.swapaxes(0, 1))))
 
     def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
@@ -75,46 +144,157 @@ class Categorical:
         return choices, (outputs[self._rows, choices + self._starts] - log_totals).sum(1)
 
     @staticmethod
-    def mode(actions: Actions, outputs: np.ndarray) -> np.ndarray:
-        choices, start = np.empty((len(outputs), actions.width), np.int64), 0
+    def outputs(actions: Actions) -> int:
+        return sum(actions.categories)
+
+    @classmethod
+    def mode(cls, actions: Actions, outputs: Any) -> Any:
+        if is_tensor(outputs):
+            each = outputs.split(list(actions.categories), -1)
+            return loaded_torch().stack([logits.argmax(-1) for logits in each], -1)
+        choices = np.empty((len(outputs), actions.width), np.int64)
+        start = 0
         for index, size in enumerate(actions.categories):
-            choices[:, index] = outputs[:, start : (start := start + size)].argmax(1)
+            choices[:, index] = outputs[:, start : start + size].argmax(1)
+            start += size
         return choices
 
+    @classmethod
+    def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
+        """A lone choice has no axis of its own, as in a Discrete space."""
+        torch = loaded_torch()
+        if not actions.leaf.shape:
+            return torch.distributions.Categorical(logits=outputs, validate_args=False)
+        most = max(actions.categories)
+        padded = [
+            torch.nn.functional.pad(logits, (0, most - logits.shape[-1]), value=-math.inf)
+            for logits in outputs.split(list(actions.categories), -1)
+        ]
+        each = torch.distributions.Categorical(logits=torch.stack(padded, -2), validate_args=False)
+        return torch.distributions.Independent(each, 1, validate_args=False)
+
     @staticmethod
-    def log_probability(actions: Actions, outputs: np.ndarray, samples: np.ndarray) -> np.ndarray:
-        """[...] of recorded `samples` [..., width]."""
-        starts = np.cumsum([0, *actions.categories[:-1]])
+    def log_probability(
+        actions: Actions, outputs: np.ndarray, log_std: np.ndarray, samples: np.ndarray
+    ) -> np.ndarray:
+        """[...] of recorded samples."""
+        starts = _first_logits(actions)
         taken = np.take_along_axis(outputs, samples.astype(np.int64) + starts, axis=-1)
         return (taken - np.logaddexp.reduceat(outputs, starts, axis=-1)).sum(-1)
 
+    @staticmethod
+    def score(actions: Actions, outputs: Any, log_std: Any, samples: Any) -> tuple[Any, Any]:
+        """The log-probability of samples and the entropy, [P, B] each, on tensors."""
+        torch = loaded_torch()
+        log_shares = [logits.log_softmax(-1) for logits in outputs.split(list(actions.categories), dim=-1)]
+        taken = [own.gather(-1, samples[..., index, None].long()) for index, own in enumerate(log_shares)]
+        joined = torch.cat(log_shares, dim=-1)
+        return torch.cat(taken, dim=-1).sum(-1), -(joined.exp() * joined).sum(-1)
 
-class SquashedGaussian:
-    """The outputs are means, then unbounded log deviations. Where `extra` is 1, samples are uniform instead.
 
-    Only off-policy learners use it, and they need no log-probability.
-    """
+class Normal(Distribution):
+    """The outputs are the means, and then the standard deviations."""
 
-    def __init__(self, actions: Actions, extra: np.ndarray, draws: Draws) -> None:
-        position = (draws.keys, draws.first_step, draws.steps, actions.width)
-        self._width, self._unit = actions.width, noise.normal(*position)
-        self._is_uniform = extra == 1
-        self._uniform = 2 * noise.uniform(*position) - 1 if self._is_uniform.any() else None
+    def __init__(self, actions: Actions, log_std: np.ndarray, draws: Draws) -> None:
+        self._width = actions.width
+        self._unit = draws.normal(actions.width)
 
-    def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, float]:
-        deviation = np.exp(LOG_STD_CENTRE + LOG_STD_RADIUS * np.tanh(outputs[:, self._width :]))
-        samples = np.tanh(outputs[:, : self._width] + deviation * self._unit[:, step])
-        return samples if self._uniform is None else np.where(
-            self._is_uniform, self._uniform[:, step], samples
-        ), 0.0
+    def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray | float]:
+        unit = self._unit[:, step]
+        deviation = outputs[:, self._width :]
+        with np.errstate(divide="ignore"):  # An algorithm may explore with no noise at all.
+            return outputs[:, : self._width] + deviation * unit, _normal_log_density(unit, np.log(deviation))
 
     @staticmethod
-    def mode(actions: Actions, outputs: np.ndarray) -> np.ndarray:
-        return np.tanh(outputs[:, : actions.width])
+    def outputs(actions: Actions) -> int:
+        return 2 * actions.width
+
+    @classmethod
+    def mode(cls, actions: Actions, outputs: Any) -> Any:
+        return outputs[..., : actions.width]
+
+    @classmethod
+    def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
+        return _independent_normal(*outputs.chunk(2, dim=-1))
+
+
+class TanhNormal(Normal):
+    """The tanh of a `Normal`'s sample."""
+
+    def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray | float]:
+        raw, log_density = super().sample(outputs, step)
+        log_slope = 2 * (math.log(2) - raw - np.logaddexp(0, -2 * raw))  # log(1 - tanh(raw)^2)
+        return np.tanh(raw), log_density - log_slope.sum(-1)
+
+    @classmethod
+    def mode(cls, actions: Actions, outputs: Any) -> Any:
+        means = super().mode(actions, outputs)
+        return means.tanh() if is_tensor(means) else np.tanh(means)
+
+    @classmethod
+    def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
+        distributions = loaded_torch().distributions
+        tanh = distributions.TanhTransform(cache_size=1)
+        return distributions.TransformedDistribution(
+            super().to_torch(actions, outputs, log_std), tanh, validate_args=False
+        )
+
+
+class SquashedGaussian(TanhNormal):
+    """A `TanhNormal` whose outputs are the means, and then values that are squashed into log deviations."""
+
+    def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, float]:
+        """Only learners from replay use it, and they need no log-probability."""
+        deviation = np.exp(_LOG_STD_CENTRE + _LOG_STD_RADIUS * np.tanh(outputs[:, self._width :]))
+        return np.tanh(outputs[:, : self._width] + deviation * self._unit[:, step]), 0.0
+
+    @classmethod
+    def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
+        mean, log_std = cls._mean_and_log_std(outputs)
+        return super().to_torch(actions, loaded_torch().cat([mean, log_std.exp()], dim=-1), log_std)
+
+    @classmethod
+    def draw(cls, outputs: Any, unit: Any) -> tuple[Any, Any]:
+        """Samples [P, B, width] and log-probabilities [P, B] from standard normal noise, with gradients.
+
+        This is equation 21 of Haarnoja et al. (2018).
+        """
+        mean, log_std = cls._mean_and_log_std(outputs)
+        raw = mean + log_std.exp() * unit
+        log_slope = 2 * (math.log(2) - raw - loaded_torch().nn.functional.softplus(-2 * raw))
+        return raw.tanh(), -(0.5 * unit**2 + log_std + HALF_LOG_2PI + log_slope).sum(-1)
+
+    @staticmethod
+    def _mean_and_log_std(outputs: Any) -> tuple[Any, Any]:
+        mean, unbounded = outputs.chunk(2, dim=-1)
+        return mean, _LOG_STD_CENTRE + _LOG_STD_RADIUS * unbounded.tanh()
 
 
 DISTRIBUTIONS: dict[str, type[Distribution]] = {
     "gaussian": Gaussian,
     "categorical": Categorical,
+    "normal": Normal,
+    "tanh-normal": TanhNormal,
     "squashed": SquashedGaussian,
 }
+"""By the names that snapshots keep."""
+
+
+def random_samples(actions: Actions, draws: Draws) -> np.ndarray:
+    """[rows, steps, width] samples that are uniform over the actions."""
+    unit = draws.uniform(actions.width)
+    return np.floor(unit * actions.categories) if actions.categories else 2 * unit - 1
+
+
+def _normal_log_density(unit: np.ndarray, log_std: np.ndarray) -> np.ndarray:
+    """[...] of samples that lie `unit` [..., width] deviations from the mean."""
+    return -(0.5 * unit * unit + (log_std + np.float32(HALF_LOG_2PI))).sum(-1)
+
+
+def _independent_normal(mean: Any, deviation: Any) -> Any:
+    distributions = loaded_torch().distributions
+    return distributions.Independent(distributions.Normal(mean, deviation, validate_args=False), 1, False)
+
+
+def _first_logits(actions: Actions) -> np.ndarray:
+    return np.cumsum([0, *actions.categories[:-1]])

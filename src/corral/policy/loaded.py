@@ -1,17 +1,20 @@
 """A trained policy in the user's hands."""
 
-import math
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from corral.errors import ConfigError
-from corral.host.data.spaces import Leaf, leaves, pick
-from corral.host.data.tensors import to_numpy
-from corral.learning.engines import make_policy, quickest_binder
-from corral.policy.acting import PopulationPolicy, Weights
-from corral.policy.features import categories
-from corral.policy.spec import PolicySpec
+from corral.policy.acting import PopulationPolicy
+from corral.policy.architecture import quickest_binder
+from corral.policy.inputs import Rows, as_rows, checked_array, legal_actions
+from corral.policy.trained import Trained
+
+if TYPE_CHECKING:
+    import torch
+
+    from corral.policy.torch.module import PolicyModule
 
 
 class Policy:
@@ -20,23 +23,52 @@ class Policy:
     A policy with memory remembers its calls, for each row of the batch, until `reset`.
     """
 
-    def __init__(self, spec: PolicySpec, weights: Weights, member: int) -> None:
-        self.member, self.spec, self.weights = member, spec, weights
-        self._leaves = leaves(spec.observation_space)
-        self._public = [position for position, reading in enumerate(spec.readings) if not reading.privileged]
+    def __init__(self, trained: Trained, member: int) -> None:
+        self.member = member
+        self.trained = trained
+        self.spec = trained.spec
         self._acting: PopulationPolicy | None = None
 
-    def __call__(self, observation: Any) -> Any:
-        batch, arrays = self._as_rows(observation)
-        acting = self._acting_for(math.prod(batch))
-        memory = acting.memory.copy()
-        with np.errstate(over="ignore"):
-            outputs = acting.outputs(arrays)
-        if not np.isfinite(outputs).all():
-            acting.memory[:] = memory
-            raise ConfigError("This observation is so large that the network overflows. Check its source.")
-        actions = acting.best_actions(outputs)
-        return actions.reshape((*batch, *actions.shape[1:]))[()]
+    def __call__(self, observation: Any, deterministic: bool = True, mask: Any = None) -> Any:
+        """The most likely action, or else a sample. `mask` is true for each discrete action that is legal.
+
+        Samples follow NumPy's global generator.
+        """
+        rows = as_rows(self.spec, observation, checked_array)
+        acting = self._acting_for(rows.size)
+        legal = None if mask is None else legal_actions(acting.actions, mask, rows.batch)
+        outputs = self._outputs(rows, advance=True)
+        if legal is not None:
+            outputs = np.where(legal, outputs, -np.inf)
+        if deterministic:
+            actions = acting.best_actions(outputs)
+        else:
+            actions = acting.sampled_actions(
+                outputs, np.random.randint(2**64, size=rows.size, dtype=np.uint64)
+            )
+        return actions.reshape((*rows.batch, *actions.shape[1:]))[()]
+
+    def value(self, observation: Any) -> Any:
+        """The critic's estimate of the discounted return, in the env's own reward units. The memory stays as it is."""
+        rows = as_rows(self.spec, observation, checked_array, for_critic=True)
+        return self._module.value_of_rows(rows, self._acting_for(rows.size).memory).numpy()[()]
+
+    def distribution(self, observation: Any, mask: Any = None) -> "torch.distributions.Distribution":
+        """The distribution of actions in the env's units, before any clipping. The memory stays as it is."""
+        import torch
+
+        rows = as_rows(self.spec, observation, checked_array)
+        acting = self._acting_for(rows.size)
+        outputs = self._outputs(rows, advance=False)
+        if mask is not None:
+            outputs = np.where(legal_actions(acting.actions, mask, rows.batch), outputs, -np.inf)
+        return acting.torch_distribution(torch.from_numpy(outputs).reshape(*rows.batch, -1))
+
+    def module(self) -> "PolicyModule":
+        """A new trainable torch module with these weights, from raw observations to actions. `init` takes it."""
+        from corral.policy.torch.module import PolicyModule
+
+        return PolicyModule(self.trained, functools.partial(Policy, member=self.member))
 
     def reset(self, mask: Any = None) -> None:
         """Forget the episode so far. For a batch, `mask` may say in which rows, as `terminated | truncated` does."""
@@ -47,6 +79,26 @@ class Policy:
             raise ConfigError(f"reset takes one boolean for each of the {rows} envs, or nothing for all.")
         self._acting.memory[slice(None) if mask is None else np.ravel(mask)] = 0
 
+    def as_policy(self) -> Self:
+        """All that `init` asks of an object."""
+        return self
+
+    @functools.cached_property
+    def _module(self) -> "PolicyModule":
+        return self.module().requires_grad_(False)
+
+    def _outputs(self, rows: Rows, advance: bool) -> np.ndarray:
+        acting = self._acting_for(rows.size)
+        memory = acting.memory.copy()
+        with np.errstate(over="ignore"):
+            outputs = acting.outputs(rows.leaves)
+        is_finite = np.isfinite(outputs).all()
+        if not (advance and is_finite):
+            acting.memory[:] = memory
+        if not is_finite:
+            raise ConfigError("This observation is so large that the network overflows. Check its source.")
+        return outputs
+
     def _acting_for(self, rows: int) -> PopulationPolicy:
         if self._acting is not None and len(self._acting.memory) == rows:
             return self._acting
@@ -55,63 +107,7 @@ class Policy:
                 f"This policy remembers {len(self._acting.memory)} envs, but got {rows} observations. "
                 "Call reset() first."
             )
-        self._acting = make_policy(self.spec, quickest_binder(), np.full(rows, self.member))
-        self._acting.load(self.weights)
-        return self._acting
-
-    def _as_rows(self, observation: Any) -> tuple[tuple[int, ...], list[Any]]:
-        """The batch's shape, and by position each leaf as [rows, *shape]. Those that are not read are None."""
-        arrays: list[Any] = [None] * len(self._leaves)
-        batch = None
-        for position in self._public:
-            leaf = self._leaves[position]
-            values = _leaf_of(observation, leaf)
-            if batch is None:
-                batch = values.shape[: max(values.ndim - len(leaf.shape), 0)]
-            if values.shape != (*batch, *leaf.shape):
-                raise _mismatch(leaf, f"has shape {values.shape}")
-            _require_fitting_values(leaf, values)
-            arrays[position] = values.astype(leaf.dtype).reshape(math.prod(batch), *leaf.shape)
-        assert batch is not None
-        return batch, arrays
-
-
-def _leaf_of(observation: Any, leaf: Leaf) -> np.ndarray:
-    try:
-        values = to_numpy(pick(observation, leaf.path))
-        return values if values.dtype.kind in "biuf" else values.astype(float)
-    except LookupError:
-        raise _mismatch(leaf, "is missing") from None
-    except (TypeError, ValueError):
-        raise _mismatch(leaf, "is no array of numbers") from None
-
-
-def _mismatch(leaf: Leaf, problem: str) -> ConfigError:
-    return ConfigError(
-        f"This policy takes {leaf.label('observation')} of shape {tuple(leaf.shape)}, or a batch of those, but it "
-        f"{problem}. Pass what the env returns."
-    )
-
-
-def _require_fitting_values(leaf: Leaf, values: np.ndarray) -> None:
-    """Refuse what would become another value, and so an action that looks sound."""
-    dtype = np.dtype(leaf.dtype)
-    low: Any
-    high: Any
-    if dtype.kind == "f":
-        fits, expected = np.abs(values) <= np.finfo(dtype).max, "finite"
-    else:
-        if leaf.space["kind"] == "Box":
-            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        else:
-            sizes, starts = categories(leaf)
-            low, high = starts.reshape(leaf.shape), (starts + sizes - 1).reshape(leaf.shape)
-        fits = (values >= low) & (values <= high)
-        if values.dtype.kind == "f":
-            fits &= values == np.round(values)
-        expected = f"a whole number from {np.min(low)} to {np.max(high)}"
-    if not fits.all():
-        raise ConfigError(
-            f"{leaf.label('observation')} holds {values[~fits].flat[0]}, but must be {expected}. "
-            "No action is given for it."
-        )
+        acting = PopulationPolicy(self.spec, quickest_binder(), np.zeros(rows, int))
+        acting.load(self.trained.weights)
+        self._acting = acting
+        return acting

@@ -21,6 +21,8 @@ class Stream(enum.IntEnum):
     SELECTION = 6
     FRESH_EVALUATION = 7
     """After training. A snapshot may have been chosen for its luck on the episodes of `EVALUATION`."""
+    OWN_CODE = 8
+    """Seeds torch's generator for the user's networks and losses."""
 
 
 def stream_keys(seed: int, stream: Stream, members: int, count: int = 1) -> np.ndarray:
@@ -71,7 +73,7 @@ def permutations(keys: np.ndarray, first: int, count: int, size: int) -> np.ndar
 
 
 def _halves(keys: np.ndarray, first_step: int, steps: int, width: int) -> np.ndarray:
-    words = -(-width // 2)
+    words = (width + 1) // 2
     return bits(keys, first_step * words, steps * words).view(np.uint32).reshape(len(keys), steps, 2 * words)
 
 

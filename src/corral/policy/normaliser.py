@@ -56,6 +56,17 @@ class Moments:
         return 1 / np.sqrt(self.variance + 1e-8)
 
 
+def observation_weights(state: Arrays, continuous: np.ndarray, dtype: Any) -> Arrays:
+    """The `mean` and `scale` [P, F] of a learner's state, which leave all but the `continuous` features alone."""
+    if "observation.mean" not in state:
+        return {}
+    moments = Moments.within(state, "observation")
+    return {
+        "mean": np.where(continuous, moments.mean, 0).astype(dtype),
+        "scale": np.where(continuous, moments.scale, 1).astype(np.float32),
+    }
+
+
 def summarise(batch: Any) -> tuple[np.ndarray, np.ndarray]:
     """The mean and variance [P, F] of an array or tensor [P, n, F], in float64."""
     if is_tensor(batch):

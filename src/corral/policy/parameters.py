@@ -1,12 +1,33 @@
-"""Where each network lies in a member's flat vector of parameters."""
+"""A member's parameters are one flat vector, which makes copying and saving it trivial. This names its parts."""
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
 from corral import fused
+
+Shapes = dict[str, tuple[int, ...]]
+"""The shape of each tensor of a network, by name, in the order in which they lie in the flat vector."""
+
+
+class Network(Protocol):
+    """Maps `inputs` values to `outputs` values with `size` parameters."""
+
+    @property
+    def inputs(self) -> int: ...
+
+    @property
+    def outputs(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def shapes(self) -> Shapes: ...
 
 
 @dataclass(frozen=True)
@@ -15,7 +36,14 @@ class Mlp:
 
     sizes: tuple[int, ...]
     activation: str
-    offset: int = 0
+
+    @property
+    def inputs(self) -> int:
+        return self.sizes[0]
+
+    @property
+    def outputs(self) -> int:
+        return self.sizes[-1]
 
     @property
     def layers(self) -> list[tuple[int, int]]:
@@ -26,23 +54,79 @@ class Mlp:
         return sum((inputs + 1) * outputs for inputs, outputs in self.layers)
 
     @property
-    def end(self) -> int:
-        return self.offset + self.size
+    def shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for index, (inputs, outputs) in enumerate(self.layers):
+            shapes[f"{index}.weight"] = (inputs, outputs)
+            shapes[f"{index}.bias"] = (outputs,)
+        return shapes
+
+    def orthogonal(self, generator: np.random.Generator, last_gain: float) -> np.ndarray:
+        """Orthogonal weights (Saxe et al. 2014) with a gain of the root of 2 in hidden layers, and zero biases."""
+        pieces = []
+        for number, (inputs, outputs) in enumerate(self.layers, 1):
+            tall = generator.standard_normal((max(inputs, outputs), min(inputs, outputs)))
+            basis, triangle = np.linalg.qr(tall)
+            gain = last_gain if number == len(self.layers) else np.sqrt(2)
+            basis *= np.sign(np.diag(triangle)) * gain
+            weights = basis if inputs >= outputs else basis.T
+            pieces += [weights.ravel(), np.zeros(outputs)]
+        return np.concatenate(pieces)
+
+    def uniform(self, generator: np.random.Generator) -> np.ndarray:
+        """Weights and biases within 1 / sqrt(inputs) of zero."""
+        return np.concatenate(
+            [
+                generator.uniform(-1, 1, (inputs + 1) * outputs) / np.sqrt(inputs)
+                for inputs, outputs in self.layers
+            ]
+        )
+
+
+class Parts:
+    """Named stretches of the flat vector, such as `actor` and `trunk`, each made of named tensors."""
+
+    def __init__(self, shapes: Mapping[str, Shapes]) -> None:
+        self.shapes = shapes
+        self.sizes = {part: sum(map(math.prod, own.values())) for part, own in shapes.items()}
+        self.size = sum(self.sizes.values())
+
+    def columns(self, first: str, last: str | None = None) -> slice:
+        """Where a part lies, or all the parts from `first` to `last`."""
+        stops = dict(zip(self.sizes, itertools.accumulate(self.sizes.values()), strict=True))
+        return slice(stops[first] - self.sizes[first], stops[last or first])
+
+    def split(self, parameters: Any) -> dict[str, Any]:
+        """Each part of a tensor [P, size]. One split has one cheap backward step, where slices have one each."""
+        return dict(zip(self.sizes, parameters.split(list(self.sizes.values()), dim=1), strict=True))
+
+    def all_shapes(self) -> Shapes:
+        return {name: shape for name, shape, _ in self.tensors()}
+
+    def tensors(self) -> Iterator[tuple[str, tuple[int, ...], slice]]:
+        """Every tensor's full name, such as `actor.0.weight`, its shape and its columns."""
+        start = 0
+        for part, shapes in self.shapes.items():
+            for name, shape in shapes.items():
+                stop = start + math.prod(shape)
+                yield f"{part}.{name}".rstrip("."), shape, slice(start, stop)
+                start = stop
 
 
 BoundNetwork = Callable[[np.ndarray], np.ndarray]
-Binder = Callable[[Mlp, np.ndarray, np.ndarray], BoundNetwork]
-"""Takes a network, parameters [P, size] and each row's member [rows] in rising order.
-Gives a function from features [rows, F] to outputs [rows, outputs]. Each engine has one."""
+"""From features [rows, F] to outputs [rows, outputs]."""
+Binder = Callable[[Any, np.ndarray, np.ndarray], BoundNetwork]
+"""Takes a network, its parameters [P, size] and each row's member [rows] in rising order. Each engine has one."""
 
 
 def bind_fused(mlp: Mlp, parameters: np.ndarray, members: np.ndarray, threads: int = 1) -> BoundNetwork:
-    forward, relu = fused.core().forward, mlp.activation == "relu"
-    members, parameters = np.ascontiguousarray(members, np.int64), np.ascontiguousarray(parameters)
+    forward = fused.core().forward
+    members = np.ascontiguousarray(members, np.int64)
+    parameters = np.ascontiguousarray(parameters)
 
     def run(features: np.ndarray) -> np.ndarray:
-        outputs = np.empty((len(members), mlp.sizes[-1]), np.float32)
-        forward(mlp.sizes, relu, parameters, mlp.offset, members, features, outputs, threads)
+        outputs = np.empty((len(members), mlp.outputs), np.float32)
+        forward(mlp.sizes, mlp.activation, parameters, members, features, outputs, threads)
         return outputs
 
     return run

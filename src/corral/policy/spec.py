@@ -2,18 +2,22 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
 from corral.errors import ConfigError, CorralWarning
 from corral.host.data.spaces import CRITIC, Description, Leaf, leaves
 from corral.policy.actions import Actions
+from corral.policy.factories import find
 from corral.policy.features import Features
 from corral.policy.readings import Reading, public_space
 
-_BOUNDS = ("low", "high", "n", "nvec", "start")
+OWN_CODE = ("encoder", "actor", "critic", "algorithm")
+"""The fields that may hold the user's code. A snapshot has its import name, or "" if it has none."""
+_NOT_CODE = (None, "auto", "flat", "cnn")
+_CHOICES = ("n", "nvec", "start")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +27,27 @@ class PolicySpec:
     """One for each leaf of the observation."""
     action_space: Description
     conventions: int
-    sizes: Sequence[int]
-    activation: str
-    distribution: str
+    distribution: str = ""
+    activation: str = ""
+    hidden: Sequence[int] = ()
+    critic_hidden: Sequence[int] = ()
+    critics: int = 1
+    critics_read_action: bool = False
+    scalars: Sequence[str] = ()
+    """The names of single parameters beside the networks, such as a temperature."""
+    actor: Any = None
+    critic: Any = None
+    """The user's factories, which take the place of the MLPs."""
+    algorithm: Any = None
+    """A subclass of `corral.Algorithm`, which takes the place of both actor and critics."""
+    algorithm_settings: Mapping[str, Any] = field(default_factory=dict)
+    member_settings: Sequence[str] = ()
+    """Those of its settings in which members may differ, in the order of their table."""
     encoder: str | Callable = "flat"
-    """flat, cnn, or the user's factory. In a snapshot that is its import name, or "" if it has none."""
+    """flat, cnn, or the user's factory."""
     channels: Sequence[int] = ()
+    narrow_pictures: bool = False
+    """Whether the CNN ends in few features, beside which a critic still notices an action."""
     memory: str = "none"
     memory_size: int = 0
 
@@ -45,14 +64,43 @@ class PolicySpec:
 
     @property
     def has_trunk(self) -> bool:
-        """Whether anything comes before the MLP. Only then does acting need torch."""
+        """Whether anything comes before the actor."""
         return self.encoder != "flat" or self.memory != "none"
+
+    @property
+    def acts_with_plain_mlp(self) -> bool:
+        """Only then does acting need no torch."""
+        return not self.has_trunk and self.actor is None and self.algorithm is None
+
+    def with_code(self, **code: Any) -> Self:
+        """With the user's code, by role, in the place of its stored names. What the policy does not use is ignored."""
+        given = {role: source for role, source in code.items() if source not in _NOT_CODE}
+        return replace(
+            self, **{role: source for role, source in given.items() if getattr(self, role) not in _NOT_CODE}
+        )
+
+    def require_code_for_acting(self) -> None:
+        for role in ("encoder", "actor", "algorithm"):
+            if getattr(self, role) not in _NOT_CODE:
+                find(getattr(self, role), role)
+
+    def meaning(self) -> dict[str, Any]:
+        """What the weights take their inputs and outputs for, beyond their shapes."""
+        pictures = [raw.picture for raw in self.features().raw if raw.picture]
+        actions = self.actions()
+        return {
+            "readings": [(each.kind, each.channels_last) for each in self.readings if not each.privileged],
+            "averaged": [each.shrink_factor > 1 and each.keeps_every_pixel for each in pictures],
+            "actions": [actions.centre.tolist(), actions.radius.tolist()],
+        }
 
     @property
     def memory_width(self) -> int:
         return {"none": 0, "gru": 1, "lstm": 2}[self.memory] * self.memory_size
 
-    def positions_in(self, description: Mapping[str, Any]) -> list[int | None]:
+    def positions_in(
+        self, description: Mapping[str, Any], goes_on_training: bool = False
+    ) -> list[int | None]:
         """For each observation leaf, its position among an env's leaves, or None if it is privileged.
 
         An env that is not like the one that was trained on is refused. Privileged groups may differ.
@@ -64,14 +112,18 @@ class PolicySpec:
         public = {leaf.path for leaf in trained} - hidden
         found = leaves(description["observation_space"])
         shown = [one for one in found if one.path in public or not (one.path in hidden or CRITIC in one.path)]
-        _require_alike("observation", [leaf for leaf in trained if leaf.path in public], shown)
-        _require_alike("action", leaves(self.action_space), leaves(description["action_space"]))
+        # A trainer builds its policy for the env that it finds. Anything else keeps the stored one.
+        outcome = (
+            "Training goes on with the new ones." if goes_on_training else "The policy goes by the first."
+        )
+        _require_alike("observation", [leaf for leaf in trained if leaf.path in public], shown, outcome)
+        _require_alike("action", leaves(self.action_space), leaves(description["action_space"]), outcome)
         paths = [leaf.path for leaf in found]
         return [paths.index(leaf.path) if leaf.path in public else None for leaf in trained]
 
 
-def _require_alike(root: str, trained: Sequence[Leaf], found: Sequence[Leaf]) -> None:
-    """Refuse other keys, shapes or dtypes, and warn of other bounds."""
+def _require_alike(root: str, trained: Sequence[Leaf], found: Sequence[Leaf], outcome: str) -> None:
+    """Refuse other keys, shapes, dtypes or actions to choose from, and warn of other bounds, with the `outcome`."""
     trained_by_path = {leaf.path: leaf for leaf in trained}
     found_by_path = {leaf.path: leaf for leaf in found}
     for path, leaf in (found_by_path | trained_by_path).items():
@@ -81,14 +133,16 @@ def _require_alike(root: str, trained: Sequence[Leaf], found: Sequence[Leaf]) ->
                 f"The env's {root}_space is not the one that was trained on: {leaf.label(root)} was "
                 f"{_form(then)}, and is now {_form(now)}. Use the same env, env_kwargs and wrappers."
             )
-        for bound in _BOUNDS:
-            if bound in then.space and not np.all(then.space[bound] == now.space[bound]):
-                warnings.warn(
-                    f"The {bound} of {leaf.label(root)} was {_briefly(then.space[bound])} in training, and is "
-                    f"now {_briefly(now.space[bound])}. The policy goes by the first.",
-                    CorralWarning,
-                    stacklevel=2,
-                )
+        for bound in ("low", "high", *_CHOICES):
+            if bound not in then.space or np.all(then.space[bound] == now.space[bound]):
+                continue
+            change = (
+                f"The {bound} of {leaf.label(root)} was {_briefly(then.space[bound])} in training, and is "
+                f"now {_briefly(now.space[bound])}."
+            )
+            if root == "action" and bound in _CHOICES:
+                raise ConfigError(f"{change} Use the same env, env_kwargs and wrappers.")
+            warnings.warn(f"{change} {outcome}", CorralWarning, stacklevel=2)
 
 
 def _form(leaf: Leaf | None) -> str:

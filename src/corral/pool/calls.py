@@ -47,7 +47,12 @@ class Call:
             if problem:
                 self._problems[first + problem[0]] = problem[1:]
         if not self._problems:
-            self._repeat_on_replacements()
+            self._repeat_latest_on_replacements()
+
+    def repeat_on_replacements(self) -> None:
+        """Have a worker that replaces a failed one make this call too, after those before it."""
+        for index, request in self._requests.items():
+            self._pool.repeat_on_replacements(index, object(), request)
 
     def results(self) -> list[Any]:
         """Each env's result. Or raises for the first env that did."""
@@ -59,7 +64,8 @@ class Call:
             raise also(SimulatorError(message), *known_types([("builtins", kind), ("gymnasium.error", kind)]))
         return [self._values.get(env) for env in self._arguments]
 
-    def _repeat_on_replacements(self) -> None:
+    def _repeat_latest_on_replacements(self) -> None:
+        """For the operations in which a later call undoes an earlier one."""
         pool, operation, name = self._pool, self._operation, self._name
         if operation in ("set", "update"):
             for env, argument in self._arguments.items():

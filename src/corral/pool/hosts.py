@@ -39,9 +39,9 @@ class Hosts:
     def __init__(self, pool: Pool, same_step: bool, info_format: str) -> None:
         """`pool` has `HOST` as its entry. The other arguments are those of `Host.attach`."""
         self.pool, self.same_step = pool, same_step
-        pool.checks_values = info_format == "training"
+        pool.checks_values = info_format in ("training", "numbers")
         observation_space, action_space = (pool.description[f"{n}_space"] for n in ("observation", "action"))
-        layout = steps.step_layout(observation_space, action_space)
+        layout = steps.step_layout(observation_space, action_space) | steps.state_layout(pool.description)
         self.arrays = pool.attach(layout, lambda _: (same_step, info_format))
         self._observation_names = list(steps.named_leaves("obs", observation_space))
         self._carried_actions = [

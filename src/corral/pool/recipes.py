@@ -8,16 +8,24 @@ from typing import Any
 import cloudpickle
 
 from corral.config.env_kwargs import storable
-from corral.config.simulators import SimulatorConfig, Source
+from corral.config.simulators import SimulatorConfig, Source, Variant
 from corral.errors import ConfigError
 from corral.host.envs.build import Recipe
 
 
-def make_recipes(config: SimulatorConfig, sources: Sequence[Source]) -> list[Recipe]:
+def make_recipes(config: SimulatorConfig, sources: Sequence[Source | Variant]) -> list[Recipe]:
     """One recipe per env. Envs with the same source share one, so it is pickled and imported once."""
     distinct = {id(source): source for source in sources}
     recipes = {key: _recipe(config, source) for key, source in distinct.items()}
     return [recipes[id(source)] for source in sources]
+
+
+def plain_source(source: Source | Variant) -> Source:
+    return source.source if isinstance(source, Variant) else source
+
+
+def _kwargs_of(config: SimulatorConfig, source: Any) -> Mapping[str, Any]:
+    return {**config.env_kwargs, **source.kwargs} if isinstance(source, Variant) else config.env_kwargs
 
 
 def placed(recipes: Sequence[Recipe], placement: Mapping[str, Any]) -> list[Recipe]:
@@ -45,30 +53,31 @@ def import_name(source: Source) -> str | None:
     return f"{module}:{name}" if module != "__main__" and found is source else None
 
 
-def written_down(config: SimulatorConfig, source: Source | tuple[Source, ...]) -> dict[str, Any]:
+def written_down(config: SimulatorConfig, source: Source | Variant | tuple[Source, ...]) -> dict[str, Any]:
     """The settings that build this env, or these envs, as data for a file.
 
     A setting that only Python can hold is None, and such an entry of `env_kwargs` is `LEFT_OUT`.
     """
     return {
-        "env": _import_names(source) if isinstance(source, tuple) else import_name(source),
-        "env_kwargs": storable(config.env_kwargs),
-        "wrappers": _import_names(config.wrappers),
+        "env": import_names(source) if isinstance(source, tuple) else import_name(plain_source(source)),
+        "env_kwargs": storable(_kwargs_of(config, source)),
+        "wrappers": import_names(config.wrappers),
     }
 
 
-def _import_names(sources: Sequence[Source]) -> list[str | None] | None:
+def import_names(sources: Sequence[Source]) -> list[str | None] | None:
     names = [import_name(source) for source in sources]
     return names if all(names) else None
 
 
-def _recipe(config: SimulatorConfig, source: Source) -> Recipe:
+def _recipe(config: SimulatorConfig, given: Source | Variant) -> Recipe:
+    source, kwargs = plain_source(given), _kwargs_of(config, given)
     elsewhere = config.backend != "inline" and not config.python
     spec = _registry_entry(source) if elsewhere else None
     return {
         "source": _packed(config, source, "env factory"),
         "spec": spec and _pickled(spec, f"The registry entry of {source}"),
-        "kwargs": _pickled(config.env_kwargs, "env_kwargs") if elsewhere else dict(config.env_kwargs),
+        "kwargs": _pickled(kwargs, "env_kwargs") if elsewhere else dict(kwargs),
         "wrappers": [_packed(config, wrapper, "wrapper") for wrapper in config.wrappers],
         "max_episode_steps": config.max_episode_steps,
     }

@@ -17,7 +17,7 @@ import psutil
 
 from corral.config import values
 from corral.config.settings import checked
-from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source
+from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source, Variant
 from corral.devices.machine import require_memory
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError, also, warn
 from corral.host.data.history import history_layout, read_episode
@@ -29,10 +29,10 @@ from corral.pool.budget import RestartBudget
 from corral.pool.incident import Incident
 from corral.pool.launches import count_workers, make_log_folder, split_rows
 from corral.pool.reaper import STOP_SIGNALS
-from corral.pool.recipes import make_recipes, written_down
+from corral.pool.recipes import make_recipes, plain_source, written_down
 from corral.pool.shield import Shield
 from corral.pool.switchboard import Switchboard
-from corral.pool.transport import Opening, Transport, open_transport
+from corral.pool.transport import LocalTransport, Opening, Transport
 from corral.pool.worker import EXIT_TIMEOUT_S, Request, Worker, WorkerFailed, known_types, sendable
 from corral.terminal import printable
 
@@ -64,7 +64,7 @@ class Pool(Switchboard):
         self,
         entry: str,
         config: SimulatorConfig,
-        sources: Sequence[Source],
+        sources: Sequence[Source | Variant],
         log_folder: Path | None = None,
         on_incident: IncidentHandler = warn_of_incident,
         relay: bool = False,
@@ -97,20 +97,23 @@ class Pool(Switchboard):
         """The failures whose replacements are not ready yet."""
         self._counted: WorkerFailed | None = None
         self._first_requests: dict[int, Request] = {}
-        self._entry, self._sources, self._on_incident = entry, sources, on_incident
+        self._entry = entry
+        self._variants = sources
+        self._sources = [plain_source(source) for source in sources]
+        self._on_incident = on_incident
         self._may_relay = relay
         self._first_index, self._seed = first_index, seed
         if log_folder is not None:
             log_folder = make_log_folder(log_folder)
         self._budget = RestartBudget(config.max_restarts)
         self._memory = anonymous_file()
-        self._transport = open_transport(config, log_folder, self._memory.fileno())
+        self._transport = _open_transport(config, log_folder, self._memory.fileno())
         self._release = weakref.finalize(
             self, _release, os.getpid(), self._shield, self._workers, self._transport, self._memory
         )
         with self._first_start():
             try:
-                self._plan(says_batched(sources[0]))
+                self._plan(says_batched(self._sources[0]))
                 descriptions = self._describe()
                 if any(one["batched"] for one in descriptions.values()) and not self._suits_batch:
                     for index in list(self._workers):
@@ -120,6 +123,7 @@ class Pool(Switchboard):
             finally:  # Only the plan that stands is warned of.
                 _warn_once(self._transport.warnings.values())
             self.description: dict[str, Any] = descriptions[0]
+            self.description["keeps_state"] = any(one.get("keeps_state") for one in descriptions.values())
             self._descriptions = descriptions
             for name in _SPACES:
                 agreement.require_same_arrays(name, self._first_spaces(name))
@@ -294,7 +298,7 @@ class Pool(Switchboard):
                 config.workers or len(self.rows) == 1 == count_workers(config, sources, True, transport.gpus)
             )
         )
-        recipes = make_recipes(config, sources)
+        recipes = make_recipes(config, self._variants)
         transport.plan(sources, self.rows)
         self._openings = [
             Opening(
@@ -319,6 +323,11 @@ class Pool(Switchboard):
         return self.require({index: Request("build", (1,)) for index in everyone})
 
     def _accept_batch(self, descriptions: Mapping[int, Mapping[str, Any]]) -> None:
+        if isinstance(self._variants[0], Variant):
+            raise ConfigError(
+                "A batched simulator is built once for all members, so they cannot differ in env_kwargs. "
+                "Give one table, or train each in a command of its own."
+            )
         if any(source != self._sources[0] for source in self._sources):
             raise ConfigError("A batched simulator cannot be one of several factories. Pass it alone.")
         if self._own_size:
@@ -393,7 +402,7 @@ class Pool(Switchboard):
         recipe = {name: getattr(config, name) for name in kept if getattr(config, name)}
         incident = dataclasses.replace(
             incident,
-            recipe=recipe | written_down(config, self._sources[env or 0]),
+            recipe=recipe | written_down(config, self._variants[min(env or 0, len(self._variants) - 1)]),
             episode=episode and {**episodes.to_record(episode), "finite": self.checks_values},
         )
         self.incidents.append(incident)
@@ -417,3 +426,11 @@ def _release(
 
     if os.getpid() == owner:  # A fork of the owner, such as a data loader, must leave the workers alone.
         shield.run(release)
+
+
+def _open_transport(config: SimulatorConfig, log_folder: Path | None, memory_descriptor: int) -> Transport:
+    if config.backend != "ray":
+        return LocalTransport(config, log_folder, memory_descriptor)
+    from corral.pool.cluster.transport import RayTransport
+
+    return RayTransport(config, log_folder, memory_descriptor)

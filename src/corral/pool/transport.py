@@ -54,14 +54,6 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def open_transport(config: SimulatorConfig, log_folder: Path | None, memory_descriptor: int) -> Transport:
-    if config.backend != "ray":
-        return LocalTransport(config, log_folder, memory_descriptor)
-    from corral.pool.cluster.transport import RayTransport
-
-    return RayTransport(config, log_folder, memory_descriptor)
-
-
 class LocalTransport:
     def __init__(self, config: SimulatorConfig, log_folder: Path | None, memory_descriptor: int) -> None:
         self._config, self._log_folder, self._memory = config, log_folder, memory_descriptor

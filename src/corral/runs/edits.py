@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from corral.algorithms.config import Config
+from corral.algorithms.registry import ALGORITHMS
 from corral.config.literals import to_literal
-from corral.config.run import ALGORITHMS, RESUMABLE, Config
+from corral.config.run import RESUMABLE
 from corral.errors import ConfigError, CorralWarning
 from corral.runs.snapshots import Snapshot
-from corral.runs.stored_settings import FROM_PYTHON, as_written
+from corral.runs.stored_settings import CODE, FROM_PYTHON, as_written
 from corral.terminal import printable
 
 _FREE = (*RESUMABLE, "eval_max_episode_steps")
 """Settings that do not touch what a run learns."""
-_BUILT_IN_ENCODERS = ("auto", "flat", "cnn")
-_SHAPE_EVALUATION = (*FROM_PYTHON, "max_episode_steps", "seed", "num_envs")
+_BUILT_IN = ("auto", "flat", "cnn", *ALGORITHMS)
+"""The encoders and algorithms that are not the user's code."""
+_SHAPE_EVALUATION = (*({*FROM_PYTHON} - {"critic", "extra_loss"}), "max_episode_steps", "seed", "num_envs")
 _SHAPE_INPUTS = ("conventions", "read_as")
 _MOST_CHARACTERS_SHOWN = 200
 
@@ -44,8 +47,8 @@ class Edit:
     @property
     def may_be_a_move(self) -> bool:
         """Whether the user's own code or data may only have a new name. Corral cannot tell."""
-        if self.key == "encoder":
-            return self.trained not in _BUILT_IN_ENCODERS and self.now not in _BUILT_IN_ENCODERS
+        if self.key in CODE:
+            return not any(side is NOT_SET or side in _BUILT_IN for side in (self.trained, self.now))
         return self.setting in FROM_PYTHON
 
     def __str__(self) -> str:
@@ -53,7 +56,7 @@ class Edit:
 
 
 def between(trained: Config, now: Config) -> list[Edit]:
-    if trained.algo != now.algo:
+    if trained.section != now.section:
         return [Edit("algo", trained.algo, now.algo)]
     before = _by_key(trained)
     after = _by_key(now)
@@ -72,7 +75,7 @@ def shown_by_snapshot(snapshot: Snapshot, now: Config) -> list[Edit]:
         "population": members,
         "num_envs": envs,
         "memory": policy.memory,
-        f"{now.algo}.hidden": tuple(policy.sizes[1:-1]),
+        f"{now.algo}.hidden": tuple(policy.hidden),
         f"{now.algo}.activation": policy.activation,
     }
     settings = _by_key(now)
@@ -86,9 +89,9 @@ def shown_by_snapshot(snapshot: Snapshot, now: Config) -> list[Edit]:
         known[f"{now.algo}.normalise_observations"] = True
     if lineages:
         known["seed"] = lineages[0][-1]["group"]
-    if snapshot.step and now.algo != "a3c":  # A3C's steps are counted in reports, each of many fragments.
+    if snapshot.step and not now.record.learns_in_workers:  # Those count in reports, each of many fragments.
         fragment_steps = snapshot.step // snapshot.details["fragments"] // envs
-        usual = max(1, 32 // envs)  # SAC's, if none is set.
+        usual = max(1, 32 // envs)  # With replay, if none is set.
         if fragment_steps != settings.get(f"{now.algo}.fragment_steps", usual):
             known[f"{now.algo}.fragment_steps"] = fragment_steps
     pairs = [Edit(key, value, settings.get(key, NOT_SET)) for key, value in known.items()]
@@ -108,7 +111,8 @@ def require_evaluable(edits: Sequence[Edit]) -> None:
         [
             edit
             for edit in edits
-            if edit.setting in _SHAPE_INPUTS or (edit.key == "encoder" and not edit.may_be_a_move)
+            if edit.setting in _SHAPE_INPUTS
+            or (edit.key in ("encoder", "actor", "algo") and not edit.may_be_a_move)
         ]
     )
     _warn([edit for edit in edits if edit.setting in _SHAPE_EVALUATION], "The evaluation follows the edit.")
@@ -148,7 +152,7 @@ def _edited_tunables(snapshot: Snapshot, now: Config) -> Iterator[Edit]:
 def _by_key(config: Config) -> dict[str, Any]:
     settings = {}
     for key, value in as_written(config).items():
-        if key in (*ALGORITHMS, "env_kwargs") and isinstance(value, Mapping):
+        if key in (config.section, "env_kwargs") and isinstance(value, Mapping):
             settings.update({f"{key}.{name}": one for name, one in value.items()})
         else:
             settings[key] = value

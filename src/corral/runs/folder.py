@@ -5,23 +5,24 @@ import fcntl
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import corral
 from corral import storage
+from corral.algorithms.config import Config
 from corral.config.env_kwargs import left_out
 from corral.config.files import from_toml, overlay, read_settings, to_toml
-from corral.config.run import Config
+from corral.config.population import checked_member
 from corral.errors import ConfigError, SnapshotError
 from corral.pool.incident import Incident
 from corral.runs import edits
 from corral.runs.anchor import Anchor, Inside
 from corral.runs.migrations import migrated
-from corral.runs.snapshots import read_details
+from corral.runs.snapshots import Snapshot, read_details
 from corral.runs.store import SnapshotStore
 from corral.runs.stored_settings import as_written, parsed
+from corral.version import VERSION
 
 SPREAD_RECORD = "spread.json"
 """Marks the folder of a spread population, which holds a run folder for each group."""
@@ -131,7 +132,7 @@ class RunFolder:
         unsaved = [key for key, value in settings.items() if value is None]
         contents = to_toml({key: value for key, value in settings.items() if key not in unsaved})
         record = {
-            "corral": corral.__version__,
+            "corral": VERSION,
             "unsaved": unsaved + [f"env_kwargs.{key}" for key in left_out(settings["env_kwargs"])],
             "assumed": assumed or {},
             "trained_with": contents.decode(),
@@ -171,11 +172,11 @@ class RunFolder:
         snapshot = self.snapshots.newest_readable()
         return edits.shown_by_snapshot(snapshot, self.written_config()) if snapshot else []
 
-    def config_with(self, changes: Mapping[str, Any]) -> Config:
-        """What `config.toml` says, with `changes`, which must supply all that it could not hold."""
+    def config_with(self, changes: Mapping[str, Any], unneeded: Collection[str] = ()) -> Config:
+        """What `config.toml` says, with `changes`, which must supply all that it could not hold and is needed."""
         settings = overlay(self.settings(), changes)
         # The `Config` itself names any entries of `env_kwargs` that are missing.
-        if missing := [key for key in self.unsaved() if "." not in key and key not in changes]:
+        if missing := [key for key in self.unsaved() if "." not in key and key not in (*changes, *unneeded)]:
             raise ConfigError(
                 f"This run was started from Python, and its {' and '.join(missing)} could not be written down. "
                 f"Use it from Python, and pass {', '.join(f'{key}=...' for key in missing)} again."
@@ -185,9 +186,21 @@ class RunFolder:
 
     def read_config(self, changes: Mapping[str, Any]) -> Config:
         """The settings for an evaluation. An edit of `config.toml` is refused, or named in a warning."""
-        config = self.config_with(changes)
+        config = self.config_with(changes, unneeded=("callbacks", "critic", "extra_loss"))
         edits.require_evaluable([edit for edit in self.edits() if edit.key not in changes])
         return config
+
+    def chosen_member(self, snapshot: Snapshot, member: int | None) -> int:
+        """The one given, or else the best. One that has diverged is refused."""
+        diverged = snapshot.details["diverged"]
+        member = snapshot.best_member if member is None else checked_member(member, len(diverged))
+        if diverged[member]:
+            advice = self.snapshots.advice_after_divergence(member)
+            others = "" if all(diverged) else " Or choose another member."
+            raise SnapshotError(
+                f"Member {member} diverged by step {snapshot.step:,}, so it has no policy. {advice}{others}"
+            )
+        return member
 
     def record_event(self, kind: str, step: int, **details: Any) -> None:
         event = {"event": kind, "step": step, "time": time.time(), **details}

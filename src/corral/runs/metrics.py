@@ -21,15 +21,27 @@ class MetricsLog:
 
     def __init__(self, folder: os.PathLike[str], start_step: int) -> None:
         self._start_step = start_step
-        self._folder, self._event_name = folder, f"events.out.tfevents.{time.time_ns() // 1000}.corral"
+        self._folder = folder
+        self._event_name = f"events.out.tfevents.{time.time_ns() // 1000}.corral"
+        self._latest: list[Row] = []
 
     def write(self, rows: Sequence[Row]) -> None:
-        rows = [{key: value for key, value in row.items() if math.isfinite(value)} for row in rows]
-        storage.append(
-            Path(self._folder, "metrics.jsonl"), "".join(storage.to_json(row) + "\n" for row in rows).encode()
-        )
-        for row in rows:
+        self._latest = [_finite(row) for row in rows]
+        storage.append(Path(self._folder, "metrics.jsonl"), _as_lines(self._latest))
+        for row in self._latest:
             self._write_event(row)
+
+    def amend(self, additions: Sequence[Row]) -> None:
+        """Add values to the latest rows."""
+        file = Path(self._folder, "metrics.jsonl")
+        written = len(_as_lines(self._latest))
+        self._latest = [_finite({**row, **more}) for row, more in zip(self._latest, additions, strict=True)]
+        with storage.writing(file), file.open("r+b") as stream:
+            stream.seek(-written, os.SEEK_END)
+            stream.write(_as_lines(self._latest))
+            stream.truncate()
+        for row in additions:
+            self._write_event(_finite(row))
 
     def _write_event(self, row: Row) -> None:
         file = Path(self._folder, "tensorboard") / f"member-{row['member']}" / self._event_name
@@ -46,3 +58,11 @@ class MetricsLog:
         for event in events:
             RecordWriter(stream).write(event.SerializeToString())
         storage.append(file, stream.getvalue())
+
+
+def _finite(row: Row) -> Row:
+    return {key: value for key, value in row.items() if math.isfinite(value)}
+
+
+def _as_lines(rows: Sequence[Row]) -> bytes:
+    return "".join(storage.to_json(row) + "\n" for row in rows).encode()

@@ -1,9 +1,10 @@
-"""Reads the settings that an older format stored, so that a stored run goes on as it did."""
+"""Reads what an older format stored, so that a stored run goes on as it did."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from corral.config.files import overlay
+from corral.host.data.shared import Arrays
 
 ADDED_SETTINGS: Mapping[int, Mapping[str, Any]] = {
     2: {"conventions": 1, "limit_outliers": False},
@@ -31,3 +32,28 @@ def migrated(settings: Mapping[str, Any], stored_format: int) -> dict[str, Any]:
             }
             result = overlay(relevant, result)
     return result
+
+
+def policy_of_format_1(
+    policy: Mapping[str, Any], groups: Mapping[str, Arrays]
+) -> tuple[dict[str, Any], dict[str, Arrays]]:
+    """A snapshot's policy and arrays in the present terms.
+
+    Format 1 described only the actor, by all its `sizes`. The distribution "squashed" stood for all else that SAC
+    has, and the last of its acting parameters said whether it was still warming up.
+    """
+    fields = dict(policy)
+    _, *hidden, _ = fields.pop("sizes")
+    fields |= {"hidden": hidden, "critic_hidden": hidden}
+    groups = dict(groups)
+    if fields["distribution"] == "squashed":
+        fields |= {
+            "critics": 2,
+            "critics_read_action": True,
+            "narrow_pictures": True,
+            "scalars": ["log_temperature"],
+        }
+        for name in groups.keys() & {"weights", "next_weights"}:
+            parameters = groups[name]["parameters"]
+            groups[name] = groups[name] | {"parameters": parameters[:, :-1], "random": parameters[:, -1:]}
+    return fields, groups

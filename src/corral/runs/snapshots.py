@@ -15,7 +15,9 @@ from corral.errors import SnapshotError
 from corral.host.data.shared import Arrays
 from corral.host.data.spaces import Description
 from corral.policy.readings import Reading, choose_readings
-from corral.policy.spec import PolicySpec
+from corral.policy.spec import OWN_CODE, PolicySpec
+from corral.pool.recipes import import_name
+from corral.runs.migrations import policy_of_format_1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,8 +31,9 @@ class Snapshot:
 
 
 def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
-    """The folder appears whole or not at all."""
+    """The folder appears whole or not at all. It takes the place of any that has its name."""
     partial = folder.with_name(f".{folder.name}.partial")
+    replaced = folder.with_name(f".{folder.name}.replaced.partial")
     arrays = {
         f"{group}/{name}": array for group, own in snapshot.groups.items() for name, array in own.items()
     }
@@ -45,9 +48,12 @@ def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
             }
             record["state_crc32"] = write_arrays(partial / "state.safetensors", arrays)
             storage.write_record(partial / "snapshot.json", {**record, "crc32": _checksum(record)})
+            if folder.exists():
+                folder.rename(replaced)
             partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(replaced, ignore_errors=True)
         storage.flush_folder(folder.parent)
 
 
@@ -66,9 +72,12 @@ def read_snapshot(folder: Path) -> Snapshot:
     for key, array in read_arrays(folder / "state.safetensors", record.pop("state_crc32")).items():
         group, _, name = key.partition("/")
         groups.setdefault(group, {})[name] = array
+    policy = record.pop("policy")
+    if "sizes" in policy:
+        policy, groups = policy_of_format_1(policy, groups)
     return Snapshot(
         step=record.pop("step"),
-        policy=_policy_from_json(record.pop("policy")),
+        policy=_policy_from_json(policy),
         best_member=record.pop("best_member"),
         groups=groups,
         details=record,
@@ -96,12 +105,22 @@ def _checksum(record: Mapping[str, Any]) -> int:
     return zlib.crc32(storage.to_json(record).encode())
 
 
+def code_names(policy: PolicySpec) -> dict[str, str]:
+    """By role, the import name of each piece of the user's code in the policy, or "" if it has none."""
+    code = {role: getattr(policy, role) for role in OWN_CODE}
+    return {role: import_name(source) or "" for role, source in code.items() if source is not None}
+
+
 def _policy_to_json(policy: PolicySpec) -> dict[str, Any]:
-    return vars(policy) | {
-        "observation_space": _space_to_json(policy.observation_space),
-        "action_space": _space_to_json(policy.action_space),
-        "readings": [vars(reading) for reading in policy.readings],
-    }
+    return (
+        vars(policy)
+        | code_names(policy)
+        | {
+            "observation_space": _space_to_json(policy.observation_space),
+            "action_space": _space_to_json(policy.action_space),
+            "readings": [vars(reading) for reading in policy.readings],
+        }
+    )
 
 
 def _policy_from_json(plain: Mapping[str, Any]) -> PolicySpec:
@@ -113,6 +132,10 @@ def _policy_from_json(plain: Mapping[str, Any]) -> PolicySpec:
     else:  # Format 1 holds only what the policy reads, and its readings follow from the rules of that time.
         fields["conventions"] = 1
         fields["readings"] = choose_readings(fields["observation_space"], plain["encoder"], conventions=1)
+    fields["algorithm_settings"] = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in plain.get("algorithm_settings", {}).items()
+    }
     return PolicySpec(**fields)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from corral import storage
-from corral.config.run import Config
+from corral.algorithms.config import Config
 from corral.errors import ConfigError, SnapshotError
 from corral.pool.recipes import import_name
 from corral.runs.folder import SPREAD_RECORD, FolderInUse, RunFolder
@@ -112,6 +112,6 @@ def _entries(path: Path) -> list[Path]:
 
 def _new_path(config: Config) -> Path:
     name = re.sub(r"[^\w.-]+", "-", import_name(config.first_env) or "env").strip("-.")[:100]
-    stem = f"{name}-{config.algo}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = f"{name}-{config.record.title.lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (Path("runs", stem if copy == 1 else f"{stem}-{copy}") for copy in itertools.count(1))
     return next(path for path in paths if not storage.is_folder(path))

@@ -1,6 +1,7 @@
 """A run's snapshots: which to write, which to keep, and which to open."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import shutil
@@ -53,11 +54,19 @@ class SnapshotStore:
             shutil.rmtree(doomed)
         self._records.pop(path, None)
 
-    def add(self, kind: str, snapshot: Snapshot) -> None:
-        """Write it, and only then remove what it supersedes."""
+    def add(self, kind: str, snapshot: Snapshot, is_revised: bool = False) -> None:
+        """Write it, and only then remove what it supersedes.
+
+        One that exists for its step stays, unless the user has changed the run since, or now wants it kept.
+        """
         target = self.folder / f"{kind}-{snapshot.step}"
-        if not target.exists():
-            write_snapshot(target, snapshot)
+        was_kept = self._record(target).get("kept", False)
+        is_kept = was_kept or snapshot.details["kept"]
+        if not target.exists() or is_revised or is_kept != was_kept:
+            write_snapshot(
+                target, dataclasses.replace(snapshot, details={**snapshot.details, "kept": is_kept})
+            )
+            self._records.pop(target, None)
         listed = self.listed(kind)
         if kind == "best":
             superseded = listed[:-1]

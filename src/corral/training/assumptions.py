@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.config.run import Config
+from corral.algorithms.config import Config
 from corral.host.data.spaces import Description, Leaf, leaves
 from corral.policy.readings import Reading, choose_readings, has_pictures
 from corral.policy.spec import PolicySpec

@@ -9,10 +9,9 @@ import numpy as np
 from corral.errors import CorralWarning
 from corral.host.data.tensors import to_numpy
 from corral.learning.fragment import Fragment
-from corral.learning.learner import Learner
 from corral.learning.outliers import LIMITED_RATIO, RATIO
-from corral.learning.scores import Scores
 from corral.terminal import printable
+from corral.training.trainer import Trainer, Update
 
 _LONGEST_USUAL_EPISODE = 30_000
 _LARGEST_RAW_INPUT = 1e5
@@ -37,9 +36,10 @@ def warn_of_running_statistics(description: Mapping[str, Any], prefix: str) -> N
 class Cautions:
     """Gives each warning once in a run."""
 
-    def __init__(self, learner: Learner, scores: Scores, description: Mapping[str, Any]) -> None:
+    def __init__(self, trainer: Trainer) -> None:
+        learner, description = trainer.learner, trainer.source.pool.description
         self._learner = learner
-        self._scores = scores
+        self._scores = trainer.population.scores
         self._has_time_limit = description["time_limit"] is not None
         self._given: set[str] = set()
         self._fragments = 0
@@ -48,8 +48,8 @@ class Cautions:
             if reading.doubt:
                 _warn(reading.doubt)
 
-    def check(self, fragment: Fragment, step: int) -> None:
-        """Call it after the update that took the run to `step`."""
+    def check(self, update: Update) -> None:
+        fragment, step = update.fragment, update.step
         self._check_episodes_end(step)
         self._check_outliers(step)
         if self._fragments % _FRAGMENTS_BETWEEN_SCALE_CHECKS == 0 and fragment.observations:
@@ -58,7 +58,17 @@ class Cautions:
 
     def _check_episodes_end(self, step: int) -> None:
         state = self._scores.state
-        if self._has_time_limit or state["episodes"].any():
+        if state["episodes"].any():
+            return
+        if blow_ups := state["non_finite"].sum():
+            if step >= self._learner.config.steps:
+                self._once(
+                    "blow-ups",
+                    f"No episode has a score, because the env gave a NaN or an infinity {blow_ups:,} times. "
+                    "Each cuts its episode short.",
+                )
+            return
+        if self._has_time_limit:
             return
         longest = int(state["running.length"].max())
         if longest >= _LONGEST_USUAL_EPISODE or step >= self._learner.config.steps:

@@ -1,8 +1,7 @@
-"""However a run stops early, saves it if its state is whole, and logs the true cause."""
+"""However a run ends, saves it if its state is whole, and logs the true cause."""
 
 import contextlib
 import shlex
-from collections.abc import Iterator
 from typing import Self
 
 from corral.errors import SnapshotError
@@ -15,22 +14,39 @@ _MOST_CHARACTERS_LOGGED = 2000
 
 
 class Ending:
-    """Enter it around the loop, and mark with `changing_state` where a snapshot would be half old, half new."""
+    """Enter it around the loop."""
 
     def __init__(self, folder: RunFolder, trainer: Trainer, saver: Saver) -> None:
         self._folder = folder
         self._trainer = trainer
         self._saver = saver
-        self._is_whole = True
+        self._is_logged = False
+
+    def conclude(self) -> None:
+        """For a run that has reached its last step, or that the user stops."""
+        trainer = self._trainer
+        is_saved = self._may_save()
+        if is_saved and (self._saver.is_revised or not self._is_logged):
+            self._saver.save_now()
+        if self._is_logged:
+            return
+        self._is_logged = True
+        if trainer.step >= trainer.config.steps:
+            self._folder.record_event("finish", trainer.step)
+        else:
+            self._folder.record_event("stop", trainer.step, cause="request", message="", saved=is_saved)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, reason: BaseException | None, _traceback: object) -> None:
         if reason is None:
+            self.conclude()
             return
         if self._folder.is_deleted:
             reason.add_note(f"{self._folder.path} was deleted while the run went on, so nothing is saved.")
+            return
+        if self._is_logged:  # The error is from the user's code after the loop.
             return
         saved = self._save(reason)
         cause = reason.name if isinstance(reason, Stop | SecondInterrupt) else type(reason).__name__
@@ -38,20 +54,13 @@ class Ending:
         with contextlib.suppress(SnapshotError):  # A full disk must not hide the reason.
             self._folder.record_event("stop", self._trainer.step, cause=cause, message=message, saved=saved)
 
-    @contextlib.contextmanager
-    def changing_state(self) -> Iterator[None]:
-        self._is_whole = False
-        yield
-        self._is_whole = True  # After an exception it stays false.
+    def _may_save(self) -> bool:
+        return self._trainer.config.snapshot_mode != "none" and self._trainer.population.is_whole
 
     def _save(self, reason: BaseException) -> bool:
         """Returns whether it did, and adds to `reason` what the user can do next."""
         trainer = self._trainer
-        if (
-            trainer.config.snapshot_mode == "none"
-            or isinstance(reason, SecondInterrupt)
-            or not self._is_whole
-        ):
+        if not self._may_save() or isinstance(reason, SecondInterrupt):
             return False
         if trainer.learner.diverged().all():
             reason.add_note(self._folder.snapshots.advice_after_divergence())

@@ -5,20 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from corral import storage
-from corral.config import values
-from corral.config.run import Config
-from corral.config.settings import checked, suggestion
-from corral.config.simulators import SimulatorConfig, Source
-from corral.errors import ConfigError, SnapshotError
+from corral.algorithms.config import OWN_SECTION, Config
+from corral.config.simulators import Source
+from corral.errors import ConfigError
 from corral.policy.loaded import Policy
 from corral.policy.noise import Stream
 from corral.policy.spec import PolicySpec
+from corral.policy.trained import Trained
 from corral.runs.folder import RunFolder
-from corral.runs.snapshots import Snapshot
 from corral.training.cautions import warn_of_running_statistics
-from corral.training.evaluator import Evaluation, Evaluator
+from corral.training.evaluator import (
+    ENV_OVERRIDES,
+    Evaluation,
+    Evaluator,
+    checked_episodes,
+    require_overridable,
+    with_kwargs_for_all,
+)
 
-_OVERRIDES = (*SimulatorConfig.fields_by_key(), "seed", "num_envs", "eval_max_episode_steps", "encoder")
+_OVERRIDES = (*ENV_OVERRIDES, "member_env_kwargs", "encoder", "actor", "critic", "algo")
 
 
 def load(
@@ -27,14 +32,20 @@ def load(
     member: int | None = None,
     snapshot: str | int | None = None,
     encoder: Source | None = None,
+    actor: Source | None = None,
+    critic: Source | None = None,
+    algo: Source | None = None,
 ) -> Policy:
     """The policy of a run's best member in its newest snapshot, or of those given. No env is imported or built.
 
-    The run's own encoder factory is imported. Pass it as `encoder` if it had no import name, or has moved.
+    The run's own networks and algorithm are imported. Pass one again if it had no import name, or has moved.
     """
     run = RunFolder.open(folder)
     saved = run.snapshots.open(snapshot)
-    return Policy(_with_encoder(saved, encoder), saved.groups["weights"], chosen_member(run, saved, member))
+    spec = saved.policy.with_code(encoder=encoder, actor=actor, critic=critic, algorithm=algo)
+    spec.require_code_for_acting()
+    member = run.chosen_member(saved, member)
+    return Policy(Trained.of_member(spec, saved.groups["weights"], saved.groups["learner"], member), member)
 
 
 def evaluate(
@@ -47,18 +58,17 @@ def evaluate(
     **settings: Any,
 ) -> Evaluation:
     """Score the policy that `load` gives. `settings` override the run's, for example `seed` or `env`."""
-    for name in sorted(settings.keys() - {*_OVERRIDES}):
-        raise ConfigError(
-            f"evaluate cannot change {name}.{suggestion(name, _OVERRIDES)} It can: {', '.join(_OVERRIDES)}."
-        )
+    require_overridable(settings, _OVERRIDES)
     run = RunFolder.open(folder)
-    saved, config = run.snapshots.open(snapshot), run.read_config({"gpu_share": "none", **settings})
+    saved = run.snapshots.open(snapshot)
+    config = run.read_config({"gpu_share": "none", **settings})
+    config = with_kwargs_for_all(config, settings.get("env_kwargs", ()))
     if "backend" not in settings:
-        config = dataclasses.replace(
-            config.for_evaluation, **{key: settings[key] for key in settings.keys() & {"workers", "gpus"}}
-        )
-    spec, member = _with_encoder(saved, config.encoder), chosen_member(run, saved, member)
-    episodes = checked("episodes", episodes, values.whole(1, 1_000_000))
+        placement = {key: settings[key] for key in settings.keys() & {"workers", "gpus"}}
+        config = dataclasses.replace(config.for_evaluation, **placement)
+    spec = with_code_of(config, saved.policy)
+    member = run.chosen_member(saved, member)
+    episodes = checked_episodes(episodes)
 
     def open_evaluator(settings: Config) -> Evaluator:
         evaluator = Evaluator(settings, spec, [member], episodes, stream=Stream.FRESH_EVALUATION)
@@ -91,26 +101,9 @@ def evaluate(
         return evaluator.run(saved.groups["weights"], saved.step, writer.append_data)[0]
 
 
-def _with_encoder(snapshot: Snapshot, encoder: Source | None) -> PolicySpec:
-    spec = snapshot.policy
-    if spec.encoder in ("flat", "cnn"):
-        return spec
-    if not (encoder or spec.encoder):
-        raise ConfigError("This run's encoder factory had no import name. Pass it again, as encoder=...")
-    return dataclasses.replace(spec, encoder=encoder or spec.encoder)
-
-
-def chosen_member(run: RunFolder, snapshot: Snapshot, member: int | None) -> int:
-    diverged = snapshot.details["diverged"]
-    member = (
-        snapshot.best_member
-        if member is None
-        else checked("member", member, values.whole(0, len(diverged) - 1))
+def with_code_of(config: Config, spec: PolicySpec) -> PolicySpec:
+    """A stored policy, with the user's code as the config has it."""
+    algorithm = config.algo if config.section == OWN_SECTION else None
+    return spec.with_code(
+        encoder=config.encoder, actor=config.actor, critic=config.critic, algorithm=algorithm
     )
-    if diverged[member]:
-        advice = run.snapshots.advice_after_divergence(member)
-        others = "" if all(diverged) else " Or choose another member."
-        raise SnapshotError(
-            f"Member {member} diverged by step {snapshot.step:,}, so it has no policy. {advice}{others}"
-        )
-    return member

@@ -1,23 +1,28 @@
 """Scores members on fresh episodes, on envs that training does not use."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from corral.algorithms.config import Config
 from corral.collection.supervised import Supervised
-from corral.config.run import Config
-from corral.errors import ConfigError
+from corral.config import values
+from corral.config.settings import checked, suggestion
+from corral.config.simulators import SimulatorConfig
+from corral.errors import ConfigError, CorralWarning
 from corral.host.data import steps
-from corral.learning.engines import make_policy, quickest_binder
-from corral.policy.acting import Weights
+from corral.policy.acting import PopulationPolicy, Weights
+from corral.policy.architecture import quickest_binder
 from corral.policy.noise import Stream, stream_keys
 from corral.policy.spec import PolicySpec
 from corral.pool.hosts import HOST
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 
+ENV_OVERRIDES = (*SimulatorConfig.fields_by_key(), "seed", "num_envs", "eval_max_episode_steps")
+"""The settings in which an evaluation's envs may differ from the run's."""
 STEP_CAP = 30_000
 """Where an env has no time limit, an evaluation episode ends here. Atari's own limit is 27,000."""
 
@@ -38,6 +43,16 @@ class Evaluation:
     """The means of the numbers in the episodes' last infos, such as `is_success`."""
     capped: int
     """How many episodes were ended only because the env has no time limit."""
+    blown_up: int = 0
+    """How many were cut short by a NaN or an infinity from the env. They count with what they had earned."""
+
+
+class _Episode(NamedTuple):
+    earned: float
+    length: int
+    is_capped: bool
+    blew_up: bool
+    info: Mapping[str, float]
 
 
 class Evaluator:
@@ -53,11 +68,18 @@ class Evaluator:
         stream: Stream = Stream.EVALUATION,
     ) -> None:
         envs = min(episodes, config.envs_per_member)
+        _warn_of_unplayed_envs(config, envs)
         limit = config.eval_max_episode_steps or config.max_episode_steps
+        self._members = members
+        self._seats = np.repeat(np.arange(len(members)), envs)
+        """[rows] each row's position in `members`."""
+        # Every env has a fixed share. Taking the first episodes to finish would favour short ones.
+        self._shares = np.tile(np.bincount(np.arange(episodes) % envs), len(members))
+        self._policy = PopulationPolicy(spec, quickest_binder(), self._seats)
         self._pool = Pool(
             HOST,
             dataclasses.replace(config, max_episode_steps=limit).simulators,
-            config.env_sources(envs) * len(members),
+            config.member_sources(members, envs),
             None,
             on_incident,
             first_index=config.population * config.envs_per_member,
@@ -65,29 +87,52 @@ class Evaluator:
         )
         try:
             self._positions = spec.positions_in(self._pool.description)
-        except ConfigError:
+            self._simulators = Supervised(self._pool)
+        except BaseException:
             self._pool.close()
             raise
-        self._members, self._owners = members, np.repeat(members, envs)
-        # Every env has a fixed share. Taking the first episodes to finish would favour short ones.
-        self._shares = np.tile(np.bincount(np.arange(episodes) % envs), len(members))
-        self._simulators = Supervised(
-            self._pool, np.tile(stream_keys(config.seed, stream, 1, envs)[0], len(members))
+        self._simulators.arrays["seed_key"][:] = np.tile(
+            stream_keys(config.seed, stream, 1, envs)[0], len(members)
         )
-        self._policy = make_policy(spec, quickest_binder(), self._owners)
 
     def run(
-        self, weights: Weights, step: int, on_frame: Callable[[np.ndarray], object] | None = None
+        self,
+        weights: Weights,
+        step: int,
+        on_frame: Callable[[np.ndarray], object] | None = None,
+        players: list[int] | None = None,
     ) -> list[Evaluation]:
-        """`on_frame` is given each frame of the first episode."""
-        arrays, rows = self._simulators.arrays, len(self._owners)
+        """`on_frame` is given each frame of the first episode. Other `players` may take the members' envs."""
+        players = players or self._members
+        self._policy.load({name: array[players] for name, array in weights.items()})
+        by_seat: list[list[_Episode]] = [[] for _ in players]
+        for seat, episodes in zip(self._seats, self._play(on_frame), strict=True):
+            by_seat[seat] += episodes
+        evaluations = [
+            _summary(member, step, episodes) for member, episodes in zip(players, by_seat, strict=True)
+        ]
+        for evaluation in evaluations:
+            if evaluation.blown_up:
+                warnings.warn(
+                    f"{evaluation.blown_up} of member {evaluation.member}'s {evaluation.episodes} evaluation episodes "
+                    "were cut short by a NaN or an infinity. Where rewards are costs, that flatters the score.",
+                    CorralWarning,
+                    stacklevel=2,
+                )
+        return evaluations
+
+    def _play(self, on_frame: Callable[[np.ndarray], object] | None) -> list[list[_Episode]]:
+        """Each row's episodes."""
+        arrays, rows = self._simulators.arrays, len(self._seats)
         cap = np.inf if self._pool.description["time_limit"] else STEP_CAP
         observations = [arrays.get(f"obs.{position}") for position in self._positions]
-        self._policy.load(weights)
-        arrays["episode"][:] = self._policy.memory[:] = 0
+        arrays["episode"][:] = 0
+        self._policy.memory[:] = 0
         self._simulators.reset()
-        finished: list[list[tuple]] = [[] for _ in range(rows)]
-        left, earned, length = self._shares.copy(), np.zeros(rows), np.zeros(rows, int)
+        finished: list[list[_Episode]] = [[] for _ in range(rows)]
+        left = self._shares.copy()
+        earned = np.zeros(rows)
+        length = np.zeros(rows, int)
         commands = np.full(rows, steps.STEP)
         while left.any():
             if on_frame and not finished[0]:
@@ -98,18 +143,17 @@ class Evaluator:
             length += arrays["valid"]
             ended = arrays["terminated"] | arrays["truncated"]
             capped = ~ended & (length >= cap)
+            blew_up = ~arrays["valid"] & (arrays["non_finite"] > 0)
             # An episode that a crash cut is played again. One that blew up counts, as far as it got.
-            counts = arrays["valid"] | (arrays["non_finite"] > 0)
-            for row in np.flatnonzero((ended | capped) & counts & (left > 0)).tolist():
-                finished[row].append((earned[row], length[row], capped[row], final_infos.get(row, {})))
+            for row in np.flatnonzero((ended | capped) & (arrays["valid"] | blew_up) & (left > 0)).tolist():
+                finished[row].append(
+                    _Episode(earned[row], length[row], capped[row], blew_up[row], final_infos.get(row, {}))
+                )
                 left[row] -= 1
             earned[ended | capped] = length[ended | capped] = 0
             self._policy.memory[ended | ~arrays["valid"]] = 0
             commands = np.where(left == 0, steps.SKIP, np.where(capped, steps.RESET, steps.STEP))
-        return [
-            _summary(member, step, [*itertools.chain(*itertools.compress(finished, self._owners == member))])
-            for member in self._members
-        ]
+        return finished
 
     def _render(self) -> np.ndarray:
         (frame,) = self._simulators.hosts.call("call", "render", {0: ((), {})})
@@ -127,15 +171,49 @@ class Evaluator:
     def frames_per_s(self) -> float:
         return self._pool.description["metadata"].get("render_fps") or 30
 
+    def close(self) -> None:
+        self._pool.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.close()
+        self.close()
 
 
-def _summary(member: int, step: int, episodes: list[tuple]) -> Evaluation:
-    returns, lengths, capped, infos = zip(*episodes, strict=True)
+def checked_episodes(episodes: Any) -> int:
+    return checked("episodes", episodes, values.whole(1, 1_000_000))
+
+
+def require_overridable(settings: Collection[str], allowed: Sequence[str]) -> None:
+    if unknown := sorted({*settings} - {*allowed}):
+        raise ConfigError(
+            f"evaluate cannot change {unknown[0]}.{suggestion(unknown[0], allowed)} It can: {', '.join(allowed)}."
+        )
+
+
+def with_kwargs_for_all(config: Config, keys: Collection[str]) -> Config:
+    """The `env_kwargs` that an evaluation was given also win over a member's own."""
+    tables = [
+        {key: value for key, value in own.items() if key not in keys} for own in config.member_env_kwargs
+    ]
+    return dataclasses.replace(config, member_env_kwargs=tuple(tables))
+
+
+def _warn_of_unplayed_envs(config: Config, envs: int) -> None:
+    trained_on = min(config.listed_envs, config.envs_per_member)
+    if envs < trained_on:
+        warnings.warn(
+            f"A member trains on {trained_on} listed envs, and {envs} episodes reach only some of them. "
+            f"Evaluate on a multiple of {trained_on} episodes.",
+            CorralWarning,
+            stacklevel=3,
+        )
+
+
+def _summary(member: int, step: int, episodes: list[_Episode]) -> Evaluation:
+    returns = [float(episode.earned) for episode in episodes]
+    infos = [episode.info for episode in episodes]
     keys = sorted({key for info in infos for key in info})
     return Evaluation(
         member=member,
@@ -143,8 +221,9 @@ def _summary(member: int, step: int, episodes: list[tuple]) -> Evaluation:
         episodes=len(episodes),
         mean_return=float(np.mean(returns)),
         std_return=float(np.std(returns)),
-        mean_length=float(np.mean(lengths)),
-        returns=tuple(map(float, returns)),
+        mean_length=float(np.mean([episode.length for episode in episodes])),
+        returns=tuple(returns),
         info={key: float(np.mean([info[key] for info in infos if key in info])) for key in keys},
-        capped=int(sum(capped)),
+        capped=int(sum(episode.is_capped for episode in episodes)),
+        blown_up=int(sum(episode.blew_up for episode in episodes)),
     )

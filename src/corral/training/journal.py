@@ -2,134 +2,136 @@
 
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from corral.errors import CorralError, CorralWarning
+from corral.errors import ConfigError, CorralError, CorralWarning
 from corral.learning.learner import Metrics
 from corral.runs.folder import RunFolder
-from corral.runs.metrics import MetricsLog
-from corral.training.evaluator import Evaluation
-from corral.training.trainer import Trainer
+from corral.runs.metrics import MetricsLog, Row
+from corral.training.standing import RowOfMetrics, Run
+from corral.training.trainer import Trainer, Update
 
 
-@dataclass(frozen=True, kw_only=True)
-class Run:
-    """Where a run stands."""
-
-    folder: Path
+class _Clocks(NamedTuple):
     step: int
-    """Steps per member so far, out of `steps`."""
-    steps: int
-    returns: tuple[float, ...]
-    """Each member's mean return over its last 32 training episodes. NaN if it has none, or has diverged."""
-    scores: tuple[float, ...]
-    """The same for what `rank_by` names, by which `best_member` is chosen."""
-    best_member: int
-    restarts: int
-    engine: str
-    device: str
-    workers: int
-    elapsed_s: float
-    steps_per_s: float
-    """Of all members together, start-up excluded."""
-    simulation_share: float
-    learning_share: float
-    assumed: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """What Corral took for granted about the env: a sentence for each topic."""
+    wall_s: float
+    simulation_s: float
+    learning_s: float
 
 
 class Journal:
-    def __init__(
-        self, folder: RunFolder, trainer: Trainer, on_progress: Callable[[Run], None] | None
-    ) -> None:
-        self._folder, self._trainer, self._on_progress = folder, trainer, on_progress
+    def __init__(self, folder: RunFolder, trainer: Trainer, assumed: Mapping[str, str]) -> None:
+        self._folder = folder
+        self._trainer = trainer
+        self._assumed = assumed
         self._log = MetricsLog(folder, trainer.step)
         self._diverged = trainer.learner.diverged()
-        self._first_step, self._started = trainer.step, time.perf_counter()
-        self._last = self._clocks()
-        self._metrics: Metrics = {}
-        config = trainer.config
-        self._varied = sorted(
-            {*config.search, *(name for entry in config.schedule for name in entry)} - {"step"}
-        )
+        self._at_start = self._at_last_row = self._clocks()
+        self._row = RowOfMetrics()
+        self._of_learner: Metrics = {}
+        self._of_evaluation: Metrics = {}
+        self._of_user: Metrics = {}
+        """What was logged while there was no row to join."""
+        self._own_names = {"step", "member", "eval_return_mean"}
 
-    def record(self, metrics: Metrics, evaluations: Sequence[Evaluation] | None = None) -> bool:
-        """Call after every update. Returns whether rows were due."""
-        trainer, every = self._trainer, self._trainer.config.log_steps
-        self._metrics = metrics or self._metrics
-        is_last = trainer.step >= min(trainer.config.steps, trainer.next_change)  # Of the run, or of a round.
-        is_due = bool(evaluations or trainer.step // every > self._last[0] // every or is_last)
-        if is_due:
-            self._write_rows(
-                {"eval_return_mean": np.array([one.mean_return for one in evaluations])}
-                if evaluations
-                else {}
-            )
+    @property
+    def has_row(self) -> bool:
+        """Whether one has been written for the present step."""
+        return bool(self._row) and self._at_last_row.step == self._trainer.step
+
+    def record(self, update: Update) -> None:
+        """Write a row if one is due."""
+        config = self._trainer.config
+        self._of_learner = update.metrics or self._of_learner
+        is_last = update.step >= min(
+            config.steps, self._trainer.population.next_change
+        )  # Of the run, or a round.
+        if is_last or self._of_evaluation or update.passes(config.log_steps):
+            self._write_row()
             self._report_divergence()
-        return is_due
 
-    def announce(self) -> None:
-        if self._on_progress:
-            self._on_progress(self.standing())
+    def add_evaluation(self, metrics: Metrics) -> None:
+        """For the update in hand, which then gets a row."""
+        self._of_evaluation = metrics
+
+    def add_users(self, metrics: Metrics) -> None:
+        """They join the row of the present step, or else the next one."""
+        self._require_free_names(metrics)
+        if self.has_row:
+            self._row.update(metrics)
+            self._log.amend(self._by_member(metrics))
+        else:
+            self._of_user.update(metrics)
 
     def standing(self) -> Run:
-        trainer, elapsed_s = self._trainer, time.perf_counter() - self._started
+        trainer = self._trainer
+        population, pool = trainer.population, trainer.source.pool
+        now = self._clocks()
         return Run(
             folder=self._folder.path,
             step=trainer.step,
             steps=trainer.config.steps,
-            returns=tuple(trainer.returns().tolist()),
-            scores=tuple(trainer.standings().tolist()),
-            best_member=trainer.best_member(),
-            restarts=trainer.source.pool.restarts,
-            engine=trainer.engine.name,
-            device=trainer.engine.device,
-            workers=len(trainer.source.pool.rows),
-            elapsed_s=elapsed_s,
-            steps_per_s=(trainer.step - self._first_step) * trainer.config.population / elapsed_s,
-            simulation_share=trainer.simulation_s / elapsed_s,
-            learning_share=trainer.learning_s / elapsed_s,
-            assumed=dict(trainer.assumed),
+            returns=tuple(population.returns().tolist()),
+            scores=tuple(population.standings().tolist()),
+            best_member=population.best_member(),
+            restarts=pool.restarts,
+            engine=trainer.learner.engine.name,
+            device=trainer.learner.engine.device,
+            workers=len(pool.rows),
+            elapsed_s=now.wall_s - self._at_start.wall_s,
+            **self._speeds(self._at_start, now),
+            assumed=dict(self._assumed),
+            metrics=self._row,
         )
 
-    def _clocks(self) -> np.ndarray:
+    def _clocks(self) -> _Clocks:
         trainer = self._trainer
-        return np.array([trainer.step, time.perf_counter(), trainer.simulation_s, trainer.learning_s])
+        return _Clocks(trainer.step, time.perf_counter(), trainer.simulation_s, trainer.learning_s)
 
-    def _write_rows(self, extra: Metrics) -> None:
-        trainer, now = self._trainer, self._clocks()
-        (steps, elapsed_s, simulation_s, learning_s), self._last = (now - self._last).tolist(), now
-        shared = {
-            "time": time.time(),
-            "steps_per_s": steps * trainer.config.population / elapsed_s,
-            "simulation_share": simulation_s / elapsed_s,
-            "learning_share": learning_s / elapsed_s,
+    def _speeds(self, before: _Clocks, now: _Clocks) -> dict[str, float]:
+        elapsed_s = now.wall_s - before.wall_s
+        return {
+            "steps_per_s": (now.step - before.step) * self._trainer.config.population / elapsed_s,
+            "simulation_share": (now.simulation_s - before.simulation_s) / elapsed_s,
+            "learning_share": (now.learning_s - before.learning_s) / elapsed_s,
         }
-        columns = {
-            **{
-                name if "/" in name else f"{name}_mean": means
-                for name, means in trainer.scores.means().items()
-            },
-            "episodes": trainer.scores.state["episodes"],
-            "transitions": trainer.scores.state["steps"],
-            **(
-                {"non_finite": non_finite} if (non_finite := trainer.scores.state["non_finite"]).any() else {}
-            ),
-            **self._metrics,
-            **{f"setting/{name}": trainer.learner.setting(name) for name in self._varied},
-            **extra,
-        }
+
+    def _write_row(self) -> None:
+        population = self._trainer.population
+        scores = population.scores
+        now = self._clocks()
+        shared = {"time": time.time(), **self._speeds(self._at_last_row, now)}
+        columns = {name if "/" in name else f"{name}_mean": means for name, means in scores.means().items()}
+        columns["episodes"] = scores.state["episodes"]
+        columns["transitions"] = scores.state["steps"]
+        if scores.state["non_finite"].any():
+            columns["non_finite"] = scores.state["non_finite"]
+        columns |= self._of_learner
+        columns |= {f"setting/{name}": population.learner.setting(name) for name in sorted(population.varied)}
+        columns |= self._of_evaluation
+        columns |= {name: np.full(population.learner.members, value) for name, value in shared.items()}
+        self._own_names.update(columns)
+        self._require_free_names(self._of_user)
+
+        self._row = RowOfMetrics({name: column.copy() for name, column in (columns | self._of_user).items()})
+        self._at_last_row = now
+        self._of_evaluation = {}
+        self._of_user = {}
+        self._log.write(self._by_member(self._row))
+
+    def _by_member(self, columns: Metrics) -> list[Row]:
         by_member = zip(*(column.tolist() for column in columns.values()), strict=True)
-        self._log.write(
-            [
-                {"step": trainer.step, "member": member, **dict(zip(columns, values, strict=True)), **shared}
-                for member, values in enumerate(by_member)
-            ]
-        )
+        return [
+            {"step": self._trainer.step, "member": member, **dict(zip(columns, values, strict=True))}
+            for member, values in enumerate(by_member)
+        ]
+
+    def _require_free_names(self, metrics: Metrics) -> None:
+        if taken := sorted(metrics.keys() & self._own_names):
+            raise ConfigError(f"Corral logs {taken[0]} itself. Give your value another name.")
 
     def _report_divergence(self) -> None:
         diverged, step = self._trainer.learner.diverged(), self._trainer.step

@@ -1,33 +1,246 @@
-"""`train` and `resume`: the one loop, for every algorithm."""
+"""`Training`: the one loop, for every algorithm, which the user can steer. `train` and `resume` run it to its end."""
 
 import contextlib
-import dataclasses
-import math
-import warnings
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from corral.config.env_kwargs import left_out, storable
-from corral.config.run import Config
-from corral.errors import ConfigError, CorralWarning
+from corral.algorithms.config import Config
+from corral.collection.env_calls import EnvCall
+from corral.config.literals import from_literal
+from corral.config.population import checked_member
+from corral.errors import ConfigError
 from corral.interrupts import Interrupts
-from corral.pbt import selector as selection
-from corral.pbt.workspace import Workspace, claim
+from corral.pbt.selector import Selector
+from corral.policy.loaded import Policy
+from corral.policy.trained import Trained
 from corral.pool.incident import Incident
-from corral.pool.supervisor import IncidentHandler, warn_of_incident
-from corral.runs.folder import RunFolder
-from corral.runs.snapshots import Snapshot
-from corral.runs.starting import new_run
+from corral.pool.supervisor import warn_of_incident
 from corral.terminal import forgiving_output
-from corral.training import resuming
+from corral.training import resuming, steering
+from corral.training.assumptions import assumptions
+from corral.training.cautions import Cautions
 from corral.training.ending import Ending
-from corral.training.evaluator import Evaluator
-from corral.training.journal import Journal, Run
+from corral.training.evaluator import Evaluation
+from corral.training.journal import Journal
+from corral.training.live_evaluation import LiveEvaluation
+from corral.training.opening import Beginning, begin_again, begin_new
 from corral.training.saving import Saver
-from corral.training.trainer import Trainer
+from corral.training.standing import Run
+from corral.training.trainer import Observer, Trainer
 
 OnProgress = Callable[[Run], None] | None
+
+
+class Training:
+    """A run in progress. Enter it with `with`, and iterate over it to train: it yields a `Run` for each row of metrics.
+
+    Leaving the block in any way saves the run and closes its simulators.
+    """
+
+    state: dict[str, Any]
+    """The user's own data. Snapshots keep it, and a resumed run has it back."""
+    _trainer: Trainer | None = None
+    _stack: contextlib.ExitStack | None = None
+    """What is to be closed. It is set only within the `with` block."""
+
+    def __init__(self, config: Config) -> None:
+        if not isinstance(config, Config):
+            raise ConfigError(
+                f"Training takes a Config, not {config!r}. Make one with corral.Config(env=...)."
+            )
+        self._prepare(functools.partial(begin_new, config))
+
+    @classmethod
+    def resume(cls, folder: str | Path, *, snapshot: str | int | None = None, **settings: Any) -> Self:
+        """Go on from a run's newest sound snapshot, or the one given. `settings` may change `steps`, or how it runs."""
+        training = cls.__new__(cls)
+        training._prepare(
+            functools.partial(begin_again, resuming.open_run(folder, settings), snapshot, settings)
+        )
+        return training
+
+    @property
+    def config(self) -> Config:
+        """The run's settings, with every default decided."""
+        return self._entered().config
+
+    @property
+    def run(self) -> Run:
+        """Where the run stands."""
+        self._entered()
+        return self._journal.standing()
+
+    def __iter__(self) -> Iterator[Run]:
+        self._open()
+        # A signal waits for the end of the user's turn, so that no snapshot has half of what they do in it.
+        with self._interrupts.held():
+            while run := next(self._rows, None):
+                yield run
+
+    def set(self, *, member: int | None = None, **settings: Any) -> None:
+        """Change settings in which members may differ, such as `learning_rate`, for one member or for all."""
+        trainer = self._open()
+        changes = steering.settings_by_member(trainer.learner, settings, member)
+        with self._revising(), trainer.population.changing(), trainer.feed.following_settings():
+            trainer.population.set(changes)
+
+    def call(self, method: str, /, *arguments: Any, member: int | None = None, **keywords: Any) -> list[Any]:
+        """Call a method of every training env, or of one member's, and return each env's result.
+
+        The call is made again on envs that are built after a crash or a resume.
+        """
+        trainer = self._open()
+        if not isinstance(method, str):
+            raise ConfigError(f"call takes the name of the env's method, not {method!r}.")
+        if self._has_failed:
+            raise ConfigError("This run has stopped on an error, so its envs cannot be called. Resume it.")
+        if member is not None:
+            member = checked_member(member, trainer.config.population)
+        with self._revising():
+            return trainer.feed.call(EnvCall.of(method, arguments, keywords, member))
+
+    def log(self, **values: Any) -> None:
+        """Add numbers to the present row of metrics: one for all members, or one for each."""
+        if metrics := steering.as_metrics(values, self._open().config.population):
+            with self._interrupts.held():
+                self._journal.add_users(metrics)
+
+    def policy(self, member: int | None = None) -> Policy:
+        """A copy of the best member's policy as it is now, or of the one given."""
+        trainer = self._entered()
+        member = self._sound_member(member)
+        learner = trainer.learner
+        weights = learner.weights(trainer.population.fragments)
+        return Policy(Trained.of_member(learner.policy, weights, learner.read_state(), member), member)
+
+    def evaluate(self, episodes: int = 10, *, member: int | None = None, **settings: Any) -> Evaluation:
+        """Score that policy on separate envs, which no `call` reaches. `settings` are those of `corral.evaluate`."""
+        self._open()
+        return self._evaluation.on_request(episodes, self._sound_member(member), settings)
+
+    def save(self, *, keep: bool = True) -> Path:
+        """Write a snapshot now, and return its folder. Unless `keep` is false, newer ones never replace it."""
+        if not self._open().population.is_whole:
+            raise ConfigError("An error cut an update short, so this run cannot be saved. Resume it.")
+        with self._interrupts.held():
+            self._keep_state()
+            return self._saver.save_on_request(keep)
+
+    def stop(self) -> None:
+        """End the loop after this row."""
+        self._is_stopping = True
+
+    def __enter__(self) -> Self:
+        if self._trainer:
+            raise ConfigError(
+                "A Training runs once. To go on with its run, use corral.Training.resume(folder)."
+            )
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(forgiving_output())
+            stack.enter_context(self._interrupts)
+            self._start(stack.enter_context(self._begin(self._interrupts)), stack)
+            stack.enter_context(self._interrupts.interruptible())
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        stack, self._stack = self._stack, None
+        assert stack is not None
+        stack.__exit__(*error)
+
+    def _prepare(self, begin: Callable[[Interrupts], contextlib.AbstractContextManager[Beginning]]) -> None:
+        self._begin = begin
+        self._interrupts = Interrupts()
+        self._is_stopping = False
+        self._has_failed = False
+
+    def _start(self, beginning: Beginning, stack: contextlib.ExitStack) -> None:
+        """Build the trainer and its observers. `stack` takes what must be closed."""
+        folder = beginning.folder
+
+        def on_incident(incident: Incident, replacing: bool) -> None:
+            folder.record_incident(incident, self._trainer.step if self._trainer else 0, replacing)
+            warn_of_incident(incident, replacing)
+
+        with self._interrupts.interruptible():
+            callbacks = [steering.find_callback(source) for source in beginning.config.callbacks]
+            trainer = stack.enter_context(
+                Trainer(beginning.config, folder.logs, on_incident, beginning.start)
+            )
+            self._trainer = trainer
+            cautions = Cautions(trainer)
+            self._saver = Saver(folder.snapshots, trainer, beginning.resumed)
+            self._evaluation = stack.enter_context(LiveEvaluation(trainer, on_incident, self._interrupts))
+        self.state = from_literal(self._saver.user_state)
+        assumed = assumptions(trainer.config, trainer.learner.policy, trainer.source.pool.description)
+        beginning.record(trainer, self._saver, assumed)
+        self._ending = stack.enter_context(Ending(folder, trainer, self._saver))
+        stack.push(self._keep_state_at_exit)
+
+        self._journal = Journal(folder, trainer, assumed)
+        selector = Selector(trainer.population, trainer.feed, folder.record_event)
+        selector.act()  # A round is still due if the run had ended on it.
+        observers: list[Observer] = [
+            cautions.check,
+            lambda update: self._journal.add_evaluation(self._evaluation.if_due(update)),
+            self._journal.record,
+            lambda _: selector.act(),
+        ]
+        self._rows = self._train(trainer, observers, callbacks)
+
+    def _train(self, trainer: Trainer, observers: list[Observer], callbacks: list[Callable]) -> Iterator[Run]:
+        while trainer.step < trainer.config.steps and not self._is_stopping:
+            self._has_failed = True  # Until the update is through.
+            trainer.advance(observers, self._interrupts)
+            self._has_failed = False
+            if self._journal.has_row:
+                run = self._journal.standing()
+                for callback in callbacks:
+                    callback(self, run)
+                yield run
+                self._keep_state()
+            self._saver.after_update()
+        self._ending.conclude()
+
+    @contextlib.contextmanager
+    def _revising(self) -> Iterator[None]:
+        with self._interrupts.held():
+            self._saver.is_revised = True
+            yield
+
+    def _keep_state(self) -> None:
+        text = steering.state_as_text(self.state)
+        self._saver.is_revised |= text != self._saver.user_state
+        self._saver.user_state = text
+
+    def _keep_state_at_exit(self, kind: object, *_: object) -> None:
+        """A state that cannot be kept does not hide another error. The run is then saved with the last that could."""
+        with contextlib.suppress(ConfigError) if kind else contextlib.nullcontext():
+            self._keep_state()
+
+    def _sound_member(self, member: int | None) -> int:
+        trainer = self._entered()
+        if member is None:
+            member = trainer.population.best_member()
+        member = checked_member(member, trainer.config.population)
+        if trainer.learner.diverged()[member]:
+            raise ConfigError(f"Member {member} has diverged, so it has no policy.")
+        return member
+
+    def _entered(self) -> Trainer:
+        if self._trainer is None:
+            raise ConfigError(
+                "This Training has not begun. Write: with corral.Training(config) as training: ..."
+            )
+        return self._trainer
+
+    def _open(self) -> Trainer:
+        trainer = self._entered()
+        if self._stack is None:
+            raise ConfigError("This Training has ended. Do this inside its with block, or resume the run.")
+        return trainer
 
 
 def train(config: Config, on_progress: OnProgress = None) -> Run:
@@ -39,112 +252,24 @@ def train(config: Config, on_progress: OnProgress = None) -> Run:
         raise ConfigError(
             f"train takes a Config, not {config!r}. Write corral.train(corral.Config(env=...))."
         )
-    _require_callable(on_progress)
-    with forgiving_output(), Interrupts() as interrupts, new_run(config) as folder:
-        _warn_of_left_out_arguments(config)
-        if not config.workspace:
-            return _run(folder, config, None, on_progress, interrupts)
-        shared = Path(config.workspace).resolve()
-        config = dataclasses.replace(config, workspace=str(shared), seed=claim(shared, config.seed))
-        try:
-            return _run(folder, config, None, on_progress, interrupts)
-        except BaseException:
-            if not folder.has_started:
-                Workspace(shared, config.seed).give_up()
-            raise
+    return _run_to_end(Training(config), on_progress)
 
 
 def resume(
     folder: str | Path, *, snapshot: str | int | None = None, on_progress: OnProgress = None, **settings: Any
 ) -> Run:
     """Go on from a run's newest sound snapshot, or the one given. `settings` may change `steps`, or how it runs."""
-    _require_callable(on_progress)
-    run = resuming.open_run(folder, settings)
-    with forgiving_output(), Interrupts() as interrupts, run.locked():
-        with interrupts.interruptible():
-            config, saved = resuming.starting_point(run, snapshot, settings)
-        return _run(run, config, saved, on_progress, interrupts)
+    return _run_to_end(Training.resume(folder, snapshot=snapshot, **settings), on_progress)
 
 
-def _run(
-    folder: RunFolder, config: Config, saved: Snapshot | None, on_progress: OnProgress, interrupts: Interrupts
-) -> Run:
-    trainer = None
-
-    def on_incident(incident: Incident, replacing: bool) -> None:
-        folder.record_incident(incident, trainer.step if trainer else 0, replacing)
-        warn_of_incident(incident, replacing)
-
-    with contextlib.ExitStack() as stack:
-        with interrupts.interruptible():
-            trainer = stack.enter_context(Trainer(config, folder.logs, on_incident))
-            saver = Saver(folder.snapshots, trainer, saved)
-            evaluator = stack.enter_context(_evaluator(trainer, on_incident)) if config.eval_steps else None
-        _begin(folder, trainer, saver, saved)
-        ending = stack.enter_context(Ending(folder, trainer, saver))
-        journal = Journal(folder, trainer, on_progress)
-        selector = selection.Selector(trainer, folder.record_event)
-        journal.announce()
-        with ending.changing_state():
-            selector.act()
-        while trainer.step < config.steps:
-            before = trainer.step
-            with interrupts.interruptible():
-                fragment = trainer.collect()
-            with ending.changing_state():
-                metrics = trainer.learn(fragment)
-            evaluations = None
-            if (
-                evaluator
-                and config.eval_steps
-                and trainer.step // config.eval_steps > before // config.eval_steps
-            ):
-                with interrupts.interruptible():
-                    evaluations = evaluator.run(trainer.learner.weights(trainer.fragments), trainer.step)
-            has_news = journal.record(metrics, evaluations)
-            with ending.changing_state():
-                selector.act()
-            if has_news:
-                journal.announce()
-            saver.after_update()
-        saver.save_now()
-        folder.record_event("finish", trainer.step)
-        return journal.standing()
-
-
-def _begin(folder: RunFolder, trainer: Trainer, saver: Saver, saved: Snapshot | None) -> None:
-    """Bring the folder to where training starts. The event comes last: until then, a start can be undone."""
-    if saved:  # Incidents did happen, and stay.
-        folder.rewind(
-            saved.step, {"incident": math.inf, **dict.fromkeys(selection.EVENTS, trainer.changed_at)}
-        )
-    folder.write_config(trainer.config, trainer.assumed)
-    saver.save_now()
-    where = {"engine": trainer.engine.name, "device": trainer.engine.device}
-    folder.record_event(
-        "resume" if saved else "start", trainer.step, **where, workers=trainer.source.pool.placements
-    )
-
-
-def _require_callable(on_progress: OnProgress) -> None:
+def _run_to_end(training: Training, on_progress: OnProgress) -> Run:
     if on_progress is not None and not callable(on_progress):
         raise ConfigError(
             f"on_progress is {on_progress!r}. Pass a function that takes a Run, or leave it out."
         )
-
-
-def _warn_of_left_out_arguments(config: Config) -> None:
-    for key in left_out(storable(config.env_kwargs)):
-        warnings.warn(
-            f"env_kwargs[{key!r}] is not ordinary data of at most 2 MB, so the run folder cannot hold it. "
-            f"To evaluate or resume this run, pass it again from Python: env_kwargs={{{key!r}: ...}}.",
-            CorralWarning,
-            stacklevel=3,
-        )
-
-
-def _evaluator(trainer: Trainer, on_incident: IncidentHandler) -> Evaluator:
-    config = trainer.config.for_evaluation
-    return Evaluator(
-        config, trainer.learner.policy, list(range(config.population)), config.eval_episodes, on_incident
-    )
+    report = on_progress or (lambda _: None)
+    with training:
+        report(training.run)
+        for run in training:
+            report(run)
+        return training.run

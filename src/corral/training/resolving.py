@@ -1,31 +1,37 @@
-"""What a batched simulator changes in a run's settings."""
+"""From the settings that the user gave to those that a run uses, with every default decided."""
 
 import dataclasses
 import warnings
 
-from corral.config.run import Config
-from corral.errors import ConfigError, CorralWarning
+from corral.algorithms.config import Config
+from corral.collection.sources import tensor_device
+from corral.errors import CorralWarning
+from corral.pbt import search
 from corral.pool.supervisor import Pool
+from corral.training.assumptions import shows_pictures
 
 
-def require_suitable(config: Config, batched: bool) -> None:
-    if batched and config.algo == "a3c":
-        raise ConfigError(
-            "A3C's workers each learn on envs of their own, and a batched simulator steps all envs at once. "
-            "Set algo to ppo."
-        )
+def resolve(config: Config, pool: Pool) -> Config:
+    """The config for the simulators in this pool. Resolving it again changes nothing."""
+    if pool.description["batched"]:
+        config = _for_batched(config, pool)
+    config = search.resolved(config)
+
+    has_pictures = shows_pictures(config, pool.description["observation_space"])
+    encoder = config.encoder
+    if encoder == "auto":
+        encoder = "cnn" if has_pictures else "flat"
+    settings = config.algorithm.suited_to(
+        images=has_pictures and encoder != "flat", memory=config.memory != "none"
+    )
+    return dataclasses.replace(config.with_algorithm(settings.spelt_out()), encoder=encoder)
 
 
-def tensor_device(pool: Pool) -> str | None:
-    """Where a simulator in this process keeps its tensors. None if it has none, or is in a worker."""
-    device = pool.description.get("device") if pool.config.backend == "inline" else None
-    return "cuda:0" if device == "cuda" else device
-
-
-def suited(config: Config, pool: Pool) -> Config:
+def _for_batched(config: Config, pool: Pool) -> Config:
     """Unless told otherwise, the learner joins a simulator that is on a GPU in this process."""
-    require_suitable(config, pool.description["batched"])
-    built, used = pool.description.get("rows", 0), pool.rows[0].stop
+    config.record.check_batched()
+    built = pool.description.get("rows", 0)
+    used = pool.rows[0].stop
     if built > used:
         warnings.warn(
             f"The simulator has {built:,} envs, of which only {used:,} are used. Raise population or num_envs, "

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from corral.algorithms.config import Config
 from corral.config.literals import LEFT_OUT
-from corral.config.run import RESUMABLE, Config
+from corral.config.run import RESUMABLE
 from corral.config.settings import suggestion
 from corral.errors import ConfigError, CorralWarning, SnapshotError
 from corral.pbt.workspace import Workspace, claim

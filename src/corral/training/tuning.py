@@ -2,14 +2,12 @@
 
 import dataclasses
 import time
-import warnings
 from collections.abc import Callable, Iterator
 
 from gymnasium.vector import AutoresetMode
 
-from corral.config.run import Config
+from corral.algorithms.config import Config
 from corral.devices.machine import usable_cores
-from corral.errors import CorralWarning
 from corral.host.envs.adapters import says_batched
 from corral.pool.hosts import HOST
 from corral.pool.supervisor import Pool
@@ -43,10 +41,7 @@ def candidates(config: Config) -> Iterator[Config]:
 
 
 def time_training(config: Config, seconds: float) -> Trial:
-    if config.algo == "sac":
-        config = dataclasses.replace(config, sac=dataclasses.replace(config.sac, warm_up_steps=0))
-    with warnings.catch_warnings(), Trainer(config) as trainer:
-        warnings.filterwarnings("ignore", "This env has no time limit", CorralWarning)
+    with Trainer(config.with_algorithm(config.algorithm.past_warm_up())) as trainer:
         rate = _rate(lambda: trainer.learn(trainer.collect()), seconds) * trainer.learner.fragment_steps
         return Trial(config.envs_per_member, len(trainer.source.pool.rows), rate * trainer.source.pool.size)
 

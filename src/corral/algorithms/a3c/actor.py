@@ -1,34 +1,30 @@
 """The entry object of an A3C actor: it collects a few steps, applies their gradient, and goes on."""
 
 import dataclasses
-import itertools
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from corral.algorithms.a3c.learner import A3C
 from corral.collection.actor import Actor, relaying
-from corral.collection.collector import Collector, FinalInfos, as_fragment, fragment_layout
+from corral.collection.collector import LASTING, Collector, Infos, as_fragment, fragment_layout
 from corral.collection.notice_board import BOARD
-from corral.collection.seating import policy_factory
-from corral.config.run import Config
+from corral.collection.seating import Seating
+from corral.config.run import RunSettings
 from corral.errors import PlacementError
 from corral.host import progress
 from corral.host.data.shared import COMMON, Arrays, map_arrays
 from corral.host.envs.build import Refusal
-from corral.learning.engines import bind_torch, quickest_binder
+from corral.learning.torch_engine import TorchEngine
 from corral.policy.acting import extras_layout
+from corral.policy.architecture import bind_torch, quickest_binder
 
 _PRIVATE = ("parameters", "optimiser_steps")
 
 
 class LearningActor(Actor):
     @relaying
-    def attach(self, report: Arrays, config: Config, device: str, rows: slice) -> None:
+    def attach(self, report: Arrays, config: RunSettings, device: str, seating: Seating, rows: slice) -> None:
         """`report` has the population's state, and this actor's rows of what the supervisor is told."""
-        from corral.learning.torch_engine import TorchEngine
-
         try:
             engine = TorchEngine(
                 device, 1, False, bind_torch if config.engine == "torch" else quickest_binder()
@@ -40,41 +36,47 @@ class LearningActor(Actor):
             name.removeprefix(COMMON): array for name, array in report.items() if name.startswith(COMMON)
         }
         self._groups: list[tuple[A3C, Arrays, slice]] = []
-        for members, envs, own_rows in _blocks(rows, config.envs_per_member):
+        for members, envs, own_rows in seating.blocks(rows):
             shared = {
                 name: a[members, envs] if name.startswith("env.") else a[members] for name, a in state.items()
             }
             learner = A3C(_resized(config, *shared["env.steps"].shape), *spaces, engine)
             learner.share({name: array for name, array in shared.items() if name not in _PRIVATE})
             self._groups.append((learner, shared, own_rows))
-        self._report, self._length, self._engine = report, learner.update_steps, engine
+        self._report = report
+        self._length = learner.update_steps
+        self._engine = engine
         self._steps = state["env.steps"].reshape(-1)[rows]
         layout = fragment_layout(self.description, self._length, extras_layout(learner.policy))
         del layout[BOARD]  # Notices go straight into the report.
-        self._recorded = [name for name in layout if name in report and report[name].ndim > 1]
+        self._recorded = [
+            name
+            for name in layout
+            if name in report and report[name].ndim > 1 and name not in (*LASTING, "memory")
+        ]
         self._segment = map_arrays(-1, layout, len(self._steps))
         self._segment |= {name: report[name] for name in ("steps_done", "memory") if name in report}
-        policy = policy_factory(config, learner.policy, engine.acting, engine.device)(rows)
+        policy = seating.policy(learner.policy, engine.acting, engine.device, rows)
         self._collector = Collector(self._simulators(report), self._segment, policy, self.progress)
 
     @relaying
-    def collect(self, steps_before: int, restart: bool) -> FinalInfos:
+    def collect(self, steps_before: int, restart: bool) -> Infos:
         """Fill the report. `steps_before` is where the run stands, for the learning rate."""
         if restart:
             self._collector.restart()
-        final_infos: FinalInfos = {}
+        joined = Infos({}, {})
         with self._engine.active(), np.errstate(all="ignore"):
             for start in range(0, self._report["reward"].shape[1], self._length):
                 infos = self._collect_segment(start)
-                final_infos.update({(row, start + step): info for (row, step), info in infos.items()})
+                joined.final.update({(row, start + step): info for (row, step), info in infos.final.items()})
                 self.progress.enter(progress.POLICY)
                 for learner, shared, rows in self._groups:
                     shape = shared["env.steps"].shape
                     own = {name: a[rows].reshape(*shape, *a.shape[1:]) for name, a in self._segment.items()}
-                    learner.contribute(shared, as_fragment(own, {}, 0), steps_before)
-        return final_infos
+                    learner.contribute(shared, as_fragment(own, Infos({}, {}), 0), steps_before)
+        return joined
 
-    def _collect_segment(self, start: int) -> FinalInfos:
+    def _collect_segment(self, start: int) -> Infos:
         """Outcomes go straight into the report, where they outlive a crash."""
         self._report["steps_done"][:] = 0
         self._report["segment_start"][:] = start
@@ -92,25 +94,9 @@ class LearningActor(Actor):
         return self._collector.collect(first_step)
 
 
-def _blocks(rows: slice, envs_per_member: int) -> list[tuple[slice, slice, slice]]:
-    """The rows as rectangles: (members, their envs, the same rows counted from the actor's first)."""
-
-    def envs_of(member: int) -> slice:
-        first = member * envs_per_member
-        return slice(max(rows.start - first, 0), min(rows.stop - first, envs_per_member))
-
-    blocks, row = [], 0
-    everyone = range(rows.start // envs_per_member, (rows.stop - 1) // envs_per_member + 1)
-    for envs, group in itertools.groupby(everyone, envs_of):
-        members = list(group)
-        count = len(members) * (envs.stop - envs.start)
-        blocks.append((slice(members[0], members[-1] + 1), envs, slice(row, row + count)))
-        row += count
-    return blocks
-
-
-def _resized(config: Config, members: int, envs: int) -> Config:
+def _resized(config: RunSettings, members: int, envs: int) -> RunSettings:
     """The members' own settings are read from the shared state, so any value serves here."""
-    alike: Mapping[str, Any] = {name: np.ravel(value)[0] for name, value in config.a3c.tunables().items()}
-    own = dataclasses.replace(config.a3c, **alike)
-    return dataclasses.replace(config, population=members, num_envs=envs, a3c=own)
+    alike = {name: np.ravel(value)[0] for name, value in config.algorithm.tunables().items()}
+    return dataclasses.replace(
+        config.with_algorithm(config.algorithm.with_values(alike)), population=members, num_envs=envs
+    )

@@ -1,26 +1,46 @@
 """A3C's loss and its optimiser in torch. B is the number of a member's samples in one actor."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from corral.learning.networks import ActorCritic
-from corral.learning.optimisers import Tensors, clip_norm
+from corral.learning.networks import ActorCriticNetworks
+from corral.learning.on_policy import Samples
+from corral.learning.optimisers import clip_norm
+from corral.policy.torch.networks import Tensors
 
-_DECAY, _EPSILON = 0.99, 1e-5
+_DECAY = 0.99
+_EPSILON = 1e-5
 
 
-def gradient(networks: ActorCritic, parameters: Tensor, batch: Tensors) -> tuple[Tensor, Tensor]:
-    """Each member's clipped gradient [P, size] (Mnih et al. 2016, algorithm S3), and metrics [P, 4]."""
+class Terms(NamedTuple):
+    """[P] each."""
+
+    policy_loss: Tensor
+    value_loss: Tensor
+    entropy: Tensor
+    gradient_norm: Tensor
+
+
+def gradient(networks: ActorCriticNetworks, parameters: Tensor, batch: Tensors) -> tuple[Tensor, Terms]:
+    """Each member's clipped gradient [P, size] (Mnih et al. 2016, algorithm S3). The batch has the settings [P]."""
     parameters = parameters.detach().requires_grad_()
-    _, advantage, target, valid = batch["samples"].unbind(-1)
-    value_weight, entropy_weight, limit = batch["settings"].unbind(-1)
-    log_probability, entropy, value = networks(parameters, batch)
-    means = [
-        (term * valid).mean(dim=1) for term in (-log_probability * advantage, (value - target) ** 2, entropy)
-    ]
-    loss = (means[0] + value_weight * means[1] - entropy_weight * means[2]).sum()
-    clipped, norm = clip_norm(torch.autograd.grad(loss, parameters)[0], limit)
-    return clipped, torch.stack([*means, norm], dim=1).detach()
+    samples = Samples(*batch["samples"].unbind(-1))
+    judged = networks(parameters, batch)
+
+    def mean(term: Tensor) -> Tensor:
+        return (term * samples.valid).mean(dim=1)
+
+    policy_loss = mean(-judged.log_probability * samples.advantage)
+    value_loss = mean((judged.value - samples.target) ** 2)
+    entropy = mean(judged.entropy)
+    losses = policy_loss + batch["value_weight"] * value_loss - batch["entropy_weight"] * entropy
+    if judged.extra_loss is not None:
+        losses = losses + judged.extra_loss
+    (whole,) = torch.autograd.grad(losses.sum(), parameters)
+    clipped, norm = clip_norm(whole, batch["max_gradient_norm"])
+    return clipped, Terms(policy_loss.detach(), value_loss.detach(), entropy.detach(), norm)
 
 
 def apply_rmsprop(parameters: Tensor, squares: Tensor, gradient: Tensor, steps: Tensor, rate: Tensor) -> None:

@@ -1,92 +1,171 @@
 """PPO and APPO for a population: epochs of minibatches over a fragment, on either engine."""
 
 import functools
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from corral.config.algorithms import PPOConfig
-from corral.config.run import Config
-from corral.devices.machine import require_memory
+from corral.algorithms.ppo.columns import Settings, Totals
+from corral.algorithms.ppo.settings import PPOConfig
+from corral.config.run import RunSettings
 from corral.errors import ConfigError
+from corral.host.data.shared import Arrays
 from corral.host.data.spaces import Description
+from corral.learning.actor_critic import ActorCritic
 from corral.learning.engines import Engine, FusedEngine
 from corral.learning.fragment import Fragment
-from corral.learning.learner import Metrics
-from corral.learning.on_policy import Batch, OnPolicy
-from corral.policy import noise
+from corral.learning.learner import SETTING, Metrics
+from corral.policy.parameters import Mlp
 
-SETTINGS = ("learning_rate", "clip", "value_weight", "entropy_weight", "max_gradient_norm", "epochs")
-METRICS = ("policy_loss", "value_loss", "entropy", "approximate_kl", "clip_fraction", "gradient_norm")
-"""The columns of the engines' settings and metrics."""
+_KL_TOLERANCE = 1.5
+"""A minibatch's KL is noisy, so an update ends only at this many times `target_kl`."""
 
 
-class PPO(OnPolicy):
+class PPO(ActorCritic):
+    own: PPOConfig
+
     def __init__(
-        self, config: Config, observation_space: Description, action_space: Description, engine: Engine
+        self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine
     ) -> None:
         super().__init__(config, observation_space, action_space, engine)
-        own = config.algorithm
-        assert isinstance(own, PPOConfig)
-        self.fragment_steps = own.fragment_steps
-        self._samples = config.envs_per_member * own.fragment_steps
-        sample_bytes = 24 * self.inputs + 2 * self.features.raw_bytes + 12 * self.policy.memory_width
-        require_memory(
-            self.members * self._samples * (sample_bytes + 32 * self.setting("epochs").max()),
-            "One update's batch",
-            f"Lower population, num_envs or {own.prefix}fragment_steps.",
-        )
+        own = self.own
+        self._require_room_for_batch(self.setting("epochs").max())
         self._sequence_steps = min(own.sequence_steps, own.fragment_steps) if self.policy.memory_width else 1
         if own.fragment_steps % self._sequence_steps:
             raise ConfigError(
                 f"{own.prefix}fragment_steps is {own.fragment_steps}, which sequences of {own.sequence_steps} "
                 f"steps do not fill. Make it a multiple of {own.prefix}sequence_steps."
             )
-        self._minibatch = max(own.minibatch // self._sequence_steps, 1) * self._sequence_steps
-        self._order_keys = self._keys(noise.Stream.BATCHES)
+        self._sequences = self._steps_before(1) // self._sequence_steps
+        self._minibatch = self._sequences_per_minibatch() * self._sequence_steps
 
-    def update(self, fragment: Fragment, number: int) -> Metrics:
-        settings = np.stack([self.setting(name) for name in SETTINGS], axis=1)
-        settings[:, 0] = self._learning_rate(number * self._samples)
-        epochs, length = self.setting("epochs"), self._sequence_steps
-        # Room for the most epochs allowed keeps a member's order independent of the others' settings.
-        order = noise.permutations(
-            self._order_keys, number * 1000, int(epochs.max()), self._samples // length
-        )
-        if length > 1:
-            order = (order[..., None] * length + np.arange(length)).reshape(*order.shape[:2], -1)
-        totals = self.optimise(self.prepare(fragment), order, settings.astype(np.float32))
-        means = totals / (epochs * -(-self._samples // self._minibatch))[:, None]
-        return {**dict(zip(METRICS, means.T, strict=True)), "learning_rate": settings[:, 0]}
-
-    def optimise(self, batch: Batch, order: np.ndarray, settings: np.ndarray) -> np.ndarray:
-        """One gradient step per minibatch of `order` [P, epochs, n]. Returns the summed metrics."""
-        if not isinstance(self.engine, FusedEngine):
+        self._options = {name for name in ("value_clip", "target_kl") if getattr(own, name) is not None}
+        if "target_kl" in self._options:
+            self._add_trained(stopped=np.zeros(self.members, bool))
+        if own.learning_rate_schedule == "adaptive":
+            self._options.add("desired_kl")
+            self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
+        if not isinstance(engine, FusedEngine):
             from corral.algorithms.ppo import losses
 
-            upload = self.engine.upload
-            tables = {name: upload(table) for name, table in batch.tables.items()}
-            batches = losses.minibatches(tables, upload(order.astype(int)), upload(settings), self._minibatch)
-            step = functools.partial(losses.step, self._networks(self._sequence_steps))
-            return self._run_on_torch(step, batches)
-        metrics = np.zeros((self.members, len(METRICS)), np.float32)
-        networks = (
-            self.actor.sizes,
-            self.critic.sizes,
-            self.actor.activation == "relu",
-            self.actions.categories,
+            networks = self._torch_networks(self._sequence_steps)
+            self._step = functools.partial(losses.step, networks, tuple(self._options))
+
+    def update(self, fragment: Fragment, number: int) -> Metrics:
+        settings = self._settings(number)
+        length = self._sequence_steps
+        order = self._shuffled(number, int(settings.epochs.max()), self._sequences)
+        if length > 1:
+            order = (order[..., None] * length + np.arange(length)).reshape(*order.shape[:2], -1)
+        batch = self.prepare(fragment)
+        table = np.stack(settings, axis=1).astype(np.float32)
+        if isinstance(self.engine, FusedEngine):
+            totals = self._optimise_fused(self.engine, batch.tables, order, table)
+        else:
+            totals = self._optimise_on_torch(batch.tables, order, table, number)
+
+        metrics = Totals(*totals.T.astype(float))._asdict()
+        minibatches = metrics.pop("minibatches")
+        if not self.has_own_losses:
+            del metrics["extra_loss"]
+        metrics = {name: total / minibatches for name, total in metrics.items()}
+        if "target_kl" in self._options:
+            metrics["minibatches"] = minibatches
+        metrics["learning_rate"] = self.state.get("adapted_rate", settings.learning_rate).copy()
+        return metrics | {"explained_variance": batch.explained_variance} | self._deviation_metrics()
+
+    def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
+        """A learning rate that follows the KL starts again from a new setting."""
+        key = f"{SETTING}learning_rate"
+        if "desired_kl" in self._options:
+            restarted = {
+                member: {**own, "adapted_rate": own[key]}
+                for member, own in changes.items()
+                if key in own and own[key] != self.state[key][member]
+            }
+            changes = {**changes, **restarted}
+        super().change_members(changes)
+
+    def _sequences_per_minibatch(self) -> int:
+        own = self.own
+        if own.minibatches is None:
+            return max(own.minibatch // self._sequence_steps, 1)
+        size = math.ceil(self._sequences / own.minibatches)
+        if math.ceil(self._sequences / size) != own.minibatches:
+            unit = "sequences" if self._sequence_steps > 1 else "samples"
+            raise ConfigError(
+                f"{own.prefix}minibatches is {own.minibatches}, but a member's {self._sequences:,} {unit} do not "
+                "make that many. Choose a number that divides them."
+            )
+        return size
+
+    def _settings(self, number: int) -> Settings:
+        def optional(name: str) -> np.ndarray:
+            return self.setting(name) if name in self._options else np.full(self.members, np.inf)
+
+        return Settings(
+            learning_rate=self.setting("learning_rate") * self._remaining_share(self._steps_before(number)),
+            clip=self.setting("clip"),
+            value_weight=self.setting("value_weight"),
+            entropy_weight=self.setting("entropy_weight"),
+            max_gradient_norm=self.setting("max_gradient_norm"),
+            epochs=self.setting("epochs"),
+            value_clip=optional("value_clip"),
+            kl_limit=_KL_TOLERANCE * optional("target_kl"),
+            desired_kl=np.full(self.members, self.own.desired_kl if "desired_kl" in self._options else 0.0),
         )
-        data = (*batch.tables.values(), order, self._minibatch, settings)
-        # The two halves of a member's team wait for each other, which is slow while actors hold the cores.
-        threads = min(self.engine.threads, self.members) if self.overlaps else self.engine.threads
-        self.engine.core.ppo(*networks, *self._trained.values(), *data, metrics, threads)
-        return metrics
+
+    def _optimise_fused(
+        self, engine: FusedEngine, tables: Arrays, order: np.ndarray, settings: np.ndarray
+    ) -> np.ndarray:
+        """One gradient step per minibatch of `order` [P, epochs, n]. Returns the `Totals` as a table."""
+        actor, critic = self.architecture.actor, self.architecture.critic
+        assert isinstance(actor, Mlp) and isinstance(critic, Mlp)
+        totals = np.zeros((self.members, len(Totals._fields)), np.float32)
+        engine.core.ppo(
+            actor=actor.sizes,
+            critic=critic.sizes,
+            activation=actor.activation,
+            categories=self.actions.categories,
+            parameters=self.state["parameters"],
+            first_moments=self.state["first_moments"],
+            second_moments=self.state["second_moments"],
+            optimiser_steps=self.state["optimiser_steps"],
+            adapted_rate=self.state.get("adapted_rate", np.zeros(self.members, np.float32)),
+            features=tables["features"],
+            actions=tables["actions"],
+            samples=tables["samples"],
+            order=order,
+            minibatch=self._minibatch,
+            settings=settings,
+            totals=totals,
+            # The two halves of a member's team wait for each other, which is slow while actors hold the cores.
+            threads=min(engine.threads, self.members) if self.overlaps else engine.threads,
+        )
+        return totals
+
+    def _optimise_on_torch(
+        self, tables: Arrays, order: np.ndarray, settings: np.ndarray, number: int
+    ) -> np.ndarray:
+        """The same on the torch engine."""
+        from corral.learning.batches import minibatches
+
+        if "target_kl" in self._options and self.state["stopped"].any():
+            self.write_state({"stopped": np.zeros(self.members, bool)})
+        upload = self.engine.upload
+        on_device = {name: upload(table) for name, table in tables.items()}
+        constants = {"settings": upload(settings)}
+        batches = (
+            batch | constants for batch in minibatches(on_device, upload(order.astype(int)), self._minibatch)
+        )
+        return self._run_on_torch(self._step, batches, number)
 
     def _weigh(self, advantages: np.ndarray, valid: np.ndarray) -> np.ndarray:
         """Per member, zero mean and unit deviation over its valid steps. The others are 0, before and after."""
-        flat, counted = (
-            np.ascontiguousarray(advantages).reshape(self.members, -1),
-            valid.reshape(self.members, -1),
-        )
+        flat = np.ascontiguousarray(advantages).reshape(self.members, -1)
+        counted = valid.reshape(self.members, -1)
         count = np.maximum(counted.sum(axis=1, keepdims=True), 1)
         centred = (flat - flat.sum(axis=1, keepdims=True) / count) * counted
         deviation = np.sqrt((centred**2).sum(axis=1, keepdims=True) / count)
@@ -100,7 +179,8 @@ class APPO(PPO):
     the update starts from, and not the older ones that acted (Hilton et al. 2022), so the lag uses up none of it.
     """
 
-    overlaps = corrects_lag = True
+    overlaps = True
+    corrects_lag = True
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         lag = np.full(self.members, number - fragment.version)

@@ -1,12 +1,22 @@
 """PPO's losses and its gradient step in torch. B is the size of a minibatch."""
 
-from collections.abc import Iterator
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
-from corral.learning.networks import ActorCritic
-from corral.learning.optimisers import Tensors, adam, clip_norm
+from corral.algorithms.ppo.columns import Settings, Totals
+from corral.learning.networks import ActorCriticNetworks
+from corral.learning.on_policy import Samples
+from corral.learning.optimisers import Trainable, adam, clip_norm
+from corral.policy.torch.networks import Tensors
+
+_ADAM_EPSILON = 1e-5
+_LARGEST_LOG_RATIO = 88
+"""Its exponential still fits float32."""
+_RATE_FACTOR = 1.5
+_LOWEST_RATE = 1e-5
+_HIGHEST_RATE = 1e-2
 
 
 def clipped_objective(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
@@ -15,47 +25,85 @@ def clipped_objective(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
     return torch.minimum(ratio * advantage, ratio.clamp(1 - radius, 1 + radius) * advantage)
 
 
-def loss(parameters: Tensor, networks: ActorCritic, batch: Tensors) -> tuple[Tensor, Tensor]:
-    """The sum of the members' losses, so that no gradient depends on the population's size, and metrics."""
-    before, advantage, target, valid = batch["samples"].unbind(-1)
-    _, clip, value_weight, entropy_weight, _, _ = batch["settings"].unbind(-1)
-    log_probability, entropy, value = networks(parameters, batch)
-    # exp(88) still fits float32.
-    log_ratio = torch.where(valid > 0, log_probability - before, 0).clamp(max=88)
+def clipped_value_error(value: Tensor, before: Tensor, target: Tensor, clip: Tensor) -> Tensor:
+    """[P, B] the squared error, which stops falling once the value is `clip` [P] away from what it was before."""
+    radius = clip[:, None]
+    nearest = (before + (value - before).clamp(-radius, radius)).detach()
+    is_clipped = ((value - before).abs() > radius) & ((nearest - target).abs() > (value - target).abs())
+    return (torch.where(is_clipped, nearest, value) - target) ** 2
+
+
+def adapted_rate(rate: Tensor, kl: Tensor, desired_kl: Tensor) -> Tensor:
+    """[P] lower if the KL is over twice the desired one, and higher if it is under half. A rate of 0 stays."""
+    lower = torch.minimum(rate, (rate / _RATE_FACTOR).clamp(min=_LOWEST_RATE))
+    higher = torch.maximum(rate, (rate * _RATE_FACTOR).clamp(max=_HIGHEST_RATE))
+    return torch.where(kl > 2 * desired_kl, lower, torch.where(kl < desired_kl / 2, higher, rate))
+
+
+def loss(
+    parameters: Tensor, networks: ActorCriticNetworks, batch: Tensors, clips_value: bool
+) -> tuple[Tensor, Totals]:
+    """The sum of the members' losses, so that no gradient depends on the population's size, and metrics [P]."""
+    samples = Samples(*batch["samples"].unbind(-1))
+    settings = Settings(*batch["settings"].unbind(-1))
+    judged = networks(parameters, batch)
+
+    def mean(term: Tensor) -> Tensor:
+        return (term * samples.valid).mean(dim=1)
+
+    log_ratio = torch.where(samples.valid > 0, judged.log_probability - samples.log_probability, 0)
+    log_ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO)
     ratio = log_ratio.exp()
-    terms = (
-        -clipped_objective(ratio, advantage, clip),
-        (value - target) ** 2,
-        entropy,
-        (ratio - 1 - log_ratio).detach(),
-        (ratio - 1).abs() > clip[:, None],
+    objective = clipped_objective(ratio, samples.advantage, settings.clip)
+    if clips_value:
+        value_error = clipped_value_error(judged.value, samples.value, samples.target, settings.value_clip)
+    else:
+        value_error = (judged.value - samples.target) ** 2
+    zeros = torch.zeros_like(settings.clip)
+    totals = Totals(
+        policy_loss=mean(-objective),
+        value_loss=mean(value_error),
+        entropy=mean(judged.entropy),
+        approximate_kl=mean((ratio - 1 - log_ratio).detach()),
+        clip_fraction=mean((ratio - 1).abs() > settings.clip[:, None]),
+        gradient_norm=zeros,
+        extra_loss=zeros if judged.extra_loss is None else judged.extra_loss,
+        minibatches=zeros + 1,
     )
-    means = [(term * valid).mean(dim=1) for term in terms]
-    return (means[0] + value_weight * means[1] - entropy_weight * means[2]).sum(), torch.stack(means, dim=1)
+    losses = (
+        totals.policy_loss
+        + settings.value_weight * totals.value_loss
+        - settings.entropy_weight * totals.entropy
+    )
+    return (losses + totals.extra_loss).sum(), totals
 
 
-def step(networks: ActorCritic, state: Tensors, batch: Tensors) -> tuple[Tensors, Tensor]:
-    """One gradient step. A member that is past its own number of epochs stays as it is."""
-    rate, _, _, _, limit, epochs = batch["settings"].unbind(-1)
-    gradient, metrics = torch.func.grad(loss, has_aux=True)(state["parameters"], networks, batch)
-    gradient, norm = clip_norm(gradient, limit)
-    active, names = batch["epoch"] < epochs, ("parameters", "first_moments", "second_moments")
-    count = state["optimiser_steps"] + active
-    stepped = adam(state[names[0]], state[names[1]], state[names[2]], gradient, count, rate, 1e-5)
-    changed = {
-        name: torch.where(active[:, None], new, state[name]) for name, new in zip(names, stepped, strict=True)
-    }
-    return {**changed, "optimiser_steps": count}, torch.cat([metrics, norm[:, None]], dim=1) * active[:, None]
+def step(
+    networks: ActorCriticNetworks, options: Collection[str], state: Tensors, batch: Tensors
+) -> tuple[Tensors, Tensor]:
+    """One gradient step. `options` are the names of the optional settings that are in use.
 
+    A member stays as it is once it is past its own number of epochs, or its KL has passed the limit.
+    """
+    settings = Settings(*batch["settings"].unbind(-1))
+    gradient, totals = torch.func.grad(loss, has_aux=True)(
+        state["parameters"], networks, batch, "value_clip" in options
+    )
+    gradient, norm = clip_norm(gradient, settings.max_gradient_norm)
+    changed = {}
+    counts = steps = batch["epoch"] < settings.epochs
+    if "target_kl" in options:
+        counts = counts & ~state["stopped"]
+        changed["stopped"] = state["stopped"] | (counts & (totals.approximate_kl > settings.kl_limit))
+        steps = counts & ~changed["stopped"]
+    rate = settings.learning_rate
+    if "desired_kl" in options:
+        adapted = adapted_rate(state["adapted_rate"], totals.approximate_kl, settings.desired_kl)
+        rate = changed["adapted_rate"] = torch.where(steps, adapted, state["adapted_rate"])
 
-def minibatches(tables: Tensors, order: Tensor, settings: Tensor, size: int) -> Iterator[Tensors]:
-    """The batches of `step`, from tables [P, n, ...] that stay on their device, in `order` [P, epochs, n]."""
-    firsts = torch.arange(len(order), device=order.device)[:, None] * order.shape[2]
-    for epoch in torch.arange(order.shape[1], device=order.device).split(1):
-        for indices in order[:, epoch][:, 0].split(size, dim=1):
-            rows = (
-                firsts + indices
-            ).flatten()  # `index_select` copies whole rows, and plain indexing values.
-            batch = {name: one.flatten(0, 1).index_select(0, rows) for name, one in tables.items()}
-            batch = {name: one.unflatten(0, indices.shape) for name, one in batch.items()}
-            yield {**batch, "settings": settings, "epoch": epoch}
+    changed["optimiser_steps"] = state["optimiser_steps"] + steps
+    before = Trainable(state["parameters"], state["first_moments"], state["second_moments"])
+    after = adam(before, gradient, changed["optimiser_steps"], rate, _ADAM_EPSILON)
+    for name, old, new in zip(Trainable._fields, before, after, strict=True):
+        changed[name] = torch.where(steps[:, None], new, old)
+    return changed, torch.stack(list(totals._replace(gradient_norm=norm)), dim=1) * counts[:, None]

@@ -1,1 +1,1 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
+"""Soft actor-critic (Haarnoja et al. 2018)."""

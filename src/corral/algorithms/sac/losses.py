@@ -1,116 +1,118 @@
-"""SAC's losses and its update in torch. B is the size of a batch, and A the number of actions."""
+"""SAC's losses and its update in torch. B is the size of a batch."""
 
-import math
-from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from corral.learning.optimisers import Tensors, adam
-from corral.policy.distributions import HALF_LOG_2PI, LOG_STD_CENTRE, LOG_STD_RADIUS
-from corral.policy.parameters import Mlp
-from corral.policy.torch.networks import leaves_of, run_mlp
-from corral.policy.torch.trunk import Trunk
+from corral.algorithms.sac.columns import Settings, Totals
+from corral.learning.batches import FROM_REPLAY, raw_leaves, replay_fields
+from corral.learning.extra_loss import ExtraLoss
+from corral.learning.optimisers import Trainable, adam
+from corral.learning.replay import Outcomes
+from corral.policy.architecture import Architecture
+from corral.policy.distributions import SquashedGaussian
+from corral.policy.torch.networks import Tensors, action_values, run
+
+_ADAM_EPSILON = 1e-8
 
 
-def draw(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Actions [P, B, A] and log-probabilities [P, B] of a tanh-Gaussian (Haarnoja et al. 2018, eq. 21)."""
-    mean, unbounded = outputs.chunk(2, dim=-1)
-    log_std = LOG_STD_CENTRE + LOG_STD_RADIUS * unbounded.tanh()
-    raw = mean + log_std.exp() * noise
-    log_slope = 2 * (math.log(2) - raw - torch.nn.functional.softplus(-2 * raw))  # log(1 - tanh(raw)^2)
-    return raw.tanh(), -(0.5 * noise**2 + log_std + HALF_LOG_2PI + log_slope).sum(-1)
+class Groups(NamedTuple):
+    """The stretches of the parameters that have a loss and a learning rate each."""
+
+    actor: Any
+    critics: Any
+    """Both critics, and then the trunk. Only their loss trains it (Yarats et al. 2021), and it has a target too."""
+    log_temperature: Any
 
 
-def twin_values(critic: Mlp, parameters: Tensor, features: Tensor, actions: Tensor) -> Tensor:
-    """[P, 2, B] from both critics' parameters [P, 2 * size], as one batched pass."""
-    inputs = torch.cat([features, actions], dim=-1)[:, None].expand(-1, 2, -1, -1).flatten(0, 1)
-    return run_mlp(critic, parameters.reshape(-1, critic.size), inputs).reshape(len(parameters), 2, -1)
+class Update:
+    """The step of the torch engine: the critics, then the actor against the new critics, then the rest."""
 
+    def __init__(self, architecture: Architecture, extra_loss: Any, members: int) -> None:
+        self._actor = architecture.actor
+        self._critic = architecture.critic
+        self._trunk = architecture.trunk
+        sizes = architecture.parts.sizes
+        self._critic_sizes = [sizes["critic"], sizes["trunk"]]
+        self._group_sizes = list(Groups(sizes["actor"], sum(self._critic_sizes), sizes["log_temperature"]))
+        self._extra_loss = extra_loss and ExtraLoss(extra_loss, architecture, members, FROM_REPLAY)
 
-def encoded(
-    critics: Tensor, critic: Mlp, trunk: Trunk | None, batch: Tensors, prefix: str = ""
-) -> tuple[Tensor, Tensor]:
-    """Splits the trunk's parameters off the critics'. Returns the rest, and the MLPs' inputs [P, B, width]."""
-    if trunk is None:
-        return critics, batch[f"{prefix}features"]
-    heads, own_trunk = critics.split([2 * critic.size, trunk.size], dim=1)
-    return heads, trunk.encode(own_trunk, batch[f"{prefix}features"], leaves_of(batch, f"{prefix}raw."))
+    def __call__(self, state: Tensors, batch: Tensors) -> tuple[Tensors, Tensor]:
+        settings = Settings(*batch["settings"].unbind(-1))
+        outcomes = Outcomes(*batch["outcomes"].unbind(-1))
+        count = state["optimiser_steps"] + 1
+        pieces = [state[name].split(self._group_sizes, dim=1) for name in Trainable._fields]
+        old = Groups(*[Trainable(*group) for group in zip(*pieces, strict=True)])
+        temperature = old.log_temperature.parameters.exp()
 
+        _, next_inputs = self._encode(old.critics.parameters, batch, "next_")
+        next_outputs = run(self._actor, old.actor.parameters, next_inputs)
+        next_actions, next_log_probability = SquashedGaussian.draw(next_outputs, batch["next_noise"])
+        target_heads, target_inputs = self._encode(state["targets"], batch, "next_")
+        next_value = action_values(self._critic, target_heads, target_inputs, next_actions).amin(dim=1)
+        soft_value = next_value - temperature * next_log_probability
+        reward = settings.reward_scale[:, None] * outcomes.reward
+        target = reward + settings.gamma[:, None] * outcomes.continuing * soft_value
+        critic_gradient = torch.func.grad(self._critic_loss, has_aux=True)
+        gradient, (critic_loss, inputs) = critic_gradient(old.critics.parameters, batch, target)
+        critics = adam(old.critics, gradient, count, settings.critic_rate, _ADAM_EPSILON)
 
-def critic_loss(
-    critics: Tensor, critic: Mlp, trunk: Trunk | None, batch: Tensors, target: Tensor
-) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """The sum of the members' losses; each one's [P], and the MLPs' inputs. `target` is [P, B]."""
-    heads, inputs = encoded(critics, critic, trunk, batch)
-    errors = twin_values(critic, heads, inputs, batch["actions"]) - target[:, None]
-    losses = 0.5 * ((errors**2).sum(dim=1) * batch["outcomes"][..., 2]).mean(dim=1)
-    return losses.sum(), (losses, inputs)
+        heads = critics.parameters[:, : self._critic_sizes[0]]
+        actor_gradient = torch.func.grad(self._actor_loss, has_aux=True)
+        gradient, totals = actor_gradient(
+            old.actor.parameters, heads, temperature, batch, inputs, next_inputs
+        )
+        actor = adam(old.actor, gradient, count, settings.actor_rate, _ADAM_EPSILON)
 
+        # The loss is log(temperature) * (entropy - target entropy), so its gradient is the second factor.
+        gradient = (totals.entropy - settings.target_entropy * outcomes.valid.mean(dim=1))[:, None]
+        log_temperature = adam(old.log_temperature, gradient, count, settings.temperature_rate, _ADAM_EPSILON)
 
-def actor_loss(
-    own_actor: Tensor, actor: Mlp, critic: Mlp, critics: Tensor, temperature: Tensor, batch: Tensors
-) -> tuple[Tensor, Tensor]:
-    """The sum of the members' losses, and [P, 3]: each one's loss, entropy and mean value."""
-    actions, log_probability = draw(run_mlp(actor, own_actor, batch["features"]), batch["noise"])
-    value = twin_values(critic, critics, batch["features"], actions).amin(dim=1)
-    terms = torch.stack([temperature * log_probability - value, -log_probability, value], dim=1)
-    means = (terms * batch["outcomes"][:, None, :, 2]).mean(dim=2)
-    return means[:, 0].sum(), means
+        by_array = zip(Trainable._fields, actor, critics, log_temperature, strict=True)
+        changed = {name: torch.cat(groups, dim=1) for name, *groups in by_array}
+        changed["optimiser_steps"] = count
+        changed["targets"] = state["targets"].lerp(critics.parameters, settings.tau[:, None])
+        return changed, torch.stack(list(totals._replace(critic_loss=critic_loss)), dim=1)
 
+    def _encode(self, critics: Tensor, batch: Tensors, prefix: str = "") -> tuple[Tensor, Tensor]:
+        """The critics' own parameters without the trunk's, and the networks' inputs [P, B, width]."""
+        features = batch[f"{prefix}features"]
+        if self._trunk is None:
+            return critics, features
+        heads, trunk = critics.split(self._critic_sizes, dim=1)
+        return heads, self._trunk.encode(trunk, features, raw_leaves(batch, prefix))
 
-def step(
-    actor: Mlp, critic: Mlp, state: Tensors, batch: Tensors, trunk: Trunk | None = None
-) -> tuple[Tensors, Tensor]:
-    """Update the critics, then the actor against the new critics, then the temperature and the targets.
+    def _critic_loss(
+        self, critics: Tensor, batch: Tensors, target: Tensor
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The sum of the members' losses; each one's [P], and the networks' inputs. `target` is [P, B]."""
+        valid = Outcomes(*batch["outcomes"].unbind(-1)).valid
+        heads, inputs = self._encode(critics, batch)
+        errors = action_values(self._critic, heads, inputs, batch["actions"]) - target[:, None]
+        losses = 0.5 * ((errors**2).sum(dim=1) * valid).mean(dim=1)
+        return losses.sum(), (losses, inputs)
 
-    Only the critics' loss trains the trunk (Yarats et al. 2021), and it has a target like theirs.
-    """
-    actor_rate, critic_rate, gamma, tau, reward_scale, target_entropy = batch["settings"].unbind(-1)
-    reward, continuing, valid = batch["outcomes"].unbind(-1)
-    names, count = ("parameters", "first_moments", "second_moments"), state["optimiser_steps"] + 1
-    pieces = [state[name].split([actor.size, state["targets"].shape[1], 1], dim=1) for name in names]
-    own_actor, critics, log_temperature = pieces[0]
-    temperature = log_temperature.exp()
-
-    def optimised(piece: int, gradient: Tensor, rate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return adam(pieces[0][piece], pieces[1][piece], pieces[2][piece], gradient, count, rate, 1e-8)
-
-    _, next_inputs = encoded(critics, critic, trunk, batch, "next_")
-    next_actions, next_log_probability = draw(run_mlp(actor, own_actor, next_inputs), batch["next_noise"])
-    next_value = twin_values(
-        critic, *encoded(state["targets"], critic, trunk, batch, "next_"), next_actions
-    ).amin(dim=1)
-    soft_value = next_value - temperature * next_log_probability
-    target = reward_scale[:, None] * reward + gamma[:, None] * continuing * soft_value
-    gradient, (critic_losses, inputs) = torch.func.grad(critic_loss, has_aux=True)(
-        critics, critic, trunk, batch, target
-    )
-    new_critics = optimised(1, gradient, critic_rate)
-
-    gradient, metrics = torch.func.grad(actor_loss, has_aux=True)(
-        own_actor,
-        actor,
-        critic,
-        new_critics[0][:, : 2 * critic.size],
-        temperature,
-        batch | {"features": inputs},
-    )
-    new_actor = optimised(0, gradient, actor_rate)
-    # The loss is log(temperature) * (entropy - target entropy), so its gradient is the second factor.
-    new_temperature = optimised(2, (metrics[:, 1] - target_entropy * valid.mean(dim=1))[:, None], critic_rate)
-
-    changed = {
-        name: torch.cat([new_actor[index], new_critics[index], new_temperature[index]], dim=1)
-        for index, name in enumerate(names)
-    }
-    changed |= {"optimiser_steps": count, "targets": state["targets"].lerp(new_critics[0], tau[:, None])}
-    return changed, torch.cat([critic_losses[:, None], metrics], dim=1)
-
-
-def single_batches(batches: Tensors, settings: Tensor) -> Iterator[Tensors]:
-    """The batches of `step`, from tables [P, updates, B, ...]."""
-    for update in range(batches["features"].shape[1]):
-        yield {name: table[:, update].contiguous() for name, table in batches.items()} | {
-            "settings": settings
-        }
+    def _actor_loss(
+        self,
+        actor: Tensor,
+        heads: Tensor,
+        temperature: Tensor,
+        batch: Tensors,
+        inputs: Tensor,
+        next_inputs: Tensor,
+    ) -> tuple[Tensor, Totals]:
+        """The sum of the members' losses, and metrics [P]."""
+        valid = Outcomes(*batch["outcomes"].unbind(-1)).valid
+        actions, log_probability = SquashedGaussian.draw(run(self._actor, actor, inputs), batch["noise"])
+        value = action_values(self._critic, heads, inputs, actions).amin(dim=1)
+        terms = torch.stack([temperature * log_probability - value, -log_probability, value], dim=1)
+        loss, entropy, mean_value = (terms * valid[:, None]).mean(dim=2).unbind(1)
+        extra_loss = zeros = torch.zeros_like(loss)
+        if self._extra_loss:
+            parts = {"actor": actor, "log_std": actor[:, :0], "critic": heads}
+            extra_loss = self._extra_loss(parts, *replay_fields(batch, inputs, next_inputs))
+        totals = Totals(
+            critic_loss=zeros, actor_loss=loss, entropy=entropy, value=mean_value, extra_loss=extra_loss
+        )
+        return (loss + extra_loss).sum(), totals

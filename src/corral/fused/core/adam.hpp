@@ -1,4 +1,4 @@
-// Adam (Kingma and Ba 2015), as in corral/agents/adam.py.
+// Adam (Kingma and Ba 2015), as in corral/learning/optimisers.py.
 #pragma once
 
 #include <cmath>

@@ -1,6 +1,7 @@
 // The boundary with Python. Every size is checked here, so no call can make a kernel leave its arrays.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <string>
@@ -46,10 +47,18 @@ T* checked(const Array<T>& array, const char* name, std::initializer_list<size_t
   return array.data();
 }
 
-Mlp checked_mlp(const Sizes& sizes, bool relu) {
+Activation checked_activation(const std::string& name) {
+  if (name == "tanh") return Activation::kTanh;
+  if (name == "relu") return Activation::kRelu;
+  if (name == "elu") return Activation::kElu;
+  require(name == "silu", "activation must be tanh, relu, elu or silu");
+  return Activation::kSilu;
+}
+
+Mlp checked_mlp(const Sizes& sizes, const std::string& activation) {
   require(sizes.size() >= 2 && sizes.size() <= kMostLayers, "a network needs 2 to 1024 sizes");
   for (size_t size : sizes) require(size >= 1 && size <= kLargestSize, "a layer's size is out of range");
-  return {sizes, relu};
+  return {sizes, checked_activation(activation)};
 }
 
 Population checked_population(size_t size, Output parameters, Output first, Output second,
@@ -60,7 +69,7 @@ Population checked_population(size_t size, Output parameters, Output first, Outp
           checked(parameters, "parameters", {members, size}),
           checked(first, "first_moments", {members, size}),
           checked(second, "second_moments", {members, size}),
-          checked(steps, "steps", {members})};
+          checked(steps, "optimiser_steps", {members})};
 }
 
 template <class Runner, class Task>
@@ -70,15 +79,13 @@ void launch(const Task& task, size_t jobs, size_t threads, bool in_halves = true
   spread<Runner>(task, jobs, threads, in_halves);
 }
 
-void forward(const Sizes& sizes, bool relu, Input parameters, size_t offset, Array<const int64_t> members,
-             Input features, Output outputs, size_t threads) {
-  const Mlp mlp = checked_mlp(sizes, relu);
-  const size_t population = extent(parameters, 0), stride = extent(parameters, 1), rows = extent(members, 0);
-  require(offset <= stride && mlp.size() <= stride - offset, "the network does not fit in the parameters");
+void forward(const Sizes& sizes, const std::string& activation, Input parameters,
+             Array<const int64_t> members, Input features, Output outputs, size_t threads) {
+  const Mlp mlp = checked_mlp(sizes, activation);
+  const size_t population = extent(parameters, 0), rows = extent(members, 0);
   const int64_t* owners = checked(members, "members", {rows});
   const InferenceTask task{mlp,
-                           checked(parameters, "parameters", {population, stride}) + offset,
-                           stride,
+                           checked(parameters, "parameters", {population, mlp.size()}),
                            rows,
                            Sizes(owners, owners + rows),
                            checked(features, "features", {rows, mlp.inputs()}),
@@ -87,10 +94,11 @@ void forward(const Sizes& sizes, bool relu, Input parameters, size_t offset, Arr
   launch<InferenceRunner>(task, round_up(rows, task.kRowsPerJob) / task.kRowsPerJob, threads, false);
 }
 
-void ppo(const Sizes& actor, const Sizes& critic, bool relu, const Sizes& categories, Output parameters,
-         Output first, Output second, Array<int64_t> steps, Input features, Input actions, Input samples,
-         Array<const uint32_t> order, size_t minibatch, Input settings, Output metrics, size_t threads) {
-  PpoTask task{{}, checked_mlp(actor, relu), checked_mlp(critic, relu), categories};
+void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation, const Sizes& categories,
+         Output parameters, Output first, Output second, Array<int64_t> steps, Output adapted_rate,
+         Input features, Input actions, Input samples, Array<const uint32_t> order, size_t minibatch,
+         Input settings, Output totals, size_t threads) {
+  PpoTask task{{}, checked_mlp(actor, activation), checked_mlp(critic, activation), categories};
   require(task.critic.inputs() >= task.actor.inputs() && task.critic.outputs() == 1,
           "the critic must take the actor's inputs and give one value");
   size_t logits = 0;
@@ -110,16 +118,18 @@ void ppo(const Sizes& actor, const Sizes& critic, bool relu, const Sizes& catego
   task.samples = checked(samples, "samples", {members, count, PpoTask::kSampleWidth});
   task.order = checked(order, "order", {members, task.epochs, count});
   task.settings = checked(settings, "settings", {members, PpoTask::kSettings});
-  task.metrics = checked(metrics, "metrics", {members, PpoTask::kMetrics});
+  task.adapted_rates = checked(adapted_rate, "adapted_rate", {members});
+  task.metrics = checked(totals, "totals", {members, PpoTask::kMetrics});
   require(order.size() == 0 || *std::max_element(task.order, task.order + order.size()) < count,
           "order has an index out of range");
   launch<PpoRunner>(task, members, threads);
 }
 
-void sac(const Sizes& actor, const Sizes& critic, bool relu, Output parameters, Output first, Output second,
-         Array<int64_t> steps, Output targets, Input features, Input next_features, Input actions,
-         Input outcomes, Input noise, Input next_noise, Input settings, Output metrics, size_t threads) {
-  SacTask task{{}, nullptr, checked_mlp(actor, relu), checked_mlp(critic, relu)};
+void sac(const Sizes& actor, const Sizes& critic, const std::string& activation, Output parameters,
+         Output first, Output second, Array<int64_t> steps, Output targets, Input features,
+         Input next_features, Input actions, Input outcomes, Input noise, Input next_noise, Input settings,
+         Output totals, size_t threads) {
+  SacTask task{{}, nullptr, checked_mlp(actor, activation), checked_mlp(critic, activation)};
   const size_t inputs = task.feature_width(), width = task.action_width();
   require(task.actor.outputs() == 2 * width, "the actor must give a mean and a deviation per action");
   require(task.critic.inputs() >= task.actor.inputs() + width && task.critic.outputs() == 1,
@@ -137,7 +147,7 @@ void sac(const Sizes& actor, const Sizes& critic, bool relu, Output parameters, 
   task.noise = checked(noise, "noise", {members, updates, batch, width});
   task.next_noise = checked(next_noise, "next_noise", {members, updates, batch, width});
   task.settings = checked(settings, "settings", {members, SacTask::kSettings});
-  task.metrics = checked(metrics, "metrics", {members, SacTask::kMetrics});
+  task.metrics = checked(totals, "totals", {members, SacTask::kMetrics});
   launch<SacRunner>(task, members, threads);
 }
 
@@ -154,9 +164,9 @@ int instruction_sets() {
 }
 
 // Without `noconvert`, a wrong dtype or stride would be copied, and the results written to the copy.
-template <class Result, class... Arguments>
-void define(nb::module_& module, const char* name, Result (*function)(Arguments...)) {
-  module.def(name, function, (void(sizeof(Arguments)), nb::arg().noconvert())...);
+template <class Function, class... Names>
+void define(nb::module_& module, const char* name, Function function, Names... arguments) {
+  module.def(name, function, nb::arg(arguments).noconvert()...);
 }
 
 }  // namespace
@@ -165,8 +175,13 @@ void define(nb::module_& module, const char* name, Result (*function)(Arguments.
 #define CORRAL_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
 
 CORRAL_DEFINE_MODULE(CORRAL_MODULE, module) {
-  corral::define(module, "forward", &corral::forward);
-  corral::define(module, "ppo", &corral::ppo);
-  corral::define(module, "sac", &corral::sac);
+  corral::define(module, "forward", &corral::forward, "sizes", "activation", "parameters", "members",
+                 "features", "outputs", "threads");
+  corral::define(module, "ppo", &corral::ppo, "actor", "critic", "activation", "categories", "parameters",
+                 "first_moments", "second_moments", "optimiser_steps", "adapted_rate", "features", "actions",
+                 "samples", "order", "minibatch", "settings", "totals", "threads");
+  corral::define(module, "sac", &corral::sac, "actor", "critic", "activation", "parameters", "first_moments",
+                 "second_moments", "optimiser_steps", "targets", "features", "next_features", "actions",
+                 "outcomes", "noise", "next_noise", "settings", "totals", "threads");
   module.def("instruction_sets", &corral::instruction_sets);
 }

@@ -9,8 +9,8 @@ namespace corral {
 struct InferenceTask {
   static constexpr size_t kRowsPerJob = 1024;
   Mlp mlp;
-  const float* parameters;  // The first member's.
-  size_t member_stride, rows;
+  const float* parameters;  // [members, mlp.size()]
+  size_t rows;
   std::vector<size_t> members;  // [rows]
   const float* features;        // [rows, inputs]
   float* outputs;               // [rows, outputs]
@@ -27,7 +27,7 @@ class InferenceRunner {
       const size_t member = task_.members[row];
       for (count = 1; count < kBlock && row + count < end && task_.members[row + count] == member;) ++count;
       forward_.input().gather(0, inputs, count, task_.features + row * inputs);
-      const Panel& result = forward_.run(task_.parameters + member * task_.member_stride, count);
+      const Panel& result = forward_.run(task_.parameters + member * task_.mlp.size(), count);
       for (size_t column = 0; column < count; ++column) {
         for (size_t output = 0; output < outputs; ++output) {
           task_.outputs[(row + column) * outputs + output] = result.row(output)[column];

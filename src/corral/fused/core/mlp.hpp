@@ -8,9 +8,11 @@
 
 namespace corral {
 
+enum class Activation { kTanh, kRelu, kElu, kSilu };
+
 struct Mlp {
   std::vector<size_t> sizes;  // Input, hidden layers, output. The output has no activation.
-  bool relu;                  // Otherwise tanh.
+  Activation activation;
 
   size_t layers() const { return sizes.size() - 1; }
   size_t inputs() const { return sizes.front(); }
@@ -29,6 +31,8 @@ class Forward {
  public:
   explicit Forward(const Mlp& mlp) : mlp(mlp) {
     for (size_t size : mlp.sizes) activations.emplace_back(size);
+    if (mlp.activation != Activation::kSilu) return;
+    for (size_t size : mlp.sizes) slopes.emplace_back(size);
   }
   const Panel& input() const { return activations.front(); }
 
@@ -41,22 +45,44 @@ class Forward {
       multiply({weights, 1, outputs, activations[layer].row(0), kBlock, result.row(0), kBlock, inputs,
                 weights + inputs * outputs},
                outputs, columns);
-      if (layer + 1 < mlp.layers()) activate(result.row(0), outputs, columns, mlp.relu);
+      if (layer + 1 < mlp.layers()) activate(layer + 1);
     }
     return activations.back();
   }
 
   const Mlp& mlp;
   std::vector<Panel> activations;
+  std::vector<Panel> slopes;  // Only SiLU's, which unlike the others' do not follow from its result.
   size_t columns = 0;
 
+  // Calls visit(offset) for each vector in use in the panels of a layer.
+  template <class Visit>
+  void each_vector(size_t layer, Visit visit) const {
+    const size_t end = mlp.sizes[layer] * kBlock, used = columns;
+    for (size_t row = 0; row < end; row += kBlock) {
+      for (size_t at = row; at < row + used; at += kLanes) visit(at);
+    }
+  }
+
  private:
-  static void activate(float* values, size_t rows, size_t columns, bool relu) {
-    for (float* row = values; row < values + rows * kBlock; row += kBlock) {
-      for (size_t column = 0; column < columns; column += kLanes) {
-        const Vector x = load(row + column);
-        store(row + column, relu ? (Vector{} > x ? Vector{} : x) : tanh(x));
-      }
+  void activate(size_t layer) {
+    float* values = activations[layer].row(0);
+    auto apply = [&](auto function) {
+      each_vector(layer, [=](size_t at) { store(values + at, function(load(values + at))); });
+    };
+    switch (mlp.activation) {
+      case Activation::kTanh:
+        return apply([](Vector x) { return tanh(x); });
+      case Activation::kRelu:
+        return apply([](Vector x) { return Vector{} > x ? Vector{} : x; });
+      case Activation::kElu:
+        return apply([](Vector x) { return Vector{} > x ? exp(x) - 1.f : x; });
+      case Activation::kSilu:
+        return each_vector(layer, [=, slope = slopes[layer].row(0)](size_t at) {
+          const Vector x = load(values + at), gate = 1.f / (1.f + exp(-x));
+          store(values + at, x * gate);
+          store(slope + at, gate * (1.f + x * (1.f - gate)));
+        });
     }
   }
 };
@@ -100,17 +126,27 @@ class Backward {
     const float* weights = parameters + mlp.offset(layer) + first_input * outputs;
     const Panel& result = &delta == &next_ ? spare_ : next_;
     multiply({weights, outputs, 1, delta.row(0), kBlock, result.row(0), kBlock, outputs}, rows, columns);
-    if (layer == 0) return result;
-    const float* activations = forward.activations[layer].row(0);
-    float* values = result.row(0);
-    const bool relu = mlp.relu;
-    for (size_t row = 0; row < rows * kBlock; row += kBlock) {
-      for (size_t at = row; at < row + columns; at += kLanes) {
-        const Vector y = load(activations + at), slope = load(values + at);
-        store(values + at, relu ? (y > 0.f ? slope : Vector{}) : slope * (1.f - y * y));
-      }
-    }
+    if (layer > 0) through_activation(forward, layer, result.row(0));
     return result;
+  }
+
+  static void through_activation(const Forward& forward, size_t layer, float* deltas) {
+    auto apply = [&](const Panel& kept, auto function) {
+      forward.each_vector(layer, [=, values = kept.row(0)](size_t at) {
+        store(deltas + at, function(load(values + at), load(deltas + at)));
+      });
+    };
+    const Panel& results = forward.activations[layer];
+    switch (forward.mlp.activation) {
+      case Activation::kTanh:
+        return apply(results, [](Vector y, Vector delta) { return delta * (1.f - y * y); });
+      case Activation::kRelu:
+        return apply(results, [](Vector y, Vector delta) { return y > 0.f ? delta : Vector{}; });
+      case Activation::kElu:
+        return apply(results, [](Vector y, Vector delta) { return y > 0.f ? delta : delta * (y + 1.f); });
+      case Activation::kSilu:
+        return apply(forward.slopes[layer], [](Vector slope, Vector delta) { return delta * slope; });
+    }
   }
 
   void add_layer_gradient(const Forward& forward, size_t layer, const Panel& delta, float* gradient) {

@@ -1,5 +1,5 @@
-// PPO's epochs of minibatch updates. The losses are those of corral/agents/ppo/losses.py, differentiated by
-// hand. One half of a team trains the actor and the other the critic.
+// PPO's epochs of minibatch updates. The losses are those of corral/algorithms/ppo/losses.py, differentiated
+// by hand. One half of a team trains the actor and the other the critic.
 #pragma once
 
 #include "mlp.hpp"
@@ -9,9 +9,31 @@
 namespace corral {
 
 struct PpoTask {
-  enum Sample { kLogProbability, kAdvantage, kTarget, kValid, kSampleWidth };
-  enum Setting { kLearningRate, kClip, kValueWeight, kEntropyWeight, kMaxGradientNorm, kEpochs, kSettings };
-  enum Metric { kPolicyLoss, kValueLoss, kEntropy, kDivergence, kClipFraction, kGradientNorm, kMetrics };
+  // The columns have the order of `Samples`, `Settings` and `Totals` in Python.
+  enum Sample { kLogProbability, kAdvantage, kTarget, kValid, kValue, kSampleWidth };
+  enum Setting {
+    kLearningRate,
+    kClip,
+    kValueWeight,
+    kEntropyWeight,
+    kMaxGradientNorm,
+    kEpochs,
+    kValueClip,
+    kKlLimit,
+    kDesiredKl,
+    kSettings
+  };
+  enum Metric {
+    kPolicyLoss,
+    kValueLoss,
+    kEntropy,
+    kKl,
+    kClipFraction,
+    kGradientNorm,
+    kExtraLoss,
+    kMinibatches,
+    kMetrics
+  };
 
   Population population;  // Each member: actor, log standard deviations (if Gaussian), critic.
   Mlp actor, critic;
@@ -22,6 +44,7 @@ struct PpoTask {
   const float* samples;   // [members, count, kSampleWidth]
   const uint32_t* order;  // [members, epochs, count]
   const float* settings;  // [members, kSettings]
+  float* adapted_rates;   // [members], used where a KL is desired.
   float* metrics;         // [members, kMetrics], summed over the updates.
 
   size_t action_width() const { return categories.empty() ? actor.outputs() : categories.size(); }
@@ -42,25 +65,38 @@ class PpoRunner {
   void run(size_t member, Team team) {
     const Trainable trainable = task_.population[member];
     const float* settings = task_.settings + member * Task::kSettings;
+    const bool adapts = settings[Task::kDesiredKl] > 0.f;
     int64_t step = *trainable.steps;
+    float rate = adapts ? task_.adapted_rates[member] : settings[Task::kLearningRate];
+    bool stopped = false;
     for (size_t epoch = 0; epoch < task_.epochs && epoch < settings[Task::kEpochs]; ++epoch) {
-      for (size_t start = 0; start < task_.count; start += task_.minibatch) {
+      for (size_t start = 0; start < task_.count && !stopped; start += task_.minibatch) {
         const uint32_t* order = task_.order + (member * task_.epochs + epoch) * task_.count + start;
         const size_t size = std::min(task_.minibatch, task_.count - start);
         team.both([&](int half) { differentiate(half, member, order, size); });
         const float norm = std::sqrt(halves_[0].squared_norm + halves_[1].squared_norm);
         const float scale = settings[Task::kMaxGradientNorm] / (norm + 1e-6f);
-        const Adam adam{++step, settings[Task::kLearningRate], 1e-5f, scale > 1.f ? 1.f : scale};
+        stopped = halves_[0].kl > settings[Task::kKlLimit];
+        if (!stopped) ++step;
+        if (!stopped && adapts) rate = adapted_rate(rate, halves_[0].kl, settings[Task::kDesiredKl]);
+        const Adam adam{step, rate, 1e-5f, scale > 1.f ? 1.f : scale};
         team.both([&](int half) {
           Half& own = halves_[half];
-          adam.apply(trainable, own.offset, own.size, own.gradient.data());
-          if (half == 1) own.metrics[Task::kGradientNorm] += norm;
+          if (stopped) {
+            std::fill_n(own.gradient.data(), own.size, 0.f);
+          } else {
+            adam.apply(trainable, own.offset, own.size, own.gradient.data());
+          }
+          if (half == 0) return;
+          own.metrics[Task::kGradientNorm] += norm;
+          own.metrics[Task::kMinibatches] += 1.f;
         });
       }
     }
     team.both([&](int half) {
       if (half == 1) return;
       *trainable.steps = step;
+      if (adapts) task_.adapted_rates[member] = rate;
       hand_over(halves_[0].metrics, halves_[1].metrics, task_.metrics + member * Task::kMetrics);
     });
   }
@@ -74,7 +110,8 @@ class PpoRunner {
     Panel samples{Task::kSampleWidth};
     Buffer gradient;
     size_t offset, size;
-    float squared_norm = 0, metrics[Task::kMetrics] = {};
+    float squared_norm = 0, kl = 0;  // Of the latest minibatch.
+    float metrics[Task::kMetrics] = {};
   };
 
   // Where the loss of one vector of samples finds its operands.
@@ -85,9 +122,17 @@ class PpoRunner {
     Vector weight;  // 1 / minibatch size, or 0 for a sample that does not count.
   };
 
+  static float adapted_rate(float rate, float kl, float desired_kl) {
+    constexpr float kFactor = 1.5f, kLowest = 1e-5f, kHighest = 1e-2f;
+    if (kl > 2 * desired_kl) return std::min(rate, std::max(rate / kFactor, kLowest));
+    if (kl < desired_kl / 2) return std::max(rate, std::min(rate * kFactor, kHighest));
+    return rate;
+  }
+
   void differentiate(int half, size_t member, const uint32_t* order, size_t size) {
     Half& own = halves_[half];
     const float* parameters = task_.population[member].parameters + own.offset;
+    own.kl = 0;
     for (size_t start = 0; start < size; start += kBlock) {
       const size_t count = std::min(kBlock, size - start);
       auto gather = [&](const Panel& panel, const float* table, size_t width, size_t used) {
@@ -116,9 +161,16 @@ class PpoRunner {
 
   void value_loss(const Place& at) {
     Half& own = halves_[1];
-    const Vector error = at.outputs.get(0, at.column) - own.samples.get(Task::kTarget, at.column);
+    const float clip = at.settings[Task::kValueClip];
+    const Vector value = at.outputs.get(0, at.column), target = own.samples.get(Task::kTarget, at.column);
+    const Vector before = own.samples.get(Task::kValue, at.column), moved = value - before;
+    const Vector plain_error = value - target, clipped_error = before + clamp(moved, -clip, clip) - target;
+    const Integers clipped =
+        (moved * moved > clip * clip) & (clipped_error * clipped_error > plain_error * plain_error);
+    const Vector error = clipped ? clipped_error : plain_error;
     own.metrics[Task::kValueLoss] += sum(at.weight * error * error);
-    own.backward.output_gradient().set(0, at.column, 2 * at.settings[Task::kValueWeight] * at.weight * error);
+    const Vector slope = 2 * at.settings[Task::kValueWeight] * at.weight * error;
+    own.backward.output_gradient().set(0, at.column, clipped ? Vector{} : slope);
   }
 
   // Returns the loss's derivative by the log-probability.
@@ -132,7 +184,9 @@ class PpoRunner {
     const Integers clipped = bounded * advantage < ratio * advantage;
     own.metrics[Task::kPolicyLoss] -= sum(at.weight * advantage * (clipped ? bounded : ratio));
     own.metrics[Task::kEntropy] += sum(at.weight * entropy);
-    own.metrics[Task::kDivergence] += sum(at.weight * (ratio - 1.f - log_ratio));
+    const float kl = sum(at.weight * (ratio - 1.f - log_ratio));
+    own.kl += kl;
+    own.metrics[Task::kKl] += kl;
     own.metrics[Task::kClipFraction] += sum(bounded != ratio ? at.weight : Vector{});
     return clipped ? Vector{} : -at.weight * advantage * ratio;
   }

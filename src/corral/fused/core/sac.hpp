@@ -1,4 +1,4 @@
-// SAC's updates. The losses are those of corral/agents/sac/losses.py, differentiated by hand.
+// SAC's updates. The losses are those of corral/algorithms/sac/losses.py, differentiated by hand.
 // Each half of a team owns one critic and its target; they share the actor's work.
 #pragma once
 
@@ -9,9 +9,19 @@
 namespace corral {
 
 struct SacTask {
+  // The columns have the order of `Outcomes`, `Settings` and `Totals` in Python.
   enum Outcome { kReward, kContinuing, kValid, kOutcomeWidth };
-  enum Setting { kActorRate, kCriticRate, kGamma, kTau, kRewardScale, kTargetEntropy, kSettings };
-  enum Metric { kCriticLoss, kActorLoss, kEntropy, kValue, kMetrics };
+  enum Setting {
+    kActorRate,
+    kCriticRate,
+    kTemperatureRate,
+    kGamma,
+    kTau,
+    kRewardScale,
+    kTargetEntropy,
+    kSettings
+  };
+  enum Metric { kCriticLoss, kActorLoss, kEntropy, kValue, kExtraLoss, kMetrics };
 
   Population population;  // Each member: actor, two critics, log temperature.
   float* targets;         // [members, 2 * critic.size()]
@@ -261,8 +271,8 @@ class SacRunner {
     if (half == 1) return;
     float slope = std::exchange(halves_[0].temperature_gradient, 0.f) +
                   std::exchange(halves_[1].temperature_gradient, 0.f);
-    Adam{update.step, update.settings[Task::kCriticRate], 1e-8f}.apply(update.trainable,
-                                                                       task_.population.size - 1, 1, &slope);
+    Adam{update.step, update.settings[Task::kTemperatureRate], 1e-8f}.apply(
+        update.trainable, task_.population.size - 1, 1, &slope);
   }
 
   const Task& task_;

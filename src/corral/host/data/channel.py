@@ -97,3 +97,15 @@ def receive(connection: socket.socket) -> bytes | bytearray:
             raise EOFError
         received += count
     return payload
+
+
+def encode_result(method: str, result: Any, portable: bool) -> bytes:
+    """The reply to a request that succeeded."""
+    try:
+        return encode_reply((True, result), portable)
+    except Exception as error:
+        if method != "call":
+            raise
+        # The caller asked for something like a lock or a simulator's handle. The worker is sound.
+        problem = (min(result[0]), type(error).__name__, f"the result cannot leave its worker ({error})")
+        return encode((True, ({}, problem)), portable=True)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any, Mapping
+
 from .shared import Layout
 from .spaces import Description, Leaf, leaves
 
 # STEP and RESET are 0 and 1, so "reset the envs that are done" is the done flags themselves.
 STEP, RESET, SKIP = range(3)
+
+MOST_STATE_BYTES = 32 << 10
+AT_RESET, LATEST = range(2)
+"""The two copies of an env's own state: from before its running episode's reset, and from after any later call."""
 
 
 def named_leaves(prefix: str, space: Description) -> dict[str, Leaf]:
@@ -18,6 +24,16 @@ def tree_layout(prefix: str, space: Description, leading: tuple[int, ...] = ()) 
     """The fixed-size leaves of a tree. The others travel by message."""
     named = named_leaves(prefix, space).items()
     return {name: ((*leading, *leaf.shape), leaf.dtype) for name, leaf in named if leaf.dtype != "O"}
+
+
+def state_layout(description: Mapping[str, Any]) -> Layout:
+    """More step arrays, for envs that keep a state of their own across restarts and resumes."""
+    if not description.get("keeps_state"):
+        return {}
+    return {
+        "env_state": ((2, MOST_STATE_BYTES + 1), "u1"),  # JSON, ended by a zero.
+        "env_state_is_given": ((), "?"),  # Whether the env is to get the latest copy before its next reset.
+    }
 
 
 def step_layout(observation_space: Description, action_space: Description) -> Layout:

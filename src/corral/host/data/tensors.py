@@ -13,6 +13,11 @@ def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def loaded_torch() -> Any:
+    """The torch module, for code that has been handed a tensor."""
+    return sys.modules["torch"]
+
+
 def to_numpy(value: Any) -> np.ndarray:
     """It may still be the simulator's own buffer."""
     if type(value) is np.ndarray:

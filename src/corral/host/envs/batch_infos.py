@@ -71,6 +71,15 @@ def columns(found: Table, rows: np.ndarray) -> dict[Any, tuple]:
     return packed
 
 
+def numbers(found: Table, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """By key, these rows' numbers, with NaN where a row has none."""
+    return {
+        str(key): np.where(present[rows], values[rows], np.nan)
+        for key, (present, values) in found.items()
+        if not isinstance(values, dict) and values.ndim == 1 and values.dtype.kind in "biuf"
+    }
+
+
 def dicts(found: Table, rows: np.ndarray) -> list[Info]:
     """One info for each of these rows."""
     infos: list[Info] = [{} for _ in range(len(rows))]

@@ -15,7 +15,7 @@ from ..data import spaces, steps
 from ..data.shared import Arrays
 from ..data.tensors import to_numpy
 from ..progress import Progress
-from . import adapters, batch_infos, build, generators, infos, returns
+from . import adapters, batch_infos, build, generators, infos, own_state, returns
 from .adapters import vector
 from .adapters.vector import DISABLED, SAME_STEP
 from .batch_infos import Table
@@ -37,6 +37,10 @@ _LATE_RESET = (
 _NO_RESET = (
     "This simulator cannot reset single envs, and others are in use. These envs go on from where they are, "
     "so their first episodes are shorter."
+)
+_NO_STATE = (
+    f"Corral does not call {own_state.GET} on a batched simulator, so its state is lost in a restart or a resume. "
+    "Set what matters with Training.call, which is repeated."
 )
 _SITTING_OUT = (
     "This simulator cannot reset single envs. So an env that gave a value that is not finite is left out until "
@@ -78,7 +82,9 @@ class BatchedHost:
         """A row's episode depends on the other rows, so it cannot be played again alone."""
 
     def attach(self, arrays: Arrays, same_step: bool, info_format: str) -> None:
-        self.arrays, self._info_format, self._training = arrays, info_format, info_format == "training"
+        self.arrays = arrays
+        self._info_format = info_format
+        self._training = info_format in infos.FOR_TRAINING
         rows, space = len(arrays["command"]), self.description["observation_space"]
         if rows < self.simulator.rows:
             self.simulator = vector.FirstRows(self.simulator, rows)
@@ -186,7 +192,7 @@ class BatchedHost:
         terminated, truncated = np.logical_and(terminated, valid), np.logical_and(truncated, valid)
         ended = terminated | truncated
         any_ended = _any(ended)
-        if info and (any_ended or not self._training):
+        if info and (any_ended or self._info_format != "training"):
             self._info = self._final_info = batch_infos.table(info, len(ended))
         blown: NonFiniteRows = {}
         if simulator.autoreset == SAME_STEP and any_ended:
@@ -222,9 +228,13 @@ class BatchedHost:
         reply: dict[str, Any] = {}
         warnings = self.notices.pending + [text for text, mask in self._warnings.items() if mask[part].any()]
         if warnings:
-            reply[reply_key(info_format == "training")] = warnings
+            reply[reply_key(info_format in infos.FOR_TRAINING)] = warnings
         rows, ended = self._rows[part], self._ended[part].nonzero()[0]
-        if info_format == "training":
+        if info_format == "numbers":
+            reply["numbers"] = batch_infos.numbers(
+                batch_infos.overlaid(self._info, self._final_info, self._ended), rows
+            )
+        if info_format in infos.FOR_TRAINING:
             if self._final_info and len(ended):
                 numbers = map(infos.scalars, batch_infos.dicts(self._final_info, rows[ended]))
                 reply["final_info"] = dict(zip(ended.tolist(), numbers))
@@ -279,7 +289,7 @@ class BatchedHost:
             "metadata": simulator.metadata,
             "render_mode": simulator.find("render_mode", None),
             "device": simulator.device and str(simulator.device),
-            "warnings": simulator.warnings,
+            "warnings": simulator.warnings + [_NO_STATE] * own_state.keeps_state(simulator.env),
             "autoreset": simulator.autoreset,
             "autoreset_is_guess": simulator.autoreset_is_guess,
             "running_statistics": running_statistics(simulator.env),

@@ -11,6 +11,9 @@ import numpy as np
 
 Info = Dict[Any, Any]
 
+FOR_TRAINING = ("training", "strict", "numbers")
+"""The formats under which a host passes on no value that is not finite."""
+
 _CHARACTERS = {
     float: "d",
     np.float64: "d",
@@ -53,6 +56,23 @@ class TablePacker:
         self._packer = struct.Struct("")
 
     def pack(self, infos: Sequence[Info]) -> tuple | dict[Any, tuple]:
+        values = self._alike_values(infos)
+        try:
+            return (self._row, self._packer.pack(*values)) if self._row else columns(infos)
+        except struct.error:  # An int beyond 64 bits.
+            return columns(infos)
+
+    def numbers(self, infos: Sequence[Info]) -> dict[str, np.ndarray]:
+        """By key, [rows] the infos' numbers, with NaN where an info has none."""
+        values = self._alike_values(infos)
+        if self._row:
+            return dict(zip(self._row[0], np.array(values, float).reshape(len(infos), -1).T))
+        each = [scalars(info) for info in infos]
+        keys = dict.fromkeys(itertools.chain.from_iterable(each))
+        return {key: np.array([own.get(key, np.nan) for own in each]) for key in keys}
+
+    def _alike_values(self, infos: Sequence[Info]) -> list[Any]:
+        """All the infos' values, one after another. Afterwards `_row` is set if they make a table."""
         keys = [*itertools.chain.from_iterable(infos)]
         values = [*itertools.chain.from_iterable(map(dict.values, infos))]
         types = [*map(type, values)]
@@ -63,10 +83,7 @@ class TablePacker:
             if first and alike and all(characters) and all(type(key) is str for key in first):
                 self._row = (tuple(first), "".join(map(str, characters)))
                 self._packer = struct.Struct("=" + self._row[1] * len(infos))
-        try:
-            return (self._row, self._packer.pack(*values)) if self._row else columns(infos)
-        except struct.error:  # An int beyond 64 bits.
-            return columns(infos)
+        return values
 
 
 def columns(infos: Sequence[Info]) -> dict[Any, tuple]:

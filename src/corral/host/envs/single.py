@@ -15,6 +15,7 @@ from . import build, generators, infos, returns
 from .blow_ups import BlowUps
 from .infos import Info
 from .notices import Notices, reply_key
+from .own_state import OwnStates, keeps_state
 from .running_statistics import running_statistics
 from .trees import ActionReader, NotFinite, ObservationWriter
 from .values import FLOAT32_MAX, BadValue, NonFinite, non_finite_rows
@@ -35,6 +36,7 @@ class Host:
         self._builders: dict[int, Callable[[int], Any]] = {}
         self._placement = recipes[0]["placement"]
         self._generators = generators.for_placement(self._placement)
+        self._own_states: OwnStates | None = None
         self.notices = Notices(self._placement["first_index"])
 
     def build(self, count: int) -> dict[str, Any]:
@@ -53,6 +55,7 @@ class Host:
             "metadata": dict(getattr(env, "metadata", {})),
             "render_mode": getattr(env, "render_mode", None),
             "running_statistics": running_statistics(*self.envs),
+            "keeps_state": any(map(keeps_state, self.envs)),
         }
         return self.description
 
@@ -67,10 +70,10 @@ class Host:
             same_step: reset an env in the step that ends its episode, and not only when told.
             info_format: "columns" (batched by key), "dicts" (one per env), or "training": only the
                 numbers of final infos, and no value that is not finite is passed on. "strict" is the same,
-                except that such a value is a failure.
+                except that such a value is a failure, and "numbers" adds those of every step's info.
         """
         space = self.description["observation_space"]
-        self._training = info_format in ("training", "strict")
+        self._training = info_format in infos.FOR_TRAINING
         self.arrays, self._same_step, self._info_format = arrays, same_step, info_format
         self._actions = ActionReader(self.description["action_space"], arrays)
         self._writer, self._final_writer = (
@@ -79,6 +82,7 @@ class Host:
         )
         self._blow_ups = BlowUps(arrays, self.notices, self.progress, info_format == "strict")
         self._recorder = history.Recorder(self._history, arrays)
+        self._own_states = OwnStates(arrays) if "env_state" in arrays else None
         self._has_stepped = False
         self._table_packer = infos.TablePacker()
         self._observations: list[Any] = [None] * len(self.envs)
@@ -143,6 +147,9 @@ class Host:
                     info = self._reset(index, resets[index] if resets else {}, bool(resets))
             step_infos.append(info)
         words[ENV] = progress.NO_ENV
+        if self._info_format == "numbers":
+            numbers = self._numbers(step_infos, finals)  # Before a blow-up's reset can change an info.
+            return {**(self._conclude_for_training(commands, finals) or {}), "numbers": numbers}
         if self._training:
             return self._conclude_for_training(commands, finals)
         return self._pack(step_infos, finals, self._writer.write(observations))
@@ -158,6 +165,8 @@ class Host:
             try:
                 with self._generators:
                     results[index] = _OPERATIONS[operation](self.envs[index], name, argument)
+                    if self._own_states and operation != "describe":
+                        self._own_states.after_call(index, self.envs[index])
                 if operation == "update" and (env := results.pop(index)) is not None:
                     self._accept(index, env)
                     self.envs[index] = env
@@ -202,6 +211,8 @@ class Host:
         phase = self.progress.words[progress.PHASE]
         self.progress.enter(progress.RESET, index)
         env = self.envs[index]
+        if self._own_states:
+            self._own_states.before_reset(index, env)
         arguments = arguments and history.rewind(env, arguments)
         self._recorder.note_reset(index, env, arguments)
         if seeds_process and arguments.get("seed") is not None:
@@ -259,6 +270,16 @@ class Host:
             self._reward[index] = 0.0
             self._truncated[index] = True
             self._valid[index] = False
+
+    def _numbers(self, step_infos: list[Info], finals: dict[int, tuple]) -> dict[str, np.ndarray]:
+        """By key, [rows] the numbers in the infos of the steps themselves, and not of the resets after them."""
+        for index, (info, _) in finals.items():
+            step_infos[index] = info
+        if not any(step_infos):
+            return {}
+        if set(map(type, step_infos)) != {dict}:
+            step_infos = [self._as_info(index, info) for index, info in enumerate(step_infos)]
+        return self._table_packer.numbers(step_infos)
 
     def _pack(
         self, step_infos: list[Info], finals: dict[int, tuple], carried: dict[str, list]

@@ -1,1 +1,1 @@
-"""Networks in torch."""
+"""Networks in torch, as pure functions of parameters [P, size] that are stacked over the members."""

@@ -1,6 +1,6 @@
-"""Acting in torch, for the policies that have a trunk."""
+"""Acting in torch, for every policy that is more than a plain MLP."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,78 +8,142 @@ import torch
 from torch import Tensor
 
 from corral.errors import ConfigError
-from corral.learning.optimisers import Tensors
-from corral.policy.acting import PopulationPolicy, Weights
+from corral.host.data.shared import Arrays
+from corral.policy.architecture import Architecture
+from corral.policy.distributions import DISTRIBUTIONS
+from corral.policy.features import Features
 from corral.policy.normaliser import normalise
-from corral.policy.parameters import Binder, Mlp
 from corral.policy.spec import PolicySpec
-from corral.policy.torch.networks import Padding, run_mlp
+from corral.policy.torch.networks import Padding, Tensors, run
 from corral.policy.torch.trunk import Trunk
+
+
+class Reader:
+    """Raw observations to the inputs of an actor, or of a critic: features, normaliser, trunk."""
+
+    def __init__(self, features: Features, trunk: Trunk | None, device: str) -> None:
+        self._features = features
+        self._trunk = trunk
+        self._one_hots = {
+            part.position: (
+                torch.from_numpy(part.one_hot.choices).to(device),
+                torch.from_numpy(part.one_hot.values).to(device),
+            )
+            for part in features.flat
+            if part.one_hot
+        }
+        self.positions = sorted(
+            [part.position for part in features.flat] + [raw.position for raw in features.raw]
+        )
+        """Those of the leaves that it reads."""
+
+    def __call__(
+        self, weights: Tensors, observations: Mapping[int, Tensor], memory: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Leaves [P, B, *shape] by position and memory [P, B, M] give inputs [P, B, width] and the next memory.
+
+        An episode starts with a memory of zeros. M is 0 for a policy without one.
+        """
+        dtype = weights["mean"].dtype if "mean" in weights else torch.float32
+        pieces = [memory[..., :0].to(dtype)]
+        for part in self._features.flat:
+            values = observations[part.position][..., None].flatten(2)
+            if part.one_hot:
+                choices, shown = self._one_hots[part.position]
+                values = values.long()[..., choices.to(values.device)] == shown.to(values.device)
+            pieces.append(values.to(dtype))
+        inputs = torch.cat(pieces, dim=-1)
+        if "mean" in weights:
+            inputs = normalise(inputs, weights["mean"][:, None], weights["scale"][:, None])
+        if self._trunk is None:
+            return inputs, memory
+        return self._trunk.step(weights["trunk"], inputs, self._trunk.pick(observations), memory)
 
 
 class ActingNetwork:
     """Any policy as one pure function, from raw observations to the outputs that its distribution reads."""
 
-    def __init__(self, spec: PolicySpec, device: str = "cpu") -> None:
-        self._features = spec.features()
-        self._mlp = Mlp(tuple(spec.sizes), spec.activation)
-        self._trunk = Trunk(spec, device) if spec.has_trunk else None
-        self._one_hots = {
-            part.position: [torch.from_numpy(array).to(device) for array in vars(part.one_hot).values()]
-            for part in self._features.flat
-            if part.one_hot
-        }
-        self.positions = sorted(part.position for part in (*self._features.flat, *self._features.raw))  # type: ignore[attr-defined]
-        """The leaves that it reads."""
+    def __init__(self, architecture: Architecture) -> None:
+        self._architecture = architecture
+        self.reader = Reader(architecture.spec.features(), architecture.trunk, architecture.device)
 
-    def __call__(self, weights: Tensors, observations: Any, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """Leaves [P, B, *shape], by position, and memory [P, B, M] give outputs [P, B, outputs] and the next memory.
+    def __call__(
+        self, weights: Tensors, observations: Mapping[int, Tensor], memory: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Outputs [P, B, outputs] and the next memory. The arguments are those of a `Reader`."""
+        inputs, memory = self.reader(weights, observations, memory)
+        if agent := self._architecture.agent:
+            return agent.outputs(weights["parameters"], weights["settings"], inputs), memory
+        actor = self._architecture.actor
+        return run(actor, weights["parameters"][:, : actor.size], inputs), memory
 
-        An episode starts with a memory of zeros. M is 0 for a policy without one.
-        """
-        dtype = weights["mean"].dtype if "mean" in weights else torch.float32
-        parts = [memory[..., :0].to(dtype)]
-        for part in self._features.flat:
-            values = observations[part.position][..., None].flatten(2)
-            if part.one_hot:
-                choices, shown = self._one_hots[part.position]
-                values = values.long()[..., choices] == shown
-            parts.append(values.to(dtype))
-        inputs = torch.cat(parts, dim=-1)
-        if "mean" in weights:
-            inputs = normalise(inputs, weights["mean"][:, None], weights["scale"][:, None])
-        if self._trunk:
-            if weights["trunk"].shape[1] != self._trunk.size:
-                raise ConfigError(
-                    f"This is not the encoder that was trained: the trunk has {self._trunk.size:,} parameters, "
-                    f"and the weights {weights['trunk'].shape[1]:,}. Use the factory as it was in training."
-                )
-            raw = self._trunk.pick(observations)
-            inputs, memory = self._trunk.step(weights["trunk"], inputs, raw, memory)
-        return run_mlp(self._mlp, weights["parameters"][:, : self._mlp.size], inputs), memory
+    def require_fitting(self, weights: Arrays) -> None:
+        """The user's code may have changed since these weights were trained."""
+        architecture = self._architecture
+        if architecture.trunk:
+            _require_size("encoder", architecture.trunk.size, weights["trunk"].shape[1])
+        if architecture.agent:
+            _require_size("algorithm", architecture.agent.parts.size, weights["parameters"].shape[1])
+        else:
+            deviations = architecture.actions.width if architecture.has_log_std else 0
+            _require_size("actor", architecture.actor.size, weights["parameters"].shape[1] - deviations)
 
 
-class TrunkPolicy(PopulationPolicy):
-    def __init__(
-        self, spec: PolicySpec, bind: Binder, members: np.ndarray, noise_keys: np.ndarray | None, device: str
-    ) -> None:
-        super().__init__(spec, bind, members, noise_keys)
+def env_actions(spec: PolicySpec, outputs: Tensor, dtype: torch.dtype) -> Tensor:
+    """[B, width] the most likely actions in the env's units, computed in `dtype`.
+
+    They are clipped to their bounds, but a gradient passes as if they were not.
+    """
+    actions = spec.actions()
+    low, high = (
+        _inner_bound(bound, towards, dtype).to(outputs.device)
+        for bound, towards in ((actions.low, actions.high), (actions.high, actions.low))
+    )
+    radius, centre = (
+        torch.tensor(array, dtype=dtype, device=outputs.device) for array in (actions.radius, actions.centre)
+    )
+    free = DISTRIBUTIONS[spec.distribution].mode(actions, outputs).to(dtype) * radius + centre
+    clipped = torch.minimum(torch.maximum(free, low), high)
+    if np.dtype(actions.leaf.dtype).kind != "f":
+        clipped = clipped.round()
+    return clipped.detach() + (free - free.detach()) if free.requires_grad else clipped
+
+
+def _inner_bound(bound: np.ndarray, towards: np.ndarray, dtype: torch.dtype) -> Tensor:
+    """The bound in `dtype`, rounded towards the other one."""
+    rounded = bound.astype(np.float32 if dtype == torch.float32 else np.float64)
+    is_outside = np.sign(rounded - bound) * np.sign(towards - bound) < 0
+    return torch.tensor(np.where(is_outside, np.nextafter(rounded, towards.astype(rounded.dtype)), rounded))
+
+
+def _require_size(role: str, built: int, stored: int) -> None:
+    if built != stored:
+        raise ConfigError(
+            f"This is not the {role} that was trained: it has {built:,} parameters, and the weights {stored:,}. "
+            "Use the code as it was in training."
+        )
+
+
+class TorchRows:
+    """An `ActingNetwork` for rows that belong to the given members, with arrays in and out."""
+
+    def __init__(self, architecture: Architecture, members: np.ndarray) -> None:
         self._present, owners = np.unique(members, return_inverse=True)
-        self._padding, self._device = Padding(owners, len(self._present), device), device
-        self._network = ActingNetwork(spec, device)
+        self._device = architecture.device
+        self._padding = Padding(owners, len(self._present), self._device)
+        self._network = ActingNetwork(architecture)
 
-    def load(self, weights: Weights) -> None:
-        self._extra = weights["parameters"][self._members, self._mlp.end :]
-        own = {
+    def load(self, weights: Arrays) -> None:
+        self._network.require_fitting(weights)
+        self._weights = {
             name: torch.from_numpy(array[self._present]).to(self._device) for name, array in weights.items()
         }
-        pad, unpad = self._padding.pad, self._padding.unpad
 
-        def outputs(observations: Sequence[np.ndarray]) -> np.ndarray:
-            with torch.no_grad():
-                padded = {position: pad(observations[position]) for position in self._network.positions}
-                result, memory = self._network(own, padded, pad(self.memory))
-            self.memory[:] = unpad(memory)
-            return unpad(result)
-
-        self._outputs = outputs
+    def outputs(self, observations: Sequence[Any], memory: np.ndarray) -> np.ndarray:
+        """[rows, outputs]. `memory` [rows, M] is advanced in place."""
+        pad = self._padding.pad
+        padded = {position: pad(observations[position]) for position in self._network.reader.positions}
+        with torch.no_grad():
+            outputs, next_memory = self._network(self._weights, padded, pad(memory))
+        memory[:] = self._padding.unpad(next_memory)
+        return self._padding.unpad(outputs)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from corral.errors import ConfigError
 from corral.host.data import spaces
 from corral.host.data.spaces import Description
-from corral.host.envs.build import Refusal, look_up
+from corral.policy.factories import find
 from corral.policy.features import Features
 from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
@@ -21,6 +21,8 @@ IMAGE_FEATURES, NARROW_FEATURES = 256, 50
 
 def build_encoder(spec: PolicySpec, features: Features) -> nn.Module:
     """Its initial parameters come from torch's global generator."""
+    if not features.raw:
+        return nn.Identity()
     if spec.encoder == "cnn":
         return Convolutions([raw.picture for raw in features.raw if raw.picture], spec)
     return OwnEncoder(spec.encoder, spec.public_space)
@@ -29,15 +31,15 @@ def build_encoder(spec: PolicySpec, features: Features) -> nn.Module:
 class Convolutions(nn.Module):
     """For each image, the network of Mnih et al. (2015).
 
-    SAC's ends in the few, normalised features of Yarats et al. (2021). Beside many, its critics are slow to
-    notice the action.
+    A narrow one ends in the few, normalised features of Yarats et al. (2021). Beside many, a critic is
+    slow to notice the action.
     """
 
     def __init__(self, images: Sequence[Picture], spec: PolicySpec) -> None:
         super().__init__()
         self._images = images
         self.networks = nn.ModuleList(
-            _network(image, spec.channels, spec.distribution == "squashed") for image in images
+            _network(image, spec.channels, spec.narrow_pictures) for image in images
         )
 
     def forward(self, *leaves: Tensor) -> Tensor:
@@ -52,11 +54,8 @@ class OwnEncoder(nn.Module):
         super().__init__()
         from corral.vector.spaces import rebuild  # Only this needs Gymnasium.
 
-        try:
-            factory = look_up(factory) if isinstance(factory, str) else factory
-        except Refusal as refusal:
-            raise ConfigError(f"Cannot find the encoder. {refusal}") from None
-        self._space, self.module = space, factory(rebuild(_in_full(space)))
+        self._space = space
+        self.module = find(factory, "encoder")(rebuild(_in_full(space)))
         self._are_choices = [leaf.space["kind"].endswith("Discrete") for leaf in spaces.leaves(space)]
         if not isinstance(self.module, nn.Module):
             raise ConfigError(

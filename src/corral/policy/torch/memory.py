@@ -7,17 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from corral.policy.parameters import Mlp
-from corral.policy.torch.networks import run_mlp
+from corral.policy.parameters import Mlp, Shapes
+from corral.policy.torch.networks import run
 
 
 class Cell:
     """Its parameters are the layer on the inputs, then the layer on the state. An LSTM's state is (h, c)."""
 
     def __init__(self, kind: str, inputs: int, units: int) -> None:
-        self._step, gates = (_gru, 3) if kind == "gru" else (_lstm, 4)
+        self._step = _gru if kind == "gru" else _lstm
+        gates = 3 if kind == "gru" else 4
         self._layers = [Mlp((width, gates * units), "tanh") for width in (inputs, units)]
-        self.units, self.size = units, sum(layer.size for layer in self._layers)
+        self.units = units
+        self.shapes: Shapes = {
+            name.replace("0", role): shape
+            for role, layer in zip(("on_inputs", "on_state"), self._layers, strict=True)
+            for name, shape in layer.shapes.items()
+        }
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         on_inputs, on_state = self._layers
@@ -34,9 +40,11 @@ class Cell:
         `state` is [P, S, M]. It is cleared before each step where `starts` [P, S, L] is set.
         """
         on_inputs, on_state = parameters.split([layer.size for layer in self._layers], dim=1)
-        driven = run_mlp(self._layers[0], on_inputs, inputs.flatten(1, 2)).unflatten(1, inputs.shape[1:3])
+        driven = run(self._layers[0], on_inputs, inputs.flatten(1, 2)).unflatten(1, inputs.shape[1:3])
         weights, biases = on_state.split([on_state.shape[1] - driven.shape[-1], driven.shape[-1]], dim=1)
-        weights, biases, states = weights.unflatten(1, (self.units, -1)), biases[:, None], []
+        weights = weights.unflatten(1, (self.units, -1))
+        biases = biases[:, None]
+        states = []
         for drive, start in zip(driven.unbind(2), starts[..., None].unbind(2), strict=True):
             state = torch.where(start, 0.0, state)
             state = self._step(drive, torch.baddbmm(biases, state[..., : self.units], weights), state)

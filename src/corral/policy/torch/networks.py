@@ -1,33 +1,79 @@
-"""Networks in torch, as pure functions of stacked flat parameters."""
+"""Actors and critics in torch: Corral's MLP, or a module of the user's."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from corral.policy.parameters import BoundNetwork, Mlp
+from corral.errors import ConfigError
+from corral.policy.factories import find
+from corral.policy.parameters import BoundNetwork, Mlp, Network
+from corral.policy.torch.stacked import StackedModule, blaming, form_of
+
+Tensors = dict[str, Tensor]
+
+_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu, "silu": nn.functional.silu}
 
 
-def run_mlp(mlp: Mlp, parameters: Tensor, inputs: Tensor) -> Tensor:
-    """Parameters [P, mlp.size] and inputs [P, B, inputs] give outputs [P, B, outputs].
+class OwnNetwork(StackedModule):
+    """The module that the user's `factory(inputs, outputs)` builds."""
+
+    def __init__(self, role: str, factory: Any, inputs: int, outputs: int, device: str) -> None:
+        self.inputs = inputs
+        self.outputs = outputs
+        self._role = role
+        self._device = device
+        with blaming(f"The factory {role}(inputs, outputs)"):
+            super().__init__(functools.partial(_built, role, find(factory, role), inputs, outputs), device)
+        with blaming(f"The {role}, given a batch of shape (2, {inputs}),"):
+            result = self.template(torch.zeros(2, inputs, device=device))
+        if not isinstance(result, Tensor) or result.shape != (2, outputs):
+            raise ConfigError(
+                f"The {role} turned a batch of shape (2, {inputs}) into {form_of(result)}. "
+                f"Return one tensor of shape (batch, {outputs})."
+            )
+
+    def require_stackable(self) -> None:
+        zeros = functools.partial(torch.zeros, device=self._device)
+        with blaming(f"The {self._role}", members=2):
+            self(zeros(2, self.size), zeros(2, 3, self.inputs))
+
+
+def _built(role: str, factory: Any, inputs: int, outputs: int) -> nn.Module:
+    module = factory(inputs, outputs)
+    if not isinstance(module, nn.Module):
+        raise ConfigError(f"The {role} factory returned a {type(module).__name__}. Return a torch.nn.Module.")
+    return module
+
+
+def run(network: Network, parameters: Tensor, inputs: Tensor) -> Tensor:
+    """Parameters [P, size] and inputs [P, B, inputs] give outputs [P, B, outputs].
 
     Inputs beyond the network's own are privileged, and are left out.
     """
-    inputs = inputs[..., : mlp.sizes[0]] if inputs.shape[-1] > mlp.sizes[0] else inputs
+    if inputs.shape[-1] > network.inputs:
+        inputs = inputs[..., : network.inputs]
+    if isinstance(network, OwnNetwork):
+        return network(parameters, inputs)
+    assert isinstance(network, Mlp)
     # One split has one cheap backward step; a slice per layer would each fill a gradient of full size.
-    pieces = parameters.split(
-        [size for rows, columns in mlp.layers for size in (rows * columns, columns)], dim=1
-    )
-    activation = torch.relu if mlp.activation == "relu" else torch.tanh
-    for index, shape in enumerate(mlp.layers):
-        weights, biases = pieces[2 * index].unflatten(1, shape), pieces[2 * index + 1][:, None]
+    pieces = iter(parameters.split([math.prod(shape) for shape in network.shapes.values()], dim=1))
+    activation = _ACTIVATIONS[network.activation]
+    for index, shape in enumerate(network.layers):
+        weights = next(pieces).unflatten(1, shape)
+        biases = next(pieces)[:, None]
         inputs = torch.baddbmm(biases, activation(inputs) if index else inputs, weights)
     return inputs
 
 
-def leaves_of(batch: dict[str, Tensor], prefix: str) -> list[Tensor]:
-    return [table for name, table in batch.items() if name.startswith(prefix)]
+def action_values(critic: Network, parameters: Tensor, features: Tensor, actions: Tensor) -> Tensor:
+    """[P, critics, B] from all critics' parameters [P, critics * size], as one batched pass."""
+    critics = parameters.shape[1] // critic.size
+    inputs = torch.cat([features, actions], dim=-1)[:, None].expand(-1, critics, -1, -1).flatten(0, 1)
+    return run(critic, parameters.reshape(-1, critic.size), inputs).reshape(len(parameters), critics, -1)
 
 
 class Padding:
@@ -36,7 +82,8 @@ class Padding:
     def __init__(self, members: np.ndarray, population: int, device: str) -> None:
         """`members` [rows] is in rising order."""
         places = np.arange(len(members)) - np.searchsorted(members, members)
-        self._shape, self._device = (population, int(places.max(initial=0)) + 1), device
+        self._shape = (population, int(places.max(initial=0)) + 1)
+        self._device = device
         self._index = None if len(members) == math.prod(self._shape) else (members, places)
 
     def pad(self, rows: np.ndarray | Tensor) -> Tensor:
@@ -56,8 +103,8 @@ class Padding:
         return self.rows(padded).cpu().numpy()
 
 
-def bind(mlp: Mlp, parameters: np.ndarray, members: np.ndarray, device: str) -> BoundNetwork:
+def bind(network: Network, parameters: np.ndarray, members: np.ndarray, device: str) -> BoundNetwork:
     """The torch engine's `Binder`."""
-    own = torch.tensor(parameters[:, mlp.offset : mlp.end], device=device)
+    own = torch.tensor(parameters, device=device)
     padding = Padding(members, len(parameters), device)
-    return lambda features: padding.unpad(run_mlp(mlp, own, padding.pad(features)))
+    return lambda features: padding.unpad(run(network, own, padding.pad(features)))

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import corral
 from corral.devices.variables import MASK
 from corral.errors import PlacementError
 from corral.pool.cluster import connection
 from corral.pool.cluster.modules import Modules
 from corral.pool.lifetime import Warden
+from corral.version import VERSION
 
 
 class NodeActor:
@@ -28,12 +28,12 @@ class NodeActor:
         strategy = "SPREAD" if cpus or gpus else connection.node_in_turn(index)
         options = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": strategy}
         actor = connection.connect().remote(cls).options(**options).remote()
-        return actor, actor.arrive.remote(modules, connection.restored_variables, corral.__version__)
+        return actor, actor.arrive.remote(modules, connection.restored_variables, VERSION)
 
     def arrive(self, modules: Modules, variables: Mapping[str, str], version: str) -> dict[str, str]:
         host = socket.gethostname()
-        if version != corral.__version__:
-            raise PlacementError(f"{host} has Corral {corral.__version__}. Install {version} there.")
+        if version != VERSION:
+            raise PlacementError(f"{host} has Corral {VERSION}. Install {version} there.")
         self._module_folders, folder = modules.install(Path(self._scratch.name))
         sys.path[:0] = self._module_folders
         os.chdir(folder)

@@ -10,7 +10,7 @@ from corral.errors import PlacementError
 from corral.host.data.shared import Arrays, Layout, map_arrays
 from corral.pool.cluster import connection, modules
 from corral.pool.cluster.worker_actor import Assignment
-from corral.pool.recipes import origin
+from corral.pool.recipes import origin, plain_source
 from corral.pool.transport import Opening
 from corral.pool.worker import Request, Worker
 
@@ -39,8 +39,9 @@ class RayTransport:
         self.gpu_share = (config.gpu_share or connection.even_share(workers)) if config.gpus else 0.0
         self._rows, self._origin, self.placements, self.warnings = rows, origin(sources[0]), {}, {}
         self._require_gpus()
+        acting_code = [getattr(config, name, None) for name in ("encoder", "actor", "algo")]
         self.modules = self._ray.put(
-            modules.gather([*sources, *config.wrappers, getattr(config, "encoder", "")])
+            modules.gather([*map(plain_source, sources), *config.wrappers, *acting_code])
         )
         self._sent: collections.deque[tuple[Any, Any]] = collections.deque(maxlen=2)
         self._free_cores = self._ray.available_resources().get("CPU", 0)

@@ -7,13 +7,15 @@ import pickle
 import queue
 import socket
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from corral.errors import CorralError, PlacementError
+from corral.host.data.shared import Arrays, Layout
 from corral.pool import reaper
 from corral.pool.cluster import connection
 from corral.pool.cluster.mirror import Mirror
@@ -21,12 +23,23 @@ from corral.pool.cluster.worker_actor import Answer, Assignment, WorkerActor
 from corral.pool.incident import Incident
 from corral.pool.worker import Request, WorkerFailed
 
-if TYPE_CHECKING:
-    from corral.pool.cluster.transport import RayTransport
-
 _CPU_PATIENCE_S = 10.0
 _NETWORK_PATIENCE_S = 30.0
 _STOP_PATIENCE_S = 3.0
+
+
+class Carrier(Protocol):
+    """What a worker uses of the transport that started it."""
+
+    placements: dict[int, Mapping[str, str]]
+    warnings: dict[int, Sequence[str]]
+    log_folder: Path | None
+    gpu_share: float
+    modules: Any
+
+    def put(self, value: Any) -> Any: ...
+
+    def rows_of(self, layout: Layout, size: int, rows: slice) -> Arrays: ...
 
 
 def _ring(clapper: socket.socket) -> None:
@@ -42,7 +55,7 @@ class RayWorker:
 
     pid: int | None = None
 
-    def __init__(self, transport: "RayTransport", assignment: Assignment, reserves_cpu: bool) -> None:
+    def __init__(self, transport: Carrier, assignment: Assignment, reserves_cpu: bool) -> None:
         self._transport, self._assignment, self._reserves_cpu = transport, assignment, reserves_cpu
         self._bell, self._clapper = socket.socketpair()
         self.descriptor: int | None = self._bell.fileno()

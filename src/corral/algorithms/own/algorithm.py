@@ -1,0 +1,69 @@
+"""`corral.Algorithm`: what a researcher subclasses."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from corral.errors import ConfigError
+
+
+class Algorithm(torch.nn.Module):
+    """An RL algorithm for one agent, in plain torch. Corral runs it for a whole population.
+
+    A subclass says what it `learns_from`, and writes `build`, `act` and `loss`. It may also write
+    `value(critic_observation)`, which returns a tensor [batch]: Corral estimates advantages with it, and a loaded
+    policy offers it. docs/extending.md is the guide.
+    """
+
+    learns_from: ClassVar[str]
+    """Either "fragments", for each policy's own fresh steps, or "replay", for a store of old ones."""
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Its own settings, and other defaults for Corral's. Members may differ in those that are floats."""
+
+    settings: Any
+    """The settings as attributes. Outside `build` each float is this member's, as a tensor."""
+    observation_size: int
+    critic_observation_size: int
+    """Larger than `observation_size` if the env has privileged observations."""
+    action_size: int
+    """How many continuous values an action has, or how many options a choice."""
+    discrete: bool
+    bounded: bool
+    """Whether every continuous value has both bounds, which are then at -1 and 1."""
+
+    def build(self) -> None:
+        """Create the networks, as attributes. It is called for each member, with torch's generator seeded."""
+        raise NotImplementedError
+
+    def act(self, observation: Tensor) -> torch.distributions.Distribution:
+        """The distribution of actions for observations [batch, observation_size]: a Normal or a Categorical.
+
+        Training samples from it. Evaluation and export take its most likely action.
+        """
+        raise NotImplementedError
+
+    def loss(self, batch: Any) -> Tensor | Mapping[str, Tensor]:
+        """What one gradient step lowers: one number for all networks, or by a network's name one for each."""
+        raise NotImplementedError
+
+    def every(self, steps: int) -> bool:
+        """In `loss`: whether this gradient step's number, counted from 0, is a multiple of `steps`."""
+        if isinstance(steps, Tensor) or not isinstance(steps, int) or steps < 1:
+            raise ConfigError(f"every takes a whole number of at least 1, not {steps!r}.")
+        return self._notes.is_due(steps)
+
+    def follow(self, target: torch.nn.Module, network: torch.nn.Module, share: float | Tensor) -> None:
+        """In `loss`: after this gradient step, move a target network this share of the way to a network."""
+        names = {child: name for name, child in self.named_children()}
+        if target not in names or network not in names:
+            raise ConfigError("follow takes two networks that build made attributes, as in self.critic.")
+        self._notes.follows[names[target], names[network]] = share + torch.zeros_like(self.settings.progress)
+
+    def log(self, **values: Tensor) -> None:
+        """In `loss`: add the means of these tensors to the metrics."""
+        for name, value in values.items():
+            self._notes.logged[name] = value.detach().float().mean()
+
+    _notes: Any

@@ -1,0 +1,194 @@
+"""The learners that run a `corral.Algorithm`: one on fragments, and one on replay."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from corral.algorithms.own.settings import FromFragmentsConfig
+from corral.algorithms.own.step import GradientStep
+from corral.config.run import RunSettings
+from corral.errors import ConfigError
+from corral.host.data.shared import Arrays
+from corral.host.data.spaces import Description
+from corral.learning.batches import FROM_FRAGMENTS, FROM_REPLAY, minibatches, single_batches
+from corral.learning.engines import Engine
+from corral.learning.fragment import Fragment
+from corral.learning.learner import Learner, Metrics
+from corral.learning.off_policy import OffPolicy
+from corral.learning.on_policy import OnPolicy
+from corral.learning.optimisers import Trainable
+from corral.learning.torch_engine import Optimiser
+from corral.policy.acting import Weights
+from corral.policy.architecture import Architecture
+from corral.policy.spec import PolicySpec
+from corral.policy.torch.agent import StackedAgent
+from corral.policy.torch.networks import Padding, Tensors
+
+
+class AgentLearner(Learner):
+    """What both kinds share. The kind's own base class comes after this one."""
+
+    batch_fields: tuple[str, ...]
+    has_own_losses = True
+
+    def __init__(
+        self,
+        algorithm: Any,
+        config: RunSettings,
+        observation_space: Description,
+        action_space: Description,
+        engine: Engine,
+    ) -> None:
+        self._algorithm = algorithm
+        super().__init__(config, observation_space, action_space, engine)
+        self.fixed_settings = frozenset(self._agent.read_in_build & {*self.policy.member_settings})
+        self._require_alike_in_build()
+        settings = engine.upload(self._settings_table(0))
+        self._step = GradientStep(
+            self.architecture, self.batch_fields, settings, engine.upload(self.state["parameters"])
+        )
+        self._add_trained(optimiser_steps=np.zeros((self.members, len(self._step.trained)), np.int64))
+
+    @property
+    def _agent(self) -> StackedAgent:
+        assert self.architecture.agent is not None
+        return self.architecture.agent
+
+    def weights(self, number: int) -> Weights:
+        return super().weights(number) | {"settings": self._settings_table(number)}
+
+    def start_from(self, changes: Arrays) -> None:
+        parameters = changes["parameters"].copy()
+        for target, network in self._step.followed.items():
+            parameters[..., self.parts.columns(target)] = parameters[..., self.parts.columns(network)]
+        super().start_from(changes | {"parameters": parameters})
+
+    def _specify(self, common: PolicySpec) -> PolicySpec:
+        own = self.config.algorithm
+        tunables = own.tunables()
+        shared = {field.name: getattr(own, field.name) for field in dataclasses.fields(own)}
+        spec = dataclasses.replace(
+            common,
+            algorithm=self._algorithm,
+            algorithm_settings=shared | {name: float(np.ravel(value)[0]) for name, value in tunables.items()},
+            member_settings=tuple(tunables),
+            narrow_pictures=self._algorithm.learns_from == "replay" and not common.actions().categories,
+        )
+        agent = Architecture(spec, self.engine.device).agent
+        assert agent is not None
+        return dataclasses.replace(spec, distribution=agent.distribution_name())
+
+    def _initial_parts(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
+        flat, parts = self._agent.initial(generator), self._agent.parts
+        return {name: flat[parts.columns(name)] for name in parts.sizes}
+
+    def _make_optimiser(self, step: Any) -> Optimiser:
+        """Each network is a view of its own, so that a step touches only those that it changes."""
+        views = {
+            f"{name}.{array}": self.state[array][:, self.parts.columns(name)]
+            for name in self.parts.sizes
+            for array in (Trainable._fields if name in self._step.trained else ("parameters",))
+        }
+        for column, name in enumerate(self._step.trained):
+            views[f"{name}.optimiser_steps"] = self.state["optimiser_steps"][:, column]
+        has_own_encoder = self.policy.encoder not in ("flat", "cnn")
+        return Optimiser(self.engine, step, views, graphs=self._step.is_stackable and not has_own_encoder)
+
+    def _settings_table(self, number: int) -> np.ndarray:
+        """[P, settings + 1] for the `number`th fragment. The last column is the run's progress."""
+        progress = np.full(self.members, min(self._steps_before(number) / self.config.steps, 1))
+        return np.stack([*map(self.setting, self.policy.member_settings), progress], axis=1, dtype=np.float32)
+
+    def _descend(
+        self, batches: Iterable[Tensors], first_step: int, number: int, rate_share: Any
+    ) -> np.ndarray:
+        """Take a gradient step on each batch, with the learning rates times `rate_share`. Returns summed metrics."""
+        known = self.policy.member_settings
+        names = [f"{network}_learning_rate" for network in self._step.trained]
+        rates = [self.setting(name if name in known else "learning_rate") * rate_share for name in names]
+        constants = {
+            "settings": self._settings_table(number),
+            "rates": np.stack(rates, axis=1, dtype=np.float32),
+        }
+        if "max_gradient_norm" in known:
+            constants["limit"] = self.setting("max_gradient_norm").astype(np.float32)
+        on_device = {name: self.engine.upload(table) for name, table in constants.items()}
+
+        def complete() -> Iterator[dict[str, Any]]:
+            for step, batch in enumerate(batches, first_step):
+                yield {**batch, **on_device, "turn": self._step.turn(step)}
+
+        return self._run_on_torch(self._step, complete(), first_step)
+
+    def _means(self, totals: np.ndarray) -> Metrics:
+        sums, counts = np.split(totals.astype(float), 2, axis=1)
+        return dict(zip(self._step.metric_names, (sums / counts).T, strict=True))
+
+    def _require_alike_in_build(self) -> None:
+        config = self.config
+        scheduled = {name for entry in config.schedule for name in entry}
+        for name in sorted(self.fixed_settings):
+            if name in config.search or name in scheduled or np.ptp(self.setting(name)):
+                raise ConfigError(
+                    f"{self._algorithm.__name__}.build reads {name}, so it is the same for all members for the whole "
+                    "run. Give it one value, or read it in act and loss instead."
+                )
+
+
+class FragmentsLearner(AgentLearner, OnPolicy):
+    own: FromFragmentsConfig
+    batch_fields = FROM_FRAGMENTS
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._require_room_for_batch(self.own.epochs)
+        self._number = 0
+
+    def update(self, fragment: Fragment, number: int) -> Metrics:
+        self._number = number
+        batch = self.prepare(fragment)
+        samples, upload = self._steps_before(1), self.engine.upload
+        order = self._shuffled(number, self.own.epochs, samples).astype(int)
+        tables = {name: upload(table) for name, table in batch.tables.items()}
+        steps_per_update = self.own.epochs * math.ceil(samples / self.own.minibatch)
+        share = self._remaining_share(self._steps_before(number))
+        each = minibatches(tables, upload(order), self.own.minibatch)
+        metrics = self._means(self._descend(each, number * steps_per_update, number, share))
+        metrics["learning_rate"] = self.setting("learning_rate") * share
+        return metrics | ({"explained_variance": batch.explained_variance} if self._agent.has_value else {})
+
+    def _values(self, inputs: np.ndarray, members: np.ndarray) -> np.ndarray:
+        if not (self._agent.has_value and len(members)):
+            return np.zeros(len(members), np.float32)
+        padding, upload = Padding(members, self.members, self.engine.device), self.engine.upload
+        parameters = upload(self.state["parameters"][:, self.architecture.acting_columns])
+        with torch.no_grad():
+            return padding.unpad(
+                self._agent.values(
+                    parameters, upload(self._settings_table(self._number)), padding.pad(inputs)
+                )
+            )
+
+
+class ReplayLearner(AgentLearner, OffPolicy):
+    batch_fields = FROM_REPLAY
+
+    def _run_updates(self, chunks: list[range], number: int) -> Metrics:
+        learns = ~self._too_empty()
+        totals = [
+            self._descend(single_batches(self.sample(one)), one.start, number, learns) for one in chunks
+        ]
+        return self._means(np.sum(totals, axis=0))
+
+    def _stored_actions(self, samples: np.ndarray) -> np.ndarray:
+        """What the env was given, since that is what a critic should judge."""
+        actions = self.actions
+        if actions.categories:
+            return samples
+        radius = np.where(actions.radius > 0, actions.radius, 1)
+        limits = (actions.low - actions.centre) / radius, (actions.high - actions.centre) / radius
+        return np.clip(samples, *limits).astype(np.float32)

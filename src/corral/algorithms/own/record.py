@@ -1,0 +1,74 @@
+"""The registry's record for a subclass of `corral.Algorithm`."""
+
+import functools
+import inspect
+from typing import Any
+
+from corral.algorithms.own.settings import FromFragmentsConfig, FromReplayConfig, with_defaults
+from corral.algorithms.record import AlgorithmRecord
+from corral.config.algorithms import AlgorithmConfig
+from corral.errors import ConfigError
+
+_BASES: dict[str, type[AlgorithmConfig]] = {"fragments": FromFragmentsConfig, "replay": FromReplayConfig}
+_PARAMETERS = {"build": (), "act": ("observation",), "loss": ("batch",), "value": ("critic_observation",)}
+
+
+def make_learner(algorithm: Any, *arguments: Any) -> Any:
+    from corral.algorithms.own.learners import FragmentsLearner, ReplayLearner
+
+    return (FragmentsLearner if algorithm.learns_from == "fragments" else ReplayLearner)(
+        algorithm, *arguments
+    )
+
+
+def own_record(source: Any) -> AlgorithmRecord:
+    """For the class, or its name as `module:Name`."""
+    from corral.policy.factories import find
+
+    return _record(find(source, "algorithm"))
+
+
+@functools.cache
+def _record(algorithm: Any) -> AlgorithmRecord:
+    _require_sound(algorithm)
+    # A built-in algorithm declares its settings in full, with checks and help. Its subclasses start from those.
+    base = getattr(algorithm, "_settings_class", _BASES[algorithm.learns_from])
+    defaults: dict[str, Any] = {}
+    if algorithm.learns_from == "fragments" and not hasattr(algorithm, "value"):
+        defaults["gae_lambda"] = (
+            1.0  # With no critic, anything less would only discount the return once more.
+        )
+    for ancestor in reversed(algorithm.__mro__):
+        defaults |= vars(ancestor).get("defaults", {})
+    return AlgorithmRecord(
+        title=algorithm.__name__,
+        settings=with_defaults(base, defaults, algorithm.__name__),
+        make_learner=functools.partial(make_learner, algorithm),
+    )
+
+
+def _require_sound(algorithm: Any) -> None:
+    from corral.algorithms.own.algorithm import Algorithm
+
+    if not (isinstance(algorithm, type) and issubclass(algorithm, Algorithm)):
+        raise ConfigError(f"algo is {algorithm!r}, which is no subclass of corral.Algorithm.")
+    name = algorithm.__name__
+    if getattr(algorithm, "learns_from", None) not in tuple(_BASES):
+        raise ConfigError(f'{name}.learns_from must be "fragments" or "replay". Set it in the class.')
+    if not isinstance(algorithm.defaults, dict):
+        raise ConfigError(f"{name}.defaults must be a dict of settings and their default values.")
+    if algorithm.__init__ is not Algorithm.__init__:
+        raise ConfigError(
+            f"{name}.__init__ runs before the sizes are known. Create the networks in build(self)."
+        )
+    for method, parameters in _PARAMETERS.items():
+        function = getattr(algorithm, method, None)
+        wanted = f"{method}({', '.join(['self', *parameters])})"
+        if function is None:
+            continue
+        if function is getattr(Algorithm, method, None):
+            raise ConfigError(f"{name}.{method} is missing. Write the method {wanted}.")
+        try:
+            inspect.signature(function).bind("self", *parameters)
+        except TypeError:
+            raise ConfigError(f"{name}.{method} has the wrong parameters. Write it as {wanted}.") from None

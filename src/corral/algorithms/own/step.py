@@ -1,0 +1,231 @@
+"""One gradient step of a `corral.Algorithm`, for all members at once."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from corral.config.settings import suggestion
+from corral.errors import ConfigError
+from corral.learning.batches import (
+    Batch,
+    fragment_fields,
+    only_valid,
+    raw_leaves,
+    replay_fields,
+    trial_fields,
+)
+from corral.learning.optimisers import Trainable, adam
+from corral.policy.architecture import Architecture
+from corral.policy.torch.networks import Tensors
+from corral.policy.torch.stacked import form_of, seeded
+
+_ALL = ""
+"""The name of a loss that trains every network."""
+_ADAM_EPSILON = 1e-8
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """A gradient step's place in the run. Steps on which `every` answers alike are equal, and share a CUDA graph."""
+
+    number: int = dataclasses.field(compare=False)
+    answers: tuple[tuple[int, bool], ...]
+
+
+class Notes:
+    """What a call of `loss` asks for beside its result."""
+
+    def __init__(self, number: int, periods: set[int]) -> None:
+        self._number = number
+        self._periods = periods
+        self.follows: dict[tuple[str, str], Tensor] = {}
+        self.logged: Tensors = {}
+
+    def is_due(self, period: int) -> bool:
+        self._periods.add(period)
+        return self._number % period == 0
+
+
+class Report(NamedTuple):
+    """Of `loss`, with a tensor [P] for each entry."""
+
+    losses: Tensors
+    follows: dict[tuple[str, str], Tensor]
+    logged: Tensors
+
+    @property
+    def metrics(self) -> Tensors:
+        named = {f"{name}_loss".removeprefix("_"): loss.detach() for name, loss in self.losses.items()}
+        return named | self.logged
+
+
+class GradientStep:
+    """The torch engine's `Step`. Its state has `<network>.<array>` for each network and each of Adam's arrays."""
+
+    def __init__(
+        self, architecture: Architecture, fields: tuple[str, ...], settings: Tensor, parameters: Tensor
+    ) -> None:
+        """It tries the algorithm at once, on the members' first `settings` and `parameters` and a made-up batch."""
+        assert architecture.agent is not None
+        self._architecture = architecture
+        self._agent = architecture.agent
+        self._trunk = architecture.trunk
+        self._periods: set[int] = set()
+        self.trained = [*self._agent.trained, *(["trunk"] if self._trunk and self._trunk.size else [])]
+        """The networks that Adam steps, in the order of the columns of `rates`."""
+        self.metric_names: list[str] = []
+        self.followed: dict[str, str] = {}
+        """For each target network, the network that it follows."""
+        self._try(fields, settings[:1], parameters[:1])
+        self.is_stackable = self._is_stackable(fields, settings, parameters)
+
+    def turn(self, number: int) -> Turn:
+        return Turn(number, tuple((period, number % period == 0) for period in sorted(self._periods)))
+
+    def __call__(self, state: Tensors, batch: dict[str, Any]) -> tuple[Tensors, Tensor]:
+        """The metrics are [P, 2 * names]: each one's value, and then whether this step had it."""
+        networks = {name: state[f"{name}.parameters"].detach() for name in self._architecture.parts.sizes}
+        with torch.enable_grad():
+            for name in self.trained:
+                networks[name].requires_grad_()
+            fields, valid = self._fields(networks["trunk"], batch)
+            report = self._report(
+                networks, batch["settings"], only_valid(fields, valid), batch["turn"].number
+            )
+            has_data = valid.amax(dim=1)
+            gradients: Tensors = {}
+            for position, (name, loss) in enumerate(report.losses.items()):
+                own = self._gradients(networks, name, (loss * has_data).sum(), position == 0)
+                gradients |= _clipped(own, batch["limit"]) if "limit" in batch else own
+
+        changed: Tensors = {}
+        for name, gradient in gradients.items():
+            count = changed[f"{name}.optimiser_steps"] = state[f"{name}.optimiser_steps"] + 1
+            before = Trainable(*(state[f"{name}.{array}"] for array in Trainable._fields))
+            after = adam(before, gradient, count, batch["rates"][:, self.trained.index(name)], _ADAM_EPSILON)
+            changed |= {f"{name}.{array}": values for array, values in after._asdict().items()}
+        for (target, network), share in report.follows.items():
+            followed = changed.get(f"{network}.parameters", state[f"{network}.parameters"])
+            changed[f"{target}.parameters"] = state[f"{target}.parameters"].lerp(followed, share[:, None])
+        return changed, self._metrics_table(report.metrics, has_data)
+
+    def _fields(self, trunk_parameters: Tensor, batch: Tensors) -> tuple[Tensors, Tensor]:
+        def inputs(prefix: str, parameters: Tensor) -> Tensor:
+            features = batch[f"{prefix}features"]
+            return (
+                self._trunk.encode(parameters, features, raw_leaves(batch, prefix))
+                if self._trunk
+                else features
+            )
+
+        if "samples" in batch:
+            return fragment_fields(batch, inputs("", trunk_parameters))
+        return replay_fields(batch, inputs("", trunk_parameters), inputs("next_", trunk_parameters.detach()))
+
+    def _report(self, networks: Tensors, settings: Tensor, fields: Tensors, number: int) -> Report:
+        architecture = self._architecture
+
+        def for_one(agent: Any, own_fields: Tensors) -> Report:
+            notes = vars(agent)["_notes"] = Notes(number, self._periods)
+            result = agent.loss(Batch(own_fields, architecture.actions, architecture.actor_inputs))
+            return Report(self._checked_losses(result), notes.follows, notes.logged)
+
+        own_networks = {name: networks[name] for name in self._agent.parts.sizes}
+        return self._agent.call(for_one, own_networks, settings, fields)
+
+    def _checked_losses(self, result: Any) -> Tensors:
+        losses = dict(result) if isinstance(result, Mapping) else {_ALL: result}
+        for name, loss in losses.items():
+            if name != _ALL and name not in self._agent.trained:
+                known = self._agent.trained
+                problem = f"returned a loss for {name!r}, which is no network that learns."
+                problem += f"{suggestion(str(name), known)}"
+                raise self._agent.mistake("loss", f"{problem} Those are: {', '.join(known)}")
+            if not isinstance(loss, Tensor) or loss.ndim:
+                raise self._agent.mistake(
+                    "loss", f"returned {form_of(loss)}. A loss is one number, such as a mean"
+                )
+        return losses
+
+    def _gradients(self, networks: Tensors, name: str, loss: Tensor, trains_trunk: bool) -> Tensors:
+        """Only the first loss trains the trunk, so a critic's should come first."""
+        names = self._agent.trained if name == _ALL else [name]
+        if trains_trunk and "trunk" in self.trained:
+            names = [*names, "trunk"]
+        if not loss.requires_grad:
+            raise self._agent.mistake("loss", "returned a loss that depends on no network")
+        found = torch.autograd.grad(
+            loss, [networks[one] for one in names], retain_graph=True, allow_unused=True
+        )
+        return {one: gradient for one, gradient in zip(names, found, strict=True) if gradient is not None}
+
+    def _metrics_table(self, metrics: Tensors, has_data: Tensor) -> Tensor:
+        if unknown := sorted(metrics.keys() - {*self.metric_names}):
+            raise self._agent.mistake(
+                "loss", f"gave {unknown[0]!r} only later in the run. Give it on step 0 or 1 too"
+            )
+        zeros = torch.zeros_like(has_data)
+        values = [metrics.get(name, zeros) * has_data for name in self.metric_names]
+        return torch.stack(
+            values + [has_data if name in metrics else zeros for name in self.metric_names], dim=1
+        )
+
+    def _trial_reports(self, names: tuple[str, ...], settings: Tensor, networks: Tensors) -> list[Report]:
+        """Of step 0, on which `every` always says yes, and of step 1. This also runs `act` and `value`."""
+        agent, members = self._agent, len(settings)
+        fields = trial_fields(self._architecture, names, members)
+        flat = torch.cat([networks[name] for name in agent.parts.sizes], dim=1).detach()
+        with seeded(0, self._architecture.device), torch.enable_grad():
+            with agent.blaming("act", members):
+                agent.outputs(flat, settings, fields["critic_observation"])
+            if agent.has_value:
+                with agent.blaming("value", members):
+                    agent.values(flat, settings, fields["critic_observation"])
+            with agent.blaming("loss", members):
+                return [self._report(networks, settings, fields, number) for number in (0, 1)]
+
+    def _try(self, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> None:
+        agent, parts = self._agent, self._architecture.parts
+        networks = {name: part.detach().requires_grad_() for name, part in parts.split(parameters).items()}
+        reached: set[str] = set()
+        for report in self._trial_reports(names, settings, networks):
+            self.metric_names = list(dict.fromkeys([*self.metric_names, *report.metrics]))
+            with agent.blaming("loss"), torch.enable_grad():
+                for name, loss in report.losses.items():
+                    reached |= self._gradients(networks, name, loss.sum(), trains_trunk=False).keys()
+            for target, network in report.follows:
+                reached.add(target)
+                self.followed[target] = network
+                if list(parts.shapes[target].values()) != list(parts.shapes[network].values()):
+                    raise agent.mistake("loss", f"lets {target} follow {network}, which has other shapes")
+                if target in agent.trained:
+                    problem = f"lets {target} follow {network}, but would train it too"
+                    raise agent.mistake("loss", f"{problem}. In build, call requires_grad_(False) on it")
+        if idle := [name for name in agent.trained if name not in reached]:
+            raise agent.mistake(
+                "loss", f"gives {idle[0]} no gradient. Train it, or in build call requires_grad_(False) on it"
+            )
+
+    def _is_stackable(self, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> bool:
+        """Whether it never branches on a value. A population needs that, and so does a CUDA graph."""
+        members = len(settings)
+        if members == 1 and self._architecture.device == "cpu":
+            return False
+        networks = self._architecture.parts.split(parameters[:1].repeat(2, 1))
+        try:
+            self._trial_reports(names, settings[:1].repeat(2, 1), networks)
+        except ConfigError:
+            if members > 1:
+                raise
+            return False
+        return True
+
+
+def _clipped(gradients: Tensors, limit: Tensor) -> Tensors:
+    """One loss's gradients [P, size] by network, scaled down together to each member's `limit` [P]."""
+    norm = torch.stack([gradient.square().sum(dim=1) for gradient in gradients.values()]).sum(dim=0).sqrt()
+    scale = (limit / (norm + 1e-6)).clamp(max=1)[:, None]
+    return {name: gradient * scale for name, gradient in gradients.items()}

@@ -1,0 +1,192 @@
+"""Joins a population to a source: it asks for each fragment with the right weights, and reaches the envs between."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from corral.collection.env_calls import CallLog, EnvCall, reward_weights
+from corral.collection.positions import Position, position_at
+from corral.collection.seating import Seating
+from corral.collection.source import Collected, Order, Source
+from corral.errors import ConfigError, CorralWarning
+from corral.host.data.shared import Arrays
+from corral.learning.fragment import Fragment
+from corral.learning.learner import Metrics
+from corral.learning.population import Population
+from corral.policy.acting import Weights
+
+
+class Feed:
+    """Where collection overlaps learning, the workers are a fragment ahead of the population.
+
+    A snapshot is always of the moment between the two, and a change to the envs takes hold one fragment later.
+    """
+
+    def __init__(self, population: Population, source: Source) -> None:
+        config = population.config
+        self.source = source
+        self.seating = Seating(config.population, config.envs_per_member, config.seed)
+        self.log = CallLog()
+        self.early_weights: Weights = {}
+        """If collection overlaps learning, what the next fragment acts with: the weights before the last update."""
+        self._population = population
+        self._learner = population.learner
+        self._marked: Arrays = {}
+        self._restored_position: Position = {}
+        self._held: Collected | None = None
+        """The next fragment, if it had to be finished before the envs could be called."""
+        self._owed_calls: collections.deque[EnvCall] = collections.deque()
+        """Those of a resumed run that its envs have not had yet."""
+        self._must_restart = False
+        source.start(self._learner, self.seating)
+        if reward_weights(self._learner, 0):
+            self._make(EnvCall.of_shaping(self._learner))
+
+    def collect(self) -> Fragment:
+        """The next fragment. The wait for it may be interrupted without harm to a snapshot."""
+        population, source = self._population, self.source
+        following = population.fragments + 1
+        end_step = population.step + population.steps_per_fragment
+        # Nothing is collected while members are changed, so no fragment is from a policy that is gone.
+        overlaps = self._learner.overlaps and end_step < population.next_change
+        if self._owed_calls:
+            self._make_idle()
+        if not (self._held or source.pending):
+            source.request(self._order(population.fragments, self.early_weights))
+        self._next_weights = self._learner.weights(following) if overlaps else {}
+        goes_on = overlaps and end_step < population.config.steps
+        if self._held:
+            self._collected, self._held = self._held, None
+            if goes_on:
+                source.request(self._order(following, self._next_weights))
+        elif goes_on:
+            self._collected = source.exchange(self._order(following, self._next_weights))
+        else:
+            self._collected = source.receive(copy=self._learner.overlaps)
+        return self._collected.fragment
+
+    def learn(self, fragment: Fragment) -> Metrics:
+        """Let the population learn from the fragment that was just collected."""
+        population = self._population
+        with population.changing():
+            if self._collected.order.restart:
+                population.forget_episodes()
+            metrics = population.learn(fragment, self.source.pool.restarts)
+            self._marked = self._collected.marked
+            self.early_weights = self._next_weights
+        return metrics
+
+    def call(self, call: EnvCall) -> list[Any]:
+        """Make a call on the envs, and keep it. Returns each env's result."""
+        if call.member is not None and self.seating.members > 1 and self.source.pool.description["batched"]:
+            raise ConfigError(
+                "A batched simulator is one object for all members, so a call cannot name one member."
+            )
+        self.log.require_room(call)
+        self._make_idle()
+        results = self._make(call)
+        self.log.add(dataclasses.replace(call, fragment=self._population.fragments + bool(self._held)))
+        return results
+
+    @contextlib.contextmanager
+    def following_settings(self) -> Iterator[None]:
+        """Afterwards, hand the envs any reward weights that have changed."""
+        members = range(self.seating.members)
+        before = [reward_weights(self._learner, member) for member in members]
+        yield
+        if changed := [
+            member for member in members if reward_weights(self._learner, member) != before[member]
+        ]:
+            self.call(EnvCall.of_shaping(self._learner))
+            self._learner.forget_rewards(changed)
+
+    def clear_memory(self, members: Iterable[int]) -> None:
+        """Other policies have taken these members' places, in mid-episode."""
+        for arrays in (self.source.arrays, self._marked):
+            if "memory" in arrays:
+                self.seating.by_member(arrays["memory"])[list(members)] = 0
+
+    def position(self) -> Position:
+        return (
+            position_at(self._marked, self.source.pool.history) if self._marked else self._restored_position
+        )
+
+    def restore(
+        self, position: Position, early_weights: Weights, calls: Iterable[Mapping[str, Any]] | None
+    ) -> None:
+        """Bring the envs to where a snapshot's stood. `calls` is None if it is from before they were kept."""
+        self.early_weights = early_weights
+        self._restored_position = position
+        self.log = CallLog(calls or ())
+        self._owed_calls = collections.deque(self.log.calls)
+        if calls is None and reward_weights(self._learner, 0):
+            self.log.add(EnvCall.of_shaping(self._learner))
+            self._owed_calls.extend(self.log.calls)
+        self._make_owed_calls(0)
+        is_exact = not position or self._play_to(position)
+        self._make_owed_calls(self._population.fragments)
+        arrays = self.source.arrays
+        for name in position.keys() & arrays.keys() & {"episode", "memory"}:
+            arrays[name][:] = position[name]
+        if not is_exact:
+            message = "The running episodes could not be played again exactly, so training goes on with new episodes."
+            warnings.warn(message, CorralWarning, stacklevel=2)
+            self._must_restart = True
+            if "env_state" in position and "env_state" in arrays:
+                arrays["env_state"][:] = position["env_state"]
+                arrays["env_state_is_given"][:] = True
+
+    def _play_to(self, position: Position) -> bool:
+        """Each call is made again at the step of the running episodes at which it first was."""
+        population = self._population
+        scores = population.scores.state
+        earned = np.where(scores["inherited"], np.nan, scores["running.return"]).ravel()
+        if (
+            population.config.schedule
+        ):  # A snapshot may lack the calls that changed the reward weights on the way.
+            earned[:] = np.nan
+        longest = int(position["length"].max()) if "length" in position else 0
+        stops = {}
+        for call in self._owed_calls:
+            steps_left = (population.fragments - call.fragment) * self._learner.fragment_steps
+            if steps_left > 0:
+                stops[min(steps_left, longest + 1)] = functools.partial(self._make_owed_calls, call.fragment)
+        return self.source.play_to({**position, "return": earned}, stops)
+
+    def _make_owed_calls(self, up_to_fragment: int) -> None:
+        while self._owed_calls and self._owed_calls[0].fragment <= up_to_fragment:
+            self._make(self._owed_calls.popleft())
+
+    def _make_idle(self) -> None:
+        """Finish the fragment under way. One that could be under way is collected too, so that all sources agree."""
+        number = self._population.fragments
+        if self.early_weights and not self._held:
+            if not self.source.pending:
+                self.source.request(self._order(number, self.early_weights))
+            self._held = self.source.receive(copy=True)
+        self.source.pause()
+        self._make_owed_calls(number + 1)
+
+    def _make(self, call: EnvCall) -> list[Any]:
+        pool = self.source.pool
+        restarts = pool.restarts
+        try:
+            return call.make(pool, self.seating)
+        finally:
+            self._must_restart |= pool.restarts != restarts
+
+    def _order(self, number: int, early_weights: Weights) -> Order:
+        restart, self._must_restart = self._must_restart, False
+        return Order(
+            weights=self.seating.dealt(early_weights or self._learner.weights(number)),
+            number=number,
+            version=number - bool(early_weights),
+            restart=restart,
+            pause_step=int(min(self._population.next_change, self._population.config.steps)),
+        )

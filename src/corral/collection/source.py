@@ -1,0 +1,90 @@
+"""What training needs of a source of fragments, however that collects them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from corral.collection.collector import OUTCOMES
+from corral.collection.positions import Position
+from corral.collection.seating import Seating, WeightsFor
+from corral.config.simulators import SimulatorConfig, Variant
+from corral.config.simulators import Source as EnvSource
+from corral.host.data.shared import Arrays
+from corral.learning.fragment import Fragment
+from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
+
+Stops = Mapping[int, Callable[[], None]]
+"""What is to be done while episodes are played again, by how many steps are left at that point."""
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """The envs that a source is to run."""
+
+    config: SimulatorConfig
+    envs: Sequence[EnvSource | Variant]
+    seed: int
+    log_folder: Path | None = None
+    on_incident: IncidentHandler = warn_of_incident
+
+    def open_pool(self, entry: str, relay: bool) -> Pool:
+        return Pool(
+            entry, self.config, self.envs, self.log_folder, self.on_incident, relay=relay, seed=self.seed
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """A request for one fragment."""
+
+    weights: WeightsFor
+    number: int
+    """Which of the run's fragments it is, counted from 0."""
+    version: int
+    """How many updates the weights have behind them."""
+    restart: bool = False
+    """Whether every env begins a new episode first."""
+    pause_step: int = 0
+    """A source that runs ahead by itself is idle once the members have reached this step."""
+
+
+class Collected(NamedTuple):
+    fragment: Fragment
+    marked: Arrays
+    """Where the envs stood at its end."""
+    order: Order
+
+
+class Source(Protocol):
+    """Opening one builds the first envs, so `pool.description` is known before a policy is chosen."""
+
+    pool: Pool
+    arrays: Arrays
+    """Its shared arrays [rows, ...], with those that last from one fragment to the next."""
+    pending: Order | None
+
+    def start(self, learner: Any, seating: Seating) -> None:
+        """Build the other envs, and give the workers the learner's policy."""
+
+    def request(self, order: Order) -> None: ...
+
+    def receive(self, copy: bool) -> Collected:
+        """Wait for the pending fragment. Only a copy stays valid after the next request."""
+
+    def exchange(self, following: Order) -> Collected:
+        """Receive a copy, and request the following fragment as early as can be."""
+
+    def pause(self) -> None:
+        """With no fragment pending: return once every worker is idle."""
+
+    def play_to(self, position: Position, stops: Stops) -> bool:
+        """Before the first request: whether every env could be brought to its place in its episode."""
+
+
+def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:
+    """Make the step in hand an invalid, truncated one, and return its index."""
+    step = min(steps_done, arrays["reward"].shape[1] - 1)
+    for name in OUTCOMES:
+        arrays[name][rows, step] = name == "truncated"
+    return step

@@ -1,0 +1,67 @@
+"""An on-policy learner with an actor and a critic of the state's value, as PPO and A3C have."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from corral.config.algorithms import ActorCriticConfig
+from corral.host.data.shared import Arrays
+from corral.host.data.tensors import contiguous
+from corral.learning.learner import Metrics, initial_parameters
+from corral.learning.on_policy import OnPolicy
+from corral.policy.distributions import Categorical, Gaussian
+from corral.policy.spec import PolicySpec
+
+_ACTOR_GAIN = 0.01
+"""A small last layer starts every action equally likely, whatever the observation."""
+
+
+class ActorCritic(OnPolicy):
+    own: ActorCriticConfig
+
+    def _specify(self, common: PolicySpec) -> PolicySpec:
+        return dataclasses.replace(
+            common,
+            distribution="categorical" if common.actions().categories else "gaussian",
+            hidden=self.own.hidden,
+            critic_hidden=self.own.hidden if self.own.critic_hidden is None else self.own.critic_hidden,
+            activation=self.own.activation,
+        )
+
+    def _initial_parts(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
+        return {
+            "actor": initial_parameters(self.architecture.actor, generator, _ACTOR_GAIN),
+            "log_std": np.array(math.log(self.own.initial_deviation)),
+            "critic": initial_parameters(self.architecture.critic, generator, 1.0),
+        }
+
+    def start_from(self, changes: Arrays) -> None:
+        """An `initial_deviation` other than the default says how much a fine-tuned agent should explore."""
+        parameters = changes["parameters"].copy()
+        if self.own.initial_deviation != type(self.own)().initial_deviation:
+            parameters[:, self.parts.columns("log_std")] = math.log(self.own.initial_deviation)
+        super().start_from(changes | {"parameters": parameters})
+
+    def _values(self, inputs: np.ndarray, members: np.ndarray) -> np.ndarray:
+        return self.engine.bind(self.architecture.critic, self.part("critic"), members)(inputs)[:, 0]
+
+    def _log_probability(self, inputs: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        actor = self.architecture.actor
+        owners = np.repeat(np.arange(self.members), inputs.shape[1] * inputs.shape[2])
+        rows = contiguous(inputs[..., : actor.inputs]).reshape(len(owners), -1)
+        outputs = self.engine.bind(actor, self.part("actor"), owners)(rows).reshape(*inputs.shape[:-1], -1)
+        distribution = Categorical if self.actions.categories else Gaussian
+        log_std = self.part("log_std")[:, None, None]
+        return distribution.log_probability(self.actions, outputs[:, :, :-1], log_std, samples)
+
+    def _deviation_metrics(self) -> Metrics:
+        return (
+            {} if self.actions.categories else {"action_deviation": np.exp(self.part("log_std")).mean(axis=1)}
+        )
+
+    def _torch_networks(self, sequence_steps: int) -> Any:
+        from corral.learning.networks import ActorCriticNetworks
+
+        return ActorCriticNetworks(self.architecture, sequence_steps, self.config.extra_loss, self.members)

@@ -1,0 +1,121 @@
+"""Minibatches on the torch engine, and the form in which the user's own losses get them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corral.learning.on_policy import Samples
+from corral.learning.replay import Outcomes
+from corral.policy.actions import Actions
+from corral.policy.architecture import Architecture
+from corral.policy.torch.networks import Tensors
+
+FROM_REPLAY = ("critic_observation", "action", "reward", "continuing", "next_critic_observation")
+FROM_FRAGMENTS = (*FROM_REPLAY, "log_probability", "advantage", "target", "value")
+"""The fields that a `Batch` is made from."""
+
+
+class Batch:
+    """One agent's minibatch of real transitions. docs/extending.md explains the fields."""
+
+    observation: Tensor
+    critic_observation: Tensor
+    action: Tensor
+    reward: Tensor
+    continuing: Tensor
+    next_observation: Tensor
+    next_critic_observation: Tensor
+    log_probability: Tensor
+    advantage: Tensor
+    target: Tensor
+    value: Tensor
+
+    def __init__(self, fields: Tensors, actions: Actions, observation_size: int) -> None:
+        vars(self).update(fields)
+        self.observation = self.critic_observation[:, :observation_size]
+        self.next_observation = self.next_critic_observation[:, :observation_size]
+        if actions.categories:
+            self.action = self.action.long() if actions.leaf.shape else self.action.long()[:, 0]
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the batch has no {name!r}. It has {', '.join(sorted(vars(self)))}")
+
+
+def fragment_fields(batch: Tensors, inputs: Tensor) -> tuple[Tensors, Tensor]:
+    """The fields [P, B, ...] of a minibatch of a fragment, and which samples are valid [P, B]."""
+    samples = Samples(*batch["samples"].unbind(-1))
+    fields = {
+        "critic_observation": inputs,
+        "action": batch["actions"],
+        "reward": batch["reward"],
+        "continuing": batch["continuing"],
+        "next_critic_observation": batch["next_inputs"],
+        **samples._asdict(),
+    }
+    return fields, fields.pop("valid")
+
+
+def replay_fields(batch: Tensors, inputs: Tensor, next_inputs: Tensor) -> tuple[Tensors, Tensor]:
+    """The same for a minibatch from replay."""
+    outcomes = Outcomes(*batch["outcomes"].unbind(-1))
+    fields = {
+        "critic_observation": inputs,
+        "action": batch["actions"],
+        "reward": outcomes.reward,
+        "continuing": outcomes.continuing,
+        "next_critic_observation": next_inputs,
+    }
+    return fields, outcomes.valid
+
+
+def trial_fields(architecture: Architecture, names: tuple[str, ...], members: int) -> Tensors:
+    """Made-up fields [P, B, ...], on which the user's code is tried before any simulator runs."""
+    size = 7  # Unlike any usual width, so that axes which are mixed up do not fit by chance.
+    widths = {
+        "critic_observation": (architecture.critic_inputs,),
+        "next_critic_observation": (architecture.critic_inputs,),
+        "action": (architecture.actions.width,),
+    }
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: torch.rand(members, size, *widths.get(name, ()), generator=generator).to(architecture.device)
+        for name in names
+    }
+
+
+def only_valid(fields: Tensors, valid: Tensor) -> Tensors:
+    """The fields with each invalid sample replaced by a valid neighbour, so that a plain mean is right."""
+    if valid.device.type == "cpu" and not torch.compiler.is_compiling() and bool(valid.all()):
+        return fields
+    places = (
+        torch.where(valid > 0, torch.arange(valid.shape[1], device=valid.device), -1).cummax(dim=1).values
+    )
+    places = torch.where(places < 0, places[:, -1:], places).clamp(min=0)
+    members = torch.arange(len(valid), device=valid.device)[:, None]
+    return {name: field[members, places] for name, field in fields.items()}
+
+
+def raw_leaves(batch: Tensors, prefix: str = "") -> list[Tensor]:
+    return [table for name, table in batch.items() if name.startswith(f"{prefix}raw.")]
+
+
+def minibatches(tables: Tensors, order: Tensor, size: int) -> Iterator[Tensors]:
+    """Minibatches of tables [P, n, ...] that stay on their device, in `order` [P, epochs, n]. Each has its `epoch`."""
+    members, epochs, count = order.shape
+    firsts = torch.arange(members, device=order.device)[:, None] * count
+    for number, epoch in enumerate(torch.arange(epochs, device=order.device).split(1)):
+        for indices in order[:, number].split(size, dim=1):
+            rows = (firsts + indices).flatten()
+            # `index_select` copies whole rows, where plain indexing copies value by value.
+            picked = {name: table.flatten(0, 1).index_select(0, rows) for name, table in tables.items()}
+            yield {name: table.unflatten(0, indices.shape) for name, table in picked.items()} | {
+                "epoch": epoch
+            }
+
+
+def single_batches(batches: Tensors) -> Iterator[Tensors]:
+    """One batch [P, B, ...] after another, from tables [P, updates, B, ...]."""
+    for update in range(batches["features"].shape[1]):
+        yield {name: table[:, update].contiguous() for name, table in batches.items()}

@@ -1,0 +1,124 @@
+"""Learning from replay: fragments are stored, and the updates that are due draw batches from the store."""
+
+import abc
+import math
+from typing import Any
+
+import numpy as np
+
+from corral.config.algorithms import ReplayConfig
+from corral.config.run import RunSettings
+from corral.host.data.shared import Layout
+from corral.host.data.spaces import Description
+from corral.learning.engines import Engine
+from corral.learning.fragment import Fragment
+from corral.learning.learner import Learner, Metrics
+from corral.learning.replay import Replay
+from corral.policy import noise
+from corral.policy.acting import Weights
+from corral.policy.normaliser import normalise
+
+_STEPS_PER_ROUND = 32
+_MOST_ENVS_AT_FULL_RATIO = 8
+_CHUNK_BYTES = 8 << 20
+"""Batches are sampled for many updates at once, but at most this much, which fits in the processor's cache."""
+
+
+class OffPolicy(Learner):
+    overlaps = True
+    replay: Replay
+
+    def __init__(
+        self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine
+    ) -> None:
+        assert isinstance(config.algorithm, ReplayConfig)
+        self.own = config.algorithm
+        envs = config.envs_per_member
+        self.fragment_steps = self.own.fragment_steps or max(1, _STEPS_PER_ROUND // envs)
+        self._updates_per_step = self.own.updates_per_step or min(1, _MOST_ENVS_AT_FULL_RATIO / envs)
+        super().__init__(config, observation_space, action_space, engine)
+
+        # One fragment must fit even if each of its steps ends an episode.
+        slots = max(math.ceil(self.own.replay_steps / envs), 2 * self.fragment_steps) + 1
+        # No run can fill more than two slots per step, so a short one needs no large store.
+        slots = min(slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
+        observed: Layout = {"features": ((self.features.size,), self.feature_dtype.str)}
+        observed |= {
+            f"raw.{index}": (raw.leaf.shape, raw.leaf.dtype) for index, raw in enumerate(self.features.raw)
+        }
+        advice = f"Lower {self.own.prefix}replay_steps or population."
+        self.replay = Replay(engine, self.members, envs, slots, observed, self.actions.width, advice)
+
+        self._batch_keys = self._keys(noise.Stream.BATCHES)
+        sample_bytes = (
+            4 * (2 * self.features.size + 3 * self.actions.width + 16) + 2 * self.features.raw_bytes
+        )
+        self._chunk_updates = max(1, _CHUNK_BYTES // (self.members * self.own.batch * sample_bytes))
+
+    @abc.abstractmethod
+    def _run_updates(self, chunks: list[range], number: int) -> Metrics:
+        """Make these updates, chunk by chunk, after the `number`th fragment. Returns their metrics."""
+
+    def update(self, fragment: Fragment, number: int) -> Metrics:
+        self._store(fragment)
+        due = range(self._updates_before(number), self._updates_before(number + 1))
+        chunks = [
+            due[start : start + self._chunk_updates] for start in range(0, len(due), self._chunk_updates)
+        ]
+        return self._run_updates(chunks, number) if chunks else {}
+
+    def sample(self, updates: range) -> dict[str, Any]:
+        """The batches of some updates, each table [P, updates, batch, ...] on the engine's device."""
+        size = self.own.batch
+        fractions = noise.bits(self._batch_keys, updates.start * size, len(updates) * size)
+        batches = self.replay.sample(fractions.reshape(self.members, len(updates), size))
+        if normaliser := self._normaliser():
+            mean = self.engine.upload(normaliser["mean"][:, None, None])
+            scale = self.engine.upload(normaliser["scale"][:, None, None])
+            for name in ("features", "next_features"):
+                batches[name] = normalise(batches[name], mean, scale)
+        return batches
+
+    def weights(self, number: int) -> Weights:
+        # An agent that has been trained before collects better first steps than chance does.
+        is_random = self._steps_before(number) < self.own.warm_up_steps and self.config.init is None
+        return super().weights(number) | {"random": np.full((self.members, 1), is_random, np.float32)}
+
+    def add_shaping(self, weights: Any) -> None:
+        super().add_shaping(weights)
+        if weights:
+            self.state["env.replay_start"] = self.replay.start
+
+    def forget_rewards(self, members: list[int]) -> None:
+        self.replay.forget(members)
+
+    def forget_episodes(self) -> None:
+        self.replay.cut()
+
+    def _too_empty(self) -> np.ndarray:
+        """[P] whose replay was just emptied. Many updates on so little would overfit it."""
+        if "env.replay_start" not in self.state:
+            return np.zeros(self.members, bool)
+        return (self.replay.written - self.replay.start).sum(axis=1) < self.own.batch
+
+    def _stored_actions(self, samples: np.ndarray) -> np.ndarray:
+        return samples
+
+    def _store(self, fragment: Fragment) -> None:
+        features = self.features.encode(fragment.observations, self.feature_dtype)
+        timed_out = fragment.timed_out
+        finals = [leaf[timed_out] for leaf in fragment.final_observations]
+        self.replay.add(
+            fragment,
+            rewards=self._rewards(fragment),
+            actions=self._stored_actions(fragment.extras["sample"]),
+            observed={"features": features, **self._raw_tables(fragment.observations)},
+            finally_observed={
+                "features": self.features.encode(finals, self.feature_dtype),
+                **self._raw_tables(finals),
+            },
+        )
+        self._observe(features[:, :, :-1])
+
+    def _updates_before(self, number: int) -> int:
+        return int(max(self._steps_before(number) - self.own.warm_up_steps, 0) * self._updates_per_step)

@@ -1,0 +1,122 @@
+"""The members of a run: their learner, their scores and their descent."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from corral.config.population import score_name
+from corral.config.settings import suggestion
+from corral.errors import ConfigError
+from corral.learning.fragment import Fragment
+from corral.learning.learner import SETTING, Learner, Metrics
+from corral.learning.scores import Scores
+
+Lineage = list[dict[str, Any]]
+"""Who held a member's weights from which step on, and with which settings."""
+
+
+class Population:
+    def __init__(self, learner: Learner) -> None:
+        config = self.config = learner.config
+        self.learner = learner
+        self.scores = Scores(config.population, config.envs_per_member, config.rank_by)
+        self.steps_per_fragment = learner.fragment_steps * config.envs_per_member
+        self.fragments = 0
+        self.changed_at = 0
+        """The step of the last round of PBT, or at which the schedule was last followed."""
+        self.is_whole = True
+        """False once an exception has cut a change short. A snapshot would then be half old and half new."""
+        self.varied = {*config.search, *(name for entry in config.schedule for name in entry)} - {"step"}
+        """The settings that may change during the run, and so are logged."""
+        self._fragments_without_score = 0
+        self.follow_schedule()
+        self.lineages: list[Lineage] = [[self.lineage_entry(member)] for member in range(config.population)]
+
+    @property
+    def step(self) -> int:
+        """Steps that each member's envs have been given. A crash or a step spent on a reset is no transition."""
+        return self.fragments * self.steps_per_fragment
+
+    @property
+    def next_change(self) -> float:
+        """The step from which a round of PBT, or an entry of the schedule, is due."""
+        if every := self.config.pbt_steps:
+            return (self.changed_at // every + 1) * every
+        return next((one["step"] for one in self.config.schedule if one["step"] > self.changed_at), math.inf)
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        self.is_whole = False
+        yield
+        self.is_whole = True  # After an exception it stays false.
+
+    def learn(self, fragment: Fragment, crashes: int) -> Metrics:
+        """Score a fragment and learn from it. `crashes` is how many there have been so far."""
+        self.scores.add(fragment)
+        self._require_ranking_key(fragment, crashes)
+        with np.errstate(all="ignore"):  # A diverged member is reported once, not by every operation.
+            metrics = self.learner.update(fragment, self.fragments)
+        self.fragments += 1
+        return metrics
+
+    def replace_members(self, copies: Mapping[int, Mapping[str, Any]]) -> None:
+        """Give members another's state. Their envs, their counters and their replay stay their own."""
+        self.learner.change_members(copies)
+        for member in copies:
+            self.scores.forget_member(member)
+
+    def set(self, settings: Mapping[int, Mapping[str, float]]) -> None:
+        """Change some members' settings from now on."""
+        changed = {
+            member: {SETTING + name: value for name, value in own.items()}
+            for member, own in settings.items()
+            if not own.items() <= self.learner.settings_of(member).items()
+        }
+        self.varied.update(*settings.values())
+        if changed:
+            self.learner.change_members(changed)
+        for member in changed:
+            self.lineages[member] = [*self.lineages[member], self.lineage_entry(member)]
+
+    def follow_schedule(self) -> None:
+        due = [entry for entry in self.config.schedule if entry["step"] <= self.step]
+        settings = {SETTING + name: one for entry in due for name, one in entry.items() if name != "step"}
+        if settings:
+            self.learner.change_members(dict.fromkeys(range(self.config.population), settings))
+
+    def forget_episodes(self) -> None:
+        """The running episodes will not go on."""
+        self.learner.forget_episodes()
+        self.scores.forget_episodes()
+
+    def lineage_entry(self, member: int, settings: Mapping[str, float] | None = None) -> dict[str, Any]:
+        settings = self.learner.settings_of(member) if settings is None else settings
+        return {"step": self.step, "group": self.config.seed, "member": member, "settings": settings}
+
+    def returns(self) -> np.ndarray:
+        """[P] each member's recent mean return. NaN if it has none, or has diverged."""
+        return self.standings("return")
+
+    def standings(self, key: str | None = None) -> np.ndarray:
+        """The same for what the members are ranked by."""
+        means = self.scores.means().get(score_name(key or self.config.rank_by), np.nan)
+        return np.where(self.learner.diverged(), np.nan, means)
+
+    def best_member(self) -> int:
+        unscored = np.where(self.learner.diverged(), -np.inf, np.finfo(float).min)
+        return int(np.argmax(np.fmax(self.standings(), unscored)))
+
+    def _require_ranking_key(self, fragment: Fragment, crashes: int) -> None:
+        key = self.config.rank_by
+        if f"recent.{score_name(key)}" in self.scores.state:
+            return
+        self._fragments_without_score += bool((fragment.ended & fragment.valid).any())
+        if self._fragments_without_score > crashes:  # Each may have taken the infos of one fragment with it.
+            known = [name.removeprefix("info/") for name in self.scores.means() if name.startswith("info/")]
+            raise ConfigError(
+                f"rank_by is {key!r}, but an episode ended with no such number in its last info."
+                f"{suggestion(key, known)} It has: {', '.join(known) or 'none'}."
+            )

@@ -1,0 +1,58 @@
+"""Runs a trunk over a whole fragment, with no gradient, for the values and advantages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corral.host.data.tensors import like
+from corral.policy.torch.networks import Padding
+from corral.policy.torch.trunk import Trunk
+
+_ENCODED_AT_ONCE = 256
+"""Bounds the memory that a fragment's pictures take as floats."""
+
+
+def unroll_trunk(
+    trunk: Trunk,
+    engine: Any,
+    parameters: np.ndarray,
+    *,
+    observed: Sequence[np.ndarray],
+    first_memory: np.ndarray,
+    starts: np.ndarray,
+    finally_observed: Sequence[np.ndarray],
+    ends: tuple[np.ndarray, ...],
+) -> tuple[np.ndarray, np.ndarray]:
+    """The networks' inputs for a fragment [P, N, T + 1, width], and for its K final observations [K, width].
+
+    Args:
+        observed: the features and then the raw leaves, [P, N, T + 1, ...].
+        first_memory: [P, N, M] from before the fragment.
+        starts: [P, N, T + 1] where episodes start.
+        finally_observed: as `observed`, but [K, ...].
+        ends: the (member, env, step) that each final observation follows.
+    """
+    members = len(parameters)
+
+    def encode(tables: Sequence[Tensor]) -> Tensor:
+        chunk = max(_ENCODED_AT_ONCE // members, 1)
+        chunks = zip(*(table.split(chunk, dim=1) for table in tables), strict=True)
+        uploaded = ([table.to(engine.device) for table in chunk] for chunk in chunks)
+        return torch.cat([trunk.encode(own, features, raw) for features, *raw in uploaded], dim=1)
+
+    with engine.active(), torch.no_grad():
+        own = engine.upload(parameters)
+        encoded = encode([torch.as_tensor(table).flatten(1, 2) for table in observed])
+        inputs, states = trunk.remember(own, encoded, engine.upload(first_memory), engine.upload(starts))
+        final_inputs = inputs[0, :0]
+        if count := len(ends[0]):
+            padding = Padding(ends[0], members, engine.device)
+            before = engine.download(states)[ends] if first_memory.size else np.zeros((count, 0), "f4")
+            memory = padding.pad(before)
+            never = torch.zeros((*memory.shape[:2], 1), dtype=torch.bool, device=engine.device)
+            encoded = encode([padding.pad(table) for table in finally_observed])
+            final_inputs = padding.rows(trunk.remember(own, encoded, memory, never)[0])
+        return like(observed[0], inputs).reshape(*starts.shape, -1), like(observed[0], final_inputs)

@@ -1,0 +1,48 @@
+"""What the groups of a workspace must share for their scores to be comparable, and their weights to fit."""
+
+import dataclasses
+import json
+from typing import Any
+
+from corral import storage
+from corral.algorithms.config import Config
+from corral.collection.env_calls import reward_weights
+from corral.host.data import spaces
+from corral.learning.learner import Learner
+from corral.policy.distributions import DISTRIBUTIONS
+from corral.policy.readings import choose_readings
+from corral.policy.spec import PolicySpec
+from corral.pool.recipes import import_name
+from corral.runs.snapshots import code_names
+
+
+def kind_of(learner: Learner) -> dict[str, Any]:
+    """As a record stores it. An entry that format 1 lacks is None wherever a run of that time would agree."""
+    config, policy = learner.config, learner.policy
+    assert isinstance(config, Config)
+    shapes = {name: array.shape[1:] for name, array in learner.heritable_state().items()}
+    outputs = DISTRIBUTIONS[policy.distribution].outputs(learner.actions)
+    sizes = [learner.architecture.actor_inputs, *policy.hidden, outputs]
+    code = code_names(policy)
+    kind = {
+        "env": import_name(config.first_env),
+        "algo": import_name(config.algo) or config.record.title,
+        "rank_by": config.rank_by,
+        "shaping": sorted(reward_weights(learner, 0)),
+        "spaces": [str(spaces.signature(one)) for one in (policy.public_space, policy.action_space)],
+        "conventions": _beyond_first_conventions(policy),
+        "networks": [sizes, policy.activation, code["encoder"], policy.memory, shapes],
+        "actor": code.get("actor"),
+        "critic": code.get("critic"),
+    }
+    return json.loads(storage.to_json(kind))
+
+
+def _beyond_first_conventions(policy: PolicySpec) -> dict[str, Any] | None:
+    """What the weights mean, where that is not as in format 1."""
+    encoder = "auto" if policy.encoder == "cnn" else policy.encoder
+    readings = choose_readings(policy.public_space, encoder, conventions=1)
+    first = dataclasses.replace(
+        policy, observation_space=policy.public_space, readings=readings, conventions=1
+    )
+    return None if policy.meaning() == first.meaning() else policy.meaning()

@@ -1,0 +1,118 @@
+"""Checks the observations and masks that a user hands to a trained policy, and arranges them as rows."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from corral.errors import ConfigError, CorralWarning
+from corral.host.data.spaces import Leaf, leaves, pick
+from corral.host.data.tensors import to_numpy
+from corral.policy.actions import Actions
+from corral.policy.features import categories
+from corral.policy.spec import PolicySpec
+
+
+class Rows(NamedTuple):
+    batch: tuple[int, ...]
+    """The shape before a single observation's own."""
+    leaves: list[Any]
+    """By position, each leaf as [rows, *shape], or None if it is not read."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.batch)
+
+
+def as_rows(
+    spec: PolicySpec, observation: Any, convert: Callable[[Leaf, Any], Any], for_critic: bool = False
+) -> Rows:
+    """`convert` makes an array or a tensor of each leaf. Only a critic reads the privileged ones."""
+    arranged: list[Any] = []
+    batch = None
+    for leaf, reading in zip(leaves(spec.observation_space), spec.readings, strict=True):
+        if reading.privileged and not for_critic:
+            arranged.append(None)
+            continue
+        try:
+            given = pick(observation, leaf.path)
+        except (LookupError, TypeError):
+            raise _mismatch(leaf, "is missing") from None
+        values = convert(leaf, given)
+        shape = tuple(values.shape)
+        if batch is None:
+            batch = shape[: max(len(shape) - len(leaf.shape), 0)]
+        if shape != (*batch, *leaf.shape):
+            raise _mismatch(leaf, f"has shape {shape}")
+        arranged.append(values.reshape(math.prod(batch), *leaf.shape))
+    assert batch is not None
+    return Rows(batch, arranged)
+
+
+def checked_array(leaf: Leaf, given: Any) -> np.ndarray:
+    """In the leaf's dtype. What would become another value, and so an action that looks sound, is refused."""
+    try:
+        values = to_numpy(given)
+        if values.dtype.kind not in "biuf":
+            values = values.astype(float)
+    except (TypeError, ValueError):
+        raise _mismatch(leaf, "is no array of numbers") from None
+    dtype = np.dtype(leaf.dtype)
+    if dtype.kind == "f":
+        _require(leaf, values, np.abs(values) <= np.finfo(dtype).max, "finite")
+    elif leaf.space["kind"] == "Box":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        _require(leaf, values, (values >= low) & (values <= high), f"a whole number from {low} to {high}")
+        if values.dtype.kind == "f" and (values != np.trunc(values)).any():
+            message = f"{leaf.label('observation')} holds fractions, which its dtype {dtype} cuts off, as in training."
+            warnings.warn(message, CorralWarning, stacklevel=4)
+    elif values.shape[max(values.ndim - len(leaf.shape), 0) :] == tuple(
+        leaf.shape
+    ):  # Else `as_rows` refuses it.
+        sizes, starts = categories(leaf)
+        lowest, highest = starts.reshape(leaf.shape), (starts + sizes - 1).reshape(leaf.shape)
+        fits = (values >= lowest) & (values <= highest) & (values % 1 == 0)
+        _require(leaf, values, fits, f"a whole number from {lowest.min()} to {highest.max()}")
+    return values.astype(dtype)
+
+
+def legal_actions(actions: Actions, mask: Any, batch: tuple[int, ...]) -> np.ndarray:
+    """[rows, logits] from a mask for each observation, or one for all."""
+    if not actions.categories:
+        raise ConfigError("mask is for discrete actions, and this policy's are continuous. Leave it out.")
+    options = sum(actions.categories)
+    if (
+        isinstance(mask, tuple) and len(mask) == actions.width > 1 and np.ndim(mask[0])
+    ):  # As Gymnasium's `sample` has it.
+        mask = np.concatenate([to_numpy(part) for part in mask], axis=-1)
+    values = to_numpy(mask)
+    if values.shape not in ((options,), (*batch, options)) or not np.isin(values, (0, 1)).all():
+        raise ConfigError(
+            f"mask has shape {values.shape} and dtype {values.dtype}. Give {(*batch, options)} booleans, "
+            "true for each action that is legal."
+        )
+    legal = np.broadcast_to(values.astype(bool), (*batch, options)).reshape(-1, options)
+    choices: Iterable[np.ndarray] = np.split(legal, np.cumsum(actions.categories)[:-1], axis=1)
+    for choice in choices:
+        if not choice.any(axis=1).all():
+            raise ConfigError(
+                f"mask leaves no legal action for observation {choice.any(axis=1).argmin()} of the batch."
+            )
+    return legal
+
+
+def _mismatch(leaf: Leaf, problem: str) -> ConfigError:
+    return ConfigError(
+        f"This policy takes {leaf.label('observation')} of shape {tuple(leaf.shape)}, or a batch of those, but it "
+        f"{problem}. Pass what the env returns."
+    )
+
+
+def _require(leaf: Leaf, values: np.ndarray, fits: np.ndarray, expected: str) -> None:
+    if not fits.all():
+        raise ConfigError(
+            f"{leaf.label('observation')} holds {values[~fits].flat[0]}, but must be {expected}. "
+            "No action is given for it."
+        )

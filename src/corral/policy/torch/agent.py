@@ -1,0 +1,199 @@
+"""Runs the agent of a `corral.Algorithm`, which is written for one member, for a whole population."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributions, nn
+
+from corral.errors import ConfigError
+from corral.policy.factories import find
+from corral.policy.parameters import Parts, Shapes
+from corral.policy.spec import PolicySpec
+from corral.policy.torch.networks import Tensors
+from corral.policy.torch.stacked import StackedModule, blaming, float_tensors, form_of, over_members
+
+PROGRESS = "progress"
+"""Comes after the per-member settings in their table: the share of the run that is done."""
+
+
+class SettingValues:
+    """What an algorithm sees as `self.settings`. It notes which names are read."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+        self._read: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._values:
+            raise AttributeError(f"there is no setting {name!r}. Add it to `defaults`")
+        self._read.add(name)
+        return self._values[name]
+
+
+class StackedAgent:
+    """A member's parameters are its networks, which are the agent's attributes, one after another."""
+
+    def __init__(
+        self, spec: PolicySpec, observation_size: int, critic_observation_size: int, device: str
+    ) -> None:
+        self._spec = spec
+        self._actions = spec.actions()
+        self._observation_size = observation_size
+        self._device = device
+        self.algorithm = find(spec.algorithm, "algorithm")
+        build = functools.partial(self._build, critic_observation_size)
+        with self.blaming("build"):
+            self._module = StackedModule(build, device)
+        self.template: Any = self._module.template
+        self.read_in_build: set[str] = set(vars(self.template)["settings"]._read)
+        """Settings that are baked into the networks, so that members cannot differ in them."""
+
+        networks: dict[str, Shapes] = {}
+        for name, shape in self._module.shapes.items():
+            network, _, rest = name.partition(".")
+            networks.setdefault(network, {})[rest] = shape
+        self.parts = Parts(networks)
+        self.frozen = self._module.frozen
+        self.trained = [
+            network
+            for network, shapes in networks.items()
+            if any(f"{network}.{name}".rstrip(".") not in self.frozen for name in shapes)
+        ]
+        """The networks that have anything to learn. Target networks do not."""
+
+    def initial(self, generator: np.random.Generator) -> np.ndarray:
+        """One member's flat parameters."""
+        flat = self._module.initial(generator)
+        sizes = [math.prod(shape) for shape in self._module.shapes.values()]
+        pieces = dict(zip(self._module.shapes, np.split(flat, np.cumsum(sizes)[:-1]), strict=True))
+        return np.concatenate([pieces[name] for name, _, _ in self.parts.tensors()])
+
+    def call(self, function: Callable[..., Any], networks: Tensors, settings: Tensor, *inputs: Any) -> Any:
+        """`function(agent, *inputs)` for each member, with that member's parameters and settings in the agent.
+
+        `networks` has each one's parameters [P, size], and `settings` is [P, settings]. Inputs and results are
+        trees of tensors [P, ...].
+        """
+
+        def for_one(own_networks: Tensors, own_settings: Tensor, *own_inputs: Any) -> Any:
+            self._put_in(own_networks, own_settings)
+            return function(self.template, *own_inputs)
+
+        with without_validation():
+            return over_members(for_one, networks, settings, *inputs, draws_noise=True)
+
+    def outputs(self, parameters: Tensor, settings: Tensor, observations: Tensor) -> Tensor:
+        """[P, B, outputs] for the spec's distribution."""
+
+        def act(agent: Any, own: Tensor) -> Tensor:
+            return self._as_outputs(agent.act(own), own.shape[0])[1]
+
+        return self.call(
+            act, self.parts.split(parameters), settings, observations[..., : self._observation_size]
+        )
+
+    @property
+    def has_value(self) -> bool:
+        return hasattr(self.template, "value")
+
+    def values(self, parameters: Tensor, settings: Tensor, observations: Tensor) -> Tensor:
+        """[P, B] from the critics' observations."""
+
+        def value(agent: Any, own: Tensor) -> Tensor:
+            result = agent.value(own)
+            if not isinstance(result, Tensor) or result.ndim != 1:
+                raise self.mistake("value", f"returned {form_of(result)}. Return a tensor of shape (batch,)")
+            return result
+
+        return self.call(value, self.parts.split(parameters), settings, observations)
+
+    def distribution_name(self) -> str:
+        """Which of Corral's distributions `act` gives, by a trial."""
+        zeros = functools.partial(torch.zeros, device=self._device)
+        own = {
+            name: tensor.detach().float().flatten() for name, tensor in float_tensors(self.template).items()
+        }
+        flat = torch.cat([own[name] for name, _, _ in self.parts.tensors()])
+        settings = [self._spec.algorithm_settings[name] for name in self._spec.member_settings]
+        networks = {name: part[0] for name, part in self.parts.split(flat[None]).items()}
+        self._put_in(networks, torch.tensor([*settings, 0.0], device=self._device))
+        with self.blaming("act"), without_validation(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return self._as_outputs(self.template.act(zeros(3, self._observation_size)), 3)[0]
+
+    def blaming(self, method: str, members: int = 1) -> contextlib.AbstractContextManager[None]:
+        return blaming(f"{self.algorithm.__name__}.{method}", members)
+
+    def mistake(self, method: str, problem: str) -> ConfigError:
+        return ConfigError(f"{self.algorithm.__name__}.{method} {problem}.")
+
+    def _build(self, critic_observation_size: int) -> nn.Module:
+        agent = self.algorithm()
+        agent.settings = SettingValues(self._spec.algorithm_settings)
+        agent.observation_size = self._observation_size
+        agent.critic_observation_size = critic_observation_size
+        agent.discrete = bool(self._actions.categories)
+        agent.action_size = max(self._actions.categories, default=self._actions.width)
+        agent.bounded = not agent.discrete and bool(self._actions.bounded.all())
+        agent.build()
+        if not any(parameter.requires_grad for parameter in agent.parameters()):
+            raise self.mistake("build", "made nothing to train. Assign torch modules, as in self.actor = ...")
+        return agent
+
+    def _put_in(self, networks: Tensors, settings: Tensor) -> None:
+        """Put one member's tensors into the template."""
+        for network, shapes in self.parts.shapes.items():
+            pieces = networks[network].split([math.prod(shape) for shape in shapes.values()])
+            for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
+                full_name = f"{network}.{name}".rstrip(".")
+                tensor = (piece.detach() if full_name in self.frozen else piece).view(shape)
+                self._module.put_in(full_name, tensor)
+        own = dict(zip((*self._spec.member_settings, PROGRESS), settings.unbind(), strict=True))
+        vars(self.template)["settings"] = SettingValues({**self._spec.algorithm_settings, **own})
+
+    def _as_outputs(self, given: Any, batch: int) -> tuple[str, Tensor]:
+        """The name of the distribution that `act` returned, and its outputs [B, outputs]."""
+        actions, name = self._actions, "normal"
+        while isinstance(given, distributions.Independent | distributions.TransformedDistribution):
+            if transforms := getattr(given, "transforms", None):
+                if name != "normal" or [type(one) for one in transforms] != [distributions.TanhTransform]:
+                    raise self.mistake(
+                        "act", "transforms its distribution. Only one TanhTransform is supported"
+                    )
+                name = "tanh-normal"
+            given = given.base_dist
+        if actions.categories:
+            if not isinstance(given, distributions.Categorical):
+                raise self.mistake("act", f"returned {form_of(given)}. Discrete actions need a Categorical")
+            several = (actions.width,) if actions.leaf.shape else ()
+            self._require_shape("logits", given.logits, (batch, *several, max(actions.categories)))
+            each = given.logits.unbind(1) if several else [given.logits]
+            logits = [own[:, :size] for own, size in zip(each, actions.categories, strict=True)]
+            return "categorical", torch.cat(logits, dim=-1).clamp(min=torch.finfo(torch.float32).min)
+        if not isinstance(given, distributions.Normal):
+            raise self.mistake(
+                "act", f"returned {form_of(given)}. Continuous actions need a torch.distributions.Normal"
+            )
+        self._require_shape("means", given.loc, (batch, actions.width))
+        return name, torch.cat([given.loc, given.scale], dim=-1)
+
+    def _require_shape(self, what: str, tensor: Tensor, expected: tuple[int, ...]) -> None:
+        if tensor.shape != expected:
+            raise self.mistake(
+                "act", f"gave {what} of {form_of(tensor)} for a batch of {expected[0]}, not {expected}"
+            )
+
+
+@contextlib.contextmanager
+def without_validation() -> Iterator[None]:
+    """A distribution's checks branch on values, which `vmap` and CUDA graphs cannot follow."""
+    before = distributions.Distribution._validate_args
+    distributions.Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        distributions.Distribution.set_default_validate_args(before)

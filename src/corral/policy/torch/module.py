@@ -1,0 +1,198 @@
+"""What `Policy.module()` gives: one agent as an ordinary torch module, for the user to train further."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from corral.errors import ConfigError
+from corral.host.data.spaces import Leaf
+from corral.host.data.tensors import to_numpy
+from corral.policy.architecture import Architecture
+from corral.policy.distributions import DISTRIBUTIONS
+from corral.policy.inputs import Rows, as_rows, checked_array
+from corral.policy.normaliser import Moments, observation_weights, summarise
+from corral.policy.torch.acting import ActingNetwork, Reader, env_actions
+from corral.policy.torch.networks import Tensors, action_values, run
+from corral.policy.trained import Trained
+
+_SETTLED_COUNT = 1e6
+"""The normaliser that a module was trained with counts as this many observations, if it has seen fewer. Otherwise
+the first fragment would replace it, and the cloned weights would get inputs on another scale."""
+_CACHED = ("_architecture", "_acting", "_critic_reader")
+
+
+class PolicyModule(nn.Module):
+    """From raw observations, as tensors or arrays, to the most likely actions in the env's units.
+
+    With memory, every method also takes the `memory` [batch, width] before this step, which is zeros by default,
+    and `forward` returns the next one beside the actions.
+    """
+
+    def __init__(self, trained: Trained, make_policy: Callable[[Trained], Any]) -> None:
+        super().__init__()
+        self._trained = trained
+        self._make_policy = make_policy
+        architecture = self._architecture
+        trained.require_size(architecture.parts.size)
+        frozen = architecture.frozen
+        for name, shape, columns in architecture.parts.tensors():
+            self._register(name, torch.tensor(trained.parameters[columns]).reshape(shape), name in frozen)
+        if "observation.mean" in trained.state:
+            self.normaliser = nn.Module()
+            for name, array in vars(Moments.within(trained.state, "observation")).items():
+                self.normaliser.register_buffer(name, torch.tensor(array))
+
+    def forward(self, observation: Any, memory: Tensor | None = None) -> Any:
+        """Continuous actions are within their bounds, and have the gradient that they would have without them."""
+        rows = self._rows(observation)
+        outputs, next_memory = self._outputs(rows, memory)
+        actions = self._architecture.actions
+        action = env_actions(self._trained.spec, outputs, torch.float32).reshape(
+            (*rows.batch, *actions.leaf.shape)
+        )
+        action = action.long() if actions.categories else action
+        return (action, next_memory) if self._trained.spec.memory_width else action
+
+    def distribution(
+        self, observation: Any, memory: Tensor | None = None
+    ) -> torch.distributions.Distribution:
+        """As `Policy.distribution`, with gradients."""
+        rows = self._rows(observation)
+        outputs, _ = self._outputs(rows, memory)
+        architecture = self._architecture
+        log_std = self.get_parameter("log_std") if architecture.has_log_std else None
+        kind = DISTRIBUTIONS[architecture.spec.distribution]
+        return kind.in_env_units(architecture.actions, outputs.reshape(*rows.batch, -1), log_std)
+
+    def value(self, observation: Any, memory: Tensor | None = None) -> Tensor:
+        """As `Policy.value`, with gradients."""
+        return self.value_of_rows(self._rows(observation, for_critic=True), memory)
+
+    def fit_normaliser(self, observations: Any) -> None:
+        """Normalise by the mean and variance of this batch from now on. Call it before cloning a teacher."""
+        if "observation.mean" not in self._trained.state:
+            raise ConfigError(
+                "This policy does not normalise observations, so there is no normaliser to fit."
+            )
+        rows = as_rows(self._trained.spec, observations, checked_array, for_critic=True)
+        mean, variance = summarise(self._architecture.features.encode(rows.leaves, np.float64)[None])
+        for name, array in vars(Moments(np.full((1, 1), rows.size), mean, variance)).items():
+            self.normaliser.get_buffer(name).copy_(torch.from_numpy(array))
+
+    def as_policy(self) -> Any:
+        """A `corral.Policy` with a copy of the present weights."""
+        state = {**self._trained.state, **self._statistics(), "parameters": to_numpy(self._flat().detach())}
+        if "observation.count" in state:
+            state["observation.count"] = np.maximum(state["observation.count"], _SETTLED_COUNT)
+        weights = {name: to_numpy(tensor.detach()) for name, tensor in self._weights(self._flat()).items()}
+        return self._make_policy(Trained(self._trained.spec, weights, state))
+
+    def value_of_rows(self, rows: Rows, memory: Any) -> Tensor:
+        architecture, flat = self._architecture, self._flat()
+        if architecture.agent and not architecture.agent.has_value:
+            raise ConfigError(
+                f"{architecture.agent.algorithm.__name__} has no method value, so this policy has no values."
+            )
+        weights = self._weights(flat, for_critic=True)
+        inputs, _ = self._critic_reader(weights, self._by_position(rows), self._memory(rows, memory))
+        parts = architecture.parts.split(flat)
+        if architecture.agent:
+            values = architecture.agent.values(weights["parameters"], weights["settings"], inputs)
+        elif architecture.spec.critics_read_action:
+            kind = DISTRIBUTIONS[architecture.spec.distribution]
+            action = kind.mode(architecture.actions, run(architecture.actor, parts["actor"], inputs))
+            values = action_values(architecture.critic, parts["critic"], inputs, action).amin(dim=1)
+        else:
+            values = run(architecture.critic, parts["critic"], inputs)
+        return values.reshape(rows.batch) / self._trained.reward_scale
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The networks' templates are built again, so that the module can be copied and pickled."""
+        return {name: value for name, value in super().__getstate__().items() if name not in _CACHED}
+
+    @functools.cached_property
+    def _architecture(self) -> Architecture:
+        return Architecture(self._trained.spec)
+
+    @functools.cached_property
+    def _acting(self) -> ActingNetwork:
+        return ActingNetwork(self._architecture)
+
+    @functools.cached_property
+    def _critic_reader(self) -> Reader:
+        return Reader(self._architecture.features, self._architecture.trunk, "cpu")
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def _register(self, name: str, tensor: Tensor, is_frozen: bool) -> None:
+        *path, last = name.split(".")
+        holder: nn.Module = self
+        for part in path:
+            # Not `add_module`, which refuses an algorithm's network that is named like a method, such as `value`.
+            holder = holder._modules.setdefault(part, nn.Module())  # type: ignore[assignment]
+        if is_frozen:
+            holder.register_buffer(last, tensor)
+        else:
+            holder.register_parameter(last, nn.Parameter(tensor))
+
+    def _flat(self) -> Tensor:
+        """[1, size] all networks' parameters, as training keeps them."""
+        tensors = dict(self.named_parameters()) | dict(self.named_buffers())
+        return torch.cat([tensors[name].flatten() for name in self._architecture.parts.all_shapes()])[
+            None
+        ].float()
+
+    def _statistics(self) -> dict[str, np.ndarray]:
+        if "observation.mean" not in self._trained.state:
+            return {}
+        return {
+            f"observation.{name}": to_numpy(tensor).astype(float)
+            for name, tensor in self.normaliser.named_buffers()
+        }
+
+    def _weights(self, flat: Tensor, for_critic: bool = False) -> Tensors:
+        architecture, stored = self._architecture, self._trained.weights
+        features = architecture.features
+        width = features.size if for_critic else features.size - features.privileged
+        normaliser = observation_weights(self._statistics(), features.continuous, features.exact_dtype)
+        constants = {name: array[:, :width] for name, array in normaliser.items()}
+        if "settings" in stored:
+            constants["settings"] = stored["settings"]
+        weights = {name: torch.tensor(array, device=flat.device) for name, array in constants.items()}
+        weights["parameters"] = flat[:, architecture.acting_columns]
+        if architecture.trunk:
+            weights["trunk"] = flat[:, architecture.parts.columns("trunk")]
+        return weights
+
+    def _outputs(self, rows: Rows, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        outputs, next_memory = self._acting(
+            self._weights(self._flat()), self._by_position(rows), self._memory(rows, memory)
+        )
+        return outputs[0], next_memory[0]
+
+    def _rows(self, observation: Any, for_critic: bool = False) -> Rows:
+        def convert(leaf: Leaf, given: Any) -> Any:
+            return given if isinstance(given, Tensor) else checked_array(leaf, given)
+
+        return as_rows(self._trained.spec, observation, convert, for_critic)
+
+    def _by_position(self, rows: Rows) -> dict[int, Tensor]:
+        leaves = {position: leaf for position, leaf in enumerate(rows.leaves) if leaf is not None}
+        return {
+            position: torch.as_tensor(leaf, device=self._device)[None] for position, leaf in leaves.items()
+        }
+
+    def _memory(self, rows: Rows, given: Any) -> Tensor:
+        shape = (rows.size, self._trained.spec.memory_width)
+        memory = torch.as_tensor(torch.zeros(shape) if given is None else given, device=self._device)
+        if memory.shape != shape:
+            raise ConfigError(
+                f"memory has shape {tuple(memory.shape)}. For these observations it must be {shape}."
+            )
+        return memory[None]

@@ -1,0 +1,122 @@
+"""Runs a torch module that was written for one agent on the parameters of many."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from corral.errors import ConfigError
+from corral.policy.parameters import Shapes
+
+
+class StackedModule:
+    """The module is only a template, in `eval` mode. Its buffers and frozen parameters are a member's own too."""
+
+    def __init__(self, build: Callable[[], nn.Module], device: str) -> None:
+        self._build = build
+        # One seed makes whatever stays in the template the same in every process.
+        self.template = self._seeded(0).to(device)
+        tensors = float_tensors(self.template)
+        self.shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self.frozen = {name for name, tensor in tensors.items() if not tensor.requires_grad}
+        self._sizes = [tensor.numel() for tensor in tensors.values()]
+        self.size = sum(self._sizes)
+        self._places = _places(self.template)
+
+    def initial(self, generator: np.random.Generator) -> np.ndarray:
+        """One member's flat parameters, as the module's own constructor makes them."""
+        tensors = float_tensors(self._seeded(int(generator.integers(2**63)))).values()
+        return np.concatenate(
+            [np.zeros(0), *(tensor.detach().float().cpu().numpy().ravel() for tensor in tensors)]
+        )
+
+    def __call__(self, parameters: Tensor, *inputs: Tensor) -> Tensor:
+        """[P, ...] from parameters [P, size] and inputs [P, ...]."""
+        return over_members(self._call_one, parameters, *inputs)
+
+    def put_in(self, name: str, tensor: Tensor) -> None:
+        """Make a tensor the template's own, until the next one. This costs far less than `functional_call`."""
+        for holder, key in self._places[name]:
+            holder[key] = tensor
+
+    def _call_one(self, parameters: Tensor, *inputs: Tensor) -> Tensor:
+        pieces = parameters.split(self._sizes) if self._sizes else ()
+        tensors = {
+            name: (piece.detach() if name in self.frozen else piece).reshape(shape)
+            for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
+        }
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+            return torch.func.functional_call(self.template, tensors, inputs)
+        for name, tensor in tensors.items():  # TorchScript's tracer refuses `functional_call`.
+            self.put_in(name, tensor)
+        return self.template(*inputs)
+
+    def _seeded(self, seed: int) -> nn.Module:
+        with seeded(seed):
+            return self._build().eval()
+
+
+def over_members(function: Callable[..., Any], *arguments: Any, draws_noise: bool = False) -> Any:
+    """Apply a function of one member to trees of tensors [P, ...]. With `draws_noise`, all get the same draws."""
+    tree_map = torch.utils._pytree.tree_map
+    if (
+        torch.utils._pytree.tree_leaves(arguments)[0].shape[0] == 1
+    ):  # Quicker, and open to what `vmap` cannot batch.
+        result = function(*tree_map(lambda tensor: tensor.squeeze(0), arguments))
+        return tree_map(lambda tensor: tensor.unsqueeze(0), result)
+    return torch.func.vmap(function, randomness="same" if draws_noise else "error")(*arguments)
+
+
+def float_tensors(module: nn.Module) -> dict[str, Tensor]:
+    named = itertools.chain(module.named_parameters(), module.named_buffers())
+    return {name: tensor for name, tensor in named if tensor.is_floating_point()}
+
+
+def _places(module: nn.Module) -> dict[str, list[tuple[dict, str]]]:
+    """For each tensor, where the module holds it. A tensor that networks share has several such places."""
+    names = {id(tensor): name for name, tensor in float_tensors(module).items()}
+    places: dict[str, list[tuple[dict, str]]] = {name: [] for name in names.values()}
+    for inner in module.modules():
+        for holder in (inner._parameters, inner._buffers):
+            for key, tensor in holder.items():
+                if id(tensor) in names:
+                    places[names[id(tensor)]].append((holder, key))
+    return places
+
+
+@contextlib.contextmanager
+def seeded(seed: int, device: str = "cpu") -> Iterator[None]:
+    """Seed torch's generators for the CPU and the device, and afterwards put the user's back."""
+    gpus = [] if device == "cpu" else [torch.device(device).index or 0]
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
+        yield
+
+
+@contextlib.contextmanager
+def blaming(subject: str, members: int = 1) -> Iterator[None]:
+    """Turn what the user's code raises in a trial run into an error that names that code."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        if members > 1:  # It has passed the same trial for one member.
+            raise ConfigError(
+                f"{subject} cannot be stacked over members, because torch.func.vmap refuses it: {error}\n"
+                "Avoid .item(), branches on values and changes in place, or set population to 1."
+            ) from error
+        raise ConfigError(
+            f"{subject} failed in a trial at the start: {type(error).__name__}: {error}"
+        ) from error
+
+
+def form_of(result: Any) -> str:
+    """For a message about what the user's code returned."""
+    return f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"

@@ -1,0 +1,55 @@
+"""One trained agent as plain data, whether it comes from a snapshot, a running trainer or a torch module."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from corral.errors import ConfigError
+from corral.host.data.shared import Arrays
+from corral.policy.acting import Weights
+from corral.policy.normaliser import Moments
+from corral.policy.spec import PolicySpec
+
+STATISTICS = ("observation.", "return.")
+"""The starts of the names of the normalisers' arrays in a learner's state."""
+_REWARD_SCALE = "setting.reward_scale"
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A population of one: every array has a leading axis of length 1."""
+
+    spec: PolicySpec
+    weights: Weights
+    state: Arrays
+    """Of the learner's state, the `parameters` of all networks, the normalisers, and what scaled the rewards."""
+
+    @classmethod
+    def of_member(cls, spec: PolicySpec, weights: Weights, state: Arrays, member: int) -> Self:
+        wanted = ("parameters", _REWARD_SCALE, *STATISTICS)
+        return cls(
+            spec,
+            weights={name: array[[member]] for name, array in weights.items() if name != "random"},
+            state={name: array[[member]] for name, array in state.items() if name.startswith(wanted)},
+        )
+
+    @property
+    def parameters(self) -> np.ndarray:
+        return self.state["parameters"][0]
+
+    @property
+    def reward_scale(self) -> float:
+        """What rewards were multiplied by before the critics learned from them."""
+        if "return.count" in self.state:
+            return Moments.within(self.state, "return").scale.item()
+        # A `corral.Algorithm` may have a setting of that name, but then its `value` answers for it.
+        is_scaled = _REWARD_SCALE in self.state and self.spec.algorithm is None
+        return self.state[_REWARD_SCALE].item() if is_scaled else 1.0
+
+    def require_size(self, built: int) -> None:
+        if built != len(self.parameters):
+            raise ConfigError(
+                f"These are not the networks that were trained: they have {built:,} parameters, and the weights "
+                f"{len(self.parameters):,}. Use your code as it was in training."
+            )

@@ -1,0 +1,103 @@
+"""`init`: starts every member of a new run from one trained agent."""
+
+import dataclasses
+import warnings
+
+import numpy as np
+
+from corral import storage
+from corral.algorithms.config import Config
+from corral.errors import ConfigError, CorralWarning
+from corral.learning.learner import Learner
+from corral.policy.architecture import Architecture
+from corral.policy.parameters import Shapes
+from corral.policy.spec import OWN_CODE, PolicySpec
+from corral.policy.trained import STATISTICS, Trained
+from corral.runs.folder import RunFolder
+
+
+def starting_agent(config: Config) -> tuple[Config, Trained | None]:
+    """The agent that `init` names, and the config with that choice spelt out."""
+    if config.init is None:
+        return config, None
+    if not isinstance(config.init, str):
+        return config, config.init.as_policy().trained
+    try:
+        run = RunFolder.open(config.init)
+        saved = run.snapshots.open(config.init_snapshot)
+        member = run.chosen_member(saved, config.init_member)
+    except ConfigError as error:
+        raise ConfigError(f"Cannot start from init. {error}") from None
+    agent = Trained.of_member(saved.policy, saved.groups["weights"], saved.groups["learner"], member)
+    return dataclasses.replace(config, init=str(storage.real_path(run.path)), init_member=member), agent
+
+
+def take_over(learner: Learner, agent: Trained) -> None:
+    """Give every member the agent's networks and normalisers."""
+    new = learner.policy
+    # Code that had no import name can only be the same that this run was given.
+    old = agent.spec.with_code(
+        **{role: getattr(new, role) for role in OWN_CODE if getattr(agent.spec, role) == ""}
+    )
+    old_parts = Architecture(old).parts
+    agent.require_size(old_parts.size)
+    old_columns = {name: columns for name, _, columns in old_parts.tensors()}
+    _require_same_layers(old_parts.all_shapes(), learner.parts.all_shapes())
+    _require_same_meaning(old, new)
+    _require_same_normalisation(agent, learner)
+
+    parameters = np.concatenate([agent.parameters[old_columns[name]] for name in learner.parts.all_shapes()])
+    if not np.isfinite(parameters).all():
+        raise ConfigError("The weights in init hold a NaN or an infinity.")
+    statistics = {
+        name: array
+        for name, array in agent.state.items()
+        if name.startswith(STATISTICS) and name in learner.state
+    }
+    if not getattr(learner.config.algorithm, "normalise_rewards", False):
+        statistics = {name: array for name, array in statistics.items() if not name.startswith("return.")}
+    learner.start_from({"parameters": parameters[None], **statistics})
+
+
+def _require_same_layers(old: Shapes, new: Shapes) -> None:
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            raise ConfigError(
+                f"init does not fit this run: the layer {name} is {_shown(old, name)} there, and {_shown(new, name)} "
+                "here. Use the same sizes of observations and actions, and the same networks."
+            )
+
+
+def _shown(shapes: Shapes, name: str) -> str:
+    return f"of shape {shapes[name]}" if name in shapes else "missing"
+
+
+def _require_same_meaning(old: PolicySpec, new: PolicySpec) -> None:
+    for name in ("activation", "distribution"):
+        if getattr(old, name) != getattr(new, name):
+            raise ConfigError(
+                f"init does not fit this run: its {name} is {getattr(old, name)}, "
+                f"and this run's is {getattr(new, name)}."
+            )
+    before, now = old.meaning(), new.meaning()
+    if any(before[key] != now[key] for key in ("readings", "averaged")):
+        raise ConfigError(
+            "init does not fit this run: it reads the observation in another way. Give this run the same read_as, "
+            f"and conventions={old.conventions}."
+        )
+    old_names, new_names = ([reading.name for reading in spec.readings] for spec in (old, new))
+    if old_names != new_names:
+        message = f"The weights in init read {', '.join(old_names)}, and now get {', '.join(new_names)}, in that order."
+        warnings.warn(message, CorralWarning, stacklevel=2)
+    if before["actions"] != now["actions"]:
+        message = "The action bounds are not those of init, so its actions are stretched onto the new ones."
+        warnings.warn(message, CorralWarning, stacklevel=2)
+
+
+def _require_same_normalisation(agent: Trained, learner: Learner) -> None:
+    normalised = "observation.mean" in agent.state
+    if normalised != ("observation.mean" in learner.state):
+        raise ConfigError(
+            f"init was trained on {'normalised' if normalised else 'raw'} observations. "
+            f"Turn {learner.config.algorithm.prefix}normalise_observations {'on' if normalised else 'off'}."
+        )

@@ -1,0 +1,89 @@
+"""Gets a run's folder, settings and first state ready, for a new run or a resumed one."""
+
+import contextlib
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from corral.algorithms.config import Config
+from corral.config.env_kwargs import left_out, storable
+from corral.errors import CorralWarning
+from corral.interrupts import Interrupts
+from corral.pbt import selector
+from corral.pbt.workspace import Workspace, claim
+from corral.policy.trained import Trained
+from corral.runs.folder import RunFolder
+from corral.runs.snapshots import Snapshot
+from corral.runs.starting import new_run
+from corral.training import resuming
+from corral.training.fine_tuning import starting_agent
+from corral.training.saving import Saver
+from corral.training.trainer import Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class Beginning:
+    folder: RunFolder
+    config: Config
+    resumed: Snapshot | None = None
+    start: Trained | None = None
+    """The agent that `init` names."""
+
+    def record(self, trainer: Trainer, saver: Saver, assumed: Mapping[str, str]) -> None:
+        """Bring the folder to where training starts. The event comes last: until then, a start can be undone."""
+        if self.resumed:
+            last_round = dict.fromkeys(selector.EVENTS, trainer.population.changed_at)
+            self.folder.rewind(
+                self.resumed.step, {"incident": math.inf, **last_round}
+            )  # Incidents did happen.
+        self.folder.write_config(trainer.config, assumed)
+        saver.save_now()
+        self.folder.record_event(
+            "resume" if self.resumed else "start",
+            trainer.step,
+            engine=trainer.learner.engine.name,
+            device=trainer.learner.engine.device,
+            workers=trainer.source.pool.placements,
+        )
+
+
+@contextlib.contextmanager
+def begin_new(config: Config, interrupts: Interrupts) -> Iterator[Beginning]:
+    with interrupts.interruptible():
+        config, start = starting_agent(config)
+    with new_run(config) as folder:
+        _warn_of_left_out_arguments(config)
+        if not config.workspace:
+            yield Beginning(folder, config, start=start)
+            return
+        shared = Path(config.workspace).resolve()
+        config = dataclasses.replace(config, workspace=str(shared), seed=claim(shared, config.seed))
+        try:
+            yield Beginning(folder, config, start=start)
+        except BaseException:
+            if not folder.has_started:
+                Workspace(shared, config.seed).give_up()
+            raise
+
+
+@contextlib.contextmanager
+def begin_again(
+    folder: RunFolder, snapshot: str | int | None, changes: Mapping[str, Any], interrupts: Interrupts
+) -> Iterator[Beginning]:
+    with folder.locked():
+        with interrupts.interruptible():
+            config, saved = resuming.starting_point(folder, snapshot, changes)
+        yield Beginning(folder, config, resumed=saved)
+
+
+def _warn_of_left_out_arguments(config: Config) -> None:
+    for key in left_out(storable(config.env_kwargs)):
+        warnings.warn(
+            f"env_kwargs[{key!r}] is not ordinary data of at most 2 MB, so the run folder cannot hold it. "
+            f"To evaluate or resume this run, pass it again from Python: env_kwargs={{{key!r}: ...}}.",
+            CorralWarning,
+            stacklevel=3,
+        )

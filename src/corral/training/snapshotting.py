@@ -1,0 +1,64 @@
+"""Turns a trainer into a snapshot, and brings a new trainer to one."""
+
+from corral.errors import ConfigError
+from corral.host.data.shared import Arrays
+from corral.runs.snapshots import Snapshot
+from corral.training.trainer import Trainer
+
+
+def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
+    population, learner, feed = trainer.population, trainer.learner, trainer.feed
+    return Snapshot(
+        step=population.step,
+        policy=learner.policy,
+        best_member=population.best_member(),
+        groups={
+            "weights": learner.weights(population.fragments),
+            "learner": learner.read_state(),
+            "scores": population.scores.state,
+            "next_weights": feed.early_weights,
+            "episodes": feed.position(),
+        },
+        details={
+            "fragments": population.fragments,
+            "steps": trainer.config.steps,
+            "returns": population.returns(),
+            "diverged": learner.diverged(),
+            "standings": population.standings(),
+            "changed_at": population.changed_at,
+            "lineages": population.lineages,
+            "varied": sorted(population.varied),
+            "calls": feed.log.stored(),
+            **details,
+        },
+    )
+
+
+def restore(trainer: Trainer, snapshot: Snapshot) -> None:
+    """Call it before the first fragment, and after any replay is loaded."""
+    population = trainer.population
+    groups, details = snapshot.groups, snapshot.details
+    snapshot.policy.positions_in(trainer.source.pool.description, goes_on_training=True)
+    _require_same_shapes(groups["learner"], trainer.learner.state)
+    trainer.learner.write_state(groups["learner"])
+    population.scores.state.update(groups["scores"])
+    population.fragments = details["fragments"]
+    population.changed_at = details.get("changed_at", 0)
+    population.lineages = details.get("lineages", population.lineages)
+    population.varied.update(details.get("varied", ()))
+    if population.step != snapshot.step:
+        raise ConfigError(
+            f"With these settings the snapshot would be at step {population.step:,}, but it is at "
+            f"{snapshot.step:,}. Undo any edit of fragment_steps in config.toml."
+        )
+    trainer.feed.restore(groups.get("episodes", {}), groups.get("next_weights", {}), details.get("calls"))
+
+
+def _require_same_shapes(saved: Arrays, built: Arrays) -> None:
+    for name in {**saved, **built}:
+        then, now = (own[name].shape if name in own else "missing" for own in (saved, built))
+        if then != now:
+            raise ConfigError(
+                f"The snapshot's networks do not fit the run's settings: {name} is {then} in the snapshot, and "
+                f"{now} by the settings. Undo any edits to config.toml, or to your own networks."
+            )

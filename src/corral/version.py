@@ -1,0 +1,3 @@
+"""Corral's version."""
+
+VERSION = "0.1.0"
