@@ -3,7 +3,7 @@
     python benchmarks/curves.py [ALGO:ENV ...] [--out DIR] [--picture FILE]
 
 Members share nothing, so each is a seed. Run the command again to resume it.
-sac:HalfCheetah-v5 needs about an hour more, so it runs only when named.
+sac:HalfCheetah-v5 needs about an hour more, and td3:Hopper-v5 several, so those and TD3's other run only when named.
 """
 
 import argparse
@@ -38,6 +38,8 @@ TASKS = {
     "ppo:HalfCheetah-v5": Task(1_000_000, 5, 1443, 5819),
     "sac:Pendulum-v1": Task(20_000, 3, None, -157),
     "sac:HalfCheetah-v5": Task(1_000_000, 1, 10310, 9536, long=True),
+    "td3:Pendulum-v1": Task(20_000, 3, long=True),
+    "td3:Hopper-v5": Task(500_000, 3, long=True),
 }
 
 

@@ -17,6 +17,7 @@ SCRIPTS = (
     "training",
     "updates",
     "kernels",
+    "extending",
     "stepping",
     "batched",
     "scaling",

@@ -37,8 +37,8 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 def corral_training(
     tick: Tick, env: str, algo: str, width: int = 64, population: int = 1, **settings: Any
 ) -> None:
-    sac = {
-        "sac": {"hidden": (width, width), "batch": width, "warm_up_steps": WARM_UP_STEPS},
+    off_policy = {
+        algo: {"hidden": (width, width), "batch": width, "warm_up_steps": WARM_UP_STEPS},
         "log_steps": 256,
     }
     last_step = 0
@@ -48,7 +48,7 @@ def corral_training(
         tick((run.step - last_step) * population)
         last_step = run.step
 
-    settings |= sac if algo == "sac" else {}
+    settings |= off_policy if algo in ("sac", "td3") else {}
     corral.train(
         corral.Config(env=env, algo=algo, population=population, steps=10**8, **settings), on_progress
     )
@@ -78,10 +78,9 @@ def peer_training(
         16 if algo == "ppo" else 1
     )
     envs = SubprocVecEnv(factories, "fork") if processes else DummyVecEnv(factories)
-    settings = {
-        "ppo": {"n_steps": 128, "n_epochs": 10},
-        "sac": {"train_freq": SAC_ROUND, "gradient_steps": SAC_ROUND, "learning_starts": WARM_UP_STEPS},
-    }[algo]
+    settings = {"train_freq": SAC_ROUND, "gradient_steps": SAC_ROUND, "learning_starts": WARM_UP_STEPS}
+    if algo == "ppo":
+        settings = {"n_steps": 128, "n_epochs": 10}
     trainer = getattr(importlib.import_module(library), algo.upper())
     settings |= {"policy": "MlpPolicy", "batch_size": width, "policy_kwargs": {"net_arch": [width, width]}}
     if pixels:  # Corral's network and settings for images.

@@ -22,7 +22,7 @@ SAC_64 = {"hidden": (64, 64), "batch": 64, "warm_up_steps": 0, "replay_steps": 1
 
 
 def population_updates(tick: Tick, algo: str, members: int, graphs: bool = True, **settings: Any) -> None:
-    own = {"env": "HalfCheetah-v5"} if algo == "ppo" else {"env": "Pendulum-v1", "sac": SAC_64}
+    own = {"env": "HalfCheetah-v5"} if algo == "ppo" else {"env": "Pendulum-v1", algo: SAC_64}
     with Trainer(corral.Config(algo=algo, population=members, steps=10**9, **own, **settings)) as trainer:
         fragment = trainer.collect()
         if not graphs:
@@ -47,7 +47,7 @@ def agent_loop(tick: Tick, algo: str, members: int, threads: int, device: str = 
         tick(members)
 
 
-def _mlp(torch: Any, inputs: int, outputs: int, activation: Any) -> Any:
+def mlp(torch: Any, inputs: int, outputs: int, activation: Any) -> Any:
     linear = torch.nn.Linear
     return torch.nn.Sequential(
         linear(inputs, 64), activation(), linear(64, 64), activation(), linear(64, outputs)
@@ -55,7 +55,7 @@ def _mlp(torch: Any, inputs: int, outputs: int, activation: Any) -> Any:
 
 
 def _ppo_agent(torch: Any) -> Any:
-    actor, critic = _mlp(torch, 17, 6, torch.nn.Tanh), _mlp(torch, 17, 1, torch.nn.Tanh)
+    actor, critic = mlp(torch, 17, 6, torch.nn.Tanh), mlp(torch, 17, 1, torch.nn.Tanh)
     log_std = torch.zeros(6, requires_grad=True)
     parameters = [*actor.parameters(), *critic.parameters(), log_std]
     optimiser = torch.optim.Adam(parameters, 3e-4, fused=True)
@@ -78,8 +78,8 @@ def _ppo_agent(torch: Any) -> Any:
 
 
 def _sac_agent(torch: Any) -> Any:
-    actor = _mlp(torch, 3, 2, torch.nn.ReLU)
-    critics = torch.nn.ModuleList([_mlp(torch, 4, 1, torch.nn.ReLU) for _ in range(2)])
+    actor = mlp(torch, 3, 2, torch.nn.ReLU)
+    critics = torch.nn.ModuleList([mlp(torch, 4, 1, torch.nn.ReLU) for _ in range(2)])
     targets, log_temperature = copy.deepcopy(critics), torch.zeros((), requires_grad=True)
     groups = (critics.parameters(), actor.parameters(), [log_temperature])
     optimisers = [torch.optim.Adam(group, 3e-4, fused=True) for group in groups]

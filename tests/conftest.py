@@ -10,6 +10,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from needs import has_gpu, missing
 
+TESTS = Path(__file__).parent
+
 # Tests run side by side, and torch's threads would otherwise spin while they wait for a core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
@@ -47,7 +49,11 @@ def cli(tmp_path):
     """Runs the `corral` command in an empty folder, from which the test envs can be imported."""
 
     def run(*arguments, status=0, variables=None, timeout=240):
-        search_path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        search_path = [
+            str(TESTS),
+            str(TESTS.parent / "examples"),
+            *filter(None, [os.environ.get("PYTHONPATH")]),
+        ]
         result = subprocess.run(
             [sys.executable, "-m", "corral", *map(str, arguments)],
             cwd=tmp_path,

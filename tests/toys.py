@@ -160,6 +160,10 @@ def failing_cue(**failure):
     return Failing(MatchTheCue(), **failure)
 
 
+def failing_mark(**failure):
+    return Failing(HitTheMark(centre=0.0), **failure)
+
+
 def heavy_counter():
     env = Counter()
     env.ballast = b"x" * (50 << 20)

@@ -20,7 +20,8 @@ widths = st.sampled_from([1, 3, 7, 16, 17, 33, 64, 70, 130])
 networks = st.fixed_dictionaries(
     {
         "hidden": st.lists(widths, max_size=3).map(tuple),
-        "activation": st.sampled_from(["tanh", "relu"]),
+        "activation": st.sampled_from(["tanh", "relu", "elu", "silu"]),
+        "critic_hidden": st.none() | st.lists(widths, max_size=3).map(tuple),
         "normalise_observations": st.booleans(),
     }
 )
@@ -115,6 +116,26 @@ def test_ppo_gradient(instruction_set, observations, actions, network, size, see
 def test_ppo_parameters_after_several_updates(instruction_set, observations, actions, network, size, seed):
     own = {**PPO, **network, "fragment_steps": 2 * size + 3, "minibatch": size, "epochs": (2, 3)}
     assert_same_movement(*updates_on_both_engines(observations, actions, seed, ppo=own))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"value_clip": (0.01, 0.1)},
+        {"target_kl": (0.01, 9)},
+        {"learning_rate_schedule": "adaptive", "desired_kl": 0.02},
+    ],
+    ids=["value_clip", "target_kl", "adaptive"],
+)
+@settings(max_examples=4)
+@given(actions=boxes | choices, seed=st.integers(0, 99))
+def test_ppos_optional_settings(instruction_set, option, actions, seed):
+    own = {**PPO, **option, "fragment_steps": 150, "minibatch": 70, "epochs": 3, "learning_rate": 3e-3}
+    start, ours, reference = updates_on_both_engines(spaces.Box(-1, 2, (3,)), actions, seed, ppo=own)
+    assert ours["optimiser_steps"].tolist() == reference["optimiser_steps"].tolist()
+    moved = reference["optimiser_steps"] > 0
+    assert_close((ours["parameters"] - start)[moved], (reference["parameters"] - start)[moved], 5e-3)
+    np.testing.assert_allclose(ours["learning_rate"], reference["learning_rate"], rtol=1e-5)
 
 
 @settings(max_examples=25)

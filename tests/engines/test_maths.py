@@ -10,14 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corral.algorithms.ppo import losses as ppo
-from corral.algorithms.sac import losses as sac
 from corral.host.data.spaces import describe
-from corral.learning import networks as actor_critic
 from corral.learning import optimisers as adam
 from corral.learning import returns
 from corral.policy import noise
 from corral.policy.actions import Actions
-from corral.policy.distributions import Categorical, Draws, Gaussian
+from corral.policy.distributions import Categorical, Draws, Gaussian, SquashedGaussian
 from corral.policy.features import Features
 from corral.policy.normaliser import Moments
 from corral.policy.readings import choose_readings
@@ -52,14 +50,22 @@ def test_the_clipped_objective_by_hand():
     assert ppo.clipped_objective(ratio, advantage, torch.tensor([0.25])).tolist() == [[2.5, 1, -3, -1.5]]
 
 
+def test_the_clipped_value_error_by_hand():
+    # From 0, with a target of 2: a step within the clip, one beyond it, and one away from the target.
+    value = torch.tensor([[0.25, 1.0, -1.0]], requires_grad=True)
+    error = ppo.clipped_value_error(value, torch.zeros(1, 3), torch.full((1, 3), 2.0), torch.tensor([0.5]))
+    assert error.tolist() == [[1.75**2, 1.5**2, 9]]
+    assert torch.autograd.grad(error.sum(), value)[0].tolist() == [[-3.5, 0, -6]]
+
+
 def test_densities_equal_torchs_distributions():
     torch.manual_seed(0)
     mean, unbounded, unit = torch.randn(3, 1, 5, 2, dtype=torch.float64)
     normal = torch.distributions.Normal(mean, unbounded[:, :1].exp())
-    log_probability, entropy = actor_critic.gaussian(mean, unbounded[:, 0], unit)
+    log_probability, entropy = Gaussian.score(None, mean, unbounded[:, 0], unit)
     torch.testing.assert_close(log_probability, normal.log_prob(unit).sum(-1))
     torch.testing.assert_close(entropy, normal.entropy().sum(-1)[:, :1])
-    actions, log_probability = sac.draw(torch.cat([mean, unbounded], -1), unit / 2)
+    actions, log_probability = SquashedGaussian.draw(torch.cat([mean, unbounded], -1), unit / 2)
     normal = torch.distributions.Normal(mean, (-1.5 + 3.5 * unbounded.tanh()).exp())
     squashed = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
     torch.testing.assert_close(log_probability, squashed.log_prob(actions).sum(-1))
@@ -69,11 +75,11 @@ def test_adam_equals_torchs():
     torch.manual_seed(0)
     reference = torch.nn.Parameter(torch.randn(1, 9))
     optimiser = torch.optim.Adam([reference], 0.01, eps=1e-5)
-    state = reference.detach().clone(), torch.zeros(1, 9), torch.zeros(1, 9)
+    state = adam.Trainable(reference.detach().clone(), torch.zeros(1, 9), torch.zeros(1, 9))
     for step in range(1, 20):
         reference.grad = torch.randn(1, 9) * 1e-4
         optimiser.step()
-        state = adam.adam(*state, reference.grad, torch.tensor([step]), torch.tensor([0.01]), 1e-5)
+        state = adam.adam(state, reference.grad, torch.tensor([step]), torch.tensor([0.01]), 1e-5)
     torch.testing.assert_close(state[0], reference.detach())
 
 

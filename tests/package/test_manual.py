@@ -19,6 +19,13 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_MORE = re.compile(r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/")
 """Marks an example that needs the reader's own env, a GPU, a cluster or a slow simulator. It is only parsed."""
+MODULES = {
+    "Panda": "panda_gym",
+    "Hopper": "mujoco",
+    "optuna": "optuna",
+    "stable_baselines3": "stable_baselines3",
+}
+"""What an example needs, by a word in it."""
 
 
 def blocks(page, language):
@@ -33,7 +40,7 @@ def having(language):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)
 def test_an_example_runs(example, tmp_path):
-    need_module(*["panda_gym"] * ("panda" in example.name))
+    need_module(*(module for sign, module in MODULES.items() if sign in example.read_text()))
     assert "return" in subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
 
 

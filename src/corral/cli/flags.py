@@ -1,11 +1,13 @@
 """Flags made from settings. Their text goes to the same parsers as values from TOML and Python."""
 
 import argparse
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from corral.algorithms.config import Config
 from corral.config.settings import checked
+from corral.errors import warn
 
 
 def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str], show_defaults: bool = True) -> None:
@@ -46,8 +48,19 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
             # A table is parsed now, so that it adds to the file's table.
             is_table = fields[key].metadata["default"] == {}
             parsed = checked(key, value, fields[key].metadata["parse"]) if is_table else value
+            if key == "env_kwargs":
+                _warn_of_python_values(parsed)
             (given.setdefault(section, {}) if section else given)[name] = parsed
     return given
+
+
+def _warn_of_python_values(env_kwargs: Mapping[str, Any]) -> None:
+    for key, value in env_kwargs.items():
+        if isinstance(value, str) and re.fullmatch(r"None|\(.*\)|\{.*:.*\}", value):
+            warn(
+                f"--env-kwargs reads values as TOML, so {key} is the text {value!r}. Write a list as [1,2], or give a "
+                "Python value in a config file, under [env_kwargs_in_python]."
+            )
 
 
 class _Switch(argparse.BooleanOptionalAction):

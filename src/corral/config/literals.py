@@ -92,7 +92,12 @@ def _adds_nothing(container: Any, *usual: type) -> bool:
     if type(container) in usual or type(container).__module__.startswith("omegaconf."):
         return True
     added = set(dir(container)).difference(*map(dir, usual), ["data"])
-    return "__missing__" not in added and all(name.startswith("_") for name in added)
+    has_keys_as_attributes = "__getattr__" in added or getattr(container, "__dict__", None) is container
+    return (
+        not has_keys_as_attributes
+        and "__missing__" not in added
+        and all(name.startswith("_") for name in added)
+    )
 
 
 def _write_numpy(value: Any) -> str:

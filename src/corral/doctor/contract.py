@@ -113,7 +113,7 @@ def _readings(description: Description) -> Iterator[str]:
     if privileged := [reading.name for reading in readings if reading.privileged]:
         yield (
             f"A `critic` group is privileged, so the policy does not see {', '.join(privileged)}, and only "
-            "critics do. If the policy needs it, rename the group."
+            "critics do. If the policy needs it, rename the group, or train with --read-as critic=vector."
         )
 
 

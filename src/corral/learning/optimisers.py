@@ -1,5 +1,6 @@
 """Adam (Kingma and Ba 2015) and gradient clipping in torch, with nothing shared between members."""
 
+import collections
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,26 @@ def adam(trainable: Trainable, gradient: Tensor, step: Tensor, rate: Tensor, eps
     corrected_rate = (rate[:, None] * root / (1 - 0.9**count)).float()
     movement = corrected_rate * first / (second.sqrt() + (epsilon * root).float())
     return Trainable(trainable.parameters - movement, first, second)
+
+
+def adam_in_place(trainable: Trainable, gradient: Tensor, step: Tensor, rate: Tensor, epsilon: float) -> None:
+    """The same step, written into `trainable`."""
+    if gradient.device.type != "cpu":  # Reading the rates would wait for the device.
+        for array, values in zip(trainable, adam(trainable, gradient, step, rate, epsilon), strict=True):
+            array.copy_(values)
+        return
+    # Torch's own kernel makes one pass over the memory where `adam` makes ten, but it takes only one rate.
+    members_by_rate = collections.defaultdict(list)
+    for member, own_rate in enumerate(rate.tolist()):
+        members_by_rate[own_rate].append(member)
+    arrays = (trainable.parameters, gradient.contiguous(), trainable.first_moments, trainable.second_moments, step.float())
+    rows = [array.unbind() for array in arrays]
+    for own_rate, members in members_by_rate.items():
+        parameters, gradients, firsts, seconds, steps = ([each[member] for member in members] for each in rows)
+        torch._fused_adam_(
+            *(parameters, gradients, firsts, seconds, [], steps),
+            lr=own_rate, beta1=0.9, beta2=0.999, weight_decay=0, eps=epsilon, amsgrad=False, maximize=False,
+        )
 
 
 def clip_norm(gradient: Tensor, limit: Tensor) -> tuple[Tensor, Tensor]:

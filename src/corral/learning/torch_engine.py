@@ -1,4 +1,4 @@
-"""The reference engine: pure update steps on any device, replayed as CUDA graphs on a GPU."""
+"""The reference engine: update steps on any device, replayed as CUDA graphs on a GPU."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +17,9 @@ from corral.policy.torch.networks import Tensors
 from corral.policy.torch.stacked import seeded
 
 Step = Callable[[Tensors, dict[str, Any]], tuple[Tensors, Tensor]]
-"""Pure: from the state and one batch, what changes in the state, and metrics [P, M].
+"""From the state and one batch, what is to change in the state, and metrics [P, M].
+
+Unless it is compiled, it may also make its changes in place.
 
 Hyperparameters are tensors in the batch. Any other value in it must be hashable, and gets a CUDA graph of its own.
 """
@@ -67,7 +69,8 @@ class TorchEngine:
         return torch.zeros(shape, dtype=getattr(torch, np.dtype(dtype).name), device=self.device)
 
     def take(self, table: Tensor, rows: Tensor) -> Tensor:
-        return _signed(table)[rows].view(table.dtype)
+        # `index_select` copies whole rows, where plain indexing copies value by value.
+        return _signed(table).index_select(0, rows.flatten()).unflatten(0, rows.shape).view(table.dtype)
 
     def put(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
         _signed(table)[rows] = _signed(values)
@@ -157,13 +160,14 @@ class Optimiser:
         inputs = {
             name: one.contiguous().clone() if isinstance(one, Tensor) else one for name, one in batch.items()
         }
-        # Lazy set-up and compilation must happen before the capture, on a side stream. The step is pure, and
-        # its random numbers are given back, so these runs change nothing. The capture itself only records.
+        # Lazy set-up and compilation must happen before the capture, on a side stream. These runs get a copy of
+        # the state, and their random numbers are given back, so they change nothing. The capture only records.
+        scratch = {name: tensor.clone() for name, tensor in self._state.items()}
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side), seeded(0, self._engine.device):
             for _ in range(3):
-                self._step(self._state, inputs)
+                self._step(scratch, inputs)
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
         # By default, any other thread of the user's that touched the GPU would spoil the capture.

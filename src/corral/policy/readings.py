@@ -18,6 +18,7 @@ UNBOUNDED = 1e9
 """A bound this large stands for "none"."""
 
 _LARGE_SIDE = 32
+_CAMERA_SIDE = 48
 _MOST_COLOURS = 4
 _MOST_STACKED_COLOURS = 16
 _ROOT = "observation"
@@ -166,6 +167,10 @@ def _by_shape_and_bounds(leaf: Leaf, flat: Reading) -> Reading:
         taken, other = ("last", "first") if channels_last else ("first", "last")
         doubt = f"{subject}, which is read as an image with its channels {taken}."
         doubt += f" If that is wrong, set read_as {flat.name}=channels-{other}, or {flat.name}=vector."
+        return Reading(flat.name, "picture", channels_last, doubt=doubt)
+    height, width = sides_of(leaf.shape, channels_last)
+    if np.dtype(leaf.dtype).kind not in "ub" and height != width and min(height, width) < _CAMERA_SIDE:
+        doubt = f"{subject}, which is read as an image. If it is a table, set read_as {flat.name}=vector."
         return Reading(flat.name, "picture", channels_last, doubt=doubt)
     return Reading(flat.name, "picture", channels_last)
 

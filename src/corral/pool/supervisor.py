@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, Self
 import psutil
 
 from corral.config import values
+from corral.config.networks import CONVENTIONS
 from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source, Variant
 from corral.devices.machine import require_memory
@@ -308,6 +309,7 @@ class Pool(Switchboard):
                 relay=relay,
                 first_index=self._first_index + rows.start,
                 seed=self._seed,
+                conventions=getattr(config, "conventions", CONVENTIONS),  # Only a run has that setting.
             )
             for rows in self.rows
         ]

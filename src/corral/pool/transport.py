@@ -34,6 +34,7 @@ class Opening:
     """The number of this worker's first env among all the copies of a run, evaluation's included."""
     seed: int | None
     """The user's seed, if it is known before the envs are built."""
+    conventions: int
 
 
 class Transport(Protocol):
@@ -97,6 +98,7 @@ def _first_request(launch: Launch, opening: Opening) -> Request:
         "batch_rows": opening.batch_rows,
         "first_index": opening.first_index,
         "seed": opening.seed,
+        "conventions": opening.conventions,
         "inline": launch.config.backend == "inline",
     }
     recipes = placed(opening.recipes, placement)

@@ -14,6 +14,8 @@ from corral.terminal import printable
 from corral.training.trainer import Trainer, Update
 
 _LONGEST_USUAL_EPISODE = 30_000
+_DROWNING_RATIO = 100
+_NO_VARIANCE = 1e-12
 _LARGEST_RAW_INPUT = 1e5
 _FRAGMENTS_BETWEEN_SCALE_CHECKS = 64
 
@@ -43,6 +45,7 @@ class Cautions:
         self._has_time_limit = description["time_limit"] is not None
         self._given: set[str] = set()
         self._fragments = 0
+        self._return_variance = np.zeros(learner.members)
         warn_of_running_statistics(description, learner.config.algorithm.prefix)
         for reading in learner.policy.readings:
             if reading.doubt:
@@ -52,6 +55,7 @@ class Cautions:
         fragment, step = update.fragment, update.step
         self._check_episodes_end(step)
         self._check_outliers(step)
+        self._check_reward_scale(step)
         if self._fragments % _FRAGMENTS_BETWEEN_SCALE_CHECKS == 0 and fragment.observations:
             self._check_scales(fragment)
         self._fragments += 1
@@ -98,6 +102,21 @@ class Cautions:
                 "observation",
                 f"By step {step:,}, {label} of member {member} was {outliers.observation[member]:g}, {size}. "
                 "The normaliser limits it, so that ordinary values stay apart. Check the env.",
+            )
+
+    def _check_reward_scale(self, step: int) -> None:
+        """A spike that is too small to count as an outlier can still drown the other rewards."""
+        variance = self._learner.state.get("return.variance")
+        if variance is None:
+            return
+        before, self._return_variance = self._return_variance, variance.ravel().copy()
+        is_drowned = (self._return_variance > _DROWNING_RATIO**2 * before) & (before > _NO_VARIANCE)
+        if is_drowned.any() and not self._given & {"reward"}:
+            self._once(
+                "reward scale",
+                f"By step {step:,}, the deviation of member {is_drowned.argmax()}'s returns grew over "
+                f"{_DROWNING_RATIO} times in one fragment. Rewards are divided by it, so the usual ones now count for "
+                "almost nothing. If that was a spike, clip it in the env.",
             )
 
     def _check_scales(self, fragment: Fragment) -> None:

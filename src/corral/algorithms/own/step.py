@@ -17,7 +17,7 @@ from corral.learning.batches import (
     replay_fields,
     trial_fields,
 )
-from corral.learning.optimisers import Trainable, adam
+from corral.learning.optimisers import Trainable, adam_in_place
 from corral.policy.architecture import Architecture
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.stacked import form_of, seeded
@@ -86,7 +86,7 @@ class GradientStep:
         return Turn(number, tuple((period, number % period == 0) for period in sorted(self._periods)))
 
     def __call__(self, state: Tensors, batch: dict[str, Any]) -> tuple[Tensors, Tensor]:
-        """The metrics are [P, 2 * names]: each one's value, and then whether this step had it."""
+        """It changes the state in place. The metrics are [P, 2 * names]: each one's value, and then whether this step had it."""
         networks = {name: state[f"{name}.parameters"].detach() for name in self._architecture.parts.sizes}
         with torch.enable_grad():
             for name in self.trained:
@@ -96,21 +96,19 @@ class GradientStep:
                 networks, batch["settings"], only_valid(fields, valid), batch["turn"].number
             )
             has_data = valid.amax(dim=1)
+            metrics = self._metrics_table(report.metrics, has_data)
             gradients: Tensors = {}
             for position, (name, loss) in enumerate(report.losses.items()):
                 own = self._gradients(networks, name, (loss * has_data).sum(), position == 0)
                 gradients |= _clipped(own, batch["limit"]) if "limit" in batch else own
 
-        changed: Tensors = {}
         for name, gradient in gradients.items():
-            count = changed[f"{name}.optimiser_steps"] = state[f"{name}.optimiser_steps"] + 1
-            before = Trainable(*(state[f"{name}.{array}"] for array in Trainable._fields))
-            after = adam(before, gradient, count, batch["rates"][:, self.trained.index(name)], _ADAM_EPSILON)
-            changed |= {f"{name}.{array}": values for array, values in after._asdict().items()}
+            count = state[f"{name}.optimiser_steps"].add_(1)
+            trainable = Trainable(*(state[f"{name}.{array}"] for array in Trainable._fields))
+            adam_in_place(trainable, gradient, count, batch["rates"][:, self.trained.index(name)], _ADAM_EPSILON)
         for (target, network), share in report.follows.items():
-            followed = changed.get(f"{network}.parameters", state[f"{network}.parameters"])
-            changed[f"{target}.parameters"] = state[f"{target}.parameters"].lerp(followed, share[:, None])
-        return changed, self._metrics_table(report.metrics, has_data)
+            state[f"{target}.parameters"].lerp_(state[f"{network}.parameters"], share[:, None])
+        return {}, metrics
 
     def _fields(self, trunk_parameters: Tensor, batch: Tensors) -> tuple[Tensors, Tensor]:
         def inputs(prefix: str, parameters: Tensor) -> Tensor:

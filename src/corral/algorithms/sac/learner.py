@@ -62,8 +62,9 @@ class SAC(OffPolicy):
                 f"SAC needs Box actions, but this env's are {common.action_space['kind']}. Set algo to ppo."
             )
         if not actions.bounded.all():
+            entry = np.flatnonzero(~actions.bounded)[0]
             raise ConfigError(
-                "SAC needs finite action bounds, and this env has none. Bound them, or set algo to ppo."
+                f"SAC needs finite action bounds, and action[{entry}] lacks one. Bound it, or set algo to ppo."
             )
         return dataclasses.replace(
             common,

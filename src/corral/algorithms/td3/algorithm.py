@@ -61,7 +61,7 @@ def _layers(*sizes: int) -> list[nn.Module]:
     """Linear layers with a ReLU between each two."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+        layers += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True)]
     return layers[:-1]
 
 

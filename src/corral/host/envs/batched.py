@@ -68,10 +68,8 @@ class BatchedHost:
             self.progress.enter(progress.CONSTRUCTION)
             placement = self._recipe["placement"]
             with self._generators:
-                if placement["seed"] is not None:
-                    self._generators.seed(
-                        generators.CONSTRUCTION, placement["seed"], placement["first_index"]
-                    )
+                if (seed := generators.construction_seed(placement)) is not None:
+                    self._generators.seed(generators.CONSTRUCTION, seed, placement["first_index"])
                 self.simulator = self._make(rows)
             self.notices.env_names.append(build.class_name(self.simulator.env))
             self.simulator.say = functools.partial(self.notices.add, 0)

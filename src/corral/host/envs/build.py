@@ -21,6 +21,7 @@ Recipe = Dict[str, Any]
 `placement["arguments"]` maps a simulator family to the constructor arguments for this worker's GPU.
 `placement["batch_rows"]` is the size for a batched simulator: 0 for its own, None if none may be built here.
 `placement["first_index"]` is the number of the worker's first env, and `placement["seed"]` the user's or None.
+`placement["conventions"]` is the run's setting of that name.
 """
 
 # The start of an id: the module that registers such ids, and the package that provides it.
@@ -69,7 +70,7 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
         raise IsBatched(lambda rows: _adapted(_wrapped(_make_named(recipe, rows), _wrappers(recipe))))
     registered = find_registered(source) if isinstance(source, str) else None
     factory, wrappers = registered or _load(source), _wrappers(recipe)
-    wants_index = _asks_for_index(factory)
+    wants_index = recipe["placement"]["conventions"] > 1 and _asks_for_index(factory)
 
     def arguments(env_index: int) -> dict[str, Any]:
         return {"env_index": env_index, **_kwargs(recipe)} if wants_index else _kwargs(recipe)

@@ -145,5 +145,10 @@ class BorrowedGenerators(Generators):
             self._unchanged = {}
 
 
+def construction_seed(placement: dict[str, Any]) -> int | None:
+    """A run of conventions 1 goes on building its envs as it did, from generators that nobody seeded."""
+    return placement["seed"] if placement["conventions"] > 1 else None
+
+
 def for_placement(placement: dict[str, Any]) -> Generators:
     return BorrowedGenerators() if placement["inline"] else Generators()

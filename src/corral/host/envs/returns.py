@@ -9,6 +9,9 @@ import traceback
 from collections.abc import Mapping
 from typing import Any, Callable, Iterable
 
+import numpy as np
+
+from ..data.tensors import to_numpy
 from ..refusal import Refusal
 
 Say = Callable[[str], None]
@@ -196,11 +199,32 @@ def refuse_if_half_ported(error: Exception) -> None:
     last = frames[-1]
     in_checker = last.name in ("env_reset_passive_checker", "env_step_passive_checker")
     in_library = "/gymnasium/wrappers/" in last.filename or "/gymnasium/vector/" in last.filename
+    calls_env = _calls_an_env(error)
     for name, form in (("reset", RESET_FORM), ("step", STEP_FORM)):
-        takes_result = f".{name}(" in (last.line or "") or (in_library and last.name == name)
+        takes_result = (calls_env and f".{name}(" in (last.line or "")) or (in_library and last.name == name)
         if (
             (in_checker and name in last.name)
             or (takes_result and _MISUSED_RESULT.search(str(error)))
-            or (name == "reset" and _UNKNOWN_ARGUMENT.search(str(error)))
+            or (name == "reset" and calls_env and _UNKNOWN_ARGUMENT.search(str(error)))
         ):
             raise Refusal(f"The env's {name}() is not in Gymnasium's form. {form} ({error})") from None
+
+
+def _calls_an_env(error: Exception) -> bool:
+    """Whether it failed in a wrapper or a library. An env's own code may call some other `step`, such as a client's."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_wrapper = any(base.__name__.endswith("Wrapper") for base in type(frame.f_locals.get("self")).__mro__)
+    return is_wrapper or package in ("corral", "corral_host", "gymnasium", "gym")
+
+
+def as_flag(name: str, flag: Any, reward: Any, say: Say) -> bool:
+    """`terminated` or `truncated`, given as anything but a bool. A list of one false value would count as true."""
+    values = np.ravel(to_numpy(flag)) if flag is not None else np.zeros(1)
+    if values.size != 1 or values.dtype.kind not in "biuf":
+        raise Refusal(f"The env's step() returned {flag!r} as {name}, which must be one bool. {STEP_FORM}")
+    if values[0] not in (0, 1) or (isinstance(reward, (bool, np.bool_)) and values.dtype.kind == "f"):
+        say(
+            f"The env's step() returns a number as {name}, and all but 0 end the episode. Are its values swapped?"
+        )
+    return bool(values[0])

@@ -20,6 +20,8 @@ from .running_statistics import running_statistics
 from .trees import ActionReader, NotFinite, ObservationWriter
 from .values import FLOAT32_MAX, BadValue, NonFinite, non_finite_rows
 
+_BOOLS = (bool, np.bool_)
+
 
 def episode_seed(key: int, episode: int) -> int:
     """31 bits, because some simulators keep their seed in a C int."""
@@ -36,6 +38,8 @@ class Host:
         self._builders: dict[int, Callable[[int], Any]] = {}
         self._placement = recipes[0]["placement"]
         self._generators = generators.for_placement(self._placement)
+        self._is_seeded_by_module = False
+        """Whether importing the env set NumPy's generator. Its seed is then the user's choice, and stays."""
         self._own_states: OwnStates | None = None
         self.notices = Notices(self._placement["first_index"])
 
@@ -137,8 +141,8 @@ class Host:
                 except TypeError:
                     reward[index] = _lone_number(earned)
                 if terminated or truncated:
-                    self._terminated[index], self._truncated[index] = bool(terminated), bool(truncated)
-                    if self._same_step:
+                    has_ended = self._note_flags(index, terminated, truncated, earned)
+                    if has_ended and self._same_step:
                         finals[index] = self._take_final(index, info)
                         info = self._reset(index, {})
             else:
@@ -182,15 +186,17 @@ class Host:
     def _construct(self, index: int) -> Any:
         """An env's seed depends on its number alone, so a replacement builds what the first worker did."""
         recipe = self._recipes[index]
-        seed = self._placement["seed"]
+        seed = generators.construction_seed(self._placement)
         env_index = self._placement["first_index"] + index
         if id(recipe) not in self._builders:
             self.progress.enter(progress.IMPORT, index)
             if seed is not None:
                 self._generators.seed(generators.IMPORT, seed, env_index)
+            before = generators.fingerprints()["numpy"]
             self._builders[id(recipe)] = build.prepare(recipe)
+            self._is_seeded_by_module |= generators.fingerprints()["numpy"] != before
         self.progress.enter(progress.CONSTRUCTION, index)
-        if seed is not None:
+        if seed is not None and not self._is_seeded_by_module:
             self._generators.seed(generators.CONSTRUCTION, seed, env_index)
         return self._builders[id(recipe)](env_index)
 
@@ -220,6 +226,16 @@ class Host:
         self._observations[index], info = env.reset(**arguments)
         self.progress.enter(phase, index)
         return info
+
+    def _note_flags(self, index: int, terminated: Any, truncated: Any, reward: Any) -> bool:
+        """Returns whether the episode has ended."""
+        if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
+            say = functools.partial(self.notices.add, index)
+            terminated = returns.as_flag("terminated", terminated, reward, say)
+            truncated = returns.as_flag("truncated", truncated, reward, say)
+        self._terminated[index] = bool(terminated)
+        self._truncated[index] = bool(truncated)
+        return bool(terminated or truncated)
 
     def _as_info(self, index: int, info: Any) -> Info:
         return returns.as_info(info, functools.partial(self.notices.add, index))

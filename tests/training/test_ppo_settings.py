@@ -1,0 +1,55 @@
+"""The optional settings of PPO and SAC do what they say, on both engines."""
+
+import numpy as np
+import pytest
+from curricula import learned, lines, tiny
+
+import corral
+
+pytestmark = pytest.mark.parametrize("engine", ["fused", "torch"])
+
+
+def trained(out, engine, own, algo="ppo", **settings):
+    return corral.train(tiny(out, algo, own, engine=engine, backend="inline", **settings))
+
+
+def test_the_first_deviation_and_the_critics_widths(engine, tmp_path):
+    own = {"initial_deviation": 0.3, "critic_hidden": (5, 6), "learning_rate": 0}
+    np.testing.assert_allclose(trained(tmp_path, engine, own).metrics["action_deviation"], 0.3, rtol=1e-6)
+    module = corral.load(tmp_path).module()
+    assert module.get_parameter("actor.0.weight").shape == (2, 8)
+    assert module.get_parameter("critic.1.weight").shape == (5, 6)
+
+
+def test_a_count_of_minibatches(engine, tmp_path):
+    trained(tmp_path / "run", engine, {"minibatches": 4, "epochs": 3})
+    assert learned(tmp_path / "run")["optimiser_steps"].tolist() == [8 * 4 * 3] * 2
+    with pytest.raises(corral.ConfigError, match="16 samples do not make that many"):
+        trained(tmp_path / "other", engine, {"minibatches": 7})
+
+
+def test_a_target_kl_ends_only_that_members_update(engine, tmp_path):
+    run = trained(tmp_path, engine, {"target_kl": (1e-9, 100), "epochs": 5, "learning_rate": 1e-2})
+    assert run.metrics["minibatches"].tolist() == [2, 5]
+    assert learned(tmp_path)["optimiser_steps"].tolist() == [8, 40]
+
+
+def test_the_learning_rate_follows_the_kl(engine, tmp_path):
+    own = {"learning_rate_schedule": "adaptive", "learning_rate": 1e-3, "epochs": 4, "fragment_steps": 8}
+    trained(tmp_path / "rises", engine, {**own, "desired_kl": 10})
+    trained(tmp_path / "falls", engine, {**own, "desired_kl": 1e-12})
+    rising = [row["learning_rate"] for row in lines(tmp_path / "rises")]
+    assert (rising[0], rising[-1]) == pytest.approx((1e-3 * 1.5**4, 1e-2))
+    assert lines(tmp_path / "falls")[-1]["learning_rate"] < 1e-4
+
+
+def test_the_critic_comes_to_explain_the_returns(engine, tmp_path):
+    own = {"learning_rate": 1e-2, "epochs": 10, "fragment_steps": 32}
+    trained(tmp_path, engine, own, env="toys:Counter", steps=640)
+    explained = [row["explained_variance"] for row in lines(tmp_path)]
+    assert explained[0] < 0.6 < 0.95 < explained[-1] <= 1
+
+
+def test_a_fixed_temperature_stays(engine, tmp_path):
+    run = trained(tmp_path, engine, {"temperature": (0.2, 0.05)}, algo="sac")
+    np.testing.assert_allclose(run.metrics["temperature"], [0.2, 0.05], rtol=1e-6)
