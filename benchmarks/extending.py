@@ -38,7 +38,9 @@ def _td3_agent(torch: Any) -> Any:
     target_actor, target_critics = copy.deepcopy(actor), copy.deepcopy(critics)
     followed = [*actor.parameters(), *critics.parameters()]
     followers = [*target_actor.parameters(), *target_critics.parameters()]
-    optimisers = {network: torch.optim.Adam(network.parameters(), 1e-3, fused=True) for network in (actor, critics)}
+    optimisers = {
+        network: torch.optim.Adam(network.parameters(), 1e-3, fused=True) for network in (actor, critics)
+    }
     observations, successors = torch.randn(2, 64, 3)
     actions, rewards = torch.randn(2, 64, 1)
 
@@ -98,11 +100,15 @@ def main() -> None:
         rows = [[one, f"{results.rate(one):,.0f}", f"{results.ratio('Corral', one):.2f}x"] for one in entries]
         print_table([f"TD3-{width}", "Steps/s", "Corral's ratio"], rows)
     entries = {
-        "Loop over agents": [Contender(td3_loop, {"threads": count}) for count in sorted({1, usable_cores()})],
+        "Loop over agents": [
+            Contender(td3_loop, {"threads": count}) for count in sorted({1, usable_cores()})
+        ],
         "Corral": [Contender(population_updates, {"algo": "td3", "members": MEMBERS, "device": "cpu"})],
     }
     print_speeds(f"TD3-64, {MEMBERS} members", compare(entries, rounds, 0.5))
-    print(f"An idle callback, with the Run that it is given, takes {idle_callback_share():.3%} of the PPO workload.")
+    print(
+        f"An idle callback, with the Run that it is given, takes {idle_callback_share():.3%} of the PPO workload."
+    )
 
 
 if __name__ == "__main__":

@@ -49,16 +49,10 @@ def test_a_time_limit_bootstraps_from_the_final_observation_or_else_the_one_befo
     options = {"mode": "SameStep", "tensors": "cpu", "finals": finals}
     own = {"fragment_steps": 9, "normalise_observations": False, "normalise_rewards": False, "gamma": 0.5}
     with Trainer(config(env_kwargs=options, ppo={**own, "hidden": ()})) as trainer:
-        critic = trainer.learner.architecture.critic
-        trainer.learner.state["parameters"][0, critic.offset : critic.end] = [
-            0,
-            10,
-            0,
-            0,
-        ]  # 10 per step of age.
+        trainer.learner.part("critic")[0] = [0, 10, 0, 0]  # 10 per step of age.
         for _ in range(2):
             fragment = trainer.collect()
-        targets = trainer.learner.prepare(fragment).samples[0, 2::3, 2]
+        targets = trainer.learner.prepare(fragment).tables["samples"][0, 2::3, 2]
     np.testing.assert_allclose(targets, fragment.reward[0, 0, 2::3] + 0.5 * 10 * last_age, rtol=1e-5)
     assert len([one for one in recwarn if "final observation" in str(one.message)]) == (not finals)
 
@@ -71,9 +65,10 @@ def test_each_member_acts_on_its_own_rows_of_one_simulator(tmp_path):
         "ppo": {"fragment_steps": 6, "hidden": ()},
     }
     with Trainer(config(env_kwargs={"log": str(tmp_path / "log"), "length": 9}, **settings)) as trainer:
-        parameters, end = trainer.learner.state["parameters"], trainer.learner.architecture.actor.end
-        parameters[:, :end], parameters[:, end] = 0, -10  # No weights, and next to no noise.
-        parameters[:, end - 1] = [0.1, 0.2, 0.3]  # The bias, as a share of the action's bound.
+        actor = trainer.learner.part("actor")
+        actor[:] = 0
+        actor[:, -1] = [0.1, 0.2, 0.3]  # The bias, as a share of the action's bound.
+        trainer.learner.part("log_std")[:] = -10
         fragment = trainer.collect()
     seen = fragment.observations[0]
     assert (seen[..., ROW] == np.arange(6).reshape(3, 2, 1)).all()

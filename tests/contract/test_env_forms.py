@@ -12,7 +12,8 @@ from listening import heard, trainer_for
 
 import corral
 from corral.config.simulators import SimulatorConfig
-from corral.pool.supervisor import HOST, Pool
+from corral.pool.hosts import HOST
+from corral.pool.supervisor import Pool
 
 MENDED = {
     "BareReset": "returns only an observation",

@@ -186,6 +186,21 @@ def flawed(**members):
     return type("Flawed", (PenalisedGradient,), members)
 
 
+def build_with_a_trunk(self):
+    PenalisedGradient.build(self)
+    self.trunk = nn.Linear(1, 1)
+
+
+def loss_that_counts(self, batch):
+    self.count = getattr(self, "count", 0) + 1
+    return PenalisedGradient.loss(self, batch)
+
+
+def loss_that_logs_a_step(self, batch):
+    self.log(step=batch.reward)
+    return PenalisedGradient.loss(self, batch)
+
+
 def build_with_a_spare(self):
     PenalisedGradient.build(self)
     self.spare = nn.Linear(1, 1)
@@ -202,6 +217,13 @@ def build_with_a_spare(self):
         (flawed(defaults={"size": None}), "Flawed.defaults"),
         (flawed(build=lambda self: None), "Flawed.build made nothing"),
         (flawed(build=lambda self: self.settings.depth), "Flawed.build .* no setting 'depth'"),
+        (flawed(build=build_with_a_trunk), "Flawed.build sets self.trunk"),
+        (flawed(loss=loss_that_counts), "Flawed.loss changes self.count"),
+        (flawed(loss=loss_that_logs_a_step), "Flawed.loss logs step"),
+        (
+            flawed(act=lambda self, seen: PenalisedGradient.act(self, seen + torch.randn_like(seen))),
+            "Flawed.act draws random numbers",
+        ),
         (flawed(build=build_with_a_spare), "Flawed.loss gives spare no gradient"),
         (flawed(act=lambda self, seen: self.actor(seen)), "Flawed.act returned shape"),
         (flawed(act=lambda self, seen: torch.distributions.Normal(seen, 1)), "Flawed.act gave means"),

@@ -143,12 +143,7 @@ corral.train(stored_envs.small("run"))
 
 
 def test_what_was_assumed_is_printed_stored_and_reported(tmp_path, monkeypatch, capsys):
-    class Assuming(loop.Trainer):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            self.assumed["weather"] = "It is <dry>."
-
-    monkeypatch.setattr(loop, "Trainer", Assuming)
+    monkeypatch.setattr(loop, "assumptions", lambda *_: {"weather": "It is <dry>."})
     assert corral.train(small(tmp_path)).assumed["weather"] == "It is <dry>."
     assert json.loads((tmp_path / "run.json").read_text())["assumed"]["weather"] == "It is <dry>."
     assert main(["resume", str(tmp_path), "--steps", "80"]) == main(["report", str(tmp_path)]) == 0

@@ -190,3 +190,22 @@ def test_changes_that_float32_hides_are_warned_of_once(centre, warnings_given, r
     with corral.Sampler("toys:HitTheMark", policy, fragment_steps=16, **settings) as sampler:
         sampler.sample(64)
     assert sum("observation has values near 1e+09" in str(one.message) for one in recwarn) == warnings_given
+
+
+class Informative(Counter):
+    """Its infos have the age on every step, a bonus on the last, and text."""
+
+    def step(self, action):
+        observation, reward, terminated, truncated, _ = super().step(action)
+        info = {"age": int(observation[0]), "name": "counter", **({"bonus": 0.5} if terminated else {})}
+        return observation, reward, terminated, truncated, info
+
+
+@pytest.mark.parametrize("backend", ["inline", "process"])
+def test_steps_carry_the_numbers_of_the_infos(backend):
+    settings = {"num_envs": 2, "fragment_steps": 4, "backend": backend}
+    with corral.Sampler(Informative, Constant(), **settings) as sampler:
+        info = sampler.fragment().info
+    assert set(info) == {"age", "bonus"}
+    assert info["age"].tolist() == [[1, 2, 3, 1]] * 2
+    assert info["bonus"].nan_to_num(-1).tolist() == [[-1, -1, 0.5, -1]] * 2

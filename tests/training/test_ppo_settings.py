@@ -39,7 +39,7 @@ def test_the_learning_rate_follows_the_kl(engine, tmp_path):
     trained(tmp_path / "rises", engine, {**own, "desired_kl": 10})
     trained(tmp_path / "falls", engine, {**own, "desired_kl": 1e-12})
     rising = [row["learning_rate"] for row in lines(tmp_path / "rises")]
-    assert (rising[0], rising[-1]) == pytest.approx((1e-3 * 1.5**4, 1e-2))
+    assert (rising[0], rising[-1]) == pytest.approx((1e-3 * 1.5**3, 1e-2))
     assert lines(tmp_path / "falls")[-1]["learning_rate"] < 1e-4
 
 

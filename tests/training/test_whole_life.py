@@ -16,6 +16,7 @@ from unusual_envs import Drawn
 import corral
 from corral.cli import main
 from corral.host.data.spaces import assemble, describe, leaves, pick
+from corral.policy.trained import Trained
 from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
@@ -146,7 +147,9 @@ def test_training_loading_and_resuming_agree_on_actions_inside_the_space(setup):
     with Trainer(corral.Config(**setup)) as trainer:
         while trainer.step < 64:
             trainer.learn(trainer.collect())
-        live = corral.Policy(trainer.learner.policy, trainer.learner.weights(trainer.population.fragments), 0)
+        learner = trainer.learner
+        weights = learner.weights(trainer.population.fragments)
+        live = corral.Policy(Trained.of_member(learner.policy, weights, learner.read_state(), 0), 0)
     with tempfile.TemporaryDirectory() as folder:
         whole = corral.train(corral.Config(**setup, out=Path(folder, "whole"))).folder
         stored = [corral.load(whole, member=0)]

@@ -8,6 +8,7 @@ from corral.collection.seating import Seating
 from corral.config.literals import from_literal, to_literal
 from corral.config.search import SHAPING
 from corral.errors import ConfigError, also
+from corral.host.envs.single import STEER, STEER_AGAIN
 from corral.learning.learner import Learner
 from corral.pool import calls
 from corral.pool.supervisor import Pool
@@ -42,21 +43,22 @@ class EnvCall:
         weights = [reward_weights(learner, member) for member in range(learner.members)]
         return cls(method=SHAPING_METHOD, arguments=str(to_literal(weights)), is_shaping=True)
 
-    def make(self, pool: Pool, seating: Seating) -> list[Any]:
+    def make(self, pool: Pool, seating: Seating, is_repeat: bool = False) -> list[Any]:
         """Each env's result. The workers must be idle. One that fails is replaced, which ends its episodes."""
         given = from_literal(self.arguments)
         if self.is_shaping:
             return self._send_shaping(pool, {row: given[member] for row, member in enumerate(seating.owners)})
         rows = range(pool.size) if self.member is None else seating.rows_of(self.member)
-        call = calls.Call(pool, "call", self.method, dict.fromkeys(rows, given))
+        arguments = dict.fromkeys(rows, (*given, self.fragment > 0))
+        repeat = calls.Call(pool, STEER_AGAIN, self.method, arguments)
+        call = repeat if is_repeat else calls.Call(pool, STEER, self.method, arguments)
         call.run(pool.replace)
         try:
             results = call.results()
         except AttributeError as error:
-            raise also(
-                ConfigError(f"{error}. Training.call needs a method of the env or a wrapper."), AttributeError
-            ) from None
-        call.repeat_on_replacements()
+            message = f"{error}. Training.call needs a method of the env or a wrapper."
+            raise also(ConfigError(message), AttributeError) from None
+        repeat.repeat_on_replacements()
         return results
 
     def _send_shaping(self, pool: Pool, by_row: Mapping[int, Any]) -> list[Any]:
@@ -71,11 +73,16 @@ class EnvCall:
 
 class CallLog:
     def __init__(self, stored: Iterable[Mapping[str, Any]] = ()) -> None:
-        self.calls = [EnvCall(**one) for one in stored]
-        self._characters = sum(len(call.arguments) for call in self.calls)
+        self.calls: list[EnvCall] = []
+        self._count = 0
+        self._characters = 0
+        """Of the user's own calls. Reward weights are Corral's, and have no limit."""
+        for fields in stored:
+            self.add(EnvCall(**fields))
 
     def require_room(self, call: EnvCall) -> None:
-        if len(self.calls) >= MOST_CALLS or self._characters + len(call.arguments) > MOST_CHARACTERS:
+        is_full = self._count >= MOST_CALLS or self._characters + len(call.arguments) > MOST_CHARACTERS
+        if is_full and not call.is_shaping:
             raise ConfigError(
                 f"A run repeats all its calls after a crash or a resume, so it can make {MOST_CALLS:,} of them, with "
                 f"{MOST_CHARACTERS // 1_000_000} MB of arguments. Call only when something changes."
@@ -83,7 +90,9 @@ class CallLog:
 
     def add(self, call: EnvCall) -> None:
         self.calls.append(call)
-        self._characters += len(call.arguments)
+        if not call.is_shaping:
+            self._count += 1
+            self._characters += len(call.arguments)
 
     def stored(self) -> Sequence[Mapping[str, Any]]:
         return [vars(call) for call in self.calls]

@@ -14,12 +14,13 @@ from corral.collection.env_calls import CallLog, EnvCall, reward_weights
 from corral.collection.positions import Position, position_at
 from corral.collection.seating import Seating
 from corral.collection.source import Collected, Order, Source
-from corral.errors import ConfigError, CorralWarning
+from corral.errors import ConfigError, CorralWarning, SimulatorError, warn
 from corral.host.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.learning.population import Population
 from corral.policy.acting import Weights
+from corral.terminal import printable
 
 
 class Feed:
@@ -90,8 +91,12 @@ class Feed:
             )
         self.log.require_room(call)
         self._make_idle()
+        call = dataclasses.replace(call, fragment=self._population.fragments + bool(self._held))
         results = self._make(call)
-        self.log.add(dataclasses.replace(call, fragment=self._population.fragments + bool(self._held)))
+        self.log.add(call)
+        for position in (self._marked, self._restored_position):
+            if "env_state" in position and not self._held:
+                position["env_state"] = self.source.arrays["env_state"].copy()
         return results
 
     @contextlib.contextmanager
@@ -159,9 +164,15 @@ class Feed:
                 stops[min(steps_left, longest + 1)] = functools.partial(self._make_owed_calls, call.fragment)
         return self.source.play_to({**position, "return": earned}, stops)
 
-    def _make_owed_calls(self, up_to_fragment: int) -> None:
+    def _make_owed_calls(self, up_to_fragment: int, is_repeat: bool = True) -> None:
         while self._owed_calls and self._owed_calls[0].fragment <= up_to_fragment:
-            self._make(self._owed_calls.popleft())
+            call = self._owed_calls.popleft()
+            try:
+                self._make(call, is_repeat)
+            except (ConfigError, SimulatorError) as error:
+                if self.source.pool.closed or call.is_shaping:
+                    raise
+                warn(printable(f"The run's call of {call.method!r} failed when it was repeated. {error}"))
 
     def _make_idle(self) -> None:
         """Finish the fragment under way. One that could be under way is collected too, so that all sources agree."""
@@ -171,13 +182,13 @@ class Feed:
                 self.source.request(self._order(number, self.early_weights))
             self._held = self.source.receive(copy=True)
         self.source.pause()
-        self._make_owed_calls(number + 1)
+        self._make_owed_calls(number + 1, is_repeat=False)  # The envs' stored states do not have these yet.
 
-    def _make(self, call: EnvCall) -> list[Any]:
+    def _make(self, call: EnvCall, is_repeat: bool = False) -> list[Any]:
         pool = self.source.pool
         restarts = pool.restarts
         try:
-            return call.make(pool, self.seating)
+            return call.make(pool, self.seating, is_repeat)
         finally:
             self._must_restart |= pool.restarts != restarts
 

@@ -123,8 +123,10 @@ class ActorCriticConfig(OnPolicyConfig):
     hidden: tuple[int, ...] = widths(64, 64)
     critic_hidden: tuple[int, ...] | None = critic_widths()
     activation: str = activation("tanh")
-    initial_deviation: float = setting(
-        1.0, values.positive, "The first deviation of continuous actions, whose bounds are at -1 and 1."
+    initial_deviation: float | None = setting(
+        None,
+        values.positive,
+        "The first deviation of continuous actions, whose bounds are at -1 and 1. Default: 1, or that of init.",
     )
 
 

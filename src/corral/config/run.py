@@ -1,6 +1,6 @@
 """A run's settings, all but those of the algorithms. `corral.Config` adds these."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -56,11 +56,7 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
     )
 
     def __post_init__(self) -> None:
-        if (
-            values.is_sequence(self.env_kwargs)
-            and all(map(values.is_table, self.env_kwargs))
-            and self.env_kwargs
-        ):
+        if _is_one_table_per_member(self.env_kwargs):
             object.__setattr__(self, "member_env_kwargs", self.env_kwargs)
             object.__setattr__(self, "env_kwargs", {})
         super().__post_init__()
@@ -173,3 +169,14 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
                         f"{own.prefix}{name} is {value:g}, which is outside search.{name}. "
                         "Leave it out, or widen the range."
                     )
+
+
+def with_member_kwargs_apart(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`env_kwargs` with one table for each member is another way to write `member_env_kwargs`."""
+    if not _is_one_table_per_member(settings.get("env_kwargs")):
+        return settings
+    return {("member_env_kwargs" if key == "env_kwargs" else key): value for key, value in settings.items()}
+
+
+def _is_one_table_per_member(env_kwargs: Any) -> bool:
+    return values.is_sequence(env_kwargs) and len(env_kwargs) > 0 and all(map(values.is_table, env_kwargs))

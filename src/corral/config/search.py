@@ -68,11 +68,14 @@ def _by_name(
         if name in named:
             raise ConfigError(f"{table} names {name} twice. Remove one.")
         if name not in known and not name.startswith(SHAPING):
-            problem = (
-                "is the same for all members, since they share the shapes of their networks and batches."
-                if field or name in ("num_envs", "memory_size", "channels", "memory", "encoder")
-                else f"is no setting of {algorithm.prefix[:-1]}.{suggestion(name, known)}"
-            )
+            if field and field.metadata["item"]:
+                problem = f"is off. Give {algorithm.prefix}{name} a first value."
+            elif field or name in ("num_envs", "memory_size", "channels", "memory", "encoder"):
+                problem = (
+                    "is the same for all members, since they share the shapes of their networks and batches."
+                )
+            else:
+                problem = f"is no setting of {algorithm.prefix[:-1]}.{suggestion(name, known)}"
             raise ConfigError(
                 f"{table} names {key}, which {problem} Members can differ in {', '.join(known)} and {SHAPING}NAME."
             )

@@ -33,14 +33,14 @@ class ActorCritic(OnPolicy):
     def _initial_parts(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
         return {
             "actor": initial_parameters(self.architecture.actor, generator, _ACTOR_GAIN),
-            "log_std": np.array(math.log(self.own.initial_deviation)),
+            "log_std": np.array(math.log(self.own.initial_deviation or 1)),
             "critic": initial_parameters(self.architecture.critic, generator, 1.0),
         }
 
     def start_from(self, changes: Arrays) -> None:
-        """An `initial_deviation` other than the default says how much a fine-tuned agent should explore."""
+        """An `initial_deviation` says how much a fine-tuned agent should explore."""
         parameters = changes["parameters"].copy()
-        if self.own.initial_deviation != type(self.own)().initial_deviation:
+        if self.own.initial_deviation is not None:
             parameters[:, self.parts.columns("log_std")] = math.log(self.own.initial_deviation)
         super().start_from(changes | {"parameters": parameters})
 

@@ -171,10 +171,13 @@ class Learner(abc.ABC):
         """The running episodes will not go on."""
 
     def _overwrite(self, changes: Iterable[tuple[str, Any, Any]]) -> None:
-        state = self.read_state()  # Else what is left alone would go back to the device as it was long ago.
+        changes = list(changes)
+        touches_device = any(name in self.trained for name, _, _ in changes)
+        # What is left alone must not go back to the device as it was long ago.
+        state = self.read_state() if touches_device else self.state
         for name, members, values in changes:
             state[name][members] = values
-        if self._optimiser:
+        if self._optimiser and touches_device:
             self._optimiser.push()
 
     def _create_state(self) -> None:

@@ -36,13 +36,27 @@ def adam_in_place(trainable: Trainable, gradient: Tensor, step: Tensor, rate: Te
     members_by_rate = collections.defaultdict(list)
     for member, own_rate in enumerate(rate.tolist()):
         members_by_rate[own_rate].append(member)
-    arrays = (trainable.parameters, gradient.contiguous(), trainable.first_moments, trainable.second_moments, step.float())
+    arrays = (
+        trainable.parameters,
+        gradient.contiguous(),
+        trainable.first_moments,
+        trainable.second_moments,
+        step.float(),
+    )
     rows = [array.unbind() for array in arrays]
     for own_rate, members in members_by_rate.items():
-        parameters, gradients, firsts, seconds, steps = ([each[member] for member in members] for each in rows)
+        parameters, gradients, firsts, seconds, steps = (
+            [each[member] for member in members] for each in rows
+        )
         torch._fused_adam_(
             *(parameters, gradients, firsts, seconds, [], steps),
-            lr=own_rate, beta1=0.9, beta2=0.999, weight_decay=0, eps=epsilon, amsgrad=False, maximize=False,
+            lr=own_rate,
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=0,
+            eps=epsilon,
+            amsgrad=False,
+            maximize=False,
         )
 
 

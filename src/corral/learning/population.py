@@ -70,19 +70,20 @@ class Population:
 
     def set(self, settings: Mapping[int, Mapping[str, float]]) -> None:
         """Change some members' settings from now on."""
-        changed = {
-            member: {SETTING + name: value for name, value in own.items()}
-            for member, own in settings.items()
-            if not own.items() <= self.learner.settings_of(member).items()
-        }
+        changed = [
+            one for one, own in settings.items() if not own.items() <= self.learner.settings_of(one).items()
+        ]
         self.varied.update(*settings.values())
-        if changed:
-            self.learner.change_members(changed)
+        self.learner.change_members(
+            {one: {SETTING + name: value for name, value in own.items()} for one, own in settings.items()}
+        )
         for member in changed:
             self.lineages[member] = [*self.lineages[member], self.lineage_entry(member)]
 
     def follow_schedule(self) -> None:
-        due = [entry for entry in self.config.schedule if entry["step"] <= self.step]
+        """Apply the entries that have fallen due since it was last followed."""
+        first = self.changed_at + 1 if self.step else 0
+        due = [entry for entry in self.config.schedule if first <= entry["step"] <= self.step]
         settings = {SETTING + name: one for entry in due for name, one in entry.items() if name != "step"}
         if settings:
             self.learner.change_members(dict.fromkeys(range(self.config.population), settings))

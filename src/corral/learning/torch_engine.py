@@ -52,6 +52,7 @@ class TorchEngine:
         self.threads = threads
         self.compile = compile
         self.acting = acting
+        _keep_freed_memory()
 
     def bind(self, network: Any, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
         return networks.bind(network, parameters, members, self.device)
@@ -88,6 +89,14 @@ class TorchEngine:
                 yield
         finally:
             torch.set_num_threads(before)
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps only as much freed memory as twice the largest block that it has ever freed.
+
+    With too little, each gradient step faults all its temporaries in again, which can take a third of its time.
+    """
+    np.empty(30 << 20, np.uint8)
 
 
 def _signed(tensor: Tensor) -> Tensor:

@@ -21,6 +21,10 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
     lineages = snapshot.details.get("lineages")
     was_steered = lineages and len(lineages[member]) > 1 and not config.schedule
     settings = {name: value for name, value in written.items() if name not in folder.unsaved()}
+    if config.schedule and lineages and len(lineages[member]) > 1:
+        raise ConfigError(
+            f"{folder.path} had a schedule and was also steered, which no one schedule can repeat."
+        )
     if not (config.search or was_steered):
         raise ConfigError(f"{folder.path} was trained without pbt or search, so its config.toml says it all.")
     if file.name == "config.toml" and file.with_name("run.json").exists():
@@ -50,5 +54,8 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
         message = (
             f"The run's {unsaved} came from Python code, which {file} cannot name. Add that before you train."
         )
+        warnings.warn(message, CorralWarning, stacklevel=2)
+    if any(not call["is_shaping"] for call in snapshot.details.get("calls", ())):
+        message = f"{file} holds only settings. The run also called its envs, which takes the same loop or callbacks."
         warnings.warn(message, CorralWarning, stacklevel=2)
     return len(schedule)

@@ -187,8 +187,9 @@ class Pool(Switchboard):
             try:
                 self._open([index])
                 self.require({index: Request("build", (self._count(index),))})
-                for request in (self._attachments[index], *self._repeated[index].values()):
-                    self.require({index: request})
+                self.require({index: self._attachments[index]})
+                for request in self._repeated[index].values():
+                    self._repeat(index, request)
                 break
             except WorkerFailed as again:
                 failure = again
@@ -254,6 +255,15 @@ class Pool(Switchboard):
         except BaseException:
             self._release()
             raise
+
+    def _repeat(self, index: int, request: Request) -> None:
+        outcome = self.require({index: request})[index]
+        if request.method == "call" and (problem := outcome[1]):
+            _, kind, text = problem
+            name = request.arguments[1]
+            warn(
+                printable(f"The new worker {index} lacks the effect of {name!r}, which raised {kind}: {text}")
+            )
 
     def _count_restart(self, index: int, failure: WorkerFailed) -> None:
         """Report a failure and charge it to the budget, once. If that is spent, close and raise."""

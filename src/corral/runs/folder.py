@@ -14,6 +14,7 @@ from corral.algorithms.config import Config
 from corral.config.env_kwargs import left_out
 from corral.config.files import from_toml, overlay, read_settings, to_toml
 from corral.config.population import checked_member
+from corral.config.run import with_member_kwargs_apart
 from corral.errors import ConfigError, SnapshotError
 from corral.pool.incident import Incident
 from corral.runs import edits
@@ -174,6 +175,7 @@ class RunFolder:
 
     def config_with(self, changes: Mapping[str, Any], unneeded: Collection[str] = ()) -> Config:
         """What `config.toml` says, with `changes`, which must supply all that it could not hold and is needed."""
+        changes = with_member_kwargs_apart(changes)
         settings = overlay(self.settings(), changes)
         # The `Config` itself names any entries of `env_kwargs` that are missing.
         if missing := [key for key in self.unsaved() if "." not in key and key not in (*changes, *unneeded)]:

@@ -47,6 +47,8 @@ class Ending:
             reason.add_note(f"{self._folder.path} was deleted while the run went on, so nothing is saved.")
             return
         if self._is_logged:  # The error is from the user's code after the loop.
+            if self._saver.is_revised:
+                self._save(reason)
             return
         saved = self._save(reason)
         cause = reason.name if isinstance(reason, Stop | SecondInterrupt) else type(reason).__name__

@@ -82,6 +82,8 @@ class Training:
     def set(self, *, member: int | None = None, **settings: Any) -> None:
         """Change settings in which members may differ, such as `learning_rate`, for one member or for all."""
         trainer = self._open()
+        if not trainer.population.is_whole:
+            raise ConfigError("An error cut an update short, so this run cannot be changed. Resume it.")
         changes = steering.settings_by_member(trainer.learner, settings, member)
         with self._revising(), trainer.population.changing(), trainer.feed.following_settings():
             trainer.population.set(changes)

@@ -28,6 +28,9 @@ from corral.policy.spec import PolicySpec
 from corral.policy.torch.agent import StackedAgent
 from corral.policy.torch.networks import Padding, Tensors
 
+_SMALL_UPDATE = 5_000_000
+"""In parameters times samples. Such an update gains less from one more thread than the actor beside it loses."""
+
 
 class AgentLearner(Learner):
     """What both kinds share. The kind's own base class comes after this one."""
@@ -176,6 +179,11 @@ class FragmentsLearner(AgentLearner, OnPolicy):
 
 class ReplayLearner(AgentLearner, OffPolicy):
     batch_fields = FROM_REPLAY
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if self.members * self.own.batch * self.parts.size < _SMALL_UPDATE and not self.config.threads:
+            self.engine.threads = max(self.engine.threads - 1, 1)
 
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
         learns = ~self._too_empty()

@@ -1,5 +1,6 @@
 """One gradient step of a `corral.Algorithm`, for all members at once."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -25,6 +26,19 @@ from corral.policy.torch.stacked import form_of, seeded
 _ALL = ""
 """The name of a loss that trains every network."""
 _ADAM_EPSILON = 1e-8
+_LOGGED_BY_CORRAL = {
+    *(
+        "step",
+        "member",
+        "time",
+        "steps_per_s",
+        "simulation_share",
+        "learning_share",
+        "episodes",
+        "transitions",
+    ),
+    *("return_mean", "length_mean", "eval_return_mean", "non_finite", "learning_rate", "explained_variance"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +76,14 @@ class Report(NamedTuple):
         return named | self.logged
 
 
+class Leaves(NamedTuple):
+    """Views of the parameters from which autograd starts. They are made once, since Adam writes in place."""
+
+    tensors: Tensors
+    trunk: Tensor
+    by_network: dict[str, list[Tensor]]
+
+
 class GradientStep:
     """The torch engine's `Step`. Its state has `<network>.<array>` for each network and each of Adam's arrays."""
 
@@ -74,6 +96,7 @@ class GradientStep:
         self._agent = architecture.agent
         self._trunk = architecture.trunk
         self._periods: set[int] = set()
+        self._state: Tensors | None = None
         self.trained = [*self._agent.trained, *(["trunk"] if self._trunk and self._trunk.size else [])]
         """The networks that Adam steps, in the order of the columns of `rates`."""
         self.metric_names: list[str] = []
@@ -86,29 +109,47 @@ class GradientStep:
         return Turn(number, tuple((period, number % period == 0) for period in sorted(self._periods)))
 
     def __call__(self, state: Tensors, batch: dict[str, Any]) -> tuple[Tensors, Tensor]:
-        """It changes the state in place. The metrics are [P, 2 * names]: each one's value, and then whether this step had it."""
-        networks = {name: state[f"{name}.parameters"].detach() for name in self._architecture.parts.sizes}
-        with torch.enable_grad():
-            for name in self.trained:
-                networks[name].requires_grad_()
-            fields, valid = self._fields(networks["trunk"], batch)
-            report = self._report(
-                networks, batch["settings"], only_valid(fields, valid), batch["turn"].number
+        """It changes the state in place.
+
+        The metrics are [P, 2 * names]: each one's value, and then whether this step had it.
+        """
+        if state is not self._state:
+            self._state = state
+            self._leaves = self._as_leaves(
+                {name: state[f"{name}.parameters"] for name in self._architecture.parts.sizes}
             )
+        leaves = self._leaves
+        with torch.enable_grad():
+            fields, valid = self._fields(leaves.trunk, batch)
+            report = self._report(leaves, batch["settings"], only_valid(fields, valid), batch["turn"].number)
             has_data = valid.amax(dim=1)
             metrics = self._metrics_table(report.metrics, has_data)
             gradients: Tensors = {}
             for position, (name, loss) in enumerate(report.losses.items()):
-                own = self._gradients(networks, name, (loss * has_data).sum(), position == 0)
+                own = self._gradients(leaves, name, (loss * has_data).sum(), position == 0)
                 gradients |= _clipped(own, batch["limit"]) if "limit" in batch else own
 
         for name, gradient in gradients.items():
             count = state[f"{name}.optimiser_steps"].add_(1)
             trainable = Trainable(*(state[f"{name}.{array}"] for array in Trainable._fields))
-            adam_in_place(trainable, gradient, count, batch["rates"][:, self.trained.index(name)], _ADAM_EPSILON)
+            adam_in_place(
+                trainable, gradient, count, batch["rates"][:, self.trained.index(name)], _ADAM_EPSILON
+            )
         for (target, network), share in report.follows.items():
             state[f"{target}.parameters"].lerp_(state[f"{network}.parameters"], share[:, None])
         return {}, metrics
+
+    def _as_leaves(self, networks: Tensors) -> Leaves:
+        agent = self._agent
+        tensors = {
+            name: view.detach().requires_grad_(name not in agent.frozen)
+            for name, view in agent.tensors(networks).items()
+        }
+        trunk = networks["trunk"].detach().requires_grad_("trunk" in self.trained)
+        by_network: dict[str, list[Tensor]] = {"trunk": [trunk]}
+        for name, tensor in tensors.items():
+            by_network.setdefault(name.partition(".")[0], []).append(tensor)
+        return Leaves(tensors, trunk, by_network)
 
     def _fields(self, trunk_parameters: Tensor, batch: Tensors) -> tuple[Tensors, Tensor]:
         def inputs(prefix: str, parameters: Tensor) -> Tensor:
@@ -123,16 +164,18 @@ class GradientStep:
             return fragment_fields(batch, inputs("", trunk_parameters))
         return replay_fields(batch, inputs("", trunk_parameters), inputs("next_", trunk_parameters.detach()))
 
-    def _report(self, networks: Tensors, settings: Tensor, fields: Tensors, number: int) -> Report:
+    def _report(
+        self, leaves: Leaves, settings: Tensor, fields: Tensors, number: int, is_trial: bool = False
+    ) -> Report:
         architecture = self._architecture
 
         def for_one(agent: Any, own_fields: Tensors) -> Report:
             notes = vars(agent)["_notes"] = Notes(number, self._periods)
-            result = agent.loss(Batch(own_fields, architecture.actions, architecture.actor_inputs))
+            with self._agent.forbidding_changes("loss", agent) if is_trial else contextlib.nullcontext():
+                result = agent.loss(Batch(own_fields, architecture.actions, architecture.actor_inputs))
             return Report(self._checked_losses(result), notes.follows, notes.logged)
 
-        own_networks = {name: networks[name] for name in self._agent.parts.sizes}
-        return self._agent.call(for_one, own_networks, settings, fields)
+        return self._agent.call(for_one, leaves.tensors, settings, fields)
 
     def _checked_losses(self, result: Any) -> Tensors:
         losses = dict(result) if isinstance(result, Mapping) else {_ALL: result}
@@ -148,17 +191,23 @@ class GradientStep:
                 )
         return losses
 
-    def _gradients(self, networks: Tensors, name: str, loss: Tensor, trains_trunk: bool) -> Tensors:
+    def _gradients(self, leaves: Leaves, name: str, loss: Tensor, trains_trunk: bool) -> Tensors:
         """Only the first loss trains the trunk, so a critic's should come first."""
         names = self._agent.trained if name == _ALL else [name]
         if trains_trunk and "trunk" in self.trained:
             names = [*names, "trunk"]
         if not loss.requires_grad:
             raise self._agent.mistake("loss", "returned a loss that depends on no network")
-        found = torch.autograd.grad(
-            loss, [networks[one] for one in names], retain_graph=True, allow_unused=True
-        )
-        return {one: gradient for one, gradient in zip(names, found, strict=True) if gradient is not None}
+        wanted = [tensor for one in names for tensor in leaves.by_network[one] if tensor.requires_grad]
+        found = iter(torch.autograd.grad(loss, wanted, retain_graph=True, allow_unused=True))
+        members = len(leaves.trunk)
+        gradients = {}
+        for network in names:
+            pairs = [(one, next(found) if one.requires_grad else None) for one in leaves.by_network[network]]
+            if any(gradient is not None for _, gradient in pairs):
+                pieces = [torch.zeros_like(one) if gradient is None else gradient for one, gradient in pairs]
+                gradients[network] = torch.cat([piece.reshape(members, -1) for piece in pieces], dim=1)
+        return gradients
 
     def _metrics_table(self, metrics: Tensors, has_data: Tensor) -> Tensor:
         if unknown := sorted(metrics.keys() - {*self.metric_names}):
@@ -171,29 +220,36 @@ class GradientStep:
             values + [has_data if name in metrics else zeros for name in self.metric_names], dim=1
         )
 
-    def _trial_reports(self, names: tuple[str, ...], settings: Tensor, networks: Tensors) -> list[Report]:
+    def _trial_reports(
+        self, names: tuple[str, ...], settings: Tensor, parameters: Tensor
+    ) -> tuple[Leaves, list[Report]]:
         """Of step 0, on which `every` always says yes, and of step 1. This also runs `act` and `value`."""
         agent, members = self._agent, len(settings)
         fields = trial_fields(self._architecture, names, members)
-        flat = torch.cat([networks[name] for name in agent.parts.sizes], dim=1).detach()
+        flat = parameters[:, self._architecture.acting_columns]
+        leaves = self._as_leaves(self._architecture.parts.split(parameters))
         with seeded(0, self._architecture.device), torch.enable_grad():
             with agent.blaming("act", members):
-                agent.outputs(flat, settings, fields["critic_observation"])
+                agent.require_repeatable_acting(flat, settings, fields["critic_observation"])
             if agent.has_value:
                 with agent.blaming("value", members):
                     agent.values(flat, settings, fields["critic_observation"])
             with agent.blaming("loss", members):
-                return [self._report(networks, settings, fields, number) for number in (0, 1)]
+                return leaves, [
+                    self._report(leaves, settings, fields, number, members == 1) for number in (0, 1)
+                ]
 
     def _try(self, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> None:
         agent, parts = self._agent, self._architecture.parts
-        networks = {name: part.detach().requires_grad_() for name, part in parts.split(parameters).items()}
+        leaves, reports = self._trial_reports(names, settings, parameters.clone())
         reached: set[str] = set()
-        for report in self._trial_reports(names, settings, networks):
+        for report in reports:
             self.metric_names = list(dict.fromkeys([*self.metric_names, *report.metrics]))
+            if taken := sorted(report.metrics.keys() & _LOGGED_BY_CORRAL):
+                raise agent.mistake("loss", f"logs {taken[0]}, which Corral logs itself. Choose another name")
             with agent.blaming("loss"), torch.enable_grad():
                 for name, loss in report.losses.items():
-                    reached |= self._gradients(networks, name, loss.sum(), trains_trunk=False).keys()
+                    reached |= self._gradients(leaves, name, loss.sum(), trains_trunk=False).keys()
             for target, network in report.follows:
                 reached.add(target)
                 self.followed[target] = network
@@ -212,9 +268,8 @@ class GradientStep:
         members = len(settings)
         if members == 1 and self._architecture.device == "cpu":
             return False
-        networks = self._architecture.parts.split(parameters[:1].repeat(2, 1))
         try:
-            self._trial_reports(names, settings[:1].repeat(2, 1), networks)
+            self._trial_reports(names, settings[:1].repeat(2, 1), parameters[:1].repeat(2, 1))
         except ConfigError:
             if members > 1:
                 raise

@@ -47,6 +47,12 @@ class PPO(ActorCritic):
         if own.learning_rate_schedule == "adaptive":
             self._options.add("desired_kl")
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
+        has_one_step = self._minibatch >= self._steps_before(1) and self.setting("epochs").max() == 1
+        if has_one_step and self._options & {"target_kl", "desired_kl"}:
+            raise ConfigError(
+                "An update has only one gradient step, so there is no KL for target_kl or the adaptive schedule "
+                f"to go by. Raise {own.prefix}epochs or {own.prefix}minibatches."
+            )
         if not isinstance(engine, FusedEngine):
             from corral.algorithms.ppo import losses
 
@@ -83,7 +89,7 @@ class PPO(ActorCritic):
             restarted = {
                 member: {**own, "adapted_rate": own[key]}
                 for member, own in changes.items()
-                if key in own and own[key] != self.state[key][member]
+                if key in own and ("adapted_rate" not in own or own[key] != self.state[key][member])
             }
             changes = {**changes, **restarted}
         super().change_members(changes)
@@ -157,8 +163,10 @@ class PPO(ActorCritic):
         upload = self.engine.upload
         on_device = {name: upload(table) for name, table in tables.items()}
         constants = {"settings": upload(settings)}
+        yes, no = upload(np.array([True, False])).split(1)
         batches = (
-            batch | constants for batch in minibatches(on_device, upload(order.astype(int)), self._minibatch)
+            batch | constants | {"is_first": no if index else yes}
+            for index, batch in enumerate(minibatches(on_device, upload(order.astype(int)), self._minibatch))
         )
         return self._run_on_torch(self._step, batches, number)
 

@@ -99,7 +99,8 @@ def step(
     rate = settings.learning_rate
     if "desired_kl" in options:
         adapted = adapted_rate(state["adapted_rate"], totals.approximate_kl, settings.desired_kl)
-        rate = changed["adapted_rate"] = torch.where(steps, adapted, state["adapted_rate"])
+        adapts = steps & ~batch["is_first"]  # The first minibatch's KL is 0, whatever the rate.
+        rate = changed["adapted_rate"] = torch.where(adapts, adapted, state["adapted_rate"])
 
     changed["optimiser_steps"] = state["optimiser_steps"] + steps
     before = Trainable(state["parameters"], state["first_moments"], state["second_moments"])

@@ -13,7 +13,7 @@ from corral.errors import ConfigError
 
 
 class TD3(Algorithm):
-    """Algorithm 1 of Fujimoto et al. (2018)."""
+    """Algorithm 1 of Fujimoto et al. (2018), except that the actor is judged by the critic before its step."""
 
     __module__ = "corral"  # Snapshots store the class by its import name, so it must be the public one.
     _settings_class = TD3Config

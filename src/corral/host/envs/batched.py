@@ -23,7 +23,7 @@ from .batch_trees import BatchReader
 from .blow_ups import BlowUps
 from .notices import Notices, reply_key
 from .running_statistics import running_statistics
-from .single import episode_seed
+from .single import STEERING, episode_seed
 from .values import BadValue, NonFiniteRows, is_learnable, non_finite_rows
 
 _NO_FINALS = (
@@ -57,6 +57,7 @@ class BatchedHost:
         self._warnings: dict[str, np.ndarray] = {}
         """What the last step or reset has to say, and about which rows."""
         self._has_replied = False
+        self._was_reset = False
         self._generators = generators.for_placement(recipe["placement"])
         self.notices = Notices(recipe["placement"]["first_index"])
 
@@ -152,6 +153,7 @@ class BatchedHost:
             if seed is not None:
                 self._generators.seed(generators.EPISODES, seed)
             self._take_reset(mask, *self.simulator.reset(seed, arguments.get("options")))
+            self._was_reset = True
         elif self.simulator.partial_reset:
             self._take_reset(mask, *self.simulator.reset_rows(mask, arguments.get("options")))
         else:
@@ -247,6 +249,12 @@ class BatchedHost:
         self.progress.enter(progress.CALL)
         try:
             with self._generators:
+                if operation in STEERING:
+                    positional, keywords, needs_episode = next(iter(arguments.values()))
+                    if needs_episode and not self._was_reset:
+                        self.simulator.reset(0, None)
+                        self._was_reset = True
+                    operation, arguments = "call", dict.fromkeys(arguments, (positional, keywords))
                 return self.simulator.call(operation, name, arguments), None
         except Exception as error:
             return {}, (min(arguments), type(error).__name__, str(error))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import numbers
 import struct
@@ -40,7 +41,14 @@ def detached(info: Info) -> Info:
 def scalars(info: Info) -> dict[str, float]:
     """The named numbers of an info, which is all that training keeps of it."""
     kinds = (numbers.Real, np.bool_)
-    return {str(key): float(value) for key, value in info.items() if isinstance(value, kinds)}
+    return {str(key): _as_float(value) for key, value in info.items() if isinstance(value, kinds)}
+
+
+def _as_float(number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError:  # An int, such as a board as bits.
+        return np.nan
 
 
 class TablePacker:
@@ -66,7 +74,8 @@ class TablePacker:
         """By key, [rows] the infos' numbers, with NaN where an info has none."""
         values = self._alike_values(infos)
         if self._row:
-            return dict(zip(self._row[0], np.array(values, float).reshape(len(infos), -1).T))
+            with contextlib.suppress(OverflowError):
+                return dict(zip(self._row[0], np.array(values, float).reshape(len(infos), -1).T))
         each = [scalars(info) for info in infos]
         keys = dict.fromkeys(itertools.chain.from_iterable(each))
         return {key: np.array([own.get(key, np.nan) for own in each]) for key in keys}

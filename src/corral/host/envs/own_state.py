@@ -21,6 +21,12 @@ def keeps_state(env: Any) -> bool:
     if has[GET] != has[SET]:
         present, missing = (GET, SET) if has[GET] else (SET, GET)
         raise build.Refusal(f"The env has {present}, but no {missing}. To keep its state, it needs both.")
+    keepers = [type(layer).__name__ for layer in build.layers(env) if hasattr(type(layer), GET)]
+    if len(keepers) > 1:
+        raise build.Refusal(
+            f"Both {keepers[0]} and {keepers[1]} have {GET}, but only one state is kept for an env. "
+            "Give the inner one's methods other names, and call them from the outer one's."
+        )
     return has[GET]
 
 
@@ -31,12 +37,15 @@ class OwnStates:
         self._is_new = np.ones(len(self._copies), bool)
         """Such an env may be taking the place of one that crashed."""
 
-    def before_reset(self, index: int, env: Any) -> None:
+    def give_if_due(self, index: int, env: Any) -> None:
         if self._awaits_state(index):
             text = self._read(index, LATEST) or self._read(index, AT_RESET)
             if text and (give := _method(env, SET)):
                 give(json.loads(text))
             self._is_new[index] = self._is_given[index] = False
+
+    def before_reset(self, index: int, env: Any) -> None:
+        self.give_if_due(index, env)
         self._note(index, env, (AT_RESET, LATEST))
 
     def after_call(self, index: int, env: Any) -> None:

@@ -22,6 +22,12 @@ from .values import FLOAT32_MAX, BadValue, NonFinite, non_finite_rows
 
 _BOOLS = (bool, np.bool_)
 
+STEERING = STEER, STEER_AGAIN = "steer", "steer again"
+"""The operations of a call by the training loop, and of its repeat on a new env.
+
+Their argument is (positional, keywords, whether the call came after the run's first reset).
+"""
+
 
 def episode_seed(key: int, episode: int) -> int:
     """31 bits, because some simulators keep their seed in a C int."""
@@ -41,6 +47,7 @@ class Host:
         self._is_seeded_by_module = False
         """Whether importing the env set NumPy's generator. Its seed is then the user's choice, and stays."""
         self._own_states: OwnStates | None = None
+        self._were_reset: set[int] = set()
         self.notices = Notices(self._placement["first_index"])
 
     def build(self, count: int) -> dict[str, Any]:
@@ -168,6 +175,8 @@ class Host:
             self.progress.enter(progress.CONSTRUCTION if operation == "update" else progress.CALL, index)
             try:
                 with self._generators:
+                    if operation in STEERING:
+                        self._prepare_for_steering(index, operation, needs_episode=argument[2])
                     results[index] = _OPERATIONS[operation](self.envs[index], name, argument)
                     if self._own_states and operation != "describe":
                         self._own_states.after_call(index, self.envs[index])
@@ -182,6 +191,14 @@ class Host:
         for index, env in enumerate(self.envs):
             self.progress.enter(progress.CLOSE, index)
             env.close()
+
+    def _prepare_for_steering(self, index: int, operation: str, needs_episode: bool) -> None:
+        """A method may rely on what `reset` creates. A new call must also build on the env's stored state."""
+        if needs_episode and index not in self._were_reset:
+            self.envs[index].reset(seed=0)
+            self._were_reset.add(index)
+        if self._own_states and operation == STEER:
+            self._own_states.give_if_due(index, self.envs[index])
 
     def _construct(self, index: int) -> Any:
         """An env's seed depends on its number alone, so a replacement builds what the first worker did."""
@@ -224,6 +241,7 @@ class Host:
         if seeds_process and arguments.get("seed") is not None:
             self._generators.seed(generators.EPISODES, arguments["seed"])
         self._observations[index], info = env.reset(**arguments)
+        self._were_reset.add(index)
         self.progress.enter(phase, index)
         return info
 
@@ -332,7 +350,7 @@ def _lone_number(reward: Any) -> float:
     return float(np.asarray(reward).item())
 
 
-def _call(env: Any, name: str, arguments: tuple[tuple, dict[str, Any]]) -> Any:
+def _call(env: Any, name: str, arguments: tuple) -> Any:
     found = env.get_wrapper_attr(name)
     return found(*arguments[0], **arguments[1]) if callable(found) else found
 
@@ -354,6 +372,7 @@ def _is_wrapped(env: Any, name: str, _: None) -> bool:
 
 _OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "call": _call,
+    **dict.fromkeys(STEERING, _call),
     "call_each": _call_each,
     "get": lambda env, name, _: env.get_wrapper_attr(name),
     "has": lambda env, name, _: env.get_wrapper_attr(name) is not NotImplemented,

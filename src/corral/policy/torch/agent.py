@@ -11,14 +11,17 @@ import torch
 from torch import Tensor, distributions, nn
 
 from corral.errors import ConfigError
+from corral.host.data.tensors import map_leaves
 from corral.policy.factories import find
 from corral.policy.parameters import Parts, Shapes
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.networks import Tensors
-from corral.policy.torch.stacked import StackedModule, blaming, float_tensors, form_of, over_members
+from corral.policy.torch.stacked import StackedModule, blaming, float_tensors, form_of, stack_linear_layers
 
 PROGRESS = "progress"
 """Comes after the per-member settings in their table: the share of the run that is done."""
+_RESERVED_NAMES = ("trunk", "normaliser")
+"""Corral's own parts of a policy, which lie beside the agent's networks."""
 
 
 class SettingValues:
@@ -50,6 +53,8 @@ class StackedAgent:
         with self.blaming("build"):
             self._module = StackedModule(build, device)
         self.template: Any = self._module.template
+        self._has_stacked_layers = False
+        self._viewed: tuple[Tensor, Tensors] | None = None
         self.read_in_build: set[str] = set(vars(self.template)["settings"]._read)
         """Settings that are baked into the networks, so that members cannot differ in them."""
 
@@ -73,19 +78,37 @@ class StackedAgent:
         pieces = dict(zip(self._module.shapes, np.split(flat, np.cumsum(sizes)[:-1]), strict=True))
         return np.concatenate([pieces[name] for name, _, _ in self.parts.tensors()])
 
-    def call(self, function: Callable[..., Any], networks: Tensors, settings: Tensor, *inputs: Any) -> Any:
-        """`function(agent, *inputs)` for each member, with that member's parameters and settings in the agent.
+    def tensors(self, networks: Tensors) -> Tensors:
+        """Views [P, *shape] by full name, of each network's parameters [P, size]. A lone member's have no P."""
+        tensors = {}
+        for network, shapes in self.parts.shapes.items():
+            flat = networks[network]
+            members = (len(flat),) if len(flat) > 1 else ()
+            pieces = flat.split([math.prod(shape) for shape in shapes.values()], dim=1)
+            for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
+                full_name = f"{network}.{name}".rstrip(".")
+                view = piece.view((*members, *shape))
+                tensors[full_name] = view.detach() if full_name in self.frozen else view
+        return tensors
 
-        `networks` has each one's parameters [P, size], and `settings` is [P, settings]. Inputs and results are
-        trees of tensors [P, ...].
+    def call(self, function: Callable[..., Any], tensors: Tensors, settings: Tensor, inputs: Any) -> Any:
+        """`function(agent, inputs)` for each member, with that member's `tensors` and settings in the agent.
+
+        `settings` is [P, settings], and `inputs` a tensor [P, ...] or a dict of them. The result is a tree of such.
         """
 
-        def for_one(own_networks: Tensors, own_settings: Tensor, *own_inputs: Any) -> Any:
-            self._put_in(own_networks, own_settings)
-            return function(self.template, *own_inputs)
+        def for_one(own_tensors: Tensors, own_settings: Tensor, own_inputs: Any) -> Any:
+            self._put_in(own_tensors, own_settings)
+            return function(self.template, own_inputs)
 
         with without_validation():
-            return over_members(for_one, networks, settings, *inputs, draws_noise=True)
+            if settings.shape[0] > 1:
+                if not self._has_stacked_layers:
+                    stack_linear_layers(self.template)
+                    self._has_stacked_layers = True
+                return torch.func.vmap(for_one, randomness="same")(tensors, settings, inputs)
+            result = for_one(tensors, settings[0], map_leaves(lambda tensor: tensor[0], inputs))
+            return torch.utils._pytree.tree_map(lambda tensor: tensor[None], result)
 
     def outputs(self, parameters: Tensor, settings: Tensor, observations: Tensor) -> Tensor:
         """[P, B, outputs] for the spec's distribution."""
@@ -94,7 +117,7 @@ class StackedAgent:
             return self._as_outputs(agent.act(own), own.shape[0])[1]
 
         return self.call(
-            act, self.parts.split(parameters), settings, observations[..., : self._observation_size]
+            act, self._acting_tensors(parameters), settings, observations[..., : self._observation_size]
         )
 
     @property
@@ -110,7 +133,7 @@ class StackedAgent:
                 raise self.mistake("value", f"returned {form_of(result)}. Return a tensor of shape (batch,)")
             return result
 
-        return self.call(value, self.parts.split(parameters), settings, observations)
+        return self.call(value, self.tensors(self.parts.split(parameters)), settings, observations)
 
     def distribution_name(self) -> str:
         """Which of Corral's distributions `act` gives, by a trial."""
@@ -120,10 +143,38 @@ class StackedAgent:
         }
         flat = torch.cat([own[name] for name, _, _ in self.parts.tensors()])
         settings = [self._spec.algorithm_settings[name] for name in self._spec.member_settings]
-        networks = {name: part[0] for name, part in self.parts.split(flat[None]).items()}
-        self._put_in(networks, torch.tensor([*settings, 0.0], device=self._device))
+        self._put_in(
+            self.tensors(self.parts.split(flat[None])), torch.tensor([*settings, 0.0], device=self._device)
+        )
         with self.blaming("act"), without_validation(), torch.no_grad(), torch.random.fork_rng(devices=[]):
             return self._as_outputs(self.template.act(zeros(3, self._observation_size)), 3)[0]
+
+    @contextlib.contextmanager
+    def forbidding_changes(self, method: str, agent: Any) -> Iterator[None]:
+        """For a trial within `call`. What a method stored in the agent would be lost, or shared by all members."""
+
+        def contents() -> dict[str, Any]:
+            plain = {name: value for name, value in vars(agent).items() if not name.startswith("_")}
+            held = plain | dict(agent.named_buffers()) | dict(agent.named_parameters())
+            return {name: (value, getattr(value, "_version", 0)) for name, value in held.items()}
+
+        before = contents()
+        yield
+        for name, (value, version) in contents().items():
+            if name not in before or before[name][0] is not value or before[name][1] != version:
+                raise self.mistake(
+                    method,
+                    f"changes self.{name}, but only gradients and `follow` can change an agent. "
+                    "Make it a parameter with a loss of its own, or a local variable",
+                )
+
+    def require_repeatable_acting(self, parameters: Tensor, settings: Tensor, observations: Tensor) -> None:
+        state = torch.get_rng_state()
+        first, second = (self.outputs(parameters, settings, observations) for _ in range(2))
+        if not (torch.equal(state, torch.get_rng_state()) and torch.allclose(first, second, equal_nan=True)):
+            raise self.mistake(
+                "act", "draws random numbers or keeps a state. Return a distribution: Corral samples from it"
+            )
 
     def blaming(self, method: str, members: int = 1) -> contextlib.AbstractContextManager[None]:
         return blaming(f"{self.algorithm.__name__}.{method}", members)
@@ -142,16 +193,24 @@ class StackedAgent:
         agent.build()
         if not any(parameter.requires_grad for parameter in agent.parameters()):
             raise self.mistake("build", "made nothing to train. Assign torch modules, as in self.actor = ...")
+        for name in _RESERVED_NAMES:
+            if hasattr(agent, name):
+                raise self.mistake("build", f"sets self.{name}, which is a name of Corral's. Choose another")
         return agent
 
-    def _put_in(self, networks: Tensors, settings: Tensor) -> None:
+    def _acting_tensors(self, parameters: Tensor) -> Tensors:
+        """A whole fragment is played with the same parameters, so their views are kept."""
+        is_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        if torch.is_grad_enabled() or is_exported:
+            return self.tensors(self.parts.split(parameters))
+        if self._viewed is None or self._viewed[0] is not parameters:
+            self._viewed = parameters, self.tensors(self.parts.split(parameters))
+        return self._viewed[1]
+
+    def _put_in(self, tensors: Tensors, settings: Tensor) -> None:
         """Put one member's tensors into the template."""
-        for network, shapes in self.parts.shapes.items():
-            pieces = networks[network].split([math.prod(shape) for shape in shapes.values()])
-            for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
-                full_name = f"{network}.{name}".rstrip(".")
-                tensor = (piece.detach() if full_name in self.frozen else piece).view(shape)
-                self._module.put_in(full_name, tensor)
+        for name, tensor in tensors.items():
+            self._module.put_in(name, tensor)
         own = dict(zip((*self._spec.member_settings, PROGRESS), settings.unbind(), strict=True))
         vars(self.template)["settings"] = SettingValues({**self._spec.algorithm_settings, **own})
 

@@ -1,6 +1,7 @@
 """Runs a torch module that was written for one agent on the parameters of many."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -60,15 +61,35 @@ class StackedModule:
             return self._build().eval()
 
 
-def over_members(function: Callable[..., Any], *arguments: Any, draws_noise: bool = False) -> Any:
-    """Apply a function of one member to trees of tensors [P, ...]. With `draws_noise`, all get the same draws."""
+def over_members(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Apply a function of one member to trees of tensors [P, ...]."""
     tree_map = torch.utils._pytree.tree_map
     if (
         torch.utils._pytree.tree_leaves(arguments)[0].shape[0] == 1
     ):  # Quicker, and open to what `vmap` cannot batch.
         result = function(*tree_map(lambda tensor: tensor.squeeze(0), arguments))
         return tree_map(lambda tensor: tensor.unsqueeze(0), result)
-    return torch.func.vmap(function, randomness="same" if draws_noise else "error")(*arguments)
+    return torch.func.vmap(function)(*arguments)
+
+
+def stack_linear_layers(module: nn.Module) -> None:
+    """Let `vmap` run each plain linear layer as one batched product. Its own rule takes four passes."""
+    for layer in module.modules():
+        if type(layer) is nn.Linear and layer.bias is not None:
+            layer.forward = functools.partial(_stacked_linear, layer)  # type: ignore[method-assign]
+
+
+def _stacked_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    functorch = torch._C._functorch
+    operands = (layer.bias, inputs, layer.weight)
+    are_stacked = all(
+        functorch.is_batchedtensor(one) and functorch.maybe_get_bdim(one) == 0 for one in operands
+    )
+    # The user's code may have a transform of its own around this layer.
+    if not (are_stacked and inputs.ndim == 2 and functorch.current_level() == 1):
+        return nn.functional.linear(inputs, layer.weight, layer.bias)
+    bias, stacked_inputs, weight = map(functorch.get_unwrapped, operands)
+    return functorch._add_batch_dim(torch.baddbmm(bias[:, None], stacked_inputs, weight.mT), 0, 1)
 
 
 def float_tensors(module: nn.Module) -> dict[str, Tensor]:
