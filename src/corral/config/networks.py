@@ -10,8 +10,8 @@ from corral.config.simulators import Source
 from corral.errors import ConfigError
 
 CONVENTIONS = 2
-"""The present version of the rules for observations, actions and rewards. docs/runs.md lists the older ones."""
-READINGS = ("vector", "one-hot", "picture", "channels-first", "channels-last", "privileged")
+"""The present version of the rules for observations, actions, rewards and scores. docs/runs.md lists the older ones."""
+READINGS = ("vector", "one-hot", "picture", "channels-first", "channels-last", "privileged", "ignored")
 
 
 def _encoder(value: Any) -> Source:
@@ -57,6 +57,12 @@ class NetworkConfig(Settings):
         f"How parts of the observation are read, as observation=picture or KEY=vector: {', '.join(READINGS)}.",
         many=True,
     )
+    action_bound: float | None = setting(
+        None,
+        values.positive,
+        "Closes the open sides of continuous actions at this distance from 0. Default: they stay open, "
+        "but it is 3 for an algorithm with replay on a batched simulator.",
+    )
     channels: tuple[int, ...] = setting(
         (32, 64, 64),
         values.listed(values.whole(1, 4096), commas=True),
@@ -87,7 +93,7 @@ class NetworkConfig(Settings):
     conventions: int = setting(
         CONVENTIONS,
         values.whole(1, CONVENTIONS),
-        "The version of the rules for observations, actions and rewards. A stored run keeps its own.",
+        "The version of the rules for observations, actions, rewards and scores. A stored run keeps its own.",
     )
 
     def __post_init__(self) -> None:

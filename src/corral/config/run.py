@@ -17,6 +17,7 @@ from corral.errors import ConfigError
 RESUMABLE = (
     *("steps", "workers", "threads", "backend", "engine", "device", "compile", "gpus", "python", "log_steps"),
     *("max_restarts", "step_timeout_s", "start_timeout_s", "gpu_share", "workspace", "callbacks"),
+    *("loop", "precision"),
     *SavingConfig.fields_by_key(),
 )
 """What a resumed run may change: its length, its callbacks, and where and how it executes and is saved."""
@@ -45,6 +46,23 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
         "auto",
         values.matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu or cuda:N"),
         "Where learning runs: cpu, cuda:N, or auto: a GPU if there is one and the engine is torch.",
+    )
+    loop: str = setting(
+        "auto",
+        values.choice("auto", "worker", "main"),
+        "Where a batched simulator is trained: worker, beside the simulator and on its device; main, in this "
+        "process; or auto: worker if the simulator gives tensors.",
+    )
+    precision: str = setting(
+        "float32",
+        values.choice("float32", "tf32", "bf16"),
+        "Of the networks' products in learning: float32, tf32 (on a GPU) or bf16.",
+    )
+    task_defaults: bool = setting(
+        True, values.switch, "Start from the settings that a batched simulator's task ships for its agent."
+    )
+    random_ages: bool = setting(
+        True, values.switch, "Start a batched simulator's first episodes at random ages, so that they end apart."
     )
     compile: bool = setting(False, values.switch, "Run the torch engine's update through torch.compile.")
     threads: int | None = setting(
@@ -91,7 +109,8 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
     def needs_torch(self) -> bool:
         has_trunk = self.encoder not in ("auto", "flat") or self.memory != "none"
         has_own_code = any(source is not None for source in (self.actor, self.critic, self.extra_loss))
-        return has_trunk or has_own_code or self.device.startswith("cuda") or self.compile
+        asks_for_torch = self.device.startswith("cuda") or self.compile or self.precision == "bf16"
+        return has_trunk or has_own_code or asks_for_torch
 
     @property
     def is_atari(self) -> bool:

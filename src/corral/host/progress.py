@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import mmap
 
-PHASES = ("import", "construction", "reset", "step", "call", "close", "policy", "idle")
-IMPORT, CONSTRUCTION, RESET, STEP, CALL, CLOSE, POLICY, IDLE = range(len(PHASES))
+PHASES = ("import", "construction", "reset", "step", "call", "close", "policy", "idle", "update")
+IMPORT, CONSTRUCTION, RESET, STEP, CALL, CLOSE, POLICY, IDLE, UPDATE = range(len(PHASES))
 TICK, PHASE, ENV = range(3)
 NO_ENV = -1
 PROGRESS_BYTES = 24

@@ -76,13 +76,15 @@ class Dispatcher:
                 previous = encoded
         return found
 
-    def _attach(self, layout: Layout, rows: int, start: int, stop: int, *rest: Any) -> Any:
+    def _attach(self, layout: Layout, rows: int, start: int, stop: int, becomes: str | None, *rest: Any) -> Any:
         self._progress.enter(IMPORT)  # An actor may import torch for its policy.
         arrays = map_arrays(self._memory_descriptor, layout, rows)
         own = {
             name: array if name.startswith(COMMON) else array[start:stop] for name, array in arrays.items()
         }
         self._entry.record_into({name: own.pop(name) for name in layout if name.startswith(history.PREFIX)})
+        if becomes:
+            self._entry = look_up(becomes)(self._entry)
         return self._entry.attach(own, *rest)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from corral.config.algorithms import ActorCriticConfig
 from corral.host.data.shared import Arrays
-from corral.host.data.tensors import contiguous
+from corral.host.data.tensors import contiguous, is_tensor, like
 from corral.learning.learner import Metrics, initial_parameters
 from corral.learning.on_policy import OnPolicy
 from corral.policy.distributions import Categorical, Gaussian
@@ -44,17 +44,20 @@ class ActorCritic(OnPolicy):
             parameters[:, self.parts.columns("log_std")] = math.log(self.own.initial_deviation)
         super().start_from(changes | {"parameters": parameters})
 
-    def _values(self, inputs: np.ndarray, members: np.ndarray) -> np.ndarray:
-        return self.engine.bind(self.architecture.critic, self.part("critic"), members)(inputs)[:, 0]
+    def _values(self, inputs: Any, members: np.ndarray) -> Any:
+        return self.engine.run(self.architecture.critic, self.part("critic"), members, inputs)[:, 0]
 
-    def _log_probability(self, inputs: np.ndarray, samples: np.ndarray) -> np.ndarray:
+    def _log_probability(self, inputs: Any, samples: Any) -> Any:
         actor = self.architecture.actor
         owners = np.repeat(np.arange(self.members), inputs.shape[1] * inputs.shape[2])
         rows = contiguous(inputs[..., : actor.inputs]).reshape(len(owners), -1)
-        outputs = self.engine.bind(actor, self.part("actor"), owners)(rows).reshape(*inputs.shape[:-1], -1)
+        outputs = like(samples, self.engine.run(actor, self.part("actor"), owners, rows))
+        outputs = outputs.reshape(*inputs.shape[:-1], -1)[:, :, :-1]
         distribution = Categorical if self.actions.categories else Gaussian
-        log_std = self.part("log_std")[:, None, None]
-        return distribution.log_probability(self.actions, outputs[:, :, :-1], log_std, samples)
+        log_std = like(samples, self.part("log_std"))
+        if is_tensor(samples):
+            return distribution.score(self.actions, outputs, log_std[:, None], samples)[0]
+        return distribution.log_probability(self.actions, outputs, log_std[:, None, None], samples)
 
     def _deviation_metrics(self) -> Metrics:
         return (

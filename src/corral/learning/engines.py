@@ -1,6 +1,7 @@
 """What a learner needs of an engine, the fused one, and the choice between it and torch."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,7 +30,16 @@ class Engine(Protocol):
 
     def bind(self, network: Any, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork: ...
 
-    def upload(self, array: np.ndarray) -> Any: ...
+    def run(self, network: Any, parameters: np.ndarray, members: np.ndarray, inputs: Any) -> Any:
+        """A bound network's outputs, which stay on the device."""
+
+    def graphed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A pure function of uploaded arrays, made quick to repeat. A result lasts until the next call."""
+
+    def noise_keys(self, keys: np.ndarray) -> Any:
+        """The keys in the form in which they give random numbers where the engine needs them."""
+
+    def upload(self, array: Any) -> Any: ...
 
     def download(self, array: Any) -> np.ndarray: ...
 
@@ -53,6 +63,15 @@ class FusedEngine:
 
     def bind(self, network: Any, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
         return bind_fused(network, parameters, members, self.threads)
+
+    def run(self, network: Any, parameters: np.ndarray, members: np.ndarray, inputs: Any) -> np.ndarray:
+        return self.bind(network, parameters, members)(inputs)
+
+    def graphed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
+    def noise_keys(self, keys: np.ndarray) -> np.ndarray:
+        return keys
 
     def upload(self, array: np.ndarray) -> np.ndarray:
         return array
@@ -93,4 +112,4 @@ def choose_engine(config: RunSettings, device: str) -> Engine:
     from corral.learning.torch_engine import TorchEngine
 
     acting = bind_torch if config.engine == "torch" else quickest_binder()
-    return TorchEngine(device, threads, config.compile, acting)
+    return TorchEngine(device, threads, config.compile, acting, config.precision)

@@ -16,6 +16,7 @@ from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.outliers import Outliers
 from corral.learning.replay import Replay
+from corral.learning.share import PER_ENV, Share
 from corral.policy import noise
 from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture
@@ -42,17 +43,24 @@ class Learner(abc.ABC):
     replay: Replay | None = None
     overlaps = False
     """Whether the next fragment is collected during an update. Its policy is then exactly one update old."""
-    not_inherited: tuple[str, ...] = (SETTING, "env.", outliers.PREFIX)
+    not_inherited: tuple[str, ...] = (SETTING, PER_ENV, outliers.PREFIX)
     """The starts of the names of what a member keeps when it copies another."""
     fixed_settings: frozenset[str] = frozenset()
     """Per-member settings that cannot change once the networks are built."""
 
     def __init__(
-        self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine
+        self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine,
+        share: Share | None = None,
     ) -> None:
+        """With a `share`, it trains only that part of the population."""
         self.config = config
         self.engine = engine
-        self.members = config.population
+        self.share = share or Share(slice(0, config.population), slice(0, config.envs_per_member))
+        self.team = self.share.team
+        self.members = self.share.members.stop - self.share.members.start
+        self.envs = self.share.envs.stop - self.share.envs.start
+        self.revision = 0
+        """How often something other than an update has changed the trained arrays."""
         self.policy = self._specify(_common_spec(config, observation_space, action_space))
         self.architecture = Architecture(self.policy, engine.device)
         self.features = self.architecture.features
@@ -158,7 +166,7 @@ class Learner(abc.ABC):
     def add_settings(self, settings: Mapping[str, Any]) -> None:
         """Keep these as per-member settings, so that they are saved and searched. One value serves for all."""
         for name, value in settings.items():
-            self.state[SETTING + name] = np.broadcast_to(value, self.members).astype(float)
+            self.state[SETTING + name] = np.broadcast_to(value, self.config.population)[self.share.members].astype(float)
 
     def add_shaping(self, weights: Mapping[str, Any]) -> None:
         """The env's reward weights become settings like the others."""
@@ -177,6 +185,7 @@ class Learner(abc.ABC):
         state = self.read_state() if touches_device else self.state
         for name, members, values in changes:
             state[name][members] = values
+        self.revision += touches_device
         if self._optimiser and touches_device:
             self._optimiser.push()
 
@@ -209,7 +218,9 @@ class Learner(abc.ABC):
         self.state.update(arrays)
 
     def _keys(self, stream: noise.Stream) -> np.ndarray:
-        return noise.stream_keys(self.config.seed, stream, self.members)[:, 0]
+        """[P] each process of a team has its own."""
+        keys = noise.stream_keys(self.config.seed, stream, self.config.population, self.team.size)
+        return keys[self.share.members, self.team.rank]
 
     def _steps_before(self, number: int) -> int:
         """Each member's steps before the `number`th fragment."""
@@ -227,7 +238,7 @@ class Learner(abc.ABC):
         mean, variance = summarise(batch)
         if self.outliers and outliers.may_hold_outliers(batch.shape[1], variance, moments.variance):
             mean, variance = summarise(self.outliers.limit_features(to_numpy(batch), moments.variance))
-        moments.merge_summary(batch.shape[1], mean, variance)
+        moments.merge_summary(*self.team.pooled(batch.shape[1], mean, variance))
 
     def _rewards(self, fragment: Fragment) -> np.ndarray:
         """[P, N, T] as learning takes them, before any scaling. Call it once per fragment."""
@@ -238,25 +249,27 @@ class Learner(abc.ABC):
         picked = self.trunk.pick(observations) if self.trunk else []
         return {f"raw.{index}": leaf for index, leaf in enumerate(picked)}
 
-    def _run_on_torch(self, step: Any, batches: Any, noise_number: int) -> np.ndarray:
-        """Apply a `Step` to each batch on the torch engine, and return the summed metrics.
+    def _run_on_torch(self, step: Any, batches: Any, noise_number: int) -> Any:
+        """Apply a `Step` to each batch on the torch engine, and return the summed metrics, on the device.
 
         Any random numbers that the user's code draws follow from the seed and `noise_number`.
         """
         self._optimiser = self._optimiser or self._make_optimiser(step)
-        if self.has_own_code:
-            generator = noise.generator_at(self.config.seed, noise.Stream.OWN_CODE, noise_number)
-            metrics = self._optimiser.run(batches, seed=int(generator.integers(2**63)))
-        else:
-            metrics = self._optimiser.run(batches)
+        if not self.has_own_code:
+            return self._optimiser.run(batches)
+        generator = noise.generator_at(self.config.seed, noise.Stream.OWN_CODE, noise_number)
+        return self._optimiser.run(batches, seed=int(generator.integers(2**63)) + self.team.rank)
+
+    def _finish_on_torch(self, metrics: Any) -> np.ndarray:
+        """After an update's last gradient step: fetch what acting needs, and the team's metrics."""
         self._optimiser.pull_for_acting()
-        return self.engine.download(metrics)
+        return self.engine.download(self.team.mean(metrics))
 
     def _make_optimiser(self, step: Any) -> Any:
         from corral.learning.torch_engine import Optimiser
 
-        # The user's code may wait for the device, which a CUDA graph cannot record.
-        return Optimiser(self.engine, step, self.trained, graphs=not self.has_own_code)
+        # The user's code may wait for the device, which a CUDA graph cannot record. So may a team.
+        return Optimiser(self.engine, step, self.trained, graphs=not self.has_own_code and self.team.size == 1)
 
 
 def initial_parameters(
@@ -276,6 +289,7 @@ def _common_spec(
         observation_space=observation_space,
         readings=choose_readings(observation_space, encoder, config.read_as, config.conventions),
         action_space=action_space,
+        action_bound=config.action_bound,
         conventions=config.conventions,
         encoder=encoder,
         channels=config.channels if encoder == "cnn" else (),

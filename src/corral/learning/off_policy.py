@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from corral.host.data.spaces import Description
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner, Metrics
-from corral.learning.replay import Replay
+from corral.learning.replay import Extent, Replay
 from corral.policy import noise
 from corral.policy.acting import Weights
 from corral.policy.normaliser import normalise
@@ -22,21 +22,28 @@ _STEPS_PER_ROUND = 32
 _MOST_ENVS_AT_FULL_RATIO = 8
 _CHUNK_BYTES = 8 << 20
 """Batches are sampled for many updates at once, but at most this much, which fits in the processor's cache."""
+_GPU_CHUNK_BYTES = 128 << 20
+
+
+class _Sampling(NamedTuple):
+    """What all batches after one fragment share. It goes to the device once."""
+
+    extent: Extent
+    normaliser: dict[str, Any]
 
 
 class OffPolicy(Learner):
     overlaps = True
     replay: Replay
 
-    def __init__(
-        self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine
-    ) -> None:
+    def __init__(self, config: RunSettings, *rest: Any) -> None:
         assert isinstance(config.algorithm, ReplayConfig)
         self.own = config.algorithm
         envs = config.envs_per_member
         self.fragment_steps = self.own.fragment_steps or max(1, _STEPS_PER_ROUND // envs)
         self._updates_per_step = self.own.updates_per_step or min(1, _MOST_ENVS_AT_FULL_RATIO / envs)
-        super().__init__(config, observation_space, action_space, engine)
+        super().__init__(config, *rest)
+        self.batch = self.team.part_of(self.own.batch)
 
         # One fragment must fit even if each of its steps ends an episode.
         slots = max(math.ceil(self.own.replay_steps / envs), 2 * self.fragment_steps) + 1
@@ -47,13 +54,15 @@ class OffPolicy(Learner):
             f"raw.{index}": (raw.leaf.shape, raw.leaf.dtype) for index, raw in enumerate(self.features.raw)
         }
         advice = f"Lower {self.own.prefix}replay_steps or population."
-        self.replay = Replay(engine, self.members, envs, slots, observed, self.actions.width, advice)
+        self.replay = Replay(self.engine, self.members, self.envs, slots, observed, self.actions.width, advice)
 
-        self._batch_keys = self._keys(noise.Stream.BATCHES)
+        self._batch_keys = self.engine.noise_keys(self._keys(noise.Stream.BATCHES))
+        self._sampling: _Sampling | None = None
         sample_bytes = (
             4 * (2 * self.features.size + 3 * self.actions.width + 16) + 2 * self.features.raw_bytes
         )
-        self._chunk_updates = max(1, _CHUNK_BYTES // (self.members * self.own.batch * sample_bytes))
+        chunk_bytes = _CHUNK_BYTES if self.engine.device == "cpu" else _GPU_CHUNK_BYTES
+        self._chunk_updates = max(1, chunk_bytes // (self.members * self.batch * sample_bytes))
 
     @abc.abstractmethod
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
@@ -69,14 +78,14 @@ class OffPolicy(Learner):
 
     def sample(self, updates: range) -> dict[str, Any]:
         """The batches of some updates, each table [P, updates, batch, ...] on the engine's device."""
-        size = self.own.batch
-        fractions = noise.bits(self._batch_keys, updates.start * size, len(updates) * size)
-        batches = self.replay.sample(fractions.reshape(self.members, len(updates), size))
-        if normaliser := self._normaliser():
-            mean = self.engine.upload(normaliser["mean"][:, None, None])
-            scale = self.engine.upload(normaliser["scale"][:, None, None])
-            for name in ("features", "next_features"):
-                batches[name] = normalise(batches[name], mean, scale)
+        if self._sampling is None:
+            normaliser = {name: self.engine.upload(one[:, None, None]) for name, one in self._normaliser().items()}
+            self._sampling = _Sampling(self.replay.extent(self._batch_keys), normaliser)
+        extent, normaliser = self._sampling
+        fractions = noise.bits(self._batch_keys, updates.start * self.batch, len(updates) * self.batch)
+        batches = self.replay.sample(fractions.reshape(self.members, len(updates), self.batch), extent)
+        for name in ("features", "next_features") if normaliser else ():
+            batches[name] = normalise(batches[name], **normaliser)
         return batches
 
     def weights(self, number: int) -> Weights:
@@ -99,12 +108,14 @@ class OffPolicy(Learner):
         """[P] whose replay was just emptied. Many updates on so little would overfit it."""
         if "env.replay_start" not in self.state:
             return np.zeros(self.members, bool)
-        return (self.replay.written - self.replay.start).sum(axis=1) < self.own.batch
+        stored = (self.replay.written - self.replay.start).sum(axis=1)
+        return np.asarray(self.team.mean(stored) < self.batch)
 
-    def _stored_actions(self, samples: np.ndarray) -> np.ndarray:
+    def _stored_actions(self, samples: Any) -> Any:
         return samples
 
     def _store(self, fragment: Fragment) -> None:
+        self._sampling = None
         features = self.features.encode(fragment.observations, self.feature_dtype)
         timed_out = fragment.timed_out
         finals = [leaf[timed_out] for leaf in fragment.final_observations]

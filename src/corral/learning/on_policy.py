@@ -11,13 +11,13 @@ from corral.config.run import RunSettings
 from corral.devices.machine import require_memory
 from corral.host.data.shared import Arrays
 from corral.host.data.spaces import Description
-from corral.host.data.tensors import contiguous, copied, like
+from corral.host.data.tensors import contiguous, copied, is_tensor, library_of, like, to_numpy
 from corral.learning import returns
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
 from corral.policy import noise
-from corral.policy.normaliser import LIMIT, Moments, normalise
+from corral.policy.normaliser import LIMIT, Moments, normalise, summarise
 
 
 class Samples(NamedTuple):
@@ -32,6 +32,22 @@ class Samples(NamedTuple):
     """1, or 0 for a step that was no transition."""
     value: Any
     """What the critic said before the update."""
+
+
+class _Steps(NamedTuple):
+    """What advantages are made from: all arrays or all tensors, [P, N, T] unless noted."""
+
+    reward: Any
+    values: Any
+    next_values: Any
+    terminated: Any
+    truncated: Any
+    valid: Any
+    gamma: Any
+    gae_lambda: Any
+    """[P] both."""
+    ratio: Any
+    """Of the present policy's probabilities to those of the one that acted, or None."""
 
 
 @dataclass(frozen=True)
@@ -50,26 +66,27 @@ class OnPolicy(Learner):
     corrects_lag = False
     """Whether targets are V-trace's, for fragments that older weights collected."""
 
-    def __init__(
-        self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine
-    ) -> None:
+    def __init__(self, config: RunSettings, *rest: Any) -> None:
         assert isinstance(config.algorithm, OnPolicyConfig)
         self.own = config.algorithm
         self.fragment_steps = self.own.fragment_steps
-        super().__init__(config, observation_space, action_space, engine)
+        super().__init__(config, *rest)
         Moments.add_to(self.state, "return", self.members, 1)
-        self.state["env.discounted_return"] = np.zeros((self.members, config.envs_per_member))
-        self._order_keys = self._keys(noise.Stream.BATCHES)
+        self.state["env.discounted_return"] = np.zeros((self.members, self.envs))
+        self.samples = self.envs * self.fragment_steps
+        """Of one member in one fragment."""
+        self._order_keys = self.engine.noise_keys(self._keys(noise.Stream.BATCHES))
+        self._samples_on_device = self.engine.graphed(self._samples)
 
     @abc.abstractmethod
-    def _values(self, inputs: np.ndarray, members: np.ndarray) -> np.ndarray:
+    def _values(self, inputs: Any, members: np.ndarray) -> Any:
         """[rows] from the critic's inputs [rows, width]. `members` [rows] is in rising order."""
 
-    def _log_probability(self, inputs: np.ndarray, samples: np.ndarray) -> np.ndarray:
+    def _log_probability(self, inputs: Any, samples: Any) -> Any:
         """[P, N, T] under the present weights, for a learner that `corrects_lag`. `inputs` has one step more."""
         raise NotImplementedError
 
-    def _weigh(self, advantages: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    def _weigh(self, advantages: Any, valid: Any) -> Any:
         """The advantages [P, N, T] as the policy's loss takes them."""
         return advantages
 
@@ -83,46 +100,56 @@ class OnPolicy(Learner):
         ends = np.nonzero(fragment.ended & fragment.valid if has_own_losses else fragment.timed_out)
         tables, inputs, final_inputs = self._read(fragment, ends)
 
+        actions = fragment.extras["sample"]  # The batch is made where these are.
         owners = np.repeat(np.arange(self.members), inputs.shape[1] * inputs.shape[2])
-        values = self._values(contiguous(inputs).reshape(len(owners), -1), owners).reshape(inputs.shape[:-1])
-        next_values = values[..., 1:].copy()
-        next_values[ends] = self._values(final_inputs, ends[0])
-        values = values[..., :-1]
+        values = like(actions, self._values(contiguous(inputs).reshape(len(owners), -1), owners))
+        values = values.reshape(inputs.shape[:-1])
+        next_values = copied(values[..., 1:])
+        next_values[ends] = like(actions, self._values(final_inputs, ends[0]))
 
         log_probability = fragment.extras["log_probability"]
         ratio = None
         if self.corrects_lag:
-            present = self._log_probability(inputs, fragment.extras["sample"])
-            ratio = np.exp(present - log_probability)
+            present = self._log_probability(inputs, actions)
+            ratio = library_of(actions).exp(present - log_probability)
             log_probability = present
         rewards = self._scaled_rewards(fragment)
-        advantages = returns.advantages(
-            reward=rewards,
-            values=values,
+        steps = _Steps(
+            reward=like(actions, rewards),
+            values=values[..., :-1],
             next_values=next_values,
-            terminated=fragment.terminated,
-            truncated=fragment.truncated,
-            valid=fragment.valid,
-            gamma=self.setting("gamma"),
-            gae_lambda=self.setting("gae_lambda"),
+            terminated=like(actions, fragment.terminated),
+            truncated=like(actions, fragment.truncated),
+            valid=like(actions, fragment.valid),
+            gamma=like(actions, self.setting("gamma")),
+            gae_lambda=like(actions, self.setting("gae_lambda")),
             ratio=ratio,
         )
-        samples = Samples(
-            log_probability=log_probability,
-            advantage=self._weigh(advantages, fragment.valid),
-            target=advantages + values,
-            valid=fragment.valid,
-            value=values,
-        )
-        tables["actions"] = fragment.extras["sample"]
-        tables["samples"] = np.stack(samples, axis=-1, dtype=np.float32)
+        make_samples = self._samples_on_device if is_tensor(actions) else self._samples
+        tables["actions"] = actions
+        tables["samples"], explained = make_samples(steps, log_probability)
         if has_own_losses:
             tables["next_inputs"] = copied(inputs[:, :, 1:])
             tables["next_inputs"][ends] = like(inputs, final_inputs)
             tables["reward"] = rewards.astype(np.float32)
             tables["continuing"] = (~fragment.terminated).astype(np.float32)
-        explained = returns.explained_variance(samples.target, advantages, fragment.valid)
-        return Batch({name: _by_sample(table) for name, table in tables.items()}, explained)
+        return Batch({name: _by_sample(table) for name, table in tables.items()}, to_numpy(explained).copy())
+
+    def _samples(self, steps: _Steps, log_probability: Any) -> tuple[Any, Any]:
+        """The table [P, N, T, columns] of `Samples`, and the explained variance [P]."""
+        advantages = returns.advantages(**steps._asdict())
+        samples = Samples(
+            log_probability=log_probability,
+            advantage=self._weigh(advantages, steps.valid),
+            target=advantages + steps.values,
+            valid=steps.valid,
+            value=steps.values,
+        )
+        if is_tensor(advantages):
+            table = library_of(advantages).stack([column.float() for column in samples], dim=-1)
+        else:
+            table = np.stack(samples, axis=-1, dtype=np.float32)
+        return table, returns.explained_variance(samples.target, advantages, steps.valid)
 
     def _read(
         self, fragment: Fragment, ends: tuple[np.ndarray, ...]
@@ -146,6 +173,8 @@ class OnPolicy(Learner):
         from corral.learning.unrolling import unroll_trunk
 
         observed = {"features": features, **self._raw_tables(fragment.observations)}
+        if self.engine.device != "cpu":  # Once, for the values and for all epochs.
+            observed = {name: self.engine.upload(table) for name, table in observed.items()}
         starts = np.concatenate([np.zeros_like(fragment.ended[..., :1]), fragment.ended], axis=-1)
         memory = fragment.extras.get("memory", np.zeros((*fragment.ended.shape, 0), np.float32))
         inputs, final_inputs = unroll_trunk(
@@ -172,7 +201,7 @@ class OnPolicy(Learner):
         discounted = returns.decayed_sums(rewards, self.setting("gamma")[:, None, None] * carries, running)
         running[:] = discounted[..., -1] * continuing[..., -1]
         moments = Moments.within(self.state, "return")
-        moments.merge(discounted.reshape(self.members, -1, 1))
+        moments.merge_summary(*self.team.pooled(discounted[0].size, *summarise(discounted.reshape(self.members, -1, 1))))
         return np.clip(rewards * moments.scale[:, None], -LIMIT, LIMIT)
 
     def _remaining_share(self, steps_before: int) -> float:
@@ -181,7 +210,7 @@ class OnPolicy(Learner):
             max(1 - steps_before / self.config.steps, 0) if self.own.learning_rate_schedule == "linear" else 1
         )
 
-    def _shuffled(self, number: int, epochs: int, count: int) -> np.ndarray:
+    def _shuffled(self, number: int, epochs: int, count: int) -> Any:
         """[P, epochs, count] each epoch's order of the `number`th fragment's samples, or of its sequences."""
         # Room for the most epochs allowed keeps a member's order independent of the others' settings.
         return noise.permutations(self._order_keys, number * MOST_EPOCHS, epochs, count)
@@ -191,7 +220,7 @@ class OnPolicy(Learner):
             24 * self.architecture.critic_inputs + 2 * self.features.raw_bytes + 12 * self.policy.memory_width
         )
         require_memory(
-            self.members * self._steps_before(1) * (sample_bytes + 32 * epochs),
+            self.members * self.samples * (sample_bytes + 32 * epochs),
             "One update's batch",
             f"Lower population, num_envs or {self.own.prefix}fragment_steps.",
         )

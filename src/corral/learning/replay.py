@@ -1,5 +1,6 @@
 """One replay store for all members."""
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -7,8 +8,11 @@ import numpy as np
 
 from corral.devices.machine import require_memory
 from corral.host.data.shared import Arrays, Layout
+from corral.host.data.tensors import like
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
+from corral.learning.share import Share
+from corral.policy import noise
 
 
 class Outcomes(NamedTuple):
@@ -22,6 +26,18 @@ class Outcomes(NamedTuple):
 
 
 _OUTCOME_WIDTH = len(Outcomes._fields)
+_PIECE_BYTES = 64 << 20
+"""Slots leave the device in pieces of this size, since it may have no room for a copy of them all."""
+
+
+class Extent(NamedTuple):
+    """The slots that can be sampled, for each env of each member, as [P * N]."""
+
+    start: Any
+    """None while all start at the ring's beginning."""
+    count: Any
+    first_rows: Any
+    """[P] each member's first env."""
 
 
 class Replay:
@@ -49,6 +65,8 @@ class Replay:
         self._engine = engine
         self._observed = list(observed)
         self._first_slots = np.arange(members * envs).reshape(members, envs) * slots
+        self._slots_per_piece = max(_PIECE_BYTES // slot_bytes, 1)
+        self.layout = layout
         self.slots = slots
         self.tables = {
             name: engine.zeros((members * envs * slots, *shape), dtype)
@@ -81,36 +99,58 @@ class Replay:
             self._put(final_slots, finally_observed | _invalid(len(final_slots)))
         self.written[:] = positions[..., -1]
 
-    def sample(self, fractions: np.ndarray) -> dict[str, Any]:
-        """The transitions that random bits [P, ...] of uint64 choose: one gather per table, for all members."""
+    def extent(self, template: Any) -> Extent:
+        """As it is now, in arrays or tensors like `template`."""
+        members, envs = self.written.shape
+        return Extent(
+            start=like(template, self.start.ravel()) if self.start.any() else None,
+            count=like(template, np.minimum(self.written - self.start, self.slots).ravel()),
+            first_rows=like(template, np.arange(members) * envs),
+        )
+
+    def sample(self, fractions: Any, extent: Extent) -> dict[str, Any]:
+        """The transitions that random words [P, ...] choose: one gather per table, for all members."""
         envs = self.written.shape[1]
-        for_env = (fractions >> np.uint64(32)).view(np.int64)
-        for_slot = (fractions & np.uint64(0xFFFFFFFF)).view(np.int64)
-        rows = np.arange(len(fractions)).reshape(-1, *[1] * (fractions.ndim - 1)) * envs
+        for_env, for_slot = noise.halves(fractions)
+        rows = extent.first_rows.reshape(-1, *[1] * (fractions.ndim - 1))
         if envs > 1:
             rows = rows + (for_env * envs >> 32)
-        slots = for_slot * np.minimum(self.written - self.start, self.slots).ravel()[rows] >> 32
-        if self.start.any():
-            slots = (slots + self.start.ravel()[rows]) % self.slots
-        following = np.where(slots + 1 == self.slots, 0, slots + 1)
+        slots = for_slot * extent.count[rows] >> 32
+        if extent.start is not None:
+            slots = (slots + extent.start[rows]) % self.slots
+        following = (slots + 1) * (slots + 1 < self.slots)
         index = self._engine.upload(slots + rows * self.slots)
         successor = self._engine.upload(following + rows * self.slots)
         take = self._engine.take
         batches = {name: take(table, index) for name, table in self.tables.items()}
         return batches | {f"next_{name}": take(self.tables[name], successor) for name in self._observed}
 
-    def slots_since(self, written: np.ndarray) -> Arrays:
-        """All that has changed since `self.written` was `written`, for `load`."""
-        span = {"first": np.maximum(written, self.written - self.slots + 1), "last": self.written}
-        engine = self._engine
-        index = engine.upload(self._slots_of(span))
-        return span | {
-            f"table.{name}": engine.download(engine.take(table, index)) for name, table in self.tables.items()
-        }
+    def slots_since(self, written: np.ndarray, most: int | None = None) -> Arrays:
+        """All that has changed since `self.written` was `written`, or each env's first `most` slots of it.
+
+        `load` takes the result.
+        """
+        first = np.maximum(written, self.written - self.slots + 1)
+        span = {"first": first, "last": np.minimum(self.written, first + (most or self.slots) - 1)}
+        slots, engine = self._slots_of(span), self._engine
+        chunk = {name: np.empty((len(slots), *shape), dtype) for name, (shape, dtype) in self.layout.items()}
+        for start in range(0, len(slots), self._slots_per_piece):
+            piece = slice(start, start + self._slots_per_piece)
+            index = engine.upload(slots[piece])
+            for name, table in self.tables.items():
+                chunk[name][piece] = engine.download(engine.take(table, index))
+        return span | {f"table.{name}": rows for name, rows in chunk.items()}
 
     def load(self, chunk: Arrays) -> None:
         self._put(self._slots_of(chunk), {name: chunk[f"table.{name}"] for name in self.tables})
         self.written[:] = chunk["last"]
+
+    def within(self, share: Share) -> "Replay":
+        """Some members' and envs' part of the store, to copy slots from or to."""
+        part = copy.copy(self)
+        for name in ("written", "start", "_first_slots"):
+            setattr(part, name, getattr(self, name)[share.members, share.envs])
+        return part
 
     def cut(self) -> None:
         """The envs start new episodes, so each latest observation stays behind, as a successor only."""

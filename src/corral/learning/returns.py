@@ -1,29 +1,35 @@
-"""Returns and advantages. Time is the last axis."""
+"""Returns and advantages. Time is the last axis. All arguments are arrays, or all are tensors."""
+
+from typing import Any
 
 import numpy as np
 
+from corral.host.data.tensors import contiguous, copied, library_of
 
-def decayed_sums(values: np.ndarray, decay: np.ndarray, initial: np.ndarray | float = 0.0) -> np.ndarray:
+
+def decayed_sums(values: Any, decay: Any, initial: Any = 0.0) -> Any:
     """sums[t] = values[t] + decay[t] * sums[t - 1], where sums[-1] is `initial`."""
-    sums, decay = np.moveaxis(values, -1, 0).copy(), np.ascontiguousarray(np.moveaxis(decay, -1, 0))
+    moveaxis = library_of(values).moveaxis
+    sums = copied(moveaxis(values, -1, 0))
+    decay = contiguous(moveaxis(decay, -1, 0))
     previous = initial
     for current, factor in zip(sums, decay, strict=True):
         current += factor * previous
         previous = current
-    return np.moveaxis(sums, 0, -1)
+    return moveaxis(sums, 0, -1)
 
 
 def advantages(
-    reward: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
-    valid: np.ndarray,
-    gamma: np.ndarray,
-    gae_lambda: np.ndarray,
-    ratio: np.ndarray | None = None,
-) -> np.ndarray:
+    reward: Any,
+    values: Any,
+    next_values: Any,
+    terminated: Any,
+    truncated: Any,
+    valid: Any,
+    gamma: Any,
+    gae_lambda: Any,
+    ratio: Any = None,
+) -> Any:
     """Generalised advantage estimates (Schulman et al. 2016, eq. 16). `gamma` and `gae_lambda` are [P].
 
     All else is [P, N, T]. `next_values` is the value of each step's successor: at a time limit, of the final
@@ -33,23 +39,24 @@ def advantages(
     Given the `ratio` of the present policy's probabilities to those of the one that acted, they are V-trace's
     (Espeholt et al. 2018, eq. 1 and remark 2), with both weights truncated at 1.
     """
+    where, flip = library_of(values).where, library_of(values).flip
     gamma, gae_lambda = gamma[:, None, None], gae_lambda[:, None, None]
-    errors = np.where(valid, reward + gamma * np.where(terminated, 0, next_values) - values, 0)
+    errors = where(valid, reward + gamma * where(terminated, 0, next_values) - values, 0)
     decay = gamma * gae_lambda * (valid & ~terminated & ~truncated)
     if ratio is not None:
-        weight = np.where(valid, np.minimum(ratio, 1), 0)
+        weight = where(valid, ratio.clip(max=1), 0)
         errors, decay = weight * errors, weight * decay
-    return decayed_sums(errors[..., ::-1], decay[..., ::-1])[..., ::-1]
+    return flip(decayed_sums(flip(errors, (-1,)), flip(decay, (-1,))), (-1,))
 
 
-def explained_variance(targets: np.ndarray, errors: np.ndarray, valid: np.ndarray) -> np.ndarray:
+def explained_variance(targets: Any, errors: Any, valid: Any) -> Any:
     """[P] 1 - Var(errors) / Var(targets) over the valid steps [P, N, T]. A constant critic has 0, a perfect one 1."""
-    count = np.maximum(np.count_nonzero(valid, axis=(1, 2)), 1)
+    count = valid.sum(axis=(1, 2)).clip(min=1)
 
-    def variance(values: np.ndarray) -> np.ndarray:
+    def variance(values: Any) -> Any:
         counted = values * valid
         mean = counted.sum(axis=(1, 2)) / count
-        return np.einsum("pnt,pnt->p", counted, counted) / count - mean**2
+        return library_of(values).einsum("pnt,pnt->p", counted, counted) / count - mean**2
 
     with np.errstate(divide="ignore", invalid="ignore"):
         return 1 - variance(errors) / variance(targets)

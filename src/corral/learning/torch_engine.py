@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 from corral.devices.machine import available_memory
 from corral.errors import PlacementError
 from corral.host.data.shared import Arrays
+from corral.policy import noise
 from corral.policy.parameters import Binder, BoundNetwork
 from corral.policy.torch import networks
+from corral.policy.torch.graphs import graphed
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.stacked import seeded
 
@@ -23,6 +25,10 @@ Unless it is compiled, it may also make its changes in place.
 
 Hyperparameters are tensors in the batch. Any other value in it must be hashable, and gets a CUDA graph of its own.
 """
+
+_USABLE_GPU_SHARE = 0.8
+"""Of the free memory. The rest is for batches, graphs and the simulator."""
+_MOST_COMPILATIONS = 1 << 20
 
 
 def usable_device(device: str) -> str:
@@ -47,17 +53,30 @@ def usable_device(device: str) -> str:
 class TorchEngine:
     name = "torch"
 
-    def __init__(self, device: str, threads: int, compile: bool, acting: Binder) -> None:
+    def __init__(self, device: str, threads: int, compile: bool, acting: Binder, precision: str = "float32") -> None:
         self.device = usable_device(device)
         self.threads = threads
         self.compile = compile
         self.acting = acting
+        self.precision = precision
         _keep_freed_memory()
 
     def bind(self, network: Any, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
         return networks.bind(network, parameters, members, self.device)
 
-    def upload(self, array: np.ndarray) -> Tensor:
+    def run(self, network: Any, parameters: np.ndarray, members: np.ndarray, inputs: Any) -> Tensor:
+        padding = networks.Padding(members, len(parameters), self.device)
+        own = torch.tensor(parameters, device=self.device)
+        with self.in_precision():
+            return padding.rows(networks.run(network, own, padding.pad(inputs)))
+
+    def graphed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return graphed(function, self.device)
+
+    def noise_keys(self, keys: np.ndarray) -> Any:
+        return keys if self.device == "cpu" else noise.keys_on(self.device, keys)
+
+    def upload(self, array: Any) -> Tensor:
         """On the CPU the tensor shares the array's memory."""
         return torch.as_tensor(array, device=self.device)
 
@@ -77,7 +96,9 @@ class TorchEngine:
         _signed(table)[rows] = _signed(values)
 
     def free_bytes(self) -> int:
-        return available_memory() if self.device == "cpu" else torch.cuda.mem_get_info(self.device)[0]
+        if self.device == "cpu":
+            return available_memory()
+        return int(_USABLE_GPU_SHARE * torch.cuda.mem_get_info(self.device)[0])
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -85,10 +106,36 @@ class TorchEngine:
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads)
         try:
-            with contextlib.nullcontext() if self.device == "cpu" else torch.cuda.device(self.device):
+            with contextlib.nullcontext() if self.device == "cpu" else _on_gpu(self.device, self.precision):
                 yield
         finally:
             torch.set_num_threads(before)
+
+    def in_precision(self) -> contextlib.AbstractContextManager[Any]:
+        """With bf16, products and convolutions take it. Parameters, losses and Adam stay in float32."""
+        if self.precision != "bf16":
+            return contextlib.nullcontext()
+        # A CUDA graph cannot record the cache, and parameters change between the steps anyway.
+        return torch.autocast(torch.device(self.device).type, torch.bfloat16, cache_enabled=False)
+
+
+@contextlib.contextmanager
+def _on_gpu(device: str, precision: str) -> Iterator[None]:
+    """Left alone, cuDNN rounds to TF32 and picks kernels whose results differ from run to run."""
+    allows_tf32 = precision != "float32"
+    products, convolutions = torch.backends.cuda.matmul, torch.backends.cudnn
+    wanted: list[tuple[Any, str, bool]] = [
+        (products, "allow_tf32", allows_tf32),
+        (convolutions, "allow_tf32", allows_tf32),
+        (convolutions, "deterministic", True),
+        (convolutions, "benchmark", False),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, flag, value in wanted:
+            stack.callback(setattr, owner, flag, getattr(owner, flag))
+            setattr(owner, flag, value)
+        with torch.cuda.device(device):
+            yield
 
 
 def _keep_freed_memory() -> None:
@@ -105,12 +152,6 @@ def _signed(tensor: Tensor) -> Tensor:
     return tensor.view(twins.get(tensor.dtype, tensor.dtype))
 
 
-class _Recording(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: dict[str, Any]
-    metrics: Tensor
-
-
 class Optimiser:
     """Applies a `Step` to a learner's arrays, batch after batch, without waiting for the device in between."""
 
@@ -118,17 +159,19 @@ class Optimiser:
         self._engine: TorchEngine = engine
         self._arrays = state
         self._state = {name: engine.upload(array) for name, array in state.items()}
-        self._step = torch.compile(step, fullgraph=True, dynamic=False) if engine.compile else step
-        self._use_graphs = graphs and engine.device != "cpu"
-        self.graphs: dict[tuple, _Recording] = {}
+        self._stale: set[str] = set()
+        """The arrays that the device is ahead of."""
+        self._step = _compiled(step) if engine.compile else step
+        self.apply = engine.graphed(self._apply) if graphs else self._apply
 
     def run(self, batches: Iterable[dict[str, Any]], seed: int | None = None) -> Tensor:
         """The sum of the metrics, still on the device. `seed` is for a step that draws random numbers."""
         device = self._engine.device
+        self._stale = set(self._state)
         with self._engine.active(), contextlib.nullcontext() if seed is None else seeded(seed, device):
             total = torch.zeros((), device=device)
             for batch in batches:
-                total = total + (self._replay(batch) if self._use_graphs else self._apply(batch))
+                total = total + self.apply(batch)
             return total
 
     def push(self) -> None:
@@ -137,49 +180,32 @@ class Optimiser:
             tensor.copy_(torch.from_numpy(self._arrays[name]))
 
     def pull(self) -> None:
-        self._pull(self._state)
+        self._pull(list(self._stale))
 
     def pull_for_acting(self) -> None:
         """All but Adam's averages and the target networks, which only a snapshot needs."""
-        self._pull(name for name in self._state if not name.endswith(("_moments", "targets")))
+        self._pull([name for name in self._stale if not name.endswith(("_moments", "targets"))])
 
-    def _pull(self, names: Iterable[str]) -> None:
+    def _pull(self, names: list[str]) -> None:
         for name in names:
             torch.from_numpy(self._arrays[name]).copy_(self._state[name])
+            self._stale.remove(name)
 
     def _apply(self, batch: dict[str, Any]) -> Tensor:
-        changed, metrics = self._step(self._state, batch)
+        with self._engine.in_precision():
+            changed, metrics = self._step(self._state, batch)
         for name, value in changed.items():
             self._state[name].copy_(value)
         return metrics
 
-    def _replay(self, batch: dict[str, Any]) -> Tensor:
-        # The last minibatch may be smaller.
-        kind = tuple(value.shape if isinstance(value, Tensor) else value for value in batch.values())
-        if kind not in self.graphs:
-            self.graphs[kind] = self._capture(batch)
-        recording = self.graphs[kind]
-        for name, value in batch.items():
-            if isinstance(value, Tensor):
-                recording.inputs[name].copy_(value)
-        recording.graph.replay()
-        return recording.metrics
 
-    def _capture(self, batch: dict[str, Any]) -> _Recording:
-        inputs = {
-            name: one.contiguous().clone() if isinstance(one, Tensor) else one for name, one in batch.items()
-        }
-        # Lazy set-up and compilation must happen before the capture, on a side stream. These runs get a copy of
-        # the state, and their random numbers are given back, so they change nothing. The capture only records.
-        scratch = {name: tensor.clone() for name, tensor in self._state.items()}
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side), seeded(0, self._engine.device):
-            for _ in range(3):
-                self._step(scratch, inputs)
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        # By default, any other thread of the user's that touched the GPU would spoil the capture.
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            metrics = self._apply(inputs)
-        return _Recording(graph, inputs, metrics)
+def _compiled(step: Step) -> Step:
+    """Every run in a process compiles the same function for its own shapes, and torch allows only a few."""
+    compiled = torch.compile(step, fullgraph=True, dynamic=False)
+    limits = dict.fromkeys(("cache_size_limit", "accumulated_cache_size_limit"), _MOST_COMPILATIONS)
+
+    def run(state: Tensors, batch: dict[str, Any]) -> tuple[Tensors, Tensor]:
+        with torch._dynamo.config.patch(limits):
+            return compiled(state, batch)
+
+    return run

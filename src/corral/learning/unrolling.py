@@ -43,16 +43,16 @@ def unroll_trunk(
         uploaded = ([table.to(engine.device) for table in chunk] for chunk in chunks)
         return torch.cat([trunk.encode(own, features, raw) for features, *raw in uploaded], dim=1)
 
-    with engine.active(), torch.no_grad():
+    with engine.active(), engine.in_precision(), torch.no_grad():
         own = engine.upload(parameters)
         encoded = encode([torch.as_tensor(table).flatten(1, 2) for table in observed])
         inputs, states = trunk.remember(own, encoded, engine.upload(first_memory), engine.upload(starts))
         final_inputs = inputs[0, :0]
         if count := len(ends[0]):
             padding = Padding(ends[0], members, engine.device)
-            before = engine.download(states)[ends] if first_memory.size else np.zeros((count, 0), "f4")
+            before = states[ends] if first_memory.shape[-1] else np.zeros((count, 0), "f4")
             memory = padding.pad(before)
             never = torch.zeros((*memory.shape[:2], 1), dtype=torch.bool, device=engine.device)
             encoded = encode([padding.pad(table) for table in finally_observed])
             final_inputs = padding.rows(trunk.remember(own, encoded, memory, never)[0])
-        return like(observed[0], inputs).reshape(*starts.shape, -1), like(observed[0], final_inputs)
+        return like(observed[0], inputs.float()).reshape(*starts.shape, -1), like(observed[0], final_inputs.float())

@@ -4,9 +4,8 @@ import numpy as np
 
 from corral.config.networks import CONVENTIONS
 from corral.errors import ConfigError
-from corral.host.data.spaces import Description, leaves
+from corral.host.data.spaces import UNBOUNDED, Description, leaves
 from corral.policy.features import categories
-from corral.policy.readings import UNBOUNDED
 
 _RADIUS_PER_BOUND = 1e-3
 """Beside a large one-sided bound, steps of 1 would be lost in float32."""

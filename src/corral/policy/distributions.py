@@ -1,7 +1,9 @@
 """How a network's outputs become actions: each distribution once, for NumPy and for torch.
 
-Acting samples in NumPy, with noise that is drawn for a whole fragment at once. Losses, loaded policies and exports
-use the static methods, on tensors. `outputs` is [..., outputs], and a sample is [..., width] in the network's units.
+Noise is drawn for a whole fragment at once. An instance samples with it in NumPy. Acting on a device, losses, loaded
+policies and exports use the static methods, on tensors.
+
+`outputs` is [..., outputs], and a sample is [..., width] in the network's units.
 """
 
 import abc
@@ -11,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data.tensors import is_tensor, loaded_torch
+from corral.host.data.tensors import is_tensor, library_of, like, loaded_torch
 from corral.policy import noise
 from corral.policy.actions import Actions
 
@@ -27,15 +29,15 @@ _LOG_STD_RADIUS = 3.5
 class Draws:
     """Which noise to draw."""
 
-    keys: np.ndarray  # [rows]
+    keys: Any  # [rows]
     first_step: int
     steps: int
 
-    def normal(self, width: int) -> np.ndarray:
+    def normal(self, width: int) -> Any:
         """[rows, steps, width]"""
         return noise.normal(self.keys, self.first_step, self.steps, width)
 
-    def uniform(self, width: int) -> np.ndarray:
+    def uniform(self, width: int) -> Any:
         """[rows, steps, width]"""
         return noise.uniform(self.keys, self.first_step, self.steps, width)
 
@@ -52,6 +54,16 @@ class Distribution(abc.ABC):
     @abc.abstractmethod
     def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray | float]:
         """A sample and its log-probability. `step` counts from the first of the draws."""
+
+    @staticmethod
+    def noise(actions: Actions, draws: Draws) -> Any:
+        """[rows, steps, ...] what sampling needs."""
+        return draws.normal(actions.width)
+
+    @classmethod
+    @abc.abstractmethod
+    def sample_with(cls, actions: Actions, outputs: Any, log_std: Any, noise: Any) -> tuple[Any, Any]:
+        """`sample` on tensors [P, B, ...], with one step's `noise`. `log_std` is [P, width]."""
 
     @staticmethod
     @abc.abstractmethod
@@ -101,6 +113,10 @@ class Gaussian(Distribution):
     def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
         return outputs + self._offsets[step], self._log_probabilities[step]
 
+    @classmethod
+    def sample_with(cls, actions: Actions, outputs: Any, log_std: Any, noise: Any) -> tuple[Any, Any]:
+        return outputs + noise * log_std.exp()[:, None], _normal_log_density(noise, log_std[:, None])
+
     @staticmethod
     def outputs(actions: Actions) -> int:
         return actions.width
@@ -135,13 +151,23 @@ class Categorical(Distribution):
         self._actions = actions
         self._starts = _first_logits(actions)
         self._rows = np.arange(len(draws.keys))[:, None]
-        unit = draws.uniform(sum(actions.categories))
-        self._gumbel = -np.log(-np.log(np.ascontiguousarray(unit.swapaxes(0, 1))))
+        self._gumbel = np.ascontiguousarray(self.noise(actions, draws).swapaxes(0, 1))
 
     def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
         choices = self.mode(self._actions, outputs + self._gumbel[step])
         log_totals = np.logaddexp.reduceat(outputs, self._starts, axis=1)
         return choices, (outputs[self._rows, choices + self._starts] - log_totals).sum(1)
+
+    @staticmethod
+    def noise(actions: Actions, draws: Draws) -> Any:
+        """Gumbel's. The largest logit after adding it is a sample."""
+        log = library_of(draws.keys).log
+        return -log(-log(draws.uniform(sum(actions.categories))))
+
+    @classmethod
+    def sample_with(cls, actions: Actions, outputs: Any, log_std: Any, noise: Any) -> tuple[Any, Any]:
+        choices = cls.mode(actions, outputs + noise).float()
+        return choices, cls.score(actions, outputs, log_std, choices)[0]
 
     @staticmethod
     def outputs(actions: Actions) -> int:
@@ -205,6 +231,11 @@ class Normal(Distribution):
         with np.errstate(divide="ignore"):  # An algorithm may explore with no noise at all.
             return outputs[:, : self._width] + deviation * unit, _normal_log_density(unit, np.log(deviation))
 
+    @classmethod
+    def sample_with(cls, actions: Actions, outputs: Any, log_std: Any, noise: Any) -> tuple[Any, Any]:
+        mean, deviation = outputs.chunk(2, dim=-1)
+        return mean + deviation * noise, _normal_log_density(noise, deviation.log())
+
     @staticmethod
     def outputs(actions: Actions) -> int:
         return 2 * actions.width
@@ -225,6 +256,11 @@ class TanhNormal(Normal):
         raw, log_density = super().sample(outputs, step)
         log_slope = 2 * (math.log(2) - raw - np.logaddexp(0, -2 * raw))  # log(1 - tanh(raw)^2)
         return np.tanh(raw), log_density - log_slope.sum(-1)
+
+    @classmethod
+    def sample_with(cls, actions: Actions, outputs: Any, log_std: Any, noise: Any) -> tuple[Any, Any]:
+        raw, log_density = super().sample_with(actions, outputs, log_std, noise)
+        return raw.tanh(), log_density - _log_slope_of_tanh(raw).sum(-1)
 
     @classmethod
     def mode(cls, actions: Actions, outputs: Any) -> Any:
@@ -249,6 +285,10 @@ class SquashedGaussian(TanhNormal):
         return np.tanh(outputs[:, : self._width] + deviation * self._unit[:, step]), 0.0
 
     @classmethod
+    def sample_with(cls, actions: Actions, outputs: Any, log_std: Any, noise: Any) -> tuple[Any, Any]:
+        return cls.draw(outputs, noise)
+
+    @classmethod
     def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
         mean, log_std = cls._mean_and_log_std(outputs)
         return super().to_torch(actions, loaded_torch().cat([mean, log_std.exp()], dim=-1), log_std)
@@ -261,7 +301,7 @@ class SquashedGaussian(TanhNormal):
         """
         mean, log_std = cls._mean_and_log_std(outputs)
         raw = mean + log_std.exp() * unit
-        log_slope = 2 * (math.log(2) - raw - loaded_torch().nn.functional.softplus(-2 * raw))
+        log_slope = _log_slope_of_tanh(raw)
         return raw.tanh(), -(0.5 * unit**2 + log_std + HALF_LOG_2PI + log_slope).sum(-1)
 
     @staticmethod
@@ -280,10 +320,16 @@ DISTRIBUTIONS: dict[str, type[Distribution]] = {
 """By the names that snapshots keep."""
 
 
-def random_samples(actions: Actions, draws: Draws) -> np.ndarray:
+def random_samples(actions: Actions, draws: Draws) -> Any:
     """[rows, steps, width] samples that are uniform over the actions."""
     unit = draws.uniform(actions.width)
-    return np.floor(unit * actions.categories) if actions.categories else 2 * unit - 1
+    if not actions.categories:
+        return 2 * unit - 1
+    return library_of(unit).floor(unit * like(unit, np.array(actions.categories)))
+
+
+def _log_slope_of_tanh(raw: Any) -> Any:
+    return 2 * (math.log(2) - raw - loaded_torch().nn.functional.softplus(-2 * raw))
 
 
 def _normal_log_density(unit: np.ndarray, log_std: np.ndarray) -> np.ndarray:

@@ -69,6 +69,8 @@ class Features:
         self.raw: list[RawLeaf] = []
         for position, (leaf, reading) in enumerate(zip(self.leaves, readings, strict=True)):
             _require_fixed_size(leaf)
+            if reading.kind == "ignored":
+                continue
             if reading.kind == "encoder":
                 self.raw.append(RawLeaf(position, leaf, None))
             elif reading.kind == "picture":

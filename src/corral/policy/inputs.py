@@ -33,7 +33,7 @@ def as_rows(
     arranged: list[Any] = []
     batch = None
     for leaf, reading in zip(leaves(spec.observation_space), spec.readings, strict=True):
-        if reading.privileged and not for_critic:
+        if reading.kind == "ignored" or (reading.privileged and not for_critic):
             arranged.append(None)
             continue
         try:

@@ -1,12 +1,21 @@
 """Randomness as a tree of keys, with numbers drawn by position.
 
 A number depends only on its key and its position, so there is no generator state to save, and it does not
-matter which worker draws it, or together with which others.
+matter which worker draws it, or together with which others. Keys are uint64 arrays, or int64
+tensors with the same bits, and then the numbers are drawn on their device.
 """
 
 import enum
+from typing import Any
 
 import numpy as np
+
+from corral.host.data.tensors import is_tensor, library_of, loaded_torch, to_tensor
+
+_INCREMENT = 0x9E3779B97F4A7C15
+_MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+_LAST_SHIFT = 31
+_LOW_HALF = 0xFFFFFFFF
 
 
 class Stream(enum.IntEnum):
@@ -36,46 +45,80 @@ def generator_at(seed: int, stream: Stream, step: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, step)))
 
 
-def bits(keys: np.ndarray, start: int, count: int) -> np.ndarray:
-    """[K, count] uint64: outputs `start` onward of SplitMix64 (Steele et al. 2014), seeded with each of K keys."""
-    mixed = keys[:, None] + np.arange(start + 1, start + count + 1, dtype=np.uint64) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= np.uint64(multiplier)
-    mixed ^= mixed >> np.uint64(31)
+def keys_on(device: str, keys: np.ndarray) -> Any:
+    return to_tensor(keys.view(np.int64), device)
+
+
+def bits(keys: Any, start: int, count: int) -> Any:
+    """[K, count] words: outputs `start` onward of SplitMix64 (Steele et al. 2014), seeded with each of K keys."""
+    mixed = keys[:, None] + _counting(keys, start + 1, count) * _word(keys, _INCREMENT)
+    for shift, multiplier in _MIXING:
+        mixed ^= _shifted_down(mixed, shift)
+        mixed *= _word(keys, multiplier)
+    mixed ^= _shifted_down(mixed, _LAST_SHIFT)
     return mixed
 
 
-def uniform(keys: np.ndarray, first_step: int, steps: int, width: int) -> np.ndarray:
+def halves(words: Any) -> tuple[Any, Any]:
+    """The upper and the lower 32 bits, as int64."""
+    upper, lower = _shifted_down(words, 32), words & _word(words, _LOW_HALF)
+    return (upper, lower) if is_tensor(words) else (upper.view(np.int64), lower.view(np.int64))
+
+
+def uniform(keys: Any, first_step: int, steps: int, width: int) -> Any:
     """[K, steps, width] float32, strictly between 0 and 1."""
-    return _unit(_halves(keys, first_step, steps, width))[..., :width]
+    return _unit(_short_words(keys, first_step, steps, width))[..., :width]
 
 
-def normal(keys: np.ndarray, first_step: int, steps: int, width: int) -> np.ndarray:
+def normal(keys: Any, first_step: int, steps: int, width: int) -> Any:
     """[K, steps, width] float32 from the standard normal, by the Box-Muller transform."""
-    pairs = _halves(keys, first_step, steps, width)
-    radius = np.sqrt(np.log(_unit(pairs[..., 0::2])) * np.float32(-2))
+    library = library_of(keys)
+    pairs = _short_words(keys, first_step, steps, width)
+    radius = library.sqrt(library.log(_unit(pairs[..., 0::2])) * np.float32(-2))
     angle = _unit(pairs[..., 1::2]) * np.float32(2 * np.pi)
-    values = np.empty(pairs.shape, np.float32)
-    values[..., 0::2], values[..., 1::2] = radius * np.cos(angle), radius * np.sin(angle)
+    values = library.empty_like(pairs, dtype=library.float32)
+    values[..., 0::2] = radius * library.cos(angle)
+    values[..., 1::2] = radius * library.sin(angle)
     return values[..., :width]
 
 
-def permutations(keys: np.ndarray, first: int, count: int, size: int) -> np.ndarray:
-    """[K, count, size] uint32: permutations number `first` onward of range(size)."""
+def permutations(keys: Any, first: int, count: int, size: int) -> Any:
+    """[K, count, size]: permutations number `first` onward of range(size). An array is of uint32."""
     # Sorting random numbers that carry their index in the low half is several times faster than argsort.
-    tagged = bits(keys, first * size, count * size).reshape(len(keys), count, size) << np.uint64(32)
-    tagged |= np.arange(size, dtype=np.uint64)
+    tagged = bits(keys, first * size, count * size).reshape(len(keys), count, size) << _word(keys, 32)
+    tagged |= _counting(keys, 0, size)
+    if is_tensor(keys):  # With the top bit flipped, signed words sort as unsigned ones do.
+        return (tagged ^ _word(keys, 1 << 63)).sort().values & _LOW_HALF
     tagged.sort()
     return tagged.astype(np.uint32)
 
 
-def _halves(keys: np.ndarray, first_step: int, steps: int, width: int) -> np.ndarray:
+def _word(template: Any, value: int) -> Any:
+    if isinstance(template, np.ndarray):
+        return np.uint64(value)
+    return value - (1 << 64) if value >> 63 else value
+
+
+def _counting(template: Any, start: int, count: int) -> Any:
+    if isinstance(template, np.ndarray):
+        return np.arange(start, start + count, dtype=np.uint64)
+    return loaded_torch().arange(start, start + count, device=template.device)
+
+
+def _shifted_down(words: Any, places: int) -> Any:
+    if isinstance(words, np.ndarray):
+        return words >> words.dtype.type(places)
+    return (words >> places) & ((1 << (8 * words.element_size() - places)) - 1)  # Without the sign's copies.
+
+
+def _short_words(keys: Any, first_step: int, steps: int, width: int) -> Any:
+    """[K, steps, width rounded up to even] words of 32 bits."""
     words = (width + 1) // 2
-    return bits(keys, first_step * words, steps * words).view(np.uint32).reshape(len(keys), steps, 2 * words)
+    short = loaded_torch().int32 if is_tensor(keys) else np.uint32
+    return bits(keys, first_step * words, steps * words).view(short).reshape(len(keys), steps, 2 * words)
 
 
-def _unit(words: np.ndarray) -> np.ndarray:
-    return ((words >> np.uint32(9)).view(np.int32).astype(np.float32) + np.float32(0.5)) * np.float32(2**-23)
+def _unit(words: Any) -> Any:
+    top = _shifted_down(words, 9)
+    whole = top.float() if is_tensor(top) else top.view(np.int32).astype(np.float32)
+    return (whole + np.float32(0.5)) * np.float32(2**-23)

@@ -70,7 +70,8 @@ def observation_weights(state: Arrays, continuous: np.ndarray, dtype: Any) -> Ar
 def summarise(batch: Any) -> tuple[np.ndarray, np.ndarray]:
     """The mean and variance [P, F] of an array or tensor [P, n, F], in float64."""
     if is_tensor(batch):
-        return to_numpy(batch.double().mean(1)), to_numpy(batch.double().var(1, correction=0))
+        exact = batch.double()
+        return to_numpy(exact.mean(1)), to_numpy(exact.var(1, correction=0))
     size = batch.shape[1]
     centred = batch.astype(np.float64)
     mean = np.einsum("pnf->pf", centred) / size

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from corral.host.data.spaces import Leaf
-from corral.policy.readings import UNBOUNDED, sides_of
+from corral.host.data.spaces import UNBOUNDED, Leaf
+from corral.policy.readings import sides_of
 
 _SHRUNK_SIDE = 64
 """A larger picture is shrunk by a whole factor, so that its shorter side is under twice this."""

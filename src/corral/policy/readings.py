@@ -10,12 +10,10 @@ import numpy as np
 from corral.config.networks import CONVENTIONS
 from corral.config.settings import suggestion
 from corral.errors import ConfigError
-from corral.host.data.spaces import CRITIC, Description, Leaf, leaves
+from corral.host.data.spaces import CRITIC, UNBOUNDED, Description, Leaf, leaves
 
 SMALLEST_SIDE = 16
 """Nothing smaller is taken for a picture, unless the user says so."""
-UNBOUNDED = 1e9
-"""A bound this large stands for "none"."""
 
 _LARGE_SIDE = 32
 _CAMERA_SIDE = 48
@@ -29,10 +27,10 @@ class Reading:
     name: str
     """The leaf's keys joined by dots, or `observation` if it is the whole observation."""
     kind: str
-    """vector, one-hot, picture, or encoder: handed as it is to the user's own module."""
+    """vector, one-hot, picture, ignored, or encoder: handed as it is to the user's own module."""
     channels_last: bool = False
     privileged: bool = False
-    """Whether only critics read it."""
+    """Whether the policy does without it. Critics read it, unless it is ignored."""
     doubt: str = ""
     """If the shape allows another reading: a sentence that says so, and how to ask for it."""
 
@@ -94,9 +92,9 @@ def _wishes_by_leaf(space: Description, read_as: Mapping[str, str]) -> list[str 
                 group = ".".join(map(str, leaf.path[:depth]))
                 if given not in (group, f"{_ROOT}.{group}".rstrip(".")):
                     continue
-                if read_as[given] == "privileged" and depth and not isinstance(leaf.path[depth - 1], str):
+                if read_as[given] in ("privileged", "ignored") and depth and not isinstance(leaf.path[depth - 1], str):
                     raise ConfigError(
-                        f"read_as.{given} is a part of a Tuple. Only a Dict's can be privileged."
+                        f"read_as.{given} is a part of a Tuple. Only a Dict's can be {read_as[given]}."
                     )
                 wishes[position] = read_as[given]
                 is_known = True
@@ -123,6 +121,8 @@ def _is_critics(space: Description, leaf: Leaf, conventions: int) -> bool:
 def _choose(leaf: Leaf, wish: str | None, encoder: object, conventions: int, is_critics: bool) -> Reading:
     is_choice = leaf.space["kind"] in ("Discrete", "MultiDiscrete")
     flat = Reading(leaf_name(leaf), "one-hot" if is_choice else "vector")
+    if wish == "ignored":
+        return replace(flat, kind=wish, privileged=True)
     if wish == "privileged" or (is_critics and wish is None):
         return replace(flat, privileged=True)
     if encoder not in ("auto", "cnn", "flat"):

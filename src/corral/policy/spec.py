@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from corral.errors import ConfigError, CorralWarning
-from corral.host.data.spaces import CRITIC, Description, Leaf, leaves
+from corral.host.data.spaces import CRITIC, Description, Leaf, bounded, leaves
 from corral.policy.actions import Actions
 from corral.policy.factories import find
 from corral.policy.features import Features
@@ -26,6 +26,7 @@ class PolicySpec:
     readings: Sequence[Reading]
     """One for each leaf of the observation."""
     action_space: Description
+    action_bound: float | None = None
     conventions: int
     distribution: str = ""
     activation: str = ""
@@ -55,7 +56,7 @@ class PolicySpec:
         return Features(self.observation_space, self.readings, self.conventions, with_privileged)
 
     def actions(self) -> Actions:
-        return Actions(self.action_space, self.conventions)
+        return Actions(bounded(self.action_space, self.action_bound), self.conventions)
 
     @property
     def public_space(self) -> Description:

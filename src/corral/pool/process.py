@@ -119,8 +119,8 @@ class ProcessWorker:
         # A long gap between checks may be the whole machine suspended, so it counts as one second.
         self._stalled_s = self._stalled_s + min(now - self._checked_at, 1.0) if words == self._seen else 0.0
         self._seen, self._checked_at = words, now
-        starting = words[progress.PHASE] in (progress.IMPORT, progress.CONSTRUCTION)
-        name = "start_timeout_s" if starting else "step_timeout_s"
+        is_long = words[progress.PHASE] in (progress.IMPORT, progress.CONSTRUCTION, progress.UPDATE)
+        name = "start_timeout_s" if is_long else "step_timeout_s"
         limit_s = getattr(self._launch.config, name)
         if self._stalled_s >= limit_s:
             raise self._hang(f"no progress for {limit_s:g} s. If it is only slow, raise {name}")

@@ -73,10 +73,13 @@ class Pool(Switchboard):
         first_index: int = 0,
         seed: int | None = None,
         keeps_error_types: bool = False,
+        learning: Mapping[str, Any] | None = None,
     ) -> None:
         """With `relay`, an entry that cannot hold its simulator, as one in another Python, drives a host.
 
         With `keeps_error_types`, a `SimulatorError` is also an instance of the exception that the env raised.
+        `learning` says how a run uses a batched simulator: its `member_rows` for each member, the info key that they
+        are `ranked_by`, whether episodes get `random_ages`, and whether the host `finds_device` by a first reset.
         """
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")
@@ -103,6 +106,7 @@ class Pool(Switchboard):
         self._sources = [plain_source(source) for source in sources]
         self._on_incident = on_incident
         self._may_relay = relay
+        self._learning = learning or {}
         self._first_index, self._seed = first_index, seed
         if log_folder is not None:
             log_folder = make_log_folder(log_folder)
@@ -131,14 +135,17 @@ class Pool(Switchboard):
             if self.description["batched"]:
                 self._accept_batch(descriptions)
 
-    def attach(self, layout: Layout, arguments: Callable[[slice], tuple]) -> Arrays:
-        """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`."""
+    def attach(self, layout: Layout, arguments: Callable[[slice], tuple], becomes: str | None = None) -> Arrays:
+        """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`.
+
+        `becomes` names a function that first makes a new entry of each, once its envs are built.
+        """
         asked_for, layout = layout, layout | history_layout(self.description, self.size, self.spare_steps)
         with self._first_start():
             self._build_all(layout_bytes(layout, self.size))
             self._memory.truncate(layout_bytes(layout, self.size))
             self._attachments = [
-                Request("attach", (layout, self.size, rows.start, rows.stop, *arguments(rows)))
+                Request("attach", (layout, self.size, rows.start, rows.stop, becomes, *arguments(rows)))
                 for rows in self.rows
             ]
             self.require(dict(enumerate(self._attachments)))
@@ -296,7 +303,8 @@ class Pool(Switchboard):
         """A factory may show only in a worker that it is batched. Then the plan is made again."""
         config, sources, transport = self.config, self._sources, self._transport
         available = transport.gpus if batched else transport.cores
-        self._divide(len(sources), count_workers(config, sources, batched, available))
+        member_rows = self._learning.get("member_rows") if batched else None
+        self._divide(len(sources), count_workers(config, sources, batched, available), member_rows or 1)
         # A batched simulator is never inside an actor. The learner drives it, unless a network lies between.
         relays_batch = self._may_relay and config.backend == "ray"
         if batched and not relays_batch and not self._entry.startswith("corral.host."):
@@ -320,13 +328,19 @@ class Pool(Switchboard):
                 first_index=self._first_index + rows.start,
                 seed=self._seed,
                 conventions=getattr(config, "conventions", CONVENTIONS),  # Only a run has that setting.
+                learning=self._learning,
+                envs=self.size,
             )
             for rows in self.rows
         ]
         self._repeated: list[dict[Hashable, Request]] = [{} for _ in self.rows]
 
-    def _divide(self, envs: int, workers: int) -> None:
-        self.size, self.rows = envs, split_rows(envs, workers)
+    def _divide(self, envs: int, workers: int, together: int = 1) -> None:
+        """Runs of `together` envs stay in one worker, if there are enough runs for all workers."""
+        together = together if envs // together >= workers else 1
+        runs = split_rows(envs // together, workers)
+        self.size = envs
+        self.rows = [slice(own.start * together, own.stop * together) for own in runs]
         self.worker_of = [index for index in range(workers) for _ in range(self._count(index))]
 
     def _describe(self) -> dict[int, Any]:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from corral.config.simulators import SimulatorConfig, Source
 from corral.devices.inventory import APIS
@@ -35,6 +35,9 @@ class Opening:
     seed: int | None
     """The user's seed, if it is known before the envs are built."""
     conventions: int
+    learning: Mapping[str, Any]
+    envs: int
+    """How many the whole pool has."""
 
 
 class Transport(Protocol):
@@ -99,6 +102,8 @@ def _first_request(launch: Launch, opening: Opening) -> Request:
         "first_index": opening.first_index,
         "seed": opening.seed,
         "conventions": opening.conventions,
+        "learning": dict(opening.learning),
+        "envs": opening.envs,
         "inline": launch.config.backend == "inline",
     }
     recipes = placed(opening.recipes, placement)

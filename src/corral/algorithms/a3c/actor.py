@@ -41,7 +41,7 @@ class LearningActor(Actor):
                 name: a[members, envs] if name.startswith("env.") else a[members] for name, a in state.items()
             }
             learner = A3C(_resized(config, *shared["env.steps"].shape), *spaces, engine)
-            learner.share({name: array for name, array in shared.items() if name not in _PRIVATE})
+            learner.keep_state_in({name: array for name, array in shared.items() if name not in _PRIVATE})
             self._groups.append((learner, shared, own_rows))
         self._report = report
         self._length = learner.update_steps

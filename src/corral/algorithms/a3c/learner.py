@@ -48,7 +48,7 @@ class A3C(ActorCritic):
         self._reported = self.state["metric_totals"].copy()
         self._networks = self._torch_networks(self.update_steps)
 
-    def share(self, arrays: Arrays) -> None:
+    def keep_state_in(self, arrays: Arrays) -> None:
         """Keep the state in these arrays from now on."""
         self.state.update(arrays)
         self.trained = {name: self.state[name] for name in self.trained}

@@ -51,7 +51,7 @@ class ReportSource:
         self.arrays["seed_key"][:] = seating.keys(Stream.EPISODES)
         for name, array in learner.state.items():
             self.arrays[COMMON + name][:] = array
-        learner.share({name: self.arrays[COMMON + name] for name in learner.state})
+        learner.keep_state_in({name: self.arrays[COMMON + name] for name in learner.state})
         self._shares = [
             np.bincount(seating.owners[rows], minlength=seating.members) * self._length
             for rows in self.pool.rows

@@ -14,6 +14,7 @@ from corral.config.run import RunSettings
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
 from corral.host.data.spaces import Description
+from corral.host.data.tensors import like
 from corral.learning.batches import FROM_FRAGMENTS, FROM_REPLAY, minibatches, single_batches
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
@@ -38,21 +39,15 @@ class AgentLearner(Learner):
     batch_fields: tuple[str, ...]
     has_own_losses = True
 
-    def __init__(
-        self,
-        algorithm: Any,
-        config: RunSettings,
-        observation_space: Description,
-        action_space: Description,
-        engine: Engine,
-    ) -> None:
+    def __init__(self, algorithm: Any, *arguments: Any) -> None:
         self._algorithm = algorithm
-        super().__init__(config, observation_space, action_space, engine)
+        super().__init__(*arguments)
+        upload = self.engine.upload
         self.fixed_settings = frozenset(self._agent.read_in_build & {*self.policy.member_settings})
         self._require_alike_in_build()
-        settings = engine.upload(self._settings_table(0))
+        settings = upload(self._settings_table(0))
         self._step = GradientStep(
-            self.architecture, self.batch_fields, settings, engine.upload(self.state["parameters"])
+            self.architecture, self.batch_fields, settings, upload(self.state["parameters"]), self.team
         )
         self._add_trained(optimiser_steps=np.zeros((self.members, len(self._step.trained)), np.int64))
 
@@ -99,17 +94,16 @@ class AgentLearner(Learner):
         for column, name in enumerate(self._step.trained):
             views[f"{name}.optimiser_steps"] = self.state["optimiser_steps"][:, column]
         has_own_encoder = self.policy.encoder not in ("flat", "cnn")
-        return Optimiser(self.engine, step, views, graphs=self._step.is_stackable and not has_own_encoder)
+        never_waits = self._step.is_stackable and not has_own_encoder and self.team.size == 1
+        return Optimiser(self.engine, step, views, graphs=never_waits)
 
     def _settings_table(self, number: int) -> np.ndarray:
         """[P, settings + 1] for the `number`th fragment. The last column is the run's progress."""
         progress = np.full(self.members, min(self._steps_before(number) / self.config.steps, 1))
         return np.stack([*map(self.setting, self.policy.member_settings), progress], axis=1, dtype=np.float32)
 
-    def _descend(
-        self, batches: Iterable[Tensors], first_step: int, number: int, rate_share: Any
-    ) -> np.ndarray:
-        """Take a gradient step on each batch, with the learning rates times `rate_share`. Returns summed metrics."""
+    def _constants(self, number: int, rate_share: Any) -> Tensors:
+        """What all batches after the `number`th fragment share, with the learning rates times `rate_share`."""
         known = self.policy.member_settings
         names = [f"{network}_learning_rate" for network in self._step.trained]
         rates = [self.setting(name if name in known else "learning_rate") * rate_share for name in names]
@@ -119,16 +113,17 @@ class AgentLearner(Learner):
         }
         if "max_gradient_norm" in known:
             constants["limit"] = self.setting("max_gradient_norm").astype(np.float32)
-        on_device = {name: self.engine.upload(table) for name, table in constants.items()}
+        return {name: self.engine.upload(table) for name, table in constants.items()}
 
-        def complete() -> Iterator[dict[str, Any]]:
-            for step, batch in enumerate(batches, first_step):
-                yield {**batch, **on_device, "turn": self._step.turn(step)}
+    def _descend(self, batches: Iterable[Tensors], first_step: int, constants: Tensors) -> torch.Tensor:
+        """Take a gradient step on each batch. Returns the summed metrics."""
+        whole = (
+            {**batch, **constants, "turn": self._step.turn(step)} for step, batch in enumerate(batches, first_step)
+        )
+        return self._run_on_torch(self._step, whole, first_step)
 
-        return self._run_on_torch(self._step, complete(), first_step)
-
-    def _means(self, totals: np.ndarray) -> Metrics:
-        sums, counts = np.split(totals.astype(float), 2, axis=1)
+    def _means(self, totals: torch.Tensor) -> Metrics:
+        sums, counts = np.split(self._finish_on_torch(totals).astype(float), 2, axis=1)
         return dict(zip(self._step.metric_names, (sums / counts).T, strict=True))
 
     def _require_alike_in_build(self) -> None:
@@ -154,23 +149,24 @@ class FragmentsLearner(AgentLearner, OnPolicy):
     def update(self, fragment: Fragment, number: int) -> Metrics:
         self._number = number
         batch = self.prepare(fragment)
-        samples, upload = self._steps_before(1), self.engine.upload
-        order = self._shuffled(number, self.own.epochs, samples).astype(int)
+        upload = self.engine.upload
+        order = upload(self._shuffled(number, self.own.epochs, self.samples)).long()
         tables = {name: upload(table) for name, table in batch.tables.items()}
-        steps_per_update = self.own.epochs * math.ceil(samples / self.own.minibatch)
+        minibatch = self.team.part_of(self.own.minibatch)
+        steps_per_update = self.own.epochs * math.ceil(self.samples / minibatch)
         share = self._remaining_share(self._steps_before(number))
-        each = minibatches(tables, upload(order), self.own.minibatch)
-        metrics = self._means(self._descend(each, number * steps_per_update, number, share))
+        each = minibatches(tables, order, minibatch)
+        metrics = self._means(self._descend(each, number * steps_per_update, self._constants(number, share)))
         metrics["learning_rate"] = self.setting("learning_rate") * share
         return metrics | ({"explained_variance": batch.explained_variance} if self._agent.has_value else {})
 
-    def _values(self, inputs: np.ndarray, members: np.ndarray) -> np.ndarray:
+    def _values(self, inputs: Any, members: np.ndarray) -> Any:
         if not (self._agent.has_value and len(members)):
             return np.zeros(len(members), np.float32)
         padding, upload = Padding(members, self.members, self.engine.device), self.engine.upload
         parameters = upload(self.state["parameters"][:, self.architecture.acting_columns])
         with torch.no_grad():
-            return padding.unpad(
+            return padding.rows(
                 self._agent.values(
                     parameters, upload(self._settings_table(self._number)), padding.pad(inputs)
                 )
@@ -186,17 +182,15 @@ class ReplayLearner(AgentLearner, OffPolicy):
             self.engine.threads = max(self.engine.threads - 1, 1)
 
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
-        learns = ~self._too_empty()
-        totals = [
-            self._descend(single_batches(self.sample(one)), one.start, number, learns) for one in chunks
-        ]
-        return self._means(np.sum(totals, axis=0))
+        constants = self._constants(number, ~self._too_empty())
+        totals = [self._descend(single_batches(self.sample(one)), one.start, constants) for one in chunks]
+        return self._means(torch.stack(totals).sum(dim=0))
 
-    def _stored_actions(self, samples: np.ndarray) -> np.ndarray:
+    def _stored_actions(self, samples: Any) -> Any:
         """What the env was given, since that is what a critic should judge."""
         actions = self.actions
         if actions.categories:
             return samples
         radius = np.where(actions.radius > 0, actions.radius, 1)
-        limits = (actions.low - actions.centre) / radius, (actions.high - actions.centre) / radius
-        return np.clip(samples, *limits).astype(np.float32)
+        limits = [((bound - actions.centre) / radius).astype(np.float32) for bound in (actions.low, actions.high)]
+        return samples.clip(*(like(samples, limit) for limit in limits))

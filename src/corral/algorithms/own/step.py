@@ -19,6 +19,7 @@ from corral.learning.batches import (
     trial_fields,
 )
 from corral.learning.optimisers import Trainable, adam_in_place
+from corral.learning.share import Team
 from corral.policy.architecture import Architecture
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.stacked import form_of, seeded
@@ -88,11 +89,12 @@ class GradientStep:
     """The torch engine's `Step`. Its state has `<network>.<array>` for each network and each of Adam's arrays."""
 
     def __init__(
-        self, architecture: Architecture, fields: tuple[str, ...], settings: Tensor, parameters: Tensor
+        self, architecture: Architecture, fields: tuple[str, ...], settings: Tensor, parameters: Tensor, team: Team
     ) -> None:
         """It tries the algorithm at once, on the members' first `settings` and `parameters` and a made-up batch."""
         assert architecture.agent is not None
         self._architecture = architecture
+        self._team = team
         self._agent = architecture.agent
         self._trunk = architecture.trunk
         self._periods: set[int] = set()
@@ -127,6 +129,7 @@ class GradientStep:
             gradients: Tensors = {}
             for position, (name, loss) in enumerate(report.losses.items()):
                 own = self._gradients(leaves, name, (loss * has_data).sum(), position == 0)
+                own = {network: self._team.mean(gradient) for network, gradient in own.items()}
                 gradients |= _clipped(own, batch["limit"]) if "limit" in batch else own
 
         for name, gradient in gradients.items():

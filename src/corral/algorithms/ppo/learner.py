@@ -13,6 +13,7 @@ from corral.config.run import RunSettings
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
 from corral.host.data.spaces import Description
+from corral.host.data.tensors import contiguous, library_of, like
 from corral.learning.actor_critic import ActorCritic
 from corral.learning.engines import Engine, FusedEngine
 from corral.learning.fragment import Fragment
@@ -26,10 +27,8 @@ _KL_TOLERANCE = 1.5
 class PPO(ActorCritic):
     own: PPOConfig
 
-    def __init__(
-        self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine
-    ) -> None:
-        super().__init__(config, observation_space, action_space, engine)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         own = self.own
         self._require_room_for_batch(self.setting("epochs").max())
         self._sequence_steps = min(own.sequence_steps, own.fragment_steps) if self.policy.memory_width else 1
@@ -38,7 +37,7 @@ class PPO(ActorCritic):
                 f"{own.prefix}fragment_steps is {own.fragment_steps}, which sequences of {own.sequence_steps} "
                 f"steps do not fill. Make it a multiple of {own.prefix}sequence_steps."
             )
-        self._sequences = self._steps_before(1) // self._sequence_steps
+        self._sequences = self.samples // self._sequence_steps
         self._minibatch = self._sequences_per_minibatch() * self._sequence_steps
 
         self._options = {name for name in ("value_clip", "target_kl") if getattr(own, name) is not None}
@@ -47,24 +46,24 @@ class PPO(ActorCritic):
         if own.learning_rate_schedule == "adaptive":
             self._options.add("desired_kl")
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
-        has_one_step = self._minibatch >= self._steps_before(1) and self.setting("epochs").max() == 1
+        has_one_step = self._minibatch >= self.samples and self.setting("epochs").max() == 1
         if has_one_step and self._options & {"target_kl", "desired_kl"}:
             raise ConfigError(
                 "An update has only one gradient step, so there is no KL for target_kl or the adaptive schedule "
                 f"to go by. Raise {own.prefix}epochs or {own.prefix}minibatches."
             )
-        if not isinstance(engine, FusedEngine):
+        if not isinstance(self.engine, FusedEngine):
             from corral.algorithms.ppo import losses
 
             networks = self._torch_networks(self._sequence_steps)
-            self._step = functools.partial(losses.step, networks, tuple(self._options))
+            self._step = functools.partial(losses.step, networks, self.team, tuple(self._options))
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         settings = self._settings(number)
         length = self._sequence_steps
         order = self._shuffled(number, int(settings.epochs.max()), self._sequences)
         if length > 1:
-            order = (order[..., None] * length + np.arange(length)).reshape(*order.shape[:2], -1)
+            order = (order[..., None] * length + like(order, np.arange(length))).reshape(*order.shape[:2], -1)
         batch = self.prepare(fragment)
         table = np.stack(settings, axis=1).astype(np.float32)
         if isinstance(self.engine, FusedEngine):
@@ -97,7 +96,7 @@ class PPO(ActorCritic):
     def _sequences_per_minibatch(self) -> int:
         own = self.own
         if own.minibatches is None:
-            return max(own.minibatch // self._sequence_steps, 1)
+            return max(self.team.part_of(own.minibatch) // self._sequence_steps, 1)
         size = math.ceil(self._sequences / own.minibatches)
         if math.ceil(self._sequences / size) != own.minibatches:
             unit = "sequences" if self._sequence_steps > 1 else "samples"
@@ -166,17 +165,17 @@ class PPO(ActorCritic):
         yes, no = upload(np.array([True, False])).split(1)
         batches = (
             batch | constants | {"is_first": no if index else yes}
-            for index, batch in enumerate(minibatches(on_device, upload(order.astype(int)), self._minibatch))
+            for index, batch in enumerate(minibatches(on_device, upload(order).long(), self._minibatch))
         )
-        return self._run_on_torch(self._step, batches, number)
+        return self._finish_on_torch(self._run_on_torch(self._step, batches, number))
 
-    def _weigh(self, advantages: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    def _weigh(self, advantages: Any, valid: Any) -> Any:
         """Per member, zero mean and unit deviation over its valid steps. The others are 0, before and after."""
-        flat = np.ascontiguousarray(advantages).reshape(self.members, -1)
+        flat = contiguous(advantages).reshape(self.members, -1)
         counted = valid.reshape(self.members, -1)
-        count = np.maximum(counted.sum(axis=1, keepdims=True), 1)
+        count = counted.sum(axis=1, keepdims=True).clip(min=1)
         centred = (flat - flat.sum(axis=1, keepdims=True) / count) * counted
-        deviation = np.sqrt((centred**2).sum(axis=1, keepdims=True) / count)
+        deviation = library_of(flat).sqrt((centred**2).sum(axis=1, keepdims=True) / count)
         return (centred / (deviation + 1e-8)).reshape(advantages.shape)
 
 

@@ -9,6 +9,7 @@ from corral.algorithms.ppo.columns import Settings, Totals
 from corral.learning.networks import ActorCriticNetworks
 from corral.learning.on_policy import Samples
 from corral.learning.optimisers import Trainable, adam, clip_norm
+from corral.learning.share import Team
 from corral.policy.torch.networks import Tensors
 
 _ADAM_EPSILON = 1e-5
@@ -79,7 +80,7 @@ def loss(
 
 
 def step(
-    networks: ActorCriticNetworks, options: Collection[str], state: Tensors, batch: Tensors
+    networks: ActorCriticNetworks, team: Team, options: Collection[str], state: Tensors, batch: Tensors
 ) -> tuple[Tensors, Tensor]:
     """One gradient step. `options` are the names of the optional settings that are in use.
 
@@ -89,16 +90,17 @@ def step(
     gradient, totals = torch.func.grad(loss, has_aux=True)(
         state["parameters"], networks, batch, "value_clip" in options
     )
-    gradient, norm = clip_norm(gradient, settings.max_gradient_norm)
+    gradient, norm = clip_norm(team.mean(gradient), settings.max_gradient_norm)
+    kl = team.mean(totals.approximate_kl)
     changed = {}
     counts = steps = batch["epoch"] < settings.epochs
     if "target_kl" in options:
         counts = counts & ~state["stopped"]
-        changed["stopped"] = state["stopped"] | (counts & (totals.approximate_kl > settings.kl_limit))
+        changed["stopped"] = state["stopped"] | (counts & (kl > settings.kl_limit))
         steps = counts & ~changed["stopped"]
     rate = settings.learning_rate
     if "desired_kl" in options:
-        adapted = adapted_rate(state["adapted_rate"], totals.approximate_kl, settings.desired_kl)
+        adapted = adapted_rate(state["adapted_rate"], kl, settings.desired_kl)
         adapts = steps & ~batch["is_first"]  # The first minibatch's KL is 0, whatever the rate.
         rate = changed["adapted_rate"] = torch.where(adapts, adapted, state["adapted_rate"])
 

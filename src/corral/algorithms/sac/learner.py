@@ -11,6 +11,7 @@ from corral.config.run import RunSettings
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
 from corral.host.data.spaces import Description
+from corral.host.data.tensors import contiguous
 from corral.learning.engines import Engine, FusedEngine
 from corral.learning.learner import Metrics, initial_parameters
 from corral.learning.off_policy import OffPolicy
@@ -28,28 +29,27 @@ _SMALLEST_TEMPERATURE = 1e-30
 class SAC(OffPolicy):
     own: SACConfig
 
-    def __init__(
-        self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine
-    ) -> None:
-        super().__init__(config, observation_space, action_space, engine)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._followed = self.parts.columns("critic", "trunk")
         """What has a target network."""
         self._add_trained(targets=self.state["parameters"][:, self._followed].copy())
-        self._noise_keys = self._keys(noise.Stream.UPDATE_NOISE)
-        if not isinstance(engine, FusedEngine):
+        self._noise_keys = self.engine.noise_keys(self._keys(noise.Stream.UPDATE_NOISE))
+        if not isinstance(self.engine, FusedEngine):
             from corral.algorithms.sac.losses import Update
 
-            self._step = Update(self.architecture, config.extra_loss, self.members)
+            self._step = Update(self.architecture, self.config.extra_loss, self.members, self.team)
 
     def sample(self, updates: range) -> dict[str, Any]:
         """With the `noise` and `next_noise` from which the actor draws."""
         batches = super().sample(updates)
-        shape = (self.members, len(updates), self.own.batch, self.actions.width)
+        shape = (self.members, len(updates), self.batch, self.actions.width)
         unit = noise.normal(
-            self._noise_keys, updates.start, len(updates), 2 * self.own.batch * self.actions.width
+            self._noise_keys, updates.start, len(updates), 2 * self.batch * self.actions.width
         )
-        for name, half in zip(("noise", "next_noise"), np.split(unit, 2, axis=-1), strict=True):
-            batches[name] = self.engine.upload(np.ascontiguousarray(half).reshape(shape))
+        halves = unit.reshape(*shape[:2], 2, *shape[2:])
+        batches["noise"] = self.engine.upload(contiguous(halves[:, :, 0]))
+        batches["next_noise"] = self.engine.upload(contiguous(halves[:, :, 1]))
         return batches
 
     def start_from(self, changes: Arrays) -> None:
@@ -64,7 +64,7 @@ class SAC(OffPolicy):
         if not actions.bounded.all():
             entry = np.flatnonzero(~actions.bounded)[0]
             raise ConfigError(
-                f"SAC needs finite action bounds, and action[{entry}] lacks one. Bound it, or set algo to ppo."
+                f"SAC needs finite action bounds, and action[{entry}] lacks one. Set action_bound, or set algo to ppo."
             )
         return dataclasses.replace(
             common,
@@ -88,17 +88,20 @@ class SAC(OffPolicy):
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
         if self.own.temperature is not None:
             self._fix_temperature()
-        settings = np.stack(self._settings(), axis=1, dtype=np.float32)
-        totals = np.zeros((self.members, len(Totals._fields)))
-        valid_updates = np.zeros(self.members)
+        engine = self.engine
+        settings = engine.upload(np.stack(self._settings(), axis=1, dtype=np.float32))
+        totals = engine.zeros((self.members, len(Totals._fields)), "f8")
+        valid_updates = engine.zeros((self.members,), "f8")
         for updates in chunks:
             batches = self.sample(updates)
-            if isinstance(self.engine, FusedEngine):
-                totals += self._optimise_fused(self.engine, batches, settings)
+            if isinstance(engine, FusedEngine):
+                totals += self._optimise_fused(engine, batches, settings)
             else:
                 totals += self._optimise_on_torch(batches, settings, updates.start)
-            valid = batches["outcomes"][..., Outcomes._fields.index("valid")]
-            valid_updates += self.engine.download(valid.mean(-1).sum(-1))
+            valid_updates += batches["outcomes"][..., Outcomes._fields.index("valid")].mean(-1).sum(-1)
+        if not isinstance(engine, FusedEngine):
+            totals = self._finish_on_torch(totals)
+            valid_updates = engine.download(self.team.mean(valid_updates))
 
         metrics = Totals(*totals.T / valid_updates)._asdict()
         if not self.has_own_losses:
@@ -129,7 +132,7 @@ class SAC(OffPolicy):
         """One update of critics, actor and temperature per batch. Returns the `Totals` as a table."""
         actor, critic = self.architecture.actor, self.architecture.critic
         assert isinstance(actor, Mlp) and isinstance(critic, Mlp)
-        is_small = self.members * self.own.batch * critic.size < _SMALL_UPDATE
+        is_small = self.members * self.batch * critic.size < _SMALL_UPDATE
         totals = np.zeros((self.members, len(Totals._fields)), np.float32)
         engine.core.sac(
             actor=actor.sizes,
@@ -143,13 +146,9 @@ class SAC(OffPolicy):
         )
         return totals
 
-    def _optimise_on_torch(
-        self, batches: dict[str, Any], settings: np.ndarray, first_update: int
-    ) -> np.ndarray:
+    def _optimise_on_torch(self, batches: dict[str, Any], settings: Any, first_update: int) -> Any:
         """The same on the torch engine."""
         from corral.learning.batches import single_batches
 
-        constants = {"settings": self.engine.upload(settings)}
-        return self._run_on_torch(
-            self._step, (batch | constants for batch in single_batches(batches)), first_update
-        )
+        each = (batch | {"settings": settings} for batch in single_batches(batches))
+        return self._run_on_torch(self._step, each, first_update)

@@ -10,6 +10,7 @@ from corral.learning.batches import FROM_REPLAY, raw_leaves, replay_fields
 from corral.learning.extra_loss import ExtraLoss
 from corral.learning.optimisers import Trainable, adam
 from corral.learning.replay import Outcomes
+from corral.learning.share import Team
 from corral.policy.architecture import Architecture
 from corral.policy.distributions import SquashedGaussian
 from corral.policy.torch.networks import Tensors, action_values, run
@@ -29,7 +30,8 @@ class Groups(NamedTuple):
 class Update:
     """The step of the torch engine: the critics, then the actor against the new critics, then the rest."""
 
-    def __init__(self, architecture: Architecture, extra_loss: Any, members: int) -> None:
+    def __init__(self, architecture: Architecture, extra_loss: Any, members: int, team: Team) -> None:
+        self._team = team
         self._actor = architecture.actor
         self._critic = architecture.critic
         self._trunk = architecture.trunk
@@ -56,18 +58,18 @@ class Update:
         target = reward + settings.gamma[:, None] * outcomes.continuing * soft_value
         critic_gradient = torch.func.grad(self._critic_loss, has_aux=True)
         gradient, (critic_loss, inputs) = critic_gradient(old.critics.parameters, batch, target)
-        critics = adam(old.critics, gradient, count, settings.critic_rate, _ADAM_EPSILON)
+        critics = adam(old.critics, self._team.mean(gradient), count, settings.critic_rate, _ADAM_EPSILON)
 
         heads = critics.parameters[:, : self._critic_sizes[0]]
         actor_gradient = torch.func.grad(self._actor_loss, has_aux=True)
         gradient, totals = actor_gradient(
             old.actor.parameters, heads, temperature, batch, inputs, next_inputs
         )
-        actor = adam(old.actor, gradient, count, settings.actor_rate, _ADAM_EPSILON)
+        actor = adam(old.actor, self._team.mean(gradient), count, settings.actor_rate, _ADAM_EPSILON)
 
         # The loss is log(temperature) * (entropy - target entropy), so its gradient is the second factor.
         gradient = (totals.entropy - settings.target_entropy * outcomes.valid.mean(dim=1))[:, None]
-        log_temperature = adam(old.log_temperature, gradient, count, settings.temperature_rate, _ADAM_EPSILON)
+        log_temperature = adam(old.log_temperature, self._team.mean(gradient), count, settings.temperature_rate, _ADAM_EPSILON)
 
         by_array = zip(Trainable._fields, actor, critics, log_temperature, strict=True)
         changed = {name: torch.cat(groups, dim=1) for name, *groups in by_array}

@@ -12,6 +12,8 @@ import numpy as np
 Description = Dict[str, Any]
 
 CRITIC = "critic"
+UNBOUNDED = 1e9
+"""A bound this large stands for "none"."""
 
 _ARRAY_FIELDS = {
     "Box": ("low", "high"),
@@ -104,6 +106,20 @@ def for_policy(space: Description) -> Description:
     if not space.get("privileged"):
         return space
     return {"kind": "Dict", "keys": space["keys"][:-1], "parts": space["parts"][:-1]}
+
+
+def has_open_side(space: Description) -> bool:
+    return space["kind"] == "Box" and bool(np.any(space["low"] <= -UNBOUNDED) or np.any(space["high"] >= UNBOUNDED))
+
+
+def bounded(space: Description, bound: float | None) -> Description:
+    """A Box with its open sides closed at -bound and bound, or else that far from its other side."""
+    if bound is None or not has_open_side(space):
+        return space
+    low, high = (np.broadcast_to(space[side], space["shape"]).astype(float) for side in ("low", "high"))
+    closed_low = np.where(low <= -UNBOUNDED, np.minimum(high, 0) - bound, low)
+    closed_high = np.where(high >= UNBOUNDED, np.maximum(low, 0) + bound, high)
+    return {**space, "low": closed_low.astype(space["dtype"]), "high": closed_high.astype(space["dtype"])}
 
 
 def summary(space: Description) -> str:

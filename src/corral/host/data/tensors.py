@@ -18,6 +18,11 @@ def loaded_torch() -> Any:
     return sys.modules["torch"]
 
 
+def library_of(value: Any) -> Any:
+    """torch for a tensor, and else NumPy, for the functions that both have under one name."""
+    return sys.modules["torch"] if is_tensor(value) else np
+
+
 def to_numpy(value: Any) -> np.ndarray:
     """It may still be the simulator's own buffer."""
     if type(value) is np.ndarray:
@@ -27,6 +32,14 @@ def to_numpy(value: Any) -> np.ndarray:
 
 def to_tensor(value: Any, device: Any) -> Any:
     return sys.modules["torch"].as_tensor(value, device=device)
+
+
+def sent_to(device: Any, value: Any) -> Any:
+    """As `to_tensor`, but it does not wait for a GPU to finish its work."""
+    torch = sys.modules["torch"]
+    if is_tensor(value) or torch.device(device).type != "cuda":
+        return torch.as_tensor(value, device=device)
+    return torch.as_tensor(value).pin_memory().to(device, non_blocking=True)
 
 
 def like(template: Any, value: Any) -> Any:

@@ -27,7 +27,7 @@ class BatchReader:
 
         Those rows have the values of `shown` instead. Only `rows` are checked, or all if it is None.
         """
-        batch = [self._leaf(leaf, observation, target) for leaf, target in zip(self._leaves, shown)]
+        batch = self.leaves_of(observation, shown)
         if not (self._finite or self._has_checks or is_tensor(shown[0])):
             return batch, {}
         numbers: Any = range(len(shown[0])) if rows is None else rows
@@ -48,6 +48,10 @@ class BatchReader:
             elif check and len(numbers):
                 check.check(given[rows], stored[rows], numbers)
         return batch, spoiled
+
+    def leaves_of(self, observation: Any, shown: Sequence[Any]) -> list[Any]:
+        """The leaves, of the same kind as `shown`. Only their shapes are checked."""
+        return [self._leaf(leaf, observation, target) for leaf, target in zip(self._leaves, shown)]
 
     def read_each(
         self, observations: Sequence[Any], shown: Sequence[Any], rows: np.ndarray

@@ -15,8 +15,8 @@ from ..data import spaces, steps
 from ..data.shared import Arrays
 from ..data.tensors import to_numpy
 from ..progress import Progress
-from . import adapters, batch_infos, build, generators, infos, own_state, returns
-from .adapters import vector
+from . import adapters, batch_infos, build, curricula, generators, infos, returns
+from .adapters import layers, vector
 from .adapters.vector import DISABLED, SAME_STEP
 from .batch_infos import Table
 from .batch_trees import BatchReader
@@ -26,7 +26,7 @@ from .running_statistics import running_statistics
 from .single import STEERING, episode_seed
 from .values import BadValue, NonFiniteRows, is_learnable, non_finite_rows
 
-_NO_FINALS = (
+NO_FINALS = (
     "This simulator resets inside its step and does not give an episode's final observation, so the one "
     "before it stands in. Values at time limits are estimated from a state one step early."
 )
@@ -38,11 +38,7 @@ _NO_RESET = (
     "This simulator cannot reset single envs, and others are in use. These envs go on from where they are, "
     "so their first episodes are shorter."
 )
-_NO_STATE = (
-    f"Corral does not call {own_state.GET} on a batched simulator, so its state is lost in a restart or a resume. "
-    "Set what matters with Training.call, which is repeated."
-)
-_SITTING_OUT = (
+SITTING_OUT = (
     "This simulator cannot reset single envs. So an env that gave a value that is not finite is left out until "
     "the simulator ends its episode. When that is most of them, all are reset."
 )
@@ -58,7 +54,7 @@ class BatchedHost:
         """What the last step or reset has to say, and about which rows."""
         self._has_replied = False
         self._was_reset = False
-        self._generators = generators.for_placement(recipe["placement"])
+        self.generators = generators.for_placement(recipe["placement"])
         self.notices = Notices(recipe["placement"]["first_index"])
 
     def build(self, _: int) -> dict[str, Any]:
@@ -68,25 +64,49 @@ class BatchedHost:
         if self.simulator is None:
             self.progress.enter(progress.CONSTRUCTION)
             placement = self._recipe["placement"]
-            with self._generators:
+            with self.generators:
                 if (seed := generators.construction_seed(placement)) is not None:
-                    self._generators.seed(generators.CONSTRUCTION, seed, placement["first_index"])
+                    self.generators.seed(generators.CONSTRUCTION, seed, placement["first_index"])
                 self.simulator = self._make(rows)
-            self.notices.env_names.append(build.class_name(self.simulator.env))
-            self.simulator.say = functools.partial(self.notices.add, 0)
+                self.notices.env_names.append(build.class_name(self.simulator.env))
+                self.simulator.say = functools.partial(self.notices.add, 0)
+                if placement["learning"].get("finds_device"):
+                    self.simulator.find_device()
             self.description = self._describe(rows)
         return self.description
 
     def record_into(self, _: Arrays) -> None:
         """A row's episode depends on the other rows, so it cannot be played again alone."""
 
+    def prepare(self, rows: int, info_format: str) -> None:
+        """Put the layers around the simulator that a reader of this format needs."""
+        placement, simulator = self._recipe["placement"], self.simulator
+        learning = placement["learning"]
+        members, remainder = divmod(rows, learning.get("member_rows") or rows)
+        simulator.is_for_learner = info_format in infos.FOR_LEARNERS and placement["conventions"] > 1
+        if info_format in infos.FOR_TRAINING:
+            simulator = layers.WithLogs(simulator, learning.get("ranked_by") if members > 1 else None)
+        if learning.get("random_ages") and self.description["has_ages"]:
+            simulator = layers.RandomAges(simulator, self.description["time_limit"])
+        if rows < simulator.rows:
+            simulator = layers.FirstRows(simulator, rows)
+        if simulator.differs_by_position and members > 1 and not remainder:
+            simulator = layers.Interleaved(simulator, members)
+        self.simulator = simulator
+
+    def reset_all(self, seed: int | None, options: Any = None) -> tuple[Any, dict]:
+        if seed is not None:
+            self.generators.seed(generators.EPISODES, seed)
+        self._was_reset = True
+        with curricula.held_still(self.simulator.env):
+            return self.simulator.reset(seed, options)
+
     def attach(self, arrays: Arrays, same_step: bool, info_format: str) -> None:
         self.arrays = arrays
         self._info_format = info_format
         self._training = info_format in infos.FOR_TRAINING
         rows, space = len(arrays["command"]), self.description["observation_space"]
-        if rows < self.simulator.rows:
-            self.simulator = vector.FirstRows(self.simulator, rows)
+        self.prepare(rows, info_format)
         self.same_step = np.full(rows, same_step)
         self._leaves = spaces.leaves(space)
         self._reader = BatchReader(self._leaves, self.notices, self._training)
@@ -139,7 +159,7 @@ class BatchedHost:
             self.notices.take()
         self._has_replied = False
         try:
-            with self._generators:
+            with self.generators:
                 request(*arguments)
         except Exception as error:
             returns.refuse_if_half_ported(error)
@@ -150,10 +170,7 @@ class BatchedHost:
         if mask.all():
             key, seed = int(arrays["seed_key"][0]), arguments.get("seed")
             seed = episode_seed(key, int(arrays["episode"][0])) if key and seed is None else seed
-            if seed is not None:
-                self._generators.seed(generators.EPISODES, seed)
-            self._take_reset(mask, *self.simulator.reset(seed, arguments.get("options")))
-            self._was_reset = True
+            self._take_reset(mask, *self.reset_all(seed, arguments.get("options")))
         elif self.simulator.partial_reset:
             self._take_reset(mask, *self.simulator.reset_rows(mask, arguments.get("options")))
         else:
@@ -185,9 +202,9 @@ class BatchedHost:
             self._fresh, self._waiting = done, self._nobody
         else:
             self._fresh, self._waiting = _but_not(restarted, done), done
-        if self._limit:
+        if self.imposed_limit:
             self._ages += 1
-            truncated = np.logical_or(truncated, self._ages >= self._limit)
+            truncated = np.logical_or(truncated, self._ages >= self.imposed_limit)
             self._ages[self._fresh] = 0
         terminated, truncated = np.logical_and(terminated, valid), np.logical_and(truncated, valid)
         ended = terminated | truncated
@@ -248,12 +265,16 @@ class BatchedHost:
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
         self.progress.enter(progress.CALL)
         try:
-            with self._generators:
+            with self.generators:
+                if operation == curricula.GET:
+                    return {0: curricula.state_of(self.simulator.env)}, None
+                if operation == curricula.SET:
+                    curricula.restore(self.simulator, arguments[0])
+                    return {}, None
                 if operation in STEERING:
                     positional, keywords, needs_episode = next(iter(arguments.values()))
                     if needs_episode and not self._was_reset:
-                        self.simulator.reset(0, None)
-                        self._was_reset = True
+                        self.reset_all(0)
                     operation, arguments = "call", dict.fromkeys(arguments, (positional, keywords))
                 return self.simulator.call(operation, name, arguments), None
         except Exception as error:
@@ -274,8 +295,8 @@ class BatchedHost:
         source = self._recipe["source"]
         was_given = asked and isinstance(source, str) and adapters.says_batched(source)
         own = asked if was_given else simulator.time_limit()
-        self._limit = None if asked == own else asked
-        if self._limit and (not simulator.partial_reset or (own and own < asked)):
+        self.imposed_limit = None if asked == own else asked
+        if self.imposed_limit and (not simulator.partial_reset or (own and own < asked)):
             raise build.Refusal(
                 f"max_episode_steps is {asked}, which Corral cannot impose on this batched simulator: it can "
                 "only shorten episodes, and only if single envs can be reset. Set the limit in the factory."
@@ -295,7 +316,11 @@ class BatchedHost:
             "metadata": simulator.metadata,
             "render_mode": simulator.find("render_mode", None),
             "device": simulator.device and str(simulator.device),
-            "warnings": simulator.warnings + [_NO_STATE] * own_state.keeps_state(simulator.env),
+            "warnings": simulator.warnings,
+            "has_curriculum": curricula.has_curriculum(simulator.env),
+            "has_ages": bool(own) and not self.imposed_limit and simulator.find(simulator.ages, None) is not None,
+            "differs_by_position": simulator.differs_by_position,
+            "task_defaults": simulator.find("task_defaults", None) or {},
             "autoreset": simulator.autoreset,
             "autoreset_is_guess": simulator.autoreset_is_guess,
             "running_statistics": running_statistics(simulator.env),
@@ -322,7 +347,7 @@ class BatchedHost:
 
     def _sit_out(self, mask: np.ndarray) -> None:
         self._sitting_out = self._sitting_out | mask
-        self._warnings[_SITTING_OUT] = mask
+        self._warnings[SITTING_OUT] = mask
 
     def _start_again(self, bad_starts: NonFiniteRows) -> None:
         """Give up the episodes whose first observation was not finite."""
@@ -342,7 +367,7 @@ class BatchedHost:
         elif 2 * np.count_nonzero(self._sitting_out & in_use) > np.count_nonzero(in_use):
             self._cut(~(self.arrays["terminated"] | self.arrays["truncated"]))
             self.progress.enter(progress.RESET)
-            self._take_reset(~self._nobody, *self.simulator.reset(None, None))
+            self._take_reset(~self._nobody, *self.reset_all(None))
 
     def _conclude(self, ended: np.ndarray, commands: np.ndarray, batch: list[Any]) -> None:
         """Write a step's observations, and start the episodes that are due."""
@@ -368,9 +393,9 @@ class BatchedHost:
         given = next((info[key] for key in vector.FINAL_OBSERVATION_KEYS if key in info), None)
         spoiled: NonFiniteRows = {}
         if given is None or not len(rows):
-            self._warnings[_NO_FINALS] = mask
+            self._warnings[NO_FINALS] = mask
             finals = self._observations
-        elif _is_one_per_row(given):
+        elif is_one_per_row(given):
             finals, spoiled = self._reader.read_each(given, self._observations, rows)
         else:
             finals, spoiled = self._reader.read(given, self._observations, rows)
@@ -378,7 +403,7 @@ class BatchedHost:
         final_info = info.get("final_info")
         if isinstance(final_info, dict):
             self._final_info = batch_infos.table(final_info, len(mask))
-        elif _is_one_per_row(final_info):  # As before Gymnasium 1.0.
+        elif is_one_per_row(final_info):  # As before Gymnasium 1.0.
             self._final_info = batch_infos.from_dicts(final_info)
         return spoiled
 
@@ -413,7 +438,7 @@ _but_not = np.greater
 """`a & ~b` of two masks, in one call."""
 
 
-def _is_one_per_row(value: Any) -> bool:
+def is_one_per_row(value: Any) -> bool:
     return isinstance(value, list) or getattr(value, "dtype", None) == np.dtype(object)
 
 

@@ -12,7 +12,7 @@ import sys
 from typing import Any, Callable, Dict
 
 from ..refusal import Refusal as Refusal
-from . import adapters, placement
+from . import adapters, generators, placement
 from .adapters.old_gym import OldGymEnv, TimeLimit
 
 Recipe = Dict[str, Any]
@@ -22,6 +22,7 @@ Recipe = Dict[str, Any]
 `placement["batch_rows"]` is the size for a batched simulator: 0 for its own, None if none may be built here.
 `placement["first_index"]` is the number of the worker's first env, and `placement["seed"]` the user's or None.
 `placement["conventions"]` is the run's setting of that name.
+`placement["learning"]` says how a run uses a batched simulator. `Pool` lists its keys.
 """
 
 # The start of an id: the module that registers such ids, and the package that provides it.
@@ -88,6 +89,7 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
         kwargs = arguments(env_index)
         if registered and source.rpartition(":")[2].startswith("Habitat"):
             kwargs = adapters.load("habitat").placed(kwargs, _planned(recipe, "habitat"))
+            kwargs = adapters.load("habitat").with_own_episodes(source, kwargs, recipe["placement"], env_index)
         env = _construct(factory, kwargs)
         if adapters.adapter_for(layers(env)):
             env = _wrapped(env, wrappers)
@@ -96,6 +98,8 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
             env = _with_time_limit(env, limit)
         else:
             env = _wrapped(_with_time_limit(env, limit), wrappers)
+        if "robosuite" in adapters.packages_of(layers(env)[-1]) and recipe["placement"]["conventions"] > 1:
+            env = adapters.load("robosuite").with_horizon_as_limit(env)
         if library_of(env) == "gymnasium":
             return env
         is_habitat = "habitat" in adapters.packages_of(getattr(env, "unwrapped", env))
@@ -140,9 +144,10 @@ def _make_named(recipe: Recipe, rows: int) -> Any:
     assert family is not None
     kwargs, planned = _kwargs(recipe), _planned(recipe, family)
     rows = kwargs.pop("num_envs", rows or 1)
+    seed = generators.own_seed(recipe["placement"], recipe["placement"]["first_index"])
 
     def make(**own: Any) -> Any:
-        order = adapters.load("vector").Order(task, rows, recipe["max_episode_steps"], own, planned, module)
+        order = adapters.load("vector").Order(task, rows, recipe["max_episode_steps"], own, planned, module, seed)
         return adapters.load(family).make(order)
 
     return _construct(make, kwargs)
@@ -220,6 +225,8 @@ def _construct(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         if isinstance(error, TypeError) and any(f"keyword argument {key!r}" in str(error) for key in kwargs):
             raise Refusal(f"The env does not take these env_kwargs: {error}") from None
         raise
+    if adapters.is_rsl_rl(env):
+        return adapters.load("rsl_rl").VecEnvAsVector(env)
     for needed in ("observation_space", "action_space", "reset", "step"):
         if not hasattr(env, needed) and not hasattr(env, f"single_{needed}"):
             raise Refusal(

@@ -150,5 +150,11 @@ def construction_seed(placement: dict[str, Any]) -> int | None:
     return placement["seed"] if placement["conventions"] > 1 else None
 
 
+def own_seed(placement: dict[str, Any], env_index: int) -> int | None:
+    """For a simulator that takes a seed when it is built. It has 31 bits, and differs from env to env."""
+    seed = construction_seed(placement)
+    return None if seed is None else _seeds(CONSTRUCTION, (seed, env_index))["numpy"] >> 1
+
+
 def for_placement(placement: dict[str, Any]) -> Generators:
     return BorrowedGenerators() if placement["inline"] else Generators()

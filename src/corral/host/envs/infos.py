@@ -14,6 +14,10 @@ Info = Dict[Any, Any]
 
 FOR_TRAINING = ("training", "strict", "numbers")
 """The formats under which a host passes on no value that is not finite."""
+FOR_LEARNERS = (*FOR_TRAINING, "dicts")
+"""With Stable-Baselines3's. Under these, episodes end as the simulator's own trainers have them end."""
+UNSCORED = "corral/unscored"
+"""A number in an episode's last info that is 1 if the episode began at a random age."""
 
 _CHARACTERS = {
     float: "d",

@@ -17,7 +17,7 @@ SET = "set_training_state"
 
 def keeps_state(env: Any) -> bool:
     """Whether the env, or one of its wrappers, has the pair of methods."""
-    has = {name: _method(env, name) is not None for name in (GET, SET)}
+    has = {name: method(env, name) is not None for name in (GET, SET)}
     if has[GET] != has[SET]:
         present, missing = (GET, SET) if has[GET] else (SET, GET)
         raise build.Refusal(f"The env has {present}, but no {missing}. To keep its state, it needs both.")
@@ -40,7 +40,7 @@ class OwnStates:
     def give_if_due(self, index: int, env: Any) -> None:
         if self._awaits_state(index):
             text = self._read(index, LATEST) or self._read(index, AT_RESET)
-            if text and (give := _method(env, SET)):
+            if text and (give := method(env, SET)):
                 give(json.loads(text))
             self._is_new[index] = self._is_given[index] = False
 
@@ -59,10 +59,10 @@ class OwnStates:
         return self._copies[index, copy].tobytes().partition(b"\0")[0]
 
     def _note(self, index: int, env: Any, copies: tuple[int, ...]) -> None:
-        take = _method(env, GET)
+        take = method(env, GET)
         if take is None:  # A list of envs may hold some with a state and some without.
             return
-        text = np.frombuffer(_as_json(take()) + b"\0", np.uint8)
+        text = np.frombuffer(as_json(take(), MOST_STATE_BYTES) + b"\0", np.uint8)
         for copy in copies:
             # The first byte comes last, so that a kill leaves an empty copy and never half of one.
             row = self._copies[index, copy]
@@ -71,18 +71,18 @@ class OwnStates:
             row[0] = text[0]
 
 
-def _method(env: Any, name: str) -> Any:
+def method(env: Any, name: str) -> Any:
     layers = build.layers(env)
     return next((getattr(layer, name) for layer in layers if hasattr(type(layer), name)), None)
 
 
-def _as_json(state: Any) -> bytes:
+def as_json(state: Any, most_bytes: int) -> bytes:
     try:
         text = json.dumps(state, default=lambda value: value.tolist()).encode()
     except (AttributeError, TypeError, ValueError) as error:
         raise build.Refusal(
             f"{GET}() must return what JSON can hold: numbers, text, lists, dicts and arrays. {error}"
         ) from None
-    if len(text) > MOST_STATE_BYTES:
-        raise build.Refusal(f"{GET}() gave {len(text):,} bytes of JSON. Keep it within {MOST_STATE_BYTES:,}.")
+    if len(text) > most_bytes:
+        raise build.Refusal(f"{GET}() gave {len(text):,} bytes of JSON. Keep it within {most_bytes:,}.")
     return text

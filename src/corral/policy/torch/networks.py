@@ -57,7 +57,7 @@ def run(network: Network, parameters: Tensor, inputs: Tensor) -> Tensor:
     if inputs.shape[-1] > network.inputs:
         inputs = inputs[..., : network.inputs]
     if isinstance(network, OwnNetwork):
-        return network(parameters, inputs)
+        return _without_bf16(network(parameters, inputs))
     assert isinstance(network, Mlp)
     # One split has one cheap backward step; a slice per layer would each fill a gradient of full size.
     pieces = iter(parameters.split([math.prod(shape) for shape in network.shapes.values()], dim=1))
@@ -66,7 +66,11 @@ def run(network: Network, parameters: Tensor, inputs: Tensor) -> Tensor:
         weights = next(pieces).unflatten(1, shape)
         biases = next(pieces)[:, None]
         inputs = torch.baddbmm(biases, activation(inputs) if index else inputs, weights)
-    return inputs
+    return _without_bf16(inputs)
+
+
+def _without_bf16(outputs: Tensor) -> Tensor:
+    return outputs.float() if outputs.dtype == torch.bfloat16 else outputs
 
 
 def action_values(critic: Network, parameters: Tensor, features: Tensor, actions: Tensor) -> Tensor:

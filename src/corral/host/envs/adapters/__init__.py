@@ -13,8 +13,10 @@ BATCHED = {
     "mjlab": "mjlab",
     "isaaclab": "isaac_lab",
     "isaacgym": "isaac_gym",
+    "playground": "playground",
+    "gymnax": "gymnax",
 }
-"""The start of a name such as `envpool/Pong-v5`, and the module here that has its `make` and its `Adapter`."""
+"""The start of a name such as `envpool/Pong-v5`, and the module here that has its `make`."""
 
 _BY_PACKAGE = {
     "mani_skill": "maniskill",
@@ -52,12 +54,20 @@ def adapter_for(layers: list[Any]) -> str | None:
     """The adapter for a built env, given with the envs that it wraps. None if it is a single env."""
     for layer in layers:
         family = next((_BY_PACKAGE[name] for name in packages_of(layer) if name in _BY_PACKAGE), None)
-        if hasattr(layer, "num_envs") and (family == "isaac_gym" or hasattr(layer, "single_action_space")):
+        is_sized = hasattr(layer, "num_envs") or family == "envpool"  # Before 1.2.2 it has no such attribute.
+        if is_sized and (family in ("isaac_gym", "envpool") or hasattr(layer, "single_action_space")):
             outer_space = layer is not layers[0] and family == "maniskill" and layers[0].observation_space
             # ManiSkill's CPUGymWrapper, and others like it, take the batch axis away.
             unbatched = outer_space is not False and outer_space == layer.single_observation_space
             return None if unbatched else family or "vector"
     return None
+
+
+def is_rsl_rl(env: Any) -> bool:
+    """Whether it has the interface of rsl_rl's `VecEnv`, from which it need not inherit."""
+    is_own = ("get_observations", "num_actions", "num_envs", "step")
+    inherits = any(base.__name__ == "VecEnv" and "rsl_rl" in base.__module__ for base in type(env).__mro__)
+    return inherits or (all(hasattr(env, name) for name in is_own) and not hasattr(env, "single_action_space"))
 
 
 def load(adapter: str) -> Any:

@@ -19,6 +19,7 @@ def make(order: vector.Order) -> Any:
 
 class Adapter(vector.Adapter):
     def __init__(self, env: Any) -> None:
+        _complete(build.layers(env)[-1])
         super().__init__(env)
         if env.is_async:
             raise build.Refusal("This EnvPool steps only some of its envs at a time. Leave batch_size out.")
@@ -33,6 +34,7 @@ class Adapter(vector.Adapter):
             old = self.env
             self.env = type(old)(type(old.spec)(old.spec.config._replace(seed=seed % 2**30)))
             vars(self.env).update({name: value for name, value in vars(old).items() if "_render" in name})
+            _complete(self.env)
             old.close()
         return self.reset_rows(np.ones(self.rows, bool), options)
 
@@ -45,6 +47,15 @@ class Adapter(vector.Adapter):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         observation, reward, terminated, truncated, info = self.env.step(actions)
         return observation, reward, terminated, truncated, _without_ids(info)
+
+
+def _complete(pool: Any) -> None:
+    """Older versions lack these attributes."""
+    if not hasattr(pool, "num_envs"):
+        pool.num_envs = pool.config["num_envs"]
+    if not hasattr(pool, "single_action_space"):
+        pool.single_observation_space = pool.observation_space
+        pool.single_action_space = pool.action_space
 
 
 def _without_ids(info: dict) -> dict:

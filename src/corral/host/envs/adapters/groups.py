@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
 from ...data.spaces import Description, describe, leaves
-from .. import build
+from .. import build, curricula
 from . import vector
 
 
-def configure(config: Any, order: vector.Order, step_s: float, settings: dict[str, Any]) -> None:
+def configure(
+    config: Any, order: vector.Order, settings: dict[str, Any], physics_step_s: Callable[[], float]
+) -> None:
     """`settings` name fields of the task's configuration, with dots for the nested ones."""
     config.scene.num_envs = order.rows
-    if order.limit:
-        config.episode_length_s = (order.limit - 0.5) * step_s  # The steps are counted by rounding up.
+    if order.seed is not None:
+        config.seed = order.seed
     for name, value in settings.items():
         *path, field = name.split(".")
         try:
@@ -25,9 +27,22 @@ def configure(config: Any, order: vector.Order, step_s: float, settings: dict[st
         except AttributeError:
             raise build.Refusal(f"env_kwargs has {name!r}, but {order.task} has no such setting.") from None
         setattr(owner, field, value)
+    if order.limit:  # The steps are counted by rounding up.
+        config.episode_length_s = (order.limit - 0.5) * physics_step_s() * config.decimation
 
 
 class Adapter(vector.Adapter):
+    differs_by_position = True
+
+    def warm_up(self) -> None:
+        """Warp compiles its kernels on first use. That takes minutes, which only `start_timeout_s` allows."""
+        task = build.layers(self.env)[-1]
+        counted = task.common_step_counter
+        with curricula.held_still(self.env):
+            self.reset(None, None)
+            self.step(np.zeros((self.rows, *self.find("single_action_space").shape), np.float32))
+        task.common_step_counter = counted
+
     def spaces(self) -> tuple[Description, Description]:
         return _describe(self.find("single_observation_space")), _describe(self.find("single_action_space"))
 
@@ -36,6 +51,12 @@ class Adapter(vector.Adapter):
 
     def reset(self, seed: int | None, options: Any) -> tuple[Any, dict]:
         return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        observation, reward, terminated, truncated, info = super().step(actions)
+        if self.is_for_learner and getattr(self.find("cfg"), "is_finite_horizon", False):
+            terminated = terminated | truncated  # Nothing follows the end of such a task.
+        return observation, reward, terminated, truncated, info
 
     def reset_rows(self, mask: np.ndarray, options: Any) -> tuple[Any, dict]:
         # Gymnasium's wrappers do not pass `env_ids` on.

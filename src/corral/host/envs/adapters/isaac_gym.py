@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...data.spaces import CRITIC, Description, describe
 from ...data.tensors import to_numpy
-from .. import build
-from . import vector
+from .. import build, generators
+from . import task_defaults, vector
 
 _READ_BACK = (
     "Isaac Gym's camera images are read back through the CPU, which is slower. Its GPU camera tensors work "
@@ -22,16 +24,30 @@ def make(order: vector.Order) -> Any:
     gymapi = order.require("isaacgym.gymapi", "isaacgym.gymtorch", "isaacgymenvs")
     if order.require("isaacgymenvs.tasks.base.vec_task").EXISTING_SIM is not None:
         raise build.Refusal("Isaac Gym runs one simulation per process, and this process has one already.")
-    defaults = {"seed": 0, "sim_device": "cuda:0", "rl_device": "cuda:0", "graphics_device_id": 0}
+    defaults = {"seed": order.seed or 0, "sim_device": "cuda:0", "rl_device": "cuda:0", "graphics_device_id": 0}
     kwargs = {**defaults, "headless": True, "force_render": False, **order.planned, **order.kwargs}
     ordinal, index = int(kwargs["sim_device"].partition(":")[2] or 0), kwargs["graphics_device_id"]
     if not order.planned or ordinal != index or kwargs["sim_device"] == "cpu":
         reason = f"are {ordinal} and {index} here" if order.planned else "is unknown without gpus"
         _ReadBack.install(gymapi, order.require("isaacgym.gymtorch"), _READ_BACK.format(reason))
-    env = order.require("isaacgymenvs").make(task=order.task, num_envs=order.rows, **kwargs)
+    if "seed" in order.kwargs:  # `make` ignores it. Else the host has seeded the generators.
+        generators.Generators().seed(generators.CONSTRUCTION, kwargs["seed"])
+    package = order.require("isaacgymenvs")
+    env = package.make(task=order.task, num_envs=order.rows, **kwargs)
+    env.task_defaults = _task_defaults(Path(package.__file__).with_name("cfg"), order.task)
     if order.limit:
         env.max_episode_length = order.limit + 1  # Tasks end an episode one step before it.
     return env
+
+
+def _task_defaults(folder: Path, task: str) -> dict[str, Any]:
+    files = (folder / "train" / f"{task}PPO.yaml", folder / "task" / f"{task}.yaml")
+    if not all(file.is_file() for file in files):
+        return {}
+    training, own = (build.import_module("yaml").safe_load(file.read_text()) for file in files)
+    # The count is written as ${resolve_default:4096,${...num_envs}}.
+    rows = re.search(r"\d+", str(own.get("env", {}).get("numEnvs")))
+    return task_defaults.of_rl_games(training["params"], int(rows[0])) if rows and "params" in training else {}
 
 
 class _ReadBack:
@@ -85,6 +101,9 @@ class _ReadBack:
 class Adapter(vector.Adapter):
     """Most tasks reset an ended row during the next step, and nothing else resets one."""
 
+    differs_by_position = True
+    ages = "progress_buf"
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         if env.num_agents != 1:
@@ -93,7 +112,7 @@ class Adapter(vector.Adapter):
 
     def spaces(self) -> tuple[Description, Description]:
         observation = describe(self.env.observation_space)
-        if self.env.num_states:
+        if self.env.num_states and observation["kind"] != "Dict":
             parts = [observation, describe(self.env.state_space)]
             observation = {"kind": "Dict", "keys": ["policy", CRITIC], "parts": parts}
         return observation, describe(self.env.action_space)
@@ -120,4 +139,6 @@ class Adapter(vector.Adapter):
         return self._observation(observation), reward, done & ~timed_out, timed_out, info
 
     def _observation(self, given: dict) -> Any:
+        if "obs" not in given:  # The Dextreme tasks name their groups.
+            return dict(given)
         return {"policy": given["obs"], CRITIC: given["states"]} if "states" in given else given["obs"]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import build
-from . import groups, vector
+from . import groups, task_defaults, vector
 
 
 def make(order: vector.Order) -> Any:
@@ -16,8 +16,10 @@ def make(order: vector.Order) -> Any:
     config, settings = registry.load_env_cfg(order.task), {**order.planned, **order.kwargs}
     device = settings.pop("device", "cuda:0" if order.require("torch").cuda.is_available() else "cpu")
     render_mode = settings.pop("render_mode", None)
-    groups.configure(config, order, config.sim.mujoco.timestep * config.decimation, settings)
-    return order.require("mjlab.envs").ManagerBasedRlEnv(config, device=device, render_mode=render_mode)
+    groups.configure(config, order, settings, lambda: config.sim.mujoco.timestep)
+    env = order.require("mjlab.envs").ManagerBasedRlEnv(config, device=device, render_mode=render_mode)
+    env.task_defaults = task_defaults.of_rsl_rl(registry.load_rl_cfg(order.task))
+    return env
 
 
 class Adapter(groups.Adapter):
@@ -25,6 +27,4 @@ class Adapter(groups.Adapter):
         super().__init__(env)
         self.find("cfg").auto_reset = False
         self.autoreset, self.partial_reset = vector.DISABLED, True
-        # Warp compiles its kernels on first use. That takes minutes, which only `start_timeout_s` allows.
-        self.reset(None, None)
-        self.step(np.zeros((self.rows, *self.find("single_action_space").shape), np.float32))
+        self.warm_up()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 from typing import Any
 
 import numpy as np
 
 from ...data.spaces import Description, describe, leaves, pick
-from ...data.tensors import is_tensor, map_leaves, to_numpy, to_tensor
+from ...data.tensors import is_tensor, map_leaves, sent_to, to_numpy
 from .. import build, returns
 
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
@@ -39,6 +40,8 @@ class Order:
     """The device plan's arguments for this family. Empty if no GPU was requested."""
     module: str
     """The user's own module that registers the task, or an empty string."""
+    seed: int | None
+    """For what the simulator draws while it is built."""
 
     def require(self, *modules: str) -> Any:
         """Import these in order, and the user's module after them. Returns the first."""
@@ -57,6 +60,13 @@ def make(order: Order) -> Any:
 
 class Adapter:
     """A batched simulator. What it returns may be tensors, and buffers that it overwrites later."""
+
+    differs_by_position = False
+    """Whether neighbouring rows are alike and distant ones are not, as with terrains."""
+    ages = "episode_length_buf"
+    """The attribute in which it counts each row's steps towards its time limit."""
+    is_for_learner = False
+    """Set by the host. An adapter then ends episodes as the simulator's own trainers do."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -77,6 +87,7 @@ class Adapter:
         honours_masks = type(env).__name__ in _HONOUR_MASKS and hasattr(env, "autoreset_mode")
         known = self.autoreset == DISABLED or honours_masks
         self.partial_reset = bool(self.metadata.get("partial_reset", known))
+        self.differs_by_position = self.metadata.get("interleave_members", self.differs_by_position)
         self.device: Any = self.find("device", None)
         """Where its tensors are, if it uses torch."""
         self.warnings: list[str] = [_GUESS.format(mode=mode)] if self.autoreset_is_guess else []
@@ -89,6 +100,11 @@ class Adapter:
 
     def _owner(self, name: str) -> Any:
         return next((layer for layer in build.layers(self.env) if hasattr(layer, name)), self.env)
+
+    def find_device(self) -> None:
+        """Only an observation shows whether an unknown simulator gives tensors, and where."""
+        if type(self) is Adapter and "torch" in sys.modules and type(self.env).__name__ not in _HONOUR_MASKS:
+            self.reset(0, None)
 
     def spaces(self) -> tuple[Description, Description]:
         """One row's observation space and action space."""
@@ -126,7 +142,7 @@ class Adapter:
         return returns.as_reset_result(result, self.find("single_observation_space", None), self.say)
 
     def on_device(self, tree: Any) -> Any:
-        return tree if self.device is None else map_leaves(lambda leaf: to_tensor(leaf, self.device), tree)
+        return map_leaves(to_numpy if self.device is None else functools.partial(sent_to, self.device), tree)
 
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> dict[int, Any]:
         """`Host.call`, done once for the simulator. A result with one item per row is dealt out."""
@@ -177,32 +193,3 @@ def _customary_mode(env: Any) -> tuple[str, bool]:
             is_before_one = sys.modules[library].__version__.startswith("0.")
             return (SAME_STEP if is_before_one else NEXT_STEP), base.__name__ != "VectorEnv"
     return NEXT_STEP, False
-
-
-class FirstRows:
-    """The first rows of a simulator whose size is fixed, and larger than needed. The others idle."""
-
-    def __init__(self, whole: Adapter, rows: int) -> None:
-        self._whole, self.rows = whole, rows
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._whole, name)
-
-    def reset(self, seed: int | None, options: Any) -> Any:
-        self._ended = np.zeros(self._whole.rows, bool)
-        return self._cut(self._whole.reset(seed, options))
-
-    def reset_rows(self, mask: np.ndarray, options: Any) -> Any:
-        return self._cut(self._whole.reset_rows(np.pad(mask, (0, self._whole.rows - self.rows)), options))
-
-    def step(self, actions: Any) -> Any:
-        whole = self._whole
-        if whole.autoreset == DISABLED and self._ended.any():
-            whole.reset_rows(self._ended, None)
-        result = whole.step(map_leaves(lambda leaf: np.resize(leaf, (whole.rows, *leaf.shape[1:])), actions))
-        self._ended[self.rows :] = (to_numpy(result[2]) | to_numpy(result[3]))[self.rows :]
-        return self._cut(result)
-
-    def _cut(self, tree: Any) -> Any:
-        size = (self._whole.rows,)
-        return map_leaves(lambda x: x[: self.rows] if getattr(x, "shape", ())[:1] == size else x, tree)

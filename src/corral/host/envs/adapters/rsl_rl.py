@@ -1,0 +1,74 @@
+"""A task that was written for rsl_rl, such as those of Genesis and legged_gym, as a vector env."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...data.spaces import CRITIC
+from ...data.tensors import is_tensor, loaded_torch, map_leaves
+from .. import build
+from . import logs, task_defaults
+
+_NOT_NUMBERS = ("time_outs", "observations", "episode", logs.LOG)
+
+
+class VecEnvAsVector:
+    """It takes the forms of rsl_rl 1, 2 and 3 onward. Such a task resets an ended row within its step."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.num_envs = int(env.num_envs)
+        self.device = env.device
+        self.metadata = {"autoreset_mode": "SameStep", "interleave_members": True}
+        limit = getattr(env, "max_episode_length", 0)
+        self.max_episode_steps = int(limit.max() if is_tensor(limit) else limit) or None
+        if runner := getattr(env, "train_cfg", None):
+            self.task_defaults = task_defaults.of_rsl_rl(runner)
+
+        spaces = build.import_module("gymnasium.spaces", "gymnasium")
+
+        def space_of(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return spaces.Dict({name: space_of(part) for name, part in value.items()})
+            if value.dtype == loaded_torch().uint8:
+                return spaces.Box(0, 255, tuple(value.shape[1:]), np.uint8)
+            return spaces.Box(-np.inf, np.inf, tuple(value.shape[1:]), np.float32)
+
+        self.single_observation_space = self.observation_space = space_of(self.reset()[0])
+        self.single_action_space = self.action_space = spaces.Box(-np.inf, np.inf, (int(env.num_actions),))
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        """Such tasks draw from torch's generator, which the host has seeded."""
+        env = self.env
+        if hasattr(env, "reset"):
+            env.reset()
+        elif self.max_episode_steps:  # The interface has no reset, so every episode is brought to its end.
+            env.episode_length_buf[:] = self.max_episode_steps
+            env.step(loaded_torch().zeros(self.num_envs, env.num_actions, device=self.device))
+        given = env.get_observations()
+        observation, extras = given if isinstance(given, tuple) else (given, {})
+        return _groups(observation, getattr(env, "get_privileged_observations", lambda: None)(), extras), {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        observation, *privileged, reward, done, extras = self.env.step(actions)
+        done = done.bool()
+        # Some tasks leave the time-outs of their last reset standing.
+        timed_out = done & extras["time_outs"].bool() if "time_outs" in extras else done & False
+        info = {key: value for key, value in extras.items() if key not in _NOT_NUMBERS}
+        info[logs.LOG] = {**extras.get("episode", {}), **logs.logged(extras)}
+        groups = _groups(observation, privileged[0] if privileged else None, extras)
+        return groups, reward, done & ~timed_out, timed_out, info
+
+    def close(self) -> None:
+        getattr(self.env, "close", lambda: None)()
+
+
+def _groups(observation: Any, privileged: Any, extras: Mapping[str, Any]) -> Any:
+    if not is_tensor(observation):
+        return map_leaves(lambda leaf: leaf, observation.to_dict() if hasattr(observation, "to_dict") else observation)
+    if privileged is None:
+        privileged = extras.get("observations", {}).get(CRITIC)
+    return observation if privileged is None else {"policy": observation, CRITIC: privileged}

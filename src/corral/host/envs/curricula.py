@@ -1,0 +1,78 @@
+"""How far a batched simulator's curriculum has come, as data from which a new simulator goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import Any, Iterator, Mapping
+
+import numpy as np
+
+from ..data.tensors import like, to_numpy
+from . import build, own_state
+
+GET, SET = "get curriculum", "set curriculum"
+"""The operations of a call."""
+
+_COUNTER = "common_step_counter"
+_TERRAIN = ("terrain_levels", "terrain_types", "env_origins")
+_OWN = "own"
+_MOST_OWN_BYTES = 16 << 20
+_OTHER_SIZE = (
+    "The simulator has another number of envs than when its terrain levels were saved, so those start afresh."
+)
+
+
+def has_curriculum(env: Any) -> bool:
+    return own_state.keeps_state(env) or _counter_owner(env) is not None or _terrain(env) is not None
+
+
+def state_of(env: Any) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    if (owner := _counter_owner(env)) is not None:
+        state[_COUNTER] = int(getattr(owner, _COUNTER))
+    if (terrain := _terrain(env)) is not None:
+        state.update({name: to_numpy(getattr(terrain, name)).copy() for name in _TERRAIN})
+    if take := own_state.method(env, own_state.GET):
+        state[_OWN] = own_state.as_json(take(), _MOST_OWN_BYTES).decode()
+    return state
+
+
+def restore(simulator: Any, state: Mapping[str, Any]) -> None:
+    env = simulator.env
+    if _COUNTER in state and (owner := _counter_owner(env)) is not None:
+        setattr(owner, _COUNTER, state[_COUNTER])
+    terrain = _terrain(env)
+    for name in _TERRAIN if terrain is not None and _TERRAIN[0] in state else ():
+        target, values = getattr(terrain, name), np.asarray(state[name])
+        if tuple(target.shape) != values.shape:
+            simulator.say(_OTHER_SIZE)
+            break
+        target[:] = like(target, values)
+    if _OWN in state and (give := own_state.method(env, own_state.SET)):
+        give(json.loads(state[_OWN]))
+
+
+@contextlib.contextmanager
+def held_still(env: Any) -> Iterator[None]:
+    """At a reset, a terrain curriculum judges how far each robot has walked. In a new simulator none has."""
+    terrain = _terrain(env)
+    names = [name for name in ("update_env_origins", "_update_terrain_curriculum") if hasattr(terrain, name)]
+    for name in names:
+        setattr(terrain, name, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(terrain, name)
+
+
+def _counter_owner(env: Any) -> Any:
+    return next((layer for layer in build.layers(env) if _COUNTER in vars(layer)), None)
+
+
+def _terrain(env: Any) -> Any:
+    """Isaac Lab and mjlab keep the levels in the scene's terrain, and legged_gym in the task."""
+    task = build.layers(env)[-1]
+    places = (getattr(getattr(task, "scene", None), "terrain", None), task)
+    return next((one for one in places if all(getattr(one, name, None) is not None for name in _TERRAIN)), None)

@@ -1,0 +1,37 @@
+"""A team of processes that average through `torch.distributed`: NCCL between GPUs, and gloo on the CPU."""
+
+import datetime
+import os
+from typing import Any
+
+import torch
+from torch import distributed
+
+from corral.host.data.tensors import like
+from corral.learning.share import Team
+
+
+class DistributedTeam(Team):
+    def __init__(self, size: int, rank: int, device: str) -> None:
+        self.size = size
+        self.rank = rank
+        self._device = device
+
+    def meet(self, file: str, timeout_s: float) -> None:
+        """Wait for the others, who name the same new file. After any was replaced, all must meet again."""
+        if distributed.is_initialized():
+            distributed.destroy_process_group()
+        for library in ("GLOO", "NCCL"):  # A team is on one machine, so nothing listens on the network.
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+        distributed.init_process_group(
+            "nccl" if self._device != "cpu" and distributed.is_nccl_available() else "gloo",
+            store=distributed.FileStore(file, self.size),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=datetime.timedelta(seconds=timeout_s),
+        )
+
+    def mean(self, values: Any) -> Any:
+        shares = (torch.as_tensor(values, device=self._device) / self.size).contiguous()
+        distributed.all_reduce(shares)
+        return like(values, shares)

@@ -1,0 +1,49 @@
+"""The part of a population that one process trains, and the processes with which it trains a member together."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from corral.host.data.shared import Arrays
+
+PER_ENV = "env."
+"""Starts the name of an array [P, N] of a learner's state."""
+
+
+class Team:
+    """Processes that each hold a copy of a member and some of its envs. This is a team of one."""
+
+    size = 1
+    rank = 0
+
+    def mean(self, values: Any) -> Any:
+        """An array or a tensor, averaged over the team. All its processes must ask in the same order."""
+        return values
+
+    def pooled(self, size: int, mean: np.ndarray, variance: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
+        """The size, mean and variance of all the team's batches, from those of this process's."""
+        if self.size == 1:
+            return size, mean, variance
+        overall = self.mean(mean)
+        return size * self.size, overall, self.mean(variance + (mean - overall) ** 2)
+
+    def part_of(self, samples: int) -> int:
+        """How many of a batch's samples each process takes."""
+        return math.ceil(samples / self.size)
+
+
+@dataclass(frozen=True)
+class Share:
+    members: slice
+    envs: slice
+    """Of each of those members."""
+    team: Team = field(default_factory=Team)
+
+    def within(self, state: Arrays) -> Arrays:
+        """Views of this share in the whole population's state."""
+        return {
+            name: array[self.members, self.envs] if name.startswith(PER_ENV) else array[self.members]
+            for name, array in state.items()
+        }

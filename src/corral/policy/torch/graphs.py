@@ -1,0 +1,70 @@
+"""Replays a function of tensors as a CUDA graph, which launches all its kernels at once."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as trees
+
+_WARM_UP_CALLS = 2
+"""Lazy set-up and compilation must be over before a capture."""
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Any]
+    result: Any
+
+
+class Graphed:
+    """Takes and returns trees of tensors. A result is valid only until the next call.
+
+    The function must not wait for the device. It may change tensors that it holds, in place. Each shape of the
+    arguments gets a graph of its own, and so does each value that is no tensor.
+    """
+
+    def __init__(self, function: Callable[..., Any], device: str) -> None:
+        self._function = function
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._calls: collections.Counter[tuple] = collections.Counter()
+        self.recordings: dict[tuple, _Recording] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        given, structure = trees.tree_flatten(arguments)
+        kind = tuple((one.shape, one.dtype) if isinstance(one, Tensor) else one for one in given)
+        self._calls[kind] += 1
+        with torch.cuda.device(self._device):
+            if self._calls[kind] <= _WARM_UP_CALLS:
+                return self._warm_up(arguments)
+            if kind not in self.recordings:
+                self.recordings[kind] = self._capture(given, structure)
+            recording = self.recordings[kind]
+            for fixed, new in zip(recording.inputs, given, strict=True):
+                if isinstance(new, Tensor):
+                    fixed.copy_(new)
+            recording.graph.replay()
+        return recording.result
+
+    def _warm_up(self, arguments: tuple) -> Any:
+        """An ordinary call, but on the stream of the capture, for which libraries set up workspaces."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            result = self._function(*arguments)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return result
+
+    def _capture(self, given: list[Any], structure: Any) -> _Recording:
+        inputs = [one.contiguous().clone() if isinstance(one, Tensor) else one for one in given]
+        graph = torch.cuda.CUDAGraph()
+        # By default, any other thread that touched the GPU, such as a simulator's, would spoil the capture.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            result = self._function(*trees.tree_unflatten(inputs, structure))
+        return _Recording(graph, inputs, result)
+
+
+def graphed(function: Callable[..., Any], device: str) -> Callable[..., Any]:
+    """On the CPU, the function itself."""
+    return function if device == "cpu" else Graphed(function, device)
