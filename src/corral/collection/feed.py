@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from corral.collection.curricula import Curricula
 from corral.collection.env_calls import CallLog, EnvCall, reward_weights
 from corral.collection.positions import Position, position_at
 from corral.collection.seating import Seating
@@ -34,6 +35,7 @@ class Feed:
         self.source = source
         self.seating = Seating(config.population, config.envs_per_member, config.seed)
         self.log = CallLog()
+        self.curricula = Curricula(source.pool)
         self.early_weights: Weights = {}
         """If collection overlaps learning, what the next fragment acts with: the weights before the last update."""
         self._population = population
@@ -70,15 +72,26 @@ class Feed:
             self._collected = source.exchange(self._order(following, self._next_weights))
         else:
             self._collected = source.receive(copy=self._learner.overlaps)
+        with self._minding_restarts():
+            self.curricula.note()
         return self._collected.fragment
+
+    @property
+    def workers_learning_s(self) -> float:
+        """How much of the last `collect` the workers spent on an update."""
+        return self._collected.learned.seconds if self._collected.learned else 0.0
 
     def learn(self, fragment: Fragment) -> Metrics:
         """Let the population learn from the fragment that was just collected."""
         population = self._population
+        learned = self._collected.learned
         with population.changing():
-            if self._collected.order.restart:
+            if learned:
+                population.scores.forget_episodes(learned.restarted)
+            elif self._collected.order.restart:
                 population.forget_episodes()
-            metrics = population.learn(fragment, self.source.pool.restarts)
+            update = learned.update if learned else self._learner.update
+            metrics = population.learn(fragment, self.source.pool.restarts, update)
             self._marked = self._collected.marked
             self.early_weights = self._next_weights
         return metrics
@@ -94,6 +107,8 @@ class Feed:
         call = dataclasses.replace(call, fragment=self._population.fragments + bool(self._held))
         results = self._make(call)
         self.log.add(call)
+        with self._minding_restarts():
+            self.curricula.note()
         for position in (self._marked, self._restored_position):
             if "env_state" in position and not self._held:
                 position["env_state"] = self.source.arrays["env_state"].copy()
@@ -123,10 +138,10 @@ class Feed:
         )
 
     def restore(
-        self, position: Position, early_weights: Weights, calls: Iterable[Mapping[str, Any]] | None
+        self, position: Position, early_weights: Weights, calls: Iterable[Mapping[str, Any]] | None, curricula: Arrays
     ) -> None:
         """Bring the envs to where a snapshot's stood. `calls` is None if it is from before they were kept."""
-        self.early_weights = early_weights
+        self.early_weights = early_weights if self._learner.overlaps else {}
         self._restored_position = position
         self.log = CallLog(calls or ())
         self._owed_calls = collections.deque(self.log.calls)
@@ -136,6 +151,7 @@ class Feed:
         self._make_owed_calls(0)
         is_exact = not position or self._play_to(position)
         self._make_owed_calls(self._population.fragments)
+        self.curricula.restore(curricula)
         arrays = self.source.arrays
         for name in position.keys() & arrays.keys() & {"episode", "memory"}:
             arrays[name][:] = position[name]
@@ -185,12 +201,17 @@ class Feed:
         self._make_owed_calls(number + 1, is_repeat=False)  # The envs' stored states do not have these yet.
 
     def _make(self, call: EnvCall, is_repeat: bool = False) -> list[Any]:
-        pool = self.source.pool
-        restarts = pool.restarts
+        with self._minding_restarts():
+            return call.make(self.source.pool, self.seating, is_repeat)
+
+    @contextlib.contextmanager
+    def _minding_restarts(self) -> Iterator[None]:
+        """A worker that is replaced between fragments has no episodes to go on with."""
+        restarts = self.source.pool.restarts
         try:
-            return call.make(pool, self.seating, is_repeat)
+            yield
         finally:
-            self._must_restart |= pool.restarts != restarts
+            self._must_restart |= self.source.pool.restarts != restarts
 
     def _order(self, number: int, early_weights: Weights) -> Order:
         restart, self._must_restart = self._must_restart, False

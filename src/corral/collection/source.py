@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from corral.collection.collector import OUTCOMES
 from corral.collection.positions import Position
 from corral.collection.seating import Seating, WeightsFor
@@ -12,6 +14,7 @@ from corral.config.simulators import SimulatorConfig, Variant
 from corral.config.simulators import Source as EnvSource
 from corral.host.data.shared import Arrays
 from corral.learning.fragment import Fragment
+from corral.learning.learner import Metrics
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
 
 Stops = Mapping[int, Callable[[], None]]
@@ -27,10 +30,12 @@ class Simulation:
     seed: int
     log_folder: Path | None = None
     on_incident: IncidentHandler = warn_of_incident
+    learning: Mapping[str, Any] | None = None
+    """As `Pool` takes it."""
 
     def open_pool(self, entry: str, relay: bool) -> Pool:
         return Pool(
-            entry, self.config, self.envs, self.log_folder, self.on_incident, relay=relay, seed=self.seed
+            entry, self.config, self.envs, self.log_folder, self.on_incident, relay=relay, seed=self.seed, learning=self.learning
         )
 
 
@@ -49,11 +54,22 @@ class Order:
     """A source that runs ahead by itself is idle once the members have reached this step."""
 
 
+class Learned(NamedTuple):
+    """An update that the workers have made already."""
+
+    update: Callable[[Fragment, int], Metrics]
+    """Stands in for the learner's own: it brings the learner to where theirs are."""
+    restarted: np.ndarray
+    """[P, N] the envs that gave up their episodes before the fragment."""
+    seconds: float
+
+
 class Collected(NamedTuple):
     fragment: Fragment
     marked: Arrays
     """Where the envs stood at its end."""
     order: Order
+    learned: Learned | None = None
 
 
 class Source(Protocol):

@@ -1,7 +1,9 @@
 """A team of processes that average through `torch.distributed`: NCCL between GPUs, and gloo on the CPU."""
 
+import contextlib
 import datetime
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,12 +13,25 @@ from corral.host.data.tensors import like
 from corral.learning.share import Team
 
 
+class TeamLost(Exception):
+    """Another process of the team has failed, or did not answer in time."""
+
+
+@contextlib.contextmanager
+def _in_touch() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TeamLost(error) from error
+
+
 class DistributedTeam(Team):
     def __init__(self, size: int, rank: int, device: str) -> None:
         self.size = size
         self.rank = rank
         self._device = device
 
+    @_in_touch()
     def meet(self, file: str, timeout_s: float) -> None:
         """Wait for the others, who name the same new file. After any was replaced, all must meet again."""
         if distributed.is_initialized():
@@ -33,5 +48,6 @@ class DistributedTeam(Team):
 
     def mean(self, values: Any) -> Any:
         shares = (torch.as_tensor(values, device=self._device) / self.size).contiguous()
-        distributed.all_reduce(shares)
+        with _in_touch():
+            distributed.all_reduce(shares)
         return like(values, shares)

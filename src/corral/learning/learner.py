@@ -131,6 +131,11 @@ class Learner(abc.ABC):
             or bool(policy.actor or policy.critic)
         )
 
+    @property
+    def never_waits(self) -> bool:
+        """Whether its networks and losses are sure not to wait for the device, which a CUDA graph cannot record."""
+        return not self.has_own_code
+
     def diverged(self) -> np.ndarray:
         """[P] whether a member's parameters hold a NaN or an infinity."""
         return np.asarray(~np.isfinite(self.state["parameters"]).all(axis=1))
@@ -268,8 +273,11 @@ class Learner(abc.ABC):
     def _make_optimiser(self, step: Any) -> Any:
         from corral.learning.torch_engine import Optimiser
 
-        # The user's code may wait for the device, which a CUDA graph cannot record. So may a team.
-        return Optimiser(self.engine, step, self.trained, graphs=not self.has_own_code and self.team.size == 1)
+        return Optimiser(self.engine, step, self._optimised(), graphs=self.never_waits and self.team.size == 1)
+
+    def _optimised(self) -> Arrays:
+        """The state of a gradient step on the torch engine: views of the trained arrays."""
+        return self.trained
 
 
 def initial_parameters(

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -53,12 +53,12 @@ class Population:
         yield
         self.is_whole = True  # After an exception it stays false.
 
-    def learn(self, fragment: Fragment, crashes: int) -> Metrics:
-        """Score a fragment and learn from it. `crashes` is how many there have been so far."""
+    def learn(self, fragment: Fragment, crashes: int, update: Callable[[Fragment, int], Metrics]) -> Metrics:
+        """Score a fragment and learn from it by `update`. `crashes` is how many there have been so far."""
         self.scores.add(fragment)
         self._require_ranking_key(fragment, crashes)
         with np.errstate(all="ignore"):  # A diverged member is reported once, not by every operation.
-            metrics = self.learner.update(fragment, self.fragments)
+            metrics = update(fragment, self.fragments)
         self.fragments += 1
         return metrics
 

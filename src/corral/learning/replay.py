@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,7 +66,7 @@ class Replay:
         self._engine = engine
         self._observed = list(observed)
         self._first_slots = np.arange(members * envs).reshape(members, envs) * slots
-        self._slots_per_piece = max(_PIECE_BYTES // slot_bytes, 1)
+        self._slot_bytes = slot_bytes
         self.layout = layout
         self.slots = slots
         self.tables = {
@@ -134,12 +135,22 @@ class Replay:
         span = {"first": first, "last": np.minimum(self.written, first + (most or self.slots) - 1)}
         slots, engine = self._slots_of(span), self._engine
         chunk = {name: np.empty((len(slots), *shape), dtype) for name, (shape, dtype) in self.layout.items()}
-        for start in range(0, len(slots), self._slots_per_piece):
-            piece = slice(start, start + self._slots_per_piece)
+        per_piece = max(_PIECE_BYTES // self._slot_bytes, 1)
+        for start in range(0, len(slots), per_piece):
+            piece = slice(start, start + per_piece)
             index = engine.upload(slots[piece])
             for name, table in self.tables.items():
                 chunk[name][piece] = engine.download(engine.take(table, index))
         return span | {f"table.{name}": rows for name, rows in chunk.items()}
+
+    def pieces(self, most_bytes: int) -> Iterator[Arrays]:
+        """All that is stored, oldest first, as chunks for `load` of about this size."""
+        most = max(most_bytes // (self._slot_bytes * self.written.size), 2)
+        loaded = np.zeros_like(self.written)
+        while (loaded < self.written).any():
+            chunk = self.slots_since(loaded, most)
+            loaded = chunk["last"]
+            yield chunk
 
     def load(self, chunk: Arrays) -> None:
         self._put(self._slots_of(chunk), {name: chunk[f"table.{name}"] for name in self.tables})

@@ -35,6 +35,8 @@ def usable_device(device: str) -> str:
     """`auto` as the first GPU, or else the CPU. A GPU that torch cannot use is refused."""
     if device == "auto":
         device = "cuda:0" if torch.cuda.is_available() else "cpu"
+    if device == "cuda" and torch.cuda.is_available():
+        device = f"cuda:{torch.cuda.current_device()}"
     if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
         reason = f"sees {torch.cuda.device_count()} GPUs" if torch.version.cuda else "is a build without CUDA"
         raise PlacementError(

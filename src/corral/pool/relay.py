@@ -39,7 +39,7 @@ class RelayedHost:
 
     def attach(self, layout: Layout, rows: int, *arguments: Any) -> Arrays:
         self._memory.truncate(layout_bytes(layout, rows))
-        self.ask(Request("attach", (layout, rows, 0, rows, *arguments)))
+        self.ask(Request("attach", (layout, rows, 0, rows, None, *arguments)))
         return map_arrays(self._memory.fileno(), layout, rows)
 
     def ask(self, request: Request) -> Any:

@@ -56,6 +56,10 @@ class AgentLearner(Learner):
         assert self.architecture.agent is not None
         return self.architecture.agent
 
+    @property
+    def never_waits(self) -> bool:
+        return self._step.is_stackable and self.policy.encoder in ("flat", "cnn")
+
     def weights(self, number: int) -> Weights:
         return super().weights(number) | {"settings": self._settings_table(number)}
 
@@ -84,7 +88,7 @@ class AgentLearner(Learner):
         flat, parts = self._agent.initial(generator), self._agent.parts
         return {name: flat[parts.columns(name)] for name in parts.sizes}
 
-    def _make_optimiser(self, step: Any) -> Optimiser:
+    def _optimised(self) -> Arrays:
         """Each network is a view of its own, so that a step touches only those that it changes."""
         views = {
             f"{name}.{array}": self.state[array][:, self.parts.columns(name)]
@@ -93,9 +97,7 @@ class AgentLearner(Learner):
         }
         for column, name in enumerate(self._step.trained):
             views[f"{name}.optimiser_steps"] = self.state["optimiser_steps"][:, column]
-        has_own_encoder = self.policy.encoder not in ("flat", "cnn")
-        never_waits = self._step.is_stackable and not has_own_encoder and self.team.size == 1
-        return Optimiser(self.engine, step, views, graphs=never_waits)
+        return views
 
     def _settings_table(self, number: int) -> np.ndarray:
         """[P, settings + 1] for the `number`th fragment. The last column is the run's progress."""

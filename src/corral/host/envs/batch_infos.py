@@ -20,11 +20,17 @@ def table(info: Mapping, rows: int) -> Table:
     """`_key` is Gymnasium's mask for `key`. What has no row axis is about the whole simulator: every row gets it."""
     found: Table = {}
     for key, value in info.items():
-        if key in FINAL_KEYS or (isinstance(key, str) and key.startswith("_") and key[1:] in info):
+        if not is_entry(key, info):
             continue
         present = to_numpy(info[f"_{key}"]).astype(bool) if f"_{key}" in info else np.ones(rows, bool)
         found[key] = (present, table(value, rows) if isinstance(value, Mapping) else _column(value, rows))
     return found
+
+
+def is_entry(key: Any, info: Mapping) -> bool:
+    """Whether it is neither the mask of another key, nor about the episode before."""
+    is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in info
+    return not is_mask and key not in FINAL_KEYS
 
 
 def from_dicts(infos: Any) -> Table:

@@ -5,8 +5,9 @@ Such a simulator steps all its rows or none. A row that is told to reset or skip
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -101,6 +102,16 @@ class BatchedHost:
         with curricula.held_still(self.simulator.env):
             return self.simulator.reset(seed, options)
 
+    @contextlib.contextmanager
+    def simulating(self) -> Iterator[None]:
+        """The context of every step and reset."""
+        try:
+            with self.generators:
+                yield
+        except Exception as error:
+            returns.refuse_if_half_ported(error)
+            raise
+
     def attach(self, arrays: Arrays, same_step: bool, info_format: str) -> None:
         self.arrays = arrays
         self._info_format = info_format
@@ -158,12 +169,8 @@ class BatchedHost:
         ):  # A shared simulator is reset before it has anyone to tell.
             self.notices.take()
         self._has_replied = False
-        try:
-            with self.generators:
-                request(*arguments)
-        except Exception as error:
-            returns.refuse_if_half_ported(error)
-            raise
+        with self.simulating():
+            request(*arguments)
 
     def _reset(self, mask: np.ndarray, arguments: dict[str, Any]) -> None:
         arrays = self.arrays

@@ -43,6 +43,10 @@ class BlowUps:
             self._counts[:] = 0
             self._has_counted = False
 
+    def pass_steps(self, count: int) -> None:
+        """So many steps have gone by in which all was finite."""
+        self._step += count
+
     def in_step(self, row: int, found: NonFinite, terminated: bool) -> None:
         """A termination is the env's own way to end an episode, so no number of them is a flood."""
         self._count(row, found, _TERMINATED if terminated else _CUT)

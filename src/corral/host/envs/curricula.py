@@ -27,30 +27,30 @@ def has_curriculum(env: Any) -> bool:
     return own_state.keeps_state(env) or _counter_owner(env) is not None or _terrain(env) is not None
 
 
-def state_of(env: Any) -> dict[str, Any]:
-    state: dict[str, Any] = {}
+def state_of(env: Any) -> dict[str, np.ndarray]:
+    state: dict[str, np.ndarray] = {}
     if (owner := _counter_owner(env)) is not None:
-        state[_COUNTER] = int(getattr(owner, _COUNTER))
+        state[_COUNTER] = np.array([int(getattr(owner, _COUNTER))])
     if (terrain := _terrain(env)) is not None:
         state.update({name: to_numpy(getattr(terrain, name)).copy() for name in _TERRAIN})
     if take := own_state.method(env, own_state.GET):
-        state[_OWN] = own_state.as_json(take(), _MOST_OWN_BYTES).decode()
+        state[_OWN] = np.frombuffer(own_state.as_json(take(), _MOST_OWN_BYTES), np.uint8)
     return state
 
 
 def restore(simulator: Any, state: Mapping[str, Any]) -> None:
     env = simulator.env
     if _COUNTER in state and (owner := _counter_owner(env)) is not None:
-        setattr(owner, _COUNTER, state[_COUNTER])
+        setattr(owner, _COUNTER, int(state[_COUNTER][0]))
     terrain = _terrain(env)
     for name in _TERRAIN if terrain is not None and _TERRAIN[0] in state else ():
-        target, values = getattr(terrain, name), np.asarray(state[name])
+        target, values = getattr(terrain, name), state[name].copy()
         if tuple(target.shape) != values.shape:
             simulator.say(_OTHER_SIZE)
             break
         target[:] = like(target, values)
     if _OWN in state and (give := own_state.method(env, own_state.SET)):
-        give(json.loads(state[_OWN]))
+        give(json.loads(state[_OWN].tobytes()))
 
 
 @contextlib.contextmanager

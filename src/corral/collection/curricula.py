@@ -1,0 +1,58 @@
+"""Keeps how far each batched simulator's curriculum has come, for its replacement and for snapshots."""
+
+from typing import Any
+
+from corral.errors import ConfigError
+from corral.host.data.shared import Arrays
+from corral.host.envs import curricula
+from corral.pool.supervisor import Pool
+from corral.pool.worker import Request, WorkerFailed
+
+_NAME = "curriculum"
+
+
+class Curricula:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._states: dict[int, Arrays] = {}
+
+    def note(self) -> None:
+        """Ask the workers where they stand, unless they are collecting."""
+        pool = self._pool
+        if not pool.description.get("has_curriculum") or pool.busy:
+            return
+        asking = Request("call", (curricula.GET, _NAME, {0: None}))
+        for index, results in self._ask(dict.fromkeys(range(len(pool.rows)), asking)).items():
+            self._keep(index, results[0])
+
+    def stored(self) -> Arrays:
+        return {f"{index}.{name}": array for index, state in self._states.items() for name, array in state.items()}
+
+    def restore(self, stored: Arrays) -> None:
+        """If there are more workers than there were, the states are dealt out in turn."""
+        states: dict[int, Arrays] = {}
+        for key, array in stored.items():
+            index, _, name = key.partition(".")
+            states.setdefault(int(index), {})[name] = array
+        if states:
+            self._ask({index: self._keep(index, states[index % len(states)]) for index in range(len(self._pool.rows))})
+
+    def _keep(self, index: int, state: Arrays) -> Request:
+        """Returns the request that brings a worker to it."""
+        self._states[index] = state
+        request = Request("call", (curricula.SET, _NAME, {0: state}))
+        self._pool.repeat_on_replacements(index, curricula.SET, request)
+        return request
+
+    def _ask(self, requests: dict[int, Request]) -> dict[int, Any]:
+        """The results of the workers that did not fail. The others are replaced."""
+        results = {}
+        for index, outcome in self._pool.ask(requests).items():
+            if isinstance(outcome, WorkerFailed):
+                self._pool.replace(index, outcome)
+                continue
+            results[index], problem = outcome
+            if problem:
+                _, kind, text = problem
+                raise ConfigError(f"The simulator's curriculum cannot be kept. {kind}: {text}")
+        return results

@@ -1,0 +1,102 @@
+"""What a run and its learning workers share, and what they tell each other.
+
+The run keeps a copy of the learner, which only ever holds whole updates. A worker writes its update into the shared
+arrays, and the run takes it from there once the worker has answered. So a crash at any moment leaves the copy sound.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from corral.collection.collector import OUTCOMES, fragment_layout
+from corral.host.data.shared import COMMON, Arrays, Layout
+from corral.learning.learner import Learner
+from corral.policy.noise import Stream
+
+_STATE = f"{COMMON}state."
+_SEEN = "seen."
+_REPLAY = "replay."
+_SPAN = ("first", "last")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """What one worker is to train."""
+
+    config: Any
+    members: slice
+    envs: slice
+    shaping: list[str]
+    """The names of the reward weights among the settings."""
+    threads: int
+
+
+class Site(NamedTuple):
+    """Where learning runs."""
+
+    engine: str
+    device: str
+
+
+class Report(NamedTuple):
+    """A worker's answer once it has collected a fragment."""
+
+    final_infos: dict[tuple[int, int], Mapping[str, float]]
+    notices: list[str]
+    restarted: bool
+    """Whether its envs gave up their episodes before it."""
+
+
+class TeamBroken(NamedTuple):
+    """A worker's answer when it could not finish an update, because it lost touch with its team."""
+
+    cause: str
+
+
+def shared_layout(learner: Learner, description: Mapping[str, Any]) -> Layout:
+    steps = learner.fragment_steps
+    whole = fragment_layout(description, steps, {}, learner.policy.memory_width)
+    kept = (*OUTCOMES, "non_finite", "flood_level", "seed_key", "episode", "memory")
+    layout = {name: whole[name] for name in kept if name in whole}
+    layout |= {_STATE + name: (array.shape, array.dtype.str) for name, array in learner.state.items()}
+    pictures = {raw.position for raw in learner.features.raw if raw.picture}
+    for position, leaf in enumerate(learner.features.leaves):
+        layout[f"{_SEEN}{position}"] = ((0,) if position in pictures else (1, *leaf.shape), leaf.dtype)
+    if learner.replay:
+        # Two slots for each step, one for a restart, and one for the latest observation.
+        slots = 2 * steps + 2
+        tables = learner.replay.layout.items()
+        layout |= {f"{_REPLAY}table.{name}": ((slots, *shape), dtype) for name, (shape, dtype) in tables}
+        layout |= {_REPLAY + name: ((), "i8") for name in _SPAN}
+    return layout
+
+
+def state_in(arrays: Arrays) -> Arrays:
+    """The whole population's."""
+    return _starting_with(_STATE, arrays)
+
+
+def seen_in(arrays: Arrays) -> list[Any]:
+    """Per leaf, each row's latest observation [rows, 1, ...], for the run's checks. A picture's is empty."""
+    return list(_starting_with(_SEEN, arrays).values())
+
+
+def put_slots(arrays: Arrays, chunk: Arrays) -> None:
+    """Write what `Replay.slots_since` gave into a worker's rows of the shared arrays."""
+    for name, values in chunk.items():
+        target = arrays[_REPLAY + name]
+        target.reshape(-1)[: values.size] = values.reshape(-1)
+
+
+def slots_in(arrays: Arrays, rows: slice, shape: tuple[int, ...]) -> Arrays:
+    """Read that back, for `Replay.load`. `shape` is the worker's (members, envs)."""
+    own = {name: array[rows] for name, array in _starting_with(_REPLAY, arrays).items()}
+    span = {name: own.pop(name).reshape(shape) for name in _SPAN}
+    count = int((span["last"] - span["first"] + 1).sum())
+    tables = {name: table.reshape(math.prod(table.shape[:2]), *table.shape[2:]) for name, table in own.items()}
+    return span | {name: table[:count] for name, table in tables.items()}
+
+
+def _starting_with(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}

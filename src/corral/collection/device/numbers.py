@@ -1,0 +1,71 @@
+"""Keeps the numbers of every step's info where they are, and fetches those of the episodes that ended."""
+
+import collections
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from corral.host.data.tensors import is_tensor, library_of, like, to_numpy
+from corral.host.envs import batch_infos
+from corral.host.envs.batched import is_one_per_row
+
+
+class _Kind(NamedTuple):
+    """Numbers of one kind can be stacked."""
+
+    device: Any
+    shape: tuple[int, ...]
+
+
+class InfoNumbers:
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._tables: dict[tuple[tuple[str, ...], _Kind], dict[int, Any]] = collections.defaultdict(dict)
+        """For some keys: by step, their values as [keys, rows], or [keys, 1] for those about the whole simulator."""
+
+    def add(self, step: int, info: Mapping[str, Any]) -> None:
+        """They are copied, since the simulator may overwrite them."""
+        by_kind: dict[_Kind, dict[str, Any]] = collections.defaultdict(dict)
+        for key, values in self._numbers(info).items():
+            by_kind[_Kind(values.device if is_tensor(values) else None, tuple(values.shape))][key] = values
+        for kind, columns in by_kind.items():
+            alike = list(columns.values())
+            self._tables[tuple(columns), kind][step] = library_of(alike[0]).stack(alike).reshape(len(alike), -1)
+
+    def at(self, rows: np.ndarray, steps: np.ndarray) -> dict[tuple[int, int], dict[str, float]]:
+        """The numbers by (row, step)."""
+        found: dict[tuple[int, int], dict[str, float]] = collections.defaultdict(dict)
+        for (keys, kind), by_step in self._tables.items():
+            wanted = np.isin(steps, list(by_step))
+            if not wanted.any():
+                continue
+            tables = list(by_step.values())
+            stacked = library_of(tables[0]).stack(tables)
+            places = np.stack([np.searchsorted(list(by_step), steps[wanted]), rows[wanted] * bool(kind.shape)])
+            table, column = like(stacked, places)
+            values = to_numpy(stacked[table, :, column]).astype(float).tolist()
+            for row, step, own in zip(rows[wanted].tolist(), steps[wanted].tolist(), values, strict=True):
+                found[row, step].update(zip(keys, own, strict=True))
+        return dict(found)
+
+    def _numbers(self, info: Mapping[str, Any]) -> dict[str, Any]:
+        """Arrays or tensors, [rows] or []. A row that Gymnasium's mask `_key` leaves out has NaN."""
+        final_info: Any = info.get("final_info")
+        if is_one_per_row(final_info):
+            return batch_infos.numbers(batch_infos.from_dicts(final_info), np.arange(self._rows))
+        info = final_info if isinstance(final_info, Mapping) else info
+        found = {}
+        for key, values in info.items():
+            if not batch_infos.is_entry(key, info):
+                continue
+            if isinstance(values, numbers.Real | np.bool_):
+                values = np.asarray(values)
+            is_numeric = is_tensor(values) or (isinstance(values, np.ndarray) and values.dtype.kind in "biuf")
+            if not is_numeric or tuple(values.shape) not in ((), (self._rows,)):
+                continue
+            if f"_{key}" in info:
+                values = library_of(values).where(like(values, info[f"_{key}"]) != 0, values, np.nan)
+            found[str(key)] = values
+        return found

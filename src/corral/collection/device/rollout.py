@@ -1,0 +1,187 @@
+"""Collects fragments from a batched simulator as tensors on one device.
+
+A step waits for the device only if the simulator has to be told which rows to reset.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corral.collection.device import judging
+from corral.collection.device.numbers import InfoNumbers
+from corral.host import progress
+from corral.host.data import spaces
+from corral.host.data.shared import Arrays, Layout
+from corral.host.data.tensors import to_numpy, to_tensor
+from corral.host.envs.adapters.vector import DISABLED, FINAL_OBSERVATION_KEYS, SAME_STEP
+from corral.host.envs.batch_trees import BatchReader
+from corral.host.envs.batched import NO_FINALS, SITTING_OUT, BatchedHost, is_one_per_row
+from corral.host.envs.blow_ups import BlowUps
+from corral.host.envs.single import episode_seed
+from corral.host.envs.values import BadValue, NonFinite
+from corral.policy.torch.device_acting import DeviceActing
+from corral.policy.torch.graphs import graphed
+
+
+class Rollout:
+    def __init__(self, host: BatchedHost, arrays: Arrays, extras: Layout, device: str) -> None:
+        """Rewards and flags go to the shared `arrays` [rows, T]. All else stays in the tensors here."""
+        self._host = host
+        self._arrays = arrays
+        self._device = device
+        self._size, self._length = arrays["reward"].shape
+        self._leaves = spaces.leaves(host.description["observation_space"])
+        self._reader = BatchReader(self._leaves, host.notices, finite=False)
+        self._counts = np.zeros(self._size, np.uint8)
+        counters = {"non_finite": self._counts, "flood_level": arrays["flood_level"]}
+        self._blow_ups = BlowUps(counters, host.notices, host.progress, strict=False)
+        self._judge = graphed(judging.judge, device)
+        self._after_reset = graphed(judging.after_reset, device)
+
+        steps, leaves = self._length, self._leaves
+        self.observations = [self._zeros((steps + 1, *leaf.shape), leaf.dtype) for leaf in leaves]
+        self.finals = [self._zeros((steps, *leaf.shape), leaf.dtype) for leaf in leaves]
+        self.extras = {name: self._zeros((steps, *shape), dtype) for name, (shape, dtype) in extras.items()}
+        self._outcomes = self._zeros((steps, len(judging.Outcomes._fields)), "f8")
+        self._step_sums = self._zeros((steps, 1 + len(leaves)), "f4")
+        self._start_sums = self._zeros((steps + 1, len(leaves)), "f4")
+
+        nobody = self._zeros((), "?")
+        first = [self._zeros(leaf.shape, leaf.dtype) for leaf in leaves]
+        self._rows = judging.Rows(first, waiting=nobody, sitting_out=nobody, ages=self._zeros((), "i8"))
+        self._starts = nobody
+        self._due = np.ones(self._size, bool)
+        """The rows to reset before the next fragment."""
+
+    def restart(self) -> None:
+        self._due[:] = True
+
+    def collect(self, acting: DeviceActing) -> dict[tuple[int, int], dict[str, float]]:
+        """Fill the fragment. Returns the numbers in the episodes' last infos, by (row, step)."""
+        numbers = InfoNumbers(self._size)
+        self._lacks_finals = np.zeros(self._length, bool)
+        self._start_sums.zero_()
+        if self._due.any():
+            self._reset(self._due, to_tensor(self._due.copy(), self._device), 0)
+        self._record_observations(0)
+        for step in range(self._length):
+            self._host.progress.enter(progress.POLICY)
+            choice = acting.act(self._rows.observations, self._starts, step)
+            for name, values in choice.extras.items():
+                self.extras[name][:, step] = values.flatten(0, 1)
+            self._step(choice.action.clone(), step, numbers)  # The simulator may keep it.
+            self._record_observations(step + 1)
+        self._conclude()
+        arrays = self._arrays
+        return numbers.at(*np.nonzero((arrays["terminated"] | arrays["truncated"]) & arrays["valid"]))
+
+    def _step(self, action: Tensor, step: int, numbers: InfoNumbers) -> None:
+        host, simulator = self._host, self._host.simulator
+        host.progress.enter(progress.STEP)
+        with host.simulating():
+            self._latest, reward, terminated, truncated, info = simulator.step(action)
+        numbers.add(step, info)
+        given = judging.Given(
+            observations=self._reader.leaves_of(self._latest, self._rows.observations),
+            finals=self._finals_in(info, step) if simulator.autoreset == SAME_STEP else None,
+            reward=self._per_row("reward", reward),
+            terminated=self._per_row("terminated", terminated),
+            truncated=self._per_row("truncated", truncated),
+        )
+        judged = self._judge(self._rows, given, simulator.autoreset, host.imposed_limit)
+        self._rows = judged.rows
+        self._starts = judged.ended
+        self._outcomes[:, step] = judged.outcomes
+        self._step_sums[:, step] = judged.step_sums
+        self._start_sums[:, step + 1] = judged.start_sums
+        for table, leaf in zip(self.finals, judged.finals, strict=True):
+            table[:, step] = leaf
+        if (simulator.autoreset == DISABLED or host.imposed_limit) and (due := to_numpy(judged.due)).any():
+            self._reset(due, judged.due, step + 1)
+
+    def _reset(self, mask: np.ndarray, on_device: Tensor, next_step: int) -> None:
+        host, arrays = self._host, self._arrays
+        host.progress.enter(progress.RESET)
+        with host.simulating():
+            if next_step == 0 and mask.all():
+                seed = episode_seed(int(arrays["seed_key"][0]), int(arrays["episode"][0]))
+                arrays["episode"] += 1
+                observation, _ = host.reset_all(seed)
+            else:
+                observation, _ = host.simulator.reset_rows(mask, None)
+        leaves = self._reader.leaves_of(observation, self._rows.observations)
+        self._rows, sums = self._after_reset(self._rows, leaves, on_device)
+        self._start_sums[:, next_step] += sums
+        self._starts = self._starts | on_device
+
+    def _finals_in(self, info: Mapping[str, Any], step: int) -> list[Tensor] | None:
+        given = next((info[key] for key in FINAL_OBSERVATION_KEYS if key in info), None)
+        shown = self._rows.observations
+        if given is None:
+            self._lacks_finals[step] = True
+            return None
+        if not is_one_per_row(given):
+            return self._reader.leaves_of(given, shown)
+        rows = np.flatnonzero([final is not None for final in given])
+        return self._reader.read_each(given, shown, rows)[0] if len(rows) else None
+
+    def _record_observations(self, step: int) -> None:
+        for table, leaf in zip(self.observations, self._rows.observations, strict=True):
+            table[:, step] = leaf
+
+    def _conclude(self) -> None:
+        """Fetch the rewards and flags, and deal with all that no single step could wait to see."""
+        arrays, simulator = self._arrays, self._host.simulator
+        outcomes = to_numpy(self._outcomes)
+        for column, name in enumerate(judging.Outcomes._fields):
+            arrays[name][:] = outcomes[..., column]
+        ended = arrays["terminated"] | arrays["truncated"]
+        if (ended & arrays["valid"])[:, self._lacks_finals].any():
+            simulator.say(NO_FINALS)
+        self._reader.read(self._latest, self._rows.observations)  # For its checks of whole numbers.
+        self._count_blow_ups()
+
+        self._due = to_numpy(self._rows.sitting_out).copy()
+        if simulator.partial_reset or not self._due.any():
+            return
+        simulator.say(SITTING_OUT)
+        self._due[:] = 2 * np.count_nonzero(self._due) > self._size
+        cut = self._due & ~ended[:, -1]
+        for name in judging.Outcomes._fields:
+            arrays[name][cut, -1] = name == "truncated"
+
+    def _count_blow_ups(self) -> None:
+        arrays = self._arrays
+        arrays["non_finite"][:] = 0
+        if self._step_sums.isfinite().all() & self._start_sums.isfinite().all():
+            self._blow_ups.pass_steps(self._length)
+            return
+        labels = [leaf.label("observation") for leaf in self._leaves]
+        step_sums, start_sums = to_numpy(self._step_sums), to_numpy(self._start_sums)
+        for step in range(-1, self._length):  # -1 is the reset before the first.
+            self._blow_ups.begin_step()
+            for row, found in _non_finite(step_sums[:, step], ["reward", *labels]) if step >= 0 else ():
+                self._blow_ups.in_step(row, found, arrays["terminated"][row, step])
+            for row, found in _non_finite(start_sums[:, step + 1], labels):
+                self._blow_ups.in_reset(row, found)
+            arrays["non_finite"][:, max(step, 0)] += self._counts
+
+    def _per_row(self, name: str, values: Any) -> Tensor:
+        tensor = to_tensor(values, self._device).detach()
+        if tensor.numel() != self._size:
+            raise BadValue(f"{name} has shape {tuple(tensor.shape)}, but there are {self._size} envs")
+        return tensor.reshape(-1)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return torch.zeros((self._size, *shape), dtype=getattr(torch, np.dtype(dtype).name), device=self._device)
+
+
+def _non_finite(sums: np.ndarray, labels: list[str]) -> list[tuple[int, NonFinite]]:
+    """For each row of sums [rows, labels] that has one, the first that is not finite."""
+    is_bad = ~np.isfinite(sums)
+    columns = is_bad.argmax(axis=1)
+    rows = np.flatnonzero(is_bad.any(axis=1)).tolist()
+    return [(row, NonFinite(labels[columns[row]], float(sums[row, columns[row]]))) for row in rows]

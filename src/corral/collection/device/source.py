@@ -1,0 +1,213 @@
+"""The source whose workers also learn. The run's own learner is then a copy, which follows theirs."""
+
+import math
+import shutil
+import tempfile
+import time
+import uuid
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from corral.collection.collector import OUTCOMES
+from corral.collection.device import exchange
+from corral.collection.device.choice import for_workers
+from corral.collection.device.exchange import Assignment, Report, Site, TeamBroken
+from corral.collection.notice_board import warn_once
+from corral.collection.positions import Position, mark
+from corral.collection.seating import Seating
+from corral.collection.source import Collected, Learned, Order, Stops
+from corral.devices.machine import usable_cores
+from corral.errors import SimulatorError
+from corral.learning.fragment import Fragment
+from corral.learning.learner import SETTING, Learner, Metrics
+from corral.learning.share import Share
+from corral.config.search import SHAPING
+from corral.policy.noise import Stream
+from corral.pool.supervisor import Pool
+from corral.pool.worker import Request, WorkerFailed
+
+_WORKER = "corral.collection.device.worker:LearningWorker"
+_REPLAY_PIECE_BYTES = 64 << 20
+
+
+class DeviceSource:
+    """A worker that fails is replaced, starts from the last whole update, and collects its fragment again."""
+
+    site: Site
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.pending: Order | None = None
+        self._topics: set[str] = set()
+        self._meetings: dict[int, str] = {}
+        """By member: the file through which the workers that train it together find each other."""
+
+    def start(self, learner: Learner, seating: Seating) -> None:
+        pool, config = self.pool, learner.config
+        learner.overlaps = False
+        self._learner = learner
+        self._seating = seating
+        blocks = [seating.blocks(rows)[0] for rows in pool.rows]
+        self._shares = [Share(block.members, block.envs) for block in blocks]
+        self._has_teams = len(pool.rows) > seating.members
+        if self._has_teams:
+            self._meeting_folder = Path(tempfile.mkdtemp(prefix="corral-"))
+            weakref.finalize(self, shutil.rmtree, self._meeting_folder, ignore_errors=True)
+
+        sent = for_workers(config)
+        shaping = [name.removeprefix(SETTING) for name in learner.state if name.startswith(SETTING + SHAPING)]
+        threads = config.threads or max(usable_cores() // len(pool.rows), 1)
+
+        def arguments(rows: slice) -> tuple[Assignment]:
+            share = self._shares[pool.rows.index(rows)]
+            return (Assignment(config=sent, members=share.members, envs=share.envs, shaping=shaping, threads=threads),)
+
+        self.arrays = pool.attach(exchange.shared_layout(learner, pool.description), arguments, _WORKER)
+        self.arrays["seed_key"][:] = seating.keys(Stream.EPISODES)
+        self._shared_state = exchange.state_in(self.arrays)
+        self._shared_revision = learner.revision
+        while isinstance(site := pool.ask({0: Request("site")})[0], WorkerFailed):
+            pool.replace(0, site)
+        self.site = site
+
+    def request(self, order: Order) -> None:
+        self.pending = order
+
+    def receive(self, copy: bool) -> Collected:
+        order = self.pending
+        assert order is not None
+        self._share_changes()
+        reports: dict[int, Report] = {}
+        metrics: dict[int, Metrics] = {}
+        while len(metrics) < len(self._shares):
+            self._collect(order, reports)
+            started = time.perf_counter()
+            self._learn(order, reports, metrics)
+        self.pending = None
+
+        restarted = np.zeros(self.pool.size, bool)
+        for index, report in reports.items():
+            restarted[self.pool.rows[index]] = report.restarted
+        learned = Learned(
+            update=lambda *_: self._take_update(metrics),
+            restarted=self._seating.by_member(restarted),
+            seconds=time.perf_counter() - started,
+        )
+        return Collected(self._fragment(order, reports), mark(self.arrays, self.pool.history), order, learned)
+
+    def exchange(self, following: Order) -> Collected:
+        collected = self.receive(copy=True)
+        self.request(following)
+        return collected
+
+    def pause(self) -> None:
+        """Its workers are idle between fragments."""
+
+    def play_to(self, position: Position, stops: Stops) -> bool:
+        return False
+
+    def _share_changes(self) -> None:
+        """PBT, a schedule or the user may have changed the learner since the last update."""
+        learner = self._learner
+        for name, array in learner.state.items():
+            if name not in learner.trained or learner.revision != self._shared_revision:
+                self._shared_state[name][:] = array
+        self._shared_revision = learner.revision
+
+    def _collect(self, order: Order, reports: dict[int, Report]) -> None:
+        """Fill in the missing reports."""
+        request = Request("collect", (order.number, order.restart, self._learner.revision))
+        while missing := [index for index in range(len(self._shares)) if index not in reports]:
+            for index, outcome in self.pool.ask(dict.fromkeys(missing, request)).items():
+                if isinstance(outcome, WorkerFailed):
+                    self.pool.replace(index, outcome)
+                elif outcome is None:
+                    self._supply(index, with_replay=True)
+                else:
+                    reports[index] = outcome
+                    warn_once(outcome.notices, self._topics)
+
+    def _learn(self, order: Order, reports: dict[int, Report], metrics: dict[int, Metrics]) -> None:
+        """Try to fill in the missing metrics. A worker that fails loses its report, and its team their update."""
+        pool = self.pool
+        learning = [index for index in range(len(self._shares)) if index not in metrics]
+        for index in learning:
+            pool.submit(index, Request("learn", (order.number, self._meetings.get(self._member(index)))))
+        failed: list[int] = []
+        broken: list[TeamBroken] = []
+        while pool.busy:
+            for index, outcome in pool.wait().items():
+                if isinstance(outcome, WorkerFailed):
+                    pool.replace(index, outcome)  # At once, since its team waits for it until it is gone.
+                    failed.append(index)
+                    del reports[index]
+                elif isinstance(outcome, TeamBroken):
+                    broken.append(outcome)
+                else:
+                    metrics[index] = outcome
+        if broken and not failed:
+            raise SimulatorError(f"The workers that train one agent together lost touch: {broken[0].cause}")
+        for index in learning:
+            if index not in failed and self._member(index) in map(self._member, failed):
+                metrics.pop(index, None)
+                if not self._supply(index, with_replay=False):
+                    del reports[index]
+
+    def _supply(self, index: int, with_replay: bool) -> bool:
+        """Bring a worker to the last whole update. Returns False if it failed, and has been replaced."""
+        learner, share = self._learner, self._shares[index]
+        shared = share.within(self._shared_state)
+        for name, array in share.within(learner.state).items():
+            shared[name][:] = array
+        if self._has_teams:
+            self._meetings[self._member(index)] = str(self._meeting_folder / uuid.uuid4().hex)
+        replay = learner.replay.within(share) if learner.replay else None
+        chunks = replay.pieces(_REPLAY_PIECE_BYTES) if replay and with_replay else ()
+        requests = (Request("load_replay", (chunk,)) for chunk in chunks)
+        last = Request("take_state", (learner.revision, replay.written.copy() if replay else None))
+        return all(self._tell(index, request) for request in requests) and self._tell(index, last)
+
+    def _tell(self, index: int, request: Request) -> bool:
+        outcome = self.pool.ask({index: request})[index]
+        if isinstance(outcome, WorkerFailed):
+            self.pool.replace(index, outcome)
+        return not isinstance(outcome, WorkerFailed)
+
+    def _take_update(self, metrics: dict[int, Metrics]) -> Metrics:
+        learner = self._learner
+        for name, array in learner.state.items():
+            array[:] = self._shared_state[name]
+        joined: Metrics = {}
+        for index, share in enumerate(self._shares):
+            if learner.replay:
+                replay = learner.replay.within(share)
+                replay.load(exchange.slots_in(self.arrays, self.pool.rows[index], replay.written.shape))
+            for name, values in metrics[index].items():
+                joined.setdefault(name, np.zeros(learner.members, values.dtype))[share.members] = values
+        return joined
+
+    def _fragment(self, order: Order, reports: dict[int, Report]) -> Fragment:
+        """It has what scores and checks need. Of the observations, that is only the latest."""
+        by_member = self._seating.by_member
+        return Fragment(
+            observations=[by_member(leaf) for leaf in exchange.seen_in(self.arrays)],
+            final_observations=[],
+            actions=[],
+            extras={},
+            **{name: by_member(self.arrays[name]) for name in OUTCOMES},
+            non_finite=by_member(self.arrays["non_finite"].sum(axis=1, dtype=np.int64)),
+            final_infos={
+                (self.pool.rows[index].start + row, step): numbers
+                for index, report in reports.items()
+                for (row, step), numbers in report.final_infos.items()
+            },
+            infos={},
+            version=order.version,
+        )
+
+    def _member(self, index: int) -> int:
+        """A worker's first. Workers with the same one are a team."""
+        return int(self._shares[index].members.start)

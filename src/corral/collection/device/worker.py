@@ -1,0 +1,173 @@
+"""The entry object of a worker that holds a batched simulator and trains beside it, on its device."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from corral.collection.collector import OUTCOMES
+from corral.collection.device import exchange
+from corral.collection.device.exchange import Assignment, Report, Site, TeamBroken
+from corral.collection.device.rollout import Rollout
+from corral.errors import ConfigError, PlacementError
+from corral.host import progress
+from corral.host.data.shared import Arrays
+from corral.host.data.tensors import to_numpy
+from corral.host.envs.batched import BatchedHost
+from corral.host.envs.build import Refusal
+from corral.learning.distributed import DistributedTeam, TeamLost
+from corral.learning.engines import choose_engine
+from corral.learning.fragment import Fragment
+from corral.learning.learner import Learner, Metrics
+from corral.learning.share import PER_ENV, Share, Team
+from corral.learning.torch_engine import TorchEngine, usable_device
+from corral.policy.acting import extras_layout
+from corral.policy.architecture import bind_torch
+from corral.policy.noise import Stream, stream_keys
+from corral.policy.torch.device_acting import DeviceActing
+
+
+class LearningWorker:
+    def __init__(self, host: BatchedHost) -> None:
+        self._host = host
+        self._revision: int | None = None
+        """Of the run's learner, when this one last took its trained arrays. None until it has."""
+        self._has_collected = False
+        self._meeting: str | None = None
+        self.call = host.call
+        self.close = host.close
+
+    def attach(self, arrays: Arrays, assignment: Assignment) -> None:
+        host, config = self._host, assignment.config
+        self._arrays = arrays
+        host.prepare(len(arrays["reward"]), "training")
+        with _refusing():
+            device = _learning_device(config, host.description["device"])
+            self._learner = learner = _make_learner(assignment, host.description, device)
+        self._shared_state = learner.share.within(exchange.state_in(arrays))
+        self._torch = TorchEngine(device, assignment.threads, False, bind_torch, config.precision)
+        keys = stream_keys(config.seed, Stream.ACTIONS, config.population, config.envs_per_member)
+        own_keys = keys[assignment.members, assignment.envs]
+        self._acting = DeviceActing(learner.architecture, own_keys, self._torch.in_precision, learner.never_waits)
+        self._rollout = Rollout(host, arrays, extras_layout(learner.policy), device)
+
+    def site(self) -> Site:
+        return Site(self._learner.engine.name, self._learner.engine.device)
+
+    def load_replay(self, chunk: Arrays) -> None:
+        self._host.progress.enter(progress.UPDATE)
+        assert self._learner.replay is not None
+        self._learner.replay.load(chunk)
+
+    def take_state(self, revision: int, written: np.ndarray | None) -> None:
+        """Begin from the shared state, with the replay as it was when it had `written` so many slots."""
+        self._host.progress.enter(progress.UPDATE)
+        self._learner.write_state(self._shared_state)
+        self._revision = revision
+        if self._learner.replay:
+            self._learner.replay.written[:] = written
+
+    def collect(self, number: int, restart: bool, revision: int) -> Report | None:
+        """Collect the run's `number`th fragment. None asks for `take_state` first."""
+        if self._revision is None:
+            return None
+        learner, arrays, acting = self._learner, self._arrays, self._acting
+        self._host.progress.enter(progress.POLICY)
+        is_current = revision == self._revision
+        learner.write_state(
+            {name: one for name, one in self._shared_state.items() if not (is_current and name in learner.trained)}
+        )
+        self._revision = revision
+        self._restarted = restart or (number > 0 and not self._has_collected)
+        if restart:
+            self._rollout.restart()
+        with self._torch.active(), _refusing():
+            acting.begin(learner.weights(number), number * learner.fragment_steps, learner.fragment_steps)
+            if "memory" in arrays:  # The run clears it when it replaces a member.
+                acting.memory.copy_(torch.from_numpy(self._by_member(arrays["memory"])))
+            final_infos = self._rollout.collect(acting)
+            if "memory" in arrays:
+                self._by_member(arrays["memory"])[:] = to_numpy(acting.memory)
+        for seen, table in zip(exchange.seen_in(arrays), self._rollout.observations, strict=True):
+            if seen.size:
+                seen[:] = to_numpy(table[:, -1:])
+        self._has_collected = True
+        return Report(dict(final_infos), self._host.notices.take(), self._restarted)
+
+    def learn(self, number: int, meeting: str | None) -> Metrics | TeamBroken:
+        """Learn from that fragment, and share the result. A team meets again whenever `meeting` names another file."""
+        learner, replay = self._learner, self._learner.replay
+        self._host.progress.enter(progress.UPDATE)
+        written = replay.written.copy() if replay else None
+        if self._restarted:
+            learner.forget_episodes()
+        try:
+            if meeting and meeting != self._meeting:
+                assert isinstance(learner.team, DistributedTeam)
+                learner.team.meet(meeting, learner.config.start_timeout_s / 2)
+                self._meeting = meeting
+            with self._torch.active(), np.errstate(all="ignore"), _refusing():
+                metrics = learner.update(self._fragment(number), number)
+        except TeamLost as error:
+            return TeamBroken(str(error))
+        for name, array in learner.read_state().items():
+            if learner.team.rank == 0 or name.startswith(PER_ENV):
+                self._shared_state[name][:] = array
+        if replay and written is not None:
+            exchange.put_slots(self._arrays, replay.slots_since(written))
+        return metrics
+
+    def _fragment(self, number: int) -> Fragment:
+        rollout = self._rollout
+        is_fused = self._learner.engine.name == "fused"
+
+        def table(tensor: torch.Tensor) -> Any:
+            return self._by_member(tensor.numpy() if is_fused else tensor)
+
+        return Fragment(
+            observations=[table(leaf) for leaf in rollout.observations],
+            final_observations=[table(leaf) for leaf in rollout.finals],
+            actions=[],
+            extras={name: table(tensor) for name, tensor in rollout.extras.items()},
+            **{name: self._by_member(self._arrays[name]) for name in OUTCOMES},
+            non_finite=self._by_member(self._arrays["non_finite"].sum(axis=1)),
+            final_infos={},
+            infos={},
+            version=number,
+        )
+
+    def _by_member(self, table: Any) -> Any:
+        return table.reshape(self._learner.members, self._learner.envs, *table.shape[1:])
+
+
+def _learning_device(config: Any, simulators: str | None) -> str:
+    """A worker that was given a GPU sees only that one, whatever its number is for the user."""
+    if config.device == "auto" or (config.gpus and config.device != "cpu"):
+        return usable_device(simulators or ("cuda:0" if config.gpus and config.device != "auto" else "cpu"))
+    return usable_device(config.device)
+
+
+def _make_learner(assignment: Assignment, description: dict[str, Any], device: str) -> Learner:
+    config, envs = assignment.config, assignment.envs
+    own_envs = envs.stop - envs.start
+    size = config.envs_per_member // own_envs
+    team = DistributedTeam(size, envs.start // own_envs, device) if size > 1 else Team()
+    # Only the torch engine runs on a GPU, or can average its gradients with a team's.
+    engine = choose_engine(config, device, assignment.threads, needs_torch=device != "cpu" or size > 1)
+    spaces = (description["observation_space"], description["action_space"])
+    learner: Learner = config.record.make_learner(config, *spaces, engine, Share(assignment.members, envs, team))
+    learner.overlaps = False
+    engine.threads = assignment.threads
+    learner.add_shaping(dict.fromkeys(assignment.shaping, 0.0))
+    return learner
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """A new worker would not cure a mistake in the settings, or in the user's networks."""
+    try:
+        yield
+    except (ConfigError, PlacementError) as error:
+        raise Refusal(str(error)) from None

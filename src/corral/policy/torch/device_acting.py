@@ -1,0 +1,90 @@
+"""Acting that never leaves its device: tensors in, tensors out, and no wait in between."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corral.policy import noise
+from corral.policy.acting import Weights
+from corral.policy.architecture import Architecture
+from corral.policy.distributions import DISTRIBUTIONS, Draws, random_samples
+from corral.policy.torch.acting import ActingNetwork
+from corral.policy.torch.graphs import graphed
+from corral.policy.torch.networks import Tensors
+
+
+class Choice(NamedTuple):
+    action: Tensor
+    """[rows, *shape] for the env."""
+    extras: Tensors
+    """[P, N, ...] each, as `extras_layout` lists them."""
+
+
+class DeviceActing:
+    """Acts for P members that have N consecutive rows each. It draws the same noise as `PopulationPolicy`."""
+
+    def __init__(
+        self, architecture: Architecture, noise_keys: np.ndarray, in_precision: Callable[[], Any], may_graph: bool
+    ) -> None:
+        """`noise_keys` is [P, N]. `in_precision` gives the context in which the networks run."""
+        device = self._device = architecture.device
+        actions = self._actions = architecture.actions
+        self._shape = noise_keys.shape
+        self._keys = noise.keys_on(device, noise_keys.flatten())
+        self._kind = DISTRIBUTIONS[architecture.spec.distribution]
+        self._network = ActingNetwork(architecture)
+        self._in_precision = in_precision
+        self._weights: Tensors = {}
+        self._radius, self._centre, self._low, self._high = (
+            torch.tensor(array, dtype=torch.float64, device=device)
+            for array in (actions.radius, actions.centre, actions.low, actions.high)
+        )
+        self._action_dtype = getattr(torch, np.dtype(actions.leaf.dtype).name)
+        self.memory = torch.zeros((*self._shape, architecture.spec.memory_width), device=device)
+        self._choose_quickly = graphed(self._choose, device) if may_graph else self._choose
+
+    def begin(self, weights: Weights, first_step: int, steps: int) -> None:
+        """Take the weights for a fragment, and draw its noise."""
+        for name, array in weights.items():
+            if name not in self._weights:
+                self._weights[name] = torch.tensor(array, device=self._device)
+            else:  # In place, because the graph reads these tensors.
+                self._weights[name].copy_(torch.from_numpy(array))
+        draws = Draws(self._keys, first_step, steps)
+        self._noise = self._kind.noise(self._actions, draws).unflatten(0, self._shape)
+        is_warming_up = "random" in weights and weights["random"].any()
+        self._random = random_samples(self._actions, draws).unflatten(0, self._shape) if is_warming_up else None
+
+    def act(self, observations: Sequence[Tensor], starts: Tensor, step: int) -> Choice:
+        """`starts` [rows] is true at an episode's first observation. The result lasts until the next call."""
+        read = {position: observations[position] for position in self._network.reader.positions}
+        random = None if self._random is None else self._random[:, :, step]
+        with torch.no_grad():
+            return self._choose_quickly(read, starts, self._noise[:, :, step], random)
+
+    def _choose(self, observations: dict[int, Tensor], starts: Tensor, unit: Tensor, random: Tensor | None) -> Choice:
+        by_member = {position: leaf.unflatten(0, self._shape) for position, leaf in observations.items()}
+        extras = {}
+        memory = self.memory
+        if memory.numel():
+            memory = extras["memory"] = memory.masked_fill(starts.reshape(*self._shape, 1), 0)
+        with self._in_precision():
+            outputs, memory = self._network(self._weights, by_member, memory)
+        if memory.numel():
+            self.memory.copy_(memory)
+
+        log_std = self._weights["parameters"][:, -self._actions.width :]  # Read only if it `has_log_std`.
+        sample, extras["log_probability"] = self._kind.sample_with(self._actions, outputs.float(), log_std, unit)
+        if random is not None:
+            sample = torch.where(self._weights["random"][:, None] == 1, random.float(), sample)
+        return Choice(self._for_env(sample), extras | {"sample": sample})
+
+    def _for_env(self, samples: Tensor) -> Tensor:
+        """As `Actions.for_env`."""
+        actions = torch.addcmul(self._centre, samples.double(), self._radius).fmax(self._low).fmin(self._high)
+        if not self._action_dtype.is_floating_point:
+            actions = actions.round()
+        return actions.to(self._action_dtype).reshape(-1, *self._actions.leaf.shape)
