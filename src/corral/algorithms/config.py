@@ -81,8 +81,12 @@ class Config(Sections, RunSettings):
                 f"{given[0]} applies to {_those_that('takes_own_networks')}. To change {record.title}'s networks or "
                 "loss, write a subclass of it."
             )
-        if self.engine == "fused" and (self.device.startswith("cuda") or self.compile or self.precision == "bf16"):
-            raise ConfigError("The fused engine runs on the CPU, without torch.compile or bf16. Set engine to torch.")
+        if self.engine == "fused" and (
+            self.device.startswith("cuda") or self.compile or self.precision == "bf16"
+        ):
+            raise ConfigError(
+                "The fused engine runs on the CPU, without torch.compile or bf16. Set engine to torch."
+            )
         if self.engine == "fused" and self.needs_torch:
             raise ConfigError(
                 f"The fused engine trains plain MLPs with {_those_that('has_kernel')}. Images, memory, your own "

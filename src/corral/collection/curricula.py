@@ -26,7 +26,9 @@ class Curricula:
             self._keep(index, results[0])
 
     def stored(self) -> Arrays:
-        return {f"{index}.{name}": array for index, state in self._states.items() for name, array in state.items()}
+        return {
+            f"{index}.{name}": array for index, state in self._states.items() for name, array in state.items()
+        }
 
     def restore(self, stored: Arrays) -> None:
         """If there are more workers than there were, the states are dealt out in turn."""
@@ -35,7 +37,12 @@ class Curricula:
             index, _, name = key.partition(".")
             states.setdefault(int(index), {})[name] = array
         if states:
-            self._ask({index: self._keep(index, states[index % len(states)]) for index in range(len(self._pool.rows))})
+            self._ask(
+                {
+                    index: self._keep(index, states[index % len(states)])
+                    for index in range(len(self._pool.rows))
+                }
+            )
 
     def _keep(self, index: int, state: Arrays) -> Request:
         """Returns the request that brings a worker to it."""

@@ -138,7 +138,11 @@ class Feed:
         )
 
     def restore(
-        self, position: Position, early_weights: Weights, calls: Iterable[Mapping[str, Any]] | None, curricula: Arrays
+        self,
+        position: Position,
+        early_weights: Weights,
+        calls: Iterable[Mapping[str, Any]] | None,
+        curricula: Arrays,
     ) -> None:
         """Bring the envs to where a snapshot's stood. `calls` is None if it is from before they were kept."""
         self.early_weights = early_weights if self._learner.overlaps else {}

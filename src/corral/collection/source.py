@@ -10,6 +10,7 @@ import numpy as np
 from corral.collection.collector import OUTCOMES
 from corral.collection.positions import Position
 from corral.collection.seating import Seating, WeightsFor
+from corral.config.run import RunSettings
 from corral.config.simulators import SimulatorConfig, Variant
 from corral.config.simulators import Source as EnvSource
 from corral.host.data.shared import Arrays
@@ -35,7 +36,14 @@ class Simulation:
 
     def open_pool(self, entry: str, relay: bool) -> Pool:
         return Pool(
-            entry, self.config, self.envs, self.log_folder, self.on_incident, relay=relay, seed=self.seed, learning=self.learning
+            entry,
+            self.config,
+            self.envs,
+            self.log_folder,
+            self.on_incident,
+            relay=relay,
+            seed=self.seed,
+            learning=self.learning,
         )
 
 
@@ -96,6 +104,11 @@ class Source(Protocol):
 
     def play_to(self, position: Position, stops: Stops) -> bool:
         """Before the first request: whether every env could be brought to its place in its episode."""
+
+
+def batch_usage(config: RunSettings, envs: int) -> dict[str, Any]:
+    """Tells a batched simulator's host that each member has so many rows. Older runs kept its rows in order."""
+    return {"member_rows": envs} if config.conventions > 1 else {}
 
 
 def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:

@@ -9,6 +9,8 @@ from corral.config.settings import Settings, setting
 
 PerMember = float | tuple[float, ...]
 MOST_EPOCHS = 1000
+MANY_ROWS = 64
+"""From so many envs for each member, a batched simulator gets other defaults."""
 
 _widths = values.listed(values.whole(1, 1 << 16), commas=True)
 
@@ -46,6 +48,10 @@ class AlgorithmConfig(Settings):
     image_defaults: ClassVar[Mapping[str, Any]] = {}
     memory_defaults: ClassVar[Mapping[str, Any]] = {}
     """The defaults that differ for a policy with images, or with memory."""
+    task_section: ClassVar[str | None] = None
+    """The part of a task's own agent configuration that holds these settings, if any does."""
+    authors: ClassVar[frozenset[str]] = frozenset()
+    """The settings whose defaults the author of a `corral.Algorithm` chose."""
     given: ClassVar[frozenset[str]] = frozenset()
     """The keys that the user wrote. They stay as they are even where they repeat the usual default."""
 
@@ -80,6 +86,20 @@ class AlgorithmConfig(Settings):
         defaults = {**(self.image_defaults if images else {}), **(self.memory_defaults if memory else {})}
         return self.with_values({key: defaults[key] for key in defaults.keys() - self.chosen().keys()})
 
+    def for_many_rows(self, envs: int) -> dict[str, Any]:
+        """Defaults for a batched simulator that has `envs` rows for each member."""
+        return {}
+
+    def fitting(self, defaults: Mapping[str, Any], envs: int, memory: bool) -> dict[str, Any]:
+        """Those of the defaults that go with what the user has chosen, adjusted to the size of a fragment."""
+        return {
+            name: value for name, value in defaults.items() if name not in {*self.chosen(), *self.authors}
+        }
+
+    @property
+    def is_spelt_out(self) -> bool:
+        return self.given == self.spelt_out().given
+
     def spelt_out(self) -> Self:
         """With every value counted as chosen, so that a later change of a default cannot change a stored run."""
         own = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -108,6 +128,9 @@ class OnPolicyConfig(AlgorithmConfig):
     gae_lambda: PerMember = tunable(0.95, values.fraction, "Decay of the advantage estimate.")
     fragment_steps: int = setting(128, values.whole(1), "Steps that each env takes between updates.")
     normalise_rewards: bool = setting(True, values.switch, "Scale rewards by the deviation of the return.")
+
+    def for_many_rows(self, envs: int) -> dict[str, Any]:
+        return {"fragment_steps": 32}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,3 +173,6 @@ class ReplayConfig(AlgorithmConfig):
 
     def past_warm_up(self) -> Self:
         return self.with_values({"warm_up_steps": 0})
+
+    def for_many_rows(self, envs: int) -> dict[str, Any]:
+        return {"fragment_steps": 8, "batch": min(max(2 * envs, 256), 8192)}

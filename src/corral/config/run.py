@@ -62,7 +62,9 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
         True, values.switch, "Start from the settings that a batched simulator's task ships for its agent."
     )
     random_ages: bool = setting(
-        True, values.switch, "Start a batched simulator's first episodes at random ages, so that they end apart."
+        True,
+        values.switch,
+        "Start a batched simulator's first episodes at random ages, so that they end apart.",
     )
     compile: bool = setting(False, values.switch, "Run the torch engine's update through torch.compile.")
     threads: int | None = setting(

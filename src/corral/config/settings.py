@@ -76,6 +76,11 @@ class Settings:
         return found
 
     @classmethod
+    def usual(cls, key: str) -> Any:
+        """A setting's default."""
+        return cls.fields_by_key()[key].metadata["default"]
+
+    @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         """Build from keys as users type them: `num-envs` and `num_envs` are the same key."""
         values = {str(key).replace("-", "_"): value for key, value in values.items()}

@@ -67,7 +67,9 @@ class SimulatorConfig(Settings):
     max_restarts: int = setting(10, values.whole(0), "Worker replacements allowed in any hour.")
     step_timeout_s: float = setting(60.0, values.positive, "Seconds that one env's step or reset may take.")
     start_timeout_s: float = setting(
-        600.0, values.positive, "Seconds that importing a simulator, building one env, or an update in a worker may take."
+        600.0,
+        values.positive,
+        "Seconds that importing a simulator, building one env, or an update in a worker may take.",
     )
 
     def __post_init__(self) -> None:

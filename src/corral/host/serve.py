@@ -76,7 +76,9 @@ class Dispatcher:
                 previous = encoded
         return found
 
-    def _attach(self, layout: Layout, rows: int, start: int, stop: int, becomes: str | None, *rest: Any) -> Any:
+    def _attach(
+        self, layout: Layout, rows: int, start: int, stop: int, becomes: str | None, *rest: Any
+    ) -> Any:
         self._progress.enter(IMPORT)  # An actor may import torch for its policy.
         arrays = map_arrays(self._memory_descriptor, layout, rows)
         own = {

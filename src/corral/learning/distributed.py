@@ -37,7 +37,9 @@ class DistributedTeam(Team):
         if distributed.is_initialized():
             distributed.destroy_process_group()
         for library in ("GLOO", "NCCL"):  # A team is on one machine, so nothing listens on the network.
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+            os.environ.setdefault(
+                f"{library}_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo"
+            )
         distributed.init_process_group(
             "nccl" if self._device != "cpu" and distributed.is_nccl_available() else "gloo",
             store=distributed.FileStore(file, self.size),

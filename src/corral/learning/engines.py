@@ -102,10 +102,12 @@ def require_engine(config: RunSettings, device: str) -> None:
         usable_device(device)
 
 
-def choose_engine(config: RunSettings, device: str, threads: int | None = None, needs_torch: bool = False) -> Engine:
+def choose_engine(
+    config: RunSettings, device: str, threads: int | None = None, needs_torch: bool = False
+) -> Engine:
     """For a resolved config. `device` is where learning runs, if it runs in torch."""
     threads = threads or config.threads or usable_cores()
-    if config.engine != "torch" and not (needs_torch or config.needs_torch):
+    if config.engine != "torch" and not (needs_torch or config.needs_torch or device.startswith("cuda")):
         if fused.instruction_set():
             return FusedEngine(threads)
         warnings.warn(f"Training on the slower torch engine. {_NO_CORE}", CorralWarning, stacklevel=2)

@@ -49,7 +49,11 @@ class Learner(abc.ABC):
     """Per-member settings that cannot change once the networks are built."""
 
     def __init__(
-        self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine,
+        self,
+        config: RunSettings,
+        observation_space: Description,
+        action_space: Description,
+        engine: Engine,
         share: Share | None = None,
     ) -> None:
         """With a `share`, it trains only that part of the population."""
@@ -100,6 +104,10 @@ class Learner(abc.ABC):
         weights = {name: np.where(finite, one, np.float32(0)) for name, one in weights.items()}
         public = self.features.size - self.features.privileged
         return weights | {name: contiguous(one[:, :public]) for name, one in self._normaliser().items()}
+
+    def gradient_steps(self) -> int:
+        """How many an update takes on one fragment. 0 for a learner that does not pass over its fragments."""
+        return 0
 
     def part(self, name: str) -> np.ndarray:
         """A view [P, size] of one part of the parameters, such as `actor`."""
@@ -171,7 +179,9 @@ class Learner(abc.ABC):
     def add_settings(self, settings: Mapping[str, Any]) -> None:
         """Keep these as per-member settings, so that they are saved and searched. One value serves for all."""
         for name, value in settings.items():
-            self.state[SETTING + name] = np.broadcast_to(value, self.config.population)[self.share.members].astype(float)
+            self.state[SETTING + name] = np.broadcast_to(value, self.config.population)[
+                self.share.members
+            ].astype(float)
 
     def add_shaping(self, weights: Mapping[str, Any]) -> None:
         """The env's reward weights become settings like the others."""
@@ -273,7 +283,9 @@ class Learner(abc.ABC):
     def _make_optimiser(self, step: Any) -> Any:
         from corral.learning.torch_engine import Optimiser
 
-        return Optimiser(self.engine, step, self._optimised(), graphs=self.never_waits and self.team.size == 1)
+        return Optimiser(
+            self.engine, step, self._optimised(), graphs=self.never_waits and self.team.size == 1
+        )
 
     def _optimised(self) -> Arrays:
         """The state of a gradient step on the torch engine: views of the trained arrays."""

@@ -9,8 +9,6 @@ import numpy as np
 from corral.config.algorithms import ReplayConfig
 from corral.config.run import RunSettings
 from corral.host.data.shared import Layout
-from corral.host.data.spaces import Description
-from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner, Metrics
 from corral.learning.replay import Extent, Replay
@@ -54,7 +52,9 @@ class OffPolicy(Learner):
             f"raw.{index}": (raw.leaf.shape, raw.leaf.dtype) for index, raw in enumerate(self.features.raw)
         }
         advice = f"Lower {self.own.prefix}replay_steps or population."
-        self.replay = Replay(self.engine, self.members, self.envs, slots, observed, self.actions.width, advice)
+        self.replay = Replay(
+            self.engine, self.members, self.envs, slots, observed, self.actions.width, advice
+        )
 
         self._batch_keys = self.engine.noise_keys(self._keys(noise.Stream.BATCHES))
         self._sampling: _Sampling | None = None
@@ -79,7 +79,9 @@ class OffPolicy(Learner):
     def sample(self, updates: range) -> dict[str, Any]:
         """The batches of some updates, each table [P, updates, batch, ...] on the engine's device."""
         if self._sampling is None:
-            normaliser = {name: self.engine.upload(one[:, None, None]) for name, one in self._normaliser().items()}
+            normaliser = {
+                name: self.engine.upload(one[:, None, None]) for name, one in self._normaliser().items()
+            }
             self._sampling = _Sampling(self.replay.extent(self._batch_keys), normaliser)
         extent, normaliser = self._sampling
         fractions = noise.bits(self._batch_keys, updates.start * self.batch, len(updates) * self.batch)

@@ -10,10 +10,8 @@ from corral.config.algorithms import MOST_EPOCHS, OnPolicyConfig
 from corral.config.run import RunSettings
 from corral.devices.machine import require_memory
 from corral.host.data.shared import Arrays
-from corral.host.data.spaces import Description
 from corral.host.data.tensors import contiguous, copied, is_tensor, library_of, like, to_numpy
 from corral.learning import returns
-from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
 from corral.policy import noise
@@ -201,7 +199,9 @@ class OnPolicy(Learner):
         discounted = returns.decayed_sums(rewards, self.setting("gamma")[:, None, None] * carries, running)
         running[:] = discounted[..., -1] * continuing[..., -1]
         moments = Moments.within(self.state, "return")
-        moments.merge_summary(*self.team.pooled(discounted[0].size, *summarise(discounted.reshape(self.members, -1, 1))))
+        moments.merge_summary(
+            *self.team.pooled(discounted[0].size, *summarise(discounted.reshape(self.members, -1, 1)))
+        )
         return np.clip(rewards * moments.scale[:, None], -LIMIT, LIMIT)
 
     def _remaining_share(self, steps_before: int) -> float:

@@ -22,7 +22,9 @@ class Population:
     def __init__(self, learner: Learner) -> None:
         config = self.config = learner.config
         self.learner = learner
-        self.scores = Scores(config.population, config.envs_per_member, config.rank_by)
+        self.scores = Scores(
+            config.population, config.envs_per_member, config.rank_by, counts_all=config.conventions > 1
+        )
         self.steps_per_fragment = learner.fragment_steps * config.envs_per_member
         self.fragments = 0
         self.changed_at = 0
@@ -55,8 +57,10 @@ class Population:
 
     def learn(self, fragment: Fragment, crashes: int, update: Callable[[Fragment, int], Metrics]) -> Metrics:
         """Score a fragment and learn from it by `update`. `crashes` is how many there have been so far."""
+        episodes = self.scores.state["episodes"].sum()
         self.scores.add(fragment)
-        self._require_ranking_key(fragment, crashes)
+        if self.scores.state["episodes"].sum() > episodes:
+            self._require_ranking_key(crashes)
         with np.errstate(all="ignore"):  # A diverged member is reported once, not by every operation.
             metrics = update(fragment, self.fragments)
         self.fragments += 1
@@ -110,11 +114,11 @@ class Population:
         unscored = np.where(self.learner.diverged(), -np.inf, np.finfo(float).min)
         return int(np.argmax(np.fmax(self.standings(), unscored)))
 
-    def _require_ranking_key(self, fragment: Fragment, crashes: int) -> None:
+    def _require_ranking_key(self, crashes: int) -> None:
         key = self.config.rank_by
         if f"recent.{score_name(key)}" in self.scores.state:
             return
-        self._fragments_without_score += bool((fragment.ended & fragment.valid).any())
+        self._fragments_without_score += 1
         if self._fragments_without_score > crashes:  # Each may have taken the infos of one fragment with it.
             known = [name.removeprefix("info/") for name in self.scores.means() if name.startswith("info/")]
             raise ConfigError(

@@ -1,24 +1,34 @@
 """Counts each member's steps and episodes, and keeps its latest results."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from corral.config.population import score_name
 from corral.host.data.shared import Arrays
+from corral.host.envs.infos import UNSCORED
 from corral.learning.fragment import Fragment
 
 WINDOW = 32
-"""A member's score is the mean over this many of its latest episodes."""
+"""A member's score is the mean over this many of its latest episodes, or over one for each of its envs if those are more."""
 
 _FEWEST_IN_ROUND = 4
-_MOST_INFO_KEYS = 64
+_MOST_INFO_KEYS = 128
+_SUMS = ("count", "sum", "squares")
+"""Of the powers 0, 1 and 2 of the scores in a round."""
 
 
 class Scores:
     """An episode that a crash cut short is not scored, nor is one that another policy began."""
 
-    def __init__(self, members: int, envs: int, wanted_key: str = "") -> None:
-        """The info's `wanted_key` is kept however many others there are."""
-        self._wanted = f"info/{wanted_key}"
+    def __init__(self, members: int, envs: int, wanted_key: str = "return", counts_all: bool = True) -> None:
+        """The info's `wanted_key` is kept however many others there are.
+
+        Without `counts_all`, as in older runs, nothing looks at more than `WINDOW` episodes.
+        """
+        self._wanted = score_name(wanted_key)
+        self._counts_all = counts_all
+        window = max(WINDOW, envs) if counts_all else WINDOW
         self.state: Arrays = {
             "steps": np.zeros(members, np.int64),
             "episodes": np.zeros(members, np.int64),
@@ -26,7 +36,8 @@ class Scores:
             "episodes_before_round": np.zeros(members, np.int64),
             "inherited": np.zeros((members, envs), bool),
             **{f"running.{name}": np.zeros((members, envs)) for name in ("return", "length")},
-            **{f"recent.{name}": np.full((members, WINDOW), np.nan) for name in ("return", "length")},
+            **{f"recent.{name}": np.full((members, window), np.nan) for name in ("return", "length")},
+            **{f"round.{name}": np.zeros(members) for name in _SUMS},
         }
 
     def add(self, fragment: Fragment) -> None:
@@ -46,51 +57,73 @@ class Scores:
         counted = fragment.valid[ends] & ~(is_first & self.state["inherited"][ends[:2]])
         self.state["inherited"][ends[:2]] = False
         order = order[counted[order]]
+        results = {name: values[order] for name, values in totals.items()}
         member, env, step = (axis[order] for axis in ends)
+        if fragment.final_infos:
+            keys = zip((member * envs + env).tolist(), step.tolist(), strict=True)
+            results |= _info_columns([fragment.final_infos.get(key, {}) for key in keys])
+        is_whole = results.pop(f"info/{UNSCORED}", np.zeros(len(member))) != 1
+        self._score(member[is_whole], {name: values[is_whole] for name, values in results.items()})
+
+    def _score(self, member: np.ndarray, results: Arrays) -> None:
+        """Take in some episodes' results by name. `member` is in rising order, and each one's are oldest first."""
+        members, window = self.state["recent.return"].shape
         rank = np.arange(len(member)) - np.searchsorted(member, member)
         counts = np.bincount(member, minlength=members)
-        kept = rank >= counts[member] - WINDOW
-        places = (member[kept], (self.state["episodes"][member] + rank)[kept] % WINDOW)
+        kept = rank >= counts[member] - window
+        places = (member[kept], (self.state["episodes"][member] + rank)[kept] % window)
         self.state["episodes"] += counts
-        results = {name: values[order][kept] for name, values in totals.items()}
-        if fragment.final_infos:
-            keys = zip((member * envs + env)[kept].tolist(), step[kept].tolist(), strict=True)
-            infos = [fragment.final_infos.get(key, {}) for key in keys]
-            for name in sorted({name for info in infos for name in info}):
-                results[f"info/{name}"] = np.array([info.get(name, np.nan) for info in infos])
-                has_room = len(self.state) < _MOST_INFO_KEYS or f"info/{name}" == self._wanted
-                if f"recent.info/{name}" not in self.state and has_room:
-                    self.state[f"recent.info/{name}"] = np.full((members, WINDOW), np.nan)
+        for name in results if len(member) else ():
+            has_room = len(self.state) < _MOST_INFO_KEYS or name == self._wanted
+            if f"recent.{name}" not in self.state and has_room:
+                self.state[f"recent.{name}"] = np.full((members, window), np.nan)
         for name, recent in self._recent().items():
-            recent[places] = results.get(name, np.nan)
+            recent[places] = results[name][kept] if name in results else np.nan
 
-    def forget_episodes(self) -> None:
+        ranked = results.get(self._wanted, np.full(len(member), np.nan))
+        is_known = ~np.isnan(ranked)
+        with np.errstate(over="ignore"):
+            for power, name in enumerate(_SUMS):
+                self.state[f"round.{name}"] += np.bincount(
+                    member[is_known], ranked[is_known] ** power, members
+                )
+
+    def forget_episodes(self, envs: np.ndarray | slice = slice(None)) -> None:
+        """`envs` is a mask [P, N]."""
         for name in ("running.return", "running.length", "inherited"):
-            self.state[name][:] = 0
+            self.state[name][envs] = 0
 
     def forget_member(self, member: int) -> None:
         """Another policy has taken this member's place."""
         self.state["inherited"][member] = self.state["running.length"][member] > 0
         for recent in self._recent().values():
             recent[member] = np.nan
+        self._forget_round(member)
 
     def begin_round(self) -> None:
         self.state["episodes_before_round"][:] = self.state["episodes"]
+        self._forget_round(slice(None))
 
-    def of_round(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        """[P] the mean of `return` or an info key, and its standard error. NaN with under two episodes.
+    def of_round(self) -> tuple[np.ndarray, np.ndarray]:
+        """[P] the mean of what members are ranked by, and its standard error. NaN with under two episodes.
 
         Only this round's episodes count, so that a member is not held to how it played long ago. If those are
         few, some earlier ones are added.
         """
-        episodes, recent = self.state["episodes"], self._recent().get(score_name(key), np.nan)
-        ages = (episodes[:, None] - 1 - np.arange(WINDOW)) % WINDOW
+        episodes, window = self.state["episodes"], self.state["recent.return"].shape[1]
+        ages = (episodes[:, None] - 1 - np.arange(window)) % window
         wanted = np.maximum(episodes - self.state["episodes_before_round"], _FEWEST_IN_ROUND)
-        values = np.where(ages < wanted[:, None], recent, np.nan)
+        values = np.where(ages < wanted[:, None], self._recent().get(self._wanted, np.nan), np.nan)
         count = np.count_nonzero(~np.isnan(values), axis=1)
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             mean = np.where(count > 1, np.nansum(values, axis=1) / count, np.nan)
             squares = np.nansum((values - mean[:, None]) ** 2, axis=1)
+            if self._counts_all:
+                all_count, all_sum, all_squares = (self.state[f"round.{name}"] for name in _SUMS)
+                has_more = all_count > window
+                count = np.where(has_more, all_count, count)
+                mean = np.where(has_more, all_sum / all_count, mean)
+                squares = np.where(has_more, np.maximum(all_squares - all_sum * mean, 0), squares)
             return mean, np.sqrt(squares / (count * (count - 1)))
 
     def means(self) -> Arrays:
@@ -101,8 +134,17 @@ class Scores:
                 for name, recent in self._recent().items()
             }
 
+    def _forget_round(self, members: int | slice) -> None:
+        for name in _SUMS:
+            self.state[f"round.{name}"][members] = 0
+
     def _recent(self) -> Arrays:
         return {key[7:]: array for key, array in self.state.items() if key.startswith("recent.")}
+
+
+def _info_columns(infos: Sequence[Mapping[str, float]]) -> Arrays:
+    names = sorted({name for info in infos for name in info})
+    return {f"info/{name}": np.array([info.get(name, np.nan) for info in infos]) for name in names}
 
 
 def _episode_totals(running: np.ndarray, values: np.ndarray, ends: tuple[np.ndarray, ...]) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The reference engine: update steps on any device, replayed as CUDA graphs on a GPU."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,10 +52,22 @@ def usable_device(device: str) -> str:
     return device
 
 
+def preferred_device(gpus: Sequence[str]) -> str:
+    """The first of `gpus`, by ordinal, UUID or as cuda:N. If torch has no such GPU: its first, or else the CPU."""
+    wanted = gpus[0].lower().removeprefix("cuda:").removeprefix("gpu-")
+    for index in range(torch.cuda.device_count()):
+        is_named = len(wanted) > 4 and str(torch.cuda.get_device_properties(index).uuid).startswith(wanted)
+        if wanted == str(index) or is_named:
+            return f"cuda:{index}"
+    return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
 class TorchEngine:
     name = "torch"
 
-    def __init__(self, device: str, threads: int, compile: bool, acting: Binder, precision: str = "float32") -> None:
+    def __init__(
+        self, device: str, threads: int, compile: bool, acting: Binder, precision: str = "float32"
+    ) -> None:
         self.device = usable_device(device)
         self.threads = threads
         self.compile = compile

@@ -55,4 +55,6 @@ def unroll_trunk(
             never = torch.zeros((*memory.shape[:2], 1), dtype=torch.bool, device=engine.device)
             encoded = encode([padding.pad(table) for table in finally_observed])
             final_inputs = padding.rows(trunk.remember(own, encoded, memory, never)[0])
-        return like(observed[0], inputs.float()).reshape(*starts.shape, -1), like(observed[0], final_inputs.float())
+        return like(observed[0], inputs.float()).reshape(*starts.shape, -1), like(
+            observed[0], final_inputs.float()
+        )

@@ -101,7 +101,7 @@ class Selector:
         }
 
     def _own_candidates(self) -> list[_Candidate]:
-        scores, errors = self._population.scores.of_round(self._config.rank_by)
+        scores, errors = self._population.scores.of_round()
         scores[self._learner.diverged()] = np.nan
         details = {
             "step": self._round_step,

@@ -92,7 +92,11 @@ def _wishes_by_leaf(space: Description, read_as: Mapping[str, str]) -> list[str 
                 group = ".".join(map(str, leaf.path[:depth]))
                 if given not in (group, f"{_ROOT}.{group}".rstrip(".")):
                     continue
-                if read_as[given] in ("privileged", "ignored") and depth and not isinstance(leaf.path[depth - 1], str):
+                if (
+                    read_as[given] in ("privileged", "ignored")
+                    and depth
+                    and not isinstance(leaf.path[depth - 1], str)
+                ):
                     raise ConfigError(
                         f"read_as.{given} is a part of a Tuple. Only a Dict's can be {read_as[given]}."
                     )

@@ -62,7 +62,9 @@ def plan_launches(
     # The other libraries' variables outrank OpenMP's, so they must repeat a value that the user gave it.
     threads = dict.fromkeys(_THREAD_VARIABLES, os.environ.get("OMP_NUM_THREADS", "1"))
     inherited, folder = {**threads, **os.environ}, Path.cwd()
-    if config.python and os.sep in config.python:  # As if it were activated: Isaac Gym runs ninja at its import.
+    if (
+        config.python and os.sep in config.python
+    ):  # As if it were activated: Isaac Gym runs ninja at its import.
         programs = (folder / config.python).parent
         inherited["PATH"] = os.pathsep.join([str(programs), *filter(None, [inherited.get("PATH")])])
     placements = _place(config, names, len(rows), inherited)

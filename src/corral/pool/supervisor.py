@@ -135,7 +135,9 @@ class Pool(Switchboard):
             if self.description["batched"]:
                 self._accept_batch(descriptions)
 
-    def attach(self, layout: Layout, arguments: Callable[[slice], tuple], becomes: str | None = None) -> Arrays:
+    def attach(
+        self, layout: Layout, arguments: Callable[[slice], tuple], becomes: str | None = None
+    ) -> Arrays:
         """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`.
 
         `becomes` names a function that first makes a new entry of each, once its envs are built.

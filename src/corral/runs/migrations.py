@@ -7,7 +7,13 @@ from corral.config.files import overlay
 from corral.host.data.shared import Arrays
 
 ADDED_SETTINGS: Mapping[int, Mapping[str, Any]] = {
-    2: {"conventions": 1, "limit_outliers": False, "loop": "main", "task_defaults": False, "random_ages": False},
+    2: {
+        "conventions": 1,
+        "limit_outliers": False,
+        "loop": "main",
+        "task_defaults": False,
+        "random_ages": False,
+    },
 }
 """For each format, the settings that it added, each with the value that runs had before there was a choice.
 

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from corral.algorithms.config import Config
+from corral.collection.device.choice import loops_in_workers, why_in_main
 from corral.host.data.spaces import Description, Leaf, leaves
 from corral.policy.readings import Reading, choose_readings, has_pictures
 from corral.policy.spec import PolicySpec
+from corral.pool.supervisor import Pool
+from corral.training.batched_defaults import suggested
 
 _RESET_MODES = {
     "NextStep": "in the step after its end",
@@ -18,13 +21,16 @@ _RESET_MODES = {
 }
 
 
-def assumptions(config: Config, policy: PolicySpec, description: Mapping[str, Any]) -> dict[str, str]:
+def assumptions(config: Config, policy: PolicySpec, pool: Pool) -> dict[str, str]:
     """A sentence for each topic. `config` is the resolved one."""
+    description = pool.description
+    loop = {"loop": _loop(config, pool)} if description["batched"] else {}
     return {
         "observations": _observations(config, policy),
         "actions": _actions(policy),
-        "episodes": f"{_time_limit(config, description)}; {_resets(description)}",
-        "defaults": _changed_defaults(config, policy),
+        "episodes": f"{_time_limit(config, description)}; {_resets(config, description)}",
+        "defaults": _changed_defaults(config, policy, description),
+        **loop,
     }
 
 
@@ -40,6 +46,9 @@ def _observations(config: Config, policy: PolicySpec) -> str:
     for position, (leaf, reading) in enumerate(
         zip(leaves(policy.observation_space), policy.readings, strict=True)
     ):
+        if reading.kind == "ignored":
+            phrases.append(f"{reading.name} is ignored")
+            continue
         if picture := pictures.get(position):
             axis = "last" if picture.channels_last else "first"
             channels = f"{picture.channels} channels ({axis})" if len(leaf.shape) > 2 else "one channel"
@@ -97,30 +106,64 @@ def _time_limit(config: Config, description: Mapping[str, Any]) -> str:
     return f"at most {description['time_limit']:,} steps ({origin})"
 
 
-def _resets(description: Mapping[str, Any]) -> str:
+def _resets(config: Config, description: Mapping[str, Any]) -> str:
     if not description["batched"]:
         return "Corral resets an env as soon as its episode ends"
     mode = description["autoreset"]
     guess = ", which is a guess" if description["autoreset_is_guess"] else ""
-    return f"the simulator resets an episode {_RESET_MODES[mode]} ({mode}{guess})"
+    has_ages = config.random_ages and description["has_ages"]
+    ages = "; first episodes start at random ages and are not scored" if has_ages else ""
+    return f"the simulator resets an episode {_RESET_MODES[mode]} ({mode}{guess}){ages}"
 
 
-def _changed_defaults(config: Config, policy: PolicySpec) -> str:
+def _loop(config: Config, pool: Pool) -> str:
+    if loops_in_workers(config, pool):
+        workers = len(pool.rows)
+        where = (
+            "in the simulator's worker"
+            if workers == 1
+            else f"in {workers} workers, each beside its simulator"
+        )
+        place = where + ", which average their gradients" * (workers > config.population)
+    else:
+        place = (
+            f"in this process, since {'loop is main' if config.loop == 'main' else why_in_main(config, pool)}"
+        )
+    interleaves = pool.description["differs_by_position"] and config.conventions > 1
+    return place + "; the members' rows take turns" * (interleaves and config.population > len(pool.rows))
+
+
+def _changed_defaults(config: Config, policy: PolicySpec, description: Mapping[str, Any]) -> str:
     algorithm = config.algorithm
     usual = type(algorithm)()
+    batched = suggested(config, description)
     causes = {
-        "pictures": algorithm.image_defaults if shows_pictures(config, policy.observation_space) else {},
-        "memory": algorithm.memory_defaults if policy.memory_width else {},
+        "for pictures": algorithm.image_defaults if shows_pictures(config, policy.observation_space) else {},
+        "for memory": algorithm.memory_defaults if policy.memory_width else {},
+        batched.cause: {
+            name: getattr(type(algorithm)(**{name: one}), name) for name, one in batched.settings.items()
+        },
     }
     phrases = []
     for cause, defaults in causes.items():
         changed = [
-            f"{algorithm.prefix}{name}={value:g}"
+            f"{algorithm.prefix}{name}={_shown(value)}"
             for name, value in defaults.items()
             if getattr(algorithm, name) == value != getattr(usual, name)
         ]
         if changed:
-            phrases.append(f"for {cause}, {', '.join(changed)}")
+            phrases.append(f"{cause}, {', '.join(changed)}")
+    phrases += [
+        f"Corral has no {name}={_shown(value)}, which the task asks for"
+        for name, value in batched.unknown.items()
+    ]
     if config.simulators is not config:
         phrases.append("for Atari, the standard preprocessing")
     return "; ".join(phrases) or "none changed by this env"
+
+
+def _shown(value: Any) -> str:
+    """As a flag takes it."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return f"{value:g}" if isinstance(value, float) else str(value).lower()

@@ -1,14 +1,17 @@
 """Warns of what would otherwise make a run quietly wrong, at its start and as its data arrives."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from corral.config.algorithms import MANY_ROWS
 from corral.errors import CorralWarning
 from corral.host.data.tensors import to_numpy
 from corral.learning.fragment import Fragment
+from corral.learning.learner import Learner
 from corral.learning.outliers import LIMITED_RATIO, RATIO
 from corral.terminal import printable
 from corral.training.trainer import Trainer, Update
@@ -18,6 +21,8 @@ _DROWNING_RATIO = 100
 _NO_VARIANCE = 1e-12
 _LARGEST_RAW_INPUT = 1e5
 _FRAGMENTS_BETWEEN_SCALE_CHECKS = 64
+_MOST_USUAL_GRADIENT_STEPS = 5000
+_FEWEST_USUAL_UPDATES = 50
 
 
 def warn_of_running_statistics(description: Mapping[str, Any], prefix: str) -> None:
@@ -32,6 +37,26 @@ def warn_of_running_statistics(description: Mapping[str, Any], prefix: str) -> N
         _warn(
             f"The wrapper {wrapper} keeps running statistics, which start afresh in every env and are not "
             f"saved, {harm}. Remove it, and {fix}."
+        )
+
+
+def _warn_of_sizes(learner: Learner, description: Mapping[str, Any]) -> None:
+    """Settings that suit a few envs go badly wrong with thousands, and the other way round."""
+    config = learner.config
+    envs, prefix = config.envs_per_member, config.algorithm.prefix
+    if str(description["device"]).startswith("cuda") and config.num_envs is None:
+        _warn(
+            f"The simulator is on a GPU, where {envs} envs for each member leave it idle. Set num_envs, such as 4096."
+        )
+    if learner.gradient_steps() > _MOST_USUAL_GRADIENT_STEPS:
+        _warn(
+            f"Each update takes {learner.gradient_steps():,} gradient steps, where trainers for so many envs take "
+            f"about 20. Raise {prefix}minibatch."
+        )
+    updates = math.ceil(config.steps / (envs * learner.fragment_steps))
+    if envs >= MANY_ROWS and updates < _FEWEST_USUAL_UPDATES and config.steps == type(config).usual("steps"):
+        _warn(
+            f"With {envs:,} envs, {config.steps:,} steps make only {updates} updates. Set steps far higher."
         )
 
 
@@ -50,6 +75,8 @@ class Cautions:
         for reading in learner.policy.readings:
             if reading.doubt:
                 _warn(reading.doubt)
+        if description["batched"] and learner.config.conventions > 1:
+            _warn_of_sizes(learner, description)
 
     def check(self, update: Update) -> None:
         fragment, step = update.fragment, update.step

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from corral.algorithms.config import Config
+from corral.collection.source import batch_usage
 from corral.collection.supervised import Supervised
 from corral.config import values
 from corral.config.settings import checked, suggestion
@@ -84,6 +85,7 @@ class Evaluator:
             on_incident,
             first_index=config.population * config.envs_per_member,
             seed=config.seed,
+            learning=batch_usage(config, envs),
         )
         try:
             self._positions = spec.positions_in(self._pool.description)

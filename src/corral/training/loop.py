@@ -176,7 +176,7 @@ class Training:
             self._saver = Saver(folder.snapshots, trainer, beginning.resumed)
             self._evaluation = stack.enter_context(LiveEvaluation(trainer, on_incident, self._interrupts))
         self.state = from_literal(self._saver.user_state)
-        assumed = assumptions(trainer.config, trainer.learner.policy, trainer.source.pool.description)
+        assumed = assumptions(trainer.config, trainer.learner.policy, trainer.source.pool)
         beginning.record(trainer, self._saver, assumed)
         self._ending = stack.enter_context(Ending(folder, trainer, self._saver))
         stack.push(self._keep_state_at_exit)

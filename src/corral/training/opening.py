@@ -44,8 +44,8 @@ class Beginning:
         self.folder.record_event(
             "resume" if self.resumed else "start",
             trainer.step,
-            engine=trainer.learner.engine.name,
-            device=trainer.learner.engine.device,
+            engine=trainer.site.engine,
+            device=trainer.site.device,
             workers=trainer.source.pool.placements,
         )
 

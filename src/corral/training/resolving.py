@@ -4,11 +4,11 @@ import dataclasses
 import warnings
 
 from corral.algorithms.config import Config
-from corral.collection.sources import tensor_device
 from corral.errors import CorralWarning
 from corral.pbt import search
 from corral.pool.supervisor import Pool
 from corral.training.assumptions import shows_pictures
+from corral.training.batched_defaults import with_batched_defaults
 
 
 def resolve(config: Config, pool: Pool) -> Config:
@@ -28,7 +28,6 @@ def resolve(config: Config, pool: Pool) -> Config:
 
 
 def _for_batched(config: Config, pool: Pool) -> Config:
-    """Unless told otherwise, the learner joins a simulator that is on a GPU in this process."""
     config.record.check_batched()
     built = pool.description.get("rows", 0)
     used = pool.rows[0].stop
@@ -39,6 +38,4 @@ def _for_batched(config: Config, pool: Pool) -> Config:
             CorralWarning,
             stacklevel=2,
         )
-    device = tensor_device(pool) or ""
-    follows = device.startswith("cuda") and config.device == "auto" and config.engine != "fused"
-    return dataclasses.replace(config, device=device) if follows else config
+    return with_batched_defaults(config, pool.description)

@@ -52,7 +52,12 @@ def restore(trainer: Trainer, snapshot: Snapshot) -> None:
             f"With these settings the snapshot would be at step {population.step:,}, but it is at "
             f"{snapshot.step:,}. Undo any edit of fragment_steps in config.toml."
         )
-    trainer.feed.restore(groups.get("episodes", {}), groups.get("next_weights", {}), details.get("calls"), groups.get("curricula", {}))
+    trainer.feed.restore(
+        groups.get("episodes", {}),
+        groups.get("next_weights", {}),
+        details.get("calls"),
+        groups.get("curricula", {}),
+    )
 
 
 def _require_same_shapes(saved: Arrays, built: Arrays) -> None:

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Self
 
 from corral.algorithms.config import Config
+from corral.collection.device.choice import learning_device, loops_in_workers
+from corral.collection.device.exchange import Site
+from corral.collection.device.source import DeviceSource
 from corral.collection.feed import Feed
-from corral.collection.source import Simulation, Source
+from corral.collection.source import Simulation, Source, batch_usage
 from corral.host.envs.adapters import says_batched
 from corral.interrupts import Interrupts
 from corral.learning.engines import choose_engine, require_engine
@@ -48,22 +51,34 @@ class Trainer:
         start: Trained | None = None,
     ) -> None:
         """Every member begins as a copy of `start`, if there is one."""
-        require_engine(config, _learning_device(config))
-        if says_batched(config.first_env):
+        is_batched = says_batched(config.first_env)
+        # A batched simulator's workers may do the learning, and then this process must not open a GPU.
+        require_engine(config, "cpu" if is_batched or config.record.learns_in_workers else config.device)
+        if is_batched:
             config.record.check_batched()
         envs = config.member_sources(range(config.population), config.envs_per_member)
-        simulation = Simulation(config.simulators, envs, config.seed, log_folder, on_incident)
+        learning = batch_usage(config, config.envs_per_member) | {
+            "ranked_by": config.rank_by,
+            "random_ages": config.random_ages,
+            "finds_device": config.loop == "auto",
+        }
+        simulation = Simulation(config.simulators, envs, config.seed, log_folder, on_incident, learning)
         self.source: Source = config.record.open_source(simulation)
+        pool = self.source.pool
         try:
-            self.config = resolve(config, self.source.pool)
-            self.learner = self._make_learner()
+            self.config = resolve(config, pool)
+            device_source = DeviceSource(pool) if loops_in_workers(self.config, pool) else None
+            self.source = device_source or self.source
+            self.learner = self._make_learner(is_copy=bool(device_source) or config.record.learns_in_workers)
             if start:
                 take_over(self.learner, start)
             self.population = Population(self.learner)
             self.feed = Feed(self.population, self.source)
         except BaseException:
-            self.source.pool.close()
+            pool.close()
             raise
+        engine = self.learner.engine
+        self.site = device_source.site if device_source else Site(engine.name, engine.device)
         self.simulation_s = 0.0
         self.learning_s = 0.0
 
@@ -84,7 +99,8 @@ class Trainer:
     def collect(self) -> Fragment:
         started = time.perf_counter()
         fragment = self.feed.collect()
-        self.simulation_s += time.perf_counter() - started
+        self.simulation_s += time.perf_counter() - started - self.feed.workers_learning_s
+        self.learning_s += self.feed.workers_learning_s
         return fragment
 
     def learn(self, fragment: Fragment) -> Metrics:
@@ -93,9 +109,11 @@ class Trainer:
         self.learning_s += time.perf_counter() - started
         return metrics
 
-    def _make_learner(self) -> Learner:
+    def _make_learner(self, is_copy: bool) -> Learner:
+        """Where workers learn, this one only holds the state, on the CPU."""
         config, description = self.config, self.source.pool.description
-        engine = choose_engine(config, _learning_device(config))
+        device = "cpu" if is_copy else learning_device(config, self.source.pool)
+        engine = choose_engine(config, device)
         learner = config.record.make_learner(
             config, description["observation_space"], description["action_space"], engine
         )
@@ -107,8 +125,3 @@ class Trainer:
 
     def __exit__(self, *_: object) -> None:
         self.source.pool.close()
-
-
-def _learning_device(config: Config) -> str:
-    """Workers that learn choose their own devices, and the state that they share is on the CPU."""
-    return "cpu" if config.record.learns_in_workers else config.device

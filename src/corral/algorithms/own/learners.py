@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,19 +10,15 @@ import torch
 
 from corral.algorithms.own.settings import FromFragmentsConfig
 from corral.algorithms.own.step import GradientStep
-from corral.config.run import RunSettings
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
-from corral.host.data.spaces import Description
 from corral.host.data.tensors import like
 from corral.learning.batches import FROM_FRAGMENTS, FROM_REPLAY, minibatches, single_batches
-from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner, Metrics
 from corral.learning.off_policy import OffPolicy
 from corral.learning.on_policy import OnPolicy
 from corral.learning.optimisers import Trainable
-from corral.learning.torch_engine import Optimiser
 from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture
 from corral.policy.spec import PolicySpec
@@ -120,7 +116,8 @@ class AgentLearner(Learner):
     def _descend(self, batches: Iterable[Tensors], first_step: int, constants: Tensors) -> torch.Tensor:
         """Take a gradient step on each batch. Returns the summed metrics."""
         whole = (
-            {**batch, **constants, "turn": self._step.turn(step)} for step, batch in enumerate(batches, first_step)
+            {**batch, **constants, "turn": self._step.turn(step)}
+            for step, batch in enumerate(batches, first_step)
         )
         return self._run_on_torch(self._step, whole, first_step)
 
@@ -155,12 +152,16 @@ class FragmentsLearner(AgentLearner, OnPolicy):
         order = upload(self._shuffled(number, self.own.epochs, self.samples)).long()
         tables = {name: upload(table) for name, table in batch.tables.items()}
         minibatch = self.team.part_of(self.own.minibatch)
-        steps_per_update = self.own.epochs * math.ceil(self.samples / minibatch)
         share = self._remaining_share(self._steps_before(number))
         each = minibatches(tables, order, minibatch)
-        metrics = self._means(self._descend(each, number * steps_per_update, self._constants(number, share)))
+        metrics = self._means(
+            self._descend(each, number * self.gradient_steps(), self._constants(number, share))
+        )
         metrics["learning_rate"] = self.setting("learning_rate") * share
         return metrics | ({"explained_variance": batch.explained_variance} if self._agent.has_value else {})
+
+    def gradient_steps(self) -> int:
+        return self.own.epochs * math.ceil(self.samples / self.team.part_of(self.own.minibatch))
 
     def _values(self, inputs: Any, members: np.ndarray) -> Any:
         if not (self._agent.has_value and len(members)):
@@ -194,5 +195,7 @@ class ReplayLearner(AgentLearner, OffPolicy):
         if actions.categories:
             return samples
         radius = np.where(actions.radius > 0, actions.radius, 1)
-        limits = [((bound - actions.centre) / radius).astype(np.float32) for bound in (actions.low, actions.high)]
+        limits = [
+            ((bound - actions.centre) / radius).astype(np.float32) for bound in (actions.low, actions.high)
+        ]
         return samples.clip(*(like(samples, limit) for limit in limits))

@@ -34,6 +34,9 @@ class FromFragmentsConfig(OnPolicyConfig):
     minibatch: int = setting(256, values.whole(1), "Samples per gradient step.")
     max_gradient_norm: PerMember | None = _gradient_limit()
 
+    def for_many_rows(self, envs: int) -> dict[str, Any]:
+        return super().for_many_rows(envs) | {"minibatch": 8 * envs}
+
 
 @dataclass(frozen=True, kw_only=True)
 class FromReplayConfig(ReplayConfig):
@@ -67,7 +70,7 @@ def with_defaults(
             field = _new_setting(label, default)
         fields.append((name, Any, field))
     images = {name: value for name, value in base.image_defaults.items() if name not in defaults}
-    namespace = {"prefix": PREFIX, "image_defaults": images}
+    namespace = {"prefix": PREFIX, "image_defaults": images, "authors": frozenset(defaults)}
     return dataclasses.make_dataclass(
         owner, fields, bases=(base,), namespace=namespace, frozen=True, kw_only=True
     )

@@ -89,7 +89,12 @@ class GradientStep:
     """The torch engine's `Step`. Its state has `<network>.<array>` for each network and each of Adam's arrays."""
 
     def __init__(
-        self, architecture: Architecture, fields: tuple[str, ...], settings: Tensor, parameters: Tensor, team: Team
+        self,
+        architecture: Architecture,
+        fields: tuple[str, ...],
+        settings: Tensor,
+        parameters: Tensor,
+        team: Team,
     ) -> None:
         """It tries the algorithm at once, on the members' first `settings` and `parameters` and a made-up batch."""
         assert architecture.agent is not None

@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from corral.algorithms.ppo.columns import Settings, Totals
-from corral.algorithms.ppo.settings import PPOConfig
-from corral.config.run import RunSettings
+from corral.algorithms.ppo.settings import PPOConfig, splits_into
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
-from corral.host.data.spaces import Description
 from corral.host.data.tensors import contiguous, library_of, like
 from corral.learning.actor_critic import ActorCritic
-from corral.learning.engines import Engine, FusedEngine
+from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Metrics
 from corral.policy.parameters import Mlp
@@ -81,6 +79,9 @@ class PPO(ActorCritic):
         metrics["learning_rate"] = self.state.get("adapted_rate", settings.learning_rate).copy()
         return metrics | {"explained_variance": batch.explained_variance} | self._deviation_metrics()
 
+    def gradient_steps(self) -> int:
+        return int(self.setting("epochs").max()) * math.ceil(self.samples / self._minibatch)
+
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
         """A learning rate that follows the KL starts again from a new setting."""
         key = f"{SETTING}learning_rate"
@@ -97,14 +98,13 @@ class PPO(ActorCritic):
         own = self.own
         if own.minibatches is None:
             return max(self.team.part_of(own.minibatch) // self._sequence_steps, 1)
-        size = math.ceil(self._sequences / own.minibatches)
-        if math.ceil(self._sequences / size) != own.minibatches:
+        if not splits_into(self._sequences, own.minibatches):
             unit = "sequences" if self._sequence_steps > 1 else "samples"
             raise ConfigError(
                 f"{own.prefix}minibatches is {own.minibatches}, but a member's {self._sequences:,} {unit} do not "
                 "make that many. Choose a number that divides them."
             )
-        return size
+        return math.ceil(self._sequences / own.minibatches)
 
     def _settings(self, number: int) -> Settings:
         def optional(name: str) -> np.ndarray:

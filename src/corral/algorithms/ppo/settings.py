@@ -1,5 +1,6 @@
 """The settings of PPO and APPO."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ class PPOConfig(ActorCriticConfig):
     }
     image_defaults: ClassVar[Mapping[str, Any]] = {"epochs": 4, "minibatch": 256, "entropy_weight": 0.01}
     memory_defaults: ClassVar[Mapping[str, Any]] = {"minibatch": 256}
+    task_section: ClassVar[str | None] = "ppo"
 
     clip: PerMember = tunable(0.2, values.positive, "How far the probability ratio may move from 1.")
     value_clip: PerMember | None = tunable(
@@ -41,7 +43,41 @@ class PPOConfig(ActorCriticConfig):
     desired_kl: float = setting(0.01, values.positive, "The KL that the adaptive schedule aims at.")
     sequence_steps: int = setting(16, values.whole(1), "With memory: how many steps gradients reach back.")
 
+    def for_many_rows(self, envs: int) -> dict[str, Any]:
+        adaptive = {"learning_rate": 1e-3, "learning_rate_schedule": "adaptive"}
+        return super().for_many_rows(envs) | adaptive | {"epochs": 5, "minibatches": 4}
+
+    def fitting(self, defaults: Mapping[str, Any], envs: int, memory: bool) -> dict[str, Any]:
+        chosen, kept = self.chosen(), super().fitting(defaults, envs, memory)
+        if "minibatch" in chosen:
+            kept.pop("minibatches", None)
+        if memory and kept.get("fragment_steps", 0) % self.sequence_steps:
+            if "sequence_steps" in chosen:
+                del kept["fragment_steps"]
+            else:
+                kept["sequence_steps"] = kept["fragment_steps"]
+
+        merged = self.with_values(kept)
+        samples = envs * merged.fragment_steps
+        sequences = (
+            math.ceil(samples / min(merged.sequence_steps, merged.fragment_steps)) if memory else samples
+        )
+        if "minibatches" in kept:
+            kept["minibatches"] = next(
+                n for n in range(kept["minibatches"], 0, -1) if splits_into(sequences, n)
+            )
+        minibatches = kept.get("minibatches", merged.minibatches) or math.ceil(samples / merged.minibatch)
+        has_no_kl = minibatches == 1 and merged.epochs == 1
+        if kept.get("learning_rate_schedule") == "adaptive" and ("learning_rate" in chosen or has_no_kl):
+            del kept["learning_rate_schedule"]
+        return kept
+
 
 @dataclass(frozen=True, kw_only=True)
 class APPOConfig(PPOConfig):
     prefix: ClassVar[str] = "appo."
+
+
+def splits_into(count: int, parts: int) -> bool:
+    """Whether parts of equal size, all but the last, can be that many."""
+    return math.ceil(count / math.ceil(count / parts)) == parts

@@ -7,12 +7,10 @@ import numpy as np
 
 from corral.algorithms.sac.columns import Settings, Totals
 from corral.algorithms.sac.settings import SACConfig
-from corral.config.run import RunSettings
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
-from corral.host.data.spaces import Description
 from corral.host.data.tensors import contiguous
-from corral.learning.engines import Engine, FusedEngine
+from corral.learning.engines import FusedEngine
 from corral.learning.learner import Metrics, initial_parameters
 from corral.learning.off_policy import OffPolicy
 from corral.learning.replay import Outcomes

@@ -69,7 +69,9 @@ class Update:
 
         # The loss is log(temperature) * (entropy - target entropy), so its gradient is the second factor.
         gradient = (totals.entropy - settings.target_entropy * outcomes.valid.mean(dim=1))[:, None]
-        log_temperature = adam(old.log_temperature, self._team.mean(gradient), count, settings.temperature_rate, _ADAM_EPSILON)
+        log_temperature = adam(
+            old.log_temperature, self._team.mean(gradient), count, settings.temperature_rate, _ADAM_EPSILON
+        )
 
         by_array = zip(Trainable._fields, actor, critics, log_temperature, strict=True)
         changed = {name: torch.cat(groups, dim=1) for name, *groups in by_array}

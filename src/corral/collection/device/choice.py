@@ -1,4 +1,4 @@
-"""Decides whether a run's loop goes to its simulator's workers."""
+"""Decides where a run learns: in its simulator's workers or in the user's process, and on which device."""
 
 import dataclasses
 from typing import Any
@@ -26,6 +26,18 @@ def why_in_main(config: RunSettings, pool: Pool) -> str | None:
     if device == "cpu" and len(pool.rows) > config.population:
         return "several workers on the CPU share one member"
     return _obstacle(config, pool)
+
+
+def learning_device(config: RunSettings, pool: Pool) -> str:
+    """For learning in the user's process. `auto` goes to a simulator's GPU, if torch can use that here."""
+    simulators = pool.description.get("device") or ""
+    may_follow = config.backend == "inline" or (config.conventions > 1 and config.backend != "ray")
+    follows = simulators.startswith("cuda") and may_follow and config.engine != "fused"
+    if config.device != "auto" or not (follows or config.needs_torch or config.engine == "torch"):
+        return config.device
+    from corral.learning.torch_engine import preferred_device
+
+    return preferred_device(config.gpus if config.backend != "ray" and config.gpus else [simulators])
 
 
 def for_workers(config: RunSettings) -> Any:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from corral.collection.collector import OUTCOMES, fragment_layout
 from corral.host.data.shared import COMMON, Arrays, Layout
 from corral.learning.learner import Learner
-from corral.policy.noise import Stream
 
 _STATE = f"{COMMON}state."
 _SEEN = "seen."
@@ -94,7 +93,9 @@ def slots_in(arrays: Arrays, rows: slice, shape: tuple[int, ...]) -> Arrays:
     own = {name: array[rows] for name, array in _starting_with(_REPLAY, arrays).items()}
     span = {name: own.pop(name).reshape(shape) for name in _SPAN}
     count = int((span["last"] - span["first"] + 1).sum())
-    tables = {name: table.reshape(math.prod(table.shape[:2]), *table.shape[2:]) for name, table in own.items()}
+    tables = {
+        name: table.reshape(math.prod(table.shape[:2]), *table.shape[2:]) for name, table in own.items()
+    }
     return span | {name: table[:count] for name, table in tables.items()}
 
 

@@ -32,7 +32,9 @@ class InfoNumbers:
             by_kind[_Kind(values.device if is_tensor(values) else None, tuple(values.shape))][key] = values
         for kind, columns in by_kind.items():
             alike = list(columns.values())
-            self._tables[tuple(columns), kind][step] = library_of(alike[0]).stack(alike).reshape(len(alike), -1)
+            self._tables[tuple(columns), kind][step] = (
+                library_of(alike[0]).stack(alike).reshape(len(alike), -1)
+            )
 
     def at(self, rows: np.ndarray, steps: np.ndarray) -> dict[tuple[int, int], dict[str, float]]:
         """The numbers by (row, step)."""
@@ -43,7 +45,9 @@ class InfoNumbers:
                 continue
             tables = list(by_step.values())
             stacked = library_of(tables[0]).stack(tables)
-            places = np.stack([np.searchsorted(list(by_step), steps[wanted]), rows[wanted] * bool(kind.shape)])
+            places = np.stack(
+                [np.searchsorted(list(by_step), steps[wanted]), rows[wanted] * bool(kind.shape)]
+            )
             table, column = like(stacked, places)
             values = to_numpy(stacked[table, :, column]).astype(float).tolist()
             for row, step, own in zip(rows[wanted].tolist(), steps[wanted].tolist(), values, strict=True):

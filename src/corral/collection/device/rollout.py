@@ -176,7 +176,9 @@ class Rollout:
         return tensor.reshape(-1)
 
     def _zeros(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        return torch.zeros((self._size, *shape), dtype=getattr(torch, np.dtype(dtype).name), device=self._device)
+        return torch.zeros(
+            (self._size, *shape), dtype=getattr(torch, np.dtype(dtype).name), device=self._device
+        )
 
 
 def _non_finite(sums: np.ndarray, labels: list[str]) -> list[tuple[int, NonFinite]]:

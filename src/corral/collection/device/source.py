@@ -1,13 +1,11 @@
 """The source whose workers also learn. The run's own learner is then a copy, which follows theirs."""
 
-import math
 import shutil
 import tempfile
 import time
 import uuid
 import weakref
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,12 +17,12 @@ from corral.collection.notice_board import warn_once
 from corral.collection.positions import Position, mark
 from corral.collection.seating import Seating
 from corral.collection.source import Collected, Learned, Order, Stops
+from corral.config.search import SHAPING
 from corral.devices.machine import usable_cores
 from corral.errors import SimulatorError
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Learner, Metrics
 from corral.learning.share import Share
-from corral.config.search import SHAPING
 from corral.policy.noise import Stream
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
@@ -63,7 +61,11 @@ class DeviceSource:
 
         def arguments(rows: slice) -> tuple[Assignment]:
             share = self._shares[pool.rows.index(rows)]
-            return (Assignment(config=sent, members=share.members, envs=share.envs, shaping=shaping, threads=threads),)
+            return (
+                Assignment(
+                    config=sent, members=share.members, envs=share.envs, shaping=shaping, threads=threads
+                ),
+            )
 
         self.arrays = pool.attach(exchange.shared_layout(learner, pool.description), arguments, _WORKER)
         self.arrays["seed_key"][:] = seating.keys(Stream.EPISODES)

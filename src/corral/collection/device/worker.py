@@ -50,7 +50,9 @@ class LearningWorker:
         self._torch = TorchEngine(device, assignment.threads, False, bind_torch, config.precision)
         keys = stream_keys(config.seed, Stream.ACTIONS, config.population, config.envs_per_member)
         own_keys = keys[assignment.members, assignment.envs]
-        self._acting = DeviceActing(learner.architecture, own_keys, self._torch.in_precision, learner.never_waits)
+        self._acting = DeviceActing(
+            learner.architecture, own_keys, self._torch.in_precision, learner.never_waits
+        )
         self._rollout = Rollout(host, arrays, extras_layout(learner.policy), device)
 
     def site(self) -> Site:
@@ -77,7 +79,11 @@ class LearningWorker:
         self._host.progress.enter(progress.POLICY)
         is_current = revision == self._revision
         learner.write_state(
-            {name: one for name, one in self._shared_state.items() if not (is_current and name in learner.trained)}
+            {
+                name: one
+                for name, one in self._shared_state.items()
+                if not (is_current and name in learner.trained)
+            }
         )
         self._revision = revision
         self._restarted = restart or (number > 0 and not self._has_collected)
@@ -154,10 +160,12 @@ def _make_learner(assignment: Assignment, description: dict[str, Any], device: s
     own_envs = envs.stop - envs.start
     size = config.envs_per_member // own_envs
     team = DistributedTeam(size, envs.start // own_envs, device) if size > 1 else Team()
-    # Only the torch engine runs on a GPU, or can average its gradients with a team's.
-    engine = choose_engine(config, device, assignment.threads, needs_torch=device != "cpu" or size > 1)
+    # Only the torch engine can average its gradients with a team's.
+    engine = choose_engine(config, device, assignment.threads, needs_torch=size > 1)
     spaces = (description["observation_space"], description["action_space"])
-    learner: Learner = config.record.make_learner(config, *spaces, engine, Share(assignment.members, envs, team))
+    learner: Learner = config.record.make_learner(
+        config, *spaces, engine, Share(assignment.members, envs, team)
+    )
     learner.overlaps = False
     engine.threads = assignment.threads
     learner.add_shaping(dict.fromkeys(assignment.shaping, 0.0))

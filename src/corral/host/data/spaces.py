@@ -109,7 +109,9 @@ def for_policy(space: Description) -> Description:
 
 
 def has_open_side(space: Description) -> bool:
-    return space["kind"] == "Box" and bool(np.any(space["low"] <= -UNBOUNDED) or np.any(space["high"] >= UNBOUNDED))
+    return space["kind"] == "Box" and bool(
+        np.any(space["low"] <= -UNBOUNDED) or np.any(space["high"] >= UNBOUNDED)
+    )
 
 
 def bounded(space: Description, bound: float | None) -> Description:

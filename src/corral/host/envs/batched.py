@@ -325,7 +325,9 @@ class BatchedHost:
             "device": simulator.device and str(simulator.device),
             "warnings": simulator.warnings,
             "has_curriculum": curricula.has_curriculum(simulator.env),
-            "has_ages": bool(own) and not self.imposed_limit and simulator.find(simulator.ages, None) is not None,
+            "has_ages": bool(own)
+            and not self.imposed_limit
+            and simulator.find(simulator.ages, None) is not None,
             "differs_by_position": simulator.differs_by_position,
             "task_defaults": simulator.find("task_defaults", None) or {},
             "autoreset": simulator.autoreset,

@@ -89,7 +89,9 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
         kwargs = arguments(env_index)
         if registered and source.rpartition(":")[2].startswith("Habitat"):
             kwargs = adapters.load("habitat").placed(kwargs, _planned(recipe, "habitat"))
-            kwargs = adapters.load("habitat").with_own_episodes(source, kwargs, recipe["placement"], env_index)
+            kwargs = adapters.load("habitat").with_own_episodes(
+                source, kwargs, recipe["placement"], env_index
+            )
         env = _construct(factory, kwargs)
         if adapters.adapter_for(layers(env)):
             env = _wrapped(env, wrappers)
@@ -147,7 +149,9 @@ def _make_named(recipe: Recipe, rows: int) -> Any:
     seed = generators.own_seed(recipe["placement"], recipe["placement"]["first_index"])
 
     def make(**own: Any) -> Any:
-        order = adapters.load("vector").Order(task, rows, recipe["max_episode_steps"], own, planned, module, seed)
+        order = adapters.load("vector").Order(
+            task, rows, recipe["max_episode_steps"], own, planned, module, seed
+        )
         return adapters.load(family).make(order)
 
     return _construct(make, kwargs)

@@ -75,4 +75,6 @@ def _terrain(env: Any) -> Any:
     """Isaac Lab and mjlab keep the levels in the scene's terrain, and legged_gym in the task."""
     task = build.layers(env)[-1]
     places = (getattr(getattr(task, "scene", None), "terrain", None), task)
-    return next((one for one in places if all(getattr(one, name, None) is not None for name in _TERRAIN)), None)
+    return next(
+        (one for one in places if all(getattr(one, name, None) is not None for name in _TERRAIN)), None
+    )

@@ -27,7 +27,11 @@ class DeviceActing:
     """Acts for P members that have N consecutive rows each. It draws the same noise as `PopulationPolicy`."""
 
     def __init__(
-        self, architecture: Architecture, noise_keys: np.ndarray, in_precision: Callable[[], Any], may_graph: bool
+        self,
+        architecture: Architecture,
+        noise_keys: np.ndarray,
+        in_precision: Callable[[], Any],
+        may_graph: bool,
     ) -> None:
         """`noise_keys` is [P, N]. `in_precision` gives the context in which the networks run."""
         device = self._device = architecture.device
@@ -56,7 +60,9 @@ class DeviceActing:
         draws = Draws(self._keys, first_step, steps)
         self._noise = self._kind.noise(self._actions, draws).unflatten(0, self._shape)
         is_warming_up = "random" in weights and weights["random"].any()
-        self._random = random_samples(self._actions, draws).unflatten(0, self._shape) if is_warming_up else None
+        self._random = (
+            random_samples(self._actions, draws).unflatten(0, self._shape) if is_warming_up else None
+        )
 
     def act(self, observations: Sequence[Tensor], starts: Tensor, step: int) -> Choice:
         """`starts` [rows] is true at an episode's first observation. The result lasts until the next call."""
@@ -65,7 +71,9 @@ class DeviceActing:
         with torch.no_grad():
             return self._choose_quickly(read, starts, self._noise[:, :, step], random)
 
-    def _choose(self, observations: dict[int, Tensor], starts: Tensor, unit: Tensor, random: Tensor | None) -> Choice:
+    def _choose(
+        self, observations: dict[int, Tensor], starts: Tensor, unit: Tensor, random: Tensor | None
+    ) -> Choice:
         by_member = {position: leaf.unflatten(0, self._shape) for position, leaf in observations.items()}
         extras = {}
         memory = self.memory
@@ -77,7 +85,9 @@ class DeviceActing:
             self.memory.copy_(memory)
 
         log_std = self._weights["parameters"][:, -self._actions.width :]  # Read only if it `has_log_std`.
-        sample, extras["log_probability"] = self._kind.sample_with(self._actions, outputs.float(), log_std, unit)
+        sample, extras["log_probability"] = self._kind.sample_with(
+            self._actions, outputs.float(), log_std, unit
+        )
         if random is not None:
             sample = torch.where(self._weights["random"][:, None] == 1, random.float(), sample)
         return Choice(self._for_env(sample), extras | {"sample": sample})

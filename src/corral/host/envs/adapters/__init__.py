@@ -67,7 +67,9 @@ def is_rsl_rl(env: Any) -> bool:
     """Whether it has the interface of rsl_rl's `VecEnv`, from which it need not inherit."""
     is_own = ("get_observations", "num_actions", "num_envs", "step")
     inherits = any(base.__name__ == "VecEnv" and "rsl_rl" in base.__module__ for base in type(env).__mro__)
-    return inherits or (all(hasattr(env, name) for name in is_own) and not hasattr(env, "single_action_space"))
+    return inherits or (
+        all(hasattr(env, name) for name in is_own) and not hasattr(env, "single_action_space")
+    )
 
 
 def load(adapter: str) -> Any:

@@ -15,7 +15,9 @@ def make(order: vector.Order) -> Any:
     build.require_known(order.task, list(gymnax.registered_envs), "gymnax")
     _, usual = gymnax.make(order.task)
     is_parameter = {field.name for field in dataclasses.fields(usual)}.__contains__
-    task, parameters = gymnax.make(order.task, **{k: v for k, v in order.kwargs.items() if not is_parameter(k)})
+    task, parameters = gymnax.make(
+        order.task, **{k: v for k, v in order.kwargs.items() if not is_parameter(k)}
+    )
     changes = {key: value for key, value in order.kwargs.items() if is_parameter(key)}
     if order.limit:
         changes["max_steps_in_episode"] = order.limit
@@ -49,7 +51,9 @@ class Gymnax(jax_envs.JaxEnv):
     def advance(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         self._key, result = self._step(self._key, self._state, actions)
         if len(result) != 6:
-            raise build.Refusal("This gymnax does not tell time limits from terminations. Install 1.1 or later.")
+            raise build.Refusal(
+                "This gymnax does not tell time limits from terminations. Install 1.1 or later."
+            )
         observation, self._state, reward, terminated, truncated, info = result
         rest = {key: value for key, value in info.items() if key not in ("terminated", "truncated")}
         return self.as_tensors((observation, reward, terminated, truncated, rest))

@@ -24,7 +24,12 @@ def make(order: vector.Order) -> Any:
     gymapi = order.require("isaacgym.gymapi", "isaacgym.gymtorch", "isaacgymenvs")
     if order.require("isaacgymenvs.tasks.base.vec_task").EXISTING_SIM is not None:
         raise build.Refusal("Isaac Gym runs one simulation per process, and this process has one already.")
-    defaults = {"seed": order.seed or 0, "sim_device": "cuda:0", "rl_device": "cuda:0", "graphics_device_id": 0}
+    defaults = {
+        "seed": order.seed or 0,
+        "sim_device": "cuda:0",
+        "rl_device": "cuda:0",
+        "graphics_device_id": 0,
+    }
     kwargs = {**defaults, "headless": True, "force_render": False, **order.planned, **order.kwargs}
     ordinal, index = int(kwargs["sim_device"].partition(":")[2] or 0), kwargs["graphics_device_id"]
     if not order.planned or ordinal != index or kwargs["sim_device"] == "cpu":
@@ -47,7 +52,9 @@ def _task_defaults(folder: Path, task: str) -> dict[str, Any]:
     training, own = (build.import_module("yaml").safe_load(file.read_text()) for file in files)
     # The count is written as ${resolve_default:4096,${...num_envs}}.
     rows = re.search(r"\d+", str(own.get("env", {}).get("numEnvs")))
-    return task_defaults.of_rl_games(training["params"], int(rows[0])) if rows and "params" in training else {}
+    return (
+        task_defaults.of_rl_games(training["params"], int(rows[0])) if rows and "params" in training else {}
+    )
 
 
 class _ReadBack:

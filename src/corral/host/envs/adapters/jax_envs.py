@@ -50,7 +50,9 @@ class JaxEnv:
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         # JAX reads its arguments later, so it must not get a buffer that is used again.
-        narrow = actions.to(self._torch.float32 if actions.is_floating_point() else self._torch.int32, copy=True)
+        narrow = actions.to(
+            self._torch.float32 if actions.is_floating_point() else self._torch.int32, copy=True
+        )
         return self.advance(self.as_array(narrow))
 
     def next_key(self) -> Any:

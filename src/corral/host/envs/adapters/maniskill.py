@@ -53,7 +53,13 @@ class Adapter(vector.Adapter):
             return observation, reward, terminated & ~by_success, truncated | by_success, info
         before = library_of(by_success).zeros_like(by_success) if self._succeeded is None else self._succeeded
         self._succeeded = before | outcome["success"].bool()
-        return observation, reward, terminated & ~by_success, truncated, {**info, "success_once": self._succeeded}
+        return (
+            observation,
+            reward,
+            terminated & ~by_success,
+            truncated,
+            {**info, "success_once": self._succeeded},
+        )
 
     def reset_rows(self, mask: np.ndarray, options: Any) -> tuple[Any, dict]:
         # With one env ManiSkill may rebuild the scene at a reset. With several it refuses to do so for some.

@@ -48,7 +48,9 @@ class Playground(jax_envs.JaxEnv):
         self.episode_length_buf = self._torch.zeros(order.rows, dtype=self._torch.int64, device=self.device)
 
         spaces = build.import_module("gymnasium.spaces", "gymnasium")
-        boxes = jax.tree.map(lambda leaf: spaces.Box(-np.inf, np.inf, leaf.shape[1:]), self.start(self.next_key()))
+        boxes = jax.tree.map(
+            lambda leaf: spaces.Box(-np.inf, np.inf, leaf.shape[1:]), self.start(self.next_key())
+        )
         self.single_observation_space = spaces.Dict(boxes) if isinstance(boxes, dict) else boxes
         self.single_action_space = spaces.Box(-1, 1, (task.action_size,))
         self.warm_up()

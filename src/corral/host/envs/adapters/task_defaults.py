@@ -80,7 +80,9 @@ def of_rl_games(parameters: Mapping[str, Any], task_rows: int) -> dict[str, Any]
         "minibatches": max(horizon * task_rows // minibatch, 1) if is_sized else None,
         # YAML reads 3e-4 as text.
         "learning_rate": config("learning_rate") and float(config("learning_rate")),
-        "learning_rate_schedule": config("lr_schedule") if config("lr_schedule") in ("adaptive", "linear") else "constant",
+        "learning_rate_schedule": config("lr_schedule")
+        if config("lr_schedule") in ("adaptive", "linear")
+        else "constant",
         "desired_kl": config("kl_threshold"),
         "gamma": config("gamma"),
         "gae_lambda": config("tau"),

@@ -1,0 +1,93 @@
+"""The defaults that a batched simulator brings: its task's own agent configuration, or those for many rows."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from corral.algorithms.config import Config
+from corral.config.algorithms import MANY_ROWS, ReplayConfig
+from corral.config.search import contains
+from corral.errors import ConfigError
+from corral.host.data.spaces import CRITIC
+from corral.policy.actions import Actions
+
+ACTION_BOUND = 3.0
+"""For open actions, which tasks scale for a standard normal policy. Squashing into wider bounds explores wildly."""
+
+
+class Suggested(NamedTuple):
+    cause: str
+    settings: dict[str, Any]
+    """Of the algorithm."""
+    unknown: dict[str, Any]
+    """What the task asks for, and Corral does not offer."""
+
+
+def suggested(config: Config, description: Mapping[str, Any]) -> Suggested:
+    algorithm, task = config.algorithm, _task(config, description)
+    if algorithm.task_section in task:
+        wanted = task[algorithm.task_section]
+        unknown = {name: value for name, value in wanted.items() if not _takes(algorithm, name, value)}
+        known = {name: value for name, value in wanted.items() if name not in unknown}
+        return Suggested(f"from the task's own {task['origin']} configuration", known, unknown)
+    envs = config.envs_per_member
+    has_many = description["batched"] and envs >= MANY_ROWS and config.conventions > 1
+    return Suggested(f"for {envs:,} envs", algorithm.for_many_rows(envs) if has_many else {}, {})
+
+
+def with_batched_defaults(config: Config, description: Mapping[str, Any]) -> Config:
+    """What the user has chosen stays. A config that was resolved before takes nothing more."""
+    if config.algorithm.is_spelt_out:
+        return config
+    task = _task(config, description)
+    config = dataclasses.replace(
+        config,
+        search=config.search_space,  # PBT leaves alone what the user chose, but not what the task did.
+        read_as=_group_readings(task, description["observation_space"]) | dict(config.read_as),
+        action_bound=config.action_bound or _action_bound(config, description),
+    )
+    if config.memory == "none" and config.algorithm.task_section in task and "memory" in task:
+        config = dataclasses.replace(config, memory=task["memory"], memory_size=task["memory_size"])
+
+    algorithm = config.algorithm
+    defaults = {
+        name: value
+        for name, value in suggested(config, description).settings.items()
+        if name not in config.search or contains(config.search[name], value)
+    }
+    fitting = algorithm.fitting(defaults, config.envs_per_member, memory=config.memory != "none")
+    return config.with_algorithm(algorithm.with_values(fitting))
+
+
+def _task(config: Config, description: Mapping[str, Any]) -> Mapping[str, Any]:
+    return description.get("task_defaults", {}) if config.task_defaults else {}
+
+
+def _takes(settings: Any, name: str, value: Any) -> bool:
+    try:
+        settings.from_mapping({name: value})
+    except ConfigError:
+        return False
+    return True
+
+
+def _group_readings(task: Mapping[str, Any], space: Mapping[str, Any]) -> dict[str, str]:
+    """A group that the task's actor does not read is for the critic, or for nobody."""
+    groups, actors = space.get("keys", []), task.get("actor_groups", [])
+    if not actors or not {*actors} <= {*groups}:
+        return {}
+    readings = {
+        group: "privileged" if group in task.get("critic_groups", []) else "ignored"
+        for group in groups
+        if group not in actors
+    }
+    return {
+        group: reading for group, reading in readings.items() if (group, reading) != (CRITIC, "privileged")
+    }
+
+
+def _action_bound(config: Config, description: Mapping[str, Any]) -> float | None:
+    actions = Actions(description["action_space"], config.conventions)
+    if actions.categories or actions.bounded.all() or not isinstance(config.algorithm, ReplayConfig):
+        return None
+    return min(_task(config, description).get("action_clip", ACTION_BOUND), ACTION_BOUND)
