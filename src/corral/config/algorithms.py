@@ -48,7 +48,7 @@ class AlgorithmConfig(Settings):
     image_defaults: ClassVar[Mapping[str, Any]] = {}
     memory_defaults: ClassVar[Mapping[str, Any]] = {}
     """The defaults that differ for a policy with images, or with memory."""
-    task_section: ClassVar[str | None] = None
+    task_section: ClassVar[str] = ""
     """The part of a task's own agent configuration that holds these settings, if any does."""
     authors: ClassVar[frozenset[str]] = frozenset()
     """The settings whose defaults the author of a `corral.Algorithm` chose."""

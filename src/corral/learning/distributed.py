@@ -42,7 +42,7 @@ class DistributedTeam(Team):
             )
         distributed.init_process_group(
             "nccl" if self._device != "cpu" and distributed.is_nccl_available() else "gloo",
-            store=distributed.FileStore(file, self.size),
+            store=distributed.FileStore(file, self.size),  # type: ignore[attr-defined]
             rank=self.rank,
             world_size=self.size,
             timeout=datetime.timedelta(seconds=timeout_s),

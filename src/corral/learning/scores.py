@@ -10,7 +10,7 @@ from corral.host.envs.infos import UNSCORED
 from corral.learning.fragment import Fragment
 
 WINDOW = 32
-"""A member's score is the mean over this many of its latest episodes, or over one for each of its envs if those are more."""
+"""A member's score is the mean over this many of its latest episodes, or as many as it has envs if that is more."""
 
 _FEWEST_IN_ROUND = 4
 _MOST_INFO_KEYS = 128
@@ -41,7 +41,7 @@ class Scores:
         }
 
     def add(self, fragment: Fragment) -> None:
-        members, envs, _ = fragment.reward.shape
+        envs = fragment.reward.shape[1]
         self.state["steps"] += np.count_nonzero(fragment.valid, axis=(1, 2))
         self.state["non_finite"] += fragment.non_finite.sum(axis=1)
         ends = np.nonzero(fragment.ended)

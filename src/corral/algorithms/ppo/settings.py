@@ -19,7 +19,7 @@ class PPOConfig(ActorCriticConfig):
     }
     image_defaults: ClassVar[Mapping[str, Any]] = {"epochs": 4, "minibatch": 256, "entropy_weight": 0.01}
     memory_defaults: ClassVar[Mapping[str, Any]] = {"minibatch": 256}
-    task_section: ClassVar[str | None] = "ppo"
+    task_section: ClassVar[str] = "ppo"
 
     clip: PerMember = tunable(0.2, values.positive, "How far the probability ratio may move from 1.")
     value_clip: PerMember | None = tunable(

@@ -43,7 +43,7 @@ class Judged(NamedTuple):
     due: Tensor
     """The rows that should be reset now, if the simulator can do so on request."""
     step_sums: Tensor
-    """[rows, 1 + leaves] of the reward and of each leaf that the step led to. A sum shows any value that is not finite."""
+    """[rows, 1 + leaves] of the reward and of each leaf that the step led to. A NaN in a leaf shows in its sum."""
     start_sums: Tensor
     """[rows, leaves] the same for an episode's first observation."""
 

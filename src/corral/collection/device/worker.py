@@ -68,7 +68,7 @@ class LearningWorker:
         self._host.progress.enter(progress.UPDATE)
         self._learner.write_state(self._shared_state)
         self._revision = revision
-        if self._learner.replay:
+        if self._learner.replay and written is not None:
             self._learner.replay.written[:] = written
 
     def collect(self, number: int, restart: bool, revision: int) -> Report | None:
