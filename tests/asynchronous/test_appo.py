@@ -42,14 +42,14 @@ def test_steps_that_the_present_policy_is_less_likely_to_take_count_for_less(env
     own = QUICK | {"gae_lambda": 0, "normalise_rewards": False, "normalise_observations": False}
     with Trainer(corral.Config(env=env, algo="appo", appo=own, backend="inline")) as trainer:
         fragment, learner = trainer.collect(), trainer.learner
-    learner.state["parameters"][:, learner.architecture.critic.offset :] = 0
+    learner.part("critic")[:] = 0
     acted = fragment.extras["log_probability"].ravel().copy()
 
-    before, _, target, _ = learner.prepare(fragment).samples[0].T
+    before, _, target, *_ = learner.prepare(fragment).tables["samples"][0].T
     np.testing.assert_allclose([before, target], [acted, fragment.reward.ravel()], atol=1e-4)
 
-    learner.state["parameters"][:, learner.architecture.actor.end - 1] += 1
-    now, _, target, _ = learner.prepare(fragment).samples[0].T
+    learner.part("actor")[:, -1] += 1
+    now, _, target, *_ = learner.prepare(fragment).tables["samples"][0].T
     assert (now < acted - 0.1).any() and (now > acted + 0.1).any()
     np.testing.assert_allclose(
         target, np.minimum(np.exp(now - acted), 1) * fragment.reward.ravel(), atol=1e-4

@@ -17,7 +17,8 @@ def examined(env, **settings):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         outcome = exercise(SimulatorConfig(env=env, **settings), render=False)
-    return [*outcome.get("faults", [outcome.get("failure")]), *(str(one.message) for one in caught)]
+    failure = [outcome["failure"]] if "failure" in outcome else []
+    return [*outcome.get("faults", []), *failure, *(str(one.message) for one in caught)]
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Hopper-v5", "vector/CartPole-v1"])

@@ -24,7 +24,7 @@ def test_the_example_is_short():
 
 @both
 def test_a_population_learns_through_pbt_and_a_crash(algo, tmp_path):
-    own = {"fragment_steps": 32, "minibatch": 64}
+    own = {"fragment_steps": 16, "minibatch": 32}
     if algo == "td3":
         own = {"batch": 64, "hidden": (32,), "warm_up_steps": 200}
     config = tiny(

@@ -71,7 +71,7 @@ def test_frames_stay_bytes_in_fragments_batches_and_replay():
     with Trainer(corral.Config(**settings, num_envs=2, ppo={"fragment_steps": 4})) as trainer:
         fragment = trainer.collect()
         batch = trainer.learner.prepare(fragment)
-        assert fragment.observations[0].dtype == batch.for_trunk["raw.0"].dtype == np.uint8
+        assert fragment.observations[0].dtype == batch.tables["raw.0"].dtype == np.uint8
     with Trainer(corral.Config(**settings, algo="sac", steps=100)) as trainer:
         trainer.learn(trainer.collect())
         frames = trainer.learner.replay.tables["raw.0"]
@@ -83,7 +83,7 @@ def test_replay_keeps_depth_in_millimetres_exactly():
     config = corral.Config(env=FindTheSquare, env_kwargs=kwargs, algo="sac", steps=100, backend="inline")
     with Trainer(config) as trainer:
         trainer.learn(trainer.collect())
-        sampled = trainer.learner.sample(0, 1)["raw.0"].numpy()
+        sampled = trainer.learner.sample(range(1))["raw.0"].numpy()
 
     assert sampled.dtype == np.uint16 and set(np.unique(sampled)) == {500, 40_000}
 

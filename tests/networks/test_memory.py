@@ -75,7 +75,7 @@ def test_replaying_a_fragment_reproduces_its_log_probabilities(memory, image):
         batch = learner.prepare(trainer.collect())
 
     tables = {name: torch.from_numpy(table) for name, table in batch.tables.items()}
-    replay = learner._networks(sequence_steps=8)
+    replay = learner._torch_networks(sequence_steps=8)
     parameters, sampled = torch.from_numpy(learner.state["parameters"]), tables["samples"][..., 0]
     torch.testing.assert_close(replay(parameters, tables)[0], sampled, atol=2e-5, rtol=0)
     for forgotten in ("memory", "starts"):
@@ -93,7 +93,7 @@ def test_a_time_limit_continues_from_the_memory_of_the_episode_that_it_ends():
     ppo = PPO | {"gae_lambda": 0, "normalise_rewards": False, "normalise_observations": False}
     with trainer_for("gru", env_kwargs={"time_out": True}, ppo=ppo) as trainer:
         fragment, learner = trainer.collect(), trainer.learner
-        targets = learner.prepare(fragment).samples[0, :, 2].reshape(2, -1)
+        targets = learner.prepare(fragment).tables["samples"][0, :, 2].reshape(2, -1)
 
     step = int(np.argmax(fragment.timed_out[0, 1]))
     seen = [*fragment.observations[0][0, 1, : step + 1], fragment.final_observations[0][0, 1, step]]
@@ -103,7 +103,7 @@ def test_a_time_limit_continues_from_the_memory_of_the_episode_that_it_ends():
         "memory": torch.zeros(1, len(seen), 8),
         "starts": torch.zeros(1, len(seen), dtype=torch.bool),
     }
-    values = learner._networks(len(seen))(torch.from_numpy(learner.state["parameters"]), episode)[2]
+    values = learner._torch_networks(len(seen))(torch.from_numpy(learner.state["parameters"]), episode)[2]
     assert targets[1, step] == pytest.approx(
         fragment.reward[0, 1, step] + 0.99 * values[0, -1].item(), abs=1e-5
     )
@@ -148,7 +148,7 @@ def test_the_pure_acting_network_agrees_with_plain_policies(env):
 
     observations = [torch.tensor(leaf[:, :, 0]) for leaf in fragment.observations]
     tensors = {name: torch.from_numpy(array) for name, array in weights.items()}
-    logits, _ = ActingNetwork(trainer.learner.policy)(tensors, observations, torch.zeros(2, 16, 0))
+    logits, _ = ActingNetwork(trainer.learner.architecture)(tensors, observations, torch.zeros(2, 16, 0))
     taken = logits.log_softmax(-1).gather(-1, torch.tensor(fragment.extras["sample"][:, :, 0]).long())
     np.testing.assert_allclose(taken[..., 0], fragment.extras["log_probability"][:, :, 0], atol=1e-5)
 

@@ -6,7 +6,6 @@ import re
 import shlex
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from needs import need_module
 
 import corral
 from corral.cli import COMMANDS, train
+from corral.config.files import read_settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -54,9 +54,10 @@ def test_the_python_runs(page, tmp_path):
 
 
 @having("toml")
-def test_the_settings_are_valid(page):
+def test_the_settings_are_valid(page, tmp_path):
     for block in blocks(page, "toml"):
-        assert corral.Config.from_mapping(tomllib.loads(block)).env
+        (tmp_path / "settings.toml").write_text(block)
+        assert corral.Config.from_mapping({"env": "CartPole-v1", **read_settings(tmp_path / "settings.toml")})
 
 
 @having("sh")

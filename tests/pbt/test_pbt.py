@@ -176,7 +176,10 @@ def test_a_copied_sac_member_keeps_its_replay_unless_its_rewards_change():
     )
     with Trainer(config) as trainer:
         advance(trainer, 128)
-        trainer.population.replace_members({0: {"setting.tau": 0.01}, 1: {"setting.shaping.bonus": 0.123}})
+        with trainer.feed.following_settings():
+            trainer.population.replace_members(
+                {0: {"setting.tau": 0.01}, 1: {"setting.shaping.bonus": 0.123}}
+            )
         assert trainer.learner.replay.start.tolist() == [[0], [128], [0]]
         before = trainer.learner.state["parameters"].copy()
         advance(trainer, 160)

@@ -159,7 +159,7 @@ def test_the_critic_reaches_the_known_value_across_time_limits(engine, algo, end
             estimate = np.mean([row["value"] for row in metrics[-5:]]) / 10
         else:
             critic = quickest_binder()(
-                trainer.learner.architecture.critic, trainer.learner.state["parameters"], np.zeros(1, int)
+                trainer.learner.architecture.critic, trainer.learner.part("critic"), np.zeros(1, int)
             )
             estimate = critic(np.zeros((1, 1), np.float32)).item()
     assert estimate == pytest.approx(value, rel=0.06)

@@ -85,6 +85,9 @@ class Settings:
         """Build from keys as users type them: `num-envs` and `num_envs` are the same key."""
         values = {str(key).replace("-", "_"): value for key, value in values.items()}
         for key in sorted(values.keys() - {field.name for field in dataclasses.fields(cls)}):
-            hint = suggestion(cls.prefix + key, cls.fields_by_key()) or " See `corral train --help`."
+            nested = [known for known in cls.fields_by_key() if known.endswith(f".{key}")]
+            of_algorithm = [known for known in nested if known == f"{values.get('algo')}.{key}"]
+            known = of_algorithm or nested[:1] or cls.fields_by_key()
+            hint = suggestion(cls.prefix + key, known) or " See `corral train --help`."
             raise ConfigError(f"There is no setting {cls.prefix + key!r}.{hint}")
         return cls(**values)

@@ -7,7 +7,14 @@ from pretend_cuda.places import HOST, card, is_pinned, ledger, place_of, storage
 
 aten = torch.ops.aten
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-_WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.is_nonzero, aten._unique2}
+_WAITING = {
+    aten._local_scalar_dense,
+    aten.nonzero,
+    aten.masked_select,
+    aten.equal,
+    aten.is_nonzero,
+    aten._unique2,
+}
 
 
 class Operators(TorchDispatchMode):

@@ -31,7 +31,7 @@ def make(order: vector.Order) -> Any:
     config = order.require("isaaclab_tasks.utils").parse_env_cfg(order.task, device=launch["device"])
     if hasattr(config, "compute_final_obs"):
         config.compute_final_obs = True
-    groups.configure(config, order, config.sim.dt * config.decimation, settings)
+    groups.configure(config, order, settings, lambda: config.sim.dt)
     return gymnasium.make(order.task, cfg=config, render_mode=render_mode)
 
 

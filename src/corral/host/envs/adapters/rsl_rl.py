@@ -23,7 +23,7 @@ class VecEnvAsVector:
         self.num_envs = int(env.num_envs)
         self.device = env.device
         self.metadata = {"autoreset_mode": "SameStep", "interleave_members": True}
-        limit = getattr(env, "max_episode_length", 0)
+        limit: Any = getattr(env, "max_episode_length", 0)
         self.max_episode_steps = int(limit.max() if is_tensor(limit) else limit) or None
         if runner := getattr(env, "train_cfg", None):
             self.task_defaults = task_defaults.of_rsl_rl(runner)
