@@ -27,7 +27,8 @@ def population_updates(tick: Tick, algo: str, members: int, graphs: bool = True,
         fragment = trainer.collect()
         if not graphs:
             trainer.learn(fragment)
-            trainer.learner._optimiser._use_graphs = False
+            optimiser = trainer.learner._optimiser
+            optimiser.apply = optimiser._apply
         for number in itertools.count(1):
             trainer.learner.update(fragment, number)
             tick(members * (10 * 2048 / 64 if algo == "ppo" else trainer.learner.fragment_steps))

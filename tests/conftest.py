@@ -31,7 +31,7 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("heavy") and not item.config.getoption("--heavy"):
         pytest.skip("opt in with --heavy")
-    if item.get_closest_marker("gpu") and not has_gpu():
+    if item.get_closest_marker("gpu") and not has_gpu(real=bool(item.get_closest_marker("hardware"))):
         pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
 
 

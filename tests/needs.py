@@ -23,7 +23,7 @@ def need_program(*names):
             missing(f"{name} is not on the PATH")
 
 
-def has_gpu():
+def has_gpu(real=False):
     import torch
 
-    return torch.cuda.is_available()
+    return torch.cuda.is_available() and not (real and hasattr(torch.cuda, "is_pretend"))

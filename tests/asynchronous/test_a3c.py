@@ -142,6 +142,7 @@ def test_a3c_says_that_it_is_for_one_machine(cli):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 def test_actors_compute_on_their_simulators_gpu(tmp_path):
     run = train(tmp_path, FindTheSquare, **ACTORS, gpus="all", device="cuda", steps=8000)
 

@@ -13,7 +13,7 @@ from corral.training.trainer import Trainer
 
 
 def config(env=Counting, **settings):
-    return corral.Config(env=env, **{"backend": "inline", "num_envs": 1, **settings})
+    return corral.Config(env=env, **{"backend": "inline", "num_envs": 1, "loop": "main", **settings})
 
 
 def transitions(fragment):

@@ -77,6 +77,7 @@ def test_ppo_learns_mjlabs_cartpole(mjlab, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 @pytest.mark.parametrize("simulator", ["maniskill", "mjlab"])
 def test_a_population_trains_on_one_simulator_on_a_gpu(simulator, request, monkeypatch, tmp_path):
     chosen = request.getfixturevalue(simulator)

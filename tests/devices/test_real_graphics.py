@@ -164,6 +164,7 @@ def test_maniskill_passes_every_phase_and_a_missing_gpu_is_recognised(cli, manis
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 def test_on_real_gpus_the_ordinals_and_uuids_are_torchs(cli):
     source = "from torch import cuda; print(*(cuda.get_device_properties(i).uuid for i in range(cuda.device_count())))"
     by_torch = subprocess.check_output([sys.executable, "-c", source], text=True).split()
@@ -172,6 +173,7 @@ def test_on_real_gpus_the_ordinals_and_uuids_are_torchs(cli):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 @pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 def test_on_real_gpus_every_api_leads_each_worker_to_its_card():
     envs = corral.make_vec("device_envs:Reporter", 2, workers=2, gpus="all")
@@ -181,6 +183,7 @@ def test_on_real_gpus_every_api_leads_each_worker_to_its_card():
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 def test_on_a_real_gpu_mujoco_renders_in_hardware(cli):
     if all(gpu["egl"] is None for gpu in doctor(cli)["gpus"] if gpu["cuda"] == 0):
         pytest.skip("the GPU has no EGL device")

@@ -60,11 +60,11 @@ def test_a_missing_gpu_is_an_error_and_never_the_cpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.hardware)])
 @pytest.mark.parametrize("algo", SETTINGS)
 def test_the_cuda_graph_is_captured_once_and_equals_the_cpu(algo, compile):
     on_gpu, learner = movement(configured(algo, device="cuda:0", compile=compile))
-    assert len(learner._optimiser.graphs) == 1
+    assert len(learner._optimiser.apply.recordings) == 1
     np.testing.assert_allclose(on_gpu, movement(configured(algo))[0], atol=2e-5)
 
 
@@ -75,10 +75,10 @@ def test_an_update_never_waits_for_the_gpu(algo, monkeypatch):
         trainer.learn(trainer.collect())
         run = trainer.learner._optimiser.run
 
-        def strict(batches):
+        def strict(*arguments):
             torch.cuda.set_sync_debug_mode("error")
             try:
-                return run(batches)
+                return run(*arguments)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 

@@ -129,7 +129,7 @@ def test_atari_gets_the_standard_preprocessing_in_training_and_evaluation(tmp_pa
 def test_a_population_learns_from_pixels_on_a_gpu(memory, tmp_path):
     run = train(tmp_path, FindTheSquare, device="cuda", memory=memory, population=2, ppo=QUICK, **SMALL)
 
-    assert (run.device, score(run, 0), score(run, 1)) == ("cuda", 1, 1)
+    assert (run.device, score(run, 0), score(run, 1)) == ("cuda:0", 1, 1)
 
 
 @pytest.mark.heavy

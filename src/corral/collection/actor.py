@@ -127,6 +127,13 @@ class Actor(Host):
                 shared[:] = hosts
 
 
+def as_host(actor: Actor) -> Host:
+    """A plain host of the actor's envs, for when the policy turns out to act beside the learner."""
+    host = object.__new__(Host)
+    vars(host).update(vars(actor))
+    return host
+
+
 class _Own:
     """The actor's own envs, as the collector's `Simulators`."""
 

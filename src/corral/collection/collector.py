@@ -1,6 +1,6 @@
 """The one collection loop. It runs in an actor, or beside the learner over supervised hosts."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -129,15 +129,28 @@ class Collector:
 
     def collect(self, first_step: int, start: int = 0) -> Infos:
         """Fill the fragment from step `start` on."""
-        simulators = self._simulators
-        now, fragment, policy = simulators.arrays, self._fragment, self.policy
-        length = fragment["reward"].shape[1]
-        non_finite = fragment["non_finite"]
+        infos = self.begin(start)
+        for _ in self.acting(first_step, start, infos):
+            pass
+        return infos
+
+    def begin(self, start: int) -> Infos:
+        """Start any episodes that are due. Returns the infos that `acting` is to fill."""
+        now, non_finite = self._simulators.arrays, self._fragment["non_finite"]
         non_finite[:, start:] = 0
         if self._starts is None:
             self._simulators.reset()
             non_finite[:, start : start + 1] = now["non_finite"][:, None]
             self._starts = np.ones(len(now["reward"]), bool)
+        return Infos({}, {})
+
+    def acting(self, first_step: int, start: int, infos: Infos) -> Iterator[None]:
+        """Take the steps. It pauses whenever the actions are written, so that the caller can overlap other work."""
+        simulators = self._simulators
+        now, fragment, policy = simulators.arrays, self._fragment, self.policy
+        length = fragment["reward"].shape[1]
+        non_finite = fragment["non_finite"]
+        assert self._starts is not None
 
         def pairs(*prefixes: str) -> list[tuple[np.ndarray, np.ndarray]]:
             # With time first, recording a step is one plain index.
@@ -150,7 +163,6 @@ class Collector:
             name[6:]: array.swapaxes(0, 1) for name, array in fragment.items() if name.startswith("extra.")
         }
         steps_done = fragment["steps_done"]
-        infos = Infos({}, {})
         for recorded, current in observations:
             recorded[start] = current
         self._tracker.enter(progress.POLICY)
@@ -162,6 +174,7 @@ class Collector:
                 current[:] = values
             for name, values in extra.items():
                 extras[name][step] = values
+            yield
             for row, numbers in simulators.step().items():
                 infos.final[row, step] = numbers
             for key, values in simulators.numbers.items():
@@ -179,4 +192,3 @@ class Collector:
                 if now["non_finite"].tobytes().strip(b"\0"):
                     non_finite[:, step] += now["non_finite"]
             steps_done.fill(step + 1)
-        return infos

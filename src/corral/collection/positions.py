@@ -6,7 +6,7 @@ from corral.collection.simulators import Simulators
 from corral.host.data import steps
 from corral.host.data.history import PREFIX
 from corral.host.data.shared import Arrays
-from corral.host.data.tensors import is_tensor
+from corral.host.data.tensors import to_numpy
 
 Position = Arrays
 """By env: `episode` (how many have started), the latest `obs.*`, and any `memory` and `env_state`.
@@ -16,13 +16,11 @@ aligned at their ends. Without `length` it cannot be played again.
 """
 
 
-def mark(fragment: Arrays, history: Arrays) -> Arrays:
+def mark(fragment: Arrays, history: Arrays, is_batched: bool = False) -> Arrays:
     """A quick copy of what the next fragment will overwrite. The actions stay in the history for a while."""
-    # Tensors are a batched simulator's, whose episodes cannot be played again.
-    seen = {
-        name: array for name, array in fragment.items() if name.startswith("obs.") and not is_tensor(array)
-    }
-    marked = {name: array[:, -1].copy() for name, array in seen.items()}
+    # A batched simulator's episodes cannot be played again, so its observations can stay on their device.
+    seen = [] if is_batched else [name for name in fragment if name.startswith("obs.")]
+    marked = {name: to_numpy(fragment[name][:, -1]).copy() for name in seen}
     marked |= {name: fragment[name].copy() for name in ("episode", "memory", "env_state") if name in fragment}
     return marked | {name: history[PREFIX + name].copy() for name in ("start", "written")}
 
@@ -79,7 +77,11 @@ class Playback:
         now, position = self._simulators.arrays, self._position
         known = ~np.isnan(position["return"])
         return (
-            all(np.array_equal(now[name], position[name]) for name in position if name.startswith("obs."))
+            all(
+                np.array_equal(to_numpy(now[name]), position[name])
+                for name in position
+                if name.startswith("obs.")
+            )
             and np.allclose(self._earned[known], position["return"][known], rtol=1e-9, atol=1e-6)
             and np.array_equal(self._episodes, position["episode"])
         )

@@ -66,7 +66,7 @@ class Seating:
             row += count
         return blocks
 
-    def policy(self, spec: PolicySpec, bind: Binder, device: str, rows: slice) -> PopulationPolicy:
+    def policy(self, spec: PolicySpec, bind: Binder | None, device: str, rows: slice) -> PopulationPolicy:
         """The policy of some rows. It loads what `dealt` gives for them."""
         owners = self.owners[rows]
         return PopulationPolicy(spec, bind, owners - owners[0], self.keys(Stream.ACTIONS)[rows], device)

@@ -3,6 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +18,11 @@ from corral.collection.collector import (
 )
 from corral.collection.positions import Position, mark
 from corral.collection.seating import Seating
-from corral.collection.source import Collected, Order, Simulation, Stops, mark_crash
+from corral.collection.source import Collected, Order, Simulation, Source, Stops, mark_crash
 from corral.collection.supervised import Supervised
 from corral.devices.machine import require_memory
 from corral.host.data.shared import Arrays, Layout, layout_bytes, map_arrays
-from corral.host.data.tensors import copied, to_tensor
+from corral.host.data.tensors import copied, like, to_tensor
 from corral.host.progress import Progress
 from corral.learning.learner import Learner
 from corral.policy.acting import extras_layout
@@ -32,6 +33,8 @@ from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
 
 _ACTOR = "corral.collection.actor:Actor"
+_LARGE_INPUT_BYTES = 3000
+"""A user's encoder that reads more than this is taken to be as costly as a CNN."""
 
 
 def open_source(simulation: Simulation, must_overlap: bool = False) -> "FragmentSource":
@@ -41,6 +44,20 @@ def open_source(simulation: Simulation, must_overlap: bool = False) -> "Fragment
         return HostSource(simulation.open_pool(HOST, relay=False))
     pool = simulation.open_pool(_ACTOR, relay=True)
     return HostSource(pool) if pool.description["batched"] and not is_remote else ActorSource(pool)
+
+
+def suited_to(learner: Learner, source: Source) -> Source:
+    """Pictures that are learned from on a GPU are also acted on there, in one batch, and so go up only once."""
+    config = source.pool.config
+    has_pictures = (
+        any(raw.picture for raw in learner.features.raw) or learner.features.raw_bytes > _LARGE_INPUT_BYTES
+    )
+    if learner.engine.device == "cpu" or not has_pictures or source.pool.description["batched"]:
+        return source
+    if type(source) is ActorSource and config.backend != "ray" and not config.python:
+        source.pool.becomes = "corral.collection.actor:as_host"
+        return GpuSource(source.pool)
+    return GpuSource(source.pool) if type(source) is HostSource else source
 
 
 def tensor_device(pool: Pool) -> str | None:
@@ -93,9 +110,8 @@ class FragmentSource(abc.ABC):
         infos = self._complete(order)
         self.pending = None
         arrays = {name: copied(array) for name, array in self._by_member.items()} if copy else self._by_member
-        return Collected(
-            as_fragment(arrays, infos, order.version), mark(self.arrays, self.pool.history), order
-        )
+        marked = mark(self.arrays, self.pool.history, self.pool.description["batched"])
+        return Collected(as_fragment(arrays, infos, order.version), marked, order)
 
     def exchange(self, following: Order) -> Collected:
         collected = self.receive(copy=True)
@@ -115,7 +131,7 @@ class FragmentSource(abc.ABC):
             return False
         for name, array in self.arrays.items():
             if name.startswith("obs."):
-                array[:, -1] = position[name]
+                array[:, -1] = like(array, position[name])
         for steps_left in sorted(stops, reverse=True):
             if not self._play_to(position, steps_left):
                 return False
@@ -123,8 +139,8 @@ class FragmentSource(abc.ABC):
         return self._play_to(position, 0)
 
     @abc.abstractmethod
-    def _place_policy(self, learner: Learner) -> tuple[Binder, str]:
-        """How a plain MLP runs when it acts, and on which device any other network does."""
+    def _place_policy(self, learner: Learner) -> tuple[Binder | None, str]:
+        """How a plain MLP runs when it acts, or None for in torch, and on which device torch acts."""
 
     @abc.abstractmethod
     def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None: ...
@@ -169,9 +185,9 @@ class ActorSource(FragmentSource):
         super().abandon()
         self._finished.clear()
 
-    def _place_policy(self, learner: Learner) -> tuple[Binder, str]:
-        # A worker that was given a GPU sees only that one.
-        is_on_gpu = learner.engine.device != "cpu" and learner.config.gpus
+    def _place_policy(self, learner: Learner) -> tuple[Binder | None, str]:
+        # Only an encoder is worth a CUDA context in each worker. One that was given a GPU sees only that.
+        is_on_gpu = learner.engine.device != "cpu" and learner.config.gpus and learner.features.raw
         return learner.engine.acting, "cuda:0" if is_on_gpu else "cpu"
 
     def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None:
@@ -238,11 +254,12 @@ class HostSource(FragmentSource):
         self._hosts.interrupted = True  # So its next reset expects no replies.
         super().abandon()
 
-    def _place_policy(self, learner: Learner) -> tuple[Binder, str]:
+    def _place_policy(self, learner: Learner) -> tuple[Binder | None, str]:
         engine = learner.engine
         if engine.name == "torch" and engine.device == tensor_device(self.pool):
             self._tensor_device = engine.device
-        return engine.bind if self._tensor_device else engine.acting, engine.device
+        is_large_batch = engine.device != "cpu" and self.pool.description["batched"]
+        return None if self._tensor_device or is_large_batch else engine.acting, engine.device
 
     def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None:
         require_memory(
@@ -274,6 +291,60 @@ class HostSource(FragmentSource):
         if order.restart:
             self._collector.restart()
         return self._collector.collect(order.number * self._length)
+
+
+class GpuSource(FragmentSource):
+    """The policy acts here on a GPU, where the observations then stay. It acts for one half of the workers while
+    the other half simulates."""
+
+    def _place_policy(self, learner: Learner) -> tuple[Binder | None, str]:
+        self._engine: Any = learner.engine
+        return None, learner.engine.device
+
+    def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None:
+        device, simulators = self._engine.device, Supervised(self.pool, info_format)
+        observed = {name: one for name, one in layout.items() if name.startswith(("obs.", "final_obs."))}
+        advice = "Use fewer envs or shorter fragments."
+        require_memory(
+            layout_bytes(observed, self.pool.size), "A fragment", advice, self._engine.free_bytes()
+        )
+        self.arrays = map_arrays(-1, layout, self.pool.size)
+        self.arrays |= {name: simulators.arrays[name] for name in LASTING if name in layout}
+        self.arrays |= {
+            name: self._engine.zeros((self.pool.size, *shape), dtype)
+            for name, (shape, dtype) in observed.items()
+        }
+        workers = simulators.hosts.everyone
+        halves = [workers[: len(workers) // 2], workers[len(workers) // 2 :]]
+        self._parts = [simulators.part(half, device) for half in halves if half]
+        self._collectors = [
+            Collector(part, _rows_of(self.arrays, part.rows), make_policy(part.rows), Progress())
+            for part in self._parts
+        ]
+
+    def _play_to(self, position: Position, steps_left: int) -> bool:
+        outcomes = [
+            collector.resume(_rows_of(position, part.rows), steps_left)
+            for part, collector in zip(self._parts, self._collectors, strict=True)
+        ]
+        return all(outcomes)
+
+    def _complete(self, order: Order) -> Infos:
+        infos, turns = [], []
+        for part, collector in zip(self._parts, self._collectors, strict=True):
+            collector.policy.load(order.weights(part.rows))
+            if order.restart:
+                collector.restart()
+            own = collector.begin(0)
+            infos.append((part.rows, own))
+            turns.append(collector.acting(order.number * self._length, 0, own))
+        with self._engine.active():
+            for step in range(self._length + 1):
+                for part, turn in zip(self._parts, turns, strict=True):
+                    next(turn, None)  # Waits for this part's last step, and chooses its next actions.
+                    if step < self._length:
+                        part.send()
+        return joined_infos(infos, self.pool.size)
 
 
 def _rows_of(arrays: Arrays, rows: slice) -> Arrays:

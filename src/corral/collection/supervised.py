@@ -1,49 +1,100 @@
 """Hosts that the collector, or an evaluation, steps from the supervisor's process."""
 
+import copy
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 
 from corral.collection.notice_board import warn_once
 from corral.host.data import steps
 from corral.host.data.shared import Arrays
+from corral.host.data.tensors import sent_to
 from corral.pool.hosts import Hosts, Reply
 from corral.pool.supervisor import Pool
 
 
 class Supervised:
-    """A pool of hosts, as the collector's `Simulators`."""
+    """A pool of hosts, or some of them, as the collector's `Simulators`."""
 
     def __init__(self, pool: Pool, info_format: str = "training") -> None:
         self.hosts = Hosts(pool, same_step=True, info_format=info_format)
         self.numbers: Arrays = {}
-        self._wants_numbers = info_format == "numbers"
+        self.rows = slice(0, pool.size)
         self.arrays = self.hosts.arrays
+        self._wants_numbers = info_format == "numbers"
+        self._workers = self.hosts.everyone
+        self._is_sent = False
+        self._uploaded: Arrays = {}
+        """The shared arrays that have a copy on a device in their place."""
         self._topics: set[str] = set()
+        self._replies: dict[int, Reply] = {}
+        """Those that have come and are not taken yet. All parts share them."""
+
+    def part(self, workers: range, device: str) -> Self:
+        """Some of the hosts, which step apart from the others. Their observations are tensors on the device."""
+        part, rows = copy.copy(self), self.hosts.pool.rows
+        part._workers = workers
+        part.rows = slice(rows[workers[0]].start, rows[workers[-1]].stop)
+        part.arrays = {name: array[part.rows] for name, array in self.arrays.items()}
+        part._uploaded = {
+            name: one for name, one in part.arrays.items() if name.startswith(("obs.", "final_obs."))
+        }
+        part.arrays |= {name: sent_to(device, array) for name, array in part._uploaded.items()}
+        return part
 
     def reset(self) -> None:
-        self._warn(self.hosts.reset(np.ones(self.hosts.pool.size, bool), [{}] * self.hosts.pool.size))
+        mask = np.zeros(self.hosts.pool.size, bool)
+        mask[self.rows] = True
+        self._is_sent = False
+        self._replies.clear()
+        self._warn(self.hosts.reset(mask, [{}] * len(mask)))
+        self._upload("obs.")
+
+    def send(self, commands: np.ndarray | None = None) -> None:
+        """Begin a step, which `step` then only waits for."""
+        self.arrays["command"][:] = steps.STEP if commands is None else commands
+        self.hosts.send(self._workers)
+        self._is_sent = True
 
     def step(self, commands: np.ndarray | None = None) -> Mapping[int, Mapping[str, float]]:
-        self.arrays["command"][:] = steps.STEP if commands is None else commands
-        replies = self.hosts.step()
+        if not self._is_sent:
+            self.send(commands)
+        self._is_sent = False
+        replies = self._receive()
         self._warn(replies)
         if self._wants_numbers:
             self._take_numbers(replies)
+        if self._uploaded:
+            has_ends = self.arrays["terminated"].any() or self.arrays["truncated"].any()
+            self._upload(*["final_obs."] * bool(has_ends), "obs.")
         return {
-            self.hosts.pool.rows[index].start + row: numbers
+            self.hosts.pool.rows[index].start - self.rows.start + row: numbers
             for index, reply in replies.items()
             for row, numbers in (reply or {}).get("final_info", {}).items()
         }
 
+    def _receive(self) -> dict[int, Reply]:
+        if self._workers == self.hosts.everyone:
+            return self.hosts.receive(self.hosts.pool.size)
+        while not self._replies.keys() >= set(self._workers):
+            self._replies.update(self.hosts.receive(1))
+        return {index: self._replies.pop(index) for index in self._workers}
+
+    def _upload(self, *prefixes: str) -> None:
+        for name, shared in self._uploaded.items():
+            if name.startswith(prefixes):
+                self.arrays[name][:] = sent_to(self.arrays[name].device, shared)
+
     def _take_numbers(self, replies: Mapping[int, Reply]) -> None:
         pool = self.hosts.pool
-        self.numbers = {}
+        whole: Arrays = {}
         for index, reply in replies.items():
             for key, values in (reply or {}).get("numbers", {}).items():
-                if key not in self.numbers:
-                    self.numbers[key] = np.full(pool.size, np.nan)
-                self.numbers[key][pool.rows[index]] = values
+                if key not in whole:
+                    whole[key] = np.full(pool.size, np.nan)
+                whole[key][pool.rows[index]] = values
+        self.numbers = {key: values[self.rows] for key, values in whole.items()}
 
     def _warn(self, replies: Mapping[int, Reply]) -> None:
         for reply in replies.values():

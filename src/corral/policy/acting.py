@@ -29,14 +29,14 @@ class PopulationPolicy:
     def __init__(
         self,
         spec: PolicySpec,
-        bind: Binder,
+        bind: Binder | None,
         members: np.ndarray,
         noise_keys: np.ndarray | None = None,
         device: str = "cpu",
     ) -> None:
         """`members` [rows] indexes the weights. `noise_keys` [rows] is needed only for sampling.
 
-        A plain MLP runs through `bind`, and any other network in torch on `device`.
+        A plain MLP runs through `bind` if there is one, and any other network in torch on `device`.
         """
         self.features = spec.features()
         self.actions = spec.actions()
@@ -50,7 +50,7 @@ class PopulationPolicy:
         self._members = members
         self._noise_keys = noise_keys
         self._torch_rows = None
-        if not spec.acts_with_plain_mlp:
+        if not (bind and spec.acts_with_plain_mlp):
             from corral.policy.torch.acting import TorchRows
 
             self._torch_rows = TorchRows(self._architecture, members)
@@ -64,6 +64,7 @@ class PopulationPolicy:
             torch_rows.load(weights)
             self.outputs = lambda observations: torch_rows.outputs(observations, self.memory)
             return
+        assert self._bind is not None
         actor, encode = self._architecture.actor, self.features.encode
         network = self._bind(actor, parameters[:, : actor.size], self._members)
         if "mean" not in weights:

@@ -90,6 +90,8 @@ class Pool(Switchboard):
         self.history: Arrays = {}
         self.spare_steps = 1
         """How far workers may run past the moment whose history is wanted. Set it before `attach`."""
+        self.becomes: str | None = None
+        """Set before `attach`: names a function that makes another entry of each one, once its envs are built."""
         self.checks_values = True
         """Whether a value that is not finite counts as a failure, which a replay must know."""
         self.observation_mode: str | None = None
@@ -135,19 +137,14 @@ class Pool(Switchboard):
             if self.description["batched"]:
                 self._accept_batch(descriptions)
 
-    def attach(
-        self, layout: Layout, arguments: Callable[[slice], tuple], becomes: str | None = None
-    ) -> Arrays:
-        """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`.
-
-        `becomes` names a function that first makes a new entry of each, once its envs are built.
-        """
+    def attach(self, layout: Layout, arguments: Callable[[slice], tuple]) -> Arrays:
+        """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`."""
         asked_for, layout = layout, layout | history_layout(self.description, self.size, self.spare_steps)
         with self._first_start():
             self._build_all(layout_bytes(layout, self.size))
             self._memory.truncate(layout_bytes(layout, self.size))
             self._attachments = [
-                Request("attach", (layout, self.size, rows.start, rows.stop, becomes, *arguments(rows)))
+                Request("attach", (layout, self.size, rows.start, rows.stop, self.becomes, *arguments(rows)))
                 for rows in self.rows
             ]
             self.require(dict(enumerate(self._attachments)))

@@ -72,6 +72,14 @@ class Ending:
         except SnapshotError as problem:
             reason.add_note(f"Step {trainer.step:,} could not be saved. {problem}")
             return False
+        except RuntimeError as problem:
+            if trainer.learner.engine.device == "cpu":
+                raise
+            # After a CUDA error nothing can be read from the GPU any more.
+            reason.add_note(
+                f"Step {trainer.step:,} could not be saved from the GPU ({problem}). The last snapshot stands."
+            )
+            return False
         command = f"corral resume {shlex.quote(str(self._folder.path))}"
         reason.add_note(f"Saved at step {trainer.step:,}. To go on: {command}")
         return True

@@ -12,6 +12,7 @@ from corral.collection.device.exchange import Site
 from corral.collection.device.source import DeviceSource
 from corral.collection.feed import Feed
 from corral.collection.source import Simulation, Source, batch_usage
+from corral.collection.sources import suited_to
 from corral.host.envs.adapters import says_batched
 from corral.interrupts import Interrupts
 from corral.learning.engines import choose_engine, require_engine
@@ -68,8 +69,8 @@ class Trainer:
         try:
             self.config = resolve(config, pool)
             device_source = DeviceSource(pool) if loops_in_workers(self.config, pool) else None
-            self.source = device_source or self.source
             self.learner = self._make_learner(is_copy=bool(device_source) or config.record.learns_in_workers)
+            self.source = device_source or suited_to(self.learner, self.source)
             if start:
                 take_over(self.learner, start)
             self.population = Population(self.learner)

@@ -9,6 +9,7 @@ import os
 import types
 
 import torch
+import torch._dynamo  # It inspects torch.cuda, so it must come before the replacements.
 
 from pretend_cuda import graphs
 from pretend_cuda.operators import Operators
@@ -54,8 +55,6 @@ def set_sync_debug_mode(mode):
 
 
 def install():
-    import torch._dynamo  # It inspects torch.cuda when torch.func first imports it.
-
     replacements = {
         "is_available": lambda: device_count() > 0,
         "device_count": device_count,

@@ -67,7 +67,8 @@ class DeviceSource:
                 ),
             )
 
-        self.arrays = pool.attach(exchange.shared_layout(learner, pool.description), arguments, _WORKER)
+        pool.becomes = _WORKER
+        self.arrays = pool.attach(exchange.shared_layout(learner, pool.description), arguments)
         self.arrays["seed_key"][:] = seating.keys(Stream.EPISODES)
         self._shared_state = exchange.state_in(self.arrays)
         self._shared_revision = learner.revision

@@ -145,5 +145,6 @@ class TorchRows:
         padded = {position: pad(observations[position]) for position in self._network.reader.positions}
         with torch.no_grad():
             outputs, next_memory = self._network(self._weights, padded, pad(memory))
-        memory[:] = self._padding.unpad(next_memory)
+        if memory.size:
+            memory[:] = self._padding.unpad(next_memory)
         return self._padding.unpad(outputs)

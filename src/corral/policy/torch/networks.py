@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from corral.errors import ConfigError
+from corral.host.data.tensors import sent_to
 from corral.policy.factories import find
 from corral.policy.parameters import BoundNetwork, Mlp, Network
 from corral.policy.torch.stacked import StackedModule, blaming, form_of
@@ -88,16 +89,17 @@ class Padding:
         places = np.arange(len(members)) - np.searchsorted(members, members)
         self._shape = (population, int(places.max(initial=0)) + 1)
         self._device = device
-        self._index = None if len(members) == math.prod(self._shape) else (members, places)
+        is_full = len(members) == math.prod(self._shape)
+        self._index = None if is_full else (sent_to(device, members), sent_to(device, places))
 
     def pad(self, rows: np.ndarray | Tensor) -> Tensor:
-        given = (
-            rows if isinstance(rows, Tensor) else torch.from_numpy(np.require(rows, requirements=["C", "W"]))
+        given = sent_to(
+            self._device, rows if isinstance(rows, Tensor) else np.require(rows, requirements=["C", "W"])
         )
         if self._index is None:
-            return given.to(self._device).reshape(*self._shape, *rows.shape[1:])
-        padded = given.new_zeros((*self._shape, *rows.shape[1:]), device=self._device)
-        padded[self._index] = given.to(self._device)
+            return given.reshape(*self._shape, *rows.shape[1:])
+        padded = given.new_zeros((*self._shape, *rows.shape[1:]))
+        padded[self._index] = given
         return padded
 
     def rows(self, padded: Tensor) -> Tensor:

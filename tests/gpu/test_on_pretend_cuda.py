@@ -1,0 +1,63 @@
+"""Without a GPU, the `gpu` tests of learning run on a pretend one, which their workers get too."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from needs import has_gpu
+
+TESTS = Path(__file__).parents[1]
+FOLDERS = sorted({file.parent.name for file in TESTS.glob("*/test_*.py") if "mark.gpu" in file.read_text()})
+ONLY_ON_HARDWARE = {"asynchronous", "devices"}
+
+
+def on_pretend_cuda(*arguments):
+    search_path = os.pathsep.join(filter(None, [str(TESTS / "pretend"), os.environ.get("PYTHONPATH")]))
+    variables = {**os.environ, "PYTHONPATH": search_path}
+    variables.pop("CUDA_VISIBLE_DEVICES", None)
+    return subprocess.run(
+        [sys.executable, *arguments], env=variables, cwd=TESTS.parent, capture_output=True, text=True
+    )
+
+
+@pytest.fixture(autouse=True)
+def only_without_a_gpu():
+    if has_gpu():
+        pytest.skip("the gpu tests run on the real one")
+
+
+@pytest.mark.parametrize("folder", sorted({*FOLDERS} - ONLY_ON_HARDWARE))
+def test_the_gpu_tests_pass(folder, tmp_path):
+    chosen = ["-m", "gpu and not hardware", "--basetemp", str(tmp_path), "-p", "no:cacheprovider"]
+    result = on_pretend_cuda("-m", "pytest", "-q", str(TESTS / folder), *chosen)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"\d+ passed", result.stdout) and "skipped" not in result.stdout
+
+
+MISTAKES = """
+import torch
+gpu, cpu = torch.ones(3, device="cuda"), torch.ones(3)
+
+def in_a_capture():
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        gpu.sum().item()
+
+def when_forbidden():
+    torch.cuda.set_sync_debug_mode("error")
+    gpu[gpu > 0]
+
+for mistake in (lambda: gpu + cpu, lambda: gpu + gpu.to("cuda:1"), gpu.numpy, in_a_capture, when_forbidden):
+    try:
+        mistake()
+    except (RuntimeError, TypeError) as error:
+        print(error)
+"""
+
+
+def test_it_refuses_what_cuda_refuses():
+    refusals = on_pretend_cuda("-c", MISTAKES).stdout.splitlines()
+    words = ["same device", "same device", "to numpy", "capturing", "synchronizing"]
+    assert len(refusals) == len(words) and all(map(str.__contains__, refusals, words))
