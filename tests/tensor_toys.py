@@ -90,10 +90,10 @@ class WithCurriculum(Aiming):
         *results, info = super().step(actions)
         return *results, {**info, "level": self.level}
 
-    def get_env_state(self):
+    def get_training_state(self):
         return self.level
 
-    def set_env_state(self, level):
+    def set_training_state(self, level):
         self.level = level
 
 
@@ -111,6 +111,11 @@ class Grouped(Aiming):
         return dict.fromkeys(("a", "b", "c"), super()._draw())
 
 
+def nothing(networks, batch):
+    """An extra loss of 0."""
+    return 0 * sum(parameter.sum() for parameter in networks.actor.parameters())
+
+
 def dies_once_in_an_update(networks, batch):
     """An extra loss of 0. The second worker's is fatal, once, after some updates."""
     dies_once_in_an_update.calls = getattr(dies_once_in_an_update, "calls", 0) + 1
@@ -119,4 +124,4 @@ def dies_once_in_an_update(networks, batch):
     if dies_once_in_an_update.calls == 30 and is_second and not marker.exists():
         marker.touch()
         fail("segfault")
-    return 0 * batch.observation.sum()
+    return nothing(networks, batch)

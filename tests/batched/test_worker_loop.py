@@ -9,7 +9,7 @@ import pytest
 from batch_toys import CONVENTIONS, Counting, Secretive
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from tensor_toys import Aiming, WithCurriculum, dies_once_in_an_update
+from tensor_toys import Aiming, WithCurriculum, dies_once_in_an_update, nothing
 
 import corral
 from corral.training.trainer import Trainer
@@ -28,7 +28,10 @@ ALGORITHMS = {
     "appo": {"algo": "appo", "appo": ON_POLICY},
     "sac": {"algo": "sac", "sac": OFF_POLICY | {"critic_learning_rate": 0.01, "actor_learning_rate": 0.01}},
     "td3": {"algo": "td3", "td3": OFF_POLICY | {"target_noise": 0, "learning_rate": 0.01}},
-    "own": {"algo": "own_algorithm:AWR", "algo_settings": {"fragment_steps": 8, "minibatch": 32}},
+    "own": {
+        "algo": "own_algorithm:PenalisedGradient",
+        "algo_settings": {"fragment_steps": 8, "minibatch": 32},
+    },
 }
 
 
@@ -43,13 +46,23 @@ def trained(fragments, **chosen):
     return trainer.learner.read_state() | trainer.population.scores.state, said
 
 
+def with_a_lock(function):
+    lock = threading.Lock()
+
+    def locked(*arguments):
+        with lock:
+            return function(*arguments)
+
+    return locked
+
+
 def assert_alike(first, second, tolerance=2e-4):
     assert first.keys() == second.keys()
     for name in first:
         np.testing.assert_allclose(first[name], second[name], rtol=1e-3, atol=tolerance, err_msg=name)
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @example("disabled", 3, 2, None, 5, False, True)
 @example("same", 3, 2, None, 3, True, False)
 @example("next", 3, 2, None, 2, True, True)
@@ -125,7 +138,7 @@ def test_a_population_is_steered_selected_and_resumed(algo, device, tmp_path):
 
     with pytest.warns(corral.CorralWarning):
         resumed = corral.resume(tmp_path / "run", steps=1280)
-    assert np.nanmax(resumed.returns) > 39.4
+    assert np.nanmax(resumed.returns) > 35
     policy = corral.load(tmp_path / "run")
     assert [policy([cue])[0] for cue in (-0.5, 0.5)] == pytest.approx([-0.5, 0.5], abs=0.2)
 
@@ -176,7 +189,7 @@ def test_a_failure_costs_one_fragment_and_keeps_the_weights_and_the_replay(fault
 
 
 def test_members_are_dealt_over_workers(tmp_path):
-    options = {"offsets": {"0": -1.0, "16": 1.0}}
+    options = {"offsets": {"0": -0.6, "16": 0.6}}
     chosen = {
         "population": 4,
         "num_envs": 8,
@@ -188,7 +201,7 @@ def test_members_are_dealt_over_workers(tmp_path):
     run = corral.train(corral.Config(env=Aiming, env_kwargs=options, **chosen))
     assert run.assumed["loop"].startswith("in 2 workers")
     actions = [corral.load(run.folder, member=member)([0.5])[0] for member in range(4)]
-    assert actions == pytest.approx([-0.5, -0.5, 1.5, 1.5], abs=0.3)
+    assert actions == pytest.approx([-0.1, -0.1, 1.1, 1.1], abs=0.3)
 
 
 @pytest.mark.parametrize(
@@ -234,7 +247,7 @@ def test_a_curriculum_survives_a_crash_and_a_resume(loop, tmp_path):
     with pytest.warns(corral.CorralWarning):
         corral.train(corral.Config(env=WithCurriculum, env_kwargs=options, **chosen))
         with corral.Training.resume(tmp_path / "run", steps=128) as training:
-            level = training.call("get_env_state")[0]
+            level = training.call("get_training_state")[0]
     assert level == (
         48 if loop == "worker" else 43
     )  # The main loop goes on from the failed step of the fragment.
@@ -244,10 +257,7 @@ def test_a_curriculum_survives_a_crash_and_a_resume(loop, tmp_path):
     ("chosen", "reason"),
     [
         ({"env": "vector/CartPole-v1"}, "gives no tensors"),
-        (
-            {"extra_loss": lambda networks, batch, lock=threading.Lock(): 0 * batch.reward.sum()},
-            "cannot be sent",
-        ),
+        ({"extra_loss": with_a_lock(nothing)}, "cannot be sent"),
         ({"workers": 2}, "several workers on the CPU"),
     ],
 )

@@ -201,6 +201,11 @@ def loss_that_logs_a_step(self, batch):
     return PenalisedGradient.loss(self, batch)
 
 
+def build_with_a_plain_list(self):
+    PenalisedGradient.build(self)
+    self.layers = [nn.Linear(1, 1)]
+
+
 def build_with_a_spare(self):
     PenalisedGradient.build(self)
     self.spare = nn.Linear(1, 1)
@@ -224,6 +229,8 @@ def build_with_a_spare(self):
             flawed(act=lambda self, seen: PenalisedGradient.act(self, seen + torch.randn_like(seen))),
             "Flawed.act draws random numbers",
         ),
+        (flawed(build=build_with_a_plain_list), "Flawed.build keeps layers in the plain list layers"),
+        (flawed(defaults={"actr_learning_rate": 0.1}), "Flawed.defaults .* Did you mean actor_learning_rate"),
         (flawed(build=build_with_a_spare), "Flawed.loss gives spare no gradient"),
         (flawed(act=lambda self, seen: self.actor(seen)), "Flawed.act returned shape"),
         (flawed(act=lambda self, seen: torch.distributions.Normal(seen, 1)), "Flawed.act gave means"),

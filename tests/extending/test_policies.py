@@ -59,7 +59,9 @@ def test_masks_rule_out_choices(tmp_path):
     mask = [1, 0, 1, 0, 1]
     assert {tuple(one) for one in policy(observations, deterministic=False, mask=mask)} == {(5, 1), (7, 1)}
     assert policy(observations[0], mask=(np.array([0, 1, 0]), np.array([1, 0]))).tolist() == [6, 0]
-    assert policy.distribution(observations[0], mask).log_prob(torch.tensor([1, 1])) == -np.inf
+    assert policy.distribution(observations[0], mask).log_prob(torch.tensor([6, 1])) == -np.inf
+    assert set(policy.distribution(observations, mask).sample()[:, 0].tolist()) == {5, 7}
+    assert (policy.distribution(observations).mode.numpy() == policy(observations)).all()
     with pytest.raises(corral.ConfigError, match="no legal action"):
         policy(observations, mask=[1, 1, 1, 0, 0])
     with pytest.raises(corral.ConfigError, match=r"Give \(200, 5\) booleans"):
@@ -229,7 +231,7 @@ def test_a_cloned_module_is_still_good_after_training_starts(algo, tmp_path):
             {"own": {"critic_hidden": (8, 8)}},
             r"critic.1.weight is of shape \(8, 1\) there, and of shape \(8, 8\)",
         ),
-        ({"algo": "sac"}, r"actor.1.weight is of shape \(8, 1\) there, and of shape \(8, 2\) here"),
+        ({"algo": "sac"}, "another kind of algorithm"),
         ({"own": {"activation": "relu"}}, "its activation is tanh"),
         ({"own": {"normalise_observations": False}}, "Turn ppo.normalise_observations on"),
         ({"init_member": 2}, "member is 2"),
@@ -244,3 +246,14 @@ def test_an_init_that_does_not_fit_is_explained(changes, message, tmp_path):
             tiny(tmp_path / "second", **{"init": tmp_path / "first", "backend": "inline", **changes})
         )
     assert not (tmp_path / "second").exists()
+
+
+@pytest.mark.parametrize(
+    ("algo", "own"), [("ppo", {"normalise_rewards": False}), ("sac", {"reward_scale": 5})]
+)
+def test_an_init_with_another_reward_scale_is_warned_of(algo, own, tmp_path):
+    corral.train(tiny(tmp_path / "first", algo, steps=32, backend="inline"))
+    with pytest.warns(corral.CorralWarning, match="rewards on another scale"):
+        corral.train(
+            tiny(tmp_path / "second", algo, own=own, steps=32, init=tmp_path / "first", backend="inline")
+        )

@@ -53,3 +53,9 @@ def test_the_critic_comes_to_explain_the_returns(engine, tmp_path):
 def test_a_fixed_temperature_stays(engine, tmp_path):
     run = trained(tmp_path, engine, {"temperature": (0.2, 0.05)}, algo="sac")
     np.testing.assert_allclose(run.metrics["temperature"], [0.2, 0.05], rtol=1e-6)
+
+
+@pytest.mark.parametrize("own", [{"desired_kl": 0.02}, {"initial_deviation": 0.5}])
+def test_a_setting_that_has_no_effect_is_warned_of(own, engine, tmp_path):
+    with pytest.warns(corral.CorralWarning, match=f"ppo.{next(iter(own))} has no effect"):
+        trained(tmp_path / "run", engine, own, env="CartPole-v1", steps=16)

@@ -55,14 +55,18 @@ class Config(Sections, RunSettings):
     def needs_torch(self) -> bool:
         return super().needs_torch or not self.record.has_kernel
 
+    @property
+    def needs_own_code(self) -> bool:
+        own = (self.actor, self.critic, self.extra_loss)
+        return self.algo not in ALGORITHMS or any(code is not None for code in own)
+
     def _check_algorithm(self) -> None:
         record = self.record
         record.check(self)
         for name, other in ALGORITHMS.items():
             if name != self.algo and getattr(self, name) != other.settings():
-                raise ConfigError(
-                    f"There are {name} settings, but algo is {self._algo_name}. Set algo to {name}."
-                )
+                fix = f"Set algo to {name}" if self.algo in ALGORITHMS else f"Give them as {OWN_SECTION}"
+                raise ConfigError(f"There are {name} settings, but algo is {self._algo_name}. {fix}.")
         if self.algo_settings and self.algo in ALGORITHMS:
             raise ConfigError(f"{OWN_SECTION} is for an algorithm of your own. Give these under {self.algo}.")
         if self.memory != "none" and not record.takes_memory:

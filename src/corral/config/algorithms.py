@@ -105,6 +105,10 @@ class AlgorithmConfig(Settings):
         own = {field.name: getattr(self, field.name) for field in fields(self)}
         return self.with_values({name: value for name, value in own.items() if value is not None})
 
+    def without_effect(self, discrete: bool) -> dict[str, str]:
+        """The settings that were changed to no purpose, each with the reason."""
+        return {}
+
     def past_warm_up(self) -> Self:
         """Settings under which a run learns from its first step on, for timing it."""
         return self
@@ -151,6 +155,10 @@ class ActorCriticConfig(OnPolicyConfig):
         values.positive,
         "The first deviation of continuous actions, whose bounds are at -1 and 1. Default: 1, or that of init.",
     )
+
+    def without_effect(self, discrete: bool) -> dict[str, str]:
+        is_idle = discrete and self.initial_deviation is not None
+        return {"initial_deviation": "the actions are discrete"} if is_idle else {}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -161,7 +161,7 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
             )
         own = self.algorithm
         per_member: dict[str, Any] = {own.prefix + name: value for name, value in own.tunables().items()}
-        per_member["env_kwargs"] = self.member_env_kwargs or None
+        per_member["member_env_kwargs (or a list in env_kwargs)"] = self.member_env_kwargs or None
         for name, value in per_member.items():
             if isinstance(value, tuple) and len(value) != self.population:
                 raise ConfigError(

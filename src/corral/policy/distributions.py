@@ -82,10 +82,8 @@ class Distribution(abc.ABC):
 
     @classmethod
     def in_env_units(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
-        """The same for the env's actions, flattened and not yet clipped. Choices are counted from 0."""
+        """The same for the env's actions, flattened and not yet clipped."""
         samples = cls.to_torch(actions, outputs, log_std)
-        if actions.categories:
-            return samples
         distributions = loaded_torch().distributions
         centre = outputs.new_tensor(actions.centre)
         radius = outputs.new_tensor(np.maximum(actions.radius, _SMALLEST_RADIUS))
@@ -198,6 +196,19 @@ class Categorical(Distribution):
         ]
         each = torch.distributions.Categorical(logits=torch.stack(padded, -2), validate_args=False)
         return torch.distributions.Independent(each, 1, validate_args=False)
+
+    @classmethod
+    def in_env_units(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
+        from corral.policy.torch.transforms import ShiftedCategorical
+
+        from_zero = cls.to_torch(actions, outputs, log_std)
+        if not actions.low.any():
+            return from_zero
+        start = outputs.new_tensor(actions.low).long()
+        if not actions.leaf.shape:
+            return ShiftedCategorical(from_zero.logits, start[0])
+        each = ShiftedCategorical(from_zero.base_dist.logits, start)
+        return loaded_torch().distributions.Independent(each, 1, validate_args=False)
 
     @staticmethod
     def log_probability(

@@ -13,7 +13,7 @@ from corral.policy.spec import PolicySpec
 
 STATISTICS = ("observation.", "return.")
 """The starts of the names of the normalisers' arrays in a learner's state."""
-_REWARD_SCALE = "setting.reward_scale"
+REWARD_SCALE = "setting.reward_scale"
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Trained:
 
     @classmethod
     def of_member(cls, spec: PolicySpec, weights: Weights, state: Arrays, member: int) -> Self:
-        wanted = ("parameters", _REWARD_SCALE, *STATISTICS)
+        wanted = ("parameters", REWARD_SCALE, *STATISTICS)
         return cls(
             spec,
             weights={name: array[[member]] for name, array in weights.items() if name != "random"},
@@ -44,8 +44,8 @@ class Trained:
         if "return.count" in self.state:
             return Moments.within(self.state, "return").scale.item()
         # A `corral.Algorithm` may have a setting of that name, but then its `value` answers for it.
-        is_scaled = _REWARD_SCALE in self.state and self.spec.algorithm is None
-        return self.state[_REWARD_SCALE].item() if is_scaled else 1.0
+        is_scaled = REWARD_SCALE in self.state and self.spec.algorithm is None
+        return self.state[REWARD_SCALE].item() if is_scaled else 1.0
 
     def require_size(self, built: int) -> None:
         if built != len(self.parameters):

@@ -60,6 +60,12 @@ def _warn_of_sizes(learner: Learner, description: Mapping[str, Any]) -> None:
         )
 
 
+def _warn_of_idle_settings(learner: Learner) -> None:
+    config = learner.config
+    for name, reason in config.algorithm.without_effect(bool(learner.actions.categories)).items():
+        _warn(f"{config.algorithm.prefix}{name} has no effect, because {reason}.")
+
+
 class Cautions:
     """Gives each warning once in a run."""
 
@@ -72,6 +78,9 @@ class Cautions:
         self._fragments = 0
         self._return_variance = np.zeros(learner.members)
         warn_of_running_statistics(description, learner.config.algorithm.prefix)
+        _warn_of_idle_settings(learner)
+        if (trunk := learner.architecture.trunk) and (flaw := trunk.encoders_flaw()):
+            _warn(f"The encoder {flaw}.")
         for reading in learner.policy.readings:
             if reading.doubt:
                 _warn(reading.doubt)

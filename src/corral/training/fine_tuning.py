@@ -12,7 +12,7 @@ from corral.learning.learner import Learner
 from corral.policy.architecture import Architecture
 from corral.policy.parameters import Shapes
 from corral.policy.spec import OWN_CODE, PolicySpec
-from corral.policy.trained import STATISTICS, Trained
+from corral.policy.trained import REWARD_SCALE, STATISTICS, Trained
 from corral.runs.folder import RunFolder
 
 
@@ -42,6 +42,7 @@ def take_over(learner: Learner, agent: Trained) -> None:
     old_parts = Architecture(old).parts
     agent.require_size(old_parts.size)
     old_columns = {name: columns for name, _, columns in old_parts.tensors()}
+    _require_same_kind(old, new)
     _require_same_layers(old_parts.all_shapes(), learner.parts.all_shapes())
     _require_same_meaning(old, new)
     _require_same_normalisation(agent, learner)
@@ -57,6 +58,30 @@ def take_over(learner: Learner, agent: Trained) -> None:
     if not getattr(learner.config.algorithm, "normalise_rewards", False):
         statistics = {name: array for name, array in statistics.items() if not name.startswith("return.")}
     learner.start_from({"parameters": parameters[None], **statistics})
+    _warn_of_another_reward_scale(agent, learner)
+
+
+def _warn_of_another_reward_scale(agent: Trained, learner: Learner) -> None:
+    normalises = "return.count" in agent.state
+    if normalises or "return.count" in learner.state:
+        is_same = normalises == getattr(learner.config.algorithm, "normalise_rewards", False)
+    else:
+        is_same = np.allclose(learner.state.get(REWARD_SCALE, 1.0), agent.state.get(REWARD_SCALE, 1.0))
+    if not is_same:
+        warnings.warn(
+            "init learned from rewards on another scale, so its critic's values are wrong until it has learned "
+            "again. To keep them, give this run the same normalise_rewards or reward_scale.",
+            CorralWarning,
+            stacklevel=2,
+        )
+
+
+def _require_same_kind(old: PolicySpec, new: PolicySpec) -> None:
+    if (old.algorithm is None, old.critics_read_action) != (new.algorithm is None, new.critics_read_action):
+        raise ConfigError(
+            "init was trained by another kind of algorithm, whose networks mean other things. Use the same algo, "
+            "or clone the agent into an untrained policy's module and pass that."
+        )
 
 
 def _require_same_layers(old: Shapes, new: Shapes) -> None:

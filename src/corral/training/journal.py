@@ -146,4 +146,5 @@ class Journal:
             raise CorralError(
                 f"Training diverged by step {step:,}: no member has finite weights. "
                 "Lower the learning rate, or scale down the env's rewards and observations."
+                + (" Your own networks or loss may also have given a NaN." if config.needs_own_code else "")
             )

@@ -64,6 +64,10 @@ class Algorithm(torch.nn.Module):
     def log(self, **values: Tensor) -> None:
         """In `loss`: add the means of these tensors to the metrics."""
         for name, value in values.items():
+            if not isinstance(value, Tensor):
+                raise ConfigError(
+                    f"log takes tensors, but {name} is a {type(value).__name__}. Leave out .item()."
+                )
             self._notes.logged[name] = value.detach().float().mean()
 
     _notes: Any

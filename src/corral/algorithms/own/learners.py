@@ -1,6 +1,7 @@
 """The learners that run a `corral.Algorithm`: one on fragments, and one on replay."""
 
 import dataclasses
+import difflib
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -46,6 +47,18 @@ class AgentLearner(Learner):
             self.architecture, self.batch_fields, settings, upload(self.state["parameters"]), self.team
         )
         self._add_trained(optimiser_steps=np.zeros((self.members, len(self._step.trained)), np.int64))
+        self._refuse_misspelt_rates()
+
+    def _refuse_misspelt_rates(self) -> None:
+        """A rate that is far from every network's name may be for the algorithm's own use."""
+        for name in self.policy.member_settings:
+            network, suffix, _ = name.partition("_learning_rate")
+            is_unknown = suffix and network not in self._agent.parts.sizes
+            if is_unknown and (nearest := difflib.get_close_matches(network, self._step.trained, 1, 0.75)):
+                problem = f"has {name}, but there is no network {network}"
+                raise self._agent.mistake(
+                    "defaults", f"{problem}. Did you mean {nearest[0]}{suffix}? If not, rename it"
+                )
 
     @property
     def _agent(self) -> StackedAgent:

@@ -43,6 +43,12 @@ class PPOConfig(ActorCriticConfig):
     desired_kl: float = setting(0.01, values.positive, "The KL that the adaptive schedule aims at.")
     sequence_steps: int = setting(16, values.whole(1), "With memory: how many steps gradients reach back.")
 
+    def without_effect(self, discrete: bool) -> dict[str, str]:
+        idle = super().without_effect(discrete)
+        if self.desired_kl != PPOConfig().desired_kl and self.learning_rate_schedule != "adaptive":
+            idle["desired_kl"] = "learning_rate_schedule is not adaptive"
+        return idle
+
     def for_many_rows(self, envs: int) -> dict[str, Any]:
         adaptive = {"learning_rate": 1e-3, "learning_rate_schedule": "adaptive"}
         return super().for_many_rows(envs) | adaptive | {"epochs": 5, "minibatches": 4}
@@ -70,6 +76,8 @@ class PPOConfig(ActorCriticConfig):
         has_no_kl = minibatches == 1 and merged.epochs == 1
         if kept.get("learning_rate_schedule") == "adaptive" and ("learning_rate" in chosen or has_no_kl):
             del kept["learning_rate_schedule"]
+        if kept.get("learning_rate_schedule", self.learning_rate_schedule) != "adaptive":
+            kept.pop("desired_kl", None)
         return kept
 
 

@@ -16,7 +16,14 @@ from corral.policy.factories import find
 from corral.policy.parameters import Parts, Shapes
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.networks import Tensors
-from corral.policy.torch.stacked import StackedModule, blaming, float_tensors, form_of, stack_linear_layers
+from corral.policy.torch.stacked import (
+    StackedModule,
+    blaming,
+    float_tensors,
+    form_of,
+    stack_linear_layers,
+    unregistered_layers,
+)
 
 PROGRESS = "progress"
 """Comes after the per-member settings in their table: the share of the run that is done."""
@@ -191,6 +198,8 @@ class StackedAgent:
         agent.action_size = max(self._actions.categories, default=self._actions.width)
         agent.bounded = not agent.discrete and bool(self._actions.bounded.all())
         agent.build()
+        if problem := unregistered_layers(agent):
+            raise self.mistake("build", problem)
         if not any(parameter.requires_grad for parameter in agent.parameters()):
             raise self.mistake("build", "made nothing to train. Assign torch modules, as in self.actor = ...")
         for name in _RESERVED_NAMES:

@@ -73,11 +73,9 @@ class PolicyModule(nn.Module):
         return self.value_of_rows(self._rows(observation, for_critic=True), memory)
 
     def fit_normaliser(self, observations: Any) -> None:
-        """Normalise by the mean and variance of this batch from now on. Call it before cloning a teacher."""
+        """Normalise by the mean and variance of this batch from now on, if the policy normalises at all."""
         if "observation.mean" not in self._trained.state:
-            raise ConfigError(
-                "This policy does not normalise observations, so there is no normaliser to fit."
-            )
+            return
         rows = as_rows(self._trained.spec, observations, checked_array, for_critic=True)
         mean, variance = summarise(self._architecture.features.encode(rows.leaves, np.float64)[None])
         for name, array in vars(Moments(np.full((1, 1), rows.size), mean, variance)).items():

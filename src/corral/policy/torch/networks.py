@@ -12,7 +12,7 @@ from corral.errors import ConfigError
 from corral.host.data.tensors import sent_to
 from corral.policy.factories import find
 from corral.policy.parameters import BoundNetwork, Mlp, Network
-from corral.policy.torch.stacked import StackedModule, blaming, form_of
+from corral.policy.torch.stacked import StackedModule, blaming, form_of, unregistered_layers
 
 Tensors = dict[str, Tensor]
 
@@ -47,6 +47,8 @@ def _built(role: str, factory: Any, inputs: int, outputs: int) -> nn.Module:
     module = factory(inputs, outputs)
     if not isinstance(module, nn.Module):
         raise ConfigError(f"The {role} factory returned a {type(module).__name__}. Return a torch.nn.Module.")
+    if problem := unregistered_layers(module):
+        raise ConfigError(f"The {role} {problem}.")
     return module
 
 

@@ -97,6 +97,22 @@ def float_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in named if tensor.is_floating_point()}
 
 
+def unregistered_layers(module: nn.Module) -> str | None:
+    """What is wrong, if the module keeps a trainable layer only in a plain list, tuple or dict."""
+    registered = {id(parameter) for parameter in module.parameters()}
+    for path, inner in module.named_modules():
+        for name, held in vars(inner).items():
+            leaves = torch.utils._pytree.tree_leaves(held)
+            parameters = [one for one in leaves if isinstance(one, nn.Parameter)]
+            parameters += [one for leaf in leaves if isinstance(leaf, nn.Module) for one in leaf.parameters()]
+            if any(one.requires_grad and id(one) not in registered for one in parameters):
+                return (
+                    f"keeps layers in the plain {type(held).__name__} {f'{path}.{name}'.lstrip('.')}, where torch "
+                    "neither trains nor saves them. Use nn.ModuleList, nn.ModuleDict or nn.ParameterList"
+                )
+    return None
+
+
 def _places(module: nn.Module) -> dict[str, list[tuple[dict, str]]]:
     """For each tensor, where the module holds it. A tensor that networks share has several such places."""
     names = {id(tensor): name for name, tensor in float_tensors(module).items()}

@@ -15,7 +15,7 @@ from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.encoders import build_encoder, shrink
 from corral.policy.torch.memory import Cell
-from corral.policy.torch.stacked import StackedModule, blaming, form_of
+from corral.policy.torch.stacked import StackedModule, blaming, form_of, unregistered_layers
 
 _SHRUNK_AT_ONCE = 64
 """Bounds the memory that large pictures take as floats."""
@@ -86,6 +86,9 @@ class Trunk:
         starts = torch.zeros_like(memory[..., :1], dtype=torch.bool)
         inputs, states = self.remember(parameters, self.encode(parameters, features, raw), memory, starts)
         return inputs, states[:, :, 0]
+
+    def encoders_flaw(self) -> str | None:
+        return unregistered_layers(self._encoder.template)
 
     def require_stackable(self) -> None:
         zeros = functools.partial(torch.zeros, device=self._device)
