@@ -5,7 +5,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/cor
 # The tests run simulators in a second, old Python. Any of these can make one.
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/corral train HalfCheetah-v5 --population 4 --steps 300000
@@ -19,6 +19,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(shell find src tests -name '*.[ch]' -o -name '*.[ch]pp')
+
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
