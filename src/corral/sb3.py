@@ -1,24 +1,27 @@
 """Supervised workers as a Stable-Baselines3 `VecEnv`."""
 
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 
 from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import Source
-from corral.errors import ConfigError, also
+from corral.errors import ConfigError, CorralWarning, also
 from corral.host.data import steps
+from corral.host.data.spaces import bounded, has_open_side
 from corral.pool.hosts import INTERRUPTED, Hosts, WouldDeadlock
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
 from corral.vector.opening import open_pool
 from corral.vector.share import Part
-from corral.vector.spaces import Tree, single_spaces
+from corral.vector.spaces import Tree, rebuild, single_spaces
 
 try:
     from stable_baselines3.common.monitor import Monitor
@@ -28,6 +31,9 @@ except ModuleNotFoundError as error:
 
 __all__ = ["make_vec"]
 
+_ACTION_BOUND = 100.0
+"""For a batched simulator whose task does not clip its actions. Isaac Lab's own wrapper uses the same."""
+
 
 def make_vec(
     env: Source | Sequence[Source] | Part,
@@ -35,31 +41,92 @@ def make_vec(
     *,
     seed: int | None = None,
     log_dir: str | Path | None = None,
+    action_bound: float | None = None,
+    groups: str | Sequence[str] | None = None,
     **settings: Any,
 ) -> "CorralVecEnv":
     """Takes the arguments of `corral.make_vec` except its two modes, and a `seed` for the first reset.
 
-    `env` may also be a part of a shared simulator, which takes no other argument than `seed`.
+    `action_bound` closes the open sides of a continuous action space, which Stable-Baselines3 refuses. On a batched
+    simulator it defaults to the task's own clip, or else 100.
+
+    `groups` are the keys of a Dict observation to hand on. One name, not in a list, gives that group without the
+    Dict. A task with open actions defaults to the groups that its own actor reads.
+
+    `env` may also be a part of a shared simulator, which takes only `seed` and those two.
     """
     if isinstance(env, Part) and (settings or log_dir or num_envs not in (None, env.num_envs)):
         raise ConfigError(
-            "A part is built already, so only seed can be given. Pass the rest to corral.share."
+            "A part is built already, so only seed, action_bound and groups can be given. "
+            "Pass the rest to corral.share."
         )
     if seed is not None:
         seed = checked("seed", seed, values.whole(0))
-    envs = CorralVecEnv(
-        env.connect() if isinstance(env, Part) else open_pool(env, num_envs, log_dir, settings)
-    )
+    if action_bound is not None:
+        action_bound = checked("action_bound", action_bound, values.positive)
+    if groups is not None and not isinstance(groups, str):
+        groups = checked("groups", groups, values.listed(str))
+    pool = env.connect() if isinstance(env, Part) else open_pool(env, num_envs, log_dir, settings)
+    try:
+        envs = CorralVecEnv(pool, action_bound, groups)
+    except BaseException:
+        pool.close()
+        raise
     if seed is not None:
         envs.seed(seed)
     return envs
 
 
+def _action_space(description: Mapping[str, Any], own: spaces.Space, bound: float | None) -> spaces.Space:
+    if bound is None and description["batched"]:
+        clip = description["task_defaults"].get("action_clip", _ACTION_BOUND)
+        bound = clip if np.isfinite(clip) else _ACTION_BOUND
+    if bound is None or not has_open_side(description["action_space"]):
+        return own
+    return rebuild(bounded(description["action_space"], bound))
+
+
+def _actor_groups(description: Mapping[str, Any]) -> Sequence[str] | None:
+    """The groups to hand on by default. None for the whole observation."""
+    present = description["observation_space"].get("keys", [])
+    read = description.get("task_defaults", {}).get("actor_groups", [])
+    if not read or not {*read} < {*present}:
+        return None
+    if has_open_side(description["action_space"]):
+        return read
+    # Stable-Baselines3 takes this task as it is, so saved models may expect every group.
+    warnings.warn(
+        f"This task's own actor reads only {', '.join(read)}, and the other groups may hold what a real robot "
+        f"cannot see. Pass groups={read!r} to leave them out, or groups={list(present)!r} to keep them.",
+        CorralWarning,
+        stacklevel=4,
+    )
+    return None
+
+
+def _observation_space(whole: spaces.Space, groups: str | Sequence[str] | None) -> spaces.Space:
+    if groups is None:
+        return whole
+    if not isinstance(whole, spaces.Dict):
+        raise ConfigError(f"groups chooses from a Dict observation, but this is a {type(whole).__name__}.")
+    names = [groups] if isinstance(groups, str) else groups
+    if not names or not {*names} <= {*whole.spaces}:
+        raise ConfigError(f"groups is {groups!r}. Choose from {', '.join(whole.spaces)}.")
+    return whole[groups] if isinstance(groups, str) else spaces.Dict([(name, whole[name]) for name in names])
+
+
 class CorralVecEnv(VecEnv):
     """Like `make_vec_env`'s result, it reports finished episodes as `Monitor` does, in `info["episode"]`."""
 
-    def __init__(self, pool: Pool) -> None:
-        spaces = single_spaces(pool)
+    def __init__(
+        self, pool: Pool, action_bound: float | None = None, groups: str | Sequence[str] | None = None
+    ) -> None:
+        self._groups = _actor_groups(pool.description) if groups is None else groups
+        own_observations, own_actions = single_spaces(pool)
+        shown_spaces = (
+            _observation_space(own_observations, self._groups),
+            _action_space(pool.description, own_actions, action_bound),
+        )
         self._pool, self._hosts = pool, Hosts(pool, same_step=True, info_format="dicts")
         observation_space, action_space = (
             pool.description["observation_space"],
@@ -73,7 +140,7 @@ class CorralVecEnv(VecEnv):
         self._started = False
         self._interrupted = False
         """Set while a call changes this object, and so left set by one that did not finish."""
-        super().__init__(pool.size, *spaces)
+        super().__init__(pool.size, *shown_spaces)
         # A Monitor knows better, for example when a wrapper outside it ends an episode at each lost life.
         self._has_monitor = self.env_is_wrapped(Monitor)
         self.metadata = {**pool.description["metadata"], **self.metadata}
@@ -98,7 +165,7 @@ class CorralVecEnv(VecEnv):
             rows = self._pool.rows[index]
             self.reset_infos[rows] = reply["info"] if reply else [{} for _ in range(rows.start, rows.stop)]
         self._returns[:], self._lengths[:] = 0, 0
-        observations = self._observations.read(slice(None))
+        observations = self._chosen(self._observations.read(slice(None)))
         self._reset_seeds()
         self._reset_options()
         self._started = True
@@ -139,12 +206,13 @@ class CorralVecEnv(VecEnv):
         for info, timed_out in zip(infos, (dones & ~arrays["terminated"]).tolist(), strict=True):
             info["TimeLimit.truncated"] = timed_out
         for row in np.flatnonzero(dones).tolist():
-            infos[row]["terminal_observation"] = self._final_observations.read_one(row)
+            infos[row]["terminal_observation"] = self._chosen(self._final_observations.read_one(row))
             if arrays["valid"][row] and not self._has_monitor[row]:
                 totals = {"r": float(self._returns[row]), "l": int(self._lengths[row])}
                 infos[row].setdefault("episode", {**totals, "t": time.time() - self._created_at})
             self._returns[row] = self._lengths[row] = 0
-        results = self._observations.read(slice(None)), arrays["reward"].astype(np.float32), dones, infos
+        observations = self._chosen(self._observations.read(slice(None)))
+        results = observations, arrays["reward"].astype(np.float32), dones, infos
         self._interrupted = False
         return results
 
@@ -180,6 +248,13 @@ class CorralVecEnv(VecEnv):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _chosen(self, observation: Any) -> Any:
+        if self._groups is None:
+            return observation
+        if isinstance(self._groups, str):
+            return observation[self._groups]
+        return {name: observation[name] for name in self._groups}
 
     def _require_whole(self) -> None:
         if self._pool.closed:

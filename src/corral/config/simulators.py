@@ -21,6 +21,12 @@ class Variant:
     kwargs: Mapping[str, Any]
 
 
+def _usual_start_timeout_s(env: Source) -> float:
+    """Isaac Lab's first start downloads extensions and compiles shaders, which can take over ten minutes."""
+    is_isaac_lab = isinstance(env, str) and env.rpartition(":")[2].startswith("isaaclab/")
+    return 1800.0 if is_isaac_lab else 600.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class SimulatorConfig(Settings):
     """What training, evaluation and the vector environments have in common."""
@@ -67,15 +73,18 @@ class SimulatorConfig(Settings):
     max_restarts: int = setting(10, values.whole(0), "Worker replacements allowed in any hour.")
     step_timeout_s: float = setting(60.0, values.positive, "Seconds that one env's step or reset may take.")
     start_timeout_s: float = setting(
-        600.0,
+        None,
         values.positive,
-        "Seconds that importing a simulator, building one env, or an update in a worker may take.",
+        "Seconds that importing a simulator, building one env, or an update in a worker may take. "
+        "Default: 600, but 1800 for Isaac Lab.",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.env is None and self.needs_env:
             raise ConfigError("No env is given. Name one, such as CartPole-v1.")
+        if self.start_timeout_s is None:
+            object.__setattr__(self, "start_timeout_s", _usual_start_timeout_s(self.first_env))
         if missing := left_out(self.env_kwargs):
             raise ConfigError(
                 f"Of env_kwargs, {' and '.join(missing)} came from Python and could not be written down. "

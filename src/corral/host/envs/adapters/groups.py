@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ...data.spaces import Description, describe, leaves
+from ...data.spaces import Description, assemble, describe, leaves
 from .. import build, curricula
 from . import vector
 
@@ -38,9 +38,11 @@ class Adapter(vector.Adapter):
         """Warp compiles its kernels on first use. That takes minutes, which only `start_timeout_s` allows."""
         task = build.layers(self.env)[-1]
         counted = task.common_step_counter
+        _, space = self.spaces()
+        zeros = (np.zeros((self.rows, *leaf.shape), leaf.dtype) for leaf in leaves(space))
         with curricula.held_still(self.env):
             self.reset(None, None)
-            self.step(np.zeros((self.rows, *self.find("single_action_space").shape), np.float32))
+            self.step(assemble(space, zeros))
         task.common_step_counter = counted
 
     def spaces(self) -> tuple[Description, Description]:

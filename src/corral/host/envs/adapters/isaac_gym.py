@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -46,15 +47,27 @@ def make(order: vector.Order) -> Any:
 
 
 def _task_defaults(folder: Path, task: str) -> dict[str, Any]:
-    files = (folder / "train" / f"{task}PPO.yaml", folder / "task" / f"{task}.yaml")
-    if not all(file.is_file() for file in files):
-        return {}
-    training, own = (build.import_module("yaml").safe_load(file.read_text()) for file in files)
+    training = _composed(folder / "train", f"{task}PPO")
+    own = _composed(folder / "task", task)
     # The count is written as ${resolve_default:4096,${...num_envs}}.
     rows = re.search(r"\d+", str(own.get("env", {}).get("numEnvs")))
     return (
         task_defaults.of_rl_games(training["params"], int(rows[0])) if rows and "params" in training else {}
     )
+
+
+def _composed(folder: Path, name: str) -> dict[str, Any]:
+    """A Hydra file, laid over the files of the same folder that its `defaults` name. Empty if there is none."""
+    file = folder / f"{name}.yaml"
+    own = build.import_module("yaml").safe_load(file.read_text()) if file.is_file() else {}
+    bases = [_composed(folder, base) for base in own.pop("defaults", []) if isinstance(base, str)]
+    return functools.reduce(_merged, [*bases, own])
+
+
+def _merged(base: Any, own: Any) -> Any:
+    if not isinstance(base, dict) or not isinstance(own, dict):
+        return own
+    return {**base, **{key: _merged(base.get(key), value) for key, value in own.items()}}
 
 
 class _ReadBack:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _FEWEST_MINIBATCHES = 4
+_USUAL_MEMORY_SIZE = 256
 
 
 def of_rsl_rl(runner: Any) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def of_rsl_rl(runner: Any) -> dict[str, Any]:
 
     is_adaptive = algorithm("schedule") == "adaptive"
     ppo = {
-        "fragment_steps": _get(runner, "num_steps_per_env"),
+        "fragment_steps": _first(_get(runner, "num_steps_per_env"), _get(runner, "runner", "num_steps_per_env")),
         "epochs": algorithm("num_learning_epochs"),
         "minibatches": algorithm("num_mini_batches"),
         "learning_rate": algorithm("learning_rate"),
@@ -51,14 +52,14 @@ def of_rsl_rl(runner: Any) -> dict[str, Any]:
         "normalise_rewards": False,
     }
     actor_groups = _get(runner, "obs_groups", "actor") or _get(runner, "obs_groups", "policy") or ["policy"]
+    memory_size = _first(network("rnn_hidden_dim", "rnn_hidden_dim"), _get(runner, "policy", "rnn_hidden_size"))
     return _present(
         origin="rsl_rl",
         ppo=_present(**ppo),
         actor_groups=list(actor_groups),
         critic_groups=list(_get(runner, "obs_groups", "critic") or ["critic"]),
-        memory=network("rnn_type", "rnn_type"),
-        memory_size=network("rnn_type", "rnn_type") and network("rnn_hidden_dim", "rnn_hidden_dim"),
         action_clip=_get(runner, "clip_actions"),
+        **_memory(network("rnn_type", "rnn_type"), memory_size),
     )
 
 
@@ -73,22 +74,21 @@ def of_rl_games(parameters: Mapping[str, Any], task_rows: int) -> dict[str, Any]
 
     horizon, minibatch = config("horizon_length"), config("minibatch_size")
     is_sized = isinstance(horizon, int) and isinstance(minibatch, int)
+    schedule = config("lr_schedule")
+    critic_weight = _number(config("critic_coef"))
     log_deviation = network("space", "continuous", "sigma_init", "val")
     ppo = {
         "fragment_steps": horizon,
         "epochs": config("mini_epochs"),
         "minibatches": max(horizon * task_rows // minibatch, 1) if is_sized else None,
-        # YAML reads 3e-4 as text.
-        "learning_rate": config("learning_rate") and float(config("learning_rate")),
-        "learning_rate_schedule": config("lr_schedule")
-        if config("lr_schedule") in ("adaptive", "linear")
-        else "constant",
-        "desired_kl": config("kl_threshold"),
+        "learning_rate": _number(config("learning_rate")),
+        "learning_rate_schedule": schedule if schedule in ("adaptive", "linear") else "constant",
+        "desired_kl": _number(config("kl_threshold")) if schedule == "adaptive" else None,
         "gamma": config("gamma"),
         "gae_lambda": config("tau"),
         "clip": config("e_clip"),
-        "value_weight": config("critic_coef") and config("critic_coef") / 2,
-        "entropy_weight": config("entropy_coef"),
+        "value_weight": None if critic_weight is None else critic_weight / 2,
+        "entropy_weight": _number(config("entropy_coef")),
         "max_gradient_norm": config("grad_norm"),
         "hidden": network("mlp", "units"),
         "critic_hidden": _get(parameters, "config", "central_value_config", "network", "mlp", "units"),
@@ -96,9 +96,17 @@ def of_rl_games(parameters: Mapping[str, Any], task_rows: int) -> dict[str, Any]
         "initial_deviation": None if log_deviation is None else math.exp(log_deviation),
         "normalise_observations": config("normalize_input"),
     }
-    memory = network("rnn", "name")
+    # Isaac Lab names the groups under `env`, and Isaac Gym's Dextreme tasks as each network's `inputs`.
+    actor_groups = _get(parameters, "env", "obs_groups", "obs") or network("inputs")
+    critic_inputs = _get(parameters, "config", "central_value_config", "network", "inputs")
+    critic_groups = _get(parameters, "env", "obs_groups", "states") or critic_inputs
     return _present(
-        origin="rl_games", ppo=_present(**ppo), memory=memory, memory_size=memory and network("rnn", "units")
+        origin="rl_games",
+        ppo=_present(**ppo),
+        actor_groups=list(actor_groups or ["policy"]),
+        critic_groups=list(critic_groups or ["critic"]),
+        action_clip=_number(_get(parameters, "env", "clip_actions")),
+        **_memory(network("rnn", "name"), network("rnn", "units")),
     )
 
 
@@ -137,6 +145,19 @@ def _get(config: Any, *path: str) -> Any:
     for name in path:
         config = config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
     return None if type(config).__name__ == "_MISSING_TYPE" else config
+
+
+def _memory(kind: str | None, size: int | None) -> dict[str, Any]:
+    """Empty for a network without memory. `size` defaults to rsl_rl's."""
+    return {"memory": kind.lower(), "memory_size": size or _USUAL_MEMORY_SIZE} if kind else {}
+
+
+def _number(value: Any) -> float | None:
+    """YAML reads 3e-4 as text. None for what is no number, such as a reference to another file."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return None
 
 
 def _first(*values: Any) -> Any:
