@@ -15,7 +15,7 @@ from corral.config.settings import checked
 from corral.config.simulators import Source
 from corral.errors import ConfigError, CorralWarning, also
 from corral.host.data import steps
-from corral.host.data.spaces import bounded, has_open_side
+from corral.host.data.spaces import CRITIC, bounded, has_open_side
 from corral.pool.hosts import INTERRUPTED, Hosts, WouldDeadlock
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
@@ -32,7 +32,7 @@ except ModuleNotFoundError as error:
 __all__ = ["make_vec"]
 
 _ACTION_BOUND = 100.0
-"""For a batched simulator whose task does not clip its actions. Isaac Lab's own wrapper uses the same."""
+"""For a batched simulator whose task does not clip its actions. So wide that PPO's are left as they are."""
 
 
 def make_vec(
@@ -90,9 +90,12 @@ def _actor_groups(description: Mapping[str, Any]) -> Sequence[str] | None:
     """The groups to hand on by default. None for the whole observation."""
     present = description["observation_space"].get("keys", [])
     read = description.get("task_defaults", {}).get("actor_groups", [])
+    is_open = description["batched"] and has_open_side(description["action_space"])
+    if is_open and not read:
+        read = [name for name in present if name != CRITIC]
     if not read or not {*read} < {*present}:
         return None
-    if has_open_side(description["action_space"]):
+    if is_open:
         return read
     # Stable-Baselines3 takes this task as it is, so saved models may expect every group.
     warnings.warn(

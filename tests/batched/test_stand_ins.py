@@ -63,8 +63,10 @@ def test_a_second_simulation_in_one_process_is_refused(env):
     assert "one simulation per process" in result.stderr
 
 
-def test_isaac_lab_gives_final_observations_partial_resets_and_its_crashes_a_name():
-    settings = {"max_episode_steps": 2, "env_kwargs": {"sim.device": "cuda:3"}, "autoreset_mode": "SameStep"}
+def test_isaac_lab_gives_final_observations_partial_resets_and_its_crashes_a_name(monkeypatch):
+    monkeypatch.setenv("STAND_IN_ISAAC_SIM", "installed")
+    own = {"sim.device": "cuda:3", "physics": "isaacsim_physx"}
+    settings = {"max_episode_steps": 2, "env_kwargs": own, "autoreset_mode": "SameStep"}
     with corral.make_vec("isaaclab/Isaac-Managed", 2, **settings) as envs:
         assert envs.get_attr("cfg")[0].sim.device == "cuda:3"
         envs.reset(seed=0)
@@ -76,10 +78,12 @@ def test_isaac_lab_gives_final_observations_partial_resets_and_its_crashes_a_nam
         assert info["log"]["Episode_Reward/alive"].tolist() == [1, 1]
         with pytest.warns(corral.CorralWarning, match="SIGABRT"):
             envs.step(np.full((2, 1), 1000))
+        assert "in _walk" in envs.incidents[0].stack
 
 
-def test_an_older_isaac_lab_falls_back_to_the_observation_before():
-    with corral.make_vec("isaaclab/Isaac-Old", 1) as envs:
+def test_an_older_isaac_lab_falls_back_to_the_observation_before(monkeypatch):
+    monkeypatch.setenv("STAND_IN_VERSION", "2")
+    with corral.make_vec("isaaclab/Isaac-Direct", 1) as envs:
         envs.reset()
         with pytest.warns(corral.CorralWarning, match="the one before it stands in"):
             assert [one[0]["policy"][0, 0] for one in run(envs, 3)] == [1, 2, 2]

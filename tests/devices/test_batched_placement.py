@@ -46,4 +46,4 @@ def test_isaac_lab_and_habitat_are_given_the_ordinal_inside_the_mask(old_python)
         (launch,) = envs.get_attr("launch")
     assert (launch["device"], launch["multi_gpu"], launch["kit_args"][-3:]) == ("cuda:0", False, "=0,")
     with corral.make_vec("HabitatPick-v0", 1, gpus=1, python=old_python) as envs:
-        assert envs.get_attr("overrides") == (["habitat.simulator.habitat_sim_v0.gpu_device_id=0"],)
+        assert "habitat.simulator.habitat_sim_v0.gpu_device_id=0" in envs.get_attr("overrides")[0]

@@ -1,6 +1,10 @@
-"""Stands in for Isaac Gym's import order and device numbering. It computes on the CPU."""
+"""Stands in for Isaac Gym's import order and device numbering. It computes on the CPU.
+
+STAND_IN_NINJA names a program that its import must find on the PATH.
+"""
 
 import os
+import shutil
 import sys
 import types
 
@@ -9,6 +13,8 @@ from submodules import submodule
 
 if "torch" in sys.modules:
     raise ImportError("PyTorch was imported before isaacgym modules.")
+if "STAND_IN_NINJA" in os.environ and not shutil.which(os.environ["STAND_IN_NINJA"]):
+    raise RuntimeError("Ninja is required to load C++ extensions")
 
 
 class Gym:

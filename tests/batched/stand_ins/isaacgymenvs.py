@@ -32,6 +32,10 @@ class Task:
         self.obs_buf, self.rew_buf = torch.zeros(rows, 2), torch.ones(rows)
         self.reset_buf, self.progress_buf = torch.ones(rows).long(), torch.zeros(rows).long()
         self.obs_dict, self.extras = {"obs": self.obs_buf}, {}
+        self.masses = torch.rand(rows) + np.random.rand()  # `make` does nothing with its seed.
+        if name == "Dextreme":
+            self.obs_dict = {"seen_pose": self.obs_buf, "true_pose": self.obs_buf, "spare": self.obs_buf}
+            self.observation_space = spaces.Dict(dict.fromkeys(self.obs_dict, self.observation_space))
 
     def _camera(self, env):
         camera = self.gym.create_camera_sensor(env, gymapi.CameraProperties(enable_tensors=True))
@@ -59,6 +63,7 @@ class Task:
             self.obs_buf[:, 1] = torch.stack(self.images)[:, 3, 5, 2]
             self.gym.end_access_image_tensors(self.sim)
         self.extras["time_outs"] = (self.progress_buf >= self.max_episode_length - 1) & (self.reset_buf != 0)
+        self.extras["mass"] = self.masses
         if self.num_states:
             self.obs_dict["states"] = -self.obs_buf[:, :1]
         return self.obs_dict, self.rew_buf, self.reset_buf, self.extras

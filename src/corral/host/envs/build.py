@@ -149,8 +149,9 @@ def _make_named(recipe: Recipe, rows: int) -> Any:
     seed = generators.own_seed(recipe["placement"], recipe["placement"]["first_index"])
 
     def make(**own: Any) -> Any:
+        limit, conventions = recipe["max_episode_steps"], recipe["placement"]["conventions"]
         order = adapters.load("vector").Order(
-            task, rows, recipe["max_episode_steps"], own, planned, module, seed
+            task, rows, limit, own, planned, module, seed, conventions
         )
         return adapters.load(family).make(order)
 

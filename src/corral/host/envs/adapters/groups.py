@@ -19,6 +19,13 @@ def configure(
     config.scene.num_envs = order.rows
     if order.seed is not None:
         config.seed = order.seed
+
+    def impose_limit() -> None:
+        if order.limit:  # The steps are counted by rounding up.
+            config.episode_length_s = (order.limit - 0.5) * physics_step_s() * config.decimation
+
+    if order.conventions == 1:  # Such a run keeps the length that its episodes had.
+        impose_limit()
     for name, value in settings.items():
         *path, field = name.split(".")
         try:
@@ -27,8 +34,8 @@ def configure(
         except AttributeError:
             raise build.Refusal(f"env_kwargs has {name!r}, but {order.task} has no such setting.") from None
         setattr(owner, field, value)
-    if order.limit:  # The steps are counted by rounding up.
-        config.episode_length_s = (order.limit - 0.5) * physics_step_s() * config.decimation
+    if order.conventions > 1:  # Last, because the settings may change how long a step is.
+        impose_limit()
 
 
 class Adapter(vector.Adapter):

@@ -48,7 +48,7 @@ def with_own_episodes(
         number = _FIRST_EVALUATION_SEED + share if env_index >= placement["envs"] else env_index
         seed = generators.own_seed(placement, number)
         overrides.append(f"{_SEED}={config.seed + env_index if seed is None else seed}")
-    if _SCENES not in named and shares > 1:
+    if _SCENES not in named and shares > 1 and config.dataset.type:
         scenes = _scenes(habitat, config.dataset)
         if len(scenes) >= shares:
             overrides.append(f"{_SCENES}={json.dumps(scenes[share::shares], ensure_ascii=False)}")

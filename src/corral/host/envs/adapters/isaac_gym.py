@@ -60,7 +60,9 @@ def _composed(folder: Path, name: str) -> dict[str, Any]:
     """A Hydra file, laid over the files of the same folder that its `defaults` name. Empty if there is none."""
     file = folder / f"{name}.yaml"
     own = build.import_module("yaml").safe_load(file.read_text()) if file.is_file() else {}
-    bases = [_composed(folder, base) for base in own.pop("defaults", []) if isinstance(base, str)]
+    # An entry may also be `_self_`, a table that chooses from a group, or a schema, whose name starts with a slash.
+    names = [base for base in own.pop("defaults", []) if isinstance(base, str) and base[0] not in "_/"]
+    bases = [_composed(folder, base) for base in names]
     return functools.reduce(_merged, [*bases, own])
 
 

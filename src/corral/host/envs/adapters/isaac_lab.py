@@ -76,7 +76,7 @@ def make(order: vector.Order) -> Any:
         _start_version_3(app, config, launch, draws_with_visualizer)
     env = gymnasium.make(order.task, cfg=config, render_mode=render_mode)
 
-    if chooses_finals and _keeps_frames(env.unwrapped):
+    if chooses_finals and order.conventions > 1 and _keeps_frames(env.unwrapped):
         env.unwrapped.cfg.compute_final_obs = False
         warnings.append(_NO_FINALS)
     if draws_with_visualizer:
@@ -99,6 +99,7 @@ def _start_version_2(app: Any, launch: dict[str, Any], presets: list[str]) -> No
 
 
 def _start_version_3(app: Any, config: Any, launch: dict[str, Any], for_video: bool) -> None:
+    launch = {**launch, "device": config.sim.device}  # The launcher writes its own over the configuration's.
     try:
         _, needs_isaac_sim = app.validate_launch(config, dict(launch))
     except ValueError as error:

@@ -1,0 +1,5 @@
+defaults:
+  - Cartpole
+  - _self_
+  - /schema
+  - env: variant
