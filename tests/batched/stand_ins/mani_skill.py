@@ -13,13 +13,14 @@ class BaseEnv(gymnasium.Env):
     """
 
     device = torch.device("cpu")
-    single_observation_space = observation_space = gymnasium.spaces.Box(-9, 9, (2,))
+    single_observation_space = gymnasium.spaces.Box(-9, 9, (2,))
     single_action_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
 
     def __init__(self, num_envs, succeeds_at=None, fails_at=None, has_assets=True):
         if not has_assets:
             assert download_asset.prompt_yes_no("Download the cube?")
         self.num_envs, self._succeeds_at, self._fails_at = num_envs, succeeds_at, fails_at
+        self.observation_space = gymnasium.vector.utils.batch_space(self.single_observation_space, num_envs)
         self.elapsed_steps, self._goals = torch.zeros(num_envs), torch.zeros(num_envs)
 
     def reset(self, seed=None, options=None):
@@ -57,7 +58,7 @@ class ManiSkillVectorEnv:
     """Resets inside its step, and moves the step's own info to `final_info`."""
 
     auto_reset, device = True, BaseEnv.device
-    single_observation_space, single_action_space = BaseEnv.observation_space, BaseEnv.action_space
+    single_observation_space, single_action_space = BaseEnv.single_observation_space, BaseEnv.action_space
 
     def __init__(self, num_envs, **arguments):
         self._env, self.num_envs = limited(num_envs=num_envs, **arguments), num_envs

@@ -63,7 +63,7 @@ class Host:
             "observation_space": spaces.describe(env.observation_space),
             "action_space": spaces.describe(env.action_space),
             "time_limit": build.time_limit(env),
-            "metadata": dict(getattr(env, "metadata", {})),
+            "metadata": dict(getattr(env, "metadata", None) or {}),  # robosuite's is None.
             "render_mode": getattr(env, "render_mode", None),
             "running_statistics": running_statistics(*self.envs),
             "keeps_state": any(map(keeps_state, self.envs)),
