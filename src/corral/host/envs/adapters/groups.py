@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ...data.spaces import Description, describe, leaves
+from ...data.spaces import Description, assemble, describe, leaves
 from .. import build, curricula
 from . import vector
 
@@ -19,6 +19,13 @@ def configure(
     config.scene.num_envs = order.rows
     if order.seed is not None:
         config.seed = order.seed
+
+    def impose_limit() -> None:
+        if order.limit:  # The steps are counted by rounding up.
+            config.episode_length_s = (order.limit - 0.5) * physics_step_s() * config.decimation
+
+    if order.conventions == 1:  # Such a run keeps the length that its episodes had.
+        impose_limit()
     for name, value in settings.items():
         *path, field = name.split(".")
         try:
@@ -27,8 +34,8 @@ def configure(
         except AttributeError:
             raise build.Refusal(f"env_kwargs has {name!r}, but {order.task} has no such setting.") from None
         setattr(owner, field, value)
-    if order.limit:  # The steps are counted by rounding up.
-        config.episode_length_s = (order.limit - 0.5) * physics_step_s() * config.decimation
+    if order.conventions > 1:  # Last, because the settings may change how long a step is.
+        impose_limit()
 
 
 class Adapter(vector.Adapter):
@@ -38,9 +45,11 @@ class Adapter(vector.Adapter):
         """Warp compiles its kernels on first use. That takes minutes, which only `start_timeout_s` allows."""
         task = build.layers(self.env)[-1]
         counted = task.common_step_counter
+        _, space = self.spaces()
+        zeros = (np.zeros((self.rows, *leaf.shape), leaf.dtype) for leaf in leaves(space))
         with curricula.held_still(self.env):
             self.reset(None, None)
-            self.step(np.zeros((self.rows, *self.find("single_action_space").shape), np.float32))
+            self.step(assemble(space, zeros))
         task.common_step_counter = counted
 
     def spaces(self) -> tuple[Description, Description]:
