@@ -2,6 +2,9 @@
 
 Left to its defaults, Ray asks a public resolver for its address and cloud providers for their metadata. The
 variables below stop that, and where the system allows it the process also gets a network with only loopback.
+
+The dashboard, which serves jobs, obeys the same variables. It and its agents listen on the node's address, and export
+events or metrics only where a `RAY_` variable says, so none of the caller's is passed on.
 """
 
 import contextlib
@@ -22,7 +25,11 @@ QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "off",
+    "RAY_GRAFANA_HOST": "DISABLED",
+    "UV_OFFLINE": "1",
+    "no_proxy": "*",
 }
+SMALL_NODE = {"object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
 # Ray takes 20 s by default to decide that a node is gone.
 HASTY = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "1000"}
 
@@ -39,9 +46,9 @@ def on_cluster(test):
         command = [*isolation * isolates, sys.executable, __file__, test.__module__, test.__name__]
         with tempfile.TemporaryDirectory() as home, (tmp_path / "output").open("w+") as output:
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-            variables = {**os.environ, **QUIET, **HASTY, "HOME": home, "RAY_TMPDIR": home}
+            inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+            variables = {**inherited, **QUIET, **HASTY, "HOME": home, "RAY_TMPDIR": home}
             variables["PYTHONPATH"] = str(TESTS)
-            variables.pop("RAY_ADDRESS", None)
             process = subprocess.Popen(
                 command, cwd=tmp_path, env=variables, stdout=output, stderr=output, start_new_session=True
             )
@@ -59,17 +66,33 @@ def on_cluster(test):
 @contextlib.contextmanager
 def cluster(*nodes):
     """The first node is the head. Yields a function that removes a node, given its id."""
+    with head(**nodes[0]) as started:
+        others = [started.add_node(**one, **SMALL_NODE) for one in nodes[1:]]
+        yield {node.node_id: functools.partial(started.remove_node, node, False) for node in others}
+
+
+@contextlib.contextmanager
+def head(serves_jobs=False, **resources):
+    """Yields Ray's `Cluster` with one node. Give `SMALL_NODE` to each node that is added."""
     from ray.cluster_utils import Cluster
 
-    small = {"object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
-    started = Cluster(initialize_head=True, head_node_args={**nodes[0], **small, "include_dashboard": False})
-    others = {node.node_id: node for node in (started.add_node(**one, **small) for one in nodes[1:])}
+    options = {**resources, **SMALL_NODE, "include_dashboard": serves_jobs}
+    if serves_jobs:
+        options["dashboard_host"] = "127.0.0.1"
+        options["dashboard_port"] = _free_port()
+        options["dashboard_agent_listen_port"] = _free_port()
+    started = Cluster(initialize_head=True, head_node_args=options)
     os.environ["RAY_ADDRESS"] = started.address
     try:
-        yield {name: functools.partial(started.remove_node, node, False) for name, node in others.items()}
+        yield started
     finally:
         sys.modules["ray"].shutdown()
         started.shutdown()
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def _raise_loopback():

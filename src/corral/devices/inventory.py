@@ -79,7 +79,9 @@ class Inventory:
     failures: Mapping[str, Probe] = dataclasses.field(default_factory=dict)
     """The APIs whose probe crashed or hung before any repair."""
     repairs: Mapping[str, Changes] = dataclasses.field(default_factory=dict)
-    """By API, the changes that leave out the guilty manifests. The indices hold only with them."""
+    """By API, the changes that leave out guilty manifests or add a spare one. The indices hold only with them."""
+    spares: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """By API, the manifest that `repairs` add because the loader's own search does not find it."""
     surroundings: frozenset[str] = frozenset()
     """Any of container, slurm and wsl."""
 
@@ -106,6 +108,13 @@ class Inventory:
     @property
     def repair(self) -> Changes:
         return {name: value for changes in self.repairs.values() for name, value in changes.items()}
+
+    def count_reached(self, api: str) -> int:
+        """How many of CUDA's GPUs this API can render on. If CUDA shows none, how many of any hardware."""
+        if self.visible:
+            return sum(gpu.device(api) is not None for gpu in self.visible)
+        devices = self.probe(api).devices
+        return sum(one.opens and not one.hidden and one.kind != "software" for one in devices)
 
     def guilty(self, api: str) -> list[Manifest]:
         return [one for one, alone in self.drivers.items() if one.api == api and one.in_use and alone.fatal]

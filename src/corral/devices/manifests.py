@@ -12,6 +12,8 @@ EXCLUSIVE = {"egl": ("__EGL_VENDOR_LIBRARY_FILENAMES",), "vulkan": ("VK_DRIVER_F
 """Variables that replace a loader's search, strongest first. Old Vulkan loaders know only the second."""
 _FOLDER_VARIABLES = {"egl": "__EGL_VENDOR_LIBRARY_DIRS", "vulkan": "VK_ADD_DRIVER_FILES"}
 _SUBFOLDERS = {"egl": "glvnd/egl_vendor.d", "vulkan": "vulkan/icd.d"}
+DRIVER_MOUNT = "/usr/local/nvidia"
+"""Where cloud containers get NVIDIA's driver from their host. No loader searches it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +34,7 @@ def only(api: str, paths: Sequence[str]) -> Changes:
 
 
 def find_manifests(api: str, variables: Variables, prefixes: Iterable[str] = ()) -> list[Manifest]:
-    """Those that the loader will read, in its order; then those installed, also under `prefixes`, that it won't."""
+    """Those that the loader will read, in its order; then those that it won't, the spare ones among them."""
     exclusive = next((name for name in EXCLUSIVE[api] if variables.get(name)), None)
     variable = exclusive or _FOLDER_VARIABLES[api]
     entries = [Path(entry) for entry in variables.get(variable, "").split(":") if entry]
@@ -43,7 +45,7 @@ def find_manifests(api: str, variables: Variables, prefixes: Iterable[str] = ())
         for file in (_files([entry]) if takes_folders and entry.is_dir() else [entry])
     ]
     searched = _files(Path(base, _SUBFOLDERS[api]) for base in _search_bases(api, variables))
-    spare = _files(Path(prefix, base, _SUBFOLDERS[api]) for prefix in prefixes for base in ("etc", "share"))
+    spare = spare_files(api, prefixes)
     searches = not exclusive and (api == "vulkan" or not entries)
     found: dict[Path, Manifest] = {}
     for files, named_by, in_use in (
@@ -54,6 +56,17 @@ def find_manifests(api: str, variables: Variables, prefixes: Iterable[str] = ())
         for file in files:
             found.setdefault(file, dataclasses.replace(_read(api, file), named_by=named_by, in_use=in_use))
     return list(found.values())
+
+
+def spare_files(api: str, prefixes: Iterable[str] = ()) -> list[Path]:
+    """The manifests outside the loader's search: those of a mounted driver, then those under `prefixes`."""
+    bases = [Path(prefix, base) for prefix in (DRIVER_MOUNT, *prefixes) for base in ("etc", "share")]
+    return _files(base / _SUBFOLDERS[api] for base in (Path(DRIVER_MOUNT), *bases))
+
+
+def are_listed(api: str, variables: Variables) -> bool:
+    """Whether the user has listed the only manifests to use."""
+    return any(variables.get(name) for name in EXCLUSIVE[api])
 
 
 def _search_bases(api: str, variables: Variables) -> list[str]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from corral.config import values
 from corral.devices.inventory import APIS, Device, Inventory, Probe
-from corral.devices.manifests import EXCLUSIVE, Manifest, find_manifests, only
+from corral.devices.manifests import EXCLUSIVE, Manifest, are_listed, find_manifests, only, spare_files
 from corral.devices.variables import Variables, applied
 from corral.errors import ConfigError
 
@@ -60,6 +60,8 @@ class Prober:
         )
         for api in EXCLUSIVE:
             found = self._repaired(found, api)
+            if api in apis:
+                found = self._with_spare(found, api, prefixes)
         return found
 
     def run(self, api: str, *arguments: str) -> Probe:
@@ -101,8 +103,7 @@ class Prober:
         """Leave out the guilty manifests, unless the user has listed the manifests to use."""
         guilty = found.guilty(api)
         sound = [one.path for one in found.drivers if one.api == api and one.in_use and one not in guilty]
-        chosen = any(self.variables.get(name) for name in EXCLUSIVE[api])
-        if api not in found.failures or chosen or not (guilty and sound):
+        if api not in found.failures or are_listed(api, self.variables) or not (guilty and sound):
             return found
         changes = only(api, sound)
         again = dataclasses.replace(self, variables=applied(self.variables, changes)).run(api)
@@ -111,6 +112,29 @@ class Prober:
         return dataclasses.replace(
             found, probes={**found.probes, api: again}, repairs={**found.repairs, api: changes}
         )
+
+    def _with_spare(self, found: Inventory, api: str, prefixes: Sequence[str]) -> Inventory:
+        """Add the first spare manifest that reaches more GPUs, unless the user has listed the manifests to use."""
+        reached = found.count_reached(api)
+        wanted = max(len(found.visible), 1)
+        if reached >= wanted or are_listed(api, self.variables):
+            return found
+        in_use = [one for one in find_manifests(api, self.variables) if one.in_use]
+        sound = [one.path for one in in_use if one not in found.guilty(api)]
+        for spare in map(str, spare_files(api, prefixes)):
+            if any(one.path == spare for one in in_use):
+                continue
+            changes = only(api, [spare, *sound])  # The first driver has the default device.
+            probe = dataclasses.replace(self, variables=applied(self.variables, changes)).run(api)
+            candidate = dataclasses.replace(
+                found,
+                probes={**found.probes, api: probe},
+                repairs={**found.repairs, api: changes},
+                spares={**found.spares, api: spare},
+            )
+            if candidate.count_reached(api) > reached:
+                return candidate
+        return found
 
     def _limit_s(self) -> float:
         value = self.variables.get(TIMEOUT_VARIABLE, self.timeout_s)

@@ -160,6 +160,12 @@ def _is_ordinal(name: str, value: str, inventory: Inventory) -> bool:
 
 def _coverage(inventory: Inventory, _: Variables) -> Iterator[Finding]:
     for api in EXCLUSIVE:
+        if added := inventory.spares.get(api):
+            cause = (
+                f"{TITLES[api]} reaches a GPU only through {added}, which its loader does not find. "
+                "Corral adds it when it places workers. For other programs:"
+            )
+            yield Finding("warning", cause, inventory.repairs[api])
         lacking: dict[str, list[str]] = {}
         for gpu in inventory.visible:
             if not gpu.device(api) and api not in inventory.failures:
@@ -170,6 +176,7 @@ def _coverage(inventory: Inventory, _: Variables) -> Iterator[Finding]:
             one.path
             for one, alone in inventory.drivers.items()
             if one.api == api and not one.in_use and any(device.kind == "gpu" for device in alone.devices)
+            if one.path != added
         ]
         for cause, gpus in lacking.items():
             effect = f"{TITLES[api]} has no device for {', '.join(gpus)}, so it cannot render there."

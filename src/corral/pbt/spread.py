@@ -18,7 +18,7 @@ from corral.interrupts import Interrupts, Stop
 from corral.pbt.search import round_steps
 from corral.pbt.workspace import group_name
 from corral.pool.budget import RestartBudget
-from corral.pool.cluster import connection, modules
+from corral.pool.cluster import connection, modules, scaling
 from corral.pool.cluster.command_actor import CommandActor
 from corral.pool.launches import split_rows
 from corral.runs.folder import SPREAD_RECORD, RunFolder, group_names
@@ -28,6 +28,7 @@ from corral.runs.stored_settings import CODE, as_literals
 
 _POLL_S = 0.5
 _PATIENCE_S = 60.0
+_CPU_PATIENCE_S = 10.0
 
 
 def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
@@ -44,18 +45,21 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
     }
     for reason in filter(refused.get, refused):
         raise ConfigError(f"These settings do not suit spread. {reason}")
-    nodes, gpus = len(connection.nodes()), connection.total("GPU")
+    least_population = max(groups or 0, 2)
+    if whole.population < least_population:
+        raise ConfigError(
+            f"population is {whole.population}, and counts the members of all groups together. "
+            f"Set it to at least {least_population}."
+        )
+    _scale_from_zero(whole, groups or 1)
+    nodes = max(len(connection.nodes()), 1)
+    gpus = connection.total("GPU")
     if gpus and not _uses_gpus(whole):
         message = (
             "The groups leave the cluster's GPUs free. To give each one, set gpus to all or device to cuda."
         )
         warnings.warn(message, CorralWarning, stacklevel=2)
     groups = groups or min((_uses_gpus(whole) and gpus) or nodes, whole.population)
-    if whole.population < max(groups, 2):
-        raise ConfigError(
-            f"population is {whole.population}, and counts the members of all groups together. "
-            f"Set it to at least {max(groups, 2)}."
-        )
     shares_cores = groups > nodes and not says_batched(whole.first_env)
     cores = dict.fromkeys(
         ("workers", "threads") if shares_cores else (), max(connection.total("CPU") // groups, 1)
@@ -116,8 +120,17 @@ def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, st
     return population.path
 
 
+def _scale_from_zero(config: Config, groups: int) -> None:
+    """If the cluster is empty, ask for a CPU for each worker, and for a GPU for each group that needs one."""
+    needs_gpu = bool(config.gpus) or config.device.startswith("cuda")
+    first_worker = scaling.one_cpu(gpu_share=1 if needs_gpu else 0)
+    other_workers = [scaling.one_cpu()] * ((config.workers or 1) - 1)
+    scaling.scale_from_zero([first_worker] * groups + other_workers * groups, config.start_timeout_s)
+
+
 def _supervise(folder: RunFolder, config: Config, on_progress: Callable[[str, str], None]) -> None:
     names = group_names(folder.path)
+    _scale_from_zero(config, len(names))
     ray, gpus = connection.connect(), _uses_gpus(config) and connection.total("GPU")
     if config.gpus and not gpus:
         raise PlacementError(
@@ -141,7 +154,7 @@ def _supervise(folder: RunFolder, config: Config, on_progress: Callable[[str, st
                     last_running = time.monotonic()
                 elif time.monotonic() > last_running + config.start_timeout_s:
                     raise PlacementError(
-                        f"Ray placed no group in {config.start_timeout_s:g} s. See `ray status` for free GPUs."
+                        f"Ray placed no group in {config.start_timeout_s:g} s. See `ray status` for nodes and free GPUs."
                     )
                 with interrupts.interruptible():
                     time.sleep(_POLL_S)
@@ -182,10 +195,11 @@ class _Group:
         """Take one step on the way from no actor, to an actor, to a running command, to its exit status."""
         ray = self._ray
         if self.actor is None:
-            if self.gpu_share and not connection.total("GPU"):
-                raise PlacementError("The Ray cluster has no GPU left. Add a node, and resume.")
-            self.actor, self._answer = CommandActor.place(self.index, 0, self.gpu_share, self.modules)
+            has_cpu = self.index < connection.total("CPU") and connection.free_cpus() >= 1
+            self._place(reserves_cpu=has_cpu or not connection.nodes())
         if not ray.wait([self._answer], timeout=0)[0]:
+            if not self.is_running:
+                self._share_cpu_if_overdue()
             return
         try:
             answer = ray.get(self._answer)
@@ -215,6 +229,24 @@ class _Group:
 
     def last_words(self, lines: int) -> str:
         return "\n".join(storage.tail(self.log, 4000).splitlines()[-lines:])
+
+    def _place(self, reserves_cpu: bool) -> None:
+        """Ask for an actor. A reserved CPU tells an autoscaler that a node is wanted, or is in use."""
+        self._reserves_cpu = reserves_cpu
+        self._waiting_since = time.monotonic()
+        self.actor, self._answer = CommandActor.place(
+            self.index, int(reserves_cpu), self.gpu_share, self.modules
+        )
+
+    def _share_cpu_if_overdue(self) -> None:
+        """Stop waiting for a CPU of the group's own, if the cluster has nodes and they are full."""
+        if not self._reserves_cpu:
+            return
+        if not connection.nodes():
+            self._waiting_since = time.monotonic()
+        elif time.monotonic() > self._waiting_since + _CPU_PATIENCE_S:
+            self.dismiss()
+            self._place(reserves_cpu=False)
 
     def _start(self) -> None:
         if self.folder.is_deleted:

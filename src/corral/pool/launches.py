@@ -9,8 +9,9 @@ from pathlib import Path
 
 from corral.config.simulators import SimulatorConfig, Source
 from corral.devices import headless
-from corral.devices.families import needs_of
+from corral.devices.families import Needs, needs_of
 from corral.devices.inventory import APIS
+from corral.devices.manifests import spare_files
 from corral.devices.plan import Placement, plan
 from corral.devices.probes import Prober
 from corral.devices.variables import GRAPHICS_VARIABLES, MASK, Variables, applied, has_display
@@ -98,7 +99,7 @@ def plan_launches(
 
 
 def _place(config: SimulatorConfig, names: str, workers: int, variables: Variables) -> list[Placement]:
-    """Nothing is probed unless GPUs are requested, or images from a simulator known to need OpenGL."""
+    """Nothing is probed unless GPUs are requested, or the simulator is known to need graphics."""
     needs = needs_of(names, config.env_kwargs)
     if config.gpus:
         if config.backend == "inline":
@@ -110,7 +111,17 @@ def _place(config: SimulatorConfig, names: str, workers: int, variables: Variabl
         return plan(inventory, config.gpus, workers, needs, variables)
     if needs.renders and needs.family in ("mujoco", "dm_control") and _needs_renderer(config, variables):
         return [headless.choose(config.python, variables)] * workers
+    if config.backend != "inline" and (apis := _apis_with_mounted_driver(needs, variables)):
+        return [Placement(variables=Prober(config.python, variables).inventory(apis).repair)] * workers
     return [Placement()] * workers
+
+
+def _apis_with_mounted_driver(needs: Needs, variables: Variables) -> list[str]:
+    """The graphics APIs that the simulator will use, and whose driver is mounted where no loader searches."""
+    used = set(needs.apis if needs.renders else ())
+    if variables.get("MUJOCO_GL", "").lower() == "egl":
+        used.add("egl")
+    return [api for api in sorted(used) if spare_files(api)]
 
 
 def _needs_renderer(config: SimulatorConfig, variables: Variables) -> bool:

@@ -17,7 +17,7 @@ from corral.config.population import checked_member
 from corral.config.run import with_member_kwargs_apart
 from corral.errors import ConfigError, SnapshotError
 from corral.pool.incident import Incident
-from corral.runs import edits
+from corral.runs import edits, ray_jobs
 from corral.runs.anchor import Anchor, Inside
 from corral.runs.migrations import migrated
 from corral.runs.snapshots import Snapshot, read_details
@@ -90,12 +90,19 @@ class RunFolder:
     def is_locked(self) -> bool:
         if not self.path.is_dir():
             return False
-        with contextlib.suppress(FolderInUse), RunFolder(self.path).locked():
+        with contextlib.suppress(FolderInUse), RunFolder(self.path).lock_only():
             return False
         return True
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the folder for a run that trains in it, with a warning if its results may not last there."""
+        with self.lock_only():
+            ray_jobs.warn_of_losses(self.path)
+            yield
+
+    @contextlib.contextmanager
+    def lock_only(self) -> Iterator[None]:
         """The system drops the lock when its process ends, however that happens, so none is ever stale."""
         self._anchor = Anchor(self.path)
         try:

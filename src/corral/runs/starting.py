@@ -12,6 +12,7 @@ from corral import storage
 from corral.algorithms.config import Config
 from corral.errors import ConfigError, SnapshotError
 from corral.pool.recipes import import_name
+from corral.runs import ray_jobs
 from corral.runs.folder import SPREAD_RECORD, FolderInUse, RunFolder
 
 _EARLIER_TRY = re.compile(r"failed-start-\d+")
@@ -40,11 +41,11 @@ def new_run(config: Config) -> Iterator[RunFolder]:
 
 
 def new_folder(config: Config) -> Path:
-    """Make `out`, or a folder under `runs`, with `logs` in it."""
+    """Make `out`, or a new folder in the default place, with `logs` in it."""
     path = Path(config.out) if config.out else _new_path(config)
     try:
         if config.out and _holds_failed_start(path):
-            with RunFolder(path).locked():
+            with RunFolder(path).lock_only():
                 set_aside([entry for entry in _entries(path) if entry.name != "lock"], path)
         elif path.exists() and _entries(path):
             raise FileExistsError
@@ -57,6 +58,8 @@ def new_folder(config: Config) -> Path:
         ) from None
     except OSError as error:
         raise ConfigError(f"Cannot create {path}: {error.strerror}. Choose another out.") from None
+    if not config.out:
+        ray_jobs.warn_of_default_place(path)
     return path
 
 
@@ -113,5 +116,6 @@ def _entries(path: Path) -> list[Path]:
 def _new_path(config: Config) -> Path:
     name = re.sub(r"[^\w.-]+", "-", import_name(config.first_env) or "env").strip("-.")[:100]
     stem = f"{name}-{config.record.title.lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
-    paths = (Path("runs", stem if copy == 1 else f"{stem}-{copy}") for copy in itertools.count(1))
+    parent = ray_jobs.default_parent()
+    paths = (parent / (stem if copy == 1 else f"{stem}-{copy}") for copy in itertools.count(1))
     return next(path for path in paths if not storage.is_folder(path))

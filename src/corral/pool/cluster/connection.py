@@ -20,6 +20,9 @@ _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "off",
 }
+_UV_SWITCH = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+"""While it is on, Ray under `uv run` uploads the current folder, and has uv install the project for workers."""
+_CONSTANTS = "ray._private.ray_constants"
 
 restored_variables: dict[str, str] = {}
 """What an actor must set again, because Corral changed it for the Ray that it started."""
@@ -36,16 +39,24 @@ def connect() -> Any:
         )
     # Ray decides at its import whether to listen on the network.
     if address == "local" and getattr(
-        sys.modules.get("ray._private.ray_constants"), "ENABLE_RAY_CLUSTER", False
+        sys.modules.get(_CONSTANTS), "ENABLE_RAY_CLUSTER", False
     ):
         raise ConfigError("Ray is imported, but not started. Call ray.init() first, or set RAY_ADDRESS.")
     # Left on, any call after Ray's exit handler would start another cluster.
     variables = {"RAY_ENABLE_AUTO_CONNECT": "0", **(_PRIVATE if address == "local" else {})}
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address == "local":
-        restored_variables["HOME"], variables["HOME"] = str(Path.home()), _private_home().name
+        restored_variables["HOME"] = str(Path.home())
+        variables["HOME"] = _private_home().name
         variables["PYTHONUSERBASE"] = site.getuserbase()
         options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        # On this machine, workers can use this very interpreter.
+        variables[_UV_SWITCH] = "0"
+        if _CONSTANTS in sys.modules:  # Ray has read the variable already.
+            setattr(sys.modules[_CONSTANTS], _UV_SWITCH, False)
+    elif "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:  # A job's folder is uploaded already.
+        # Other nodes may need uv to install the project. They never need earlier results.
+        options["runtime_env"] = {"excludes": ["/runs/"]}
     with _exported(variables):
         try:
             import ray
@@ -58,9 +69,19 @@ def connect() -> Any:
             raise PlacementError(
                 f"Cannot use Ray at the address {address}: {error} Run on a node of a started cluster."
             ) from None
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            raise PlacementError(
+                f"Ray cannot send this folder to the cluster: {error} List large files in .rayignore. "
+                f"Under `uv run`, if every node has your packages, run: export {_UV_SWITCH}=0"
+            ) from None
     if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:  # Ray has put its own there.
         signal.signal(signal.SIGTERM, handler)
     return ray
+
+
+def is_private() -> bool:
+    """Whether Corral started the cluster, which then never grows."""
+    return bool(restored_variables)
 
 
 def nodes() -> list[dict[str, Any]]:
@@ -96,6 +117,11 @@ def is_gone(node: str, patience_s: float) -> bool:
 
 def total(resource: str) -> int:
     return int(sum(node["Resources"].get(resource, 0) for node in nodes()))
+
+
+def free_cpus() -> float:
+    """The CPUs that nothing has reserved. Ray's count can be a moment old."""
+    return connect().available_resources().get("CPU", 0)
 
 
 def even_share(actors: int) -> float:

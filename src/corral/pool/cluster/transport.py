@@ -8,7 +8,7 @@ from typing import Any
 from corral.config.simulators import SimulatorConfig, Source
 from corral.errors import PlacementError
 from corral.host.data.shared import Arrays, Layout, map_arrays
-from corral.pool.cluster import connection, modules
+from corral.pool.cluster import connection, modules, scaling
 from corral.pool.cluster.worker_actor import Assignment
 from corral.pool.recipes import origin, plain_source
 from corral.pool.transport import Opening
@@ -21,6 +21,10 @@ class RayTransport:
         self._config, self.log_folder, self._memory = config, log_folder, memory_descriptor
         self.placements: dict[int, Mapping[str, str]] = {}
         self.warnings: dict[int, Sequence[str]] = {}
+        if not connection.nodes():
+            workers = config.workers or 1
+            gpu_share = (config.gpu_share or connection.even_share(workers)) if config.gpus else 0.0
+            scaling.scale_from_zero([scaling.one_cpu(gpu_share)] * workers, config.start_timeout_s)
 
     def cores(self) -> int:
         cores = connection.total("CPU")
@@ -44,14 +48,14 @@ class RayTransport:
             modules.gather([*map(plain_source, sources), *config.wrappers, *acting_code])
         )
         self._sent: collections.deque[tuple[Any, Any]] = collections.deque(maxlen=2)
-        self._free_cores = self._ray.available_resources().get("CPU", 0)
+        self._free_cores = connection.free_cpus()
 
     def start(self, index: int, opening: Opening) -> tuple[Worker, Request]:
         from corral.pool.cluster.worker import RayWorker
 
         if index in self.placements:  # A replacement, for which the cluster may have changed.
             self._require_gpus()
-            self._free_cores = self._ray.available_resources().get("CPU", 0)
+            self._free_cores = connection.free_cpus()
         self._free_cores -= 1
         assignment = Assignment(
             index=index,
