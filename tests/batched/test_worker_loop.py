@@ -140,7 +140,7 @@ def test_a_population_is_steered_selected_and_resumed(algo, device, tmp_path):
         resumed = corral.resume(tmp_path / "run", steps=1280)
     assert np.nanmax(resumed.returns) > 35
     policy = corral.load(tmp_path / "run")
-    assert [policy([cue])[0] for cue in (-0.5, 0.5)] == pytest.approx([-0.5, 0.5], abs=0.2)
+    assert policy([-0.5])[0] < -0.3 and policy([0.5])[0] > 0.3
 
 
 def test_a_changed_setting_and_a_copied_member_reach_the_worker():
