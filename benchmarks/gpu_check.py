@@ -8,6 +8,7 @@ its packages. A step that fails or runs out of time does not stop the next. All 
 
 import argparse
 import contextlib
+import importlib.util
 import os
 import signal
 import site
@@ -46,9 +47,9 @@ def steps() -> list[Step]:
     tests = ["-m", "pytest", "-v", "--tb", "short", "-m", "gpu", "--continue-on-collection-errors"]
     in_parallel = ["--numprocesses", "auto", "--maxprocesses", "6", "--dist", "worksteal"]
     return [
-        Step(
-            "install", [*install, ".", "pytest", "pytest-xdist", "hypothesis", "tensordict", "GitPython"], 110
-        ),
+        Step("install the test tools", [*install, "pytest", "pytest-xdist", "hypothesis"], 20),
+        Step("install Corral", [*install, "."], 90),
+        Step("install what rsl_rl needs", [*install, "tensordict", "GitPython"], 15),
         # With its dependencies it would bring torchvision, and so perhaps another torch.
         Step("install rsl_rl", [*install, "--no-deps", "rsl-rl-lib==5.4.2"], 15),
         Step("machine", ["-c", MACHINE], 15),
@@ -63,7 +64,7 @@ def steps() -> list[Step]:
 
 def make_environment() -> str:
     """Returns its Python. Where Corral cannot be installed, that finds the source."""
-    venv.create(ENVIRONMENT, clear=True, symlinks=True)
+    venv.create(ENVIRONMENT, clear=True, symlinks=True, with_pip=importlib.util.find_spec("pip") is None)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": ENVIRONMENT}))
     outer = [*site.getsitepackages(), site.getusersitepackages()]
     lines = [str(ROOT / "src"), *(f"import site; site.addsitedir({folder!r})" for folder in outer)]

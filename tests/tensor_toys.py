@@ -64,6 +64,7 @@ class Aiming:
         info = {
             "final_obs": observation,
             "miss": miss,
+            "size": actions[:, 0].abs(),
             "row": rows,
             "log": {"Loss/all": miss.mean(), "steps": self.steps},
         }

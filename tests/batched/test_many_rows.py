@@ -4,6 +4,7 @@ import tomllib
 
 import numpy as np
 import pytest
+from batch_toys import Counting
 from tensor_toys import Aiming, Grouped
 
 import corral
@@ -138,6 +139,7 @@ def test_first_episodes_start_at_random_ages_and_are_not_scored(loop):
         "return",
         "length",
         "info/miss",
+        "info/size",
         "info/row",
         "info/steps",
         "info/Loss/all",
@@ -157,3 +159,29 @@ def test_a_score_covers_every_row_and_a_round_all_its_episodes():
     ends = np.repeat([12, 16, 20, 24], 50)
     mean, error = scores.of_round()
     assert (mean[0], error[0]) == pytest.approx((ends.mean(), ends.std(ddof=1) / np.sqrt(200)))
+
+
+def test_a_fresh_copy_is_not_scored_on_its_failures_alone():
+    """Row 0 ends every 2 steps, and the others last longer. Scored at once, the copy would have only those 2s."""
+    options = {"length": 2, "spread": 40}
+    own = SMALL | {"fragment_steps": 4}
+    chosen = {"num_envs": 40, "backend": "inline", "ppo": own}
+    with Trainer(corral.Config(env=Counting, env_kwargs=options, **chosen)) as trainer:
+        scores = trainer.population.scores
+        trainer.learn(trainer.collect())
+        scores.forget_member(0)
+        lengths = []
+        for _ in range(12):
+            trainer.learn(trainer.collect())
+            lengths.append(scores.means()["length"][0])
+    assert np.isnan(lengths[:8]).all() and lengths[-1] > 5
+
+
+@loops
+@pytest.mark.parametrize("follows_task", [True, False])
+def test_actions_are_clipped_as_the_task_asks(loop, follows_task, tmp_path):
+    options = {"task": {"origin": "own", "action_clip": 0.01}, "length": 1}
+    metrics = last_metrics(
+        tmp_path, env_kwargs=options, loop=loop, task_defaults=follows_task, num_envs=64, steps=64
+    )
+    assert (metrics["info/size"][0] < 0.011) == follows_task

@@ -91,4 +91,5 @@ def test_pictures_from_the_cpu_go_up_once_and_each_half_of_the_workers_waits_onc
     )
     each = cost_of_each(8, short, long)
     assert each["waits"] <= 2
-    assert each.get("bytes", 0) / 8 < 1.5 * FindTheSquare().observation_space.sample().nbytes
+    # Every step ends an episode, so it has two frames.
+    assert each.get("bytes", 0) / 8 < 2.2 * FindTheSquare().observation_space.sample().nbytes

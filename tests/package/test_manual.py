@@ -17,7 +17,8 @@ from corral.config.files import read_settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NEEDS_MORE = re.compile(r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/")
+TOY = ROOT / "examples/walkers.py"
+NEEDS_MORE = re.compile(r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/|mjlab/|playground/")
 """Marks an example that needs the reader's own env, a GPU, a cluster or a slow simulator. It is only parsed."""
 MODULES = {
     "Panda": "panda_gym",
@@ -38,10 +39,18 @@ def having(language):
     )
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("example", sorted({*ROOT.glob("examples/*.py")} - {TOY}), ids=lambda file: file.stem)
 def test_an_example_runs(example, tmp_path):
     need_module(*(module for sign, module in MODULES.items() if sign in example.read_text()))
     assert "return" in subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
+
+
+def test_the_robot_sized_toy_is_learned(tmp_path):
+    returns = []
+    sizes = {"num_envs": 128, "steps": 80_000, "log_steps": 4096, "env_kwargs": {"episode_steps": 16}}
+    config = corral.Config(env="walkers:Walkers", backend="inline", out=tmp_path / "run", **sizes)
+    corral.train(config, lambda run: returns.append(run.returns[0]))
+    assert returns[-1] > 1.2 * returns[0] > 0
 
 
 @having("python")

@@ -94,6 +94,7 @@ def as_fragment(arrays: Arrays, infos: Infos, version: int) -> Fragment:
         **{name: arrays[name] for name in OUTCOMES},
         non_finite=arrays["non_finite"].sum(axis=-1, dtype=np.int64),
         final_infos=infos.final,
+        final_columns={},
         infos={key: values.reshape(arrays["reward"].shape) for key, values in infos.by_step.items()},
         version=version,
     )
@@ -188,7 +189,10 @@ class Collector:
             np.logical_or(now["terminated"], now["truncated"], out=starts)
             if b"\1" in starts.tobytes():  # A quick any().
                 for recorded, current in finals:
-                    recorded[step][starts] = current[starts]
+                    rows = (
+                        starts if isinstance(current, np.ndarray) else slice(None)
+                    )  # A mask would wait for a GPU.
+                    recorded[step][rows] = current[rows]
                 if now["non_finite"].tobytes().strip(b"\0"):
                     non_finite[:, step] += now["non_finite"]
             steps_done.fill(step + 1)

@@ -63,7 +63,9 @@ class Feed:
         if not (self._held or source.pending):
             source.request(self._order(population.fragments, self.early_weights))
         self._next_weights = self._learner.weights(following) if overlaps else {}
-        goes_on = overlaps and end_step < population.config.steps
+        # Only an idle worker can say where its curriculum stands.
+        has_curriculum = source.pool.description.get("has_curriculum")
+        goes_on = overlaps and end_step < population.config.steps and not has_curriculum
         if self._held:
             self._collected, self._held = self._held, None
             if goes_on:

@@ -108,7 +108,8 @@ class Source(Protocol):
 
 def batch_usage(config: RunSettings, envs: int) -> dict[str, Any]:
     """Tells a batched simulator's host that each member has so many rows. Older runs kept its rows in order."""
-    return {"member_rows": envs} if config.conventions > 1 else {}
+    rows = {"member_rows": envs} if config.conventions > 1 else {}
+    return rows | {"follows_task": config.task_defaults}
 
 
 def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:

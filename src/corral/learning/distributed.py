@@ -1,4 +1,4 @@
-"""A team of processes that average through `torch.distributed`: NCCL between GPUs, and gloo on the CPU."""
+"""A team of processes that average through `torch.distributed`: NCCL between GPUs, and else gloo."""
 
 import contextlib
 import datetime
@@ -26,10 +26,12 @@ def _in_touch() -> Iterator[None]:
 
 
 class DistributedTeam(Team):
-    def __init__(self, size: int, rank: int, device: str) -> None:
+    def __init__(self, size: int, rank: int, device: str, has_own_gpu: bool) -> None:
         self.size = size
         self.rank = rank
         self._device = device
+        # NCCL refuses two processes on one card.
+        self._uses_nccl = has_own_gpu and device != "cpu" and distributed.is_nccl_available()
 
     @_in_touch()
     def meet(self, file: str, timeout_s: float) -> None:
@@ -41,7 +43,7 @@ class DistributedTeam(Team):
                 f"{library}_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo"
             )
         distributed.init_process_group(
-            "nccl" if self._device != "cpu" and distributed.is_nccl_available() else "gloo",
+            "nccl" if self._uses_nccl else "gloo",
             store=distributed.FileStore(file, self.size),  # type: ignore[attr-defined]
             rank=self.rank,
             world_size=self.size,

@@ -162,7 +162,7 @@ class OnPolicy(Learner):
         final_leaves = [leaf[ends] for leaf in fragment.final_observations]
         final_features = self.features.encode(final_leaves, self.feature_dtype)
         if normaliser:
-            mean, scale = normaliser["mean"], normaliser["scale"]
+            mean, scale = like(features, normaliser["mean"]), like(features, normaliser["scale"])
             features = normalise(features, mean[:, None, None], scale[:, None, None])
             final_features = normalise(final_features, mean[ends[0]], scale[ends[0]])
         if self.trunk is None:

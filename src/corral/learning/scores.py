@@ -13,6 +13,8 @@ WINDOW = 32
 """A member's score is the mean over this many of its latest episodes, or as many as it has envs if that is more."""
 
 _FEWEST_IN_ROUND = 4
+_LONGEST_AWAITED = 30_000
+"""Steps. An episode that has lasted longer may never end."""
 _MOST_INFO_KEYS = 128
 _SUMS = ("count", "sum", "squares")
 """Of the powers 0, 1 and 2 of the scores in a round."""
@@ -55,15 +57,29 @@ class Scores:
         order = np.lexsort((ends[1], ends[2], ends[0]))
         is_first = np.diff(ends[0] * envs + ends[1], prepend=-1) != 0
         counted = fragment.valid[ends] & ~(is_first & self.state["inherited"][ends[:2]])
+        counted &= ~self._unsettled()[ends[0]]
         self.state["inherited"][ends[:2]] = False
         order = order[counted[order]]
         results = {name: values[order] for name, values in totals.items()}
         member, env, step = (axis[order] for axis in ends)
+        for key, values in fragment.final_columns.items():
+            if not np.isnan(values[order]).all():
+                results[f"info/{key}"] = values[order]
         if fragment.final_infos:
             keys = zip((member * envs + env).tolist(), step.tolist(), strict=True)
             results |= _info_columns([fragment.final_infos.get(key, {}) for key in keys])
         is_whole = results.pop(f"info/{UNSCORED}", np.zeros(len(member))) != 1
         self._score(member[is_whole], {name: values[is_whole] for name, values in results.items()})
+
+    def _unsettled(self) -> np.ndarray:
+        """[P] whether a member with many envs still plays an episode that another policy began.
+
+        Until then only its short episodes have had the time to end, and hundreds of those would rank it last.
+        """
+        inherited = self.state["inherited"]
+        has_many = self._counts_all and inherited.shape[1] > WINDOW
+        is_awaited = inherited & (self.state["running.length"] < _LONGEST_AWAITED) & has_many
+        return np.count_nonzero(is_awaited, axis=1) > 0
 
     def _score(self, member: np.ndarray, results: Arrays) -> None:
         """Take in some episodes' results by name. `member` is in rising order, and each one's are oldest first."""

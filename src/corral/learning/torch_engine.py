@@ -11,11 +11,12 @@ from torch import Tensor
 from corral.devices.machine import available_memory
 from corral.errors import PlacementError
 from corral.host.data.shared import Arrays
+from corral.learning.arithmetic import gpu_arithmetic
 from corral.policy import noise
 from corral.policy.parameters import Binder, BoundNetwork
 from corral.policy.torch import networks
 from corral.policy.torch.graphs import graphed
-from corral.policy.torch.networks import Tensors
+from corral.policy.torch.networks import Tensors, signed
 from corral.policy.torch.stacked import seeded
 
 Step = Callable[[Tensors, dict[str, Any]], tuple[Tensors, Tensor]]
@@ -104,10 +105,10 @@ class TorchEngine:
 
     def take(self, table: Tensor, rows: Tensor) -> Tensor:
         # `index_select` copies whole rows, where plain indexing copies value by value.
-        return _signed(table).index_select(0, rows.flatten()).unflatten(0, rows.shape).view(table.dtype)
+        return signed(table).index_select(0, rows.flatten()).unflatten(0, rows.shape).view(table.dtype)
 
     def put(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
-        _signed(table)[rows] = _signed(values)
+        signed(table)[rows] = signed(values)
 
     def free_bytes(self) -> int:
         if self.device == "cpu":
@@ -116,14 +117,26 @@ class TorchEngine:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Use this engine's threads and GPU, and then leave the user's settings as they were."""
+        """Use this engine's threads, GPU and rounding, and then leave the user's settings as they were."""
+        with self.on_its_hardware(), gpu_arithmetic(self.device, self.precision):
+            yield
+
+    @contextlib.contextmanager
+    def on_its_hardware(self) -> Iterator[None]:
+        """A simulator may step within this, which leaves its arithmetic alone."""
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads)
         try:
-            with contextlib.nullcontext() if self.device == "cpu" else _on_gpu(self.device, self.precision):
+            with contextlib.nullcontext() if self.device == "cpu" else torch.cuda.device(self.device):
                 yield
         finally:
             torch.set_num_threads(before)
+
+    @contextlib.contextmanager
+    def in_arithmetic(self) -> Iterator[None]:
+        """As `in_precision`, where the engine is not `active`."""
+        with gpu_arithmetic(self.device, self.precision), self.in_precision():
+            yield
 
     def in_precision(self) -> contextlib.AbstractContextManager[Any]:
         """With bf16, products and convolutions take it. Parameters, losses and Adam stay in float32."""
@@ -133,37 +146,12 @@ class TorchEngine:
         return torch.autocast(torch.device(self.device).type, torch.bfloat16, cache_enabled=False)
 
 
-@contextlib.contextmanager
-def _on_gpu(device: str, precision: str) -> Iterator[None]:
-    """Left alone, cuDNN rounds to TF32 and picks kernels whose results differ from run to run."""
-    allows_tf32 = precision != "float32"
-    products, convolutions = torch.backends.cuda.matmul, torch.backends.cudnn
-    wanted: list[tuple[Any, str, bool]] = [
-        (products, "allow_tf32", allows_tf32),
-        (convolutions, "allow_tf32", allows_tf32),
-        (convolutions, "deterministic", True),
-        (convolutions, "benchmark", False),
-    ]
-    with contextlib.ExitStack() as stack:
-        for owner, flag, value in wanted:
-            stack.callback(setattr, owner, flag, getattr(owner, flag))
-            setattr(owner, flag, value)
-        with torch.cuda.device(device):
-            yield
-
-
 def _keep_freed_memory() -> None:
     """glibc keeps only as much freed memory as twice the largest block that it has ever freed.
 
     With too little, each gradient step faults all its temporaries in again, which can take a third of its time.
     """
     np.empty(30 << 20, np.uint8)
-
-
-def _signed(tensor: Tensor) -> Tensor:
-    """torch cannot index the wider unsigned types, such as that of depth images."""
-    twins = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-    return tensor.view(twins.get(tensor.dtype, tensor.dtype))
 
 
 class Optimiser:

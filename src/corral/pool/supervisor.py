@@ -79,7 +79,8 @@ class Pool(Switchboard):
 
         With `keeps_error_types`, a `SimulatorError` is also an instance of the exception that the env raised.
         `learning` says how a run uses a batched simulator: its `member_rows` for each member, the info key that they
-        are `ranked_by`, whether episodes get `random_ages`, and whether the host `finds_device` by a first reset.
+        are `ranked_by`, whether it `follows_task` in clipping actions, whether episodes get `random_ages`, and whether
+        the host `finds_device` by a first reset.
         """
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")

@@ -157,6 +157,8 @@ def _changed_defaults(config: Config, policy: PolicySpec, description: Mapping[s
         f"Corral has no {name}={_shown(value)}, which the task asks for"
         for name, value in batched.unknown.items()
     ]
+    if config.task_defaults and (clip := description.get("task_defaults", {}).get("action_clip")):
+        phrases.append(f"actions are clipped to {clip:g}, as the task asks")
     if config.simulators is not config:
         phrases.append("for Atari, the standard preprocessing")
     return "; ".join(phrases) or "none changed by this env"

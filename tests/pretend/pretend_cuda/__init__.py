@@ -27,6 +27,11 @@ class Stream:
         pass
 
 
+class Autocast(torch.autocast):
+    def __init__(self, device_type, *arguments, **keywords):
+        super().__init__("cpu", *arguments, **keywords)
+
+
 class Event:
     def record(self, stream=None):
         pass
@@ -51,7 +56,7 @@ def device_count():
 
 
 def set_sync_debug_mode(mode):
-    ledger.forbids_waits = mode == "error"
+    ledger.debug_mode = mode
 
 
 def install():
@@ -65,6 +70,7 @@ def install():
         "mem_get_info": lambda device=None: (FREE_BYTES, FREE_BYTES),
         "is_bf16_supported": lambda *_, **__: True,
         "synchronize": lambda device=None: ledger.wait("synchronize"),
+        "get_sync_debug_mode": lambda: ledger.debug_mode,
         "set_sync_debug_mode": set_sync_debug_mode,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
@@ -78,6 +84,7 @@ def install():
     }
     for name, replacement in replacements.items():
         setattr(torch.cuda, name, replacement)
+    torch.autocast = Autocast
     torch.cuda.is_pretend = True
     PythonCalls().__enter__()
     Operators().__enter__()

@@ -15,6 +15,8 @@ _WAITING = {
     aten.is_nonzero,
     aten._unique2,
 }
+_CHECKING = {aten.normal.Tensor_Tensor, aten.normal.float_Tensor}
+"""These read a tensor on the host, to check it."""
 
 
 class Operators(TorchDispatchMode):
@@ -29,7 +31,7 @@ def _run(operator, arguments, keywords):
     place = _place(operator, arguments, keywords)
     if place is not HOST and card.is_broken:
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
-    if place is not HOST and operator.overloadpacket in _WAITING:
+    if place is not HOST and (operator.overloadpacket in _WAITING or operator in _CHECKING):
         ledger.wait(operator)
     if place is not HOST and card.capture:
         results = card.capture.record(operator, arguments, keywords)

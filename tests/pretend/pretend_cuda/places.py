@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import traceback
+import warnings
 
 import torch
 from torch._C import _functorch
@@ -28,15 +29,18 @@ class Ledger:
         self.waits = collections.Counter()
         """By the line that made the host wait for the device."""
         self.bytes_moved = 0
-        self.forbids_waits = False
+        self.debug_mode = "default"
 
     def wait(self, cause):
         if card.capture:
             raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({cause})")
-        if self.forbids_waits:
+        if self.debug_mode == "error":
             raise RuntimeError(f"called a synchronizing CUDA operation ({cause})")
         frames = (frame for frame, _ in traceback.walk_stack(None))
         ours = next((one for one in frames if not _is_plumbing(one.f_code.co_filename)), None)
+        if self.debug_mode == "warn":
+            message = f"called a synchronizing CUDA operation ({cause})"
+            warnings.warn_explicit(message, UserWarning, ours.f_code.co_filename, ours.f_lineno)
         self.waits[f"{ours.f_code.co_filename}:{ours.f_lineno}"] += 1
 
     def move(self, tensor, waits=True):

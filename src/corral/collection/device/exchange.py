@@ -29,6 +29,8 @@ class Assignment:
     shaping: list[str]
     """The names of the reward weights among the settings."""
     threads: int
+    has_own_gpu: bool
+    """Whether no other worker shares it."""
 
 
 class Site(NamedTuple):
@@ -41,7 +43,7 @@ class Site(NamedTuple):
 class Report(NamedTuple):
     """A worker's answer once it has collected a fragment."""
 
-    final_infos: dict[tuple[int, int], Mapping[str, float]]
+    final_columns: Arrays
     notices: list[str]
     restarted: bool
     """Whether its envs gave up their episodes before it."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from corral.host.data.shared import Arrays
 from corral.host.data.tensors import is_tensor, library_of, like, to_numpy
 from corral.host.envs import batch_infos
 from corral.host.envs.batched import is_one_per_row
@@ -36,9 +37,9 @@ class InfoNumbers:
                 library_of(alike[0]).stack(alike).reshape(len(alike), -1)
             )
 
-    def at(self, rows: np.ndarray, steps: np.ndarray) -> dict[tuple[int, int], dict[str, float]]:
-        """The numbers by (row, step)."""
-        found: dict[tuple[int, int], dict[str, float]] = collections.defaultdict(dict)
+    def at(self, rows: np.ndarray, steps: np.ndarray) -> Arrays:
+        """By key, its number at each of these places. NaN where it has none."""
+        found: Arrays = {}
         for (keys, kind), by_step in self._tables.items():
             wanted = np.isin(steps, list(by_step))
             if not wanted.any():
@@ -49,10 +50,9 @@ class InfoNumbers:
                 [np.searchsorted(list(by_step), steps[wanted]), rows[wanted] * bool(kind.shape)]
             )
             table, column = like(stacked, places)
-            values = to_numpy(stacked[table, :, column]).astype(float).tolist()
-            for row, step, own in zip(rows[wanted].tolist(), steps[wanted].tolist(), values, strict=True):
-                found[row, step].update(zip(keys, own, strict=True))
-        return dict(found)
+            for key, values in zip(keys, to_numpy(stacked[table, :, column]).T, strict=True):
+                found.setdefault(key, np.full(len(rows), np.nan))[wanted] = values
+        return found
 
     def _numbers(self, info: Mapping[str, Any]) -> dict[str, Any]:
         """Arrays or tensors, [rows] or []. A row that Gymnasium's mask `_key` leaves out has NaN."""

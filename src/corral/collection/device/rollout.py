@@ -59,8 +59,8 @@ class Rollout:
     def restart(self) -> None:
         self._due[:] = True
 
-    def collect(self, acting: DeviceActing) -> dict[tuple[int, int], dict[str, float]]:
-        """Fill the fragment. Returns the numbers in the episodes' last infos, by (row, step)."""
+    def collect(self, acting: DeviceActing) -> Arrays:
+        """Fill the fragment. Returns the numbers in the episodes' last infos, as `Fragment.final_columns`."""
         numbers = InfoNumbers(self._size)
         self._lacks_finals = np.zeros(self._length, bool)
         self._start_sums.zero_()
@@ -76,7 +76,7 @@ class Rollout:
             self._record_observations(step + 1)
         self._conclude()
         arrays = self._arrays
-        return numbers.at(*np.nonzero((arrays["terminated"] | arrays["truncated"]) & arrays["valid"]))
+        return numbers.at(*np.nonzero(arrays["terminated"] | arrays["truncated"]))
 
     def _step(self, action: Tensor, step: int, numbers: InfoNumbers) -> None:
         host, simulator = self._host, self._host.simulator

@@ -20,6 +20,7 @@ from corral.collection.source import Collected, Learned, Order, Stops
 from corral.config.search import SHAPING
 from corral.devices.machine import usable_cores
 from corral.errors import SimulatorError
+from corral.host.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Learner, Metrics
 from corral.learning.share import Share
@@ -59,13 +60,19 @@ class DeviceSource:
         shaping = [name.removeprefix(SETTING) for name in learner.state if name.startswith(SETTING + SHAPING)]
         threads = config.threads or max(usable_cores() // len(pool.rows), 1)
 
+        cards = {placement.get("CUDA_VISIBLE_DEVICES") for placement in pool.placements}
+
         def arguments(rows: slice) -> tuple[Assignment]:
             share = self._shares[pool.rows.index(rows)]
-            return (
-                Assignment(
-                    config=sent, members=share.members, envs=share.envs, shaping=shaping, threads=threads
-                ),
+            assignment = Assignment(
+                config=sent,
+                members=share.members,
+                envs=share.envs,
+                shaping=shaping,
+                threads=threads,
+                has_own_gpu=len(cards) == len(pool.rows),
             )
+            return (assignment,)
 
         pool.becomes = _WORKER
         self.arrays = pool.attach(exchange.shared_layout(learner, pool.description), arguments)
@@ -144,9 +151,12 @@ class DeviceSource:
         while pool.busy:
             for index, outcome in pool.wait().items():
                 if isinstance(outcome, WorkerFailed):
-                    pool.replace(index, outcome)  # At once, since its team waits for it until it is gone.
-                    failed.append(index)
-                    del reports[index]
+                    # Under NCCL its team would wait for minutes. One failure counts as one restart.
+                    waiting = [other for other in pool.busy if self._member(other) == self._member(index)]
+                    for lost in (index, *waiting):
+                        pool.replace(lost, outcome)
+                        failed.append(lost)
+                        del reports[lost]
                 elif isinstance(outcome, TeamBroken):
                     broken.append(outcome)
                 else:
@@ -202,14 +212,21 @@ class DeviceSource:
             extras={},
             **{name: by_member(self.arrays[name]) for name in OUTCOMES},
             non_finite=by_member(self.arrays["non_finite"].sum(axis=1, dtype=np.int64)),
-            final_infos={
-                (self.pool.rows[index].start + row, step): numbers
-                for index, report in reports.items()
-                for (row, step), numbers in report.final_infos.items()
-            },
+            final_infos={},
+            final_columns=self._final_columns(reports),
             infos={},
             version=order.version,
         )
+
+    def _final_columns(self, reports: dict[int, Report]) -> Arrays:
+        ended = self.arrays["terminated"] | self.arrays["truncated"]
+        bounds = np.cumsum([0, *(np.count_nonzero(ended[rows]) for rows in self.pool.rows)])
+        columns: Arrays = {}
+        for index, report in reports.items():
+            for key, values in report.final_columns.items():
+                column = columns.setdefault(key, np.full(bounds[-1], np.nan))
+                column[bounds[index] : bounds[index + 1]] = values
+        return dict(sorted(columns.items()))
 
     def _member(self, index: int) -> int:
         """A worker's first. Workers with the same one are a team."""

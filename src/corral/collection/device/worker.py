@@ -51,7 +51,7 @@ class LearningWorker:
         keys = stream_keys(config.seed, Stream.ACTIONS, config.population, config.envs_per_member)
         own_keys = keys[assignment.members, assignment.envs]
         self._acting = DeviceActing(
-            learner.architecture, own_keys, self._torch.in_precision, learner.never_waits
+            learner.architecture, own_keys, self._torch.in_arithmetic, learner.never_waits
         )
         self._rollout = Rollout(host, arrays, extras_layout(learner.policy), device)
 
@@ -89,18 +89,18 @@ class LearningWorker:
         self._restarted = restart or (number > 0 and not self._has_collected)
         if restart:
             self._rollout.restart()
-        with self._torch.active(), _refusing():
+        with self._torch.on_its_hardware(), _refusing():
             acting.begin(learner.weights(number), number * learner.fragment_steps, learner.fragment_steps)
             if "memory" in arrays:  # The run clears it when it replaces a member.
                 acting.memory.copy_(torch.from_numpy(self._by_member(arrays["memory"])))
-            final_infos = self._rollout.collect(acting)
+            final_columns = self._rollout.collect(acting)
             if "memory" in arrays:
                 self._by_member(arrays["memory"])[:] = to_numpy(acting.memory)
         for seen, table in zip(exchange.seen_in(arrays), self._rollout.observations, strict=True):
             if seen.size:
                 seen[:] = to_numpy(table[:, -1:])
         self._has_collected = True
-        return Report(dict(final_infos), self._host.notices.take(), self._restarted)
+        return Report(final_columns, self._host.notices.take(), self._restarted)
 
     def learn(self, number: int, meeting: str | None) -> Metrics | TeamBroken:
         """Learn from that fragment, and share the result. A team meets again whenever `meeting` names another file."""
@@ -140,6 +140,7 @@ class LearningWorker:
             **{name: self._by_member(self._arrays[name]) for name in OUTCOMES},
             non_finite=self._by_member(self._arrays["non_finite"].sum(axis=1)),
             final_infos={},
+            final_columns={},
             infos={},
             version=number,
         )
@@ -159,7 +160,8 @@ def _make_learner(assignment: Assignment, description: dict[str, Any], device: s
     config, envs = assignment.config, assignment.envs
     own_envs = envs.stop - envs.start
     size = config.envs_per_member // own_envs
-    team = DistributedTeam(size, envs.start // own_envs, device) if size > 1 else Team()
+    rank = envs.start // own_envs
+    team = DistributedTeam(size, rank, device, assignment.has_own_gpu) if size > 1 else Team()
     # Only the torch engine can average its gradients with a team's.
     engine = choose_engine(config, device, assignment.threads, needs_torch=size > 1)
     spaces = (description["observation_space"], description["action_space"])

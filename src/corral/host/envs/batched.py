@@ -87,6 +87,8 @@ class BatchedHost:
         simulator.is_for_learner = info_format in infos.FOR_LEARNERS and placement["conventions"] > 1
         if info_format in infos.FOR_TRAINING:
             simulator = layers.WithLogs(simulator, learning.get("ranked_by") if members > 1 else None)
+        if learning.get("follows_task") and (clip := self.description["task_defaults"].get("action_clip")):
+            simulator = layers.ClippedActions(simulator, clip)
         if learning.get("random_ages") and self.description["has_ages"]:
             simulator = layers.RandomAges(simulator, self.description["time_limit"])
         if rows < simulator.rows:

@@ -150,9 +150,7 @@ def _make_named(recipe: Recipe, rows: int) -> Any:
 
     def make(**own: Any) -> Any:
         limit, conventions = recipe["max_episode_steps"], recipe["placement"]["conventions"]
-        order = adapters.load("vector").Order(
-            task, rows, limit, own, planned, module, seed, conventions
-        )
+        order = adapters.load("vector").Order(task, rows, limit, own, planned, module, seed, conventions)
         return adapters.load(family).make(order)
 
     return _construct(make, kwargs)

@@ -1,12 +1,16 @@
 """Replays a function of tensors as a CUDA graph, which launches all its kernels at once."""
 
 import collections
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as trees
+
+from corral.errors import warn
 
 _WARM_UP_CALLS = 2
 """Lazy set-up and compilation must be over before a capture."""
@@ -21,8 +25,8 @@ class _Recording(NamedTuple):
 class Graphed:
     """Takes and returns trees of tensors. A result is valid only until the next call.
 
-    The function must not wait for the device. It may change tensors that it holds, in place. Each shape of the
-    arguments gets a graph of its own, and so does each value that is no tensor.
+    A function that waits for the device cannot be recorded, and is called as it is. It may change tensors that it
+    holds, in place. Each shape of the arguments gets a graph of its own, and so does each value that is no tensor.
     """
 
     def __init__(self, function: Callable[..., Any], device: str) -> None:
@@ -30,15 +34,21 @@ class Graphed:
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._calls: collections.Counter[tuple] = collections.Counter()
+        self._waits = False
         self.recordings: dict[tuple, _Recording] = {}
 
     def __call__(self, *arguments: Any) -> Any:
+        if self._waits:
+            return self._function(*arguments)
         given, structure = trees.tree_flatten(arguments)
         kind = tuple((one.shape, one.dtype) if isinstance(one, Tensor) else one for one in given)
         self._calls[kind] += 1
         with torch.cuda.device(self._device):
-            if self._calls[kind] <= _WARM_UP_CALLS:
+            if self._calls[kind] < _WARM_UP_CALLS:
                 return self._warm_up(arguments)
+            if self._calls[kind] == _WARM_UP_CALLS:
+                with self._noticing_waits():
+                    return self._warm_up(arguments)
             if kind not in self.recordings:
                 self.recordings[kind] = self._capture(given, structure)
             recording = self.recordings[kind]
@@ -55,6 +65,24 @@ class Graphed:
             result = self._function(*arguments)
         torch.cuda.current_stream().wait_stream(self._stream)
         return result
+
+    @contextlib.contextmanager
+    def _noticing_waits(self) -> Iterator[None]:
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        if waits := [one for one in caught if "called a synchronizing" in str(one.message)]:
+            self._waits = True
+            warn(
+                f"{waits[0].filename}:{waits[0].lineno} waits for the GPU, so that step runs without a CUDA graph, "
+                "which is slower. Making a tensor from Python numbers waits, and so does a Normal's `sample`: "
+                "use `rsample`."
+            )
 
     def _capture(self, given: list[Any], structure: Any) -> _Recording:
         inputs = [one.contiguous().clone() if isinstance(one, Tensor) else one for one in given]

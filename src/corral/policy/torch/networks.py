@@ -83,6 +83,12 @@ def action_values(critic: Network, parameters: Tensor, features: Tensor, actions
     return run(critic, parameters.reshape(-1, critic.size), inputs).reshape(len(parameters), critics, -1)
 
 
+def signed(tensor: Tensor) -> Tensor:
+    """A view that can be indexed, which the wider unsigned types, such as that of depth images, cannot."""
+    twins = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+    return tensor.view(twins.get(tensor.dtype, tensor.dtype))
+
+
 class Padding:
     """Arranges rows [rows, ...] as [P, B, ...] on a device. Members with fewer rows than others get zeros."""
 
@@ -101,7 +107,7 @@ class Padding:
         if self._index is None:
             return given.reshape(*self._shape, *rows.shape[1:])
         padded = given.new_zeros((*self._shape, *rows.shape[1:]))
-        padded[self._index] = given
+        signed(padded)[self._index] = signed(given)
         return padded
 
     def rows(self, padded: Tensor) -> Tensor:

@@ -53,7 +53,9 @@ class JaxEnv:
         narrow = actions.to(
             self._torch.float32 if actions.is_floating_point() else self._torch.int32, copy=True
         )
-        return self.advance(self.as_array(narrow))
+        # JAX would reuse the last result's memory while torch may still be reading it, so it is held until now.
+        self._result = self.advance(self.as_array(narrow))
+        return self._result
 
     def next_key(self) -> Any:
         self._key, key = self._jax.random.split(self._key)

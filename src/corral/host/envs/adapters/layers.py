@@ -26,6 +26,17 @@ class Layer:
         return getattr(self._inner, name)
 
 
+class ClippedActions(Layer):
+    """As the task's own trainer clips them. The policy still learns from what it drew."""
+
+    def __init__(self, inner: Any, limit: float) -> None:
+        super().__init__(inner)
+        self._limit = limit
+
+    def step(self, actions: Any) -> Any:
+        return self._inner.step(actions.clip(-self._limit, self._limit))
+
+
 class FirstRows(Layer):
     """The first rows of a simulator whose size is fixed, and larger than needed. The others idle."""
 
@@ -94,7 +105,10 @@ class Interleaved(Layer):
 
 
 class RandomAges(Layer):
-    """After a reset of all rows, each is some way into its episode. Else they would reach their limit together."""
+    """After a reset of all rows, each is some way into its episode. Else they would reach their limit together.
+
+    No episode is scored until all those are over, since only the short ones could have ended by then.
+    """
 
     def __init__(self, inner: Any, limit: int) -> None:
         super().__init__(inner)
@@ -119,7 +133,8 @@ class RandomAges(Layer):
         ended = (terminated != 0) | (truncated != 0)
         is_first = sent_to(ended.device, self._is_first) if is_tensor(ended) else self._is_first
         self._is_first = is_first & ~ended.reshape(-1)
-        return observation, reward, terminated, truncated, _with_numbers(info, {UNSCORED: is_first})
+        unscored = is_first | is_first.any()
+        return observation, reward, terminated, truncated, _with_numbers(info, {UNSCORED: unscored})
 
 
 class WithLogs(Layer):

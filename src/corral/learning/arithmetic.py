@@ -1,0 +1,38 @@
+"""Sets how a GPU rounds, for a while."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+
+class _Flag(NamedTuple):
+    owner: Any
+    name: str
+    value: bool | str
+
+
+@contextlib.contextmanager
+def gpu_arithmetic(device: str, precision: str) -> Iterator[None]:
+    """Left alone, cuDNN rounds to TF32 and picks kernels whose results differ from run to run."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in _flags(precision != "float32") if device != "cpu" else ():
+            if (before := getattr(owner, name)) != value:
+                stack.callback(setattr, owner, name, before)
+                setattr(owner, name, value)
+        yield
+
+
+def _flags(allows_tf32: bool) -> list[_Flag]:
+    cudnn: Any = torch.backends.cudnn
+    products = torch.backends.cuda.matmul
+    flags = [_Flag(cudnn, "deterministic", True), _Flag(cudnn, "benchmark", False)]
+    for owner in (products, cudnn):
+        try:
+            _ = owner.allow_tf32
+            flags.append(_Flag(owner, "allow_tf32", allows_tf32))
+        except RuntimeError:  # torch refuses the older flag once anyone has used the newer one.
+            parts = (cudnn.conv, cudnn.rnn) if owner is cudnn else (products,)
+            flags += [_Flag(part, "fp32_precision", "tf32" if allows_tf32 else "ieee") for part in parts]
+    return flags

@@ -1,0 +1,66 @@
+"""What users' code and envs may do on the CPU without a thought, they may also do on a GPU."""
+
+import pytest
+import torch
+from own_algorithm import PenalisedGradient
+from senses import FindTheSquare
+from tensor_toys import Aiming
+
+import corral
+from corral.training.trainer import Trainer
+
+pytestmark = pytest.mark.gpu
+SMALL = {"hidden": (8,), "fragment_steps": 4, "epochs": 2, "minibatches": 2}
+ON_THE_GPU = {"env": Aiming, "env_kwargs": {"device": "cuda:0"}, "num_envs": 4, "backend": "inline"}
+
+
+def trained(**chosen):
+    with Trainer(corral.Config(**chosen)) as trainer:
+        for _ in range(2):
+            trainer.learn(trainer.collect())
+    assert trainer.learner.read_state()["optimiser_steps"].min() > 3
+    return trainer
+
+
+class WithAConstant(PenalisedGradient):
+    def loss(self, batch):
+        return super().loss(batch) * torch.tensor([2.0], device=batch.target.device)[0]
+
+
+def test_a_loss_that_waits_runs_without_a_graph_and_is_named():
+    with pytest.warns(corral.CorralWarning, match=r"test_habits.py:\d+ waits for the GPU"):
+        trained(**ON_THE_GPU, algo=WithAConstant, algo_settings={"fragment_steps": 4, "minibatch": 8})
+
+
+class Observant(Aiming):
+    """It has no `device`, and notes how its steps would be rounded."""
+
+    seen = set()
+
+    def __init__(self, num_envs):
+        self._inner = Aiming(num_envs, device="cuda:0")
+        for name in ("num_envs", "metadata", "single_observation_space", "reset"):
+            setattr(self, name, getattr(self._inner, name))
+
+    def step(self, actions):
+        self.seen.add(torch.backends.cuda.matmul.allow_tf32)
+        return self._inner.step(actions)
+
+
+def test_a_simulators_device_is_found_and_its_arithmetic_is_left_alone():
+    chosen = {"env": Observant, "num_envs": 4, "backend": "inline", "loop": "worker", "precision": "tf32"}
+    assert trained(**chosen, ppo=SMALL).source.site.device == "cuda:0"
+    assert Observant.seen == {False}
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
+def test_torchs_newer_flag_for_tf32_may_have_been_set(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    trained(**ON_THE_GPU, ppo=SMALL)
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_depth_pictures_of_sixteen_bits_are_learned_from():
+    chosen = {"env": FindTheSquare, "env_kwargs": {"layout": "millimetres"}, "channels": (4,), "num_envs": 3}
+    trainer = trained(**chosen, population=2, workers=2, backend="inline", ppo=SMALL)
+    assert trainer.learner.engine.device == "cuda:0"
