@@ -114,7 +114,7 @@ class Grouped(Aiming):
 
 def nothing(networks, batch):
     """An extra loss of 0."""
-    return 0 * sum(parameter.sum() for parameter in networks.actor.parameters())
+    return 0 * networks.actor(batch.observation).mean()
 
 
 def dies_once_in_an_update(networks, batch):

@@ -195,7 +195,7 @@ def test_members_are_dealt_over_workers(tmp_path):
         "num_envs": 8,
         "workers": 2,
         "steps": 2000,
-        "ppo": ON_POLICY,
+        "ppo": ON_POLICY | {"initial_deviation": 0.2},  # Wide noise is clipped, which moves the best mean.
         "out": tmp_path / "run",
     }
     run = corral.train(corral.Config(env=Aiming, env_kwargs=options, **chosen))

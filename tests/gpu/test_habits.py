@@ -54,10 +54,14 @@ def test_a_simulators_device_is_found_and_its_arithmetic_is_left_alone():
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
-def test_torchs_newer_flag_for_tf32_may_have_been_set(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    trained(**ON_THE_GPU, ppo=SMALL)
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+def test_torchs_newer_flag_for_tf32_may_have_been_set():
+    products = torch.backends.cuda.matmul
+    before, products.fp32_precision = products.fp32_precision, "tf32"
+    try:
+        trained(**ON_THE_GPU, ppo=SMALL)
+        assert products.fp32_precision == "tf32"
+    finally:
+        products.fp32_precision = before
 
 
 def test_depth_pictures_of_sixteen_bits_are_learned_from():

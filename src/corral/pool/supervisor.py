@@ -182,7 +182,12 @@ class Pool(Switchboard):
         return sendable(request, bool(self.config.python) and not self._openings[0].relay, subject)
 
     def replace(self, index: int, failure: WorkerFailed) -> None:
-        """Put a new worker, with its envs built but not reset, in a failed one's place. Or close and raise."""
+        """Put a new worker, with its envs built but not reset, in a failed one's place. Or close and raise.
+
+        It may also be a busy one that waits for the failed one. Given the same `failure`, it is not counted again.
+        """
+        if index in self.busy:
+            self._settle(index)
         if failure.refusal and failure is not self._replacing.get(index):
             self._kill(index)
             self.close()

@@ -112,7 +112,7 @@ def _resets(config: Config, description: Mapping[str, Any]) -> str:
     mode = description["autoreset"]
     guess = ", which is a guess" if description["autoreset_is_guess"] else ""
     has_ages = config.random_ages and description["has_ages"]
-    ages = "; first episodes start at random ages and are not scored" if has_ages else ""
+    ages = "; first episodes start at random ages, and scores begin after them" if has_ages else ""
     return f"the simulator resets an episode {_RESET_MODES[mode]} ({mode}{guess}){ages}"
 
 
