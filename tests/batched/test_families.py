@@ -141,7 +141,11 @@ def test_a_maniskill_success_ends_an_episode_only_outside_learning(config):
         envs.reset()
         assert step(envs, 1)[2].tolist() == [True]
     metrics = corral.train(config("maniskill/PickCube-v1", env_kwargs={"succeeds_at": 2})).metrics
-    assert [metrics[name].item() for name in ("length_mean", "info/success", "info/success_once")] == [8, 0, 1]
+    assert [metrics[name].item() for name in ("length_mean", "info/success", "info/success_once")] == [
+        8,
+        0,
+        1,
+    ]
     older = corral.train(config("maniskill/PickCube-v1", env_kwargs={"succeeds_at": 2}, conventions=1))
     assert older.metrics["length_mean"].item() == 2
 

@@ -17,7 +17,9 @@ both_families = pytest.mark.parametrize("env", ["isaaclab/Isaac-Managed", "mjlab
 
 def make(task, max_episode_steps=None, **env_kwargs):
     settings = {"env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
-    return corral.make_vec(f"isaaclab/Isaac-{task}", 2, backend="inline", autoreset_mode="SameStep", **settings)
+    return corral.make_vec(
+        f"isaaclab/Isaac-{task}", 2, backend="inline", autoreset_mode="SameStep", **settings
+    )
 
 
 def step(envs):
@@ -43,7 +45,9 @@ def test_presets_choose_the_physics_and_change_the_agent(config, monkeypatch):
     assert (settings.ppo.hidden, settings.read_as) == ((2,), {"privileged": "ignored"})
 
 
-@pytest.mark.parametrize(("version", "words"), [("2", "presets need Isaac Lab 3"), ("3", "does not take physics=ode")])
+@pytest.mark.parametrize(
+    ("version", "words"), [("2", "presets need Isaac Lab 3"), ("3", "does not take physics=ode")]
+)
 def test_a_preset_that_cannot_be_had_is_refused(version, words, monkeypatch):
     monkeypatch.setenv("STAND_IN_VERSION", version)
     with pytest.raises(corral.ConfigError, match=words):
@@ -51,7 +55,8 @@ def test_a_preset_that_cannot_be_had_is_refused(version, words, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("isaac_sim", "words"), [("absent", "a preset that does without it"), ("unlicensed", "accept its licence")]
+    ("isaac_sim", "words"),
+    [("absent", "a preset that does without it"), ("unlicensed", "accept its licence")],
 )
 def test_a_start_that_isaac_sim_prevents_is_explained(isaac_sim, words, monkeypatch):
     monkeypatch.setenv("STAND_IN_ISAAC_SIM", isaac_sim)
@@ -118,7 +123,11 @@ def test_a_tasks_rsl_rl_configuration_gives_the_settings_and_hides_groups(versio
 def test_a_task_with_only_an_rl_games_configuration_follows_that(config):
     settings = resolved(config("isaaclab/Isaac-Factory", ppo={}))
     ppo = settings.ppo
-    assert (settings.read_as, settings.memory, settings.memory_size) == ({"privileged": "privileged"}, "lstm", 4)
+    assert (settings.read_as, settings.memory, settings.memory_size) == (
+        {"privileged": "privileged"},
+        "lstm",
+        4,
+    )
     assert (ppo.fragment_steps, ppo.minibatches, ppo.hidden) == (8, 2, (8,))
     assert (ppo.learning_rate, ppo.learning_rate_schedule) == (1e-4, "constant")
 
@@ -131,7 +140,9 @@ def test_kernels_are_compiled_at_the_start_which_may_take_longer_than_elsewhere(
     assert corral.Config(env=names[0], start_timeout_s=600).start_timeout_s == 600
 
 
-@pytest.mark.parametrize(("version", "physics"), [("2", None), ("3", "newton_mjwarp"), ("3", "isaacsim_physx")])
+@pytest.mark.parametrize(
+    ("version", "physics"), [("2", None), ("3", "newton_mjwarp"), ("3", "isaacsim_physx")]
+)
 def test_render_shows_the_present_step(version, physics, monkeypatch):
     monkeypatch.setenv("STAND_IN_VERSION", version)
     if physics == "isaacsim_physx":

@@ -24,7 +24,9 @@ def get_config(config_path, overrides=None):
 
 
 def make_dataset(kind):
-    return SimpleNamespace(get_scenes_to_load=lambda config: random.SystemRandom().sample(SCENES, len(SCENES)))
+    return SimpleNamespace(
+        get_scenes_to_load=lambda config: random.SystemRandom().sample(SCENES, len(SCENES))
+    )
 
 
 class Env:
@@ -80,4 +82,8 @@ class RLTaskEnv(old_gym.Env):
 
 submodule("habitat.gym")
 submodule("habitat.gym.gym_definitions", make_env=RLTaskEnv)
-old_gym.register("HabitatPick-v0", entry_point="habitat.gym.gym_definitions:make_env", kwargs={"cfg_file_path": "pick.yaml"})
+old_gym.register(
+    "HabitatPick-v0",
+    entry_point="habitat.gym.gym_definitions:make_env",
+    kwargs={"cfg_file_path": "pick.yaml"},
+)

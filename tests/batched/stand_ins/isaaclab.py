@@ -205,7 +205,9 @@ class ManagerBasedRLEnv(DirectRLEnv):
         super().__init__(cfg, render_mode)
         command = SimpleNamespace(metrics={"terrain_type": self.scene.terrain.terrain_types.float()})
         self.reward_manager = SimpleNamespace(_episode_sums={"alive": self.walked})
-        self.termination_manager = SimpleNamespace(active_terms=["time_out"], get_term=lambda _: self.timed_out)
+        self.termination_manager = SimpleNamespace(
+            active_terms=["time_out"], get_term=lambda _: self.timed_out
+        )
         self.command_manager = SimpleNamespace(active_terms=["base"], get_term=lambda _: command)
 
     def reset(self, env_ids=slice(None), *, seed=None, options=None):

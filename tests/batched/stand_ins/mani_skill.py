@@ -32,7 +32,10 @@ class BaseEnv(gymnasium.Env):
     def step(self, action):
         self.elapsed_steps += 1
         success = self.elapsed_steps == self._succeeds_at if self._succeeds_at else action[:, 0] > 0
-        info = {"success": success, **({"fail": self.elapsed_steps == self._fails_at} if self._fails_at else {})}
+        info = {
+            "success": success,
+            **({"fail": self.elapsed_steps == self._fails_at} if self._fails_at else {}),
+        }
         terminated = success | info.get("fail", False)
         return self._observe(), torch.where(success, 1.0, 0.6), terminated, terminated & False, info
 

@@ -183,7 +183,9 @@ def _frame(sim: Any) -> Any:
 def _keeps_frames(task: Any) -> bool:
     """Whether each computation of the observations moves a frame stack or a filter on."""
     manager = getattr(task, "observation_manager", None)
-    terms = [term.func for group in getattr(manager, "_group_obs_class_term_cfgs", {}).values() for term in group]
+    terms = [
+        term.func for group in getattr(manager, "_group_obs_class_term_cfgs", {}).values() for term in group
+    ]
     parts = [part for holder in (task, *terms) for part in vars(holder).values()]
     modifiers = getattr(manager, "_group_obs_class_instances", [])
     return any(map(_is_frame_stack, parts)) or any(_is_a(one, "ModifierBase") for one in modifiers)

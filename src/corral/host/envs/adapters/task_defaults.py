@@ -27,7 +27,9 @@ def of_rsl_rl(runner: Any) -> dict[str, Any]:
 
     is_adaptive = algorithm("schedule") == "adaptive"
     ppo = {
-        "fragment_steps": _first(_get(runner, "num_steps_per_env"), _get(runner, "runner", "num_steps_per_env")),
+        "fragment_steps": _first(
+            _get(runner, "num_steps_per_env"), _get(runner, "runner", "num_steps_per_env")
+        ),
         "epochs": algorithm("num_learning_epochs"),
         "minibatches": algorithm("num_mini_batches"),
         "learning_rate": algorithm("learning_rate"),
@@ -52,7 +54,9 @@ def of_rsl_rl(runner: Any) -> dict[str, Any]:
         "normalise_rewards": False,
     }
     actor_groups = _get(runner, "obs_groups", "actor") or _get(runner, "obs_groups", "policy") or ["policy"]
-    memory_size = _first(network("rnn_hidden_dim", "rnn_hidden_dim"), _get(runner, "policy", "rnn_hidden_size"))
+    memory_size = _first(
+        network("rnn_hidden_dim", "rnn_hidden_dim"), _get(runner, "policy", "rnn_hidden_size")
+    )
     return _present(
         origin="rsl_rl",
         ppo=_present(**ppo),
