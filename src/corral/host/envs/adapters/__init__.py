@@ -46,8 +46,9 @@ def size_parameter(factory: Any) -> inspect.Parameter | None:
         return None
 
 
-def packages_of(env: Any) -> set[str]:
-    return {base.__module__.partition(".")[0] for base in type(env).__mro__}
+def packages_of(env: Any) -> list[str]:
+    """The packages of its class and of its bases, nearest first."""
+    return [base.__module__.partition(".")[0] for base in type(env).__mro__]
 
 
 def adapter_for(layers: list[Any]) -> str | None:
