@@ -2,16 +2,20 @@
 
 import math
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from needs import need_module
-from standing_in import STAND_INS, config, new_process  # noqa: F401
 
 import corral
 
-pytestmark = pytest.mark.filterwarnings("ignore:This simulator resets inside")
+STAND_INS = Path(__file__).with_name("stand_ins")
+pytestmark = [
+    pytest.mark.usefixtures("new_process"),
+    pytest.mark.filterwarnings("ignore:This simulator resets inside"),
+]
 
 
 def step(envs, action=0.0):
@@ -95,6 +99,30 @@ def test_an_isaac_gym_task_with_named_groups_trains_as_its_files_say(config, new
     assert {name: getattr(settings.ppo, name) for name in expected} == expected
 
 
+def test_an_isaac_gym_task_that_overwrites_reset_buf_is_reset_all_the_same(new_isaac_gym):
+    with corral.make_vec("isaacgym/Terrain", 2, backend="inline") as envs:
+        envs.reset()
+        step(envs)
+        assert envs.reset()[0][:, 0].tolist() == [10, 10]
+
+
+def test_isaac_gyms_members_take_turns_in_the_rows_and_get_the_tasks_log(config, new_isaac_gym):
+    run = corral.train(config("isaacgym/Terrain", population=2, rank_by="row"))
+    assert (run.scores[1], run.best_member) == (2, 1)  # The mean of rows 1 and 3.
+    assert run.metrics["info/rew_alive"].tolist() == [0.5, 0.5]
+
+
+@pytest.mark.filterwarnings("ignore:The learning rate now", "ignore:The running episodes")
+def test_isaac_gyms_terrain_levels_survive_a_resume(config, new_isaac_gym):
+    with corral.Training(config("isaacgym/Terrain")) as training:
+        list(training)
+        assert training.call("levels")[0] == {"by_row": [6, 4]}
+    new_isaac_gym()
+    with corral.Training.resume(training.config.out, steps=36) as training:
+        list(training)
+        assert training.call("levels")[0] == {"by_row": [9, 6]}
+
+
 def test_stable_baselines3_keeps_every_group_where_it_always_could_train_and_says_so(new_isaac_gym):
     need_module("stable_baselines3", "yaml")
     import corral.sb3
@@ -131,7 +159,8 @@ def test_habitat_is_evaluated_on_different_episodes(conventions, different, habi
 
 
 def test_on_maniskill_a_policy_learns_to_succeed_rather_than_hover(config):
-    ppo = {"fragment_steps": 8, "hidden": (8,), "learning_rate": 0.02, "epochs": 2, "minibatches": 1}
+    ppo = {"fragment_steps": 8, "hidden": (8,), "learning_rate": 0.05, "epochs": 4, "minibatches": 1}
+    ppo["learning_rate_schedule"] = "constant"
     run = corral.train(config("maniskill/PickCube-v1", num_envs=64, steps=64 * 8 * 20, ppo=ppo, seed=0))
     assert run.returns[0] > 7.5  # Hovering earns 4.8, chance 6.4, and succeeding in every step 8.
 
@@ -213,7 +242,9 @@ def test_the_log_of_a_task_for_rsl_rl_becomes_metrics_that_rank_members(version,
     assert run.metrics["info//gravity"].tolist() == [9.5, 9.5]
 
 
+@pytest.mark.filterwarnings("ignore:The learning rate now", "ignore:The running episodes")
 def test_the_terrain_levels_of_a_task_for_rsl_rl_survive_a_resume(config):
     run = corral.train(config("legged_tasks:Version1"))
     with corral.Training.resume(run.folder, steps=36) as training:
-        assert training.call("progress")[0] == {"counter": 12, "levels": [6, 4]}
+        list(training)
+        assert training.call("progress")[0] == {"counter": 18, "levels": [9, 6]}

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from needs import need_module
-from standing_in import config, new_process  # noqa: F401
 
 import corral
 
+pytestmark = pytest.mark.usefixtures("new_process")
 both_versions = pytest.mark.parametrize("version", ["2", "3"])
 both_families = pytest.mark.parametrize("env", ["isaaclab/Isaac-Managed", "mjlab/Mjlab-Managed"])
 
@@ -186,23 +186,37 @@ def test_each_member_gets_every_type_of_terrain_and_logs_of_its_own(env, config)
     assert metrics["info/Episode_Reward/alive"] == pytest.approx([3 / 0.3] * 2)
 
 
+@both_families
 @pytest.mark.parametrize("loop", ["worker", "main"])
-def test_a_curriculum_survives_a_crash_and_a_resume(loop, config, tmp_path):
+def test_members_are_ranked_by_a_number_from_the_log(env, loop, config):
+    run = corral.train(config(env, population=2, rank_by="Metrics/base/row", loop=loop))
+    assert (run.scores, run.best_member) == ((1, 2), 1)  # The means of rows 0 and 2, and of 1 and 3.
+
+
+@pytest.mark.filterwarnings("ignore:The learning rate now", "ignore:The running episodes")
+@both_families
+@pytest.mark.parametrize("loop", ["worker", "main"])
+def test_a_curriculum_survives_a_resume(env, loop, config, new_process):
+    """An episode of 3 steps moves a robot up a level."""
+    run = corral.train(config(env, loop=loop))
+    new_process()
+    corral.resume(run.folder, steps=36)
+    task = __import__("isaaclab").simulations[0]
+    assert (task.common_step_counter, task.scene.terrain.terrain_levels.tolist()) == (18, [6, 6])
+
+
+def test_a_curriculum_survives_a_crash(config, tmp_path):
     """Fragments have 6 steps, and an episode of 3 moves a robot up a level. The crash is in the third fragment."""
     trace = tmp_path / "trace"
-    chosen = {"backend": "process", "loop": loop, "env_kwargs": {"trace": str(trace), "crash_at": 14}}
+    chosen = {"backend": "process", "env_kwargs": {"trace": str(trace), "crash_at": 14}}
     with pytest.warns(corral.CorralWarning, match="SIGABRT"):
-        run = corral.train(config("isaaclab/Isaac-Managed", steps=60, **chosen))
-    before_resume = len(trace.read_text().splitlines())
-    corral.resume(run.folder, steps=72, backend="inline")
+        corral.train(config("isaaclab/Isaac-Managed", steps=60, **chosen))
 
     processes, *states = zip(*map(json.loads, trace.read_text().splitlines()), strict=True)
     states = list(zip(*states, strict=True))
     replaced = next(line for line, process in enumerate(processes) if process != processes[0])
     # A simulator's first step is its warm-up.
     assert states[replaced + 1] == (12, [4, 4], [32, 32])
-    counter, levels, _ = states[before_resume + 1]
-    assert counter == states[before_resume - 1][0] + 1 and levels == [counter // 3] * 2
 
 
 @pytest.mark.filterwarnings("ignore:This simulator")

@@ -40,7 +40,7 @@ def test_an_isaac_gym_task_that_resets_inside_its_step_is_recognised():
     with corral.make_vec("isaacgym/Terrain", 2, autoreset_mode="SameStep", max_episode_steps=5) as envs:
         envs.reset()
         with pytest.warns(corral.CorralWarning, match="final observation"):
-            results = run(envs, 4)
+            results = run(envs, 5)
     observation, _, terminated, truncated, info = results[-1]
     assert (terminated[1], truncated[1], observation[1, 0], info["final_obs"][1][0]) == (False, True, 10, 14)
 

@@ -50,12 +50,10 @@ class Task:
     def step(self, actions):
         assert torch.clamp(actions, -1, 1).shape == (self.num_envs, 1)
         self.progress_buf += 1
-        if self.name != "Terrain":
-            self.progress_buf[self.reset_buf != 0] = 0
+        self._reset_before_judging()
         self.reset_buf[:] = self.progress_buf >= self.max_episode_length - 1
         self.reset_buf[0] |= self.progress_buf[0] == 2
-        if self.name == "Terrain":
-            self.progress_buf[self.reset_buf != 0] = 0
+        self._reset_after_judging()
         self.obs_buf[:, 0] = 10 + self.progress_buf
         if self.images:
             self.gym.render_all_camera_sensors(self.sim)
@@ -68,9 +66,44 @@ class Task:
             self.obs_dict["states"] = -self.obs_buf[:, :1]
         return self.obs_dict, self.rew_buf, self.reset_buf, self.extras
 
+    def _reset_before_judging(self):
+        self.progress_buf[self.reset_buf != 0] = 0
+
+    def _reset_after_judging(self):
+        pass
+
+
+class Terrain(Task):
+    """Like AnymalTerrain, it overwrites `reset_buf` before it reads it, and logs under `episode`.
+
+    A robot that has walked two steps moves up a level at its reset, and any other down.
+    """
+
+    def __init__(self, name, rows, arguments):
+        super().__init__(name, rows, arguments)
+        self.terrain_levels, self.terrain_types, self.walked = torch.zeros(3, rows).long()
+        self.env_origins = torch.zeros(rows, 3)
+        self.extras.update(episode={"rew_alive": torch.tensor(0.5)}, row=torch.arange(rows))
+
+    def levels(self):
+        return {"by_row": self.terrain_levels.tolist()}
+
+    def update_terrain_level(self, ended):
+        moves = torch.where(self.walked >= 2, 1, -1)
+        self.terrain_levels[ended] = (self.terrain_levels + moves).clamp(0)[ended]
+
+    def _reset_before_judging(self):
+        self.walked += 1
+
+    def _reset_after_judging(self):
+        ended = self.reset_buf != 0
+        self.update_terrain_level(ended)
+        self.progress_buf[ended] = self.walked[ended] = 0
+
 
 def make(
     seed, task, num_envs, sim_device, rl_device, graphics_device_id=-1, headless=False, force_render=True
 ):
     assert headless and not force_render
-    return Task(task, num_envs, {"sim_device": sim_device, "graphics_device_id": graphics_device_id})
+    kind = Terrain if task == "Terrain" else Task
+    return kind(task, num_envs, {"sim_device": sim_device, "graphics_device_id": graphics_device_id})

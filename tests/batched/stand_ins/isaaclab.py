@@ -203,7 +203,8 @@ class DirectRLEnv(gymnasium.Env):
 class ManagerBasedRLEnv(DirectRLEnv):
     def __init__(self, cfg, render_mode=None, **_):
         super().__init__(cfg, render_mode)
-        command = SimpleNamespace(metrics={"terrain_type": self.scene.terrain.terrain_types.float()})
+        types, rows = self.scene.terrain.terrain_types, torch.arange(self.num_envs)
+        command = SimpleNamespace(metrics={"terrain_type": types.float(), "row": rows.float()})
         self.reward_manager = SimpleNamespace(_episode_sums={"alive": self.walked})
         self.termination_manager = SimpleNamespace(
             active_terms=["time_out"], get_term=lambda _: self.timed_out

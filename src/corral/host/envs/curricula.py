@@ -16,6 +16,8 @@ GET, SET = "get curriculum", "set curriculum"
 
 _COUNTER = "common_step_counter"
 _TERRAIN = ("terrain_levels", "terrain_types", "env_origins")
+_LEVEL_CHANGERS = ("update_env_origins", "_update_terrain_curriculum", "update_terrain_level")
+"""The method of Isaac Lab and mjlab, of legged_gym, and of Isaac Gym."""
 _OWN = "own"
 _MOST_OWN_BYTES = 16 << 20
 _OTHER_SIZE = (
@@ -57,7 +59,7 @@ def restore(simulator: Any, state: Mapping[str, Any]) -> None:
 def held_still(env: Any) -> Iterator[None]:
     """At a reset, a terrain curriculum judges how far each robot has walked. In a new simulator none has."""
     terrain = _terrain(env)
-    names = [name for name in ("update_env_origins", "_update_terrain_curriculum") if hasattr(terrain, name)]
+    names = [name for name in _LEVEL_CHANGERS if hasattr(terrain, name)]
     for name in names:
         setattr(terrain, name, lambda *_, **__: None)
     try:

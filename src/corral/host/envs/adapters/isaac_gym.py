@@ -12,7 +12,7 @@ import numpy as np
 from ...data.spaces import CRITIC, Description, describe
 from ...data.tensors import to_numpy
 from .. import build, generators
-from . import task_defaults, vector
+from . import logs, task_defaults, vector
 
 _READ_BACK = (
     "Isaac Gym's camera images are read back through the CPU, which is slower. Its GPU camera tensors work "
@@ -146,6 +146,8 @@ class Adapter(vector.Adapter):
         if seed is not None:
             build.import_module("torch").manual_seed(seed)
         self.env.reset_buf[:] = 1
+        # A task that resets within its step overwrites `reset_buf` first. It still heeds the time limit.
+        self.env.progress_buf[:] = int(self.env.max_episode_length)
         return self._observation(self.env.step(self.env.zero_actions())[0]), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
@@ -157,7 +159,9 @@ class Adapter(vector.Adapter):
             self.autoreset = vector.SAME_STEP  # As AnymalTerrain does.
         if self.autoreset == vector.SAME_STEP:  # Then `time_outs` is computed too late, after the reset.
             timed_out = done & (ages >= env.max_episode_length - 1)
-        info = {key: value for key, value in extras.items() if key != "time_outs"}
+        info = {key: value for key, value in extras.items() if key not in ("time_outs", "episode")}
+        if "episode" in extras:  # Gymnasium and Stable-Baselines3 keep their own statistics under that key.
+            info[logs.LOG] = extras["episode"]
         return self._observation(observation), reward, done & ~timed_out, timed_out, info
 
     def _observation(self, given: dict) -> Any:

@@ -1,4 +1,4 @@
-"""Lets a test use the stand-ins in its own process, which saves each one a worker's import of torch."""
+"""Lets a test use the stand-ins in its own process, which saves it a worker's import of torch."""
 
 import sys
 from pathlib import Path
@@ -19,7 +19,7 @@ def _take_modules():
     return {name: sys.modules.pop(name) for name in names}
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def new_process(monkeypatch):
     """Puts the stand-ins before any real simulator. Call it to forget the simulation that this process has had."""
     monkeypatch.syspath_prepend(STAND_INS)
