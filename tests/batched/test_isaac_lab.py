@@ -7,17 +7,19 @@ import numpy as np
 import pytest
 import torch
 from needs import need_module
-from standing_in import config, new_process  # noqa: F401
 
 import corral
 
+pytestmark = pytest.mark.usefixtures("new_process")
 both_versions = pytest.mark.parametrize("version", ["2", "3"])
 both_families = pytest.mark.parametrize("env", ["isaaclab/Isaac-Managed", "mjlab/Mjlab-Managed"])
 
 
 def make(task, max_episode_steps=None, **env_kwargs):
     settings = {"env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
-    return corral.make_vec(f"isaaclab/Isaac-{task}", 2, backend="inline", autoreset_mode="SameStep", **settings)
+    return corral.make_vec(
+        f"isaaclab/Isaac-{task}", 2, backend="inline", autoreset_mode="SameStep", **settings
+    )
 
 
 def step(envs):
@@ -43,7 +45,9 @@ def test_presets_choose_the_physics_and_change_the_agent(config, monkeypatch):
     assert (settings.ppo.hidden, settings.read_as) == ((2,), {"privileged": "ignored"})
 
 
-@pytest.mark.parametrize(("version", "words"), [("2", "presets need Isaac Lab 3"), ("3", "does not take physics=ode")])
+@pytest.mark.parametrize(
+    ("version", "words"), [("2", "presets need Isaac Lab 3"), ("3", "does not take physics=ode")]
+)
 def test_a_preset_that_cannot_be_had_is_refused(version, words, monkeypatch):
     monkeypatch.setenv("STAND_IN_VERSION", version)
     with pytest.raises(corral.ConfigError, match=words):
@@ -51,7 +55,8 @@ def test_a_preset_that_cannot_be_had_is_refused(version, words, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("isaac_sim", "words"), [("absent", "a preset that does without it"), ("unlicensed", "accept its licence")]
+    ("isaac_sim", "words"),
+    [("absent", "a preset that does without it"), ("unlicensed", "accept its licence")],
 )
 def test_a_start_that_isaac_sim_prevents_is_explained(isaac_sim, words, monkeypatch):
     monkeypatch.setenv("STAND_IN_ISAAC_SIM", isaac_sim)
@@ -118,7 +123,11 @@ def test_a_tasks_rsl_rl_configuration_gives_the_settings_and_hides_groups(versio
 def test_a_task_with_only_an_rl_games_configuration_follows_that(config):
     settings = resolved(config("isaaclab/Isaac-Factory", ppo={}))
     ppo = settings.ppo
-    assert (settings.read_as, settings.memory, settings.memory_size) == ({"privileged": "privileged"}, "lstm", 4)
+    assert (settings.read_as, settings.memory, settings.memory_size) == (
+        {"privileged": "privileged"},
+        "lstm",
+        4,
+    )
     assert (ppo.fragment_steps, ppo.minibatches, ppo.hidden) == (8, 2, (8,))
     assert (ppo.learning_rate, ppo.learning_rate_schedule) == (1e-4, "constant")
 
@@ -131,7 +140,9 @@ def test_kernels_are_compiled_at_the_start_which_may_take_longer_than_elsewhere(
     assert corral.Config(env=names[0], start_timeout_s=600).start_timeout_s == 600
 
 
-@pytest.mark.parametrize(("version", "physics"), [("2", None), ("3", "newton_mjwarp"), ("3", "isaacsim_physx")])
+@pytest.mark.parametrize(
+    ("version", "physics"), [("2", None), ("3", "newton_mjwarp"), ("3", "isaacsim_physx")]
+)
 def test_render_shows_the_present_step(version, physics, monkeypatch):
     monkeypatch.setenv("STAND_IN_VERSION", version)
     if physics == "isaacsim_physx":
@@ -175,23 +186,37 @@ def test_each_member_gets_every_type_of_terrain_and_logs_of_its_own(env, config)
     assert metrics["info/Episode_Reward/alive"] == pytest.approx([3 / 0.3] * 2)
 
 
+@both_families
 @pytest.mark.parametrize("loop", ["worker", "main"])
-def test_a_curriculum_survives_a_crash_and_a_resume(loop, config, tmp_path):
+def test_members_are_ranked_by_a_number_from_the_log(env, loop, config):
+    run = corral.train(config(env, population=2, rank_by="Metrics/base/row", loop=loop))
+    assert (run.scores, run.best_member) == ((1, 2), 1)  # The means of rows 0 and 2, and of 1 and 3.
+
+
+@pytest.mark.filterwarnings("ignore:The learning rate now", "ignore:The running episodes")
+@both_families
+@pytest.mark.parametrize("loop", ["worker", "main"])
+def test_a_curriculum_survives_a_resume(env, loop, config, new_process):
+    """An episode of 3 steps moves a robot up a level."""
+    run = corral.train(config(env, loop=loop))
+    new_process()
+    corral.resume(run.folder, steps=36)
+    task = __import__("isaaclab").simulations[0]
+    assert (task.common_step_counter, task.scene.terrain.terrain_levels.tolist()) == (18, [6, 6])
+
+
+def test_a_curriculum_survives_a_crash(config, tmp_path):
     """Fragments have 6 steps, and an episode of 3 moves a robot up a level. The crash is in the third fragment."""
     trace = tmp_path / "trace"
-    chosen = {"backend": "process", "loop": loop, "env_kwargs": {"trace": str(trace), "crash_at": 14}}
+    chosen = {"backend": "process", "env_kwargs": {"trace": str(trace), "crash_at": 14}}
     with pytest.warns(corral.CorralWarning, match="SIGABRT"):
-        run = corral.train(config("isaaclab/Isaac-Managed", steps=60, **chosen))
-    before_resume = len(trace.read_text().splitlines())
-    corral.resume(run.folder, steps=72, backend="inline")
+        corral.train(config("isaaclab/Isaac-Managed", steps=60, **chosen))
 
     processes, *states = zip(*map(json.loads, trace.read_text().splitlines()), strict=True)
     states = list(zip(*states, strict=True))
     replaced = next(line for line, process in enumerate(processes) if process != processes[0])
     # A simulator's first step is its warm-up.
     assert states[replaced + 1] == (12, [4, 4], [32, 32])
-    counter, levels, _ = states[before_resume + 1]
-    assert counter == states[before_resume - 1][0] + 1 and levels == [counter // 3] * 2
 
 
 @pytest.mark.filterwarnings("ignore:This simulator")
