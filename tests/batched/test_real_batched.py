@@ -1,4 +1,4 @@
-"""ManiSkill and mjlab themselves, each in a Python of its own. docs/simulators.md says how to set them up."""
+"""ManiSkill, mjlab, Playground and gymnax themselves, in other Pythons. docs/simulators.md says how to set them up."""
 
 import os
 from pathlib import Path
@@ -59,6 +59,64 @@ def test_maniskill_trains_and_evaluates_on_states(maniskill, tmp_path):
     assert result.mean_return > 0
 
 
+def pushing(observation, stops_short):
+    """Get behind the cube, and push it until it is in the goal, or until it nearly is."""
+    hand, goal, cube = (observation[0, start : start + 3] for start in (18, 25, 28))
+    behind = cube - [0.035, 0, 0]
+    if np.linalg.norm((hand - behind)[:2]) > 0.025:
+        target = behind + [-0.01, 0, 0.07]
+    elif hand[2] > cube[2] + 0.01:
+        target = behind
+    else:
+        distance = np.linalg.norm((goal - cube)[:2]) - (0.125 if stops_short else 0.05)
+        target = cube + [min(distance, 0.03) - 0.025, 0, 0]
+    return np.clip([[*(10 * (target - hand)), -1]], -1, 1)
+
+
+def test_on_maniskill_succeeding_is_worth_more_than_hovering(maniskill):
+    """Both are played to the end of the episode, as a learner sees it."""
+    from corral import sb3
+
+    options = {**ON_THE_CPU, "control_mode": "pd_ee_delta_pos"}
+    envs = sb3.make_vec("maniskill/PushCube-v1", 1, python=maniskill["python"], env_kwargs=options)
+    rewards = {}
+    for stops_short in (False, True):
+        envs.seed(0)
+        observation, done, rewards[stops_short] = envs.reset(), False, []
+        while not done:
+            observation, (reward,), (done,), (info,) = envs.step(pushing(observation, stops_short))
+            rewards[stops_short].append(reward)
+        assert info["success_once"] != stops_short and info["TimeLimit.truncated"]
+    envs.close()
+
+    def worth(rewards):
+        return sum(0.99**step * reward for step, reward in enumerate(rewards))
+
+    until_success = rewards[False][: rewards[False].index(1.0) + 1]
+    assert worth(rewards[False]) > 1.5 * worth(rewards[True])
+    assert worth(until_success) < worth(rewards[True])  # So it would be, if success ended the episode.
+
+
+def test_ppo_learns_gymnaxs_cartpole(tmp_path):
+    chosen = {"env": "gymnax/CartPole-v1", "python": setting("CORRAL_TEST_JAX_PYTHON")}
+    corral.train(corral.Config(**chosen, num_envs=64, steps=150_000, out=tmp_path / "run"))
+    assert corral.evaluate(tmp_path / "run", episodes=8).mean_return > 300
+
+
+@pytest.mark.parametrize("env", ["playground/CartpoleBalance", "gymnax/Pendulum-v1"])
+def test_jax_gives_final_observations_and_new_first_states(env):
+    chosen = {"python": setting("CORRAL_TEST_JAX_PYTHON"), "max_episode_steps": 20}
+    with corral.make_vec(env, num_envs=3, autoreset_mode="SameStep", **chosen) as envs:
+        first, _ = envs.reset(seed=0)
+        results = [envs.step(np.ones((3, 1))) for _ in range(20)]
+    assert [one[3].all() for one in results] == [False] * 19 + [True]
+    before, (observation, _, terminated, _, info) = results[-2][0], results[-1]
+    finals = np.stack(info["final_obs"])
+    assert not terminated.any()
+    assert 0 < abs(finals - before).max() < 0.5 * abs(observation - before).max()
+    assert (observation != first).any(axis=1).all()
+
+
 def test_mjlab_gives_both_groups_and_final_observations(mjlab):
     with corral.make_vec(**mjlab, num_envs=3, max_episode_steps=5, autoreset_mode="SameStep") as envs:
         assert envs.reset(seed=0)[0] in envs.observation_space
@@ -71,7 +129,9 @@ def test_mjlab_gives_both_groups_and_final_observations(mjlab):
 def test_ppo_learns_mjlabs_cartpole(mjlab, tmp_path):
     own = {"fragment_steps": 16, "minibatch": 128, "learning_rate": 2e-3, "gamma": 0.95}
     settings = {"num_envs": 128, "max_episode_steps": 100, "steps": 120_000, "ppo": own}
-    corral.train(corral.Config(**mjlab, **settings, out=tmp_path / "run"))
+    run = corral.train(corral.Config(**mjlab, **settings, out=tmp_path / "run"))
+    assert "from the task's own rsl_rl configuration" in run.assumed["defaults"]
+    assert any(name.startswith("info/Episode_Reward/") for name in run.metrics)
     score = corral.evaluate(tmp_path / "run", episodes=16).mean_return
     assert score > 4.5  # Acting at random earns 1.5, and the most is 5.
 

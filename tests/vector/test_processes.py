@@ -184,3 +184,18 @@ def test_output_goes_to_the_log_folder(tmp_path, capfd):
         pass
     assert [file.read_text() for file in (tmp_path / "logs").iterdir()] == ["built\n"] * 2
     assert capfd.readouterr().out == ""
+
+
+def test_an_envs_module_that_starts_workers_is_refused_in_the_worker(tmp_path, monkeypatch):
+    source = """if True:
+        import os, corral, gymnasium
+        def make():
+            return gymnasium.make("CartPole-v1")
+        depth = os.environ["DEPTH"] = os.environ.get("DEPTH", "") + "x"
+        if len(depth) < 3:  # So that this test ends even if nothing refuses.
+            corral.make_vec("unguarded:make", 1)
+    """
+    (tmp_path / "unguarded.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(corral.CorralError, match="Importing unguarded starts Corral's workers"):
+        corral.make_vec("unguarded:make", 1)

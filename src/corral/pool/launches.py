@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from corral.devices.probes import Prober
 from corral.devices.variables import GRAPHICS_VARIABLES, MASK, Variables, applied, has_display
 from corral.errors import ConfigError, PlacementError
 from corral.pool.process import Launch
+from corral.pool.reaper import MARKER
 from corral.pool.recipes import origin
 
 _THREAD_VARIABLES = (
@@ -136,3 +138,15 @@ def _search_path(config: SimulatorConfig, folder: Path) -> list[str]:
     script = getattr(sys.modules["__main__"], "__file__", None)
     is_script = script and not getattr(sys.modules["__main__"], "__spec__", None)
     return [str(folder), *([str(Path(str(script)).resolve().parent)] if is_script else [])]
+
+
+def refuse_endless_starts() -> None:
+    """A worker imports the env's module. If that started workers, each of them would do the same."""
+    frames = (frame for frame, _ in traceback.walk_stack(None)) if MARKER in os.environ else ()
+    for frame in frames:
+        module = frame.f_globals.get("__name__")
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__spec__") and module != "__main__":
+            raise ConfigError(
+                f"Importing {module} starts Corral's workers, which import it in turn. "
+                'Put that code under `if __name__ == "__main__":`.'
+            )

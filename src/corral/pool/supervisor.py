@@ -28,7 +28,7 @@ from corral.pool import agreement, episodes
 from corral.pool.agreement import Run
 from corral.pool.budget import RestartBudget
 from corral.pool.incident import Incident
-from corral.pool.launches import count_workers, make_log_folder, split_rows
+from corral.pool.launches import count_workers, make_log_folder, refuse_endless_starts, split_rows
 from corral.pool.reaper import STOP_SIGNALS
 from corral.pool.recipes import make_recipes, plain_source, written_down
 from corral.pool.shield import Shield
@@ -84,6 +84,8 @@ class Pool(Switchboard):
         """
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")
+        if config.backend != "inline":
+            refuse_endless_starts()
         super().__init__(Shield(uses_threads=config.backend != "inline"))
         self.config, self._own_size = config, own_size
         """With `own_size` there is one source, and a batched simulator decides how many envs that makes."""
