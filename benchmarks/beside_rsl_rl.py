@@ -11,6 +11,7 @@ import concurrent.futures
 import contextlib
 import copy
 import dataclasses
+import io
 import multiprocessing
 import os
 import statistics
@@ -109,7 +110,7 @@ def trial(train: Callable, task: str, rows: int, updates: int, seed: int) -> Out
         if len(times) % (updates // POINTS) == 0:
             policies.append(policy())
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         train(task, rows, updates, seed, folder, mark)
         return Outcome(scores(task, policies), (len(times) - 1) / (times[-1] - times[0]))
 

@@ -64,12 +64,12 @@ def pushing(observation, stops_short):
     hand, goal, cube = (observation[0, start : start + 3] for start in (18, 25, 28))
     behind = cube - [0.035, 0, 0]
     if np.linalg.norm((hand - behind)[:2]) > 0.025:
-        target = behind + [-0.01, 0, 0.07]
+        target = behind + np.array([-0.01, 0, 0.07])
     elif hand[2] > cube[2] + 0.01:
         target = behind
     else:
         distance = np.linalg.norm((goal - cube)[:2]) - (0.125 if stops_short else 0.05)
-        target = cube + [min(distance, 0.03) - 0.025, 0, 0]
+        target = cube + np.array([min(distance, 0.03) - 0.025, 0, 0])
     return np.clip([[*(10 * (target - hand)), -1]], -1, 1)
 
 
