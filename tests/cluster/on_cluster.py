@@ -4,7 +4,7 @@ Left to its defaults, Ray asks a public resolver for its address and cloud provi
 variables below stop that, and where the system allows it the process also gets a network with only loopback.
 
 The dashboard, which serves jobs, obeys the same variables. It and its agents listen on the node's address, and export
-events or metrics only where a `RAY_` variable says, so none of the caller's is passed on.
+or fetch metrics and events only where a `RAY_` or `TPU_` variable says, so none of the caller's is passed on.
 """
 
 import contextlib
@@ -46,7 +46,9 @@ def on_cluster(test):
         command = [*isolation * isolates, sys.executable, __file__, test.__module__, test.__name__]
         with tempfile.TemporaryDirectory() as home, (tmp_path / "output").open("w+") as output:
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-            inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+            inherited = {
+                name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "TPU_"))
+            }
             variables = {**inherited, **QUIET, **HASTY, "HOME": home, "RAY_TMPDIR": home}
             variables["PYTHONPATH"] = str(TESTS)
             process = subprocess.Popen(

@@ -42,7 +42,11 @@ def test_placed_workers_render_through_the_mounted_driver(container, vulkan_fold
     container(vulkan_folder)
     with corral.make_vec(Reporter, gpus=0, env_kwargs={"render_mode": "rgb_array"}) as envs:
         (reached,) = envs.call("reached")
-    assert {api: device["name"] for api, device in reached.items()} == {"cuda": "B", "egl": "B", "vulkan": "B"}
+    assert {api: device["name"] for api, device in reached.items()} == {
+        "cuda": "B",
+        "egl": "B",
+        "vulkan": "B",
+    }
 
 
 def test_headless_rendering_prefers_the_mounted_driver_to_software(container):

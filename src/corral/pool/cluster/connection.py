@@ -38,9 +38,7 @@ def connect() -> Any:
             f"RAY_ADDRESS is {address}, a client's address. Run on a node, with RAY_ADDRESS=auto."
         )
     # Ray decides at its import whether to listen on the network.
-    if address == "local" and getattr(
-        sys.modules.get(_CONSTANTS), "ENABLE_RAY_CLUSTER", False
-    ):
+    if address == "local" and getattr(sys.modules.get(_CONSTANTS), "ENABLE_RAY_CLUSTER", False):
         raise ConfigError("Ray is imported, but not started. Call ray.init() first, or set RAY_ADDRESS.")
     # Left on, any call after Ray's exit handler would start another cluster.
     variables = {"RAY_ENABLE_AUTO_CONNECT": "0", **(_PRIVATE if address == "local" else {})}
