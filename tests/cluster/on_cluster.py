@@ -3,7 +3,7 @@
 Left to its defaults, Ray asks a public resolver for its address and cloud providers for their metadata. The
 variables below stop that, and where the system allows it the process also gets a network with only loopback.
 
-The dashboard, which serves jobs, obeys the same variables. It and its agents listen on the node's address, and export
+The dashboard, which serves jobs, obeys the same variables. It and its agents listen on the node's address. They send
 or fetch metrics and events only where a `RAY_` or `TPU_` variable says, so none of the caller's is passed on.
 """
 
@@ -34,11 +34,13 @@ SMALL_NODE = {"object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
 HASTY = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "1000"}
 
 
-def on_cluster(test):
-    """The test gets an empty folder, in which it runs."""
+def on_cluster(test=None, *, needs=()):
+    """The test gets an empty folder, in which it runs. `needs` names the modules that it uses besides Ray."""
+    if test is None:
+        return functools.partial(on_cluster, needs=needs)
 
     def run(tmp_path):
-        need_module("ray")
+        need_module("ray", *needs)
         isolation = ["unshare", "--net"]
         isolates = (
             subprocess.run(["sh", "-c", " ".join([*isolation, "true"])], capture_output=True).returncode == 0
@@ -83,6 +85,8 @@ def head(serves_jobs=False, **resources):
         options["dashboard_host"] = "127.0.0.1"
         options["dashboard_port"] = _free_port()
         options["dashboard_agent_listen_port"] = _free_port()
+    else:  # Ray then starts as the extra `ray` installs it, without the dashboard's packages.
+        sys.modules["ray.dashboard.optional_deps"] = None
     started = Cluster(initialize_head=True, head_node_args=options)
     os.environ["RAY_ADDRESS"] = started.address
     try:

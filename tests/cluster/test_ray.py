@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import random
+import signal
 import subprocess
 import sys
 import time
@@ -14,6 +16,7 @@ import psutil
 import pytest
 from on_cluster import cluster, on_cluster
 from pbt_envs import PPO, check_batched_rounds, events
+from toys import Counter
 
 import corral
 from corral.runs.folder import RunFolder
@@ -104,6 +107,40 @@ def check_sampler():
         assert (steps.action == 0.5).all() and steps.extras["masked"].all()
 
 
+def check_a_fault_of_two_actors_is_one_warning(folder):
+    config = corral.Config(
+        env="faulty_envs:Misfit", backend="ray", workers=2, num_envs=2, steps=768, out=folder / "misfit"
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        corral.train(config)
+    assert [one.category for one in caught if "['part']" in str(one.message)] == [corral.CorralWarning]
+
+
+def check_a_worker_outlasts_interrupts_a_flood_and_a_slow_close(folder):
+    def make():
+        env = Counter(10**6)
+        env.flood = lambda: sys.stdout.write("x" * (20 << 20))
+        env.close = lambda: (time.sleep(4), Path(folder, "closed").touch())
+        return env
+
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    delays = random.Random(0)
+    with corral.make_vec(make, backend="ray", log_dir=folder / "logs") as envs:
+        for _ in range(40):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-4, 0.02))
+                envs.reset()
+                while True:
+                    envs.step([[0]])
+            except KeyboardInterrupt:
+                assert [envs.reset()[0].item(), envs.step([[0]])[0].item()] == [0, 1]
+        envs.call("flood")
+    assert envs.incidents == []
+    assert (folder / "closed").exists()
+    assert 0 < (folder / "logs" / "worker-0.log").stat().st_size <= 16 << 20
+
+
 @on_cluster
 def test_ray_gives_what_process_gives(folder):
     with cluster(*TWO_NODES):
@@ -113,6 +150,8 @@ def test_ray_gives_what_process_gives(folder):
         check_sampler()
         check_nothing_outlives_a_killed_driver()
         check_batched_rounds(folder, backend="ray")
+        check_a_fault_of_two_actors_is_one_warning(folder)
+        check_a_worker_outlasts_interrupts_a_flood_and_a_slow_close(folder)
         for impossible, words in (({"workers": 5}, "has 4"), ({"workers": 1, "gpus": "all"}, "0 GPUs")):
             with pytest.raises(corral.PlacementError, match=words):
                 corral.make_vec("CartPole-v1", 8, backend="ray", **impossible)
@@ -170,33 +209,6 @@ def test_a_local_module_and_a_share_of_a_gpu_reach_each_worker(folder):
                 assert envs.step([0])[4]["restarted"].all()
         with pytest.raises(corral.PlacementError, match="hold 2"):
             corral.make_vec("CartPole-v1", 3, workers=3, backend="ray", gpu_share=0.6)
-
-
-@on_cluster
-def test_without_a_cluster_a_private_one_is_started_and_ended(folder):
-    command = [
-        "train",
-        "CartPole-v1",
-        "--backend",
-        "ray",
-        "--workers",
-        "1",
-        "--steps",
-        "4096",
-        "--out",
-        "run",
-    ]
-    subprocess.run([sys.executable, "-m", "corral", *command], check=True)
-    assert events(folder / "run", "start")[0]["workers"][0]["node"]
-
-    def left():
-        return [
-            one
-            for one in psutil.process_iter(["cwd"])
-            if one.info["cwd"] == str(folder) and one.pid != os.getpid()
-        ]
-
-    assert not psutil.wait_procs(left(), 20)[1]
 
 
 @on_cluster

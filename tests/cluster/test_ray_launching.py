@@ -1,38 +1,33 @@
 """Corral as clusters start it: as a Ray job, under `uv run`, and where no node is up yet."""
 
 import ipaddress
-import json
 import os
 import shlex
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
-from needs import need_module
 from on_cluster import SMALL_NODE, head, on_cluster
 from pbt_envs import events
 
 import corral
+from corral import cli
+from corral.runs.folder import RunFolder
 
-SLOW_TO_STOP = '''
-import pathlib, time, gymnasium
+UV_RUN_PYTHON = ["uv", "run", "--no-project", "--python", sys.executable, "python"]
+UPLOADS = "ray/session_latest/runtime_resources/working_dir_files/*/"
+"""Where Ray unpacks working folders, below the test's home folder."""
+OWN_ENV = """
+import os, gymnasium
 
-class Env(gymnasium.Wrapper):
-    """Once the file `flag` exists, one step takes longer than Ray waits by default."""
-
-    def __init__(self, flag):
-        super().__init__(gymnasium.make("CartPole-v1"))
-        self.flag = pathlib.Path(flag)
-
-    def step(self, action):
-        if self.flag.exists():
-            self.flag.unlink()
-            time.sleep(5)
-        return super().step(action)
-'''
+def make():
+    assert os.environ["HOME"] == {home!r}
+    return gymnasium.make("CartPole-v1")
+"""
 
 
 def wait_for(condition, timeout_s=120):
@@ -43,79 +38,163 @@ def wait_for(condition, timeout_s=120):
     return result
 
 
+def new_project(folder):
+    """A folder with the env `own:make`, and with the results of an earlier run."""
+    project = folder / "project"
+    (project / "runs").mkdir(parents=True)
+    (project / "runs/earlier").touch()
+    (project / "own.py").write_text(OWN_ENV.format(home=os.environ["HOME"]))
+    return project
+
+
+def put_uv_on_the_path():
+    import uv
+
+    os.environ["PATH"] = f"{Path(uv.find_uv_bin()).parent}{os.pathsep}{os.environ['PATH']}"
+
+
 def listening_addresses():
     processes = {one.pid for one in psutil.Process().children(recursive=True)}
     listening = [one for one in psutil.net_connections() if one.status == "LISTEN" and one.pid in processes]
     return {ipaddress.ip_address(one.laddr.ip.removeprefix("::ffff:")) for one in listening}
 
 
-class Jobs:
-    """The `ray job` commands, for jobs that upload `project`."""
+class Job:
+    """A `corral` command, submitted with `ray job submit`."""
 
-    def __init__(self, server, project):
-        self.address = f"http://{server}"
-        self.project = project
+    def __init__(self, server, name, words, options):
+        from ray.job_submission import JobSubmissionClient
 
-    def submit(self, name, words, *options):
-        command = shlex.join([sys.executable, "-m", "corral", *words])
-        options = ["--no-wait", "--submission-id", name, "--working-dir", self.project, *options]
-        self._run("submit", *options, "--", *shlex.split(command))
+        self._address = f"http://{server}"
+        self._client = JobSubmissionClient(self._address)
+        self._name = name
+        self._command = [sys.executable, "-m", "corral", *words]
+        self._ray_job("submit", "--submission-id", name, *options, "--", *self._command)
 
-    def stop(self, name):
-        """Asks through the client that `ray job stop` uses, which spares the time that a command takes to start."""
-        from ray.job_submission import JobStatus, JobSubmissionClient
+    def output(self):
+        return self._client.get_job_logs(self._name)
 
-        client = JobSubmissionClient(self.address)
-        client.stop_job(name)
-        wait_for(lambda: client.get_job_status(name) == JobStatus.STOPPED)
-        return client.get_job_logs(name)
+    def has_ended(self):
+        return self._client.get_job_status(self._name).is_terminal()
 
-    def _run(self, verb, *words):
-        command = [sys.executable, "-m", "ray.scripts.scripts", "job", verb, "--address", self.address]
-        subprocess.run([*command, *words], check=True)
+    def wait_for(self, condition):
+        wait_for(lambda: condition() or self.has_ended())
+        assert not self.has_ended(), self.output()
+        return condition()
+
+    def freeze_and_stop(self):
+        """Returns the frozen process, which is to Ray as one that takes long to save."""
+        processes = psutil.process_iter(["cmdline", "environ"])
+        (process,) = [
+            one
+            for one in processes
+            if one.info["cmdline"] == self._command and one.info["environ"]["HOME"] == os.environ["HOME"]
+        ]
+        process.suspend()
+        self._ray_job("stop", self._name)
+        return process
+
+    def _ray_job(self, verb, *words):
+        command = [sys.executable, "-m", "ray.scripts.scripts", "job", verb]
+        subprocess.run([*command, "--address", self._address, "--no-wait", *words], check=True)
 
 
-@on_cluster
-def test_a_job_keeps_its_results_and_resumes_after_each_kind_of_stop(folder):
-    (project := folder / "project").mkdir()
-    (project / "slow_to_stop.py").write_text(SLOW_TO_STOP)
-    flag = folder / "flag"
-    os.environ["RAY_RUNTIME_ENV_WORKING_DIR_CACHE_SIZE_GB"] = "0"  # Ray then deletes the upload at once.
+def check_an_empty_cluster_is_asked_for_nodes(started, folder):
+    """The test plays the autoscaler: it reads the demand that Ray reports, and adds a node."""
+    import ray
+    from ray.autoscaler.v2.sdk import get_cluster_status
 
-    def stop_in_a_slow_step(name):
-        flag.touch()
-        wait_for(lambda: not flag.exists())
-        return jobs.stop(name)
+    def demand():
+        groups = get_cluster_status(started.address).resource_demands.placement_group_demand
+        return [one.bundle for group in groups for one in group.bundles_by_count]
 
-    with head(serves_jobs=True, num_cpus=1) as started:
-        jobs = Jobs(started.webui_url, project)
-        words = f"train slow_to_stop:Env --env-kwargs flag={flag} --steps 1e9 --epoch-steps 512 --workers 1"
-        jobs.submit("first", words.split())
-        (run,) = wait_for(lambda: list(Path.home().glob("corral-runs/*")))
-        wait_for(lambda: list(run.glob("snapshots/best*")))
-        (upload,) = Path.home().glob("ray/session_latest/runtime_resources/working_dir_files/*/")
-        assert {address.is_loopback for address in listening_addresses()} == {True}
+    with (
+        pytest.warns(corral.CorralWarning, match="has no CPU. Waiting"),
+        pytest.raises(corral.PlacementError, match="still has no CPU"),
+    ):
+        corral.make_vec("CartPole-v1", backend="ray", start_timeout_s=0.5)
+    wait_for(lambda: not demand())
 
-        output = stop_in_a_slow_step("first")
-        assert f"the results go to {run}" in output
-        assert "RAY_JOB_STOP_WAIT_TIME_S" in output
-        assert events(run, "stop") == []  # Ray killed it first.
-        wait_for(lambda: not upload.exists())
+    words = "spread CartPole-v1 --population 2 --groups 2 --steps 1 --start-timeout-s 120 --out all"
+    with ThreadPoolExecutor() as threads:
+        status = threads.submit(cli.main, words.split())
+        wait_for(lambda: status.done() or len(demand()) == 2)
+        assert demand() == [{"CPU": 1}] * 2
+        started.add_node(num_cpus=2, **SMALL_NODE)
+        wait_for(lambda: status.done() or len(list(folder.glob("all/logs/*"))) == 2)
+        wait_for(lambda: status.done() or not ray.available_resources().get("CPU"))
+        assert not status.done(), "The groups never reserved their CPUs."
+        assert status.result() == 0
+    assert (folder / "all/report.html").exists()
 
-        advice = shlex.split(output[output.index("--runtime-env-json") :].partition("\n")[0])
-        jobs.submit("second", ["resume", str(run)], *advice)
-        (resumed,) = wait_for(lambda: events(run, "resume"))
-        assert resumed["step"] > 0
-        assert "RAY_JOB_STOP_WAIT_TIME_S" not in stop_in_a_slow_step("second")
 
+def check_a_job_keeps_its_results_through_each_kind_of_stop(server, project):
+    words = "train own:make --steps 1e9 --epoch-steps 512 --workers 1"
+    first = Job(server, "first", words.split(), ["--working-dir", project])
+    (run,) = first.wait_for(lambda: list(Path.home().glob("corral-runs/*")))
+    first.wait_for(lambda: list(run.glob("snapshots/best*")))
+    (upload,) = Path.home().glob(UPLOADS)
+    assert {address.is_loopback for address in listening_addresses()} == {True}
+
+    first.freeze_and_stop()
+    wait_for(first.has_ended)
+    assert events(run, "stop") == []  # Ray killed it first.
+    wait_for(lambda: not upload.exists())
+    output = first.output()
+    assert f"the results go to {run}" in output
+
+    advice = shlex.split(output[output.index("--runtime-env-json") :].partition("\n")[0])
+    words = f"resume {run} --backend ray"
+    second = Job(server, "second", words.split(), ["--working-dir", project, *advice])
+    (resumed,) = second.wait_for(lambda: events(run, "resume"))
+    assert resumed["step"] > 0
+    process = second.freeze_and_stop()
+    time.sleep(3.5)  # Longer than Ray waits by default.
+    process.resume()
+    wait_for(second.has_ended)
+    assert "RAY_JOB_STOP_WAIT_TIME_S" not in second.output()
     (stop,) = events(run, "stop")
     assert stop["cause"] == "SIGTERM" and stop["saved"]
+    assert RunFolder.open(run).snapshots.open().step == stop["step"]
     assert events(run, "incident") == []
-    sys.path.insert(0, str(project))
-    with corral.Training.resume(run) as training:
-        assert training.run.step == stop["step"] > resumed["step"]
 
 
+def check_uv_uploads_no_results(project):
+    source = f"""if True:
+        import corral, pathlib
+        with corral.make_vec("own:make", backend="ray"):
+            (upload,) = pathlib.Path.home().glob({UPLOADS!r})
+            assert (upload / "own.py").exists() and not (upload / "runs").exists()
+    """
+    subprocess.run([*UV_RUN_PYTHON, "-c", source], cwd=project, check=True)
+
+
+@on_cluster(needs=("aiohttp", "uv"))
+def test_an_empty_cluster_grows_and_then_serves_jobs_and_uv(folder):
+    put_uv_on_the_path()
+    project = new_project(folder)
+    os.environ["RAY_RUNTIME_ENV_WORKING_DIR_CACHE_SIZE_GB"] = "0"  # Ray then deletes an upload after its job.
+    with head(serves_jobs=True, num_cpus=0) as started:
+        check_an_empty_cluster_is_asked_for_nodes(started, folder)
+        check_a_job_keeps_its_results_through_each_kind_of_stop(started.webui_url, project)
+        wait_for(lambda: not list(Path.home().glob(UPLOADS)))
+        check_uv_uploads_no_results(project)
+
+
+@on_cluster(needs=("uv",))
+def test_without_a_cluster_a_private_one_is_started_and_ended_even_under_uv(folder):
+    put_uv_on_the_path()
+    project = new_project(folder)
+    words = "-m corral train own:make --backend ray --workers 1 --steps 4096 --out run"
+    subprocess.run([*UV_RUN_PYTHON, *words.split()], cwd=project, check=True)
+    assert events(project / "run", "start")[0]["workers"][0]["node"]
+    assert (Path.home() / "ray/session_latest").exists()
+    assert list(Path.home().glob(UPLOADS)) == []
+    left = [one for one in psutil.process_iter(["cwd"]) if one.info["cwd"] == str(project)]
+    assert not psutil.wait_procs(left, 20)[1]
+
+
+@pytest.mark.filterwarnings("ignore:The learning rate now falls")
 def test_a_run_in_the_folder_that_ray_deletes_is_warned_of(tmp_path, monkeypatch):
     upload = tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0"
     upload.mkdir(parents=True)
@@ -125,54 +204,3 @@ def test_a_run_in_the_folder_that_ray_deletes_is_warned_of(tmp_path, monkeypatch
         corral.train(config)
     with pytest.warns(corral.CorralWarning, match="results will be lost"):
         corral.resume("run", steps=5000)
-
-
-@on_cluster
-def test_an_empty_cluster_is_asked_for_nodes(folder):
-    """The test plays the autoscaler: it reads the demand that Ray reports, and adds a node."""
-    import ray
-    from ray.autoscaler.v2.sdk import get_cluster_status
-
-    def demand():
-        groups = get_cluster_status(started.address).resource_demands.placement_group_demand
-        return [one.bundle for group in groups for one in group.bundles_by_count]
-
-    with head(num_cpus=0) as started:
-        with (
-            pytest.warns(corral.CorralWarning, match="has no CPU. Waiting"),
-            pytest.raises(corral.PlacementError, match="still has no CPU"),
-        ):
-            corral.make_vec("CartPole-v1", backend="ray", start_timeout_s=0.5)
-        wait_for(lambda: not demand())
-
-        words = "spread CartPole-v1 --population 2 --groups 2 --steps 1 --out all"
-        process = subprocess.Popen([sys.executable, "-m", "corral", *words.split()])
-        wait_for(lambda: process.poll() is not None or len(demand()) == 2)
-        assert demand() == [{"CPU": 1}] * 2
-        started.add_node(num_cpus=2, **SMALL_NODE)
-        wait_for(lambda: process.poll() is not None or len(list(folder.glob("all/logs/*"))) == 2)
-        wait_for(lambda: process.poll() is not None or not ray.available_resources().get("CPU"))
-        assert process.poll() is None, "The groups never reserved their CPUs."
-        assert process.wait() == 0
-    assert (folder / "all/report.html").exists()
-
-
-@on_cluster
-def test_under_uv_a_private_cluster_uploads_and_installs_nothing(folder):
-    need_module("uv")
-    import uv
-
-    source = """if True:
-        import json, os, corral, gymnasium
-        def make():
-            env = gymnasium.make("CartPole-v1")
-            env.home = os.environ["HOME"]
-            return env
-        with corral.make_vec(make, backend="ray", start_timeout_s=30) as envs:
-            import ray
-            print(json.dumps([*envs.get_attr("home"), dict(ray.get_runtime_context().runtime_env)]))
-    """
-    command = [uv.find_uv_bin(), "run", "--no-project", "--python", sys.executable, "python", "-c", source]
-    home, runtime_env = json.loads(subprocess.check_output(command).splitlines()[-1])
-    assert runtime_env == {}
-    assert home == os.environ["HOME"]

@@ -154,7 +154,8 @@ def _supervise(folder: RunFolder, config: Config, on_progress: Callable[[str, st
                     last_running = time.monotonic()
                 elif time.monotonic() > last_running + config.start_timeout_s:
                     raise PlacementError(
-                        f"Ray placed no group in {config.start_timeout_s:g} s. See `ray status` for nodes and free GPUs."
+                        f"Ray placed no group in {config.start_timeout_s:g} s. "
+                        "See `ray status` for nodes and free GPUs."
                     )
                 with interrupts.interruptible():
                     time.sleep(_POLL_S)
