@@ -19,8 +19,8 @@ from corral import cli
 from corral.runs.folder import RunFolder
 
 UV_RUN_PYTHON = ["uv", "run", "--no-project", "--python", sys.executable, "python"]
-UPLOADS = "ray/session_latest/runtime_resources/working_dir_files/*/"
-"""Where Ray unpacks working folders, below the test's home folder."""
+UPLOADS = "*/session_latest/runtime_resources/working_dir_files/*/"
+"""Where each node unpacks working folders, below the test's home folder."""
 OWN_ENV = """
 import os, gymnasium
 
@@ -120,7 +120,8 @@ def check_an_empty_cluster_is_asked_for_nodes(started, folder):
         status = threads.submit(cli.main, words.split())
         wait_for(lambda: status.done() or len(demand()) == 2)
         assert demand() == [{"CPU": 1}] * 2
-        started.add_node(num_cpus=2, **SMALL_NODE)
+        # Nodes that share a temporary folder unpack a job's upload over each other.
+        started.add_node(num_cpus=2, temp_dir=str(Path.home() / "new"), **SMALL_NODE)
         wait_for(lambda: status.done() or len(list(folder.glob("all/logs/*"))) == 2)
         wait_for(lambda: status.done() or not ray.available_resources().get("CPU"))
         assert not status.done(), "The groups never reserved their CPUs."
@@ -133,13 +134,13 @@ def check_a_job_keeps_its_results_through_each_kind_of_stop(server, project):
     first = Job(server, "first", words.split(), ["--working-dir", project])
     (run,) = first.wait_for(lambda: list(Path.home().glob("corral-runs/*")))
     first.wait_for(lambda: list(run.glob("snapshots/best*")))
-    (upload,) = Path.home().glob(UPLOADS)
+    assert list(Path.home().glob(UPLOADS))
     assert {address.is_loopback for address in listening_addresses()} == {True}
 
     first.freeze_and_stop()
     wait_for(first.has_ended)
     assert events(run, "stop") == []  # Ray killed it first.
-    wait_for(lambda: not upload.exists())
+    wait_for(lambda: not list(Path.home().glob(UPLOADS)))
     output = first.output()
     assert f"the results go to {run}" in output
 
@@ -163,22 +164,21 @@ def check_uv_uploads_no_results(project):
     source = f"""if True:
         import corral, pathlib
         with corral.make_vec("own:make", backend="ray"):
-            (upload,) = pathlib.Path.home().glob({UPLOADS!r})
-            assert (upload / "own.py").exists() and not (upload / "runs").exists()
+            uploaded = [path.name for path in pathlib.Path.home().glob("{UPLOADS}*")]
+        assert "own.py" in uploaded and "runs" not in uploaded, uploaded
     """
     subprocess.run([*UV_RUN_PYTHON, "-c", source], cwd=project, check=True)
 
 
 @on_cluster(needs=("aiohttp", "uv"))
-def test_an_empty_cluster_grows_and_then_serves_jobs_and_uv(folder):
+def test_an_empty_cluster_grows_and_then_serves_uv_and_jobs(folder):
     put_uv_on_the_path()
     project = new_project(folder)
     os.environ["RAY_RUNTIME_ENV_WORKING_DIR_CACHE_SIZE_GB"] = "0"  # Ray then deletes an upload after its job.
     with head(serves_jobs=True, num_cpus=0) as started:
         check_an_empty_cluster_is_asked_for_nodes(started, folder)
-        check_a_job_keeps_its_results_through_each_kind_of_stop(started.webui_url, project)
-        wait_for(lambda: not list(Path.home().glob(UPLOADS)))
         check_uv_uploads_no_results(project)
+        check_a_job_keeps_its_results_through_each_kind_of_stop(started.webui_url, project)
 
 
 @on_cluster(needs=("uv",))
