@@ -184,6 +184,7 @@ class _Group:
     is_running: bool = False
     status: int | None = None
     node: str | None = None
+    _answer: Any = None
 
     def __post_init__(self) -> None:
         self._ray, self._budget = connection.connect(), RestartBudget(self.config.max_restarts)
