@@ -3,7 +3,7 @@
     python benchmarks/run.py [--sample-factory PYTHON]
 
 The peers come with `pip install -c constraints.txt -e ".[dev]" sbx-rl`; for Sample Factory see training.py.
-The long studies have commands of their own: curves.py, pbt.py and soak.py.
+The long studies have commands of their own: curves.py, pbt.py, soak.py and beside_rsl_rl.py.
 """
 
 import argparse
@@ -20,6 +20,7 @@ SCRIPTS = (
     "extending",
     "stepping",
     "batched",
+    "on_device",
     "scaling",
     "clusters",
     "saving",
