@@ -1,8 +1,7 @@
 """What a batched simulator changes in a run: defaults, logs, scores, ages and the order of its rows."""
 
-import tomllib
-
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np

@@ -70,6 +70,9 @@ class Display:
             if math.isfinite(best)
             else "No episode ended."
         )
+        ranked = run.scores[run.best_member]
+        if len(run.returns) > 1 and math.isfinite(best) and ranked != best:
+            score += f" It was chosen by rank_by, where it has {_number(ranked)}."
         self._print(f"Done in {_duration(run.elapsed_s)}. {score}")
         self._print(f"  Results: {_folder(run)}")
         self._print(f"  Score:   corral eval {_folder(run)}")

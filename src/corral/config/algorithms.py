@@ -150,6 +150,11 @@ class ActorCriticConfig(OnPolicyConfig):
     hidden: tuple[int, ...] = widths(64, 64)
     critic_hidden: tuple[int, ...] | None = critic_widths()
     activation: str = activation("tanh")
+    initial_weights: str = setting(
+        "orthogonal",
+        values.choice("orthogonal", "uniform"),
+        "Of the MLPs: orthogonal, or uniform as in torch's own layers, which is smaller and suits raw inputs.",
+    )
     initial_deviation: float | None = setting(
         None,
         values.positive,

@@ -56,7 +56,9 @@ class PopulationConfig(Settings):
     workspace: str | None = setting(
         None, values.path, "With pbt: a folder through which separate commands form one population."
     )
-    rank_by: str = setting("return", _info_key, "return, or a number in each episode's last info.")
+    rank_by: str = setting(
+        "return", _info_key, "return, or a number in each episode's last info. The highest is the best."
+    )
     search: Mapping[str, Any] = setting(
         {},
         values.table,

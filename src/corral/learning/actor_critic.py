@@ -31,10 +31,13 @@ class ActorCritic(OnPolicy):
         )
 
     def _initial_parts(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
+        actor_gain, critic_gain = (
+            (_ACTOR_GAIN, 1.0) if self.own.initial_weights == "orthogonal" else (None, None)
+        )
         return {
-            "actor": initial_parameters(self.architecture.actor, generator, _ACTOR_GAIN),
+            "actor": initial_parameters(self.architecture.actor, generator, actor_gain),
             "log_std": np.array(math.log(self.own.initial_deviation or 1)),
-            "critic": initial_parameters(self.architecture.critic, generator, 1.0),
+            "critic": initial_parameters(self.architecture.critic, generator, critic_gain),
         }
 
     def start_from(self, changes: Arrays) -> None:

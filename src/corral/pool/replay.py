@@ -24,8 +24,8 @@ def replay(incident: Incident, changes: Mapping[str, Any]) -> SimulatorError | N
         )
     if incident.episode is None and incident.phase not in ("import", "construction", "close"):
         raise ConfigError(
-            "This incident has no episode to play. Either no env was running, or the episode was too long to "
-            "record, or it began with neither a seed nor Gymnasium's np_random."
+            "This incident has no episode to play. Either the simulator is batched, or no env was running, or the "
+            "episode was too long to record, or it began with neither a seed nor Gymnasium's np_random."
         )
     config = SimulatorConfig.from_mapping(settings)
     try:

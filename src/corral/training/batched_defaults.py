@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 from corral.algorithms.config import Config
 from corral.config.algorithms import MANY_ROWS, ReplayConfig
 from corral.config.search import contains
-from corral.errors import ConfigError
+from corral.errors import ConfigError, warn
 from corral.host.data.spaces import CRITIC
 from corral.policy.actions import Actions
+from corral.terminal import printable
 
 ACTION_BOUND = 3.0
 """For open actions, which tasks scale for a standard normal policy. Squashing into wider bounds explores wildly."""
+_TASK_KEYS = ("origin", "ppo", "actor_groups", "critic_groups", "memory", "memory_size", "action_clip")
 
 
 class Suggested(NamedTuple):
@@ -25,14 +27,15 @@ class Suggested(NamedTuple):
 
 def suggested(config: Config, description: Mapping[str, Any]) -> Suggested:
     algorithm, task = config.algorithm, _task(config, description)
+    unknown = {name: value for name, value in task.items() if name not in _TASK_KEYS}
     if algorithm.task_section in task:
         wanted = task[algorithm.task_section]
-        unknown = {name: value for name, value in wanted.items() if not _takes(algorithm, name, value)}
-        known = {name: value for name, value in wanted.items() if name not in unknown}
-        return Suggested(f"from the task's own {task['origin']} configuration", known, unknown)
+        known = {name: value for name, value in wanted.items() if _takes(algorithm, name, value)}
+        unknown |= {name: value for name, value in wanted.items() if name not in known}
+        return Suggested(f"from the task's own {task.get('origin', 'agent')} configuration", known, unknown)
     envs = config.envs_per_member
     has_many = description["batched"] and envs >= MANY_ROWS and config.conventions > 1
-    return Suggested(f"for {envs:,} envs", algorithm.for_many_rows(envs) if has_many else {}, {})
+    return Suggested(f"for {envs:,} envs", algorithm.for_many_rows(envs) if has_many else {}, unknown)
 
 
 def with_batched_defaults(config: Config, description: Mapping[str, Any]) -> Config:
@@ -47,7 +50,8 @@ def with_batched_defaults(config: Config, description: Mapping[str, Any]) -> Con
         action_bound=config.action_bound or _action_bound(config, description),
     )
     if config.memory == "none" and config.algorithm.task_section in task and "memory" in task:
-        config = dataclasses.replace(config, memory=task["memory"], memory_size=task["memory_size"])
+        size = task.get("memory_size", config.memory_size)
+        config = dataclasses.replace(config, memory=task["memory"], memory_size=size)
 
     algorithm = config.algorithm
     defaults = {
@@ -74,7 +78,16 @@ def _takes(settings: Any, name: str, value: Any) -> bool:
 def _group_readings(task: Mapping[str, Any], space: Mapping[str, Any]) -> dict[str, str]:
     """A group that the task's actor does not read is for the critic, or for nobody."""
     groups, actors = space.get("keys", []), task.get("actor_groups", [])
-    if not actors or not {*actors} <= {*groups}:
+    if not (groups and actors):
+        return {}
+    if lacking := [group for group in actors if group not in groups]:
+        warn(
+            printable(
+                f"The task's actor is to read {', '.join(lacking)}, but the observation's groups are "
+                f"{', '.join(groups)}. So the policy reads them all, but for one named {CRITIC}. "
+                "Correct the task's groups, or set read_as."
+            )
+        )
         return {}
     readings = {
         group: "privileged" if group in task.get("critic_groups", []) else "ignored"

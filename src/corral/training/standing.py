@@ -31,7 +31,7 @@ class Run:
     """Steps per member so far, out of `steps`."""
     steps: int
     returns: tuple[float, ...]
-    """Each member's mean return over its last 32 training episodes. NaN if it has none, or has diverged."""
+    """Each member's mean return over its recent training episodes. NaN if it has none, or has diverged."""
     scores: tuple[float, ...]
     """The same for what `rank_by` names, by which `best_member` is chosen."""
     best_member: int

@@ -78,11 +78,17 @@ def method(env: Any, name: str) -> Any:
 
 def as_json(state: Any, most_bytes: int) -> bytes:
     try:
-        text = json.dumps(state, default=lambda value: value.tolist()).encode()
-    except (AttributeError, TypeError, ValueError) as error:
+        text = json.dumps(state, default=_as_list).encode()
+    except (TypeError, ValueError) as error:
         raise build.Refusal(
             f"{GET}() must return what JSON can hold: numbers, text, lists, dicts and arrays. {error}"
         ) from None
     if len(text) > most_bytes:
         raise build.Refusal(f"{GET}() gave {len(text):,} bytes of JSON. Keep it within {most_bytes:,}.")
     return text
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"It has a {type(value).__name__}.")
+    return value.tolist()

@@ -16,7 +16,15 @@ LOG = "log"
 
 def logged(info: Mapping[str, Any]) -> dict[str, Any]:
     log = info.get(LOG)
-    return dict(log) if isinstance(log, Mapping) else {}
+    return _flattened(log) if isinstance(log, Mapping) else {}
+
+
+def _flattened(log: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in log.items():
+        name = f"{prefix}{key}"
+        flat.update(_flattened(value, f"{name}/") if isinstance(value, Mapping) else {name: value})
+    return flat
 
 
 def task_with_managers(env: Any) -> Any:

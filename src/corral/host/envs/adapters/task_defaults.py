@@ -45,6 +45,7 @@ def of_rsl_rl(runner: Any) -> dict[str, Any]:
         "hidden": network("hidden_dims", "actor_hidden_dims"),
         "critic_hidden": network("hidden_dims", "critic_hidden_dims", "critic"),
         "activation": network("activation", "activation"),
+        "initial_weights": "uniform",
         "initial_deviation": _first(
             _get(runner, "actor", "distribution_cfg", "init_std"), network("init_noise_std", "init_noise_std")
         ),
@@ -97,6 +98,7 @@ def of_rl_games(parameters: Mapping[str, Any], task_rows: int) -> dict[str, Any]
         "hidden": network("mlp", "units"),
         "critic_hidden": _get(parameters, "config", "central_value_config", "network", "mlp", "units"),
         "activation": network("mlp", "activation"),
+        "initial_weights": "uniform",
         "initial_deviation": None if log_deviation is None else math.exp(log_deviation),
         "normalise_observations": config("normalize_input"),
     }
@@ -134,6 +136,7 @@ def of_brax(config: Mapping[str, Any], rows: int) -> dict[str, Any]:
         "hidden": networks.get("policy_hidden_layer_sizes", (32,) * 4),
         "critic_hidden": networks.get("value_hidden_layer_sizes", (256,) * 5),
         "activation": "silu",
+        "initial_weights": "uniform",
         "normalise_observations": config["normalize_observations"],
     }
     return {
