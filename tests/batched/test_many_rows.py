@@ -197,3 +197,19 @@ def test_a_stored_run_resumes_where_its_loop_was_and_with_its_curriculum(tmp_pat
     with corral.Training.resume(newer, steps=96, backend="inline") as training:
         assert training.run.assumed["loop"] == "in the simulator's worker"
         assert training.call("get_training_state")[0] == 16
+
+
+def test_mistakes_in_a_tasks_defaults_are_named(tmp_path):
+    task = {"ppo": {"fragment_steps": 8}, "memory": "gru", "actor_groups": ["aa"], "critic_group": ["b"]}
+    config = corral.Config(
+        env=Grouped, env_kwargs={"task": task}, steps=1, backend="inline", out=tmp_path / "run"
+    )
+    with pytest.warns(corral.CorralWarning, match="to read aa, but the observation's groups are a, b, c"):
+        assert "Corral has no critic_group" in corral.train(config).assumed["defaults"]
+
+
+def test_uniform_weights_are_those_of_torchs_layers():
+    own = {"hidden": (400,), "initial_weights": "uniform"}
+    with Trainer(corral.Config(env=Aiming, backend="inline", ppo=own)) as trainer:
+        last_layer = trainer.learner.part("actor")[0, 800:]
+    assert 0.049 < abs(last_layer).max() <= 1 / 20

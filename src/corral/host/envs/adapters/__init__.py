@@ -54,6 +54,8 @@ def packages_of(env: Any) -> list[str]:
 def adapter_for(layers: list[Any]) -> str | None:
     """The adapter for a built env, given with the envs that it wraps. None if it is a single env."""
     for layer in layers:
+        if named := vars(type(layer)).get("corral_adapter"):
+            return str(named)
         family = next((_BY_PACKAGE[name] for name in packages_of(layer) if name in _BY_PACKAGE), None)
         is_sized = hasattr(layer, "num_envs") or family == "envpool"  # Before 1.2.2 it has no such attribute.
         if is_sized and (family in ("isaac_gym", "envpool") or hasattr(layer, "single_action_space")):

@@ -10,16 +10,23 @@ import numpy as np
 from ...data.spaces import CRITIC
 from ...data.tensors import is_tensor, loaded_torch, map_leaves
 from .. import build
-from . import logs, task_defaults
+from . import logs, task_defaults, vector
 
 _NOT_NUMBERS = ("time_outs", "observations", "episode", logs.LOG)
+_NO_TIME_OUTS = (
+    'This task has a time limit, but gives no extras["time_outs"]. So every end counts as a termination, and the '
+    "critic learns that nothing is earned after the limit."
+)
 
 
 class VecEnvAsVector:
     """It takes the forms of rsl_rl 1, 2 and 3 onward. Such a task resets an ended row within its step."""
 
+    corral_adapter = "rsl_rl"
+
     def __init__(self, env: Any) -> None:
         self.env = env
+        self.gives_time_outs = False
         self.num_envs = int(env.num_envs)
         self.device = env.device
         self.metadata = {"autoreset_mode": "SameStep", "interleave_members": True}
@@ -55,6 +62,7 @@ class VecEnvAsVector:
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         observation, *privileged, reward, done, extras = self.env.step(actions)
         done = done.bool()
+        self.gives_time_outs |= "time_outs" in extras
         # Some tasks leave the time-outs of their last reset standing.
         timed_out = done & extras["time_outs"].bool() if "time_outs" in extras else done & False
         info = {key: value for key, value in extras.items() if key not in _NOT_NUMBERS}
@@ -64,6 +72,21 @@ class VecEnvAsVector:
 
     def close(self) -> None:
         getattr(self.env, "close", lambda: None)()
+
+
+class Adapter(vector.Adapter):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._limit = self.time_limit()
+        self._steps = 0
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        """Some tasks give their first time-outs only once an episode has ended."""
+        result = super().step(actions)
+        self._steps += 1
+        if self._steps - 1 == self._limit and not self.find("gives_time_outs"):
+            self.say(_NO_TIME_OUTS)
+        return result
 
 
 def _groups(observation: Any, privileged: Any, extras: Mapping[str, Any]) -> Any:
