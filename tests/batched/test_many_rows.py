@@ -208,8 +208,8 @@ def test_mistakes_in_a_tasks_defaults_are_named(tmp_path):
         assert "Corral has no critic_group" in corral.train(config).assumed["defaults"]
 
 
-def test_uniform_weights_are_those_of_torchs_layers():
-    own = {"hidden": (400,), "initial_weights": "uniform"}
+def test_small_weights_are_a_hundredth_of_torchs_in_the_last_layer():
+    own = {"hidden": (400,), "initial_weights": "small"}
     with Trainer(corral.Config(env=Aiming, backend="inline", ppo=own)) as trainer:
         last_layer = trainer.learner.part("actor")[0, 800:]
-    assert 0.049 < abs(last_layer).max() <= 1 / 20
+    assert 0.049 < 100 * abs(last_layer).max() <= 1 / 20

@@ -152,8 +152,8 @@ class ActorCriticConfig(OnPolicyConfig):
     activation: str = activation("tanh")
     initial_weights: str = setting(
         "orthogonal",
-        values.choice("orthogonal", "uniform"),
-        "Of the MLPs: orthogonal, or uniform as in torch's own layers, which is smaller and suits raw inputs.",
+        values.choice("orthogonal", "small"),
+        "Of the MLPs: orthogonal, or small, which suits raw inputs: torch's own, and a hundredth of that in last layers.",
     )
     initial_deviation: float | None = setting(
         None,

@@ -12,10 +12,13 @@ from corral.host.data.tensors import contiguous, is_tensor, like
 from corral.learning.learner import Metrics, initial_parameters
 from corral.learning.on_policy import OnPolicy
 from corral.policy.distributions import Categorical, Gaussian
+from corral.policy.parameters import Mlp, Network
 from corral.policy.spec import PolicySpec
 
 _ACTOR_GAIN = 0.01
 """A small last layer starts every action equally likely, whatever the observation."""
+_SMALL_GAIN = 0.01
+"""On raw inputs, a critic's first values could otherwise be far larger than the rewards, and drown the advantages."""
 
 
 class ActorCritic(OnPolicy):
@@ -31,14 +34,18 @@ class ActorCritic(OnPolicy):
         )
 
     def _initial_parts(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
-        actor_gain, critic_gain = (
-            (_ACTOR_GAIN, 1.0) if self.own.initial_weights == "orthogonal" else (None, None)
-        )
         return {
-            "actor": initial_parameters(self.architecture.actor, generator, actor_gain),
+            "actor": self._initial_network(self.architecture.actor, generator, _ACTOR_GAIN),
             "log_std": np.array(math.log(self.own.initial_deviation or 1)),
-            "critic": initial_parameters(self.architecture.critic, generator, critic_gain),
+            "critic": self._initial_network(self.architecture.critic, generator, 1.0),
         }
+
+    def _initial_network(
+        self, network: Network, generator: np.random.Generator, last_gain: float
+    ) -> np.ndarray:
+        if self.own.initial_weights == "small" and isinstance(network, Mlp):
+            return network.uniform(generator, _SMALL_GAIN)
+        return initial_parameters(network, generator, last_gain)
 
     def start_from(self, changes: Arrays) -> None:
         """An `initial_deviation` says how much a fine-tuned agent should explore."""

@@ -73,14 +73,13 @@ class Mlp:
             pieces += [weights.ravel(), np.zeros(outputs)]
         return np.concatenate(pieces)
 
-    def uniform(self, generator: np.random.Generator) -> np.ndarray:
-        """Weights and biases within 1 / sqrt(inputs) of zero."""
-        return np.concatenate(
-            [
-                generator.uniform(-1, 1, (inputs + 1) * outputs) / np.sqrt(inputs)
-                for inputs, outputs in self.layers
-            ]
+    def uniform(self, generator: np.random.Generator, last_gain: float = 1) -> np.ndarray:
+        """Weights and biases within 1 / sqrt(inputs) of zero, and `last_gain` times that in the last layer."""
+        *hidden, last = (
+            generator.uniform(-1, 1, (inputs + 1) * outputs) / np.sqrt(inputs)
+            for inputs, outputs in self.layers
         )
+        return np.concatenate([*hidden, last_gain * last])
 
 
 class Parts:

@@ -2,6 +2,8 @@
 
 The result has `origin`; `ppo`, with PPO's settings; and where the configuration says so the observation groups
 `actor_groups` and `critic_groups`, a `memory` with its `memory_size`, and an `action_clip`.
+
+Those trainers start from smaller weights than Corral's usual ones, and their settings count on it.
 """
 
 from __future__ import annotations
@@ -45,7 +47,7 @@ def of_rsl_rl(runner: Any) -> dict[str, Any]:
         "hidden": network("hidden_dims", "actor_hidden_dims"),
         "critic_hidden": network("hidden_dims", "critic_hidden_dims", "critic"),
         "activation": network("activation", "activation"),
-        "initial_weights": "uniform",
+        "initial_weights": "small",
         "initial_deviation": _first(
             _get(runner, "actor", "distribution_cfg", "init_std"), network("init_noise_std", "init_noise_std")
         ),
@@ -98,7 +100,7 @@ def of_rl_games(parameters: Mapping[str, Any], task_rows: int) -> dict[str, Any]
         "hidden": network("mlp", "units"),
         "critic_hidden": _get(parameters, "config", "central_value_config", "network", "mlp", "units"),
         "activation": network("mlp", "activation"),
-        "initial_weights": "uniform",
+        "initial_weights": "small",
         "initial_deviation": None if log_deviation is None else math.exp(log_deviation),
         "normalise_observations": config("normalize_input"),
     }
@@ -136,7 +138,7 @@ def of_brax(config: Mapping[str, Any], rows: int) -> dict[str, Any]:
         "hidden": networks.get("policy_hidden_layer_sizes", (32,) * 4),
         "critic_hidden": networks.get("value_hidden_layer_sizes", (256,) * 5),
         "activation": "silu",
-        "initial_weights": "uniform",
+        "initial_weights": "small",
         "normalise_observations": config["normalize_observations"],
     }
     return {
