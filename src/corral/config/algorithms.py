@@ -153,7 +153,7 @@ class ActorCriticConfig(OnPolicyConfig):
     initial_weights: str = setting(
         "orthogonal",
         values.choice("orthogonal", "small"),
-        "Of the MLPs: orthogonal, or small, which suits raw inputs: torch's own, and a hundredth of that in last layers.",
+        "Of the MLPs: orthogonal, or small, for raw inputs: torch's own, and a hundredth of that in last layers.",
     )
     initial_deviation: float | None = setting(
         None,
