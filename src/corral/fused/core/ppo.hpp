@@ -79,7 +79,8 @@ class PpoRunner {
         stopped = halves_[0].kl > settings[Task::kKlLimit];
         if (!stopped) ++step;
         const bool is_first = epoch == 0 && start == 0;  // Its KL is 0, whatever the rate.
-        if (!stopped && adapts && !is_first) rate = adapted_rate(rate, halves_[0].kl, settings[Task::kDesiredKl]);
+        if (!stopped && adapts && !is_first)
+          rate = adapted_rate(rate, halves_[0].kl, settings[Task::kDesiredKl]);
         const Adam adam{step, rate, 1e-5f, scale > 1.f ? 1.f : scale};
         team.both([&](int half) {
           Half& own = halves_[half];
