@@ -137,7 +137,7 @@ def test_each_of_64_robots_gets_a_policy_of_its_own(where, request, monkeypatch,
 
 
 def test_sac_takes_eight_updates_per_step_of_a_simulator_with_many_rows():
-    own = {"hidden": (), "batch": 8, "warm_up_steps": 0}
+    own = {"hidden": (), "batch": 8, "warm_up_steps": 0, "fragment_steps": 1}
     with Trainer(config(algo="sac", num_envs=1024, sac=own, steps=10_000)) as trainer:
         for _ in range(5):
             trainer.learn(trainer.collect())

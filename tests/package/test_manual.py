@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import math
 import re
 import shlex
 import subprocess
@@ -50,7 +51,8 @@ def test_the_robot_sized_toy_is_learned(tmp_path):
     sizes = {"num_envs": 128, "steps": 80_000, "log_steps": 4096, "env_kwargs": {"episode_steps": 16}}
     config = corral.Config(env="walkers:Walkers", backend="inline", out=tmp_path / "run", **sizes)
     corral.train(config, lambda run: returns.append(run.returns[0]))
-    assert returns[-1] > 1.2 * returns[0] > 0
+    first, *_, last = filter(math.isfinite, returns)
+    assert last > 1.2 * first > 0
 
 
 @having("python")

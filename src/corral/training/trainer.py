@@ -61,7 +61,7 @@ class Trainer:
         learning = batch_usage(config, config.envs_per_member) | {
             "ranked_by": config.rank_by,
             "random_ages": config.random_ages,
-            "finds_device": config.loop != "main" or config.conventions > 1,
+            "finds_device": config.loop != "main",
         }
         simulation = Simulation(config.simulators, envs, config.seed, log_folder, on_incident, learning)
         self.source: Source = config.record.open_source(simulation)
