@@ -119,10 +119,13 @@ SOURCES = {
 
 
 def first_fragment(source, **fault):
+    """In the main loop, for which no trial reset looks for the simulator's device and uses the fault up."""
     own = SOURCES[source]
     with (
         heard("is not finite in") as in_step,
-        trainer_for(batch_of if own else BlowsUp, 10, env_kwargs={**fault, **(own or {})}) as trainer,
+        trainer_for(
+            batch_of if own else BlowsUp, 10, env_kwargs={**fault, **(own or {})}, loop="main"
+        ) as trainer,
     ):
         fragment = trainer.collect()
         assert not trainer.source.pool.incidents
