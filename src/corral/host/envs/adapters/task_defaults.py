@@ -3,7 +3,7 @@
 The result has `origin`; `ppo`, with PPO's settings; and where the configuration says so the observation groups
 `actor_groups` and `critic_groups`, a `memory` with its `memory_size`, and an `action_clip`.
 
-Those trainers start from smaller weights than Corral's usual ones, and their settings count on it.
+rsl_rl and rl_games start from smaller weights than Corral's usual ones, and their settings count on it.
 """
 
 from __future__ import annotations
@@ -138,7 +138,6 @@ def of_brax(config: Mapping[str, Any], rows: int) -> dict[str, Any]:
         "hidden": networks.get("policy_hidden_layer_sizes", (32,) * 4),
         "critic_hidden": networks.get("value_hidden_layer_sizes", (256,) * 5),
         "activation": "silu",
-        "initial_weights": "small",
         "normalise_observations": config["normalize_observations"],
     }
     return {
