@@ -160,6 +160,8 @@ class Collector:
         observations, finals, actions = pairs("obs."), pairs("final_obs."), pairs("action.")
         outcomes = pairs("action.", *OUTCOMES)
         seen, starts = [current for _, current in observations], self._starts
+        # Tensors are copied whole, because a mask would wait for the GPU.
+        final_rows = [starts if isinstance(current, np.ndarray) else slice(None) for _, current in finals]
         extras = {
             name[6:]: array.swapaxes(0, 1) for name, array in fragment.items() if name.startswith("extra.")
         }
@@ -188,10 +190,7 @@ class Collector:
                 recorded[step + 1] = current
             np.logical_or(now["terminated"], now["truncated"], out=starts)
             if b"\1" in starts.tobytes():  # A quick any().
-                for recorded, current in finals:
-                    rows = (
-                        starts if isinstance(current, np.ndarray) else slice(None)
-                    )  # A mask would wait for a GPU.
+                for (recorded, current), rows in zip(finals, final_rows, strict=True):
                     recorded[step][rows] = current[rows]
                 if now["non_finite"].tobytes().strip(b"\0"):
                     non_finite[:, step] += now["non_finite"]

@@ -1,7 +1,7 @@
 """What sampling hands to learning."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Fragment:
     """[P, N] how often each env gave a NaN or an infinity. None of those values is in the fragment."""
     final_infos: Mapping[tuple[int, int], Mapping[str, float]]
     """The numbers in an episode's last info, by (member * N + env, step)."""
-    final_columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    final_columns: Mapping[str, np.ndarray]
     """In place of those, from a source with thousands of episodes: by key, a value for each step that `ended`."""
     infos: Arrays
     """The numbers in every step's info, by key, with NaN where one was missing. Empty unless they were asked for."""

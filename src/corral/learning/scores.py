@@ -13,7 +13,7 @@ WINDOW = 32
 """A member's score is the mean over this many of its latest episodes, or as many as it has envs if that is more."""
 
 _FEWEST_IN_ROUND = 4
-_LONGEST_AWAITED = 30_000
+LONGEST_USUAL_EPISODE = 30_000
 """Steps. An episode that has lasted longer may never end."""
 _MOST_INFO_KEYS = 128
 _SUMS = ("count", "sum", "squares")
@@ -78,7 +78,7 @@ class Scores:
         """
         inherited = self.state["inherited"]
         has_many = self._counts_all and inherited.shape[1] > WINDOW
-        is_awaited = inherited & (self.state["running.length"] < _LONGEST_AWAITED) & has_many
+        is_awaited = inherited & (self.state["running.length"] < LONGEST_USUAL_EPISODE) & has_many
         return np.count_nonzero(is_awaited, axis=1) > 0
 
     def _score(self, member: np.ndarray, results: Arrays) -> None:

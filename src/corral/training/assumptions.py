@@ -12,7 +12,7 @@ from corral.host.data.spaces import Description, Leaf, leaves
 from corral.policy.readings import Reading, choose_readings, has_pictures
 from corral.policy.spec import PolicySpec
 from corral.pool.supervisor import Pool
-from corral.training.batched_defaults import suggested
+from corral.training.batched_defaults import followed_task, suggested
 
 _RESET_MODES = {
     "NextStep": "in the step after its end",
@@ -157,7 +157,7 @@ def _changed_defaults(config: Config, policy: PolicySpec, description: Mapping[s
         f"Corral has no {name}={_shown(value)}, which the task asks for"
         for name, value in batched.unknown.items()
     ]
-    if config.task_defaults and (clip := description.get("task_defaults", {}).get("action_clip")):
+    if clip := followed_task(config, description).get("action_clip"):
         phrases.append(f"actions are clipped to {clip:g}, as the task asks")
     if config.simulators is not config:
         phrases.append("for Atari, the standard preprocessing")

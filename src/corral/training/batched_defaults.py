@@ -26,7 +26,7 @@ class Suggested(NamedTuple):
 
 
 def suggested(config: Config, description: Mapping[str, Any]) -> Suggested:
-    algorithm, task = config.algorithm, _task(config, description)
+    algorithm, task = config.algorithm, followed_task(config, description)
     unknown = {name: value for name, value in task.items() if name not in _TASK_KEYS}
     if algorithm.task_section in task:
         wanted = task[algorithm.task_section]
@@ -42,7 +42,7 @@ def with_batched_defaults(config: Config, description: Mapping[str, Any]) -> Con
     """What the user has chosen stays. A config that was resolved before takes nothing more."""
     if config.algorithm.is_spelt_out:
         return config
-    task = _task(config, description)
+    task = followed_task(config, description)
     config = dataclasses.replace(
         config,
         search=config.search_space,  # PBT leaves alone what the user chose, but not what the task did.
@@ -63,7 +63,8 @@ def with_batched_defaults(config: Config, description: Mapping[str, Any]) -> Con
     return config.with_algorithm(algorithm.with_values(fitting))
 
 
-def _task(config: Config, description: Mapping[str, Any]) -> Mapping[str, Any]:
+def followed_task(config: Config, description: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The task's own defaults, or none if the run ignores them."""
     return description.get("task_defaults", {}) if config.task_defaults else {}
 
 
@@ -103,4 +104,4 @@ def _action_bound(config: Config, description: Mapping[str, Any]) -> float | Non
     actions = Actions(description["action_space"], config.conventions)
     if actions.categories or actions.bounded.all() or not isinstance(config.algorithm, ReplayConfig):
         return None
-    return min(_task(config, description).get("action_clip", ACTION_BOUND), ACTION_BOUND)
+    return min(followed_task(config, description).get("action_clip", ACTION_BOUND), ACTION_BOUND)

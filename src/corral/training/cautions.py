@@ -13,10 +13,10 @@ from corral.host.data.tensors import to_numpy
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
 from corral.learning.outliers import LIMITED_RATIO, RATIO
+from corral.learning.scores import LONGEST_USUAL_EPISODE
 from corral.terminal import printable
 from corral.training.trainer import Trainer, Update
 
-_LONGEST_USUAL_EPISODE = 30_000
 _DROWNING_RATIO = 100
 _NO_VARIANCE = 1e-12
 _LARGEST_RAW_INPUT = 1e5
@@ -111,7 +111,7 @@ class Cautions:
         if self._has_time_limit:
             return
         longest = int(state["running.length"].max())
-        if longest >= _LONGEST_USUAL_EPISODE or step >= self._learner.config.steps:
+        if longest >= LONGEST_USUAL_EPISODE or step >= self._learner.config.steps:
             self._once(
                 "time limit",
                 f"This env has no time limit that Corral can see, and no episode has ended in {longest:,} steps. "

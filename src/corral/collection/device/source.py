@@ -19,6 +19,7 @@ from corral.collection.seating import Seating
 from corral.collection.source import Collected, Learned, Order, Stops
 from corral.config.search import SHAPING
 from corral.devices.machine import usable_cores
+from corral.devices.variables import MASK
 from corral.errors import SimulatorError
 from corral.host.data.shared import Arrays
 from corral.learning.fragment import Fragment
@@ -60,7 +61,7 @@ class DeviceSource:
         shaping = [name.removeprefix(SETTING) for name in learner.state if name.startswith(SETTING + SHAPING)]
         threads = config.threads or max(usable_cores() // len(pool.rows), 1)
 
-        cards = {placement.get("CUDA_VISIBLE_DEVICES") for placement in pool.placements}
+        cards = {placement.get(MASK) for placement in pool.placements}
 
         def arguments(rows: slice) -> tuple[Assignment]:
             share = self._shares[pool.rows.index(rows)]
