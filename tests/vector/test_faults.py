@@ -1,6 +1,7 @@
 """Every failure of a simulator is explained, and where possible survived."""
 
 import functools
+import gc
 import os
 import signal
 import warnings
@@ -215,6 +216,7 @@ def test_a_wrong_observation_names_the_env_and_the_key(observation, words):
 
 
 def test_restarts_leak_no_descriptors_or_processes():
+    gc.collect()  # What earlier tests left open would otherwise be closed during the count.
     me = psutil.Process()
     with (
         warnings.catch_warnings(),

@@ -74,7 +74,8 @@ def test_a_flood_of_output_is_cut_while_the_parent_does_nothing(named, tmp_path)
         log = tmp_path / "worker-0.log" if named else Path(f"/proc/{envs.get_attr('pid')[0]}/fd/1")
         for _ in range(2):
             envs.call("flood")
-            eventually(lambda: log.stat().st_size < 8 << 20)
+            # The end is written back just after the cut.
+            eventually(lambda: log.stat().st_size < 8 << 20 and log.read_bytes().endswith(b"last"))
         text = log.read_text()
         assert (text[:5], text[-4:], "\0" in text) == ("first", "last", False)
 

@@ -59,8 +59,9 @@ def _has_token(pid: int, tokens: set[str]) -> bool:
 def trim_log(descriptor: int) -> None:
     """Cut the middle out of a log that has passed its limit. It must be open for reading and appending."""
     with contextlib.suppress(OSError):
-        size = os.fstat(descriptor).st_size
-        if size > LOG_LIMIT_BYTES:
+        if os.fstat(descriptor).st_size > LOG_LIMIT_BYTES:
+            os.utime(descriptor)  # This waits for a write that is under way, whose end the cut would lose.
+            size = os.fstat(descriptor).st_size
             end = os.pread(descriptor, LOG_KEPT_BYTES, size - LOG_KEPT_BYTES)
             os.ftruncate(descriptor, LOG_KEPT_BYTES)
             os.write(descriptor, b"\n[Corral removed output here, to keep this log short.]\n" + end)
