@@ -9,6 +9,7 @@ from corral.config.settings import Settings, setting
 
 PerMember = float | tuple[float, ...]
 MOST_EPOCHS = 1000
+MOST_RETURN_STEPS = 100
 MANY_ROWS = 64
 """From so many envs for each member, a batched simulator gets other defaults."""
 
@@ -174,6 +175,11 @@ class ReplayConfig(AlgorithmConfig):
     normalise_observations: bool = _normalise_observations(False)
     batch: int = setting(256, values.whole(1, 1 << 20), "Samples per update.")
     replay_steps: int = setting(1_000_000, values.whole(1), "Transitions kept per member.")
+    return_steps: int = setting(
+        1,
+        values.whole(1, MOST_RETURN_STEPS),
+        "Steps of real rewards in a target, before the critic's estimate.",
+    )
     warm_up_steps: int = setting(5000, values.whole(0), "Steps with random actions before the first update.")
     updates_per_step: float | None = setting(
         None,

@@ -28,6 +28,8 @@ class _Sampling(NamedTuple):
 
     extent: Extent
     normaliser: dict[str, Any]
+    gamma: Any
+    """[P, 1, 1]"""
 
 
 class OffPolicy(Learner):
@@ -82,10 +84,12 @@ class OffPolicy(Learner):
             normaliser = {
                 name: self.engine.upload(one[:, None, None]) for name, one in self._normaliser().items()
             }
-            self._sampling = _Sampling(self.replay.extent(self._batch_keys), normaliser)
-        extent, normaliser = self._sampling
+            gamma = self.engine.upload(self.setting("gamma").astype(np.float32)[:, None, None])
+            self._sampling = _Sampling(self.replay.extent(self._batch_keys), normaliser, gamma)
+        extent, normaliser, gamma = self._sampling
         fractions = noise.bits(self._batch_keys, updates.start * self.batch, len(updates) * self.batch)
-        batches = self.replay.sample(fractions.reshape(self.members, len(updates), self.batch), extent)
+        places = self.replay.choose(fractions.reshape(self.members, len(updates), self.batch), extent)
+        batches = self.replay.gather(places, self.own.return_steps, gamma)
         for name in ("features", "next_features") if normaliser else ():
             batches[name] = normalise(batches[name], **normaliser)
         return batches

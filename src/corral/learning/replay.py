@@ -9,7 +9,7 @@ import numpy as np
 
 from corral.devices.machine import require_memory
 from corral.host.data.shared import Arrays, Layout
-from corral.host.data.tensors import like
+from corral.host.data.tensors import library_of, like
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.share import Share
@@ -25,6 +25,11 @@ class Outcomes(NamedTuple):
     valid: Any
     """0 for a slot that holds no transition."""
 
+    @classmethod
+    def of(cls, table: Any) -> "Outcomes":
+        """Views of the columns of a table [..., columns]."""
+        return cls(*(table[..., column] for column in range(len(cls._fields))))
+
 
 _OUTCOME_WIDTH = len(Outcomes._fields)
 _PIECE_BYTES = 64 << 20
@@ -39,6 +44,19 @@ class Extent(NamedTuple):
     count: Any
     first_rows: Any
     """[P] each member's first env."""
+
+
+class Places(NamedTuple):
+    """Some slots of the store, as [P, ...] on the engine's device."""
+
+    rings: Any
+    """Where the ring of each one's env begins in the tables."""
+    slots: Any
+    """Within that ring."""
+
+    @property
+    def table_rows(self) -> Any:
+        return self.rings + self.slots
 
 
 class Replay:
@@ -109,8 +127,8 @@ class Replay:
             first_rows=like(template, np.arange(members) * envs),
         )
 
-    def sample(self, fractions: Any, extent: Extent) -> dict[str, Any]:
-        """The transitions that random words [P, ...] choose: one gather per table, for all members."""
+    def choose(self, fractions: Any, extent: Extent) -> Places:
+        """The slots that random words [P, ...] choose, each as likely as the next of its env."""
         envs = self.written.shape[1]
         for_env, for_slot = noise.halves(fractions)
         rows = extent.first_rows.reshape(-1, *[1] * (fractions.ndim - 1))
@@ -119,12 +137,35 @@ class Replay:
         slots = for_slot * extent.count[rows] >> 32
         if extent.start is not None:
             slots = (slots + extent.start[rows]) % self.slots
-        following = (slots + 1) * (slots + 1 < self.slots)
-        index = self._engine.upload(slots + rows * self.slots)
-        successor = self._engine.upload(following + rows * self.slots)
+        return Places(self._engine.upload(rows * self.slots), self._engine.upload(slots))
+
+    def gather(self, places: Places, return_steps: int = 1, gamma: Any = None) -> dict[str, Any]:
+        """The transitions that begin at these places: one gather per table, for all members.
+
+        A transition spans the k <= `return_steps` steps that are stored of its episode. Its reward is their
+        discounted sum, and `continuing` has the factor gamma^(k - 1). So `reward + gamma * continuing * next_value`
+        is the k-step target. `gamma` is each member's, in a shape that broadcasts with the places.
+        """
         take = self._engine.take
+        index = places.table_rows
         batches = {name: take(table, index) for name, table in self.tables.items()}
-        return batches | {f"next_{name}": take(self.tables[name], successor) for name in self._observed}
+        successors = self._advanced(places, 1)
+        outcomes = batches["outcomes"]
+        reward, continuing, _ = Outcomes.of(outcomes)
+        where = library_of(outcomes).where
+        for _ in range(return_steps - 1):
+            # After a time limit, a crash, a cut or the newest step comes an invalid slot.
+            later = Outcomes.of(take(self.tables["outcomes"], successors.table_rows))
+            joins = continuing * later.valid > 0
+            discount = gamma * continuing
+            reward = where(joins, reward + discount * later.reward, reward)
+            continuing = where(joins, discount * later.continuing, continuing)
+            successors = self._advanced(successors, joins)
+        if return_steps > 1:
+            outcomes[..., Outcomes._fields.index("reward")] = reward
+            outcomes[..., Outcomes._fields.index("continuing")] = continuing
+        index = successors.table_rows
+        return batches | {f"next_{name}": take(self.tables[name], index) for name in self._observed}
 
     def slots_since(self, written: np.ndarray, most: int | None = None) -> Arrays:
         """All that has changed since `self.written` was `written`, or each env's first `most` slots of it.
@@ -171,6 +212,11 @@ class Replay:
 
     def forget(self, members: list[int]) -> None:
         self.start[members] = self.written[members]
+
+    def _advanced(self, places: Places, steps: Any) -> Places:
+        """The places 0 or 1 `steps` later. This is quicker than a remainder."""
+        slots = places.slots + steps
+        return Places(places.rings, slots * (slots < self.slots))
 
     def _put(self, slots: np.ndarray, rows: Arrays) -> None:
         index = self._engine.upload(slots)
