@@ -35,7 +35,7 @@ OPEN = (-np.inf, np.inf)
         (OPEN, (1, 50, 20), "f4", "vector", True),
         ((0, 1), (20, 16), "f4", "vector", True),
         ((0, np.tile(np.arange(1, 41, dtype="f4"), (40, 1))), (40, 40), "f4", "vector", True),
-        (PIXELS, (7, 7, 3), "u1", "vector", False),
+        (PIXELS, (4, 4, 3), "u1", "vector", False),
     ],
 )
 def test_only_what_clearly_is_a_picture_is_taken_for_one(bounds, shape, dtype, expected, is_doubtful):
@@ -60,7 +60,9 @@ def test_only_what_clearly_is_a_picture_is_taken_for_one(bounds, shape, dtype, e
 )
 def test_every_row_and_column_of_a_picture_reaches_the_output(shape, high, wish, tmp_path):
     space = spaces.Box(0, high, shape, np.uint8, seed=0)
-    run = train(tmp_path, lambda: Drawn(space), read_as=wish, **ONE_UPDATE | {"channels": (32, 32, 32)})
+    run = train(
+        tmp_path, lambda: Drawn(space), read_as=wish, encoder="cnn", **ONE_UPDATE | {"channels": (32, 32, 32)}
+    )
     first = shape[0] == 2
     height, width = shape[1:] if first else shape[:2]
 

@@ -12,14 +12,18 @@ from corral.errors import ConfigError
 CONVENTIONS = 2
 """The present version of the rules for observations, actions, rewards and scores. docs/runs.md lists the older ones."""
 READINGS = ("vector", "one-hot", "picture", "channels-first", "channels-last", "privileged", "ignored")
+CNN_CHANNELS = {"cnn": (32, 64, 64), "grid": (16, 16), "residual": (16, 32, 32)}
+"""The encoders that are convolutional networks, each with the channels that it has by default."""
+ENCODERS = ("auto", "flat", *CNN_CHANNELS)
+"""Those that are not the user's code."""
 
 
 def _encoder(value: Any) -> Source:
     try:
-        return value if value in ("auto", "cnn", "flat") else values.function(value)
+        return value if value in ENCODERS else values.function(value)
     except ValueError:
         raise ValueError(
-            "auto, cnn, flat, module:name, or a function that takes the space and builds the module"
+            f"{', '.join(ENCODERS)}, module:name, or a function that takes the space and builds the module"
         ) from None
 
 
@@ -48,8 +52,9 @@ class NetworkConfig(Settings):
     encoder: Source = setting(
         "auto",
         _encoder,
-        "cnn for images, flat to flatten them, module:factory for your own, or auto: cnn if there are images. "
-        "Images and memory change some defaults of the algorithms.",
+        "cnn or the deeper residual for images, grid for boards, flat to flatten them, module:factory for your own, "
+        "or auto: cnn, grid or flat, by the observation. "
+        "Images, grids and memory change some defaults of the algorithms.",
     )
     read_as: Mapping[str, str] = setting(
         {},
@@ -63,10 +68,10 @@ class NetworkConfig(Settings):
         "Closes the open sides of continuous actions at this distance from 0. Default: they stay open, "
         "but it is 3 for an algorithm with replay on a batched simulator.",
     )
-    channels: tuple[int, ...] = setting(
-        (32, 64, 64),
+    channels: tuple[int, ...] | None = setting(
+        None,
         values.listed(values.whole(1, 4096), commas=True),
-        "Channels of the CNN's layers.",
+        "Channels of the CNN's layers. Default: 32 64 64 for cnn, 16 16 for grid, and stages of 16 32 32 for residual.",
         many=True,
     )
     memory: str = setting(
@@ -103,5 +108,12 @@ class NetworkConfig(Settings):
                 raise ConfigError(
                     f"{name} chooses within a run folder. Name one in init, or leave {name} out."
                 )
-        if not self.channels:
+        if self.channels == ():
             raise ConfigError("channels is empty. Give the CNN at least one layer, or set encoder to flat.")
+
+    @property
+    def cnn_channels(self) -> tuple[int, ...]:
+        """Those of the CNN in use, with its default filled in. Empty if there is none."""
+        if not isinstance(self.encoder, str) or self.encoder not in CNN_CHANNELS:
+            return ()
+        return self.channels or CNN_CHANNELS[self.encoder]

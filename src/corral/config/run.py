@@ -115,19 +115,27 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
         return has_trunk or has_own_code or asks_for_torch
 
     @property
+    def env_id(self) -> str:
+        """The first env's name without its module. Empty for a factory."""
+        return self.first_env.rpartition(":")[2] if isinstance(self.first_env, str) else ""
+
+    @property
     def is_atari(self) -> bool:
-        return isinstance(self.first_env, str) and self.first_env.rpartition(":")[2].startswith("ALE/")
+        return self.env_id.startswith("ALE/")
 
     @property
     def simulators(self) -> Self:
-        """What the workers build. An Atari game gets the standard preprocessing, unless wrappers are given."""
+        """What the workers build. Atari and MiniGrid get their preprocessing, unless wrappers are given."""
+        adapters = f"{'corral_host' if self.python else 'corral.host'}.envs.adapters"
+        if self.env_id.startswith("MiniGrid-") and not self.wrappers:
+            return replace(self, wrappers=(f"{adapters}.minigrid:preprocess",))
         if not self.is_atari or self.wrappers or self.env_kwargs.get("obs_type") == "ram":
             return self
         if self.env_kwargs.get("frameskip", 1) != 1:
             raise ConfigError(
                 "Atari's standard preprocessing skips frames by itself. Leave frameskip out, or give wrappers."
             )
-        wrapper = f"{'corral_host' if self.python else 'corral.host'}.envs.adapters.atari:preprocess"
+        wrapper = f"{adapters}.atari:preprocess"
         return replace(self, env_kwargs={**self.env_kwargs, "frameskip": 1}, wrappers=(wrapper,))
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from corral.config.networks import ENCODERS
 from corral.config.run import RunSettings
 from corral.devices.machine import require_memory
 from corral.host.data.shared import Arrays
@@ -133,11 +134,7 @@ class Learner(abc.ABC):
     def has_own_code(self) -> bool:
         """Whether an update runs any code of the user's."""
         policy = self.policy
-        return (
-            self.has_own_losses
-            or policy.encoder not in ("flat", "cnn")
-            or bool(policy.actor or policy.critic)
-        )
+        return self.has_own_losses or policy.encoder not in ENCODERS or bool(policy.actor or policy.critic)
 
     @property
     def never_waits(self) -> bool:
@@ -312,7 +309,7 @@ def _common_spec(
         action_bound=config.action_bound,
         conventions=config.conventions,
         encoder=encoder,
-        channels=config.channels if encoder == "cnn" else (),
+        channels=config.cnn_channels,
         memory=config.memory,
         memory_size=0 if config.memory == "none" else config.memory_size,
         actor=config.actor,

@@ -40,7 +40,7 @@ def kind_of(learner: Learner) -> dict[str, Any]:
 
 def _beyond_first_conventions(policy: PolicySpec) -> dict[str, Any] | None:
     """What the weights mean, where that is not as in format 1."""
-    encoder = "auto" if policy.encoder == "cnn" else policy.encoder
+    encoder = "auto" if policy.channels else policy.encoder
     readings = choose_readings(policy.public_space, encoder, conventions=1)
     first = dataclasses.replace(
         policy, observation_space=policy.public_space, readings=readings, conventions=1

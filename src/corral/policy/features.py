@@ -74,7 +74,7 @@ class Features:
             if reading.kind == "encoder":
                 self.raw.append(RawLeaf(position, leaf, None))
             elif reading.kind == "picture":
-                picture = as_picture(leaf, reading.channels_last, conventions)
+                picture = as_picture(leaf, reading, conventions)
                 shrunk = leaf._replace(shape=picture.shape, dtype=picture.dtype)
                 self.raw.append(RawLeaf(position, shrunk, picture))
             elif with_privileged or not reading.privileged:

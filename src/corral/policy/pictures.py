@@ -1,12 +1,13 @@
 """How a picture's axes and values are read."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from corral.host.data.spaces import UNBOUNDED, Leaf
-from corral.policy.readings import sides_of
+from corral.policy.grids import count_codes, value_range
+from corral.policy.readings import Reading, sides_of
 
 _SHRUNK_SIDE = 64
 """A larger picture is shrunk by a whole factor, so that its shorter side is under twice this."""
@@ -33,12 +34,20 @@ class Picture:
     scale: float
     logarithmic: bool
     """Depths span orders of magnitude, so their signed logarithm is scaled, and not they themselves."""
+    codes: int = 0
+    """If not 0, the values are that many whole numbers from `low`, and each gets a plane of its own."""
+
+    @property
+    def planes(self) -> int:
+        """How many channels the first convolution reads."""
+        return self.channels * (self.codes or 1)
 
 
-def as_picture(leaf: Leaf, channels_last: bool, conventions: int) -> Picture:
+def as_picture(leaf: Leaf, reading: Reading, conventions: int) -> Picture:
     """For a leaf [H, W], [C, H, W] or [H, W, C], or a stack of those with channels."""
+    channels_last = reading.channels_last
     full_height, full_width = sides_of(leaf.shape, channels_last)
-    factor = max(min(full_height, full_width) // _SHRUNK_SIDE, 1)
+    factor = 1 if reading.is_grid else max(min(full_height, full_width) // _SHRUNK_SIDE, 1)
     height = math.ceil(full_height / factor)
     width = math.ceil(full_width / factor)
     shape = (
@@ -47,8 +56,7 @@ def as_picture(leaf: Leaf, channels_last: bool, conventions: int) -> Picture:
         else (*leaf.shape[:-2], height, width)
     )
 
-    low = float(np.min(leaf.space.get("low", 0)))
-    high = float(np.max(leaf.space.get("high", 1)))
+    low, high = value_range(leaf)
     logarithmic = not 0 < high - low <= _WIDEST_LINEAR_RANGE
     largest = max(abs(low), abs(high))
     span = high - low
@@ -58,7 +66,7 @@ def as_picture(leaf: Leaf, channels_last: bool, conventions: int) -> Picture:
     keeps_every_pixel = conventions > 1
     # Rounding a mean to one of a few levels would lose a lone pixel again.
     needs_fractions = keeps_every_pixel and factor > 1 and high - low < _FEWEST_ROUNDED_LEVELS
-    return Picture(
+    picture = Picture(
         channels=math.prod(leaf.shape) // (full_height * full_width),
         height=height,
         width=width,
@@ -71,3 +79,14 @@ def as_picture(leaf: Leaf, channels_last: bool, conventions: int) -> Picture:
         scale=1 / span,
         logarithmic=logarithmic,
     )
+    return _with_values_of_cells(picture, leaf) if reading.is_grid else picture
+
+
+def _with_values_of_cells(picture: Picture, leaf: Leaf) -> Picture:
+    """A grid's whole numbers name or count things, so small ones must stay apart however wide the bounds are."""
+    if np.dtype(leaf.dtype).kind == "f":
+        return picture
+    codes = count_codes(leaf)
+    if not codes:
+        return replace(picture, low=0.0, scale=1.0, logarithmic=True)
+    return replace(picture, codes=codes) if codes > 2 else picture

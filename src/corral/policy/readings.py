@@ -7,10 +7,11 @@ from types import MappingProxyType
 
 import numpy as np
 
-from corral.config.networks import CONVENTIONS
+from corral.config.networks import CONVENTIONS, ENCODERS
 from corral.config.settings import suggestion
 from corral.errors import ConfigError
 from corral.host.data.spaces import CRITIC, UNBOUNDED, Description, Leaf, leaves
+from corral.policy import grids
 
 SMALLEST_SIDE = 16
 """Nothing smaller is taken for a picture, unless the user says so."""
@@ -33,6 +34,8 @@ class Reading:
     """Whether the policy does without it. Critics read it, unless it is ignored."""
     doubt: str = ""
     """If the shape allows another reading: a sentence that says so, and how to ask for it."""
+    is_grid: bool = False
+    """Whether a picture is a board or the like, whose cells are neither averaged nor skipped."""
 
 
 def leaf_name(leaf: Leaf) -> str:
@@ -51,8 +54,10 @@ def choose_readings(
         _choose(leaf, wish, encoder, conventions, _is_critics(space, leaf, conventions))
         for leaf, wish in zip(leaves(space), wishes, strict=True)
     )
-    if encoder == "cnn" and not has_pictures(readings):
-        readings = _with_doubtful_pictures(space, readings, wishes)
+    if encoder in ("cnn", "residual") and not has_pictures(readings):
+        readings = _with_doubtful_pictures(space, readings, wishes, encoder)
+    if encoder == "grid" and not has_pictures(readings):
+        readings = _with_doubtful_grids(space, readings, wishes)
     if all(reading.privileged for reading in readings) and readings:
         raise ConfigError(
             "read_as makes the whole observation privileged. Leave the policy something to read."
@@ -62,6 +67,14 @@ def choose_readings(
 
 def has_pictures(readings: Sequence[Reading]) -> bool:
     return any(reading.kind == "picture" for reading in readings)
+
+
+def encoder_for(readings: Sequence[Reading]) -> str:
+    """What the encoder `auto` stands for, given the readings that it chose."""
+    pictures = [reading for reading in readings if reading.kind == "picture"]
+    if not pictures:
+        return "flat"
+    return "grid" if all(picture.is_grid for picture in pictures) else "cnn"
 
 
 def public_space(space: Description, readings: Sequence[Reading]) -> Description:
@@ -129,21 +142,69 @@ def _choose(leaf: Leaf, wish: str | None, encoder: object, conventions: int, is_
         return replace(flat, kind=wish, privileged=True)
     if wish == "privileged" or (is_critics and wish is None):
         return replace(flat, privileged=True)
-    if encoder not in ("auto", "cnn", "flat"):
+    if encoder not in ENCODERS:
         return replace(flat, kind="encoder")
     if wish == "one-hot" and not is_choice:
         raise ConfigError(f"read_as.{flat.name} is one-hot, but that is a {leaf.space['kind']}. Use vector.")
     if wish in ("vector", "one-hot"):
         return replace(flat, kind=wish)
     if wish is not None:
-        return _wished_picture(leaf, wish, encoder)
+        is_grid = grids.may_be_grid(leaf) and _wishes_for_grid(leaf, wish, encoder, conventions)
+        return _as_grid(leaf, wish) if is_grid else _wished_picture(leaf, wish, encoder)
     if encoder == "flat":
         return flat
-    if conventions == 1:
+    if conventions == 1 and encoder != "grid":
         channels_last = _ends_shorter(leaf.shape)
         is_picture = _has_picture_shape(leaf, channels_last)
         return Reading(flat.name, "picture", channels_last) if is_picture else flat
-    return _by_shape_and_bounds(leaf, flat)
+    if encoder in ("auto", "grid") and grids.is_clearly_grid(leaf):
+        if encoder == "auto" and grids.layout_of(leaf.shape).is_tied:
+            return replace(flat, doubt=f"{_tied_layout(leaf)} Until then it is flattened.")
+        return _as_grid(leaf)
+    reading = _by_shape_and_bounds(leaf, flat)
+    return _as_grid(leaf) if encoder == "grid" and reading.kind == "picture" else reading
+
+
+def _wishes_for_grid(leaf: Leaf, wish: str, encoder: object, conventions: int) -> bool:
+    """Whether a leaf that `read_as` makes a picture gets the network for grids."""
+    if encoder != "auto" or conventions == 1:
+        return encoder == "grid"
+    is_small = min(sides_of(leaf.shape, _planes_last(leaf, wish))) < SMALLEST_SIDE
+    return is_small or grids.is_clearly_grid(leaf)
+
+
+def _planes_last(leaf: Leaf, wish: str) -> bool:
+    if wish == "picture":
+        return grids.layout_of(leaf.shape).planes_last
+    return wish == "channels-last" and len(leaf.shape) > 2
+
+
+def _as_grid(leaf: Leaf, wish: str = "picture") -> Reading:
+    name = leaf_name(leaf)
+    grid = Reading(name, "picture", _planes_last(leaf, wish), is_grid=True)
+    layout = grids.layout_of(leaf.shape)
+    if wish != "picture" or layout.is_clear:
+        return grid
+    if layout.is_tied:
+        raise ConfigError(_tied_layout(leaf))
+    return replace(grid, doubt=_doubt_of_axis(leaf, "a grid", grid.channels_last))
+
+
+def _tied_layout(leaf: Leaf) -> str:
+    name = leaf_name(leaf)
+    return (
+        f"{name} has the shape {leaf.shape}, which does not show where a grid's planes are. "
+        f"For a CNN, set read_as {name}=channels-first or {name}=channels-last."
+    )
+
+
+def _doubt_of_axis(leaf: Leaf, read_as: str, channels_last: bool) -> str:
+    name = leaf_name(leaf)
+    taken, other = ("last", "first") if channels_last else ("first", "last")
+    return (
+        f"{name} has the shape {leaf.shape}, which is read as {read_as} with its channels {taken}. "
+        f"If that is wrong, set read_as {name}=channels-{other}, or {name}=vector."
+    )
 
 
 def _wished_picture(leaf: Leaf, wish: str, encoder: object) -> Reading:
@@ -168,9 +229,7 @@ def _by_shape_and_bounds(leaf: Leaf, flat: Reading) -> Reading:
         doubt = f"{subject}, but not the values of an image, so it is read as a table of numbers."
         return replace(flat, doubt=f"{doubt} For a CNN, set read_as {flat.name}=picture.")
     if not axis_is_clear:
-        taken, other = ("last", "first") if channels_last else ("first", "last")
-        doubt = f"{subject}, which is read as an image with its channels {taken}."
-        doubt += f" If that is wrong, set read_as {flat.name}=channels-{other}, or {flat.name}=vector."
+        doubt = _doubt_of_axis(leaf, "an image", channels_last)
         return Reading(flat.name, "picture", channels_last, doubt=doubt)
     height, width = sides_of(leaf.shape, channels_last)
     if np.dtype(leaf.dtype).kind not in "ub" and height != width and min(height, width) < _CAMERA_SIDE:
@@ -180,17 +239,38 @@ def _by_shape_and_bounds(leaf: Leaf, flat: Reading) -> Reading:
 
 
 def _with_doubtful_pictures(
-    space: Description, readings: Sequence[Reading], wishes: Sequence[str | None]
+    space: Description, readings: Sequence[Reading], wishes: Sequence[str | None], encoder: object
 ) -> tuple[Reading, ...]:
     """The user asks for a CNN, and nothing clearly is a picture. So whatever has the shape is one."""
     chosen = tuple(
-        _wished_picture(leaf, "picture", "cnn") if reading.doubt and wish is None else reading
+        _wished_picture(leaf, "picture", encoder) if reading.doubt and wish is None else reading
         for leaf, reading, wish in zip(leaves(space), readings, wishes, strict=True)
     )
     if not has_pictures(chosen):
         raise ConfigError(
-            f"encoder is cnn, but the observation has no image: no Box with two sides of at least {SMALLEST_SIDE}. "
-            "Leave encoder out, or name a smaller one in read_as."
+            f"encoder is {encoder}, but the observation has no image: no Box with two sides of at least "
+            f"{SMALLEST_SIDE}. Leave encoder out, or for a board set it to grid."
+        )
+    return chosen
+
+
+def _with_doubtful_grids(
+    space: Description, readings: Sequence[Reading], wishes: Sequence[str | None]
+) -> tuple[Reading, ...]:
+    """The user asks for the grids' network, and nothing clearly is a grid. So whatever has the axes is one."""
+    chosen = tuple(
+        _as_grid(leaf)
+        if grids.may_be_grid(leaf)
+        and wish is None
+        and reading.kind in ("vector", "one-hot")
+        and not reading.privileged
+        else reading
+        for leaf, reading, wish in zip(leaves(space), readings, wishes, strict=True)
+    )
+    if not has_pictures(chosen):
+        raise ConfigError(
+            "encoder is grid, but the observation has no grid: no array with two to four axes. "
+            "Leave encoder out, or reshape the board in a wrapper."
         )
     return chosen
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from corral.config.networks import ENCODERS
 from corral.errors import ConfigError, CorralWarning
 from corral.host.data.spaces import CRITIC, Description, Leaf, bounded, leaves
 from corral.policy.actions import Actions
@@ -16,7 +17,7 @@ from corral.policy.readings import Reading, public_space
 
 OWN_CODE = ("encoder", "actor", "critic", "algorithm")
 """The fields that may hold the user's code. A snapshot has its import name, or "" if it has none."""
-_NOT_CODE = (None, "auto", "flat", "cnn")
+_NOT_CODE = (None, *ENCODERS)
 _CHOICES = ("n", "nvec", "start")
 
 
@@ -45,7 +46,7 @@ class PolicySpec:
     member_settings: Sequence[str] = ()
     """Those of its settings in which members may differ, in the order of their table."""
     encoder: str | Callable = "flat"
-    """flat, cnn, or the user's factory."""
+    """flat, cnn, grid, residual, or the user's factory."""
     channels: Sequence[int] = ()
     narrow_pictures: bool = False
     """Whether the CNN ends in few features, beside which a critic still notices an action."""

@@ -10,6 +10,7 @@ import numpy as np
 from corral.algorithms.config import Config
 from corral.algorithms.registry import ALGORITHMS
 from corral.config.literals import to_literal
+from corral.config.networks import ENCODERS
 from corral.config.run import RESUMABLE
 from corral.errors import ConfigError, CorralWarning
 from corral.runs.snapshots import Snapshot
@@ -18,7 +19,7 @@ from corral.terminal import printable
 
 _FREE = (*RESUMABLE, "eval_max_episode_steps")
 """Settings that do not touch what a run learns."""
-_BUILT_IN = ("auto", "flat", "cnn", *ALGORITHMS)
+_BUILT_IN = (*ENCODERS, *ALGORITHMS)
 """The encoders and algorithms that are not the user's code."""
 _SHAPE_EVALUATION = (*({*FROM_PYTHON} - {"critic", "extra_loss"}), "max_episode_steps", "seed", "num_envs")
 _SHAPE_INPUTS = ("conventions", "read_as")

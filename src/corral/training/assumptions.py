@@ -8,6 +8,7 @@ import numpy as np
 
 from corral.algorithms.config import Config
 from corral.collection.device.choice import loops_in_workers, why_in_main
+from corral.config.networks import ENCODERS
 from corral.host.data.spaces import Description, Leaf, leaves
 from corral.policy.readings import Reading, choose_readings, has_pictures
 from corral.policy.spec import PolicySpec
@@ -36,7 +37,7 @@ def assumptions(config: Config, policy: PolicySpec, pool: Pool) -> dict[str, str
 
 def shows_pictures(config: Config, space: Description) -> bool:
     """Whether the run learns from pictures, be it with the CNN or with the user's own encoder."""
-    encoder = config.encoder if config.encoder in ("cnn", "flat") else "auto"
+    encoder = config.encoder if config.encoder in ENCODERS else "auto"
     return has_pictures(choose_readings(space, encoder, config.read_as, config.conventions))
 
 
@@ -53,7 +54,9 @@ def _observations(config: Config, policy: PolicySpec) -> str:
             axis = "last" if picture.channels_last else "first"
             channels = f"{picture.channels} channels ({axis})" if len(leaf.shape) > 2 else "one channel"
             shrunk = f", shrunk {picture.shrink_factor} times" if picture.shrink_factor > 1 else ""
-            phrase = f"a picture of {picture.height}x{picture.width} with {channels}{shrunk}"
+            codes = f", one-hot over {picture.codes} values" if picture.codes else ""
+            kind = "grid" if reading.is_grid else "picture"
+            phrase = f"a {kind} of {picture.height}x{picture.width} with {channels}{shrunk}{codes}"
         else:
             phrase = _flat_reading(config, leaf, reading)
         phrases.append(
@@ -160,7 +163,11 @@ def _changed_defaults(config: Config, policy: PolicySpec, description: Mapping[s
     if clip := followed_task(config, description).get("action_clip"):
         phrases.append(f"actions are clipped to {clip:g}, as the task asks")
     if config.simulators is not config:
-        phrases.append("for Atari, the standard preprocessing")
+        phrases.append(
+            "for Atari, the standard preprocessing"
+            if config.is_atari
+            else "for MiniGrid, the mission is read as the choice of its variable words, if it has any"
+        )
     return "; ".join(phrases) or "none changed by this env"
 
 

@@ -5,7 +5,9 @@ import warnings
 
 from corral.algorithms.config import Config
 from corral.errors import CorralWarning
+from corral.host.data.spaces import Description
 from corral.pbt import search
+from corral.policy.readings import choose_readings, encoder_for
 from corral.pool.supervisor import Pool
 from corral.training.assumptions import shows_pictures
 from corral.training.batched_defaults import with_batched_defaults
@@ -17,14 +19,27 @@ def resolve(config: Config, pool: Pool) -> Config:
         config = _for_batched(config, pool)
     config = search.resolved(config)
 
-    has_pictures = shows_pictures(config, pool.description["observation_space"])
-    encoder = config.encoder
-    if encoder == "auto":
-        encoder = "cnn" if has_pictures else "flat"
+    space = pool.description["observation_space"]
+    config = _with_encoder(config, space)
     settings = config.algorithm.suited_to(
-        images=has_pictures and encoder != "flat", memory=config.memory != "none"
+        images=shows_pictures(config, space), memory=config.memory != "none"
     )
-    return dataclasses.replace(config.with_algorithm(settings.spelt_out()), encoder=encoder)
+    return config.with_algorithm(settings.spelt_out())
+
+
+def _with_encoder(config: Config, space: Description) -> Config:
+    """With the encoder that `auto` stands for, and its channels."""
+    is_minatar = "MinAtar" in config.env_id and not config.wrappers and len(space.get("shape", ())) == 3
+    if is_minatar and config.encoder in ("auto", "grid") and config.conventions > 1 and not config.read_as:
+        # Its shapes do not tell: Seaquest has as many planes as rows.
+        config = dataclasses.replace(config, read_as={"observation": "channels-last"})
+    if config.encoder == "auto":
+        readings = choose_readings(space, "auto", config.read_as, config.conventions)
+        config = dataclasses.replace(config, encoder=encoder_for(readings))
+        if config.encoder == "flat":  # Its readings have no doubts, so no later check would tell of these.
+            for doubt in filter(None, (reading.doubt for reading in readings)):
+                warnings.warn(doubt, CorralWarning, stacklevel=2)
+    return dataclasses.replace(config, channels=config.cnn_channels or config.channels)
 
 
 def _for_batched(config: Config, pool: Pool) -> Config:

@@ -11,6 +11,7 @@ import torch
 
 from corral.algorithms.own.settings import FromFragmentsConfig
 from corral.algorithms.own.step import GradientStep
+from corral.config.networks import ENCODERS
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
 from corral.host.data.tensors import like
@@ -67,7 +68,7 @@ class AgentLearner(Learner):
 
     @property
     def never_waits(self) -> bool:
-        return self._step.is_stackable and self.policy.encoder in ("flat", "cnn")
+        return self._step.is_stackable and self.policy.encoder in ENCODERS
 
     def weights(self, number: int) -> Weights:
         return super().weights(number) | {"settings": self._settings_table(number)}

@@ -25,11 +25,12 @@ Recipe = Dict[str, Any]
 `placement["learning"]` says how a run uses a batched simulator. `Pool` lists its keys.
 """
 
-# The start of an id: the module that registers such ids, and the package that provides it.
+# The start of an id: the module or the module:function that registers such ids, and the package that provides it.
 _REGISTRARS = {
     "ALE/": ("ale_py", "ale-py"),
     "BabyAI": ("minigrid", "minigrid"),
     "Habitat": ("habitat.gym", "habitat-lab"),
+    "MinAtar/": ("minatar.gym:register_envs", "minatar"),
     "MiniGrid": ("minigrid", "minigrid"),
     "Panda": ("panda_gym", "panda-gym"),
     "Vizdoom": ("vizdoom.gymnasium_wrapper", "vizdoom"),
@@ -251,7 +252,7 @@ def find_registered(name: str) -> Callable[..., Any] | None:
         import_module(module_name)
     for start, (registrar, package) in _REGISTRARS.items():
         if env_id.startswith(start) and not module_name and env_id not in _registered_ids():
-            import_module(registrar, package)
+            _register(registrar, package)
     for library in ("gymnasium", "gym"):
         # `module:name` can only be in a registry that the module has imported.
         if library in sys.modules or (not module_name and importlib.util.find_spec(library)):
@@ -268,6 +269,13 @@ def find_registered(name: str) -> Callable[..., Any] | None:
         f"No env is registered as {name!r}.{_nearest(name, _registered_ids())} "
         "If a package registers it on import, write package:Id."
     )
+
+
+def _register(registrar: str, package: str) -> None:
+    module_name, _, function = registrar.partition(":")
+    module = import_module(module_name, package)
+    if function:
+        getattr(module, function)()
 
 
 def _registered_ids(*libraries: str) -> list[str]:

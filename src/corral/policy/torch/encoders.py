@@ -1,6 +1,5 @@
 """Encoders, as torch modules that map a batch of raw leaves [B, *shape] to [B, outputs]."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from corral.config.networks import ENCODERS
 from corral.errors import ConfigError
 from corral.host.data import spaces
 from corral.host.data.spaces import Description
@@ -15,31 +15,26 @@ from corral.policy.factories import find
 from corral.policy.features import Features
 from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
-
-IMAGE_FEATURES, NARROW_FEATURES = 256, 50
+from corral.policy.torch.convolutions import build_network
 
 
 def build_encoder(spec: PolicySpec, features: Features) -> nn.Module:
     """Its initial parameters come from torch's global generator."""
     if not features.raw:
         return nn.Identity()
-    if spec.encoder == "cnn":
+    if spec.encoder in ENCODERS:
         return Convolutions([raw.picture for raw in features.raw if raw.picture], spec)
     return OwnEncoder(spec.encoder, spec.public_space)
 
 
 class Convolutions(nn.Module):
-    """For each image, the network of Mnih et al. (2015).
-
-    A narrow one ends in the few, normalised features of Yarats et al. (2021). Beside many, a critic is
-    slow to notice the action.
-    """
+    """A CNN for each image or grid, with their outputs side by side."""
 
     def __init__(self, images: Sequence[Picture], spec: PolicySpec) -> None:
         super().__init__()
         self._images = images
         self.networks = nn.ModuleList(
-            _network(image, spec.channels, spec.narrow_pictures) for image in images
+            build_network(str(spec.encoder), image, spec.channels, spec.narrow_pictures) for image in images
         )
 
     def forward(self, *leaves: Tensor) -> Tensor:
@@ -66,13 +61,6 @@ class OwnEncoder(nn.Module):
         pairs = zip(leaves, self._are_choices, strict=True)
         converted = [leaf.long() if is_choice else leaf.float() for leaf, is_choice in pairs]
         return self.module(spaces.assemble(self._space, iter(converted)))
-
-
-class _FlattenByPixel(nn.Module):
-    """In the order in which the values lie in memory, so that neither they nor their gradient are copied."""
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return maps.movedim(1, -1).flatten(1)
 
 
 def _in_full(space: Description) -> Description:
@@ -104,44 +92,15 @@ def shrink(picture: Picture, leaf: Tensor) -> Tensor:
 
 
 def _pixels(image: Picture, leaf: Tensor) -> Tensor:
-    """[B, channels, height, width] in float32, mostly within [0, 1]."""
+    """[B, planes, height, width] in float32, mostly within [0, 1]."""
     if image.channels_last:
         leaf = leaf.movedim(-1, -3)
     # Convolutions are much quicker with the channels innermost in memory, and bytes are cheap to reorder.
     pixels = leaf.reshape(-1, image.channels, image.height, image.width).movedim(1, -1).contiguous()
+    if image.codes:
+        codes = torch.arange(int(image.low), int(image.low) + image.codes, device=leaf.device)
+        return (pixels.long().unsqueeze(-1) == codes).flatten(-2).movedim(-1, 1).float()
     pixels = pixels.movedim(-1, 1).to(torch.float32, copy=True)
     if image.logarithmic:
         pixels = pixels.sign() * pixels.abs().log1p()
     return (pixels.sub_(image.low) if image.low else pixels).mul_(image.scale)
-
-
-def _covered_side(side: int, windows: Sequence[tuple[int, int]]) -> int:
-    """The least length from `side` up of which convolutions with these (kernel, stride) leave nothing over."""
-    if not windows:
-        return side
-    kernel, stride = windows[0]
-    outputs = math.ceil(max(side - kernel, 0) / stride) + 1
-    return (_covered_side(outputs, windows[1:]) - 1) * stride + kernel
-
-
-def _network(image: Picture, channels: Sequence[int], narrow: bool) -> nn.Sequential:
-    sides = [image.height, image.width]
-    # The usual first stride of 4 would leave little of a small image.
-    windows = [(8, 4), (4, 2)] if min(sides) >= 48 else [(4, 2), (3, 2)]
-    layers: list[nn.Module] = []
-    covered = [_covered_side(side, windows[: len(channels)]) for side in sides]
-    if image.keeps_every_pixel and covered != sides:
-        layers.append(nn.ZeroPad2d((0, covered[1] - image.width, 0, covered[0] - image.height)))
-        sides = covered
-    for index, (inputs, outputs) in enumerate(zip([image.channels, *channels], channels, strict=False)):
-        kernel, stride = windows[index] if index < len(windows) else (min(3, *sides), 1)
-        layers += [nn.Conv2d(inputs, outputs, kernel, stride), nn.ReLU()]
-        sides = [(side - kernel) // stride + 1 for side in sides]
-    width = NARROW_FEATURES if narrow else IMAGE_FEATURES
-    layers += [_FlattenByPixel(), nn.Linear(channels[-1] * math.prod(sides), width)]
-    layers += [nn.LayerNorm(width), nn.Tanh()] if narrow else [nn.ReLU()]
-    for layer in layers:
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
-            nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
-    return nn.Sequential(*layers)
