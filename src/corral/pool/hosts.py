@@ -11,7 +11,7 @@ from corral.host.data.shared import Arrays
 from corral.host.data.tensors import copied
 from corral.host.envs.notices import topic
 from corral.pool import calls
-from corral.pool.supervisor import HOST as HOST
+from corral.pool.planning import HOST as HOST
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
 

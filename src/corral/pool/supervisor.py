@@ -13,10 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-import psutil
-
 from corral.config import values
-from corral.config.networks import CONVENTIONS
 from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source, Variant
 from corral.devices.machine import require_memory
@@ -24,22 +21,20 @@ from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorE
 from corral.host.data.history import history_layout, read_episode
 from corral.host.data.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
 from corral.host.envs.adapters import says_batched
-from corral.pool import agreement, episodes
+from corral.pool import episodes
 from corral.pool.agreement import Run
 from corral.pool.budget import RestartBudget
 from corral.pool.incident import Incident
-from corral.pool.launches import count_workers, make_log_folder, refuse_endless_starts, split_rows
+from corral.pool.launches import make_log_folder, refuse_endless_starts
+from corral.pool.planning import Demand, plan_workers
 from corral.pool.reaper import STOP_SIGNALS
-from corral.pool.recipes import make_recipes, plain_source, written_down
+from corral.pool.recipes import plain_source, written_down
 from corral.pool.shield import Shield
+from corral.pool.survey import SPACES, Survey, require_one_simulator
 from corral.pool.switchboard import Switchboard
-from corral.pool.transport import LocalTransport, Opening, Transport
+from corral.pool.transport import LocalTransport, Transport
 from corral.pool.worker import EXIT_TIMEOUT_S, Request, Worker, WorkerFailed, known_types, sendable
 from corral.terminal import printable
-
-HOST = "corral.host.envs.single:Host"
-_SAMPLE_ENVS = 4
-_SPACES = ("observation_space", "action_space")
 
 IncidentHandler = Callable[[Incident, bool], None]
 """Told of every incident, and whether the worker is being replaced."""
@@ -77,6 +72,7 @@ class Pool(Switchboard):
     ) -> None:
         """With `relay`, an entry that cannot hold its simulator, as one in another Python, drives a host.
 
+        With `own_size` there is one source, and a batched simulator decides how many envs that makes.
         With `keeps_error_types`, a `SimulatorError` is also an instance of the exception that the env raised.
         `learning` says how a run uses a batched simulator: its `member_rows` for each member, the info key that they
         are `ranked_by`, whether it `follows_task` in clipping actions, whether episodes get `random_ages`, and whether
@@ -87,8 +83,7 @@ class Pool(Switchboard):
         if config.backend != "inline":
             refuse_endless_starts()
         super().__init__(Shield(uses_threads=config.backend != "inline"))
-        self.config, self._own_size = config, own_size
-        """With `own_size` there is one source, and a batched simulator decides how many envs that makes."""
+        self.config = config
         self.incidents: collections.deque[Incident] = collections.deque(maxlen=100)
         self.history: Arrays = {}
         self.spare_steps = 1
@@ -106,13 +101,17 @@ class Pool(Switchboard):
         """The failures whose replacements are not ready yet."""
         self._counted: WorkerFailed | None = None
         self._first_requests: dict[int, Request] = {}
-        self._entry = entry
-        self._variants = sources
-        self._sources = [plain_source(source) for source in sources]
         self._on_incident = on_incident
-        self._may_relay = relay
-        self._learning = learning or {}
-        self._first_index, self._seed = first_index, seed
+        self._demand = Demand(
+            entry=entry,
+            config=config,
+            variants=sources,
+            may_relay=relay,
+            own_size=own_size,
+            first_index=first_index,
+            seed=seed,
+            learning=learning or {},
+        )
         if log_folder is not None:
             log_folder = make_log_folder(log_folder)
         self._budget = RestartBudget(config.max_restarts)
@@ -123,28 +122,23 @@ class Pool(Switchboard):
         )
         with self._first_start():
             try:
-                self._plan(says_batched(self._sources[0]))
-                descriptions = self._describe()
-                if any(one["batched"] for one in descriptions.values()) and not self._suits_batch:
+                self._survey = self._start_all(says_batched(plain_source(sources[0])))
+                if self._survey.finds_batch and not self._plan.suits_batch:
                     for index in list(self._workers):
                         self._kill(index)
-                    self._plan(True)
-                    descriptions = self._describe()
+                    self._survey = self._start_all(batched=True)
             finally:  # Only the plan that stands is warned of.
                 _warn_once(self._transport.warnings.values())
-            self.description: dict[str, Any] = descriptions[0]
-            self.description["keeps_state"] = any(one.get("keeps_state") for one in descriptions.values())
-            self._descriptions = descriptions
-            for name in _SPACES:
-                agreement.require_same_arrays(name, self._first_spaces(name))
+            self.description = self._survey.common_description()
             if self.description["batched"]:
-                self._accept_batch(descriptions)
+                self._accept_batch()
 
     def attach(self, layout: Layout, arguments: Callable[[slice], tuple]) -> Arrays:
         """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`."""
         asked_for, layout = layout, layout | history_layout(self.description, self.size, self.spare_steps)
         with self._first_start():
-            self._build_all(layout_bytes(layout, self.size))
+            self._require_memory(layout_bytes(layout, self.size))
+            self.observation_spaces = self._survey.build_all(self.observation_mode)
             self._memory.truncate(layout_bytes(layout, self.size))
             self._attachments = [
                 Request("attach", (layout, self.size, rows.start, rows.stop, self.becomes, *arguments(rows)))
@@ -174,14 +168,14 @@ class Pool(Switchboard):
     def space_generators(self) -> list[list[Any]]:
         """Before `attach`: the random states of the first env's observation space and of its action space."""
         with self._first_start():
-            states: list[list[Any]] = self.require({0: Request("space_generators", _SPACES)})[0]
+            states: list[list[Any]] = self.require({0: Request("space_generators", SPACES)})[0]
         return states
 
     def prepare(self, request: Request, subject: str) -> Request:
         """Encode a request that holds the user's objects, so that a refusal comes before anything is sent."""
         if self.config.backend == "inline":
             return request
-        return sendable(request, bool(self.config.python) and not self._openings[0].relay, subject)
+        return sendable(request, bool(self.config.python) and not self._plan.openings[0].relay, subject)
 
     def replace(self, index: int, failure: WorkerFailed) -> None:
         """Put a new worker, with its envs built but not reset, in a failed one's place. Or close and raise.
@@ -306,66 +300,24 @@ class Pool(Switchboard):
         kinds = known_types(failure.types) if self._keeps_error_types else ()
         return also(SimulatorError(message, incident), *kinds)
 
-    def _plan(self, batched: bool) -> None:
-        """A factory may show only in a worker that it is batched. Then the plan is made again."""
-        config, sources, transport = self.config, self._sources, self._transport
-        available = transport.gpus if batched else transport.cores
-        member_rows = self._learning.get("member_rows") if batched else None
-        self._divide(len(sources), count_workers(config, sources, batched, available), member_rows or 1)
-        # A batched simulator is never inside an actor. The learner drives it, unless a network lies between.
-        relays_batch = self._may_relay and config.backend == "ray"
-        if batched and not relays_batch and not self._entry.startswith("corral.host."):
-            self._entry, self._may_relay = HOST, False
-        relay = self._may_relay and (batched or bool(config.python))
-        # One worker suits a batched simulator too, unless there are more GPUs to fill than there were cores.
-        self._suits_batch = batched or (
-            not (relay or relays_batch)
-            and bool(
-                config.workers or len(self.rows) == 1 == count_workers(config, sources, True, transport.gpus)
-            )
-        )
-        recipes = make_recipes(config, self._variants)
-        transport.plan(sources, self.rows)
-        self._openings = [
-            Opening(
-                entry=self._entry,
-                recipes=recipes[rows],
-                batch_rows=(0 if self._own_size else rows.stop - rows.start) if self._suits_batch else None,
-                relay=relay,
-                first_index=self._first_index + rows.start,
-                seed=self._seed,
-                conventions=getattr(config, "conventions", CONVENTIONS),  # Only a run has that setting.
-                learning=self._learning,
-                envs=self.size,
-            )
-            for rows in self.rows
-        ]
+    def _start_all(self, batched: bool) -> Survey:
+        """Plan the workers and start them, each with its first env."""
+        self._plan = plan_workers(self._demand, self._transport, batched)
+        self._assign(self._plan.rows)
         self._repeated: list[dict[Hashable, Request]] = [{} for _ in self.rows]
+        self._open(range(len(self.rows)))
+        return Survey(self, self.rows)
 
-    def _divide(self, envs: int, workers: int, together: int = 1) -> None:
-        """Runs of `together` envs stay in one worker, if there are enough runs for all workers."""
-        together = together if envs // together >= workers else 1
-        runs = split_rows(envs // together, workers)
-        self.size = envs
-        self.rows = [slice(own.start * together, own.stop * together) for own in runs]
-        self.worker_of = [index for index in range(workers) for _ in range(self._count(index))]
+    def _assign(self, rows: list[slice]) -> None:
+        self.rows = rows
+        self.size = rows[-1].stop
+        self.worker_of = [index for index in range(len(rows)) for _ in range(self._count(index))]
 
-    def _describe(self) -> dict[int, Any]:
-        everyone = range(len(self.rows))
-        self._open(everyone)
-        return self.require({index: Request("build", (1,)) for index in everyone})
-
-    def _accept_batch(self, descriptions: Mapping[int, Mapping[str, Any]]) -> None:
-        if isinstance(self._variants[0], Variant):
-            raise ConfigError(
-                "A batched simulator is built once for all members, so they cannot differ in env_kwargs. "
-                "Give one table, or train each in a command of its own."
-            )
-        if any(source != self._sources[0] for source in self._sources):
-            raise ConfigError("A batched simulator cannot be one of several factories. Pass it alone.")
-        if self._own_size:
-            self._divide(checked("num_envs", self.description["rows"], values.whole(1, MAX_ENVS)), 1)
-        _warn_once(one["warnings"] for one in descriptions.values())
+    def _accept_batch(self) -> None:
+        require_one_simulator(self._demand)
+        if self._demand.own_size:
+            self._assign([slice(0, checked("num_envs", self.description["rows"], values.whole(1, MAX_ENVS)))])
+        _warn_once(one["warnings"] for one in self._survey.descriptions)
 
     def _open(self, indices: Sequence[int]) -> None:
         for index in indices:
@@ -375,50 +327,15 @@ class Pool(Switchboard):
     def _start(self, index: int) -> None:
         try:
             self._workers[index], self._first_requests[index] = self._transport.start(
-                index, self._openings[index]
+                index, self._plan.openings[index]
             )
         except OSError as error:
             raise ConfigError(f"Cannot start worker {index}: {error}.") from None
 
-    def _build_all(self, array_bytes: int) -> None:
-        """Build the remaining envs, and check that all agree on their spaces."""
-        try:
-            self._check_memory(array_bytes)
-            self.require({index: Request("build", (self._count(index),)) for index in range(len(self.rows))})
-        except WorkerFailed as failure:
-            if failure.refusal:  # If it is about spaces, this says which envs and keys differ.
-                for name in _SPACES:
-                    agreement.require_same_arrays(name, self._spaces(name))
-            raise
-        self.observation_spaces = self._spaces("observation_space")
-        agreement.check(self.observation_spaces, self._spaces("action_space"), self.observation_mode)
-
-    def _first_spaces(self, name: str) -> list[Run]:
-        return [Run(self.rows[index].start, one[name]) for index, one in sorted(self._descriptions.items())]
-
-    def _spaces(self, name: str) -> list[Run]:
-        if self.description["batched"]:
-            return self._first_spaces(name)
-        everyone = range(len(self.rows))
-        found = self.require(
-            {index: Request("describe_spaces", (name, self._count(index))) for index in everyone}
-        )
-        return [Run(self.rows[index].start + own, space) for index in everyone for own, space in found[index]]
-
-    def _check_memory(self, array_bytes: int) -> None:
-        """Measure a few envs, and refuse before building more than the machine can hold."""
-        env_bytes = 0.0
-        if (
-            self._count(0) > 2 * _SAMPLE_ENVS
-            and not self.description["batched"]
-            and self.config.backend != "ray"
-        ):
-            process = psutil.Process(self._workers[0].pid)
-            # The second env may still load shared code, so the sample starts after it.
-            self.require({0: Request("build", (2,))})
-            before = process.memory_info().rss
-            self.require({0: Request("build", (2 + _SAMPLE_ENVS,))})
-            env_bytes = max(process.memory_info().rss - before, 0) / _SAMPLE_ENVS
+    def _require_memory(self, array_bytes: int) -> None:
+        """Refuse before building more than the machine can hold."""
+        is_local = self.config.backend != "ray"
+        env_bytes = self._survey.measure_env_bytes(self._workers[0].pid) if is_local else 0.0
         require_memory(
             array_bytes + env_bytes * self.size, f"{self.size:,} envs", "Use fewer envs or members."
         )
@@ -431,11 +348,12 @@ class Pool(Switchboard):
         config, env, episode = self.config, incident.env, None
         if self.history and env is not None and incident.phase in ("reset", "step", "call"):
             episode = read_episode(self.history, self.description["action_space"], env)
+        variants = self._demand.variants
         kept = ("max_episode_steps", "gpus", "python", "step_timeout_s", "start_timeout_s")
         recipe = {name: getattr(config, name) for name in kept if getattr(config, name)}
         incident = dataclasses.replace(
             incident,
-            recipe=recipe | written_down(config, self._variants[min(env or 0, len(self._variants) - 1)]),
+            recipe=recipe | written_down(config, variants[min(env or 0, len(variants) - 1)]),
             episode=episode and {**episodes.to_record(episode), "finite": self.checks_values},
         )
         self.incidents.append(incident)
