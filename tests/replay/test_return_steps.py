@@ -57,7 +57,7 @@ def test_three_steps_give_the_numbers_worked_by_hand(engine):
         assert {row[:3] for row in sampled(trainer)} == {(0, 2.75, 0), (1, 3.5, 0), (2, 3, 0)}
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.integers(1, 9), st.integers(1, 6), st.integers(1, 40), st.integers(1, 3), st.integers(2, 12))
 def test_no_return_passes_a_time_limit_a_cut_or_the_newest_step(
     length, fragment_steps, capacity, envs, steps

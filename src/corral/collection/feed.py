@@ -12,6 +12,7 @@ import numpy as np
 
 from corral.collection.curricula import Curricula
 from corral.collection.env_calls import CallLog, EnvCall, reward_weights
+from corral.collection.goal_judge import goal_judge
 from corral.collection.positions import Position, position_at
 from corral.collection.seating import Seating
 from corral.collection.source import Collected, Order, Source
@@ -48,6 +49,8 @@ class Feed:
         """Those of a resumed run that its envs have not had yet."""
         self._must_restart = False
         source.start(self._learner, self.seating)
+        if self._learner.hindsight:
+            self._learner.hindsight.judge = goal_judge(source.pool, self._minding_restarts)
         if reward_weights(self._learner, 0):
             self._make(EnvCall.of_shaping(self._learner))
 

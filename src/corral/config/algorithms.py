@@ -48,7 +48,8 @@ class AlgorithmConfig(Settings):
     default_search: ClassVar[Mapping[str, Any]] = {"gamma": between(0.95, 0.999, "one-minus-log")}
     image_defaults: ClassVar[Mapping[str, Any]] = {}
     memory_defaults: ClassVar[Mapping[str, Any]] = {}
-    """The defaults that differ for a policy with images, or with memory."""
+    hindsight_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The defaults that differ for a policy with images, with memory, or with hindsight."""
     task_section: ClassVar[str] = ""
     """The part of a task's own agent configuration that holds these settings, if any does."""
     authors: ClassVar[frozenset[str]] = frozenset()
@@ -82,9 +83,10 @@ class AlgorithmConfig(Settings):
         object.__setattr__(changed, "given", self.given | changes.keys())
         return changed
 
-    def suited_to(self, images: bool, memory: bool) -> Self:
+    def suited_to(self, images: bool, memory: bool, goals: bool = False) -> Self:
         """These settings with the defaults for such a policy. The result takes no further defaults."""
         defaults = {**(self.image_defaults if images else {}), **(self.memory_defaults if memory else {})}
+        defaults |= self.hindsight_defaults if goals else {}
         return self.with_values({key: defaults[key] for key in defaults.keys() - self.chosen().keys()})
 
     def for_many_rows(self, envs: int) -> dict[str, Any]:
@@ -171,6 +173,11 @@ class ActorCriticConfig(OnPolicyConfig):
 class ReplayConfig(AlgorithmConfig):
     default_num_envs: ClassVar[int] = 1
     image_defaults: ClassVar[Mapping[str, Any]] = {"replay_steps": 100_000, "batch": 128}
+    hindsight_defaults: ClassVar[Mapping[str, Any]] = {
+        "gamma": 0.95,
+        "warm_up_steps": 1000,
+        "normalise_observations": True,
+    }
 
     normalise_observations: bool = _normalise_observations(False)
     batch: int = setting(256, values.whole(1, 1 << 20), "Samples per update.")

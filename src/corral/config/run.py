@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from corral.config import values
-from corral.config.algorithms import AlgorithmConfig
+from corral.config.algorithms import AlgorithmConfig, ReplayConfig
 from corral.config.networks import NetworkConfig
 from corral.config.population import PopulationConfig
 from corral.config.saving import SavingConfig
@@ -37,6 +37,10 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
         "Functions as module:name. Each is called with (training, run) at every row of metrics.",
         many=True,
     )
+    hindsight: bool = setting(
+        False, values.switch, "Also learn from replayed steps as if the goal had been what they led to."
+    )
+    hindsight_share: float = setting(0.8, values.fraction, "The share of a batch that gets such a goal.")
     engine: str = setting(
         "auto",
         values.choice("auto", "fused", "torch"),
@@ -81,6 +85,7 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
             object.__setattr__(self, "env_kwargs", {})
         super().__post_init__()
         self._check_algorithm()
+        self._check_hindsight()
         self._check_sizes()
         self._check_search()
 
@@ -157,6 +162,12 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
             first = member * self.envs_per_member
             sources += [own[row % len(own)] for row in range(first, first + envs)]
         return sources
+
+    def _check_hindsight(self) -> None:
+        if self.hindsight and not isinstance(self.algorithm, ReplayConfig):
+            raise ConfigError("hindsight needs an algorithm with replay. Set algo to sac, td3 or dqn.")
+        if not self.hindsight and self.hindsight_share != type(self).usual("hindsight_share"):
+            raise ConfigError("hindsight_share is set, but hindsight is off. Turn it on.")
 
     def _check_sizes(self) -> None:
         envs = self.population * self.envs_per_member

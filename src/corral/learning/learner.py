@@ -15,6 +15,7 @@ from corral.host.data.tensors import contiguous, to_numpy
 from corral.learning import outliers
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
+from corral.learning.hindsight import Hindsight
 from corral.learning.outliers import Outliers
 from corral.learning.replay import Replay
 from corral.learning.share import PER_ENV, Share
@@ -42,6 +43,7 @@ class Learner(abc.ABC):
 
     fragment_steps: int
     replay: Replay | None = None
+    hindsight: Hindsight | None = None
     overlaps = False
     """Whether the next fragment is collected during an update. Its policy is then exactly one update old."""
     not_inherited: tuple[str, ...] = (SETTING, PER_ENV, outliers.PREFIX)

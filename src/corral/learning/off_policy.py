@@ -10,7 +10,10 @@ from corral.config.algorithms import ReplayConfig
 from corral.config.run import RunSettings
 from corral.host.data.shared import Layout
 from corral.learning.fragment import Fragment
+from corral.learning.goals import Goals
+from corral.learning.hindsight import Hindsight
 from corral.learning.learner import Learner, Metrics
+from corral.learning.priorities import Priorities
 from corral.learning.replay import Extent, Replay
 from corral.policy import noise
 from corral.policy.acting import Weights
@@ -35,6 +38,7 @@ class _Sampling(NamedTuple):
 class OffPolicy(Learner):
     overlaps = True
     replay: Replay
+    priorities: Priorities | None = None
 
     def __init__(self, config: RunSettings, *rest: Any) -> None:
         assert isinstance(config.algorithm, ReplayConfig)
@@ -46,17 +50,25 @@ class OffPolicy(Learner):
         self.batch = self.team.part_of(self.own.batch)
 
         # One fragment must fit even if each of its steps ends an episode.
-        slots = max(math.ceil(self.own.replay_steps / envs), 2 * self.fragment_steps) + 1
+        self._most_slots = max(math.ceil(self.own.replay_steps / envs), 2 * self.fragment_steps) + 1
         # No run can fill more than two slots per step, so a short one needs no large store.
-        slots = min(slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
+        slots = min(self._most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
         observed: Layout = {"features": ((self.features.size,), self.feature_dtype.str)}
         observed |= {
             f"raw.{index}": (raw.leaf.shape, raw.leaf.dtype) for index, raw in enumerate(self.features.raw)
         }
         advice = f"Lower {self.own.prefix}replay_steps or population."
+        goals = Goals(self.policy, self.feature_dtype) if config.hindsight else None
+        notes = Hindsight.notes_layout(goals) if goals else None
         self.replay = Replay(
-            self.engine, self.members, self.envs, slots, observed, self.actions.width, advice
+            self.engine, self.members, self.envs, slots, observed, self.actions.width, advice, notes
         )
+        if goals:
+            keys = self._keys(noise.Stream.HINDSIGHT)
+            self.hindsight = Hindsight(
+                goals, self.replay, self.engine, self.state, config.hindsight_share, keys
+            )
+            self.overlaps = False  # An update needs the envs.
 
         self._batch_keys = self.engine.noise_keys(self._keys(noise.Stream.BATCHES))
         self._sampling: _Sampling | None = None
@@ -79,7 +91,10 @@ class OffPolicy(Learner):
         return self._run_updates(chunks, number) if chunks else {}
 
     def sample(self, updates: range) -> dict[str, Any]:
-        """The batches of some updates, each table [P, updates, batch, ...] on the engine's device."""
+        """The batches of some updates, each table [P, updates, batch, ...] on the engine's device.
+
+        With priorities, they have each sample's importance `weight` too.
+        """
         if self._sampling is None:
             normaliser = {
                 name: self.engine.upload(one[:, None, None]) for name, one in self._normaliser().items()
@@ -87,9 +102,18 @@ class OffPolicy(Learner):
             gamma = self.engine.upload(self.setting("gamma").astype(np.float32)[:, None, None])
             self._sampling = _Sampling(self.replay.extent(self._batch_keys), normaliser, gamma)
         extent, normaliser, gamma = self._sampling
-        fractions = noise.bits(self._batch_keys, updates.start * self.batch, len(updates) * self.batch)
-        places = self.replay.choose(fractions.reshape(self.members, len(updates), self.batch), extent)
-        batches = self.replay.gather(places, self.own.return_steps, gamma)
+        first_sample = updates.start * self.batch
+        words = noise.bits(self._batch_keys, first_sample, len(updates) * self.batch)
+        words = words.reshape(self.members, len(updates), self.batch)
+        places, weights = (
+            self.priorities.choose(words) if self.priorities else (self.replay.choose(words, extent), None)
+        )
+        if self.hindsight:
+            batches = self.hindsight.gather(places, first_sample, self.own.return_steps, gamma)
+        else:
+            batches = self.replay.gather(places, self.own.return_steps, gamma)
+        if weights is not None:
+            batches["weight"] = self.engine.upload(weights)
         for name in ("features", "next_features") if normaliser else ():
             batches[name] = normalise(batches[name], **normaliser)
         return batches
@@ -106,9 +130,18 @@ class OffPolicy(Learner):
 
     def forget_rewards(self, members: list[int]) -> None:
         self.replay.forget(members)
+        if self.priorities:
+            self.priorities.forget(members)
 
     def forget_episodes(self) -> None:
         self.replay.cut()
+        if self.hindsight:
+            self.hindsight.cut()
+
+    def _use_priorities(self) -> None:
+        """Before the first fragment: draw by priority. `_run_updates` must then assign new ones to its samples."""
+        self.priorities = Priorities(self.replay, self.state, self._most_slots)
+        self._batch_keys = self._keys(noise.Stream.BATCHES)  # Priorities stay on the host.
 
     def _too_empty(self) -> np.ndarray:
         """[P] whose replay was just emptied. Many updates on so little would overfit it."""
@@ -125,6 +158,8 @@ class OffPolicy(Learner):
         features = self.features.encode(fragment.observations, self.feature_dtype)
         timed_out = fragment.timed_out
         finals = [leaf[timed_out] for leaf in fragment.final_observations]
+        notes = self.hindsight.notes(fragment) if self.hindsight else {}
+        written = self.replay.written.copy()
         self.replay.add(
             fragment,
             rewards=self._rewards(fragment),
@@ -134,8 +169,12 @@ class OffPolicy(Learner):
                 "features": self.features.encode(finals, self.feature_dtype),
                 **self._raw_tables(finals),
             },
+            notes=notes,
         )
-        self._observe(features[:, :, :-1])
+        if self.priorities:
+            self.priorities.admit(written)
+        seen = features[:, :, :-1]
+        self._observe(self.hindsight.as_learned_from(seen, notes) if self.hindsight else seen)
 
     def _updates_before(self, number: int) -> int:
         return int(max(self._steps_before(number) - self.own.warm_up_steps, 0) * self._updates_per_step)

@@ -47,7 +47,7 @@ class Extent(NamedTuple):
 
 
 class Places(NamedTuple):
-    """Some slots of the store, as [P, ...] on the engine's device."""
+    """Some slots of the store, as arrays or tensors that broadcast together."""
 
     rings: Any
     """Where the ring of each one's env begins in the tables."""
@@ -57,6 +57,9 @@ class Places(NamedTuple):
     @property
     def table_rows(self) -> Any:
         return self.rings + self.slots
+
+    def pick(self, index: Any) -> "Places":
+        return Places(self.rings[index], self.slots[index])
 
 
 class Replay:
@@ -75,9 +78,16 @@ class Replay:
         observed: Layout,
         action_width: int,
         advice: str,
+        notes: Layout | None = None,
     ) -> None:
-        """`observed` are the tables of one observation. `advice` says what to do if they do not fit in memory."""
+        """`observed` are the tables of one observation. `advice` says what to do if they do not fit in memory.
+
+        `notes` are further tables with a row for each step, which batches leave out. Other slots have zeros there.
+        """
+        self._notes = notes or {}
         layout = observed | {"actions": ((action_width,), "f4"), "outcomes": ((_OUTCOME_WIDTH,), "f4")}
+        self._batched = list(layout)
+        layout |= self._notes
         slot_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values())
         subject = f"Replay for {members:,} x {envs * slots:,} transitions"
         require_memory(members * envs * slots * slot_bytes, subject, advice, engine.free_bytes())
@@ -104,6 +114,7 @@ class Replay:
         actions: np.ndarray,
         observed: Arrays,
         finally_observed: Arrays,
+        notes: Arrays,
     ) -> None:
         """`observed` has tables [P, N, T + 1, ...], and `finally_observed` one row for each timed-out step."""
         timed_out = fragment.timed_out
@@ -113,17 +124,23 @@ class Replay:
         outcomes = np.zeros((*positions.shape, _OUTCOME_WIDTH), np.float32)
         outcomes[..., :-1, :] = np.stack(Outcomes(rewards, ~fragment.terminated, fragment.valid), axis=-1)
         self._put(slots, observed | {"outcomes": outcomes})
-        self._put(slots[..., :-1], {"actions": actions})
+        self._put(slots[..., :-1], {"actions": actions, **notes})
+        if notes:
+            self._put(slots[..., -1].ravel(), self._invalid(self.written.size))
         if len(final_slots):
-            self._put(final_slots, finally_observed | _invalid(len(final_slots)))
+            self._put(final_slots, finally_observed | self._invalid(len(final_slots)))
         self.written[:] = positions[..., -1]
+
+    def stored(self) -> np.ndarray:
+        """[P, N] how many slots can be sampled."""
+        return np.minimum(self.written - self.start, self.slots)
 
     def extent(self, template: Any) -> Extent:
         """As it is now, in arrays or tensors like `template`."""
         members, envs = self.written.shape
         return Extent(
             start=like(template, self.start.ravel()) if self.start.any() else None,
-            count=like(template, np.minimum(self.written - self.start, self.slots).ravel()),
+            count=like(template, self.stored().ravel()),
             first_rows=like(template, np.arange(members) * envs),
         )
 
@@ -137,26 +154,35 @@ class Replay:
         slots = for_slot * extent.count[rows] >> 32
         if extent.start is not None:
             slots = (slots + extent.start[rows]) % self.slots
-        return Places(self._engine.upload(rows * self.slots), self._engine.upload(slots))
+        return Places(rows * self.slots, slots)
 
-    def gather(self, places: Places, return_steps: int = 1, gamma: Any = None) -> dict[str, Any]:
+    def gather(
+        self, places: Places, return_steps: int = 1, gamma: Any = None, instead: Any = None
+    ) -> dict[str, Any]:
         """The transitions that begin at these places: one gather per table, for all members.
 
         A transition spans the k <= `return_steps` steps that are stored of its episode. Its reward is their
         discounted sum, and `continuing` has the factor gamma^(k - 1). So `reward + gamma * continuing * next_value`
         is the k-step target. `gamma` is each member's, in a shape that broadcasts with the places.
+
+        `instead` [return_steps, P, ..., columns] has other outcomes for the slots from each place on.
         """
         take = self._engine.take
+        places = Places(*map(self._engine.upload, places))
         index = places.table_rows
-        batches = {name: take(table, index) for name, table in self.tables.items()}
+        batches = {name: take(self.tables[name], index) for name in self._batched}
         successors = self._advanced(places, 1)
         outcomes = batches["outcomes"]
+        if instead is not None:
+            outcomes[:] = instead[0]
         reward, continuing, _ = Outcomes.of(outcomes)
+        joins = True
         where = library_of(outcomes).where
-        for _ in range(return_steps - 1):
+        for step in range(1, return_steps):
+            found = take(self.tables["outcomes"], successors.table_rows) if instead is None else instead[step]
+            later = Outcomes.of(found)
             # After a time limit, a crash, a cut or the newest step comes an invalid slot.
-            later = Outcomes.of(take(self.tables["outcomes"], successors.table_rows))
-            joins = continuing * later.valid > 0
+            joins = joins & (continuing * later.valid > 0)
             discount = gamma * continuing
             reward = where(joins, reward + discount * later.reward, reward)
             continuing = where(joins, discount * later.continuing, continuing)
@@ -166,6 +192,22 @@ class Replay:
             outcomes[..., Outcomes._fields.index("continuing")] = continuing
         index = successors.table_rows
         return batches | {f"next_{name}": take(self.tables[name], index) for name in self._observed}
+
+    def read(self, name: str, places: Places) -> np.ndarray:
+        """A table's rows as an array, for places that are arrays."""
+        engine = self._engine
+        return engine.download(engine.take(self.tables[name], engine.upload(places.table_rows)))
+
+    def later(self, places: Places, steps: Any) -> Places:
+        return Places(places.rings, (places.slots + steps) % self.slots)
+
+    def steps_to_newest(self, places: Places) -> np.ndarray:
+        return (self.written.ravel()[places.rings // self.slots] - places.slots) % self.slots
+
+    def places_since(self, written: np.ndarray) -> Places:
+        """The slots that have changed since `self.written` was `written`, at most one lap ago."""
+        rows, slots = np.divmod(self._slots_of({"first": written, "last": self.written}), self.slots)
+        return Places(rows * self.slots, slots)
 
     def slots_since(self, written: np.ndarray, most: int | None = None) -> Arrays:
         """All that has changed since `self.written` was `written`, or each env's first `most` slots of it.
@@ -208,13 +250,13 @@ class Replay:
         """The envs start new episodes, so each latest observation stays behind, as a successor only."""
         self.written += 1
         slots = (self._first_slots + self.written % self.slots).ravel()
-        self._put(slots, _invalid(len(slots)))
+        self._put(slots, self._invalid(len(slots)))
 
     def forget(self, members: list[int]) -> None:
         self.start[members] = self.written[members]
 
     def _advanced(self, places: Places, steps: Any) -> Places:
-        """The places 0 or 1 `steps` later. This is quicker than a remainder."""
+        """The places 0 or 1 `steps` later. This is quicker than `later`."""
         slots = places.slots + steps
         return Places(places.rings, slots * (slots < self.slots))
 
@@ -230,6 +272,6 @@ class Replay:
         positions = np.arange(counts.sum()) + np.repeat(offsets, counts)
         return np.repeat(self._first_slots.ravel(), counts) + positions % self.slots
 
-
-def _invalid(slots: int) -> Arrays:
-    return {"outcomes": np.zeros((slots, _OUTCOME_WIDTH), np.float32)}
+    def _invalid(self, slots: int) -> Arrays:
+        layout = {"outcomes": self.layout["outcomes"], **self._notes}
+        return {name: np.zeros((slots, *shape), dtype) for name, (shape, dtype) in layout.items()}

@@ -32,6 +32,7 @@ class Stream(enum.IntEnum):
     """After training. A snapshot may have been chosen for its luck on the episodes of `EVALUATION`."""
     OWN_CODE = 8
     """Seeds torch's generator for the user's networks and losses."""
+    HINDSIGHT = 9
 
 
 def stream_keys(seed: int, stream: Stream, members: int, count: int = 1) -> np.ndarray:

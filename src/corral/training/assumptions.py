@@ -143,6 +143,7 @@ def _changed_defaults(config: Config, policy: PolicySpec, description: Mapping[s
     causes = {
         "for pictures": algorithm.image_defaults if shows_pictures(config, policy.observation_space) else {},
         "for memory": algorithm.memory_defaults if policy.memory_width else {},
+        "for hindsight": algorithm.hindsight_defaults if config.hindsight else {},
         batched.cause: {
             name: getattr(type(algorithm)(**{name: one}), name) for name, one in batched.settings.items()
         },

@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 
 from corral.algorithms.config import Config
-from corral.errors import CorralWarning
+from corral.errors import ConfigError, CorralWarning
 from corral.host.data.spaces import Description
 from corral.pbt import search
 from corral.policy.readings import choose_readings, encoder_for
@@ -22,7 +22,7 @@ def resolve(config: Config, pool: Pool) -> Config:
     space = pool.description["observation_space"]
     config = _with_encoder(config, space)
     settings = config.algorithm.suited_to(
-        images=shows_pictures(config, space), memory=config.memory != "none"
+        images=shows_pictures(config, space), memory=config.memory != "none", goals=config.hindsight
     )
     return config.with_algorithm(settings.spelt_out())
 
@@ -44,6 +44,10 @@ def _with_encoder(config: Config, space: Description) -> Config:
 
 def _for_batched(config: Config, pool: Pool) -> Config:
     config.record.check_batched()
+    if config.hindsight:
+        raise ConfigError(
+            "hindsight cannot ask a batched simulator for rewards. Use single envs, or leave it out."
+        )
     built = pool.description.get("rows", 0)
     used = pool.rows[0].stop
     if built > used:

@@ -69,8 +69,11 @@ def with_defaults(
         else:
             field = _new_setting(label, default)
         fields.append((name, Any, field))
-    images = {name: value for name, value in base.image_defaults.items() if name not in defaults}
-    namespace = {"prefix": PREFIX, "image_defaults": images, "authors": frozenset(defaults)}
+    namespace: dict[str, Any] = {"prefix": PREFIX, "authors": frozenset(defaults)}
+    for table in ("image_defaults", "hindsight_defaults"):
+        namespace[table] = {
+            name: value for name, value in getattr(base, table).items() if name not in defaults
+        }
     return dataclasses.make_dataclass(
         owner, fields, bases=(base,), namespace=namespace, frozen=True, kw_only=True
     )

@@ -11,7 +11,7 @@ from .. import progress
 from ..data import history, spaces, steps
 from ..data.shared import Arrays
 from ..progress import ENV, Progress
-from . import build, generators, infos, returns
+from . import build, generators, goals, infos, returns
 from .blow_ups import BlowUps
 from .infos import Info
 from .notices import Notices, reply_key
@@ -177,6 +177,8 @@ class Host:
                 with self._generators:
                     if operation in STEERING:
                         self._prepare_for_steering(index, operation, needs_episode=argument[2])
+                    elif operation == goals.JUDGE:
+                        self._prepare_for_steering(index, operation, needs_episode=True)
                     results[index] = _OPERATIONS[operation](self.envs[index], name, argument)
                     if self._own_states and operation != "describe":
                         self._own_states.after_call(index, self.envs[index])
@@ -380,4 +382,5 @@ _OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "is_wrapped": _is_wrapped,
     "describe": lambda env, name, _: spaces.describe(getattr(env, name)),
     "update": _update,
+    goals.JUDGE: goals.judge,
 }

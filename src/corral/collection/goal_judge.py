@@ -1,0 +1,36 @@
+"""Lets hindsight reach the envs' own reward functions, in their workers."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from corral.errors import ConfigError, SimulatorError
+from corral.host.envs.goals import JUDGE, REWARD_FUNCTION
+from corral.learning.hindsight import Judge
+from corral.pool import calls
+from corral.pool.supervisor import Pool
+
+
+def goal_judge(pool: Pool, minding_restarts: Callable[[], contextlib.AbstractContextManager[None]]) -> Judge:
+    """Refuses envs that lack the function. A worker that fails in it is replaced, within `minding_restarts`."""
+    try:
+        calls.call(pool, "has", REWARD_FUNCTION, dict.fromkeys(range(pool.size)), pool.replace)
+    except AttributeError:
+        raise ConfigError(
+            f"hindsight needs the env's method {REWARD_FUNCTION}(achieved_goal, desired_goal, info), and this env "
+            "has none. Add it, or leave hindsight out."
+        ) from None
+
+    def judge(goals_by_row: Mapping[int, Any]) -> list[Any]:
+        try:
+            with minding_restarts():
+                return calls.call(pool, JUDGE, REWARD_FUNCTION, goals_by_row, pool.replace)
+        except (AttributeError, SimulatorError) as error:
+            if pool.closed:
+                raise
+            raise SimulatorError(
+                f"{error}. For hindsight, {REWARD_FUNCTION} and compute_terminated must give one value from two "
+                "goals and an empty info."
+            ) from None
+
+    return judge

@@ -1,0 +1,186 @@
+"""Hindsight replay (Andrychowicz et al. 2017): a step also teaches how to reach what its episode reached later.
+
+Goals are drawn afresh for every batch, so replay holds nothing twice. The envs say what the steps earn under them.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from corral.errors import CorralWarning, SimulatorError
+from corral.host.data.shared import Arrays, Layout
+from corral.host.data.tensors import to_numpy
+from corral.learning.engines import Engine
+from corral.learning.fragment import Fragment
+from corral.learning.goals import Goals
+from corral.learning.replay import Outcomes, Places, Replay
+from corral.learning.share import PER_ENV
+from corral.policy import noise
+
+Judge = Callable[[Mapping[int, tuple[np.ndarray, np.ndarray]]], list[tuple[np.ndarray, np.ndarray | None]]]
+"""Gives some envs, by row, their achieved and desired goals. Returns their rewards, and terminations or None."""
+
+_EPISODE = f"{PER_ENV}hindsight_episode"
+_NO_EPISODE = 0
+_REWARD_TOLERANCE = 1e-3
+
+
+class _Verdict(NamedTuple):
+    """The envs' answer for n pairs of goals. Each is [n]."""
+
+    reward: np.ndarray
+    terminated: np.ndarray
+    knows_terminations: np.ndarray
+
+
+class Hindsight:
+    judge: Judge
+    """Whoever holds the envs sets it. They must be idle during an update."""
+
+    def __init__(
+        self, goals: Goals, replay: Replay, engine: Engine, state: Arrays, share: float, keys: np.ndarray
+    ) -> None:
+        """`replay` must have the `notes_layout`. `share` of the samples get another goal. `keys` is [P]."""
+        self._goals = goals
+        self._replay = replay
+        self._engine = engine
+        self._share = share
+        self._keys = keys
+        self._episodes = state[_EPISODE] = np.full(replay.written.shape, _NO_EPISODE + 1, np.int32)
+        """[P, N] the number of each env's running episode."""
+        self._warned: set[str] = set()
+
+    @staticmethod
+    def notes_layout(goals: Goals) -> Layout:
+        """A termination's final observation has no slot, so each step keeps the goal that it reached."""
+        return {"reached": (goals.leaf.shape, goals.leaf.dtype), "episode": ((), "i4")}
+
+    def notes(self, fragment: Fragment) -> Arrays:
+        """[P, N, T, ...] what replay must keep of each step. Call it once for each fragment."""
+        reached = self._goals.reached(fragment)
+        self._compare_with_real_steps(fragment, reached)
+        ends = fragment.ended | ~fragment.valid
+        episodes = self._episodes[..., None] + ends.cumsum(axis=-1, dtype=np.int32) - ends
+        self._episodes += ends.sum(axis=-1, dtype=np.int32)
+        return {"reached": reached, "episode": episodes * fragment.valid}
+
+    def cut(self) -> None:
+        """The running episodes will not go on."""
+        self._episodes += 1
+
+    def as_learned_from(self, features: Any, notes: Arrays) -> Any:
+        """Features [P, N, T, F] for the normaliser: each with its real goal, and again with the one it reached.
+
+        Real goals alone may never vary in an entry in which reached ones do.
+        """
+        if not self._goals.are_features:
+            return features
+        real = to_numpy(features)
+        return np.concatenate([real, self._goals.in_features(real, notes["reached"])], axis=2)
+
+    def gather(self, places: Places, first_sample: int, return_steps: int, gamma: Any) -> dict[str, Any]:
+        """As `Replay.gather`, with other goals. `first_sample` is how many each member has drawn before."""
+        shape = tuple(places.slots.shape)
+        flat = Places(*(np.broadcast_to(to_numpy(part), shape).ravel() for part in places))
+        words = noise.bits(self._keys, first_sample, shape[1] * shape[2]).ravel()
+        for_choice, for_goal = noise.halves(words)
+        is_real_step = self._replay.read("episode", flat) != _NO_EPISODE
+        samples = np.flatnonzero(is_real_step & (for_choice < self._share * 2**32))
+        chosen = flat.pick(samples)
+
+        later_steps = self._later_steps(chosen)
+        distance = for_goal[samples] * (later_steps + 1) >> 32
+        goals = self._goals.as_desired(self._replay.read("reached", self._replay.later(chosen, distance)))
+
+        steps = np.arange(return_steps)[:, None]
+        outcomes = self._replay.read("outcomes", self._replay.later(flat, steps))
+        # Each pair is one step of one sample's transition.
+        step, sample = np.nonzero(steps <= later_steps)
+        paired = self._replay.later(chosen.pick(sample), step)
+        rows = paired.rings // self._replay.slots
+        verdict = self._ask(rows, self._replay.read("reached", paired), goals[sample])
+        reward, continuing, _ = Outcomes.of(outcomes)
+        reward[step, samples[sample]] = verdict.reward
+        # A real termination stands, since it may have a cause other than the goal, and nothing after it is stored.
+        continuing[step, samples[sample]] *= ~verdict.terminated
+
+        relabelled = self._engine.upload(outcomes.reshape(return_steps, *shape, -1))
+        batches = self._replay.gather(places, return_steps, gamma, relabelled)
+        self._goals.put_in(batches, samples, goals, self._engine)
+        return batches
+
+    def _later_steps(self, places: Places) -> np.ndarray:
+        """How many steps of its episode are stored after each place. It is a binary search, for all at once."""
+        replay = self._replay
+        episodes = replay.read("episode", places)
+        room = replay.steps_to_newest(places)
+
+        def lasts(steps: Any) -> np.ndarray:
+            found = replay.read("episode", replay.later(places, np.minimum(steps, room)))
+            return np.asarray(found == episodes)  # The newest slot belongs to no episode.
+
+        stride = 1
+        while lasts(stride).any():
+            stride *= 2
+        steps = np.zeros_like(room)
+        while stride := stride // 2:
+            steps += stride * lasts(steps + stride)
+        return steps
+
+    def _ask(self, rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> _Verdict:
+        """Each pair of goals is judged by the env whose step it was."""
+        verdict = _Verdict(np.zeros(len(rows), np.float32), *np.zeros((2, len(rows)), bool))
+        if not len(rows):
+            return verdict
+        order = np.argsort(rows, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(rows[order])) + 1)
+        answers = self.judge({int(rows[pairs[0]]): (achieved[pairs], desired[pairs]) for pairs in groups})
+        for pairs, (rewards, terminated) in zip(groups, answers, strict=True):
+            verdict.reward[pairs] = rewards
+            if terminated is not None:
+                verdict.terminated[pairs] = terminated
+                verdict.knows_terminations[pairs] = True
+        if not np.isfinite(verdict.reward).all():
+            pair = np.isfinite(verdict.reward).argmin()
+            raise SimulatorError(
+                f"Env {rows[pair]}'s compute_reward gave {verdict.reward[pair]} for the achieved goal "
+                f"{achieved[pair]} and the desired goal {desired[pair]}. It must be finite for any two goals, "
+                "even equal ones."
+            )
+        return verdict
+
+    def _compare_with_real_steps(self, fragment: Fragment, reached: np.ndarray) -> None:
+        """Warn if the env's functions do not tell what its steps did."""
+        is_sound = fragment.valid & (fragment.non_finite == 0)[..., None]
+        rows = np.flatnonzero(is_sound) // is_sound.shape[2]
+        verdict = self._ask(rows, reached[is_sound], self._goals.desired(fragment)[is_sound])
+        earned = fragment.reward[is_sound]
+        terminated = fragment.terminated[is_sound]
+        differs = ~np.isclose(verdict.reward, earned, _REWARD_TOLERANCE, _REWARD_TOLERANCE)
+        if differs.any():
+            step = differs.argmax()
+            self._warn_once(
+                "reward",
+                f"A step of env {rows[step]} earned {earned[step]:g}, but compute_reward gives "
+                f"{verdict.reward[step]:g} for its goals. So relabelled steps teach another task than real ones. "
+                "Let compute_reward give the whole reward from the goals alone, in any wrapper that changes it too.",
+            )
+        if (verdict.terminated & ~terminated).any():
+            self._warn_once(
+                "terminated",
+                "compute_terminated is true for the goals of a step that did not terminate. So relabelled "
+                "episodes end where real ones go on. Make the two agree.",
+            )
+        if (terminated & ~verdict.knows_terminations).any():
+            self._warn_once(
+                "terminated",
+                "This env terminates episodes, but has no compute_terminated(achieved_goal, desired_goal, info). "
+                "So a relabelled step terminates only if the real one did. Add it, if a goal ends an episode.",
+            )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, CorralWarning, stacklevel=2)

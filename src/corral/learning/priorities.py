@@ -1,0 +1,96 @@
+"""Prioritised replay (Schaul et al. 2016): a transition is drawn in proportion to its priority."""
+
+import math
+
+import numpy as np
+
+from corral.host.data.shared import Arrays
+from corral.learning.replay import Outcomes, Places, Replay
+from corral.learning.share import PER_ENV
+
+_BLOCK = 32
+"""A draw first finds a block of so many slots by their sum, and then a slot in it."""
+_SMALLEST = 1e-12
+_LARGEST = 1e30
+"""Priorities are kept within these, so that every transition can be drawn, and their sum is finite."""
+
+
+class Priorities:
+    """A priority for each slot of a replay, or 0 if it holds no transition. All of it is in the learner's state."""
+
+    def __init__(self, replay: Replay, state: Arrays, most_slots: int) -> None:
+        """`most_slots` is the ring's size however long the run is, so that a snapshot fits a longer run too."""
+        self._replay = replay
+        members, envs = replay.written.shape
+        self._blocks_per_env = math.ceil(most_slots / _BLOCK)
+        arrays: Arrays = {
+            "priorities": np.zeros((members, envs, self._blocks_per_env * _BLOCK), np.float32),
+            "priority_sums": np.zeros((members, envs, self._blocks_per_env)),
+            "highest_priority": np.ones((members, envs), np.float32),
+        }
+        state.update({PER_ENV + name: array for name, array in arrays.items()})
+        self._values = arrays["priorities"].reshape(-1)
+        self._sums = arrays["priority_sums"].reshape(members, -1)
+        self._highest = arrays["highest_priority"]
+        self._drawn: list[np.ndarray] = []
+        """Where in `_values` the samples [P, updates, B] since the last fragment are."""
+
+    def admit(self, written: np.ndarray) -> None:
+        """Give the transitions stored since the replay had `written` so many the member's highest priority so far."""
+        places = self._replay.places_since(written)
+        is_valid = Outcomes.of(self._replay.read("outcomes", places)).valid
+        rows = places.rings // self._replay.slots
+        highest = self._highest.max(axis=1)[rows // self._highest.shape[1]]
+        self._set(rows * self._blocks_per_env * _BLOCK + places.slots, highest * is_valid)
+        self._drawn.clear()
+
+    def choose(self, words: np.ndarray) -> tuple[Places, np.ndarray]:
+        """The places that random words [P, updates, B] choose, and their importance weights.
+
+        A weight is the chance under uniform draws over the real chance. It is 1 where a member has no transition.
+        """
+        members, blocks_per_member = self._sums.shape
+        fractions = (words >> np.uint64(11)).reshape(members, -1) * 2.0**-53
+        bounds = self._sums.cumsum(axis=1)
+        totals = bounds[:, -1:]
+        levels = fractions * totals
+        blocks = np.stack(
+            [own.searchsorted(level, "right") for own, level in zip(bounds, levels, strict=True)]
+        )
+        blocks[totals[:, 0] == 0] = 0
+        levels -= np.take_along_axis(bounds - self._sums, blocks, axis=1)
+        blocks += np.arange(members)[:, None] * blocks_per_member
+
+        within = self._values.reshape(-1, _BLOCK).take(blocks, axis=0).cumsum(axis=-1, dtype=float)
+        # Rounding must not carry a level out of its block, or onto a slot of no priority at either end.
+        levels = levels.clip(0, np.nextafter(within[..., -1], 0))
+        index = blocks * _BLOCK + (within > levels[..., None]).argmax(axis=-1)
+
+        stored = self._replay.stored().sum(axis=1, keepdims=True)
+        weights = np.ones(index.shape, np.float32)
+        np.divide(totals, stored * self._values[index], out=weights, where=totals > 0)
+        index = index.reshape(words.shape)
+        self._drawn.append(index)
+        rows, slots = np.divmod(index, self._blocks_per_env * _BLOCK)
+        return Places(rows * self._replay.slots, slots), weights.reshape(words.shape)
+
+    def assign(self, priorities: np.ndarray) -> None:
+        """New priorities [P, updates, B] for all that was chosen since the last fragment. A NaN changes nothing."""
+        index = np.concatenate(self._drawn, axis=1)
+        self._drawn.clear()
+        changes = (self._values[index] > 0) & ~np.isnan(priorities)
+        priorities = np.where(changes, priorities.clip(_SMALLEST, _LARGEST), 0)
+        self._set(index[changes], priorities[changes])
+        np.maximum(self._highest, priorities.max(axis=(1, 2))[:, None], out=self._highest)
+
+    def forget(self, members: list[int]) -> None:
+        self._values.reshape(len(self._sums), -1)[members] = 0
+        self._sums[members] = 0
+        self._highest[members] = 1
+
+    def _set(self, index: np.ndarray, priorities: np.ndarray) -> None:
+        """Sums are added up afresh, so that no error builds up in them."""
+        self._values[index] = priorities
+        blocks = index // _BLOCK
+        sums = self._values.reshape(-1, _BLOCK).take(blocks, axis=0).sum(axis=1, dtype=float)
+        self._sums.reshape(-1)[blocks] = sums
