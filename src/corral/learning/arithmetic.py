@@ -1,6 +1,7 @@
-"""Sets how a GPU rounds, for a while."""
+"""Sets how a GPU rounds, for a while, and finds what a processor can compute with."""
 
 import contextlib
+import platform
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,14 @@ class _Flag(NamedTuple):
     owner: Any
     name: str
     value: bool | str
+
+
+def has_native_bf16() -> bool:
+    """Whether the processor multiplies in bf16. Elsewhere torch emulates that, more slowly than float32."""
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        # oneDNN's own answer is yes for any AVX-512, on most of which it emulates.
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 @contextlib.contextmanager

@@ -66,6 +66,18 @@ def _warn_of_idle_settings(learner: Learner) -> None:
         _warn(f"{config.algorithm.prefix}{name} has no effect, because {reason}.")
 
 
+def _warn_of_emulated_bf16(trainer: Trainer) -> None:
+    if trainer.config.precision != "bf16" or trainer.site.device != "cpu":
+        return
+    from corral.learning.arithmetic import has_native_bf16  # It imports torch.
+
+    if not has_native_bf16():
+        _warn(
+            "precision is bf16, but this processor has no bf16 instructions, so torch emulates them, and learning "
+            "is slower than in float32, often many times. Leave precision out, or resume with --precision float32."
+        )
+
+
 class Cautions:
     """Gives each warning once in a run."""
 
@@ -79,6 +91,7 @@ class Cautions:
         self._return_variance = np.zeros(learner.members)
         warn_of_running_statistics(description, learner.config.algorithm.prefix)
         _warn_of_idle_settings(learner)
+        _warn_of_emulated_bf16(trainer)
         if (trunk := learner.architecture.trunk) and (flaw := trunk.encoders_flaw()):
             _warn(f"The encoder {flaw}.")
         for reading in learner.policy.readings:

@@ -91,16 +91,23 @@ def shrink(picture: Picture, leaf: Tensor) -> Tensor:
     return (means if dtype.is_floating_point else means.round()).to(dtype)
 
 
+def is_cpu_bf16(tensor: Tensor) -> bool:
+    """Whether products with this tensor now run on the CPU in bf16."""
+    return tensor.device.type == "cpu" and torch.is_autocast_enabled("cpu")
+
+
 def _pixels(image: Picture, leaf: Tensor) -> Tensor:
-    """[B, planes, height, width] in float32, mostly within [0, 1]."""
+    """[B, planes, height, width] as floats, mostly within [0, 1]."""
+    # bf16 holds a byte exactly, so a copy in float32 would be three times the memory traffic for nothing.
+    dtype = torch.bfloat16 if leaf.dtype.itemsize == 1 and is_cpu_bf16(leaf) else torch.float32
     if image.channels_last:
         leaf = leaf.movedim(-1, -3)
     # Convolutions are much quicker with the channels innermost in memory, and bytes are cheap to reorder.
     pixels = leaf.reshape(-1, image.channels, image.height, image.width).movedim(1, -1).contiguous()
     if image.codes:
         codes = torch.arange(int(image.low), int(image.low) + image.codes, device=leaf.device)
-        return (pixels.long().unsqueeze(-1) == codes).flatten(-2).movedim(-1, 1).float()
-    pixels = pixels.movedim(-1, 1).to(torch.float32, copy=True)
+        return (pixels.long().unsqueeze(-1) == codes).flatten(-2).movedim(-1, 1).to(dtype)
+    pixels = pixels.movedim(-1, 1).to(dtype, copy=True)
     if image.logarithmic:
         pixels = pixels.sign() * pixels.abs().log1p()
     return (pixels.sub_(image.low) if image.low else pixels).mul_(image.scale)

@@ -68,8 +68,17 @@ def run(network: Network, parameters: Tensor, inputs: Tensor) -> Tensor:
     for index, shape in enumerate(network.layers):
         weights = next(pieces).unflatten(1, shape)
         biases = next(pieces)[:, None]
-        inputs = torch.baddbmm(biases, activation(inputs) if index else inputs, weights)
+        product = _in_float32 if 0 < index == len(network.layers) - 1 else torch.baddbmm
+        inputs = product(biases, activation(inputs) if index else inputs, weights)
     return _without_bf16(inputs)
+
+
+def _in_float32(biases: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:
+    """For the last layer, which is cheap. In bf16, a value near 1,000 could only move in steps of 4."""
+    if inputs.dtype != torch.bfloat16:
+        return torch.baddbmm(biases, inputs, weights)
+    with torch.autocast(inputs.device.type, enabled=False):
+        return torch.baddbmm(biases, inputs.float(), weights)
 
 
 def _without_bf16(outputs: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from corral.host.data.tensors import like
 from corral.policy.parameters import Parts
 from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
-from corral.policy.torch.encoders import build_encoder, shrink
+from corral.policy.torch.encoders import build_encoder, is_cpu_bf16, shrink
 from corral.policy.torch.memory import Cell
 from corral.policy.torch.stacked import StackedModule, blaming, form_of, unregistered_layers
 
@@ -61,7 +61,11 @@ class Trunk:
         if not raw:
             return features
         own = self._parts.split(parameters)["encoder"] if self._cell else parameters
-        return torch.cat([self._encoder(own, *raw), features], dim=-1)
+        if len(own) == 1 or not is_cpu_bf16(own):
+            return torch.cat([self._encoder(own, *raw), features], dim=-1)
+        # Stacked convolutions escape the CPU's autocast, and lose the channels-last layout that oneDNN wants.
+        by_member = zip(*(tensor.split(1) for tensor in (own, *raw)), strict=True)
+        return torch.cat([torch.cat([self._encoder(*member) for member in by_member]), features], dim=-1)
 
     def remember(
         self, parameters: Tensor, encoded: Tensor, memory: Tensor, starts: Tensor
