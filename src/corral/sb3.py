@@ -131,6 +131,7 @@ class CorralVecEnv(VecEnv):
             _action_space(pool.description, own_actions, action_bound),
         )
         self._pool, self._hosts = pool, Hosts(pool, same_step=True, info_format="dicts")
+        pool.keep_awake()
         observation_space, action_space = (
             pool.description["observation_space"],
             pool.description["action_space"],

@@ -43,7 +43,9 @@ class Tally(gymnasium.Env):
             Path(self.closed_file).touch()
 
     def _info(self):
-        return {"total": self.total, "ballast": bytes([self.total % 256]) * self.info_bytes}
+        """Without ballast it holds only numbers, which take another way to the caller."""
+        ballast = bytes([self.total % 256]) * self.info_bytes
+        return {"total": self.total, "ballast": ballast or self.total % 256}
 
 
 def count_update(env):

@@ -143,3 +143,85 @@ def test_infos_whose_types_differ_between_envs_lose_nothing():
         info = envs.reset()[1]
     assert info["x"].tolist() == [0, 0.5, 2, 3]
     assert info["y"].tolist() == [None, 1, {"z": 1}, {"z": 2}]
+
+
+class Numbers(gymnasium.Env):
+    """Its infos hold numbers, whose keys and types change every few steps. Now and then one env leaves a key out."""
+
+    observation_space = spaces.Box(0, 1e6, (1,), np.float64)
+    action_space = spaces.Discrete(3)
+    TYPES = (float, np.float64, np.float32, int, np.int64, np.int32, bool, np.uint8, str)
+    COUNTS = (3, 1, 0, 5, 64, 2, 2, 7, 3, 110, 4, 9, 1, 6)
+
+    def __init__(self, reset_takes_a_call=False):
+        """All envs count the vector env's calls alike, so that most of the time they have the same keys."""
+        self.calls, self.reset_takes_a_call = 0, reset_takes_a_call
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.calls += self.reset_takes_a_call
+        return self._observe()
+
+    def step(self, action):
+        self.calls += 1
+        observation, info = self._observe()
+        return observation, 1.0, bool(self.np_random.random() < 0.03), False, info
+
+    def _observe(self):
+        """A key has one type, since Gymnasium would cut other types down to the first env's."""
+        common = np.random.default_rng(self.calls // 4)
+        keys = common.permutation(900)[: self.COUNTS[self.calls // 4 % len(self.COUNTS)]].tolist()
+        kinds = self.TYPES if common.random() < 0.2 else self.TYPES[: common.choice([1, 7])]
+        numbers = self.np_random.uniform(0, 99, len(keys))
+        info = {}
+        for key, number in zip(keys, numbers, strict=True):
+            kind = kinds[key % len(kinds)]
+            info[f"{kind.__name__} {key}"] = kind(number)
+        if info and self.np_random.random() < 0.05:
+            info.popitem()
+        return np.array([self.calls], float), info
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_numbers_in_infos_match_as_their_keys_come_and_go(mode):
+    make = functools.partial(Numbers, mode is AutoresetMode.NEXT_STEP)
+    with corral.make_vec(make, 5, workers=2, autoreset_mode=mode, backend="inline") as ours:
+        compare(ours, SyncVectorEnv([make] * 5, autoreset_mode=mode), 56)
+
+
+def test_a_key_may_change_its_type_and_earlier_infos_stay_as_they_were():
+    class Echo(gymnasium.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed)[0], dict(options)
+
+    def make():
+        return Echo(gymnasium.make("CartPole-v1"))
+
+    values = [1, 1.5, np.float32(0.1), True, np.int32(-7), -(2**63), float("nan"), "text", 2, np.float64(3)]
+    given = [{"x": value, "y": position} for position, value in enumerate(values)] + [{"y": 1, "x": 2}, {}]
+    theirs = SyncVectorEnv([make] * 3)
+    with corral.make_vec(make, 3, workers=2) as ours:
+        kept = [ours.reset(options=options)[1] for options in given]
+        assert ours.reset(options={"x": 2**70})[1]["x"].tolist() == [2**70] * 3
+    for info, options in zip(kept, given, strict=True):
+        expected = theirs.reset(options=options)[1]
+        assert_same(info, expected)
+        assert list(info) == list(expected)
+
+
+def test_recv_gives_the_numbers_of_just_its_envs():
+    theirs = [Numbers() for _ in range(6)]
+    choose = np.random.default_rng(0)
+    with corral.make_vec(Numbers, 6, workers=3, autoreset_mode="SameStep", backend="inline") as ours:
+        ours.reset(seed=0)
+        for seed, env in enumerate(theirs):
+            env.reset(seed=seed)
+        for _ in range(60):
+            ids = np.array([[0, 1], [2, 3], [4, 5]])[np.sort(choose.choice(3, 2, replace=False))].ravel()
+            ours.send(np.zeros(4, int), ids)
+            info = ours.recv(4)[4]
+            for position, env in enumerate(ids):
+                _, _, terminated, _, expected = theirs[env].step(0)
+                expected = theirs[env].reset()[1] if terminated else expected
+                keys = [key for key in info if " " in key and key[0] != "_" and info[f"_{key}"][position]]
+                assert {key: info[key][position] for key in keys} == expected

@@ -127,7 +127,8 @@ class Sb3Face:
 
 def checked(observations, totals, ballast):
     assert observations[:, 0].tolist() == list(totals)
-    assert [(one[0], one[-1]) for one in ballast] == [(total % 256, total % 256) for total in totals]
+    ends = [(one, one) if isinstance(one, np.integer) else (one[0], one[-1]) for one in ballast]
+    assert ends == [(total % 256, total % 256) for total in totals]
     return np.array(totals)
 
 
@@ -175,6 +176,12 @@ def test_a_vector_env_stays_true_and_keeps_its_workers(library, info_bytes, want
     make_vec, face = (corral.sb3.make_vec, Sb3Face) if library == "sb3" else (corral.make_vec, GymnasiumFace)
     with make_vec(Tally, 2, workers=2, env_kwargs={"info_bytes": info_bytes}, max_restarts=0) as envs:
         play(face(envs), interrupt, wanted, info_bytes)
+        assert envs.incidents == []
+
+
+def test_infos_in_shared_memory_stay_true(interrupt):
+    with corral.make_vec(Tally, 2, workers=2, max_restarts=0) as envs:
+        play(GymnasiumFace(envs), interrupt, 500, 0)
         assert envs.incidents == []
 
 

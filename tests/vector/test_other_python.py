@@ -33,6 +33,10 @@ class Ancient(gym.Env):
         if action == self.crash_on:
             ctypes.string_at(0)
         return self.reset(), np.float32(2), False, {"array": np.arange(2), "flag": np.bool_(True), "own": self}
+
+class Counting(Ancient):
+    def step(self, action):
+        return self.reset(), 0.0, False, {"action": int(action), "half": np.float32(action / 2), "on": True}
 """
 
 
@@ -69,6 +73,16 @@ def test_values_cross_between_pythons_and_numpys(old_python, old_envs):
         envs.set_attr("crash_on", np.int64(1))
         with pytest.warns(corral.CorralWarning, match=r"(?s)Env 1.*SIGSEGV.*old_envs.py"):
             assert envs.step([0, 1])[4]["restarted"][1]
+
+
+def test_numbers_in_infos_keep_their_types_between_pythons(old_python, old_envs):
+    with corral.make_vec("old_envs:Counting", 2, python=old_python) as envs:
+        envs.reset()
+        for actions in ([0, 1], [1, 0]):
+            info = envs.step(actions)[4]
+            np.testing.assert_array_equal(info["action"], actions, strict=True)
+            np.testing.assert_array_equal(info["half"], np.float32(actions) / 2, strict=True)
+            np.testing.assert_array_equal(info["on"], [True, True], strict=True)
 
 
 def test_a_lambda_is_refused_with_the_way_out(old_python):

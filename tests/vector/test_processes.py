@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -199,3 +200,16 @@ def test_an_envs_module_that_starts_workers_is_refused_in_the_worker(tmp_path, m
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(corral.CorralError, match="Importing unguarded starts Corral's workers"):
         corral.make_vec("unguarded:make", 1)
+
+
+def test_workers_go_to_sleep_when_the_steps_stop():
+    with corral.make_vec("CartPole-v1", 2, workers=2) as envs:
+        envs.reset(seed=0)
+        for _ in range(50):
+            envs.step([0, 1])
+        workers = [one for one in psutil.Process().children() if "start.py" in " ".join(one.cmdline())]
+        assert len(workers) == 2
+        deadline = time.monotonic() + 20
+        while any(worker.status() != psutil.STATUS_SLEEPING for worker in workers):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)

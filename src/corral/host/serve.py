@@ -15,8 +15,10 @@ from .data import channel, history
 from .data.shared import COMMON, Layout, map_arrays
 from .envs.build import IsBatched, Refusal, look_up
 from .progress import IDLE, IMPORT, Progress
+from .waiting import Vigil
 
 _OWN_MODULES = ("corral.", "corral_host.")
+_STEP = ("step", ())
 
 
 class Dispatcher:
@@ -27,8 +29,14 @@ class Dispatcher:
         self._memory_descriptor = memory_descriptor
         self._entry: Any = None
         self._token: str | None = None
+        self.stays_awake = False
 
     def run(self, method: str, arguments: tuple) -> Any:
+        if method == "step":
+            return self._entry.step(*arguments)
+        if method == "stay_awake":
+            self.stays_awake = True
+            return None
         if method == "open":
             self._progress.enter(IMPORT)
             entry, *rest = arguments
@@ -113,6 +121,45 @@ def describe_failure(error: BaseException) -> dict[str, Any]:
     }
 
 
+class _Responder:
+    """Turns a request's bytes into its reply's. Most steps repeat both, and then need no pickling."""
+
+    def __init__(self, dispatcher: Dispatcher, tracker: Progress, portable: bool) -> None:
+        self._dispatcher = dispatcher
+        self._tracker = tracker
+        self._portable = portable
+        self._step_payload = b""
+        self._plain_result: bytes | None = None
+        self._plain_reply = channel.encode((True, None), portable=True)
+        self._last_reply = self._plain_reply
+        self.is_closed = False
+
+    def answer(self, payload: bytes | bytearray) -> bytes:
+        try:
+            method, arguments = _STEP if payload == self._step_payload else self._decode(payload)
+            if method != "repeat_reply":
+                self._last_reply = self._encode(method, self._dispatcher.run(method, arguments))
+                self._tracker.enter(IDLE)
+        except BaseException as error:  # `sys.exit` in a simulator is a failure too.
+            self._last_reply = channel.encode((False, describe_failure(error)), portable=True)
+        return self._last_reply
+
+    def _decode(self, payload: bytes | bytearray) -> tuple[str, tuple]:
+        method, arguments = pickle.loads(payload)
+        if method == "step" and not arguments:
+            self._step_payload = bytes(payload)
+        self.is_closed = method == "close"
+        return method, arguments
+
+    def _encode(self, method: str, result: Any) -> bytes:
+        if type(result) not in channel.PLAIN_RESULTS:
+            return channel.encode_result(method, result, self._portable)
+        if result != self._plain_result:
+            self._plain_reply = channel.encode_result(method, result, self._portable)
+            self._plain_result = result
+        return self._plain_reply
+
+
 def serve(portable: bool, control_descriptor: int, progress_descriptor: int, memory_descriptor: int) -> None:
     """Answer each request with (True, result) or (False, failure), until closed or orphaned.
 
@@ -128,22 +175,15 @@ def serve(portable: bool, control_descriptor: int, progress_descriptor: int, mem
         # A woken worker must not pre-empt the parent, which still has other workers to wake.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    nothing = channel.encode((True, None), portable=True)
-    method, reply = "", nothing
-    while method != "close":
+    responder = _Responder(dispatcher, tracker, portable)
+    while not responder.is_closed:
         try:
             connection = channel.receive_connection(control)
         except (EOFError, ConnectionError):
             return
+        vigil = Vigil(connection)
         with connection, contextlib.suppress(EOFError, ConnectionError):
-            while method != "close":
-                payload = channel.receive(connection)
-                try:
-                    method, arguments = pickle.loads(payload)
-                    if method != "repeat_reply":
-                        result = dispatcher.run(method, arguments)
-                        reply = nothing if result is None else channel.encode_result(method, result, portable)
-                        tracker.enter(IDLE)
-                except BaseException as error:  # `sys.exit` in a simulator is a failure too.
-                    reply = channel.encode((False, describe_failure(error)), portable=True)
-                connection.sendall(reply)
+            while not responder.is_closed:
+                if dispatcher.stays_awake:
+                    vigil.keep()
+                connection.sendall(responder.answer(channel.receive(connection)))

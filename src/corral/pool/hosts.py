@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from corral.errors import ConfigError, warn
-from corral.host.data import steps
+from corral.host.data import info_table, steps
 from corral.host.data.shared import Arrays
 from corral.host.data.tensors import copied
 from corral.host.envs.notices import topic
@@ -16,7 +16,7 @@ from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
 
 Reply = dict[str, Any] | None
-"""What `Host.step` returns. After a crash it also has "restarted": which of the worker's envs were cut."""
+"""What `Host.step` returns, in full. After a crash it also has "restarted": which of the worker's envs were cut."""
 
 
 INTERRUPTED = "An earlier call was interrupted, so a step may have been lost. Call reset() on all envs first."
@@ -42,6 +42,8 @@ class Hosts:
         pool.checks_values = info_format in ("training", "numbers")
         observation_space, action_space = (pool.description[f"{n}_space"] for n in ("observation", "action"))
         layout = steps.step_layout(observation_space, action_space) | steps.state_layout(pool.description)
+        if info_format == "columns" and not pool.description["batched"]:
+            layout |= info_table.LAYOUT
         self.arrays = pool.attach(layout, lambda _: (same_step, info_format))
         self._observation_names = list(steps.named_leaves("obs", observation_space))
         self._carried_actions = [
@@ -83,14 +85,14 @@ class Hosts:
         if self.interrupted:
             raise ConfigError(INTERRUPTED)
         self.interrupted = True
-        rows = self.pool.rows
+        pool = self.pool
         try:
-            while self.pool.busy and sum([rows[i].stop - rows[i].start for i in self._ready]) < envs:
-                for index, outcome in self.pool.wait().items():
+            while pool.busy and (envs >= pool.size or self._count_ready() < envs):
+                for index, outcome in pool.wait().items():
                     if isinstance(outcome, WorkerFailed):
                         self._ready[index] = self._cut(index, outcome)
                     else:
-                        self._ready[index] = outcome and self._absorb(index, outcome)
+                        self._ready[index] = self._absorb(index, outcome)
         except WouldDeadlock:
             self.interrupted = False
             raise
@@ -142,6 +144,10 @@ class Hosts:
         self.interrupted = was_interrupted
         return call.results()
 
+    def _count_ready(self) -> int:
+        rows = self.pool.rows
+        return sum([rows[index].stop - rows[index].start for index in self._ready])
+
     def _require_open(self) -> None:
         if self.pool.closed:
             raise ConfigError("These envs are closed. Make new ones.")
@@ -150,14 +156,16 @@ class Hosts:
         self.arrays["command"][self.pool.rows[index]] = steps.SKIP
         self._revive_quietly(index, failure, None)
 
-    def _absorb(self, index: int, reply: Reply) -> Reply:
+    def _absorb(self, index: int, reply: steps.Reply) -> Reply:
         """Put the observations that came by message into their arrays, and give each warning once."""
-        if reply and "warnings" in reply:
+        if not isinstance(reply, dict):
+            return steps.in_full(reply) if reply else None
+        if "warnings" in reply:
             for text in reply.pop("warnings"):
                 if topic(text) not in self._warned:
                     self._warned.add(topic(text))
                     warn(text)
-        for start, carried in reply.get("carried", ()) if reply else ():
+        for start, carried in reply.get("carried", ()):
             for name, values in carried.items():
                 for row, value in enumerate(values, self.pool.rows[index].start + start):
                     self.arrays[name][row] = value

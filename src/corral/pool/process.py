@@ -57,6 +57,8 @@ class ProcessWorker:
         self._portable = launch.config.python is not None
         self._out_of_memory_kills = _out_of_memory_kills()
         self._seen: list[int] = []
+        self._plain_reply: tuple[bytes | bytearray, bytes | None] = (b"", None)
+        """A payload and its result, in one attribute so that no interrupt can part them."""
         self._stalled_s = 0.0
         self._started_at = self._checked_at = time.monotonic()
         with contextlib.ExitStack() as files:
@@ -100,6 +102,8 @@ class ProcessWorker:
             payload = channel.receive(self._socket)
         except (EOFError, ConnectionError, BlockingIOError):
             raise self._death() from None
+        if payload == self._plain_reply[0]:
+            return self._plain_reply[1]
         try:
             succeeded, result = pickle.loads(payload)
         except (ImportError, AttributeError, TypeError, pickle.UnpicklingError) as error:
@@ -108,6 +112,8 @@ class ProcessWorker:
             )
             raise WorkerFailed(self._incident(cause="exception", summary=summary), refusal=True) from None
         if succeeded:
+            if type(result) in channel.PLAIN_RESULTS:
+                self._plain_reply = (payload, result)
             return result
         incident = self._incident(cause="exception", summary=result["summary"], stack=result["stack"])
         raise WorkerFailed(incident, result["refusal"], types=result["types"])

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, Self
 from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source, Variant
-from corral.devices.machine import require_memory
+from corral.devices.machine import require_memory, usable_cores
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError, also, warn
 from corral.host.data.history import history_layout, read_episode
 from corral.host.data.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
@@ -164,6 +164,15 @@ class Pool(Switchboard):
         """A later request with the same key takes this one's place."""
         self._repeated[index].pop(key, None)
         self._repeated[index][key] = request
+
+    def keep_awake(self) -> None:
+        """Have the workers poll between quick steps, if each can have a core of its own."""
+        if self.config.backend == "process" and 1 < len(self.rows) <= _cores_for_polling():
+            requests = dict.fromkeys(range(len(self.rows)), Request("stay_awake"))
+            with self._first_start():
+                self.require(requests)
+            for index, request in requests.items():
+                self.repeat_on_replacements(index, request.method, request)
 
     def space_generators(self) -> list[list[Any]]:
         """Before `attach`: the random states of the first env's observation space and of its action space."""
@@ -359,6 +368,13 @@ class Pool(Switchboard):
         self.incidents.append(incident)
         self._on_incident(incident, replacing)
         return incident
+
+
+def _cores_for_polling() -> int:
+    """Under a CPU quota polling is charged as work, so one core's worth of it is left for this process."""
+    cores = usable_cores()
+    has_quota = hasattr(os, "sched_getaffinity") and cores < len(os.sched_getaffinity(0))
+    return cores - 1 if has_quota else cores
 
 
 def _warn_once(by_worker: Iterable[Sequence[str]]) -> None:

@@ -9,6 +9,7 @@ from corral.pool.shield import Shield
 from corral.pool.worker import Request, Worker, WorkerFailed
 
 _CHECK_INTERVAL_S = 0.1
+_CHECK_INTERVAL_MS = 100
 _FINISH_TIMEOUT_S = 1.0
 
 
@@ -105,9 +106,8 @@ class Switchboard:
 
     def _receive_ready(self) -> dict[int, Any]:
         if self._polled:
-            ready = [
-                self._polled[descriptor] for descriptor, _ in self._poller.poll(_CHECK_INTERVAL_S * 1000)
-            ]
+            events = self._poller.poll(_CHECK_INTERVAL_MS)
+            ready = [self._polled[descriptor] for descriptor, _ in events]
         else:
             ready = sorted(self.busy)
         outcomes = {}

@@ -14,6 +14,7 @@ from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import Source
 from corral.errors import ConfigError, also
+from corral.host.data import info_table
 from corral.host.data.spaces import describe, signature
 from corral.pool.hosts import INTERRUPTED, Hosts, Reply, WouldDeadlock
 from corral.pool.incident import Incident
@@ -116,12 +117,15 @@ class CorralVectorEnv(VectorEnv):
         self.render_mode = description["render_mode"]
         self.single_observation_space, self.single_action_space = single_spaces(pool)
         self._hosts = Hosts(pool, mode is AutoresetMode.SAME_STEP, "columns")
+        pool.keep_awake()
         self.observation_space = batch_space(self.single_observation_space, pool.size)
         self.action_space = batch_space(self.single_action_space, pool.size)
         arrays = self._arrays = self._hosts.arrays
         self._observations = Tree("obs", description["observation_space"], arrays)
         self._final_observations = Tree("final_obs", description["observation_space"], arrays)
         self._actions = Tree("action", description["action_space"], arrays)
+        # A batched simulator has no table, and its replies never name one.
+        self._table = infos.TableReader(arrays.get(info_table.NAME, np.empty(0)))
         self._ids = np.arange(pool.size)
         self._worker_of = np.array(pool.worker_of)
         self._ended, self._everyone = np.zeros(pool.size, bool), np.ones(pool.size, bool)
@@ -155,7 +159,7 @@ class CorralVectorEnv(VectorEnv):
         replies = self._hosts.reset(mask, arguments)
         self._ended[mask], self._started, self._last_ready = False, True, self._hosts.everyone
         everyone = {index: replies.get(index) for index in self._hosts.everyone}
-        results = self._observations.read(slice(None)), self._info(everyone, self.num_envs)
+        results = self._observations.read(slice(None)), self._info(everyone, slice(None), self.num_envs)
         self._interrupted = False
         return results
 
@@ -285,16 +289,23 @@ class CorralVectorEnv(VectorEnv):
         terminated, truncated = arrays["terminated"][rows].copy(), arrays["truncated"][rows].copy()
         if not self._hosts.same_step:
             self._ended[rows] = terminated | truncated
-        info = self._info(replies, count) if any(replies.values()) else {}
+        info = self._info(replies, rows, count)
         return self._observations.read(rows), arrays["reward"][rows].copy(), terminated, truncated, info
 
-    def _info(self, replies: Mapping[int, Reply], count: int) -> dict[str, Any]:
-        plain = [
-            reply["info"] if reply and len(reply) == 1 and "info" in reply else None
-            for reply in replies.values()
-        ]
-        if info := infos.join_tables(plain, count):
-            return info
+    def _info(self, replies: Mapping[int, Reply], rows: Rows, count: int) -> dict[str, Any]:
+        first, *others = replies.values()
+        if not first and not any(others):
+            return {}
+        if (
+            first
+            and len(first) == 1
+            and type(form := first.get("info")) is bytes
+            and others.count(first) == len(others)
+        ):
+            return self._table.batched(form, rows, count)
+        return self._merged_info(replies, count)
+
+    def _merged_info(self, replies: Mapping[int, Reply], count: int) -> dict[str, Any]:
         pieces: list[infos.Piece] = []
         finals: list[infos.Piece] = []
         final_observations, restarted, offset = [], [], 0
@@ -303,7 +314,8 @@ class CorralVectorEnv(VectorEnv):
             positions = range(offset, offset := offset + rows.stop - rows.start)
             if not reply:
                 continue
-            pieces.append((positions, reply.get("info", {})))
+            packed = reply.get("info", {})
+            pieces.append((positions, self._table.columns(packed, rows) if type(packed) is bytes else packed))
             ended = reply.get("ended", [])
             if "restarted" in reply:
                 restarted.append((positions, reply["restarted"]))

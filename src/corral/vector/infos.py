@@ -1,32 +1,53 @@
 """Joins the workers' info columns into Gymnasium's batched info: per key an array, and a mask under `_key`."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from corral.host.data import info_table
+from corral.vector.spaces import Rows
+
 Piece = tuple[Sequence[int], Any]
-"""Positions in the batch, in rising order, and those envs' infos as a table or columns of `corral.host.envs.infos`."""
+"""Positions in the batch, in rising order, and those envs' infos as columns of `corral.host.envs.infos`."""
+
+_KEPT_FORMS = 64
 
 
-def join_tables(packed: Sequence[Any], size: int) -> dict[Any, Any] | None:
-    """The quick way, for when every worker sent a table with the same row. Else None."""
-    for one in packed:
-        if type(one) is not tuple or one[0] != packed[0][0]:
-            return None
-    table, everyone = _table(packed[0][0], b"".join([rows for _, rows in packed])), _all_true(size)
-    info = {}
-    for key in packed[0][0][0]:
-        info[key], info["_" + key] = table[key].copy(), everyone.copy()
-    return info
+class TableReader:
+    """Reads the shared info table, in the forms that the workers' replies name."""
+
+    def __init__(self, table: np.ndarray) -> None:
+        self._table = table
+        self._all_true = np.ones(len(table), bool)
+        self._views: dict[bytes, list[tuple[str, str, np.ndarray]]] = {}
+        """By form: each key, the key of its mask, and its values."""
+
+    def batched(self, form: bytes, rows: Rows, count: int) -> dict[str, np.ndarray]:
+        """The quick way, for when all these rows have one form."""
+        info = {}
+        is_whole = count == len(self._table)
+        mask = self._all_true[:count]
+        for key, mask_key, values in self._views.get(form) or self._learn(form):
+            info[key] = (values if is_whole else values[rows]).copy()
+            info[mask_key] = mask.copy()
+        return info
+
+    def columns(self, form: bytes, rows: slice) -> dict[str, tuple]:
+        """One worker's infos for `merge`, which copies them."""
+        return {key: (None, values[rows]) for key, _, values in self._views.get(form) or self._learn(form)}
+
+    def _learn(self, form: bytes) -> list[tuple[str, str, np.ndarray]]:
+        if len(self._views) == _KEPT_FORMS:
+            self._views.clear()
+        views = info_table.views(self._table, form)
+        self._views[form] = [(key, f"_{key}", values) for key, values in views.items()]
+        return self._views[form]
 
 
 def merge(pieces: Sequence[Piece], size: int) -> dict[Any, Any]:
     parts_by_key: dict[Any, list[tuple[Sequence[int], Any]]] = {}
     for rows, columns in pieces:
-        if isinstance(columns, tuple):
-            columns = {key: (None, _table(*columns)[key]) for key in columns[0][0]}
         for key, (positions, values) in columns.items():
             own = rows if positions is None else [rows[position] for position in positions]
             parts_by_key.setdefault(key, []).append((own, values))
@@ -58,20 +79,6 @@ def add(info: dict[Any, Any], key: Any, parts: Sequence[tuple[Sequence[int], Any
         info[key][rows] = values
     info[f"_{key}"] = np.zeros(size, bool)
     info[f"_{key}"][rows] = True
-
-
-def _table(row: tuple[tuple[str, ...], str], data: bytes) -> np.ndarray:
-    return np.frombuffer(data, _row_dtype(row))
-
-
-@functools.lru_cache(64)
-def _row_dtype(row: tuple[tuple[str, ...], str]) -> np.dtype:
-    return np.dtype({"names": row[0], "formats": [np.int64 if kind == "q" else kind for kind in row[1]]})
-
-
-@functools.lru_cache(64)
-def _all_true(size: int) -> np.ndarray:
-    return np.ones(size, bool)
 
 
 def _one(batch: Any, position: int) -> Any:

@@ -80,6 +80,9 @@ class Link:
             raise ConfigError("A part cannot change the simulator that it shares. Do that in the factory.")
         return sendable(request, self._address.portable, subject)
 
+    def keep_awake(self) -> None:
+        """The simulator waits for several parts, so it sleeps."""
+
     def settle(self) -> None:
         """After an interrupt, the connection may hold half a message. The next request makes a new one."""
         self._disconnect()

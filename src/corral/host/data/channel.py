@@ -16,6 +16,9 @@ import numpy as np
 _LENGTH = struct.Struct("<Q")
 _FIRST_READ_BYTES = 1 << 14
 
+PLAIN_RESULTS = (bytes, type(None))
+"""Nobody can change a result of these types, so both sides keep the latest one beside its encoding."""
+
 
 class _PortablePickler(pickle.Pickler):
     """Writes only what any Python with any NumPy can read. Other objects become their `repr`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Dict, Mapping, Union
 
 from .shared import Layout
 from .spaces import Description, Leaf, leaves
@@ -13,6 +13,14 @@ STEP, RESET, SKIP = range(3)
 MOST_STATE_BYTES = 32 << 10
 AT_RESET, LATEST = range(2)
 """The two copies of an env's own state: from before its running episode's reset, and from after any later call."""
+
+Reply = Union[Dict[str, Any], bytes, None]
+"""What a step gives beside the arrays. The two usual replies are short, since they need no pickling: None for
+nothing, and the form of the info table alone for {"info": form}."""
+
+
+def in_full(reply: Reply) -> dict[str, Any]:
+    return {"info": reply} if isinstance(reply, bytes) else reply or {}
 
 
 def named_leaves(prefix: str, space: Description) -> dict[str, Leaf]:

@@ -10,6 +10,8 @@ from typing import Any, Dict, Sequence
 
 import numpy as np
 
+from ..data import info_table
+
 Info = Dict[Any, Any]
 
 FOR_TRAINING = ("training", "strict", "numbers")
@@ -18,16 +20,6 @@ FOR_LEARNERS = (*FOR_TRAINING, "dicts")
 """With Stable-Baselines3's. Under these, episodes end as the simulator's own trainers have them end."""
 UNSCORED = "corral/unscored"
 """A number in an episode's last info that is 1 if the episode began at a random age."""
-
-_CHARACTERS = {
-    float: "d",
-    np.float64: "d",
-    np.float32: "f",
-    int: "q",
-    np.int64: "q",
-    np.int32: "i",
-    bool: "?",
-}
 
 
 def detached(info: Info) -> Info:
@@ -56,47 +48,66 @@ def _as_float(number: Any) -> float:
 
 
 class TablePacker:
-    """Packs infos that all hold the same numbers, as most simulators' do on most steps, in one call.
+    """Packs a worker's infos in one call, whenever they all hold the same numbers."""
 
-    A table is ((keys, NumPy type characters), rows of packed bytes). Other infos become `columns`.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, table: np.ndarray | None) -> None:
+        """`table` is the worker's rows of the shared info table, if its reader has one."""
+        self._table: Any = None if table is None else table.data
         self._keys: list[Any] = []
         self._types: list[type] = []
-        self._row: tuple | None = None
-        self._packer = struct.Struct("")
+        """Those of the latest infos, one info after another. What follows was worked out from them."""
+        self._common_keys: list[str] = []
+        self._packer: struct.Struct | None = None
+        self._form = b""
 
-    def pack(self, infos: Sequence[Info]) -> tuple | dict[Any, tuple]:
-        values = self._alike_values(infos)
+    def pack(self, infos: Sequence[Info]) -> bytes | dict[Any, tuple]:
+        """Write the infos into the table, and return their form. Those that make no table become `columns`."""
+        values = self._values(infos)
+        if self._packer is None:
+            return columns(infos)
         try:
-            return (self._row, self._packer.pack(*values)) if self._row else columns(infos)
+            self._packer.pack_into(self._table, 0, *values)
         except struct.error:  # An int beyond 64 bits.
             return columns(infos)
+        return self._form
 
     def numbers(self, infos: Sequence[Info]) -> dict[str, np.ndarray]:
         """By key, [rows] the infos' numbers, with NaN where an info has none."""
-        values = self._alike_values(infos)
-        if self._row:
+        values = self._values(infos)
+        if self._common_keys:
             with contextlib.suppress(OverflowError):
-                return dict(zip(self._row[0], np.array(values, float).reshape(len(infos), -1).T))
+                return dict(zip(self._common_keys, np.array(values, float).reshape(len(infos), -1).T))
         each = [scalars(info) for info in infos]
         keys = dict.fromkeys(itertools.chain.from_iterable(each))
         return {key: np.array([own.get(key, np.nan) for own in each]) for key in keys}
 
-    def _alike_values(self, infos: Sequence[Info]) -> list[Any]:
-        """All the infos' values, one after another. Afterwards `_row` is set if they make a table."""
-        keys = [*itertools.chain.from_iterable(infos)]
-        values = [*itertools.chain.from_iterable(map(dict.values, infos))]
+    def _values(self, infos: Sequence[Info]) -> list[Any]:
+        """All the infos' values, one after another."""
+        keys: list[Any] = []
+        values: list[Any] = []
+        for info in infos:
+            keys += info
+            values += info.values()
         types = [*map(type, values)]
         if keys != self._keys or types != self._types:
-            self._keys, self._types, self._row = keys, types, None
-            first, characters = list(infos[0]), [_CHARACTERS.get(kind) for kind in types[: len(infos[0])]]
-            alike = keys == first * len(infos) and types == types[: len(first)] * len(infos)
-            if first and alike and all(characters) and all(type(key) is str for key in first):
-                self._row = (tuple(first), "".join(map(str, characters)))
-                self._packer = struct.Struct("=" + self._row[1] * len(infos))
+            self._adapt(keys, types, len(infos))
         return values
+
+    def _adapt(self, keys: list[Any], types: list[type], rows: int) -> None:
+        self._keys = keys
+        self._types = types
+        self._common_keys = []
+        self._packer = None
+        row_keys = list(dict.fromkeys(keys))
+        row_types = types[: len(row_keys)]
+        are_alike = keys == row_keys * rows and types == row_types * rows
+        are_numbers = set(row_types) <= info_table.CHARACTERS.keys()
+        if row_keys and are_alike and are_numbers and all(type(key) is str for key in row_keys):
+            self._common_keys = row_keys
+            if self._table is not None:
+                characters = "".join(info_table.CHARACTERS[kind] for kind in row_types)
+                self._form = info_table.form_of(row_keys, characters)
+                self._packer = info_table.packer_of(characters, rows)
 
 
 def columns(infos: Sequence[Info]) -> dict[Any, tuple]:

@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from .. import progress
-from ..data import history, spaces, steps
+from ..data import history, info_table, spaces, steps
 from ..data.shared import Arrays
 from ..progress import ENV, Progress
 from . import build, generators, goals, infos, returns
@@ -95,18 +95,19 @@ class Host:
         self._recorder = history.Recorder(self._history, arrays)
         self._own_states = OwnStates(arrays) if "env_state" in arrays else None
         self._has_stepped = False
-        self._table_packer = infos.TablePacker()
+        self._table_packer = infos.TablePacker(arrays.get(info_table.NAME))
         self._observations: list[Any] = [None] * len(self.envs)
         # A memoryview takes single values several times faster than an array does.
         views: list[Any] = [arrays[name].data for name in ("reward", "terminated", "truncated", "valid")]
         self._reward, self._terminated, self._truncated, self._valid = views
+        self._commands: Any = arrays["command"].data
         self._all_false = memoryview(bytes(len(self.envs))).cast("?")
         self._all_true = memoryview(b"\1" * len(self.envs)).cast("?")
 
     def step(
         self, carried: dict[str, list] | None = None, resets: Sequence[dict[str, Any]] | None = None
-    ) -> dict[str, Any] | None:
-        """Give every env its command. Returns what cannot go through the arrays, or None if that is nothing.
+    ) -> steps.Reply:
+        """Give every env its command. Returns what cannot go through the arrays.
 
         Args:
             carried: the leaves of the actions that have no fixed size.
@@ -122,13 +123,11 @@ class Host:
             raise
         self._has_stepped = self._has_stepped or not resets
         if self.notices.pending:
-            return {**(reply or {}), reply_key(self._training): self.notices.take()}
+            return {**steps.in_full(reply), reply_key(self._training): self.notices.take()}
         return reply
 
-    def _step(
-        self, carried: dict[str, list] | None, resets: Sequence[dict[str, Any]] | None
-    ) -> dict[str, Any] | None:
-        commands = self.arrays["command"].tolist()
+    def _step(self, carried: dict[str, list] | None, resets: Sequence[dict[str, Any]] | None) -> steps.Reply:
+        commands = self._commands.tolist()
         self._blow_ups.begin_step()
         actions = [] if resets else self._actions.read(carried)
         if not resets:
@@ -319,13 +318,16 @@ class Host:
 
     def _pack(
         self, step_infos: list[Info], finals: dict[int, tuple], carried: dict[str, list]
-    ) -> dict | None:
+    ) -> steps.Reply:
         if not (finals or carried or any(step_infos)):
             return None
         if set(map(type, step_infos)) != {dict}:
             step_infos = [self._as_info(index, info) for index, info in enumerate(step_infos)]
         as_dicts = self._info_format == "dicts"
-        reply: dict[str, Any] = {"info": step_infos if as_dicts else self._table_packer.pack(step_infos)}
+        packed = step_infos if as_dicts else self._table_packer.pack(step_infos)
+        if type(packed) is bytes and not (finals or carried):
+            return packed
+        reply: dict[str, Any] = {"info": packed}
         if finals:
             final_infos = [info for info, _ in finals.values()]
             reply.update(

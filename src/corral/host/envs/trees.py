@@ -39,9 +39,18 @@ class ObservationWriter:
         self._arrays = arrays
         self._progress = progress
         self._finite = finite
+        # Most spaces are one array of floats, and at microseconds per env the walk over a tree would show.
+        is_lone = "dtype" in space and np.dtype(space["dtype"]).kind == "f"
+        self._lone = arrays[f"{prefix}.0"] if is_lone else None
 
     def write(self, observations: Sequence[Any], first: int = 0) -> dict[str, list]:
         """Write the envs from `first` on. Returns the leaves that must travel by message."""
+        if (
+            self._lone is not None
+            and len(observations) == len(self._lone)
+            and self._write_lone(self._lone, observations)
+        ):
+            return {}
         try:
             batches = [
                 _stack(leaf, observations, check is not None)
@@ -65,6 +74,17 @@ class ObservationWriter:
             else:
                 carried[name] = batch
         return carried
+
+    def _write_lone(self, array: np.ndarray, observations: Sequence[Any]) -> bool:
+        """The quick way, for good observations of all envs. False leaves it to `write` to find what is wrong."""
+        try:
+            batch = np.array(observations, array.dtype)
+        except Exception:
+            return False
+        if batch.shape != array.shape or (self._finite and not is_learnable(batch)):
+            return False
+        array[...] = batch
+        return True
 
     def _non_finite(self, batches: list[Any], rows: range) -> NonFiniteRows:
         found: NonFiniteRows = {}
@@ -105,13 +125,14 @@ class ActionReader:
     def __init__(self, space: Description, arrays: Arrays) -> None:
         self._space, self._arrays = space, arrays
         self._names = list(named_leaves("action", space))
+        self._is_tree = space["kind"] in ("Dict", "Tuple")
 
-    def read(self, carried: dict[str, list] | None) -> list[Any]:
+    def read(self, carried: dict[str, list] | None) -> Sequence[Any] | np.ndarray:
         """One action per env. They are copies, because an env may keep its action."""
+        if not self._is_tree:
+            return carried[self._names[0]] if carried else self._arrays[self._names[0]].copy()
         columns = [
-            carried[name] if carried and name in carried else list(self._arrays[name].copy())
+            carried[name] if carried and name in carried else self._arrays[name].copy()
             for name in self._names
         ]
-        if self._space["kind"] not in ("Dict", "Tuple"):
-            return columns[0]
         return [assemble(self._space, iter(values)) for values in zip(*columns)]
