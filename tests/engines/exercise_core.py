@@ -27,14 +27,18 @@ def valid_calls(generator):
         }
 
     members, inputs, width, count, threads = (
-        int(generator.integers(2, high)) for high in (4, 20, 19, 140, 9)
+        int(generator.integers(2, high)) for high in (4, 20, 19, 140, 13)
     )
     hidden = generator.integers(1, 80, generator.integers(3)).tolist()
     common = {"activation": str(generator.choice(["tanh", "relu", "elu", "silu"])), "threads": threads}
     actor, critic = [inputs, *hidden, width], [inputs, *hidden, 1]
+    normalised = {"normalises_layers": bool(generator.integers(2))}
     owners = generator.integers(members, size=10 * count)
     rows = {"members": owners, "features": floats(len(owners), inputs), "outputs": floats(len(owners), width)}
-    yield "forward", {"sizes": actor, "parameters": floats(members, size_of(actor)), **rows, **common}
+    yield (
+        "forward",
+        {"sizes": actor, "parameters": floats(members, size_of(actor)), **rows, **common, **normalised},
+    )
     for categories in ([], [1, width - 1]):
         widths = {"features": inputs, "actions": len(categories) or width, "samples": 5}
         arguments = {
@@ -47,7 +51,7 @@ def valid_calls(generator):
             "totals": floats(members, 8),
         }
         yield "ppo", {"actor": actor, "critic": critic, "categories": categories, **arguments, **common}
-    actor, critic = [inputs, *hidden, 2 * width], [inputs + width, *hidden, 1]
+    actor, critic = [inputs, *hidden, 2 * width], [inputs + width, *hidden, int(generator.choice([1, 2, 21]))]
     widths = {"features": inputs, "next_features": inputs, "outcomes": 3}
     widths |= dict.fromkeys(("actions", "noise", "next_noise"), width)
     arguments = {
@@ -57,7 +61,18 @@ def valid_calls(generator):
         "settings": floats(members, 7),
         "totals": floats(members, 5),
     }
-    yield "sac", {"actor": actor, "critic": critic, **arguments, **common}
+    common |= {"first_update": int(generator.integers(9)), "policy_delay": 2}
+    yield "sac", {"actor": actor, "critic": critic, "value_limit": 0.5, **arguments, **common, **normalised}
+    actor, critic = [inputs, *hidden, width], [inputs + width, *hidden, 1]
+    arguments = arguments | state(2 * size_of(actor) + 4 * size_of(critic))
+    arguments |= {
+        "noise": floats(2, count, width),
+        "settings": floats(members, 6),
+        "totals": floats(members, 3),
+    }
+    arguments["optimiser_steps"] = np.zeros((members, 2), np.int64)
+    del arguments["targets"], arguments["next_noise"], common["activation"]
+    yield "td3", {"actor": actor, "critic": critic, **arguments, **common}
 
 
 def spoiled(argument, name):
@@ -87,6 +102,8 @@ def exercise(core, rounds):
     generator, refused = np.random.default_rng(0), 0
     for name, arguments in itertools.chain(*(valid_calls(generator) for _ in range(rounds))):
         getattr(core, name)(**arguments)
+        if "outcomes" in arguments:  # A NaN must not become the index of an atom.
+            getattr(core, name)(**arguments | {"outcomes": arguments["outcomes"] * np.float32(np.nan)})
         for key, argument in arguments.items():
             for bad in spoiled(argument, name):
                 try:

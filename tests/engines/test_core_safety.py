@@ -1,11 +1,15 @@
-"""No call from Python can make the core leave its arrays."""
+"""No call from Python can make the core leave its arrays, and no number of threads changes a result."""
 
+import copy
+import importlib
+import itertools
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import exercise_core
+import numpy as np
 import pytest
 from needs import missing, need_module, need_program
 
@@ -20,6 +24,21 @@ def core_is_built():
 
 def test_wrong_shapes_dtypes_strides_and_indices_are_refused():
     assert exercise_core.exercise(fused.core(), rounds=5) > 500
+
+
+@pytest.mark.parametrize("instruction_set", fused.supported())
+def test_every_number_of_threads_gives_the_same_bits(instruction_set):
+    core = importlib.import_module(f"corral.fused._{instruction_set}")
+    generator = np.random.default_rng(1)
+    for name, arguments in itertools.chain(*(exercise_core.valid_calls(generator) for _ in range(4))):
+        members = len(arguments["parameters"])
+        results = []
+        for threads in (1, 2, *(team * members for team in (2, 3, 4, 7, 16))):
+            own = copy.deepcopy(arguments) | {"threads": threads}
+            getattr(core, name)(**own)
+            results.append({key: one.tobytes() for key, one in own.items() if isinstance(one, np.ndarray)})
+        assert all(result == results[0] for result in results), name
+        assert any(one != arguments[key].tobytes() for key, one in results[0].items())
 
 
 def test_the_core_is_clean_under_address_sanitizer(tmp_path):

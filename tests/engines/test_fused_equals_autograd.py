@@ -27,6 +27,18 @@ networks = st.fixed_dictionaries(
 )
 boxes = st.integers(1, 19).map(lambda size: spaces.Box(-1, 2, (size,)))
 choices = st.lists(st.integers(2, 9), min_size=1, max_size=3).map(spaces.MultiDiscrete)
+sac_parts = st.fixed_dictionaries(
+    {
+        "normalise_layers": st.booleans(),
+        "critic_atoms": st.sampled_from([1, 2, 21, 48]),
+        "policy_delay": st.integers(1, 3),
+        "initial_temperature": st.sampled_from([0.1, 1]),
+    }
+).map(
+    lambda parts: (
+        parts | ({"normalise_rewards": True, "reward_scale": (1, 0.5)} if parts["critic_atoms"] > 1 else {})
+    )
+)
 batch_sizes = st.sampled_from([2, 5, 16, 37, 64, 65, 150])
 
 
@@ -139,18 +151,40 @@ def test_ppos_optional_settings(instruction_set, option, actions, seed):
 
 
 @settings(max_examples=25)
-@given(boxes, boxes, networks, batch_sizes, st.integers(0, 99))
-def test_sac_gradient(instruction_set, observations, actions, network, size, seed):
+@given(boxes, boxes, networks, sac_parts, batch_sizes, st.integers(0, 99))
+def test_sac_gradient(instruction_set, observations, actions, network, parts, size, seed):
     # With critics that stand still, the actor's gradient does not inherit the rounding of their first step.
-    own = {**SAC, **network, "batch": size + 2, "updates_per_step": 1 / 40, "critic_learning_rate": 0}
+    own = {
+        **SAC,
+        **network,
+        **parts,
+        "batch": size + 2,
+        "updates_per_step": 1 / 40,
+        "critic_learning_rate": 0,
+    }
     assert_same_gradient(*updates_on_both_engines(observations, actions, seed, algo="sac", sac=own))
 
 
 @settings(max_examples=10)
-@given(boxes, boxes, networks, batch_sizes, st.integers(0, 99))
-def test_sac_parameters_after_several_updates(instruction_set, observations, actions, network, size, seed):
-    own = {**SAC, **network, "batch": size + 2, "updates_per_step": 0.125, "target_entropy": (-1, 2)}
+@given(boxes, boxes, networks, sac_parts, batch_sizes, st.integers(0, 99))
+def test_sac_parameters_after_several_updates(
+    instruction_set, observations, actions, network, parts, size, seed
+):
+    own = {**SAC, **network, **parts, "batch": size + 2, "updates_per_step": 0.125, "target_entropy": (-1, 2)}
     start, ours, reference = updates_on_both_engines(observations, actions, seed, algo="sac", sac=own)
     assert_same_movement(start, ours, reference)
     assert_close(ours["targets"], reference["targets"], 1e-4)
     np.testing.assert_allclose(ours["temperature"], reference["temperature"], rtol=1e-4)
+
+
+@settings(max_examples=6)
+@given(boxes, boxes, st.lists(widths, max_size=2), batch_sizes, st.integers(1, 3), st.integers(0, 99))
+def test_td3_after_several_updates(instruction_set, observations, actions, hidden, size, delay, seed):
+    own = {name: SAC[name] for name in ("warm_up_steps", "fragment_steps", "gamma", "tau")}
+    own |= {"hidden": hidden, "batch": size + 2, "updates_per_step": 0.125, "policy_delay": delay}
+    own |= {"target_noise": (0.2, 2), "target_noise_clip": (0.1, 1)}
+    start, ours, reference = updates_on_both_engines(observations, actions, seed, algo="td3", td3=own)
+    assert_same_movement(start, ours, reference)
+    assert_close(ours["first_moments"], reference["first_moments"], 1e-3)
+    for name in ("critics_loss", "actor_loss", "value"):
+        np.testing.assert_allclose(ours[name], reference[name], rtol=1e-3, atol=1e-4, err_msg=name)

@@ -53,7 +53,7 @@ class Config(Sections, RunSettings):
 
     @property
     def needs_torch(self) -> bool:
-        return super().needs_torch or not self.record.has_kernel
+        return super().needs_torch or not self.record.has_kernel or self.algorithm.needs_torch
 
     @property
     def needs_own_code(self) -> bool:
@@ -69,6 +69,13 @@ class Config(Sections, RunSettings):
                 raise ConfigError(f"There are {name} settings, but algo is {self._algo_name}. {fix}.")
         if self.algo_settings and self.algo in ALGORITHMS:
             raise ConfigError(f"{OWN_SECTION} is for an algorithm of your own. Give these under {self.algo}.")
+        if self.preset and self.preset not in record.settings.presets:
+            offered = [
+                f"{preset} for {name}" for name, one in ALGORITHMS.items() for preset in one.settings.presets
+            ]
+            raise ConfigError(
+                f"{record.title} has no preset {self.preset!r}. The presets are: {', '.join(offered)}."
+            )
         if self.memory != "none" and not record.takes_memory:
             others = _those_that("takes_memory")
             raise ConfigError(
@@ -94,7 +101,7 @@ class Config(Sections, RunSettings):
         if self.engine == "fused" and self.needs_torch:
             raise ConfigError(
                 f"The fused engine trains plain MLPs with {_those_that('has_kernel')}. Images, memory, your own "
-                "networks or loss, and other algorithms need torch: leave engine out."
+                "networks or loss, a limit on TD3's gradient, and other algorithms need torch: leave engine out."
             )
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 from corral.config import values
+from corral.config.presets import Preset
 from corral.config.settings import Settings, setting
 
 PerMember = float | tuple[float, ...]
@@ -38,6 +39,10 @@ def activation(default: str) -> Any:
     return setting(default, values.choice("tanh", "relu", "elu", "silu"), "tanh, relu, elu or silu.")
 
 
+def policy_delay(default: int) -> Any:
+    return setting(default, values.whole(1, 1 << 20), "Updates of the critics for each of the actor.")
+
+
 def _normalise_observations(default: bool) -> Any:
     return setting(default, values.switch, "Scale observations by their running mean and deviation.")
 
@@ -50,6 +55,7 @@ class AlgorithmConfig(Settings):
     memory_defaults: ClassVar[Mapping[str, Any]] = {}
     hindsight_defaults: ClassVar[Mapping[str, Any]] = {}
     """The defaults that differ for a policy with images, with memory, or with hindsight."""
+    presets: ClassVar[Mapping[str, Preset]] = {}
     task_section: ClassVar[str] = ""
     """The part of a task's own agent configuration that holds these settings, if any does."""
     authors: ClassVar[frozenset[str]] = frozenset()
@@ -65,6 +71,11 @@ class AlgorithmConfig(Settings):
         settings = super().from_mapping(values)
         object.__setattr__(settings, "given", frozenset(key.replace("-", "_") for key in values))
         return settings
+
+    @property
+    def needs_torch(self) -> bool:
+        """Whether these settings ask for something that the algorithm's kernel lacks."""
+        return False
 
     def tunables(self) -> dict[str, Any]:
         """The per-member settings that are in use."""
@@ -87,6 +98,10 @@ class AlgorithmConfig(Settings):
         """These settings with the defaults for such a policy. The result takes no further defaults."""
         defaults = {**(self.image_defaults if images else {}), **(self.memory_defaults if memory else {})}
         defaults |= self.hindsight_defaults if goals else {}
+        return self.with_defaults(defaults)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """With these values for the settings that were not chosen."""
         return self.with_values({key: defaults[key] for key in defaults.keys() - self.chosen().keys()})
 
     def for_many_rows(self, envs: int) -> dict[str, Any]:

@@ -29,6 +29,11 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
     num_envs: int | None = setting(
         None, values.whole(1), "Envs per member. Default: 16, or 1 for an algorithm with replay."
     )
+    preset: str | None = setting(
+        None,
+        str,
+        "A named set of defaults: fast, for sac, gives the best policy per minute. Your own values still win.",
+    )
     seed: int = setting(0, values.whole(0), "The root of all randomness.")
     out: str | None = setting(None, values.path, "The run folder. Default: a new one under runs/.")
     callbacks: tuple[Source, ...] = setting(
@@ -102,7 +107,9 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
 
     @property
     def envs_per_member(self) -> int:
-        return self.num_envs or self.listed_envs or self.algorithm.default_num_envs
+        own = self.algorithm
+        usual = own.presets[self.preset].num_envs if self.preset else own.default_num_envs
+        return self.num_envs or self.listed_envs or usual
 
     @property
     def search_space(self) -> Space:

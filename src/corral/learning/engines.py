@@ -17,6 +17,10 @@ _NO_CORE = (
     "Corral was installed without its C++ core, which needs a compiler. "
     "Install one (Debian: apt install g++), then reinstall Corral."
 )
+_WORK_PER_THREAD = 1_000_000
+"""In parameters times samples of a gradient step. With less, a thread costs more in waiting than it saves."""
+_SAMPLES_PER_THREAD = 8
+"""The kernels give a thread at least 16 samples of one of two networks."""
 
 
 class Engine(Protocol):
@@ -60,6 +64,13 @@ class FusedEngine:
         self.threads = threads
         self.core = fused.core()
         self.acting: Binder = bind_fused
+
+    def threads_for(self, members: int, samples: int, parameters: int, beside_actors: bool = False) -> int:
+        """How many threads are worth using on gradient steps with so many `samples` and `parameters` a member."""
+        work = samples * parameters
+        pairs = max(min(work // _WORK_PER_THREAD, samples // _SAMPLES_PER_THREAD) // 2, 1)
+        spares_a_core = beside_actors and members * work < 1.5 * _WORK_PER_THREAD
+        return max(min(self.threads - spares_a_core, members * 2 * pairs), 1)
 
     def bind(self, network: Any, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
         return bind_fused(network, parameters, members, self.threads)

@@ -11,8 +11,9 @@ from corral.policy.architecture import Architecture
 from corral.policy.distributions import DISTRIBUTIONS
 from corral.policy.factories import find
 from corral.policy.torch.agent import without_validation
-from corral.policy.torch.networks import Tensors, action_values, run
+from corral.policy.torch.networks import Tensors, run
 from corral.policy.torch.stacked import blaming, form_of, over_members, seeded
+from corral.policy.torch.values import action_values
 
 
 class Networks:

@@ -18,6 +18,7 @@ from corral.learning.fragment import Fragment
 from corral.learning.hindsight import Hindsight
 from corral.learning.outliers import Outliers
 from corral.learning.replay import Replay
+from corral.learning.return_statistics import ReturnStatistics
 from corral.learning.share import PER_ENV, Share
 from corral.policy import noise
 from corral.policy.acting import Weights
@@ -68,7 +69,7 @@ class Learner(abc.ABC):
         self.envs = self.share.envs.stop - self.share.envs.start
         self.revision = 0
         """How often something other than an update has changed the trained arrays."""
-        self.policy = self._specify(_common_spec(config, observation_space, action_space))
+        self.policy = self._specify(common_spec(config, observation_space, action_space))
         self.architecture = Architecture(self.policy, engine.device)
         self.features = self.architecture.features
         self.actions = self.architecture.actions
@@ -126,6 +127,10 @@ class Learner(abc.ABC):
     @property
     def outliers(self) -> Outliers | None:
         return Outliers.within(self.state) if self.config.limit_outliers else None
+
+    @property
+    def _returns(self) -> ReturnStatistics:
+        return ReturnStatistics(self.state, self.team)
 
     @property
     def has_own_losses(self) -> bool:
@@ -271,8 +276,11 @@ class Learner(abc.ABC):
         self._optimiser = self._optimiser or self._make_optimiser(step)
         if not self.has_own_code:
             return self._optimiser.run(batches)
+        return self._optimiser.run(batches, seed=self._own_code_seed(noise_number))
+
+    def _own_code_seed(self, noise_number: int) -> int:
         generator = noise.generator_at(self.config.seed, noise.Stream.OWN_CODE, noise_number)
-        return self._optimiser.run(batches, seed=int(generator.integers(2**63)) + self.team.rank)
+        return int(generator.integers(2**63)) + self.team.rank
 
     def _finish_on_torch(self, metrics: Any) -> np.ndarray:
         """After an update's last gradient step: fetch what acting needs, and the team's metrics."""
@@ -294,15 +302,15 @@ class Learner(abc.ABC):
 def initial_parameters(
     network: Network, generator: np.random.Generator, last_gain: float | None
 ) -> np.ndarray:
-    """An MLP's are orthogonal with this gain in the last layer, or else uniform. The user's module has its own."""
+    """A plain MLP's are orthogonal with this gain in the last layer, or else uniform. The user's module has its own."""
     if not isinstance(network, Mlp):
         return network.initial(generator)  # type: ignore[attr-defined]
+    if network.normalises_layers:
+        return network.normal(generator)
     return network.uniform(generator) if last_gain is None else network.orthogonal(generator, last_gain)
 
 
-def _common_spec(
-    config: RunSettings, observation_space: Description, action_space: Description
-) -> PolicySpec:
+def common_spec(config: RunSettings, observation_space: Description, action_space: Description) -> PolicySpec:
     encoder = "flat" if config.encoder == "auto" else config.encoder
     return PolicySpec(
         observation_space=observation_space,

@@ -15,7 +15,7 @@ from corral.learning import returns
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
 from corral.policy import noise
-from corral.policy.normaliser import LIMIT, Moments, normalise, summarise
+from corral.policy.normaliser import LIMIT, normalise
 
 
 class Samples(NamedTuple):
@@ -69,8 +69,7 @@ class OnPolicy(Learner):
         self.own = config.algorithm
         self.fragment_steps = self.own.fragment_steps
         super().__init__(config, *rest)
-        Moments.add_to(self.state, "return", self.members, 1)
-        self.state["env.discounted_return"] = np.zeros((self.members, self.envs))
+        self._returns.add_arrays(self.members, self.envs)
         self.samples = self.envs * self.fragment_steps
         """Of one member in one fragment."""
         self._order_keys = self.engine.noise_keys(self._keys(noise.Stream.BATCHES))
@@ -89,7 +88,7 @@ class OnPolicy(Learner):
         return advantages
 
     def forget_episodes(self) -> None:
-        self.state["env.discounted_return"][:] = 0
+        self._returns.forget_episodes()
 
     def prepare(self, fragment: Fragment) -> Batch:
         """Compute advantages with the normaliser as it stands, then bring it up to date."""
@@ -193,16 +192,8 @@ class OnPolicy(Learner):
         rewards = self._rewards(fragment)
         if not self.own.normalise_rewards:
             return rewards
-        running = self.state["env.discounted_return"]
-        continuing = ~fragment.ended
-        carries = np.concatenate([np.ones_like(continuing[..., :1]), continuing[..., :-1]], axis=-1)
-        discounted = returns.decayed_sums(rewards, self.setting("gamma")[:, None, None] * carries, running)
-        running[:] = discounted[..., -1] * continuing[..., -1]
-        moments = Moments.within(self.state, "return")
-        moments.merge_summary(
-            *self.team.pooled(discounted[0].size, *summarise(discounted.reshape(self.members, -1, 1)))
-        )
-        return np.clip(rewards * moments.scale[:, None], -LIMIT, LIMIT)
+        self._returns.observe(rewards, fragment.ended, self.setting("gamma"))
+        return np.clip(rewards * self._returns.scale[:, None, None], -LIMIT, LIMIT)
 
     def _remaining_share(self, steps_before: int) -> float:
         """What the schedule multiplies the learning rate by."""

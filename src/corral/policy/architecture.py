@@ -56,7 +56,7 @@ class Architecture:
     @functools.cached_property
     def critic(self) -> Network:
         inputs = self.critic_inputs + (self.actions.width if self.spec.critics_read_action else 0)
-        return self._network("critic", (inputs, *self.spec.critic_hidden, 1))
+        return self._network("critic", (inputs, *self.spec.critic_hidden, self.spec.critic_outputs))
 
     @functools.cached_property
     def agent(self) -> "StackedAgent | None":
@@ -118,7 +118,7 @@ class Architecture:
     def _network(self, role: str, sizes: tuple[int, ...]) -> Network:
         factory = getattr(self.spec, role)
         if factory is None:
-            return Mlp(sizes, self.spec.activation)
+            return Mlp(sizes, self.spec.activation, self.spec.normalises_layers)
         from corral.policy.torch.networks import OwnNetwork
 
         return OwnNetwork(role, factory, sizes[0], sizes[-1], self.device)

@@ -10,6 +10,9 @@ from corral.host.data.tensors import is_tensor, like, to_numpy
 
 LIMIT = 10.0
 """Normalised values are clipped to this many deviations."""
+VALUE_LIMIT = 5.0
+"""A categorical critic's atoms reach this far to both sides of 0, in scaled rewards."""
+LARGEST_RETURN = "return.largest"
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,14 @@ def observation_weights(state: Arrays, continuous: np.ndarray, dtype: Any) -> Ar
         "mean": np.where(continuous, moments.mean, 0).astype(dtype),
         "scale": np.where(continuous, moments.scale, 1).astype(np.float32),
     }
+
+
+def reward_scale(state: Arrays) -> np.ndarray:
+    """[P] one over the deviation of the discounted return, or less if the largest would pass `VALUE_LIMIT`."""
+    scale = Moments.within(state, "return").scale
+    if LARGEST_RETURN in state:
+        scale = np.minimum(scale, VALUE_LIMIT / np.maximum(state[LARGEST_RETURN], 1e-8))
+    return scale[:, 0]
 
 
 def summarise(batch: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -36,6 +36,8 @@ class Mlp:
 
     sizes: tuple[int, ...]
     activation: str
+    normalises_layers: bool = False
+    """Whether each hidden layer is normalised before its activation (Ba et al. 2016), with no gain or shift."""
 
     @property
     def inputs(self) -> int:
@@ -81,6 +83,18 @@ class Mlp:
         )
         return np.concatenate([*hidden, last_gain * last])
 
+    def normal(self, generator: np.random.Generator) -> np.ndarray:
+        """First parameters for normalised layers, with a small last layer.
+
+        Normalisation forgets how large its input was, unless there is a bias of a similar size to compare it with.
+        """
+        *hidden, (width, outputs) = self.layers
+        pieces = []
+        for inputs, units in hidden:
+            pieces += [generator.normal(0, inputs**-0.5, inputs * units), generator.normal(0, 0.5, units)]
+        pieces += [generator.normal(0, 0.05 * width**-0.5, width * outputs), np.zeros(outputs)]
+        return np.concatenate(pieces)
+
 
 class Parts:
     """Named stretches of the flat vector, such as `actor` and `trunk`, each made of named tensors."""
@@ -125,7 +139,9 @@ def bind_fused(mlp: Mlp, parameters: np.ndarray, members: np.ndarray, threads: i
 
     def run(features: np.ndarray) -> np.ndarray:
         outputs = np.empty((len(members), mlp.outputs), np.float32)
-        forward(mlp.sizes, mlp.activation, parameters, members, features, outputs, threads)
+        forward(
+            mlp.sizes, mlp.activation, mlp.normalises_layers, parameters, members, features, outputs, threads
+        )
         return outputs
 
     return run

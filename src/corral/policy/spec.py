@@ -33,7 +33,10 @@ class PolicySpec:
     activation: str = ""
     hidden: Sequence[int] = ()
     critic_hidden: Sequence[int] = ()
+    normalises_layers: bool = False
     critics: int = 1
+    critic_outputs: int = 1
+    """More than one are the logits of a distribution of returns."""
     critics_read_action: bool = False
     scalars: Sequence[str] = ()
     """The names of single parameters beside the networks, such as a temperature."""

@@ -8,7 +8,7 @@ import numpy as np
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
 from corral.policy.acting import Weights
-from corral.policy.normaliser import Moments
+from corral.policy.normaliser import reward_scale
 from corral.policy.spec import PolicySpec
 
 STATISTICS = ("observation.", "return.")
@@ -41,11 +41,10 @@ class Trained:
     @property
     def reward_scale(self) -> float:
         """What rewards were multiplied by before the critics learned from them."""
-        if "return.count" in self.state:
-            return Moments.within(self.state, "return").scale.item()
+        running = reward_scale(self.state).item() if "return.count" in self.state else 1.0
         # A `corral.Algorithm` may have a setting of that name, but then its `value` answers for it.
         is_scaled = REWARD_SCALE in self.state and self.spec.algorithm is None
-        return self.state[REWARD_SCALE].item() if is_scaled else 1.0
+        return running * (self.state[REWARD_SCALE].item() if is_scaled else 1.0)
 
     def require_size(self, built: int) -> None:
         if built != len(self.parameters):

@@ -98,7 +98,7 @@ def _shown(shapes: Shapes, name: str) -> str:
 
 
 def _require_same_meaning(old: PolicySpec, new: PolicySpec) -> None:
-    for name in ("activation", "distribution"):
+    for name in ("activation", "distribution", "normalises_layers"):
         if getattr(old, name) != getattr(new, name):
             raise ConfigError(
                 f"init does not fit this run: its {name} is {getattr(old, name)}, "

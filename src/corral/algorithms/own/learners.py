@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -40,7 +41,7 @@ class AgentLearner(Learner):
     def __init__(self, algorithm: Any, *arguments: Any) -> None:
         self._algorithm = algorithm
         super().__init__(*arguments)
-        upload = self.engine.upload
+        upload = functools.partial(torch.as_tensor, device=self.engine.device)
         self.fixed_settings = frozenset(self._agent.read_in_build & {*self.policy.member_settings})
         self._require_alike_in_build()
         settings = upload(self._settings_table(0))

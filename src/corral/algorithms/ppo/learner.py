@@ -129,6 +129,7 @@ class PPO(ActorCritic):
         actor, critic = self.architecture.actor, self.architecture.critic
         assert isinstance(actor, Mlp) and isinstance(critic, Mlp)
         totals = np.zeros((self.members, len(Totals._fields)), np.float32)
+        threads = engine.threads_for(self.members, self._minibatch, self.parts.size)
         engine.core.ppo(
             actor=actor.sizes,
             critic=critic.sizes,
@@ -146,8 +147,8 @@ class PPO(ActorCritic):
             minibatch=self._minibatch,
             settings=settings,
             totals=totals,
-            # The two halves of a member's team wait for each other, which is slow while actors hold the cores.
-            threads=min(engine.threads, self.members) if self.overlaps else engine.threads,
+            # A member's threads wait for each other, which is slow while actors hold the cores.
+            threads=min(threads, self.members) if self.overlaps else threads,
         )
         return totals
 

@@ -11,15 +11,15 @@ from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
 from corral.host.data.tensors import contiguous
 from corral.learning.engines import FusedEngine
+from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics, initial_parameters
 from corral.learning.off_policy import OffPolicy
 from corral.learning.replay import Outcomes
 from corral.policy import noise
+from corral.policy.normaliser import VALUE_LIMIT
 from corral.policy.parameters import Mlp
 from corral.policy.spec import PolicySpec
 
-_SMALL_UPDATE = 500_000
-"""In parameters times samples. Such an update gains less from a second thread than the actor beside it loses."""
 _SMALLEST_TEMPERATURE = 1e-30
 """Stands for 0, whose logarithm would look like divergence."""
 
@@ -32,11 +32,15 @@ class SAC(OffPolicy):
         self._followed = self.parts.columns("critic", "trunk")
         """What has a target network."""
         self._add_trained(targets=self.state["parameters"][:, self._followed].copy())
+        if self.own.normalise_rewards:
+            self._returns.add_arrays(self.members, self.envs, keeps_largest=True)
         self._noise_keys = self.engine.noise_keys(self._keys(noise.Stream.UPDATE_NOISE))
         if not isinstance(self.engine, FusedEngine):
             from corral.algorithms.sac.losses import Update
 
-            self._step = Update(self.architecture, self.config.extra_loss, self.members, self.team)
+            self._step = Update(
+                self.architecture, self.config.extra_loss, self.members, self.team, self.own.policy_delay
+            )
 
     def sample(self, updates: range) -> dict[str, Any]:
         """With the `noise` and `next_noise` from which the actor draws."""
@@ -53,7 +57,20 @@ class SAC(OffPolicy):
     def start_from(self, changes: Arrays) -> None:
         super().start_from(changes | {"targets": changes["parameters"][..., self._followed]})
 
+    def forget_episodes(self) -> None:
+        super().forget_episodes()
+        if self.own.normalise_rewards:
+            self._returns.forget_episodes()
+
+    def _rewards(self, fragment: Fragment) -> np.ndarray:
+        """Replay keeps them unscaled, since the scale changes."""
+        rewards = super()._rewards(fragment)
+        if self.own.normalise_rewards:
+            self._returns.observe(rewards, fragment.ended, self.setting("gamma"))
+        return rewards
+
     def _specify(self, common: PolicySpec) -> PolicySpec:
+        self.own.require_returns_within_atoms()
         actions = common.actions()
         if actions.categories:
             raise ConfigError(
@@ -70,7 +87,9 @@ class SAC(OffPolicy):
             hidden=self.own.hidden,
             critic_hidden=self.own.hidden if self.own.critic_hidden is None else self.own.critic_hidden,
             activation=self.own.activation,
+            normalises_layers=self.own.normalise_layers,
             critics=2,
+            critic_outputs=self.own.critic_atoms,
             critics_read_action=True,
             narrow_pictures=True,
             scalars=("log_temperature",),
@@ -81,29 +100,36 @@ class SAC(OffPolicy):
         critics = [
             initial_parameters(self.architecture.critic, generator, None) for _ in range(self.policy.critics)
         ]
-        return {"actor": actor, "critic": np.concatenate(critics)}
+        log_temperature = np.log([self.own.initial_temperature])
+        return {"actor": actor, "critic": np.concatenate(critics), "log_temperature": log_temperature}
 
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
         if self.own.temperature is not None:
             self._fix_temperature()
-        engine = self.engine
+        engine, delay = self.engine, self.own.policy_delay
         settings = engine.upload(np.stack(self._settings(), axis=1, dtype=np.float32))
         totals = engine.zeros((self.members, len(Totals._fields)), "f8")
-        valid_updates = engine.zeros((self.members,), "f8")
+        valid_updates = engine.zeros((self.members, 2), "f8")
         for updates in chunks:
             batches = self.sample(updates)
             if isinstance(engine, FusedEngine):
-                totals += self._optimise_fused(engine, batches, settings)
+                totals += self._optimise_fused(engine, batches, settings, updates.start)
             else:
                 totals += self._optimise_on_torch(batches, settings, updates.start)
-            valid_updates += batches["outcomes"][..., Outcomes._fields.index("valid")].mean(-1).sum(-1)
+            valid = batches["outcomes"][..., Outcomes._fields.index("valid")].mean(-1)
+            valid_updates[:, 0] += valid.sum(-1)
+            valid_updates[:, 1] += valid[:, -updates.start % delay :: delay].sum(-1)
         if not isinstance(engine, FusedEngine):
             totals = self._finish_on_torch(totals)
             valid_updates = engine.download(self.team.mean(valid_updates))
 
-        metrics = Totals(*totals.T / valid_updates)._asdict()
+        of_critics, of_actor = valid_updates.T
+        sums = Totals(*totals.T)._asdict()
         if not self.has_own_losses:
-            del metrics["extra_loss"]
+            del sums["extra_loss"]
+        metrics = {"critic_loss": sums.pop("critic_loss") / of_critics}
+        if of_actor.any():
+            metrics |= {name: total / of_actor for name, total in sums.items()}
         return metrics | {"temperature": np.exp(self.part("log_temperature")[:, 0])}
 
     def _fix_temperature(self) -> None:
@@ -116,31 +142,37 @@ class SAC(OffPolicy):
     def _settings(self) -> Settings:
         learns = ~self._too_empty()
         critic_rate = self.setting("critic_learning_rate") * learns
+        running_scale = self._returns.scale if self.own.normalise_rewards else 1
         return Settings(
             actor_rate=self.setting("actor_learning_rate") * learns,
             critic_rate=critic_rate,
             temperature_rate=critic_rate * (self.own.temperature is None),
             gamma=self.setting("gamma"),
             tau=self.setting("tau"),
-            reward_scale=self.setting("reward_scale"),
+            reward_scale=self.setting("reward_scale") * running_scale,
             target_entropy=self.setting("target_entropy").astype(np.float32) * self.actions.width,
         )
 
-    def _optimise_fused(self, engine: FusedEngine, batches: Arrays, settings: np.ndarray) -> np.ndarray:
+    def _optimise_fused(
+        self, engine: FusedEngine, batches: Arrays, settings: np.ndarray, first_update: int
+    ) -> np.ndarray:
         """One update of critics, actor and temperature per batch. Returns the `Totals` as a table."""
         actor, critic = self.architecture.actor, self.architecture.critic
         assert isinstance(actor, Mlp) and isinstance(critic, Mlp)
-        is_small = self.members * self.batch * critic.size < _SMALL_UPDATE
         totals = np.zeros((self.members, len(Totals._fields)), np.float32)
         engine.core.sac(
             actor=actor.sizes,
             critic=critic.sizes,
             activation=actor.activation,
+            normalises_layers=actor.normalises_layers,
+            value_limit=VALUE_LIMIT,
+            first_update=first_update,
+            policy_delay=self.own.policy_delay,
             **self.trained,
             **batches,
             settings=settings,
             totals=totals,
-            threads=max(engine.threads - 1, 1) if is_small else engine.threads,
+            threads=engine.threads_for(self.members, self.batch, self.parts.size, beside_actors=True),
         )
         return totals
 
@@ -148,5 +180,8 @@ class SAC(OffPolicy):
         """The same on the torch engine."""
         from corral.learning.batches import single_batches
 
-        each = (batch | {"settings": settings} for batch in single_batches(batches))
+        each = (
+            batch | {"settings": settings, "trains_actor": number % self.own.policy_delay == 0}
+            for number, batch in enumerate(single_batches(batches), first_update)
+        )
         return self._run_on_torch(self._step, each, first_update)

@@ -13,7 +13,8 @@ from corral.learning.replay import Outcomes
 from corral.learning.share import Team
 from corral.policy.architecture import Architecture
 from corral.policy.distributions import SquashedGaussian
-from corral.policy.torch.networks import Tensors, action_values, run
+from corral.policy.torch.networks import Tensors, run
+from corral.policy.torch.values import action_values, critic_outputs, value_loss, value_of
 
 _ADAM_EPSILON = 1e-8
 
@@ -27,11 +28,22 @@ class Groups(NamedTuple):
     log_temperature: Any
 
 
+class Backup(NamedTuple):
+    """What the critics should say: `shift` plus `discount` times the return after the next observation, [P, B]."""
+
+    shift: Tensor
+    discount: Tensor
+    next_outputs: Tensor
+
+
 class Update:
     """The step of the torch engine: the critics, then the actor against the new critics, then the rest."""
 
-    def __init__(self, architecture: Architecture, extra_loss: Any, members: int, team: Team) -> None:
+    def __init__(
+        self, architecture: Architecture, extra_loss: Any, members: int, team: Team, policy_delay: int
+    ) -> None:
         self._team = team
+        self._policy_delay = policy_delay
         self._actor = architecture.actor
         self._critic = architecture.critic
         self._trunk = architecture.trunk
@@ -40,7 +52,8 @@ class Update:
         self._group_sizes = list(Groups(sizes["actor"], sum(self._critic_sizes), sizes["log_temperature"]))
         self._extra_loss = extra_loss and ExtraLoss(extra_loss, architecture, members, FROM_REPLAY)
 
-    def __call__(self, state: Tensors, batch: Tensors) -> tuple[Tensors, Tensor]:
+    def __call__(self, state: Tensors, batch: dict[str, Any]) -> tuple[Tensors, Tensor]:
+        """The actor and the temperature stay as they are unless the batch says `trains_actor`."""
         settings = Settings(*batch["settings"].unbind(-1))
         outcomes = Outcomes(*batch["outcomes"].unbind(-1))
         count = state["optimiser_steps"] + 1
@@ -51,33 +64,49 @@ class Update:
         _, next_inputs = self._encode(old.critics.parameters, batch, "next_")
         next_outputs = run(self._actor, old.actor.parameters, next_inputs)
         next_actions, next_log_probability = SquashedGaussian.draw(next_outputs, batch["next_noise"])
-        target_heads, target_inputs = self._encode(state["targets"], batch, "next_")
-        next_value = action_values(self._critic, target_heads, target_inputs, next_actions).amin(dim=1)
-        soft_value = next_value - temperature * next_log_probability
+        discount = settings.gamma[:, None] * outcomes.continuing
         reward = settings.reward_scale[:, None] * outcomes.reward
-        target = reward + settings.gamma[:, None] * outcomes.continuing * soft_value
+        backup = Backup(
+            shift=reward - discount * temperature * next_log_probability,
+            discount=discount,
+            next_outputs=self._lower_target(state["targets"], batch, next_actions),
+        )
         critic_gradient = torch.func.grad(self._critic_loss, has_aux=True)
-        gradient, (critic_loss, inputs) = critic_gradient(old.critics.parameters, batch, target)
+        gradient, (critic_loss, inputs) = critic_gradient(old.critics.parameters, batch, backup)
         critics = adam(old.critics, self._team.mean(gradient), count, settings.critic_rate, _ADAM_EPSILON)
 
-        heads = critics.parameters[:, : self._critic_sizes[0]]
-        actor_gradient = torch.func.grad(self._actor_loss, has_aux=True)
-        gradient, totals = actor_gradient(
-            old.actor.parameters, heads, temperature, batch, inputs, next_inputs
-        )
-        actor = adam(old.actor, self._team.mean(gradient), count, settings.actor_rate, _ADAM_EPSILON)
+        actor, log_temperature = old.actor, old.log_temperature
+        totals = Totals(*[torch.zeros_like(critic_loss)] * len(Totals._fields))
+        if batch["trains_actor"]:
+            actor_count = (count - 1) // self._policy_delay + 1
+            heads = critics.parameters[:, : self._critic_sizes[0]]
+            actor_gradient = torch.func.grad(self._actor_loss, has_aux=True)
+            gradient, totals = actor_gradient(
+                actor.parameters, heads, temperature, batch, inputs, next_inputs
+            )
+            actor = adam(actor, self._team.mean(gradient), actor_count, settings.actor_rate, _ADAM_EPSILON)
 
-        # The loss is log(temperature) * (entropy - target entropy), so its gradient is the second factor.
-        gradient = (totals.entropy - settings.target_entropy * outcomes.valid.mean(dim=1))[:, None]
-        log_temperature = adam(
-            old.log_temperature, self._team.mean(gradient), count, settings.temperature_rate, _ADAM_EPSILON
-        )
+            # The loss is log(temperature) * (entropy - target entropy), so its gradient is the second factor.
+            gradient = (totals.entropy - settings.target_entropy * outcomes.valid.mean(dim=1))[:, None]
+            log_temperature = adam(
+                log_temperature,
+                self._team.mean(gradient),
+                actor_count,
+                settings.temperature_rate,
+                _ADAM_EPSILON,
+            )
 
         by_array = zip(Trainable._fields, actor, critics, log_temperature, strict=True)
         changed = {name: torch.cat(groups, dim=1) for name, *groups in by_array}
         changed["optimiser_steps"] = count
         changed["targets"] = state["targets"].lerp(critics.parameters, settings.tau[:, None])
         return changed, torch.stack(list(totals._replace(critic_loss=critic_loss)), dim=1)
+
+    def _lower_target(self, targets: Tensor, batch: Tensors, next_actions: Tensor) -> Tensor:
+        """[P, B, outputs] of whichever target network gives a sample the lower value."""
+        heads, inputs = self._encode(targets, batch, "next_")
+        first, second = critic_outputs(self._critic, heads, inputs, next_actions).unbind(1)
+        return torch.where((value_of(first) < value_of(second))[..., None], first, second)
 
     def _encode(self, critics: Tensor, batch: Tensors, prefix: str = "") -> tuple[Tensor, Tensor]:
         """The critics' own parameters without the trunk's, and the networks' inputs [P, B, width]."""
@@ -88,13 +117,14 @@ class Update:
         return heads, self._trunk.encode(trunk, features, raw_leaves(batch, prefix))
 
     def _critic_loss(
-        self, critics: Tensor, batch: Tensors, target: Tensor
+        self, critics: Tensor, batch: Tensors, backup: Backup
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """The sum of the members' losses; each one's [P], and the networks' inputs. `target` is [P, B]."""
+        """The sum of the members' losses; each one's [P], and the networks' inputs."""
         valid = Outcomes(*batch["outcomes"].unbind(-1)).valid
         heads, inputs = self._encode(critics, batch)
-        errors = action_values(self._critic, heads, inputs, batch["actions"]) - target[:, None]
-        losses = 0.5 * ((errors**2).sum(dim=1) * valid).mean(dim=1)
+        outputs = critic_outputs(self._critic, heads, inputs, batch["actions"])
+        for_both = [field[:, None] for field in backup]
+        losses = (value_loss(outputs, *for_both).sum(dim=1) * valid).mean(dim=1)
         return losses.sum(), (losses, inputs)
 
     def _actor_loss(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from corral.algorithms.sac.presets import PRESETS
 from corral.config import values
 from corral.config.algorithms import (
     PerMember,
@@ -12,9 +13,13 @@ from corral.config.algorithms import (
     activation,
     between,
     critic_widths,
+    policy_delay,
     tunable,
     widths,
 )
+from corral.config.presets import Preset
+from corral.config.settings import setting
+from corral.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +32,7 @@ class SACConfig(ReplayConfig):
         "tau": between(1e-3, 5e-2, "log"),
         "target_entropy": between(-2, -0.25),
     }
+    presets: ClassVar[Mapping[str, Preset]] = PRESETS
     image_defaults: ClassVar[Mapping[str, Any]] = {
         **ReplayConfig.image_defaults,
         "critic_learning_rate": 3e-4,
@@ -44,6 +50,28 @@ class SACConfig(ReplayConfig):
         values.number(0),
         "A fixed weight of the entropy. Default: it is learned, to reach target_entropy.",
     )
+    initial_temperature: float = setting(1.0, values.positive, "Where a learned temperature starts.")
+    policy_delay: int = policy_delay(1)
+    normalise_rewards: bool = setting(
+        False,
+        values.switch,
+        "Scale rewards so that discounted returns have a deviation of 1 or less, and stay within 5.",
+    )
+    normalise_layers: bool = setting(False, values.switch, "Layer normalisation before each activation.")
+    critic_atoms: int = setting(
+        1,
+        values.whole(1, 1024),
+        "More than 1: critics learn a distribution over this many returns. It needs normalise_rewards.",
+    )
     hidden: tuple[int, ...] = widths(256, 256)
     critic_hidden: tuple[int, ...] | None = critic_widths()
     activation: str = activation("relu")
+
+    def require_returns_within_atoms(self) -> None:
+        """For resolved settings: a categorical critic would clip larger returns in silence."""
+        largest_scale = max(values.listed(float)(self.reward_scale))
+        if self.critic_atoms > 1 and (largest_scale > 1 or not self.normalise_rewards):
+            raise ConfigError(
+                "With sac.critic_atoms, critics can only tell returns from -5 to 5. Turn sac.normalise_rewards on "
+                "and keep sac.reward_scale at 1 or less, or set sac.critic_atoms to 1."
+            )

@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 from corral.algorithms.own.settings import FromReplayConfig
 from corral.config import values
-from corral.config.algorithms import PerMember, between, tunable, widths
-from corral.config.settings import setting
+from corral.config.algorithms import PerMember, between, policy_delay, tunable, widths
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,5 +27,9 @@ class TD3Config(FromReplayConfig):
     )
     target_noise: PerMember = tunable(0.2, values.number(0), "Deviation of the noise on the target's action.")
     target_noise_clip: PerMember = tunable(0.5, values.number(0), "That noise is clipped to this.")
-    policy_delay: int = setting(2, values.whole(1), "Updates of the critics for each of the actor.")
+    policy_delay: int = policy_delay(2)
     hidden: tuple[int, ...] = widths(256, 256)
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.max_gradient_norm is not None

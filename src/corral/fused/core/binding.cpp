@@ -9,6 +9,7 @@
 #include "inference.hpp"
 #include "ppo.hpp"
 #include "sac.hpp"
+#include "td3.hpp"
 
 namespace nb = nanobind;
 
@@ -22,7 +23,7 @@ using Output = Array<float>;
 using Sizes = std::vector<size_t>;
 
 // Small enough that no sum of products of sizes can overflow.
-constexpr size_t kLargestSize = size_t{1} << 24, kMostLayers = 1024;
+constexpr size_t kLargestSize = size_t{1} << 24, kMostLayers = 1024, kMostThreads = 1024;
 
 void require(bool holds, const char* problem) {
   if (!holds) throw nb::value_error(problem);
@@ -55,33 +56,45 @@ Activation checked_activation(const std::string& name) {
   return Activation::kSilu;
 }
 
-Mlp checked_mlp(const Sizes& sizes, const std::string& activation) {
+Mlp checked_mlp(const Sizes& sizes, const std::string& activation, bool normalises_layers = false) {
   require(sizes.size() >= 2 && sizes.size() <= kMostLayers, "a network needs 2 to 1024 sizes");
   for (size_t size : sizes) require(size >= 1 && size <= kLargestSize, "a layer's size is out of range");
-  return {sizes, checked_activation(activation)};
+  return {sizes, checked_activation(activation), normalises_layers};
 }
 
-Population checked_population(size_t size, Output parameters, Output first, Output second,
-                              Array<int64_t> steps) {
+Population checked_population(size_t size, Output parameters, Output first, Output second) {
   const size_t members = extent(parameters, 0);
-  return {members,
-          size,
-          checked(parameters, "parameters", {members, size}),
-          checked(first, "first_moments", {members, size}),
-          checked(second, "second_moments", {members, size}),
-          checked(steps, "optimiser_steps", {members})};
+  return {
+      members,
+      size,
+      {checked(parameters, "parameters", {members, size}), checked(first, "first_moments", {members, size}),
+       checked(second, "second_moments", {members, size})}};
+}
+
+Transitions checked_transitions(size_t members, size_t feature_width, size_t action_width, Input features,
+                                Input next_features, Input actions, Input outcomes) {
+  const size_t updates = extent(features, 1), batch = extent(features, 2);
+  require(batch >= 1 && batch <= kLargestSize, "the batch's size is out of range");
+  return {updates,
+          batch,
+          feature_width,
+          action_width,
+          checked(features, "features", {members, updates, batch, feature_width}),
+          checked(next_features, "next_features", {members, updates, batch, feature_width}),
+          checked(actions, "actions", {members, updates, batch, action_width}),
+          checked(outcomes, "outcomes", {members, updates, batch, Transitions::kOutcomeWidth})};
 }
 
 template <class Runner, class Task>
-void launch(const Task& task, size_t jobs, size_t threads, bool in_halves = true) {
-  require(threads >= 1, "threads must be at least 1");
+void launch(const Task& task, size_t jobs, size_t threads) {
+  require(threads >= 1 && threads <= kMostThreads, "threads must be from 1 to 1024");
   nb::gil_scoped_release release;
-  spread<Runner>(task, jobs, threads, in_halves);
+  spread<Runner>(task, jobs, threads);
 }
 
-void forward(const Sizes& sizes, const std::string& activation, Input parameters,
+void forward(const Sizes& sizes, const std::string& activation, bool normalises_layers, Input parameters,
              Array<const int64_t> members, Input features, Output outputs, size_t threads) {
-  const Mlp mlp = checked_mlp(sizes, activation);
+  const Mlp mlp = checked_mlp(sizes, activation, normalises_layers);
   const size_t population = extent(parameters, 0), rows = extent(members, 0);
   const int64_t* owners = checked(members, "members", {rows});
   const InferenceTask task{mlp,
@@ -91,14 +104,15 @@ void forward(const Sizes& sizes, const std::string& activation, Input parameters
                            checked(features, "features", {rows, mlp.inputs()}),
                            checked(outputs, "outputs", {rows, mlp.outputs()})};
   for (size_t member : task.members) require(member < population, "a member index is out of range");
-  launch<InferenceRunner>(task, round_up(rows, task.kRowsPerJob) / task.kRowsPerJob, threads, false);
+  const size_t jobs = divide_up(rows, task.kRowsPerJob);
+  launch<InferenceRunner>(task, jobs, std::min(threads, std::max<size_t>(jobs, 1)));  // A job takes no team.
 }
 
 void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation, const Sizes& categories,
          Output parameters, Output first, Output second, Array<int64_t> steps, Output adapted_rate,
          Input features, Input actions, Input samples, Array<const uint32_t> order, size_t minibatch,
          Input settings, Output totals, size_t threads) {
-  PpoTask task{{}, checked_mlp(actor, activation), checked_mlp(critic, activation), categories};
+  PpoTask task{checked_mlp(actor, activation), checked_mlp(critic, activation), categories};
   require(task.critic.inputs() >= task.actor.inputs() && task.critic.outputs() == 1,
           "the critic must take the actor's inputs and give one value");
   size_t logits = 0;
@@ -107,10 +121,10 @@ void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation,
     logits += size;
   }
   require(categories.empty() || logits == task.actor.outputs(), "the actor must give one logit per category");
-  task.population =
-      checked_population(task.policy_size() + task.critic.size(), parameters, first, second, steps);
+  task.population = checked_population(task.policy_size() + task.critic.size(), parameters, first, second);
   const size_t members = task.population.members, count = task.count = extent(features, 1);
   require(minibatch >= 1, "minibatch must be at least 1");
+  task.steps = checked(steps, "optimiser_steps", {members});
   task.epochs = extent(order, 1);
   task.minibatch = std::min(minibatch, count);
   task.features = checked(features, "features", {members, count, task.critic.inputs()});
@@ -125,30 +139,56 @@ void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation,
   launch<PpoRunner>(task, members, threads);
 }
 
-void sac(const Sizes& actor, const Sizes& critic, const std::string& activation, Output parameters,
-         Output first, Output second, Array<int64_t> steps, Output targets, Input features,
-         Input next_features, Input actions, Input outcomes, Input noise, Input next_noise, Input settings,
-         Output totals, size_t threads) {
-  SacTask task{{}, nullptr, checked_mlp(actor, activation), checked_mlp(critic, activation)};
-  const size_t inputs = task.feature_width(), width = task.action_width();
+void sac(const Sizes& actor, const Sizes& critic, const std::string& activation, bool normalises_layers,
+         float value_limit, Output parameters, Output first, Output second, Array<int64_t> steps,
+         Output targets, Input features, Input next_features, Input actions, Input outcomes, Input noise,
+         Input next_noise, size_t first_update, size_t policy_delay, Input settings, Output totals,
+         size_t threads) {
+  SacTask task{checked_mlp(actor, activation, normalises_layers),
+               checked_mlp(critic, activation, normalises_layers)};
+  const size_t width = task.actor.outputs() / 2;
   require(task.actor.outputs() == 2 * width, "the actor must give a mean and a deviation per action");
-  require(task.critic.inputs() >= task.actor.inputs() + width && task.critic.outputs() == 1,
-          "the critic must take the actor's inputs and an action, and give one value");
+  require(task.critic.inputs() >= task.actor.inputs() + width,
+          "the critic must take the actor's inputs and an action");
+  require(policy_delay >= 1 && policy_delay <= kLargestSize, "policy_delay is out of range");
+  task.head = {task.critic.outputs(), -value_limit, value_limit};
   task.population =
-      checked_population(task.actor.size() + 2 * task.critic.size() + 1, parameters, first, second, steps);
+      checked_population(task.actor.size() + 2 * task.critic.size() + 1, parameters, first, second);
   const size_t members = task.population.members;
-  const size_t updates = task.updates = extent(features, 1), batch = task.batch = extent(features, 2);
-  require(batch <= kLargestSize, "the batch is too large");
+  task.transitions = checked_transitions(members, task.critic.inputs() - width, width, features,
+                                         next_features, actions, outcomes);
+  const size_t updates = task.transitions.updates, batch = task.transitions.batch;
+  task.steps = checked(steps, "optimiser_steps", {members});
   task.targets = checked(targets, "targets", {members, 2 * task.critic.size()});
-  task.features = checked(features, "features", {members, updates, batch, inputs});
-  task.next_features = checked(next_features, "next_features", {members, updates, batch, inputs});
-  task.actions = checked(actions, "actions", {members, updates, batch, width});
-  task.outcomes = checked(outcomes, "outcomes", {members, updates, batch, SacTask::kOutcomeWidth});
   task.noise = checked(noise, "noise", {members, updates, batch, width});
   task.next_noise = checked(next_noise, "next_noise", {members, updates, batch, width});
+  task.first_update = first_update;
+  task.policy_delay = policy_delay;
   task.settings = checked(settings, "settings", {members, SacTask::kSettings});
   task.metrics = checked(totals, "totals", {members, SacTask::kMetrics});
   launch<SacRunner>(task, members, threads);
+}
+
+void td3(const Sizes& actor, const Sizes& critic, Output parameters, Output first, Output second,
+         Array<int64_t> steps, Input features, Input next_features, Input actions, Input outcomes,
+         Input noise, size_t first_update, size_t policy_delay, Input settings, Output totals,
+         size_t threads) {
+  Td3Task task{checked_mlp(actor, "relu"), checked_mlp(critic, "relu")};
+  const size_t width = task.actor.outputs();
+  require(task.critic.inputs() >= task.actor.inputs() + width && task.critic.outputs() == 1,
+          "the critic must take the actor's inputs and an action, and give one value");
+  require(policy_delay >= 1, "policy_delay must be at least 1");
+  task.population = checked_population(2 * task.trained_size(), parameters, first, second);
+  const size_t members = task.population.members;
+  task.transitions = checked_transitions(members, task.critic.inputs() - width, width, features,
+                                         next_features, actions, outcomes);
+  task.steps = checked(steps, "optimiser_steps", {members, Td3Task::kOptimised});
+  task.noise = checked(noise, "noise", {task.transitions.updates, task.transitions.batch, width});
+  task.first_update = first_update;
+  task.policy_delay = policy_delay;
+  task.settings = checked(settings, "settings", {members, Td3Task::kSettings});
+  task.metrics = checked(totals, "totals", {members, Td3Task::kMetrics});
+  launch<Td3Runner>(task, members, threads);
 }
 
 // How many of baseline, AVX2 and AVX-512 this processor runs.
@@ -175,13 +215,17 @@ void define(nb::module_& module, const char* name, Function function, Names... a
 #define CORRAL_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
 
 CORRAL_DEFINE_MODULE(CORRAL_MODULE, module) {
-  corral::define(module, "forward", &corral::forward, "sizes", "activation", "parameters", "members",
-                 "features", "outputs", "threads");
+  corral::define(module, "forward", &corral::forward, "sizes", "activation", "normalises_layers",
+                 "parameters", "members", "features", "outputs", "threads");
   corral::define(module, "ppo", &corral::ppo, "actor", "critic", "activation", "categories", "parameters",
                  "first_moments", "second_moments", "optimiser_steps", "adapted_rate", "features", "actions",
                  "samples", "order", "minibatch", "settings", "totals", "threads");
-  corral::define(module, "sac", &corral::sac, "actor", "critic", "activation", "parameters", "first_moments",
-                 "second_moments", "optimiser_steps", "targets", "features", "next_features", "actions",
-                 "outcomes", "noise", "next_noise", "settings", "totals", "threads");
+  corral::define(module, "sac", &corral::sac, "actor", "critic", "activation", "normalises_layers",
+                 "value_limit", "parameters", "first_moments", "second_moments", "optimiser_steps", "targets",
+                 "features", "next_features", "actions", "outcomes", "noise", "next_noise", "first_update",
+                 "policy_delay", "settings", "totals", "threads");
+  corral::define(module, "td3", &corral::td3, "actor", "critic", "parameters", "first_moments",
+                 "second_moments", "optimiser_steps", "features", "next_features", "actions", "outcomes",
+                 "noise", "first_update", "policy_delay", "settings", "totals", "threads");
   module.def("instruction_sets", &corral::instruction_sets);
 }

@@ -18,16 +18,19 @@ struct InferenceTask {
 
 class InferenceRunner {
  public:
-  explicit InferenceRunner(const InferenceTask& task) : task_(task), forward_(task.mlp) {}
+  InferenceRunner(const InferenceTask& task, size_t)
+      : task_(task), inputs_(task.mlp.inputs(), kBlock), forward_(task.mlp, kBlock) {}
 
-  void run(size_t job, Team) {
+  void run(size_t job, Team) const {
     const size_t inputs = task_.mlp.inputs(), outputs = task_.mlp.outputs();
     const size_t end = std::min(task_.rows, (job + 1) * InferenceTask::kRowsPerJob);
     for (size_t row = job * InferenceTask::kRowsPerJob, count; row < end; row += count) {
       const size_t member = task_.members[row];
       for (count = 1; count < kBlock && row + count < end && task_.members[row + count] == member;) ++count;
-      forward_.input().gather(0, inputs, count, task_.features + row * inputs);
-      const Panel& result = forward_.run(task_.parameters + member * task_.mlp.size(), count);
+      const Span span{0, count};
+      inputs_.at(0).gather(inputs, span, task_.features + row * inputs);
+      forward_.run(task_.parameters + member * task_.mlp.size(), inputs_, span);
+      const Strip result = forward_.outputs().at(0);
       for (size_t column = 0; column < count; ++column) {
         for (size_t output = 0; output < outputs; ++output) {
           task_.outputs[(row + column) * outputs + output] = result.row(output)[column];
@@ -38,7 +41,8 @@ class InferenceRunner {
 
  private:
   const InferenceTask& task_;
-  Forward forward_;
+  const Panel inputs_;
+  const Forward forward_;
 };
 
 }  // namespace corral

@@ -1,5 +1,5 @@
-// Batches are worked on in blocks of 64 samples, stored as [feature, sample]. A block's activations then stay
-// in cache through all layers, narrow layers waste no lanes, and losses are vectorised over samples.
+// Batches are worked on in blocks of 64 samples, stored as [row, sample]. A block's activations then stay in
+// cache through all layers, narrow layers waste no lanes, and losses are vectorised over samples.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,8 @@ namespace corral {
 
 constexpr size_t kBlock = 64;
 
-inline size_t round_up(size_t count, size_t multiple) { return (count + multiple - 1) / multiple * multiple; }
+inline size_t divide_up(size_t count, size_t divisor) { return (count + divisor - 1) / divisor; }
+inline size_t round_up(size_t count, size_t multiple) { return divide_up(count, multiple) * multiple; }
 
 // Floats aligned to a cache line, not initialised.
 class Buffer {
@@ -34,32 +35,97 @@ class Buffer {
   std::unique_ptr<float, Release> data_;
 };
 
-// [rows, kBlock]. Only the columns up to the block's size, rounded up to whole vectors, are in use.
-class Panel {
- public:
-  explicit Panel(size_t rows) : buffer_(rows * kBlock) {}
-  float* row(size_t index) const { return buffer_.data() + index * kBlock; }
-  Vector get(size_t index, size_t column) const { return load(row(index) + column); }
-  void set(size_t index, size_t column, Vector value) const { store(row(index) + column, value); }
+// Consecutive samples within one block. They are worked on in whole vectors, whose spare lanes are padding.
+struct Span {
+  size_t first, count;
 
-  // Fills rows from first_row on with `count` samples of `width` floats, and the padding with zeros.
-  template <class Locate>
-  void gather(size_t first_row, size_t width, size_t count, Locate sample_at) const {
-    for (size_t column = 0; column < count; ++column) {
-      const float* sample = sample_at(column);
-      for (size_t index = 0; index < width; ++index) row(first_row + index)[column] = sample[index];
-    }
-    for (size_t column = count; column < round_up(count, kLanes); ++column) {
-      for (size_t index = 0; index < width; ++index) row(first_row + index)[column] = 0.f;
+  size_t columns() const { return round_up(count, kLanes); }
+
+  // Calls visit(sample) with the first sample of each vector.
+  template <class Visit>
+  void each_vector(Visit visit) const {
+    for (size_t sample = first; sample < first + count; sample += kLanes) visit(sample);
+  }
+};
+
+// A panel's rows from some sample on. strip[row] is the vector that starts at that sample.
+struct Strip {
+  typedef Vector __attribute__((may_alias)) Stored;
+  float* data;
+
+  float* row(size_t index) const { return data + index * kBlock; }
+  Stored& operator[](size_t index) const { return *reinterpret_cast<Stored*>(row(index)); }
+  Strip from_row(size_t index) const { return {row(index)}; }
+
+  // Calls visit(offset, vector) for each vector of the first `rows`, in the order of memory. `vector` counts
+  // along a row, and `offset` finds the same place in any other strip.
+  template <class Visit>
+  static void each_vector(size_t rows, Span span, Visit visit) {
+    const size_t vectors = span.columns() / kLanes;
+    for (size_t row = 0; row < rows; ++row) {
+      for (size_t vector = 0; vector < vectors; ++vector) visit(row * kBlock + vector * kLanes, vector);
     }
   }
 
-  // The same for samples that follow one another.
-  void gather(size_t first_row, size_t width, size_t count, const float* samples) const {
-    gather(first_row, width, count, [=](size_t column) { return samples + column * width; });
+  void copy(Strip source, size_t rows, Span span) const {
+    each_vector(rows, span, [=, to = data](size_t at, size_t) { store(to + at, load(source.data + at)); });
+  }
+
+  // Fills `width` rows with the span's samples, which start at sample_at(sample), and the padding with zeros.
+  template <class Locate>
+  void gather(size_t width, Span span, Locate sample_at) const {
+    const float* samples[kBlock];
+    for (size_t column = 0; column < span.count; ++column) samples[column] = sample_at(span.first + column);
+    size_t column = 0;
+    for (; width >= kLanes && column + kLanes <= span.count; column += kLanes) {
+      for (size_t index = 0; index < width; index += kLanes) {
+        const size_t first = std::min(index, width - kLanes);  // The last square overlaps the one before.
+        transpose([&](size_t lane) { return samples[column + lane] + first; }, row(first) + column, kBlock);
+      }
+    }
+    for (; column < span.count; ++column) {
+      for (size_t index = 0; index < width; ++index) row(index)[column] = samples[column][index];
+    }
+    for (; column < span.columns(); ++column) {
+      for (size_t index = 0; index < width; ++index) row(index)[column] = 0.f;
+    }
+  }
+
+  // The same from a table [samples, width].
+  void gather(size_t width, Span span, const float* table) const {
+    gather(width, span, [=](size_t sample) { return table + sample * width; });
+  }
+};
+
+// `rows` numbers for each of `samples` samples. Samples beyond those take the places of earlier ones.
+class Panel {
+ public:
+  Panel(size_t rows, size_t samples)
+      : rows_(rows), samples_(samples), blocks_(blocks_for(samples)), buffer_(blocks_ * rows * kBlock) {}
+
+  Strip at(size_t sample) const {
+    const size_t block = sample / kBlock & (blocks_ - 1);
+    return {buffer_.data() + block * rows_ * kBlock + sample % kBlock};
+  }
+
+  void clear() const { std::fill_n(buffer_.data(), round_up(samples_, kBlock) * rows_, 0.f); }
+
+  // Over a row's first samples, in an order that does not depend on which threads wrote them.
+  float sum(size_t row, size_t samples) const {
+    Vector total{};
+    for (size_t sample = 0; sample < samples; sample += kLanes) total += at(sample)[row];
+    return corral::sum(total);
   }
 
  private:
+  // A power of two, so that `at` needs no division.
+  static size_t blocks_for(size_t samples) {
+    size_t blocks = 1;
+    while (blocks * kBlock < samples) blocks *= 2;
+    return blocks;
+  }
+
+  size_t rows_, samples_, blocks_;
   Buffer buffer_;
 };
 

@@ -2,9 +2,9 @@
 // by hand. One half of a team trains the actor and the other the critic.
 #pragma once
 
-#include "mlp.hpp"
-#include "population.hpp"
-#include "threads.hpp"
+#include "network.hpp"
+#include "optimiser.hpp"
+#include "policy_heads.hpp"
 
 namespace corral {
 
@@ -35,9 +35,10 @@ struct PpoTask {
     kMetrics
   };
 
-  Population population;  // Each member: actor, log standard deviations (if Gaussian), critic.
   Mlp actor, critic;
   std::vector<size_t> categories;  // The sizes of independent categorical choices. Empty for a Gaussian.
+  Population population;           // Each member: actor, log standard deviations (if Gaussian), critic.
+  int64_t* steps;                  // [members]
   size_t count, epochs, minibatch;
   const float* features;  // [members, count, critic.inputs()]. The actor reads the first of them.
   const float* actions;   // [members, count, action_width()]
@@ -48,80 +49,86 @@ struct PpoTask {
   float* metrics;         // [members, kMetrics], summed over the updates.
 
   size_t action_width() const { return categories.empty() ? actor.outputs() : categories.size(); }
-  size_t policy_size() const { return actor.size() + (categories.empty() ? actor.outputs() : 0); }
+  size_t deviations() const { return categories.empty() ? actor.outputs() : 0; }
+  size_t policy_size() const { return actor.size() + deviations(); }
 };
 
 class PpoRunner {
   using Task = PpoTask;
 
  public:
-  explicit PpoRunner(const Task& task)
+  PpoRunner(const Task& task, size_t team_size)
       : task_(task),
-        halves_{Half(task.actor, 0, task.policy_size()),
-                Half(task.critic, task.policy_size(), task.critic.size())},
-        actions_(task.action_width()),
-        entropies_(task.action_width()) {}
+        sides_{{task.actor, 0, task.minibatch, Team::larger_half(team_size)},
+               {task.critic, task.policy_size(), task.minibatch, Team::larger_half(team_size)}},
+        actions_(task.action_width(), Team::wave(team_size)),
+        entropies_(task.categories.size(), Team::wave(team_size)),
+        by_log_std_(task.deviations(), task.minibatch),
+        kl_(1, task.minibatch),
+        log_std_gradient_(task.deviations()) {}
 
-  void run(size_t member, Team team) {
+  void run(size_t member, Team team) const {
     const Trainable trainable = task_.population[member];
     const float* settings = task_.settings + member * Task::kSettings;
     const bool adapts = settings[Task::kDesiredKl] > 0.f;
-    int64_t step = *trainable.steps;
+    int64_t step = task_.steps[member];
     float rate = adapts ? task_.adapted_rates[member] : settings[Task::kLearningRate];
+    float norms = 0, minibatches = 0;
     bool stopped = false;
     for (size_t epoch = 0; epoch < task_.epochs && epoch < settings[Task::kEpochs]; ++epoch) {
       for (size_t start = 0; start < task_.count && !stopped; start += task_.minibatch) {
-        const uint32_t* order = task_.order + (member * task_.epochs + epoch) * task_.count + start;
-        const size_t size = std::min(task_.minibatch, task_.count - start);
-        team.both([&](int half) { differentiate(half, member, order, size); });
-        const float norm = std::sqrt(halves_[0].squared_norm + halves_[1].squared_norm);
-        const float scale = settings[Task::kMaxGradientNorm] / (norm + 1e-6f);
-        stopped = halves_[0].kl > settings[Task::kKlLimit];
+        const Minibatch batch{member, trainable.parameters, settings,
+                              task_.order + (member * task_.epochs + epoch) * task_.count + start,
+                              std::min(task_.minibatch, task_.count - start)};
+        team.both([&](int side, Team half) { differentiate(side, half, batch); });
+        const float norm = gradient_norm(), kl = kl_.sum(0, batch.size);
+        norms += norm;
+        minibatches += 1;
+        stopped = kl > settings[Task::kKlLimit];
         if (!stopped) ++step;
         const bool is_first = epoch == 0 && start == 0;  // Its KL is 0, whatever the rate.
-        if (!stopped && adapts && !is_first)
-          rate = adapted_rate(rate, halves_[0].kl, settings[Task::kDesiredKl]);
-        const Adam adam{step, rate, 1e-5f, scale > 1.f ? 1.f : scale};
-        team.both([&](int half) {
-          Half& own = halves_[half];
-          if (stopped) {
-            std::fill_n(own.gradient.data(), own.size, 0.f);
-          } else {
-            adam.apply(trainable, own.offset, own.size, own.gradient.data());
-          }
-          if (half == 0) return;
-          own.metrics[Task::kGradientNorm] += norm;
-          own.metrics[Task::kMinibatches] += 1.f;
-        });
+        if (!stopped && adapts && !is_first) rate = adapted_rate(rate, kl, settings[Task::kDesiredKl]);
+        const float scale = settings[Task::kMaxGradientNorm] / (norm + 1e-6f);
+        const Adam adam(step, rate, 1e-5f, scale > 1.f ? 1.f : scale);
+        team.both([&](int side, Team half) { descend(side, half, trainable, stopped ? nullptr : &adam); });
       }
     }
-    team.both([&](int half) {
-      if (half == 1) return;
-      *trainable.steps = step;
+    team.once([&] {
+      task_.steps[member] = step;
       if (adapts) task_.adapted_rates[member] = rate;
-      hand_over(halves_[0].metrics, halves_[1].metrics, task_.metrics + member * Task::kMetrics);
+      float* totals = task_.metrics + member * Task::kMetrics;
+      take_metrics(totals);
+      totals[Task::kGradientNorm] = norms;
+      totals[Task::kMinibatches] = minibatches;
     });
   }
 
  private:
-  struct alignas(64) Half {
-    Half(const Mlp& mlp, size_t offset, size_t size)
-        : forward(mlp), backward(mlp), gradient(Buffer::zeros(size)), offset(offset), size(size) {}
-    Forward forward;
-    Backward backward;
-    Panel samples{Task::kSampleWidth};
-    Buffer gradient;
-    size_t offset, size;
-    float squared_norm = 0, kl = 0;  // Of the latest minibatch.
-    float metrics[Task::kMetrics] = {};
+  enum Role { kActor, kCritic };
+
+  // The actor or the critic, with all that its half of the team writes.
+  struct Side {
+    Side(const Mlp& mlp, size_t offset, size_t minibatch, size_t team_size)
+        : network(mlp, team_size),
+          offset(offset),
+          inputs(mlp.inputs(), Team::wave(team_size)),
+          samples(Task::kSampleWidth, Team::wave(team_size)),
+          metrics(Task::kMetrics, minibatch),
+          squared_norms(network.tiles.size()) {
+      metrics.clear();
+    }
+    Network network;
+    size_t offset;  // Of its parameters among the member's.
+    Panel inputs, samples;
+    Panel metrics;         // Each sample's share, summed over the minibatches.
+    Buffer squared_norms;  // Of each tile's gradient.
   };
 
-  // Where the loss of one vector of samples finds its operands.
-  struct Place {
-    const Panel& outputs;
+  struct Minibatch {
+    size_t member;
     const float *parameters, *settings;
-    size_t column;
-    Vector weight;  // 1 / minibatch size, or 0 for a sample that does not count.
+    const uint32_t* order;
+    size_t size;
   };
 
   static float adapted_rate(float rate, float kl, float desired_kl) {
@@ -131,127 +138,123 @@ class PpoRunner {
     return rate;
   }
 
-  void differentiate(int half, size_t member, const uint32_t* order, size_t size) {
-    Half& own = halves_[half];
-    const float* parameters = task_.population[member].parameters + own.offset;
-    own.kl = 0;
-    for (size_t start = 0; start < size; start += kBlock) {
-      const size_t count = std::min(kBlock, size - start);
-      auto gather = [&](const Panel& panel, const float* table, size_t width, size_t used) {
-        // The binding checked `order`, but another Python thread could have changed it since.
-        panel.gather(0, used, count, [&](size_t column) {
-          return table +
-                 (member * task_.count + std::min<size_t>(order[start + column], task_.count - 1)) * width;
-        });
-      };
-      gather(own.forward.input(), task_.features, task_.critic.inputs(),
-             (half ? task_.critic : task_.actor).inputs());
-      gather(own.samples, task_.samples, Task::kSampleWidth, Task::kSampleWidth);
-      if (half == 0) gather(actions_, task_.actions, task_.action_width(), task_.action_width());
-      const Panel& outputs = own.forward.run(parameters, count);
-      for (size_t column = 0; column < count; column += kLanes) {
-        const Place place{outputs, parameters, task_.settings + member * Task::kSettings, column,
-                          own.samples.get(Task::kValid, column) / float(size)};
-        half == 1                  ? value_loss(place)
-        : task_.categories.empty() ? gaussian_loss(place)
-                                   : categorical_loss(place);
-      }
-      own.backward.to_parameters(own.forward, parameters, own.gradient.data());
-    }
-    own.squared_norm = sum_of_squares(own.gradient.data(), own.size);
+  // Fills a panel with the first `used` columns of a table [members, count, width].
+  void gather(const Panel& panel, const float* table, size_t width, size_t used, const Minibatch& batch,
+              Span span) const {
+    panel.at(span.first).gather(used, span, [&](size_t sample) {
+      // The binding checked `order`, but another Python thread could have changed it since.
+      const size_t row = std::min<size_t>(batch.order[sample], task_.count - 1);
+      return table + (batch.member * task_.count + row) * width;
+    });
   }
 
-  void value_loss(const Place& at) {
-    Half& own = halves_[1];
-    const float clip = at.settings[Task::kValueClip];
-    const Vector value = at.outputs.get(0, at.column), target = own.samples.get(Task::kTarget, at.column);
-    const Vector before = own.samples.get(Task::kValue, at.column), moved = value - before;
+  void differentiate(int side, Team team, const Minibatch& batch) const {
+    const Side& own = sides_[side];
+    const Network& network = own.network;
+    const float* parameters = batch.parameters + own.offset;
+    auto loss = [&](Span span) {
+      gather(own.inputs, task_.features, task_.critic.inputs(), network.forward.mlp.inputs(), batch, span);
+      gather(own.samples, task_.samples, Task::kSampleWidth, Task::kSampleWidth, batch, span);
+      if (side == kActor)
+        gather(actions_, task_.actions, task_.action_width(), task_.action_width(), batch, span);
+      network.forward.run(parameters, own.inputs, span);
+      span.each_vector(
+          [&](size_t sample) { side == kActor ? policy_loss(batch, sample) : value_loss(batch, sample); });
+    };
+    network.differentiate(team, parameters, own.inputs, batch.size, loss, [&](const Tile& tile) {
+      float squared_norm = sum_of_squares(network.gradient(tile), tile.size);
+      if (has_log_std(side, tile)) {
+        float* gradient = log_std_gradient_.data();
+        for (size_t row = 0; row < task_.deviations(); ++row)
+          gradient[row] = by_log_std_.sum(row, batch.size);
+        squared_norm += sum_of_squares(gradient, task_.deviations());
+      }
+      own.squared_norms.data()[tile.number] = squared_norm;
+    });
+  }
+
+  // The log standard deviations go with the actor's first tile.
+  static bool has_log_std(int side, const Tile& tile) { return side == kActor && tile.number == 0; }
+
+  float gradient_norm() const {
+    float total = 0;
+    for (const Side& side : sides_) {
+      for (const Tile& tile : side.network.tiles) total += side.squared_norms.data()[tile.number];
+    }
+    return std::sqrt(total);
+  }
+
+  // Without `adam`, the gradient is dropped.
+  void descend(int side, Team team, Trainable trainable, const Adam* adam) const {
+    const Side& own = sides_[side];
+    team.each_stretch(own.network.tiles, [&](const Tile& tile) {
+      if (!adam) return void(std::fill_n(own.network.gradient(tile), tile.size, 0.f));
+      adam->apply(trainable.from(own.offset + tile.offset), tile.size, own.network.gradient(tile));
+      if (!has_log_std(side, tile)) return;
+      adam->apply(trainable.from(task_.actor.size()), task_.deviations(), log_std_gradient_.data());
+    });
+  }
+
+  void take_metrics(float* totals) const {
+    std::fill_n(totals, Task::kMetrics, 0.f);
+    for (const Side& side : sides_) {
+      for (size_t row = 0; row < Task::kMetrics; ++row) totals[row] += side.metrics.sum(row, task_.minibatch);
+      side.metrics.clear();
+    }
+  }
+
+  void value_loss(const Minibatch& batch, size_t sample) const {
+    const Side& own = sides_[kCritic];
+    const Strip samples = own.samples.at(sample);
+    const float clip = batch.settings[Task::kValueClip];
+    const Vector weight = samples[Task::kValid] / float(batch.size);
+    const Vector value = own.network.forward.outputs().at(sample)[0], target = samples[Task::kTarget];
+    const Vector before = samples[Task::kValue], moved = value - before;
     const Vector plain_error = value - target, clipped_error = before + clamp(moved, -clip, clip) - target;
     const Integers clipped =
         (moved * moved > clip * clip) & (clipped_error * clipped_error > plain_error * plain_error);
     const Vector error = clipped ? clipped_error : plain_error;
-    own.metrics[Task::kValueLoss] += sum(at.weight * error * error);
-    const Vector slope = 2 * at.settings[Task::kValueWeight] * at.weight * error;
-    own.backward.output_gradient().set(0, at.column, clipped ? Vector{} : slope);
+    own.metrics.at(sample)[Task::kValueLoss] += weight * error * error;
+    const Vector slope = 2 * batch.settings[Task::kValueWeight] * weight * error;
+    own.network.backward.by_outputs().at(sample)[0] = clipped ? Vector{} : slope;
   }
 
-  // Returns the loss's derivative by the log-probability.
-  Vector clipped_loss(const Place& at, Vector log_probability, Vector entropy) {
-    Half& own = halves_[0];
-    const float clip = at.settings[Task::kClip];
-    const Vector before = own.samples.get(Task::kLogProbability, at.column);
-    const Vector log_ratio = at.weight > 0.f ? log_probability - before : Vector{}, ratio = exp(log_ratio);
-    const Vector advantage = own.samples.get(Task::kAdvantage, at.column),
-                 bounded = clamp(ratio, 1 - clip, 1 + clip);
+  void policy_loss(const Minibatch& batch, size_t sample) const {
+    const Network& actor = sides_[kActor].network;
+    const Strip outputs = actor.forward.outputs().at(sample), actions = actions_.at(sample);
+    const Strip gradient = actor.backward.by_outputs().at(sample);
+    if (task_.categories.empty()) {
+      const GaussianHead head{task_.deviations(), batch.parameters + task_.actor.size()};
+      const Score slopes = clipped_loss(batch, sample, head.score(outputs, actions, gradient));
+      head.differentiate(slopes, gradient, by_log_std_.at(sample));
+    } else {
+      const CategoricalHead head{task_.categories};
+      const Strip entropies = entropies_.at(sample);
+      const Score slopes = clipped_loss(batch, sample, head.score(outputs, actions, gradient, entropies));
+      head.differentiate(slopes, actions, gradient, entropies);
+    }
+  }
+
+  // Returns the loss's derivatives by the score.
+  Score clipped_loss(const Minibatch& batch, size_t sample, const Score& score) const {
+    const Strip samples = sides_[kActor].samples.at(sample), metrics = sides_[kActor].metrics.at(sample);
+    const float clip = batch.settings[Task::kClip];
+    const Vector weight = samples[Task::kValid] / float(batch.size), advantage = samples[Task::kAdvantage];
+    const Vector log_ratio = weight > 0.f ? score.log_probability - samples[Task::kLogProbability] : Vector{};
+    const Vector ratio = exp(log_ratio), bounded = clamp(ratio, 1 - clip, 1 + clip);
     const Integers clipped = bounded * advantage < ratio * advantage;
-    own.metrics[Task::kPolicyLoss] -= sum(at.weight * advantage * (clipped ? bounded : ratio));
-    own.metrics[Task::kEntropy] += sum(at.weight * entropy);
-    const float kl = sum(at.weight * (ratio - 1.f - log_ratio));
-    own.kl += kl;
-    own.metrics[Task::kKl] += kl;
-    own.metrics[Task::kClipFraction] += sum(bounded != ratio ? at.weight : Vector{});
-    return clipped ? Vector{} : -at.weight * advantage * ratio;
-  }
-
-  void gaussian_loss(const Place& at) {
-    Half& own = halves_[0];
-    const size_t width = task_.action_width();
-    const float* log_std = at.parameters + task_.actor.size();
-    const Panel& gradient = own.backward.output_gradient();
-    Vector log_probability{}, entropy{};
-    for (size_t index = 0; index < width; ++index) {
-      const Vector precision = exp(splat(-log_std[index]));
-      const Vector z = (actions_.get(index, at.column) - at.outputs.get(index, at.column)) * precision;
-      log_probability -= 0.5f * z * z + (log_std[index] + kHalfLog2Pi);
-      entropy += log_std[index] + kHalfLog2Pi + 0.5f;
-      actions_.set(index, at.column, z);
-      gradient.set(index, at.column, z * precision);
-    }
-    const Vector slope = clipped_loss(at, log_probability, entropy);
-    const Vector bonus = at.weight * at.settings[Task::kEntropyWeight];
-    for (size_t index = 0; index < width; ++index) {
-      const Vector z = actions_.get(index, at.column);
-      gradient.set(index, at.column, slope * gradient.get(index, at.column));
-      own.gradient.data()[task_.actor.size() + index] += sum(slope * (z * z - 1.f) - bonus);
-    }
-  }
-
-  void categorical_loss(const Place& at) {
-    const Panel& gradient = halves_[0].backward.output_gradient();
-    const std::vector<size_t>& categories = task_.categories;
-    Vector log_probability{}, entropy{};
-    for (size_t choice = 0, first = 0; choice < categories.size(); first += categories[choice++]) {
-      const size_t end = first + categories[choice];
-      Vector largest = at.outputs.get(first, at.column), total{}, own_entropy{};
-      for (size_t row = first; row < end; ++row) {
-        largest = largest > at.outputs.get(row, at.column) ? largest : at.outputs.get(row, at.column);
-      }
-      for (size_t row = first; row < end; ++row) total += exp(at.outputs.get(row, at.column) - largest);
-      const Vector log_total = log(total);
-      for (size_t row = first; row < end; ++row) {
-        const Vector log_share = at.outputs.get(row, at.column) - largest - log_total;
-        log_probability += actions_.get(choice, at.column) == float(row - first) ? log_share : Vector{};
-        own_entropy -= exp(log_share) * log_share;
-        gradient.set(row, at.column, log_share);
-      }
-      entropies_.set(choice, at.column, own_entropy);
-      entropy += own_entropy;
-    }
-    const Vector slope = clipped_loss(at, log_probability, entropy);
-    const Vector bonus = at.weight * at.settings[Task::kEntropyWeight];
-    for (size_t choice = 0, first = 0; choice < categories.size(); first += categories[choice++]) {
-      for (size_t row = first; row < first + categories[choice]; ++row) {
-        const Vector log_share = gradient.get(row, at.column), share = exp(log_share);
-        const Vector taken = actions_.get(choice, at.column) == float(row - first) ? splat(1.f) : Vector{};
-        const Vector spread = share * (log_share + entropies_.get(choice, at.column));
-        gradient.set(row, at.column, slope * (taken - share) + bonus * spread);
-      }
-    }
+    metrics[Task::kPolicyLoss] -= weight * advantage * (clipped ? bounded : ratio);
+    metrics[Task::kEntropy] += weight * score.entropy;
+    metrics[Task::kKl] += kl_.at(sample)[0] = weight * (ratio - 1.f - log_ratio);
+    metrics[Task::kClipFraction] += bounded != ratio ? weight : Vector{};
+    return {clipped ? Vector{} : -weight * advantage * ratio, -weight * batch.settings[Task::kEntropyWeight]};
   }
 
   const Task& task_;
-  Half halves_[2];
-  Panel actions_, entropies_;
+  const Side sides_[2];
+  const Panel actions_, entropies_;
+  const Panel by_log_std_, kl_;  // Each sample's share in the latest minibatch.
+  const Buffer log_std_gradient_;
 };
 
 }  // namespace corral

@@ -2,6 +2,7 @@
 // Every function lets a NaN through, so that a diverged member is noticed.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -39,6 +40,11 @@ inline Vector splat(float value) { return value - Vector{}; }
 inline Vector clamp(Vector x, float low, float high) {
   x = splat(low) > x ? splat(low) : x;
   return splat(high) < x ? splat(high) : x;
+}
+
+inline Vector sqrt(Vector x) {
+  for (size_t lane = 0; lane < kLanes; ++lane) x[lane] = std::sqrt(x[lane]);
+  return x;
 }
 
 inline float sum(Vector x) {
@@ -84,12 +90,13 @@ inline Vector interleave(Vector a, Vector b, std::index_sequence<kIndex...>) {
 #endif
 }
 
-// Transposes a square of kLanes rows, by log2(kLanes) perfect shuffles.
-inline void transpose(const float* from, size_t from_stride, float* to, size_t to_stride) {
+// Transposes the square whose kLanes rows start at row_at(row), by log2(kLanes) perfect shuffles.
+template <class Locate>
+inline void transpose(Locate row_at, float* to, size_t to_stride) {
   constexpr auto kAll = std::make_index_sequence<kLanes>();
   Vector rows[kLanes], mixed[kLanes];
 #pragma GCC unroll 16
-  for (size_t row = 0; row < kLanes; ++row) rows[row] = load(from + row * from_stride);
+  for (size_t row = 0; row < kLanes; ++row) rows[row] = load(row_at(row));
 #pragma GCC unroll 4
   for (size_t round = 1; round < kLanes; round *= 2) {
 #pragma GCC unroll 8

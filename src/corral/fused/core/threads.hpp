@@ -1,11 +1,14 @@
-// Spreads jobs over threads. A job is written as two halves, which run side by side if threads are to spare
-// and one after the other if not. The arithmetic is the same either way, so threads never change a result.
+// Spreads members over teams of threads. Threads divide samples or parameters among them, and never the terms
+// of a sum, so their number does not change a single bit of a result.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <thread>
 #include <vector>
+
+#include "panel.hpp"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -17,32 +20,76 @@ struct alignas(64) Meeting {
   std::atomic<size_t> arrivals{0};
 };
 
+// Of a whole team, and of each of its halves.
+using Meetings = std::array<Meeting, 3>;
+
+// One thread's view of its team. All of a team's threads make the same calls, and each call returns once
+// all of them have done their shares.
 class Team {
  public:
   Team() = default;
-  Team(Meeting* meeting, int half) : meeting_(meeting), half_(half) {}
+  Team(Meeting* meetings, size_t rank, size_t size) : meetings_(meetings), rank_(rank), size_(size) {}
 
-  // Runs work(0) and work(1), and returns when both are done.
+  // How many samples a team works on at once. Scratch memory needs no more room than this.
+  static size_t wave(size_t team_size) { return team_size * kBlock; }
+  static size_t larger_half(size_t team_size) { return divide_up(team_size, 2); }
+  size_t wave() const { return wave(size_); }
+
+  // Runs work(0, team) and work(1, team), each with half of the threads. A half cannot be halved again.
   template <class Work>
-  void both(Work work) {
-    if (!meeting_) {
-      work(0);
-      work(1);
+  void both(Work work) const {
+    if (size_ == 1) {
+      for (int half : {0, 1}) work(half, *this);
       return;
     }
-    work(half_);
-    expected_ += 2;
-    meeting_->arrivals.fetch_add(1, std::memory_order_acq_rel);
-    // The partner is microseconds away unless it has lost its core, and then it needs this one.
-    for (int spins = 0; meeting_->arrivals.load(std::memory_order_acquire) < expected_; ++spins) {
+    const size_t first = larger_half(size_);
+    const int half = rank_ >= first;
+    work(half, half ? Team(meetings_ + 2, rank_ - first, size_ - first) : Team(meetings_ + 1, rank_, first));
+    meet();
+  }
+
+  // Runs work(span) for the samples from `first`, which starts a block, to `end`.
+  template <class Work>
+  void each_span(size_t first, size_t end, Work work) const {
+    constexpr size_t kNarrowest = 16;  // A cache line, so that no two threads write to one.
+    size_t width = kBlock;
+    while (width > kNarrowest && width / 2 * size_ >= end - first) width /= 2;
+    for (; first < end; first += size_ * width) {
+      const size_t own = first + rank_ * width;
+      if (own < end) work(Span{own, std::min(width, end - own)});
+      meet();
+    }
+  }
+
+  // Runs work(stretch) for stretches of parameters that follow one another, sharing them out by their sizes.
+  template <class Stretch, class Work>
+  void each_stretch(const std::vector<Stretch>& stretches, Work work) const {
+    const size_t total = stretches.back().offset + stretches.back().size;
+    for (const Stretch& stretch : stretches) {
+      if (size_ == 1 || (stretch.offset + stretch.size / 2) * size_ / total == rank_) work(stretch);
+    }
+    meet();
+  }
+
+  template <class Work>
+  void once(Work work) const {
+    if (rank_ == 0) work();
+    meet();
+  }
+
+ private:
+  void meet() const {
+    if (size_ == 1) return;
+    std::atomic<size_t>& arrivals = meetings_->arrivals;
+    const size_t complete = (arrivals.fetch_add(1, std::memory_order_acq_rel) / size_ + 1) * size_;
+    // The others are microseconds away unless one has lost its core, and then it needs this one.
+    for (int spins = 0; arrivals.load(std::memory_order_acquire) < complete; ++spins) {
       if (spins > 2000) std::this_thread::yield();
     }
   }
 
- private:
-  Meeting* meeting_ = nullptr;
-  int half_ = 0;
-  size_t expected_ = 0;
+  Meeting* meetings_ = nullptr;
+  size_t rank_ = 0, size_ = 1;
 };
 
 // The moments of a dead ReLU decay into denormal numbers, which many x86 cores handle very slowly.
@@ -80,20 +127,22 @@ void run_threads(size_t count, Work work) {
   for (std::thread& thread : threads) thread.join();
 }
 
-// Calls Runner(task).run(job, team) for each job. A Runner holds the scratch memory of one job at a time.
+// Calls Runner(task, team_size).run(job, team) for each job. A Runner holds the scratch memory of one job at
+// a time. Jobs get teams if there are threads to spare, and otherwise take turns.
 template <class Runner, class Task>
-void spread(const Task& task, size_t jobs, size_t threads, bool in_halves = true) {
-  const bool paired = in_halves && threads >= 2 * jobs;
-  const size_t count = std::min(jobs, threads);
-  if (count == 0) return;
-  std::vector<Runner> runners;
-  runners.reserve(count);
-  for (size_t index = 0; index < count; ++index) runners.emplace_back(task);
-  std::vector<Meeting> meetings(paired ? count : 0);
+void spread(const Task& task, size_t jobs, size_t threads) {
+  const size_t teams = std::min(jobs, threads);
+  if (teams == 0) return;
+  const size_t team_size = threads / teams;
+  std::vector<std::unique_ptr<Runner>> runners;
+  for (size_t team = 0; team < teams; ++team) runners.push_back(std::make_unique<Runner>(task, team_size));
+  std::vector<Meetings> meetings(teams);
   std::atomic<size_t> next_job{0};
-  run_threads(paired ? 2 * count : count, [&](size_t index) {
-    if (paired) return runners[index / 2].run(index / 2, Team(&meetings[index / 2], index % 2));
-    for (size_t job; (job = next_job++) < jobs;) runners[index].run(job, Team());
+  run_threads(teams * team_size, [&](size_t index) {
+    const size_t own = index / team_size;
+    const Team team(meetings[own].data(), index % team_size, team_size);
+    auto next = [&](size_t job) { return team_size > 1 ? job + jobs : teams + next_job++; };
+    for (size_t job = own; job < jobs; job = next(job)) runners[own]->run(job, team);
   });
 }
 

@@ -16,7 +16,8 @@ from corral.policy.distributions import DISTRIBUTIONS
 from corral.policy.inputs import Rows, as_rows, checked_array
 from corral.policy.normaliser import Moments, observation_weights, summarise
 from corral.policy.torch.acting import ActingNetwork, Reader, env_actions
-from corral.policy.torch.networks import Tensors, action_values, run
+from corral.policy.torch.networks import Tensors, run
+from corral.policy.torch.values import action_values
 from corral.policy.trained import Trained
 
 _SETTLED_COUNT = 1e6

@@ -68,6 +68,8 @@ def run(network: Network, parameters: Tensor, inputs: Tensor) -> Tensor:
     for index, shape in enumerate(network.layers):
         weights = next(pieces).unflatten(1, shape)
         biases = next(pieces)[:, None]
+        if index and network.normalises_layers:
+            inputs = nn.functional.layer_norm(inputs, inputs.shape[-1:])
         product = _in_float32 if 0 < index == len(network.layers) - 1 else torch.baddbmm
         inputs = product(biases, activation(inputs) if index else inputs, weights)
     return _without_bf16(inputs)
@@ -83,13 +85,6 @@ def _in_float32(biases: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:
 
 def _without_bf16(outputs: Tensor) -> Tensor:
     return outputs.float() if outputs.dtype == torch.bfloat16 else outputs
-
-
-def action_values(critic: Network, parameters: Tensor, features: Tensor, actions: Tensor) -> Tensor:
-    """[P, critics, B] from all critics' parameters [P, critics * size], as one batched pass."""
-    critics = parameters.shape[1] // critic.size
-    inputs = torch.cat([features, actions], dim=-1)[:, None].expand(-1, critics, -1, -1).flatten(0, 1)
-    return run(critic, parameters.reshape(-1, critic.size), inputs).reshape(len(parameters), critics, -1)
 
 
 def signed(tensor: Tensor) -> Tensor:

@@ -1,0 +1,68 @@
+"""What a built-in `corral.Algorithm` needs to hand its updates to a fused kernel."""
+
+import abc
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from corral.algorithms.own.learners import ReplayLearner
+from corral.host.data.shared import Arrays
+from corral.learning.engines import FusedEngine
+from corral.learning.learner import Metrics
+from corral.learning.optimisers import Trainable
+from corral.learning.replay import Outcomes
+from corral.policy.parameters import Parts
+
+
+class KernelLearner(ReplayLearner):
+    """On the torch engine the algorithm's own `loss` runs, and the tests hold the kernel to that."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._to_kernel = _transposing_order(self.parts)
+        self._from_kernel = np.argsort(self._to_kernel)
+
+    @abc.abstractmethod
+    def _run_kernel(
+        self, engine: FusedEngine, state: Arrays, updates: range, number: int
+    ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Make these updates on the `state`. Returns each metric's sums, and how many steps they are over, as [P]."""
+
+    def _run_updates(self, chunks: list[range], number: int) -> Metrics:
+        if not isinstance(self.engine, FusedEngine):
+            return super()._run_updates(chunks, number)
+        with self._in_kernel_order() as state:
+            each = [self._run_kernel(self.engine, state, updates, number) for updates in chunks]
+        totals = {name: np.sum([chunk[name] for chunk in each], axis=0) for name in each[0]}
+        with np.errstate(invalid="ignore"):
+            return {name: sums / counts for name, (sums, counts) in totals.items()}
+
+    def _valid_sample(self, updates: range) -> tuple[Arrays, np.ndarray]:
+        """As a `loss` gets them: the batches with a valid neighbour in the place of each invalid sample.
+
+        The second result [P, updates] says which batches have any valid sample.
+        """
+        batches = self.sample(updates)
+        valid = batches["outcomes"][..., Outcomes._fields.index("valid")] > 0
+        if not valid.all():
+            places = np.maximum.accumulate(np.where(valid, np.arange(self.batch), -1), axis=-1)
+            places = np.where(places < 0, places[..., -1:], places).clip(min=0)
+            members, steps, invalid = np.nonzero(~valid)
+            for table in batches.values():
+                table[members, steps, invalid] = table[members, steps, places[members, steps, invalid]]
+        return batches, valid.any(axis=-1)
+
+    @contextlib.contextmanager
+    def _in_kernel_order(self) -> Iterator[Arrays]:
+        arranged = {name: self.state[name].take(self._to_kernel, axis=1) for name in Trainable._fields}
+        yield arranged | {"optimiser_steps": self.state["optimiser_steps"]}
+        for name, array in arranged.items():
+            array.take(self._from_kernel, axis=1, out=self.state[name], mode="clip")  # "raise" would buffer.
+
+
+def _transposing_order(parts: Parts) -> np.ndarray:
+    """Torch keeps a linear layer's weights as [outputs, inputs], and the kernels as [inputs, outputs]."""
+    columns = np.arange(parts.size)
+    return np.concatenate([columns[own].reshape(shape).T.ravel() for _, shape, own in parts.tensors()])

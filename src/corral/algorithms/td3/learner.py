@@ -1,0 +1,72 @@
+"""TD3's fused kernel."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from corral.algorithms.own.kernels import KernelLearner
+from corral.algorithms.td3.settings import TD3Config
+from corral.host.data.shared import Arrays
+from corral.learning.engines import FusedEngine
+from corral.policy.torch.stacked import seeded
+
+
+class Settings(NamedTuple):
+    """The columns of a table [P, columns], in the order that the kernel has them."""
+
+    actor_rate: Any
+    critic_rate: Any
+    gamma: Any
+    tau: Any
+    target_noise: Any
+    target_noise_clip: Any
+
+
+class Totals(NamedTuple):
+    """The same for the sums over the updates."""
+
+    critics_loss: Any
+    actor_loss: Any
+    value: Any
+
+
+class TD3Learner(KernelLearner):
+    own: TD3Config
+
+    def _run_kernel(
+        self, engine: FusedEngine, state: Arrays, updates: range, number: int
+    ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        batches, has_data = self._valid_sample(updates)
+        architecture, width, delay = self.architecture, self.actions.width, self.own.policy_delay
+        table = np.zeros((self.members, len(Totals._fields)), np.float32)
+        engine.core.td3(
+            actor=(architecture.actor_inputs, *self.own.hidden, width),
+            critic=(architecture.critic_inputs + width, *self.own.hidden, 1),
+            **state,
+            **batches,
+            noise=self._target_noise(updates),
+            first_update=updates.start,
+            policy_delay=delay,
+            settings=np.stack(self._kernel_settings(), axis=1, dtype=np.float32),
+            totals=table,
+            threads=engine.threads_for(self.members, self.batch, self.parts.size // 2),
+        )
+        totals = Totals(*table.T)
+        critic_steps = has_data.sum(axis=1)
+        actor_steps = has_data[:, -updates.start % delay :: delay].sum(axis=1)
+        return {
+            "critics_loss": (totals.critics_loss, critic_steps),
+            "actor_loss": (totals.actor_loss, actor_steps),
+            "value": (totals.value, critic_steps),
+        }
+
+    def _kernel_settings(self) -> Settings:
+        rate = self.setting("learning_rate") * ~self._too_empty()
+        others = {name: self.setting(name) for name in ("gamma", "tau", "target_noise", "target_noise_clip")}
+        return Settings(actor_rate=rate, critic_rate=rate, **others)
+
+    def _target_noise(self, updates: range) -> np.ndarray:
+        """[updates, batch, actions] the very numbers that `TD3.loss` draws, so that the engines agree."""
+        with seeded(self._own_code_seed(updates.start), "cpu"):
+            return torch.stack([torch.randn(self.batch, self.actions.width) for _ in updates]).numpy()

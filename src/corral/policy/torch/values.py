@@ -1,0 +1,56 @@
+"""How a critic's outputs become a value.
+
+One output is the value itself. More are the logits of a distribution of returns over evenly spaced atoms
+(Bellemare et al. 2017).
+"""
+
+import torch
+from torch import Tensor
+
+from corral.policy.normaliser import VALUE_LIMIT
+from corral.policy.parameters import Network
+from corral.policy.torch.networks import run
+
+
+def critic_outputs(critic: Network, parameters: Tensor, features: Tensor, actions: Tensor) -> Tensor:
+    """[P, critics, B, outputs] from all critics' parameters [P, critics * size], as one batched pass."""
+    critics = parameters.shape[1] // critic.size
+    inputs = torch.cat([features, actions], dim=-1)[:, None].expand(-1, critics, -1, -1).flatten(0, 1)
+    return run(critic, parameters.reshape(-1, critic.size), inputs).unflatten(0, (len(parameters), critics))
+
+
+def action_values(critic: Network, parameters: Tensor, features: Tensor, actions: Tensor) -> Tensor:
+    """[P, critics, B] the values that `critic_outputs` stand for."""
+    return value_of(critic_outputs(critic, parameters, features, actions))
+
+
+def value_of(outputs: Tensor) -> Tensor:
+    """[...] from outputs [..., outputs]."""
+    if outputs.shape[-1] == 1:
+        return outputs[..., 0]
+    return (outputs.softmax(dim=-1) * _atoms(outputs)).sum(dim=-1)
+
+
+def value_loss(outputs: Tensor, shift: Tensor, discount: Tensor, next_outputs: Tensor) -> Tensor:
+    """[...] how far `outputs` are from `shift` plus `discount` times the return that `next_outputs` stand for.
+
+    That is half the squared error of a value, or the cross-entropy of a distribution.
+    """
+    if outputs.shape[-1] == 1:
+        return 0.5 * (outputs[..., 0] - (shift + discount * next_outputs[..., 0])) ** 2
+    moved = shift[..., None] + discount[..., None] * _atoms(outputs)
+    return -(projected(moved, next_outputs.softmax(dim=-1)) * outputs.log_softmax(dim=-1)).sum(dim=-1)
+
+
+def projected(returns: Tensor, probabilities: Tensor) -> Tensor:
+    """[..., atoms] each of as many `returns` divides its probability between the two atoms beside it."""
+    last = returns.shape[-1] - 1
+    position = ((returns + VALUE_LIMIT) * (last / (2 * VALUE_LIMIT))).clamp(0, last)
+    below = position.nan_to_num().floor().clamp(max=last - 1)
+    upper = probabilities * (position - below)
+    shares = torch.zeros_like(upper).scatter_add(-1, below.long(), probabilities - upper)
+    return shares.scatter_add(-1, below.long() + 1, upper)
+
+
+def _atoms(outputs: Tensor) -> Tensor:
+    return torch.linspace(-VALUE_LIMIT, VALUE_LIMIT, outputs.shape[-1], device=outputs.device)
