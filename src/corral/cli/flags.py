@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from corral.algorithms.config import Config
+from corral.config import values
 from corral.config.settings import checked
 from corral.errors import warn
 
@@ -18,7 +19,7 @@ def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str], show_defa
         if section not in groups:
             groups[section] = parser.add_argument_group(f"{section} (X... is one value, or one per member)")
         default, options = metadata["default"], dict[str, Any]()
-        if isinstance(default, bool):
+        if metadata["parse"] is values.switch:
             options["action"] = _Switch
         else:
             options["metavar"] = (
@@ -71,7 +72,7 @@ class _Switch(argparse.BooleanOptionalAction):
         section, dot, name = option_strings[0][2:].rpartition(".")
         self.option_strings = [option_strings[0], f"--{section}{dot}no-{name}"]
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+    def __call__(self, parser: Any, namespace: Any, _: Any, option_string: str | None = None) -> None:
         setattr(namespace, self.dest, option_string == self.option_strings[0])
 
 

@@ -40,9 +40,19 @@ def begin_fragment(fragment: Arrays, first_step: int, start: int) -> None:
     # 0 means no fragment yet, and then the notices of a resumed run's first steps are still due.
     is_another = posted_for[0] != 0 and (start == 0 or posted_for[0] != first_step + 1)
     if is_another and board[0, 0]:
-        for row in np.flatnonzero(board[:, 0]):
-            board[row, board[row] == ord(_NEW)] = ord(_OLD)
+        _mark_as_old(board)
     posted_for[:] = first_step + 1
+
+
+def warn_after_failure(board: np.ndarray, rows: slice) -> None:
+    """Warn now of what a failed actor has posted, since it may be why no fragment is ever finished."""
+    warn_once(read(board[rows])[1], set(map(topic, read(board)[0])))
+    _mark_as_old(board[rows])
+
+
+def _mark_as_old(board: np.ndarray) -> None:
+    for row in np.flatnonzero(board[:, 0]):
+        board[row, board[row] == ord(_NEW)] = ord(_OLD)
 
 
 def read(board: np.ndarray) -> tuple[list[str], list[str]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from corral.collection import notice_board
 from corral.collection.collector import (
     LASTING,
     Collector,
@@ -239,6 +240,7 @@ class ActorSource(FragmentSource):
     def _recover(self, index: int, failure: WorkerFailed) -> None:
         """A new actor goes on from the step after the one that failed."""
         rows = self.pool.rows[index]
+        notice_board.warn_after_failure(self.arrays[notice_board.BOARD], rows)
         self.pool.replace(index, failure)
         steps_done = int(self.arrays["steps_done"][rows].min())
         self._submit(index, mark_crash(self.arrays, rows, steps_done) + 1)

@@ -62,6 +62,12 @@ class NetworkConfig(Settings):
         f"How parts of the observation are read, as observation=picture or KEY=vector: {', '.join(READINGS)}.",
         many=True,
     )
+    action_mask: bool | None = setting(
+        None,
+        values.switch,
+        "Choose only legal actions, by the env's info['action_mask'], observation['action_mask'] or "
+        "action_masks(). Default: off, with a warning if the env has a mask.",
+    )
     action_bound: float | None = setting(
         None,
         values.positive,

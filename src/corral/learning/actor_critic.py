@@ -11,7 +11,7 @@ from corral.host.data.shared import Arrays
 from corral.host.data.tensors import contiguous, is_tensor, like
 from corral.learning.learner import Metrics, initial_parameters
 from corral.learning.on_policy import OnPolicy
-from corral.policy.distributions import Categorical, Gaussian
+from corral.policy.distributions import SCORED, masked
 from corral.policy.parameters import Mlp, Network
 from corral.policy.spec import PolicySpec
 
@@ -25,9 +25,11 @@ class ActorCritic(OnPolicy):
     own: ActorCriticConfig
 
     def _specify(self, common: PolicySpec) -> PolicySpec:
+        actions = common.actions()
+        distribution = "categorical" if actions.categories else "gaussian"
         return dataclasses.replace(
             common,
-            distribution="categorical" if common.actions().categories else "gaussian",
+            distribution="mixed" if actions.is_mixed else distribution,
             hidden=self.own.hidden,
             critic_hidden=self.own.hidden if self.own.critic_hidden is None else self.own.critic_hidden,
             activation=self.own.activation,
@@ -57,22 +59,23 @@ class ActorCritic(OnPolicy):
     def _values(self, inputs: Any, members: np.ndarray) -> Any:
         return self.engine.run(self.architecture.critic, self.part("critic"), members, inputs)[:, 0]
 
-    def _log_probability(self, inputs: Any, samples: Any) -> Any:
+    def _log_probability(self, inputs: Any, samples: Any, mask: Any) -> Any:
         actor = self.architecture.actor
         owners = np.repeat(np.arange(self.members), inputs.shape[1] * inputs.shape[2])
         rows = contiguous(inputs[..., : actor.inputs]).reshape(len(owners), -1)
         outputs = like(samples, self.engine.run(actor, self.part("actor"), owners, rows))
         outputs = outputs.reshape(*inputs.shape[:-1], -1)[:, :, :-1]
-        distribution = Categorical if self.actions.categories else Gaussian
+        outputs = masked(outputs, None if mask is None else like(outputs, mask))
+        distribution = SCORED[self.policy.distribution]
         log_std = like(samples, self.part("log_std"))
         if is_tensor(samples):
             return distribution.score(self.actions, outputs, log_std[:, None], samples)[0]
         return distribution.log_probability(self.actions, outputs, log_std[:, None, None], samples)
 
     def _deviation_metrics(self) -> Metrics:
-        return (
-            {} if self.actions.categories else {"action_deviation": np.exp(self.part("log_std")).mean(axis=1)}
-        )
+        if not self.actions.continuous:
+            return {}
+        return {"action_deviation": np.exp(self.part("log_std")).mean(axis=1)}
 
     def _torch_networks(self, sequence_steps: int) -> Any:
         from corral.learning.networks import ActorCriticNetworks

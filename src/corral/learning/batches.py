@@ -10,11 +10,14 @@ from corral.learning.on_policy import Samples
 from corral.learning.replay import Outcomes
 from corral.policy.actions import Actions
 from corral.policy.architecture import Architecture
+from corral.policy.torch.agent import allowing_all
 from corral.policy.torch.networks import Tensors
 
 FROM_REPLAY = ("critic_observation", "action", "reward", "continuing", "next_critic_observation")
 FROM_FRAGMENTS = (*FROM_REPLAY, "log_probability", "advantage", "target", "value")
 """The fields that a `Batch` is made from."""
+_MASKS = ("mask", "next_mask")
+"""Two more fields, in a run with action masks."""
 
 
 class Batch:
@@ -31,16 +34,30 @@ class Batch:
     advantage: Tensor
     target: Tensor
     value: Tensor
+    mask: Tensor
+    next_mask: Tensor
 
     def __init__(self, fields: Tensors, actions: Actions, observation_size: int) -> None:
         vars(self).update(fields)
         self.observation = self.critic_observation[:, :observation_size]
         self.next_observation = self.next_critic_observation[:, :observation_size]
-        if actions.categories:
-            self.action = self.action.long() if actions.leaf.shape else self.action.long()[:, 0]
+        if not actions.continuous:
+            self.action = self.action.long() if actions.shape else self.action.long()[:, 0]
+        self._actions = actions
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"the batch has no {name!r}. It has {', '.join(sorted(vars(self)))}")
+        if name in _MASKS:
+            return allowing_all(self._actions, self.observation)
+        fields = sorted({*_MASKS, *(field for field in vars(self) if not field.startswith("_"))})
+        raise AttributeError(f"the batch has no {name!r}. It has {', '.join(fields)}")
+
+    def mask_of(self, observation: Tensor) -> Tensor | None:
+        """The action mask that goes with one of this batch's own tensors of observations, if the run has masks."""
+        if observation is self.observation or observation is self.critic_observation:
+            return vars(self).get("mask")
+        if observation is self.next_observation or observation is self.next_critic_observation:
+            return vars(self).get("next_mask")
+        return None
 
 
 def fragment_fields(batch: Tensors, inputs: Tensor) -> tuple[Tensors, Tensor]:
@@ -53,6 +70,7 @@ def fragment_fields(batch: Tensors, inputs: Tensor) -> tuple[Tensors, Tensor]:
         "continuing": batch["continuing"],
         "next_critic_observation": batch["next_inputs"],
         **samples._asdict(),
+        **_masks_in(batch),
     }
     return fields, fields.pop("valid")
 
@@ -66,8 +84,13 @@ def replay_fields(batch: Tensors, inputs: Tensor, next_inputs: Tensor) -> tuple[
         "reward": outcomes.reward,
         "continuing": outcomes.continuing,
         "next_critic_observation": next_inputs,
+        **_masks_in(batch),
     }
     return fields, outcomes.valid
+
+
+def _masks_in(batch: Tensors) -> Tensors:
+    return {name: batch[name] for name in _MASKS if name in batch}
 
 
 def trial_fields(architecture: Architecture, names: tuple[str, ...], members: int) -> Tensors:
@@ -79,10 +102,12 @@ def trial_fields(architecture: Architecture, names: tuple[str, ...], members: in
         "action": (architecture.actions.width,),
     }
     generator = torch.Generator().manual_seed(0)
-    return {
-        name: torch.rand(members, size, *widths.get(name, ()), generator=generator).to(architecture.device)
-        for name in names
-    }
+    fields = {name: torch.rand(members, size, *widths.get(name, ()), generator=generator) for name in names}
+    if architecture.spec.masked:
+        fields |= dict.fromkeys(
+            _MASKS, torch.ones(members, size, architecture.actions.options, dtype=torch.bool)
+        )
+    return {name: field.to(architecture.device) for name, field in fields.items()}
 
 
 def only_valid(fields: Tensors, valid: Tensor) -> Tensors:

@@ -8,7 +8,7 @@ from torch import Tensor
 from corral.errors import ConfigError
 from corral.learning.batches import Batch, only_valid, trial_fields
 from corral.policy.architecture import Architecture
-from corral.policy.distributions import DISTRIBUTIONS
+from corral.policy.distributions import DISTRIBUTIONS, masked
 from corral.policy.factories import find
 from corral.policy.torch.agent import without_validation
 from corral.policy.torch.networks import Tensors, run
@@ -19,8 +19,9 @@ from corral.policy.torch.values import action_values
 class Networks:
     """One agent's actor and critic, as functions of a batch's observations."""
 
-    def __init__(self, architecture: Architecture, parts: Tensors) -> None:
+    def __init__(self, architecture: Architecture, parts: Tensors, batch: Batch) -> None:
         self._architecture = architecture
+        self._batch = batch
         self._parts = parts
         self._kind = DISTRIBUTIONS[architecture.spec.distribution]
 
@@ -43,7 +44,8 @@ class Networks:
         return action_values(critic, parameters, critic_observation[None], action[None])[0].amin(dim=0)
 
     def _outputs(self, observation: Tensor) -> Tensor:
-        return run(self._architecture.actor, self._parts["actor"][None], observation[None])[0]
+        outputs = run(self._architecture.actor, self._parts["actor"][None], observation[None])[0]
+        return masked(outputs, self._batch.mask_of(observation))
 
 
 class ExtraLoss:
@@ -66,7 +68,7 @@ class ExtraLoss:
     def _for_one(self, parts: Tensors, fields: Tensors) -> Tensor:
         architecture = self._architecture
         batch = Batch(fields, architecture.actions, architecture.actor_inputs)
-        loss = self._function(Networks(architecture, parts), batch)
+        loss = self._function(Networks(architecture, parts, batch), batch)
         if not isinstance(loss, Tensor) or loss.ndim:
             raise ConfigError(
                 f"extra_loss returned {form_of(loss)}. Return one number as a tensor, such as a mean."

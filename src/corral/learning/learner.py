@@ -9,6 +9,7 @@ import numpy as np
 from corral.config.networks import ENCODERS
 from corral.config.run import RunSettings
 from corral.devices.machine import require_memory
+from corral.host.data.masks import carries_mask, without_mask
 from corral.host.data.shared import Arrays
 from corral.host.data.spaces import Description
 from corral.host.data.tensors import contiguous, to_numpy
@@ -268,6 +269,10 @@ class Learner(abc.ABC):
         picked = self.trunk.pick(observations) if self.trunk else []
         return {f"raw.{index}": leaf for index, leaf in enumerate(picked)}
 
+    def _mask_table(self, observations: Sequence[Any]) -> dict[str, Any]:
+        """The observations' action mask [..., options] by its name in a batch. Empty if there is none."""
+        return {"mask": observations[self.policy.mask_position]} if self.policy.masked else {}
+
     def _run_on_torch(self, step: Any, batches: Any, noise_number: int) -> Any:
         """Apply a `Step` to each batch on the torch engine, and return the summed metrics, on the device.
 
@@ -312,10 +317,13 @@ def initial_parameters(
 
 def common_spec(config: RunSettings, observation_space: Description, action_space: Description) -> PolicySpec:
     encoder = "flat" if config.encoder == "auto" else config.encoder
+    masked = carries_mask(observation_space)
+    observation_space = without_mask(observation_space)
     return PolicySpec(
         observation_space=observation_space,
         readings=choose_readings(observation_space, encoder, config.read_as, config.conventions),
         action_space=action_space,
+        masked=masked,
         action_bound=config.action_bound,
         conventions=config.conventions,
         encoder=encoder,

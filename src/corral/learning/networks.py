@@ -7,7 +7,7 @@ from torch import Tensor
 from corral.learning.batches import FROM_FRAGMENTS, fragment_fields, raw_leaves
 from corral.learning.extra_loss import ExtraLoss
 from corral.policy.architecture import Architecture
-from corral.policy.distributions import Categorical, Gaussian
+from corral.policy.distributions import SCORED, masked
 from corral.policy.torch.networks import Tensors, run
 
 
@@ -31,7 +31,7 @@ class ActorCriticNetworks:
         self._trunk = architecture.trunk
         self._parts = architecture.parts
         self._actions = architecture.actions
-        self._score = Categorical.score if self._actions.categories else Gaussian.score
+        self._score = SCORED[architecture.spec.distribution].score
         self._sequence_steps = sequence_steps
         self._extra_loss = extra_loss and ExtraLoss(extra_loss, architecture, members, FROM_FRAGMENTS)
 
@@ -45,7 +45,7 @@ class ActorCriticNetworks:
                 batch["memory"][:, :: self._sequence_steps],
                 batch["starts"].unflatten(1, (-1, self._sequence_steps)),
             )
-        outputs = run(self._actor, parts["actor"], inputs)
+        outputs = masked(run(self._actor, parts["actor"], inputs), batch.get("mask"))
         value = run(self._critic, parts["critic"], inputs)[..., 0]
         log_probability, entropy = self._score(self._actions, outputs, parts["log_std"], batch["actions"])
         extra_loss = None

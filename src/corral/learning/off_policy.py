@@ -57,6 +57,8 @@ class OffPolicy(Learner):
         observed |= {
             f"raw.{index}": (raw.leaf.shape, raw.leaf.dtype) for index, raw in enumerate(self.features.raw)
         }
+        if self.policy.masked:
+            observed["mask"] = ((self.actions.options,), "?")
         advice = f"Lower {self.own.prefix}replay_steps or population."
         goals = Goals(self.policy, self.feature_dtype) if config.hindsight else None
         notes = Hindsight.notes_layout(goals) if goals else None
@@ -164,10 +166,15 @@ class OffPolicy(Learner):
             fragment,
             rewards=self._rewards(fragment),
             actions=self._stored_actions(fragment.extras["sample"]),
-            observed={"features": features, **self._raw_tables(fragment.observations)},
+            observed={
+                "features": features,
+                **self._raw_tables(fragment.observations),
+                **self._mask_table(fragment.observations),
+            },
             finally_observed={
                 "features": self.features.encode(finals, self.feature_dtype),
                 **self._raw_tables(finals),
+                **self._mask_table(finals),
             },
             notes=notes,
         )

@@ -55,6 +55,7 @@ class Batch:
 
     A trunk adds the leaves `raw.<i>` in their own dtype, the `memory` before each step, and where an episode `starts`.
     The user's own losses add each step's `reward`, whether it is `continuing`, and the `next_inputs` that it led to.
+    Action masks add `mask`, and for those losses `next_mask`.
     """
     explained_variance: np.ndarray
     """[P] the share of the targets' variance that the critic explained."""
@@ -79,7 +80,7 @@ class OnPolicy(Learner):
     def _values(self, inputs: Any, members: np.ndarray) -> Any:
         """[rows] from the critic's inputs [rows, width]. `members` [rows] is in rising order."""
 
-    def _log_probability(self, inputs: Any, samples: Any) -> Any:
+    def _log_probability(self, inputs: Any, samples: Any, mask: Any) -> Any:
         """[P, N, T] under the present weights, for a learner that `corrects_lag`. `inputs` has one step more."""
         raise NotImplementedError
 
@@ -96,6 +97,7 @@ class OnPolicy(Learner):
         # Only a time limit's final observation has a value, but the user's loss may look at any.
         ends = np.nonzero(fragment.ended & fragment.valid if has_own_losses else fragment.timed_out)
         tables, inputs, final_inputs = self._read(fragment, ends)
+        tables |= self._masks(fragment, ends)
 
         actions = fragment.extras["sample"]  # The batch is made where these are.
         owners = np.repeat(np.arange(self.members), inputs.shape[1] * inputs.shape[2])
@@ -107,7 +109,7 @@ class OnPolicy(Learner):
         log_probability = fragment.extras["log_probability"]
         ratio = None
         if self.corrects_lag:
-            present = self._log_probability(inputs, actions)
+            present = self._log_probability(inputs, actions, tables.get("mask"))
             ratio = library_of(actions).exp(present - log_probability)
             log_probability = present
         rewards = self._scaled_rewards(fragment)
@@ -186,6 +188,17 @@ class OnPolicy(Learner):
         )
         tables = {name: table[:, :, :-1] for name, table in observed.items()}
         return tables | {"memory": memory, "starts": starts[..., :-1]}, inputs, final_inputs
+
+    def _masks(self, fragment: Fragment, ends: tuple[np.ndarray, ...]) -> Arrays:
+        """The tables [P, N, T, options] of the action masks, if there are any."""
+        if not self.policy.masked:
+            return {}
+        masks = self.policy.mask_in(fragment.observations)
+        if not self.has_own_losses:
+            return {"mask": masks[:, :, :-1]}
+        next_mask = copied(masks[:, :, 1:])
+        next_mask[ends] = self.policy.mask_in(fragment.final_observations)[ends]
+        return {"mask": masks[:, :, :-1], "next_mask": next_mask}
 
     def _scaled_rewards(self, fragment: Fragment) -> np.ndarray:
         """Rewards over the running deviation of the discounted return."""

@@ -6,8 +6,16 @@ from typing import Any
 import numpy as np
 
 from corral.host.data.shared import Arrays, Layout
+from corral.host.data.tensors import to_numpy
 from corral.policy.architecture import Architecture
-from corral.policy.distributions import DISTRIBUTIONS, Draws, random_samples
+from corral.policy.distributions import (
+    DISTRIBUTIONS,
+    Draws,
+    for_users,
+    masked,
+    warm_up_noise,
+    warm_up_samples,
+)
 from corral.policy.normaliser import normalise
 from corral.policy.parameters import Binder
 from corral.policy.spec import PolicySpec
@@ -42,8 +50,8 @@ class PopulationPolicy:
         self.actions = spec.actions()
         self.memory = np.zeros((len(members), spec.memory_width), np.float32)
         """Each row's recurrent state. Acting changes it in place; the owner may put shared memory here."""
-        self.outputs: Callable[[Sequence[Any]], np.ndarray]
-        """From the observation's leaves to what the distribution reads, [rows, outputs]. It advances the memory."""
+        self._spec = spec
+        self._mlp: Callable[[Sequence[Any]], np.ndarray]
         self._architecture = Architecture(spec, device)
         self._kind = DISTRIBUTIONS[spec.distribution]
         self._bind = bind
@@ -57,29 +65,35 @@ class PopulationPolicy:
 
     def load(self, weights: Weights) -> None:
         parameters = weights["parameters"]
-        deviations = self.actions.width if self._kind.has_log_std else 0
-        self._log_std = parameters[self._members, parameters.shape[1] - deviations :]
+        self._log_std = parameters[self._members, parameters.shape[1] - self._architecture.deviations :]
         self._is_random = weights["random"][self._members] == 1 if "random" in weights else np.zeros(1, bool)
-        if torch_rows := self._torch_rows:
-            torch_rows.load(weights)
-            self.outputs = lambda observations: torch_rows.outputs(observations, self.memory)
+        if self._torch_rows:
+            self._torch_rows.load(weights)
             return
         assert self._bind is not None
         actor, encode = self._architecture.actor, self.features.encode
         network = self._bind(actor, parameters[:, : actor.size], self._members)
         if "mean" not in weights:
-            self.outputs = lambda observations: network(encode(observations))
+            self._mlp = lambda observations: network(encode(observations))
             return
         mean = weights["mean"][self._members]
         scale = weights["scale"][self._members]
-        self.outputs = lambda observations: network(normalise(encode(observations, mean.dtype), mean, scale))
+        self._mlp = lambda observations: network(normalise(encode(observations, mean.dtype), mean, scale))
+
+    def outputs(self, observations: Sequence[Any]) -> np.ndarray:
+        """[rows, outputs] for the distribution, from the observation's leaves and any mask. It advances the memory."""
+        if self._torch_rows:
+            return self._torch_rows.outputs(observations, self.memory)
+        return masked(self._mlp(observations), self._spec.mask_in(observations))
 
     def begin(self, first_step: int, steps: int) -> None:
         """Draw the noise for a fragment."""
         assert self._noise_keys is not None
         draws = Draws(self._noise_keys, first_step, steps)
         self.distribution = self._kind(self.actions, self._log_std, draws)
-        self._random = random_samples(self.actions, draws) if self._is_random.any() else None
+        self._random = (
+            warm_up_noise(self.actions, draws, self._spec.masked) if self._is_random.any() else None
+        )
 
     def act(self, observations: Sequence[np.ndarray], starts: np.ndarray, step: int) -> tuple[list, Arrays]:
         extras: dict[str, Any] = {}
@@ -88,24 +102,30 @@ class PopulationPolicy:
             extras["memory"] = self.memory.copy()
         sample, extras["log_probability"] = self.distribution.sample(self.outputs(observations), step)
         if self._random is not None:
-            sample = np.where(self._is_random, self._random[:, step], sample)
+            mask = to_numpy(observations[-1]) if self._spec.masked else None
+            sample = np.where(
+                self._is_random, warm_up_samples(self.actions, self._random[:, step], mask), sample
+            )
         extras["sample"] = sample
-        return [self.actions.for_env(sample)], extras
+        return self.actions.as_leaves(self.actions.for_env(sample)), extras
 
-    def best_actions(self, outputs: np.ndarray) -> np.ndarray:
-        """Each row's most likely action."""
-        samples = self._kind.mode(self.actions, outputs)
-        return self.actions.for_env(samples).astype(self.actions.leaf.dtype)
+    def best_actions(self, outputs: np.ndarray) -> list[np.ndarray]:
+        """The leaves of each row's most likely action."""
+        return self._as_env_takes(self._kind.mode(self.actions, outputs))
 
-    def sampled_actions(self, outputs: np.ndarray, noise_keys: np.ndarray) -> np.ndarray:
-        """An action for each row, drawn as in training."""
+    def sampled_actions(self, outputs: np.ndarray, noise_keys: np.ndarray) -> list[np.ndarray]:
+        """The leaves of an action for each row, drawn as in training."""
         distribution = self._kind(self.actions, self._log_std, Draws(noise_keys, first_step=0, steps=1))
-        samples, _ = distribution.sample(outputs, 0)
-        return self.actions.for_env(samples).astype(self.actions.leaf.dtype)
+        return self._as_env_takes(distribution.sample(outputs, 0)[0])
 
-    def torch_distribution(self, outputs: Any) -> Any:
-        """In the env's units, from a tensor of outputs, if all rows belong to one member."""
-        return self._kind.in_env_units(self.actions, outputs, outputs.new_tensor(self._log_std[0]))
+    def torch_distribution(self, outputs: Any, mask: Any) -> Any:
+        """In the env's units, from tensors, if all rows belong to one member."""
+        log_std = outputs.new_tensor(self._log_std[0])
+        return for_users(self._spec.distribution, self.actions, outputs, log_std, mask)
+
+    def _as_env_takes(self, samples: np.ndarray) -> list[np.ndarray]:
+        values = self.actions.as_leaves(self.actions.for_env(samples))
+        return [own.astype(leaf.dtype) for leaf, own in zip(self.actions.leaves, values, strict=True)]
 
 
 def extras_layout(spec: PolicySpec) -> Layout:

@@ -40,6 +40,11 @@ class Architecture:
         return DISTRIBUTIONS[self.spec.distribution].has_log_std
 
     @property
+    def deviations(self) -> int:
+        """How many log standard deviations follow the actor's parameters."""
+        return self.actions.continuous if self.has_log_std else 0
+
+    @property
     def actor_inputs(self) -> int:
         return self.trunk.width if self.trunk else self.features.size - self.features.privileged
 
@@ -77,7 +82,7 @@ class Architecture:
             for copy in range(self.spec.critics)
             for name, shape in self.critic.shapes.items()
         }
-        log_std: Shapes = {"": (self.actions.width,)} if self.has_log_std else {}
+        log_std: Shapes = {"": (self.deviations,)} if self.has_log_std else {}
         scalars: dict[str, Shapes] = {name: {"": (1,)} for name in self.spec.scalars}
         return Parts({"actor": self.actor.shapes, "log_std": log_std, "critic": critics, **trunk, **scalars})
 

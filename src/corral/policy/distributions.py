@@ -23,6 +23,9 @@ _SMALLEST_RADIUS = 1e-6
 _LOG_STD_CENTRE = -1.5
 _LOG_STD_RADIUS = 3.5
 """A squashed Gaussian's log standard deviation lies in (-5, 2)."""
+_LOWEST_LEGAL_LOGIT = -1e30
+_ILLEGAL_LOGIT = -1e35
+"""Its probability is exactly 0. It is finite, so that entropies and their gradients are."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,13 @@ class Draws:
         """[rows, steps, width]"""
         return noise.uniform(self.keys, self.first_step, self.steps, width)
 
+    def others(self) -> "Draws":
+        """Draws that are independent of these. Keys are odd, so their complements are nobody else's."""
+        return Draws(~self.keys, self.first_step, self.steps)
+
 
 class Distribution(abc.ABC):
-    """An instance samples for some rows and steps. `log_std` [rows, width] is empty unless it `has_log_std`."""
+    """An instance samples for some rows and steps. `log_std` [rows, continuous] is empty unless it `has_log_std`."""
 
     has_log_std = False
     """Whether its deviations are parameters of their own, beside the network."""
@@ -160,7 +167,7 @@ class Categorical(Distribution):
     def noise(actions: Actions, draws: Draws) -> Any:
         """Gumbel's. The largest logit after adding it is a sample."""
         log = library_of(draws.keys).log
-        return -log(-log(draws.uniform(sum(actions.categories))))
+        return -log(-log(draws.uniform(actions.options)))
 
     @classmethod
     def sample_with(cls, actions: Actions, outputs: Any, log_std: Any, noise: Any) -> tuple[Any, Any]:
@@ -169,7 +176,7 @@ class Categorical(Distribution):
 
     @staticmethod
     def outputs(actions: Actions) -> int:
-        return sum(actions.categories)
+        return actions.options
 
     @classmethod
     def mode(cls, actions: Actions, outputs: Any) -> Any:
@@ -187,7 +194,7 @@ class Categorical(Distribution):
     def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
         """A lone choice has no axis of its own, as in a Discrete space."""
         torch = loaded_torch()
-        if not actions.leaf.shape:
+        if not actions.shape:
             return torch.distributions.Categorical(logits=outputs, validate_args=False)
         most = max(actions.categories)
         padded = [
@@ -205,7 +212,7 @@ class Categorical(Distribution):
         if not actions.low.any():
             return from_zero
         start = outputs.new_tensor(actions.low).long()
-        if not actions.leaf.shape:
+        if not actions.shape:
             return ShiftedCategorical(from_zero.logits, start[0])
         each = ShiftedCategorical(from_zero.base_dist.logits, start)
         return loaded_torch().distributions.Independent(each, 1, validate_args=False)
@@ -227,6 +234,80 @@ class Categorical(Distribution):
         taken = [own.gather(-1, samples[..., index, None].long()) for index, own in enumerate(log_shares)]
         joined = torch.cat(log_shares, dim=-1)
         return torch.cat(taken, dim=-1).sum(-1), -(joined.exp() * joined).sum(-1)
+
+
+class Mixed(Distribution):
+    """A `Categorical` for the choices, and independent of it a `Gaussian` for the rest. The logits come first."""
+
+    has_log_std = True
+
+    def __init__(self, actions: Actions, log_std: np.ndarray, draws: Draws) -> None:
+        self._actions = actions
+        self._choices = Categorical(actions.only_choices, log_std, draws)
+        self._continuous = Gaussian(actions.only_continuous, log_std, draws.others())
+
+    def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
+        logits, means = _split(outputs, self._actions.options)
+        choices, of_choices = self._choices.sample(logits, step)
+        values, of_values = self._continuous.sample(means, step)
+        return _joined(choices, values), of_choices + of_values
+
+    @staticmethod
+    def noise(actions: Actions, draws: Draws) -> Any:
+        gumbel = Categorical.noise(actions.only_choices, draws)
+        return _joined(gumbel, Gaussian.noise(actions.only_continuous, draws.others()))
+
+    @classmethod
+    def sample_with(cls, actions: Actions, outputs: Any, log_std: Any, noise: Any) -> tuple[Any, Any]:
+        logits, means = _split(outputs, actions.options)
+        gumbel, unit = _split(noise, actions.options)
+        choices, of_choices = Categorical.sample_with(actions.only_choices, logits, log_std, gumbel)
+        values, of_values = Gaussian.sample_with(actions.only_continuous, means, log_std, unit)
+        return _joined(choices, values), of_choices + of_values
+
+    @staticmethod
+    def outputs(actions: Actions) -> int:
+        return actions.options + actions.continuous
+
+    @classmethod
+    def mode(cls, actions: Actions, outputs: Any) -> Any:
+        logits, means = _split(outputs, actions.options)
+        return _joined(Categorical.mode(actions.only_choices, logits), means)
+
+    @classmethod
+    def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
+        from corral.policy.torch.transforms import Joint
+
+        logits, means = _split(outputs, actions.options)
+        choices = Categorical.to_torch(actions.only_choices, logits, log_std)
+        return Joint(choices, Gaussian.to_torch(actions.only_continuous, means, log_std))
+
+    @classmethod
+    def in_env_units(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
+        from corral.policy.torch.transforms import Joint
+
+        logits, means = _split(outputs, actions.options)
+        choices = Categorical.in_env_units(actions.only_choices, logits, log_std)
+        return Joint(choices, Gaussian.in_env_units(actions.only_continuous, means, log_std))
+
+    @staticmethod
+    def log_probability(
+        actions: Actions, outputs: np.ndarray, log_std: np.ndarray, samples: np.ndarray
+    ) -> np.ndarray:
+        """[...] of recorded samples."""
+        logits, means = _split(outputs, actions.options)
+        choices, values = _split(samples, len(actions.categories))
+        of_choices = Categorical.log_probability(actions.only_choices, logits, log_std, choices)
+        return of_choices + Gaussian.log_probability(actions.only_continuous, means, log_std, values)
+
+    @staticmethod
+    def score(actions: Actions, outputs: Any, log_std: Any, samples: Any) -> tuple[Any, Any]:
+        """The log-probability of samples and the entropy, [P, B] each, on tensors."""
+        logits, means = _split(outputs, actions.options)
+        choices, values = _split(samples, len(actions.categories))
+        of_choices, choice_entropy = Categorical.score(actions.only_choices, logits, log_std, choices)
+        of_values, value_entropy = Gaussian.score(actions.only_continuous, means, log_std, values)
+        return of_choices + of_values, choice_entropy + value_entropy
 
 
 class Normal(Distribution):
@@ -324,19 +405,67 @@ class SquashedGaussian(TanhNormal):
 DISTRIBUTIONS: dict[str, type[Distribution]] = {
     "gaussian": Gaussian,
     "categorical": Categorical,
+    "mixed": Mixed,
     "normal": Normal,
     "tanh-normal": TanhNormal,
     "squashed": SquashedGaussian,
 }
 """By the names that snapshots keep."""
+SCORED: dict[str, type[Gaussian | Categorical | Mixed]] = {
+    "gaussian": Gaussian,
+    "categorical": Categorical,
+    "mixed": Mixed,
+}
+"""Those that can `score` recorded samples, as an actor-critic needs."""
 
 
-def random_samples(actions: Actions, draws: Draws) -> Any:
-    """[rows, steps, width] samples that are uniform over the actions."""
+def masked(outputs: Any, mask: Any, illegal: float = _ILLEGAL_LOGIT) -> Any:
+    """Outputs that start with logits, with no chance left for the options that `mask` [..., options] rules out.
+
+    A legal option stays ahead of those even if its own logit is -inf. A mask of None changes nothing.
+    """
+    if mask is None:
+        return outputs
+    logits, rest = _split(outputs, mask.shape[-1])
+    if is_tensor(logits):
+        logits = loaded_torch().where(mask, logits.clamp(min=_LOWEST_LEGAL_LOGIT), illegal)
+    else:
+        logits = np.where(mask, np.maximum(logits, _LOWEST_LEGAL_LOGIT), illegal)
+    return _joined(logits, rest) if rest.shape[-1] else logits
+
+
+def for_users(name: str, actions: Actions, outputs: Any, log_std: Any, mask: Any) -> Any:
+    """The `torch.distributions` object of a trained policy, whose samples have the form of the env's actions."""
+    from corral.policy.torch.transforms import OverTrees
+
+    flat = DISTRIBUTIONS[name].in_env_units(actions, masked(outputs, mask, -math.inf), log_std)
+    return OverTrees(flat, actions, outputs.device) if actions.is_tree else flat
+
+
+def warm_up_noise(actions: Actions, draws: Draws, is_masked: bool) -> Any:
+    """[rows, steps, ...] for `warm_up_samples`."""
+    if is_masked:
+        return draws.uniform(actions.options)
     unit = draws.uniform(actions.width)
     if not actions.categories:
         return 2 * unit - 1
     return library_of(unit).floor(unit * like(unit, np.array(actions.categories)))
+
+
+def warm_up_samples(actions: Actions, noise: Any, mask: Any) -> Any:
+    """[..., width] uniform over the legal actions, from one step's noise. Without a mask, that is the noise."""
+    return noise if mask is None else Categorical.mode(actions, masked(noise, mask))
+
+
+def _split(values: Any, first: int) -> tuple[Any, Any]:
+    return values[..., :first], values[..., first:]
+
+
+def _joined(first: Any, second: Any) -> Any:
+    """Side by side, in the dtype of the second."""
+    if is_tensor(second):
+        return loaded_torch().cat([first.to(second.dtype), second], dim=-1)
+    return np.concatenate([first, second], axis=-1, dtype=second.dtype)
 
 
 def _log_slope_of_tanh(raw: Any) -> Any:

@@ -9,18 +9,10 @@ from typing import Any
 import numpy as np
 
 from corral.errors import ConfigError
-from corral.host.data.spaces import Description, Leaf, leaves
+from corral.host.data.spaces import Description, Leaf, categories, leaves
 from corral.host.data.tensors import like
 from corral.policy.pictures import Picture, as_picture
 from corral.policy.readings import Reading
-
-
-def categories(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
-    """For a leaf of discrete choices, flattened: how many values each choice has, and its lowest."""
-    sizes: Any = 2 if leaf.space["kind"] == "MultiBinary" else leaf.space.get("nvec", leaf.space.get("n"))
-    sizes = np.broadcast_to(sizes, leaf.shape).ravel()
-    starts = np.broadcast_to(leaf.space.get("start", 0), leaf.shape).ravel()
-    return sizes.astype(np.int64), starts.astype(np.int64)
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from corral.errors import ConfigError, CorralWarning
-from corral.host.data.spaces import Leaf, leaves, pick
+from corral.host.data.masks import KEY, BadMask, MaskForm, has_mask_key
+from corral.host.data.spaces import Leaf, categories, leaves, pick
 from corral.host.data.tensors import to_numpy
-from corral.policy.actions import Actions
-from corral.policy.features import categories
 from corral.policy.spec import PolicySpec
 
 
@@ -78,28 +77,41 @@ def checked_array(leaf: Leaf, given: Any) -> np.ndarray:
     return values.astype(dtype)
 
 
-def legal_actions(actions: Actions, mask: Any, batch: tuple[int, ...]) -> np.ndarray:
-    """[rows, logits] from a mask for each observation, or one for all."""
-    if not actions.categories:
-        raise ConfigError("mask is for discrete actions, and this policy's are continuous. Leave it out.")
-    options = sum(actions.categories)
-    if (
-        isinstance(mask, tuple) and len(mask) == actions.width > 1 and np.ndim(mask[0])
-    ):  # As Gymnasium's `sample` has it.
-        mask = np.concatenate([to_numpy(part) for part in mask], axis=-1)
-    values = to_numpy(mask)
-    if values.shape not in ((options,), (*batch, options)) or not np.isin(values, (0, 1)).all():
+def with_mask(spec: PolicySpec, rows: Rows, observation: Any, mask: Any) -> Rows:
+    """The rows with a mask [rows, options] as their last leaf: the given one, or the observation's own.
+
+    They stay as they are for a policy that was trained without masks, and is given none.
+    """
+    if mask is None and not spec.masked:
+        return rows
+    if mask is None and has_mask_key(spec.observation_space):
+        mask = observation.get(KEY)
+    if mask is None:
         raise ConfigError(
-            f"mask has shape {values.shape} and dtype {values.dtype}. Give {(*batch, options)} booleans, "
-            "true for each action that is legal."
+            "This policy was trained with action_mask, so it has not learned which actions are illegal. "
+            f"Pass the env's mask, as in policy(observation, mask=info[{KEY!r}])."
         )
-    legal = np.broadcast_to(values.astype(bool), (*batch, options)).reshape(-1, options)
-    choices: Iterable[np.ndarray] = np.split(legal, np.cumsum(actions.categories)[:-1], axis=1)
-    for choice in choices:
-        if not choice.any(axis=1).all():
+    legal = _legal_actions(MaskForm(spec.action_space), mask, rows.batch)
+    return Rows(rows.batch, [*rows.leaves, legal])
+
+
+def _legal_actions(form: MaskForm, mask: Any, batch: tuple[int, ...]) -> np.ndarray:
+    """[rows, options] from a mask for each observation, or one for all."""
+    if not form.options:
+        raise ConfigError("mask is for discrete actions, and this policy's are continuous. Leave it out.")
+    try:
+        legal = form.read(mask, batch)
+    except BadMask as problem:
+        try:
+            legal = form.read(mask)
+        except BadMask:
             raise ConfigError(
-                f"mask leaves no legal action for observation {choice.any(axis=1).argmin()} of the batch."
-            )
+                f"mask {problem}. Give {(*batch, form.options)} booleans, true for each action that is legal."
+            ) from None
+    legal = np.broadcast_to(to_numpy(legal), (*batch, form.options)).reshape(-1, form.options).copy()
+    has_legal = form.has_legal(legal)
+    if not has_legal.all():
+        raise ConfigError(f"mask leaves no legal action for observation {has_legal.argmin()} of the batch.")
     return legal
 
 

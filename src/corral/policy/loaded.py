@@ -8,7 +8,7 @@ import numpy as np
 from corral.errors import ConfigError
 from corral.policy.acting import PopulationPolicy
 from corral.policy.architecture import quickest_binder
-from corral.policy.inputs import Rows, as_rows, checked_array, legal_actions
+from corral.policy.inputs import Rows, as_rows, checked_array, with_mask
 from corral.policy.trained import Trained
 
 if TYPE_CHECKING:
@@ -32,21 +32,19 @@ class Policy:
     def __call__(self, observation: Any, deterministic: bool = True, mask: Any = None) -> Any:
         """The most likely action, or else a sample. `mask` is true for each discrete action that is legal.
 
+        A policy that was trained with masks needs one, unless the observation holds it.
         Samples follow NumPy's global generator.
         """
-        rows = as_rows(self.spec, observation, checked_array)
+        rows = self._rows(observation, mask)
         acting = self._acting_for(rows.size)
-        legal = None if mask is None else legal_actions(acting.actions, mask, rows.batch)
         outputs = self._outputs(rows, advance=True)
-        if legal is not None:
-            outputs = np.where(legal, outputs, -np.inf)
         if deterministic:
             actions = acting.best_actions(outputs)
         else:
             actions = acting.sampled_actions(
                 outputs, np.random.randint(2**64, size=rows.size, dtype=np.uint64)
             )
-        return actions.reshape((*rows.batch, *actions.shape[1:]))[()]
+        return acting.actions.as_tree([leaf.reshape((*rows.batch, *leaf.shape[1:]))[()] for leaf in actions])
 
     def value(self, observation: Any) -> Any:
         """The critic's estimate of the discounted return, in the env's own reward units. The memory stays as it is."""
@@ -57,12 +55,13 @@ class Policy:
         """The distribution of actions in the env's units, before any clipping. The memory stays as it is."""
         import torch
 
-        rows = as_rows(self.spec, observation, checked_array)
-        acting = self._acting_for(rows.size)
+        def as_given(table: np.ndarray | None) -> Any:
+            return None if table is None else torch.from_numpy(table).reshape(*rows.batch, -1)
+
+        rows = self._rows(observation, mask)
         outputs = self._outputs(rows, advance=False)
-        if mask is not None:
-            outputs = np.where(legal_actions(acting.actions, mask, rows.batch), outputs, -np.inf)
-        return acting.torch_distribution(torch.from_numpy(outputs).reshape(*rows.batch, -1))
+        legal = self.spec.mask_in(rows.leaves)
+        return self._acting_for(rows.size).torch_distribution(as_given(outputs), as_given(legal))
 
     def module(self) -> "PolicyModule":
         """A new trainable torch module with these weights, from raw observations to actions. `init` takes it."""
@@ -86,6 +85,9 @@ class Policy:
     @functools.cached_property
     def _module(self) -> "PolicyModule":
         return self.module().requires_grad_(False)
+
+    def _rows(self, observation: Any, mask: Any) -> Rows:
+        return with_mask(self.spec, as_rows(self.spec, observation, checked_array), observation, mask)
 
     def _outputs(self, rows: Rows, advance: bool) -> np.ndarray:
         acting = self._acting_for(rows.size)

@@ -9,6 +9,7 @@ import numpy as np
 
 from corral.config.networks import ENCODERS
 from corral.errors import ConfigError, CorralWarning
+from corral.host.data.masks import without_mask
 from corral.host.data.spaces import CRITIC, Description, Leaf, bounded, leaves
 from corral.policy.actions import Actions
 from corral.policy.factories import find
@@ -24,9 +25,12 @@ _CHOICES = ("n", "nvec", "start")
 @dataclass(frozen=True, kw_only=True)
 class PolicySpec:
     observation_space: Description
+    """The env's own."""
     readings: Sequence[Reading]
     """One for each leaf of the observation."""
     action_space: Description
+    masked: bool = False
+    """Whether it was trained with an action mask, which then follows the observation's leaves as one more."""
     action_bound: float | None = None
     conventions: int
     distribution: str = ""
@@ -61,6 +65,14 @@ class PolicySpec:
 
     def actions(self) -> Actions:
         return Actions(bounded(self.action_space, self.action_bound), self.conventions)
+
+    @property
+    def mask_position(self) -> int:
+        return len(self.readings)
+
+    def mask_in(self, observations: Sequence[Any]) -> Any:
+        """The mask among an observation's leaves, or None."""
+        return observations[-1] if len(observations) > len(self.readings) else None
 
     @property
     def public_space(self) -> Description:
@@ -106,7 +118,7 @@ class PolicySpec:
     def positions_in(
         self, description: Mapping[str, Any], goes_on_training: bool = False
     ) -> list[int | None]:
-        """For each observation leaf, its position among an env's leaves, or None if it is privileged.
+        """For each observation leaf, its position among an env's leaves, or None if it is privileged. Then any mask's.
 
         An env that is not like the one that was trained on is refused. Privileged groups may differ.
         """
@@ -115,7 +127,7 @@ class PolicySpec:
             leaf.path for leaf, reading in zip(trained, self.readings, strict=True) if reading.privileged
         }
         public = {leaf.path for leaf in trained} - hidden
-        found = leaves(description["observation_space"])
+        found = leaves(without_mask(description["observation_space"]))
         shown = [one for one in found if one.path in public or not (one.path in hidden or CRITIC in one.path)]
         # A trainer builds its policy for the env that it finds. Anything else keeps the stored one.
         outcome = (
@@ -124,7 +136,8 @@ class PolicySpec:
         _require_alike("observation", [leaf for leaf in trained if leaf.path in public], shown, outcome)
         _require_alike("action", leaves(self.action_space), leaves(description["action_space"]), outcome)
         paths = [leaf.path for leaf in found]
-        return [paths.index(leaf.path) if leaf.path in public else None for leaf in trained]
+        positions = [paths.index(leaf.path) if leaf.path in public else None for leaf in trained]
+        return [*positions, len(found)] if self.masked else positions
 
 
 def _require_alike(root: str, trained: Sequence[Leaf], found: Sequence[Leaf], outcome: str) -> None:

@@ -76,7 +76,7 @@ class Pool(Switchboard):
         With `keeps_error_types`, a `SimulatorError` is also an instance of the exception that the env raised.
         `learning` says how a run uses a batched simulator: its `member_rows` for each member, the info key that they
         are `ranked_by`, whether it `follows_task` in clipping actions, whether episodes get `random_ages`, and whether
-        the host `finds_device` by a first reset.
+        the host `finds_device` by a first reset. For any env, `masks` says what to do about its action mask.
         """
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")

@@ -10,6 +10,7 @@ from corral.algorithms.config import Config
 from corral.collection.device.choice import loops_in_workers, why_in_main
 from corral.config.networks import ENCODERS
 from corral.host.data.spaces import Description, Leaf, leaves
+from corral.policy.actions import Actions
 from corral.policy.readings import Reading, choose_readings, has_pictures
 from corral.policy.spec import PolicySpec
 from corral.pool.supervisor import Pool
@@ -76,13 +77,24 @@ def _flat_reading(config: Config, leaf: Leaf, reading: Reading) -> str:
 
 def _actions(policy: PolicySpec) -> str:
     actions = policy.actions()
+    if not actions.is_tree:
+        return _action_leaf(actions, policy.masked)
+    phrases = [
+        f"{leaf.label('action')} is {_action_leaf(Actions(leaf.space, policy.conventions), policy.masked)}"
+        for leaf in actions.leaves
+    ]
+    return "; ".join(phrases)
+
+
+def _action_leaf(actions: Actions, is_masked: bool) -> str:
     if actions.categories:
         sizes = _span(np.array(actions.categories))
-        return (
+        choices = (
             f"one of {sizes} choices"
             if actions.width == 1
             else f"{actions.width} choices of {sizes} values each"
         )
+        return choices + ", as far as the env's mask allows" * is_masked
     bounded = actions.bounded
     phrases = []
     if bounded.any():
@@ -95,7 +107,7 @@ def _actions(policy: PolicySpec) -> str:
             f"{(~bounded).sum()} continuous with an open side, starting around {_span(actions.centre[~bounded])} "
             f"with a deviation of {_span(actions.radius[~bounded])}"
         )
-    return "; ".join(phrases) + ", and rounded" * (np.dtype(actions.leaf.dtype).kind != "f")
+    return "; ".join(phrases) + ", and rounded" * bool(actions.rounded.any())
 
 
 def _span(values: np.ndarray) -> str:

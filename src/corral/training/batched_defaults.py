@@ -8,6 +8,7 @@ from corral.algorithms.config import Config
 from corral.config.algorithms import MANY_ROWS, ReplayConfig
 from corral.config.search import contains
 from corral.errors import ConfigError, warn
+from corral.host.data.masks import without_mask
 from corral.host.data.spaces import CRITIC
 from corral.policy.actions import Actions
 from corral.terminal import printable
@@ -46,7 +47,7 @@ def with_batched_defaults(config: Config, description: Mapping[str, Any]) -> Con
     config = dataclasses.replace(
         config,
         search=config.search_space,  # PBT leaves alone what the user chose, but not what the task did.
-        read_as=_group_readings(task, description["observation_space"]) | dict(config.read_as),
+        read_as=_group_readings(task, without_mask(description["observation_space"])) | dict(config.read_as),
         action_bound=config.action_bound or _action_bound(config, description),
     )
     if config.memory == "none" and config.algorithm.task_section in task and "memory" in task:

@@ -62,7 +62,7 @@ def _warn_of_sizes(learner: Learner, description: Mapping[str, Any]) -> None:
 
 def _warn_of_idle_settings(learner: Learner) -> None:
     config = learner.config
-    for name, reason in config.algorithm.without_effect(bool(learner.actions.categories)).items():
+    for name, reason in config.algorithm.without_effect(not learner.actions.continuous).items():
         _warn(f"{config.algorithm.prefix}{name} has no effect, because {reason}.")
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from corral.algorithms.config import Config
-from corral.collection.source import batch_usage
+from corral.collection.source import batch_usage, mask_usage
 from corral.collection.supervised import Supervised
 from corral.config import values
 from corral.config.settings import checked, suggestion
@@ -85,7 +85,7 @@ class Evaluator:
             on_incident,
             first_index=config.population * config.envs_per_member,
             seed=config.seed,
-            learning=batch_usage(config, envs),
+            learning=batch_usage(config, envs) | mask_usage(spec.masked),
         )
         try:
             self._positions = spec.positions_in(self._pool.description)
@@ -139,7 +139,8 @@ class Evaluator:
         while left.any():
             if on_frame and not finished[0]:
                 on_frame(self._render())
-            arrays["action.0"][:] = self._policy.best_actions(self._policy.outputs(observations))
+            for position, leaf in enumerate(self._policy.best_actions(self._policy.outputs(observations))):
+                arrays[f"action.{position}"][:] = leaf
             final_infos = self._simulators.step(commands)
             earned += arrays["reward"]
             length += arrays["valid"]

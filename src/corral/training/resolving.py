@@ -6,6 +6,7 @@ import warnings
 from corral.algorithms.config import Config
 from corral.config.presets import TaskSize
 from corral.errors import ConfigError, CorralWarning
+from corral.host.data.masks import without_mask
 from corral.host.data.spaces import Description
 from corral.learning.learner import common_spec
 from corral.pbt import search
@@ -21,7 +22,7 @@ def resolve(config: Config, pool: Pool) -> Config:
         config = _for_batched(config, pool)
     config = search.resolved(config)
 
-    space = pool.description["observation_space"]
+    space = without_mask(pool.description["observation_space"])
     config = _with_encoder(config, space)
     settings = config.algorithm.suited_to(
         images=shows_pictures(config, space), memory=config.memory != "none", goals=config.hindsight

@@ -11,7 +11,7 @@ from corral.collection.device.choice import learning_device, loops_in_workers
 from corral.collection.device.exchange import Site
 from corral.collection.device.source import DeviceSource
 from corral.collection.feed import Feed
-from corral.collection.source import Simulation, Source, batch_usage
+from corral.collection.source import Simulation, Source, batch_usage, mask_usage
 from corral.collection.sources import suited_to
 from corral.host.envs.adapters import says_batched
 from corral.interrupts import Interrupts
@@ -59,6 +59,7 @@ class Trainer:
             config.record.check_batched()
         envs = config.member_sources(range(config.population), config.envs_per_member)
         learning = batch_usage(config, config.envs_per_member) | {
+            **mask_usage(config.action_mask),
             "ranked_by": config.rank_by,
             "random_ages": config.random_ages,
             "finds_device": config.loop != "main",

@@ -41,6 +41,7 @@ class Algorithm(torch.nn.Module):
         """The distribution of actions for observations [batch, observation_size]: a Normal or a Categorical.
 
         Training samples from it. Evaluation and export take its most likely action.
+        With action masks, Corral rules out the illegal options. To see them too, add a parameter `mask`.
         """
         raise NotImplementedError
 

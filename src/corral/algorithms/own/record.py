@@ -69,6 +69,8 @@ def _require_sound(algorithm: Any) -> None:
         if function is getattr(Algorithm, method, None):
             raise ConfigError(f"{name}.{method} is missing. Write the method {wanted}.")
         try:
-            inspect.signature(function).bind("self", *parameters)
+            signature = inspect.signature(function)
+            takes_mask = method == "act" and "mask" in signature.parameters
+            signature.bind("self", *parameters, **({"mask": None} if takes_mask else {}))
         except TypeError:
             raise ConfigError(f"{name}.{method} has the wrong parameters. Write it as {wanted}.") from None

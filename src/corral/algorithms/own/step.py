@@ -179,8 +179,12 @@ class GradientStep:
 
         def for_one(agent: Any, own_fields: Tensors) -> Report:
             notes = vars(agent)["_notes"] = Notes(number, self._periods)
-            with self._agent.forbidding_changes("loss", agent) if is_trial else contextlib.nullcontext():
-                result = agent.loss(Batch(own_fields, architecture.actions, architecture.actor_inputs))
+            batch = Batch(own_fields, architecture.actions, architecture.actor_inputs)
+            with (
+                self._agent.masking(agent, batch.mask_of),
+                self._agent.forbidding_changes("loss", agent) if is_trial else contextlib.nullcontext(),
+            ):
+                result = agent.loss(batch)
             return Report(self._checked_losses(result), notes.follows, notes.logged)
 
         return self._agent.call(for_one, leaves.tensors, settings, fields)

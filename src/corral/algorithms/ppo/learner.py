@@ -50,6 +50,8 @@ class PPO(ActorCritic):
                 "An update has only one gradient step, so there is no KL for target_kl or the adaptive schedule "
                 f"to go by. Raise {own.prefix}epochs or {own.prefix}minibatches."
             )
+        if isinstance(self.engine, FusedEngine) and (self.policy.masked or self.actions.is_mixed):
+            raise ConfigError("The fused engine has no action masks or mixed actions. Set engine to torch.")
         if not isinstance(self.engine, FusedEngine):
             from corral.algorithms.ppo import losses
 

@@ -10,7 +10,7 @@ import numpy as np
 from corral.host.data.shared import Arrays
 from corral.host.data.tensors import is_tensor, library_of, like, to_numpy
 from corral.host.envs import batch_infos
-from corral.host.envs.batched import is_one_per_row
+from corral.host.envs.adapters.vector import is_one_per_row
 
 
 class _Kind(NamedTuple):

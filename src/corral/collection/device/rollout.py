@@ -15,10 +15,10 @@ from corral.collection.device.numbers import InfoNumbers
 from corral.host import progress
 from corral.host.data import spaces
 from corral.host.data.shared import Arrays, Layout
-from corral.host.data.tensors import to_numpy, to_tensor
-from corral.host.envs.adapters.vector import DISABLED, FINAL_OBSERVATION_KEYS, SAME_STEP
+from corral.host.data.tensors import map_leaves, to_numpy, to_tensor
+from corral.host.envs.adapters.vector import DISABLED, FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
 from corral.host.envs.batch_trees import BatchReader
-from corral.host.envs.batched import NO_FINALS, SITTING_OUT, BatchedHost, is_one_per_row
+from corral.host.envs.batched import NO_FINALS, SITTING_OUT, BatchedHost
 from corral.host.envs.blow_ups import BlowUps
 from corral.host.envs.single import episode_seed
 from corral.host.envs.values import BadValue, NonFinite
@@ -40,6 +40,8 @@ class Rollout:
         self._blow_ups = BlowUps(counters, host.notices, host.progress, strict=False)
         self._judge = graphed(judging.judge, device)
         self._after_reset = graphed(judging.after_reset, device)
+        if host.masked:
+            host.masked.checks_at_once = device == "cpu"
 
         steps, leaves = self._length, self._leaves
         self.observations = [self._zeros((steps + 1, *leaf.shape), leaf.dtype) for leaf in leaves]
@@ -72,13 +74,13 @@ class Rollout:
             choice = acting.act(self._rows.observations, self._starts, step)
             for name, values in choice.extras.items():
                 self.extras[name][:, step] = values.flatten(0, 1)
-            self._step(choice.action.clone(), step, numbers)  # The simulator may keep it.
+            self._step(map_leaves(torch.clone, choice.action), step, numbers)  # The simulator may keep it.
             self._record_observations(step + 1)
         self._conclude()
         arrays = self._arrays
         return numbers.at(*np.nonzero(arrays["terminated"] | arrays["truncated"]))
 
-    def _step(self, action: Tensor, step: int, numbers: InfoNumbers) -> None:
+    def _step(self, action: Any, step: int, numbers: InfoNumbers) -> None:
         host, simulator = self._host, self._host.simulator
         host.progress.enter(progress.STEP)
         with host.simulating():
@@ -135,6 +137,8 @@ class Rollout:
     def _conclude(self) -> None:
         """Fetch the rewards and flags, and deal with all that no single step could wait to see."""
         arrays, simulator = self._arrays, self._host.simulator
+        if self._host.masked:
+            self._host.masked.require_legal()
         outcomes = to_numpy(self._outcomes)
         for column, name in enumerate(judging.Outcomes._fields):
             arrays[name][:] = outcomes[..., column]

@@ -96,7 +96,8 @@ class LearningWorker:
             final_columns = self._rollout.collect(acting)
             if "memory" in arrays:
                 self._by_member(arrays["memory"])[:] = to_numpy(acting.memory)
-        for seen, table in zip(exchange.seen_in(arrays), self._rollout.observations, strict=True):
+        own_leaves = self._rollout.observations[: learner.policy.mask_position]
+        for seen, table in zip(exchange.seen_in(arrays), own_leaves, strict=True):
             if seen.size:
                 seen[:] = to_numpy(table[:, -1:])
         self._has_collected = True

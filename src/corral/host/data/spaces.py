@@ -12,6 +12,9 @@ import numpy as np
 Description = Dict[str, Any]
 
 CRITIC = "critic"
+OWN_OBSERVATION = "corral/observation"
+"""The key of the env's own observation, in one that also carries an action mask."""
+CHOICE_KINDS = ("Discrete", "MultiDiscrete", "MultiBinary")
 UNBOUNDED = 1e9
 """A bound this large stands for "none"."""
 
@@ -33,10 +36,12 @@ class Leaf(NamedTuple):
     dtype: str
 
     def label(self, root: str) -> str:
-        return root + "".join(f"[{key!r}]" for key in self.path)
+        return root + "".join(f"[{key!r}]" for key in self.path if key != OWN_OBSERVATION)
 
 
 def describe(space: Any) -> Description:
+    if type(space) is dict:  # A description already.
+        return space
     kind = next((base.__name__ for base in type(space).__mro__ if base.__name__ in _KINDS), "Custom")
     if kind in _ARRAY_FIELDS:
         fields = {name: np.asarray(getattr(space, name, 0)) for name in _ARRAY_FIELDS[kind]}
@@ -74,6 +79,14 @@ def leaves(space: Description, path: tuple[Any, ...] = ()) -> list[Leaf]:
         return [Leaf(path, space, tuple(space.get("shape", ())), space.get("dtype", "O"))]
     keys = space.get("keys", range(len(space["parts"])))
     return [leaf for key, part in zip(keys, space["parts"]) for leaf in leaves(part, (*path, key))]
+
+
+def categories(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """For a leaf of discrete choices, flattened: how many values each choice has, and its lowest."""
+    sizes: Any = 2 if leaf.space["kind"] == "MultiBinary" else leaf.space.get("nvec", leaf.space.get("n"))
+    sizes = np.broadcast_to(sizes, leaf.shape).ravel()
+    starts = np.broadcast_to(leaf.space.get("start", 0), leaf.shape).ravel()
+    return sizes.astype(np.int64), starts.astype(np.int64)
 
 
 def pick(tree: Any, path: Sequence[Any]) -> Any:
@@ -115,7 +128,9 @@ def has_open_side(space: Description) -> bool:
 
 
 def bounded(space: Description, bound: float | None) -> Description:
-    """A Box with its open sides closed at -bound and bound, or else that far from its other side."""
+    """Each Box with its open sides closed at -bound and bound, or else that far from its other side."""
+    if bound is not None and space["kind"] in ("Dict", "Tuple"):
+        return {**space, "parts": [bounded(part, bound) for part in space["parts"]]}
     if bound is None or not has_open_side(space):
         return space
     low, high = (np.broadcast_to(space[side], space["shape"]).astype(float) for side in ("low", "high"))

@@ -12,13 +12,13 @@ from typing import Any, Callable, Iterator, Sequence
 import numpy as np
 
 from .. import progress
-from ..data import spaces, steps
+from ..data import masks, spaces, steps
 from ..data.shared import Arrays
 from ..data.tensors import to_numpy
 from ..progress import Progress
-from . import adapters, batch_infos, build, curricula, generators, infos, returns
-from .adapters import layers, vector
-from .adapters.vector import DISABLED, SAME_STEP
+from . import adapters, batch_infos, build, curricula, generators, infos, masking, returns
+from .adapters import layers, masked, vector
+from .adapters.vector import DISABLED, SAME_STEP, is_one_per_row
 from .batch_infos import Table
 from .batch_trees import BatchReader
 from .blow_ups import BlowUps
@@ -55,6 +55,8 @@ class BatchedHost:
         """What the last step or reset has to say, and about which rows."""
         self._has_replied = False
         self._was_reset = False
+        self._mask_wish = masking.wish_in(recipe["placement"])
+        self.masked: masked.Masked | None = None
         self.generators = generators.for_placement(recipe["placement"])
         self.notices = Notices(recipe["placement"]["first_index"])
 
@@ -85,6 +87,8 @@ class BatchedHost:
         learning = placement["learning"]
         members, remainder = divmod(rows, learning.get("member_rows") or rows)
         simulator.is_for_learner = info_format in infos.FOR_LEARNERS and placement["conventions"] > 1
+        if self._mask_wish == masking.USE:
+            simulator = self.masked = masked.Masked(simulator, self.notices.env, rows)
         if info_format in infos.FOR_TRAINING:
             simulator = layers.WithLogs(simulator, learning.get("ranked_by") if members > 1 else None)
         if learning.get("follows_task") and (clip := self.description["task_defaults"].get("action_clip")):
@@ -100,9 +104,14 @@ class BatchedHost:
     def reset_all(self, seed: int | None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None:
             self.generators.seed(generators.EPISODES, seed)
-        self._was_reset = True
         with curricula.held_still(self.simulator.env):
-            return self.simulator.reset(seed, options)
+            observation, info = self.simulator.reset(seed, options)
+        if self._mask_wish == masking.MENTION and not self._was_reset:
+            has_method = masked.mask_method(self.simulator) is not None
+            if notice := masking.unused_mask(self.description, has_method, info):
+                self.notices.add(0, notice)
+        self._was_reset = True
+        return observation, info
 
     @contextlib.contextmanager
     def simulating(self) -> Iterator[None]:
@@ -316,10 +325,13 @@ class BatchedHost:
                 raise build.Refusal(
                     f"A batched simulator needs spaces of fixed size, not {leaf.space['kind']}."
                 )
+        observation_space = spaces.with_critic_last(observation_space)
+        if self._mask_wish == masking.USE:
+            observation_space = masks.with_mask(observation_space, masking.form_for(action_space).options)
         return {
             "batched": True,
             "rows": simulator.rows,
-            "observation_space": spaces.with_critic_last(observation_space),
+            "observation_space": observation_space,
             "action_space": action_space,
             "time_limit": asked or own,
             "metadata": simulator.metadata,
@@ -447,10 +459,6 @@ def _any(mask: np.ndarray) -> bool:
 
 _but_not = np.greater
 """`a & ~b` of two masks, in one call."""
-
-
-def is_one_per_row(value: Any) -> bool:
-    return isinstance(value, list) or getattr(value, "dtype", None) == np.dtype(object)
 
 
 def _copy_rows(targets: Sequence[Any], sources: Sequence[Any], rows: np.ndarray) -> None:

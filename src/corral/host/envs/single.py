@@ -11,7 +11,7 @@ from .. import progress
 from ..data import history, info_table, spaces, steps
 from ..data.shared import Arrays
 from ..progress import ENV, Progress
-from . import build, generators, goals, infos, returns
+from . import build, generators, goals, infos, masking, returns
 from .blow_ups import BlowUps
 from .infos import Info
 from .notices import Notices, reply_key
@@ -48,6 +48,7 @@ class Host:
         """Whether importing the env set NumPy's generator. Its seed is then the user's choice, and stays."""
         self._own_states: OwnStates | None = None
         self._were_reset: set[int] = set()
+        self._mask_wish = masking.wish_in(self._placement)
         self.notices = Notices(self._placement["first_index"])
 
     def build(self, count: int) -> dict[str, Any]:
@@ -216,10 +217,14 @@ class Host:
         self.progress.enter(progress.CONSTRUCTION, index)
         if seed is not None and not self._is_seeded_by_module:
             self._generators.seed(generators.CONSTRUCTION, seed, env_index)
-        return self._builders[id(recipe)](env_index)
+        env = self._builders[id(recipe)](env_index)
+        if self._mask_wish == masking.USE:
+            return masking.MaskedEnv(env, functools.partial(self.notices.env, index))
+        return env
 
     def _accept(self, index: int, env: Any) -> None:
         self._check_spaces(index, env)
+        env = masking.own_env(env)
         if build.library_of(env) == "gymnasium":
             returns.mend(build.layers(env), functools.partial(self.notices.add, index))
 
@@ -242,9 +247,18 @@ class Host:
         if seeds_process and arguments.get("seed") is not None:
             self._generators.seed(generators.EPISODES, arguments["seed"])
         self._observations[index], info = env.reset(**arguments)
+        if self._mask_wish == masking.MENTION:
+            self._mention_mask(index, info)
         self._were_reset.add(index)
         self.progress.enter(phase, index)
         return info
+
+    def _mention_mask(self, index: int, info: Any) -> None:
+        """The worker's first reset shows whether its envs have a mask."""
+        self._mask_wish = None
+        has_method = masking.mask_method(self.envs[index]) is not None
+        if notice := masking.unused_mask(self.description, has_method, info):
+            self.notices.add(index, notice)
 
     def _note_flags(self, index: int, terminated: Any, truncated: Any, reward: Any) -> bool:
         """Returns whether the episode has ended."""

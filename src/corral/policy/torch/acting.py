@@ -10,7 +10,7 @@ from torch import Tensor
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
 from corral.policy.architecture import Architecture
-from corral.policy.distributions import DISTRIBUTIONS
+from corral.policy.distributions import DISTRIBUTIONS, masked
 from corral.policy.features import Features
 from corral.policy.normaliser import normalise
 from corral.policy.spec import PolicySpec
@@ -70,12 +70,20 @@ class ActingNetwork:
     def __call__(
         self, weights: Tensors, observations: Mapping[int, Tensor], memory: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Outputs [P, B, outputs] and the next memory. The arguments are those of a `Reader`."""
+        """Outputs [P, B, outputs] and the next memory. The arguments are those of a `Reader`, with any mask."""
         inputs, memory = self.reader(weights, observations, memory)
+        mask = observations.get(self._architecture.spec.mask_position)
         if agent := self._architecture.agent:
-            return agent.outputs(weights["parameters"], weights["settings"], inputs), memory
-        actor = self._architecture.actor
-        return run(actor, weights["parameters"][:, : actor.size], inputs), memory
+            outputs = agent.outputs(weights["parameters"], weights["settings"], inputs, mask)
+        else:
+            actor = self._architecture.actor
+            outputs = run(actor, weights["parameters"][:, : actor.size], inputs)
+        return masked(outputs, mask), memory
+
+    def needed(self, observations: Sequence[Any]) -> dict[int, Any]:
+        """By position, the leaves that it reads, and any mask."""
+        positions = [*self.reader.positions, *range(self._architecture.spec.mask_position, len(observations))]
+        return {position: observations[position] for position in positions}
 
     def require_fitting(self, weights: Arrays) -> None:
         """The user's code may have changed since these weights were trained."""
@@ -85,8 +93,8 @@ class ActingNetwork:
         if architecture.agent:
             _require_size("algorithm", architecture.agent.parts.size, weights["parameters"].shape[1])
         else:
-            deviations = architecture.actions.width if architecture.has_log_std else 0
-            _require_size("actor", architecture.actor.size, weights["parameters"].shape[1] - deviations)
+            stored = weights["parameters"].shape[1] - architecture.deviations
+            _require_size("actor", architecture.actor.size, stored)
 
 
 def env_actions(spec: PolicySpec, outputs: Tensor, dtype: torch.dtype) -> Tensor:
@@ -104,8 +112,8 @@ def env_actions(spec: PolicySpec, outputs: Tensor, dtype: torch.dtype) -> Tensor
     )
     free = DISTRIBUTIONS[spec.distribution].mode(actions, outputs).to(dtype) * radius + centre
     clipped = torch.minimum(torch.maximum(free, low), high)
-    if np.dtype(actions.leaf.dtype).kind != "f":
-        clipped = clipped.round()
+    if actions.rounded.any():
+        clipped = torch.where(torch.tensor(actions.rounded, device=outputs.device), clipped.round(), clipped)
     return clipped.detach() + (free - free.detach()) if free.requires_grad else clipped
 
 
@@ -142,7 +150,7 @@ class TorchRows:
     def outputs(self, observations: Sequence[Any], memory: np.ndarray) -> np.ndarray:
         """[rows, outputs]. `memory` [rows, M] is advanced in place."""
         pad = self._padding.pad
-        padded = {position: pad(observations[position]) for position in self._network.reader.positions}
+        padded = {position: pad(leaf) for position, leaf in self._network.needed(observations).items()}
         with torch.no_grad():
             outputs, next_memory = self._network(self._weights, padded, pad(memory))
         if memory.size:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor, distributions, nn
 
 from corral.errors import ConfigError
 from corral.host.data.tensors import map_leaves
+from corral.policy.actions import Actions
+from corral.policy.distributions import masked
 from corral.policy.factories import find
 from corral.policy.parameters import Parts, Shapes
 from corral.policy.spec import PolicySpec
@@ -56,6 +59,12 @@ class StackedAgent:
         self._observation_size = observation_size
         self._device = device
         self.algorithm = find(spec.algorithm, "algorithm")
+        if self._actions.is_mixed:
+            raise ConfigError(
+                f"This env's actions mix choices and continuous values, which {self.algorithm.__name__} cannot "
+                "learn. Set algo to ppo or appo."
+            )
+        self._act_takes_mask = "mask" in inspect.signature(self.algorithm.act).parameters
         build = functools.partial(self._build, critic_observation_size)
         with self.blaming("build"):
             self._module = StackedModule(build, device)
@@ -117,15 +126,18 @@ class StackedAgent:
             result = for_one(tensors, settings[0], map_leaves(lambda tensor: tensor[0], inputs))
             return torch.utils._pytree.tree_map(lambda tensor: tensor[None], result)
 
-    def outputs(self, parameters: Tensor, settings: Tensor, observations: Tensor) -> Tensor:
-        """[P, B, outputs] for the spec's distribution."""
+    def outputs(
+        self, parameters: Tensor, settings: Tensor, observations: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """[P, B, outputs] for the spec's distribution. An `act` that asks for the `mask` [P, B, options] gets it."""
 
-        def act(agent: Any, own: Tensor) -> Tensor:
-            return self._as_outputs(agent.act(own), own.shape[0])[1]
+        def act(agent: Any, own: Tensors) -> Tensor:
+            return self._as_outputs(self._act(agent, **own), own["observation"].shape[0])[1]
 
-        return self.call(
-            act, self._acting_tensors(parameters), settings, observations[..., : self._observation_size]
-        )
+        inputs = {"observation": observations[..., : self._observation_size]}
+        if mask is not None:
+            inputs["mask"] = mask
+        return self.call(act, self._acting_tensors(parameters), settings, inputs)
 
     @property
     def has_value(self) -> bool:
@@ -154,7 +166,7 @@ class StackedAgent:
             self.tensors(self.parts.split(flat[None])), torch.tensor([*settings, 0.0], device=self._device)
         )
         with self.blaming("act"), without_validation(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            return self._as_outputs(self.template.act(zeros(3, self._observation_size)), 3)[0]
+            return self._as_outputs(self._act(self.template, zeros(3, self._observation_size)), 3)[0]
 
     @contextlib.contextmanager
     def forbidding_changes(self, method: str, agent: Any) -> Iterator[None]:
@@ -175,6 +187,24 @@ class StackedAgent:
                     "Make it a parameter with a loss of its own, or a local variable",
                 )
 
+    @contextlib.contextmanager
+    def masking(self, agent: Any, mask_of: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+        """For `loss` within `call`: `agent.act` is masked as in acting, for observations whose mask is known."""
+        if not self._spec.masked:
+            yield
+            return
+
+        def act(observation: Tensor, *rest: Any, **keywords: Any) -> Any:
+            given = self.algorithm.act(agent, observation, *rest, **keywords)
+            mask = mask_of(observation)
+            return given if mask is None else self._masked(given, mask)
+
+        vars(agent)["act"] = act
+        try:
+            yield
+        finally:
+            del vars(agent)["act"]
+
     def require_repeatable_acting(self, parameters: Tensor, settings: Tensor, observations: Tensor) -> None:
         state = torch.get_rng_state()
         first, second = (self.outputs(parameters, settings, observations) for _ in range(2))
@@ -188,6 +218,25 @@ class StackedAgent:
 
     def mistake(self, method: str, problem: str) -> ConfigError:
         return ConfigError(f"{self.algorithm.__name__}.{method} {problem}.")
+
+    def _act(self, agent: Any, observation: Tensor, mask: Tensor | None = None) -> Any:
+        if not self._act_takes_mask:
+            return agent.act(observation)
+        return agent.act(observation, mask=allowing_all(self._actions, observation) if mask is None else mask)
+
+    def _masked(self, given: Any, mask: Tensor) -> Any:
+        """What `act` returned, in the same form, with no chance left for what is illegal."""
+        if isinstance(given, distributions.Independent):
+            return distributions.Independent(
+                self._masked(given.base_dist, mask), given.reinterpreted_batch_ndims
+            )
+        if self._actions.shape:
+            sizes = self._actions.categories
+            padded = [
+                nn.functional.pad(own, (0, max(sizes) - own.shape[1])) for own in mask.split(sizes, dim=1)
+            ]
+            mask = torch.stack(padded, dim=1)
+        return distributions.Categorical(logits=masked(given.logits, mask))
 
     def _build(self, critic_observation_size: int) -> nn.Module:
         agent = self.algorithm()
@@ -237,7 +286,7 @@ class StackedAgent:
         if actions.categories:
             if not isinstance(given, distributions.Categorical):
                 raise self.mistake("act", f"returned {form_of(given)}. Discrete actions need a Categorical")
-            several = (actions.width,) if actions.leaf.shape else ()
+            several = (actions.width,) if actions.shape else ()
             self._require_shape("logits", given.logits, (batch, *several, max(actions.categories)))
             each = given.logits.unbind(1) if several else [given.logits]
             logits = [own[:, :size] for own, size in zip(each, actions.categories, strict=True)]
@@ -254,6 +303,11 @@ class StackedAgent:
             raise self.mistake(
                 "act", f"gave {what} of {form_of(tensor)} for a batch of {expected[0]}, not {expected}"
             )
+
+
+def allowing_all(actions: Actions, observation: Tensor) -> Tensor:
+    """[B, options] the mask of a run that has none, for observations [B, ...]."""
+    return torch.ones(observation.shape[0], actions.options, dtype=torch.bool, device=observation.device)
 
 
 @contextlib.contextmanager

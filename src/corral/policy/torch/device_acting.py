@@ -10,15 +10,15 @@ from torch import Tensor
 from corral.policy import noise
 from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture
-from corral.policy.distributions import DISTRIBUTIONS, Draws, random_samples
+from corral.policy.distributions import DISTRIBUTIONS, Draws, warm_up_noise, warm_up_samples
 from corral.policy.torch.acting import ActingNetwork
 from corral.policy.torch.graphs import graphed
 from corral.policy.torch.networks import Tensors
 
 
 class Choice(NamedTuple):
-    action: Tensor
-    """[rows, *shape] for the env."""
+    action: Any
+    """For the env: a tensor [rows, *shape], or a dict or tuple of them."""
     extras: Tensors
     """[P, N, ...] each, as `extras_layout` lists them."""
 
@@ -36,6 +36,8 @@ class DeviceActing:
         """`noise_keys` is [P, N]. `in_precision` gives the context in which the networks run."""
         device = self._device = architecture.device
         actions = self._actions = architecture.actions
+        self._spec = architecture.spec
+        self._deviations = architecture.deviations
         self._shape = noise_keys.shape
         self._keys = noise.keys_on(device, noise_keys.flatten())
         self._kind = DISTRIBUTIONS[architecture.spec.distribution]
@@ -46,7 +48,8 @@ class DeviceActing:
             torch.tensor(array, dtype=torch.float64, device=device)
             for array in (actions.radius, actions.centre, actions.low, actions.high)
         )
-        self._action_dtype = getattr(torch, np.dtype(actions.leaf.dtype).name)
+        self._rounded = torch.tensor(actions.rounded, device=device) if actions.rounded.any() else None
+        self._action_dtypes = [getattr(torch, np.dtype(leaf.dtype).name) for leaf in actions.leaves]
         self.memory = torch.zeros((*self._shape, architecture.spec.memory_width), device=device)
         self._choose_quickly = graphed(self._choose, device) if may_graph else self._choose
 
@@ -61,12 +64,14 @@ class DeviceActing:
         self._noise = self._kind.noise(self._actions, draws).unflatten(0, self._shape)
         is_warming_up = "random" in weights and weights["random"].any()
         self._random = (
-            random_samples(self._actions, draws).unflatten(0, self._shape) if is_warming_up else None
+            warm_up_noise(self._actions, draws, self._spec.masked).unflatten(0, self._shape)
+            if is_warming_up
+            else None
         )
 
     def act(self, observations: Sequence[Tensor], starts: Tensor, step: int) -> Choice:
         """`starts` [rows] is true at an episode's first observation. The result lasts until the next call."""
-        read = {position: observations[position] for position in self._network.reader.positions}
+        read = self._network.needed(observations)
         random = None if self._random is None else self._random[:, :, step]
         with torch.no_grad():
             return self._choose_quickly(read, starts, self._noise[:, :, step], random)
@@ -84,17 +89,19 @@ class DeviceActing:
         if memory.numel():
             self.memory.copy_(memory)
 
-        log_std = self._weights["parameters"][:, -self._actions.width :]  # Read only if it `has_log_std`.
+        log_std = self._weights["parameters"][:, -self._deviations :]  # Read only if it `has_log_std`.
         sample, extras["log_probability"] = self._kind.sample_with(
             self._actions, outputs.float(), log_std, unit
         )
         if random is not None:
+            random = warm_up_samples(self._actions, random, by_member.get(self._spec.mask_position))
             sample = torch.where(self._weights["random"][:, None] == 1, random.float(), sample)
         return Choice(self._for_env(sample), extras | {"sample": sample})
 
-    def _for_env(self, samples: Tensor) -> Tensor:
-        """As `Actions.for_env`."""
-        actions = torch.addcmul(self._centre, samples.double(), self._radius).fmax(self._low).fmin(self._high)
-        if not self._action_dtype.is_floating_point:
-            actions = actions.round()
-        return actions.to(self._action_dtype).reshape(-1, *self._actions.leaf.shape)
+    def _for_env(self, samples: Tensor) -> Any:
+        """As `Actions.for_env`, and then in the form that the env takes."""
+        flat = torch.addcmul(self._centre, samples.double(), self._radius).fmax(self._low).fmin(self._high)
+        if self._rounded is not None:
+            flat = torch.where(self._rounded, flat.round(), flat)
+        pairs = zip(self._actions.as_leaves(flat.flatten(0, 1)), self._action_dtypes, strict=True)
+        return self._actions.as_tree([leaf.to(dtype) for leaf, dtype in pairs])

@@ -17,9 +17,11 @@ from torch import Tensor
 
 from corral import storage
 from corral.errors import ConfigError, CorralError
-from corral.host.data.spaces import Leaf, assemble, leaves
+from corral.host.data.masks import KEY, MaskForm
+from corral.host.data.spaces import Leaf, assemble, leaves, pick
 from corral.policy.architecture import Architecture
 from corral.policy.loaded import Policy
+from corral.policy.spec import PolicySpec
 from corral.policy.torch.acting import ActingNetwork, env_actions
 from corral.policy.trained import Trained
 
@@ -27,13 +29,34 @@ _TOLERANCE = 1e-3
 _CHECKED_ROWS = 16
 
 Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
-"""Runs an export on the public leaves and any memory. Gives the action and any next memory."""
+"""Runs an export on the public leaves, any mask and any memory. Gives the action's leaves and any next memory."""
+
+
+def _mask_leaves(spec: PolicySpec) -> list[int]:
+    """Which of the public leaves make up the mask that the policy goes by."""
+    public = leaves(spec.public_space) if spec.masked else []
+    return [index for index, leaf in enumerate(public) if leaf.path[:1] == (KEY,)]
+
+
+def _takes_mask(spec: PolicySpec) -> bool:
+    """Whether the mask is an input of its own."""
+    return spec.masked and not _mask_leaves(spec)
+
+
+def _is_flat_dict(tree_leaves: Sequence[Leaf]) -> bool:
+    return all(len(leaf.path) == 1 and isinstance(leaf.path[0], str) for leaf in tree_leaves)
+
+
+def _names(root: str, tree_leaves: Sequence[Leaf]) -> list[str]:
+    return [".".join([root, *map(str, leaf.path)]) for leaf in tree_leaves]
 
 
 class _Exported(torch.nn.Module):
     def __init__(self, trained: Trained, float32: bool) -> None:
         super().__init__()
         self._spec = trained.spec
+        self._actions = trained.spec.actions()
+        self._mask_form = MaskForm(trained.spec.action_space)
         self._network = ActingNetwork(Architecture(trained.spec))
         self._network.require_fitting(trained.weights)
         self._weights = {name: torch.tensor(array) for name, array in trained.weights.items()}
@@ -42,56 +65,81 @@ class _Exported(torch.nn.Module):
             self._weights = {name: tensor.float() for name, tensor in self._weights.items()}
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        """The observation's public leaves, then the memory if there is one."""
-        remembers = self._spec.memory_width > 0
-        actions = self._spec.actions()
-        memory = inputs[-1] if remembers else torch.zeros(inputs[0].shape[0], 0)
-        observations = {
-            position: inputs[index][None] for index, position in enumerate(self._network.reader.positions)
-        }
+        """As a `Runner`."""
+        spec, actions = self._spec, self._actions
+        memory = inputs[-1] if spec.memory_width else torch.zeros(inputs[0].shape[0], 0)
+        positions = self._network.reader.positions
+        observations = {position: inputs[index][None] for index, position in enumerate(positions)}
+        if spec.masked:
+            mask = self._mask(inputs)
+            observations[spec.mask_position] = mask[None]
         outputs, next_memory = self._network(self._weights, observations, memory[None])
-        action = env_actions(self._spec, outputs[0], torch.float32 if self._float32 else torch.float64)
+        flat = env_actions(spec, outputs[0], torch.float32 if self._float32 else torch.float64)
 
-        # A graph cannot raise. So it answers what is not finite with an action that is in no space.
+        # A graph cannot raise. So it answers what is not finite, or has no legal action, with one in no space.
         is_sound = outputs[0].isfinite().all(dim=1, keepdim=True)
         for leaf in inputs:
             if leaf.is_floating_point():
                 is_sound = is_sound & leaf[..., None].flatten(1).isfinite().all(dim=1, keepdim=True)
-        dtype = getattr(torch, np.dtype(actions.leaf.dtype).name)
-        outside = torch.nan if dtype.is_floating_point else torch.tensor(actions.high + 1, dtype=action.dtype)
-        action = torch.where(is_sound, action, outside)
+        if spec.masked:
+            is_sound = is_sound & self._mask_form.has_legal(mask)[:, None]
+        results = [
+            self._as_leaf(leaf, flat[:, columns], actions.high[columns], is_sound)
+            for leaf, columns in zip(actions.leaves, actions.columns, strict=True)
+        ]
+        return (*results, next_memory[0]) if spec.memory_width else tuple(results)
+
+    def _mask(self, inputs: list[Tensor]) -> Tensor:
+        parts = _mask_leaves(self._spec) or [len(self._network.reader.positions)]
+        return torch.cat([inputs[index].flatten(1) != 0 for index in parts], dim=1)
+
+    def _as_leaf(self, leaf: Leaf, values: Tensor, high: np.ndarray, is_sound: Tensor) -> Tensor:
+        dtype = getattr(torch, np.dtype(leaf.dtype).name)
+        outside = torch.nan if dtype.is_floating_point else torch.tensor(high + 1, dtype=values.dtype)
+        values = torch.where(is_sound, values, outside)
         if not (self._float32 and dtype.is_floating_point):
-            action = action.to(dtype)
-        action = action.reshape(-1, *actions.leaf.shape)
-        return (action, next_memory[0]) if remembers else (action,)
+            values = values.to(dtype)
+        return values.reshape(-1, *leaf.shape)
 
 
 class _Traced(torch.nn.Module):
-    """Takes a flat Dict observation as a dict, and any other as one argument for each leaf."""
+    """Takes a flat Dict observation as a dict, and any other as one argument for each leaf. Gives actions alike."""
 
     def __init__(self, trained: Trained) -> None:
         super().__init__()
+        spec = trained.spec
         self.exported = _Exported(trained, float32=False)
-        self._leaves = leaves(trained.spec.public_space)
-        is_flat_dict = all(len(leaf.path) == 1 and isinstance(leaf.path[0], str) for leaf in self._leaves)
-        self._keys = [leaf.path[0] for leaf in self._leaves] if is_flat_dict else []
+        public = leaves(spec.public_space)
+        self._keys = [leaf.path[0] for leaf in public] if _is_flat_dict(public) else []
+        self._shapes = [leaf.shape for leaf in public] + [(spec.actions().options,)] * _takes_mask(spec)
+        action = leaves(spec.action_space)
+        self._action_keys = [leaf.path[0] for leaf in action] if _is_flat_dict(action) else []
 
     def arguments(self, arrays: list[np.ndarray]) -> tuple[Any, ...]:
-        tensors = [torch.from_numpy(array) for array in arrays]
-        if not self._keys:
-            return tuple(tensors)
-        return dict(zip(self._keys, tensors, strict=False)), *tensors[len(self._keys) :]
+        return _grouped(self._keys, [torch.from_numpy(array) for array in arrays])
+
+    def arrays(self, results: Any) -> list[np.ndarray]:
+        """What `forward` returned, as a `Runner` gives it."""
+        grouped = results if isinstance(results, tuple) else (results,)
+        return [tensor.numpy() for tensor in _ungrouped(self._action_keys, grouped)]
 
     def forward(self, *arguments: Any) -> Any:
-        inputs = (
-            [*(arguments[0][key] for key in self._keys), *arguments[1:]] if self._keys else list(arguments)
-        )
-        for index, leaf in enumerate(self._leaves):
+        inputs = _ungrouped(self._keys, arguments)
+        for index, shape in enumerate(self._shapes):
             # A trace checks no shapes, but this product fails on one that `reshape` would bend to fit.
-            checked = inputs[index] * torch.ones(leaf.shape, dtype=torch.bool)
-            inputs[index] = checked.reshape(-1, *leaf.shape)
-        results = self.exported(inputs)
+            checked = inputs[index] * torch.ones(shape, dtype=torch.bool)
+            inputs[index] = checked.reshape(-1, *shape)
+        results = _grouped(self._action_keys, self.exported(inputs))
         return results if len(results) > 1 else results[0]
+
+
+def _grouped(keys: Sequence[str], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """With the first tensors in a dict under these keys, if there are any."""
+    return (dict(zip(keys, tensors, strict=False)), *tensors[len(keys) :]) if keys else tuple(tensors)
+
+
+def _ungrouped(keys: Sequence[str], values: Sequence[Any]) -> list[Tensor]:
+    return [*(values[0][key] for key in keys), *values[1:]] if keys else list(values)
 
 
 def export_onnx(policy: Policy, file: Path, float32: bool = False) -> float:
@@ -101,9 +149,11 @@ def export_onnx(policy: Policy, file: Path, float32: bool = False) -> float:
         import onnxscript  # noqa: F401  (torch's exporter needs it)
     except ModuleNotFoundError:
         raise ConfigError("Export needs two more packages. Run: pip install onnxscript onnxruntime") from None
-    remembers = policy.spec.memory_width > 0
-    names = [".".join(["observation", *map(str, leaf.path)]) for leaf in leaves(policy.spec.public_space)]
-    names += ["memory"] * remembers
+    spec = policy.spec
+    remembers = spec.memory_width > 0
+    names = (
+        _names("observation", leaves(spec.public_space)) + [KEY] * _takes_mask(spec) + ["memory"] * remembers
+    )
 
     def as_given(arrays: list[np.ndarray]) -> list[np.ndarray]:
         return [array.astype(np.float32) for array in arrays] if float32 else arrays
@@ -114,7 +164,7 @@ def export_onnx(policy: Policy, file: Path, float32: bool = False) -> float:
             module,
             ([torch.from_numpy(array) for array in as_given(_first_inputs(policy, rows=3))],),
             input_names=names,
-            output_names=["action", *["next_memory"] * remembers],
+            output_names=_names("action", leaves(spec.action_space)) + ["next_memory"] * remembers,
             dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(names),),
             dynamo=True,
         )
@@ -133,32 +183,32 @@ def export_torchscript(policy: Policy, file: Path) -> float:
     module = _Traced(policy.trained).eval()
     stream = io.BytesIO()
     with _quiet(), torch.no_grad():
-        torch.jit.save(
-            torch.jit.trace(module, module.arguments(_first_inputs(policy, rows=3)), check_trace=False),
-            stream,
-        )
+        arguments = module.arguments(_first_inputs(policy, rows=3))
+        torch.jit.save(torch.jit.trace(module, arguments, check_trace=False, strict=False), stream)
         loaded = torch.jit.load(io.BytesIO(stream.getvalue()))
-
-    def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-        results = loaded(*module.arguments(arrays))
-        return [result.numpy() for result in (results if isinstance(results, tuple) else [results])]
-
-    error = _require_agreement(policy, run)
+    error = _require_agreement(policy, lambda arrays: module.arrays(loaded(*module.arguments(arrays))))
     storage.write_atomically(file, stream.getvalue())
     return error
 
 
 def _first_inputs(policy: Policy, rows: int, seed: int = 0) -> list[np.ndarray]:
-    """Made-up public leaves, and any memory as it is at an episode's start."""
-    generator = np.random.default_rng(seed)
-    inputs = [_example(leaf, rows, generator) for leaf in leaves(policy.spec.public_space)]
-    width = policy.spec.memory_width
-    return [*inputs, np.zeros((rows, width), np.float32)] if width else inputs
+    """Made-up public leaves and any mask, and any memory as it is at an episode's start."""
+    spec, generator = policy.spec, np.random.default_rng(seed)
+    inputs = [_example(leaf, rows, generator) for leaf in leaves(spec.public_space)]
+    if spec.masked:
+        scores = [generator.random((rows, size)) for size in spec.actions().categories]
+        mask = np.concatenate([own >= own.mean(axis=1, keepdims=True) for own in scores], axis=1)
+        inputs += [mask] * _takes_mask(spec)
+        for index in _mask_leaves(spec):
+            own, mask = np.split(mask, [inputs[index][0].size], axis=1)
+            inputs[index][:] = own.reshape(inputs[index].shape)
+    return [*inputs, np.zeros((rows, spec.memory_width), np.float32)] if spec.memory_width else inputs
 
 
 def _require_agreement(policy: Policy, run: Runner) -> float:
     """Play two steps, so that the memory is checked too. Returns the largest relative difference of the actions."""
     spec = policy.spec
+    action_leaves = leaves(spec.action_space)
     policy.reset()
     errors = []
     memory: list[np.ndarray] = []
@@ -166,11 +216,15 @@ def _require_agreement(policy: Policy, run: Runner) -> float:
         inputs = _first_inputs(policy, _CHECKED_ROWS, seed=step + 1)
         if memory:
             inputs[-1] = memory[0]
-        action, *memory = run(inputs)
-        public = iter(inputs)
-        all_leaves = (None if reading.privileged else next(public) for reading in spec.readings)
-        expected = policy(assemble(spec.observation_space, all_leaves)).astype(float)
-        errors.append(np.max(np.abs(action - expected) / (1 + np.abs(expected))))
+        results = run(inputs)
+        memory = list(results[len(action_leaves) :])
+        remaining = iter(inputs)
+        all_leaves = (None if reading.privileged else next(remaining) for reading in spec.readings)
+        observation = assemble(spec.observation_space, all_leaves)
+        action = policy(observation, mask=next(remaining) if _takes_mask(spec) else None)
+        for leaf, found in zip(action_leaves, results, strict=False):
+            expected = pick(action, leaf.path).astype(float)
+            errors.append(np.max(np.abs(found - expected) / (1 + np.abs(expected))))
     error = float(np.max(errors))
     if not error <= _TOLERANCE:
         raise CorralError(

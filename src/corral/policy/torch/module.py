@@ -12,11 +12,12 @@ from corral.errors import ConfigError
 from corral.host.data.spaces import Leaf
 from corral.host.data.tensors import to_numpy
 from corral.policy.architecture import Architecture
-from corral.policy.distributions import DISTRIBUTIONS
-from corral.policy.inputs import Rows, as_rows, checked_array
+from corral.policy.distributions import DISTRIBUTIONS, for_users
+from corral.policy.inputs import Rows, as_rows, checked_array, with_mask
 from corral.policy.normaliser import Moments, observation_weights, summarise
 from corral.policy.torch.acting import ActingNetwork, Reader, env_actions
 from corral.policy.torch.networks import Tensors, run
+from corral.policy.torch.transforms import as_action
 from corral.policy.torch.values import action_values
 from corral.policy.trained import Trained
 
@@ -30,7 +31,7 @@ class PolicyModule(nn.Module):
     """From raw observations, as tensors or arrays, to the most likely actions in the env's units.
 
     With memory, every method also takes the `memory` [batch, width] before this step, which is zeros by default,
-    and `forward` returns the next one beside the actions.
+    and `forward` returns the next one beside the actions. A `mask` is as for a `corral.Policy`.
     """
 
     def __init__(self, trained: Trained, make_policy: Callable[[Trained], Any]) -> None:
@@ -47,27 +48,27 @@ class PolicyModule(nn.Module):
             for name, array in vars(Moments.within(trained.state, "observation")).items():
                 self.normaliser.register_buffer(name, torch.tensor(array))
 
-    def forward(self, observation: Any, memory: Tensor | None = None) -> Any:
+    def forward(self, observation: Any, memory: Tensor | None = None, mask: Any = None) -> Any:
         """Continuous actions are within their bounds, and have the gradient that they would have without them."""
-        rows = self._rows(observation)
+        spec = self._trained.spec
+        rows = with_mask(spec, self._rows(observation), observation, mask)
         outputs, next_memory = self._outputs(rows, memory)
-        actions = self._architecture.actions
-        action = env_actions(self._trained.spec, outputs, torch.float32).reshape(
-            (*rows.batch, *actions.leaf.shape)
-        )
-        action = action.long() if actions.categories else action
-        return (action, next_memory) if self._trained.spec.memory_width else action
+        flat = env_actions(spec, outputs, torch.float32).reshape(*rows.batch, -1)
+        action = as_action(self._architecture.actions, flat)
+        return (action, next_memory) if spec.memory_width else action
 
     def distribution(
-        self, observation: Any, memory: Tensor | None = None
+        self, observation: Any, memory: Tensor | None = None, mask: Any = None
     ) -> torch.distributions.Distribution:
         """As `Policy.distribution`, with gradients."""
-        rows = self._rows(observation)
-        outputs, _ = self._outputs(rows, memory)
-        architecture = self._architecture
+        architecture, spec = self._architecture, self._trained.spec
+        rows = with_mask(spec, self._rows(observation), observation, mask)
+        outputs = self._outputs(rows, memory)[0].reshape(*rows.batch, -1)
         log_std = self.get_parameter("log_std") if architecture.has_log_std else None
-        kind = DISTRIBUTIONS[architecture.spec.distribution]
-        return kind.in_env_units(architecture.actions, outputs.reshape(*rows.batch, -1), log_std)
+        legal = spec.mask_in(rows.leaves)
+        if legal is not None:
+            legal = torch.as_tensor(legal, device=self._device).reshape(*rows.batch, -1)
+        return for_users(spec.distribution, architecture.actions, outputs, log_std, legal)
 
     def value(self, observation: Any, memory: Tensor | None = None) -> Tensor:
         """As `Policy.value`, with gradients."""

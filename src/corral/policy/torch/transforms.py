@@ -4,6 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
+
+from corral.host.data.spaces import CHOICE_KINDS, pick
+from corral.policy.actions import Actions
 
 _NEAREST_TO_BOUND = 1 - 1e-6
 
@@ -34,3 +38,69 @@ class ShiftedCategorical(torch.distributions.Categorical):
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         return super().enumerate_support(expand) + self._start
+
+
+class Joint(Distribution):
+    """Independent choices and continuous values, whose events are vectors. A sample has them side by side."""
+
+    def __init__(self, choices: Distribution, continuous: Distribution) -> None:
+        self.choices = choices
+        self.continuous = continuous
+        self._widths = [choices.event_shape[0], continuous.event_shape[0]]
+        super().__init__(continuous.batch_shape, torch.Size([sum(self._widths)]), validate_args=False)
+
+    @property
+    def arg_constraints(self) -> dict:
+        return {}
+
+    @property
+    def mode(self) -> Tensor:
+        return torch.cat([self.choices.mode, self.continuous.mode], dim=-1)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return torch.cat([self.choices.sample(sample_shape), self.continuous.sample(sample_shape)], dim=-1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        choices, values = value.split(self._widths, dim=-1)
+        return self.choices.log_prob(choices.long()) + self.continuous.log_prob(values)
+
+    def entropy(self) -> Tensor:
+        return self.choices.entropy() + self.continuous.entropy()
+
+
+class OverTrees(Distribution):
+    """A distribution of flat actions, as one of Dict or Tuple actions. Its samples are dicts or tuples of tensors."""
+
+    def __init__(self, flat: Distribution, actions: Actions, device: torch.device) -> None:
+        self.flat = flat
+        self._actions = actions
+        self._device = device
+        super().__init__(flat.batch_shape, validate_args=False)
+
+    @property
+    def arg_constraints(self) -> dict:
+        return {}
+
+    @property
+    def mode(self) -> Any:
+        return as_action(self._actions, self.flat.mode)
+
+    def sample(self, sample_shape: Any = ()) -> Any:
+        return as_action(self._actions, self.flat.sample(sample_shape))
+
+    def log_prob(self, value: Any) -> Tensor:
+        actions = self._actions
+        pieces = {}
+        for leaf, columns in zip(actions.leaves, actions.columns, strict=True):
+            own = torch.as_tensor(pick(value, leaf.path)).to(self._device, torch.float32)
+            pieces[columns.start, columns.stop] = own.reshape(*own.shape[: own.ndim - len(leaf.shape)], -1)
+        return self.flat.log_prob(torch.cat([pieces[place] for place in sorted(pieces)], dim=-1))
+
+    def entropy(self) -> Tensor:
+        return self.flat.entropy()
+
+
+def as_action(actions: Actions, flat: Tensor) -> Any:
+    """Actions [..., width] in the form of the env's, with choices as int64."""
+    pairs = zip(actions.leaves, actions.as_leaves(flat), strict=True)
+    return actions.as_tree([own.long() if leaf.space["kind"] in CHOICE_KINDS else own for leaf, own in pairs])

@@ -187,6 +187,10 @@ class Adapter:
         self.find("close", lambda: None)()
 
 
+def is_one_per_row(value: Any) -> bool:
+    return isinstance(value, list) or getattr(value, "dtype", None) == np.dtype(object)
+
+
 def _customary_mode(env: Any) -> tuple[str, bool]:
     """The mode that the env's library had before modes were declared, and whether the env surely follows it."""
     for base in type(env).__mro__:
