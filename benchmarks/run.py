@@ -1,8 +1,8 @@
 """Runs every timing, and prints the tables of docs/performance.md. It needs a quiet machine for half an hour.
 
-    python benchmarks/run.py [--sample-factory PYTHON]
+    python benchmarks/run.py [--sample-factory PYTHON] [--rltools PYTHON [--openblas FOLDER]]
 
-The peers come with `pip install -c constraints.txt -e ".[dev]" sbx-rl`; for Sample Factory see training.py.
+The peers come with `pip install -c constraints.txt -e ".[dev]" sbx-rl`; for the others see training.py.
 The long studies have commands of their own: curves.py, pbt.py, soak.py and beside_rsl_rl.py.
 """
 
@@ -30,8 +30,15 @@ SCRIPTS = (
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sample-factory", metavar="PYTHON")
-    python = parser.parse_args().sample_factory
-    commands = [["training", "appo", "--rounds", "5", "--sample-factory", python]] * bool(python)
+    parser.add_argument("--rltools", metavar="PYTHON")
+    parser.add_argument("--openblas", metavar="FOLDER")
+    arguments = parser.parse_args()
+    commands = []
+    if python := arguments.sample_factory:
+        commands.append(["training", "appo", "appo-large", "--rounds", "5", "--sample-factory", python])
+    if python := arguments.rltools:
+        blas = ["--openblas", arguments.openblas] if arguments.openblas else []
+        commands.append(["training", "rltools", "--rltools", python, *blas])
     commands += [[name] for name in SCRIPTS]
     commands += [["gpu"]] * torch.cuda.is_available()
     failed = []

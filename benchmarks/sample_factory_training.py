@@ -1,4 +1,4 @@
-"""Sample Factory's APPO on the PPO workload. It needs a Python of its own: see training.py."""
+"""Sample Factory's APPO on the PPO workloads. It needs a Python of its own: see training.py."""
 
 import os
 import sys
@@ -15,16 +15,21 @@ def make_env(*_: Any, **__: Any) -> Any:
     return gymnasium.make("HalfCheetah-v4")
 
 
-def sample_factory_training(tick: Tick, workers: int, splits: int, serial: bool, batched: bool) -> None:
+def sample_factory_training(
+    tick: Tick, shape: dict[str, int], layout: dict[str, Any], keeps_own_settings: bool
+) -> None:
+    """With its own settings, its actor and critic share their layers, which is half of Corral's arithmetic."""
     from sample_factory.algo.runners.runner import AlgoObserver
     from sample_factory.envs.env_utils import register_env
     from sample_factory.train import make_runner
     from sf_examples.mujoco.train_mujoco import parse_mujoco_cfg
 
+    samples = shape["envs"] * shape["fragment_steps"]
+
     class Ticks(AlgoObserver):
         def on_training_step(self, *_: Any) -> None:
             try:
-                tick(16 * 128)
+                tick(samples)
             except SystemExit:
                 for process in psutil.Process().children(recursive=True):
                     process.kill()
@@ -34,24 +39,24 @@ def sample_factory_training(tick: Tick, workers: int, splits: int, serial: bool,
         "env": "cheetah",
         "device": "cpu",
         "with_wandb": False,
-        "async_rl": not serial,
-        "serial_mode": serial,
-        "batched_sampling": batched,
-        "num_workers": workers,
-        "num_envs_per_worker": 16 // workers,
-        "worker_num_splits": splits,
-        "rollout": 64,  # It cannot exceed a minibatch, so each env gives two to the 2,048 samples of an update.
-        "num_epochs": 10,
-        "batch_size": 64,
-        "num_batches_per_epoch": 16 * 128 // 64,
-        "actor_critic_share_weights": False,
-        "kl_loss_coeff": 0,
-        "learning_rate": 3e-4,
-        "lr_schedule": "constant",
+        **layout,
+        "num_envs_per_worker": shape["envs"] // layout["num_workers"],
+        # It cannot exceed a minibatch, so an env may give several to one update.
+        "rollout": min(shape["fragment_steps"], shape["minibatch"]),
+        "num_epochs": shape["epochs"],
+        "batch_size": shape["minibatch"],
+        "num_batches_per_epoch": samples // shape["minibatch"],
         "train_for_env_steps": 10**9,
         "save_every_sec": 10**6,
         "heartbeat_reporting_interval": 10**6,  # It is stopped while others are timed.
     }
+    if not keeps_own_settings:
+        settings |= {
+            "actor_critic_share_weights": False,
+            "kl_loss_coeff": 0,
+            "learning_rate": 3e-4,
+            "lr_schedule": "constant",
+        }
     sys.argv[1:] = [f"--{name}={value}" for name, value in settings.items()]
     register_env("cheetah", make_env)
     _, runner = make_runner(parse_mujoco_cfg())
