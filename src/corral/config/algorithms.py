@@ -82,6 +82,10 @@ class AlgorithmConfig(Settings):
         own = {field.name: getattr(self, field.name) for field in fields(self) if field.metadata["item"]}
         return {name: value for name, value in own.items() if value is not None}
 
+    def overridden(self) -> dict[str, str]:
+        """The per-member settings that are only a start, each with the setting that then takes it over."""
+        return {}
+
     def chosen(self) -> dict[str, Any]:
         """The settings that were not left at their defaults."""
         usual = vars(type(self)())

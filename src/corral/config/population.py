@@ -50,6 +50,11 @@ class PopulationConfig(Settings):
     pbt_steps: int | None = setting(
         None, values.whole(1), "Steps per member between rounds of selection. Default: steps / 20."
     )
+    pbt_episodes: int = setting(
+        1,
+        values.whole(0, 1000),
+        "A round is put off until each member has this many new episodes for each of its envs.",
+    )
     pbt_fraction: float = setting(
         0.25, values.number(0, 0.5, above=True), "The share of members that counts as worst, and as best."
     )
@@ -57,7 +62,12 @@ class PopulationConfig(Settings):
         None, values.path, "With pbt: a folder through which separate commands form one population."
     )
     rank_by: str = setting(
-        "return", _info_key, "return, or a number in each episode's last info. The highest is the best."
+        "return", _info_key, "What makes a member the best: return, or a number in each episode's last info."
+    )
+    rank_order: str = setting(
+        "highest",
+        values.choice("highest", "lowest"),
+        "Whether the highest or the lowest rank_by is the best.",
     )
     search: Mapping[str, Any] = setting(
         {},
@@ -73,8 +83,12 @@ class PopulationConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("pbt_steps", "pbt_fraction", "workspace"):
-            if not self.pbt and getattr(self, name) != self.fields_by_key()[name].metadata["default"]:
+        for name in ("pbt_steps", "pbt_episodes", "pbt_fraction", "workspace"):
+            unset = (
+                0,
+                self.fields_by_key()[name].metadata["default"],
+            )  # An older run has 0 for pbt_episodes.
+            if not self.pbt and getattr(self, name) not in unset:
                 raise ConfigError(f"{name} has no effect without pbt. Turn pbt on, or leave {name} out.")
         if self.pbt and self.population == 1 and not self.workspace:
             raise ConfigError(
@@ -82,3 +96,8 @@ class PopulationConfig(Settings):
             )
         if self.schedule and (self.pbt or self.search):
             raise ConfigError("A schedule fixes the settings, so it cannot go with pbt or search. Drop one.")
+
+    @property
+    def rank_sign(self) -> int:
+        """What a score is multiplied by, so that higher is better."""
+        return -1 if self.rank_order == "lowest" else 1

@@ -113,11 +113,12 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
 
     @property
     def search_space(self) -> Space:
-        """PBT's default leaves alone what the user has set."""
+        """PBT's default leaves alone what the user has set, and what the algorithm adapts by itself."""
         if self.search or not self.pbt:
             return self.search
         own = self.algorithm
-        return {name: own.default_search[name] for name in own.default_search.keys() - own.chosen().keys()}
+        names = own.default_search.keys() - own.chosen().keys() - own.overridden().keys()
+        return {name: own.default_search[name] for name in names}
 
     @property
     def needs_torch(self) -> bool:

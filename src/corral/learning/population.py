@@ -28,7 +28,7 @@ class Population:
         self.steps_per_fragment = learner.fragment_steps * config.envs_per_member
         self.fragments = 0
         self.changed_at = 0
-        """The step of the last round of PBT, or at which the schedule was last followed."""
+        """The step at which a round of PBT was last held or put off, or at which the schedule was last followed."""
         self.is_whole = True
         """False once an exception has cut a change short. A snapshot would then be half old and half new."""
         self.varied = {*config.search, *(name for entry in config.schedule for name in entry)} - {"step"}
@@ -110,9 +110,13 @@ class Population:
         means = self.scores.means().get(score_name(key or self.config.rank_by), np.nan)
         return np.where(self.learner.diverged(), np.nan, means)
 
+    def merits(self) -> np.ndarray:
+        """The standings, with the sign under which higher is better."""
+        return self.config.rank_sign * self.standings()
+
     def best_member(self) -> int:
         unscored = np.where(self.learner.diverged(), -np.inf, np.finfo(float).min)
-        return int(np.argmax(np.fmax(self.standings(), unscored)))
+        return int(np.argmax(np.fmax(self.merits(), unscored)))
 
     def _require_ranking_key(self, crashes: int) -> None:
         key = self.config.rank_by

@@ -120,6 +120,21 @@ class Scores:
         self.state["episodes_before_round"][:] = self.state["episodes"]
         self._forget_round(slice(None))
 
+    def awaits_episodes(self, per_env: int) -> np.ndarray:
+        """[P] whether a member has yet to finish this many episodes for each env in this round.
+
+        One that plays an episode which may never end is not waited for.
+        """
+        new = self.state["episodes"] - self.state["episodes_before_round"]
+        is_endless = self.state["running.length"].max(axis=1) >= LONGEST_USUAL_EPISODE
+        return (new < per_env * self.state["inherited"].shape[1]) & ~is_endless
+
+    def is_newcomer(self) -> np.ndarray:
+        """[P] whether a member has played fewer episodes than it has envs. The first to end are its shortest."""
+        recent = self.state["recent.return"]
+        wanted = min(self.state["inherited"].shape[1], recent.shape[1])
+        return np.count_nonzero(~np.isnan(recent), axis=1) < wanted
+
     def of_round(self) -> tuple[np.ndarray, np.ndarray]:
         """[P] the mean of what members are ranked by, and its standard error. NaN with under two episodes.
 

@@ -28,6 +28,7 @@ def kind_of(learner: Learner) -> dict[str, Any]:
         "env": import_name(config.first_env),
         "algo": import_name(config.algo) or config.record.title,
         "rank_by": config.rank_by,
+        "rank_order": None if config.rank_order == "highest" else config.rank_order,
         "shaping": sorted(reward_weights(learner, 0)),
         "spaces": [str(spaces.signature(one)) for one in (policy.public_space, policy.action_space)],
         "conventions": _beyond_first_conventions(policy),

@@ -30,7 +30,7 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
     if file.name == "config.toml" and file.with_name("run.json").exists():
         raise ConfigError(f"{file} belongs to a run, and is never overwritten. Choose another file.")
     lineage = snapshot.details["lineages"][member]
-    left_out = PopulationConfig.fields_by_key().keys() - {"rank_by"} | {
+    left_out = PopulationConfig.fields_by_key().keys() - {"rank_by", "rank_order"} | {
         "workers",
         "threads",
         "backend",

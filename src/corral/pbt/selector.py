@@ -56,13 +56,30 @@ class Selector:
             self._publish(candidates)
         # A last round would only wipe out scores. It stays due, for a run that is made longer.
         if population.step >= config.steps:
+            self._warn_if_no_round_was_held()
             return
         with population.changing(), self._feed.following_settings():
-            if config.pbt:
-                self._hold_round(candidates)
-            else:
+            if not config.pbt:
                 population.follow_schedule()
+            elif not self._awaited().any():
+                self._hold_round(candidates)
             population.changed_at = population.step
+
+    def _awaited(self) -> np.ndarray:
+        """[P] the members that have too few new episodes to be judged by."""
+        return self._population.scores.awaits_episodes(self._config.pbt_episodes) & ~self._learner.diverged()
+
+    def _warn_if_no_round_was_held(self) -> None:
+        population, config = self._population, self._config
+        was_put_off = config.pbt and config.pbt_episodes and population.changed_at
+        if was_put_off and not population.scores.state["episodes_before_round"].any():
+            warnings.warn(
+                "PBT held no round, because some member never had the episodes to be judged by: "
+                f"{config.pbt_episodes * config.envs_per_member:,} are needed. "
+                "Raise steps, or lower num_envs or pbt_episodes.",
+                CorralWarning,
+                stacklevel=2,
+            )
 
     @property
     def _round_step(self) -> int:
@@ -74,7 +91,7 @@ class Selector:
         population, config = self._population, self._config
         candidates = candidates + self._other_candidates()
         standings = Standings(
-            scores=np.array([one.score for one in candidates], float),
+            scores=config.rank_sign * np.array([one.score for one in candidates], float),
             errors=np.array([one.error for one in candidates], float),
             diverged=np.pad(self._learner.diverged(), (0, len(candidates) - config.population)),
             outdated=np.array([one.step <= self._round_step - (config.pbt_steps or 0) for one in candidates]),
@@ -103,6 +120,8 @@ class Selector:
     def _own_candidates(self) -> list[_Candidate]:
         scores, errors = self._population.scores.of_round()
         scores[self._learner.diverged()] = np.nan
+        # Other groups may hold a round while this one waits.
+        scores[self._awaited() & self._population.scores.is_newcomer()] = np.nan
         details = {
             "step": self._round_step,
             "scores": scores,

@@ -71,6 +71,7 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
             "seed": seed,
             "pbt": True,
             "conventions": whole.conventions,
+            "pbt_episodes": whole.pbt_episodes,
             "pbt_steps": round_steps(whole),
         }
         listed = {

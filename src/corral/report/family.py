@@ -39,8 +39,8 @@ def _population(logs: Mapping[int, Log]) -> Iterator[str]:
         for group, log in logs.items()
         for m, curve in log.curves.get("step", {}).items()
     }
-    finals = {(group, member): score for group, log in logs.items() for member, score in log.finals.items()}
-    winner = max(ends, key=lambda member: finals.get(member, -math.inf))
+    merits = {(group, member): merit for group, log in logs.items() for member, merit in log.merits.items()}
+    winner = max(ends, key=lambda member: merits.get(member, -math.inf))
     ancestry = _ancestry(winner, ends[winner], copies)
     if any(log.settings["pbt"] for log in logs.values()):
         caption = (

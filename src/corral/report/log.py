@@ -34,7 +34,8 @@ class Log:
 
     def __init__(self, folder: RunFolder, name: str) -> None:
         self.folder, self.name = folder, name
-        self.settings = as_written(folder.trained_config())
+        config = folder.trained_config()
+        self.settings = as_written(config)
         self.events = list(filter(_is_event, storage.read_lines(folder.path / "events.jsonl")))
         points: dict[str, dict[int, list]] = collections.defaultdict(lambda: collections.defaultdict(list))
         for row in storage.read_lines(folder.path / "metrics.jsonl"):
@@ -53,7 +54,9 @@ class Log:
             member: values[-1] for member, (steps, values) in scores.items() if steps[-1] == latest
         }
         """What the members are ranked by. One that was just replaced, or has diverged, has none."""
-        ranked = sorted(self.curves.get("step", {}), key=lambda member: -self.finals.get(member, -np.inf))
+        self.merits = {member: config.rank_sign * score for member, score in self.finals.items()}
+        """The same, with the sign under which higher is better."""
+        ranked = sorted(self.curves.get("step", {}), key=lambda member: -self.merits.get(member, -np.inf))
         self.members = sorted(ranked[:MOST_MEMBERS])
         self.best = "none yet"
         if self.finals:

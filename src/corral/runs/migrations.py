@@ -13,6 +13,7 @@ ADDED_SETTINGS: Mapping[int, Mapping[str, Any]] = {
         "loop": "main",
         "task_defaults": False,
         "random_ages": False,
+        "pbt_episodes": 0,
     },
 }
 """For each format, the settings that it added, each with the value that runs had before there was a choice.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from corral.algorithms.config import Config
-from corral.config.algorithms import MANY_ROWS, ReplayConfig
+from corral.config.algorithms import MANY_ROWS, AlgorithmConfig, ReplayConfig
 from corral.config.search import contains
 from corral.errors import ConfigError, warn
 from corral.host.data.masks import without_mask
@@ -46,7 +46,6 @@ def with_batched_defaults(config: Config, description: Mapping[str, Any]) -> Con
     task = followed_task(config, description)
     config = dataclasses.replace(
         config,
-        search=config.search_space,  # PBT leaves alone what the user chose, but not what the task did.
         read_as=_group_readings(task, without_mask(description["observation_space"])) | dict(config.read_as),
         action_bound=config.action_bound or _action_bound(config, description),
     )
@@ -54,14 +53,22 @@ def with_batched_defaults(config: Config, description: Mapping[str, Any]) -> Con
         size = task.get("memory_size", config.memory_size)
         config = dataclasses.replace(config, memory=task["memory"], memory_size=size)
 
-    algorithm = config.algorithm
-    defaults = {
-        name: value
-        for name, value in suggested(config, description).settings.items()
-        if name not in config.search or contains(config.search[name], value)
+    def with_fitting(defaults: Mapping[str, Any]) -> AlgorithmConfig:
+        fitting = config.algorithm.fitting(defaults, config.envs_per_member, memory=config.memory != "none")
+        return config.algorithm.with_values(fitting)
+
+    # The user's own search beats a default that would override it. PBT's default search gives way instead.
+    defaults = dict(suggested(config, description).settings)
+    for name, overrider in with_fitting(defaults).overridden().items():
+        if name in config.search:
+            defaults.pop(overrider, None)
+    overridden = with_fitting(defaults).overridden().keys() - config.search.keys()
+    # PBT leaves alone what the user chose, but not what the task did.
+    search = {name: bounds for name, bounds in config.search_space.items() if name not in overridden}
+    in_range = {
+        name: value for name, value in defaults.items() if name not in search or contains(search[name], value)
     }
-    fitting = algorithm.fitting(defaults, config.envs_per_member, memory=config.memory != "none")
-    return config.with_algorithm(algorithm.with_values(fitting))
+    return dataclasses.replace(config, search=search).with_algorithm(with_fitting(in_range))
 
 
 def followed_task(config: Config, description: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -64,6 +64,12 @@ def _warn_of_idle_settings(learner: Learner) -> None:
     config = learner.config
     for name, reason in config.algorithm.without_effect(not learner.actions.continuous).items():
         _warn(f"{config.algorithm.prefix}{name} has no effect, because {reason}.")
+    for name, overrider in config.algorithm.overridden().items():
+        if name in config.search:
+            _warn(
+                f"search has {name}, but {config.algorithm.prefix}{overrider} overrides it within a few updates. "
+                "Take it out of search, or change that setting."
+            )
 
 
 def _warn_of_emulated_bf16(trainer: Trainer) -> None:

@@ -69,7 +69,7 @@ class Saver:
 
     def _save(self, is_wanted: bool, is_kept: bool) -> None:
         """Even if no snapshot `is_wanted`, the best so far is written."""
-        score = np.fmax.reduce(self._trainer.population.standings())
+        score = np.fmax.reduce(self._trainer.population.merits())
         is_best = self._trainer.step > 0 and score > self._best_score
         if not (is_wanted or is_best):
             return

@@ -25,7 +25,7 @@ def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
             "steps": trainer.config.steps,
             "returns": population.returns(),
             "diverged": learner.diverged(),
-            "standings": population.standings(),
+            "standings": population.merits(),
             "changed_at": population.changed_at,
             "lineages": population.lineages,
             "varied": sorted(population.varied),

@@ -49,6 +49,10 @@ class PPOConfig(ActorCriticConfig):
             idle["desired_kl"] = "learning_rate_schedule is not adaptive"
         return idle
 
+    def overridden(self) -> dict[str, str]:
+        is_adaptive = self.learning_rate_schedule == "adaptive"
+        return {"learning_rate": "learning_rate_schedule"} if is_adaptive else {}
+
     def for_many_rows(self, envs: int) -> dict[str, Any]:
         adaptive = {"learning_rate": 1e-3, "learning_rate_schedule": "adaptive"}
         return super().for_many_rows(envs) | adaptive | {"epochs": 5, "minibatches": 4}
