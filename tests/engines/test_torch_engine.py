@@ -60,6 +60,26 @@ def test_a_missing_gpu_is_an_error_and_never_the_cpu():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("width", "settings", "expected"),
+    [
+        (256, {}, ("torch", "cuda:0")),
+        (64, {}, ("fused", "cpu")),
+        (256, {"threads": 8}, ("fused", "cpu")),
+        (256, {"engine": "fused"}, ("fused", "cpu")),
+        (256, {"conventions": 1}, ("fused", "cpu")),
+    ],
+)
+def test_auto_takes_a_gpu_for_steps_that_are_heavy_for_the_cores(width, settings, expected):
+    own = {"hidden": (width, width), "replay_steps": 1000}
+    config = corral.Config(
+        env="Pendulum-v1", algo="sac", sac=own, backend="inline", **{"threads": 1} | settings
+    )
+    with Trainer(config) as trainer:
+        assert (trainer.learner.engine.name, trainer.learner.engine.device) == expected
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.hardware)])
 @pytest.mark.parametrize("algo", SETTINGS)
 def test_the_cuda_graph_is_captured_once_and_equals_the_cpu(algo, compile):

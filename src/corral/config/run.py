@@ -49,7 +49,7 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
     engine: str = setting(
         "auto",
         values.choice("auto", "fused", "torch"),
-        "fused (C++, on the CPU), torch, or auto: fused if it can.",
+        "fused (C++, on the CPU), torch, or auto: fused if it can, unless a GPU should be quicker.",
     )
     device: str = setting(
         "auto",

@@ -36,6 +36,11 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(available, 0)
 
 
+def has_nvidia_driver() -> bool:
+    """On Linux or in WSL2. It opens nothing, so it is instant."""
+    return Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
+
+
 def require_memory(needed_bytes: float, purpose: str, fix: str, available_bytes: int | None = None) -> None:
     """Refuse an allocation that would end in the out-of-memory killer."""
     available = available_memory() if available_bytes is None else available_bytes

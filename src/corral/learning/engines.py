@@ -1,5 +1,6 @@
 """What a learner needs of an engine, the fused one, and the choice between it and torch."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ import numpy as np
 
 from corral import fused
 from corral.config.run import RunSettings
-from corral.devices.machine import available_memory, usable_cores
+from corral.devices.machine import available_memory, has_nvidia_driver, usable_cores
 from corral.errors import ConfigError, CorralWarning
 from corral.policy.architecture import bind_torch, quickest_binder
 from corral.policy.parameters import Binder, BoundNetwork, bind_fused
@@ -21,6 +22,8 @@ _WORK_PER_THREAD = 1_000_000
 """In parameters times samples of a gradient step. With less, a thread costs more in waiting than it saves."""
 _SAMPLES_PER_THREAD = 8
 """The kernels give a thread at least 16 samples of one of two networks."""
+_MOST_WORK_PER_CORE = 20_000_000
+"""A core needs about 2 ms for this. A gradient step as a CUDA graph is estimated to take half of that."""
 
 
 class Engine(Protocol):
@@ -111,6 +114,19 @@ def require_engine(config: RunSettings, device: str) -> None:
         from corral.learning.torch_engine import usable_device
 
         usable_device(device)
+
+
+def gpu_for_heavy_steps(config: RunSettings, engine: Engine, step_work: int) -> str | None:
+    """The GPU to take in place of the fused engine, if the user left the choice open and the steps are that heavy."""
+    is_open = config.engine == config.device == "auto" and config.conventions > 1
+    if not (is_open and engine.name == "fused" and step_work > _MOST_WORK_PER_CORE * engine.threads):
+        return None
+    if not ("torch" in sys.modules or has_nvidia_driver()):  # Importing torch takes seconds.
+        return None
+    from corral.learning.torch_engine import preferred_device
+
+    device = preferred_device(config.gpus if config.backend != "ray" and config.gpus else [""])
+    return None if device == "cpu" else device
 
 
 def choose_engine(

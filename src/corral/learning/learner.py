@@ -114,6 +114,10 @@ class Learner(abc.ABC):
         """How many an update takes on one fragment. 0 for a learner that does not pass over its fragments."""
         return 0
 
+    def step_work(self) -> int:
+        """One gradient step's samples times parameters, for all members. 0 where no kernel could take the step."""
+        return 0
+
     def part(self, name: str) -> np.ndarray:
         """A view [P, size] of one part of the parameters, such as `actor`."""
         return self.state["parameters"][:, self.parts.columns(name)]

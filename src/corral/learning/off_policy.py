@@ -125,6 +125,9 @@ class OffPolicy(Learner):
         is_random = self._steps_before(number) < self.own.warm_up_steps and self.config.init is None
         return super().weights(number) | {"random": np.full((self.members, 1), is_random, np.float32)}
 
+    def step_work(self) -> int:
+        return self.members * self.batch * self.parts.size
+
     def add_shaping(self, weights: Any) -> None:
         super().add_shaping(weights)
         if weights:

@@ -4,16 +4,15 @@ import dataclasses
 import warnings
 
 from corral.algorithms.config import Config
-from corral.config.presets import TaskSize
 from corral.errors import ConfigError, CorralWarning
 from corral.host.data.masks import without_mask
 from corral.host.data.spaces import Description
-from corral.learning.learner import common_spec
 from corral.pbt import search
 from corral.policy.readings import choose_readings, encoder_for
 from corral.pool.supervisor import Pool
 from corral.training.assumptions import shows_pictures
 from corral.training.batched_defaults import with_batched_defaults
+from corral.training.presets import preset_defaults
 
 
 def resolve(config: Config, pool: Pool) -> Config:
@@ -27,18 +26,8 @@ def resolve(config: Config, pool: Pool) -> Config:
     settings = config.algorithm.suited_to(
         images=shows_pictures(config, space), memory=config.memory != "none", goals=config.hindsight
     )
-    if config.preset:
-        settings = settings.with_defaults(
-            settings.presets[config.preset].settings(_size(config, pool.description))
-        )
+    settings = settings.with_defaults(preset_defaults(config, pool.description))
     return config.with_algorithm(settings.spelt_out())
-
-
-def _size(config: Config, description: Description) -> TaskSize:
-    policy = common_spec(config, description["observation_space"], description["action_space"])
-    return TaskSize(
-        features=policy.features().size, actions=policy.actions().width, envs=config.envs_per_member
-    )
 
 
 def _with_encoder(config: Config, space: Description) -> Config:

@@ -13,9 +13,10 @@ from corral.collection.device.source import DeviceSource
 from corral.collection.feed import Feed
 from corral.collection.source import Simulation, Source, batch_usage, mask_usage
 from corral.collection.sources import suited_to
+from corral.errors import ConfigError, PlacementError, warn
 from corral.host.envs.adapters import says_batched
 from corral.interrupts import Interrupts
-from corral.learning.engines import choose_engine, require_engine
+from corral.learning.engines import choose_engine, gpu_for_heavy_steps, require_engine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner, Metrics
 from corral.learning.population import Population
@@ -113,14 +114,20 @@ class Trainer:
 
     def _make_learner(self, is_copy: bool) -> Learner:
         """Where workers learn, this one only holds the state, on the CPU."""
-        config, description = self.config, self.source.pool.description
-        device = "cpu" if is_copy else learning_device(config, self.source.pool)
-        engine = choose_engine(config, device)
-        learner = config.record.make_learner(
-            config, description["observation_space"], description["action_space"], engine
-        )
+        config = self.config
+        learner = self._learner_on("cpu" if is_copy else learning_device(config, self.source.pool))
+        if not is_copy and (gpu := gpu_for_heavy_steps(config, learner.engine, learner.step_work())):
+            try:
+                learner = self._learner_on(gpu)
+            except (ConfigError, PlacementError) as error:
+                warn(f"Learning stays on the CPU, though {gpu} should be quicker. {error}")
         learner.add_shaping(search.first_shaping(config))
         return learner
+
+    def _learner_on(self, device: str) -> Learner:
+        config, description = self.config, self.source.pool.description
+        spaces = description["observation_space"], description["action_space"]
+        return config.record.make_learner(config, *spaces, choose_engine(config, device))
 
     def __enter__(self) -> Self:
         return self

@@ -84,6 +84,9 @@ class PPO(ActorCritic):
     def gradient_steps(self) -> int:
         return int(self.setting("epochs").max()) * math.ceil(self.samples / self._minibatch)
 
+    def step_work(self) -> int:
+        return self.members * min(self._minibatch, self.samples) * self.parts.size
+
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
         """A learning rate that follows the KL starts again from a new setting."""
         key = f"{SETTING}learning_rate"

@@ -4,7 +4,7 @@ from typing import Any
 
 from corral.config.presets import Preset, TaskSize
 
-_UPDATES_PER_STEP = 0.5
+_UPDATES_PER_STEP = 0.25
 _MOST_UPDATES_PER_STEP_OF_ALL_ENVS = 8
 _STEPS_PER_ROUND = 128
 

@@ -1,0 +1,211 @@
+"""The contenders of per_minute.py. Each trains in a process of its own until its time is up, and is then scored.
+
+python benchmarks/timed_trainers.py CONTENDER ENV SEED SECONDS RESULT_FILE
+"""
+
+import collections
+import functools
+import importlib
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import psutil
+
+EPISODES = 20
+FIRST_EVALUATION_SEED = 1_000_000
+ENDLESS = 10**8
+
+Policy = Callable[[np.ndarray], np.ndarray]
+
+
+class Clock:
+    """Counts from the start of this process, and keeps a curve of recent training returns."""
+
+    def __init__(self, allowed_s: float) -> None:
+        self._allowed_s = allowed_s
+        self._started = psutil.Process().create_time()
+        self.recent: collections.deque[float] = collections.deque(maxlen=32)
+        self.curve: list[tuple[float, float]] = []
+        self.steps = 0
+
+    def has_time(self) -> bool:
+        elapsed_s = time.time() - self._started
+        if self.recent and elapsed_s >= (self.curve[-1][0] + 2 if self.curve else 0):
+            self.curve.append((elapsed_s, statistics.mean(self.recent)))
+        return elapsed_s < self._allowed_s
+
+
+class Counted(gymnasium.Wrapper):
+    """Tells the clock of a peer's steps and returns."""
+
+    def __init__(self, env: gymnasium.Env, clock: Clock) -> None:
+        super().__init__(env)
+        self._clock = clock
+        self._earned = 0.0
+
+    def step(self, action: np.ndarray) -> Any:
+        _, reward, terminated, truncated, _ = result = super().step(action)
+        self._clock.steps += 1
+        self._earned += float(reward)
+        if terminated or truncated:
+            self._clock.recent.append(self._earned)
+            self._earned = 0.0
+        return result
+
+
+class ControlSuite(gymnasium.Env):
+    """A task of dm_control with its observations in one vector."""
+
+    def __init__(self, name: str) -> None:
+        from dm_control import suite
+
+        self._env = suite.load(*name.split("-"))
+        actions = self._env.action_spec()
+        self.action_space = gymnasium.spaces.Box(np.float32(actions.minimum), np.float32(actions.maximum))
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self.reset()[0].shape, np.float64)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if seed is not None:
+            self._env.task.random.seed(seed % 2**32)
+        return self._flat(self._env.reset()), {}
+
+    def step(self, action: np.ndarray) -> Any:
+        step = self._env.step(action)
+        return self._flat(step), step.reward, False, step.last(), {}
+
+    @staticmethod
+    def _flat(step: Any) -> np.ndarray:
+        return np.concatenate([np.ravel(one) for one in step.observation.values()])
+
+
+def make_env(task: str) -> gymnasium.Env:
+    if task.startswith("dm_control/"):
+        return gymnasium.wrappers.TimeLimit(ControlSuite(task.removeprefix("dm_control/")), 1000)
+    return gymnasium.make(task)
+
+
+def corral_trainer(task: str, seed: int, clock: Clock, **settings: Any) -> Policy:
+    import corral
+
+    env = functools.partial(make_env, task) if task.startswith("dm_control/") else task
+    with tempfile.TemporaryDirectory() as folder:
+        config = corral.Config(
+            env=env, seed=seed, steps=ENDLESS, out=Path(folder, "run"), log_steps=512, **settings
+        )
+        with corral.Training(config) as training:
+            for run in training:
+                clock.steps = run.step
+                clock.recent = collections.deque(run.returns[np.isfinite(run.returns)].tolist())
+                if not clock.has_time():
+                    break
+            return training.policy()
+
+
+def baselines_trainer(
+    task: str, seed: int, clock: Clock, library: str, algorithm: str, envs: int = 1, **settings: Any
+) -> Policy:
+    """For Stable-Baselines3 and SBX. With several envs, observations are normalised as Corral's are."""
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    vector = DummyVecEnv([lambda: Counted(make_env(task), clock)] * envs)
+    vector = VecNormalize(vector, norm_obs=envs > 1, norm_reward=algorithm == "PPO")
+    trainer = getattr(importlib.import_module(library), algorithm)
+    model = trainer("MlpPolicy", vector, seed=seed, device="cpu", **settings)
+    model.learn(ENDLESS, callback=lambda *_: clock.has_time())
+    return lambda observation: model.predict(vector.normalize_obs(observation), deterministic=True)[0]
+
+
+def rltools_trainer(task: str, seed: int, clock: Clock, **settings: Any) -> Policy:
+    """It compiles at its first use of a task. Run it once for a few seconds, so that this is not counted."""
+    import rltools
+
+    def in_unit_actions() -> gymnasium.Env:
+        env = gymnasium.wrappers.RescaleAction(Counted(make_env(task), clock), np.float32(-1), np.float32(1))
+        env.reset(seed=seed)
+        return env
+
+    name = "".join(filter(str.isalnum, f"timed{task}{settings}"))[:120]
+    limits = {"STEP_LIMIT": ENDLESS, "REPLAY_BUFFER_CAP": 10**6, "EPISODE_STEP_LIMIT": 1000}
+    built = rltools.SAC(
+        in_unit_actions, interface_name=name, enable_evaluation=False, force_blas=True, **limits, **settings
+    )
+    state = built.State(seed)
+    while clock.has_time():
+        state.step()
+    highest = make_env(task).action_space.high
+    return lambda observation: highest * state.action(observation.astype(np.float32))
+
+
+_SMALL_SAC = {
+    "envs": 8,
+    "train_freq": 16,
+    "gradient_steps": 32,
+    "n_steps": 3,
+    "batch_size": 128,
+    "learning_rate": 1e-3,
+    "learning_starts": 5000,
+    "policy_kwargs": {"net_arch": [128, 128]},
+}
+"""As much of the shape of Corral's preset as the peers can take."""
+_SB3 = functools.partial(baselines_trainer, library="stable_baselines3")
+_SBX = functools.partial(baselines_trainer, library="sbx")
+
+CONTENDERS: dict[str, Callable[[str, int, Clock], Policy]] = {
+    "corral-fast": functools.partial(corral_trainer, algo="sac", preset="fast"),
+    "corral-sac": functools.partial(corral_trainer, algo="sac"),
+    "corral-ppo": functools.partial(corral_trainer, ppo={"learning_rate_schedule": "constant"}),
+    "sb3-sac": functools.partial(_SB3, algorithm="SAC", learning_starts=5000),
+    "sb3-sac-small": functools.partial(_SB3, algorithm="SAC", **_SMALL_SAC),
+    "sb3-ppo": functools.partial(
+        _SB3, algorithm="PPO", envs=16, n_steps=128, policy_kwargs={"log_std_init": -1}
+    ),
+    "sbx-sac": functools.partial(
+        _SBX, algorithm="SAC", learning_starts=5000, train_freq=32, gradient_steps=32
+    ),
+    "sbx-sac-small": functools.partial(_SBX, algorithm="SAC", policy_delay=2, **_SMALL_SAC),
+    "sbx-crossq-small": functools.partial(_SBX, algorithm="CrossQ", **_SMALL_SAC),
+    "sbx-tqc-small": functools.partial(_SBX, algorithm="TQC", policy_delay=2, **_SMALL_SAC),
+    "rltools-sac": functools.partial(rltools_trainer, N_WARMUP_STEPS=5000),
+    "rltools-sac-small": functools.partial(
+        rltools_trainer,
+        N_WARMUP_STEPS=5000,
+        ACTOR_HIDDEN_DIM=128,
+        CRITIC_HIDDEN_DIM=128,
+        CRITIC_TRAINING_INTERVAL=4,
+        CRITIC_TARGET_UPDATE_INTERVAL=4,
+        ACTOR_TRAINING_INTERVAL=8,
+    ),
+}
+
+
+def fresh_return(policy: Policy, task: str) -> float:
+    """The mean over the same fresh episodes for every contender."""
+    env, total = make_env(task), 0.0
+    for episode in range(EPISODES):
+        observation, _ = env.reset(seed=FIRST_EVALUATION_SEED + episode)
+        has_ended = False
+        while not has_ended:
+            observation, reward, terminated, truncated, _ = env.step(policy(observation))
+            total += float(reward)
+            has_ended = terminated or truncated
+    return total / EPISODES
+
+
+def main(contender: str, task: str, seed: str, seconds: str, file: str) -> None:
+    clock = Clock(float(seconds))
+    policy = CONTENDERS[contender](task, int(seed), clock)
+    Path(file).write_text(
+        json.dumps({"return": fresh_return(policy, task), "steps": clock.steps, "curve": clock.curve})
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,112 @@
+"""SAC's preset `fast`, and the settings that it is made of."""
+
+import tomllib
+
+import numpy as np
+import pytest
+import senses
+import torch
+from curricula import assert_same_run, learned, tiny, train_until
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import corral
+from corral.policy.torch import values
+
+SMALL = {"hidden": (32, 32), "batch": 32, "warm_up_steps": 64}
+
+
+def fast(out, own=None, **settings):
+    usual = {"algo": "sac", "preset": "fast", "backend": "inline", "threads": 1, "device": "cpu"}
+    return corral.Config(out=out, sac=SMALL | (own or {}), **usual | settings)
+
+
+def test_a_return_between_atoms_is_divided_by_its_distances():
+    returns = torch.tensor([-9.0, -1.0, 0.0, 3.75, 5.0])  # The atoms are at -5, -2.5, 0, 2.5 and 5.
+    probabilities = torch.tensor([0.1, 0.5, 0.1, 0.2, 0.1])
+    np.testing.assert_allclose(values.projected(returns, probabilities), [0.1, 0.2, 0.4, 0.1, 0.2], atol=1e-6)
+
+
+@settings(max_examples=30)
+@given(st.integers(2, 60), st.floats(-1, 1), st.floats(0, 0.8), st.integers(0, 99))
+def test_the_distribution_that_a_critic_learns_has_the_mean_of_its_backup(atoms, shift, discount, seed):
+    next_outputs = torch.randn(atoms, generator=torch.Generator().manual_seed(seed))
+    outputs = torch.zeros(atoms, requires_grad=True)
+    values.value_loss(outputs, torch.tensor(shift), torch.tensor(discount), next_outputs).backward()
+    target = 1 / atoms - outputs.grad
+    mean = (target * torch.linspace(-5, 5, atoms)).sum()
+    assert float(target.sum()) == pytest.approx(1, abs=1e-5)
+    assert float(mean) == pytest.approx(shift + discount * float(values.value_of(next_outputs)), abs=1e-4)
+
+
+def test_own_values_win_and_the_folder_has_them_all(tmp_path):
+    own = {"tau": 0.005, "normalise_layers": False}  # Both are plain SAC's defaults.
+    run = corral.train(fast(tmp_path, own, env="toys:HitTheMark", steps=128))
+    stored = tomllib.loads((tmp_path / "config.toml").read_text())
+    assert (stored["preset"], stored["num_envs"]) == ("fast", 8)
+    assert {name: stored["sac"][name] for name in own} == own
+    assert stored["sac"]["critic_atoms"] > 1 and stored["sac"]["normalise_rewards"]
+    assert "sac.critic_atoms=" in run.assumed["defaults"] and "sac.tau" not in run.assumed["defaults"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"algo": "ppo", "preset": "fast"}, "PPO has no preset 'fast'. The presets are: fast for sac"),
+        ({"algo": "sac", "preset": "quick"}, "no preset 'quick'"),
+        ({"algo": "sac", "sac": {"critic_atoms": 51}}, "Turn sac.normalise_rewards on"),
+        ({"algo": "sac", "preset": "fast", "sac": {"reward_scale": 5}}, "keep sac.reward_scale at 1 or less"),
+    ],
+)
+def test_what_cannot_work_is_refused(settings, words, tmp_path):
+    with pytest.raises(corral.ConfigError, match=words):
+        corral.train(corral.Config(env="toys:HitTheMark", backend="inline", out=tmp_path, **settings))
+
+
+def test_a_population_learns_with_selection(tmp_path):
+    corral.train(fast(tmp_path, env="toys:HitTheMark", steps=6000, population=3, pbt=True, pbt_steps=2000))
+    assert corral.evaluate(tmp_path, 50, backend="inline").mean_return > -0.15  # Always 3.5 earns -0.5.
+
+
+@pytest.mark.parametrize("reward", [1e-3, 1e3])
+def test_values_are_in_the_envs_own_units_whatever_their_size(reward, tmp_path):
+    def make():
+        import gymnasium
+        from toys import Counter
+
+        return gymnasium.wrappers.TransformReward(Counter(length=5), lambda one: reward * one)
+
+    own = {"gamma": 0.5, "temperature": 0, "updates_per_step": 0.5}
+    corral.train(fast(tmp_path, own, env=make, steps=3000))
+    steps_left = np.arange(5, 0, -1)
+    estimates = corral.load(tmp_path).value(np.arange(5, dtype=np.float32)[:, None])
+    np.testing.assert_allclose(estimates, reward * 2 * (1 - 0.5**steps_left), rtol=0.05)
+
+
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_a_resumed_run_is_exact(engine, tmp_path):
+    def config(name):
+        return tiny(
+            tmp_path / name, "sac", {"policy_delay": 3}, preset="fast", engine=engine, backend="inline"
+        )
+
+    corral.train(config("whole"))
+    train_until(config("halves"), 64)
+    corral.resume(tmp_path / "halves")
+    assert_same_run(tmp_path / "whole", tmp_path / "halves")
+    assert learned(tmp_path / "whole")["return.largest"].all()
+
+
+def test_it_learns_from_pictures(tmp_path):
+    own = SMALL | {"updates_per_step": 0.125, "critic_learning_rate": 1e-3}
+    arguments = {"env_kwargs": {"reach": 1}, "channels": (8,), "algo": "sac", "preset": "fast", "sac": own}
+    run = senses.train(tmp_path, "senses:FindTheSquare", steps=2000, **arguments)
+    assert senses.score(run) > 0.75  # A constant action earns 0.5.
+
+
+def test_the_export_acts_as_the_policy_does(tmp_path, cli):
+    corral.train(fast(tmp_path / "run", env="toys:HitTheMark", steps=512))
+    cli("export", tmp_path / "run", "--out", "policy.pt")
+    observations = np.linspace(999, 1001, 5)[:, None]
+    exported = torch.jit.load(tmp_path / "policy.pt")(torch.from_numpy(observations))
+    np.testing.assert_allclose(exported, corral.load(tmp_path / "run")(observations), rtol=1e-4)
