@@ -4,7 +4,8 @@
 
 Each run takes its minutes alone, so a contender needs 75 of them for the five tasks. Results are kept in --out, and the
 same command goes on where it was left. timed_trainers.py has the contenders. The peers need `pip install sbx-rl`, and
-RLtools a Python of its own, as in training.py, whose variables choose its BLAS. `--tasks dm_control/walker-walk` takes a task of dm_control.
+RLtools a Python of its own, as in training.py, whose variables choose its BLAS.
+`--tasks dm_control/walker-walk` takes a task of dm_control.
 """
 
 import argparse
