@@ -39,11 +39,13 @@ def valid_calls(generator):
         "forward",
         {"sizes": actor, "parameters": floats(members, size_of(actor)), **rows, **common, **normalised},
     )
-    for categories in ([], [1, width - 1]):
-        widths = {"features": inputs, "actions": len(categories) or width, "samples": 5}
+    for categories, is_masked in (([], False), ([1, width - 1], False), ([width // 2, 1], True)):
+        continuous = width - sum(categories)
+        widths = {"features": inputs, "actions": len(categories) + continuous, "samples": 5}
         arguments = {
-            **state(size_of(actor) + size_of(critic) + (0 if categories else width)),
+            **state(size_of(actor) + size_of(critic) + continuous),
             **{name: floats(members, count, columns) for name, columns in widths.items()},
+            "masks": floats(members, count, sum(categories)).round() if is_masked else None,
             "order": generator.integers(count, size=(members, 2, count), dtype=np.uint32),
             "minibatch": int(generator.integers(1, 200)),
             "adapted_rate": floats(members),

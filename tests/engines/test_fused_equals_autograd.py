@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mask_envs import MIXED, Menu
 from needs import missing
 from toys import Sampled
 
@@ -53,7 +54,11 @@ def instruction_set(request, monkeypatch):
 def updates_on_both_engines(observation_space, action_space, seed, **settings):
     """Each engine's state before, and its state and metrics after, one update on the same real fragment."""
     config = corral.Config(
-        env=lambda: Sampled(observation_space, action_space),
+        env=lambda: (
+            Menu(actions=action_space)
+            if settings.get("action_mask")
+            else Sampled(observation_space, action_space)
+        ),
         backend="inline",
         num_envs=1,
         population=2,
@@ -121,6 +126,23 @@ SAC = {
 def test_ppo_gradient(instruction_set, observations, actions, network, size, seed):
     own = {**PPO, **network, "fragment_steps": size, "minibatch": size, "epochs": 1}
     assert_same_gradient(*updates_on_both_engines(observations, actions, seed, ppo=own))
+
+
+@pytest.mark.filterwarnings("ignore:.*Casting input x")
+@settings(max_examples=12)
+@given(
+    choices | st.just(MIXED),
+    st.booleans(),
+    networks,
+    batch_sizes.filter(lambda size: size > 5),
+    st.integers(0, 99),
+)
+def test_ppo_gradient_with_masks_and_mixed_actions(instruction_set, actions, is_masked, network, size, seed):
+    own = {**PPO, **network, "fragment_steps": size, "minibatch": size, "epochs": 1}
+    action_mask = is_masked or actions is not MIXED
+    assert_same_gradient(
+        *updates_on_both_engines(spaces.Box(-1, 2, (3,)), actions, seed, ppo=own, action_mask=action_mask)
+    )
 
 
 @settings(max_examples=10)

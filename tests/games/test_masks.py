@@ -34,7 +34,6 @@ def config_for(env, **chosen):
         "action_mask": True,
         "backend": "inline",
         "threads": 1,
-        "engine": "torch",
         "num_envs": 4,
         "max_restarts": 0,
     }

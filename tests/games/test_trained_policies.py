@@ -22,7 +22,7 @@ SMALL = {"fragment_steps": 8, "hidden": (8,), "epochs": 1, "sequence_steps": 4}
 
 
 def trained(out, env, **chosen):
-    usual = {"backend": "inline", "threads": 1, "engine": "torch", "num_envs": 2, "steps": 16} | (
+    usual = {"backend": "inline", "threads": 1, "num_envs": 2, "steps": 16} | (
         {} if "algo" in chosen else {"ppo": SMALL}
     )
     corral.train(corral.Config(env=env, out=out, **usual | chosen))
@@ -99,9 +99,7 @@ def test_mixed_actions_are_learned(algo, tmp_path):
 
 def test_the_parts_of_a_mixed_action_are_independent_and_scored_together():
     space = spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.Discrete(2)])
-    config = corral.Config(
-        env=lambda: Sampled(CUE, space), backend="inline", engine="torch", ppo={"fragment_steps": 128}
-    )
+    config = corral.Config(env=lambda: Sampled(CUE, space), backend="inline", ppo={"fragment_steps": 128})
     with Trainer(config) as trainer:
         fragment = trainer.collect()
         choices, values = fragment.extras["sample"].reshape(-1, 2).T

@@ -223,6 +223,7 @@ class OnPolicy(Learner):
         sample_bytes = (
             24 * self.architecture.critic_inputs + 2 * self.features.raw_bytes + 12 * self.policy.memory_width
         )
+        sample_bytes += 6 * self.actions.options * self.policy.masked
         require_memory(
             self.members * self.samples * (sample_bytes + 32 * epochs),
             "One update's batch",

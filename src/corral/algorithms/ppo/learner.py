@@ -50,8 +50,6 @@ class PPO(ActorCritic):
                 "An update has only one gradient step, so there is no KL for target_kl or the adaptive schedule "
                 f"to go by. Raise {own.prefix}epochs or {own.prefix}minibatches."
             )
-        if isinstance(self.engine, FusedEngine) and (self.policy.masked or self.actions.is_mixed):
-            raise ConfigError("The fused engine has no action masks or mixed actions. Set engine to torch.")
         if not isinstance(self.engine, FusedEngine):
             from corral.algorithms.ppo import losses
 
@@ -147,6 +145,7 @@ class PPO(ActorCritic):
             adapted_rate=self.state.get("adapted_rate", np.zeros(self.members, np.float32)),
             features=tables["features"],
             actions=tables["actions"],
+            masks=tables["mask"].astype(np.float32) if "mask" in tables else None,
             samples=tables["samples"],
             order=order,
             minibatch=self._minibatch,

@@ -110,17 +110,14 @@ void forward(const Sizes& sizes, const std::string& activation, bool normalises_
 
 void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation, const Sizes& categories,
          Output parameters, Output first, Output second, Array<int64_t> steps, Output adapted_rate,
-         Input features, Input actions, Input samples, Array<const uint32_t> order, size_t minibatch,
-         Input settings, Output totals, size_t threads) {
+         Input features, Input actions, Input masks, Input samples, Array<const uint32_t> order,
+         size_t minibatch, Input settings, Output totals, size_t threads) {
   PpoTask task{checked_mlp(actor, activation), checked_mlp(critic, activation), categories};
   require(task.critic.inputs() >= task.actor.inputs() && task.critic.outputs() == 1,
           "the critic must take the actor's inputs and give one value");
-  size_t logits = 0;
-  for (size_t size : categories) {
+  for (size_t size : categories)
     require(size >= 1 && size <= kLargestSize, "a choice's size is out of range");
-    logits += size;
-  }
-  require(categories.empty() || logits == task.actor.outputs(), "the actor must give one logit per category");
+  require(task.logits() <= task.actor.outputs(), "the actor must give one logit per category");
   task.population = checked_population(task.policy_size() + task.critic.size(), parameters, first, second);
   const size_t members = task.population.members, count = task.count = extent(features, 1);
   require(minibatch >= 1, "minibatch must be at least 1");
@@ -129,6 +126,7 @@ void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation,
   task.minibatch = std::min(minibatch, count);
   task.features = checked(features, "features", {members, count, task.critic.inputs()});
   task.actions = checked(actions, "actions", {members, count, task.action_width()});
+  task.masks = masks.is_valid() ? checked(masks, "masks", {members, count, task.logits()}) : nullptr;
   task.samples = checked(samples, "samples", {members, count, PpoTask::kSampleWidth});
   task.order = checked(order, "order", {members, task.epochs, count});
   task.settings = checked(settings, "settings", {members, PpoTask::kSettings});
@@ -204,9 +202,10 @@ int instruction_sets() {
 }
 
 // Without `noconvert`, a wrong dtype or stride would be copied, and the results written to the copy.
+// None is an array with no axes, which `checked` refuses wherever one is needed.
 template <class Function, class... Names>
 void define(nb::module_& module, const char* name, Function function, Names... arguments) {
-  module.def(name, function, nb::arg(arguments).noconvert()...);
+  module.def(name, function, nb::arg(arguments).noconvert().none()...);
 }
 
 }  // namespace
@@ -219,7 +218,7 @@ CORRAL_DEFINE_MODULE(CORRAL_MODULE, module) {
                  "parameters", "members", "features", "outputs", "threads");
   corral::define(module, "ppo", &corral::ppo, "actor", "critic", "activation", "categories", "parameters",
                  "first_moments", "second_moments", "optimiser_steps", "adapted_rate", "features", "actions",
-                 "samples", "order", "minibatch", "settings", "totals", "threads");
+                 "masks", "samples", "order", "minibatch", "settings", "totals", "threads");
   corral::define(module, "sac", &corral::sac, "actor", "critic", "activation", "normalises_layers",
                  "value_limit", "parameters", "first_moments", "second_moments", "optimiser_steps", "targets",
                  "features", "next_features", "actions", "outcomes", "noise", "next_noise", "first_update",

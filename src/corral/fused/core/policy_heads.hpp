@@ -11,6 +11,10 @@ namespace corral {
 // What a distribution says of an action. The same two numbers also carry a loss's derivatives by them.
 struct Score {
   Vector log_probability, entropy;
+
+  Score operator+(const Score& other) const {
+    return {log_probability + other.log_probability, entropy + other.entropy};
+  }
 };
 
 // The outputs are means. The log standard deviations are parameters of their own.
@@ -49,21 +53,27 @@ inline Vector largest_of(Strip values, size_t rows) {
 
 // The outputs are the logits of independent choices, one choice after another.
 struct CategoricalHead {
+  static constexpr float kLowestLogit = -1e35f;
   const std::vector<size_t>& categories;
+  Strip mask;  // A row for each logit, which is 0 where that option is illegal. No data if all are legal.
 
   // Leaves the log-probabilities in `gradient`, and each choice's entropy in `entropies`, for
-  // `differentiate`.
+  // `differentiate`. `exp` never gives 0, so an illegal option is left out of every sum instead. Its
+  // output is overwritten.
   Score score(Strip outputs, Strip actions, Strip gradient, Strip entropies) const {
     Score total{};
     for (size_t choice = 0, first = 0; choice < categories.size(); first += categories[choice++]) {
       const Strip logits = outputs.from_row(first), log_shares = gradient.from_row(first);
       const size_t options = categories[choice];
+      for (size_t option = 0; mask.data && option < options; ++option)
+        logits[option] = if_legal(first + option, logits[option], splat(kLowestLogit));
       const Vector largest = largest_of(logits, options);
       Vector normaliser{}, entropy{};
-      for (size_t option = 0; option < options; ++option) normaliser += exp(logits[option] - largest);
+      for (size_t option = 0; option < options; ++option)
+        normaliser += if_legal(first + option, exp(logits[option] - largest));
       const Vector log_normaliser = log(normaliser);
       for (size_t option = 0; option < options; ++option) {
-        const Vector log_share = logits[option] - largest - log_normaliser;
+        const Vector log_share = if_legal(first + option, logits[option] - largest - log_normaliser);
         total.log_probability += actions[choice] == float(option) ? log_share : Vector{};
         entropy -= exp(log_share) * log_share;
         log_shares[option] = log_share;
@@ -80,9 +90,15 @@ struct CategoricalHead {
         const Vector log_share = gradient[first + option], share = exp(log_share);
         const Vector taken = actions[choice] == float(option) ? splat(1.f) : Vector{};
         const Vector entropy_slope = -share * (log_share + entropies[choice]);
-        gradient[first + option] = slopes.log_probability * (taken - share) + slopes.entropy * entropy_slope;
+        const Vector slope = slopes.log_probability * (taken - share) + slopes.entropy * entropy_slope;
+        gradient[first + option] = if_legal(first + option, slope);
       }
     }
+  }
+
+  Vector if_legal(size_t row, Vector value, Vector otherwise = Vector{}) const {
+    if (!mask.data) return value;
+    return mask[row] != 0.f ? value : otherwise;
   }
 };
 

@@ -2,6 +2,8 @@
 // by hand. One half of a team trains the actor and the other the critic.
 #pragma once
 
+#include <numeric>
+
 #include "network.hpp"
 #include "optimiser.hpp"
 #include "policy_heads.hpp"
@@ -36,20 +38,22 @@ struct PpoTask {
   };
 
   Mlp actor, critic;
-  std::vector<size_t> categories;  // The sizes of independent categorical choices. Empty for a Gaussian.
-  Population population;           // Each member: actor, log standard deviations (if Gaussian), critic.
+  std::vector<size_t> categories;  // The sizes of independent choices. Outputs after their logits are means.
+  Population population;           // Each member: actor, a log standard deviation for each mean, critic.
   int64_t* steps;                  // [members]
   size_t count, epochs, minibatch;
   const float* features;  // [members, count, critic.inputs()]. The actor reads the first of them.
-  const float* actions;   // [members, count, action_width()]
+  const float* actions;   // [members, count, action_width()]: the choices, then the continuous values.
+  const float* masks;     // [members, count, logits()], with 0 for an illegal option. Null if there are none.
   const float* samples;   // [members, count, kSampleWidth]
   const uint32_t* order;  // [members, epochs, count]
   const float* settings;  // [members, kSettings]
   float* adapted_rates;   // [members], used where a KL is desired.
   float* metrics;         // [members, kMetrics], summed over the updates.
 
-  size_t action_width() const { return categories.empty() ? actor.outputs() : categories.size(); }
-  size_t deviations() const { return categories.empty() ? actor.outputs() : 0; }
+  size_t logits() const { return std::accumulate(categories.begin(), categories.end(), size_t{0}); }
+  size_t deviations() const { return actor.outputs() - logits(); }
+  size_t action_width() const { return categories.size() + deviations(); }
   size_t policy_size() const { return actor.size() + deviations(); }
 };
 
@@ -62,6 +66,7 @@ class PpoRunner {
         sides_{{task.actor, 0, task.minibatch, Team::larger_half(team_size)},
                {task.critic, task.policy_size(), task.minibatch, Team::larger_half(team_size)}},
         actions_(task.action_width(), Team::wave(team_size)),
+        masks_(task.masks ? task.logits() : 0, Team::wave(team_size)),
         entropies_(task.categories.size(), Team::wave(team_size)),
         by_log_std_(task.deviations(), task.minibatch),
         kl_(1, task.minibatch),
@@ -157,6 +162,8 @@ class PpoRunner {
       gather(own.samples, task_.samples, Task::kSampleWidth, Task::kSampleWidth, batch, span);
       if (side == kActor)
         gather(actions_, task_.actions, task_.action_width(), task_.action_width(), batch, span);
+      if (side == kActor && task_.masks)
+        gather(masks_, task_.masks, task_.logits(), task_.logits(), batch, span);
       network.forward.run(parameters, own.inputs, span);
       span.each_vector(
           [&](size_t sample) { side == kActor ? policy_loss(batch, sample) : value_loss(batch, sample); });
@@ -223,16 +230,17 @@ class PpoRunner {
     const Network& actor = sides_[kActor].network;
     const Strip outputs = actor.forward.outputs().at(sample), actions = actions_.at(sample);
     const Strip gradient = actor.backward.by_outputs().at(sample);
-    if (task_.categories.empty()) {
-      const GaussianHead head{task_.deviations(), batch.parameters + task_.actor.size()};
-      const Score slopes = clipped_loss(batch, sample, head.score(outputs, actions, gradient));
-      head.differentiate(slopes, gradient, by_log_std_.at(sample));
-    } else {
-      const CategoricalHead head{task_.categories};
-      const Strip entropies = entropies_.at(sample);
-      const Score slopes = clipped_loss(batch, sample, head.score(outputs, actions, gradient, entropies));
-      head.differentiate(slopes, actions, gradient, entropies);
-    }
+    const Strip entropies = entropies_.at(sample);
+    const size_t logits = task_.logits();
+    // Either head may have nothing to do. The two are independent, so their scores add up.
+    const CategoricalHead choices{task_.categories, task_.masks ? masks_.at(sample) : Strip{}};
+    const GaussianHead values{task_.actor.outputs() - logits, batch.parameters + task_.actor.size()};
+    const Score of_choices = choices.score(outputs, actions, gradient, entropies);
+    const Score of_values = values.score(outputs.from_row(logits), actions.from_row(task_.categories.size()),
+                                         gradient.from_row(logits));
+    const Score slopes = clipped_loss(batch, sample, of_choices + of_values);
+    choices.differentiate(slopes, actions, gradient, entropies);
+    values.differentiate(slopes, gradient.from_row(logits), by_log_std_.at(sample));
   }
 
   // Returns the loss's derivatives by the score.
@@ -252,7 +260,7 @@ class PpoRunner {
 
   const Task& task_;
   const Side sides_[2];
-  const Panel actions_, entropies_;
+  const Panel actions_, masks_, entropies_;
   const Panel by_log_std_, kl_;  // Each sample's share in the latest minibatch.
   const Buffer log_std_gradient_;
 };
