@@ -77,19 +77,8 @@ def corral_training(
     )
 
 
-def peer_training(
-    tick: Tick,
-    env: str,
-    algo: str,
-    library: str,
-    threads: int,
-    processes: bool,
-    width: int = 64,
-    shape: dict[str, int] | None = None,
-) -> None:
-    import torch
+def ticking_callback(tick: Tick) -> Any:
     from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
     class Ticks(BaseCallback):
         last_step = 0
@@ -101,6 +90,22 @@ def peer_training(
 
         def _on_step(self) -> bool:
             return True
+
+    return Ticks()
+
+
+def peer_training(
+    tick: Tick,
+    env: str,
+    algo: str,
+    library: str,
+    threads: int,
+    processes: bool,
+    width: int = 64,
+    shape: dict[str, int] | None = None,
+) -> None:
+    import torch
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
     torch.set_num_threads(threads)
     pixels = env.startswith("ALE/")
@@ -122,7 +127,7 @@ def peer_training(
         settings |= {"policy": "CnnPolicy", "ent_coef": 0.01}
         settings["policy_kwargs"]["features_extractor_kwargs"] = {"features_dim": 256}
     model = trainer(env=envs, device="cpu", **settings)
-    model.learn(10**8, callback=Ticks())
+    model.learn(10**8, callback=ticking_callback(tick))
 
 
 def peer(library: str, workload: dict[str, Any]) -> list[Contender]:
