@@ -159,7 +159,7 @@ def test_tune_prints_flags_that_it_timed(cli, mode):
 def test_help_and_fused_training_import_no_torch(tmp_path):
     source = """
 import contextlib, sys, corral.cli
-for words in (["--help"], ["train", "--help"]):
+for words in (["--help"], ["train", "--help"], ["train", "--help-all"]):
     with contextlib.suppress(SystemExit):
         corral.cli.main(words)
 assert not {"torch", "numpy", "gymnasium"} & sys.modules.keys()

@@ -11,13 +11,12 @@ from corral.config.settings import checked
 from corral.errors import warn
 
 
-def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str], show_defaults: bool = True) -> None:
+def add_settings(
+    parser: argparse._ActionsContainer, keys: Iterable[str], show_defaults: bool = True, hidden: bool = False
+) -> None:
     fields = Config.fields_by_key()
-    groups: dict[str, Any] = {"": parser}
     for key in keys:
-        metadata, section = fields[key].metadata, key.rpartition(".")[0]
-        if section not in groups:
-            groups[section] = parser.add_argument_group(f"{section} (X... is one value, or one per member)")
+        metadata = fields[key].metadata
         default, options = metadata["default"], dict[str, Any]()
         if metadata["parse"] is values.switch:
             options["action"] = _Switch
@@ -25,12 +24,17 @@ def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str], show_defa
             options["metavar"] = (
                 "X" if metadata["item"] else key.rpartition(".")[2].rpartition("_")[2].upper()
             )
-            options |= {"nargs": "+", "action": "extend"} if metadata["many"] else {}
+        if metadata["many"]:
+            options |= {"nargs": "+", "action": "extend"}
+        elif default == ():  # A list of tables: each use of the flag gives one.
+            options |= {"nargs": "+", "action": "append", "metavar": "KEY=VALUE"}
         shown = f" Default: {_as_typed(default)}." if show_defaults and default not in (None, (), {}) else ""
-        flag = "--" + key.replace("_", "-")
-        groups[section].add_argument(
-            flag, dest=key, help=(metadata["help"] + shown).replace("%", "%%"), **options
-        )
+        explanation = argparse.SUPPRESS if hidden else (metadata["help"] + shown).replace("%", "%%")
+        parser.add_argument(flag_of(key), dest=key, help=explanation, **options)
+
+
+def flag_of(key: str) -> str:
+    return "--" + key.replace("_", "-")
 
 
 def add_run(parser: argparse.ArgumentParser, with_member: bool = True) -> None:
@@ -49,17 +53,17 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
             # A table is parsed now, so that it adds to the file's table.
             is_table = fields[key].metadata["default"] == {}
             parsed = checked(key, value, fields[key].metadata["parse"]) if is_table else value
-            if key == "env_kwargs":
-                _warn_of_python_values(parsed)
+            if key in ("env_kwargs", "eval_env_kwargs"):
+                _warn_of_python_values(flag_of(key), parsed)
             (given.setdefault(section, {}) if section else given)[name] = parsed
     return given
 
 
-def _warn_of_python_values(env_kwargs: Mapping[str, Any]) -> None:
+def _warn_of_python_values(flag: str, env_kwargs: Mapping[str, Any]) -> None:
     for key, value in env_kwargs.items():
         if isinstance(value, str) and re.fullmatch(r"None|\(.*\)|\{.*:.*\}", value):
             warn(
-                f"--env-kwargs reads values as TOML, so {key} is the text {value!r}. Write a list as [1,2], or give a "
+                f"{flag} reads values as TOML, so {key} is the text {value!r}. Write a list as [1,2], or give a "
                 "Python value in a config file, under [env_kwargs_in_python]."
             )
 

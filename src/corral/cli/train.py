@@ -5,22 +5,41 @@ from pathlib import Path
 from typing import Any
 
 from corral.algorithms.config import Config
-from corral.cli import flags
+from corral.cli import flags, topics
 from corral.config import values
 from corral.config.files import overlay, read_settings
 from corral.config.settings import checked
 
-_FIRST = ("algo", "steps", "population", "pbt", "num_envs", "seed", "out")
+_FIRST = (
+    "algo",
+    "preset",
+    "steps",
+    "population",
+    "pbt",
+    "env_kwargs",
+    "num_envs",
+    "eval_steps",
+    "seed",
+    "out",
+)
+_EXAMPLES = """examples:
+  corral train CartPole-v1 --steps 1e5                    One agent, with PPO.
+  corral train Hopper-v5 --population 5 --eval-steps 5e4  Five seeds, evaluated as they learn.
+  corral train my_envs:Reach --algo sac --out runs/reach  Your own env, from my_envs.py."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "corral train ENV [--algo ALGO] [--steps N] [--population P] [--out DIR] [...]"
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = f"{_EXAMPLES}\n\n{topics.overview(_FIRST)}"
     parser.add_argument("env", nargs="?", metavar="ENV", help=Config.fields_by_key()["env"].metadata["help"])
+    flags.add_settings(parser, _FIRST)
     parser.add_argument("--config", metavar="FILE", help="A TOML file with a key per flag. Flags win.")
-    flags.add_settings(
-        parser,
-        dict.fromkeys([*_FIRST, *(key for key in Config.fields_by_key() if key not in ("env", "schedule"))]),
+    parser.add_argument(
+        "--help-all", nargs="?", metavar="TOPIC", action=topics.FullHelp, help="Explain the other settings."
     )
+    others = [key for key in Config.fields_by_key() if key not in ("env", *_FIRST)]
+    flags.add_settings(parser, others, hidden=True)
 
 
 def settings_of(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class PopulationConfig(Settings):
     schedule: tuple[Mapping[str, Any], ...] = setting(
         (),
         values.listed(values.table),
-        "Settings that change at given steps, as `corral export` writes them.",
+        "Settings that hold from a step on, as step=5e5 learning_rate=1e-4. Repeat the flag for each step.",
     )
 
     def __post_init__(self) -> None:
