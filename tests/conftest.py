@@ -15,6 +15,13 @@ TESTS = Path(__file__).parent
 # Tests run side by side, and torch's threads would otherwise spin while they wait for a core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+# No tracker's client may contact anything. W&B's monitor of the machine would ask a cloud's metadata service.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.update(
+    dict.fromkeys([f"WANDB_X_DISABLE_{part}" for part in ("STATS", "META", "MACHINE_INFO")], "true")
+)
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
 # A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

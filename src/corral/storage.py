@@ -1,5 +1,6 @@
 """Versioned JSON files, and writes that a crash cannot leave half done."""
 
+import collections
 import contextlib
 import json
 import math
@@ -43,11 +44,11 @@ def read_record(file: Path) -> dict[str, Any]:
     return {**record, "format": version}
 
 
-def read_lines(file: Path) -> Iterator[dict[str, Any]]:
-    """The records of a log, without any line that is unfinished, or is no JSON object."""
+def read_lines(file: Path, last: int | None = None) -> Iterator[dict[str, Any]]:
+    """The records of a log, or of its `last` lines, without any line that is unfinished, or is no JSON object."""
     try:
         with file.open("rb") as stream:
-            for line in stream:
+            for line in stream if last is None else collections.deque(stream, last):
                 with contextlib.suppress(ValueError, RecursionError):
                     if isinstance(record := json.loads(line), dict):
                         yield record

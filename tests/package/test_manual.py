@@ -19,8 +19,8 @@ from corral.config.files import read_settings
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TOY = ROOT / "examples/walkers.py"
-NEEDS_MORE = re.compile(r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/|mjlab/|playground/")
-"""Marks an example that needs the reader's own env, a GPU, a cluster or a slow simulator. It is only parsed."""
+NEEDS_MORE = re.compile(r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/|mjlab/|playground/|--log-to")
+"""Marks an example that needs the reader's own env, a GPU, a cluster, a tracker or a slow simulator. It is only parsed."""
 MODULES = {
     "Panda": "panda_gym",
     "Hopper": "mujoco",

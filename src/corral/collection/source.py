@@ -110,7 +110,7 @@ class Source(Protocol):
 def batch_usage(config: RunSettings, envs: int) -> dict[str, Any]:
     """Tells a batched simulator's host that each member has so many rows. Older runs kept its rows in order."""
     rows = {"member_rows": envs} if config.conventions > 1 else {}
-    return rows | {"follows_task": config.task_defaults}
+    return rows | {"follows_task": config.task_defaults, "info_rules": config.info_rules}
 
 
 def mask_usage(action_mask: bool | None) -> dict[str, Any]:

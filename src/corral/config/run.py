@@ -8,6 +8,7 @@ from corral.config import values
 from corral.config.algorithms import AlgorithmConfig, ReplayConfig
 from corral.config.networks import NetworkConfig
 from corral.config.population import PopulationConfig
+from corral.config.results import ResultsConfig
 from corral.config.saving import SavingConfig
 from corral.config.search import SHAPING, Space, contains, parse_schedule, parse_space
 from corral.config.settings import setting
@@ -19,12 +20,13 @@ RESUMABLE = (
     *("max_restarts", "step_timeout_s", "start_timeout_s", "gpu_share", "workspace", "callbacks"),
     *("loop", "precision"),
     *SavingConfig.fields_by_key(),
+    *(key for key in ResultsConfig.fields_by_key() if key != "info_metrics"),  # It decides the ranks.
 )
 """What a resumed run may change: its length, its callbacks, and where and how it executes and is saved."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig):
+class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, PopulationConfig, SimulatorConfig):
     steps: int = setting(1_000_000, values.whole(1), "Env steps per member, rounded up to whole fragments.")
     num_envs: int | None = setting(
         None, values.whole(1), "Envs per member. Default: 16, or 1 for an algorithm with replay."
@@ -92,6 +94,8 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
         self._check_algorithm()
         self._check_hindsight()
         self._check_sizes()
+        if self.best_by and self.snapshot_mode == "none":
+            raise ConfigError("best_by chooses a snapshot, but snapshot_mode is none. Drop one of them.")
         self._check_search()
 
     @property
@@ -119,6 +123,14 @@ class RunSettings(NetworkConfig, SavingConfig, PopulationConfig, SimulatorConfig
         own = self.algorithm
         names = own.default_search.keys() - own.chosen().keys() - own.overridden().keys()
         return {name: own.default_search[name] for name in names}
+
+    @property
+    def members_are_seeds(self) -> bool:
+        """Whether the members learn apart from each other, and differ in nothing but their randomness."""
+        per_member = [value for value in self.algorithm.tunables().values() if isinstance(value, tuple)]
+        have_own_settings = self.search or any(len(set(own)) > 1 for own in per_member)
+        have_own_envs = self.member_env_kwargs or self.envs_per_member % (self.listed_envs or 1)
+        return not (self.pbt or have_own_settings or have_own_envs)
 
     @property
     def needs_torch(self) -> bool:

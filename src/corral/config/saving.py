@@ -1,4 +1,4 @@
-"""When a run is saved and evaluated."""
+"""When a run is saved."""
 
 from dataclasses import dataclass
 
@@ -20,10 +20,6 @@ class SavingConfig(Settings):
     snapshot_gap: int = setting(
         1, values.whole(1), "The gap modes save every epoch whose number this divides."
     )
-    eval_steps: int | None = setting(
-        None, values.whole(1), "Steps per member between evaluations on separate envs. Default: none."
-    )
-    eval_episodes: int = setting(10, values.whole(1, 1_000_000), "Episodes per member in such an evaluation.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -14,6 +15,8 @@ from corral import storage
 
 Row = Mapping[str, float]
 """Has `step` and `member`."""
+_SPARE_LINES = 100
+"""For notes that someone has added to the log."""
 
 
 class MetricsLog:
@@ -58,6 +61,23 @@ class MetricsLog:
         for event in events:
             RecordWriter(stream).write(event.SerializeToString())
         storage.append(file, stream.getvalue())
+
+
+def last_rows(folder: os.PathLike[str], members: int) -> dict[str, np.ndarray]:
+    """By name, [members] the values that were logged last. NaN where a member has none."""
+    rows = [
+        row
+        for row in storage.read_lines(Path(folder, "metrics.jsonl"), last=members + _SPARE_LINES)
+        if storage.is_number(row.get("step"))
+        and type(row.get("member")) is int
+        and 0 <= row["member"] < members
+    ]
+    columns: dict[str, np.ndarray] = {}
+    for row in rows:
+        for name in row.keys() - {"step", "member"} if row["step"] == rows[-1]["step"] else ():
+            if storage.is_number(row[name]):
+                columns.setdefault(name, np.full(members, np.nan))[row["member"]] = row[name]
+    return dict(sorted(columns.items()))
 
 
 def _finite(row: Row) -> Row:

@@ -27,10 +27,31 @@ def as_written(config: Config) -> dict[str, Any]:
     settings["num_envs"] = config.envs_per_member
     settings["callbacks"] = import_names(config.callbacks)
     settings["member_env_kwargs"] = as_literals(config.member_env_kwargs)
+    if config.eval_env_kwargs:
+        settings["eval_env_kwargs"] = to_literal(config.eval_env_kwargs)
     if not isinstance(config.init, str | None):  # A resumed run needs to know only that there was one.
         settings["init"] = _GIVEN
     unused = {"out", OWN_SECTION, *ALGORITHMS} - {config.section}
     return {key: value for key, value in settings.items() if key not in unused}
+
+
+def as_flat(config: Config) -> dict[str, Any]:
+    """The same by full keys, such as `ppo.clip` and `env_kwargs.size`, to show. What is not plain data is text."""
+    settings = as_written(config)
+    settings["eval_env_kwargs"] = config.eval_env_kwargs
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{name}": _plain(one) for name, one in value.items()}
+        else:
+            flat[key] = _GIVEN if value is None else _plain(value)
+    return flat
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bool | int | float | str):
+        return value
+    return to_literal(list(value) if isinstance(value, tuple) else value) or _GIVEN
 
 
 def as_literals(tables: Sequence[Mapping[str, Any]]) -> list[str | None] | None:

@@ -4,7 +4,8 @@ import contextlib
 import shlex
 from typing import Self
 
-from corral.errors import SnapshotError
+from corral.config.algorithms import ReplayConfig
+from corral.errors import SnapshotError, warn
 from corral.interrupts import SecondInterrupt, Stop
 from corral.runs.folder import RunFolder
 from corral.training.saving import Saver
@@ -35,6 +36,7 @@ class Ending:
             self._folder.record_event("finish", trainer.step)
         else:
             self._folder.record_event("stop", trainer.step, cause="request", message="", saved=is_saved)
+        self._warn_if_warming_up()
 
     def __enter__(self) -> Self:
         return self
@@ -55,6 +57,14 @@ class Ending:
         message = str(reason)[:_MOST_CHARACTERS_LOGGED]
         with contextlib.suppress(SnapshotError):  # A full disk must not hide the reason.
             self._folder.record_event("stop", self._trainer.step, cause=cause, message=message, saved=saved)
+
+    def _warn_if_warming_up(self) -> None:
+        algorithm, step = self._trainer.config.algorithm, self._trainer.step
+        if isinstance(algorithm, ReplayConfig) and 0 < step <= algorithm.warm_up_steps:
+            warn(
+                f"The run ended at step {step:,}, inside its warm-up of {algorithm.warm_up_steps:,} steps, so it has "
+                f"learned nothing. Train for more steps, or lower {algorithm.prefix}warm_up_steps."
+            )
 
     def _may_save(self) -> bool:
         return self._trainer.config.snapshot_mode != "none" and self._trainer.population.is_whole

@@ -1,18 +1,20 @@
 """Loads a trained policy, and scores it on fresh episodes."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from corral import storage
 from corral.algorithms.config import OWN_SECTION, Config
 from corral.config.simulators import Source
-from corral.errors import ConfigError
 from corral.policy.loaded import Policy
 from corral.policy.noise import Stream
 from corral.policy.spec import PolicySpec
 from corral.policy.trained import Trained
 from corral.runs.folder import RunFolder
+from corral.runs.snapshots import Snapshot
+from corral.training import videos
 from corral.training.cautions import warn_of_running_statistics
 from corral.training.evaluator import (
     ENV_OVERRIDES,
@@ -20,10 +22,13 @@ from corral.training.evaluator import (
     Evaluator,
     checked_episodes,
     require_overridable,
-    with_kwargs_for_all,
+    with_held_out_kwargs,
 )
 
-_OVERRIDES = (*ENV_OVERRIDES, "member_env_kwargs", "encoder", "actor", "critic", "algo")
+_OVERRIDES = (
+    *(*ENV_OVERRIDES, "member_env_kwargs", "eval_env_kwargs", "info_metrics"),
+    *("encoder", "actor", "critic", "algo"),
+)
 
 
 def load(
@@ -58,47 +63,40 @@ def evaluate(
     **settings: Any,
 ) -> Evaluation:
     """Score the policy that `load` gives. `settings` override the run's, for example `seed` or `env`."""
-    require_overridable(settings, _OVERRIDES)
     run = RunFolder.open(folder)
     saved = run.snapshots.open(snapshot)
+    return evaluate_members(run, saved, [run.chosen_member(saved, member)], episodes, video, settings)[0]
+
+
+def evaluate_members(
+    run: RunFolder,
+    saved: Snapshot,
+    members: list[int],
+    episodes: int,
+    video: str | Path | None,
+    settings: Mapping[str, Any],
+) -> list[Evaluation]:
+    """All play the same episodes, side by side. A video is of the first."""
+    require_overridable(settings, _OVERRIDES)
     config = run.read_config({"gpu_share": "none", **settings})
-    config = with_kwargs_for_all(config, settings.get("env_kwargs", ()))
+    config = with_held_out_kwargs(config, but=settings.get("env_kwargs", ()))
     if "backend" not in settings:
         placement = {key: settings[key] for key in settings.keys() & {"workers", "gpus"}}
         config = dataclasses.replace(config.for_evaluation, **placement)
     spec = with_code_of(config, saved.policy)
-    member = run.chosen_member(saved, member)
     episodes = checked_episodes(episodes)
 
     def open_evaluator(settings: Config) -> Evaluator:
-        evaluator = Evaluator(settings, spec, [member], episodes, stream=Stream.FRESH_EVALUATION)
+        evaluator = Evaluator(settings, spec, members, episodes, stream=Stream.FRESH_EVALUATION)
         warn_of_running_statistics(evaluator.description, config.algorithm.prefix)
         return evaluator
 
     if video is None:
         with open_evaluator(config) as evaluator:
-            return evaluator.run(saved.groups["weights"], saved.step)[0]
+            return evaluator.run(saved.groups["weights"], saved.step)
     file = storage.output_file(video, ".mp4", ".gif")
-    try:
-        import imageio.v2 as imageio
-        import imageio_ffmpeg  # noqa: F401
-    except ModuleNotFoundError:
-        raise ConfigError(
-            "A video needs two more packages. Run: pip install imageio imageio-ffmpeg"
-        ) from None
-    rendering = dataclasses.replace(config, env_kwargs={**config.env_kwargs, "render_mode": "rgb_array"})
-    try:
-        evaluator = open_evaluator(rendering)
-    except ConfigError:  # Old `gym` and many factories take no render_mode, and can render all the same.
-        evaluator = open_evaluator(config)
-    rate = evaluator.frames_per_s
-    pace = (
-        {"duration": 1000 / rate, "loop": 0}
-        if file.suffix == ".gif"
-        else {"fps": rate, "macro_block_size": 2}
-    )
-    with evaluator, imageio.get_writer(file, **pace) as writer:  # type: ignore[arg-type]
-        return evaluator.run(saved.groups["weights"], saved.step, writer.append_data)[0]
+    with videos.open_for_video(config, open_evaluator) as evaluator:
+        return videos.record(evaluator, file, saved.groups["weights"], saved.step)
 
 
 def with_code_of(config: Config, spec: PolicySpec) -> PolicySpec:

@@ -11,6 +11,7 @@ from corral.algorithms.config import Config
 from corral.collection.source import batch_usage, mask_usage
 from corral.collection.supervised import Supervised
 from corral.config import values
+from corral.config.files import overlay
 from corral.config.settings import checked, suggestion
 from corral.config.simulators import SimulatorConfig
 from corral.errors import ConfigError, CorralWarning
@@ -201,6 +202,13 @@ def with_kwargs_for_all(config: Config, keys: Collection[str]) -> Config:
         {key: value for key, value in own.items() if key not in keys} for own in config.member_env_kwargs
     ]
     return dataclasses.replace(config, member_env_kwargs=tuple(tables))
+
+
+def with_held_out_kwargs(config: Config, but: Collection[str] = ()) -> Config:
+    """With `eval_env_kwargs` in force, except for the keys that this evaluation was given itself."""
+    held_out = {key: value for key, value in config.eval_env_kwargs.items() if key not in but}
+    changed = dataclasses.replace(config, env_kwargs=overlay(config.env_kwargs, held_out))
+    return with_kwargs_for_all(changed, [*held_out, *but])
 
 
 def _warn_of_unplayed_envs(config: Config, envs: int) -> None:

@@ -10,8 +10,10 @@ import numpy as np
 from corral.errors import ConfigError, CorralError, CorralWarning
 from corral.learning.learner import Metrics
 from corral.runs.folder import RunFolder
-from corral.runs.metrics import MetricsLog, Row
+from corral.runs.metrics import MetricsLog, Row, last_rows
+from corral.training.snapshotting import members_are_seeds
 from corral.training.standing import RowOfMetrics, Run
+from corral.training.trackers.sending import Trackers
 from corral.training.trainer import Trainer, Update
 
 
@@ -23,24 +25,28 @@ class _Clocks(NamedTuple):
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, trainer: Trainer, assumed: Mapping[str, str]) -> None:
+    def __init__(
+        self, folder: RunFolder, trainer: Trainer, assumed: Mapping[str, str], trackers: Trackers
+    ) -> None:
+        self._trackers = trackers
         self._folder = folder
         self._trainer = trainer
         self._assumed = assumed
         self._log = MetricsLog(folder, trainer.step)
         self._diverged = trainer.learner.diverged()
         self._at_start = self._at_last_row = self._clocks()
-        self._row = RowOfMetrics()
+        self._row = self._row_before_resume() if trainer.step else RowOfMetrics()
+        self._has_written = False
         self._of_learner: Metrics = {}
         self._of_evaluation: Metrics = {}
         self._of_user: Metrics = {}
         """What was logged while there was no row to join."""
-        self._own_names = {"step", "member", "eval_return_mean"}
+        self._own_names = {"step", "member", "eval_return_mean", "eval_length_mean"}
 
     @property
     def has_row(self) -> bool:
         """Whether one has been written for the present step."""
-        return bool(self._row) and self._at_last_row.step == self._trainer.step
+        return self._has_written and self._at_last_row.step == self._trainer.step
 
     def record(self, update: Update) -> None:
         """Write a row if one is due."""
@@ -63,6 +69,7 @@ class Journal:
         if self.has_row:
             self._row.update(metrics)
             self._log.amend(self._by_member(metrics))
+            self._trackers.log(self._trainer.step, metrics)
         else:
             self._of_user.update(metrics)
 
@@ -83,6 +90,8 @@ class Journal:
             workers=len(pool.rows),
             elapsed_s=now.wall_s - self._at_start.wall_s,
             **self._speeds(self._at_start, now),
+            rank_by=trainer.config.rank_by,
+            members_are_seeds=members_are_seeds(trainer),
             assumed=dict(self._assumed),
             metrics=self._row,
         )
@@ -120,7 +129,15 @@ class Journal:
         self._at_last_row = now
         self._of_evaluation = {}
         self._of_user = {}
+        self._has_written = True
         self._log.write(self._by_member(self._row))
+        self._trackers.log(now.step, self._row)
+
+    def _row_before_resume(self) -> RowOfMetrics:
+        members = self._trainer.config.population
+        logged = last_rows(self._folder, members)
+        unknown = {name: np.full(members, np.nan) for name in ("return_mean", "length_mean")}
+        return RowOfMetrics(logged and unknown | logged)
 
     def _by_member(self, columns: Metrics) -> list[Row]:
         by_member = zip(*(column.tolist() for column in columns.values()), strict=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from corral.algorithms.config import Config
 from corral.config.files import overlay
 from corral.config.settings import checked
 from corral.config.simulators import SimulatorConfig
+from corral.host.envs.infos import UNSCORED
 from corral.interrupts import Interrupts
 from corral.learning.learner import Metrics
 from corral.policy.acting import Weights
@@ -21,6 +22,7 @@ from corral.training.evaluator import (
     Evaluator,
     checked_episodes,
     require_overridable,
+    with_held_out_kwargs,
     with_kwargs_for_all,
 )
 from corral.training.trainer import Trainer, Update
@@ -31,7 +33,7 @@ class LiveEvaluation:
         self._trainer = trainer
         self._on_incident = on_incident
         self._interrupts = interrupts
-        self._config = config = trainer.config.for_evaluation
+        self._config = config = with_held_out_kwargs(trainer.config.for_evaluation)
         self._periodic: Evaluator | None = None
         if config.eval_steps:
             self._periodic = self._open(config, list(range(config.population)), config.eval_episodes)
@@ -44,7 +46,9 @@ class LiveEvaluation:
             return {}
         with self._interrupts.interruptible():
             evaluations = self._periodic.run(self._weights(), update.step)
-        return {"eval_return_mean": np.array([one.mean_return for one in evaluations])}
+        metrics = as_metrics(evaluations)
+        diverged = self._trainer.learner.diverged()
+        return {name: np.where(diverged, np.nan, column) for name, column in metrics.items()}
 
     def on_request(self, episodes: int, member: int, settings: Mapping[str, Any]) -> Evaluation:
         require_overridable(settings, ENV_OVERRIDES)
@@ -83,6 +87,16 @@ class LiveEvaluation:
     def _close_kept(self) -> None:
         while self._kept:
             self._kept.popitem()[1].close()
+
+
+def as_metrics(evaluations: Sequence[Evaluation]) -> Metrics:
+    metrics = {
+        "eval_return_mean": np.array([one.mean_return for one in evaluations]),
+        "eval_length_mean": np.array([one.mean_length for one in evaluations]),
+    }
+    for key in sorted({key for one in evaluations for key in one.info} - {UNSCORED}):
+        metrics[f"eval_info/{key}"] = np.array([one.info.get(key, np.nan) for one in evaluations])
+    return metrics
 
 
 def _overridden(config: Config, settings: Mapping[str, Any]) -> Config:

@@ -28,7 +28,9 @@ from corral.training.live_evaluation import LiveEvaluation
 from corral.training.opening import Beginning, begin_again, begin_new
 from corral.training.saving import Saver
 from corral.training.standing import Run
-from corral.training.trainer import Observer, Trainer
+from corral.training.trackers.sending import Trackers, require_clients
+from corral.training.trainer import Observer, Trainer, Update
+from corral.training.videos import Videos
 
 OnProgress = Callable[[Run], None] | None
 
@@ -167,6 +169,7 @@ class Training:
             warn_of_incident(incident, replacing)
 
         with self._interrupts.interruptible():
+            require_clients(beginning.config.log_to)
             callbacks = [steering.find_callback(source) for source in beginning.config.callbacks]
             trainer = stack.enter_context(
                 Trainer(beginning.config, folder.logs, on_incident, beginning.start)
@@ -175,22 +178,33 @@ class Training:
             cautions = Cautions(trainer)
             self._saver = Saver(folder.snapshots, trainer, beginning.resumed)
             self._evaluation = stack.enter_context(LiveEvaluation(trainer, on_incident, self._interrupts))
+            videos = stack.enter_context(Videos(folder, trainer, on_incident, self._interrupts))
         self.state = from_literal(self._saver.user_state)
         assumed = assumptions(trainer.config, trainer.learner.policy, trainer.source.pool)
         beginning.record(trainer, self._saver, assumed)
+        trackers = stack.enter_context(Trackers(folder, trainer.config))  # The run is saved before it waits.
         self._ending = stack.enter_context(Ending(folder, trainer, self._saver))
         stack.push(self._keep_state_at_exit)
 
-        self._journal = Journal(folder, trainer, assumed)
+        with self._interrupts.interruptible():
+            trackers.start()
+
+        self._journal = Journal(folder, trainer, assumed, trackers)
         selector = Selector(trainer.population, trainer.feed, folder.record_event)
         selector.act()  # A round is still due if the run had ended on it.
         observers: list[Observer] = [
             cautions.check,
-            lambda update: self._journal.add_evaluation(self._evaluation.if_due(update)),
+            self._evaluate_if_due,
             self._journal.record,
+            videos.if_due,
             lambda _: selector.act(),
         ]
         self._rows = self._train(trainer, observers, callbacks)
+
+    def _evaluate_if_due(self, update: Update) -> None:
+        metrics = self._evaluation.if_due(update)
+        self._journal.add_evaluation(metrics)
+        self._saver.add_evaluation(metrics)
 
     def _train(self, trainer: Trainer, observers: list[Observer], callbacks: list[Callable]) -> Iterator[Run]:
         while trainer.step < trainer.config.steps and not self._is_stopping:

@@ -1,5 +1,6 @@
 """Saves a trainer at the ends of epochs, and brings a new one to a saved state."""
 
+import dataclasses
 import math
 import time
 import uuid
@@ -10,8 +11,14 @@ from typing import Any
 import numpy as np
 
 from corral import storage
+from corral.config.literals import to_literal
+from corral.config.settings import suggestion
+from corral.errors import warn
+from corral.learning.learner import Metrics
+from corral.learning.population import Lineage
 from corral.runs.snapshots import Snapshot, read_arrays, write_arrays
 from corral.runs.store import SnapshotStore, plan
+from corral.terminal import printable
 from corral.training.snapshotting import restore, take_snapshot
 from corral.training.trainer import Trainer
 
@@ -30,7 +37,14 @@ class Saver:
         self._trainer = trainer
         self._replay = trainer.learner.replay
         self._epochs: int = details.get("epochs", 0)
-        self._best_score = -math.inf if details.get("best_return") is None else details["best_return"]
+        config = trainer.config
+        self._yardstick = config.best_by and f"{config.best_by} with {to_literal(config.eval_env_kwargs)}"
+        """A best score that was measured in another way is no rival."""
+        has_best = details.get("best_return") is not None and details.get("yardstick") == self._yardstick
+        self._best_score = details["best_return"] if has_best else -math.inf
+        self._evaluated: np.ndarray | None = None
+        """[P] what `best_by` names, if the update in hand was evaluated. Higher is better."""
+        self._has_warned = False
         self._chunks: list[dict[str, Any]] = list(details.get("chunks", ()))
         if self._replay:
             for chunk in self._chunks:
@@ -41,8 +55,25 @@ class Saver:
         self._last_step = trainer.step
         self._due_at = time.monotonic() + EPOCH_S
 
+    def add_evaluation(self, metrics: Metrics) -> None:
+        """For the update in hand. If it is the best by `best_by`, `after_update` saves it."""
+        if not (metrics and (best_metric := self._trainer.config.best_metric)):
+            return
+        name, sign = best_metric
+        if name in metrics:
+            self._evaluated = sign * metrics[name]
+        elif not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"best_by is {name}, which the evaluation at step {self._trainer.step:,} lacks. Until one has it, "
+                f"there is no best snapshot.{suggestion(name, metrics)} It has: {printable(', '.join(metrics))}."
+            )
+
     def after_update(self) -> None:
         config, step = self._trainer.config, self._trainer.step
+        if self._evaluated is not None and config.snapshot_mode != "none":
+            self._save(is_wanted=False, is_kept=False)
+        self._evaluated = None
         if config.epoch_steps:
             ends_epoch = step // config.epoch_steps > self._last_step // config.epoch_steps
         else:
@@ -69,7 +100,8 @@ class Saver:
 
     def _save(self, is_wanted: bool, is_kept: bool) -> None:
         """Even if no snapshot `is_wanted`, the best so far is written."""
-        score = np.fmax.reduce(self._trainer.population.merits())
+        merits = self._merits()
+        score = np.fmax.reduce(merits)
         is_best = self._trainer.step > 0 and score > self._best_score
         if not (is_wanted or is_best):
             return
@@ -80,6 +112,7 @@ class Saver:
             self._trainer,
             epochs=self._epochs,
             best_return=self._best_score,
+            yardstick=self._yardstick,
             kept=is_kept,
             chunks=self._chunks,
             state=self.user_state,
@@ -88,8 +121,20 @@ class Saver:
             self._store.add("step", snapshot, self.is_revised)
             self.is_revised = False
         if is_best:
-            self._store.add("best", snapshot)
+            self._store.add(
+                "best", dataclasses.replace(snapshot, best_member=int(np.nanargmax(merits))), True
+            )
         self._store.drop_unused_chunks(self._chunks)
+
+    def _merits(self) -> np.ndarray:
+        """[P] by what the best snapshot is chosen. NaN for a member that is no candidate now."""
+        population = self._trainer.population
+        if not self._trainer.config.best_by:
+            return population.merits()
+        if self._evaluated is None:
+            return np.full(population.config.population, np.nan)
+        was_replaced = [_was_copied_at(lineage, population.step) for lineage in population.lineages]
+        return np.where(was_replaced, np.nan, self._evaluated)
 
     def _write_chunk(self) -> None:
         replay = self._replay
@@ -104,3 +149,9 @@ class Saver:
         oldest = replay.written.min() - replay.slots
         self._chunks = [chunk for chunk in self._chunks if chunk["end"] > oldest]
         self._chunks.append({"file": file.name, "crc32": checksum, "end": int(replay.written.max())})
+
+
+def _was_copied_at(lineage: Lineage, step: int) -> bool:
+    """Whether PBT has given the member another's weights at this step, which comes after evaluation."""
+    holders = [(entry["group"], entry["member"]) for entry in lineage]
+    return any(entry["step"] == step and holders[i] != holders[i - 1] for i, entry in enumerate(lineage) if i)

@@ -29,10 +29,21 @@ def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
             "changed_at": population.changed_at,
             "lineages": population.lineages,
             "varied": sorted(population.varied),
+            "members_are_seeds": members_are_seeds(trainer),
             "calls": feed.log.stored(),
             **details,
         },
     )
+
+
+def members_are_seeds(trainer: Trainer) -> bool:
+    """As the config says, unless the user's loop has since treated one member differently."""
+    settings = [trainer.learner.setting(name) for name in trainer.population.varied]
+    are_alike = all((values == values[0]).all() for values in settings)
+    share_calls = trainer.config.population == 1 or all(
+        call.member is None for call in trainer.feed.log.calls
+    )
+    return trainer.config.members_are_seeds and are_alike and share_calls
 
 
 def restore(trainer: Trainer, snapshot: Snapshot) -> None:

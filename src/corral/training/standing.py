@@ -44,6 +44,9 @@ class Run:
     """Of all members together, start-up excluded."""
     simulation_share: float
     learning_share: float
+    rank_by: str = "return"
+    members_are_seeds: bool = True
+    """Whether the members differ only in their randomness, so that a mean over them means something."""
     assumed: Mapping[str, str] = field(default_factory=dict, hash=False)
     """What Corral took for granted about the env: a sentence for each topic."""
     metrics: Mapping[str, np.ndarray] = field(default_factory=RowOfMetrics, compare=False, repr=False)

@@ -22,6 +22,7 @@ from .adapters.vector import DISABLED, SAME_STEP, is_one_per_row
 from .batch_infos import Table
 from .batch_trees import BatchReader
 from .blow_ups import BlowUps
+from .episode_infos import BatchEpisodeInfos
 from .notices import Notices, reply_key
 from .running_statistics import running_statistics
 from .single import STEERING, episode_seed
@@ -91,6 +92,8 @@ class BatchedHost:
             simulator = self.masked = masked.Masked(simulator, self.notices.env, rows)
         if info_format in infos.FOR_TRAINING:
             simulator = layers.WithLogs(simulator, learning.get("ranked_by") if members > 1 else None)
+        if rules := learning.get("info_rules"):
+            simulator = BatchEpisodeInfos(simulator, rules)
         if learning.get("follows_task") and (clip := self.description["task_defaults"].get("action_clip")):
             simulator = layers.ClippedActions(simulator, clip)
         if learning.get("random_ages") and self.description["has_ages"]:

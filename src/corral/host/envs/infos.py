@@ -37,10 +37,10 @@ def detached(info: Info) -> Info:
 def scalars(info: Info) -> dict[str, float]:
     """The named numbers of an info, which is all that training keeps of it."""
     kinds = (numbers.Real, np.bool_)
-    return {str(key): _as_float(value) for key, value in info.items() if isinstance(value, kinds)}
+    return {str(key): as_float(value) for key, value in info.items() if isinstance(value, kinds)}
 
 
-def _as_float(number: Any) -> float:
+def as_float(number: Any) -> float:
     try:
         return float(number)
     except OverflowError:  # An int, such as a board as bits.

@@ -11,7 +11,7 @@ from .. import progress
 from ..data import history, info_table, spaces, steps
 from ..data.shared import Arrays
 from ..progress import ENV, Progress
-from . import build, generators, goals, infos, masking, returns
+from . import build, episode_infos, generators, goals, infos, masking, returns
 from .blow_ups import BlowUps
 from .infos import Info
 from .notices import Notices, reply_key
@@ -50,6 +50,8 @@ class Host:
         self._were_reset: set[int] = set()
         self._mask_wish = masking.wish_in(self._placement)
         self.notices = Notices(self._placement["first_index"])
+        rules = self._placement["learning"].get("info_rules")
+        self._info_rules = rules and episode_infos.Rules(rules, functools.partial(self.notices.add, 0))
 
     def build(self, count: int) -> dict[str, Any]:
         """Build envs until there are `count`, and describe them."""
@@ -227,6 +229,8 @@ class Host:
         env = masking.own_env(env)
         if build.library_of(env) == "gymnasium":
             returns.mend(build.layers(env), functools.partial(self.notices.add, index))
+        if self._info_rules:
+            episode_infos.EpisodeInfos(env, self._info_rules)
 
     def _reset(self, index: int, arguments: dict[str, Any], seeds_process: bool = False) -> Info:
         """With `seeds_process`, a seed also goes to the process-wide generators.

@@ -1,0 +1,61 @@
+"""Means and interquartile means over seeds, with bootstrap intervals (Agarwal et al. 2021)."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+CONFIDENCE = 0.95
+FEWEST_TRIMMED = 4
+"""With fewer seeds than this, the interquartile mean is the mean."""
+_RESAMPLES = 2000
+_FEWEST_RESAMPLES = 500
+_MOST_WEIGHTS = 1_000_000
+
+
+class Estimate(NamedTuple):
+    """A statistic, and the ends of its percentile bootstrap interval. Each is a number, or one for each point."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    def __str__(self) -> str:
+        return f"{number(self.value)} [{number(self.low)}, {number(self.high)}]"
+
+
+def mean(values: ArrayLike) -> Estimate:
+    """Of `values` [seeds] or [seeds, points]."""
+    return _estimate(np.asarray(values, float), trimmed=0)
+
+
+def interquartile_mean(values: ArrayLike) -> Estimate:
+    """The mean without the lowest and the highest quarter of the seeds, each rounded down to whole seeds."""
+    values = np.asarray(values, float)
+    return _estimate(values, trimmed=len(values) // 4)
+
+
+def number(value: ArrayLike) -> str:
+    """With as many digits as a reader compares."""
+    value = float(np.asarray(value))
+    return "-" if np.isnan(value) else f"{value:.1f}" if 10 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def _estimate(values: np.ndarray, trimmed: int) -> Estimate:
+    ranked = np.sort(values, axis=0)
+    resampled = _resampling_weights(len(ranked), trimmed) @ ranked
+    low, high = np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], axis=0)
+    return Estimate(ranked[trimmed : len(ranked) - trimmed].mean(axis=0), low, high)
+
+
+@functools.lru_cache(maxsize=4)
+def _resampling_weights(seeds: int, trimmed: int) -> np.ndarray:
+    """[resamples, seeds] the weight of each rank in a resample's trimmed mean.
+
+    A resample is how often it draws each rank. So it is in order already, and serves every point of a curve.
+    """
+    resamples = int(np.clip(_MOST_WEIGHTS // seeds, _FEWEST_RESAMPLES, _RESAMPLES))
+    draws = np.random.default_rng(0).multinomial(seeds, np.full(seeds, 1 / seeds), resamples)
+    kept_up_to_rank = draws.cumsum(axis=1).clip(trimmed, seeds - trimmed)
+    return np.diff(kept_up_to_rank, axis=1, prepend=trimmed) / (seeds - 2 * trimmed)

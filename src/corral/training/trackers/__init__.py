@@ -1,0 +1,1 @@
+"""Sends a run's settings and metrics to the trackers that `log_to` names."""
