@@ -75,7 +75,7 @@ class Scheduling(gymnasium.Env):
 
 
 if __name__ == "__main__":
-    config = corral.Config(env="scheduling:Scheduling", action_mask=True, steps=50_000)
+    config = corral.Config(env="scheduling:Scheduling", action_mask=True, steps=30_000)
     policy = corral.load(corral.train(config).folder)
 
     env = Scheduling()

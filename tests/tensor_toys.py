@@ -112,6 +112,18 @@ class Grouped(Aiming):
         return dict.fromkeys(("a", "b", "c"), super()._draw())
 
 
+class Choosing(Aiming):
+    """Its actions are a choice and an aim. Of the choice's two options, the cue makes one legal."""
+
+    single_action_space = spaces.Tuple([spaces.Discrete(2), Aiming.single_action_space])
+
+    def step(self, actions):
+        return super().step(actions[1])
+
+    def action_masks(self):
+        return torch.stack([self.cue < 0, self.cue > 0], dim=1).int()
+
+
 def nothing(networks, batch):
     """An extra loss of 0."""
     return 0 * networks.actor(batch.observation).mean()

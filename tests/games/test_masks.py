@@ -10,6 +10,8 @@ from gymnasium import spaces
 from mask_envs import MIXED, Greedy, Menu, Menus, unlikeliness
 
 import corral
+from corral.config.simulators import SimulatorConfig
+from corral.doctor.exercise import exercise
 from corral.runs.folder import RunFolder
 from corral.training.trainer import Trainer
 
@@ -27,6 +29,26 @@ ALGORITHMS = {
     "fragments": GRADIENT,
     "replay": {"algo": Greedy, "algo_settings": {"fragment_steps": 8, "warm_up_steps": 64}},
 }
+
+
+OLD_ENV = """
+import gym
+
+class OneWay(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(3)
+
+    def reset(self):
+        self.place = 0
+        return 0
+
+    def step(self, action):
+        assert action == self.place
+        self.place += 1
+        return self.place % 3, 1.0, self.place == 3, {}
+
+    def action_masks(self):
+        return [way == self.place for way in range(3)]
+"""
 
 
 def config_for(env, **chosen):
@@ -193,6 +215,20 @@ def test_an_unused_mask_is_mentioned_once_though_no_fragment_is_ever_finished(en
 def test_only_a_run_that_was_told_nothing_mentions_a_mask():
     assert len(mentions("Taxi-v4", action_mask=None)) == 1
     assert not mentions("Taxi-v4", action_mask=False) and not mentions("CartPole-v1", action_mask=None)
+
+
+def test_the_doctor_plays_legal_actions_if_told_to_and_else_mentions_the_mask():
+    config = SimulatorConfig(env="scheduling:Scheduling")
+    assert "--action-mask" in exercise(config, render=False)["faults"][0]
+    outcome = exercise(config, render=False, action_mask=True)
+    assert outcome["steps"] > 100 and not outcome["faults"]
+
+
+def test_masks_come_from_an_old_gym_env_in_another_python(old_python, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "one_way.py").write_text(OLD_ENV)
+    metrics = last_metrics("one_way:OneWay", backend="process", python=old_python, workers=1, ppo=SMALL)
+    assert metrics["entropy"] == 0
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*a crash")

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from senses import FindTheSquare
+from tensor_toys import Choosing
 from walkers import Walkers
 
 import corral
@@ -92,3 +93,13 @@ def test_pictures_from_the_cpu_go_up_once_and_each_half_of_the_workers_waits_onc
     assert each["waits"] <= 2
     # Every step ends an episode, so it has two frames.
     assert each.get("bytes", 0) / 8 < 2.2 * FindTheSquare().observation_space.sample().nbytes
+
+
+@pytest.mark.filterwarnings("ignore:This env has no time limit")
+def test_masks_and_mixed_actions_make_no_step_wait():
+    chosen = {"env": Choosing, "env_kwargs": {"device": "cuda:0"}, "num_envs": 64, "action_mask": True}
+    short, long = (
+        cost_of_a_fragment(**chosen, ppo=SMALL | {"epochs": 1, "minibatches": 1, "fragment_steps": steps})
+        for steps in (4, 12)
+    )
+    assert cost_of_each(8, short, long)["waits"] == 0

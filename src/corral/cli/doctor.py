@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Seconds for one phase of ENV or one run of COMMAND. Default: 60.",
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    flags.add_settings(parser, ("gpus", "python", "env_kwargs", "wrappers", "max_episode_steps"))
+    flags.add_settings(
+        parser, ("gpus", "python", "env_kwargs", "wrappers", "max_episode_steps", "action_mask")
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -6,6 +6,7 @@ from corral.algorithms.config import Config
 from corral.cli import flags
 from corral.config import values
 from corral.config.settings import checked
+from corral.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "env_kwargs",
         "wrappers",
         "max_episode_steps",
+        "action_mask",
         "gpus",
         "python",
     )
@@ -31,6 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     seconds = checked("seconds", arguments.seconds, values.number(0, 600, above=True))
     config = Config.from_mapping(flags.given_settings(arguments))
+    if config.action_mask and arguments.vector:
+        raise ConfigError(
+            "--vector takes random actions, whatever the mask says. Leave it out to time training."
+        )
 
     from corral.training import tuning
 

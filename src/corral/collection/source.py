@@ -14,7 +14,6 @@ from corral.config.run import RunSettings
 from corral.config.simulators import SimulatorConfig, Variant
 from corral.config.simulators import Source as EnvSource
 from corral.host.data.shared import Arrays
-from corral.host.envs import masking
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
@@ -111,11 +110,6 @@ def batch_usage(config: RunSettings, envs: int) -> dict[str, Any]:
     """Tells a batched simulator's host that each member has so many rows. Older runs kept its rows in order."""
     rows = {"member_rows": envs} if config.conventions > 1 else {}
     return rows | {"follows_task": config.task_defaults, "info_rules": config.info_rules}
-
-
-def mask_usage(action_mask: bool | None) -> dict[str, Any]:
-    """Tells the hosts what to do about the env's action mask. With None, the user has not said."""
-    return {"masks": {True: masking.USE, None: masking.MENTION, False: None}[action_mask]}
 
 
 def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:

@@ -41,6 +41,7 @@ class DoctorConfig(SimulatorConfig):
 
     command: tuple[str, ...] = setting((), values.listed(str), "A command to try.")
     render: bool = setting(False, values.switch, "Also render the env.")
+    action_mask: bool | None = setting(None, values.switch, "Play only legal actions.")
     timeout_s: float = setting(60.0, values.positive, "Seconds for one phase, or one run of the command.")
 
     def __post_init__(self) -> None:
@@ -109,7 +110,7 @@ def check_up(config: DoctorConfig, announce: Callable[[str], None]) -> Report:
 def _runner(config: DoctorConfig) -> Callable[[Variables], trials.Outcome] | None:
     if config.command:
         return functools.partial(trials.try_command, config.command, config.timeout_s)
-    names = ("env", "env_kwargs", "wrappers", "max_episode_steps", "gpus", "python", "render")
+    names = ("env", "env_kwargs", "wrappers", "max_episode_steps", "gpus", "python", "render", "action_mask")
     settings = {name: getattr(config, name) for name in names}
     limits = {"start_timeout_s": config.timeout_s, "step_timeout_s": config.timeout_s}
     return functools.partial(trials.try_env, {**settings, **limits}) if config.env else None

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from corral.host.audit import bounded
+from corral.host.data.masks import without_mask
 from corral.host.data.spaces import Leaf, leaves
 from corral.host.data.steps import named_leaves
 from corral.policy.readings import choose_readings
@@ -43,6 +44,7 @@ class Measurements:
 
 def judge(description: Description, measured: Measurements) -> list[str]:
     """Each fault as a sentence, and what to do about it."""
+    description = {**description, "observation_space": without_mask(description["observation_space"])}
     return [
         *measured.notices,
         *_observation_ranges(description, measured),

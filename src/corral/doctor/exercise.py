@@ -16,6 +16,7 @@ import psutil
 from corral.config.simulators import SimulatorConfig
 from corral.doctor.contract import Measurements, judge, judge_close
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError
+from corral.host.envs.masking import mask_usage
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
@@ -24,12 +25,12 @@ _ENTRY = "corral.host.trial:Trial"
 _CHILD_GRACE_S = 0.5
 
 
-def exercise(config: SimulatorConfig, render: bool) -> dict[str, Any]:
+def exercise(config: SimulatorConfig, render: bool, action_mask: bool | None = None) -> dict[str, Any]:
     """The fields of an `Outcome`."""
     passed = ["import", "construction"]
     seen: dict[str, Any] = {"black": False}
     try:
-        with _open(config, render) as pool:
+        with _open(config, render, mask_usage(action_mask)) as pool:
             renders = render or pool.description["render_mode"] == "rgb_array"
             for phase in ("reset", "step", "render")[: 2 + renders]:
                 found = pool.require({0: Request(f"try_{phase}")})[0] or {}
@@ -95,15 +96,15 @@ def _try_close(pool: Pool) -> list[str]:
     return list(judge_close(seconds, left_behind))
 
 
-def _open(config: SimulatorConfig, render: bool) -> Pool:
+def _open(config: SimulatorConfig, render: bool, learning: dict[str, Any]) -> Pool:
     if render and "render_mode" not in config.env_kwargs:
         asking = dataclasses.replace(config, env_kwargs={**config.env_kwargs, "render_mode": "rgb_array"})
         try:
-            return Pool(_ENTRY, asking, [config.env])
+            return Pool(_ENTRY, asking, [config.env], learning=learning)
         except ConfigError as error:
             if "render_mode" not in str(error):  # Else the factory chooses the mode itself.
                 raise
-    return Pool(_ENTRY, config, [config.env])
+    return Pool(_ENTRY, config, [config.env], learning=learning)
 
 
 def _failed(incident: Incident, phase: str, passed: list[str]) -> dict[str, Any]:
@@ -114,8 +115,9 @@ def _failed(incident: Incident, phase: str, passed: list[str]) -> dict[str, Any]
 if __name__ == "__main__":
     settings = json.loads(sys.argv[1])
     wants_frames = settings.pop("render")
+    uses_mask = settings.pop("action_mask", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", CorralWarning)
-        result = exercise(SimulatorConfig(**settings), wants_frames)
+        result = exercise(SimulatorConfig(**settings), wants_frames, uses_mask)
     Path(sys.argv[2]).write_text(json.dumps({**result, "warnings": [str(one.message) for one in caught]}))

@@ -53,7 +53,7 @@ class Outcome:
 
 
 def try_env(settings: Mapping[str, Any], variables: Variables) -> Outcome:
-    """`settings` are those of a `SimulatorConfig`, and "render". Its time-outs bound the trial."""
+    """`settings` are those of a `SimulatorConfig`, "render" and "action_mask". Its time-outs bound the trial."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         command = [

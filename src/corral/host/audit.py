@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .data import steps
+from .data import masks, steps
 from .data.spaces import Leaf, pick
 from .envs import generators
 from .envs.values import choices
@@ -30,6 +30,8 @@ class Player:
         self._arrays = host.arrays
         self._actions = steps.named_leaves("action", host.description["action_space"])
         self._observed = [name for name in self._arrays if name.startswith("obs.")]
+        self._is_masked = masks.carries_mask(host.description["observation_space"])
+        self._mask_form = masks.MaskForm(host.description["action_space"])
         self._random = np.random.default_rng(0)
         self.notices: list[str] = []
         self._rewards: list[float] = []
@@ -46,8 +48,11 @@ class Player:
     def step(self) -> None:
         arrays = self._arrays
         carried = {}
+        legal_choices = self._legal_choices()
         for name, leaf in self._actions.items():
-            if name in arrays:
+            if leaf.path in legal_choices:
+                arrays[name][:1] = legal_choices[leaf.path]
+            elif name in arrays:
                 arrays[name][0] = _random_action(leaf, self._random)
             else:
                 space = self._host.envs[0].action_space
@@ -84,6 +89,13 @@ class Player:
             "highest": self._highest,
             "env_class": self._host.notices.env_names[0],
         }
+
+    def _legal_choices(self) -> dict[tuple, np.ndarray]:
+        """Random ones, by their paths in the action. There are none without a mask."""
+        if not self._is_masked:
+            return {}
+        legal = self._arrays[self._observed[-1]][:1]
+        return self._mask_form.best(legal + self._random.random(legal.shape))
 
     def _generators_used(self, drawn: dict[str, Any]) -> list[str]:
         """Those that have moved on from where the host's seed had put them."""

@@ -27,6 +27,7 @@ def kind_of(learner: Learner) -> dict[str, Any]:
     kind = {
         "env": import_name(config.first_env),
         "algo": import_name(config.algo) or config.record.title,
+        "action_mask": policy.masked or None,
         "rank_by": config.rank_by,
         "rank_order": None if config.rank_order == "highest" else config.rank_order,
         "shaping": sorted(reward_weights(learner, 0)),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from corral.algorithms.config import Config
-from corral.collection.source import batch_usage, mask_usage
+from corral.collection.source import batch_usage
 from corral.collection.supervised import Supervised
 from corral.config import values
 from corral.config.files import overlay
@@ -16,6 +16,7 @@ from corral.config.settings import checked, suggestion
 from corral.config.simulators import SimulatorConfig
 from corral.errors import ConfigError, CorralWarning
 from corral.host.data import steps
+from corral.host.envs.masking import mask_usage
 from corral.policy.acting import PopulationPolicy, Weights
 from corral.policy.architecture import quickest_binder
 from corral.policy.noise import Stream, stream_keys

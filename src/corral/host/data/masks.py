@@ -83,13 +83,13 @@ class MaskForm:
             return library_of(legal).stack([own.any(-1) for own in legal.split(self.sizes, -1)], -1).all(-1)
         return np.logical_or.reduceat(legal, self._starts, axis=-1).all(-1)
 
-    def first_legal(self, legal: np.ndarray) -> dict[tuple, np.ndarray]:
-        """By its path, each leaf [rows, *shape] of the first actions that masks [rows, options] allow."""
-        each = iter(np.split(legal, self._starts[1:], axis=1))
+    def best(self, scores: np.ndarray) -> dict[tuple, np.ndarray]:
+        """By its path, each leaf [rows, *shape] of the actions that have the highest scores [rows, options]."""
+        each = iter(np.split(scores, self._starts[1:], axis=1))
         found = {}
         for leaf in self.leaves:
             values = np.stack([next(each).argmax(axis=1) + start for start in categories(leaf)[1]], axis=1)
-            found[leaf.path] = values.reshape(len(legal), *leaf.shape)
+            found[leaf.path] = values.reshape(len(scores), *leaf.shape)
         return found
 
 

@@ -25,6 +25,11 @@ FROM_METHOD = f"{METHOD}()"
 NO_LEGAL_ACTION = "leaves no legal action, though the episode goes on"
 
 
+def mask_usage(action_mask: bool | None) -> dict[str, Any]:
+    """The entry of a pool's `learning` for the setting of that name. With None, the user has not said."""
+    return {"masks": {True: USE, None: MENTION, False: None}[action_mask]}
+
+
 def wish_in(placement: Mapping[str, Any]) -> str | None:
     return placement.get("learning", {}).get("masks")
 

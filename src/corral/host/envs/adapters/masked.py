@@ -113,7 +113,7 @@ class Masked(Layer):
         """An idle row is given a copy of another's action, which may be illegal for it."""
         if not len(self._idle_masks):
             return actions
-        first_legal = self._form.first_legal(self._idle_masks)
+        first_legal = self._form.best(self._idle_masks)
         values = []
         for leaf in spaces.leaves(self._action_space):
             own = copied(spaces.pick(actions, leaf.path))
