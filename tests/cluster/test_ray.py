@@ -11,6 +11,7 @@ import time
 import warnings
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import psutil
 import pytest
@@ -29,9 +30,14 @@ def learnt(run):
 
 
 def check_same_trajectories():
+    class Reporting(gymnasium.Wrapper):
+        def step(self, action):
+            observation, *outcome, _ = super().step(action)
+            return observation, *outcome, {"position": observation[0], "action": int(action)}
+
     results = {}
     for backend in ("process", "ray"):
-        with corral.make_vec("CartPole-v1", 5, workers=2, backend=backend) as envs:
+        with corral.make_vec("CartPole-v1", 5, workers=2, backend=backend, wrappers=[Reporting]) as envs:
             envs.action_space.seed(0)
             results[backend] = [envs.reset(seed=3)] + [
                 envs.step(envs.action_space.sample()) for _ in range(60)
