@@ -200,7 +200,7 @@ def mentions(env, **chosen):
         warnings.simplefilter("always")
         try:
             last_metrics(env, ppo=SMALL, **chosen)
-        except corral.SimulatorError as error:
+        except corral.CorralError as error:
             assert "an illegal action" in str(error)
     return [str(one.message) for one in caught if "--action-mask" in str(one.message)]
 
@@ -212,6 +212,22 @@ def test_an_unused_mask_is_mentioned_once_though_no_fragment_is_ever_finished(en
     assert {"info": "info[", "observation": "observation[", "method": "action_masks()"}[source] in said
 
 
+@pytest.mark.filterwarnings("ignore:The env says")
+@pytest.mark.parametrize("source", ["info", "observation", "method"])
+def test_an_env_that_raises_on_what_its_unused_mask_rules_out_is_not_restarted(source):
+    with pytest.raises(
+        corral.ConfigError, match=r"rules out the action .* Start a new one with --action-mask"
+    ):
+        last_metrics(functools.partial(Menu, source, MIXED), action_mask=None, max_restarts=10)
+
+
+def test_any_other_crash_beside_an_unused_mask_is_survived(tmp_path):
+    env = functools.partial(Menu, actions=spaces.Discrete(1), marker=tmp_path / "failed")
+    with pytest.warns(corral.CorralWarning):
+        last_metrics(env, action_mask=None, max_restarts=1, ppo=SMALL)
+    assert (tmp_path / "failed").exists()
+
+
 def test_only_a_run_that_was_told_nothing_mentions_a_mask():
     assert len(mentions("Taxi-v4", action_mask=None)) == 1
     assert not mentions("Taxi-v4", action_mask=False) and not mentions("CartPole-v1", action_mask=None)
@@ -219,7 +235,7 @@ def test_only_a_run_that_was_told_nothing_mentions_a_mask():
 
 def test_the_doctor_plays_legal_actions_if_told_to_and_else_mentions_the_mask():
     config = SimulatorConfig(env="scheduling:Scheduling")
-    assert "--action-mask" in exercise(config, render=False)["faults"][0]
+    assert "--action-mask" in exercise(config, render=False)["failure"]
     outcome = exercise(config, render=False, action_mask=True)
     assert outcome["steps"] > 100 and not outcome["faults"]
 

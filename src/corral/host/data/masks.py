@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .spaces import CHOICE_KINDS, OWN_OBSERVATION, Description, Leaf, categories, leaves
+from .spaces import CHOICE_KINDS, OWN_OBSERVATION, Description, Leaf, categories, leaves, pick
 from .tensors import is_tensor, library_of, like
 
 KEY = "action_mask"
@@ -82,6 +82,11 @@ class MaskForm:
         if is_tensor(legal):
             return library_of(legal).stack([own.any(-1) for own in legal.split(self.sizes, -1)], -1).all(-1)
         return np.logical_or.reduceat(legal, self._starts, axis=-1).all(-1)
+
+    def allows(self, legal: np.ndarray, action: Any) -> bool:
+        """Whether one mask [options] allows one action, in the env's own form."""
+        choices = [np.ravel(pick(action, leaf.path)) - categories(leaf)[1] for leaf in self.leaves]
+        return bool(legal[np.concatenate(choices).astype(int) + self._starts].all())
 
     def best(self, scores: np.ndarray) -> dict[tuple, np.ndarray]:
         """By its path, each leaf [rows, *shape] of the actions that have the highest scores [rows, options]."""

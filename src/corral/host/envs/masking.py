@@ -61,6 +61,35 @@ def unused_mask(description: Mapping[str, Any], has_method: bool, info: Any) -> 
     )
 
 
+def refuse_illegal_action(
+    env: Any, name: str, before: tuple[Any, Any], action: Any, error: Exception
+) -> None:
+    """Raise a `Refusal` if the env's step failed on an action that its unused mask rules out. No restart helps then.
+
+    `before` are the observation and the info that the action answered.
+    """
+    method = mask_method(env)
+    source = source_of(spaces.describe(env.observation_space), method is not None)
+    form = MaskForm(spaces.describe(env.action_space))
+    try:
+        is_legal = form.allows(to_numpy(form.read(_given(source, method, *before))), action)
+    except Exception:  # The env may be in no state to tell. Its first failure is the one to report.
+        return
+    if not is_legal:
+        raise Refusal(
+            f"{source} rules out the action {action}, and {name} failed on it with {error!r}. "
+            "This run does not use masks, so it would fail again. Start a new one with --action-mask."
+        ) from None
+
+
+def _given(source: str, method: Callable[[], Any] | None, observation: Any, info: Any) -> Any:
+    """The mask as the env gives it, or None."""
+    if method and source == FROM_METHOD:
+        return method()
+    holder = info if source == IN_INFO else observation
+    return holder.get(KEY) if type(holder) is dict or isinstance(holder, Mapping) else None
+
+
 def has_key(info: Any) -> bool:
     return isinstance(info, Mapping) and info.get(KEY) is not None
 
@@ -117,7 +146,7 @@ class MaskedEnv:
         return self._with_mask(observation, info, "in a step", truncated), reward, terminated, truncated, info
 
     def _with_mask(self, observation: Any, info: Any, moment: str, has_ended: bool) -> dict[str, Any]:
-        given = self._given(observation, info)
+        given = _given(self._source, self._method, observation, info)
         if given is None and not has_ended:
             raise no_mask(self._name(), moment)
         try:
@@ -129,12 +158,6 @@ class MaskedEnv:
         if has_ended:
             return masks.carrying(observation, self._anything)
         raise bad_mask(self._name(), self._source, NO_LEGAL_ACTION, self._form)
-
-    def _given(self, observation: Any, info: Any) -> Any:
-        if self._method and self._source == FROM_METHOD:
-            return self._method()
-        holder = info if self._source == IN_INFO else observation
-        return holder.get(KEY) if type(holder) is dict or isinstance(holder, Mapping) else None
 
 
 def own_env(env: Any) -> Any:

@@ -49,6 +49,7 @@ class Host:
         self._own_states: OwnStates | None = None
         self._were_reset: set[int] = set()
         self._mask_wish = masking.wish_in(self._placement)
+        self._has_unused_mask = False
         self.notices = Notices(self._placement["first_index"])
         rules = self._placement["learning"].get("info_rules")
         self._info_rules = rules and episode_infos.Rules(rules, functools.partial(self.notices.add, 0))
@@ -100,6 +101,7 @@ class Host:
         self._has_stepped = False
         self._table_packer = infos.TablePacker(arrays.get(info_table.NAME))
         self._observations: list[Any] = [None] * len(self.envs)
+        self._infos: list[Info] = [{} for _ in self.envs]
         # A memoryview takes single values several times faster than an array does.
         views: list[Any] = [arrays[name].data for name in ("reward", "terminated", "truncated", "valid")]
         self._reward, self._terminated, self._truncated, self._valid = views
@@ -121,6 +123,8 @@ class Host:
                 reply = self._step(carried, resets)
         except Exception as error:
             returns.refuse_if_half_ported(error)
+            if self._has_unused_mask:
+                self._refuse_illegal_action(error)
             if not (resets or self._has_stepped):
                 returns.refuse_unfinished_port(error, sorted(self.notices.topics))
             raise
@@ -160,6 +164,7 @@ class Host:
                     info = self._reset(index, resets[index] if resets else {}, bool(resets))
             step_infos.append(info)
         words[ENV] = progress.NO_ENV
+        self._infos = step_infos
         if self._info_format == "numbers":
             numbers = self._numbers(step_infos, finals)  # Before a blow-up's reset can change an info.
             return {**(self._conclude_for_training(commands, finals) or {}), "numbers": numbers}
@@ -263,6 +268,17 @@ class Host:
         has_method = masking.mask_method(self.envs[index]) is not None
         if notice := masking.unused_mask(self.description, has_method, info):
             self.notices.add(index, notice)
+            self._has_unused_mask = True
+
+    def _refuse_illegal_action(self, error: Exception) -> None:
+        """An env that raises on illegal actions does so in its first episode. A later failure may be chance."""
+        index = self.progress.words[ENV]
+        is_in_step = self.progress.words[progress.PHASE] == progress.STEP and index != progress.NO_ENV
+        is_envs_own = not isinstance(error, (build.Refusal, BadValue))
+        if is_in_step and is_envs_own and self.arrays["episode"][index] <= 1:
+            before = self._observations[index], self._infos[index]
+            action = self._actions.read(None)[index]
+            masking.refuse_illegal_action(self.envs[index], self.notices.env(index), before, action, error)
 
     def _note_flags(self, index: int, terminated: Any, truncated: Any, reward: Any) -> bool:
         """Returns whether the episode has ended."""
