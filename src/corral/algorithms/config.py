@@ -81,6 +81,11 @@ class Config(Sections, RunSettings):
             raise ConfigError(
                 f"{record.title} has no memory. Set algo to {others}, or stack frames with a wrapper."
             )
+        if self.game_settings and not record.takes_games:
+            raise ConfigError(
+                f"{self.game_settings[0]} is for an env with several agents, which {record.title} cannot train. "
+                f"Set algo to {_those_that('takes_games')}."
+            )
         if self.compile and not record.compiles:
             raise ConfigError(
                 f"{record.title}'s updates are not compiled. "

@@ -30,6 +30,8 @@ class AlgorithmRecord:
     has_kernel: bool = False
     """Whether the fused engine serves it, where the networks are plain MLPs."""
     takes_memory: bool = False
+    takes_games: bool = False
+    """Whether its learner takes a `Share`, and fragments of any length, as an env with several agents needs."""
     takes_own_networks: bool = False
     """Whether `actor`, `critic` and `extra_loss` apply."""
     compiles: bool = False

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="FILE.onnx or FILE.pt (TorchScript) for the policy, or FILE.toml for its schedule of settings.",
     )
+    parser.add_argument("--agent", metavar="NAME", help="In a game with several policies: whose to write.")
     parser.add_argument("--float32", action="store_true", help="For ONNX: take every input as float32.")
 
 
@@ -44,7 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     from corral.policy.torch.export import export_onnx, export_torchscript
 
-    policy = load(arguments.folder, member=arguments.member, snapshot=arguments.snapshot)
+    policy = load(
+        arguments.folder, member=arguments.member, snapshot=arguments.snapshot, agent=arguments.agent
+    )
     error = (
         export_torchscript(policy, file)
         if file.suffix == ".pt"

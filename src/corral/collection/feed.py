@@ -14,7 +14,7 @@ from corral.collection.curricula import Curricula
 from corral.collection.env_calls import CallLog, EnvCall, reward_weights
 from corral.collection.goal_judge import goal_judge
 from corral.collection.positions import Position, position_at
-from corral.collection.seating import Seating
+from corral.collection.seating import seating_for
 from corral.collection.source import Collected, Order, Source
 from corral.errors import ConfigError, CorralWarning, SimulatorError, warn
 from corral.host.data.shared import Arrays
@@ -32,9 +32,8 @@ class Feed:
     """
 
     def __init__(self, population: Population, source: Source) -> None:
-        config = population.config
         self.source = source
-        self.seating = Seating(config.population, config.envs_per_member, config.seed)
+        self.seating = seating_for(population.config, source.pool.description)
         self.log = CallLog()
         self.curricula = Curricula(source.pool)
         self.early_weights: Weights = {}
@@ -65,7 +64,7 @@ class Feed:
             self._make_idle()
         if not (self._held or source.pending):
             source.request(self._order(population.fragments, self.early_weights))
-        self._next_weights = self._learner.weights(following) if overlaps else {}
+        self._next_weights = self._learner.collecting_weights(following) if overlaps else {}
         # Only an idle worker can say where its curriculum stands.
         has_curriculum = source.pool.description.get("has_curriculum")
         goes_on = overlaps and end_step < population.config.steps and not has_curriculum
@@ -225,7 +224,7 @@ class Feed:
     def _order(self, number: int, early_weights: Weights) -> Order:
         restart, self._must_restart = self._must_restart, False
         return Order(
-            weights=self.seating.dealt(early_weights or self._learner.weights(number)),
+            weights=self.seating.dealt(early_weights or self._learner.collecting_weights(number)),
             number=number,
             version=number - bool(early_weights),
             restart=restart,

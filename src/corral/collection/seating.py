@@ -2,13 +2,18 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.policy.acting import PopulationPolicy, Weights
+from corral.collection.collector import Policy
+from corral.config.run import RunSettings
+from corral.host.data.games import Game
+from corral.host.data.shared import Layout
+from corral.policy import seats
+from corral.policy.acting import PopulationPolicy, Weights, extras_layout
 from corral.policy.noise import Stream, stream_keys
 from corral.policy.parameters import Binder
 from corral.policy.spec import PolicySpec
@@ -66,10 +71,17 @@ class Seating:
             row += count
         return blocks
 
-    def policy(self, spec: PolicySpec, bind: Binder | None, device: str, rows: slice) -> PopulationPolicy:
+    def policy(self, spec: PolicySpec, bind: Binder | None, device: str, rows: slice) -> Policy:
         """The policy of some rows. It loads what `dealt` gives for them."""
         owners = self.owners[rows]
         return PopulationPolicy(spec, bind, owners - owners[0], self.keys(Stream.ACTIONS)[rows], device)
+
+    def extras(self, spec: PolicySpec) -> Layout:
+        """What that policy records for one row and one step."""
+        return extras_layout(spec)
+
+    def memory_width(self, spec: PolicySpec) -> int:
+        return spec.memory_width
 
     def dealt(self, weights: Weights) -> WeightsFor:
         """Each actor gets only the members that own its rows. Actors with the same members get the same object."""
@@ -79,3 +91,29 @@ class Seating:
             return {name: array[first : last + 1] for name, array in weights.items()}
 
         return lambda rows: select(self.owners[rows.start], self.owners[rows.stop - 1])
+
+
+@dataclass(frozen=True)
+class GameSeating(Seating):
+    """Each row is a whole game. Its `Lineup` says who else sits at it, and so from which seats its owner learns."""
+
+    game: Game
+
+    def policy(self, spec: PolicySpec, bind: Binder | None, device: str, rows: slice) -> Policy:
+        movers = seats.Movers(self.game, spec.groups, bind, self.keys(Stream.ACTIONS)[rows], device)
+        return seats.GamePolicy(self.game, movers, self.owners[rows], self.keys(Stream.LINEUPS)[rows])
+
+    def extras(self, spec: PolicySpec) -> Layout:
+        return seats.game_extras(self.game, spec.groups)
+
+    def memory_width(self, spec: PolicySpec) -> int:
+        return seats.game_memory_width(self.game, spec.groups)
+
+    def dealt(self, weights: Weights) -> WeightsFor:
+        """Any player may be a guest at any game."""
+        return lambda _: weights
+
+
+def seating_for(config: RunSettings, description: Mapping[str, Any]) -> Seating:
+    sizes = (config.population, config.envs_per_member, config.seed)
+    return GameSeating(*sizes, Game(description["game"])) if description.get("game") else Seating(*sizes)

@@ -112,6 +112,12 @@ def batch_usage(config: RunSettings, envs: int) -> dict[str, Any]:
     return rows | {"follows_task": config.task_defaults, "info_rules": config.info_rules}
 
 
+def game_usage(config: RunSettings, **changes: Any) -> dict[str, Any]:
+    """Tells the hosts that they may build a game of several agents, and how to seat it."""
+    usage = {name: getattr(config, name) for name in ("agent_groups", "central_critic", "action_mask")}
+    return {"games": usage | changes}
+
+
 def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:
     """Make the step in hand an invalid, truncated one, and return its index."""
     step = min(steps_done, arrays["reward"].shape[1] - 1)

@@ -26,7 +26,6 @@ from corral.host.data.shared import Arrays, Layout, layout_bytes, map_arrays
 from corral.host.data.tensors import copied, like, to_tensor
 from corral.host.progress import Progress
 from corral.learning.learner import Learner
-from corral.policy.acting import extras_layout
 from corral.policy.noise import Stream
 from corral.policy.parameters import Binder
 from corral.pool.hosts import HOST
@@ -55,6 +54,8 @@ def suited_to(learner: Learner, source: Source) -> Source:
     )
     if learner.engine.device == "cpu" or not has_pictures or source.pool.description["batched"]:
         return source
+    if learner.policy.agents:  # A game's seats are sorted out on the host.
+        return source
     if type(source) is ActorSource and config.backend != "ray" and not config.python:
         source.pool.becomes = "corral.collection.actor:as_host"
         return GpuSource(source.pool)
@@ -80,7 +81,7 @@ class FragmentSource(abc.ABC):
         spec = learner.policy
         make_policy = functools.partial(seating.policy, spec, *self._place_policy(learner))
         self.start_policy(
-            make_policy, seating, extras_layout(spec), learner.fragment_steps, spec.memory_width
+            make_policy, seating, seating.extras(spec), learner.fragment_steps, seating.memory_width(spec)
         )
 
     def start_policy(

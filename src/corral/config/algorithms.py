@@ -55,6 +55,10 @@ class AlgorithmConfig(Settings):
     memory_defaults: ClassVar[Mapping[str, Any]] = {}
     hindsight_defaults: ClassVar[Mapping[str, Any]] = {}
     """The defaults that differ for a policy with images, with memory, or with hindsight."""
+    game_defaults: ClassVar[Mapping[str, Any]] = {}
+    self_play_defaults: ClassVar[Mapping[str, Any]] = {}
+    self_play_search: ClassVar[Mapping[str, Any]] = {}
+    """The same for an env with several agents, and with self-play, where some ranges of the search differ too."""
     presets: ClassVar[Mapping[str, Preset]] = {}
     task_section: ClassVar[str] = ""
     """The part of a task's own agent configuration that holds these settings, if any does."""

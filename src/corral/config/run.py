@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from corral.config import values
 from corral.config.algorithms import AlgorithmConfig, ReplayConfig
+from corral.config.games import GamesConfig
 from corral.config.networks import NetworkConfig
-from corral.config.population import PopulationConfig
 from corral.config.results import ResultsConfig
 from corral.config.saving import SavingConfig
 from corral.config.search import SHAPING, Space, contains, parse_schedule, parse_space
@@ -26,7 +26,7 @@ RESUMABLE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, PopulationConfig, SimulatorConfig):
+class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, SimulatorConfig):
     steps: int = setting(1_000_000, values.whole(1), "Env steps per member, rounded up to whole fragments.")
     num_envs: int | None = setting(
         None, values.whole(1), "Envs per member. Default: 16, or 1 for an algorithm with replay."
@@ -122,7 +122,8 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, PopulationConfig, 
             return self.search
         own = self.algorithm
         names = own.default_search.keys() - own.chosen().keys() - own.overridden().keys()
-        return {name: own.default_search[name] for name in names}
+        ranges = {**own.default_search, **(own.self_play_search if self.self_play else {})}
+        return {name: ranges[name] for name in names}
 
     @property
     def members_are_seeds(self) -> bool:
@@ -130,7 +131,7 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, PopulationConfig, 
         per_member = [value for value in self.algorithm.tunables().values() if isinstance(value, tuple)]
         have_own_settings = self.search or any(len(set(own)) > 1 for own in per_member)
         have_own_envs = self.member_env_kwargs or self.envs_per_member % (self.listed_envs or 1)
-        return not (self.pbt or have_own_settings or have_own_envs)
+        return not (self.pbt or self.self_play or have_own_settings or have_own_envs)
 
     @property
     def needs_torch(self) -> bool:

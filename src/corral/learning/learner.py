@@ -44,6 +44,8 @@ class Learner(abc.ABC):
     """
 
     fragment_steps: int
+    sequence_steps = 1
+    """With memory: how many consecutive steps a gradient reaches through."""
     replay: Replay | None = None
     hindsight: Hindsight | None = None
     overlaps = False
@@ -109,6 +111,10 @@ class Learner(abc.ABC):
         weights = {name: np.where(finite, one, np.float32(0)) for name, one in weights.items()}
         public = self.features.size - self.features.privileged
         return weights | {name: contiguous(one[:, :public]) for name, one in self._normaliser().items()}
+
+    def collecting_weights(self, number: int) -> Weights:
+        """The same with those of any opponents."""
+        return self.weights(number)
 
     def gradient_steps(self) -> int:
         """How many an update takes on one fragment. 0 for a learner that does not pass over its fragments."""

@@ -114,6 +114,14 @@ class Population:
         """The standings, with the sign under which higher is better."""
         return self.config.rank_sign * self.standings()
 
+    def of_round(self) -> tuple[np.ndarray, np.ndarray]:
+        """[P] what a round of PBT goes by, and its standard error."""
+        return self.scores.of_round()
+
+    def details(self) -> dict[str, Any]:
+        """What else a snapshot tells of it, as plain data."""
+        return {}
+
     def best_member(self) -> int:
         unscored = np.where(self.learner.diverged(), -np.inf, np.finfo(float).min)
         return int(np.argmax(np.fmax(self.merits(), unscored)))

@@ -118,7 +118,7 @@ class Selector:
         }
 
     def _own_candidates(self) -> list[_Candidate]:
-        scores, errors = self._population.scores.of_round()
+        scores, errors = self._population.of_round()
         scores[self._learner.diverged()] = np.nan
         # Other groups may hold a round while this one waits.
         scores[self._awaited() & self._population.scores.is_newcomer()] = np.nan

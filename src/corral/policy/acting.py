@@ -64,6 +64,7 @@ class PopulationPolicy:
             self._torch_rows = TorchRows(self._architecture, members)
 
     def load(self, weights: Weights) -> None:
+        self._weights = weights
         parameters = weights["parameters"]
         self._log_std = parameters[self._members, parameters.shape[1] - self._architecture.deviations :]
         self._is_random = weights["random"][self._members] == 1 if "random" in weights else np.zeros(1, bool)
@@ -79,6 +80,16 @@ class PopulationPolicy:
         mean = weights["mean"][self._members]
         scale = weights["scale"][self._members]
         self._mlp = lambda observations: network(normalise(encode(observations, mean.dtype), mean, scale))
+
+    def seat(self, members: np.ndarray, noise_keys: np.ndarray, memory: np.ndarray) -> None:
+        """Act for other rows from now on, with the loaded weights."""
+        self._noise_keys = noise_keys
+        self.memory = memory
+        if members.tobytes() != self._members.tobytes():
+            self._members = members
+            if self._torch_rows:
+                self._torch_rows.seat(members)
+            self.load(self._weights)
 
     def outputs(self, observations: Sequence[Any]) -> np.ndarray:
         """[rows, outputs] for the distribution, from the observation's leaves and any mask. It advances the memory."""
@@ -108,6 +119,13 @@ class PopulationPolicy:
             )
         extras["sample"] = sample
         return self.actions.as_leaves(self.actions.for_env(sample)), extras
+
+    def forget(self, rows: np.ndarray | slice) -> None:
+        self.memory[rows] = 0
+
+    def choose(self, observations: Sequence[Any]) -> list[np.ndarray]:
+        """The leaves of each row's action in an evaluation."""
+        return self.best_actions(self.outputs(observations))
 
     def best_actions(self, outputs: np.ndarray) -> list[np.ndarray]:
         """The leaves of each row's most likely action."""

@@ -2,12 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from corral.errors import ConfigError, CorralWarning
+from corral.host.data import games
 from corral.host.data.masks import KEY, BadMask, MaskForm, has_mask_key
 from corral.host.data.spaces import Leaf, categories, leaves, pick
 from corral.host.data.tensors import to_numpy
@@ -29,6 +30,8 @@ def as_rows(
     spec: PolicySpec, observation: Any, convert: Callable[[Leaf, Any], Any], for_critic: bool = False
 ) -> Rows:
     """`convert` makes an array or a tensor of each leaf. Only a critic reads the privileged ones."""
+    if spec.wraps_observation and not isinstance(observation, Mapping):
+        observation = {games.OWN: observation}
     arranged: list[Any] = []
     batch = None
     for leaf, reading in zip(leaves(spec.observation_space), spec.readings, strict=True):

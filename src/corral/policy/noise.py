@@ -33,6 +33,8 @@ class Stream(enum.IntEnum):
     OWN_CODE = 8
     """Seeds torch's generator for the user's networks and losses."""
     HINDSIGHT = 9
+    LINEUPS = 20
+    LEAGUE = 21
 
 
 def stream_keys(seed: int, stream: Stream, members: int, count: int = 1) -> np.ndarray:

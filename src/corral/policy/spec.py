@@ -9,6 +9,7 @@ import numpy as np
 
 from corral.config.networks import ENCODERS
 from corral.errors import ConfigError, CorralWarning
+from corral.host.data import games
 from corral.host.data.masks import without_mask
 from corral.host.data.spaces import CRITIC, Description, Leaf, bounded, leaves
 from corral.policy.actions import Actions
@@ -59,6 +60,34 @@ class PolicySpec:
     """Whether the CNN ends in few features, beside which a critic still notices an action."""
     memory: str = "none"
     memory_size: int = 0
+    group: str = ""
+    agents: Sequence[str] = ()
+    """In a game: the name of the first group, which all the above is about, and the agents that share its policy."""
+    other_groups: Sequence["PolicySpec"] = ()
+
+    @property
+    def groups(self) -> list["PolicySpec"]:
+        """Each group's own spec."""
+        return [replace(self, other_groups=()), *self.other_groups]
+
+    def group_of(self, agent: str | None) -> int:
+        """The number of an agent's group, or of the group of that name. None stands for an only one."""
+        if agent is None and not self.other_groups:
+            return 0
+        if not self.agents:
+            raise ConfigError("agent is for a run on an env with several agents. Leave it out.")
+        groups = self.groups
+        numbers = {one.group: number for number, one in enumerate(groups)}
+        numbers |= {name: number for number, one in enumerate(groups) for name in one.agents}
+        if agent not in numbers:
+            problem = f"has {len(groups)} policies" if agent is None else f"has no agent {agent!r}"
+            raise ConfigError(f"This run {problem}. Set agent to one of: {', '.join(numbers)}.")
+        return numbers[agent]
+
+    @property
+    def wraps_observation(self) -> bool:
+        """Whether an agent's own observation may have been put into a Dict, to lie beside the game's state."""
+        return bool(self.agents) and list(self.observation_space.get("keys", ())) == [games.OWN, CRITIC]
 
     def features(self, with_privileged: bool = False) -> Features:
         return Features(self.observation_space, self.readings, self.conventions, with_privileged)
@@ -77,7 +106,8 @@ class PolicySpec:
     @property
     def public_space(self) -> Description:
         """What the policy itself observes."""
-        return public_space(self.observation_space, self.readings)
+        public = public_space(self.observation_space, self.readings)
+        return public["parts"][0] if self.wraps_observation else public
 
     @property
     def has_trunk(self) -> bool:
@@ -92,9 +122,8 @@ class PolicySpec:
     def with_code(self, **code: Any) -> Self:
         """With the user's code, by role, in the place of its stored names. What the policy does not use is ignored."""
         given = {role: source for role, source in code.items() if source not in _NOT_CODE}
-        return replace(
-            self, **{role: source for role, source in given.items() if getattr(self, role) not in _NOT_CODE}
-        )
+        used = {role: source for role, source in given.items() if getattr(self, role) not in _NOT_CODE}
+        return replace(self, **used, other_groups=tuple(one.with_code(**code) for one in self.other_groups))
 
     def require_code_for_acting(self) -> None:
         for role in ("encoder", "actor", "algorithm"):
@@ -122,12 +151,14 @@ class PolicySpec:
 
         An env that is not like the one that was trained on is refused. Privileged groups may differ.
         """
+        description = games.of_first_group(description)
         trained = leaves(self.observation_space)
         hidden = {
             leaf.path for leaf, reading in zip(trained, self.readings, strict=True) if reading.privileged
         }
         public = {leaf.path for leaf in trained} - hidden
-        found = leaves(without_mask(description["observation_space"]))
+        space = without_mask(description["observation_space"])
+        found = leaves(space, (games.OWN,) if self.wraps_observation and space["kind"] != "Dict" else ())
         shown = [one for one in found if one.path in public or not (one.path in hidden or CRITIC in one.path)]
         # A trainer builds its policy for the env that it finds. Anything else keeps the stored one.
         outcome = (

@@ -9,6 +9,7 @@ from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
 from corral.policy.acting import Weights
 from corral.policy.normaliser import reward_scale
+from corral.policy.seats import own_arrays
 from corral.policy.spec import PolicySpec
 
 STATISTICS = ("observation.", "return.")
@@ -26,7 +27,12 @@ class Trained:
     """Of the learner's state, the `parameters` of all networks, the normalisers, and what scaled the rewards."""
 
     @classmethod
-    def of_member(cls, spec: PolicySpec, weights: Weights, state: Arrays, member: int) -> Self:
+    def of_member(
+        cls, spec: PolicySpec, weights: Weights, state: Arrays, member: int, agent: str | None = None
+    ) -> Self:
+        """In a game, the policy of that `agent`."""
+        group = spec.group_of(agent)
+        spec, weights, state = spec.groups[group], own_arrays(weights, group), own_arrays(state, group)
         wanted = ("parameters", REWARD_SCALE, *STATISTICS)
         return cls(
             spec,

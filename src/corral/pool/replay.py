@@ -13,6 +13,9 @@ from corral.pool.hosts import HOST, Hosts
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
 
+_USUAL_SEATING = {"agent_groups": {}, "central_critic": False, "action_mask": None}
+"""For a game of several agents that failed before any episode."""
+
 
 def replay(incident: Incident, changes: Mapping[str, Any]) -> SimulatorError | None:
     """The failure, if there is one. `changes` override the recorded settings."""
@@ -28,9 +31,15 @@ def replay(incident: Incident, changes: Mapping[str, Any]) -> SimulatorError | N
             "episode was too long to record, or it began with neither a seed nor Gymnasium's np_random."
         )
     config = SimulatorConfig.from_mapping(settings)
+    learning = {"games": (incident.episode or {}).get("games", _USUAL_SEATING)}
     try:
         with Pool(
-            HOST, config, [config.env], on_incident=lambda *_: None, first_index=incident.env or 0
+            HOST,
+            config,
+            [config.env],
+            on_incident=lambda *_: None,
+            first_index=incident.env or 0,
+            learning=learning,
         ) as pool:
             if incident.episode:
                 hosts = Hosts(pool, False, _info_format(incident))

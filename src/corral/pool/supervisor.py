@@ -357,13 +357,15 @@ class Pool(Switchboard):
         config, env, episode = self.config, incident.env, None
         if self.history and env is not None and incident.phase in ("reset", "step", "call"):
             episode = read_episode(self.history, self.description["action_space"], env)
+        is_game = episode and self.description.get("game")
+        seating = {"games": self._demand.learning["games"]} if is_game else {}
         variants = self._demand.variants
         kept = ("max_episode_steps", "gpus", "python", "step_timeout_s", "start_timeout_s")
         recipe = {name: getattr(config, name) for name in kept if getattr(config, name)}
         incident = dataclasses.replace(
             incident,
             recipe=recipe | written_down(config, variants[min(env or 0, len(variants) - 1)]),
-            episode=episode and {**episodes.to_record(episode), "finite": self.checks_values},
+            episode=episode and {**episodes.to_record(episode), "finite": self.checks_values, **seating},
         )
         self.incidents.append(incident)
         self._on_incident(incident, replacing)

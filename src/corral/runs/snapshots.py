@@ -119,6 +119,7 @@ def _policy_to_json(policy: PolicySpec) -> dict[str, Any]:
             "observation_space": _space_to_json(policy.observation_space),
             "action_space": _space_to_json(policy.action_space),
             "readings": [vars(reading) for reading in policy.readings],
+            "other_groups": [_policy_to_json(other) for other in policy.other_groups],
         }
     )
 
@@ -136,6 +137,8 @@ def _policy_from_json(plain: Mapping[str, Any]) -> PolicySpec:
         name: tuple(value) if isinstance(value, list) else value
         for name, value in plain.get("algorithm_settings", {}).items()
     }
+    fields["agents"] = tuple(plain.get("agents", ()))
+    fields["other_groups"] = tuple(map(_policy_from_json, plain.get("other_groups", ())))
     return PolicySpec(**fields)
 
 

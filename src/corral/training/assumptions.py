@@ -15,6 +15,7 @@ from corral.policy.readings import Reading, choose_readings, has_pictures
 from corral.policy.spec import PolicySpec
 from corral.pool.supervisor import Pool
 from corral.training.batched_defaults import followed_task, suggested
+from corral.training.games import game_assumptions, game_defaults
 from corral.training.presets import preset_defaults
 
 _RESET_MODES = {
@@ -29,6 +30,7 @@ def assumptions(config: Config, policy: PolicySpec, pool: Pool) -> dict[str, str
     description = pool.description
     loop = {"loop": _loop(config, pool)} if description["batched"] else {}
     return {
+        **game_assumptions(config, description),
         "observations": _observations(config, policy),
         "actions": _actions(policy),
         "episodes": f"{_time_limit(config, description)}; {_resets(config, description)}",
@@ -156,6 +158,7 @@ def _changed_defaults(config: Config, policy: PolicySpec, description: Mapping[s
     causes = {
         "for pictures": algorithm.image_defaults if shows_pictures(config, policy.observation_space) else {},
         "for memory": algorithm.memory_defaults if policy.memory_width else {},
+        **game_defaults(config, description),
         "for hindsight": algorithm.hindsight_defaults if config.hindsight else {},
         batched.cause: {
             name: getattr(type(algorithm)(**{name: one}), name) for name, one in batched.settings.items()

@@ -36,6 +36,7 @@ def load(
     *,
     member: int | None = None,
     snapshot: str | int | None = None,
+    agent: str | None = None,
     encoder: Source | None = None,
     actor: Source | None = None,
     critic: Source | None = None,
@@ -44,13 +45,16 @@ def load(
     """The policy of a run's best member in its newest snapshot, or of those given. No env is imported or built.
 
     The run's own networks and algorithm are imported. Pass one again if it had no import name, or has moved.
+    Where a game's agents have several policies, `agent` names an agent or its group.
     """
     run = RunFolder.open(folder)
     saved = run.snapshots.open(snapshot)
     spec = saved.policy.with_code(encoder=encoder, actor=actor, critic=critic, algorithm=algo)
     spec.require_code_for_acting()
     member = run.chosen_member(saved, member)
-    return Policy(Trained.of_member(spec, saved.groups["weights"], saved.groups["learner"], member), member)
+    return Policy(
+        Trained.of_member(spec, saved.groups["weights"], saved.groups["learner"], member, agent), member
+    )
 
 
 def evaluate(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from corral.algorithms.config import Config
-from corral.collection.source import batch_usage
+from corral.collection.source import batch_usage, game_usage
 from corral.collection.supervised import Supervised
 from corral.config import values
 from corral.config.files import overlay
@@ -16,6 +16,7 @@ from corral.config.settings import checked, suggestion
 from corral.config.simulators import SimulatorConfig
 from corral.errors import ConfigError, CorralWarning
 from corral.host.data import steps
+from corral.host.data.games import Game
 from corral.host.envs.masking import mask_usage
 from corral.policy.acting import PopulationPolicy, Weights
 from corral.policy.architecture import quickest_binder
@@ -23,6 +24,7 @@ from corral.policy.noise import Stream, stream_keys
 from corral.policy.spec import PolicySpec
 from corral.pool.hosts import HOST
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
+from corral.training.players import Table, TrainedPlayer
 
 ENV_OVERRIDES = (*SimulatorConfig.fields_by_key(), "seed", "num_envs", "eval_max_episode_steps")
 """The settings in which an evaluation's envs may differ from the run's."""
@@ -61,6 +63,8 @@ class _Episode(NamedTuple):
 class Evaluator:
     """Envs of its own, on which some members each play the same episodes."""
 
+    _policy: PopulationPolicy | Table
+
     def __init__(
         self,
         config: Config,
@@ -78,7 +82,6 @@ class Evaluator:
         """[rows] each row's position in `members`."""
         # Every env has a fixed share. Taking the first episodes to finish would favour short ones.
         self._shares = np.tile(np.bincount(np.arange(episodes) % envs), len(members))
-        self._policy = PopulationPolicy(spec, quickest_binder(), self._seats)
         self._pool = Pool(
             HOST,
             dataclasses.replace(config, max_episode_steps=limit).simulators,
@@ -87,10 +90,12 @@ class Evaluator:
             on_incident,
             first_index=config.population * config.envs_per_member,
             seed=config.seed,
-            learning=batch_usage(config, envs) | mask_usage(spec.masked),
+            learning=batch_usage(config, envs)
+            | mask_usage(spec.masked)
+            | (self._game_usage(config) if spec.agents else {}),
         )
         try:
-            self._positions = spec.positions_in(self._pool.description)
+            self._seat(spec, config.seed)
             self._simulators = Supervised(self._pool)
         except BaseException:
             self._pool.close()
@@ -125,13 +130,32 @@ class Evaluator:
                 )
         return evaluations
 
+    def _seat(self, spec: PolicySpec, seed: int) -> None:
+        """Make the policy, and find the leaves that it reads."""
+        description = self._pool.description
+        if not spec.agents:
+            self._policy = PopulationPolicy(spec, quickest_binder(), self._seats)
+            self._positions = spec.positions_in(description)
+            return
+        if not description.get("game"):
+            raise ConfigError("This run was trained on an env with several agents, and this env has one.")
+        self._policy = self._table(Game(description["game"]), spec, seed)
+        self._positions = list(range(len(description["observation_space"]["parts"])))
+
+    def _game_usage(self, config: Config) -> dict[str, Any]:
+        return game_usage(config, central_critic=False)
+
+    def _table(self, game: Game, spec: PolicySpec, seed: int) -> Table:
+        keys = stream_keys(seed, Stream.ACTIONS, 1, len(self._seats))[0]
+        return Table(game, TrainedPlayer(game, spec, self._seats, keys, samples=False))
+
     def _play(self, on_frame: Callable[[np.ndarray], object] | None) -> list[list[_Episode]]:
         """Each row's episodes."""
         arrays, rows = self._simulators.arrays, len(self._seats)
         cap = np.inf if self._pool.description["time_limit"] else STEP_CAP
         observations = [arrays.get(f"obs.{position}") for position in self._positions]
         arrays["episode"][:] = 0
-        self._policy.memory[:] = 0
+        self._policy.forget(slice(None))
         self._simulators.reset()
         finished: list[list[_Episode]] = [[] for _ in range(rows)]
         left = self._shares.copy()
@@ -141,7 +165,7 @@ class Evaluator:
         while left.any():
             if on_frame and not finished[0]:
                 on_frame(self._render())
-            for position, leaf in enumerate(self._policy.best_actions(self._policy.outputs(observations))):
+            for position, leaf in enumerate(self._policy.choose(observations)):
                 arrays[f"action.{position}"][:] = leaf
             final_infos = self._simulators.step(commands)
             earned += arrays["reward"]
@@ -156,7 +180,7 @@ class Evaluator:
                 )
                 left[row] -= 1
             earned[ended | capped] = length[ended | capped] = 0
-            self._policy.memory[ended | ~arrays["valid"]] = 0
+            self._policy.forget(ended | ~arrays["valid"])
             commands = np.where(left == 0, steps.SKIP, np.where(capped, steps.RESET, steps.STEP))
         return finished
 

@@ -111,13 +111,13 @@ class Training:
             with self._interrupts.held():
                 self._journal.add_users(metrics)
 
-    def policy(self, member: int | None = None) -> Policy:
-        """A copy of the best member's policy as it is now, or of the one given."""
+    def policy(self, member: int | None = None, *, agent: str | None = None) -> Policy:
+        """A copy of the best member's policy as it is now, or of the one given. In a game, that of an `agent`."""
         trainer = self._entered()
         member = self._sound_member(member)
         learner = trainer.learner
         weights = learner.weights(trainer.population.fragments)
-        return Policy(Trained.of_member(learner.policy, weights, learner.read_state(), member), member)
+        return Policy(Trained.of_member(learner.policy, weights, learner.read_state(), member, agent), member)
 
     def evaluate(self, episodes: int = 10, *, member: int | None = None, **settings: Any) -> Evaluation:
         """Score that policy on separate envs, which no `call` reaches. `settings` are those of `corral.evaluate`."""

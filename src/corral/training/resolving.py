@@ -5,25 +5,29 @@ import warnings
 
 from corral.algorithms.config import Config
 from corral.errors import ConfigError, CorralWarning
-from corral.host.data.masks import without_mask
 from corral.host.data.spaces import Description
 from corral.pbt import search
 from corral.policy.readings import choose_readings, encoder_for
 from corral.pool.supervisor import Pool
 from corral.training.assumptions import shows_pictures
 from corral.training.batched_defaults import with_batched_defaults
+from corral.training.games import check_game_settings, game_defaults, space_for_encoder
 from corral.training.presets import preset_defaults
 
 
 def resolve(config: Config, pool: Pool) -> Config:
     """The config for the simulators in this pool. Resolving it again changes nothing."""
+    check_game_settings(config, pool.description)
     if pool.description["batched"]:
         config = _for_batched(config, pool)
     config = search.resolved(config)
 
-    space = without_mask(pool.description["observation_space"])
+    space = space_for_encoder(config, pool.description)
     config = _with_encoder(config, space)
-    settings = config.algorithm.suited_to(
+    settings = config.algorithm
+    for defaults in reversed(game_defaults(config, pool.description).values()):
+        settings = settings.with_defaults(defaults)
+    settings = settings.suited_to(
         images=shows_pictures(config, space), memory=config.memory != "none", goals=config.hindsight
     )
     settings = settings.with_defaults(preset_defaults(config, pool.description))

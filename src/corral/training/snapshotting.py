@@ -31,6 +31,7 @@ def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
             "varied": sorted(population.varied),
             "members_are_seeds": members_are_seeds(trainer),
             "calls": feed.log.stored(),
+            **population.details(),
             **details,
         },
     )

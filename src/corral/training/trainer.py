@@ -11,7 +11,7 @@ from corral.collection.device.choice import learning_device, loops_in_workers
 from corral.collection.device.exchange import Site
 from corral.collection.device.source import DeviceSource
 from corral.collection.feed import Feed
-from corral.collection.source import Simulation, Source, batch_usage
+from corral.collection.source import Simulation, Source, batch_usage, game_usage
 from corral.collection.sources import suited_to
 from corral.errors import ConfigError, PlacementError, warn
 from corral.host.envs.adapters import says_batched
@@ -19,12 +19,14 @@ from corral.host.envs.masking import mask_usage
 from corral.interrupts import Interrupts
 from corral.learning.engines import choose_engine, gpu_for_heavy_steps, require_engine
 from corral.learning.fragment import Fragment
+from corral.learning.games.population import RatedPopulation
 from corral.learning.learner import Learner, Metrics
 from corral.learning.population import Population
 from corral.pbt import search
 from corral.policy.trained import Trained
 from corral.pool.supervisor import IncidentHandler, warn_of_incident
 from corral.training.fine_tuning import take_over
+from corral.training.games import game_learner
 from corral.training.resolving import resolve
 
 
@@ -62,6 +64,7 @@ class Trainer:
         envs = config.member_sources(range(config.population), config.envs_per_member)
         learning = batch_usage(config, config.envs_per_member) | {
             **mask_usage(config.action_mask),
+            **(game_usage(config) if config.record.takes_games else {}),
             "ranked_by": config.rank_by,
             "random_ages": config.random_ages,
             "finds_device": config.loop != "main",
@@ -76,7 +79,7 @@ class Trainer:
             self.source = device_source or suited_to(self.learner, self.source)
             if start:
                 take_over(self.learner, start)
-            self.population = Population(self.learner)
+            self.population = (RatedPopulation if config.self_play else Population)(self.learner)
             self.feed = Feed(self.population, self.source)
         except BaseException:
             pool.close()
@@ -127,6 +130,8 @@ class Trainer:
 
     def _learner_on(self, device: str) -> Learner:
         config, description = self.config, self.source.pool.description
+        if description.get("game"):
+            return game_learner(config, description, choose_engine(config, device))
         spaces = description["observation_space"], description["action_space"]
         return config.record.make_learner(config, *spaces, choose_engine(config, device))
 

@@ -29,14 +29,14 @@ class PPO(ActorCritic):
         super().__init__(*arguments)
         own = self.own
         self._require_room_for_batch(self.setting("epochs").max())
-        self._sequence_steps = min(own.sequence_steps, own.fragment_steps) if self.policy.memory_width else 1
-        if own.fragment_steps % self._sequence_steps:
+        self.sequence_steps = min(own.sequence_steps, own.fragment_steps) if self.policy.memory_width else 1
+        if own.fragment_steps % self.sequence_steps:
             raise ConfigError(
                 f"{own.prefix}fragment_steps is {own.fragment_steps}, which sequences of {own.sequence_steps} "
                 f"steps do not fill. Make it a multiple of {own.prefix}sequence_steps."
             )
-        self._sequences = self.samples // self._sequence_steps
-        self._minibatch = self._sequences_per_minibatch() * self._sequence_steps
+        self._require_even_minibatches()
+        self._fit_to(self.samples)
 
         self._options = {name for name in ("value_clip", "target_kl") if getattr(own, name) is not None}
         if "target_kl" in self._options:
@@ -53,12 +53,13 @@ class PPO(ActorCritic):
         if not isinstance(self.engine, FusedEngine):
             from corral.algorithms.ppo import losses
 
-            networks = self._torch_networks(self._sequence_steps)
+            networks = self._torch_networks(self.sequence_steps)
             self._step = functools.partial(losses.step, networks, self.team, tuple(self._options))
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
+        self._fit_to(math.prod(fragment.reward.shape[1:]))
         settings = self._settings(number)
-        length = self._sequence_steps
+        length = self.sequence_steps
         order = self._shuffled(number, int(settings.epochs.max()), self._sequences)
         if length > 1:
             order = (order[..., None] * length + like(order, np.arange(length))).reshape(*order.shape[:2], -1)
@@ -97,17 +98,24 @@ class PPO(ActorCritic):
             changes = {**changes, **restarted}
         super().change_members(changes)
 
-    def _sequences_per_minibatch(self) -> int:
+    def _fit_to(self, samples: int) -> None:
+        """Size the minibatches for so many samples of each member. A game's moves differ in number each time."""
         own = self.own
+        self._sequences = samples // self.sequence_steps
         if own.minibatches is None:
-            return max(self.team.part_of(own.minibatch) // self._sequence_steps, 1)
-        if not splits_into(self._sequences, own.minibatches):
-            unit = "sequences" if self._sequence_steps > 1 else "samples"
+            sequences = max(self.team.part_of(own.minibatch) // self.sequence_steps, 1)
+        else:
+            sequences = math.ceil(self._sequences / own.minibatches)
+        self._minibatch = sequences * self.sequence_steps
+
+    def _require_even_minibatches(self) -> None:
+        own, sequences = self.own, self.samples // self.sequence_steps
+        if own.minibatches is not None and not splits_into(sequences, own.minibatches):
+            unit = "sequences" if self.sequence_steps > 1 else "samples"
             raise ConfigError(
-                f"{own.prefix}minibatches is {own.minibatches}, but a member's {self._sequences:,} {unit} do not "
+                f"{own.prefix}minibatches is {own.minibatches}, but a member's {sequences:,} {unit} do not "
                 "make that many. Choose a number that divides them."
             )
-        return math.ceil(self._sequences / own.minibatches)
 
     def _settings(self, number: int) -> Settings:
         def optional(name: str) -> np.ndarray:

@@ -31,6 +31,7 @@ PPO_RECORD = AlgorithmRecord(
     make_learner=_make_ppo,
     has_kernel=True,
     takes_memory=True,
+    takes_games=True,
     takes_own_networks=True,
     compiles=True,
 )

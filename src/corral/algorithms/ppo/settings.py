@@ -19,6 +19,12 @@ class PPOConfig(ActorCriticConfig):
     }
     image_defaults: ClassVar[Mapping[str, Any]] = {"epochs": 4, "minibatch": 256, "entropy_weight": 0.01}
     memory_defaults: ClassVar[Mapping[str, Any]] = {"minibatch": 256}
+    game_defaults: ClassVar[Mapping[str, Any]] = {"epochs": 4, "minibatch": 256, "learning_rate": 1e-3}
+    self_play_defaults: ClassVar[Mapping[str, Any]] = {"entropy_weight": 0.1}
+    self_play_search: ClassVar[Mapping[str, Any]] = {
+        "entropy_weight": between(0.02, 0.2, "log"),
+        "learning_rate": between(2e-4, 3e-3, "log"),
+    }
     task_section: ClassVar[str] = "ppo"
 
     clip: PerMember = tunable(0.2, values.positive, "How far the probability ratio may move from 1.")

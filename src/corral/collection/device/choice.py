@@ -19,6 +19,8 @@ def loops_in_workers(config: RunSettings, pool: Pool) -> bool:
 def why_in_main(config: RunSettings, pool: Pool) -> str | None:
     """Why `auto` keeps the loop in the user's process. None if it does not."""
     device = pool.description.get("device")
+    if pool.description.get("game"):
+        return _obstacle(config, pool)
     if not device:
         return "the simulator gives no tensors"
     if config.device != "auto" and not _is_same(config.device, device, bool(config.gpus)):
@@ -49,6 +51,8 @@ def for_workers(config: RunSettings) -> Any:
 def _obstacle(config: RunSettings, pool: Pool) -> str | None:
     if not pool.description["batched"]:
         return "the env is not a batched simulator"
+    if pool.description.get("game"):
+        return "the simulator has several agents in an env"
     if config.python:
         return "the simulator runs in another Python"
     if config.backend == "ray":

@@ -12,12 +12,12 @@ from typing import Any, Callable, Iterator, Sequence
 import numpy as np
 
 from .. import progress
-from ..data import masks, spaces, steps
+from ..data import games, masks, spaces, steps
 from ..data.shared import Arrays
 from ..data.tensors import to_numpy
 from ..progress import Progress
 from . import adapters, batch_infos, build, curricula, generators, infos, masking, returns
-from .adapters import layers, masked, vector
+from .adapters import agents, layers, masked, vector
 from .adapters.vector import DISABLED, SAME_STEP, is_one_per_row
 from .batch_infos import Table
 from .batch_trees import BatchReader
@@ -76,6 +76,9 @@ class BatchedHost:
                 self.simulator.say = functools.partial(self.notices.add, 0)
                 if placement["learning"].get("finds_device"):
                     self.simulator.find_device()
+                if self.simulator.find("possible_agents", None):
+                    self.simulator = agents.Agents(self.simulator, games.usage_in(placement))
+                    self._mask_wish = None
             self.description = self._describe(rows)
         return self.description
 
@@ -322,6 +325,11 @@ class BatchedHost:
                 f"max_episode_steps is {asked}, which Corral cannot impose on this batched simulator: it can "
                 "only shorten episodes, and only if single envs can be reset. Set the limit in the factory."
             )
+        game = vars(simulator).get("corral_groups")
+        if self.imposed_limit and game:
+            raise build.Refusal(
+                "A batched simulator with several agents takes its time limit in the factory."
+            )
         observation_space, action_space = simulator.spaces()
         for leaf in spaces.leaves(observation_space) + spaces.leaves(action_space):
             if leaf.dtype == "O":
@@ -333,6 +341,7 @@ class BatchedHost:
             observation_space = masks.with_mask(observation_space, masking.form_for(action_space).options)
         return {
             "batched": True,
+            "game": game,
             "rows": simulator.rows,
             "observation_space": observation_space,
             "action_space": action_space,

@@ -11,6 +11,7 @@ import pickle
 import sys
 from typing import Any, Callable, Dict
 
+from ..data import games
 from ..refusal import Refusal as Refusal
 from . import adapters, generators, placement
 from .adapters.old_gym import OldGymEnv, TimeLimit
@@ -94,7 +95,14 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
                 source, kwargs, recipe["placement"], env_index
             )
         env = _construct(factory, kwargs)
-        if adapters.adapter_for(layers(env)):
+        if adapters.is_pettingzoo(env):
+            env = _wrapped(env, wrappers)
+            if adapters.is_pettingzoo(env):
+                return adapters.load("pettingzoo").GameEnv(env, games.usage_in(recipe["placement"]), limit)
+            if adapters.adapter_for(layers(env)):
+                raise IsBatched(lambda _: _adapted(env))
+            env = _with_time_limit(env, limit)
+        elif adapters.adapter_for(layers(env)):
             env = _wrapped(env, wrappers)
             if adapters.adapter_for(layers(env)):
                 raise IsBatched(lambda _: _adapted(env))

@@ -18,7 +18,7 @@ from .notices import Notices, reply_key
 from .own_state import OwnStates, keeps_state
 from .running_statistics import running_statistics
 from .trees import ActionReader, NotFinite, ObservationWriter
-from .values import FLOAT32_MAX, BadValue, NonFinite, non_finite_rows
+from .values import FLOAT32_MAX, NonFinite, lone_number, non_finite_rows
 
 _BOOLS = (bool, np.bool_)
 
@@ -71,6 +71,7 @@ class Host:
             "render_mode": getattr(env, "render_mode", None),
             "running_statistics": running_statistics(*self.envs),
             "keeps_state": any(map(keeps_state, self.envs)),
+            "game": _groups_of(env),
         }
         return self.description
 
@@ -152,7 +153,7 @@ class Host:
                 try:
                     reward[index] = earned
                 except TypeError:
-                    reward[index] = _lone_number(earned)
+                    reward[index] = lone_number(earned)
                 if terminated or truncated:
                     has_ended = self._note_flags(index, terminated, truncated, earned)
                     if has_ended and self._same_step:
@@ -225,6 +226,8 @@ class Host:
         if seed is not None and not self._is_seeded_by_module:
             self._generators.seed(generators.CONSTRUCTION, seed, env_index)
         env = self._builders[id(recipe)](env_index)
+        if _groups_of(env):  # A game sees to its agents' masks itself.
+            self._mask_wish = None
         if self._mask_wish == masking.USE:
             return masking.MaskedEnv(env, functools.partial(self.notices.env, index))
         return env
@@ -382,10 +385,9 @@ class Host:
                 )
 
 
-def _lone_number(reward: Any) -> float:
-    if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
-        raise BadValue(f"reward is {reward!r}, but it must be one number")
-    return float(np.asarray(reward).item())
+def _groups_of(env: Any) -> list[dict[str, Any]] | None:
+    """None unless it is a game of several agents."""
+    return vars(env).get("corral_groups")
 
 
 def _call(env: Any, name: str, arguments: tuple) -> Any:

@@ -29,6 +29,14 @@ class NonFinite(NamedTuple):
 NonFiniteRows = Dict[int, NonFinite]
 
 
+def lone_number(reward: Any) -> float:
+    if isinstance(reward, (int, float)):
+        return float(reward)
+    if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
+        raise BadValue(f"reward is {reward!r}, but it must be one number")
+    return float(np.asarray(reward).item())
+
+
 def is_learnable(values: Any) -> bool:
     """Finite, also as float32, which is what networks compute in."""
     if type(values) is not np.ndarray and is_tensor(values):

@@ -136,10 +136,14 @@ class TorchRows:
     """An `ActingNetwork` for rows that belong to the given members, with arrays in and out."""
 
     def __init__(self, architecture: Architecture, members: np.ndarray) -> None:
-        self._present, owners = np.unique(members, return_inverse=True)
         self._device = architecture.device
-        self._padding = Padding(owners, len(self._present), self._device)
         self._network = ActingNetwork(architecture)
+        self.seat(members)
+
+    def seat(self, members: np.ndarray) -> None:
+        """The weights must be loaded after this."""
+        self._present, owners = np.unique(members, return_inverse=True)
+        self._padding = Padding(owners, len(self._present), self._device)
 
     def load(self, weights: Arrays) -> None:
         self._network.require_fitting(weights)

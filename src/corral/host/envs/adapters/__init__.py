@@ -75,5 +75,12 @@ def is_rsl_rl(env: Any) -> bool:
     )
 
 
+def is_pettingzoo(env: Any) -> bool:
+    """Whether its spaces are methods of the agent, as in both of PettingZoo's interfaces."""
+    return inspect.ismethod(getattr(env, "action_space", None)) and (
+        "pettingzoo" in packages_of(env) or hasattr(env, "possible_agents")
+    )
+
+
 def load(adapter: str) -> Any:
     return importlib.import_module(f".{adapter}", __package__)

@@ -1,0 +1,224 @@
+"""Turns a fragment of games into a fragment of one group's own moves, which reads as a lone agent's would.
+
+A move lasts from an agent's turn to its next turn, or to the end of its episode, and earns all that is paid meanwhile.
+So a fragment may end in the middle of one. That move is kept, and becomes the seat's first in the next fragment.
+
+Time is counted in columns here: 0 is the kept move, 1 to T are the steps, and T + 1 is the last observation.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from corral.host.data import spaces
+from corral.host.data.games import MOVES, TERMINATED, Game, Standing
+from corral.host.data.shared import Arrays, Layout
+from corral.learning.fragment import Fragment
+from corral.policy.seats import LINEUP, Lineup, own_arrays
+
+
+class Outcomes(NamedTuple):
+    """What each step of a fragment of games led to."""
+
+    standing: Standing
+    """[P, N, T, A] after the step: at a game's end, that game's."""
+    is_cut: np.ndarray
+    """[P, N, T] where a crash or a NaN ended the game, with no result."""
+    lineup: Lineup
+    """[P, N, T]."""
+
+    @classmethod
+    def of(cls, games: Fragment) -> "Outcomes":
+        ended = games.ended
+        following, final = Standing.within(games.observations), Standing.within(games.final_observations)
+        after = Standing(
+            *(np.where(ended[..., None], *pair) for pair in zip(final, _later(following), strict=True))
+        )
+        # After a NaN the final observation is the last good one, in which somebody was still to move.
+        is_cut = ~games.valid | (ended & (after.status & MOVES).any(axis=-1))
+        return cls(after, is_cut, Lineup.of_table(games.extras[LINEUP]))
+
+
+def _later(standing: Standing) -> list[np.ndarray]:
+    return [array[:, :, 1:] for array in standing]
+
+
+class _Moves(NamedTuple):
+    """[n] each, in order of member, game, seat and time."""
+
+    member: np.ndarray
+    game: np.ndarray
+    seat: np.ndarray
+    column: np.ndarray
+    last_column: np.ndarray
+    """Of the steps that it lasted through."""
+    reward: np.ndarray
+    is_over: np.ndarray
+    ends_episode: np.ndarray
+
+    def pick(self, chosen: np.ndarray) -> "_Moves":
+        return _Moves(*(array[chosen] for array in self))
+
+    @property
+    def seats(self) -> tuple[np.ndarray, ...]:
+        return self.member, self.game, self.seat
+
+    def at(self, step: np.ndarray) -> tuple[np.ndarray, ...]:
+        """An index into arrays [P, N, T, seats]."""
+        return self.member, self.game, step, self.seat
+
+
+class OwnMoves:
+    def __init__(
+        self, game: Game, number: int, extras: Layout, shape: tuple[int, int], multiple: int
+    ) -> None:
+        """For the game's `number`th group, whose policy records `extras`, in `shape` = (P, N) games.
+
+        The fragments that it makes have a `multiple` of so many steps.
+        """
+        self._game = game
+        self._number = number
+        self._group = group = game.groups[number]
+        self._multiple = multiple
+        self._seats = (*shape, len(group.agents))
+        self._extras = list(extras)
+        leaves = spaces.leaves(group.observation_space)
+        forms = {f"obs.{position}": (leaf.shape, leaf.dtype) for position, leaf in enumerate(leaves)}
+        forms |= extras | {"reward": ((), "f8"), "exists": ((), "?")}
+        self.kept: Arrays = {
+            name: np.zeros((*self._seats, *own), dtype) for name, (own, dtype) in forms.items()
+        }
+        """[P, N, seats, ...] each seat's unfinished move. These arrays are changed in place."""
+
+    def forget(self, members: list[int] | slice = slice(None)) -> None:
+        self.kept["exists"][members] = False
+
+    def take(self, games: Fragment, outcomes: Outcomes) -> Fragment:
+        """The moves that the members made themselves, [P, N * seats, L, ...]: a row for each seat."""
+        moves = self._find(games, outcomes)
+        rows = np.ravel_multi_index(moves.seats, self._seats)
+        places = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        length = self._multiple * math.ceil((places[moves.is_over].max(initial=0) + 1) / self._multiple)
+        members = self._seats[0]
+
+        def as_table(values: np.ndarray, chosen: np.ndarray = moves.is_over) -> np.ndarray:
+            table = np.zeros((math.prod(self._seats), length, *values.shape[1:]), values.dtype)
+            table[rows[chosen], places[chosen]] = values
+            return table.reshape(members, -1, *table.shape[1:])
+
+        shown = self._padded(moves, rows, places, length)
+        tables = self._tables(games)
+        over = moves.pick(moves.is_over)
+        last_step = over.last_column - 1
+        is_cut = over.ends_episode & outcomes.is_cut[over.member, over.game, last_step]
+        status = outcomes.standing.status[..., self._group.seats][over.at(last_step)]
+        terminated = over.ends_episode & ~is_cut & (status & TERMINATED).astype(bool)
+        ends = moves.is_over & moves.ends_episode
+        fragment = Fragment(
+            observations=[
+                self._read(name, tables[name], shown) for name in tables if name.startswith("obs.")
+            ],
+            final_observations=[as_table(leaf, ends) for leaf in self._finals(games, moves.pick(ends))],
+            actions=(),
+            extras={name: self._read(name, tables[name], shown)[:, :, :-1] for name in self._extras},
+            reward=as_table(np.where(is_cut, 0, over.reward)),
+            terminated=as_table(terminated),
+            truncated=as_table(over.ends_episode & ~terminated),
+            valid=as_table(~is_cut),
+            non_finite=games.non_finite.repeat(self._seats[2], axis=1),
+            final_infos={},
+            final_columns={},
+            infos={},
+            version=games.version,
+        )
+        self._keep(moves.pick(~moves.is_over & (moves.column <= games.reward.shape[2])), tables)
+        return fragment
+
+    def _find(self, games: Fragment, outcomes: Outcomes) -> _Moves:
+        seats, steps = self._group.seats, games.reward.shape[2]
+        is_to_move = (Standing.within(games.observations).status[..., seats] & MOVES).astype(bool)
+        is_to_move[:, :, :-1] &= outcomes.lineup.owned_seats(self._game)[..., seats]
+        has_ended = (outcomes.standing.status[..., seats] > MOVES) | (games.ended | outcomes.is_cut)[
+            ..., None
+        ]
+        paid = np.where(outcomes.is_cut[..., None], 0, outcomes.standing.reward[..., seats])
+
+        def columns(first: np.ndarray, by_step: np.ndarray) -> np.ndarray:
+            """[P, N, seats, T + 2]."""
+            table = np.zeros((*self._seats, steps + 2), by_step.dtype)
+            table[..., 0] = first
+            table[..., 1 : 1 + by_step.shape[2]] = by_step.swapaxes(2, 3)
+            return table
+
+        moves = columns(self.kept["exists"], is_to_move)
+        index = np.nonzero(moves)
+        *seat, column = index
+        next_end = _next_true(columns(np.array(False), has_ended))[index]
+        next_move = _next_true(moves)[(*seat, column + 1)]
+        ends_episode = next_end < next_move
+        last_column = np.minimum(np.where(ends_episode, next_end, next_move - 1), steps)
+        rewards = columns(self.kept["reward"], paid)
+        sums = rewards.cumsum(axis=-1)
+        return _Moves(
+            *seat,  # type: ignore[misc]
+            column=column,
+            last_column=last_column,
+            reward=rewards[index] + (sums[(*seat, np.maximum(last_column, column))] - sums[index]),
+            is_over=ends_episode | (next_move <= steps + 1),
+            ends_episode=ends_episode,
+        )
+
+    def _padded(self, moves: _Moves, rows: np.ndarray, places: np.ndarray, length: int) -> _Moves:
+        """[P, N * seats, L + 1] the move to show at each place.
+
+        Where a row has run out, others of the member's are repeated, so that the normaliser sees only real ones.
+        """
+        members, size = self._seats[0], math.prod(self._seats[1:]) * (length + 1)
+        counts = np.bincount(moves.member, minlength=members)[:, None]
+        firsts = counts.cumsum(axis=0) - counts
+        chosen = np.where(counts > 0, firsts + np.arange(size) % np.maximum(counts, 1), len(rows))
+        chosen.reshape(-1, length + 1)[rows, places] = np.arange(len(rows))
+        with_blank = _Moves(*(np.append(array, array.dtype.type(0)) for array in moves))
+        return with_blank.pick(chosen.reshape(members, -1, length + 1))
+
+    def _tables(self, games: Fragment) -> Arrays:
+        """[P, N, T or T + 1, seats, ...] by the names of what is kept."""
+        leaves = games.observations[self._group.observations]
+        extras = own_arrays(games.extras, self._number)
+        return {f"obs.{position}": leaf for position, leaf in enumerate(leaves)} | {
+            name: extras[name] for name in self._extras
+        }
+
+    def _read(self, name: str, table: np.ndarray, moves: _Moves) -> np.ndarray:
+        values = table[moves.at(np.clip(moves.column - 1, 0, table.shape[2] - 1))]
+        was_kept = moves.column == 0
+        values[was_kept] = self.kept[name][moves.pick(was_kept).seats]
+        return values
+
+    def _finals(self, games: Fragment, moves: _Moves) -> list[np.ndarray]:
+        """The last observations of the episodes that these moves ended. An agent's may end before its game."""
+        step = moves.last_column - 1
+        with_game = games.ended[moves.member, moves.game, step]
+        finals = []
+        own = self._group.observations
+        for leaf, final in zip(games.observations[own], games.final_observations[own], strict=True):
+            values = leaf[moves.at(step + 1)]
+            values[with_game] = final[moves.at(step)][with_game]
+            finals.append(values)
+        return finals
+
+    def _keep(self, unfinished: _Moves, tables: Arrays) -> None:
+        for name, table in tables.items():
+            self.kept[name][unfinished.seats] = self._read(name, table, unfinished)
+        self.kept["reward"][unfinished.seats] = unfinished.reward
+        self.forget()
+        self.kept["exists"][unfinished.seats] = True
+
+
+def _next_true(table: np.ndarray) -> np.ndarray:
+    """For each column of the last axis and one more, the first from there on that is true, or else the width."""
+    width = table.shape[-1]
+    own = np.full((*table.shape[:-1], width + 1), width)
+    own[..., :-1] = np.where(table, np.arange(width), width)
+    return np.minimum.accumulate(own[..., ::-1], axis=-1)[..., ::-1]

@@ -1,0 +1,215 @@
+"""Envs with several agents: each reward and end reaches the move that earned it, and each group its own policy."""
+
+import collections
+from pathlib import Path
+
+import numpy as np
+import pytest
+from game_envs import Crowds, Cues, Lives, Nim, Script
+from needs import need_module
+
+import corral
+from corral.training.trainer import Trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
+
+Move = collections.namedtuple("Move", "seat time reward next_time ending")
+SMALL = {"hidden": (16,), "epochs": 1, "fragment_steps": 8}
+
+
+def config_for(env, **chosen):
+    return corral.Config(env=env, **{"backend": "inline", "threads": 1, "num_envs": 2} | chosen)
+
+
+def moves_of(config, fragments):
+    """By row, the valid moves that the learners are given, in an env whose agents see (their seat, the time)."""
+    found = collections.defaultdict(list)
+
+    def noting(group, update):
+        def run(fragment, number):
+            (seen,), (final,) = fragment.observations, fragment.final_observations
+            for index in zip(*np.nonzero(fragment.valid), strict=True):
+                ending = "terminated" * int(fragment.terminated[index]) + "truncated" * int(
+                    fragment.truncated[index]
+                )
+                following = final[index] if ending else seen[(*index[:2], index[2] + 1)]
+                next_time = None if ending == "terminated" else following[1]
+                found[group, *index[:2]].append(Move(*seen[index], fragment.reward[index], next_time, ending))
+            return update(fragment, number)
+
+        return run
+
+    with Trainer(config) as trainer:
+        for group, learner in enumerate(trainer.learner.learners):
+            learner.update = noting(group, learner.update)
+        for _ in range(fragments):
+            trainer.learn(trainer.collect())
+    return list(found.values())
+
+
+def assert_repeats(rows, expected, at_least):
+    assert {row[0].seat for row in rows} == set(expected)
+    for row in rows:
+        episode = [Move(row[0].seat, *move) for move in expected[row[0].seat]]
+        assert len(row) >= at_least * len(episode)
+        assert row == (episode * len(row))[: len(row)]
+
+
+SCRIPT = {
+    0: [(0, 111, 3, ""), (3, 1000, 4, ""), (4, 110_000, 6, ""), (6, 1_000_000, 7, "truncated")],
+    1: [(1, 11_110, 5, ""), (5, 1_100_000, 7, "truncated")],
+    2: [(2, 1100, None, "terminated")],
+}
+
+
+@pytest.mark.parametrize("fragment_steps", [1, 2, 5, 16])
+def test_a_move_earns_all_until_its_agents_next_turn_wherever_fragments_end(fragment_steps):
+    ppo = SMALL | {"fragment_steps": fragment_steps}
+    config = config_for(Script, ppo=ppo, population=2, limit_outliers=False)
+    assert_repeats(moves_of(config, 32 // fragment_steps), SCRIPT, at_least=4)
+
+
+def test_a_time_limit_truncates_the_agents_that_wait_too():
+    expected = {
+        0: [(0, 111, 3, "truncated")],
+        1: [(1, 110, 3, "truncated")],
+        2: [(2, 100, 3, "truncated")],
+    }
+    assert_repeats(moves_of(config_for(Script, ppo=SMALL, max_episode_steps=3), 2), expected, at_least=5)
+
+
+def test_agents_die_and_join_in_the_middle_of_a_game():
+    expected = {
+        0: [(0, 0, 1, ""), (1, 1, 2, ""), (2, 2, 3, ""), (3, 3, 4, ""), (4, 4, 5, "truncated")],
+        1: [(0, 10, 1, ""), (1, 11, None, "terminated")],
+        2: [(3, 23, 4, ""), (4, 24, 5, "truncated")],
+    }
+    config = config_for(Lives, ppo=SMALL, agent_groups={"visitors": "early,l*"})
+    assert_repeats(moves_of(config, 3), expected, at_least=4)
+
+
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+def test_a_batched_simulator_declares_its_agents(mode):
+    config = config_for(Crowds, ppo=SMALL, env_kwargs={"mode": mode}, agent_groups={"red": "red_*"})
+    rows = [[move._replace(reward=move.reward % 100) for move in row] for row in moves_of(config, 2)]
+    expected = {
+        seat: [(0, 10 * seat, 1, ""), (1, 10 * seat + 1, 2, ""), (2, 10 * seat + 2, 3, "truncated")]
+        for seat in range(3)
+    }
+    assert_repeats(rows, expected, at_least=4)
+
+
+def test_a_batched_simulators_agents_get_their_own_actions(tmp_path):
+    ppo = {"fragment_steps": 12, "learning_rate": 0.01, "gamma": 0.5}
+    config = config_for(Crowds, ppo=ppo, num_envs=16, steps=4000, agent_groups={"red": "red_*"}, out=tmp_path)
+    info = corral.evaluate(corral.train(config).folder, 2).info
+    assert info == {"return/red": 333, "return/blue": 333}
+
+
+@pytest.mark.parametrize("python", [False, True], ids=["actor", "python38"])
+def test_a_crash_cuts_the_whole_game_and_invents_no_move(tmp_path, python, request, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[1])
+    where = {"python": request.getfixturevalue("old_python")} if python else {}
+    settings = {"backend": "process", "num_envs": 1, "limit_outliers": False, **where}
+    config = config_for(
+        "game_envs:Script", ppo=SMALL, env_kwargs={"crashes_once": str(tmp_path / "x")}, **settings
+    )
+    with pytest.warns(corral.CorralWarning, match="replaced"):
+        first, second, third = moves_of(config, 3)
+    assert [move.time for move in first[:4]] == [0, 3, 0, 3]  # The move at 4 is lost.
+    assert_repeats([first[2:], second, third], SCRIPT, at_least=2)  # So is b's at 1, which was still waiting.
+
+
+@pytest.mark.parametrize("chosen", [{}, {"central_critic": True, "algo": "appo"}], ids=["ppo", "appo-state"])
+def test_groups_with_different_spaces_each_learn_their_own_policy(tmp_path, chosen):
+    settings = {chosen.get("algo", "ppo"): {"fragment_steps": 16, "learning_rate": 0.01, "gamma": 0.1}}
+    run = corral.train(config_for(Cues, num_envs=8, steps=2500, out=tmp_path, **settings, **chosen))
+    assert {"info/return/seer", "info/return/walker", "entropy/seer", "entropy/walker"} <= run.metrics.keys()
+    info = corral.evaluate(tmp_path, 8).info
+    assert info["return/seer"] == info["steps"] == 5
+    assert info["return/walker"] > 4
+    assert list(corral.load(tmp_path, agent="seer")(np.eye(3))) == [0, 1, 2]
+    assert corral.load(tmp_path, agent="walker_1")([1.0])[0] > 0.7
+    with pytest.raises(corral.ConfigError, match=r"has 2 policies.*seer, walker, walker_0"):
+        corral.load(tmp_path)
+
+
+def test_the_critic_reads_the_state_and_an_export_does_without_it(tmp_path):
+    import torch
+
+    from corral.cli import main
+
+    corral.train(config_for(Cues, ppo=SMALL, central_critic=True, steps=16, out=tmp_path / "run"))
+    policy = corral.load(tmp_path / "run", agent="walker")
+    values = [policy.value({"observation": [0.0], "critic": state}) for state in np.eye(3)]
+    assert len(set(values)) == 3
+    main(["export", str(tmp_path / "run"), "--agent", "walker", "--out", str(tmp_path / "walker.pt")])
+    exported = torch.jit.load(tmp_path / "walker.pt")
+    assert exported(torch.ones(1, 1)).item() == pytest.approx(policy([1.0])[0], abs=1e-6)
+
+
+def test_one_group_may_see_pictures_and_all_may_remember(tmp_path):
+    settings = {"memory": "gru", "memory_size": 4, "ppo": SMALL | {"sequence_steps": 4}, "steps": 32}
+    run = corral.train(config_for(Cues, env_kwargs={"pictures": True}, out=tmp_path, **settings))
+    assert [corral.load(tmp_path, agent=name).spec.encoder for name in ("seer", "walker")] == ["cnn", "flat"]
+    assert run.metrics["approximate_kl/seer"] < 1e-9  # Its one gradient step saw what acting saw.
+
+
+def test_memory_passes_over_the_turns_of_others_and_the_ends_of_fragments():
+    ppo = {"hidden": (8,), "epochs": 1, "fragment_steps": 4, "sequence_steps": 2, "learning_rate": 0}
+    config = config_for(Script, memory="lstm", memory_size=4, ppo=ppo | {"normalise_observations": False})
+    with Trainer(config) as trainer:
+        trainer.learner.change_members({0: {"parameters": trainer.learner.state["parameters"][0] * 20}})
+        assert max(trainer.learn(trainer.collect())["approximate_kl"] for _ in range(6)) < 1e-9
+
+
+@pytest.mark.parametrize("mask_in", ["observation", "info"])
+def test_masks_are_used_without_asking(mask_in):
+    with Trainer(config_for(Nim, env_kwargs={"mask_in": mask_in}, ppo=SMALL, max_restarts=0)) as trainer:
+        assert trainer.learner.policy.masked
+        assert all(trainer.learn(trainer.collect())["entropy"] > 0 for _ in range(4))
+
+
+@pytest.mark.parametrize(
+    ("env", "chosen", "message"),
+    [
+        (Lives, {"algo": "sac"}, "several agents, which only training with algo ppo or appo takes"),
+        (Lives, {"algo": "a3c", "self_play": True}, "A3C cannot train. Set algo to ppo or appo"),
+        ("CartPole-v1", {"self_play": True}, "has a single agent"),
+        (Lives, {"central_critic": True}, r"state\(\), which this env does not have"),
+        (Lives, {"action_mask": True}, "no agent has discrete actions and a mask"),
+        (Lives, {"agent_groups": {"a": "stedy"}}, "'stedy', which is no agent of this env. It has: steady"),
+        (Lives, {"agent_groups": {"a": "*", "b": "late"}}, "late into two groups"),
+        (Cues, {"agent_groups": {"all": "*"}}, "seer and walker_0, whose spaces differ"),
+        (Crowds, {"loop": "worker"}, "several agents in an env"),
+        (Lives, {"past_selves": 3}, "no effect without self_play"),
+        (Lives, {"self_play": True, "rank_by": "wins"}, "ranks members by their rating"),
+        (Lives, {"self_play": True, "pbt": True, "workspace": "shared"}, "no common rating"),
+    ],
+)
+def test_what_cannot_work_is_refused(env, chosen, message):
+    with pytest.raises(corral.ConfigError, match=message):
+        Trainer(config_for(env, **chosen))
+
+
+@pytest.mark.parametrize("env", [Lives, Crowds])
+def test_a_vector_env_names_what_does_take_a_game(env):
+    with pytest.raises(corral.ConfigError, match="several agents, which only training with algo ppo or appo"):
+        corral.make_vec(env, 2, backend="inline")
+
+
+@pytest.mark.parametrize(
+    ("env", "agents"),
+    [
+        ("mpe2.simple_tag_v4:parallel_env", "adversary plays adversary_0, adversary_1, adversary_2"),
+        ("pettingzoo.classic.tictactoe_v3:env", "player plays player_1, player_2"),
+        ("pettingzoo.sisl.pursuit_v6:env", "pursuer plays pursuer_0, pursuer_1 and 6 more"),
+    ],
+)
+def test_pettingzoos_own_games_train(env, agents, tmp_path):
+    need_module("pettingzoo", "mpe2")
+    settings = {"ppo": SMALL, "steps": 24, "num_envs": 1, "max_episode_steps": 12, "encoder": "flat"}
+    run = corral.train(config_for(env, out=tmp_path, **settings))
+    assert agents in run.assumed["agents"]
+    assert run.metrics["episodes"] >= 2
+    assert all(np.isfinite(values).all() for name, values in run.metrics.items() if "loss" in name)
