@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from corral.training.evaluation import evaluate, load
     from corral.training.evaluator import Evaluation
     from corral.training.loop import Training, resume, train
+    from corral.training.matches import Match, play
     from corral.training.standing import Run
     from corral.vector.env import make_vec
     from corral.vector.share import share
@@ -41,6 +42,7 @@ __all__ = [
     "CorralWarning",
     "Evaluation",
     "Incident",
+    "Match",
     "PlacementError",
     "Policy",
     "Run",
@@ -52,6 +54,7 @@ __all__ = [
     "evaluate",
     "load",
     "make_vec",
+    "play",
     "resume",
     "share",
     "train",
@@ -62,6 +65,7 @@ _HOMES = {
     "Config": "algorithms.config",
     "Evaluation": "training.evaluator",
     "Incident": "pool.incident",
+    "Match": "training.matches",
     "Policy": "policy.loaded",
     "Run": "training.standing",
     "Sampler": "collection.sampler",
@@ -71,6 +75,7 @@ _HOMES = {
     "evaluate": "training.evaluation",
     "load": "training.evaluation",
     "make_vec": "vector.env",
+    "play": "training.matches",
     "resume": "training.loop",
     "share": "vector.share",
     "train": "training.loop",

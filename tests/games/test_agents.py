@@ -148,6 +148,11 @@ def test_the_critic_reads_the_state_and_an_export_does_without_it(tmp_path):
     assert exported(torch.ones(1, 1)).item() == pytest.approx(policy([1.0])[0], abs=1e-6)
 
 
+def test_the_agents_infos_are_averaged_and_can_be_summed_up(tmp_path):
+    run = corral.train(config_for(Cues, ppo=SMALL, steps=16, info_metrics=["steps:sum"], out=tmp_path))
+    assert run.metrics["info/steps"] == 1 + 2 + 3 + 4 + 5
+
+
 def test_one_group_may_see_pictures_and_all_may_remember(tmp_path):
     settings = {"memory": "gru", "memory_size": 4, "ppo": SMALL | {"sequence_steps": 4}, "steps": 32}
     run = corral.train(config_for(Cues, env_kwargs={"pictures": True}, out=tmp_path, **settings))

@@ -115,7 +115,7 @@ def batch_usage(config: RunSettings, envs: int) -> dict[str, Any]:
 def game_usage(config: RunSettings, **changes: Any) -> dict[str, Any]:
     """Tells the hosts that they may build a game of several agents, and how to seat it."""
     usage = {name: getattr(config, name) for name in ("agent_groups", "central_critic", "action_mask")}
-    return {"games": usage | changes}
+    return {"games": usage | {"every_info": bool(config.info_rules)} | changes}
 
 
 def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:

@@ -81,12 +81,7 @@ def evaluate_members(
     settings: Mapping[str, Any],
 ) -> list[Evaluation]:
     """All play the same episodes, side by side. A video is of the first."""
-    require_overridable(settings, _OVERRIDES)
-    config = run.read_config({"gpu_share": "none", **settings})
-    config = with_held_out_kwargs(config, but=settings.get("env_kwargs", ()))
-    if "backend" not in settings:
-        placement = {key: settings[key] for key in settings.keys() & {"workers", "gpus"}}
-        config = dataclasses.replace(config.for_evaluation, **placement)
+    config = config_for_evaluation(run, settings)
     spec = with_code_of(config, saved.policy)
     episodes = checked_episodes(episodes)
 
@@ -101,6 +96,17 @@ def evaluate_members(
     file = storage.output_file(video, ".mp4", ".gif")
     with videos.open_for_video(config, open_evaluator) as evaluator:
         return videos.record(evaluator, file, saved.groups["weights"], saved.step)
+
+
+def config_for_evaluation(run: RunFolder, settings: Mapping[str, Any]) -> Config:
+    """The run's config, with the settings that an evaluation was given."""
+    require_overridable(settings, _OVERRIDES)
+    config = run.read_config({"gpu_share": "none", **settings})
+    config = with_held_out_kwargs(config, but=settings.get("env_kwargs", ()))
+    if "backend" not in settings:
+        placement = {key: settings[key] for key in settings.keys() & {"workers", "gpus"}}
+        config = dataclasses.replace(config.for_evaluation, **placement)
+    return config
 
 
 def with_code_of(config: Config, spec: PolicySpec) -> PolicySpec:

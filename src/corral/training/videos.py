@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from corral.algorithms.config import Config
 from corral.errors import ConfigError, CorralError, warn
@@ -16,8 +16,10 @@ from corral.runs.folder import RunFolder
 from corral.training.evaluator import Evaluation, Evaluator, with_held_out_kwargs
 from corral.training.trainer import Trainer, Update
 
+Opened = TypeVar("Opened", bound=Evaluator)
 
-def open_for_video(config: Config, open_evaluator: Callable[[Config], Evaluator]) -> Evaluator:
+
+def open_for_video(config: Config, open_evaluator: Callable[[Config], Opened]) -> Opened:
     if not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
         raise ConfigError("A video needs two more packages. Run: pip install imageio imageio-ffmpeg")
     rendering = dataclasses.replace(config, env_kwargs={**config.env_kwargs, "render_mode": "rgb_array"})
@@ -31,13 +33,20 @@ def record(
     evaluator: Evaluator, file: Path, weights: Weights, step: int, players: list[int] | None = None
 ) -> list[Evaluation]:
     """Run the evaluator, and write its first episode to an .mp4 or a .gif."""
+    with writing(file, evaluator) as on_frame:
+        return evaluator.run(weights, step, on_frame, players)
+
+
+@contextlib.contextmanager
+def writing(file: Path, evaluator: Evaluator) -> Iterator[Callable[[Any], object]]:
+    """Gives the function that takes each frame, at the pace of the evaluator's env."""
     import imageio.v2 as imageio
 
     rate = evaluator.frames_per_s
     is_gif = file.suffix == ".gif"
     pace: Any = {"duration": 1000 / rate, "loop": 0} if is_gif else {"fps": rate, "macro_block_size": 2}
     with imageio.get_writer(file, **pace) as writer:
-        return evaluator.run(weights, step, writer.append_data, players)
+        yield writer.append_data
 
 
 class Videos:

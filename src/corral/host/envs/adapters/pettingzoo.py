@@ -122,7 +122,10 @@ class GameEnv:
     """Its own reward is the mean of all agents', and it ends when nobody is left to move."""
 
     def __init__(self, env: Any, usage: Mapping[str, Any], time_limit: int | None) -> None:
-        """`usage` has the run's `agent_groups`, `central_critic` and `action_mask`, and may have `by_agent`."""
+        """`usage` has the run's `agent_groups`, `central_critic` and `action_mask`.
+
+        It may ask for `every_info`, and not only a game's last, and for the returns `by_agent`.
+        """
         self.env = env
         self.metadata = getattr(env, "metadata", None)
         self.render_mode = getattr(env, "render_mode", None)
@@ -157,7 +160,6 @@ class GameEnv:
     def reset(self, **arguments: Any) -> tuple[dict[str, np.ndarray], dict]:
         self._steps = 0
         self._earned = np.zeros(len(self._seats))
-        self._last_infos: dict[Any, Any] = {}
         observation, _ = self._observed(self._moves.reset(**arguments), is_last=False)
         if not self._movers:
             raise Refusal(
@@ -174,12 +176,20 @@ class GameEnv:
             actions[agent] = spaces.assemble(seat.group.action_space, iter(own))
         self._steps += 1
         is_last = self._steps == self._max_episode_steps
-        observation, standing = self._observed(self._moves.step(actions, is_last), is_last)
+        news = self._moves.step(actions, is_last)
+        observation, standing = self._observed(news, is_last)
         reward = sum(standing.reward.tolist()) / len(self._seats)
         if self._movers:
-            return observation, reward, False, False, {}
+            return (
+                observation,
+                reward,
+                False,
+                False,
+                _mean_info(news) if self._usage.get("every_info") else {},
+            )
         truncated = bool((standing.status & TRUNCATED).any())
-        return observation, reward, not truncated, truncated, self._final_info()
+        returns = games.returns_in_info(self._game, self._earned, bool(self._usage.get("by_agent")))
+        return observation, reward, not truncated, truncated, {**_mean_info(news), **returns}
 
     def get_wrapper_attr(self, name: str) -> Any:
         """Parallel envs that were converted from turn-based ones hand on only some attributes."""
@@ -232,8 +242,6 @@ class GameEnv:
             rewards[seat.number] += lone_number(reward)
             if status == MOVES:
                 self._movers.append(agent)
-            elif status:
-                self._last_infos[agent] = info
             if status in (MOVES, TRUNCATED):
                 self._write(agent, observation, info, state, leaves[seat.group.observations], status == MOVES)
         self._earned += standing.reward
@@ -262,14 +270,14 @@ class GameEnv:
                 )
             array[seat.place] = value
 
-    def _final_info(self) -> dict[str, float]:
-        """The mean of each number in the agents' last infos, and of each group's returns."""
-        numbers: dict[str, list[float]] = {}
-        for info in self._last_infos.values():
-            for key, value in infos.scalars(info).items() if isinstance(info, dict) else ():
-                numbers.setdefault(key, []).append(value)
-        means = {key: sum(values) / len(values) for key, values in numbers.items()}
-        return {**means, **games.returns_in_info(self._game, self._earned, bool(self._usage.get("by_agent")))}
+
+def _mean_info(news: list[_News]) -> dict[str, float]:
+    """The mean of each number in the agents' infos."""
+    numbers: dict[str, list[float]] = {}
+    for info in (one.info for one in news if isinstance(one.info, dict)):
+        for key, value in infos.scalars(info).items():
+            numbers.setdefault(key, []).append(value)
+    return {key: sum(values) / len(values) for key, values in numbers.items()}
 
 
 def _ending(terminated: Any, truncated: Any) -> int:
