@@ -51,7 +51,7 @@ def test_a_snapshot_alone_gives_the_trainers_actions_in_a_new_process(tmp_path):
             trainer.learn(trainer.collect())
         acting = PopulationPolicy(trainer.learner.policy, trainer.learner.engine.acting, np.zeros(5, int))
         acting.load(trainer.learner.weights(trainer.population.fragments))
-        expected = acting.best_actions(acting.outputs([observations]))
+        (expected,) = acting.choose([observations])
     corral.train(config)
     source = f"import corral; print(*corral.load({str(tmp_path)!r})({observations.tolist()})[:, 0].tolist())"
     printed = subprocess.check_output([sys.executable, "-c", source], text=True)
