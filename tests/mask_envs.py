@@ -90,7 +90,8 @@ class Menu(gymnasium.Env):
         cue = self.np_random.uniform(-1, 1, 2).astype(np.float32)
         if self.source == "observation":
             return {"cue": cue, "action_mask": self.mask.astype(np.int8)}, {}
-        return cue, {"action_mask": self.form(self.mask)} if self.source == "info" else {}
+        given = self.form(self.mask) if self.source == "info" else None
+        return cue, {} if given is None else {"action_mask": given}
 
 
 class Menus:

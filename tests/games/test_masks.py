@@ -160,6 +160,22 @@ def test_batched_simulators_keep_each_mask_with_its_observation(mode, source, de
     assert last_metrics(functools.partial(env, actions=MIXED), algo="appo", appo=SMALL)["entropy"] > 0
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_envs_of_an_asynchronous_vector_env_are_asked_for_their_masks():
+    def make():
+        return gymnasium.vector.AsyncVectorEnv([functools.partial(Menu, "method")] * 2)
+
+    assert last_metrics(make, num_envs=2, ppo=SMALL)["entropy"] > 0
+
+
+def test_a_last_step_needs_no_mask():
+    def make():
+        single = functools.partial(Menu, form=lambda mask: mask if mask.any() else None)
+        return gymnasium.vector.SyncVectorEnv([single])
+
+    assert last_metrics(make, num_envs=1, ppo=SMALL)["entropy"] > 0
+
+
 @pytest.mark.filterwarnings("ignore:The simulator has 9 envs")
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_the_idle_rows_of_a_larger_simulator_act_legally_too(mode):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .spaces import CHOICE_KINDS, OWN_OBSERVATION, Description, Leaf, categories, leaves, pick
-from .tensors import is_tensor, library_of, like
+from .tensors import is_tensor, library_of, like, to_numpy
 
 KEY = "action_mask"
 """Under which an env gives its mask, in its info or its observation."""
@@ -61,6 +61,8 @@ class MaskForm:
 
     def read(self, given: Any, batch: tuple[int, ...] = (), checks_values: bool = True) -> Any:
         """New booleans [*batch, options], from that shape or from the form that Gymnasium's `sample` takes."""
+        if batch and _holds_objects(given):
+            return np.stack([to_numpy(self.read(own, batch[1:], checks_values)) for own in given])
         if type(given) is list and given and np.isscalar(given[0]):  # A quick way for a usual form.
             given = _with_shape(given, batch, self.options)
         is_flat = (type(given) is np.ndarray or is_tensor(given)) and given.shape == (*batch, self.options)

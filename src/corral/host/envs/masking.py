@@ -72,7 +72,7 @@ def refuse_illegal_action(
     source = source_of(spaces.describe(env.observation_space), method is not None)
     form = MaskForm(spaces.describe(env.action_space))
     try:
-        is_legal = form.allows(to_numpy(form.read(_given(source, method, *before))), action)
+        is_legal = form.allows(to_numpy(form.read(given_mask(source, method, *before))), action)
     except Exception:  # The env may be in no state to tell. Its first failure is the one to report.
         return
     if not is_legal:
@@ -82,7 +82,7 @@ def refuse_illegal_action(
         ) from None
 
 
-def _given(source: str, method: Callable[[], Any] | None, observation: Any, info: Any) -> Any:
+def given_mask(source: str, method: Callable[[], Any] | None, observation: Any, info: Any) -> Any:
     """The mask as the env gives it, or None."""
     if method and source == FROM_METHOD:
         return method()
@@ -146,7 +146,7 @@ class MaskedEnv:
         return self._with_mask(observation, info, "in a step", truncated), reward, terminated, truncated, info
 
     def _with_mask(self, observation: Any, info: Any, moment: str, has_ended: bool) -> dict[str, Any]:
-        given = _given(self._source, self._method, observation, info)
+        given = given_mask(self._source, self._method, observation, info)
         if given is None and not has_ended:
             raise no_mask(self._name(), moment)
         try:

@@ -11,7 +11,7 @@ from ...data import masks, spaces
 from ...data.masks import KEY, BadMask
 from ...data.tensors import copied, is_tensor, library_of, like, sent_to, to_numpy
 from .. import masking
-from ..masking import FROM_METHOD, IN_INFO, IN_OBSERVATION, METHOD
+from ..masking import IN_OBSERVATION, METHOD
 from .layers import Layer
 from .vector import FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
 
@@ -20,9 +20,8 @@ def mask_method(simulator: Any) -> Callable[[], Any] | None:
     """The simulator's own method, or else one that asks each of the envs that it holds."""
     if own := masking.mask_method(simulator.env):
         return own
-    if (
-        type(simulator.env).__name__ == "AsyncVectorEnv" and simulator.partial_reset
-    ):  # Gymnasium 1.1 or later.
+    # Before Gymnasium 1.1, which brought partial resets, asking for what an env lacks could end its process.
+    if type(simulator.env).__name__ == "AsyncVectorEnv" and simulator.partial_reset:
         ask = simulator.env.call
         return (lambda: _as_objects(ask(METHOD))) if all(ask("has_wrapper_attr", METHOD)) else None
     each = [masking.mask_method(env) for env in simulator.find("envs", [])]
@@ -52,19 +51,22 @@ class Masked(Layer):
 
     def reset(self, seed: int | None, options: Any) -> Any:
         observation, info = self._inner.reset(seed, options)
-        legal = self._legal(observation, info, "at a reset", checks_values=True)
+        legal = self._legal_at_reset(observation, info, checks_values=True)
+        self._nothing_legal = library_of(legal).zeros_like(legal)
         self._note_idle_masks(legal, self._everyone)
         return self._with_masks(observation, legal, self._everyone), info
 
     def reset_rows(self, mask: np.ndarray, options: Any) -> Any:
         observation, info = self._inner.reset_rows(mask, options)
-        legal = self._legal(observation, info, "at a reset", self.checks_at_once)
+        legal = self._legal_at_reset(observation, info, self.checks_at_once)
         self._note_idle_masks(legal, mask)
         return self._with_masks(observation, legal, mask), info
 
     def step(self, actions: Any) -> Any:
         observation, reward, terminated, truncated, info = self._inner.step(self._with_idle_rows(actions))
-        legal = self._legal(observation, info, "in a step", self.checks_at_once)
+        given = masking.given_mask(self._source, self._method, observation, info)
+        # A step that ends every row's episode need not have any.
+        legal = self._nothing_legal if given is None else self._read(given, self.checks_at_once)
         self._note_idle_masks(legal, self._everyone)
         if self.autoreset == SAME_STEP:
             goes_on = library_of(legal).ones_like(legal[:, 0])
@@ -79,14 +81,11 @@ class Masked(Layer):
             name = self._name(int(to_numpy(stuck).argmax()))
             raise masking.bad_mask(name, self._source, masking.NO_LEGAL_ACTION, self._form)
 
-    def _legal(self, observation: Any, info: Mapping, moment: str, checks_values: bool) -> Any:
+    def _legal_at_reset(self, observation: Any, info: Mapping, checks_values: bool) -> Any:
         """[rows, options] as the simulator gives them."""
-        if self._method and self._source == FROM_METHOD:
-            given = self._method()
-        else:
-            given = (info if self._source == IN_INFO else observation).get(KEY)
+        given = masking.given_mask(self._source, self._method, observation, info)
         if given is None:
-            raise masking.no_mask(self._name(0), moment)
+            raise masking.no_mask(self._name(0), "at a reset")
         return self._read(given, checks_values)
 
     def _read(self, given: Any, checks_values: bool) -> Any:
