@@ -58,6 +58,7 @@ class MaskForm:
         self.options = sum(self.sizes)
         self._starts = np.cumsum([0, *self.sizes[:-1]])
         self._space = action_space
+        self._usual_shape = (self.options,) if len(self.sizes) == 1 else None
 
     def read(self, given: Any, batch: tuple[int, ...] = (), checks_values: bool = True) -> Any:
         """New booleans [*batch, options], from that shape or from the form that Gymnasium's `sample` takes."""
@@ -76,6 +77,14 @@ class MaskForm:
         if checks_values and values.dtype != legal.dtype and library_of(legal).count_nonzero(legal != values):
             raise BadMask(f"holds {values[legal != values][0].item():g}, where only 0 and 1 can stand")
         return legal
+
+    def read_usual(self, given: Any) -> np.ndarray | None:
+        """A quick way for one env's sound mask of one choice, as an array of bytes. None for any other."""
+        if type(given) is not np.ndarray or given.itemsize != 1 or given.shape != self._usual_shape:
+            return None
+        data = given.tobytes()
+        is_sound = b"\1" in data and not data.translate(None, b"\0\1")
+        return np.frombuffer(data, bool) if is_sound else None
 
     def has_legal(self, legal: Any) -> Any:
         """[...] whether masks [..., options] leave an option for every choice."""

@@ -147,6 +147,9 @@ class MaskedEnv:
 
     def _with_mask(self, observation: Any, info: Any, moment: str, has_ended: bool) -> dict[str, Any]:
         given = given_mask(self._source, self._method, observation, info)
+        usual = self._form.read_usual(given)
+        if usual is not None:
+            return masks.carrying(observation, usual)
         if given is None and not has_ended:
             raise no_mask(self._name(), moment)
         try:
