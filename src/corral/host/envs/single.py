@@ -18,7 +18,7 @@ from .notices import Notices, reply_key
 from .own_state import OwnStates, keeps_state
 from .running_statistics import running_statistics
 from .trees import ActionReader, NotFinite, ObservationWriter
-from .values import FLOAT32_MAX, NonFinite, lone_number, non_finite_rows
+from .values import FLOAT32_MAX, BadValue, NonFinite, lone_number, non_finite_rows
 
 _BOOLS = (bool, np.bool_)
 
