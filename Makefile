@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --constraint constraints.txt
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/corral/fused/core/*)
 # The tests run simulators in a second, old Python. Any of these can make one.
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
@@ -8,7 +9,9 @@ CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 .PHONY: demo test lint gpu-check
 
 demo: .venv/installed
-	$(BIN)/corral train HalfCheetah-v5 --population 4 --steps 300000
+	$(BIN)/corral train HalfCheetah-v5 --population 4 --steps 300000 --eval-steps 50000 --eval-episodes 2 --out $(DEMO)
+	$(BIN)/corral report $(DEMO)
+	@echo "Open this in a browser: file://$(abspath $(DEMO))/report.html"
 
 test: .venv/installed-dev .venv38
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
@@ -27,11 +30,12 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing Corral, torch and MuJoCo into .venv, and compiling the fast engine. This takes a few minutes, once."
 	$(PIP) --editable '.[mujoco]'
 	touch $@
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
-	$(PIP) --editable '.[dev]'
+	$(PIP) --quiet --editable '.[dev]'
 	touch $@ .venv/installed
 
 .venv38:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -18,6 +19,7 @@ from corral.errors import ConfigError, SnapshotError
 
 FORMAT = 2
 """The version of every file that Corral writes. A change that an older reader would misread must raise it."""
+_LINES_AT_ONCE = 256
 
 
 def to_json(value: Any) -> str:
@@ -48,14 +50,20 @@ def read_lines(file: Path, last: int | None = None) -> Iterator[dict[str, Any]]:
     """The records of a log, or of its `last` lines, without any line that is unfinished, or is no JSON object."""
     try:
         with file.open("rb") as stream:
-            for line in stream if last is None else collections.deque(stream, last):
-                with contextlib.suppress(ValueError, RecursionError):
-                    if isinstance(record := json.loads(line), dict):
-                        yield record
+            lines = iter(stream if last is None else collections.deque(stream, last))
+            while some := list(itertools.islice(lines, _LINES_AT_ONCE)):
+                yield from (record for record in _parsed_lines(some) if isinstance(record, dict))
     except FileNotFoundError:
         return
     except OSError as error:
         raise SnapshotError(f"Cannot read {real_path(file)}: {error.strerror}.") from None
+
+
+def _parsed_lines(lines: list[bytes]) -> list[Any]:
+    """Many lines are parsed far more quickly together, unless one is damaged."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(b"[" + b",".join(lines) + b"]")
+    return [record for line in lines for record in _parsed_lines([line])] if len(lines) > 1 else []
 
 
 def is_number(value: Any) -> bool:

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TOY = ROOT / "examples/walkers.py"
 NEEDS_MORE = re.compile(r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/|mjlab/|playground/|--log-to")
-"""Marks an example that needs the reader's own env, a GPU, a cluster, a tracker or a slow simulator. It is only parsed."""
+"""Marks an example that needs one's own env, a GPU, a cluster, a tracker or a slow simulator. It is only parsed."""
 MODULES = {
     "Panda": "panda_gym",
     "Hopper": "mujoco",

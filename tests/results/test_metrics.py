@@ -118,6 +118,8 @@ def test_videos_are_recorded_during_training_and_shown_in_the_report(tmp_path):
         corral.Config(env="Pendulum-v1", max_episode_steps=4, steps=32, video_steps=16, out=tmp_path, **QUICK)
     )
     assert len(imageio.mimread(tmp_path / "videos/step-32.mp4")) == 4
+    assert main(["report", str(tmp_path)]) == 0
+    assert (tmp_path / "report.html").read_text().count("data:video/mp4;base64,") == 2
 
 
 def test_training_goes_on_if_the_env_cannot_be_filmed(tmp_path):

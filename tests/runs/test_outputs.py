@@ -56,10 +56,10 @@ def test_the_report_shows_runs_in_a_browser_and_text_stays_text(cli, tmp_path):
         page.count(html.escape(MARKUP, quote=False)) >= 4
     )  # The table, the legend, the heading and the log.
     assert not any(text in page for text in ("<img", "<script", "<link", "\x1b"))
-    for words in ("SIGABRT", "incident</text>", "value_loss", "Steps per second", "python=", "Pendulum-v1"):
+    for words in ("SIGABRT", "incident</span>", "value_loss", "Steps per second", "python=", "Pendulum-v1"):
         assert words in page
     cli("report", MARKUP)
-    assert "member 1</text>" in (tmp_path / MARKUP / "report.html").read_text()
+    assert "2 seeds</td>" in (tmp_path / MARKUP / "report.html").read_text()
 
 
 def test_a_run_with_no_metrics_yet_has_a_report(cli, tmp_path):

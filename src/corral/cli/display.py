@@ -9,6 +9,7 @@ import sys
 import time
 from typing import Self
 
+import numpy as np
 from rich.columns import Columns
 from rich.console import Console, Group
 from rich.live import Live
@@ -16,6 +17,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from corral.report import statistics
+from corral.report.statistics import number
 from corral.terminal import printable
 from corral.training.standing import Run
 
@@ -29,6 +32,8 @@ class Display:
         self._live = Live(console=self._console, auto_refresh=False) if sys.stdout.isatty() else None
         self._shown_at: float | None = None
         self._reports = 0
+        self._evaluated: tuple[int, np.ndarray] | None = None
+        """The step of the latest evaluation, and each member's return in it."""
 
     def __enter__(self) -> Self:
         return self
@@ -39,6 +44,8 @@ class Display:
 
     def show(self, run: Run) -> None:
         self._reports += 1
+        if "eval_return_mean" in run.metrics:
+            self._evaluated = (run.step, run.metrics["eval_return_mean"])
         if self._reports == 1:
             self._print(
                 f"Training {_counted(len(run.returns), 'member')} on {_counted(run.workers, 'worker')}, "
@@ -57,51 +64,93 @@ class Display:
         self._shown_at = time.monotonic()
         if self._live:
             self._live.start()
-            self._live.update(_panel(run), refresh=True)
+            self._live.update(_panel(run, self._summaries(run)), refresh=True)
         else:
-            returns = " ".join(_number(run.returns[member]) for member in _members_shown(run))
-            self._print(f"{_position(run)} | {_speed(run)} | returns {returns}")
+            parts = [_position(run), _speed(run), *(f"{name}: {text}" for name, text in self._summaries(run))]
+            if _shows_members(run) and not run.members_are_seeds:
+                scores = " ".join(number(run.scores[member]) for member in _members_shown(run))
+                parts.append(f"by member: {scores}")
+            self._print(" | ".join(parts))
 
     def conclude(self, run: Run) -> None:
-        best = run.returns[run.best_member]
-        subject = f"Member {run.best_member} is the best. Its" if len(run.returns) > 1 else "The"
-        score = (
-            f"{subject} recent training return is {_number(best)}."
-            if math.isfinite(best)
-            else "No episode ended."
-        )
-        ranked = run.scores[run.best_member]
-        if len(run.returns) > 1 and math.isfinite(best) and ranked != best:
-            score += f" It was chosen by rank_by, where it has {_number(ranked)}."
-        self._print(f"Done in {_duration(run.elapsed_s)}. {score}")
+        members = len(run.returns)
+        has_scores = np.isfinite(run.returns).any()
+        self._print(f"Done in {_duration(run.elapsed_s)}." + " No episode ended." * (not has_scores))
+        for name, text in self._summaries(run, in_full=True):
+            self._print(f"  {name[0].upper()}{name[1:]}: {text}")
+        if members > 1 and has_scores:
+            score = number(run.scores[run.best_member])
+            self._print(
+                f"  Member {run.best_member} was chosen as the best, by its {_ranking(run)} of {score}."
+            )
         self._print(f"  Results: {_folder(run)}")
-        self._print(f"  Score:   corral eval {_folder(run)}")
+        self._print(f"  Score:   corral eval {_folder(run)}" + " --member all" * _has_seeds(run))
         self._print(f"  Curves:  corral report {_folder(run)}")
+
+    def _summaries(self, run: Run, in_full: bool = False) -> list[tuple[str, str]]:
+        """Each measure that has a value, and that value: over the seeds, or else of the best member."""
+        measures = {}
+        if self._evaluated:
+            step, returns = self._evaluated
+            measures[f"evaluation return at step {step:,}"] = returns
+        measures[_ranking(run)] = np.array(run.scores)
+        measures["recent return"] = np.array(run.returns)
+        texts = {name: _summary(run, values, in_full) for name, values in measures.items()}
+        return [(name, text) for name, text in texts.items() if text]
 
     def _print(self, line: str) -> None:
         print(printable(line), flush=True)
 
 
-def _panel(run: Run) -> Group:
+def _has_seeds(run: Run) -> bool:
+    return run.members_are_seeds and len(run.returns) > 1
+
+
+def _shows_members(run: Run) -> bool:
+    return len(run.returns) > 1
+
+
+def _ranking(run: Run) -> str:
+    return f"recent {run.rank_by}"
+
+
+def _summary(run: Run, values: np.ndarray, in_full: bool) -> str:
+    if not _has_seeds(run):
+        value = values[run.best_member]
+        return (number(value) + " (chosen member)" * (len(values) > 1)) * math.isfinite(value)
+    known = values[np.isfinite(values)]
+    if len(known) < 2:
+        return ""
+    parts = [f"mean {statistics.mean(known)}"]
+    if len(known) >= statistics.FEWEST_TRIMMED:
+        parts.append(f"{'interquartile mean' if in_full else 'IQM'} {statistics.interquartile_mean(known)}")
+    if in_full or len(known) < len(values):
+        parts.append(f"over {len(known)}{f' of {len(values)}' * (len(known) < len(values))} seeds")
+    return ", ".join(parts) + " with 95% intervals" * in_full
+
+
+def _panel(run: Run, summaries: list[tuple[str, str]]) -> Group:
     bar = Table.grid(padding=(0, 1))
     bar.add_row(ProgressBar(total=run.steps, completed=run.step, width=24), Text(_position(run)))
+    lines = [Text.assemble((printable(f"{name}: "), "dim"), (text, "bold")) for name, text in summaries]
+    if not _shows_members(run):
+        return Group(bar, Text(_speed(run)), *lines)
     members = _members_shown(run)
     cells = [
         Text(
-            f"member {member:<3}{_number(run.returns[member]):>9}  ",
-            "bold green" if member == run.best_member else "",
+            f"member {member:<3}{number(run.scores[member]):>9}  ",
+            "bold green" if member == run.best_member and not run.members_are_seeds else "",
         )
         for member in members
     ]
-    title = "Recent returns" + (f" of the best {len(members)}" if len(members) < len(run.returns) else "")
-    return Group(bar, Text(_speed(run)), Text(title, "dim"), Columns(cells))
+    title = f"{_ranking(run)} by member" + f", for {len(members)} of them" * (len(members) < len(run.returns))
+    return Group(bar, Text(_speed(run)), *lines, Text(printable(title), "dim"), Columns(cells))
 
 
 def _members_shown(run: Run) -> list[int]:
-    ranked = sorted(
-        range(len(run.returns)), key=lambda m: -run.returns[m] if math.isfinite(run.returns[m]) else math.inf
-    )
-    return sorted(ranked[:_MOST_MEMBERS_SHOWN])
+    """Of very many, the first ones and the chosen one. Showing only the best would flatter the run."""
+    others = [member for member in range(len(run.returns)) if member != run.best_member]
+    return sorted([run.best_member, *others[: _MOST_MEMBERS_SHOWN - 1]])
 
 
 def _position(run: Run) -> str:
@@ -113,10 +162,6 @@ def _speed(run: Run) -> str:
     restarts = f", {_counted(run.restarts, 'restart')}" if run.restarts else ""
     shares = f"simulation {run.simulation_share:.0%}, learning {run.learning_share:.0%}"
     return f"{run.steps_per_s:,.0f} steps/s, {shares}{restarts}"
-
-
-def _number(value: float) -> str:
-    return "-" if math.isnan(value) else f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
 def _duration(seconds: float) -> str:

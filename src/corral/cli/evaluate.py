@@ -2,28 +2,66 @@
 
 import argparse
 import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from corral.cli import flags
+from corral.errors import ConfigError
+from corral.terminal import printable
+
+if TYPE_CHECKING:
+    from corral.report.results import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_run(parser)
-    parser.add_argument("--episodes", metavar="N", default=10, help="Episodes to play. Default: 10.")
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="Run folders. Several are compared.")
+    flags.add_snapshot(parser)
+    parser.add_argument(
+        "--member",
+        metavar="M",
+        help="A number, or all for statistics over seeds. Default: the best in training.",
+    )
+    parser.add_argument("--episodes", metavar="N", default=10, help="Episodes for each member. Default: 10.")
     parser.add_argument("--video", metavar="FILE", help="Record the first episode, as .mp4 or .gif.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="Print one JSON object.")
+    forms.add_argument("--csv", action="store_true", help="Print CSV: a line for each statistic and member.")
     parser.add_argument("--max-episode-steps", dest="eval_max_episode_steps", metavar="N", help="Time limit.")
-    overrides = ("seed", "env", "env_kwargs", "num_envs", "workers", "backend", "gpus", "python")
+    overrides = (
+        "seed",
+        "env",
+        "env_kwargs",
+        "info_metrics",
+        "num_envs",
+        "workers",
+        "backend",
+        "gpus",
+        "python",
+    )
     flags.add_settings(parser, overrides, show_defaults=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from corral.storage import to_json
-    from corral.terminal import printable
-    from corral.training.evaluation import evaluate
-    from corral.training.evaluator import STEP_CAP
+    is_one_policy = len(arguments.folders) == 1 and arguments.member != "all" and not arguments.csv
+    if arguments.video and not is_one_policy:
+        raise ConfigError(
+            "--video records one member of one run. Leave out --member all, --csv and other runs."
+        )
+    if is_one_policy:
+        _score_one(arguments)
+    else:
+        _compare(arguments)
+    return 0
 
+
+def _score_one(arguments: argparse.Namespace) -> None:
+    from corral.runs.folder import RunFolder
+    from corral.storage import to_json
+    from corral.training.evaluation import evaluate
+
+    (folder,) = arguments.folders
     result = evaluate(
-        arguments.folder,
+        folder,
         arguments.episodes,
         member=arguments.member,
         snapshot=arguments.snapshot,
@@ -32,15 +70,80 @@ def run(arguments: argparse.Namespace) -> int:
     )
     if arguments.json:
         print(to_json(dataclasses.asdict(result)))
-        return 0
+        return
     print(
         f"Member {result.member} at step {result.step:,}: return {result.mean_return:,.2f} "
         f"+/- {result.std_return:,.2f} over {result.episodes} episodes of {result.mean_length:,.1f} steps on average."
     )
     for key, value in result.info.items():
-        print(printable(f"  {key} at the last step: {value:.4g}"))
-    if result.capped:
+        print(printable(f"  {key}: {value:.4g}"))
+    _tell_of_capped(result.capped)
+    members = RunFolder.open(folder).trained_config().population
+    if arguments.member is None and members > 1:
+        print(f"It was chosen as the best of {members}. To score them all, add --member all.")
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    from corral.report import results
+    from corral.storage import to_json
+    from corral.training.comparing import compare
+
+    found, evaluations = compare(
+        arguments.folders,
+        arguments.episodes,
+        arguments.member,
+        arguments.snapshot,
+        flags.given_settings(arguments),
+    )
+    if arguments.json:
+        each = [{"run": name, **dataclasses.asdict(one)} for name, one in evaluations]
+        print(to_json({"results": results.as_data(found), "evaluations": each}))
+    elif arguments.csv:
+        print(results.as_csv(found), end="")
+    else:
+        _print_results(found)
+        print(f"Each member played {evaluations[0][1].episodes} episodes.", *results.explanations(found), sep="\n")
+        _tell_of_capped(sum(one.capped for _, one in evaluations))
+
+
+def _print_results(found: Sequence["Result"]) -> None:
+    from corral.report.statistics import number
+
+    of_returns = [result for result in found if result.measure == found[0].measure]
+    _print_table(
+        [
+            {"Run": score.run.name, "Member": str(score.member), "Return": number(score.value)}
+            for result in of_returns
+            for score in result.scores
+        ]
+    )
+    groups = [result.group for result in of_returns]
+    _print_table(
+        [
+            {"Setting": key} | {f"{group.name} ": str(group.differences[key]) for group in groups}
+            for key in groups[0].differences
+        ]
+    )
+    _print_table([result.cells() for result in found])
+
+
+def _print_table(rows: Sequence[Mapping[str, str]]) -> None:
+    """Without the columns that are empty."""
+    if not rows:
+        return
+    headings = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
+    lines = [headings, *([row[name] for name in headings] for row in rows)]
+    lines = [[printable(cell).replace("\n", " ") for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print()
+
+
+def _tell_of_capped(episodes: int) -> None:
+    from corral.training.evaluator import STEP_CAP
+
+    if episodes:
         print(
-            f"{result.capped} episodes were stopped at {STEP_CAP:,} steps. Set a limit with --max-episode-steps."
+            f"{episodes} episodes were stopped at {STEP_CAP:,} steps. Set a limit with --max-episode-steps."
         )
-    return 0

@@ -39,9 +39,13 @@ def flag_of(key: str) -> str:
 
 def add_run(parser: argparse.ArgumentParser, with_member: bool = True) -> None:
     parser.add_argument("folder", metavar="DIR", help="A run folder.")
-    parser.add_argument("--snapshot", metavar="WHICH", help="best, first, or a step. Default: the newest.")
+    add_snapshot(parser)
     if with_member:
         parser.add_argument("--member", metavar="M", help="Default: the best in training.")
+
+
+def add_snapshot(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--snapshot", metavar="WHICH", help="best, first, or a step. Default: the newest.")
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:

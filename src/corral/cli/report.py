@@ -3,22 +3,38 @@
 import argparse
 from pathlib import Path
 
+from corral.errors import ConfigError, SnapshotError
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="+", metavar="DIR", help="Run folders. Several are drawn together.")
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="Run folders. Several are compared.")
     parser.add_argument(
-        "--out", dest="file", metavar="FILE", help="Default: report.html in the first folder."
+        "--out",
+        dest="file",
+        metavar="FILE",
+        help="The page, or as FILE.csv or FILE.json only its results. Default: report.html in the first folder.",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     from corral import storage
-    from corral.report.render import render
+    from corral.report.render import FORMS
     from corral.runs.folder import RunFolder
     from corral.terminal import printable
 
-    folders = [one for folder in dict.fromkeys(arguments.folders) for one in RunFolder.open_all(folder)]
-    file = storage.output_file(arguments.file or Path(arguments.folders[0], "report.html"), ".html")
-    storage.write_atomically(file, render(folders).encode(errors="replace"))
+    folders = RunFolder.open_several(arguments.folders)
+    file = storage.output_file(arguments.file or Path(arguments.folders[0], "report.html"), *FORMS)
+    if file.suffix == ".json" and _is_a_runs_own(file):
+        raise ConfigError(f"{file} is a file of a run. Choose another name, such as results.json.")
+    storage.write_atomically(file, FORMS[file.suffix](folders).encode(errors="replace"))
     print(printable(f"Wrote {file}"))
     return 0
+
+
+def _is_a_runs_own(file: Path) -> bool:
+    from corral import storage
+
+    try:
+        return bool(storage.read_record(file))
+    except SnapshotError:
+        return False

@@ -1,75 +1,68 @@
 """Charts, as SVG text."""
 
-import io
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
-import matplotlib
 import numpy as np
-from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter
+
+from corral.report.axes import Frame, Scale
+from corral.report.page import text
+from corral.report.statistics import Estimate
 
 Curve = tuple[np.ndarray, np.ndarray]
 
-_MOST_POINTS = 300
-_MOST_LABELS = 10
-_MOST_LANE_LABELS = 32
-_STYLE = {
-    "svg.fonttype": "none",
-    "text.parse_math": False,  # A "$" in a name is only a dollar sign.
-    "font.family": "sans-serif",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.25,
-}
+MOST_POINTS = 300
+SMALL, HALF, WIDE = (4.6, 2.7), (7.0, 3.6), (14.2, 4.4)
+"""Sizes in inches, for three, two or one chart in a row."""
+_MOST_LABELS = 12
+_COLOURS = (
+    *("#1f6fc0", "#e8710a", "#1e9150", "#c9303c", "#8657c4"),
+    *("#8c5a3c", "#d957a8", "#5f6b76", "#a3a000", "#10a4b8"),
+)
+_INCIDENT = "crimson"
+
+
+class Band(NamedTuple):
+    """A statistic over seeds, and its interval, at each of `x`."""
+
+    x: np.ndarray
+    estimate: Estimate
 
 
 def line_chart(
     groups: Mapping[str, Sequence[Curve]],
     x_label: str = "steps per member",
     marks: Sequence[float] = (),
-    size: tuple[float, float] = (4.6, 2.7),
+    size: tuple[float, float] = SMALL,
     legend: bool = False,
+    bands: Mapping[str, Band] | None = None,
 ) -> str:
-    """Each group has one colour. `marks` are incidents, drawn as ticks on the axis."""
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(size, layout="constrained")
-        axes, handles, names = figure.subplots(), [], []
-        for index, (name, curves) in enumerate(groups.items()):
-            style: dict[str, Any] = {
-                "color": f"C{index}",
-                "linewidth": 1.2,
-                "alpha": 1 if len(curves) == 1 else 0.6,
-            }
-            lines = [
-                axes.plot(*_thinned(curve), marker="o" * (len(curve[0]) < 3), **style)[0] for curve in curves
-            ]
-            if lines and len(groups) <= _MOST_LABELS:
-                handles.append(lines[0])
-                names.append(name)
-        if len(marks):
-            span = {
-                "transform": axes.get_xaxis_transform(),
-                "color": "crimson",
-                "linewidth": 1,
-            }
-            handles.append(axes.vlines(marks, 0, 0.05, **span))  # type: ignore[arg-type]
-            names.append("incident")
-        axes.set_xlabel(x_label)
-        if axes.get_xlim()[1] >= 1000:
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        if legend and handles:
-            figure.legend(
-                handles,
-                names,
-                loc="outside lower center",
-                ncols=min(len(names), 5 if max(map(len, names)) < 20 else 2),
-                frameon=False,
-            )
-        return _svg(figure)
+    """Each group has one colour. One that has a band has its curves faintly behind it.
+
+    `marks` are incidents, drawn as ticks on the axis.
+    """
+    bands = bands or {}
+    groups = {name: [thinned(curve) for curve in curves] for name, curves in groups.items()}
+    drawn = [curve for curves in groups.values() for curve in curves]
+    drawn += [(band.x, edge) for band in bands.values() for edge in band.estimate]
+    x = _along([*(x for x, _ in drawn), np.array(marks)], size)
+    frame = Frame(x, Scale.around([y for _, y in drawn], round(size[1] * 2)), x_label, size)
+
+    colours = {name: _COLOURS[index % len(_COLOURS)] for index, name in enumerate(groups)}
+    shapes = []
+    for name, curves in groups.items():
+        width, opacity = (0.8, 0.3) if name in bands else (1.5, 1) if len(curves) == 1 else (1, 0.55)
+        shapes += [_line(frame, curve, colours[name], width, opacity, name) for curve in curves]
+    shapes += [_band(frame, band, colours[name], name) for name, band in bands.items()]
+    keys = {name: colour for name, colour in colours.items() if groups[name] or name in bands}
+    keys = keys if len(groups) <= _MOST_LABELS else {}
+    if len(marks):
+        ticks = "".join(
+            f"M{place},{frame.bottom}v-9" for place in np.unique(frame.across(np.array(marks)).round())
+        )
+        shapes.append(f"<path d='{ticks}' stroke='{_INCIDENT}'/>")
+        keys["incident"] = _INCIDENT
+    return frame.svg(shapes) + _legend(keys) * legend
 
 
 def path_chart(
@@ -78,37 +71,63 @@ def path_chart(
     links: Sequence[Curve] = (),
     lanes: Sequence[str] = (),
     scale: str = "linear",
-    size: tuple[float, float] = (4.6, 2.7),
+    size: tuple[float, float] = SMALL,
 ) -> str:
     """Grey `paths` behind the `winner`'s. Each of `links` ends in a dot, and `lanes` name the values 0, 1, ..."""
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(size, layout="constrained")
-        axes = figure.subplots()
-        for curves, colour in ((paths, "0.72"), (links, "C0")):
-            axes.add_collection(
-                LineCollection([np.column_stack(one) for one in curves], color=colour, lw=0.9)
-            )
-        axes.plot([x[-1] for x, _ in links], [y[-1] for _, y in links], "o", color="C0", markersize=3.5)
-        axes.plot(*winner, color="C1", linewidth=2.4)
-        axes.set(xlabel="steps per member", yscale=scale)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        if scale == "log":  # The usual labels are typeset as maths.
-            axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
-        if lanes:
-            every = -(-len(lanes) // _MOST_LANE_LABELS)
-            axes.set_yticks(range(0, len(lanes), every), lanes[::every])
-            axes.set_ylim(len(lanes) - 0.5, -0.5)
-        return _svg(figure)
+    curves = [*paths, *links, winner]
+    y_scale = Scale.logarithmic if scale == "log" else Scale.around
+    y = Scale.of_lanes(lanes) if lanes else y_scale([y for _, y in curves], round(size[1] * 2))
+    frame = Frame(_along([x for x, _ in curves], size), y, "steps per member", size)
+    return frame.svg(
+        [
+            *(_line(frame, path, "#b4bcc4", 1) for path in paths),
+            *(_line(frame, link, _COLOURS[0], 1) for link in links),
+            *(_dots(frame, (x[-1:], y[-1:]), _COLOURS[0]) for x, y in links),
+            _line(frame, winner, _COLOURS[1], 2.6),
+        ]
+    )
 
 
-def _svg(figure: Figure) -> str:
-    stream = io.StringIO()
-    figure.savefig(stream, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return stream.getvalue()[stream.getvalue().index("<svg") :]
-
-
-def _thinned(curve: Curve) -> Curve:
+def thinned(curve: Curve) -> Curve:
     """Means over equal stretches, so that a page's size does not grow with a run's length."""
-    starts = np.unique(np.linspace(0, len(curve[0]), _MOST_POINTS, endpoint=False).astype(int))
+    if len(curve[0]) <= MOST_POINTS:
+        return curve
+    starts = np.linspace(0, len(curve[0]), MOST_POINTS, endpoint=False).astype(int)
     counts = np.diff(starts, append=len(curve[0]))
     return np.add.reduceat(curve[0], starts) / counts, np.add.reduceat(curve[1], starts) / counts
+
+
+def _along(arrays: Sequence[np.ndarray], size: tuple[float, float]) -> Scale:
+    """Steps and time begin at 0."""
+    values = np.concatenate([[0], *arrays])
+    return Scale.around([values if values.any() else np.array([0, 1])], round(2 + size[0] * 0.8), margin=0)
+
+
+def _line(frame: Frame, curve: Curve, colour: str, width: float, opacity: float = 1, name: str = "") -> str:
+    if len(curve[0]) < 2:
+        return _dots(frame, curve, colour, opacity)
+    style = f"stroke='{colour}' stroke-width='{width}' opacity='{opacity}'"
+    title = f"<title>{text(name)}</title>" * bool(name)
+    return f"<path d='M{frame.points(*curve)}' {style}>{title}</path>"
+
+
+def _dots(frame: Frame, curve: Curve, colour: str, opacity: float = 1) -> str:
+    places = zip(frame.across(curve[0]), frame.down(curve[1]), strict=True)
+    return "".join(
+        f"<circle cx='{x:.1f}' cy='{y:.1f}' r='3' fill='{colour}' opacity='{opacity}'/>" for x, y in places
+    )
+
+
+def _band(frame: Frame, band: Band, colour: str, name: str) -> str:
+    value, low, high = band.estimate
+    outline = frame.points(np.append(band.x, band.x[::-1]), np.append(low, high[::-1]))
+    edge = f"stroke='{colour}' stroke-width='8'" * (len(band.x) == 1)  # It would have no width.
+    area = f"<polygon class='band' points='{outline}' fill='{colour}' {edge}/>"
+    return area + _line(frame, (band.x, value), colour, 2.2, name=name)
+
+
+def _legend(keys: Mapping[str, str]) -> str:
+    entries = (
+        f"<span><i style='background: {colour}'></i>{text(name)}</span>" for name, colour in keys.items()
+    )
+    return f"<p class='legend'>{''.join(entries)}</p>"

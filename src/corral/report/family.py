@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.report.charts import Curve, path_chart
+from corral.report.charts import WIDE, Curve, path_chart
 from corral.report.log import Log
 from corral.report.page import figure, folded, grid, text
 
@@ -44,7 +44,7 @@ def _population(logs: Mapping[int, Log]) -> Iterator[str]:
     ancestry = _ancestry(winner, ends[winner], copies)
     if any(log.settings["pbt"] for log in logs.values()):
         caption = (
-            f"Family tree: each of the {len(copies):,} copies ends in a dot. The winner's line is orange."
+            f"Family tree: each of the {len(copies):,} copies ends in a dot. The chosen member's line is orange."
         )
         yield figure(caption, _tree(ends, copies[-_MOST_LINKS:], ancestry))
     keys = sorted({key for log in logs.values() for key in log.curves if key.startswith("setting/")})
@@ -82,7 +82,7 @@ def _tree(
             for one in copies
         ],
         [f"member {m}" if is_one_group else f"group {group}, member {m}" for group, m in members],
-        size=(11, min(1.2 + 0.28 * len(members), 9)),
+        size=(WIDE[0], min(1.2 + 0.3 * len(members), 9)),
     )
 
 

@@ -1,22 +1,33 @@
 """Reads back what a run has logged."""
 
+import array
 import collections
+import itertools
+import math
+from pathlib import Path
 
 import numpy as np
 
 from corral import storage
 from corral.config.population import score_name
 from corral.report.charts import Curve
+from corral.report.comparison import Entry
+from corral.report.results import Outcome
 from corral.runs.folder import RunFolder
 from corral.runs.stored_settings import as_written
 
 MOST_MEMBERS = 32
+_ROWS_AT_ONCE = 2048
+_LARGEST = 1e300
+"""Larger values are drawn as this, so that sums of them stay finite."""
 _EVENT_FIELDS: dict[str, dict[str, type]] = {
     "start": {"engine": str, "device": str, "workers": list},
     "resume": {"engine": str, "device": str, "workers": list},
     "incident": {"summary": str, "file": str},
     "copy": {"member": int, "donor": int, "donor_group": int, "donor_step": int},
     "skipped": {"reason": str},
+    "diverged": {"member": int},
+    "video": {"member": int, "earned": float},
 }
 """What the report reads of each kind of event."""
 
@@ -29,39 +40,98 @@ def _is_event(record: dict) -> bool:
     return all(isinstance(record.get(key), expected) for key, expected in _EVENT_FIELDS.get(kind, {}).items())
 
 
-class Log:
+class Log(Entry):
     """What one run has logged so far."""
 
     def __init__(self, folder: RunFolder, name: str) -> None:
-        self.folder, self.name = folder, name
-        config = folder.trained_config()
-        self.settings = as_written(config)
+        super().__init__(folder, name)
+        self.settings = as_written(self.config)
         self.events = list(filter(_is_event, storage.read_lines(folder.path / "events.jsonl")))
-        points: dict[str, dict[int, list]] = collections.defaultdict(lambda: collections.defaultdict(list))
-        for row in storage.read_lines(folder.path / "metrics.jsonl"):
-            numbers = {key: value for key, value in row.items() if storage.is_number(value)}
-            if "step" in numbers and isinstance(numbers.get("member"), int):
-                for key, value in numbers.items():
-                    points[key][row["member"]] += (row["step"], float(value))
-        self.curves: dict[str, dict[int, Curve]] = {
-            key: {member: (np.array(pairs[::2]), np.array(pairs[1::2])) for member, pairs in own.items()}
-            for key, own in points.items()
-        }
-        rank_by = self.settings.get("rank_by", "return")
-        scores = self.curves.get("return_mean" if rank_by == "return" else score_name(rank_by), {})
-        latest = max((steps[-1] for steps, _ in scores.values()), default=0)
-        self.finals = {
-            member: values[-1] for member, (steps, values) in scores.items() if steps[-1] == latest
-        }
-        """What the members are ranked by. One that was just replaced, or has diverged, has none."""
-        self.merits = {member: config.rank_sign * score for member, score in self.finals.items()}
-        """The same, with the sign under which higher is better."""
-        ranked = sorted(self.curves.get("step", {}), key=lambda member: -self.merits.get(member, -np.inf))
-        self.members = sorted(ranked[:MOST_MEMBERS])
-        self.best = "none yet"
-        if self.finals:
-            named = "" if rank_by == "return" else f"{rank_by} "
-            self.best = f"{named}{self.finals[ranked[0]]:,.2f} (member {ranked[0]})"
-        times = [values[0] for _, values in self.curves.get("time", {}).values()]
-        self.started = min([*times, *(event["time"] for event in self.events)], default=0)
         self.incidents = [event for event in self.events if event["event"] == "incident"]
+        self.curves = _read_curves(folder.path / "metrics.jsonl")
+        """By key and member."""
+        self.step = int(max((steps[-1] for steps, _ in self.curves.get("step", {}).values()), default=0))
+        rank_by = self.config.rank_by
+        self.ranked_by = "return_mean" if rank_by == "return" else score_name(rank_by)
+        """The key of what the members are ranked by."""
+        _, finals = self._latest(self.ranked_by)
+        self.merits = {member: self.config.rank_sign * score for member, score in finals.items()}
+        """Higher is better. A member that was just replaced, or has diverged, has none."""
+        ranked = sorted(self.curves.get("step", {}), key=lambda member: -self.merits.get(member, -np.inf))
+        self.chosen = ranked[0] if ranked else None
+        self.members = sorted(
+            sorted(ranked)[:MOST_MEMBERS] if self.members_are_seeds else ranked[:MOST_MEMBERS]
+        )
+        """Those whose curves are drawn."""
+        self._clock = self._training_time()
+
+    def outcome(self, key: str) -> Outcome:
+        step, values = self._latest(key)
+        scores = {member: values.get(member, math.nan) for member in self.curves["step"]}
+        return Outcome(step, scores, self.chosen, max(self.merits.values(), default=-math.inf))
+
+    def seconds_at(self, steps: np.ndarray | float) -> np.ndarray:
+        """How long the run had trained by these steps."""
+        return np.asarray(np.interp(steps, *self._clock))
+
+    def _latest(self, key: str) -> tuple[int, dict[int, float]]:
+        """The last step that has the key, and each member's value there."""
+        curves = self.curves.get(key, {})
+        latest = max((steps[-1] for steps, _ in curves.values()), default=0)
+        diverged = {event["member"] for event in self.events if event["event"] == "diverged"}
+        if self.config.pbt:  # A member that had diverged may since have been replaced.
+            diverged.clear()
+        found = {m: float(values[-1]) for m, (steps, values) in curves.items() if steps[-1] == latest}
+        return int(latest), {member: value for member, value in found.items() if member not in diverged}
+
+    def _training_time(self) -> Curve:
+        """Seconds by step, without start-up and the pauses before each resume."""
+        steps, times = next(iter(self.curves.get("time", {}).values()), (np.zeros(0), np.zeros(0)))
+        before = np.append(times[:1], times[:-1])
+        for event in self.events:
+            row = np.searchsorted(steps, event["step"], side="right")
+            if event["event"] in ("start", "resume") and row < len(steps):
+                before[row] = event["time"]
+        return np.append(0, steps), np.append(0, np.maximum(times - before, 0).cumsum())
+
+
+def _read_curves(file: Path) -> dict[str, dict[int, Curve]]:
+    tables = _read_tables(file)
+    curves = {}
+    for key in dict.fromkeys(key for keys in tables for key in keys):
+        parts = [
+            table[:, [keys.index(name) for name in ("member", "step", key)]]
+            for keys, table in tables.items()
+            if key in keys
+        ]
+        points = np.concatenate(parts)
+        points = points[np.isfinite(points).all(axis=1) & (points[:, 0] == points[:, 0].round())]
+        members, steps, values = points[np.lexsort((points[:, 1], points[:, 0]))].clip(-_LARGEST, _LARGEST).T
+        steps, values = steps.copy(), values.copy()  # So that `points` is freed.
+        starts = np.flatnonzero(np.diff(members, prepend=np.nan) != 0).tolist()
+        spans = itertools.pairwise([*starts, len(members)])
+        if own := {int(members[start]): (steps[start:end], values[start:end]) for start, end in spans}:
+            curves[key] = own
+    return curves
+
+
+def _read_tables(file: Path) -> dict[tuple[str, ...], np.ndarray]:
+    """For each set of keys that rows have, their values as [rows, keys]."""
+    parts: dict[tuple[str, ...], list[np.ndarray]] = collections.defaultdict(list)
+    rows = storage.read_lines(file)
+    while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        alike: dict[tuple[str, ...], list] = collections.defaultdict(list)
+        for row in some:
+            alike[tuple(row)] += row.values()
+        for keys, values in alike.items():
+            if "step" in keys and "member" in keys:
+                parts[keys].append(_as_numbers(values).reshape(-1, len(keys)))
+    return {keys: np.concatenate(own) for keys, own in parts.items()}
+
+
+def _as_numbers(values: list) -> np.ndarray:
+    """NaN for what is none, which a line that someone added may have."""
+    try:
+        return np.frombuffer(array.array("d", values))
+    except (TypeError, OverflowError):
+        return np.array([value if storage.is_number(value) else np.nan for value in values], float)

@@ -1,100 +1,92 @@
 """One self-contained HTML page about some runs. It has no scripts, and loads nothing."""
 
-import os
+import datetime
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from corral import storage
 from corral.errors import CorralError
 from corral.pool.incident import Incident
-from corral.report import family, page
+from corral.report import family, learning, page, results
 from corral.report.charts import Curve, line_chart
-from corral.report.log import MOST_MEMBERS, Log
+from corral.report.comparison import Group, grouped, names_of
+from corral.report.learning import TIMINGS, Clock, logs_of
+from corral.report.log import Log
 from corral.report.page import figure, folded, grid, table, text
 from corral.runs.folder import RunFolder
-from corral.terminal import printable
 
 _MOST_INCIDENTS = 50
-_TIMINGS = ("steps_per_s", "simulation_share", "learning_share")
-_NOT_CHARTED = {"step", "member", "time", "episodes", "transitions", "return_mean", *_TIMINGS}
 
 
 def render(folders: Sequence[RunFolder]) -> str:
-    root = os.path.commonpath([folder.path.parent for folder in folders])
-    logs = [Log(folder, printable(os.path.relpath(folder.path, root))) for folder in folders]
-    header = [
-        "Run",
-        "Env",
-        "Algorithm",
-        "Members",
-        "Steps",
-        "Best",
-        "Steps/s",
-        "Simulation / learning",
-        "Incidents",
-    ]
-    marks = [event["step"] for log in logs for event in log.incidents]
-    returns = line_chart(_groups(logs, "return_mean"), marks=marks, size=(11, 4), legend=True)
-    others = dict.fromkeys(key for log in logs for key in log.curves if key not in _NOT_CHARTED)
-    crowded = any(len(log.members) < log.settings["population"] for log in logs if log.members)
+    groups = _read(folders)
+    logs = logs_of(*groups)
+    summaries = [_summary(log) for log in logs]
     body = [
         "<h1>Corral report</h1>",
-        table(header, [_summary(log) for log in logs]),
-        "<h2>Learning</h2>",
-        f"<p>Of each run, the best {MOST_MEMBERS} members are drawn.</p>" * crowded,
-        figure("Mean return of the last 32 training episodes", returns),
-        grid(figure(key, line_chart(_groups(logs, key))) for key in others if not key.startswith("setting/")),
+        table(list(summaries[0]), (list(summary.values()) for summary in summaries)),
+        *learning.sections(groups),
         *family.section(logs),
         "<h2>Speed</h2>",
-        grid(_speed_figures(logs)),
+        grid(_speed_figures(groups)),
         *(part for log in logs for part in _details(log)),
     ]
     return page.whole(body)
 
 
-def _summary(log: Log) -> list[Any]:
-    step = max((curve[0][-1] for curve in log.curves.get("step", {}).values()), default=0)
-    speeds = [np.median(log.curves.get(key, {}).get(0, (0, 0))[1]) for key in _TIMINGS]
-    known = [log.settings.get(key, "given from Python") for key in ("env", "algo", "population")]
-    progress = f"{step:,.0f} of {log.settings['steps']:,}"
-    return [
-        log.name,
-        *known,
-        progress,
-        log.best,
-        f"{speeds[0]:,.0f}",
-        f"{speeds[1]:.0%} / {speeds[2]:.0%}",
-        len(log.incidents),
-    ]
+def results_as_json(folders: Sequence[RunFolder]) -> str:
+    return storage.to_json({"results": results.as_data(learning.results(_read(folders)))}) + "\n"
 
 
-def _groups(logs: Sequence[Log], key: str) -> dict[str, list[Curve]]:
-    """One colour per member for a single run, and one per run for several."""
-    shown = {log.name: {m: c for m, c in log.curves.get(key, {}).items() if m in log.members} for log in logs}
-    if len(logs) > 1:
-        return {name: list(curves.values()) for name, curves in shown.items()}
-    return {f"member {m}": [c for own, c in shown[logs[0].name].items() if own == m] for m in logs[0].members}
+def results_as_csv(folders: Sequence[RunFolder]) -> str:
+    return results.as_csv(learning.results(_read(folders)))
 
 
-def _speed_figures(logs: Sequence[Log]) -> Iterable[str]:
-    def over_time(log: Log, key: str) -> list[Curve]:
-        if not all(0 in log.curves.get(name, {}) for name in ("time", key)):
-            return []
-        steps, values = log.curves[key][0]
-        return [((np.interp(steps, *log.curves["time"][0]) - log.started) / 60, values)]
+FORMS = {".html": render, ".csv": results_as_csv, ".json": results_as_json}
 
-    marks = [(event["time"] - log.started) / 60 for log in logs for event in log.incidents]
+
+def _read(folders: Sequence[RunFolder]) -> list[Group]:
+    return grouped([Log(folder, name) for folder, name in zip(folders, names_of(folders), strict=True)])
+
+
+def _summary(log: Log) -> dict[str, Any]:
+    speed, simulation, learning = (np.median(log.curves.get(key, {}).get(0, (0, 0))[1]) for key in TIMINGS)
+    members = log.config.population
+    kind = (
+        "" if members == 1 else " seeds" if log.members_are_seeds else " with PBT" if log.config.pbt else ""
+    )
+    return {
+        "Run": log.name,
+        "Env": log.compared["env"],
+        "Algorithm": log.compared["algo"],
+        "Members": f"{members}{kind}",
+        "Steps": f"{log.step:,} of {log.config.steps:,}",
+        "Time": datetime.timedelta(seconds=round(min(float(log.seconds_at(log.step)), 1e12))),
+        "Steps/s": f"{speed:,.0f}",
+        "Simulation / learning": f"{simulation:.0%} / {learning:.0%}",
+        "Incidents": len(log.incidents),
+    }
+
+
+def _speed_figures(groups: Sequence[Group]) -> Iterable[str]:
+    clock = Clock.of(logs_of(*groups))
+
+    def over_time(group: Group, key: str) -> list[Curve]:
+        curves = [(log, log.curves[key][0]) for log in logs_of(group) if 0 in log.curves.get(key, {})]
+        return [(clock.at(log, steps), values) for log, (steps, values) in curves]
+
+    marks = [float(clock.at(log, event["step"])) for log in logs_of(*groups) for event in log.incidents]
     titles = (
         "Steps per second, all members",
         "Share of time waiting for simulators",
         "Share of time learning",
     )
-    for key, title in zip(_TIMINGS, titles, strict=True):
+    for key, title in zip(TIMINGS, titles, strict=True):
         yield figure(
-            title,
-            line_chart({log.name: over_time(log, key) for log in logs}, "minutes since the start", marks),
+            title, line_chart({group.name: over_time(group, key) for group in groups}, clock.label, marks)
         )
 
 

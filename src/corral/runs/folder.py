@@ -5,7 +5,7 @@ import fcntl
 import math
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -86,6 +86,12 @@ class RunFolder:
         groups = [path / name for name in group_names(path)] or [path]
         started = [group for group in groups if storage.is_file(group / "run.json")]
         return [cls.open(group) for group in started or groups]
+
+    @classmethod
+    def open_several(cls, paths: Iterable[str | Path], whole_spreads: bool = True) -> list[Self]:
+        """Each run once, however often it is named. Of a spread population all groups, or else the best."""
+        found = [one for path in paths for one in (cls.open_all(path) if whole_spreads else [cls.open(path)])]
+        return list({one.path: one for one in found}.values())
 
     def is_locked(self) -> bool:
         if not self.path.is_dir():

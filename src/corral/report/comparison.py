@@ -1,0 +1,111 @@
+"""Sorts runs into groups that repeat one experiment with other seeds, and finds the settings in which those differ."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from corral.algorithms.config import Config
+from corral.config.run import RESUMABLE
+from corral.config.search import SHAPING
+from corral.errors import SnapshotError
+from corral.runs.folder import RunFolder
+from corral.runs.snapshots import read_details
+from corral.runs.stored_settings import as_flat
+from corral.terminal import printable
+
+_SHAPE_RESULTS = ("steps", "workspace", "callbacks", "precision", "eval_env_kwargs", "best_by")
+_BESIDE_THE_POINT = {"seed", *RESUMABLE} - {*_SHAPE_RESULTS}
+_NOT_SET = "not set"
+
+
+class Entry:
+    """One run in a comparison."""
+
+    def __init__(self, folder: RunFolder, name: str) -> None:
+        self.folder = folder
+        self.name = name
+        self.config = folder.trained_config()
+        self.members_are_seeds = self.config.members_are_seeds and not _was_steered_apart(folder)
+        self.compared = _compared(self.config)
+        """The settings that bear on its results, by their full keys."""
+        self._is_known = not folder.unsaved()
+
+    def repeats(self, other: "Entry") -> bool:
+        """Whether it is the same experiment with another seed. Of code without a name, nobody can tell."""
+        if self.config.seed == other.config.seed:
+            return False
+        if self.config.workspace:
+            return self.config.workspace == other.config.workspace
+        free = {"population": None} if self.members_are_seeds else {}
+        are_comparable = (
+            self._is_known and other._is_known and self.members_are_seeds == other.members_are_seeds
+        )
+        return are_comparable and self.compared | free == other.compared | free
+
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    runs: list[Entry]
+    differences: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Its value of each setting in which the groups differ."""
+
+    @property
+    def name(self) -> str:
+        first, *others = (run.name for run in self.runs)
+        return f"{first} and {len(others)} more" if len(others) > 1 else " and ".join([first, *others])
+
+    @property
+    def is_one_population(self) -> bool:
+        """Runs that share a workspace copy from each other, so they are no independent samples."""
+        return bool(self.runs[0].config.workspace)
+
+    def value_of(self, key: str) -> Any:
+        values = list(dict.fromkeys(run.compared.get(key, _NOT_SET) for run in self.runs))
+        return values[0] if len(values) == 1 else ", ".join(map(str, values))
+
+
+def names_of(folders: Sequence[RunFolder]) -> list[str]:
+    """Their paths, without the part that all share."""
+    root = os.path.commonpath([folder.path.parent for folder in folders])
+    return [printable(os.path.relpath(folder.path, root)) for folder in folders]
+
+
+def grouped(runs: Sequence[Entry]) -> list[Group]:
+    groups: list[Group] = []
+    for run in runs:
+        home = next((group for group in groups if all(map(run.repeats, group.runs))), None)
+        if home:
+            home.runs.append(run)
+        else:
+            groups.append(Group([run]))
+    sections = {run.config.section for run in runs}
+    for key in dict.fromkeys(key for run in runs for key in run.compared):
+        # An algorithm's settings are compared only among the runs of that algorithm.
+        section = key.partition(".")[0]
+        rivals = [
+            group for group in groups if section not in sections or group.runs[0].config.section == section
+        ]
+        if len({group.value_of(key) for group in rivals}) > 1:
+            for group in groups:
+                group.differences[key] = group.value_of(key) if group in rivals else ""
+    return groups
+
+
+def _compared(config: Config) -> dict[str, Any]:
+    """A searched setting counts as its range, since the values that members drew from it follow from the seed."""
+    settings = {key: value for key, value in as_flat(config).items() if key not in _BESIDE_THE_POINT}
+    for name, bounds in config.search.items():
+        del settings[f"search.{name}"]
+        span = bounds.get("choices") or f"{bounds['low']:g} to {bounds['high']:g} ({bounds['scale']})"
+        key = name if name.startswith(SHAPING) else f"{config.section}.{name}"
+        settings[key] = f"searched: {span}"
+    return settings
+
+
+def _was_steered_apart(folder: RunFolder) -> bool:
+    for path in reversed(folder.snapshots.listed()):
+        with contextlib.suppress(SnapshotError):
+            return not read_details(path).get("members_are_seeds", True)
+    return False
