@@ -61,7 +61,9 @@ def runs(tmp_path_factory):
     }
     for name, changes in own.items():
         evaluation = {"eval_steps": 16, "eval_episodes": 1}
-        corral.train(corral.Config(env=HitTheMark, steps=32, out=root / name, **evaluation, **QUICK | changes))
+        corral.train(
+            corral.Config(env=HitTheMark, steps=32, out=root / name, **evaluation, **QUICK | changes)
+        )
     return root
 
 
@@ -103,12 +105,16 @@ def test_members_that_were_picked_or_copied_are_never_called_seeds(command):
 
 def test_a_copy_of_a_run_is_no_further_seed(command, runs, tmp_path):
     shutil.copytree(runs / "two", tmp_path / "copy")
-    found = json.loads(command("eval", "two", tmp_path / "copy", "--member", "all", "--episodes", 1, "--json"))
+    found = json.loads(
+        command("eval", "two", tmp_path / "copy", "--member", "all", "--episodes", 1, "--json")
+    )
     assert {result["samples"] for result in found["results"]} == {2}
 
 
 def test_a_member_that_the_users_loop_treats_differently_is_no_seed(command, tmp_path):
-    with corral.Training(corral.Config(env=Informative, steps=16, population=2, out=tmp_path, **QUICK)) as training:
+    with corral.Training(
+        corral.Config(env=Informative, steps=16, population=2, out=tmp_path, **QUICK)
+    ) as training:
         assert training.run.members_are_seeds
         training.set(clip=0.1, member=1)
         assert not next(iter(training)).members_are_seeds
@@ -121,7 +127,11 @@ def test_the_report_and_its_csv_have_the_last_evaluation_and_text_stays_text(com
     command("report", FORMULA, "three", "two", "pbt-0", "--out", "all.csv")
     for text in (command("eval", FORMULA, "--member", "all", "--csv"), (runs / "all.csv").read_text()):
         first = next(csv.DictReader(io.StringIO(text)))
-        assert (first["run"], first["measure"], first["statistic"]) == (f"'{FORMULA}", "eval_return_mean", "mean")
+        assert (first["run"], first["measure"], first["statistic"]) == (
+            f"'{FORMULA}",
+            "eval_return_mean",
+            "mean",
+        )
     assert float(first["value"]) == pytest.approx(expected)
 
     command("report", FORMULA, "three", "two", "pbt-0", "--out", "all.html")
@@ -135,7 +145,9 @@ def test_the_time_axis_leaves_out_the_pause_before_a_resume(command, tmp_path):
     corral.train(corral.Config(env=Informative, steps=32, out=tmp_path, **QUICK))
     for name in ("metrics.jsonl", "events.jsonl"):  # As if that had been a day ago.
         records = [json.loads(line) for line in (tmp_path / name).open()]
-        (tmp_path / name).write_text("".join(json.dumps(one | {"time": one["time"] - 86400}) + "\n" for one in records))
+        (tmp_path / name).write_text(
+            "".join(json.dumps(one | {"time": one["time"] - 86400}) + "\n" for one in records)
+        )
     command("resume", tmp_path, "--steps", 48)
     command("report", tmp_path)
     assert "hours of training" not in (tmp_path / "report.html").read_text()
@@ -144,5 +156,9 @@ def test_the_time_axis_leaves_out_the_pause_before_a_resume(command, tmp_path):
 def test_the_display_gives_the_mean_of_seeds_and_what_ranks_them(command, tmp_path):
     words = "--population 4 --rank-by speed --steps 16 --num-envs 2 --ppo.fragment-steps 8 --backend inline"
     shown = command("train", "result_envs:Informative", *words.split(), "--out", tmp_path)
-    for line in ("Recent speed: mean 4 [4, 4], interquartile mean 4 [4, 4], over 4 seeds", "chosen", "--member all"):
+    for line in (
+        "Recent speed: mean 4 [4, 4], interquartile mean 4 [4, 4], over 4 seeds",
+        "chosen",
+        "--member all",
+    ):
         assert line in shown

@@ -102,7 +102,11 @@ def _compare(arguments: argparse.Namespace) -> None:
         print(results.as_csv(found), end="")
     else:
         _print_results(found)
-        print(f"Each member played {evaluations[0][1].episodes} episodes.", *results.explanations(found), sep="\n")
+        print(
+            f"Each member played {evaluations[0][1].episodes} episodes.",
+            *results.explanations(found),
+            sep="\n",
+        )
         _tell_of_capped(sum(one.capped for _, one in evaluations))
 
 

@@ -43,9 +43,7 @@ def _population(logs: Mapping[int, Log]) -> Iterator[str]:
     winner = max(ends, key=lambda member: merits.get(member, -math.inf))
     ancestry = _ancestry(winner, ends[winner], copies)
     if any(log.settings["pbt"] for log in logs.values()):
-        caption = (
-            f"Family tree: each of the {len(copies):,} copies ends in a dot. The chosen member's line is orange."
-        )
+        caption = f"Family tree: each of the {len(copies):,} copies ends in a dot. The chosen member's line is orange."
         yield figure(caption, _tree(ends, copies[-_MOST_LINKS:], ancestry))
     keys = sorted({key for log in logs.values() for key in log.curves if key.startswith("setting/")})
     yield grid(figure(key.removeprefix("setting/"), _setting(logs, key, ancestry)) for key in keys)

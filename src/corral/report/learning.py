@@ -158,7 +158,9 @@ def _chart(
     incidents = [(log, event["step"]) for log in logs for event in log.incidents if is_large]
     marks = [float(clock.at(log, step)) if clock else step for log, step in incidents]
     x_label = clock.label if clock else "steps per member"
-    return line_chart(lines, x_label, marks, size, legend=is_large and (len(lines) > 1 or bool(marks)), bands=bands)
+    return line_chart(
+        lines, x_label, marks, size, legend=is_large and (len(lines) > 1 or bool(marks)), bands=bands
+    )
 
 
 def _sampled(group: Group, key: str) -> list[tuple[Log, int]]:

@@ -13,7 +13,8 @@ from corral.report.statistics import Estimate, number
 from corral.terminal import printable
 
 _OF_STATISTICS = (
-    "In brackets is a 95% bootstrap interval. The interquartile mean leaves out the best and the worst quarter."
+    "In brackets is a 95% bootstrap interval. "
+    "The interquartile mean leaves out the best and the worst quarter."
 )
 _OF_CHOSEN = "A chosen member was picked for doing best, so it tends to flatter the method."
 _FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r")
