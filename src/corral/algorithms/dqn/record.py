@@ -1,0 +1,16 @@
+"""DQN in the registry."""
+
+from typing import Any
+
+from corral.algorithms.dqn.settings import DQNConfig
+from corral.algorithms.own.record import make_learner
+from corral.algorithms.record import AlgorithmRecord
+
+
+def _make_learner(*arguments: Any) -> Any:
+    from corral.algorithms.dqn.algorithm import DQN
+
+    return make_learner(DQN, *arguments)
+
+
+DQN_RECORD = AlgorithmRecord(title="DQN", settings=DQNConfig, make_learner=_make_learner)

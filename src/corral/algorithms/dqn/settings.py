@@ -1,0 +1,91 @@
+"""DQN's settings."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from corral.algorithms.own.settings import FromReplayConfig
+from corral.config import values
+from corral.config.algorithms import PerMember, between, tunable, widths
+from corral.config.settings import setting
+from corral.errors import ConfigError
+
+PRIORITY_FLOOR = 1e-3
+"""Is added to each error, so that a transition whose value is right for now still comes up again."""
+HIGHEST_EPSILON = 0.999
+"""At 1 no action would be the most likely, which is the one that evaluation and export take."""
+
+_MOST_ATOMS = 1024
+_any_number = values.number(-math.inf)
+
+
+def _other_default(name: str, default: Any, explanation: str | None = None) -> Any:
+    usual = FromReplayConfig.fields_by_key()[FromReplayConfig.prefix + name].metadata
+    return setting(default, usual["parse"], explanation or usual["help"], many=usual["many"], item=usual["item"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(FromReplayConfig):
+    prefix: ClassVar[str] = "dqn."
+    usual_updates_per_step: ClassVar[float] = 0.25
+    default_search: ClassVar[Mapping[str, Any]] = {
+        **FromReplayConfig.default_search,
+        "tau": between(1e-3, 5e-2, "log"),
+        "final_epsilon": between(0.005, 0.2, "log"),
+    }
+    image_defaults: ClassVar[Mapping[str, Any]] = {
+        **FromReplayConfig.image_defaults,
+        "batch": 32,
+        "learning_rate": 2.5e-4,
+        "warm_up_steps": 5000,
+        "hidden": (),
+    }
+
+    batch: int = _other_default("batch", 128)
+    return_steps: int = _other_default("return_steps", 3)
+    warm_up_steps: int = _other_default("warm_up_steps", 1000)
+    updates_per_step: float | None = _other_default(
+        "updates_per_step", None, "Updates per transition of a member. Default: 0.25, or 8 / num_envs if that is less."
+    )
+    learning_rate: PerMember = _other_default("learning_rate", 1e-3)
+    hidden: tuple[int, ...] = widths(128, 128)
+    normalise_layers: bool = setting(False, values.switch, "Layer normalisation before each hidden ReLU.")
+    tau: PerMember = tunable(0.01, values.number(0, 1, above=True), "How far the target network moves.")
+    target_period: int = setting(1, values.whole(1), "Updates between those moves. With tau 1 they are copies.")
+    final_epsilon: PerMember = tunable(0.05, values.fraction, "The share of random actions, after its fall.")
+    exploration_fraction: PerMember = tunable(
+        0.1, values.number(0, 1, above=True), "The share of the run in which that falls from 1."
+    )
+    huber_delta: PerMember = tunable(10.0, values.positive, "An error above this counts linearly, not squared.")
+    double: bool = setting(True, values.switch, "The learning network chooses the action that the target values.")
+    duelling: bool = setting(False, values.switch, "Action values are a state's value plus advantages.")
+    atoms: int = setting(
+        1, values.whole(1, _MOST_ATOMS), "Above 1, such as 51: learn distributions over so many returns."
+    )
+    lowest_return: float = setting(-100.0, _any_number, "The discounted return of the first atom.")
+    highest_return: float = setting(100.0, _any_number, "That of the last.")
+    prioritised: bool = setting(False, values.switch, "Replay transitions with large errors more often.")
+    priority_exponent: PerMember = tunable(0.6, values.fraction, "A priority is the error to this power.")
+    importance_exponent: PerMember = tunable(
+        0.4, values.fraction, "How far the loss corrects for priorities at first. It rises to 1."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lowest_return >= self.highest_return:
+            raise ConfigError(
+                f"{self.prefix}lowest_return is {self.lowest_return:g}, which is not below highest_return, "
+                f"{self.highest_return:g}. Give the range of the task's discounted returns."
+            )
+
+    def without_effect(self, discrete: bool) -> dict[str, str]:
+        idle = {}
+        if self.atoms == 1:
+            idle |= dict.fromkeys(("lowest_return", "highest_return"), "atoms is 1")
+        else:
+            idle["huber_delta"] = "with atoms the loss is a cross-entropy"
+        if not self.prioritised:
+            idle |= dict.fromkeys(("priority_exponent", "importance_exponent"), "prioritised is off")
+        usual = type(self)()
+        return {name: why for name, why in idle.items() if getattr(self, name) != getattr(usual, name)}
