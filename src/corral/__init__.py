@@ -11,6 +11,7 @@ from corral.version import VERSION
 
 if TYPE_CHECKING:
     from corral.algorithms.config import Config
+    from corral.algorithms.dqn.algorithm import DQN
     from corral.algorithms.own.algorithm import Algorithm
     from corral.algorithms.td3.algorithm import TD3
     from corral.collection.sampler import Sampler, Steps
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
+    "DQN",
     "TD3",
     "Algorithm",
     "Config",
@@ -63,6 +65,7 @@ __all__ = [
 _HOMES = {
     "Algorithm": "algorithms.own.algorithm",
     "Config": "algorithms.config",
+    "DQN": "algorithms.dqn.algorithm",
     "Evaluation": "training.evaluator",
     "Incident": "pool.incident",
     "Match": "training.matches",

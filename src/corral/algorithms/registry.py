@@ -5,6 +5,8 @@ from typing import Any
 
 from corral.algorithms.a3c.record import A3C_RECORD
 from corral.algorithms.a3c.settings import A3CConfig
+from corral.algorithms.dqn.record import DQN_RECORD
+from corral.algorithms.dqn.settings import DQNConfig
 from corral.algorithms.own.record import own_record
 from corral.algorithms.ppo.record import APPO_RECORD, PPO_RECORD
 from corral.algorithms.ppo.settings import APPOConfig, PPOConfig
@@ -15,7 +17,7 @@ from corral.algorithms.td3.record import TD3_RECORD
 from corral.algorithms.td3.settings import TD3Config
 from corral.config.settings import Settings, section
 
-ALGORITHMS = {"ppo": PPO_RECORD, "appo": APPO_RECORD, "sac": SAC_RECORD, "a3c": A3C_RECORD, "td3": TD3_RECORD}
+ALGORITHMS = {"ppo": PPO_RECORD, "appo": APPO_RECORD, "sac": SAC_RECORD, "a3c": A3C_RECORD, "td3": TD3_RECORD, "dqn": DQN_RECORD}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class Sections(Settings):
     sac: SACConfig = section(SACConfig)
     a3c: A3CConfig = section(A3CConfig)
     td3: TD3Config = section(TD3Config)
+    dqn: DQNConfig = section(DQNConfig)
 
 
 def record_of(algo: Any) -> AlgorithmRecord:

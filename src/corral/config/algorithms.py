@@ -195,6 +195,7 @@ class ActorCriticConfig(OnPolicyConfig):
 @dataclass(frozen=True, kw_only=True)
 class ReplayConfig(AlgorithmConfig):
     default_num_envs: ClassVar[int] = 1
+    usual_updates_per_step: ClassVar[float] = 1
     image_defaults: ClassVar[Mapping[str, Any]] = {"replay_steps": 100_000, "batch": 128}
     hindsight_defaults: ClassVar[Mapping[str, Any]] = {
         "gamma": 0.95,

@@ -20,7 +20,8 @@ from corral.policy.acting import Weights
 from corral.policy.normaliser import normalise
 
 _STEPS_PER_ROUND = 32
-_MOST_ENVS_AT_FULL_RATIO = 8
+_MOST_DEFAULT_UPDATES = 8
+"""For each step of all of a member's envs, since many envs make data cheap."""
 _CHUNK_BYTES = 8 << 20
 """Batches are sampled for many updates at once, but at most this much, which fits in the processor's cache."""
 _GPU_CHUNK_BYTES = 128 << 20
@@ -45,7 +46,7 @@ class OffPolicy(Learner):
         self.own = config.algorithm
         envs = config.envs_per_member
         self.fragment_steps = self.own.fragment_steps or max(1, _STEPS_PER_ROUND // envs)
-        self._updates_per_step = self.own.updates_per_step or min(1, _MOST_ENVS_AT_FULL_RATIO / envs)
+        self._updates_per_step = self.own.updates_per_step or min(self.own.usual_updates_per_step, _MOST_DEFAULT_UPDATES / envs)
         super().__init__(config, *rest)
         self.batch = self.team.part_of(self.own.batch)
 

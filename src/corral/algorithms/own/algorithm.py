@@ -29,6 +29,8 @@ class Algorithm(torch.nn.Module):
     """Larger than `observation_size` if the env has privileged observations."""
     action_size: int
     """How many continuous values an action has, or how many options a choice."""
+    action_shape: tuple[int, ...]
+    """Of one action in a batch. It is () only for a Discrete space."""
     discrete: bool
     bounded: bool
     """Whether every continuous value has both bounds, which are then at -1 and 1."""
@@ -61,6 +63,13 @@ class Algorithm(torch.nn.Module):
         if target not in names or network not in names:
             raise ConfigError("follow takes two networks that build made attributes, as in self.critic.")
         self._notes.follows[names[target], names[network]] = share + torch.zeros_like(self.settings.progress)
+
+    def prioritise(self, priorities: Tensor) -> None:
+        """In `loss`: from now on, draw the batch's transitions from replay in proportion to these numbers [batch].
+
+        `batch.weight` then has their importance weights.
+        """
+        self._notes.prioritise(priorities)
 
     def log(self, **values: Tensor) -> None:
         """In `loss`: add the means of these tensors to the metrics."""

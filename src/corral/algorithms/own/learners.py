@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -192,16 +192,29 @@ class FragmentsLearner(AgentLearner, OnPolicy):
 
 
 class ReplayLearner(AgentLearner, OffPolicy):
-    batch_fields = FROM_REPLAY
+    batch_fields = (*FROM_REPLAY, "weight")
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         if self.members * self.own.batch * self.parts.size < _SMALL_UPDATE and not self.config.threads:
             self.engine.threads = max(self.engine.threads - 1, 1)
+        if self._step.prioritises:
+            self._use_priorities()
+            self._step.priorities = self.engine.zeros((self.members, self.batch), "f4")
 
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
         constants = self._constants(number, ~self._too_empty())
-        totals = [self._descend(single_batches(self.sample(one)), one.start, constants) for one in chunks]
+        priorities: list[torch.Tensor] = []
+
+        def batches(updates: range) -> Iterator[Tensors]:
+            for batch in single_batches(self.sample(updates)):
+                yield batch
+                if self._step.priorities is not None:  # By now the step on that batch has been taken.
+                    priorities.append(self._step.priorities.clone())
+
+        totals = [self._descend(batches(one), one.start, constants) for one in chunks]
+        if self.priorities:
+            self.priorities.assign(self.engine.download(torch.stack(priorities, dim=1)))
         return self._means(torch.stack(totals).sum(dim=0))
 
     def _stored_actions(self, samples: Any) -> Any:

@@ -53,11 +53,18 @@ class Turn:
 class Notes:
     """What a call of `loss` asks for beside its result."""
 
-    def __init__(self, number: int, periods: set[int]) -> None:
+    def __init__(self, number: int, periods: set[int], samples: int) -> None:
+        self._samples = samples
         self._number = number
         self._periods = periods
         self.follows: dict[tuple[str, str], Tensor] = {}
         self.logged: Tensors = {}
+        self.priorities: tuple[Tensor, ...] = ()
+
+    def prioritise(self, priorities: Any) -> None:
+        if not isinstance(priorities, Tensor) or priorities.shape != (self._samples,):
+            raise ConfigError(f"prioritise takes a tensor of shape (batch,), not {form_of(priorities)}.")
+        self.priorities = (priorities.detach().float(),)
 
     def is_due(self, period: int) -> bool:
         self._periods.add(period)
@@ -70,6 +77,8 @@ class Report(NamedTuple):
     losses: Tensors
     follows: dict[tuple[str, str], Tensor]
     logged: Tensors
+    priorities: tuple[Tensor, ...]
+    """Empty, or one tensor [P, B]. `vmap` cannot return a None."""
 
     @property
     def metrics(self) -> Tensors:
@@ -109,6 +118,9 @@ class GradientStep:
         self.metric_names: list[str] = []
         self.followed: dict[str, str] = {}
         """For each target network, the network that it follows."""
+        self.prioritises = False
+        self.priorities: Tensor | None = None
+        """[P, B] those that the latest step gave. Every step writes to this one tensor, as a CUDA graph needs."""
         self._try(fields, settings[:1], parameters[:1])
         self.is_stackable = self._is_stackable(fields, settings, parameters)
 
@@ -129,6 +141,7 @@ class GradientStep:
         with torch.enable_grad():
             fields, valid = self._fields(leaves.trunk, batch)
             report = self._report(leaves, batch["settings"], only_valid(fields, valid), batch["turn"].number)
+            self._keep_priorities(report)
             has_data = valid.amax(dim=1)
             metrics = self._metrics_table(report.metrics, has_data)
             gradients: Tensors = {}
@@ -146,6 +159,16 @@ class GradientStep:
         for (target, network), share in report.follows.items():
             state[f"{target}.parameters"].lerp_(state[f"{network}.parameters"], share[:, None])
         return {}, metrics
+
+    def _keep_priorities(self, report: Report) -> None:
+        self._require_steady_priorities(report)
+        for priorities in report.priorities:
+            assert self.priorities is not None
+            self.priorities.copy_(priorities)
+
+    def _require_steady_priorities(self, report: Report) -> None:
+        if bool(report.priorities) != self.prioritises:
+            raise self._agent.mistake("loss", "calls prioritise on some steps only. Call it on all or on none")
 
     def _as_leaves(self, networks: Tensors) -> Leaves:
         agent = self._agent
@@ -170,7 +193,9 @@ class GradientStep:
 
         if "samples" in batch:
             return fragment_fields(batch, inputs("", trunk_parameters))
-        return replay_fields(batch, inputs("", trunk_parameters), inputs("next_", trunk_parameters.detach()))
+        next_inputs = inputs("next_", trunk_parameters.detach())
+        fields, valid = replay_fields(batch, inputs("", trunk_parameters), next_inputs)
+        return fields | {"weight": batch["weight"] if self.prioritises else torch.ones_like(valid)}, valid
 
     def _report(
         self, leaves: Leaves, settings: Tensor, fields: Tensors, number: int, is_trial: bool = False
@@ -178,14 +203,14 @@ class GradientStep:
         architecture = self._architecture
 
         def for_one(agent: Any, own_fields: Tensors) -> Report:
-            notes = vars(agent)["_notes"] = Notes(number, self._periods)
+            notes = vars(agent)["_notes"] = Notes(number, self._periods, own_fields["reward"].shape[0])
             batch = Batch(own_fields, architecture.actions, architecture.actor_inputs)
             with (
                 self._agent.masking(agent, batch.mask_of),
                 self._agent.forbidding_changes("loss", agent) if is_trial else contextlib.nullcontext(),
             ):
                 result = agent.loss(batch)
-            return Report(self._checked_losses(result), notes.follows, notes.logged)
+            return Report(self._checked_losses(result), notes.follows, notes.logged, notes.priorities)
 
         return self._agent.call(for_one, leaves.tensors, settings, fields)
 
@@ -255,7 +280,11 @@ class GradientStep:
         agent, parts = self._agent, self._architecture.parts
         leaves, reports = self._trial_reports(names, settings, parameters.clone())
         reached: set[str] = set()
+        self.prioritises = bool(reports[0].priorities)
+        if self.prioritises and "weight" not in names:
+            raise agent.mistake("loss", 'calls prioritise, which needs learns_from = "replay"')
         for report in reports:
+            self._require_steady_priorities(report)
             self.metric_names = list(dict.fromkeys([*self.metric_names, *report.metrics]))
             if taken := sorted(report.metrics.keys() & _LOGGED_BY_CORRAL):
                 raise agent.mistake("loss", f"logs {taken[0]}, which Corral logs itself. Choose another name")
