@@ -1,0 +1,76 @@
+"""DQN's fused kernel."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from corral.algorithms.dqn.settings import PRIORITY_FLOOR, DQNConfig
+from corral.algorithms.own.kernels import KernelLearner
+from corral.host.data.shared import Arrays
+from corral.learning.engines import FusedEngine
+
+
+class Settings(NamedTuple):
+    """The columns of a table [P, columns], in the order that the kernel has them."""
+
+    rate: Any
+    gamma: Any
+    tau: Any
+    huber_delta: Any
+
+
+class Totals(NamedTuple):
+    """The same for the sums over the updates."""
+
+    loss: Any
+    value: Any
+
+
+class DQNLearner(KernelLearner):
+    own: DQNConfig
+
+    def _run_kernel(
+        self, engine: FusedEngine, state: Arrays, updates: range, number: int
+    ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        own = self.own
+        batches, has_data = self._valid_sample(updates)
+        shape = batches["outcomes"].shape[:-1]
+        outputs = (self.actions.options + own.duelling) * own.atoms
+        errors = np.zeros(shape, np.float32)
+        table = np.zeros((self.members, len(Totals._fields)), np.float32)
+        engine.core.dqn(
+            sizes=(self.architecture.actor_inputs, *own.hidden, outputs),
+            normalises_layers=own.normalise_layers,
+            is_double=own.double,
+            duelling=own.duelling,
+            atoms=own.atoms,
+            lowest_return=own.lowest_return,
+            highest_return=own.highest_return,
+            **state,
+            **{name: batches[name] for name in ("features", "next_features", "actions", "outcomes")},
+            next_mask=batches.get("next_mask", np.zeros((*shape, 0))).astype(np.float32),
+            weights=self._loss_weights(batches["weight"], number) if own.prioritised else np.ones_like(errors),
+            first_update=updates.start,
+            target_period=own.target_period,
+            settings=np.stack(self._kernel_settings(number), axis=1, dtype=np.float32),
+            errors=errors,
+            totals=table,
+            threads=engine.threads_for(self.members, self.batch, self.parts.size // 2),
+        )
+        if own.prioritised:
+            self._new_priorities.append((errors + PRIORITY_FLOOR) ** self._per_sample("priority_exponent"))
+        steps = has_data.sum(axis=1)
+        return {name: (sums, steps) for name, sums in Totals(*table.T)._asdict().items()}
+
+    def _kernel_settings(self, number: int) -> Settings:
+        others = {name: self.setting(name) for name in ("gamma", "tau", "huber_delta")}
+        return Settings(rate=self.setting("learning_rate") * self._rate_share(number), **others)
+
+    def _loss_weights(self, importance: np.ndarray, number: int) -> np.ndarray:
+        """[P, updates, B] as in `DQN.loss`."""
+        first_exponent = self._per_sample("importance_exponent")
+        weights = importance ** (first_exponent + self._progress(number) * (1 - first_exponent))
+        return np.asarray(weights / weights.max(axis=-1, keepdims=True))
+
+    def _per_sample(self, setting: str) -> np.ndarray:
+        return self.setting(setting).astype(np.float32)[:, None, None]
