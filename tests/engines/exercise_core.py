@@ -75,6 +75,23 @@ def valid_calls(generator):
     arguments["optimiser_steps"] = np.zeros((members, 2), np.int64)
     del arguments["targets"], arguments["next_noise"], common["activation"]
     yield "td3", {"actor": actor, "critic": critic, **arguments, **common}
+    heads = {name: bool(generator.integers(2)) for name in ("is_double", "duelling", "normalises_layers")}
+    heads |= {"atoms": int(generator.choice([1, 2, 21])), "lowest_return": -0.5, "highest_return": 0.7}
+    options = width + 1
+    sizes = [inputs, *hidden, (options + heads["duelling"]) * heads["atoms"]]
+    widths = {"features": inputs, "next_features": inputs, "actions": 1, "outcomes": 3, "next_mask": options}
+    arguments = {
+        **state(2 * size_of(sizes)),
+        **{name: floats(members, 2, count, columns) for name, columns in widths.items()},
+        **{name: floats(members, 2, count) for name in ("weights", "errors")},
+        "optimiser_steps": np.zeros((members, 1), np.int64),
+        "settings": floats(members, 4),
+        "totals": floats(members, 2),
+    }
+    yield (
+        "dqn",
+        {"sizes": sizes, **heads, **arguments, "first_update": 3, "target_period": 2, "threads": threads},
+    )
 
 
 def spoiled(argument, name):

@@ -35,7 +35,9 @@ class ByObservation(corral.Algorithm):
 
 def trainer_for(own, length=4, **chosen):
     chosen = {"env_kwargs": {"length": length, "ending": "truncated"}, "device": "cpu", **chosen}
-    return Trainer(corral.Config(env=Counter, algo=ByObservation, algo_settings=own, backend="inline", **chosen))
+    return Trainer(
+        corral.Config(env=Counter, algo=ByObservation, algo_settings=own, backend="inline", **chosen)
+    )
 
 
 def drawn(trainer, updates):
@@ -50,7 +52,10 @@ def test_frequencies_follow_each_members_priorities_and_weights_undo_them(device
         batches = drawn(trainer, 20)
     assert batches["outcomes"][..., 2].all()
     for member, expected in enumerate([np.array([1, 2, 3, 4]) / 10, np.array([1, 4, 9, 16]) / 30]):
-        observations, weights = batches["features"][member].ravel().astype(int), batches["weight"][member].ravel()
+        observations, weights = (
+            batches["features"][member].ravel().astype(int),
+            batches["weight"][member].ravel(),
+        )
         np.testing.assert_allclose(np.bincount(observations) / len(observations), expected, atol=0.01)
         # Of the 50 slots of an env, 40 hold transitions: 10 for each observation.
         np.testing.assert_allclose(weights, 10 / 50 / expected[observations], rtol=1e-5)
@@ -68,7 +73,12 @@ def test_a_new_transition_gets_the_highest_priority_so_far():
 @settings(max_examples=8)
 @given(st.integers(1, 9), st.integers(1, 6), st.integers(1, 90), st.sampled_from([-40.0, 1.0, 200.0]))
 def test_only_stored_transitions_are_drawn_however_replay_wraps(length, fragment_steps, capacity, power):
-    own = {"fragment_steps": fragment_steps, "replay_steps": capacity, "updates_per_step": 0.1, "power": power}
+    own = {
+        "fragment_steps": fragment_steps,
+        "replay_steps": capacity,
+        "updates_per_step": 0.1,
+        "power": power,
+    }
     with trainer_for(own, length, num_envs=2) as trainer:
         for number in range(12):
             if number == 5:
@@ -93,15 +103,25 @@ def test_weights_are_1_without_priorities():
 
 
 def calling(base, call):
-    return type("Flawed", (base,), {"loss": lambda self, batch: (call(self, batch), self.actor(batch.observation))[1].mean()})
+    return type(
+        "Flawed",
+        (base,),
+        {"loss": lambda self, batch: (call(self, batch), self.actor(batch.observation))[1].mean()},
+    )
 
 
 @pytest.mark.parametrize(
     ("algo", "message"),
     [
         (calling(ByObservation, lambda self, batch: self.prioritise(batch.observation)), r"shape \(batch,\)"),
-        (calling(ByObservation, lambda self, batch: self.every(2) and self.prioritise(batch.reward)), "some steps"),
-        (calling(PenalisedGradient, lambda self, batch: self.prioritise(batch.reward)), 'needs learns_from = "replay"'),
+        (
+            calling(ByObservation, lambda self, batch: self.every(2) and self.prioritise(batch.reward)),
+            "some steps",
+        ),
+        (
+            calling(PenalisedGradient, lambda self, batch: self.prioritise(batch.reward)),
+            'needs learns_from = "replay"',
+        ),
     ],
 )
 def test_a_wrong_call_is_found_at_the_start(algo, message, tmp_path):

@@ -17,7 +17,14 @@ from corral.algorithms.td3.record import TD3_RECORD
 from corral.algorithms.td3.settings import TD3Config
 from corral.config.settings import Settings, section
 
-ALGORITHMS = {"ppo": PPO_RECORD, "appo": APPO_RECORD, "sac": SAC_RECORD, "a3c": A3C_RECORD, "td3": TD3_RECORD, "dqn": DQN_RECORD}
+ALGORITHMS = {
+    "ppo": PPO_RECORD,
+    "appo": APPO_RECORD,
+    "sac": SAC_RECORD,
+    "a3c": A3C_RECORD,
+    "td3": TD3_RECORD,
+    "dqn": DQN_RECORD,
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from corral.config.run import RunSettings
 from corral.host.data.games import Game
 from corral.host.data.shared import Layout
 from corral.policy import seats
-from corral.policy.acting import PopulationPolicy, Weights, extras_layout
+from corral.policy.acting import PopulationPolicy, Shortcut, Weights, extras_layout
 from corral.policy.noise import Stream, stream_keys
 from corral.policy.parameters import Binder
 from corral.policy.spec import PolicySpec
@@ -71,10 +71,19 @@ class Seating:
             row += count
         return blocks
 
-    def policy(self, spec: PolicySpec, bind: Binder | None, device: str, rows: slice) -> Policy:
+    def policy(
+        self,
+        spec: PolicySpec,
+        bind: Binder | None,
+        device: str,
+        rows: slice,
+        shortcut: Shortcut | None = None,
+    ) -> Policy:
         """The policy of some rows. It loads what `dealt` gives for them."""
         owners = self.owners[rows]
-        return PopulationPolicy(spec, bind, owners - owners[0], self.keys(Stream.ACTIONS)[rows], device)
+        return PopulationPolicy(
+            spec, bind, owners - owners[0], self.keys(Stream.ACTIONS)[rows], device, shortcut
+        )
 
     def extras(self, spec: PolicySpec) -> Layout:
         """What that policy records for one row and one step."""

@@ -1,6 +1,7 @@
 """The two usual sources: the policy goes to the simulators where it can, and stays by the learner where not."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -78,8 +79,10 @@ class FragmentSource(abc.ABC):
         self.pending: Order | None = None
 
     def start(self, learner: Learner, seating: Seating) -> None:
-        spec = learner.policy
-        make_policy = functools.partial(seating.policy, spec, *self._place_policy(learner))
+        spec, shortcut = learner.policy, learner.acting_shortcut
+        if shortcut:
+            spec = dataclasses.replace(spec, algorithm=None)  # Its class would make each worker import torch.
+        make_policy = functools.partial(seating.policy, spec, *self._place_policy(learner), shortcut=shortcut)
         self.start_policy(
             make_policy, seating, seating.extras(spec), learner.fragment_steps, seating.memory_width(spec)
         )

@@ -39,6 +39,11 @@ def activation(default: str) -> Any:
     return setting(default, values.choice("tanh", "relu", "elu", "silu"), "tanh, relu, elu or silu.")
 
 
+def rate_schedule(default: str) -> Any:
+    explanation = "linear lowers the learning rate to 0; constant keeps it."
+    return setting(default, values.choice("linear", "constant"), explanation)
+
+
 def policy_delay(default: int) -> Any:
     return setting(default, values.whole(1, 1 << 20), "Updates of the critics for each of the actor.")
 
@@ -150,11 +155,7 @@ class OnPolicyConfig(AlgorithmConfig):
     }
 
     learning_rate: PerMember = tunable(3e-4, values.number(0), "Adam's step size at the start.")
-    learning_rate_schedule: str = setting(
-        "linear",
-        values.choice("linear", "constant"),
-        "linear lowers the learning rate to 0; constant keeps it.",
-    )
+    learning_rate_schedule: str = rate_schedule("linear")
     gae_lambda: PerMember = tunable(0.95, values.fraction, "Decay of the advantage estimate.")
     fragment_steps: int = setting(128, values.whole(1), "Steps that each env takes between updates.")
     normalise_rewards: bool = setting(True, values.switch, "Scale rewards by the deviation of the return.")

@@ -36,6 +36,7 @@ class Batch:
     value: Tensor
     mask: Tensor
     next_mask: Tensor
+    weight: Tensor
 
     def __init__(self, fields: Tensors, actions: Actions, observation_size: int) -> None:
         vars(self).update(fields)

@@ -22,7 +22,7 @@ from corral.learning.replay import Replay
 from corral.learning.return_statistics import ReturnStatistics
 from corral.learning.share import PER_ENV, Share
 from corral.policy import noise
-from corral.policy.acting import Weights
+from corral.policy.acting import Shortcut, Weights
 from corral.policy.architecture import Architecture
 from corral.policy.normaliser import Moments, observation_weights, summarise
 from corral.policy.parameters import Mlp, Network
@@ -48,6 +48,8 @@ class Learner(abc.ABC):
     """With memory: how many consecutive steps a gradient reaches through."""
     replay: Replay | None = None
     hindsight: Hindsight | None = None
+    acting_shortcut: Shortcut | None = None
+    """Only on the fused engine."""
     overlaps = False
     """Whether the next fragment is collected during an update. Its policy is then exactly one update old."""
     not_inherited: tuple[str, ...] = (SETTING, PER_ENV, outliers.PREFIX)

@@ -46,7 +46,9 @@ class OffPolicy(Learner):
         self.own = config.algorithm
         envs = config.envs_per_member
         self.fragment_steps = self.own.fragment_steps or max(1, _STEPS_PER_ROUND // envs)
-        self._updates_per_step = self.own.updates_per_step or min(self.own.usual_updates_per_step, _MOST_DEFAULT_UPDATES / envs)
+        self._updates_per_step = self.own.updates_per_step or min(
+            self.own.usual_updates_per_step, _MOST_DEFAULT_UPDATES / envs
+        )
         super().__init__(config, *rest)
         self.batch = self.team.part_of(self.own.batch)
 

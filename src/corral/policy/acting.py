@@ -29,6 +29,10 @@ Weights = Arrays
 - `settings`, for a `corral.Algorithm`;
 - `random`, for learners that warm up: 1 while actions are to be uniformly random.
 """
+Outputs = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
+"""From normalised features [rows, F] and any action mask to the outputs [rows, outputs] that a distribution reads."""
+Shortcut = Callable[[Weights, Binder, np.ndarray], Outputs]
+"""Stands in for the `act` of a built-in `corral.Algorithm`, without torch. Its last argument is each row's member."""
 
 
 class PopulationPolicy:
@@ -41,17 +45,19 @@ class PopulationPolicy:
         members: np.ndarray,
         noise_keys: np.ndarray | None = None,
         device: str = "cpu",
+        shortcut: Shortcut | None = None,
     ) -> None:
         """`members` [rows] indexes the weights. `noise_keys` [rows] is needed only for sampling.
 
-        A plain MLP runs through `bind` if there is one, and any other network in torch on `device`.
+        A plain MLP, or a `shortcut` in its place, runs through `bind` if there is one. Any other network runs in
+        torch on `device`.
         """
         self.features = spec.features()
         self.actions = spec.actions()
         self.memory = np.zeros((len(members), spec.memory_width), np.float32)
         """Each row's recurrent state. Acting changes it in place; the owner may put shared memory here."""
         self._spec = spec
-        self._mlp: Callable[[Sequence[Any]], np.ndarray]
+        self._shortcut = shortcut
         self._architecture = Architecture(spec, device)
         self._kind = DISTRIBUTIONS[spec.distribution]
         self._bind = bind
@@ -72,14 +78,18 @@ class PopulationPolicy:
             self._torch_rows.load(weights)
             return
         assert self._bind is not None
-        actor, encode = self._architecture.actor, self.features.encode
-        network = self._bind(actor, parameters[:, : actor.size], self._members)
-        if "mean" not in weights:
-            self._mlp = lambda observations: network(encode(observations))
-            return
-        mean = weights["mean"][self._members]
-        scale = weights["scale"][self._members]
-        self._mlp = lambda observations: network(normalise(encode(observations, mean.dtype), mean, scale))
+        if self._shortcut:
+            self._mlp = self._shortcut(weights, self._bind, self._members)
+        else:
+            actor = self._architecture.actor
+            network = self._bind(actor, parameters[:, : actor.size], self._members)
+            self._mlp = lambda features, _: network(features)
+        self._read: Callable[[Sequence[Any]], np.ndarray] = self.features.encode
+        if "mean" in weights:
+            encode = self.features.encode
+            mean = weights["mean"][self._members]
+            scale = weights["scale"][self._members]
+            self._read = lambda observations: normalise(encode(observations, mean.dtype), mean, scale)
 
     def seat(self, members: np.ndarray, noise_keys: np.ndarray, memory: np.ndarray) -> None:
         """Act for other rows from now on, with the loaded weights."""
@@ -95,7 +105,8 @@ class PopulationPolicy:
         """[rows, outputs] for the distribution, from the observation's leaves and any mask. It advances the memory."""
         if self._torch_rows:
             return self._torch_rows.outputs(observations, self.memory)
-        return masked(self._mlp(observations), self._spec.mask_in(observations))
+        mask = self._spec.mask_in(observations)
+        return masked(self._mlp(self._read(observations), mask), mask)
 
     def begin(self, first_step: int, steps: int) -> None:
         """Draw the noise for a fragment."""

@@ -44,7 +44,7 @@ class DQN(Algorithm):
         is_best = torch.arange(self.action_size, device=best.device) == best[:, None]
         left = (1 - settings.progress / settings.exploration_fraction).clamp(min=0)
         epsilon = (settings.final_epsilon + left * (1 - settings.final_epsilon)).clamp(max=HIGHEST_EPSILON)
-        chances = epsilon * mask / mask.sum(dim=1, keepdim=True) + (1 - epsilon) * is_best
+        chances = epsilon * mask / mask.sum(dim=1, keepdim=True).clamp(min=1) + (1 - epsilon) * is_best
         return torch.distributions.Categorical(logits=chances.log())
 
     def value(self, critic_observation: Tensor) -> Tensor:
@@ -68,7 +68,9 @@ class DQN(Algorithm):
             losses = squared_part * (error - 0.5 * squared_part)
         else:
             returns = batch.reward[:, None] + discount[:, None] * self._atoms(taken)
-            losses = -(self._projected(returns, following.softmax(dim=1)) * taken.log_softmax(dim=1)).sum(dim=1)
+            losses = -(self._projected(returns, following.softmax(dim=1)) * taken.log_softmax(dim=1)).sum(
+                dim=1
+            )
 
         if settings.prioritised:
             self.prioritise((error + PRIORITY_FLOOR) ** settings.priority_exponent)
@@ -96,7 +98,9 @@ class DQN(Algorithm):
 
     def _atoms(self, template: Tensor) -> Tensor:
         """[atoms] evenly spaced returns, on the template's device."""
-        return self.settings.lowest_return + self._spacing * torch.arange(self.settings.atoms, device=template.device)
+        return self.settings.lowest_return + self._spacing * torch.arange(
+            self.settings.atoms, device=template.device
+        )
 
     @property
     def _spacing(self) -> float:

@@ -4,10 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from corral.algorithms.dqn.acting import EpsilonGreedy
 from corral.algorithms.dqn.settings import PRIORITY_FLOOR, DQNConfig
 from corral.algorithms.own.kernels import KernelLearner
 from corral.host.data.shared import Arrays
 from corral.learning.engines import FusedEngine
+from corral.policy.parameters import Mlp
 
 
 class Settings(NamedTuple):
@@ -29,17 +31,27 @@ class Totals(NamedTuple):
 class DQNLearner(KernelLearner):
     own: DQNConfig
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        own = self.own
+        outputs = (self.actions.options + own.duelling) * own.atoms
+        self._network = Mlp(
+            (self.architecture.actor_inputs, *own.hidden, outputs), "relu", own.normalise_layers
+        )
+        if isinstance(self.engine, FusedEngine):
+            order = self._to_kernel[self.parts.columns("network")]
+            self.acting_shortcut = EpsilonGreedy(own, self._network, order, self.policy.member_settings)
+
     def _run_kernel(
         self, engine: FusedEngine, state: Arrays, updates: range, number: int
     ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         own = self.own
         batches, has_data = self._valid_sample(updates)
         shape = batches["outcomes"].shape[:-1]
-        outputs = (self.actions.options + own.duelling) * own.atoms
         errors = np.zeros(shape, np.float32)
         table = np.zeros((self.members, len(Totals._fields)), np.float32)
         engine.core.dqn(
-            sizes=(self.architecture.actor_inputs, *own.hidden, outputs),
+            sizes=self._network.sizes,
             normalises_layers=own.normalise_layers,
             is_double=own.double,
             duelling=own.duelling,
@@ -49,13 +61,15 @@ class DQNLearner(KernelLearner):
             **state,
             **{name: batches[name] for name in ("features", "next_features", "actions", "outcomes")},
             next_mask=batches.get("next_mask", np.zeros((*shape, 0))).astype(np.float32),
-            weights=self._loss_weights(batches["weight"], number) if own.prioritised else np.ones_like(errors),
+            weights=self._loss_weights(batches["weight"], number)
+            if own.prioritised
+            else np.ones_like(errors),
             first_update=updates.start,
             target_period=own.target_period,
             settings=np.stack(self._kernel_settings(number), axis=1, dtype=np.float32),
             errors=errors,
             totals=table,
-            threads=engine.threads_for(self.members, self.batch, self.parts.size // 2),
+            threads=engine.threads_for(self.members, self.batch, self._network.size, beside_actors=True),
         )
         if own.prioritised:
             self._new_priorities.append((errors + PRIORITY_FLOOR) ** self._per_sample("priority_exponent"))

@@ -22,7 +22,9 @@ _any_number = values.number(-math.inf)
 
 def _other_default(name: str, default: Any, explanation: str | None = None) -> Any:
     usual = FromReplayConfig.fields_by_key()[FromReplayConfig.prefix + name].metadata
-    return setting(default, usual["parse"], explanation or usual["help"], many=usual["many"], item=usual["item"])
+    return setting(
+        default, usual["parse"], explanation or usual["help"], many=usual["many"], item=usual["item"]
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,19 +48,28 @@ class DQNConfig(FromReplayConfig):
     return_steps: int = _other_default("return_steps", 3)
     warm_up_steps: int = _other_default("warm_up_steps", 1000)
     updates_per_step: float | None = _other_default(
-        "updates_per_step", None, "Updates per transition of a member. Default: 0.25, or 8 / num_envs if that is less."
+        "updates_per_step",
+        None,
+        "Updates per transition of a member. Default: 0.25, or 8 / num_envs if that is less.",
     )
     learning_rate: PerMember = _other_default("learning_rate", 1e-3)
+    learning_rate_schedule: str = _other_default("learning_rate_schedule", "linear")
     hidden: tuple[int, ...] = widths(128, 128)
     normalise_layers: bool = setting(False, values.switch, "Layer normalisation before each hidden ReLU.")
     tau: PerMember = tunable(0.01, values.number(0, 1, above=True), "How far the target network moves.")
-    target_period: int = setting(1, values.whole(1), "Updates between those moves. With tau 1 they are copies.")
+    target_period: int = setting(
+        1, values.whole(1), "Updates between those moves. With tau 1 they are copies."
+    )
     final_epsilon: PerMember = tunable(0.05, values.fraction, "The share of random actions, after its fall.")
     exploration_fraction: PerMember = tunable(
         0.1, values.number(0, 1, above=True), "The share of the run in which that falls from 1."
     )
-    huber_delta: PerMember = tunable(10.0, values.positive, "An error above this counts linearly, not squared.")
-    double: bool = setting(True, values.switch, "The learning network chooses the action that the target values.")
+    huber_delta: PerMember = tunable(
+        10.0, values.positive, "An error above this counts linearly, not squared."
+    )
+    double: bool = setting(
+        True, values.switch, "The learning network chooses the action that the target values."
+    )
     duelling: bool = setting(False, values.switch, "Action values are a state's value plus advantages.")
     atoms: int = setting(
         1, values.whole(1, _MOST_ATOMS), "Above 1, such as 51: learn distributions over so many returns."
@@ -80,7 +91,7 @@ class DQNConfig(FromReplayConfig):
             )
 
     def without_effect(self, discrete: bool) -> dict[str, str]:
-        idle = {}
+        idle: dict[str, str] = {}
         if self.atoms == 1:
             idle |= dict.fromkeys(("lowest_return", "highest_return"), "atoms is 1")
         else:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from corral.algorithms.own.settings import FromFragmentsConfig
+from corral.algorithms.own.settings import FromFragmentsConfig, FromReplayConfig
 from corral.algorithms.own.step import GradientStep
 from corral.config.networks import ENCODERS
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
-from corral.host.data.tensors import like
+from corral.host.data.tensors import library_of, like, to_numpy
 from corral.learning.batches import FROM_FRAGMENTS, FROM_REPLAY, minibatches, single_batches
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner, Metrics
@@ -110,9 +110,13 @@ class AgentLearner(Learner):
             views[f"{name}.optimiser_steps"] = self.state["optimiser_steps"][:, column]
         return views
 
+    def _progress(self, number: int) -> float:
+        """The share of the run that is done before the `number`th fragment."""
+        return min(self._steps_before(number) / self.config.steps, 1)
+
     def _settings_table(self, number: int) -> np.ndarray:
         """[P, settings + 1] for the `number`th fragment. The last column is the run's progress."""
-        progress = np.full(self.members, min(self._steps_before(number) / self.config.steps, 1))
+        progress = np.full(self.members, self._progress(number))
         return np.stack([*map(self.setting, self.policy.member_settings), progress], axis=1, dtype=np.float32)
 
     def _constants(self, number: int, rate_share: Any) -> Tensors:
@@ -192,6 +196,7 @@ class FragmentsLearner(AgentLearner, OnPolicy):
 
 
 class ReplayLearner(AgentLearner, OffPolicy):
+    own: FromReplayConfig
     batch_fields = (*FROM_REPLAY, "weight")
 
     def __init__(self, *arguments: Any) -> None:
@@ -200,22 +205,32 @@ class ReplayLearner(AgentLearner, OffPolicy):
             self.engine.threads = max(self.engine.threads - 1, 1)
         if self._step.prioritises:
             self._use_priorities()
-            self._step.priorities = self.engine.zeros((self.members, self.batch), "f4")
+            self._step.priorities = torch.zeros(self.members, self.batch, device=self.engine.device)
+
+    def update(self, fragment: Fragment, number: int) -> Metrics:
+        self._new_priorities: list[Any] = []
+        """[P, updates, B] each, for the batches of this fragment so far."""
+        metrics = super().update(fragment, number)
+        if self.priorities and self._new_priorities:
+            joined = library_of(self._new_priorities[0]).concatenate(self._new_priorities, axis=1)
+            self.priorities.assign(to_numpy(joined))
+        return metrics
 
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
-        constants = self._constants(number, ~self._too_empty())
-        priorities: list[torch.Tensor] = []
-
-        def batches(updates: range) -> Iterator[Tensors]:
-            for batch in single_batches(self.sample(updates)):
-                yield batch
-                if self._step.priorities is not None:  # By now the step on that batch has been taken.
-                    priorities.append(self._step.priorities.clone())
-
-        totals = [self._descend(batches(one), one.start, constants) for one in chunks]
-        if self.priorities:
-            self.priorities.assign(self.engine.download(torch.stack(priorities, dim=1)))
+        constants = self._constants(number, self._rate_share(number))
+        totals = [self._descend(self._batches(one), one.start, constants) for one in chunks]
         return self._means(torch.stack(totals).sum(dim=0))
+
+    def _batches(self, updates: range) -> Iterator[Tensors]:
+        for batch in single_batches(self.sample(updates)):
+            yield batch
+            if self._step.priorities is not None:  # By now the step on that batch has been taken.
+                self._new_priorities.append(self._step.priorities[:, None].clone())
+
+    def _rate_share(self, number: int) -> np.ndarray:
+        """[P] what the learning rates are multiplied by after the `number`th fragment."""
+        is_linear = self.own.learning_rate_schedule == "linear"
+        return ~self._too_empty() * (1 - self._progress(number) if is_linear else 1)
 
     def _stored_actions(self, samples: Any) -> Any:
         """What the env was given, since that is what a critic should judge."""

@@ -14,6 +14,7 @@ from corral.config.algorithms import (
     PerMember,
     ReplayConfig,
     between,
+    rate_schedule,
     tunable,
 )
 from corral.config.settings import checked, setting
@@ -47,7 +48,12 @@ class FromReplayConfig(ReplayConfig):
     }
 
     learning_rate: PerMember = tunable(3e-4, values.number(0), "Adam's step size.")
+    learning_rate_schedule: str = rate_schedule("constant")
     max_gradient_norm: PerMember | None = _gradient_limit()
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.max_gradient_norm is not None
 
 
 def with_defaults(

@@ -168,7 +168,9 @@ class GradientStep:
 
     def _require_steady_priorities(self, report: Report) -> None:
         if bool(report.priorities) != self.prioritises:
-            raise self._agent.mistake("loss", "calls prioritise on some steps only. Call it on all or on none")
+            raise self._agent.mistake(
+                "loss", "calls prioritise on some steps only. Call it on all or on none"
+            )
 
     def _as_leaves(self, networks: Tensors) -> Leaves:
         agent = self._agent

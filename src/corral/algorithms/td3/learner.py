@@ -48,7 +48,7 @@ class TD3Learner(KernelLearner):
             noise=self._target_noise(updates),
             first_update=updates.start,
             policy_delay=delay,
-            settings=np.stack(self._kernel_settings(), axis=1, dtype=np.float32),
+            settings=np.stack(self._kernel_settings(number), axis=1, dtype=np.float32),
             totals=table,
             threads=engine.threads_for(self.members, self.batch, self.parts.size // 2),
         )
@@ -61,8 +61,8 @@ class TD3Learner(KernelLearner):
             "value": (totals.value, critic_steps),
         }
 
-    def _kernel_settings(self) -> Settings:
-        rate = self.setting("learning_rate") * ~self._too_empty()
+    def _kernel_settings(self, number: int) -> Settings:
+        rate = self.setting("learning_rate") * self._rate_share(number)
         others = {name: self.setting(name) for name in ("gamma", "tau", "target_noise", "target_noise_clip")}
         return Settings(actor_rate=rate, critic_rate=rate, **others)
 

@@ -29,7 +29,3 @@ class TD3Config(FromReplayConfig):
     target_noise_clip: PerMember = tunable(0.5, values.number(0), "That noise is clipped to this.")
     policy_delay: int = policy_delay(2)
     hidden: tuple[int, ...] = widths(256, 256)
-
-    @property
-    def needs_torch(self) -> bool:
-        return self.max_gradient_norm is not None

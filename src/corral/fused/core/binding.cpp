@@ -6,6 +6,7 @@
 
 #include <string>
 
+#include "dqn.hpp"
 #include "inference.hpp"
 #include "ppo.hpp"
 #include "sac.hpp"
@@ -189,6 +190,35 @@ void td3(const Sizes& actor, const Sizes& critic, Output parameters, Output firs
   launch<Td3Runner>(task, members, threads);
 }
 
+void dqn(const Sizes& sizes, bool normalises_layers, bool is_double, bool duelling, size_t atoms,
+         float lowest_return, float highest_return, Output parameters, Output first, Output second,
+         Array<int64_t> steps, Input features, Input next_features, Input actions, Input outcomes,
+         Input next_mask, Input weights, size_t first_update, size_t target_period, Input settings,
+         Output errors, Output totals, size_t threads) {
+  DqnTask task{checked_mlp(sizes, "relu", normalises_layers)};
+  require(atoms >= 1 && task.mlp.outputs() % atoms == 0 && task.mlp.outputs() / atoms > duelling,
+          "the network must give the atoms of each action, and with duelling those of the state");
+  require(target_period >= 1, "target_period must be at least 1");
+  task.heads = {task.mlp.outputs() / atoms - duelling, duelling, {atoms, lowest_return, highest_return}};
+  task.is_double = is_double;
+  task.population = checked_population(2 * task.mlp.size(), parameters, first, second);
+  const size_t members = task.population.members, feature_width = extent(features, 3);
+  require(feature_width >= task.mlp.inputs(), "the features must hold the network's inputs");
+  task.transitions =
+      checked_transitions(members, feature_width, 1, features, next_features, actions, outcomes);
+  const size_t updates = task.transitions.updates, batch = task.transitions.batch;
+  task.steps = checked(steps, "optimiser_steps", {members, 1});
+  task.mask_width = extent(next_mask, 3) ? task.heads.actions : 0;
+  task.next_mask = checked(next_mask, "next_mask", {members, updates, batch, task.mask_width});
+  task.weights = checked(weights, "weights", {members, updates, batch});
+  task.first_update = first_update;
+  task.target_period = target_period;
+  task.settings = checked(settings, "settings", {members, DqnTask::kSettings});
+  task.errors = checked(errors, "errors", {members, updates, batch});
+  task.metrics = checked(totals, "totals", {members, DqnTask::kMetrics});
+  launch<DqnRunner>(task, members, threads);
+}
+
 // How many of baseline, AVX2 and AVX-512 this processor runs.
 int instruction_sets() {
 #if defined(__x86_64__)
@@ -226,5 +256,9 @@ CORRAL_DEFINE_MODULE(CORRAL_MODULE, module) {
   corral::define(module, "td3", &corral::td3, "actor", "critic", "parameters", "first_moments",
                  "second_moments", "optimiser_steps", "features", "next_features", "actions", "outcomes",
                  "noise", "first_update", "policy_delay", "settings", "totals", "threads");
+  corral::define(module, "dqn", &corral::dqn, "sizes", "normalises_layers", "is_double", "duelling", "atoms",
+                 "lowest_return", "highest_return", "parameters", "first_moments", "second_moments",
+                 "optimiser_steps", "features", "next_features", "actions", "outcomes", "next_mask",
+                 "weights", "first_update", "target_period", "settings", "errors", "totals", "threads");
   module.def("instruction_sets", &corral::instruction_sets);
 }

@@ -8,8 +8,8 @@
 
 namespace corral {
 
-// A network's outputs as `atoms` rows for each action, and with duelling as many more for the state. Each function
-// works on one vector of samples, whose actions are whole numbers in floats.
+// A network's outputs as `atoms` rows for each action, and with duelling as many more for the state. Each
+// function works on one vector of samples, whose actions are whole numbers in floats.
 struct ActionHeads {
   size_t actions;
   bool duelling;
@@ -131,11 +131,12 @@ class DqnRunner {
       };
       const Adam adam(++step, settings[Task::kRate], kAdamEpsilon);
       const bool moves_target = (task_.first_update + index) % task_.target_period == 0;
-      network_.differentiate(team, trainable.parameters, batch_.inputs, samples_, loss, [&](const Tile& tile) {
-        const Trainable own = trainable.from(tile.offset);
-        adam.apply(own, tile.size, network_.gradient(tile));
-        if (moves_target) follow(target + tile.offset, own.parameters, tile.size, settings[Task::kTau]);
-      });
+      network_.differentiate(
+          team, trainable.parameters, batch_.inputs, samples_, loss, [&](const Tile& tile) {
+            const Trainable own = trainable.from(tile.offset);
+            adam.apply(own, tile.size, network_.gradient(tile));
+            if (moves_target) follow(target + tile.offset, own.parameters, tile.size, settings[Task::kTau]);
+          });
     }
     team.once([&] {
       task_.steps[member] = step;
@@ -174,7 +175,8 @@ class DqnRunner {
     const Strip outputs = network_.forward.outputs().at(sample), outcomes = batch_.outcomes.at(sample);
     const Strip taken = taken_.at(sample), following = following_.at(sample), slopes = scratch_.at(sample);
     const Vector action = batch_.actions_in(batch_.inputs, sample)[0];
-    const Backup backup{outcomes[Transitions::kReward], settings[Task::kGamma] * outcomes[Transitions::kContinuing],
+    const Backup backup{outcomes[Transitions::kReward],
+                        settings[Task::kGamma] * outcomes[Transitions::kContinuing],
                         batch_.weight(sample) * weights_.at(sample)[0]};
     heads_.combine(outputs);
     heads_.select(outputs, action, taken);

@@ -245,6 +245,7 @@ class StackedAgent:
         agent.critic_observation_size = critic_observation_size
         agent.discrete = bool(self._actions.categories)
         agent.action_size = max(self._actions.categories, default=self._actions.width)
+        agent.action_shape = (self._actions.width,) if self._actions.shape or not agent.discrete else ()
         agent.bounded = not agent.discrete and bool(self._actions.bounded.all())
         agent.build()
         if problem := unregistered_layers(agent):
