@@ -3,7 +3,8 @@
     python benchmarks/curves.py [ALGO:ENV ...] [--out DIR] [--picture FILE]
 
 Members share nothing, so each is a seed. Run the command again to resume it.
-sac:HalfCheetah-v5 needs about an hour more, and td3:Hopper-v5 several, so those and TD3's other run only when named.
+sac:HalfCheetah-v5 needs about an hour more, and td3:Hopper-v5 several, so those, TD3's other and DQN's run only
+when named. dqn:LunarLander-v3 needs `pip install box2d pygame-ce`, and dqn:MinAtar/Breakout-v1 `minatar` and hours.
 """
 
 import argparse
@@ -40,6 +41,10 @@ TASKS = {
     "sac:HalfCheetah-v5": Task(1_000_000, 1, 10310, 9536, long=True),
     "td3:Pendulum-v1": Task(20_000, 3, long=True),
     "td3:Hopper-v5": Task(500_000, 3, long=True),
+    "dqn:CartPole-v1": Task(100_000, 3, None, 500, long=True),
+    "dqn:Acrobot-v1": Task(100_000, 3, None, -77, long=True),
+    "dqn:LunarLander-v3": Task(300_000, 3, None, 154, long=True),
+    "dqn:MinAtar/Breakout-v1": Task(1_000_000, 3, long=True),
 }
 
 

@@ -3,7 +3,7 @@
     python benchmarks/run.py [--sample-factory PYTHON] [--rltools PYTHON [--openblas FOLDER]]
 
 The peers come with `pip install -c constraints.txt -e ".[dev]" sbx-rl`; for the others see training.py.
-The long studies have commands of their own: curves.py, pbt.py, soak.py and beside_rsl_rl.py.
+The long studies have commands of their own: curves.py, goals.py, pbt.py, soak.py and beside_rsl_rl.py.
 """
 
 import argparse
@@ -18,6 +18,7 @@ SCRIPTS = (
     "updates",
     "kernels",
     "extending",
+    "dqn",
     "stepping",
     "batched",
     "on_device",

@@ -43,9 +43,14 @@ class DQNConfig(FromReplayConfig):
         "warm_up_steps": 5000,
         "hidden": (),
     }
+    hindsight_defaults: ClassVar[Mapping[str, Any]] = {
+        **FromReplayConfig.hindsight_defaults,
+        "return_steps": 1,  # The later steps were chosen for another goal.
+    }
 
-    batch: int = _other_default("batch", 128)
-    return_steps: int = _other_default("return_steps", 3)
+    normalise_observations: bool = _other_default("normalise_observations", True)
+    batch: int = _other_default("batch", 64)
+    return_steps: int = _other_default("return_steps", 5)
     warm_up_steps: int = _other_default("warm_up_steps", 1000)
     updates_per_step: float | None = _other_default(
         "updates_per_step",
@@ -55,12 +60,12 @@ class DQNConfig(FromReplayConfig):
     learning_rate: PerMember = _other_default("learning_rate", 1e-3)
     learning_rate_schedule: str = _other_default("learning_rate_schedule", "linear")
     hidden: tuple[int, ...] = widths(128, 128)
-    normalise_layers: bool = setting(False, values.switch, "Layer normalisation before each hidden ReLU.")
+    normalise_layers: bool = setting(True, values.switch, "Layer normalisation before each hidden ReLU.")
     tau: PerMember = tunable(0.01, values.number(0, 1, above=True), "How far the target network moves.")
     target_period: int = setting(
         1, values.whole(1), "Updates between those moves. With tau 1 they are copies."
     )
-    final_epsilon: PerMember = tunable(0.05, values.fraction, "The share of random actions, after its fall.")
+    final_epsilon: PerMember = tunable(0.02, values.fraction, "The share of random actions, after its fall.")
     exploration_fraction: PerMember = tunable(
         0.1, values.number(0, 1, above=True), "The share of the run in which that falls from 1."
     )
