@@ -49,7 +49,8 @@ def main() -> None:
     entries = {
         "Corral": [Contender(corral_training, workload)],
         "Stable-Baselines3": [
-            Contender(peer_dqn, {"env": arguments.env, "threads": threads}) for threads in sorted({1, usable_cores()})
+            Contender(peer_dqn, {"env": arguments.env, "threads": threads})
+            for threads in sorted({1, usable_cores()})
         ],
     }
     results = compare(entries, arguments.rounds, 1.0)

@@ -35,9 +35,15 @@ def main() -> None:
     rows = []
     for env in arguments.tasks:
         steps, seeds = TASKS[env]
-        folder = finished(arguments.out / env, env=env, algo="sac", hindsight=True, steps=steps, population=seeds)
-        rates = sorted(corral.evaluate(folder, EPISODES, member=member).info["is_success"] for member in range(seeds))
-        rows.append([env, f"{steps:,}", f"**{np.median(rates):.0%}** ({', '.join(f'{one:.0%}' for one in rates)})"])
+        folder = finished(
+            arguments.out / env, env=env, algo="sac", hindsight=True, steps=steps, population=seeds
+        )
+        rates = sorted(
+            corral.evaluate(folder, EPISODES, member=member).info["is_success"] for member in range(seeds)
+        )
+        rows.append(
+            [env, f"{steps:,}", f"**{np.median(rates):.0%}** ({', '.join(f'{one:.0%}' for one in rates)})"]
+        )
     print_table(["Task", "Steps", "Success"], rows)
 
 

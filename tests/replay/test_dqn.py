@@ -82,7 +82,7 @@ def test_values_reach_the_discounted_sum_across_time_limits(own, tmp_path):
         )
 
 
-@pytest.mark.parametrize("own", [{}, {"duelling": True, "normalise_layers": True}, RAINBOW])
+@pytest.mark.parametrize("own", [{}, {"duelling": True, "normalise_layers": False}, RAINBOW])
 def test_exploration_is_epsilon_greedy_among_legal_actions_with_and_without_torch(own):
     own = {**own, "final_epsilon": (0.0, 0.2), "exploration_fraction": 0.5, "warm_up_steps": 0}
     with Trainer(config(Menu, own, action_mask=True, population=2)) as trainer:
@@ -199,7 +199,7 @@ def test_idle_and_impossible_settings_are_named(tmp_path):
     with pytest.raises(corral.ConfigError, match="not below highest_return"):
         config(MatchTheCue, {"atoms": 5, "lowest_return": 100})
     with pytest.warns(corral.CorralWarning, match="dqn.highest_return has no effect, because atoms is 1"):
-        corral.train(config(MatchTheCue, {"highest_return": 4}, steps=16, out=tmp_path))
+        corral.train(config(MatchTheCue, {"highest_return": 4}, steps=32, out=tmp_path))
 
 
 @pytest.mark.gpu

@@ -41,7 +41,6 @@ class DQNConfig(FromReplayConfig):
         "batch": 32,
         "learning_rate": 2.5e-4,
         "warm_up_steps": 5000,
-        "hidden": (),
     }
     hindsight_defaults: ClassVar[Mapping[str, Any]] = {
         **FromReplayConfig.hindsight_defaults,

@@ -191,7 +191,7 @@ void td3(const Sizes& actor, const Sizes& critic, Output parameters, Output firs
 }
 
 void dqn(const Sizes& sizes, bool normalises_layers, bool is_double, bool duelling, size_t atoms,
-         float lowest_return, float highest_return, Output parameters, Output first, Output second,
+         double lowest_return, double highest_return, Output parameters, Output first, Output second,
          Array<int64_t> steps, Input features, Input next_features, Input actions, Input outcomes,
          Input next_mask, Input weights, size_t first_update, size_t target_period, Input settings,
          Output errors, Output totals, size_t threads) {
@@ -199,7 +199,8 @@ void dqn(const Sizes& sizes, bool normalises_layers, bool is_double, bool duelli
   require(atoms >= 1 && task.mlp.outputs() % atoms == 0 && task.mlp.outputs() / atoms > duelling,
           "the network must give the atoms of each action, and with duelling those of the state");
   require(target_period >= 1, "target_period must be at least 1");
-  task.heads = {task.mlp.outputs() / atoms - duelling, duelling, {atoms, lowest_return, highest_return}};
+  task.heads = {
+      task.mlp.outputs() / atoms - duelling, duelling, {atoms, float(lowest_return), float(highest_return)}};
   task.is_double = is_double;
   task.population = checked_population(2 * task.mlp.size(), parameters, first, second);
   const size_t members = task.population.members, feature_width = extent(features, 3);
