@@ -108,7 +108,15 @@ class GameSeating(Seating):
 
     game: Game
 
-    def policy(self, spec: PolicySpec, bind: Binder | None, device: str, rows: slice) -> Policy:
+    def policy(
+        self,
+        spec: PolicySpec,
+        bind: Binder | None,
+        device: str,
+        rows: slice,
+        shortcut: Shortcut | None = None,
+    ) -> Policy:
+        assert shortcut is None  # No algorithm that has one takes games.
         movers = seats.Movers(self.game, spec.groups, bind, self.keys(Stream.ACTIONS)[rows], device)
         return seats.GamePolicy(self.game, movers, self.owners[rows], self.keys(Stream.LINEUPS)[rows])
 
