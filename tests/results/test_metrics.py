@@ -42,6 +42,7 @@ def test_infos_are_summed_up_over_episodes_in_training_after_a_resume_and_in_eva
         {"mode": "SameStep", "final_info": True},
         {"mode": "Disabled", "partial": True, "tensors": "cpu"},
         {"mode": "NextStep", "tensors": "cpu"},
+        pytest.param({"mode": "SameStep", "final_info": True, "tensors": "cuda:0"}, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
@@ -66,6 +67,17 @@ def test_a_batched_simulators_infos_are_summed_up_too(options, tmp_path):
         "never": [0],
     }
     assert [len(warnings_of(caught, key)) for key in ("'position'", "'never'")] == [1, 1]
+
+
+def test_infos_for_which_there_is_no_room_are_named_once(tmp_path):
+    class Verbose(Informative):
+        def step(self, action):
+            return *super().step(action)[:4], {f"key{number:03}": 1 for number in range(200)}
+
+    with pytest.warns(corral.CorralWarning) as caught:
+        run = corral.train(corral.Config(env=Verbose, steps=48, out=tmp_path, **QUICK))
+    (warning,) = warnings_of(caught, "not logged")
+    assert f"info/key{len(infos_of(run)):03} and later" in warning
 
 
 @pytest.mark.parametrize(("best_by", "best_step"), [("eval_return_mean", 32), ("eval_info/error:min", 48)])

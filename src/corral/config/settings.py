@@ -88,6 +88,6 @@ class Settings:
             nested = [known for known in cls.fields_by_key() if known.endswith(f".{key}")]
             of_algorithm = [known for known in nested if known == f"{values.get('algo')}.{key}"]
             known = of_algorithm or nested[:1] or cls.fields_by_key()
-            hint = suggestion(cls.prefix + key, known) or " See `corral train --help`."
+            hint = suggestion(cls.prefix + key, known) or " See `corral train --help-all`."
             raise ConfigError(f"There is no setting {cls.prefix + key!r}.{hint}")
         return cls(**values)

@@ -30,6 +30,8 @@ class Scores:
         """
         self._wanted = score_name(wanted_key)
         self._counts_all = counts_all
+        self.first_dropped: str | None = None
+        """The first key of the infos for which there was no room."""
         window = max(WINDOW, envs) if counts_all else WINDOW
         self.state: Arrays = {
             "steps": np.zeros(members, np.int64),
@@ -93,6 +95,8 @@ class Scores:
             has_room = len(self.state) < _MOST_INFO_KEYS or name == self._wanted
             if f"recent.{name}" not in self.state and has_room:
                 self.state[f"recent.{name}"] = np.full((members, window), np.nan)
+            elif f"recent.{name}" not in self.state and self.first_dropped is None:
+                self.first_dropped = name
         for name, recent in self._recent().items():
             recent[places] = results[name][kept] if name in results else np.nan
 

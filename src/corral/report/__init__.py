@@ -1,1 +1,1 @@
-"""The HTML page about some runs, and its charts."""
+"""Statistics over seeds, comparisons of runs, and the HTML page about them."""

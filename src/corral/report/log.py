@@ -17,7 +17,7 @@ from corral.runs.folder import RunFolder
 from corral.runs.stored_settings import as_written
 
 MOST_MEMBERS = 32
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE = 256
 _LARGEST = 1e300
 """Larger values are drawn as this, so that sums of them stay finite."""
 _EVENT_FIELDS: dict[str, dict[str, type]] = {
@@ -96,37 +96,43 @@ class Log(Entry):
 
 
 def _read_curves(file: Path) -> dict[str, dict[int, Curve]]:
-    tables = _read_tables(file)
+    columns = _read_columns(file)
+    if not {"member", "step"} <= columns.keys():
+        return {}
+    members, steps = columns["member"], columns["step"]
+    order = np.lexsort((steps, members))
+    order = order[(np.isfinite(members + steps) & (members == members.round()))[order]]
+    members, steps = members[order], steps[order]
     curves = {}
-    for key in dict.fromkeys(key for keys in tables for key in keys):
-        parts = [
-            table[:, [keys.index(name) for name in ("member", "step", key)]]
-            for keys, table in tables.items()
-            if key in keys
-        ]
-        points = np.concatenate(parts)
-        points = points[np.isfinite(points).all(axis=1) & (points[:, 0] == points[:, 0].round())]
-        members, steps, values = points[np.lexsort((points[:, 1], points[:, 0]))].clip(-_LARGEST, _LARGEST).T
-        steps, values = steps.copy(), values.copy()  # So that `points` is freed.
-        starts = np.flatnonzero(np.diff(members, prepend=np.nan) != 0).tolist()
-        spans = itertools.pairwise([*starts, len(members)])
-        if own := {int(members[start]): (steps[start:end], values[start:end]) for start, end in spans}:
+    for key in list(columns):
+        values = columns.pop(key)[order]
+        known = ~np.isnan(values)
+        owners, places, values = members[known], steps[known], values[known]
+        starts = np.flatnonzero(np.diff(owners, prepend=np.nan) != 0).tolist()
+        spans = itertools.pairwise([*starts, len(owners)])
+        if own := {int(owners[start]): (places[start:end], values[start:end]) for start, end in spans}:
             curves[key] = own
     return curves
 
 
-def _read_tables(file: Path) -> dict[tuple[str, ...], np.ndarray]:
-    """For each set of keys that rows have, their values as [rows, keys]."""
-    parts: dict[tuple[str, ...], list[np.ndarray]] = collections.defaultdict(list)
-    rows = storage.read_lines(file)
-    while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        alike: dict[tuple[str, ...], list] = collections.defaultdict(list)
-        for row in some:
-            alike[tuple(row)] += row.values()
-        for keys, values in alike.items():
-            if "step" in keys and "member" in keys:
-                parts[keys].append(_as_numbers(values).reshape(-1, len(keys)))
-    return {keys: np.concatenate(own) for keys, own in parts.items()}
+def _read_columns(file: Path) -> dict[str, np.ndarray]:
+    """By key, [rows] its values, with NaN where a row has none."""
+    blocks = []
+    count = 0
+    for keys, alike in itertools.groupby(storage.read_lines(file), list):
+        while rows := list(itertools.islice(alike, _ROWS_AT_ONCE)):
+            values = _as_numbers(list(itertools.chain.from_iterable(map(dict.values, rows))))
+            blocks.append((count, tuple(keys), values.reshape(len(rows), len(keys))))
+            count += len(rows)
+    columns: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(count, np.nan))
+    by_keys = collections.defaultdict(list)
+    for first, names, block in blocks:
+        by_keys[names].append((np.arange(first, first + len(block)), block))
+    for names, parts in by_keys.items():
+        positions, table = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        for name, column in zip(names, table.T, strict=True):
+            columns[name][positions] = column.clip(-_LARGEST, _LARGEST)
+    return dict(columns)
 
 
 def _as_numbers(values: list) -> np.ndarray:

@@ -44,8 +44,9 @@ def number(value: ArrayLike) -> str:
 
 def _estimate(values: np.ndarray, trimmed: int) -> Estimate:
     ranked = np.sort(values, axis=0)
-    resampled = _resampling_weights(len(ranked), trimmed) @ ranked
-    low, high = np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], axis=0)
+    resampled = np.sort(ranked.T @ _resampling_weights(len(ranked), trimmed).T)
+    outside = round(resampled.shape[-1] * (1 - CONFIDENCE) / 2)
+    low, high = resampled.T[[outside, -1 - outside]]
     return Estimate(ranked[trimmed : len(ranked) - trimmed].mean(axis=0), low, high)
 
 

@@ -109,6 +109,11 @@ class Cautions:
     def check(self, update: Update) -> None:
         fragment, step = update.fragment, update.step
         self._check_episodes_end(step)
+        if dropped := self._scores.first_dropped:
+            self._once(
+                "infos",
+                f"The infos have more numbers than a run keeps, so {dropped} and later ones are not logged.",
+            )
         self._check_outliers(step)
         self._check_reward_scale(step)
         if self._fragments % _FRAGMENTS_BETWEEN_SCALE_CHECKS == 0 and fragment.observations:

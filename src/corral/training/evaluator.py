@@ -45,7 +45,7 @@ class Evaluation:
     mean_length: float
     returns: tuple[float, ...]
     info: dict[str, float]
-    """The means of the numbers in the episodes' last infos, such as `is_success`."""
+    """The means of the numbers in the episodes' last infos, such as `is_success`, or as `info_metrics` sums them up."""
     capped: int
     """How many episodes were ended only because the env has no time limit."""
     blown_up: int = 0
