@@ -110,6 +110,16 @@ def test_exploration_is_epsilon_greedy_among_legal_actions_with_and_without_torc
         )
 
 
+def test_it_acts_alike_on_both_engines_without_a_mask():
+    actions = []
+    for engine in ("fused", "torch"):
+        own = {"warm_up_steps": 0, "exploration_fraction": 0.01, "final_epsilon": 0.3, "learning_rate": 0}
+        with Trainer(config(MatchTheCue, own, engine=engine)) as trainer:
+            trainer.learn(trainer.collect())
+            actions.append(trainer.collect().actions[0].tolist())
+    assert actions[0] == actions[1]
+
+
 def test_it_learns_with_masks_and_never_takes_an_illegal_action(tmp_path):
     own = {"gamma": 0.1, "learning_rate": 0.01}
     chosen = {"env_kwargs": {"source": "observation"}, "action_mask": True, "max_restarts": 0}
@@ -200,6 +210,15 @@ def test_idle_and_impossible_settings_are_named(tmp_path):
         config(MatchTheCue, {"atoms": 5, "lowest_return": 100})
     with pytest.warns(corral.CorralWarning, match="dqn.highest_return has no effect, because atoms is 1"):
         corral.train(config(MatchTheCue, {"highest_return": 4}, steps=32, out=tmp_path))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_it_trains_in_a_batched_simulators_worker_with_masks_and_priorities(device):
+    chosen = {"env_kwargs": {"device": device}, "device": device, "action_mask": True, "max_restarts": 0}
+    with Trainer(config("mask_envs:Menus", RAINBOW, loop="worker", population=2, **chosen)) as trainer:
+        metrics = [trainer.learn(trainer.collect()) for _ in range(4)]
+    assert np.isfinite(metrics[-1]["loss"]).all()
+    assert all(len(np.unique(own)) > 10 for own in trainer.learner.state["env.priorities"][..., :99])
 
 
 @pytest.mark.gpu

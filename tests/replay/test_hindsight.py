@@ -234,6 +234,16 @@ def test_an_encoder_gets_the_other_goals_too():
     assert (batch["raw.1"] == batch["next_raw.1"])[is_valid].all()
 
 
+def test_td3_takes_it_with_the_defaults_for_hindsight(tmp_path):
+    own = {"hidden": (8,), "warm_up_steps": 0}
+    chosen = {"steps": 64, "backend": "inline", "out": tmp_path}
+    run = corral.train(
+        corral.Config(env="goal_envs:LineToTheGoal", algo="td3", td3=own, hindsight=True, **chosen)
+    )
+    assert run.assumed["defaults"] == "for hindsight, td3.gamma=0.95, td3.normalise_observations=true"
+    assert np.isfinite(run.metrics["critics_loss"]).all()
+
+
 def test_a_million_transitions_of_pandas_size_take_under_400_mb():
     widths = {"achieved_goal": 3, "desired_goal": 3, "observation": 18}
     space = spaces.Dict({key: spaces.Box(-1, 1, (width,)) for key, width in widths.items()})

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from corral.algorithms.dqn.settings import HIGHEST_EPSILON, DQNConfig
 from corral.policy.acting import Outputs, Weights
 from corral.policy.parameters import Binder, Mlp
+
+_LOWEST_EPSILON = 1e-30
+"""Stands for 0, so that every chance has a logarithm."""
 
 
 @dataclass(frozen=True)
@@ -23,27 +27,30 @@ class EpsilonGreedy:
     def __call__(self, weights: Weights, bind: Binder, members: np.ndarray) -> Outputs:
         network = bind(self.network, weights["parameters"].take(self.order, axis=1), members)
         epsilon = self._epsilon(weights["settings"])[members, None]
-        rows = np.arange(len(members))
-        greedy_share = 1 - epsilon[:, 0]
+        actions = np.arange(self.network.outputs // self.own.atoms - self.own.duelling)
+
+        def log_chances(options: Any) -> tuple[np.ndarray, np.ndarray]:
+            """[rows, 1] that of the best action, and that of each other, among so many legal `options`."""
+            return np.log(epsilon / options + (1 - epsilon)), np.log(epsilon / options)
+
+        among_all = log_chances(len(actions))
 
         def logits(features: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
             values = self._values(network(features))
-            options = values.shape[1]
+            chances = among_all
             if mask is not None:
                 values = np.where(mask, values, -np.inf)
-                options = np.maximum(mask.sum(axis=1, keepdims=True, dtype=np.float32), 1)
-            chances = (epsilon / options).repeat(values.shape[1], axis=1)
-            chances[rows, values.argmax(axis=1)] += greedy_share
-            return np.log(chances)
+                chances = log_chances(np.maximum(mask.sum(axis=1, keepdims=True, dtype=np.float32), 1))
+            return np.where(actions == values.argmax(axis=1, keepdims=True), *chances)
 
         return logits
 
     def _epsilon(self, settings: np.ndarray) -> np.ndarray:
-        """[P] from the table of settings. It is above 0, so that every chance has a logarithm."""
+        """[P] from the table of settings."""
         named = dict(zip((*self.member_settings, "progress"), settings.T, strict=True))
         left = np.maximum(1 - named["progress"] / named["exploration_fraction"], 0)
         epsilon = named["final_epsilon"] + left * (1 - named["final_epsilon"])
-        return np.asarray(epsilon.clip(1e-30, HIGHEST_EPSILON))
+        return np.asarray(epsilon.clip(_LOWEST_EPSILON, HIGHEST_EPSILON))
 
     def _values(self, outputs: np.ndarray) -> np.ndarray:
         """[rows, actions], or with one atom those plus a number for each row, which changes no choice."""
