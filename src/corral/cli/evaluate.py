@@ -5,12 +5,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from corral.cli import flags
+from corral.cli import flags, play
 from corral.errors import ConfigError
 from corral.terminal import printable
 
 if TYPE_CHECKING:
     from corral.report.results import Result
+
+_USUAL_EPISODES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="M",
         help="A number, or all for statistics over seeds. Default: the best in training.",
     )
-    parser.add_argument("--episodes", metavar="N", default=10, help="Episodes for each member. Default: 10.")
+    parser.add_argument("--episodes", metavar="N", help="Episodes for each member. Default: 10.")
     parser.add_argument("--video", metavar="FILE", help="Record the first episode, as .mp4 or .gif.")
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--json", action="store_true", help="Print one JSON object.")
@@ -39,14 +41,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "python",
     )
     flags.add_settings(parser, overrides, show_defaults=False)
+    play.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     is_one_policy = len(arguments.folders) == 1 and arguments.member != "all" and not arguments.csv
-    if arguments.video and not is_one_policy:
+    for flag, verb in (("video", "records"), ("against", "plays")):
+        if getattr(arguments, flag) and not is_one_policy:
+            raise ConfigError(
+                f"--{flag} {verb} one member of one run. Leave out --member all, --csv and other runs."
+            )
+    if arguments.against is not None:
+        play.run(arguments.folders[0], arguments)
+        return 0
+    if arguments.deterministic:
         raise ConfigError(
-            "--video records one member of one run. Leave out --member all, --csv and other runs."
+            "--deterministic is for --against. Any other evaluation takes the most likely actions."
         )
+    if arguments.episodes is None:
+        arguments.episodes = _USUAL_EPISODES
     if is_one_policy:
         _score_one(arguments)
     else:

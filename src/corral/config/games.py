@@ -64,3 +64,8 @@ class GamesConfig(PopulationConfig):
     def game_settings(self) -> list[str]:
         """Those of these settings that are in use."""
         return [name for name in ("agent_groups", "central_critic", "self_play") if getattr(self, name)]
+
+    @property
+    def ranking(self) -> str:
+        """What the members are ranked by, as the user is told."""
+        return "rating" if self.self_play else self.rank_by

@@ -16,7 +16,7 @@ from corral.report.results import Result, explanations, samples
 
 TIMINGS = ("steps_per_s", "simulation_share", "learning_share")
 _NOT_CHARTED = {"step", "member", "time", "episodes", "transitions", *TIMINGS}
-_TITLES = {"eval_return_mean": "Evaluation return", "return_mean": "Training return"}
+_TITLES = {"eval_return_mean": "Evaluation return", "return_mean": "Training return", "rating": "Rating"}
 _MOST_CHARTS = 150
 _MOST_MEASURES = 8
 """In the page's table. JSON and CSV have all."""

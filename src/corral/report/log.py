@@ -52,7 +52,8 @@ class Log(Entry):
         """By key and member."""
         self.step = int(max((steps[-1] for steps, _ in self.curves.get("step", {}).values()), default=0))
         rank_by = self.config.rank_by
-        self.ranked_by = "return_mean" if rank_by == "return" else score_name(rank_by)
+        usual = "rating" if self.config.self_play else "return_mean"
+        self.ranked_by = usual if rank_by == "return" else score_name(rank_by)
         """The key of what the members are ranked by."""
         _, finals = self._latest(self.ranked_by)
         self.merits = {member: self.config.rank_sign * score for member, score in finals.items()}

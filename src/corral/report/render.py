@@ -10,7 +10,7 @@ import numpy as np
 from corral import storage
 from corral.errors import CorralError
 from corral.pool.incident import Incident
-from corral.report import family, learning, page, results
+from corral.report import family, league, learning, page, results
 from corral.report.charts import Curve, line_chart
 from corral.report.comparison import Group, grouped, names_of
 from corral.report.learning import TIMINGS, Clock, logs_of
@@ -29,6 +29,7 @@ def render(folders: Sequence[RunFolder]) -> str:
         "<h1>Corral report</h1>",
         table(list(summaries[0]), (list(summary.values()) for summary in summaries)),
         *learning.sections(groups),
+        *(part for log in logs for part in league.section(log)),
         *family.section(logs),
         "<h2>Speed</h2>",
         grid(_speed_figures(groups)),

@@ -90,7 +90,7 @@ class Journal:
             workers=len(pool.rows),
             elapsed_s=now.wall_s - self._at_start.wall_s,
             **self._speeds(self._at_start, now),
-            rank_by=trainer.config.rank_by,
+            rank_by=trainer.config.ranking,
             members_are_seeds=members_are_seeds(trainer),
             assumed=dict(self._assumed),
             metrics=self._row,

@@ -76,7 +76,7 @@ class BatchedHost:
                 self.simulator.say = functools.partial(self.notices.add, 0)
                 if placement["learning"].get("finds_device"):
                     self.simulator.find_device()
-                if self.simulator.find("possible_agents", None):
+                if agents.are_declared(self.simulator.env):
                     self.simulator = agents.Agents(self.simulator, games.usage_in(placement))
                     self._mask_wish = None
             self.description = self._describe(rows)

@@ -12,10 +12,18 @@ from ...data.games import MOVES, TERMINATED, TRUNCATED, Game, Standing
 from ...data.masks import KEY, BadMask, MaskForm
 from ...data.tensors import to_numpy
 from ...refusal import Refusal
-from .. import masking
+from .. import build, masking
 from ..values import BadValue
 from .layers import Layer
 from .vector import FINAL_OBSERVATION_KEYS, NEXT_STEP, SAME_STEP, is_one_per_row
+
+
+def are_declared(env: Any) -> bool:
+    """A wrapper that has joined some agents into one leaves their list behind, on a layer with other spaces."""
+    own = next(
+        (layer for layer in reversed(build.layers(env)) if hasattr(layer, "single_action_space")), None
+    )
+    return bool(getattr(own, "possible_agents", None) or vars(env).get("possible_agents"))
 
 
 class Agents(Layer):

@@ -126,6 +126,11 @@ class GameEnv:
 
         It may ask for `every_info`, and not only a game's last, and for the returns `by_agent`.
         """
+        if hasattr(env, "num_envs"):
+            raise Refusal(
+                "This batched simulator has a space for each agent. Wrap it as a VectorEnv that lists "
+                "possible_agents, with one agent's single spaces and arrays of the shape [envs, agents, ...]."
+            )
         self.env = env
         self.metadata = getattr(env, "metadata", None)
         self.render_mode = getattr(env, "render_mode", None)

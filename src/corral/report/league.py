@@ -1,0 +1,40 @@
+"""The report's section on self-play: who beats whom."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from corral.errors import SnapshotError
+from corral.report.log import Log
+from corral.report.page import table, text
+from corral.runs.snapshots import read_details
+
+_FEWEST_GAMES = 3
+
+
+def section(log: Log) -> Iterable[str]:
+    """Nothing for a run without self-play."""
+    if not log.config.self_play:
+        return
+    yield f"<h2>Who beats whom in {text(log.name)}</h2>"
+    snapshots = log.folder.snapshots.by_step()
+    try:
+        league = read_details(snapshots[max(snapshots)])["league"] if snapshots else None
+    except SnapshotError as problem:
+        yield f"<p>{text(problem)}</p>"
+        return
+    if league:
+        yield (
+            "<p>Each member's share of the points against each opponent, in its recent games "
+            f"up to step {max(snapshots):,}. A blank stands for fewer than {_FEWEST_GAMES} games. "
+            "The untrained policy has a rating of 0, and a lead of 400 means ten times the points.</p>"
+        )
+        header = ["Opponent", "Rating", *(f"Member {member}" for member in log.members)]
+        yield table(header, (_row(league, column, log.members) for column in range(len(league["players"]))))
+
+
+def _row(league: Mapping[str, Any], column: int, members: list[int]) -> list[str]:
+    player = league["players"][column]
+    age = "" if player["step"] is None else f" at step {player['step']:,}"
+    results = [(league["points"][member][column], league["games"][member][column]) for member in members]
+    shares = [f"{points / games:.0%}" if games >= _FEWEST_GAMES else "" for points, games in results]
+    return [f"Member {player['member']}{age}", f"{player['rating']:,.0f}", *shares]
