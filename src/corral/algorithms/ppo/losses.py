@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from corral.algorithms.ppo.columns import Settings, Totals
+from corral.learning.gradients import gradient_of
 from corral.learning.networks import ActorCriticNetworks
 from corral.learning.on_policy import Samples
 from corral.learning.optimisers import Trainable, adam, clip_norm
@@ -87,9 +88,7 @@ def step(
     A member stays as it is once it is past its own number of epochs, or its KL has passed the limit.
     """
     settings = Settings(*batch["settings"].unbind(-1))
-    gradient, totals = torch.func.grad(loss, has_aux=True)(
-        state["parameters"], networks, batch, "value_clip" in options
-    )
+    gradient, totals = gradient_of(loss, state["parameters"], networks, batch, "value_clip" in options)
     gradient, norm = clip_norm(team.mean(gradient), settings.max_gradient_norm)
     kl = team.mean(totals.approximate_kl)
     changed = {}

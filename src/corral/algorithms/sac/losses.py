@@ -8,6 +8,7 @@ from torch import Tensor
 from corral.algorithms.sac.columns import Settings, Totals
 from corral.learning.batches import FROM_REPLAY, raw_leaves, replay_fields
 from corral.learning.extra_loss import ExtraLoss
+from corral.learning.gradients import gradient_of
 from corral.learning.optimisers import Trainable, adam
 from corral.learning.replay import Outcomes
 from corral.learning.share import Team
@@ -71,8 +72,9 @@ class Update:
             discount=discount,
             next_outputs=self._lower_target(state["targets"], batch, next_actions),
         )
-        critic_gradient = torch.func.grad(self._critic_loss, has_aux=True)
-        gradient, (critic_loss, inputs) = critic_gradient(old.critics.parameters, batch, backup)
+        gradient, (critic_loss, inputs) = gradient_of(
+            self._critic_loss, old.critics.parameters, batch, backup
+        )
         critics = adam(old.critics, self._team.mean(gradient), count, settings.critic_rate, _ADAM_EPSILON)
 
         actor, log_temperature = old.actor, old.log_temperature
@@ -80,9 +82,8 @@ class Update:
         if batch["trains_actor"]:
             actor_count = (count - 1) // self._policy_delay + 1
             heads = critics.parameters[:, : self._critic_sizes[0]]
-            actor_gradient = torch.func.grad(self._actor_loss, has_aux=True)
-            gradient, totals = actor_gradient(
-                actor.parameters, heads, temperature, batch, inputs, next_inputs
+            gradient, totals = gradient_of(
+                self._actor_loss, actor.parameters, heads, temperature, batch, inputs, next_inputs
             )
             actor = adam(actor, self._team.mean(gradient), actor_count, settings.actor_rate, _ADAM_EPSILON)
 
