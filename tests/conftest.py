@@ -1,5 +1,6 @@
 """Options and fixtures for all tests."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -21,6 +22,9 @@ os.environ.update(
     dict.fromkeys([f"WANDB_X_DISABLE_{part}" for part in ("STATS", "META", "MACHINE_INFO")], "true")
 )
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+# With torch and its exporters loaded, a full collection walks millions of objects.
+gc.set_threshold(20_000)
 
 # A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

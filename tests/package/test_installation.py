@@ -43,8 +43,14 @@ def train_after_installing(source, tmp_path, **variables):
 def test_a_wheel_built_from_the_sdist_has_the_core(tmp_path):
     need_program("cmake", "g++")
     need_module("build")
+    # Optimising takes most of a build's time, and the other tests run an optimised core.
+    compiler = tmp_path / "g++"
+    compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
+    compiler.chmod(0o755)
     subprocess.run(
-        [sys.executable, "-m", "build", "--no-isolation", "-x", "--outdir", tmp_path, ROOT], check=True
+        [sys.executable, "-m", "build", "--no-isolation", "-x", "--outdir", tmp_path, ROOT],
+        env={**os.environ, "CXX": str(compiler)},
+        check=True,
     )
     result = train_after_installing(*tmp_path.glob("*.whl"), tmp_path)
     assert ("fused engine" in result.stdout, result.stderr) == (True, "")

@@ -28,6 +28,8 @@ MODULES = {
     "stable_baselines3": "stable_baselines3",
 }
 """What an example needs, by a word in it."""
+SHORT_RUNS = {"fine_tuning": "8192", "optuna_study": "3", "sac_panda": "1100"}
+"""The examples that take their length as an argument."""
 
 
 def blocks(page, language):
@@ -43,7 +45,8 @@ def having(language):
 @pytest.mark.parametrize("example", sorted({*ROOT.glob("examples/*.py")} - {TOY}), ids=lambda file: file.stem)
 def test_an_example_runs(example, tmp_path):
     need_module(*(module for sign, module in MODULES.items() if sign in example.read_text()))
-    assert "return" in subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
+    length = [SHORT_RUNS[example.stem]] if example.stem in SHORT_RUNS else []
+    assert "return" in subprocess.check_output([sys.executable, example, *length], cwd=tmp_path, text=True)
 
 
 def test_the_robot_sized_toy_is_learned(tmp_path):

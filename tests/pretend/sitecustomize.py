@@ -6,7 +6,7 @@ import sys
 
 class AfterTorch:
     def find_spec(self, name, *_):
-        if name != "torch" or self.is_searching:
+        if name not in ("torch", "torch._dynamo") or self.is_searching:
             return None
         self.is_searching = True
         try:
@@ -20,7 +20,11 @@ class AfterTorch:
                 load(module)
                 importlib.import_module("pretend_cuda").install()
 
-            spec.loader.exec_module = load_and_pretend
+            def load_without_pretending(module):
+                with importlib.import_module("pretend_cuda").real_cuda():
+                    load(module)
+
+            spec.loader.exec_module = load_and_pretend if name == "torch" else load_without_pretending
         return spec
 
     is_searching = False

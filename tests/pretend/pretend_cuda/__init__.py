@@ -9,7 +9,6 @@ import os
 import types
 
 import torch
-import torch._dynamo  # It inspects torch.cuda, so it must come before the replacements.
 
 from pretend_cuda import graphs
 from pretend_cuda.operators import Operators
@@ -17,6 +16,7 @@ from pretend_cuda.places import card, index_of, ledger
 from pretend_cuda.python_calls import PythonCalls
 
 FREE_BYTES = 16 << 30
+_REAL_CUDA = dict(vars(torch.cuda))
 
 
 class Stream:
@@ -57,6 +57,20 @@ def device_count():
 
 def set_sync_debug_mode(mode):
     ledger.debug_mode = mode
+
+
+@contextlib.contextmanager
+def real_cuda():
+    """For importing torch's compiler, which inspects torch.cuda."""
+    pretend = {name: getattr(torch.cuda, name) for name in _REAL_CUDA}
+    autocast = torch.autocast
+    vars(torch.cuda).update(_REAL_CUDA)
+    torch.autocast = torch.amp.autocast
+    try:
+        yield
+    finally:
+        vars(torch.cuda).update(pretend)
+        torch.autocast = autocast
 
 
 def install():

@@ -20,6 +20,11 @@ _CHECKING = {aten.normal.Tensor_Tensor, aten.normal.float_Tensor}
 
 
 class Operators(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Nothing is compiled here, and the guard against that would import the compiler in every process."""
+        return False
+
     def __torch_dispatch__(self, operator, _, arguments=(), keywords=None):
         with torch._C.DisableTorchFunction():
             return _run(operator, arguments, keywords or {})

@@ -7,7 +7,6 @@ import warnings
 
 import torch
 from torch._C import _functorch
-from torch.utils._pytree import tree_leaves
 
 HOST = None
 
@@ -84,4 +83,11 @@ def index_of(device):
 
 
 def tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """This runs several times for each operator, and torch's own pytrees would take most of a test's time."""
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if not isinstance(tree, tuple | list):
+        return []
+    return [tensor for branch in tree for tensor in tensors_in(branch)]
