@@ -1,6 +1,7 @@
 """Envs with several agents: each reward and end reaches the move that earned it, and each group its own policy."""
 
 import collections
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from game_envs import Crowds, Cues, Lives, Nim, Script
 from needs import need_module
 
 import corral
+from corral.pool.replay import replay
 from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
@@ -218,3 +220,15 @@ def test_pettingzoos_own_games_train(env, agents, tmp_path):
     assert agents in run.assumed["agents"]
     assert run.metrics["episodes"] >= 2
     assert all(np.isfinite(values).all() for name, values in run.metrics.items() if "loss" in name)
+
+
+def test_a_failing_game_is_played_again_from_its_incident(tmp_path):
+    kwargs = {"crashes_once": str(tmp_path / "crashed")}
+    config = config_for("game_envs:Script", backend="process", num_envs=1, env_kwargs=kwargs, max_restarts=0)
+    with (
+        pytest.raises(corral.SimulatorError) as stop,
+        Trainer(replace(config, agent_groups={"last": "c"})) as trainer,
+    ):
+        trainer.collect()
+    (tmp_path / "crashed").unlink()
+    assert replay(stop.value.incident, {}).incident.summary == stop.value.incident.summary

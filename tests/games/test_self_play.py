@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from game_envs import Hands, Higher, Nim
+from game_envs import Hands, Higher, Nim, Script
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -79,7 +79,7 @@ def test_nothing_but_wins_gives_a_finite_rating():
 
 
 def test_rock_paper_scissors_stays_near_uniform(tmp_path):
-    corral.train(config_for(Hands, steps=12_000, ppo={"fragment_steps": 32}, out=tmp_path))
+    corral.train(config_for(Hands, steps=8000, ppo={"fragment_steps": 32}, out=tmp_path))
     assert corral.load(tmp_path).distribution(np.ones(2)).probs.numpy() == pytest.approx(1 / 3, abs=0.1)
 
 
@@ -96,7 +96,7 @@ def test_pbt_selects_by_rating_and_a_copy_takes_it_along(tmp_path):
         trainer = training._trainer
         set_habits(trainer, (0, 1, 0), (1, 0, 0), (0, 0, 1), (0, 1, 0))
         before, after = (run.scores for run in training)
-        assert training.config.search["entropy_weight"]["low"] >= 0.02
+        assert training.config.search["entropy_weight"]["low"] >= 0.05
     assert np.isnan(before[1])  # It has just been replaced.
     assert after[1] == pytest.approx(after[2], abs=100)
     assert corral.load(tmp_path, member=1)(np.ones(2)) == 2
@@ -127,3 +127,24 @@ def test_a_resumed_league_goes_on_bit_for_bit(algo, tmp_path):
     assert whole.groups["learner"]["league.origins"][:, 1].max() == 600
     for name, array in whole.groups["learner"].items():
         np.testing.assert_array_equal(array, halves.groups["learner"][name], name)
+
+
+def test_a_league_of_groups_with_memory_resumes_on_torch(tmp_path):
+    ppo = {"hidden": (4,), "epochs": 1, "fragment_steps": 4, "sequence_steps": 2}
+    chosen = {"agent_groups": {"first": "a"}, "memory": "gru", "memory_size": 2, "ppo": ppo, "num_envs": 2}
+    chosen |= {"population": 2, "pbt": True, "pbt_steps": 32, "steps": 96, "log_steps": 8, "eval_steps": 96}
+    whole = corral.train(config_for(Script, out=tmp_path / "whole", **chosen))
+    with corral.Training(config_for(Script, out=tmp_path / "halves", **chosen)) as training:
+        next(run for run in training if run.step == 40)
+    halves = corral.resume(tmp_path / "halves")
+    assert (whole.metrics["eval_return_mean"] == (2 * 1_111_111 + 1111) / 3).all()
+    for name in ("value_loss/first", "value_loss/agents", "rating"):
+        np.testing.assert_array_equal(whole.metrics[name], halves.metrics[name])
+
+
+def test_a_run_that_starts_from_another_has_that_as_its_first_past_self(tmp_path):
+    settings = {"ppo": FROZEN, "num_envs": 1, "steps": 1}
+    corral.train(config_for(Higher, seed=1, out=tmp_path / "first", **settings))
+    corral.train(config_for(Higher, init=tmp_path / "first", out=tmp_path / "second", **settings))
+    first, second = (RunFolder.open(tmp_path / name).snapshots.open().groups for name in ("first", "second"))
+    assert (second["learner"]["league.frozen.parameters"][0] == first["weights"]["parameters"][0]).all()

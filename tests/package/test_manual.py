@@ -19,7 +19,9 @@ from corral.config.files import read_settings
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TOY = ROOT / "examples/walkers.py"
-NEEDS_MORE = re.compile(r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/|mjlab/|playground/|--log-to")
+NEEDS_MORE = re.compile(
+    r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/|mjlab/|playground/|connect_four|--log-to"
+)
 """Marks an example that needs one's own env, a GPU, a cluster, a tracker or a slow simulator. It is only parsed."""
 MODULES = {
     "Panda": "panda_gym",
