@@ -94,7 +94,7 @@ def test_the_lowest_can_be_the_best(tmp_path):
     assert (run.best_member, run.scores[0]) == (0, 6)
     assert RunFolder.open(tmp_path).snapshots.open("best").best_member == 0
     assert main(["report", str(tmp_path)]) == 0
-    assert "6.00 (member 0)" in (tmp_path / "report.html").read_text()
+    assert ">6 (member 0)" in (tmp_path / "report.html").read_text()
     assert main(["export", str(tmp_path), "--out", str(tmp_path / "winner.toml")]) == 0
     assert read_settings(tmp_path / "winner.toml")["rank_order"] == "lowest"
 
