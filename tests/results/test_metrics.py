@@ -105,6 +105,15 @@ def test_the_best_snapshot_has_the_member_that_evaluation_chose(tmp_path):
     assert (corral.load(tmp_path).member, corral.load(tmp_path, snapshot="best").member) == (0, 1)
 
 
+def test_a_member_that_pbt_replaces_after_its_evaluation_is_not_saved_as_the_best(tmp_path):
+    members = {"population": 2, "member_env_kwargs": {"pay": [2, 1], "length": [3, 4]}, "pbt": True}
+    settings = {"pbt_steps": 64, "eval_steps": 64, "eval_episodes": 1, "best_by": "eval_length_mean"}
+    corral.train(corral.Config(env=Informative, steps=80, out=tmp_path, **members, **settings, **QUICK))
+    events = [json.loads(line) for line in (tmp_path / "events.jsonl").open()]
+    assert [(one["step"], one["member"]) for one in events if one["event"] == "copy"] == [(64, 1)]
+    assert corral.load(tmp_path, snapshot="best").member == 0
+
+
 def test_a_resumed_run_begins_with_its_last_row(tmp_path):
     ended = corral.train(corral.Config(env=Informative, population=2, steps=32, out=tmp_path, **QUICK))
     with (

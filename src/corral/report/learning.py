@@ -87,6 +87,10 @@ def _headlines(logs: Sequence[Log]) -> list[str]:
     """The metrics that get large charts, evaluation first."""
     chosen_by = [log.config.best_metric[0] for log in logs if log.config.best_metric]
     wanted = dict.fromkeys(["eval_return_mean", *chosen_by, *(log.ranked_by for log in logs), "return_mean"])
+    if all(
+        log.config.self_play for log in logs
+    ):  # What one side wins the other loses, so returns say little.
+        wanted = dict.fromkeys([*chosen_by, *(log.ranked_by for log in logs)])
     return [key for key in wanted if any(key in log.curves for log in logs)]
 
 
