@@ -53,6 +53,13 @@ def test_a_policy_and_its_module_keep_to_the_mask(space, chosen, tmp_path):
         policy(CUES)
 
 
+def test_dqns_value_is_that_of_the_best_legal_action(tmp_path):
+    policy = trained(tmp_path, Menu, action_mask=True, algo="dqn", dqn={"hidden": (4,)})
+    each = policy.value(np.tile(CUES[0], (5, 1)), mask=np.eye(5))
+    assert np.ptp(each) > 0
+    np.testing.assert_allclose(policy.value(CUES[0], mask=each < each.max()), np.sort(each)[-2], atol=1e-6)
+
+
 def test_a_mask_in_the_observation_need_not_be_given_again(tmp_path):
     policy = trained(tmp_path, functools.partial(Menu, "observation"), action_mask=True)
     space = Menu().action_space

@@ -46,9 +46,10 @@ class Policy:
             )
         return acting.actions.as_tree([leaf.reshape((*rows.batch, *leaf.shape[1:]))[()] for leaf in actions])
 
-    def value(self, observation: Any) -> Any:
+    def value(self, observation: Any, mask: Any = None) -> Any:
         """The critic's estimate of the discounted return, in the env's own reward units. The memory stays as it is."""
         rows = as_rows(self.spec, observation, checked_array, for_critic=True)
+        rows = self._module.for_value(rows, observation, mask)
         return self._module.value_of_rows(rows, self._acting_for(rows.size).memory).numpy()[()]
 
     def distribution(self, observation: Any, mask: Any = None) -> "torch.distributions.Distribution":

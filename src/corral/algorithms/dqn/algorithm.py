@@ -47,9 +47,10 @@ class DQN(Algorithm):
         chances = epsilon * mask / mask.sum(dim=1, keepdim=True).clamp(min=1) + (1 - epsilon) * is_best
         return torch.distributions.Categorical(logits=chances.log())
 
-    def value(self, critic_observation: Tensor) -> Tensor:
+    def value(self, critic_observation: Tensor, mask: Tensor) -> Tensor:
         observation = critic_observation[:, : self.observation_size]
-        return self._values(self._outputs(self.network, observation)).amax(dim=1)
+        values = self._values(self._outputs(self.network, observation))
+        return torch.where(mask, values, -torch.inf).amax(dim=1)
 
     def loss(self, batch: Any) -> Tensor:
         settings = self.settings

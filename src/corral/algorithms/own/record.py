@@ -70,7 +70,8 @@ def _require_sound(algorithm: Any) -> None:
             raise ConfigError(f"{name}.{method} is missing. Write the method {wanted}.")
         try:
             signature = inspect.signature(function)
-            takes_mask = method == "act" and "mask" in signature.parameters
+            may_take_mask = method == "act" or (method == "value" and algorithm.learns_from == "replay")
+            takes_mask = may_take_mask and "mask" in signature.parameters
             signature.bind("self", *parameters, **({"mask": None} if takes_mask else {}))
         except TypeError:
             raise ConfigError(f"{name}.{method} has the wrong parameters. Write it as {wanted}.") from None

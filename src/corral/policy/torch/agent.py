@@ -143,16 +143,26 @@ class StackedAgent:
     def has_value(self) -> bool:
         return hasattr(self.template, "value")
 
-    def values(self, parameters: Tensor, settings: Tensor, observations: Tensor) -> Tensor:
-        """[P, B] from the critics' observations."""
+    @property
+    def value_takes_mask(self) -> bool:
+        return self.has_value and "mask" in inspect.signature(self.algorithm.value).parameters
 
-        def value(agent: Any, own: Tensor) -> Tensor:
-            result = agent.value(own)
+    def values(
+        self, parameters: Tensor, settings: Tensor, observations: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """[P, B] from the critics' observations. A `value` that asks for the `mask` [P, B, options] gets it."""
+
+        def value(agent: Any, own: Tensors) -> Tensor:
+            observation = own.pop("observation")
+            if self.value_takes_mask and not own:
+                own["mask"] = allowing_all(self._actions, observation)
+            result = agent.value(observation, **own)
             if not isinstance(result, Tensor) or result.ndim != 1:
                 raise self.mistake("value", f"returned {form_of(result)}. Return a tensor of shape (batch,)")
             return result
 
-        return self.call(value, self.tensors(self.parts.split(parameters)), settings, observations)
+        inputs = {"observation": observations} | ({} if mask is None else {"mask": mask})
+        return self.call(value, self.tensors(self.parts.split(parameters)), settings, inputs)
 
     def distribution_name(self) -> str:
         """Which of Corral's distributions `act` gives, by a trial."""

@@ -70,9 +70,10 @@ class PolicyModule(nn.Module):
             legal = torch.as_tensor(legal, device=self._device).reshape(*rows.batch, -1)
         return for_users(spec.distribution, architecture.actions, outputs, log_std, legal)
 
-    def value(self, observation: Any, memory: Tensor | None = None) -> Tensor:
+    def value(self, observation: Any, memory: Tensor | None = None, mask: Any = None) -> Tensor:
         """As `Policy.value`, with gradients."""
-        return self.value_of_rows(self._rows(observation, for_critic=True), memory)
+        rows = self.for_value(self._rows(observation, for_critic=True), observation, mask)
+        return self.value_of_rows(rows, memory)
 
     def fit_normaliser(self, observations: Any) -> None:
         """Normalise by the mean and variance of this batch from now on, if the policy normalises at all."""
@@ -91,6 +92,15 @@ class PolicyModule(nn.Module):
         weights = {name: to_numpy(tensor.detach()) for name, tensor in self._weights(self._flat()).items()}
         return self._make_policy(Trained(self._trained.spec, weights, state))
 
+    def for_value(self, rows: Rows, observation: Any, mask: Any) -> Rows:
+        """The rows, with their mask if the value depends on it, as that of the best legal action does."""
+        agent = self._architecture.agent
+        return (
+            with_mask(self._trained.spec, rows, observation, mask)
+            if agent and agent.value_takes_mask
+            else rows
+        )
+
     def value_of_rows(self, rows: Rows, memory: Any) -> Tensor:
         architecture, flat = self._architecture, self._flat()
         if architecture.agent and not architecture.agent.has_value:
@@ -98,10 +108,12 @@ class PolicyModule(nn.Module):
                 f"{architecture.agent.algorithm.__name__} has no method value, so this policy has no values."
             )
         weights = self._weights(flat, for_critic=True)
-        inputs, _ = self._critic_reader(weights, self._by_position(rows), self._memory(rows, memory))
+        leaves = self._by_position(rows)
+        inputs, _ = self._critic_reader(weights, leaves, self._memory(rows, memory))
         parts = architecture.parts.split(flat)
         if architecture.agent:
-            values = architecture.agent.values(weights["parameters"], weights["settings"], inputs)
+            mask = leaves.get(architecture.spec.mask_position)
+            values = architecture.agent.values(weights["parameters"], weights["settings"], inputs, mask)
         elif architecture.spec.critics_read_action:
             kind = DISTRIBUTIONS[architecture.spec.distribution]
             action = kind.mode(architecture.actions, run(architecture.actor, parts["actor"], inputs))
