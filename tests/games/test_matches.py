@@ -97,3 +97,17 @@ def test_the_report_shows_ratings_and_who_beats_whom(nim, tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "Rating, against time" in page
     assert "Who beats whom" in page and "<td>Member 0 at step 2,560</td>" in page
+
+
+def test_pettingzoos_tic_tac_toe_is_won_by_who_completes_a_line(tmp_path):
+    """With equal logits, both players take the first free square, and X completes a diagonal."""
+    need_module("pettingzoo")
+    sizes = {"steps": 1, "num_envs": 1, "ppo": {"fragment_steps": 8}, "out": tmp_path}
+    with corral.Training(
+        corral.Config(env="pettingzoo.classic.tictactoe_v3:env", **sizes, **USUAL)
+    ) as training:
+        training._trainer.learner.change_members({0: {"parameters": 0}})
+        training.set(learning_rate=0)
+        list(training)
+    match = corral.play(tmp_path, lambda agent, observation, mask: mask.argmax(), 2, deterministic=True)
+    assert match.by_side == {"player_1": (1, 0, 0), "player_2": (0, 0, 1)}

@@ -15,6 +15,13 @@ from ...refusal import Refusal
 from .. import infos, masking
 from ..values import BadValue, lone_number
 
+_CHECKING_WRAPPERS = {
+    "pettingzoo.utils.wrappers.assert_out_of_bounds.AssertOutOfBoundsWrapper",
+    "pettingzoo.utils.wrappers.clip_out_of_bounds.ClipOutOfBoundsWrapper",
+    "pettingzoo.utils.wrappers.order_enforcing.OrderEnforcingWrapper",
+    "pettingzoo.utils.wrappers.terminate_illegal.TerminateIllegalWrapper",
+}
+"""These keep no rewards, flags or turns of their own."""
 _ZEROS_AND_ONES = ({0, 1}, {1})
 """The bytes that a sound mask of one byte for each option holds. Checking for those is the quick way."""
 
@@ -80,7 +87,10 @@ class _InTurns:
     """The moves of an `AECEnv`. An agent is told what it has earned when its next turn comes."""
 
     def __init__(self, env: Any) -> None:
-        self._env = env
+        self._env = self._ledger = env
+        """The ledger is the layer that is asked who has earned what. Each wrapper on the way would slow that down."""
+        while f"{type(self._ledger).__module__}.{type(self._ledger).__name__}" in _CHECKING_WRAPPERS:
+            self._ledger = self._ledger.env
 
     def reset(self, **arguments: Any) -> list[_News]:
         self._env.reset(**arguments)
@@ -88,34 +98,40 @@ class _InTurns:
 
     def step(self, actions: dict[Any, Any], is_last: bool) -> list[_News]:
         """If the step `is_last`, the waiting agents get no further turn, so they are told now."""
-        env = self._env
-        env.step(*actions.values())
+        self._env.step(*actions.values())
         news = list(self._until_next_move())
-        if is_last:
-            waiting = [agent for agent in env.agents if agent != env.agent_selection]
-            for agent in waiting:
-                status = _ending(env.terminations[agent], env.truncations[agent]) or TRUNCATED
-                reward = env._cumulative_rewards[agent]
-                news.append(_News(agent, env.observe(agent), reward, status, env.infos[agent]))
+        if is_last and news and news[-1].status == MOVES:
+            news += [self._news(agent, TRUNCATED) for agent in self._ledger.agents if agent != news[-1].agent]
         return news
 
     def _until_next_move(self) -> Iterator[_News]:
-        env = self._env
+        ledger = self._ledger
         retired = set()
-        while env.agents:
-            agent = env.agent_selection
-            observation, reward, terminated, truncated, info = env.last()
-            status = _ending(terminated, truncated)
-            if status and agent in retired:
+        while ledger.agents:
+            news = self._selected()
+            yield news
+            if news.status == MOVES:
+                return
+            if news.agent in retired:
                 raise Refusal(
-                    f"{agent} is done, and is still selected after its step(None). "
+                    f"{news.agent} is done, and is still selected after its step(None). "
                     "Call self._was_dead_step(action) in step(), as PettingZoo asks."
                 )
-            yield _News(agent, observation, reward, status or MOVES, info)
-            if not status:
-                return
-            retired.add(agent)
-            env.step(None)
+            retired.add(news.agent)
+            self._env.step(None)
+
+    def _selected(self) -> _News:
+        agent = self._ledger.agent_selection
+        if self._ledger is not self._env:
+            return self._news(agent, MOVES)
+        observation, reward, terminated, truncated, info = self._env.last()  # It may be the user's own.
+        return _News(agent, observation, reward, _ending(terminated, truncated) or MOVES, info)
+
+    def _news(self, agent: Any, status_if_alive: int) -> _News:
+        ledger = self._ledger
+        status = _ending(ledger.terminations[agent], ledger.truncations[agent]) or status_if_alive
+        observation = None if status == TERMINATED else self._env.observe(agent)
+        return _News(agent, observation, ledger._cumulative_rewards[agent], status, ledger.infos[agent])
 
 
 class GameEnv:
