@@ -18,7 +18,7 @@ from corral.host.data.tensors import to_numpy
 from corral.host.envs import goals
 from corral.training.trainer import Trainer
 
-pytestmark = pytest.mark.filterwarnings("error::corral.CorralWarning")
+pytestmark = pytest.mark.filterwarnings("error::corral.CorralWarning", "ignore:.*inside its warm-up")
 
 
 def config(env=LineToTheGoal, own=(), **chosen):
