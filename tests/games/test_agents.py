@@ -232,3 +232,12 @@ def test_a_failing_game_is_played_again_from_its_incident(tmp_path):
         trainer.collect()
     (tmp_path / "crashed").unlink()
     assert replay(stop.value.incident, {}).incident.summary == stop.value.incident.summary
+
+
+def test_a_new_learning_rate_restarts_every_groups_adapted_one():
+    ppo = SMALL | {"learning_rate_schedule": "adaptive", "epochs": 2}
+    with Trainer(config_for(Cues, ppo=ppo, population=2)) as trainer:
+        learner = trainer.learner
+        copy = {name: array[0] for name, array in learner.heritable_state().items()}
+        learner.change_members({1: copy | {"setting.learning_rate": 0.25}})
+        assert [own.state["adapted_rate"][1] for own in learner.learners] == [0.25, 0.25]

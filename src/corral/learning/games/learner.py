@@ -1,7 +1,7 @@
 """A population whose members each hold a policy for every group of a game."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -105,12 +105,17 @@ class GameLearner(Learner):
             self.state[name][:] = values
 
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
-        # Each learner must still see the old settings, which all of them share.
-        old_settings = {name: array.copy() for name, array in self.state.items() if name.startswith(SETTING)}
+        # What a learner makes of a change stands, so they come last. Each must see the old settings, which all share.
+        old_settings = {
+            name: self.state[name].copy() for name in self.learners[0].state if name.startswith(SETTING)
+        }
+        for member, own in changes.items():
+            for name, value in own.items():
+                self.state[name][member] = value
         for number, learner in enumerate(self.learners):
-            self._assign((name, slice(None), array) for name, array in old_settings.items())
+            for name, array in old_settings.items():
+                self.state[name][:] = array
             learner.change_members({member: self._part(own, number) for member, own in changes.items()})
-        self._assign((name, member, value) for member, own in changes.items() for name, value in own.items())
         replaced = [member for member, own in changes.items() if "parameters" in own]
         for moves in self._moves:
             moves.forget(replaced)
@@ -146,7 +151,3 @@ class GameLearner(Learner):
         settings = {name: value for name, value in arrays.items() if name.startswith(SETTING)}
         own = own_arrays(dict(arrays), number) | settings
         return {name: value for name, value in own.items() if name in self.learners[number].state}
-
-    def _assign(self, changes: Iterable[tuple[str, Any, Any]]) -> None:
-        for name, members, values in changes:
-            self.state[name][members] = values
