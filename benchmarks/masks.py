@@ -3,8 +3,8 @@
     python benchmarks/masks.py returns [--seeds N] [--steps N] [--envs taxi scheduling]
     python benchmarks/masks.py speed [--rounds N]
 
-It needs `pip install sb3-contrib`. Both sides have their default settings, and for the speeds the same batch: 16 envs
-x 128 steps, 10 epochs and minibatches of 64. The returns take about 15 minutes on one core, nearly all for the peer.
+It needs `pip install sb3-contrib`. Both sides have 16 envs x 128 steps, and otherwise their default settings,
+which are 10 epochs and minibatches of 64. The returns take about 15 minutes on one core, mostly the peer's.
 """
 
 import argparse
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("--envs", nargs="+", choices=ENVS, default=[*ENVS])
     parser.add_argument("--peer-batches", nargs="*", choices=PEER_BATCHES, default=["16 envs"])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=150_000)
+    parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.what == "speed":
