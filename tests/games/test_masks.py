@@ -176,6 +176,31 @@ def test_a_last_step_needs_no_mask():
     assert last_metrics(make, num_envs=1, ppo=SMALL)["entropy"] > 0
 
 
+class MenusWithEmptyFinalInfos(Menus):
+    """As before Gymnasium 1.0, each row has a final info of its own."""
+
+    def step(self, actions):
+        *outcomes, info = super().step(actions)
+        return *outcomes, info | {"final_info": np.full(self.num_envs, {})}
+
+
+def test_an_empty_final_info_is_one_without_a_mask():
+    env = functools.partial(MenusWithEmptyFinalInfos, mode="SameStep", source="method")
+    assert last_metrics(env, ppo=SMALL)["entropy"] > 0
+
+
+@pytest.mark.parametrize("make", [Menu, functools.partial(Menus, 4)], ids=["single", "batched"])
+def test_an_attribute_that_is_named_like_the_method_is_left_alone(make):
+    def with_attribute():
+        env = make()
+        env.action_masks = np.ones((4, 5), bool)
+        return env
+
+    assert last_metrics(with_attribute, ppo=SMALL)["entropy"] > 0
+    (said,) = mentions(with_attribute, action_mask=None)
+    assert "info[" in said
+
+
 @pytest.mark.filterwarnings("ignore:The simulator has 9 envs")
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_the_idle_rows_of_a_larger_simulator_act_legally_too(mode):

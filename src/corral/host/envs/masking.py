@@ -35,10 +35,10 @@ def wish_in(placement: Mapping[str, Any]) -> str | None:
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
-    """That of the outermost layer that has one."""
+    """That of the outermost layer that has one. An array or a property of that name is none."""
     for layer in build.layers(env):
         # A wrapper of the old `gym` hands on every attribute, with a warning.
-        if METHOD in vars(layer) or hasattr(type(layer), METHOD):
+        if callable(vars(layer).get(METHOD, getattr(type(layer), METHOD, None))):
             return getattr(layer, METHOD)
     return None
 

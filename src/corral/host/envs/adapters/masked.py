@@ -138,7 +138,7 @@ class Masked(Layer):
         """None where they are lost, as a method's are once the simulator has reset the row."""
         holder = finals if self._source == IN_OBSERVATION else final_info
         if is_one_per_row(holder):
-            return _as_objects([own and own.get(KEY) for own in holder])
+            return _as_objects([own.get(KEY) if own else None for own in holder])
         return holder.get(KEY) if isinstance(holder, Mapping) else None
 
 
