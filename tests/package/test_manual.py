@@ -2,11 +2,13 @@
 
 import argparse
 import importlib
+import inspect
 import math
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,7 @@ from corral.config.files import read_settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 TOY = ROOT / "examples/walkers.py"
 NEEDS_MORE = re.compile(
     r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/|mjlab/|playground/|connect_four|--log-to"
@@ -39,9 +42,9 @@ def blocks(page, language):
 
 
 def having(language):
-    return pytest.mark.parametrize(
-        "page", [one for one in PAGES if blocks(one, language)], ids=lambda one: one.stem
-    )
+    """The tutorial's blocks build on each other, so it has a test of its own."""
+    pages = [page for page in PAGES if page != TUTORIAL and blocks(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
 
 
 @pytest.mark.parametrize("example", sorted({*ROOT.glob("examples/*.py")} - {TOY}), ids=lambda file: file.stem)
@@ -92,6 +95,37 @@ def test_the_commands_run(page, cli):
                 cli(name, *words, *["--steps", 1, "--workers", 1] * (name == "train"))
             elif name in ("train", "spread"):
                 assert corral.Config.from_mapping(train.settings_of(arguments)).env
+
+
+def test_the_tutorial_ends_with_a_policy_that_moors_the_boat(cli, tmp_path):
+    env, *scripts = blocks(TUTORIAL, "python")
+    (tmp_path / "boat.py").write_text(env)
+    printed = ""
+    for line in "".join(blocks(TUTORIAL, "sh")).splitlines():
+        _, *words = shlex.split(line)
+        shorter = ["--steps", 1] if "--population" in words else []
+        printed += cli(*words, *shorter).stdout
+    assert "Checked its contract" in printed
+    assert "is_success: 1\n" in printed
+    assert (tmp_path / "runs/seeds/report.html").exists()
+
+    check = "astern, ahead = policy(at_rest)\nassert astern < 0 < ahead"
+    source = "\n".join([*scripts, check])
+    assert "Moored: True" in subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path, text=True)
+
+
+def test_the_reference_has_every_public_name_and_no_other():
+    reference = (ROOT / "docs/reference.md").read_text()
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(re.findall(r"`corral\.(\w+)", reference)) == {*corral.__all__, "sb3"}
+    assert set(re.findall(r"^\| `corral (\w+)", reference, re.MULTILINE)) == set(COMMANDS)
+    assert [extra for extra in extras if f"`{extra}`" not in reference] == ["dev"]
+
+
+@pytest.mark.parametrize("name", ["train", "resume", "load", "evaluate", "play"])
+def test_the_reference_has_the_parameters_of(name):
+    (listed,) = re.findall(rf"`corral\.{name}\((.*?)\)`", (ROOT / "docs/reference.md").read_text())
+    assert re.findall(r"\w+", listed) == list(inspect.signature(getattr(corral, name)).parameters)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda one: one.stem)
