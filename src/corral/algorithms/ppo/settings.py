@@ -19,8 +19,14 @@ class PPOConfig(ActorCriticConfig):
     }
     image_defaults: ClassVar[Mapping[str, Any]] = {"epochs": 4, "minibatch": 256, "entropy_weight": 0.01}
     memory_defaults: ClassVar[Mapping[str, Any]] = {"minibatch": 256}
-    game_defaults: ClassVar[Mapping[str, Any]] = {"epochs": 4, "minibatch": 256, "learning_rate": 1e-3}
-    self_play_defaults: ClassVar[Mapping[str, Any]] = {"entropy_weight": 0.2}
+    game_defaults: ClassVar[Mapping[str, Any]] = {
+        "epochs": 4,
+        "minibatch": 256,
+        "learning_rate": 1e-3,
+        "entropy_weight": 0.01,
+        "gamma": 0.95,  # Over a longer horizon, what the teammates do drowns an agent's own part.
+    }
+    self_play_defaults: ClassVar[Mapping[str, Any]] = {"entropy_weight": 0.2, "gamma": 0.99}
     self_play_search: ClassVar[Mapping[str, Any]] = {
         "entropy_weight": between(0.05, 0.3, "log"),
         "learning_rate": between(2e-4, 3e-3, "log"),
