@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from curricula import learned, lines, tiny
+from gymnasium.spaces import Box
 
 import corral
 
@@ -19,6 +20,20 @@ def test_the_first_deviation_and_the_critics_widths(engine, tmp_path):
     module = corral.load(tmp_path).module()
     assert module.get_parameter("actor.0.weight").shape == (2, 8)
     assert module.get_parameter("critic.1.weight").shape == (5, 6)
+
+
+@pytest.mark.parametrize(
+    ("bound", "settings", "deviation"), [(2, {}, 0.35), (np.inf, {}, 1), (2, {"conventions": 1}, 1)]
+)
+def test_bounded_actions_start_with_less_noise(engine, bound, settings, deviation, tmp_path):
+    def make():
+        from toys import Sampled
+
+        return Sampled(Box(-1, 1, (2,)), Box(-bound, bound, (3,)))
+
+    run = trained(tmp_path, engine, {"learning_rate": 0}, env=make, steps=16, max_episode_steps=9, **settings)
+    np.testing.assert_allclose(run.metrics["action_deviation"], deviation, rtol=1e-6)
+    assert ("ppo.initial_deviation=0.35" in run.assumed["defaults"]) == (deviation != 1)
 
 
 def test_a_count_of_minibatches(engine, tmp_path):

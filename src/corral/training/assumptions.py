@@ -16,7 +16,7 @@ from corral.policy.spec import PolicySpec
 from corral.pool.supervisor import Pool
 from corral.training.batched_defaults import followed_task, suggested
 from corral.training.games import game_assumptions, game_defaults
-from corral.training.presets import preset_defaults
+from corral.training.sized_defaults import sized_defaults
 
 _RESET_MODES = {
     "NextStep": "in the step after its end",
@@ -164,8 +164,7 @@ def _changed_defaults(config: Config, policy: PolicySpec, description: Mapping[s
             name: getattr(type(algorithm)(**{name: one}), name) for name, one in batched.settings.items()
         },
     }
-    if config.preset:
-        causes[f"for the preset {config.preset}"] = preset_defaults(config, description)
+    causes |= sized_defaults(config, description)
     phrases = []
     for cause, defaults in causes.items():
         changed = [

@@ -12,7 +12,7 @@ from corral.pool.supervisor import Pool
 from corral.training.assumptions import shows_pictures
 from corral.training.batched_defaults import with_batched_defaults
 from corral.training.games import check_game_settings, game_defaults, space_for_encoder
-from corral.training.presets import preset_defaults
+from corral.training.sized_defaults import sized_defaults
 
 
 def resolve(config: Config, pool: Pool) -> Config:
@@ -30,7 +30,8 @@ def resolve(config: Config, pool: Pool) -> Config:
     settings = settings.suited_to(
         images=shows_pictures(config, space), memory=config.memory != "none", goals=config.hindsight
     )
-    settings = settings.with_defaults(preset_defaults(config, pool.description))
+    for defaults in sized_defaults(config, pool.description).values():
+        settings = settings.with_defaults(defaults)
     return config.with_algorithm(settings.spelt_out())
 
 

@@ -1,0 +1,31 @@
+"""The defaults that follow from an env's spaces: those of a preset, and those for bounded actions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from corral.algorithms.config import Config
+from corral.config.presets import TaskSize
+from corral.learning.learner import common_spec
+from corral.policy.spec import PolicySpec
+from corral.training.batched_defaults import suggested
+
+
+def sized_defaults(config: Config, description: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """Settings of the algorithm for simulators of this description, by their cause."""
+    policy = common_spec(config, description["observation_space"], description["action_space"])
+    causes = {}
+    if config.preset:
+        causes[f"for the preset {config.preset}"] = _of_preset(config.preset, config, policy)
+    # A trained agent brings its own deviation, and a batched simulator's defaults were chosen without these.
+    if config.conventions > 1 and config.init is None and not suggested(config, description).settings:
+        actions = policy.actions()
+        if not actions.categories and actions.bounded.all():
+            causes["for bounded actions"] = config.algorithm.bounded_action_defaults
+    return causes
+
+
+def _of_preset(name: str, config: Config, policy: PolicySpec) -> Mapping[str, Any]:
+    task = TaskSize(
+        features=policy.features().size, actions=policy.actions().width, envs=config.envs_per_member
+    )
+    return config.algorithm.presets[name].settings(task)
