@@ -318,3 +318,17 @@ def test_a_resumed_run_equals_an_unbroken_one(algorithm, actions, tmp_path):
     whole, broken = (RunFolder.open(tmp_path / name).snapshots.open() for name in ("whole", "broken"))
     assert broken.step == 256
     np.testing.assert_array_equal(*(one.groups["learner"]["parameters"] for one in (whole, broken)))
+
+
+@pytest.mark.filterwarnings("ignore:The env says")
+def test_a_run_that_forgot_its_mask_is_not_told_to_resume(tmp_path):
+    with pytest.raises(corral.ConfigError, match="Nothing was learned") as refusal:
+        corral.train(corral.Config(env="scheduling:Scheduling", backend="inline", out=tmp_path))
+    assert "corral resume" not in "".join(refusal.value.__notes__)
+
+
+def test_a_mask_in_the_place_of_deterministic_is_refused(tmp_path):
+    settings = {"action_mask": True, "backend": "inline", "steps": 1, "num_envs": 1, "ppo": SMALL}
+    corral.train(corral.Config(env="Taxi-v4", out=tmp_path, **settings))
+    with pytest.raises(corral.ConfigError, match="Give a mask by name"):
+        corral.load(tmp_path)(0, np.ones(6, bool))

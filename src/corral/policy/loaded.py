@@ -35,6 +35,10 @@ class Policy:
         A policy that was trained with masks needs one, unless the observation holds it.
         Samples follow NumPy's global generator.
         """
+        if np.size(deterministic) != 1:
+            raise ConfigError(
+                "The second argument is deterministic. Give a mask by name: policy(observation, mask=mask)."
+            )
         rows = self._rows(observation, mask)
         acting = self._acting_for(rows.size)
         outputs = self._outputs(rows, advance=True)

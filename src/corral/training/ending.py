@@ -5,7 +5,7 @@ import shlex
 from typing import Self
 
 from corral.config.algorithms import ReplayConfig
-from corral.errors import SnapshotError, warn
+from corral.errors import ConfigError, SnapshotError, warn
 from corral.interrupts import SecondInterrupt, Stop
 from corral.runs.folder import RunFolder
 from corral.training.saving import Saver
@@ -73,6 +73,11 @@ class Ending:
         """Returns whether it did, and adds to `reason` what the user can do next."""
         trainer = self._trainer
         if not self._may_save() or isinstance(reason, SecondInterrupt):
+            return False
+        if isinstance(reason, ConfigError) and trainer.step == 0:  # A resumed run would be refused again.
+            reason.add_note(
+                f"Nothing was learned. For another try, remove {self._folder.path} or choose another out."
+            )
             return False
         if trainer.learner.diverged().all():
             reason.add_note(self._folder.snapshots.advice_after_divergence())

@@ -9,6 +9,7 @@ from corral.algorithms.sac.columns import Settings, Totals
 from corral.algorithms.sac.settings import SACConfig
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
+from corral.host.data.spaces import leaves
 from corral.host.data.tensors import contiguous
 from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
@@ -73,8 +74,10 @@ class SAC(OffPolicy):
         self.own.require_returns_within_atoms()
         actions = common.actions()
         if actions.categories:
+            choice = next(leaf for leaf in leaves(common.action_space) if leaf.space["kind"] != "Box")
+            subject = f"{choice.label('action')} is" if choice.path else "this env's are"
             raise ConfigError(
-                f"SAC needs Box actions, but this env's are {common.action_space['kind']}. Set algo to ppo."
+                f"SAC needs Box actions, but {subject} {choice.space['kind']}. Set algo to ppo."
             )
         if not actions.bounded.all():
             entry = np.flatnonzero(~actions.bounded)[0]
