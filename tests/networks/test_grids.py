@@ -143,6 +143,14 @@ def test_mistakes_name_their_fix(env, settings, message, tmp_path):
         train(tmp_path, env, **settings, **ONE_UPDATE)
 
 
+def test_an_agent_that_read_its_board_flat_can_start_a_run_that_does_so_too(tmp_path):
+    first = train(tmp_path / "first", board, encoder="flat", **ONE_UPDATE)
+    chosen = {"init": str(first.folder), **ONE_UPDATE}
+    with pytest.raises(corral.ConfigError, match="set encoder to flat"):
+        train(tmp_path / "auto", board, **chosen)
+    assert train(tmp_path / "flat", board, encoder="flat", **chosen).step == ONE_UPDATE["steps"]
+
+
 REPLAY = {"hidden": (8,), "batch": 8, "warm_up_steps": 8, "fragment_steps": 4}
 ALGORITHMS = {
     "ppo": {

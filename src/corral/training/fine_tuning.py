@@ -7,6 +7,7 @@ import numpy as np
 
 from corral import storage
 from corral.algorithms.config import Config
+from corral.config.networks import ENCODERS
 from corral.errors import ConfigError, CorralWarning
 from corral.learning.learner import Learner
 from corral.policy.architecture import Architecture
@@ -81,6 +82,11 @@ def _require_same_kind(old: PolicySpec, new: PolicySpec) -> None:
         raise ConfigError(
             "init was trained by another kind of algorithm, whose networks mean other things. Use the same algo, "
             "or clone the agent into an untrained policy's module and pass that."
+        )
+    if old.encoder != new.encoder and old.encoder in ENCODERS and new.encoder in ENCODERS:
+        raise ConfigError(
+            f"init was trained with the encoder {old.encoder}, and this run has {new.encoder}. "
+            f"If the env is the same, set encoder to {old.encoder}."
         )
 
 
