@@ -83,6 +83,12 @@ def test_values_are_in_the_envs_own_units_whatever_their_size(reward, tmp_path):
     np.testing.assert_allclose(estimates, reward * 2 * (1 - 0.5**steps_left), rtol=0.05)
 
 
+def test_the_atoms_reach_the_return_of_an_episode_that_goes_on_past_its_time_limit(tmp_path):
+    arguments = {"env": "toys:Counter", "env_kwargs": {"length": 5, "ending": "truncated"}, "steps": 128}
+    corral.train(fast(tmp_path, {"gamma": 0.99, "fragment_steps": 2}, **arguments))
+    np.testing.assert_allclose(learned(tmp_path)["return.largest"], 1 / (1 - 0.99), rtol=1e-4)
+
+
 @pytest.mark.parametrize("engine", ["fused", "torch"])
 def test_a_resumed_run_is_exact(engine, tmp_path):
     def config(name):

@@ -205,7 +205,7 @@ class OnPolicy(Learner):
         rewards = self._rewards(fragment)
         if not self.own.normalise_rewards:
             return rewards
-        self._returns.observe(rewards, fragment.ended, self.setting("gamma"))
+        self._returns.observe(rewards, fragment, self.setting("gamma"))
         return np.clip(rewards * self._returns.scale[:, None, None], -LIMIT, LIMIT)
 
     def _remaining_share(self, steps_before: int) -> float:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from corral.host.data.shared import Arrays
+from corral.learning.fragment import Fragment
 from corral.learning.returns import decayed_sums
 from corral.learning.share import Team
 from corral.policy.normaliser import LARGEST_RETURN, Moments, reward_scale, summarise
 
 _RUNNING = "env.discounted_return"
+_COVERED = "env.covered_share"
+"""1 - gamma ** steps: how much of an endless episode's return the steps so far stand for."""
 
 
 @dataclass(frozen=True)
@@ -25,19 +28,36 @@ class ReturnStatistics:
         self.state[_RUNNING] = np.zeros((members, envs))
         if keeps_largest:
             self.state[LARGEST_RETURN] = np.zeros((members, 1))
+            self.state[_COVERED] = np.zeros((members, envs))
 
-    def observe(self, rewards: np.ndarray, ended: np.ndarray, gamma: np.ndarray) -> None:
-        """Take in a fragment's `rewards` and episode ends [P, N, T]. `gamma` is [P]."""
-        running = self.state[_RUNNING]
-        continuing = ~ended
-        carries = np.concatenate([np.ones_like(continuing[..., :1]), continuing[..., :-1]], axis=-1)
-        discounted = decayed_sums(rewards, gamma[:, None, None] * carries, running)
-        running[:] = discounted[..., -1] * continuing[..., -1]
+    def observe(self, rewards: np.ndarray, fragment: Fragment, gamma: np.ndarray) -> None:
+        """Take in a fragment, whose `rewards` [P, N, T] are as they are learned from. `gamma` is [P]."""
+        gamma = gamma[:, None, None]
+        discounted = self._episode_sums(_RUNNING, rewards, fragment, gamma)
         flat = discounted.reshape(len(rewards), -1, 1)
         Moments.within(self.state, "return").merge_summary(*self.team.pooled(flat.shape[1], *summarise(flat)))
         if LARGEST_RETURN in self.state:
+            sizes = np.abs(discounted)
+            latest = np.maximum(sizes.max(axis=(1, 2)), self._beyond_time_limit(sizes, fragment, gamma))
             largest = self.state[LARGEST_RETURN]
-            np.maximum(largest, self.team.mean(np.abs(flat).max(axis=1)), out=largest)
+            np.maximum(largest, self.team.mean(latest[:, None]), out=largest)
+
+    def _beyond_time_limit(self, sizes: np.ndarray, fragment: Fragment, gamma: np.ndarray) -> np.ndarray:
+        """[P] how large the returns of the episodes that timed out would be had they gone on, as a critic assumes."""
+        covered = self._episode_sums(_COVERED, np.ones(sizes.shape) - gamma, fragment, gamma)
+        size, share = (np.sum(one, axis=(1, 2), where=fragment.timed_out) for one in (sizes, covered))
+        return np.divide(size, share, out=np.zeros(len(share)), where=share > 0)
+
+    def _episode_sums(
+        self, name: str, terms: np.ndarray, fragment: Fragment, gamma: np.ndarray
+    ) -> np.ndarray:
+        """[P, N, T] each episode's discounted sum of `terms` so far. The array `name` carries the unfinished ones."""
+        running = self.state[name]
+        continuing = ~fragment.ended
+        carries = np.concatenate([np.ones_like(continuing[..., :1]), continuing[..., :-1]], axis=-1)
+        sums = decayed_sums(terms, gamma * carries, running)
+        running[:] = sums[..., -1] * continuing[..., -1]
+        return sums
 
     @property
     def scale(self) -> np.ndarray:
@@ -45,4 +65,5 @@ class ReturnStatistics:
         return reward_scale(self.state)
 
     def forget_episodes(self) -> None:
-        self.state[_RUNNING][:] = 0
+        for name in self.state.keys() & {_RUNNING, _COVERED}:
+            self.state[name][:] = 0

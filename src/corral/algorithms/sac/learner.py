@@ -67,7 +67,7 @@ class SAC(OffPolicy):
         """Replay keeps them unscaled, since the scale changes."""
         rewards = super()._rewards(fragment)
         if self.own.normalise_rewards:
-            self._returns.observe(rewards, fragment.ended, self.setting("gamma"))
+            self._returns.observe(rewards, fragment, self.setting("gamma"))
         return rewards
 
     def _specify(self, common: PolicySpec) -> PolicySpec:
