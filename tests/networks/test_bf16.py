@@ -65,11 +65,13 @@ def test_it_has_float32s_gradients_and_leaves_ppos_ratios_at_one(tmp_path):
         assert other["clip_fraction"] == 0
 
 
-def test_a_large_value_keeps_its_fraction():
-    critic = Mlp((1, 1, 1), "relu")
+@pytest.mark.parametrize("hidden_layers", [0, 1])
+def test_a_large_value_keeps_its_fraction(hidden_layers):
+    critic = Mlp((1, *[1] * hidden_layers, 1), "relu")
     weight, bias, last_weight, last_bias = 1, 0, 0.25, 1000
+    parameters = torch.tensor([[weight, bias] * hidden_layers + [last_weight, last_bias]])
     with torch.autocast("cpu", torch.bfloat16):
-        value = run(critic, torch.tensor([[weight, bias, last_weight, last_bias]]), torch.ones(1, 1, 1))
+        value = run(critic, parameters, torch.ones(1, 1, 1))
 
     np.testing.assert_array_equal(value, [[[1000.25]]])
 

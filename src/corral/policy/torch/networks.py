@@ -70,14 +70,14 @@ def run(network: Network, parameters: Tensor, inputs: Tensor) -> Tensor:
         biases = next(pieces)[:, None]
         if index and network.normalises_layers:
             inputs = nn.functional.layer_norm(inputs, inputs.shape[-1:])
-        product = _in_float32 if 0 < index == len(network.layers) - 1 else torch.baddbmm
+        product = _in_float32 if index == len(network.layers) - 1 else torch.baddbmm
         inputs = product(biases, activation(inputs) if index else inputs, weights)
     return _without_bf16(inputs)
 
 
 def _in_float32(biases: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:
     """For the last layer, which is cheap. In bf16, a value near 1,000 could only move in steps of 4."""
-    if inputs.dtype != torch.bfloat16:
+    if inputs.dtype != torch.bfloat16 and not torch.is_autocast_enabled(inputs.device.type):
         return torch.baddbmm(biases, inputs, weights)
     with torch.autocast(inputs.device.type, enabled=False):
         return torch.baddbmm(biases, inputs.float(), weights)
