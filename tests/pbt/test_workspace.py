@@ -72,6 +72,18 @@ def test_an_unusable_record_is_skipped_with_its_reason(damage, tmp_path, monkeyp
     np.testing.assert_array_equal(first.groups["learner"]["parameters"], last.groups["learner"]["parameters"])
 
 
+def test_a_group_with_normalised_layers_takes_no_weights_from_one_without(tmp_path):
+    def join_with(normalise_layers):
+        own = {"hidden": [8], "batch": 4, "warm_up_steps": 0, "normalise_layers": normalise_layers}
+        usual = {"env": "toys:HitTheMark", "algo": "sac", "backend": "inline", "pbt": True, "pbt_steps": 32}
+        folders = {"workspace": tmp_path / "shared", "out": tmp_path / str(normalise_layers)}
+        return corral.train(corral.Config(sac=own, steps=64, **usual, **folders))
+
+    join_with(normalise_layers=False)
+    with pytest.warns(corral.CorralWarning, match="differs in normalise_layers"):
+        join_with(normalise_layers=True)
+
+
 def test_a_resumed_run_joins_a_workspace_unless_its_seed_is_taken(tmp_path):
     join(tmp_path, "first", 0.01)
     for seed in (0, 5):

@@ -34,6 +34,7 @@ def kind_of(learner: Learner) -> dict[str, Any]:
         "spaces": [str(spaces.signature(one)) for one in (policy.public_space, policy.action_space)],
         "conventions": _beyond_first_conventions(policy),
         "networks": [sizes, policy.activation, code["encoder"], policy.memory, shapes],
+        "normalise_layers": policy.normalises_layers or None,
         "actor": code.get("actor"),
         "critic": code.get("critic"),
     }
