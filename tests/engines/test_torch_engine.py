@@ -65,15 +65,16 @@ def test_a_missing_gpu_is_an_error_and_never_the_cpu():
     [
         (256, {}, ("torch", "cuda:0")),
         (64, {}, ("fused", "cpu")),
-        (256, {"threads": 8}, ("fused", "cpu")),
+        (256, {"threads": 4}, ("fused", "cpu")),
         (256, {"engine": "fused"}, ("fused", "cpu")),
         (256, {"conventions": 1}, ("fused", "cpu")),
     ],
 )
-def test_auto_takes_a_gpu_for_steps_that_are_heavy_for_the_cores(width, settings, expected):
+@pytest.mark.parametrize("algo", ["sac", "td3"])
+def test_auto_takes_a_gpu_for_steps_that_are_heavy_for_the_cores(algo, width, settings, expected):
     own = {"hidden": (width, width), "replay_steps": 1000}
     config = corral.Config(
-        env="Pendulum-v1", algo="sac", sac=own, backend="inline", **{"threads": 1} | settings
+        env="Pendulum-v1", algo=algo, backend="inline", **{algo: own, "threads": 1} | settings
     )
     with Trainer(config) as trainer:
         assert (trainer.learner.engine.name, trainer.learner.engine.device) == expected

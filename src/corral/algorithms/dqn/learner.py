@@ -69,7 +69,7 @@ class DQNLearner(KernelLearner):
             settings=np.stack(self._kernel_settings(number), axis=1, dtype=np.float32),
             errors=errors,
             totals=table,
-            threads=engine.threads_for(self.members, self.batch, self._network.size, beside_actors=True),
+            threads=engine.threads_for(self.members, self.batch, self._trained_size, beside_actors=True),
         )
         if own.prioritised:
             self._new_priorities.append((errors + PRIORITY_FLOOR) ** self._per_sample("priority_exponent"))

@@ -23,6 +23,11 @@ class KernelLearner(ReplayLearner):
         super().__init__(*arguments)
         self._to_kernel = _transposing_order(self.parts)
         self._from_kernel = np.argsort(self._to_kernel)
+        self._trained_size = sum(self.parts.sizes[name] for name in self._step.trained)
+        """How many parameters a member has, without its target networks."""
+
+    def step_work(self) -> int:
+        return self.members * self.batch * self._trained_size
 
     @abc.abstractmethod
     def _run_kernel(

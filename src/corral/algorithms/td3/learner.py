@@ -50,7 +50,7 @@ class TD3Learner(KernelLearner):
             policy_delay=delay,
             settings=np.stack(self._kernel_settings(number), axis=1, dtype=np.float32),
             totals=table,
-            threads=engine.threads_for(self.members, self.batch, self.parts.size // 2),
+            threads=engine.threads_for(self.members, self.batch, self._trained_size),
         )
         totals = Totals(*table.T)
         critic_steps = has_data.sum(axis=1)
