@@ -14,7 +14,7 @@ def size_of(sizes):
     return sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(sizes))
 
 
-def valid_calls(generator):
+def valid_calls(generator, samples=None):
     def floats(*shape):
         return generator.random(shape, np.float32)
 
@@ -29,6 +29,7 @@ def valid_calls(generator):
     members, inputs, width, count, threads = (
         int(generator.integers(2, high)) for high in (4, 20, 19, 140, 13)
     )
+    count = samples or count
     hidden = generator.integers(1, 80, generator.integers(3)).tolist()
     common = {"activation": str(generator.choice(["tanh", "relu", "elu", "silu"])), "threads": threads}
     actor, critic = [inputs, *hidden, width], [inputs, *hidden, 1]
@@ -47,7 +48,7 @@ def valid_calls(generator):
             **{name: floats(members, count, columns) for name, columns in widths.items()},
             "masks": floats(members, count, sum(categories)).round() if is_masked else None,
             "order": generator.integers(count, size=(members, 2, count), dtype=np.uint32),
-            "minibatch": int(generator.integers(1, 200)),
+            "minibatch": samples or int(generator.integers(1, 200)),
             "adapted_rate": floats(members),
             "settings": 2 * floats(members, 9),
             "totals": floats(members, 8),
