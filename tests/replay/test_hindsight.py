@@ -16,6 +16,7 @@ from toys import Counter
 import corral
 from corral.host.data.tensors import to_numpy
 from corral.host.envs import goals
+from corral.policy.normaliser import VALUE_LIMIT, reward_scale
 from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("error::corral.CorralWarning", "ignore:.*inside its warm-up")
@@ -166,6 +167,27 @@ def changed(**attributes):
 
 def with_goals(**parts):
     return changed(observation_space=spaces.Dict({**Line.observation_space.spaces, **parts}))
+
+
+class PaysOnlyAtTheGoal(Line):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, 0.0, *rest
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return float((achieved_goal == desired_goal).item())
+
+
+class EndsAtTheGoal(PaysOnlyAtTheGoal, LineToTheGoal):
+    pass
+
+
+@pytest.mark.parametrize(("env", "returns"), [(PaysOnlyAtTheGoal, [2, 4]), (EndsAtTheGoal, [1, 1])])
+def test_normalised_rewards_leave_room_for_a_success_that_no_real_step_has_had(env, returns):
+    own = {"fragment_steps": 4, "normalise_rewards": True, "gamma": (0.5, 0.75)}
+    with Trainer(config(env, own, population=2, num_envs=2)) as trainer:
+        trainer.learn(trainer.collect())
+    np.testing.assert_allclose(reward_scale(trainer.learner.state) * returns, VALUE_LIMIT)
 
 
 class NoReward(gymnasium.Env):

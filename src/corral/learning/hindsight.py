@@ -25,6 +25,8 @@ Judge = Callable[[Mapping[int, tuple[np.ndarray, np.ndarray]]], list[tuple[np.nd
 _EPISODE = f"{PER_ENV}hindsight_episode"
 _NO_EPISODE = 0
 _REWARD_TOLERANCE = 1e-3
+_LONGEST_HORIZON = 1000
+"""Stands for 1 / (1 - gamma) as gamma nears 1."""
 
 
 class _Verdict(NamedTuple):
@@ -79,6 +81,20 @@ class Hindsight:
             return features
         real = to_numpy(features)
         return np.concatenate([real, self._goals.in_features(real, notes["reached"])], axis=2)
+
+    def largest_success(self, fragment: Fragment, gamma: np.ndarray) -> np.ndarray:
+        """[P] the largest size of a step's return, had it reached its goal and then stayed there or terminated.
+
+        Replay is full of such steps, even if no real one has ever succeeded. `gamma` is [P].
+        """
+        is_sound, rows = _sound_steps(fragment)
+        reached = self._goals.reached(fragment)[is_sound]
+        verdict = self._ask(rows, reached, self._goals.as_desired(reached))
+        horizons = 1 / np.maximum(1 - gamma, 1 / _LONGEST_HORIZON)
+        members = rows // is_sound.shape[1]
+        returns = np.zeros(is_sound.shape)
+        returns[is_sound] = verdict.reward * np.where(verdict.terminated, 1, horizons[members])
+        return np.asarray(np.abs(returns).max(axis=(1, 2)))
 
     def gather(self, places: Places, first_sample: int, return_steps: int, gamma: Any) -> dict[str, Any]:
         """As `Replay.gather`, with other goals. `first_sample` is how many each member has drawn before."""
@@ -153,8 +169,7 @@ class Hindsight:
 
     def _compare_with_real_steps(self, fragment: Fragment, reached: np.ndarray) -> None:
         """Warn if the env's functions do not tell what its steps did."""
-        is_sound = fragment.valid & (fragment.non_finite == 0)[..., None]
-        rows = np.flatnonzero(is_sound) // is_sound.shape[2]
+        is_sound, rows = _sound_steps(fragment)
         verdict = self._ask(rows, reached[is_sound], self._goals.desired(fragment)[is_sound])
         earned = fragment.reward[is_sound]
         terminated = fragment.terminated[is_sound]
@@ -184,3 +199,9 @@ class Hindsight:
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(message, CorralWarning, stacklevel=2)
+
+
+def _sound_steps(fragment: Fragment) -> tuple[np.ndarray, np.ndarray]:
+    """[P, N, T] which steps have goals that an env can judge, and [n] the row of each of those."""
+    is_sound = fragment.valid & (fragment.non_finite == 0)[..., None]
+    return is_sound, np.flatnonzero(is_sound) // is_sound.shape[2]

@@ -39,8 +39,12 @@ class ReturnStatistics:
         if LARGEST_RETURN in self.state:
             sizes = np.abs(discounted)
             latest = np.maximum(sizes.max(axis=(1, 2)), self._beyond_time_limit(sizes, fragment, gamma))
-            largest = self.state[LARGEST_RETURN]
-            np.maximum(largest, self.team.mean(latest[:, None]), out=largest)
+            self.make_room_for(latest)
+
+    def make_room_for(self, sizes: np.ndarray) -> None:
+        """From now on, the scale keeps returns of these sizes [P] within `VALUE_LIMIT`."""
+        largest = self.state[LARGEST_RETURN]
+        np.maximum(largest, self.team.mean(sizes[:, None]), out=largest)
 
     def _beyond_time_limit(self, sizes: np.ndarray, fragment: Fragment, gamma: np.ndarray) -> np.ndarray:
         """[P] how large the returns of the episodes that timed out would be had they gone on, as a critic assumes."""

@@ -67,7 +67,10 @@ class SAC(OffPolicy):
         """Replay keeps them unscaled, since the scale changes."""
         rewards = super()._rewards(fragment)
         if self.own.normalise_rewards:
-            self._returns.observe(rewards, fragment, self.setting("gamma"))
+            gamma = self.setting("gamma")
+            self._returns.observe(rewards, fragment, gamma)
+            if self.hindsight:  # Real returns may all be 0, and then they set no limit to the scale.
+                self._returns.make_room_for(self.hindsight.largest_success(fragment, gamma))
         return rewards
 
     def _specify(self, common: PolicySpec) -> PolicySpec:
