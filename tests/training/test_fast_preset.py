@@ -9,6 +9,7 @@ import torch
 from curricula import assert_same_run, learned, tiny, train_until
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from needs import need_module
 
 import corral
 from corral.policy.torch import values
@@ -61,6 +62,21 @@ def test_own_values_win_and_the_folder_has_them_all(tmp_path):
 def test_what_cannot_work_is_refused(settings, words, tmp_path):
     with pytest.raises(corral.ConfigError, match=words):
         corral.train(corral.Config(env="toys:HitTheMark", backend="inline", out=tmp_path, **settings))
+
+
+def test_a_reward_scale_that_is_raised_later_is_warned_of(tmp_path):
+    config = fast(tmp_path, env="toys:HitTheMark", steps=512, log_steps=1)
+    with pytest.warns(corral.CorralWarning, match="clip the largest"), corral.Training(config) as training:
+        for _ in training:
+            training.set(reward_scale=3)
+
+
+@pytest.mark.parametrize(("env", "width"), [("Pendulum-v1", 64), ("Hopper-v5", 128)])
+def test_the_width_follows_the_size_of_the_task(env, width, tmp_path):
+    need_module("mujoco")
+    config = corral.Config(env=env, algo="sac", preset="fast", backend="inline", out=tmp_path)
+    with corral.Training(config) as training:
+        assert training.policy().module().get_parameter("actor.1.weight").shape == (width, width)
 
 
 def test_a_population_learns_with_selection(tmp_path):

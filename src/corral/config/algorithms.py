@@ -204,6 +204,7 @@ class ReplayConfig(AlgorithmConfig):
     hindsight_defaults: ClassVar[Mapping[str, Any]] = {
         "gamma": 0.95,
         "warm_up_steps": 1000,
+        "return_steps": 1,  # The later steps were chosen for another goal.
         "normalise_observations": True,
     }
 

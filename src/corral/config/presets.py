@@ -9,6 +9,7 @@ from typing import Any
 class TaskSize:
     features: int
     """How many numbers of an observation a network reads directly. Pictures are not among them."""
+    has_pictures: bool
     actions: int
     envs: int
     """For each member."""

@@ -9,7 +9,7 @@ from corral.pool.shield import Shield
 from corral.pool.worker import Request, Worker, WorkerFailed
 
 _CHECK_INTERVAL_S = 0.1
-_CHECK_INTERVAL_MS = 100
+_CHECK_INTERVAL_MS = round(1000 * _CHECK_INTERVAL_S)
 _FINISH_TIMEOUT_S = 1.0
 
 

@@ -25,7 +25,11 @@ def sized_defaults(config: Config, description: Mapping[str, Any]) -> dict[str, 
 
 
 def _of_preset(name: str, config: Config, policy: PolicySpec) -> Mapping[str, Any]:
+    features = policy.features()
     task = TaskSize(
-        features=policy.features().size, actions=policy.actions().width, envs=config.envs_per_member
+        features=features.size,
+        has_pictures=bool(features.raw),
+        actions=policy.actions().width,
+        envs=config.envs_per_member,
     )
     return config.algorithm.presets[name].settings(task)

@@ -42,10 +42,6 @@ class DQNConfig(FromReplayConfig):
         "learning_rate": 2.5e-4,
         "warm_up_steps": 5000,
     }
-    hindsight_defaults: ClassVar[Mapping[str, Any]] = {
-        **FromReplayConfig.hindsight_defaults,
-        "return_steps": 1,  # The later steps were chosen for another goal.
-    }
 
     normalise_observations: bool = _other_default("normalise_observations", True)
     batch: int = _other_default("batch", 64)

@@ -7,7 +7,7 @@ import numpy as np
 
 from corral.algorithms.sac.columns import Settings, Totals
 from corral.algorithms.sac.settings import SACConfig
-from corral.errors import ConfigError
+from corral.errors import ConfigError, warn
 from corral.host.data.shared import Arrays
 from corral.host.data.spaces import leaves
 from corral.host.data.tensors import contiguous
@@ -148,6 +148,10 @@ class SAC(OffPolicy):
     def _settings(self) -> Settings:
         learns = ~self._too_empty()
         critic_rate = self.setting("critic_learning_rate") * learns
+        if self.own.critic_atoms > 1 and (self.setting("reward_scale") > 1).any():  # As PBT may make it.
+            warn(
+                "sac.reward_scale is now over 1, so critics with sac.critic_atoms clip the largest returns. Lower it."
+            )
         running_scale = self._returns.scale if self.own.normalise_rewards else 1
         return Settings(
             actor_rate=self.setting("actor_learning_rate") * learns,
