@@ -285,7 +285,7 @@ def test_lower_precisions_learn_too(precision, device, tmp_path):
         "env": Aiming,
         "env_kwargs": {"device": device},
         "num_envs": 16,
-        "ppo": ON_POLICY,
+        "ppo": ON_POLICY | {"initial_deviation": 1},
         "engine": "torch",
     }
     exact, _ = trained(1, **chosen)

@@ -146,7 +146,7 @@ def test_the_pure_acting_network_agrees_with_plain_policies(env):
         trainer.learn(trainer.collect())
         fragment, weights = trainer.collect(), trainer.learner.weights(1)
 
-    observations = [torch.tensor(leaf[:, :, 0]) for leaf in fragment.observations]
+    observations = dict(enumerate(torch.tensor(leaf[:, :, 0]) for leaf in fragment.observations))
     tensors = {name: torch.from_numpy(array) for name, array in weights.items()}
     logits, _ = ActingNetwork(trainer.learner.architecture)(tensors, observations, torch.zeros(2, 16, 0))
     taken = logits.log_softmax(-1).gather(-1, torch.tensor(fragment.extras["sample"][:, :, 0]).long())

@@ -1,4 +1,4 @@
-"""SAC's presets. docs/learning.md says how their values were chosen, and what they reach."""
+"""SAC's presets. docs/learning.md says what they reach."""
 
 from typing import Any
 
