@@ -208,7 +208,7 @@ def test_td3_after_several_updates(instruction_set, observations, actions, hidde
     start, ours, reference = updates_on_both_engines(observations, actions, seed, algo="td3", td3=own)
     assert_same_movement(start, ours, reference)
     assert_close(ours["first_moments"], reference["first_moments"], 1e-3)
-    for name in ("critics_loss", "actor_loss", "value"):
+    for name in ("critic_loss", "actor_loss", "value"):
         np.testing.assert_allclose(ours[name], reference[name], rtol=1e-3, atol=1e-4, err_msg=name)
 
 

@@ -263,7 +263,7 @@ def test_td3_takes_it_with_the_defaults_for_hindsight(tmp_path):
         corral.Config(env="goal_envs:LineToTheGoal", algo="td3", td3=own, hindsight=True, **chosen)
     )
     assert run.assumed["defaults"] == "for hindsight, td3.gamma=0.95, td3.normalise_observations=true"
-    assert np.isfinite(run.metrics["critics_loss"]).all()
+    assert np.isfinite(run.metrics["critic_loss"]).all()
 
 
 def test_a_million_transitions_of_pandas_size_take_under_400_mb():

@@ -25,16 +25,17 @@ class TD3(Algorithm):
         hidden = self.settings.hidden
         critic_inputs = self.critic_observation_size + self.action_size
         self.actor = nn.Sequential(*_layers(self.observation_size, *hidden, self.action_size), nn.Tanh())
-        self.critics = nn.ModuleList(nn.Sequential(*_layers(critic_inputs, *hidden, 1)) for _ in range(2))
+        # The twins are one network to Corral, with one loss.
+        self.critic = nn.ModuleList(nn.Sequential(*_layers(critic_inputs, *hidden, 1)) for _ in range(2))
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
-        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
 
     def act(self, observation: Tensor) -> torch.distributions.Distribution:
         return torch.distributions.Normal(self.actor(observation), self.settings.exploration_noise)
 
     def value(self, critic_observation: Tensor) -> Tensor:
         action = self.actor(critic_observation[:, : self.observation_size])
-        return torch.minimum(*_action_values(self.critics, critic_observation, action))
+        return torch.minimum(*_action_values(self.critic, critic_observation, action))
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
         settings = self.settings
@@ -42,18 +43,18 @@ class TD3(Algorithm):
             noise = torch.randn_like(batch.action) * settings.target_noise
             noise = noise.clamp(-settings.target_noise_clip, settings.target_noise_clip)
             next_action = (self.target_actor(batch.next_observation) + noise).clamp(-1, 1)
-            next_values = _action_values(self.target_critics, batch.next_critic_observation, next_action)
+            next_values = _action_values(self.target_critic, batch.next_critic_observation, next_action)
             target = batch.reward + settings.gamma * batch.continuing * torch.minimum(*next_values)
-        first, second = _action_values(self.critics, batch.critic_observation, batch.action)
-        losses = {"critics": ((first - target) ** 2 + (second - target) ** 2).mean()}
+        first, second = _action_values(self.critic, batch.critic_observation, batch.action)
+        losses = {"critic": ((first - target) ** 2 + (second - target) ** 2).mean()}
         self.log(value=first)
 
         if self.every(settings.policy_delay):
             action = self.actor(batch.observation)
-            (value,) = _action_values([self.critics[0]], batch.critic_observation, action)
+            (value,) = _action_values([self.critic[0]], batch.critic_observation, action)
             losses["actor"] = -value.mean()
             self.follow(self.target_actor, self.actor, settings.tau)
-            self.follow(self.target_critics, self.critics, settings.tau)
+            self.follow(self.target_critic, self.critic, settings.tau)
         return losses
 
 

@@ -26,7 +26,7 @@ class Settings(NamedTuple):
 class Totals(NamedTuple):
     """The same for the sums over the updates."""
 
-    critics_loss: Any
+    critic_loss: Any
     actor_loss: Any
     value: Any
 
@@ -56,7 +56,7 @@ class TD3Learner(KernelLearner):
         critic_steps = has_data.sum(axis=1)
         actor_steps = has_data[:, -updates.start % delay :: delay].sum(axis=1)
         return {
-            "critics_loss": (totals.critics_loss, critic_steps),
+            "critic_loss": (totals.critic_loss, critic_steps),
             "actor_loss": (totals.actor_loss, actor_steps),
             "value": (totals.value, critic_steps),
         }
