@@ -61,7 +61,7 @@ class _Stored(NamedTuple):
 def play(
     folder: str | Path,
     against: Opponent,
-    games: int = USUAL_GAMES,
+    episodes: int = USUAL_GAMES,
     *,
     member: int | None = None,
     snapshot: str | int | None = None,
@@ -74,6 +74,7 @@ def play(
     Args:
         against: "random"; another run's folder, or one of its snapshots' folders; or a function, or its
             `module:name`, that takes (agent, observation, mask) and returns an action.
+        episodes: how many games to play.
         deterministic: trained policies take their most likely actions. Otherwise they sample, as in training.
         settings: those of `evaluate`.
     """
@@ -85,7 +86,7 @@ def play(
         raise ConfigError(f"{folder} was trained on an env with one agent, so it cannot play an opponent.")
     own = _Stored(spec, saved.groups["weights"], run.chosen_member(saved, member))
     sides = len(spec.groups) if spec.other_groups else len(spec.agents)
-    per_side = math.ceil(checked("games", games, values.whole(1, 1_000_000)) / sides)
+    per_side = math.ceil(checked("episodes", episodes, values.whole(1, 1_000_000)) / sides)
     opponent = _find(against)
 
     def open_referee(own_config: Config) -> _Referee:
