@@ -68,7 +68,7 @@ def test_an_evaluation_counts_and_names_the_episodes_that_blew_up(tmp_path):
     corral.train(small(tmp_path, env=Sound, num_envs=1))
     with heard("flatters the score") as said:
         result = corral.evaluate(tmp_path, 3, env=BlowsUp, env_kwargs={"env_index": 1})
-    assert (result.blown_up, result.returns, len(said)) == (1, (1, 4, 4), 1)
+    assert (result.non_finite, result.returns, len(said)) == (1, (1, 4, 4), 1)
 
 
 def test_an_evaluation_says_when_it_reaches_only_some_listed_envs(tmp_path):

@@ -48,7 +48,7 @@ class Evaluation:
     """The means of the numbers in the episodes' last infos, such as `is_success`, or as `info_metrics` sums them up."""
     capped: int
     """How many episodes were ended only because the env has no time limit."""
-    blown_up: int = 0
+    non_finite: int = 0
     """How many were cut short by a NaN or an infinity from the env. They count with what they had earned."""
 
 
@@ -121,10 +121,10 @@ class Evaluator:
             _summary(member, step, episodes) for member, episodes in zip(players, by_seat, strict=True)
         ]
         for evaluation in evaluations:
-            if evaluation.blown_up:
+            if evaluation.non_finite:
                 warnings.warn(
-                    f"{evaluation.blown_up} of member {evaluation.member}'s {evaluation.episodes} evaluation episodes "
-                    "were cut short by a NaN or an infinity. Where rewards are costs, that flatters the score.",
+                    f"{evaluation.non_finite} of member {evaluation.member}'s {evaluation.episodes} evaluation "
+                    "episodes were cut short by a NaN or an infinity. Where rewards are costs, that flatters the score.",
                     CorralWarning,
                     stacklevel=2,
                 )
@@ -261,5 +261,5 @@ def _summary(member: int, step: int, episodes: list[_Episode]) -> Evaluation:
         returns=tuple(returns),
         info={key: float(np.mean([info[key] for info in infos if key in info])) for key in keys},
         capped=int(sum(episode.is_capped for episode in episodes)),
-        blown_up=int(sum(episode.blew_up for episode in episodes)),
+        non_finite=int(sum(episode.blew_up for episode in episodes)),
     )
