@@ -80,10 +80,17 @@ def test_infos_for_which_there_is_no_room_are_named_once(tmp_path):
     assert f"info/key{len(infos_of(run)):03} and later" in warning
 
 
-@pytest.mark.parametrize(("best_by", "best_step"), [("eval_return_mean", 32), ("eval_info/error:min", 48)])
-def test_the_best_snapshot_follows_evaluation_on_held_out_envs(best_by, best_step, tmp_path):
+@pytest.mark.parametrize(
+    ("best", "best_step"),
+    [
+        ({"best_by": "eval_return_mean"}, 32),
+        ({"best_by": "eval_info/error", "best_order": "lowest"}, 48),
+        ({"best_by": "eval_info/error", "rank_by": "error", "rank_order": "lowest"}, 48),
+    ],
+)
+def test_the_best_snapshot_follows_evaluation_on_held_out_envs(best, best_step, tmp_path):
     held_out = {"split": "test", "script": (3, 9, 1, 4)}
-    settings = {"eval_steps": 16, "eval_episodes": 1, "eval_env_kwargs": held_out, "best_by": best_by}
+    settings = {"eval_steps": 16, "eval_episodes": 1, "eval_env_kwargs": held_out, **best}
     runs = []
     corral.train(corral.Config(env=Scripted, steps=64, out=tmp_path, **settings, **QUICK), runs.append)
     rows = [run.metrics for run in runs[1:]]
@@ -93,8 +100,8 @@ def test_the_best_snapshot_follows_evaluation_on_held_out_envs(best_by, best_ste
         == [3, 9, 1, 4]
     )
     assert {row["return_mean"][0] for row in rows} == {0}
-    best = corral.evaluate(tmp_path, 1, snapshot="best")
-    assert (best.step, best.mean_return) == (best_step, 3)
+    kept = corral.evaluate(tmp_path, 1, snapshot="best")
+    assert (kept.step, kept.mean_return) == (best_step, 3)
     assert corral.evaluate(tmp_path, 1, env_kwargs={"split": "train"}).mean_return == 0
 
 
@@ -157,6 +164,8 @@ def test_training_goes_on_if_the_env_cannot_be_filmed(tmp_path):
         ({"best_by": "eval_return_mean"}, "Set eval_steps"),
         ({"best_by": "eval_retrun_mean", "eval_steps": 1}, "Use eval_return_mean"),
         ({"best_by": "eval_return_mean", "eval_steps": 1, "snapshot_mode": "none"}, "Drop one"),
+        ({"best_by": "eval_info/error:min", "eval_steps": 1}, "set best_order to lowest"),
+        ({"best_order": "lowest"}, "no effect without best_by"),
         ({"info_metrics": ["speed:avg"]}, "one of last, sum, mean"),
         ({"info_metrics": ["speed:max", "speed:sum"]}, "twice"),
         ({"log_to": "comet"}, "wandb, mlflow"),

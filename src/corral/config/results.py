@@ -11,7 +11,6 @@ from corral.errors import ConfigError
 
 SUMMARIES = ("last", "sum", "mean", "max", "min")
 TRACKERS = ("wandb", "mlflow")
-_LOWEST = ":min"
 
 
 def info_rule(text: str) -> tuple[str, str]:
@@ -33,8 +32,8 @@ def _arguments(value: Any) -> dict[str, Any]:
 
 
 _evaluation_metric = values.matching(
-    rf"eval_(return|length)_mean({_LOWEST})?|eval_info/.+",
-    f"eval_return_mean, eval_length_mean or eval_info/KEY, with {_LOWEST} after it if less is better",
+    rf"eval_(return|length)_mean|eval_info/(?!.*:({'|'.join(SUMMARIES)})$).+",
+    "eval_return_mean, eval_length_mean or eval_info/KEY. If less is better, set best_order to lowest",
 )
 
 
@@ -51,6 +50,11 @@ class ResultsConfig(Settings):
         None,
         values.clearable(_evaluation_metric, None),
         "Keep the best snapshot by a metric of evaluation, such as eval_return_mean. Default: by training.",
+    )
+    best_order: str | None = setting(
+        None,
+        values.clearable(values.choice("highest", "lowest"), None),
+        "Whether the highest or the lowest best_by is the best. Default: highest, or rank_order for rank_by's measure.",
     )
     info_metrics: tuple[str, ...] = setting(
         (),
@@ -74,6 +78,8 @@ class ResultsConfig(Settings):
         super().__post_init__()
         if self.best_by and not self.eval_steps:
             raise ConfigError("best_by needs evaluations during training. Set eval_steps.")
+        if self.best_order and not self.best_by:
+            raise ConfigError("best_order has no effect without best_by. Set that, or best_order to none.")
         patterns = [pattern for pattern, _ in self.info_rules]
         if repeated := [pattern for pattern in patterns if patterns.count(pattern) > 1]:
             raise ConfigError(
@@ -84,10 +90,3 @@ class ResultsConfig(Settings):
     @property
     def info_rules(self) -> list[tuple[str, str]]:
         return [info_rule(text) for text in self.info_metrics]
-
-    @property
-    def best_metric(self) -> tuple[str, int] | None:
-        """The metric that `best_by` names, and 1 if more of it is better, or else -1."""
-        if self.best_by is None:
-            return None
-        return self.best_by.removesuffix(_LOWEST), -1 if self.best_by.endswith(_LOWEST) else 1

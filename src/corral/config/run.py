@@ -126,6 +126,14 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
         return {name: ranges[name] for name in names}
 
     @property
+    def best_sign(self) -> int:
+        """What the metric of `best_by` is multiplied by, so that higher is better."""
+        if self.best_order:
+            return -1 if self.best_order == "lowest" else 1
+        ranked = "eval_return_mean" if self.rank_by == "return" else f"eval_info/{self.rank_by}"
+        return self.rank_sign if self.best_by == ranked else 1
+
+    @property
     def members_are_seeds(self) -> bool:
         """Whether the members learn apart from each other, and differ in nothing but their randomness."""
         per_member = [value for value in self.algorithm.tunables().values() if isinstance(value, tuple)]

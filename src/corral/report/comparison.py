@@ -15,7 +15,7 @@ from corral.runs.snapshots import read_details
 from corral.runs.stored_settings import as_flat
 from corral.terminal import printable
 
-_SHAPE_RESULTS = ("steps", "workspace", "callbacks", "precision", "eval_env_kwargs", "best_by")
+_SHAPE_RESULTS = ("steps", "workspace", "callbacks", "precision", "eval_env_kwargs", "best_by", "best_order")
 _BESIDE_THE_POINT = {"seed", *RESUMABLE} - {*_SHAPE_RESULTS}
 _NOT_SET = "not set"
 

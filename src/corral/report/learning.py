@@ -85,7 +85,7 @@ def _keys(logs: Sequence[Log]) -> list[str]:
 
 def _headlines(logs: Sequence[Log]) -> list[str]:
     """The metrics that get large charts, evaluation first."""
-    chosen_by = [log.config.best_metric[0] for log in logs if log.config.best_metric]
+    chosen_by = [log.config.best_by for log in logs if log.config.best_by]
     wanted = dict.fromkeys(["eval_return_mean", *chosen_by, *(log.ranked_by for log in logs), "return_mean"])
     if all(
         log.config.self_play for log in logs

@@ -38,7 +38,8 @@ class Saver:
         self._replay = trainer.learner.replay
         self._epochs: int = details.get("epochs", 0)
         config = trainer.config
-        self._yardstick = config.best_by and f"{config.best_by} with {to_literal(config.eval_env_kwargs)}"
+        measure = f"{config.best_sign} x {config.best_by}"
+        self._yardstick = config.best_by and f"{measure} with {to_literal(config.eval_env_kwargs)}"
         """A best score that was measured in another way is no rival."""
         has_best = details.get("best_return") is not None and details.get("yardstick") == self._yardstick
         self._best_score = details["best_return"] if has_best else -math.inf
@@ -57,11 +58,12 @@ class Saver:
 
     def add_evaluation(self, metrics: Metrics) -> None:
         """For the update in hand. If it is the best by `best_by`, `after_update` saves it."""
-        if not (metrics and (best_metric := self._trainer.config.best_metric)):
+        config = self._trainer.config
+        name = config.best_by
+        if not (metrics and name):
             return
-        name, sign = best_metric
         if name in metrics:
-            self._evaluated = sign * metrics[name]
+            self._evaluated = config.best_sign * metrics[name]
         elif not self._has_warned:
             self._has_warned = True
             warn(
