@@ -17,8 +17,9 @@ from corral.host.data import spaces
 from corral.host.data.shared import Arrays, Layout
 from corral.host.data.tensors import map_leaves, to_numpy, to_tensor
 from corral.host.envs.adapters.vector import DISABLED, FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
+from corral.host.envs.batch_holder import BatchHolder
 from corral.host.envs.batch_trees import BatchReader
-from corral.host.envs.batched import NO_FINALS, SITTING_OUT, BatchedHost
+from corral.host.envs.batched import NO_FINALS, SITTING_OUT
 from corral.host.envs.blow_ups import BlowUps
 from corral.host.envs.single import episode_seed
 from corral.host.envs.values import BadValue, NonFinite
@@ -27,7 +28,7 @@ from corral.policy.torch.graphs import graphed
 
 
 class Rollout:
-    def __init__(self, host: BatchedHost, arrays: Arrays, extras: Layout, device: str) -> None:
+    def __init__(self, host: BatchHolder, arrays: Arrays, extras: Layout, device: str) -> None:
         """Rewards and flags go to the shared `arrays` [rows, T]. All else stays in the tensors here."""
         self._host = host
         self._arrays = arrays

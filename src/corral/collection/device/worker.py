@@ -15,7 +15,7 @@ from corral.errors import ConfigError, PlacementError
 from corral.host import progress
 from corral.host.data.shared import Arrays
 from corral.host.data.tensors import to_numpy
-from corral.host.envs.batched import BatchedHost
+from corral.host.envs.batch_holder import BatchHolder
 from corral.host.envs.build import Refusal
 from corral.learning.distributed import DistributedTeam, TeamLost
 from corral.learning.engines import choose_engine
@@ -30,7 +30,7 @@ from corral.policy.torch.device_acting import DeviceActing
 
 
 class LearningWorker:
-    def __init__(self, host: BatchedHost) -> None:
+    def __init__(self, host: BatchHolder) -> None:
         self._host = host
         self._revision: int | None = None
         """Of the run's learner, when this one last took its trained arrays. None until it has."""

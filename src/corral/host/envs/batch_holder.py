@@ -1,0 +1,170 @@
+"""Builds, describes and holds one batched simulator, for whichever loop steps it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Iterator
+
+from .. import progress
+from ..data import games, masks, spaces
+from ..progress import Progress
+from . import adapters, build, curricula, generators, infos, masking, returns
+from .adapters import agents, layers, masked
+from .episode_infos import BatchEpisodeInfos
+from .notices import Notices
+from .running_statistics import running_statistics
+from .single import STEERING
+
+
+class BatchHolder:
+    """`BatchedHost` steps its simulator into shared arrays, and a learning worker's `Rollout` into tensors."""
+
+    def __init__(self, tracker: Progress, recipe: build.Recipe, make: Callable[[int], Any]) -> None:
+        self.progress, self._recipe, self._make = tracker, recipe, make
+        self.simulator: Any = None
+        self._was_reset = False
+        self._mask_wish = masking.wish_in(recipe["placement"])
+        self.masked: masked.Masked | None = None
+        self.generators = generators.for_placement(recipe["placement"])
+        self.notices = Notices(recipe["placement"]["first_index"])
+
+    def build(self, _: int) -> dict[str, Any]:
+        rows = self._recipe["placement"]["batch_rows"]
+        if rows is None:  # The workers were planned for single envs, so the supervisor will start again.
+            return {"batched": True}
+        if self.simulator is None:
+            self.progress.enter(progress.CONSTRUCTION)
+            placement = self._recipe["placement"]
+            with self.generators:
+                if (seed := generators.construction_seed(placement)) is not None:
+                    self.generators.seed(generators.CONSTRUCTION, seed, placement["first_index"])
+                self.simulator = self._make(rows)
+                self.notices.env_names.append(build.class_name(self.simulator.env))
+                self.simulator.say = functools.partial(self.notices.add, 0)
+                if placement["learning"].get("finds_device"):
+                    self.simulator.find_device()
+                if agents.are_declared(self.simulator.env):
+                    self.simulator = agents.Agents(self.simulator, games.usage_in(placement))
+                    self._mask_wish = None
+            self.description = self._describe(rows)
+        return self.description
+
+    def prepare(self, rows: int, info_format: str) -> None:
+        """Put the layers around the simulator that a reader of this format needs."""
+        placement, simulator = self._recipe["placement"], self.simulator
+        learning = placement["learning"]
+        members, remainder = divmod(rows, learning.get("member_rows") or rows)
+        simulator.is_for_learner = info_format in infos.FOR_LEARNERS and placement["conventions"] > 1
+        if self._mask_wish == masking.USE:
+            simulator = self.masked = masked.Masked(simulator, self.notices.env, rows)
+        if info_format in infos.FOR_TRAINING:
+            simulator = layers.WithLogs(simulator, learning.get("ranked_by") if members > 1 else None)
+        if rules := learning.get("info_rules"):
+            simulator = BatchEpisodeInfos(simulator, rules)
+        if learning.get("follows_task") and (clip := self.description["task_defaults"].get("action_clip")):
+            simulator = layers.ClippedActions(simulator, clip)
+        if learning.get("random_ages") and self.description["has_ages"]:
+            simulator = layers.RandomAges(simulator, self.description["time_limit"])
+        if rows < simulator.rows:
+            simulator = layers.FirstRows(simulator, rows)
+        if simulator.differs_by_position and members > 1 and not remainder:
+            simulator = layers.Interleaved(simulator, members)
+        self.simulator = simulator
+
+    def reset_all(self, seed: int | None, options: Any = None) -> tuple[Any, dict]:
+        if seed is not None:
+            self.generators.seed(generators.EPISODES, seed)
+        with curricula.held_still(self.simulator.env):
+            observation, info = self.simulator.reset(seed, options)
+        if self._mask_wish == masking.MENTION and not self._was_reset:
+            has_method = masked.mask_method(self.simulator) is not None
+            if notice := masking.unused_mask(self.description, has_method, info):
+                self.notices.add(0, notice)
+        self._was_reset = True
+        return observation, info
+
+    @contextlib.contextmanager
+    def simulating(self) -> Iterator[None]:
+        """The context of every step and reset."""
+        try:
+            with self.generators:
+                yield
+        except Exception as error:
+            returns.refuse_if_half_ported(error)
+            raise
+
+    def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
+        self.progress.enter(progress.CALL)
+        try:
+            with self.generators:
+                if operation == curricula.GET:
+                    return {0: curricula.state_of(self.simulator.env)}, None
+                if operation == curricula.SET:
+                    curricula.restore(self.simulator, arguments[0])
+                    return {}, None
+                if operation in STEERING:
+                    positional, keywords, needs_episode = next(iter(arguments.values()))
+                    if needs_episode and not self._was_reset:
+                        self.reset_all(0)
+                    operation, arguments = "call", dict.fromkeys(arguments, (positional, keywords))
+                return self.simulator.call(operation, name, arguments), None
+        except Exception as error:
+            return {}, (min(arguments), type(error).__name__, str(error))
+
+    def close(self) -> None:
+        self.progress.enter(progress.CLOSE)
+        if self.simulator is not None:
+            self.simulator.close()
+
+    def _describe(self, rows: int) -> dict[str, Any]:
+        simulator, asked = self.simulator, self._recipe["max_episode_steps"]
+        if simulator.rows < rows:
+            raise build.Refusal(
+                f"This batched simulator has {simulator.rows:,} envs, but {rows:,} are needed. Give its factory "
+                "a num_envs parameter, or name it as family/task, and Corral builds it at the right size."
+            )
+        source = self._recipe["source"]
+        was_given = asked and isinstance(source, str) and adapters.says_batched(source)
+        own = asked if was_given else simulator.time_limit()
+        self.imposed_limit = None if asked == own else asked
+        if self.imposed_limit and (not simulator.partial_reset or (own and own < asked)):
+            raise build.Refusal(
+                f"max_episode_steps is {asked}, which Corral cannot impose on this batched simulator: it can "
+                "only shorten episodes, and only if single envs can be reset. Set the limit in the factory."
+            )
+        game = vars(simulator).get("corral_groups")
+        if self.imposed_limit and game:
+            raise build.Refusal(
+                "A batched simulator with several agents takes its time limit in the factory."
+            )
+        observation_space, action_space = simulator.spaces()
+        for leaf in spaces.leaves(observation_space) + spaces.leaves(action_space):
+            if leaf.dtype == "O":
+                raise build.Refusal(
+                    f"A batched simulator needs spaces of fixed size, not {leaf.space['kind']}."
+                )
+        observation_space = spaces.with_critic_last(observation_space)
+        if self._mask_wish == masking.USE:
+            observation_space = masks.with_mask(observation_space, masking.form_for(action_space).options)
+        return {
+            "batched": True,
+            "game": game,
+            "rows": simulator.rows,
+            "observation_space": observation_space,
+            "action_space": action_space,
+            "time_limit": asked or own,
+            "metadata": simulator.metadata,
+            "render_mode": simulator.find("render_mode", None),
+            "device": simulator.device and str(simulator.device),
+            "warnings": simulator.warnings,
+            "has_curriculum": curricula.has_curriculum(simulator.env),
+            "has_ages": bool(own)
+            and not self.imposed_limit
+            and simulator.find(simulator.ages, None) is not None,
+            "differs_by_position": simulator.differs_by_position,
+            "task_defaults": simulator.find("task_defaults", None) or {},
+            "autoreset": simulator.autoreset,
+            "autoreset_is_guess": simulator.autoreset_is_guess,
+            "running_statistics": running_statistics(simulator.env),
+        }
