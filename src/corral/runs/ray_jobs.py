@@ -6,10 +6,10 @@ import warnings
 from pathlib import Path
 
 from corral.errors import CorralWarning
+from corral.pool.cluster.connection import is_in_job
 
 _CACHE_FOLDERS = ("runtime_resources", "working_dir_files")
 """Ray unpacks a job's `--working-dir` below these two, and deletes it some time after the job."""
-_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _STOP_WAIT_VARIABLE = "RAY_JOB_STOP_WAIT_TIME_S"
 
 
@@ -40,7 +40,7 @@ def warn_of_losses(folder: Path) -> None:
             f"{folder} is in a job's working folder, which Ray deletes, so the results will be lost. "
             "Keep the run at an absolute path outside it."
         )
-    if _JOB_VARIABLE in os.environ and _STOP_WAIT_VARIABLE not in os.environ:
+    if is_in_job() and _STOP_WAIT_VARIABLE not in os.environ:
         _warn(
             "`ray job stop` kills a job after 3 s. If saving takes longer, the run resumes from an earlier "
             "snapshot. To allow more time, submit the job with: "

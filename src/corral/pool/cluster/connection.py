@@ -52,7 +52,7 @@ def connect() -> Any:
         variables[_UV_SWITCH] = "0"
         if _CONSTANTS in sys.modules:  # Ray has read the variable already.
             setattr(sys.modules[_CONSTANTS], _UV_SWITCH, False)
-    elif "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:  # A job's folder is uploaded already.
+    elif not is_in_job():  # A job's folder is uploaded already.
         # Other nodes may need uv to install the project. They never need earlier results.
         options["runtime_env"] = {"excludes": ["/runs/"]}
     with _exported(variables):
@@ -75,6 +75,11 @@ def connect() -> Any:
     if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:  # Ray has put its own there.
         signal.signal(signal.SIGTERM, handler)
     return ray
+
+
+def is_in_job() -> bool:
+    """Whether `ray job submit` started this process."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
 def is_private() -> bool:
