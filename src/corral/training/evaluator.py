@@ -124,7 +124,8 @@ class Evaluator:
             if evaluation.non_finite:
                 warnings.warn(
                     f"{evaluation.non_finite} of member {evaluation.member}'s {evaluation.episodes} evaluation "
-                    "episodes were cut short by a NaN or an infinity. Where rewards are costs, that flatters the score.",
+                    "episodes were cut short by a NaN or an infinity. "
+                    "Where rewards are costs, that flatters the score.",
                     CorralWarning,
                     stacklevel=2,
                 )
