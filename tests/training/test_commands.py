@@ -119,13 +119,13 @@ def test_flags_win_over_a_file_however_it_was_saved(cli, tmp_path, encoded):
         ("train LunarLander-v3", "box2d"),
         ("train --config missing.toml", "No such file"),
         ("train --config typo.toml", "Did you mean ppo.learning_rate"),
-        ("train --config broken.toml", "line 1"),
+        ("train --config broken.toml", "line 2, column 8). The line is 'steps =\\xa05'"),
         ("eval .", "not a run folder"),
     ],
 )
 def test_a_mistake_gets_its_cause_and_fix_and_leaves_nothing(words, message, cli, tmp_path):
     (tmp_path / "typo.toml").write_text('env = "CartPole-v1"\nlearning_rate = 0.1\n')
-    (tmp_path / "broken.toml").write_text("env = CartPole-v1\n")
+    (tmp_path / "broken.toml").write_text('env = "CartPole-v1"\nsteps =\xa05\n', encoding="utf-8")
     (tmp_path / "Box2D.py").write_text("raise ImportError")  # Whether or not it is installed.
     error = cli(*words.split(), status=2).stderr
     assert message in error

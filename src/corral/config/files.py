@@ -1,5 +1,6 @@
 """Settings in TOML files."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from corral.config import env_kwargs
 from corral.errors import ConfigError
 
 _LIMIT_BYTES = 16 << 20
+_MOST_CHARACTERS_SHOWN = 100
 
 
 def read_settings(file: Path) -> dict[str, Any]:
@@ -33,9 +35,19 @@ def from_toml(text: str, file: Path) -> dict[str, Any]:
         stored = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise ConfigError(
-            f'{file} is not valid TOML: {error}. Write each setting as key = value, with text in plain "quotes".'
+            f"{file} is not valid TOML: {error}.{_line_at_fault(text, error)} "
+            'Write each setting as key = value, with text in plain "quotes".'
         ) from None
     return env_kwargs.decoded(stored)
+
+
+def _line_at_fault(text: str, error: Exception) -> str:
+    """In ASCII, so that a curly quote or a no-break space from a web page stands out."""
+    found = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+    if not found:
+        return ""
+    line = text.split("\n")[int(found[1]) - 1].strip(" \r")
+    return f" The line is {line[:_MOST_CHARACTERS_SHOWN]!a}."
 
 
 def to_toml(settings: Mapping[str, Any]) -> bytes:
