@@ -126,6 +126,21 @@ def test_a_tracker_that_fails_midway_does_not_stop_training(fault, warning, stor
     assert sum("mlflow" in str(one.message) for one in caught) == 1
 
 
+def test_a_tracker_that_hangs_at_its_start_is_named_before_training(store, tmp_path, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(clients.MlflowClient, "_find", lambda *_: released.wait() and None)
+    monkeypatch.setattr(sending, "_PATIENCE_S", 0.1)
+    config = corral.Config(env=Informative, steps=16, log_to="mlflow", out=tmp_path / "run", **QUICK)
+    with (
+        pytest.warns(corral.CorralWarning, match="mlflow is slow to start"),
+        corral.Training(config) as training,
+    ):
+        assert [run.step for run in training] == [16]
+        monkeypatch.setattr(sending, "_PATIENCE_S", 60)
+        released.set()
+    assert any(store.rglob("return_mean"))
+
+
 def test_a_missing_client_is_named_before_training(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(corral.ConfigError, match="pip install wandb"):

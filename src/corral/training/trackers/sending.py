@@ -98,7 +98,8 @@ class Trackers:
         """One after the other, since a client may ask for a key on the terminal."""
         for sender in self._senders:
             sender.start()
-            sender.has_connected.wait(_PATIENCE_S)
+            if not sender.has_connected.wait(_PATIENCE_S):
+                sender.problems["is slow to start, so training begins without it"] = _silence()
         self._warn()
 
     def log(self, step: int, metrics: Metrics) -> None:
@@ -121,9 +122,7 @@ class Trackers:
         for sender in senders:
             sender.join(_PATIENCE_S)
             if sender.is_alive():
-                sender.problems["may lack the last rows"] = (
-                    f"It has not answered for {_PATIENCE_S:g} seconds."
-                )
+                sender.problems["may lack the last rows"] = _silence()
         self._warn()
 
     def _warn(self) -> None:
@@ -132,6 +131,10 @@ class Trackers:
                 if (sender.tracker, problem) not in self._warned:
                     self._warned.add((sender.tracker, problem))
                     warn(printable(f"{sender.tracker} {problem}. The run folder has all metrics. {cause}"))
+
+
+def _silence() -> str:
+    return f"It has not answered for {_PATIENCE_S:g} seconds."
 
 
 def _by_name(metrics: Metrics) -> dict[str, float]:
