@@ -95,7 +95,7 @@ def test_the_interval_is_wilsons():
 def test_the_report_shows_ratings_and_who_beats_whom(nim, tmp_path):
     main(["report", str(nim), "--out", str(tmp_path / "report.html")])
     page = (tmp_path / "report.html").read_text()
-    assert "Rating, against time" in page
+    assert "Rating, against time" in page and "with self-play" in page
     assert "Who beats whom" in page and "<td>Member 0 at step 2,560</td>" in page
 
 

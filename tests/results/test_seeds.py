@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 
 import numpy as np
@@ -25,6 +26,7 @@ def test_the_statistics_have_their_known_values():
     assert statistics.interquartile_mean([100, 1, 2, 3, 4, 5, 6, -100]).value == 3.5
     assert statistics.interquartile_mean([1, 2, 9]).value == 4
     assert statistics.mean([0, 1]) == (0.5, 0, 1)  # A quarter of the resamples is at each end.
+    assert statistics.mean([0.1] * 7) == (0.1, 0.1, 0.1)
 
 
 @pytest.mark.parametrize(("statistic", "trimmed"), [(statistics.mean, 0), (statistics.interquartile_mean, 5)])
@@ -141,6 +143,53 @@ def test_the_report_and_its_csv_have_the_last_evaluation_and_text_stays_text(com
     assert page.index("<h2>Evaluation") < page.index("<h2>Training") and "<b>" not in page
 
 
+def with_log(run, copy, rows, events=()):
+    """A copy of a run in which these rows were logged, a second apart unless they say otherwise."""
+    shutil.copytree(run, copy)
+    start = json.loads((run / "events.jsonl").read_text().splitlines()[0]) | {"time": 0}
+    logs = {"metrics": rows, "events": [start, *events]}
+    for name, records in logs.items():
+        lines = (json.dumps({"time": one["step"]} | one) + "\n" for one in records)
+        (copy / f"{name}.jsonl").write_text("".join(lines))
+    return copy
+
+
+def test_a_diverged_seed_is_in_no_band_and_cuts_none_short(command, runs, tmp_path):
+    rows = [{"step": step, "member": m, "eval_return_mean": 5} for step in (1, 2, 3) for m in (0, 1)]
+    rows += [{"step": 1, "member": 2, "eval_return_mean": 900}]
+    run = with_log(runs / "three", tmp_path / "run", rows, [{"event": "diverged", "step": 2, "member": 2}])
+    command("report", run)
+    page = (run / "report.html").read_text()
+    corners = [point.split(",") for point in re.findall("class='band' points='(.*?)'", page)[0].split()]
+    assert (len({x for x, _ in corners}), len({y for _, y in corners})) == (3, 1)
+    assert "2 seeds (1 without a score)" in page and "diverged are in no statistic" in page
+
+
+def test_under_pbt_the_chosen_score_is_that_of_the_chosen_weights(command, runs, tmp_path):
+    """Member 1 took member 0's weights after the only evaluation. Member 0 diverged later, with a high return."""
+    rows = [{"step": 1, "member": m, "eval_return_mean": earned} for m, earned in enumerate([7, -7])]
+    rows += [{"step": 2, "member": m, "return_mean": earned} for m, earned in enumerate([9, 8])]
+    copy = {"event": "copy", "step": 1, "member": 1, "donor": 0, "donor_group": 0, "donor_step": 1}
+    events = [copy, {"event": "diverged", "step": 2, "member": 0}]
+    command("report", with_log(runs / "pbt-0", tmp_path / "run", rows, events), "--out", tmp_path / "a.json")
+    chosen = [one["chosen"] for one in json.loads((tmp_path / "a.json").read_text())["results"]]
+    assert [(one["step"], one["member"], one["value"]) for one in chosen] == [(1, 0, 7), (2, 1, 8)]
+
+
+def test_pooled_runs_keep_their_own_steps_and_speed_counts_slow_rows_in_full(command, runs, tmp_path):
+    rows = [
+        {"step": 8, "member": 0, "time": 1, "steps_per_s": 910},
+        {"step": 16, "member": 0, "time": 10, "steps_per_s": 10, "return_mean": 1},
+    ]
+    stopped = with_log(runs / "two", tmp_path / "stopped", rows)
+    command("report", "three", stopped, "--out", tmp_path / "both.csv")
+    lines = csv.DictReader((tmp_path / "both.csv").open())
+    members = [line for line in lines if line["measure"] == "return_mean" and line["member"]]
+    assert [line["step"] for line in members] == ["32", "32", "32", "16"]
+    command("report", stopped)
+    assert "<td>16 of 32</td><td>0:00:10</td><td>100</td>" in (stopped / "report.html").read_text()
+
+
 def test_the_time_axis_leaves_out_the_pause_before_a_resume(command, tmp_path):
     corral.train(corral.Config(env=Informative, steps=32, out=tmp_path, **QUICK))
     for name in ("metrics.jsonl", "events.jsonl"):  # As if that had been a day ago.
@@ -154,10 +203,13 @@ def test_the_time_axis_leaves_out_the_pause_before_a_resume(command, tmp_path):
 
 
 def test_the_display_gives_the_mean_of_seeds_and_what_ranks_them(command, tmp_path):
-    words = "--population 4 --rank-by speed --steps 16 --num-envs 2 --ppo.fragment-steps 8 --backend inline"
+    words = "--population 4 --rank-by speed --steps 15 --num-envs 2 --ppo.fragment-steps 8 --backend inline"
+    words += " --eval-steps 16 --eval-episodes 1"
     shown = command("train", "result_envs:Informative", *words.split(), "--out", tmp_path)
     for line in (
         "Recent speed: mean 4 [4, 4], interquartile mean 4 [4, 4], over 4 seeds",
+        "Evaluation speed at step 16: mean 4 [4, 4]",
+        "100% 16 steps |",
         "chosen",
         "--member all",
     ):

@@ -32,8 +32,8 @@ class Display:
         self._live = Live(console=self._console, auto_refresh=False) if sys.stdout.isatty() else None
         self._shown_at: float | None = None
         self._reports = 0
-        self._evaluated: tuple[int, np.ndarray] | None = None
-        """The step of the latest evaluation, and each member's return in it."""
+        self._evaluated: Run | None = None
+        """Where the run stood at its latest evaluation."""
 
     def __enter__(self) -> Self:
         return self
@@ -45,7 +45,7 @@ class Display:
     def show(self, run: Run) -> None:
         self._reports += 1
         if "eval_return_mean" in run.metrics:
-            self._evaluated = (run.step, run.metrics["eval_return_mean"])
+            self._evaluated = run
         if self._reports == 1:
             self._print(
                 f"Training {_counted(len(run.returns), 'member')} on {_counted(run.workers, 'worker')}, "
@@ -69,7 +69,7 @@ class Display:
             parts = [_position(run), _speed(run), *(f"{name}: {text}" for name, text in self._summaries(run))]
             if _shows_members(run) and not run.members_are_seeds:
                 scores = " ".join(number(run.scores[member]) for member in _members_shown(run))
-                parts.append(f"by member: {scores}")
+                parts.append(f"{_ranking(run)} by member: {scores}")
             self._print(" | ".join(parts))
 
     def conclude(self, run: Run) -> None:
@@ -84,18 +84,20 @@ class Display:
                 f"  Member {run.best_member} was chosen as the best, by its {_ranking(run)} of {score}."
             )
         self._print(f"  Results: {_folder(run)}")
-        self._print(f"  Score:   corral eval {_folder(run)}" + " --member all" * _has_seeds(run))
+        self._print(f"  Score:   corral eval {_folder(run)}{_flags_for_scoring(run)}")
         self._print(f"  Curves:  corral report {_folder(run)}")
 
     def _summaries(self, run: Run, in_full: bool = False) -> list[tuple[str, str]]:
         """Each measure that has a value, and that value: over the seeds, or else of the best member."""
-        measures = {}
-        if self._evaluated:
-            step, returns = self._evaluated
-            measures[f"evaluation return at step {step:,}"] = returns
-        measures[_ranking(run)] = np.array(run.scores)
-        measures["recent return"] = np.array(run.returns)
-        texts = {name: _summary(run, values, in_full) for name, values in measures.items()}
+        texts = {}
+        if then := self._evaluated:
+            for name, key in ((run.rank_by, f"eval_info/{run.rank_by}"), ("return", "eval_return_mean")):
+                if key in then.metrics:
+                    label = f"evaluation {name} at step {then.step:,}"
+                    texts[label] = _summary(then, then.metrics[key], in_full)
+        texts[_ranking(run)] = _summary(run, np.array(run.scores), in_full)
+        if not _is_self_play(run):  # What one side wins the other loses.
+            texts["recent return"] = _summary(run, np.array(run.returns), in_full)
         return [(name, text) for name, text in texts.items() if text]
 
     def _print(self, line: str) -> None:
@@ -110,17 +112,28 @@ def _shows_members(run: Run) -> bool:
     return len(run.returns) > 1
 
 
+def _is_self_play(run: Run) -> bool:
+    return run.rank_by == "rating" and "rating" in run.metrics
+
+
 def _ranking(run: Run) -> str:
-    return f"recent {run.rank_by}"
+    return "rating" if _is_self_play(run) else f"recent {run.rank_by}"
+
+
+def _flags_for_scoring(run: Run) -> str:
+    if _is_self_play(run):
+        return " --against random"
+    return " --member all" if _has_seeds(run) else ""
 
 
 def _summary(run: Run, values: np.ndarray, in_full: bool) -> str:
     if not _has_seeds(run):
         value = values[run.best_member]
-        return (number(value) + " (chosen member)" * (len(values) > 1)) * math.isfinite(value)
+        whose = f" (member {run.best_member}, chosen)" if len(values) > 1 else ""
+        return number(value) + whose if math.isfinite(value) else ""
     known = values[np.isfinite(values)]
     if len(known) < 2:
-        return ""
+        return f"{number(known[0])}, of 1 of {len(values)} seeds" if len(known) else ""
     parts = [f"mean {statistics.mean(known)}"]
     if len(known) >= statistics.FEWEST_TRIMMED:
         parts.append(f"{'interquartile mean' if in_full else 'IQM'} {statistics.interquartile_mean(known)}")
@@ -154,8 +167,11 @@ def _members_shown(run: Run) -> list[int]:
 
 
 def _position(run: Run) -> str:
-    left_s = max(run.steps - run.step, 0) * len(run.returns) / run.steps_per_s
-    return f"{min(run.step / run.steps, 1):4.0%} {run.step:,} / {run.steps:,} steps, {_duration(left_s)} left"
+    if run.step >= run.steps:  # The last fragment may have gone past them.
+        return f"100% {run.step:,} steps"
+    left_s = (run.steps - run.step) * len(run.returns) / run.steps_per_s
+    percent = 100 * run.step // run.steps
+    return f"{percent:3}% {run.step:,} / {run.steps:,} steps, {_duration(left_s)} left"
 
 
 def _speed(run: Run) -> str:

@@ -115,11 +115,10 @@ def _compare(arguments: argparse.Namespace) -> None:
         print(results.as_csv(found), end="")
     else:
         _print_results(found)
-        print(
-            f"Each member played {evaluations[0][1].episodes} episodes.",
-            *results.explanations(found),
-            sep="\n",
-        )
+        episodes = evaluations[0][1].episodes
+        print(f"Each member played {episodes} episode{'s' * (episodes > 1)}.")
+        for sentence in results.explanations(found):
+            print(sentence)
         _tell_of_capped(sum(one.capped for _, one in evaluations))
 
 

@@ -14,11 +14,12 @@ Curve = tuple[np.ndarray, np.ndarray]
 MOST_POINTS = 300
 SMALL, HALF, WIDE = (4.6, 2.7), (7.0, 3.6), (14.2, 4.4)
 """Sizes in inches, for three, two or one chart in a row."""
-_MOST_LABELS = 12
 _COLOURS = (
     *("#1f6fc0", "#e8710a", "#1e9150", "#c9303c", "#8657c4"),
     *("#8c5a3c", "#d957a8", "#5f6b76", "#a3a000", "#10a4b8"),
+    *("#14213d", "#7fcf5a"),
 )
+COLOUR_COUNT = len(_COLOURS)
 _INCIDENT = "crimson"
 
 
@@ -55,14 +56,17 @@ def line_chart(
         shapes += [_line(frame, curve, colours[name], width, opacity, name) for curve in curves]
     shapes += [_band(frame, band, colours[name], name) for name, band in bands.items()]
     keys = {name: colour for name, colour in colours.items() if groups[name] or name in bands}
-    keys = keys if len(groups) <= _MOST_LABELS else {}
+    note = ""
+    if len(groups) > COLOUR_COUNT:
+        keys = {}
+        note = "<span>Colours repeat. Point at a line for its name.</span>"
     if len(marks):
         ticks = "".join(
             f"M{place},{frame.bottom}v-9" for place in np.unique(frame.across(np.array(marks)).round())
         )
         shapes.append(f"<path d='{ticks}' stroke='{_INCIDENT}'/>")
         keys["incident"] = _INCIDENT
-    return frame.svg(shapes) + _legend(keys) * legend
+    return frame.svg(shapes) + _legend(keys, note) * legend
 
 
 def path_chart(
@@ -126,8 +130,8 @@ def _band(frame: Frame, band: Band, colour: str, name: str) -> str:
     return area + _line(frame, (band.x, value), colour, 2.2, name=name)
 
 
-def _legend(keys: Mapping[str, str]) -> str:
+def _legend(keys: Mapping[str, str], note: str) -> str:
     entries = (
         f"<span><i style='background: {colour}'></i>{text(name)}</span>" for name, colour in keys.items()
     )
-    return f"<p class='legend'>{''.join(entries)}</p>"
+    return f"<p class='legend'>{note}{''.join(entries)}</p>"

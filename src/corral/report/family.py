@@ -46,6 +46,7 @@ def _population(logs: Mapping[int, Log]) -> Iterator[str]:
         caption = f"Family tree: each of the {len(copies):,} copies ends in a dot. The chosen member's line is orange."
         yield figure(caption, _tree(ends, copies[-_MOST_LINKS:], ancestry))
     keys = sorted({key for log in logs.values() for key in log.curves if key.startswith("setting/")})
+    yield "<p class='note'>Each setting over time. Orange is the chosen member, and those it descends from.</p>"
     yield grid(figure(key.removeprefix("setting/"), _setting(logs, key, ancestry)) for key in keys)
     skipped = [event for log in logs.values() for event in log.events if event["event"] == "skipped"]
     if skipped:

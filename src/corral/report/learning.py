@@ -87,9 +87,8 @@ def _headlines(logs: Sequence[Log]) -> list[str]:
     """The metrics that get large charts, evaluation first."""
     chosen_by = [log.config.best_by for log in logs if log.config.best_by]
     wanted = dict.fromkeys(["eval_return_mean", *chosen_by, *(log.ranked_by for log in logs), "return_mean"])
-    if all(
-        log.config.self_play for log in logs
-    ):  # What one side wins the other loses, so returns say little.
+    # What one side wins the other loses, so returns say little.
+    if all(log.config.self_play for log in logs):
         wanted = dict.fromkeys([*chosen_by, *(log.ranked_by for log in logs)])
     return [key for key in wanted if any(key in log.curves for log in logs)]
 
@@ -108,6 +107,10 @@ def _table(groups: Sequence[Group]) -> Iterator[str]:
     notes = explanations(found)
     if "Interquartile mean" in headings:
         notes.append("In the charts, a band is that interval, and faint lines are its samples.")
+    if any(log.diverged for log in logs_of(*groups)):
+        notes.append("Members that have diverged are in no statistic, which flatters the rest.")
+    if len(rows) < len(found):
+        notes.append("There are more measures. To get all, add --out FILE.csv.")
     yield f"<p class='note'>{' '.join(notes)}</p>"
     if differing := list(groups[0].differences):
         yield "<h3>Settings that differ</h3>"
@@ -147,9 +150,9 @@ def _chart(
     lines: dict[str, list[Curve]] = {}
     bands = {}
     if len(logs) == 1 and not logs[0].members_are_seeds:
-        for member in logs[0].members:
-            name = f"member {member}" + " (chosen)" * (member == logs[0].chosen)
-            lines[name] = [placed(logs[0], member)] if member in logs[0].curves[key] else []
+        (log,) = logs
+        for name, members in _named_members(log).items():
+            lines[name] = [placed(log, member) for member in members if member in log.curves[key]]
     else:
         for group in groups:
             sampled = _sampled(group, key)
@@ -167,13 +170,22 @@ def _chart(
     )
 
 
+def _named_members(log: Log) -> dict[str, list[int]]:
+    """Where they outnumber the colours, only the chosen one has its own."""
+    names = {member: f"member {member}" + " (chosen)" * (member == log.chosen) for member in log.members}
+    if len(names) <= charts.COLOUR_COUNT or log.chosen is None:
+        return {name: [member] for member, name in names.items()}
+    others = [member for member in names if member != log.chosen]
+    return {"other members": others, names[log.chosen]: [log.chosen]}
+
+
 def _sampled(group: Group, key: str) -> list[tuple[Log, int]]:
-    """The members that count as samples, and have the metric."""
+    """The members that count as samples, as in the table, and have the metric."""
     return [
         (log, member)
         for log in logs_of(group)
         for member in samples(log, list(log.curves.get("step", ())), log.chosen)
-        if member in log.curves.get(key, {})
+        if member in log.curves.get(key, {}) and member not in log.diverged
     ]
 
 

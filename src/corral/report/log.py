@@ -40,6 +40,16 @@ def _is_event(record: dict) -> bool:
     return all(isinstance(record.get(key), expected) for key, expected in _EVENT_FIELDS.get(kind, {}).items())
 
 
+def _diverged(events: list[dict]) -> dict[int, int]:
+    members = {}
+    for event in events:
+        if event["event"] == "diverged":
+            members[event["member"]] = event["step"]
+        elif event["event"] == "copy":
+            members.pop(event["member"], None)
+    return members
+
+
 class Log(Entry):
     """What one run has logged so far."""
 
@@ -48,6 +58,8 @@ class Log(Entry):
         self.settings = as_written(self.config)
         self.events = list(filter(_is_event, storage.read_lines(folder.path / "events.jsonl")))
         self.incidents = [event for event in self.events if event["event"] == "incident"]
+        self.diverged = _diverged(self.events)
+        """The members that have no finite weights now, each with the step since which."""
         self.curves = _read_curves(folder.path / "metrics.jsonl")
         """By key and member."""
         self.step = int(max((steps[-1] for steps, _ in self.curves.get("step", {}).values()), default=0))
@@ -69,7 +81,13 @@ class Log(Entry):
     def outcome(self, key: str) -> Outcome:
         step, values = self._latest(key)
         scores = {member: values.get(member, math.nan) for member in self.curves["step"]}
-        return Outcome(step, scores, self.chosen, max(self.merits.values(), default=-math.inf))
+        return Outcome(step, scores, self._chosen_at(step), max(self.merits.values(), default=-math.inf))
+
+    def over_time(self, key: str) -> float:
+        """The mean of a timing, in which each row counts for as long as it took."""
+        steps, values = self.curves.get(key, {}).get(0, (np.zeros(0), np.zeros(0)))
+        lengths_s = np.diff(self.seconds_at(steps), prepend=0)
+        return float(values @ lengths_s / lengths_s.sum()) if lengths_s.any() else 0.0
 
     def seconds_at(self, steps: np.ndarray | float) -> np.ndarray:
         """How long the run had trained by these steps."""
@@ -79,11 +97,22 @@ class Log(Entry):
         """The last step that has the key, and each member's value there."""
         curves = self.curves.get(key, {})
         latest = max((steps[-1] for steps, _ in curves.values()), default=0)
-        diverged = {event["member"] for event in self.events if event["event"] == "diverged"}
-        if self.config.pbt:  # A member that had diverged may since have been replaced.
-            diverged.clear()
         found = {m: float(values[-1]) for m, (steps, values) in curves.items() if steps[-1] == latest}
-        return int(latest), {member: value for member, value in found.items() if member not in diverged}
+        # Under PBT, what a member scored before it diverged may live on in its copies.
+        since = self.diverged if self.config.pbt else dict.fromkeys(self.diverged, 0)
+        return int(latest), {m: value for m, value in found.items() if latest < since.get(m, math.inf)}
+
+    def _chosen_at(self, step: int) -> int | None:
+        """Who had the chosen member's weights in the row of this step. None if that was in another group."""
+        member = self.chosen
+        copies = [event for event in self.events if event["event"] == "copy"]
+        # The copies of one round come after its row, and all take the weights from before the round.
+        before = self.step
+        for copy in reversed(copies):
+            if copy["member"] == member and step <= copy["step"] < before:
+                member = copy["donor"] if copy["donor_group"] == self.config.seed else None
+                before = copy["step"]
+        return member
 
     def _training_time(self) -> Curve:
         """Seconds by step, without start-up and the pauses before each resume."""

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from corral import storage
 from corral.errors import CorralError
 from corral.pool.incident import Incident
@@ -54,22 +52,26 @@ def _read(folders: Sequence[RunFolder]) -> list[Group]:
 
 
 def _summary(log: Log) -> dict[str, Any]:
-    speed, simulation, learning = (np.median(log.curves.get(key, {}).get(0, (0, 0))[1]) for key in TIMINGS)
-    members = log.config.population
-    kind = (
-        "" if members == 1 else " seeds" if log.members_are_seeds else " with PBT" if log.config.pbt else ""
-    )
+    speed, simulation, learning = map(log.over_time, TIMINGS)
     return {
         "Run": log.name,
         "Env": log.compared["env"],
         "Algorithm": log.compared["algo"],
-        "Members": f"{members}{kind}",
-        "Steps": f"{log.step:,} of {log.config.steps:,}",
+        "Members": _members(log),
+        "Steps": f"{log.step:,}" + f" of {log.config.steps:,}" * (log.step < log.config.steps),
         "Time": datetime.timedelta(seconds=round(min(float(log.seconds_at(log.step)), 1e12))),
         "Steps/s": f"{speed:,.0f}",
         "Simulation / learning": f"{simulation:.0%} / {learning:.0%}",
         "Incidents": len(log.incidents),
     }
+
+
+def _members(log: Log) -> str:
+    config = log.config
+    if config.population > 1 and log.members_are_seeds:
+        return f"{config.population} seeds"
+    methods = [name for name, is_used in (("self-play", config.self_play), ("PBT", config.pbt)) if is_used]
+    return f"{config.population} with {' and '.join(methods)}" if methods else str(config.population)
 
 
 def _speed_figures(groups: Sequence[Group]) -> Iterable[str]:

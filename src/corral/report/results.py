@@ -35,6 +35,7 @@ class Outcome(NamedTuple):
 class Score(NamedTuple):
     run: Entry
     member: int
+    step: int
     value: float
 
 
@@ -68,7 +69,9 @@ class Result:
     def of(cls, group: Group, measure: str, outcomes: Mapping[Entry, Outcome]) -> "Result":
         own = {run: outcomes[run] for run in group.runs if run in outcomes}
         scores = [
-            Score(run, member, value) for run, one in own.items() for member, value in one.scores.items()
+            Score(run, member, one.step, value)
+            for run, one in own.items()
+            for member, value in one.scores.items()
         ]
         counted = {run: samples(run, list(one.scores), one.chosen) for run, one in own.items()}
         values = [
@@ -93,7 +96,7 @@ class Result:
         )
 
     def estimates(self) -> dict[str, Estimate]:
-        """None for a single sample."""
+        """Empty for a single sample."""
         if len(self.counted) < 2:
             return {}
         return {
@@ -134,7 +137,7 @@ def as_data(results: Sequence[Result]) -> list[dict[str, Any]]:
     """For JSON."""
 
     def plain(score: Score) -> dict[str, Any]:
-        return {"run": score.run.name, "member": score.member, "value": score.value}
+        return {"run": score.run.name, "member": score.member, "step": score.step, "value": score.value}
 
     return [
         {
@@ -166,7 +169,7 @@ def as_csv(results: Sequence[Result]) -> str:
     writer.writerow(map(_cell, header))
     for result in results:
         for run, *rest in _lines(result):
-            cells = [run, result.measure, result.steps[0], *rest, *result.group.differences.values()]
+            cells = [run, result.measure, *rest, *result.group.differences.values()]
             writer.writerow(map(_cell, cells))
     return stream.getvalue()
 
@@ -174,10 +177,10 @@ def as_csv(results: Sequence[Result]) -> str:
 def _lines(result: Result) -> Iterator[list[Any]]:
     for name, estimate in result.estimates().items():
         statistic = name if result.are_seeds else f"{name}_of_chosen"
-        yield [result.group.name, statistic, "", len(result.counted), *map(float, estimate)]
+        yield [result.group.name, result.steps[0], statistic, "", len(result.counted), *map(float, estimate)]
     for score in result.scores:
         statistic = "chosen_member" if score is result.chosen else "member"
-        yield [score.run.name, statistic, score.member, 1, float(score.value), "", ""]
+        yield [score.run.name, score.step, statistic, score.member, 1, float(score.value), "", ""]
 
 
 def _cell(value: Any) -> Any:

@@ -47,7 +47,9 @@ def _estimate(values: np.ndarray, trimmed: int) -> Estimate:
     resampled = np.sort(ranked.T @ _resampling_weights(len(ranked), trimmed).T)
     outside = round(resampled.shape[-1] * (1 - CONFIDENCE) / 2)
     low, high = resampled.T[[outside, -1 - outside]]
-    return Estimate(ranked[trimmed : len(ranked) - trimmed].mean(axis=0), low, high)
+    value = ranked[trimmed : len(ranked) - trimmed].mean(axis=0)
+    # Rounding must not put a statistic outside the scores, as it would where all are equal.
+    return Estimate(*np.clip([value, low, high], ranked[0], ranked[-1]))
 
 
 @functools.lru_cache(maxsize=4)
