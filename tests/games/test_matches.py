@@ -77,7 +77,7 @@ def test_a_video_shows_the_first_game(nim, tmp_path):
         ("rand", "Give random, the folder of a run or of a snapshot, or module:function"),
         ("game_envs:perfect_nin", "Did you mean perfect_nim"),
         (lambda observation: 0, r"must take \(agent, observation, mask\)"),
-        (lambda agent, observation, mask: 2, "chose 2, which is no legal action"),
+        (lambda agent, observation, mask: 2, r"chose 2, which is no legal action for player_\d"),
         (lambda agent, observation, mask: 0.5, "chose 0.5, which is no legal action"),
         (lambda agent, observation, mask: None, "chose None"),
     ],
@@ -85,6 +85,16 @@ def test_a_video_shows_the_first_game(nim, tmp_path):
 def test_a_wrong_opponent_is_refused(nim, against, message):
     with pytest.raises(corral.ConfigError, match=message):
         corral.play(nim, against, 2, env_kwargs={"sticks": 2})
+
+
+def test_a_snapshot_or_a_policy_in_the_wrong_place_is_told_where_it_goes(nim):
+    newest = max(nim.glob("snapshots/step-*"), key=lambda folder: int(folder.name.removeprefix("step-")))
+    with pytest.raises(corral.ConfigError, match=f"That run has: .*{newest.name}"):
+        corral.play(nim, nim / "snapshots/step-1")
+    with pytest.raises(corral.ConfigError, match=f"set snapshot to {newest.name}"):
+        corral.play(newest, "random")
+    with pytest.raises(corral.ConfigError, match="Give the folder of its run"):
+        corral.play(nim, corral.load(nim, snapshot=newest.name))
 
 
 def test_the_interval_is_wilsons():

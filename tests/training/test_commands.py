@@ -103,6 +103,8 @@ def test_flags_win_over_a_file_however_it_was_saved(cli, tmp_path, encoded):
         ("train", "No env is given"),
         ("trian CartPole-v1", "Did you mean train"),
         ("train Cartpole-v1", "Did you mean CartPole-v1"),
+        ("train maze.py", "write maze:Maze"),
+        ("train CartPole-v1 --seeds 5", "give --population N"),
         ("train CartPole-v1 --populaton 2", "Did you mean --population"),
         ("train CartPole-v1 --steps 1,000", "no commas"),
         ("train CartPole-v1 --steps 2.5", "whole number"),

@@ -78,11 +78,8 @@ def _dispatch(words: list[str]) -> int:
     with contextlib.suppress(FileNotFoundError):  # The current folder may be gone.
         sys.path.insert(0, str(Path.cwd()))  # As with `python -m`.
     try:
-        for word in unknown:
-            hint = (
-                suggestion(word.partition("=")[0], own._option_string_actions) or f" See `{own.prog} --help`."
-            )
-            raise ConfigError(f"{word!r} is not an argument of {own.prog}.{hint}")
+        if unknown:
+            raise ConfigError(f"{unknown[0]!r} is not an argument of {own.prog}.{_hint(unknown[0], own)}")
         with warnings.catch_warnings():
             warnings.simplefilter("always", CorralWarning)
             warnings.showwarning = _show_warning
@@ -98,6 +95,14 @@ def _dispatch(words: list[str]) -> int:
 def _headline(interrupt: KeyboardInterrupt) -> str:
     name = getattr(interrupt, "name", "SIGINT")
     return "Interrupted." if name == "SIGINT" else f"Interrupted by {name}."
+
+
+def _hint(word: str, command: argparse.ArgumentParser) -> str:
+    """A sentence on what to write in place of an unknown argument."""
+    flag, known = word.partition("=")[0], command._option_string_actions
+    if flag.endswith("seeds") and "--population" in known:  # The nearest flag, --seed, would train only one.
+        return " To train N seeds, give --population N."
+    return suggestion(flag, known) or f" See `{command.prog} --help`."
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

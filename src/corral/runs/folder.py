@@ -72,6 +72,11 @@ class RunFolder:
         folder = cls(storage.given_path("The run folder", path))
         if group_names(folder.path):
             return max(cls.open_all(path), key=_best_score)
+        if folder.path.parent.name == "snapshots" and storage.is_file(folder.path / "snapshot.json"):
+            raise ConfigError(
+                f"{path} is one snapshot of a run. Name the run's folder, {folder.path.parent.parent}, "
+                f"and set snapshot to {folder.path.name}."
+            )
         if not storage.is_file(folder.path / "run.json"):
             raise ConfigError(
                 f"{path} is not a run folder: it has no run.json. Name a folder that training made."

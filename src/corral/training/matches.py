@@ -18,6 +18,7 @@ from corral.errors import ConfigError
 from corral.host.data.games import EARNED, Game
 from corral.host.envs.build import Refusal, look_up
 from corral.policy.acting import Weights
+from corral.policy.loaded import Policy
 from corral.policy.noise import Stream, stream_keys
 from corral.policy.spec import PolicySpec
 from corral.runs.folder import RunFolder
@@ -186,6 +187,13 @@ def _find(against: Opponent) -> Any:
         return RANDOM
     if isinstance(against, str | Path) and Path(against).is_dir():
         return _stored(Path(against))
+    if isinstance(against, str | Path) and Path(against).parent.name == "snapshots":
+        kept = sorted(file.parent.name for file in Path(against).parent.glob("*/snapshot.json"))
+        raise ConfigError(f"There is no snapshot {against}. That run has: {', '.join(kept) or 'none'}.")
+    if isinstance(against, Policy):
+        raise ConfigError(
+            "against is a loaded policy. Give the folder of its run or of its snapshot instead."
+        )
     function: Any = against
     if isinstance(against, str) and ":" in against:
         try:

@@ -98,10 +98,10 @@ class FunctionPlayer:
                 leaves = [leaf[row, place].copy() for leaf in observations[group.observations]]
                 mask = leaves.pop() if carries_mask(group.observation_space) else None
                 observation = spaces.assemble(without_mask(group.observation_space), iter(leaves))
-                action = self._function(
-                    group.agents[place], observation, None if mask is None else mask.copy()
-                )
-                for array, values in zip(actions[group.actions], _checked(action, group, mask), strict=True):
+                agent = group.agents[place]
+                action = self._function(agent, observation, None if mask is None else mask.copy())
+                checked = _checked(action, agent, group, mask)
+                for array, values in zip(actions[group.actions], checked, strict=True):
                     array[row, place] = values
 
     def forget(self, games: np.ndarray | slice) -> None:
@@ -148,9 +148,9 @@ def _source_of(spec: PolicySpec, group: Group) -> int:
     return sources.pop()
 
 
-def _checked(action: Any, group: Group, mask: np.ndarray | None) -> list[np.ndarray]:
+def _checked(action: Any, agent: str, group: Group, mask: np.ndarray | None) -> list[np.ndarray]:
     """The leaves of a function's action. A wrong one would stop a worker, or decide the game."""
-    refusal = ConfigError(f"The opponent chose {action!r}, which is no legal action for {group.name} there.")
+    refusal = ConfigError(f"The opponent chose {action!r}, which is no legal action for {agent} there.")
     leaves = spaces.leaves(group.action_space)
     try:
         values = [np.asarray(spaces.pick(action, leaf.path), float) for leaf in leaves]

@@ -275,7 +275,8 @@ def find_registered(name: str) -> Callable[..., Any] | None:
         )
     raise Refusal(
         f"No env is registered as {name!r}.{_nearest(name, _registered_ids())} "
-        "If a package registers it on import, write package:Id."
+        "For the class or function Maze in the file maze.py, write maze:Maze. "
+        "If a package registers the env on import, write package:Id."
     )
 
 
