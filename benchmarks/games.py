@@ -232,7 +232,7 @@ def trained_and_scored(task: Task, settings: dict[str, Any], quick: bool) -> Fig
 
 
 def bare(tick: Tick, env: str) -> None:
-    """Random legal moves, drawn as cheaply as can be, in one process."""
+    """Random legal moves, drawn as cheaply as can be, in one process, through the wrappers that the env comes with."""
     game, numbers = (
         built(env),
         itertools.cycle(np.random.default_rng(0).integers(1 << 20, size=4099).tolist()),

@@ -93,6 +93,23 @@ class Script(InTurns):
         return self.ORDER[self.moves % len(self.ORDER)]
 
 
+class Careless(Script):
+    """The same game. It fills one array for everybody, and drops an agent that is done without a last turn."""
+
+    def __init__(self):
+        super().__init__()
+        self.shown = np.zeros(2, np.float32)
+
+    def observe(self, agent):
+        self.shown[:] = super().observe(agent)
+        return self.shown
+
+    def step(self, action):
+        self._cumulative_rewards[self.agent_selection] = 0.0
+        self.agent_selection = self.move(self.agent_selection, action)
+        self.agents = [one for one in self.agents if not (self.terminations[one] or self.truncations[one])]
+
+
 class Nim(InTurns):
     """Take one to three sticks, as far as there are any. Who takes the last one wins, so leave a multiple of four."""
 
@@ -189,6 +206,33 @@ class Higher(Hands):
 
     def lead(self, first, second):
         return int(np.sign(first - second))
+
+
+class Flawed(Higher):
+    """With one flaw, which only concerns the second player."""
+
+    def __init__(self, flaw):
+        self.flaw = flaw
+
+    def observation_space(self, agent):
+        odd = {"fractions": spaces.Box(0, 9, (2,), np.uint8), "bounds": spaces.Box(2, 3, (2,))}
+        return odd.get(self.flaw, vector(2)) if agent == "player_1" else vector(2)
+
+    def reset(self, seed=None, options=None):
+        observations, _ = super().reset()
+        observations["player_1"] = observations["player_1"] / 2
+        is_masked = self.flaw == "mask" or (self.flaw == "late mask" and seed != 0)
+        self.is_lucky = np.random.default_rng(seed).random() < 0.1
+        return observations, {"player_1": {"action_mask": [0, 0, 1]}} if is_masked else {}
+
+    def step(self, actions):
+        observations, rewards, terminations, *rest = super().step(actions)
+        assert self.flaw != "mask" or actions["player_1"] == 2
+        if self.is_lucky:
+            rewards["player_1"] = {"nan": np.nan, "jackpot": 1e9}.get(self.flaw, rewards["player_1"])
+        if self.flaw == "silence":
+            self.agents, terminations = ["player_1"], {}
+        return observations, rewards, terminations, *rest
 
 
 class Cues(Base):

@@ -7,14 +7,11 @@ import numpy as np
 
 from corral.config.simulators import SimulatorConfig
 from corral.errors import ConfigError, SimulatorError
-from corral.host.data import steps
+from corral.host.data import games, steps
 from corral.pool import episodes
 from corral.pool.hosts import HOST, Hosts
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
-
-_USUAL_SEATING = {"agent_groups": {}, "central_critic": False, "action_mask": None}
-"""For a game of several agents that failed before any episode."""
 
 
 def replay(incident: Incident, changes: Mapping[str, Any]) -> SimulatorError | None:
@@ -31,7 +28,7 @@ def replay(incident: Incident, changes: Mapping[str, Any]) -> SimulatorError | N
             "episode was too long to record, or it began with neither a seed nor Gymnasium's np_random."
         )
     config = SimulatorConfig.from_mapping(settings)
-    learning = {"games": (incident.episode or {}).get("games", _USUAL_SEATING)}
+    learning = {"games": (incident.episode or {}).get("games", games.USUAL_SEATING)}
     try:
         with Pool(
             HOST,

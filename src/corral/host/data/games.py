@@ -16,6 +16,7 @@ from ..refusal import Refusal
 from . import spaces
 from .spaces import CRITIC, Description
 
+WAITS = 0
 MOVES = 1
 TERMINATED = 2
 TRUNCATED = 4
@@ -26,6 +27,8 @@ OWN = "observation"
 EARNED = "corral/earned/"
 """Starts the key of one agent's return in a game's last info, if those were asked for."""
 MOST_AGENTS = 1024
+USUAL_SEATING = {"agent_groups": {}, "central_critic": False, "action_mask": None}
+"""How a game is seated where no run's settings say."""
 
 
 class Standing(NamedTuple):
@@ -120,7 +123,7 @@ def usage_in(placement: Mapping[str, Any]) -> Mapping[str, Any]:
     if usage is None:
         raise Refusal(
             "This env has several agents, which only training with algo ppo or appo takes, and eval after that. "
-            "Other algorithms, make_vec, Sampler, tune and doctor need one agent for each env: for those, give "
+            "Other algorithms, make_vec, Sampler and tune need one agent for each env: for those, give "
             "wrappers that play the other agents and leave a Gymnasium env."
         )
     return usage

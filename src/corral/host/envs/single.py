@@ -228,6 +228,7 @@ class Host:
         env = self._builders[id(recipe)](env_index)
         if _groups_of(env):  # A game sees to its agents' masks itself.
             self._mask_wish = None
+            env.report_to(self.notices, index)
         if self._mask_wish == masking.USE:
             return masking.MaskedEnv(env, functools.partial(self.notices.env, index))
         return env

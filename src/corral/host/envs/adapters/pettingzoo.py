@@ -8,32 +8,14 @@ from typing import Any, Iterator, NamedTuple
 import numpy as np
 
 from ...data import games, masks, spaces
-from ...data.games import MOVES, TERMINATED, TRUNCATED, Game, Standing
+from ...data.games import MOVES, TERMINATED, TRUNCATED, WAITS, Game, Standing
 from ...data.masks import KEY, BadMask, MaskForm
 from ...data.spaces import CRITIC, Description
 from ...refusal import Refusal
 from .. import infos, masking
-from ..values import BadValue, lone_number
-
-_CHECKING_WRAPPERS = {
-    "pettingzoo.utils.wrappers.assert_out_of_bounds.AssertOutOfBoundsWrapper",
-    "pettingzoo.utils.wrappers.clip_out_of_bounds.ClipOutOfBoundsWrapper",
-    "pettingzoo.utils.wrappers.order_enforcing.OrderEnforcingWrapper",
-    "pettingzoo.utils.wrappers.terminate_illegal.TerminateIllegalWrapper",
-}
-"""These keep no rewards, flags or turns of their own."""
-_ZEROS_AND_ONES = ({0, 1}, {1})
-"""The bytes that a sound mask of one byte for each option holds. Checking for those is the quick way."""
-
-
-class _News(NamedTuple):
-    """What the env has told one agent."""
-
-    agent: Any
-    observation: Any
-    reward: float
-    status: int
-    info: Any
+from ..notices import Notices
+from ..values import BadValue, WholeNumberCheck, cast, lone_number, whole_number_check
+from .pettingzoo_moves import News, moves_of, streamlined
 
 
 class _Seat(NamedTuple):
@@ -42,96 +24,10 @@ class _Seat(NamedTuple):
     place: int
     """Within its group."""
     leaves: list[spaces.Leaf]
+    """Of its observation, without the mask that travels after them."""
     mask: MaskForm | None
-
-
-class _Simultaneous:
-    """The moves of a `ParallelEnv`."""
-
-    def __init__(self, env: Any) -> None:
-        self._env = env
-
-    def reset(self, **arguments: Any) -> list[_News]:
-        observations, given = self._env.reset(**arguments)
-        return self._news(observations, {}, {}, {}, given, before=[])
-
-    def step(self, actions: dict[Any, Any], is_last: bool) -> list[_News]:
-        before = list(self._env.agents)
-        observations, rewards, terminations, truncations, given = self._env.step(actions)
-        return self._news(observations, rewards, terminations, truncations, given, before)
-
-    def _news(
-        self,
-        observations: dict,
-        rewards: dict,
-        terminations: dict,
-        truncations: dict,
-        given: dict,
-        before: list,
-    ) -> list[_News]:
-        present = set(self._env.agents)
-        news = []
-        for agent in dict.fromkeys([*before, *self._env.agents, *rewards]):
-            status = _ending(terminations.get(agent), truncations.get(agent))
-            if not status and agent not in present:
-                status = TERMINATED
-            if not status and agent in observations:
-                status = MOVES
-            news.append(
-                _News(agent, observations.get(agent), rewards.get(agent, 0), status, given.get(agent))
-            )
-        return news
-
-
-class _InTurns:
-    """The moves of an `AECEnv`. An agent is told what it has earned when its next turn comes."""
-
-    def __init__(self, env: Any) -> None:
-        self._env = self._ledger = env
-        """The ledger is the layer that is asked who has earned what. Each wrapper on the way would slow that down."""
-        while f"{type(self._ledger).__module__}.{type(self._ledger).__name__}" in _CHECKING_WRAPPERS:
-            self._ledger = self._ledger.env
-
-    def reset(self, **arguments: Any) -> list[_News]:
-        self._env.reset(**arguments)
-        return list(self._until_next_move())
-
-    def step(self, actions: dict[Any, Any], is_last: bool) -> list[_News]:
-        """If the step `is_last`, the waiting agents get no further turn, so they are told now."""
-        self._env.step(*actions.values())
-        news = list(self._until_next_move())
-        if is_last and news and news[-1].status == MOVES:
-            news += [self._news(agent, TRUNCATED) for agent in self._ledger.agents if agent != news[-1].agent]
-        return news
-
-    def _until_next_move(self) -> Iterator[_News]:
-        ledger = self._ledger
-        retired = set()
-        while ledger.agents:
-            news = self._selected()
-            yield news
-            if news.status == MOVES:
-                return
-            if news.agent in retired:
-                raise Refusal(
-                    f"{news.agent} is done, and is still selected after its step(None). "
-                    "Call self._was_dead_step(action) in step(), as PettingZoo asks."
-                )
-            retired.add(news.agent)
-            self._env.step(None)
-
-    def _selected(self) -> _News:
-        agent = self._ledger.agent_selection
-        if self._ledger is not self._env:
-            return self._news(agent, MOVES)
-        observation, reward, terminated, truncated, info = self._env.last()  # It may be the user's own.
-        return _News(agent, observation, reward, _ending(terminated, truncated) or MOVES, info)
-
-    def _news(self, agent: Any, status_if_alive: int) -> _News:
-        ledger = self._ledger
-        status = _ending(ledger.terminations[agent], ledger.truncations[agent]) or status_if_alive
-        observation = None if status == TERMINATED else self._env.observe(agent)
-        return _News(agent, observation, ledger._cumulative_rewards[agent], status, ledger.infos[agent])
+    overlooks_masks: bool
+    """Whether it has discrete actions, and showed no mask when the env was built."""
 
 
 class GameEnv:
@@ -147,11 +43,11 @@ class GameEnv:
                 "This batched simulator has a space for each agent. Wrap it as a VectorEnv that lists "
                 "possible_agents, with one agent's single spaces and arrays of the shape [envs, agents, ...]."
             )
-        self.env = env
+        self.env = env = streamlined(env)
         self.metadata = getattr(env, "metadata", None)
         self.render_mode = getattr(env, "render_mode", None)
         self._max_episode_steps = time_limit
-        self._moves = _InTurns(env) if hasattr(type(env), "last") else _Simultaneous(env)
+        self._moves = moves_of(env)
         self._usage = usage
         first_news = self._moves.reset(seed=0)  # Only this shows a mask in the infos, or a state.
         if not hasattr(env, "possible_agents"):
@@ -159,9 +55,8 @@ class GameEnv:
         agents = {str(agent): agent for agent in env.possible_agents}
         own_spaces = {name: self._own_spaces(agent) for name, agent in agents.items()}
         self._state = _state_space(env) if usage["central_critic"] else None
-        self._has_masks_in_infos = any(masking.has_key(one.info) for one in first_news)
         self.corral_groups = [
-            self._described(name, members, *own_spaces[members[0]])
+            self._described(name, members, own_spaces[members[0]], first_news)
             for name, members in games.grouped(own_spaces, usage["agent_groups"]).items()
         ]
         """As `Game` takes them."""
@@ -174,9 +69,17 @@ class GameEnv:
         self._game = game = Game(self.corral_groups)
         self.observation_space = game.observation_space()
         self.action_space = game.action_space()
-        self._seats = {agents[name]: seat for name, seat in zip(game.agents, _seats_of(game))}
+        self._seats = {agents[name]: seat for name, seat in zip(game.agents, _seats_of(game, usage))}
         self._keeps_keys = {agents[name]: own[0]["kind"] == "Dict" for name, own in own_spaces.items()}
         self._forms = [(leaf.shape, leaf.dtype) for leaf in spaces.leaves(self.observation_space)]
+
+    def report_to(self, notices: Notices, row: int) -> None:
+        """Before the first reset: where to tell of whole numbers that do not fit an agent's space."""
+        self._rows = [row]
+        self._checks = {
+            agent: [whole_number_check(leaf, notices) for leaf in seat.leaves]
+            for agent, seat in self._seats.items()
+        }
 
     def reset(self, **arguments: Any) -> tuple[dict[str, np.ndarray], dict]:
         self._steps = 0
@@ -201,16 +104,16 @@ class GameEnv:
         observation, standing = self._observed(news, is_last)
         reward = sum(standing.reward.tolist()) / len(self._seats)
         if self._movers:
-            return (
-                observation,
-                reward,
-                False,
-                False,
-                _mean_info(news) if self._usage.get("every_info") else {},
-            )
+            info = _mean_info(news) if self._usage.get("every_info") else {}
+            return observation, reward, False, False, info
+        if not is_last:
+            _require_nobody_waits(news)
         truncated = bool((standing.status & TRUNCATED).any())
         returns = games.returns_in_info(self._game, self._earned, bool(self._usage.get("by_agent")))
         return observation, reward, not truncated, truncated, {**_mean_info(news), **returns}
+
+    def render(self) -> Any:
+        return self.env.render()
 
     def get_wrapper_attr(self, name: str) -> Any:
         """Parallel envs that were converted from turn-based ones hand on only some attributes."""
@@ -232,9 +135,16 @@ class GameEnv:
         return observation, action
 
     def _described(
-        self, name: str, agents: list[str], observation: Description, action: Description
+        self,
+        name: str,
+        agents: list[str],
+        own_spaces: tuple[Description, Description],
+        first_news: list[News],
     ) -> dict[str, Any]:
-        is_offered = masks.has_mask_key(observation) or self._has_masks_in_infos
+        observation, action = own_spaces
+        # A group that has no first move is taken to be like those that have.
+        telling = [one for one in first_news if str(one.agent) in agents] or first_news
+        is_offered = masks.has_mask_key(observation) or any(masking.has_key(one.info) for one in telling)
         options = MaskForm(action).options
         if self._state:
             observation = games.with_state(observation, self._state)
@@ -242,7 +152,7 @@ class GameEnv:
             observation = masks.with_mask(observation, options)
         return {"name": name, "agents": agents, "observation_space": observation, "action_space": action}
 
-    def _observed(self, news: list[_News], is_last: bool) -> tuple[dict[str, np.ndarray], Standing]:
+    def _observed(self, news: list[News], is_last: bool) -> tuple[dict[str, np.ndarray], Standing]:
         """The game's observation. A seat that neither moves nor was truncated shows zeros."""
         leaves = [np.zeros(shape, dtype) for shape, dtype in self._forms]
         standing = Standing.within(leaves)
@@ -255,7 +165,7 @@ class GameEnv:
             if agent not in self._seats:
                 raise Refusal(f"The agent {agent!r} has joined, but is not among the env's possible_agents.")
             seat = self._seats[agent]
-            if is_last and status == MOVES:
+            if is_last and status in (MOVES, WAITS):
                 status = TRUNCATED
             if status == TRUNCATED and observation is None:  # There is nothing to estimate its future from.
                 status = TERMINATED
@@ -277,22 +187,48 @@ class GameEnv:
         if self._state:
             observation = {**(own if self._keeps_keys[agent] else {games.OWN: own}), CRITIC: state}
         if seat.mask:
-            legal = _legal(agent, seat.mask, own, info) if moves else np.ones(seat.mask.options, bool)
-            observation = masks.carrying(observation, legal)
-        for leaf, array in zip(seat.leaves, arrays):
-            try:
-                value = np.asarray(spaces.pick(observation, leaf.path))
-            except (LookupError, TypeError):
-                raise BadValue(f"{leaf.label('observation')} of {agent} is missing") from None
-            if value.shape != leaf.shape:
-                raise BadValue(
-                    f"{leaf.label('observation')} of {agent} has shape {value.shape}, "
-                    f"but its space has shape {leaf.shape}"
-                )
+            arrays[-1][seat.place] = _legal(agent, seat.mask, own, info) if moves else True
+        elif seat.overlooks_masks and moves and masking.has_key(info):
+            raise Refusal(
+                f"{agent} is given an action mask in {masking.IN_INFO}, but there was none after the first reset(), "
+                "where Corral looks for masks. Give one for every move from the first on, or turn action_mask off."
+            )
+        for leaf, check, array in zip(seat.leaves, self._checks[agent], arrays):
+            value = _leaf_of(agent, leaf, observation)
+            if check and (value.dtype != array.dtype or leaf.space["kind"] != "Box"):
+                value = _checked(check, value, array.dtype, self._rows)
             array[seat.place] = value
 
 
-def _mean_info(news: list[_News]) -> dict[str, float]:
+def _leaf_of(agent: Any, leaf: spaces.Leaf, observation: Any) -> np.ndarray:
+    try:
+        value = np.asarray(spaces.pick(observation, leaf.path))
+    except (LookupError, TypeError):
+        raise BadValue(f"{leaf.label('observation')} of {agent} is missing") from None
+    if value.shape != leaf.shape:
+        raise BadValue(
+            f"{leaf.label('observation')} of {agent} has shape {value.shape}, but its space has shape {leaf.shape}"
+        )
+    return value
+
+
+def _checked(check: WholeNumberCheck, value: np.ndarray, dtype: np.dtype, rows: list[int]) -> np.ndarray:
+    stored = cast(value, dtype)
+    check.check(value[None], stored[None], rows)
+    return stored
+
+
+def _require_nobody_waits(news: list[News]) -> None:
+    """With nobody to move the game would count as over, though the env says that it is not."""
+    waiting = [str(one.agent) for one in news if one.status == WAITS]
+    if waiting:
+        raise Refusal(
+            f"{waiting[0]} is still in env.agents, but no agent was given an observation to act on. "
+            "Give one to somebody in every step, or end the episodes of all."
+        )
+
+
+def _mean_info(news: list[News]) -> dict[str, float]:
     """The mean of each number in the agents' infos."""
     numbers: dict[str, list[float]] = {}
     for info in (one.info for one in news if isinstance(one.info, dict)):
@@ -301,18 +237,14 @@ def _mean_info(news: list[_News]) -> dict[str, float]:
     return {key: sum(values) / len(values) for key, values in numbers.items()}
 
 
-def _ending(terminated: Any, truncated: Any) -> int:
-    if terminated:
-        return TERMINATED
-    return TRUNCATED if truncated else 0
-
-
-def _seats_of(game: Game) -> Iterator[_Seat]:
+def _seats_of(game: Game, usage: Mapping[str, Any]) -> Iterator[_Seat]:
     for group in game.groups:
-        leaves = spaces.leaves(group.observation_space)
-        form = MaskForm(group.action_space) if masks.carries_mask(group.observation_space) else None
+        leaves = spaces.leaves(masks.without_mask(group.observation_space))
+        form = MaskForm(group.action_space)
+        mask = form if masks.carries_mask(group.observation_space) else None
+        overlooks_masks = not mask and form.options > 0 and usage["action_mask"] is not False
         for place in range(len(group.agents)):
-            yield _Seat(group.seats.start + place, group, place, leaves, form)
+            yield _Seat(group.seats.start + place, group, place, leaves, mask, overlooks_masks)
 
 
 def _state_space(env: Any) -> Description:
@@ -327,10 +259,9 @@ def _state_space(env: Any) -> Description:
 
 def _legal(agent: Any, form: MaskForm, observation: Any, info: Any) -> np.ndarray:
     is_observed = masking.has_key(observation)
-    given: Any = observation[KEY] if is_observed else None
-    is_usual = type(given) is np.ndarray and given.shape == (given.nbytes,) == (form.options,)
-    if is_usual and len(form.sizes) == 1 and set(given.tobytes()) in _ZEROS_AND_ONES:
-        return given
+    usual = form.read_usual(observation[KEY]) if is_observed else None
+    if usual is not None:
+        return usual
     if not (is_observed or masking.has_key(info)):
         raise Refusal(
             f"{agent} is to move, and has no action mask. Give one in every {masking.IN_OBSERVATION} or "

@@ -1,0 +1,173 @@
+"""PettingZoo's two interfaces behind one: give the movers' actions, and hear what each agent has been told."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from typing import Any, NamedTuple
+
+from ...data.games import MOVES, TERMINATED, TRUNCATED, WAITS
+from ...refusal import Refusal
+
+_AS_PARALLEL = "pettingzoo.utils.conversions.aec_to_parallel_wrapper"
+_ASSERTING_WRAPPERS = {
+    "pettingzoo.utils.wrappers.assert_out_of_bounds.AssertOutOfBoundsWrapper",
+    "pettingzoo.utils.wrappers.order_enforcing.OrderEnforcingWrapper",
+}
+"""These only raise, on mistakes that Corral does not make."""
+_PASSING_WRAPPERS = _ASSERTING_WRAPPERS | {
+    "pettingzoo.utils.wrappers.clip_out_of_bounds.ClipOutOfBoundsWrapper",
+    "pettingzoo.utils.wrappers.terminate_illegal.TerminateIllegalWrapper",
+}
+"""These keep no rewards, flags or turns of their own."""
+
+
+class News(NamedTuple):
+    """What the env has told one agent."""
+
+    agent: Any
+    observation: Any
+    reward: float
+    status: int
+    info: Any
+
+
+def streamlined(env: Any) -> Any:
+    """The same game, without what PettingZoo's outermost wrappers do to no purpose here."""
+    if _class_of(env) == _AS_PARALLEL:
+        inner = env.aec_env = _inside(env.aec_env, _ASSERTING_WRAPPERS)
+        # That wrapper calls last() before each agent's move and drops the result, so all is observed twice.
+        if getattr(inner.last, "__module__", None) == "pettingzoo.utils.env":
+            inner.last = functools.partial(inner.last, observe=False)
+    return _inside(env, _ASSERTING_WRAPPERS)
+
+
+def moves_of(env: Any) -> Simultaneous | InTurns:
+    return InTurns(env) if hasattr(type(env), "last") else Simultaneous(env)
+
+
+class Simultaneous:
+    """The moves of a `ParallelEnv`. An agent that is in the game and is given no observation waits."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def reset(self, **arguments: Any) -> list[News]:
+        observations, infos = self._env.reset(**arguments)
+        return self._news(observations, {}, {}, {}, infos, before=[])
+
+    def step(self, actions: dict[Any, Any], is_last: bool) -> list[News]:
+        """Every agent gets news in every step, whether or not it `is_last`."""
+        before = list(self._env.agents)
+        observations, rewards, terminations, truncations, infos = self._env.step(actions)
+        return self._news(observations, rewards, terminations, truncations, infos, before)
+
+    def _news(
+        self,
+        observations: dict,
+        rewards: dict,
+        terminations: dict,
+        truncations: dict,
+        infos: dict,
+        before: list,
+    ) -> list[News]:
+        present = dict.fromkeys(self._env.agents)
+        news = []
+        for agent in dict.fromkeys([*before, *present, *rewards]):
+            observation = observations.get(agent)
+            status = _ending(terminations.get(agent), truncations.get(agent))
+            if not status and agent not in present:
+                status = TERMINATED
+            if not status:
+                status = WAITS if observation is None else MOVES
+            news.append(News(agent, observation, rewards.get(agent, 0), status, infos.get(agent)))
+        return news
+
+
+class InTurns:
+    """The moves of an `AECEnv`. An agent is told what it has earned when its next turn comes."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._ledger = _inside(env, _PASSING_WRAPPERS)
+        """The layer that is asked who has earned what. Each wrapper on the way would slow that down."""
+
+    def reset(self, **arguments: Any) -> list[News]:
+        self._env.reset(**arguments)
+        return self._until_next_move(before=[])
+
+    def step(self, actions: dict[Any, Any], is_last: bool) -> list[News]:
+        """If the step `is_last`, the waiting agents get no further turn, so they are told now."""
+        before = list(self._ledger.agents)
+        self._env.step(*actions.values())
+        news = self._until_next_move(before)
+        if is_last:
+            told = {one.agent for one in news}
+            news = [_detached(one) for one in news]
+            news += [_detached(self._news(one, TRUNCATED)) for one in self._ledger.agents if one not in told]
+        return news
+
+    def _until_next_move(self, before: list) -> list[News]:
+        """Retire the agents that are done, until one is to move or none is left. `before` were in the game."""
+        ledger = self._ledger
+        news = self._of_leavers(before)
+        retired = set()
+        while ledger.agents:
+            selected = self._selected()
+            if selected.status == MOVES:
+                return [*news, selected]
+            if selected.agent in retired:
+                raise Refusal(
+                    f"{selected.agent} is done, and is still selected after its step(None). "
+                    "Call self._was_dead_step(action) in step(), as PettingZoo asks."
+                )
+            retired.add(selected.agent)
+            news.append(_detached(selected))
+            others = [agent for agent in ledger.agents if agent != selected.agent]
+            ledger.step(None)
+            news += self._of_leavers(others)
+        return news
+
+    def _of_leavers(self, before: list) -> list[News]:
+        """For the agents that the env has just dropped, without the last turn in which they would have been told."""
+        present = self._ledger.agents
+        if present == before:
+            return []
+        return [_detached(self._news(agent, TERMINATED)) for agent in before if agent not in present]
+
+    def _selected(self) -> News:
+        agent = self._ledger.agent_selection
+        if self._ledger is not self._env:
+            return self._news(agent, MOVES)
+        observation, reward, terminated, truncated, info = self._env.last()  # It may be the user's own.
+        return News(agent, observation, reward, _ending(terminated, truncated) or MOVES, info)
+
+    def _news(self, agent: Any, without_flag: int) -> News:
+        ledger = self._ledger
+        status = _ending(ledger.terminations.get(agent), ledger.truncations.get(agent)) or without_flag
+        observation = None if status == TERMINATED else self._env.observe(agent)
+        reward = ledger._cumulative_rewards.get(agent, 0)
+        return News(agent, observation, reward, status, ledger.infos.get(agent))
+
+
+def _detached(news: News) -> News:
+    """With an observation of its own, since the env may fill the same array for the next agent."""
+    observation = None if news.status == TERMINATED else copy.deepcopy(news.observation)
+    return news if observation is news.observation else news._replace(observation=observation)
+
+
+def _ending(terminated: Any, truncated: Any) -> int:
+    if terminated:
+        return TERMINATED
+    return TRUNCATED if truncated else 0
+
+
+def _inside(env: Any, wrappers: set[str]) -> Any:
+    """The first layer that is none of these wrappers, or to which somebody has added an attribute."""
+    while _class_of(env) in wrappers and all(name == "env" or name.startswith("_") for name in vars(env)):
+        env = env.env
+    return env
+
+
+def _class_of(env: Any) -> str:
+    return f"{type(env).__module__}.{type(env).__name__}"
