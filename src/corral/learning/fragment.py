@@ -39,6 +39,8 @@ class Fragment:
     """The numbers in every step's info, by key, with NaN where one was missing. Empty unless they were asked for."""
     version: int
     """How many updates the weights that acted had behind them."""
+    filled: np.ndarray | float = 1.0
+    """[P] the share of each member's steps that are no padding. A game's seats make different numbers of moves."""
 
     @property
     def ended(self) -> np.ndarray:

@@ -138,6 +138,11 @@ class Learner(abc.ABC):
         return {name.removeprefix(SETTING): float(self.state[name][member]) for name in names}
 
     @property
+    def learners(self) -> Sequence["Learner"]:
+        """Those that each train one policy for every member: itself, or one for each group of a game's agents."""
+        return [self]
+
+    @property
     def outliers(self) -> Outliers | None:
         return Outliers.within(self.state) if self.config.limit_outliers else None
 

@@ -20,6 +20,8 @@ from corral.policy.parameters import Mlp
 
 _KL_TOLERANCE = 1.5
 """A minibatch's KL is noisy, so an update ends only at this many times `target_kl`."""
+_MEANS_OVER_SAMPLES = ("policy_loss", "value_loss", "entropy", "approximate_kl", "clip_fraction")
+"""The engines count padding as 0 in these."""
 
 
 class PPO(ActorCritic):
@@ -58,7 +60,7 @@ class PPO(ActorCritic):
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         self._fit_to(math.prod(fragment.reward.shape[1:]))
-        settings = self._settings(number)
+        settings = self._settings(number, fragment.filled)
         length = self.sequence_steps
         order = self._shuffled(number, int(settings.epochs.max()), self._sequences)
         if length > 1:
@@ -75,6 +77,7 @@ class PPO(ActorCritic):
         if not self.has_own_losses:
             del metrics["extra_loss"]
         metrics = {name: total / minibatches for name, total in metrics.items()}
+        metrics |= {name: metrics[name] / fragment.filled for name in _MEANS_OVER_SAMPLES}
         if "target_kl" in self._options:
             metrics["minibatches"] = minibatches
         metrics["learning_rate"] = self.state.get("adapted_rate", settings.learning_rate).copy()
@@ -117,7 +120,9 @@ class PPO(ActorCritic):
                 "make that many. Choose a number that divides them."
             )
 
-    def _settings(self, number: int) -> Settings:
+    def _settings(self, number: int, filled: np.ndarray | float) -> Settings:
+        """Padding thins a minibatch's KL out to the share that is `filled`, so the limits on it follow."""
+
         def optional(name: str) -> np.ndarray:
             return self.setting(name) if name in self._options else np.full(self.members, np.inf)
 
@@ -129,8 +134,9 @@ class PPO(ActorCritic):
             max_gradient_norm=self.setting("max_gradient_norm"),
             epochs=self.setting("epochs"),
             value_clip=optional("value_clip"),
-            kl_limit=_KL_TOLERANCE * optional("target_kl"),
-            desired_kl=np.full(self.members, self.own.desired_kl if "desired_kl" in self._options else 0.0),
+            kl_limit=_KL_TOLERANCE * optional("target_kl") * filled,
+            desired_kl=np.full(self.members, self.own.desired_kl if "desired_kl" in self._options else 0.0)
+            * filled,
         )
 
     def _optimise_fused(

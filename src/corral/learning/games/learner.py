@@ -32,9 +32,10 @@ class GameLearner(Learner):
 
     def __init__(self, config: RunSettings, game: Game, learners: Sequence[Learner]) -> None:
         first = learners[0]
+        # It builds no networks of its own, so it takes the first group's attributes in place of `Learner.__init__`.
         vars(self).update(vars(first), config=config, overlaps=first.overlaps)
         self.game = game
-        self.learners = learners
+        self._learners = learners
         specs = [
             dataclasses.replace(learner.policy, group=group.name, agents=tuple(group.agents))
             for learner, group in zip(learners, game.groups, strict=True)
@@ -60,12 +61,16 @@ class GameLearner(Learner):
         if self.league:
             self.state |= self.league.state
 
+    @property
+    def learners(self) -> Sequence[Learner]:
+        return self._learners
+
     def update(self, fragment: Fragment, number: int) -> Metrics:
         outcomes = Outcomes.of(fragment)
         metrics: Metrics = {}
         for group, learner, moves in zip(self.game.groups, self.learners, self._moves, strict=True):
             suffix = f"/{group.name}" if len(self.learners) > 1 else ""
-            own = learner.update(moves.take(fragment, outcomes), number)
+            own = _learn(learner, moves.take(fragment, outcomes), number)
             metrics |= {name + suffix: values for name, values in own.items()}
         if self.league:
             self.league.record(fragment, outcomes)
@@ -151,3 +156,22 @@ class GameLearner(Learner):
         settings = {name: value for name, value in arrays.items() if name.startswith(SETTING)}
         own = own_arrays(dict(arrays), number) | settings
         return {name: value for name, value in own.items() if name in self.learners[number].state}
+
+
+def _learn(learner: Learner, moves: Fragment, number: int) -> Metrics:
+    """Update a group's learner. A member whose agents of that group made no move stays as it is, with NaN metrics.
+
+    It would otherwise drift on its optimiser's momentum, and its normalisers would count the padding.
+    """
+    is_idle = ~moves.valid.any(axis=(1, 2))
+    if not is_idle.any():
+        return learner.update(moves, number)
+    before = {name: array[is_idle] for name, array in learner.read_state().items()}
+    metrics = learner.update(moves, number)
+    learner.change_members(
+        {
+            member: {name: array[position] for name, array in before.items()}
+            for position, member in enumerate(np.flatnonzero(is_idle).tolist())
+        }
+    )
+    return {name: np.where(is_idle, np.nan, values) for name, values in metrics.items()}

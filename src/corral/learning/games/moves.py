@@ -51,10 +51,12 @@ class _Moves(NamedTuple):
     game: np.ndarray
     seat: np.ndarray
     column: np.ndarray
+    """In which it was made."""
     last_column: np.ndarray
     """Of the steps that it lasted through."""
     reward: np.ndarray
     is_over: np.ndarray
+    """Whether the seat's next turn or the end of its episode has come, so that the move can be learned from."""
     ends_episode: np.ndarray
 
     def pick(self, chosen: np.ndarray) -> "_Moves":
@@ -95,10 +97,13 @@ class OwnMoves:
         self.kept["exists"][members] = False
 
     def take(self, games: Fragment, outcomes: Outcomes) -> Fragment:
-        """The moves that the members made themselves, [P, N * seats, L, ...]: a row for each seat."""
+        """The moves that the members made themselves, [P, N * seats, L, ...]: a row for each seat.
+
+        A row has its moves that are over, then the observation that the last of them led to, and then padding.
+        """
         moves = self._find(games, outcomes)
         rows = np.ravel_multi_index(moves.seats, self._seats)
-        places = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        places = np.arange(len(rows)) - np.searchsorted(rows, rows)  # Each move's within its row.
         length = self._multiple * math.ceil((places[moves.is_over].max(initial=0) + 1) / self._multiple)
         members = self._seats[0]
 
@@ -115,6 +120,7 @@ class OwnMoves:
         status = outcomes.standing.status[..., self._group.seats][over.at(last_step)]
         terminated = over.ends_episode & ~is_cut & (status & TERMINATED).astype(bool)
         ends = moves.is_over & moves.ends_episode
+        counts = np.bincount(over.member[~is_cut], minlength=members)
         fragment = Fragment(
             observations=[
                 self._read(name, tables[name], shown) for name in tables if name.startswith("obs.")
@@ -131,17 +137,19 @@ class OwnMoves:
             final_columns={},
             infos={},
             version=games.version,
+            filled=np.maximum(counts, 1) / (math.prod(self._seats[1:]) * length),
         )
         self._keep(moves.pick(~moves.is_over & (moves.column <= games.reward.shape[2])), tables)
         return fragment
 
     def _find(self, games: Fragment, outcomes: Outcomes) -> _Moves:
-        seats, steps = self._group.seats, games.reward.shape[2]
+        """Every own move from column 0 on. A turn at the last observation is one too, which is never over."""
+        seats = self._group.seats
+        steps = games.reward.shape[2]
         is_to_move = (Standing.within(games.observations).status[..., seats] & MOVES).astype(bool)
         is_to_move[:, :, :-1] &= outcomes.lineup.owned_seats(self._game)[..., seats]
-        has_ended = (outcomes.standing.status[..., seats] > MOVES) | (games.ended | outcomes.is_cut)[
-            ..., None
-        ]
+        game_has_ended = games.ended | outcomes.is_cut
+        has_ended = (outcomes.standing.status[..., seats] > MOVES) | game_has_ended[..., None]
         paid = np.where(outcomes.is_cut[..., None], 0, outcomes.standing.reward[..., seats])
 
         def columns(first: np.ndarray, by_step: np.ndarray) -> np.ndarray:
@@ -174,11 +182,13 @@ class OwnMoves:
 
         Where a row has run out, others of the member's are repeated, so that the normaliser sees only real ones.
         """
-        members, size = self._seats[0], math.prod(self._seats[1:]) * (length + 1)
+        members = self._seats[0]
+        size = math.prod(self._seats[1:]) * (length + 1)
         counts = np.bincount(moves.member, minlength=members)[:, None]
         firsts = counts.cumsum(axis=0) - counts
         chosen = np.where(counts > 0, firsts + np.arange(size) % np.maximum(counts, 1), len(rows))
         chosen.reshape(-1, length + 1)[rows, places] = np.arange(len(rows))
+        # The blank is for a member with no move at all, which learns nothing from this fragment.
         with_blank = _Moves(*(np.append(array, array.dtype.type(0)) for array in moves))
         return with_blank.pick(chosen.reshape(members, -1, length + 1))
 
@@ -191,6 +201,7 @@ class OwnMoves:
         }
 
     def _read(self, name: str, table: np.ndarray, moves: _Moves) -> np.ndarray:
+        """What stood in a table when these moves were made. For those in column 0, that has been kept."""
         values = table[moves.at(np.clip(moves.column - 1, 0, table.shape[2] - 1))]
         was_kept = moves.column == 0
         values[was_kept] = self.kept[name][moves.pick(was_kept).seats]
