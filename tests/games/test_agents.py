@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from game_envs import Crowds, Cues, Lives, Nim, Script
+from game_envs import Careless, Crowds, Cues, Flawed, Lives, Nim, Script
 from needs import need_module
 
 import corral
@@ -64,10 +64,12 @@ SCRIPT = {
 }
 
 
-@pytest.mark.parametrize("fragment_steps", [1, 2, 5, 16])
-def test_a_move_earns_all_until_its_agents_next_turn_wherever_fragments_end(fragment_steps):
+@pytest.mark.parametrize(
+    ("env", "fragment_steps"), [(Script, 1), (Script, 2), (Script, 5), (Script, 16), (Careless, 8)]
+)
+def test_a_move_earns_all_until_its_agents_next_turn_wherever_fragments_end(env, fragment_steps):
     ppo = SMALL | {"fragment_steps": fragment_steps}
-    config = config_for(Script, ppo=ppo, population=2, limit_outliers=False)
+    config = config_for(env, ppo=ppo, population=2, limit_outliers=False)
     assert_repeats(moves_of(config, 32 // fragment_steps), SCRIPT, at_least=4)
 
 
@@ -88,6 +90,22 @@ def test_agents_die_and_join_in_the_middle_of_a_game():
     }
     config = config_for(Lives, ppo=SMALL, agent_groups={"visitors": "early,l*"})
     assert_repeats(moves_of(config, 3), expected, at_least=4)
+
+
+def test_padding_counts_in_no_metric_and_a_group_without_moves_learns_nothing():
+    """`late` moves only in steps 3 and 4 of each five. The first policy is uniform, over three actions."""
+    ppo = SMALL | {"fragment_steps": 1, "learning_rate": 1e-5}
+    with Trainer(config_for(Lives, ppo=ppo, agent_groups={"late": "late"})) as trainer:
+        late = trainer.learner.learners[0]
+        for step in range(7):
+            before = {name: array.copy() for name, array in late.read_state().items()}
+            metrics = trainer.learn(trainer.collect())
+            assert metrics["entropy/agents"] == pytest.approx(np.log(3), rel=0.01)
+            if step in (3, 4):
+                assert metrics["entropy/late"] == pytest.approx(np.log(3), rel=0.01)
+            else:
+                assert np.isnan(metrics["entropy/late"])
+                np.testing.assert_equal(late.read_state(), before)
 
 
 @pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
@@ -175,6 +193,40 @@ def test_masks_are_used_without_asking(mask_in):
     with Trainer(config_for(Nim, env_kwargs={"mask_in": mask_in}, ppo=SMALL, max_restarts=0)) as trainer:
         assert trainer.learner.policy.masked
         assert all(trainer.learn(trainer.collect())["entropy"] > 0 for _ in range(4))
+
+
+def test_one_group_may_have_masks_in_its_infos_and_another_none():
+    chosen = {"env_kwargs": {"flaw": "mask"}, "agent_groups": {"masked": "player_1"}, "max_restarts": 0}
+    with Trainer(config_for(Flawed, ppo=SMALL, **chosen)) as trainer:
+        assert [spec.masked for spec in trainer.learner.policy.groups] == [True, False]
+        assert trainer.learn(trainer.collect())["entropy/masked"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flaw", "message"), [("late mask", "none after the first reset"), ("silence", "still in env.agents")]
+)
+def test_a_game_that_would_be_misread_is_refused(flaw, message, tmp_path):
+    with pytest.raises(corral.ConfigError, match=message):
+        corral.train(config_for(Flawed, env_kwargs={"flaw": flaw}, ppo=SMALL, steps=16, out=tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("flaw", "message"), [("fractions", "has fractions"), ("jackpot", r"reward of 1e\+09")]
+)
+def test_a_later_groups_faults_are_warned_of_too(flaw, message, tmp_path):
+    chosen = {"env_kwargs": {"flaw": flaw}, "agent_groups": {"first": "player_0"}, "num_envs": 8}
+    with pytest.warns(corral.CorralWarning, match=message):
+        corral.train(config_for(Flawed, ppo=SMALL, steps=64, out=tmp_path, **chosen))
+
+
+def test_agents_with_bounded_actions_get_the_defaults_for_those():
+    need_module("mpe2")
+    config = config_for("mpe2.simple_spread_v4:parallel_env", env_kwargs={"continuous_actions": True})
+    with Trainer(config) as trainer:
+        assert (
+            trainer.config.ppo.initial_deviation
+            == trainer.config.ppo.bounded_action_defaults["initial_deviation"]
+        )
 
 
 @pytest.mark.parametrize(

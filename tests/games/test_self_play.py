@@ -129,6 +129,7 @@ def test_a_resumed_league_goes_on_bit_for_bit(algo, tmp_path):
         np.testing.assert_array_equal(array, halves.groups["learner"][name], name)
 
 
+@pytest.mark.filterwarnings("ignore:.*returns grew over")
 def test_a_league_of_groups_with_memory_resumes_on_torch(tmp_path):
     ppo = {"hidden": (4,), "epochs": 1, "fragment_steps": 4, "sequence_steps": 2}
     chosen = {"agent_groups": {"first": "a"}, "memory": "gru", "memory_size": 2, "ppo": ppo, "num_envs": 2}

@@ -2,15 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from corral.config.algorithms import MANY_ROWS
 from corral.errors import CorralWarning
+from corral.host.data.games import Game
 from corral.host.data.tensors import to_numpy
-from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
 from corral.learning.outliers import LIMITED_RATIO, RATIO
 from corral.learning.scores import LONGEST_USUAL_EPISODE
@@ -62,7 +62,8 @@ def _warn_of_sizes(learner: Learner, description: Mapping[str, Any]) -> None:
 
 def _warn_of_idle_settings(learner: Learner) -> None:
     config = learner.config
-    for name, reason in config.algorithm.without_effect(not learner.actions.continuous).items():
+    is_discrete = not any(own.actions.continuous for own in learner.learners)
+    for name, reason in config.algorithm.without_effect(is_discrete).items():
         _warn(f"{config.algorithm.prefix}{name} has no effect, because {reason}.")
     for name, overrider in config.algorithm.overridden().items():
         if name in config.search:
@@ -90,19 +91,23 @@ class Cautions:
     def __init__(self, trainer: Trainer) -> None:
         learner, description = trainer.learner, trainer.source.pool.description
         self._learner = learner
+        groups = Game(description["game"]).groups if description.get("game") else []
+        self._leaves = [group.observations for group in groups] or [slice(None)]
+        """Which of an observation's leaves each of its `learners` reads."""
         self._scores = trainer.population.scores
         self._has_time_limit = description["time_limit"] is not None
         self._given: set[str] = set()
         self._fragments = 0
-        self._return_variance = np.zeros(learner.members)
+        self._return_variances = {own: np.zeros(learner.members) for own in learner.learners}
         warn_of_running_statistics(description, learner.config.algorithm.prefix)
         _warn_of_idle_settings(learner)
         _warn_of_emulated_bf16(trainer)
-        if (trunk := learner.architecture.trunk) and (flaw := trunk.encoders_flaw()):
-            _warn(f"The encoder {flaw}.")
-        for reading in learner.policy.readings:
-            if reading.doubt:
-                _warn(reading.doubt)
+        for own in learner.learners:
+            if (trunk := own.architecture.trunk) and (flaw := trunk.encoders_flaw()):
+                _warn(f"The encoder {flaw}.")
+            for reading in own.policy.readings:
+                if reading.doubt:
+                    _warn(reading.doubt)
         if description["batched"] and learner.config.conventions > 1:
             _warn_of_sizes(learner, description)
 
@@ -114,10 +119,11 @@ class Cautions:
                 "infos",
                 f"The infos have more numbers than a run keeps, so {dropped} and later ones are not logged.",
             )
-        self._check_outliers(step)
-        self._check_reward_scale(step)
-        if self._fragments % _FRAGMENTS_BETWEEN_SCALE_CHECKS == 0 and fragment.observations:
-            self._check_scales(fragment)
+        for learner, leaves in zip(self._learner.learners, self._leaves, strict=True):
+            self._check_outliers(learner, step)
+            self._check_reward_scale(learner, step)
+            if self._fragments % _FRAGMENTS_BETWEEN_SCALE_CHECKS == 0 and fragment.observations:
+                self._check_scales(learner, fragment.observations[leaves])
         self._fragments += 1
 
     def _check_episodes_end(self, step: int) -> None:
@@ -142,8 +148,8 @@ class Cautions:
                 "So it gets no score: set max_episode_steps.",
             )
 
-    def _check_outliers(self, step: int) -> None:
-        outliers = self._learner.outliers
+    def _check_outliers(self, learner: Learner, step: int) -> None:
+        outliers = learner.outliers
         if outliers is None:
             return
         size = f"over {RATIO:,.0f} times the usual size"
@@ -157,20 +163,21 @@ class Cautions:
             )
         if outliers.observation.any():
             member = int(np.flatnonzero(outliers.observation)[0])
-            label = self._learner.features.label(int(outliers.feature[member]))
+            label = learner.features.label(int(outliers.feature[member]))
             self._once(
                 "observation",
                 f"By step {step:,}, {label} of member {member} was {outliers.observation[member]:g}, {size}. "
                 "The normaliser limits it, so that ordinary values stay apart. Check the env.",
             )
 
-    def _check_reward_scale(self, step: int) -> None:
+    def _check_reward_scale(self, learner: Learner, step: int) -> None:
         """A spike that is too small to count as an outlier can still drown the other rewards."""
-        variance = self._learner.state.get("return.variance")
+        variance = learner.state.get("return.variance")
         if variance is None:
             return
-        before, self._return_variance = self._return_variance, variance.ravel().copy()
-        is_drowned = (self._return_variance > _DROWNING_RATIO**2 * before) & (before > _NO_VARIANCE)
+        before = self._return_variances[learner]
+        after = self._return_variances[learner] = variance.ravel().copy()
+        is_drowned = (after > _DROWNING_RATIO**2 * before) & (before > _NO_VARIANCE)
         if is_drowned.any() and not self._given & {"reward"}:
             self._once(
                 "reward scale",
@@ -179,15 +186,15 @@ class Cautions:
                 "almost nothing. If that was a spike, clip it in the env.",
             )
 
-    def _check_scales(self, fragment: Fragment) -> None:
+    def _check_scales(self, learner: Learner, observations: Sequence[Any]) -> None:
         """Of the leaves that reach a network as float32, with nothing taken off."""
-        features, algorithm = self._learner.features, self._learner.config.algorithm
+        features, algorithm = learner.features, learner.config.algorithm
         fixes = {raw.position: "Centre it in a wrapper" for raw in features.raw if raw.picture is None}
         if not algorithm.normalise_observations:
             fix = f"Turn {algorithm.prefix}normalise_observations on"
             fixes |= {part.position: fix for part in features.flat if part.is_continuous}
         for position, fix in fixes.items():
-            latest = to_numpy(fragment.observations[position][:, :, -1])
+            latest = to_numpy(observations[position][:, :, -1])
             largest = np.abs(latest.astype(float)).max(initial=0)
             label = features.leaves[position].label("observation")
             if largest > _LARGEST_RAW_INPUT:
