@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from game_envs import Cues, Nim, perfect_nim
+from game_envs import Cues, Flawed, Nim, perfect_nim
 from needs import need_module
 
 import corral
@@ -49,6 +49,15 @@ def test_a_game_without_a_winner_is_a_draw(nim):
     assert (match.wins, match.draws, match.losses) == (0, 4, 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*not finite")
+def test_a_game_that_pays_a_nan_counts_for_nobody(tmp_path):
+    sizes = {"steps": 1, "num_envs": 2, "ppo": {"fragment_steps": 8}}
+    corral.train(corral.Config(env=Flawed, env_kwargs={"flaw": None}, out=tmp_path, **sizes, **USUAL))
+    match = corral.play(tmp_path, tmp_path, 80, deterministic=True, env_kwargs={"flaw": "nan"})
+    assert 0 < match.unfinished == 80 - match.wins - match.draws - match.losses
+    assert match.wins == match.losses
+
+
 def test_groups_are_the_sides_and_an_opponent_may_have_other_networks(tmp_path):
     sizes = {"steps": 1, "num_envs": 2, "ppo": {"fragment_steps": 8}}
     plain = corral.train(corral.Config(env=Cues, out=tmp_path / "a", **sizes, **USUAL))
@@ -60,6 +69,8 @@ def test_groups_are_the_sides_and_an_opponent_may_have_other_networks(tmp_path):
     )
     assert one.by_side["seer"] == other.by_side["walker"][::-1]
     assert sum(one.by_side["seer"]) == 4
+    with pytest.raises(corral.ConfigError, match=r"chose \[1.5\], which is no legal action"):
+        corral.play(plain.folder, lambda agent, observation, mask: 0 if agent == "seer" else [1.5], 2)
 
 
 def test_a_video_shows_the_first_game(nim, tmp_path):

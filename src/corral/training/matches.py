@@ -144,14 +144,18 @@ class _Referee(Evaluator):
         """The wins, draws and losses by side, and how many games had no result."""
         table, game = self._policy, self._policy.game
         by_side, unfinished = {}, 0
-        for table.side, name in enumerate(game.sides):
-            infos = [episode.info for own in self._play(None if table.side else on_frame) for episode in own]
-            finished = [info for info in infos if EARNED + game.agents[0] in info]
-            earned = np.array([[info[EARNED + agent] for agent in game.agents] for info in finished])
-            points = game.outcome(earned.reshape(-1, len(game.agents)), np.full(len(finished), table.side))
+        for side, name in enumerate(game.sides):
+            table.side = side
+            episodes = [one for own in self._play(None if side else on_frame) for one in own]
+            # A game that was cut has no returns in its info.
+            earned = np.array(
+                [[one.info.get(EARNED + agent, np.nan) for agent in game.agents] for one in episodes]
+            )
+            is_finished = np.isfinite(earned).all(axis=1) & ~np.array([one.blew_up for one in episodes])
+            points = game.outcome(earned[is_finished], np.full(is_finished.sum(), side))
             wins, draws, losses = (int(np.count_nonzero(points == one)) for one in (1, 0.5, 0))
             by_side[name] = (wins, draws, losses)
-            unfinished += len(infos) - len(finished)
+            unfinished += len(episodes) - len(points)
         return by_side, unfinished
 
     def _game_usage(self, config: Config) -> dict[str, Any]:

@@ -161,6 +161,9 @@ def _checked(action: Any, agent: str, group: Group, mask: np.ndarray | None) -> 
         if own.shape != leaf.shape or not np.isfinite(own).all():
             raise refusal
         if leaf.space["kind"] not in spaces.CHOICE_KINDS:
+            stored = own.astype(leaf.dtype)
+            if (stored < leaf.space["low"]).any() or (stored > leaf.space["high"]).any():
+                raise refusal
             continue
         for choice, size, lowest in zip(own.ravel().tolist(), *spaces.categories(leaf), strict=True):
             option = choice - lowest
