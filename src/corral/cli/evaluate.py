@@ -11,6 +11,7 @@ from corral.terminal import printable
 
 if TYPE_CHECKING:
     from corral.report.results import Result
+    from corral.training.evaluator import Evaluation
 
 _USUAL_EPISODES = 10
 
@@ -47,43 +48,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     is_one_policy = len(arguments.folders) == 1 and arguments.member != "all" and not arguments.csv
     for flag, verb in (("video", "records"), ("against", "plays")):
-        if getattr(arguments, flag) and not is_one_policy:
+        if getattr(arguments, flag) is not None and not is_one_policy:
             raise ConfigError(
                 f"--{flag} {verb} one member of one run. Leave out --member all, --csv and other runs."
             )
-    if arguments.against is not None:
-        play.run(arguments.folders[0], arguments)
-        return 0
-    if arguments.deterministic:
+    if arguments.deterministic and arguments.against is None:
         raise ConfigError(
             "--deterministic is for --against. Any other evaluation takes the most likely actions."
         )
-    if arguments.episodes is None:
+    if arguments.episodes is None and arguments.against is None:
         arguments.episodes = _USUAL_EPISODES
     if is_one_policy:
-        _score_one(arguments)
+        _judge_one(arguments)
     else:
         _compare(arguments)
     return 0
 
 
-def _score_one(arguments: argparse.Namespace) -> None:
-    from corral.runs.folder import RunFolder
+def _judge_one(arguments: argparse.Namespace) -> None:
+    """By its return, or by a match if there is an opponent."""
     from corral.storage import to_json
+    from corral.training import matches
     from corral.training.evaluation import evaluate
 
     (folder,) = arguments.folders
-    result = evaluate(
-        folder,
-        arguments.episodes,
-        member=arguments.member,
-        snapshot=arguments.snapshot,
-        video=arguments.video,
-        **flags.given_settings(arguments),
-    )
+    chosen = {name: getattr(arguments, name) for name in ("member", "snapshot", "video")}
+    chosen |= flags.given_settings(arguments)
+    result: Evaluation | matches.Match
+    if arguments.against is None:
+        result = evaluate(folder, arguments.episodes, **chosen)
+    else:
+        games = matches.USUAL_GAMES if arguments.episodes is None else arguments.episodes
+        result = matches.play(
+            folder, arguments.against, games, deterministic=arguments.deterministic, **chosen
+        )
+
     if arguments.json:
         print(to_json(dataclasses.asdict(result)))
-        return
+    elif isinstance(result, matches.Match):
+        play.print_match(result, arguments.against)
+    else:
+        _print_evaluation(result)
+        if arguments.member is None:
+            _tell_of_other_members(folder)
+
+
+def _print_evaluation(result: "Evaluation") -> None:
     print(
         f"Member {result.member} at step {result.step:,}: return {result.mean_return:,.2f} "
         f"+/- {result.std_return:,.2f} over {result.episodes} episodes of {result.mean_length:,.1f} steps on average."
@@ -91,8 +101,13 @@ def _score_one(arguments: argparse.Namespace) -> None:
     for key, value in result.info.items():
         print(printable(f"  {key}: {value:.4g}"))
     _tell_of_capped(result.capped)
+
+
+def _tell_of_other_members(folder: str) -> None:
+    from corral.runs.folder import RunFolder
+
     members = RunFolder.open(folder).trained_config().population
-    if arguments.member is None and members > 1:
+    if members > 1:
         print(f"It was chosen as the best of {members}. To score them all, add --member all.")
 
 

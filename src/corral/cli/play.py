@@ -1,10 +1,12 @@
-"""`corral eval --against`."""
+"""The flags of `corral eval --against`, and how it shows a match."""
 
 import argparse
-import dataclasses
+from typing import TYPE_CHECKING
 
-from corral.cli import flags
 from corral.terminal import printable
+
+if TYPE_CHECKING:
+    from corral.training.matches import Match
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,26 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(folder: str, arguments: argparse.Namespace) -> None:
-    from corral.storage import to_json
-    from corral.training.matches import USUAL_GAMES, play
-
-    match = play(
-        folder,
-        arguments.against,
-        USUAL_GAMES if arguments.episodes is None else arguments.episodes,
-        member=arguments.member,
-        snapshot=arguments.snapshot,
-        deterministic=arguments.deterministic,
-        video=arguments.video,
-        **flags.given_settings(arguments),
-    )
-    if arguments.json:
-        print(to_json(dataclasses.asdict(match)))
-        return
+def print_match(match: "Match", opponent: str) -> None:
     low, high = match.interval
     total = _results(match.wins, match.draws, match.losses)
-    print(printable(f"Member {match.member} at step {match.step:,} against {arguments.against}: {total}."))
+    print(printable(f"Member {match.member} at step {match.step:,} against {opponent}: {total}."))
     print(f"  It got {match.score:.1%} of the points. The 95% interval is {low:.1%} to {high:.1%}.")
     for side, results in match.by_side.items():
         print(printable(f"  As {side}: {_results(*results)}"))
