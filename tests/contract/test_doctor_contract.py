@@ -27,6 +27,12 @@ def test_a_sound_env_has_no_faults(env):
     assert examined(env) == []
 
 
+@pytest.mark.parametrize(("env", "options"), [("game_envs:Nim", {"sticks": 9}), ("game_envs:Crowds", {})])
+def test_a_sound_game_has_no_faults(env, options):
+    """Nim raises on an illegal move."""
+    assert examined(env, env_kwargs=options) == []
+
+
 @pytest.mark.parametrize(
     ("name", "options", "words"),
     [
@@ -49,6 +55,11 @@ def test_a_sound_env_has_no_faults(env):
 )
 def test_a_fault_is_found(name, options, words):
     assert words in " ".join(examined(getattr(faulty_envs, name), env_kwargs=options))
+
+
+def test_a_games_fault_is_found_with_its_group():
+    (fault,) = examined("game_envs:Flawed", env_kwargs={"flaw": "bounds"})
+    assert fault.startswith("For player") and "gave 0.5 where low is 2" in fault
 
 
 def test_an_untidy_env_is_told_of_each_habit(tmp_path):

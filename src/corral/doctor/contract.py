@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from corral.host.audit import bounded
+from corral.host.data.games import Game
 from corral.host.data.masks import without_mask
 from corral.host.data.spaces import Leaf, leaves
-from corral.host.data.steps import named_leaves
 from corral.policy.readings import choose_readings
 
 Description = Mapping[str, Any]
@@ -44,12 +44,9 @@ class Measurements:
 
 def judge(description: Description, measured: Measurements) -> list[str]:
     """Each fault as a sentence, and what to do about it."""
-    description = {**description, "observation_space": without_mask(description["observation_space"])}
     return [
         *measured.notices,
-        *_observation_ranges(description, measured),
-        *_readings(description),
-        *_action_ranges(description),
+        *(_groups if description.get("game") else _spaces)(description, measured),
         *_rewards(measured.rewards),
         *_seeding(measured),
         *_endings(description, measured),
@@ -72,9 +69,25 @@ def judge_close(seconds: float, left_behind: Sequence[str]) -> Iterator[str]:
         )
 
 
-def _observation_ranges(description: Description, measured: Measurements) -> Iterator[str]:
-    for name, leaf in named_leaves("obs", description["observation_space"]).items():
-        if leaf.space["kind"] != "Box" or 0 in leaf.shape:
+def _groups(description: Description, measured: Measurements) -> Iterator[str]:
+    """The faults in the spaces of each group of a game's agents."""
+    for group in Game(description["game"]).groups:
+        faults = _spaces(group._asdict(), measured, first_leaf=group.observations.start)
+        yield from (f"For {group.name}: {fault}" for fault in faults)
+
+
+def _spaces(description: Description, measured: Measurements, first_leaf: int = 0) -> Iterator[str]:
+    """`first_leaf` is where this observation's leaves start among those that were measured."""
+    description = {**description, "observation_space": without_mask(description["observation_space"])}
+    yield from _observation_ranges(description, measured, first_leaf)
+    yield from _readings(description)
+    yield from _action_ranges(description)
+
+
+def _observation_ranges(description: Description, measured: Measurements, first_leaf: int) -> Iterator[str]:
+    for position, leaf in enumerate(leaves(description["observation_space"]), first_leaf):
+        name = f"obs.{position}"
+        if leaf.space["kind"] != "Box" or 0 in leaf.shape or name not in measured.lowest:
             continue
         label = leaf.label("observation")
         lowest = measured.lowest[name][0]

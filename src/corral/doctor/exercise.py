@@ -16,6 +16,7 @@ import psutil
 from corral.config.simulators import SimulatorConfig
 from corral.doctor.contract import Measurements, judge, judge_close
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError
+from corral.host.data import games
 from corral.host.envs.masking import mask_usage
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
@@ -29,15 +30,17 @@ def exercise(config: SimulatorConfig, render: bool, action_mask: bool | None = N
     """The fields of an `Outcome`."""
     passed = ["import", "construction"]
     seen: dict[str, Any] = {"black": False}
+    seating = {"games": {**games.USUAL_SEATING, "action_mask": action_mask}}
+    learning = mask_usage(action_mask) | seating
     try:
-        with _open(config, render, mask_usage(action_mask)) as pool:
+        with _open(config, render, learning) as pool:
             renders = render or pool.description["render_mode"] == "rgb_array"
             for phase in ("reset", "step", "render")[: 2 + renders]:
                 found = pool.require({0: Request(f"try_{phase}")})[0] or {}
                 seen.update({key: value for key, value in found.items() if value})
                 passed.append(phase)
             phase = "step"
-            seen |= _check_contract(pool)
+            seen |= _check_contract(pool, seating)
     except WorkerFailed as failure:
         is_envs_own = failure.refusal or failure.incident.summary.startswith("BadValue")
         faults = seen.get("faults", [])
@@ -54,19 +57,21 @@ def exercise(config: SimulatorConfig, render: bool, action_mask: bool | None = N
     return {"passed": passed, **seen}
 
 
-def _check_contract(pool: Pool) -> dict[str, Any]:
+def _check_contract(pool: Pool, seating: dict[str, Any]) -> dict[str, Any]:
     """Measure the env, build more of it beside it, and close it."""
     measured = Measurements(**pool.require({0: Request("measure")})[0])
-    faults = [*judge(pool.description, measured), *_try_copies(pool.config), *_try_close(pool)]
+    faults = [*judge(pool.description, measured), *_try_copies(pool.config, seating), *_try_close(pool)]
     return {"faults": faults, "steps": len(measured.rewards), "episodes": measured.episodes}
 
 
-def _try_copies(config: SimulatorConfig) -> list[str]:
+def _try_copies(config: SimulatorConfig, seating: dict[str, Any]) -> list[str]:
     """While the first env is open, build one in another process, and then a second one there."""
     where = "at once"
     advice = "If each copy needs a port, a display or a folder, give the factory a parameter named env_index."
     try:
-        with Pool(_ENTRY, config, [config.env], on_incident=lambda *_: None, first_index=1) as other:
+        with Pool(
+            _ENTRY, config, [config.env], on_incident=lambda *_: None, first_index=1, learning=seating
+        ) as other:
             other.require({0: Request("try_reset")})
             where = "in one process"
             advice = "Set workers to the number of envs, so that each has a process of its own."

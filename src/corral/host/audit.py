@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .data import masks, steps
-from .data.spaces import Leaf, pick
+from .data import games, masks, steps
+from .data.spaces import Leaf, leaves, pick
 from .envs import generators
 from .envs.values import choices
 
@@ -47,26 +47,16 @@ class Player:
 
     def step(self) -> None:
         arrays = self._arrays
-        carried = {}
-        legal_choices = self._legal_choices()
-        for name, leaf in self._actions.items():
-            if leaf.path in legal_choices:
-                arrays[name][:1] = legal_choices[leaf.path]
-            elif name in arrays:
-                arrays[name][0] = _random_action(leaf, self._random)
-            else:
-                space = self._host.envs[0].action_space
-                space.seed(int(self._random.integers(1 << 31)))
-                carried[name] = [pick(space.sample(), leaf.path)]
+        carried = self._write_actions()
         arrays["command"][:] = steps.STEP
         self._take(self._host.step(carried))
-        self._rewards.append(float(arrays["reward"][0]))
+        self._rewards.append(self._reward())
         if arrays["valid"][0] and (arrays["terminated"][0] or arrays["truncated"][0]):
             self._episodes += 1
             self._note_range("final_")
 
     def observations(self) -> list[np.ndarray]:
-        return [self._arrays[name][0] for name in self._observed]
+        return [own for values in self._shown("").values() for own in values]
 
     def measure(self) -> dict[str, Any]:
         """Play one episode's start twice, and then on. Returns plain data, which the doctor judges."""
@@ -89,6 +79,29 @@ class Player:
             "highest": self._highest,
             "env_class": self._host.notices.env_names[0],
         }
+
+    def _write_actions(self) -> dict[str, list]:
+        """Random legal ones. Returns the leaves that have no fixed size."""
+        arrays = self._arrays
+        carried = {}
+        legal_choices = self._legal_choices()
+        for name, leaf in self._actions.items():
+            if leaf.path in legal_choices:
+                arrays[name][:1] = legal_choices[leaf.path]
+            elif name in arrays:
+                arrays[name][0] = _random_action(leaf, self._random)
+            else:
+                space = self._host.envs[0].action_space
+                space.seed(int(self._random.integers(1 << 31)))
+                carried[name] = [pick(space.sample(), leaf.path)]
+        return carried
+
+    def _reward(self) -> float:
+        return float(self._arrays["reward"][0])
+
+    def _shown(self, prefix: str) -> dict[str, np.ndarray]:
+        """By name, [observations, *shape] each leaf of what a policy may be shown now."""
+        return {name: self._arrays[prefix + name][:1] for name in self._observed}
 
     def _legal_choices(self) -> dict[tuple, np.ndarray]:
         """Random ones, by their paths in the action. There are none without a mask."""
@@ -124,10 +137,51 @@ class Player:
         self._note_range("")
 
     def _note_range(self, prefix: str) -> None:
-        for name in self._observed:
-            values = self._arrays[prefix + name][:1]
-            self._lowest[name] = np.minimum(self._lowest.get(name, values), values)
-            self._highest[name] = np.maximum(self._highest.get(name, values), values)
+        for name, values in self._shown(prefix).items():
+            if len(values):
+                lowest = values.min(axis=0, keepdims=True)
+                highest = values.max(axis=0, keepdims=True)
+                self._lowest[name] = np.minimum(self._lowest.get(name, lowest), lowest)
+                self._highest[name] = np.maximum(self._highest.get(name, highest), highest)
+
+
+class GamePlayer(Player):
+    """Plays every seat of a game, and measures each group's observations as a lone agent's."""
+
+    def __init__(self, host: Any) -> None:
+        super().__init__(host)
+        self._groups = games.Game(host.description["game"]).groups
+
+    def _write_actions(self) -> dict[str, list]:
+        for group in self._groups:
+            legal_choices = {}
+            if masks.carries_mask(group.observation_space):
+                legal = self._arrays[self._observed[group.observations][-1]][0]
+                legal_choices = masks.MaskForm(group.action_space).best(
+                    legal + self._random.random(legal.shape)
+                )
+            for name, leaf in zip(list(self._actions)[group.actions], leaves(group.action_space)):
+                if leaf.path in legal_choices:
+                    self._arrays[name][0] = legal_choices[leaf.path]
+                else:
+                    self._arrays[name][0] = [_random_action(leaf, self._random) for _ in group.agents]
+        return {}
+
+    def _reward(self) -> float:
+        """The agents' largest, since their mean is 0 wherever one wins what another loses."""
+        has_ended = self._arrays["terminated"][0] or self._arrays["truncated"][0]
+        return max(self._standing("final_" if has_ended else "").reward.tolist(), key=abs)
+
+    def _shown(self, prefix: str) -> dict[str, np.ndarray]:
+        is_shown = (self._standing(prefix).status & (games.MOVES | games.TRUNCATED)).astype(bool)
+        return {
+            name: self._arrays[prefix + name][0, is_shown[group.seats]]
+            for group in self._groups
+            for name in self._observed[group.observations]
+        }
+
+    def _standing(self, prefix: str) -> games.Standing:
+        return games.Standing.within([self._arrays[prefix + name][0] for name in self._observed])
 
 
 def _random_action(leaf: Leaf, random: np.random.Generator) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import progress
-from .audit import Player
+from .audit import GamePlayer, Player
 from .data.history import history_layout
 from .data.shared import map_arrays
 from .data.steps import step_layout
@@ -43,7 +43,7 @@ class Trial(Host):
         layout = step_layout(description["observation_space"], description["action_space"])
         host.record_into(map_arrays(-1, history_layout(description, 1, 1), 1))
         host.attach(map_arrays(-1, layout, 1), True, "training")
-        self._player = Player(host)
+        self._player = GamePlayer(host) if description.get("game") else Player(host)
         self._player.reset()
         return {"faults": self._player.notices}
 
