@@ -57,6 +57,21 @@ def check_same_training(folder):
     np.testing.assert_equal(*map(learnt, resumed))
 
 
+def check_same_league(folder):
+    ppo = {"hidden": (8,), "epochs": 1, "fragment_steps": 5}
+    settings = {"self_play": True, "population": 2, "num_envs": 3, "steps": 180, "workers": 3, "ppo": ppo}
+    runs = [
+        corral.train(corral.Config(env="game_envs:Nim", **settings, backend=one, out=folder / f"nim-{one}"))
+        for one in ("process", "ray")
+    ]
+    np.testing.assert_equal(*map(learnt, runs))
+    assert learnt(runs[1])["league.games"].any()
+    crashing = {"sticks": 9, "crashes_once": str(folder / "crashed")}
+    with pytest.warns(corral.CorralWarning, match="replaced"):
+        match = corral.play(runs[1].folder, "random", 4, backend="ray", workers=1, env_kwargs=crashing)
+    assert match.wins + match.losses == 4
+
+
 def check_segfault(folder):
     failure = {"fault": "segfault", "at": 2, "marker": str(folder / "failed")}
     with corral.make_vec("toys:failing_counter", 1, backend="ray", env_kwargs=failure) as envs:
@@ -152,6 +167,7 @@ def test_ray_gives_what_process_gives(folder):
     with cluster(*TWO_NODES):
         check_same_trajectories()
         check_same_training(folder)
+        check_same_league(folder)
         check_segfault(folder)
         check_sampler()
         check_nothing_outlives_a_killed_driver()
