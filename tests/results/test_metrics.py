@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium
 import numpy as np
 import pytest
 from needs import need_module
@@ -156,6 +157,16 @@ def test_training_goes_on_if_the_env_cannot_be_filmed(tmp_path):
         run = corral.train(corral.Config(env=Informative, steps=48, video_steps=16, out=tmp_path, **QUICK))
     assert (run.step, len(warnings_of(caught, "without videos"))) == (48, 1)
     assert "video" not in [json.loads(line)["event"] for line in (tmp_path / "events.jsonl").open()]
+    with pytest.raises(corral.ConfigError, match=r"render\(\) gave no image"):
+        corral.evaluate(run.folder, video=tmp_path / "first.gif")
+
+
+def test_a_class_without_an_init_refuses_env_kwargs():
+    class Bare(gymnasium.Env):
+        pass
+
+    with pytest.raises(corral.ConfigError, match=r"these env_kwargs: mass\. Its class has no __init__"):
+        corral.make_vec(Bare, 1, backend="inline", env_kwargs={"mass": 2})
 
 
 @pytest.mark.parametrize(

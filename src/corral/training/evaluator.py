@@ -186,10 +186,14 @@ class Evaluator:
         return finished
 
     def _render(self) -> np.ndarray:
-        (frame,) = self._simulators.hosts.call("call", "render", {0: ((), {})})
+        try:
+            (frame,) = self._simulators.hosts.call("call", "render", {0: ((), {})})
+        except NotImplementedError:  # What Gymnasium's and PettingZoo's base classes do.
+            frame = None
         if np.ndim(frame) != 3:
             raise ConfigError(
-                "The env's render() gave no image. For a video it needs render_mode='rgb_array'."
+                "The env's render() gave no image. For a video it must return an array of the shape "
+                "[height, width, 3], as Gymnasium's envs do with render_mode='rgb_array'."
             )
         return np.asarray(frame)
 

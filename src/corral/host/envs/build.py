@@ -236,6 +236,10 @@ def _construct(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
             ) from None
         if isinstance(error, TypeError) and any(f"keyword argument {key!r}" in str(error) for key in kwargs):
             raise Refusal(f"The env does not take these env_kwargs: {error}") from None
+        if kwargs and str(error) == f"{getattr(factory, '__name__', '')}() takes no arguments":
+            raise Refusal(
+                f"The env does not take these env_kwargs: {', '.join(kwargs)}. Its class has no __init__."
+            ) from None
         raise
     if adapters.is_rsl_rl(env):
         return adapters.load("rsl_rl").VecEnvAsVector(env)
