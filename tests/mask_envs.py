@@ -94,6 +94,30 @@ class Menu(gymnasium.Env):
         return cue, {} if given is None else {"action_mask": given}
 
 
+class Forgiving(gymnasium.Env):
+    """Takes any action, though its mask rules all out. It fails in the first of the `fatal_steps`, which it removes."""
+
+    observation_space = CUE
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, fatal_steps):
+        self.fatal_steps = fatal_steps
+        self.steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.fatal_steps[:1] == [self.steps]:
+            del self.fatal_steps[0]
+            raise RuntimeError("a crash")
+        return np.zeros(2, np.float32), 1.0, False, False, {}
+
+    def action_masks(self):
+        return np.zeros(2, bool)
+
+
 class Menus:
     """A batch of menus, in NumPy or with a `device` in torch. Row r's episodes last 3 + r % 3 steps.
 

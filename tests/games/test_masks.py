@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from mask_envs import MIXED, Greedy, Menu, Menus, unlikeliness
+from mask_envs import MIXED, Forgiving, Greedy, Menu, Menus, unlikeliness
 
 import corral
 from corral.config.simulators import SimulatorConfig
@@ -212,7 +212,7 @@ def test_the_idle_rows_of_a_larger_simulator_act_legally_too(mode):
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
-        ({"form": np.zeros_like}, r"In info\['action_mask'\], env 0 \(Menu\) .* leaves no legal action"),
+        ({"form": np.zeros_like}, r"In info\['action_mask'\], env 0 \(Menu\) .* no legal action.* invert it"),
         (
             {"form": lambda mask: mask[1:], "source": "method"},
             r"action_masks\(\), env 0 .* shape \(4,\), not \(5,\)",
@@ -243,7 +243,7 @@ def mentions(env, **chosen):
             last_metrics(env, ppo=SMALL, **chosen)
         except corral.CorralError as error:
             assert "an illegal action" in str(error)
-    return [str(one.message) for one in caught if "--action-mask" in str(one.message)]
+    return [str(one.message) for one in caught if "--no-action-mask" in str(one.message)]
 
 
 @pytest.mark.parametrize("env", [Menu, Menus])
@@ -253,20 +253,44 @@ def test_an_unused_mask_is_mentioned_once_though_no_fragment_is_ever_finished(en
     assert {"info": "info[", "observation": "observation[", "method": "action_masks()"}[source] in said
 
 
-@pytest.mark.filterwarnings("ignore:The env says")
+@pytest.mark.filterwarnings("ignore::corral.CorralWarning")
+@pytest.mark.parametrize(
+    "env",
+    [Menu, Menus, functools.partial(Menus, mode="Disabled", device="cpu")],
+    ids=["single", "batched", "tensors"],
+)
 @pytest.mark.parametrize("source", ["info", "observation", "method"])
-def test_an_env_that_raises_on_what_its_unused_mask_rules_out_is_not_restarted(source):
+def test_an_env_that_raises_on_what_its_unused_mask_rules_out_is_restarted_only_once(env, source):
     with pytest.raises(
         corral.ConfigError, match=r"rules out the action .* Start a new one with --action-mask"
     ):
-        last_metrics(functools.partial(Menu, source, MIXED), action_mask=None, max_restarts=10)
+        last_metrics(functools.partial(env, source=source, actions=MIXED), action_mask=None, max_restarts=1)
 
 
-def test_any_other_crash_beside_an_unused_mask_is_survived(tmp_path):
-    env = functools.partial(Menu, actions=spaces.Discrete(1), marker=tmp_path / "failed")
-    with pytest.warns(corral.CorralWarning):
-        last_metrics(env, action_mask=None, max_restarts=1, ppo=SMALL)
-    assert (tmp_path / "failed").exists()
+@pytest.mark.filterwarnings("ignore::corral.CorralWarning")
+@pytest.mark.parametrize("is_batched", [False, True])
+@pytest.mark.parametrize("fatal_steps", [[1], [2, 2, 2], [1, 2, 1]])
+def test_any_other_crash_beside_an_unused_mask_is_survived(fatal_steps, is_batched):
+    left = list(fatal_steps)
+
+    def make():
+        single = functools.partial(Forgiving, left)
+        return gymnasium.vector.SyncVectorEnv([single]) if is_batched else single()
+
+    last_metrics(make, action_mask=None, num_envs=1, max_restarts=3, ppo=SMALL)
+    assert not left
+
+
+class InvertedMenus(Menus):
+    def _shown(self):
+        observation, info = super()._shown()
+        return observation, {"action_mask": 1 - info["action_mask"]}
+
+
+@pytest.mark.parametrize("env", [functools.partial(Menu, form=np.logical_not), InvertedMenus])
+def test_an_inverted_mask_is_suggested_as_the_cause(env):
+    with pytest.raises(corral.SimulatorError, match="first action that its mask allowed.* invert it"):
+        last_metrics(functools.partial(env, actions=spaces.Discrete(30)), ppo=SMALL)
 
 
 def test_only_a_run_that_was_told_nothing_mentions_a_mask():
@@ -276,9 +300,15 @@ def test_only_a_run_that_was_told_nothing_mentions_a_mask():
 
 def test_the_doctor_plays_legal_actions_if_told_to_and_else_mentions_the_mask():
     config = SimulatorConfig(env="scheduling:Scheduling")
-    assert "--action-mask" in exercise(config, render=False)["failure"]
+    outcome = exercise(config, render=False)
+    assert "--action-mask" in outcome["failure"] and "Traceback" not in outcome["output"]
     outcome = exercise(config, render=False, action_mask=True)
     assert outcome["steps"] > 100 and not outcome["faults"]
+
+
+def test_the_doctor_shows_no_stack_for_a_mistake_that_it_can_name():
+    outcome = exercise(SimulatorConfig(env="CartPole-v1"), render=False, action_mask=True)
+    assert "gave no mask" in outcome["failure"] and not outcome["output"]
 
 
 def test_masks_come_from_an_old_gym_env_in_another_python(old_python, tmp_path, monkeypatch):
@@ -320,7 +350,7 @@ def test_a_resumed_run_equals_an_unbroken_one(algorithm, actions, tmp_path):
     np.testing.assert_array_equal(*(one.groups["learner"]["parameters"] for one in (whole, broken)))
 
 
-@pytest.mark.filterwarnings("ignore:The env says")
+@pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 def test_a_run_that_forgot_its_mask_is_not_told_to_resume(tmp_path):
     with pytest.raises(corral.ConfigError, match="Nothing was learned") as refusal:
         corral.train(corral.Config(env="scheduling:Scheduling", backend="inline", out=tmp_path))

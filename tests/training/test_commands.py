@@ -112,6 +112,7 @@ def test_flags_win_over_a_file_however_it_was_saved(cli, tmp_path, encoded):
         ("train CartPole-v1 --ppo.clip 0.1 0.2", "population is 1"),
         ("train CartPole-v1 --sac.tau 0.1", "Set algo to sac"),
         ("train CartPole-v1 --algo sac", "Set algo to ppo"),
+        ("tune Taxi-v4 --action-mask --vector", "--vector takes random actions"),
         ("train CartPole-v1 --engine fused --device cuda:0", "Set engine to torch"),
         ("train CartPole-v1 --ppo.fragment-steps 1e10", "GB is available"),
         ("train CartPole-v1 --ppo.hidden 65000 65000 --population 99 --num-envs 1", "GB is available"),
@@ -151,9 +152,10 @@ def test_a_broken_simulator_fails_the_run_without_corrals_traceback(cli):
     assert os.path.dirname(corral.__file__) not in error  # noqa: PTH120
 
 
-@pytest.mark.parametrize("mode", [[], ["--vector"]])
-def test_tune_prints_flags_that_it_timed(cli, mode):
-    *trials, best, _ = cli("tune", "CartPole-v1", "--seconds", 0.1, "--workers", 2, *mode).stdout.splitlines()
+@pytest.mark.parametrize("words", [["scheduling:Scheduling", "--action-mask"], ["CartPole-v1", "--vector"]])
+def test_tune_prints_flags_that_it_timed(cli, words):
+    """The scheduling env raises on an illegal action."""
+    *trials, best, _ = cli("tune", *words, "--seconds", 0.1, "--workers", 2).stdout.splitlines()
     assert len(trials) == 3
     assert best in [f"Best: --workers {line.split()[0]} --num-envs {line.split()[2]}" for line in trials]
 

@@ -42,9 +42,14 @@ def exercise(config: SimulatorConfig, render: bool, action_mask: bool | None = N
             phase = "step"
             seen |= _check_contract(pool, seating)
     except WorkerFailed as failure:
-        is_envs_own = failure.refusal or failure.incident.summary.startswith("BadValue")
-        faults = seen.get("faults", [])
-        return {**_failed(failure.incident, phase, passed), "mistake": is_envs_own, "faults": faults}
+        incident = failure.incident
+        is_explained = failure.refusal or failure.refusal_if_repeated is not None
+        if is_explained:  # The message has the cause and the fix, and a stack would only bury them.
+            incident = dataclasses.replace(
+                incident, summary=failure.refusal_if_repeated or incident.summary, stack=""
+            )
+        is_envs_own = is_explained or incident.summary.startswith("BadValue")
+        return {**_failed(incident, phase, passed), "mistake": is_envs_own, "faults": seen.get("faults", [])}
     except SimulatorError as error:
         at = error.incident.phase
         return _failed(error.incident, at, ["import"] if at == "construction" else [])

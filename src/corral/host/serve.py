@@ -15,6 +15,7 @@ from .data import channel, history
 from .data.shared import COMMON, Layout, map_arrays
 from .envs.build import IsBatched, Refusal, look_up
 from .progress import IDLE, IMPORT, Progress
+from .refusal import hint_of
 from .waiting import Vigil
 
 _OWN_MODULES = ("corral.", "corral_host.")
@@ -113,11 +114,14 @@ def describe_failure(error: BaseException) -> dict[str, Any]:
         frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(_OWN_MODULES)
     ):
         frames = frames.tb_next
+    hint = hint_of(error)
+    stack = "".join(traceback.format_exception(type(error), error, frames))
     return {
         "refusal": isinstance(error, Refusal),
+        "refusal_if_repeated": hint.text if hint and hint.refuses_if_repeated else None,
         "types": [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__],
         "summary": str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}",
-        "stack": "".join(traceback.format_exception(type(error), error, frames)),
+        "stack": stack + hint.text if hint else stack,
     }
 
 

@@ -39,7 +39,7 @@ class InlineWorker:
             incident = Incident(
                 **where, cause="exception", summary=failure["summary"], stack=failure["stack"]
             )
-            self._failure = WorkerFailed(incident, failure["refusal"], types=failure["types"])
+            self._failure = WorkerFailed.described(incident, failure)
             raise self._failure from error
 
     def check(self) -> None:

@@ -116,7 +116,7 @@ class ProcessWorker:
                 self._plain_reply = (payload, result)
             return result
         incident = self._incident(cause="exception", summary=result["summary"], stack=result["stack"])
-        raise WorkerFailed(incident, result["refusal"], types=result["types"])
+        raise WorkerFailed.described(incident, result)
 
     def check(self) -> None:
         if self.has_ended():  # A child of the worker may be keeping the socket open.

@@ -99,6 +99,7 @@ class Pool(Switchboard):
         self._keeps_error_types = keeps_error_types
         self._replacing: dict[int, WorkerFailed] = {}
         """The failures whose replacements are not ready yet."""
+        self._last_failures: dict[int, WorkerFailed] = {}
         self._counted: WorkerFailed | None = None
         self._first_requests: dict[int, Request] = {}
         self._on_incident = on_incident
@@ -193,10 +194,10 @@ class Pool(Switchboard):
         """
         if index in self.busy:
             self._settle(index)
-        if failure.refusal and failure is not self._replacing.get(index):
+        if failure is not self._replacing.get(index) and (refusal := self._refusal(index, failure)):
             self._kill(index)
             self.close()
-            raise ConfigError(failure.incident.summary) from None
+            raise ConfigError(refusal) from None
         while True:
             self._replacing[index] = failure
             self._kill(index)
@@ -272,6 +273,15 @@ class Pool(Switchboard):
         except BaseException:
             self._release()
             raise
+
+    def _refusal(self, index: int, failure: WorkerFailed) -> str | None:
+        """The mistake that makes it useless to replace this worker, if there is one."""
+        if failure.refusal:
+            return failure.incident.summary
+        earlier = self._last_failures.get(index)
+        self._last_failures[index] = failure
+        is_repeat = earlier and earlier is not failure and earlier.refusal_if_repeated
+        return failure.refusal_if_repeated if is_repeat else None
 
     def _repeat(self, index: int, request: Request) -> None:
         outcome = self.require({index: request})[index]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import pickle
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from corral.errors import ConfigError
@@ -44,6 +44,7 @@ class WorkerFailed(Exception):
         shared_cause: str | None = None,
         types: Sequence[tuple[str, str]] = (),
         is_stop: bool = False,
+        refusal_if_repeated: str | None = None,
     ) -> None:
         self.incident = incident
         self.refusal = refusal
@@ -55,6 +56,18 @@ class WorkerFailed(Exception):
         """The module and name of an exception's class, and of its bases."""
         self.is_stop = is_stop
         """The worker was ended by a signal that the whole job got, which is no fault of its own."""
+        self.refusal_if_repeated = refusal_if_repeated
+        """Names a mistake that would explain the failure, unless that was chance."""
+
+    @classmethod
+    def described(cls, incident: Incident, failure: Mapping[str, Any]) -> "WorkerFailed":
+        """For an exception in the worker, of which `describe_failure` made `failure`."""
+        return cls(
+            incident,
+            failure["refusal"],
+            types=failure["types"],
+            refusal_if_repeated=failure["refusal_if_repeated"],
+        )
 
 
 class Worker(Protocol):

@@ -58,6 +58,8 @@ class BatchHolder:
         simulator.is_for_learner = info_format in infos.FOR_LEARNERS and placement["conventions"] > 1
         if self._mask_wish == masking.USE:
             simulator = self.masked = masked.Masked(simulator, self.notices.env, rows)
+        if self._mask_wish == masking.MENTION:
+            simulator = masked.Unmasked(simulator, self.notices.env)
         if info_format in infos.FOR_TRAINING:
             simulator = layers.WithLogs(simulator, learning.get("ranked_by") if members > 1 else None)
         if rules := learning.get("info_rules"):
@@ -77,10 +79,6 @@ class BatchHolder:
             self.generators.seed(generators.EPISODES, seed)
         with curricula.held_still(self.simulator.env):
             observation, info = self.simulator.reset(seed, options)
-        if self._mask_wish == masking.MENTION and not self._was_reset:
-            has_method = masked.mask_method(self.simulator) is not None
-            if notice := masking.unused_mask(self.description, has_method, info):
-                self.notices.add(0, notice)
         self._was_reset = True
         return observation, info
 

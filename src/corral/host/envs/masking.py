@@ -23,6 +23,7 @@ IN_OBSERVATION = f"observation[{KEY!r}]"
 IN_INFO = f"info[{KEY!r}]"
 FROM_METHOD = f"{METHOD}()"
 NO_LEGAL_ACTION = "leaves no legal action, though the episode goes on"
+IF_INVERTED = "If the mask is true where an action is illegal, invert it."
 
 
 def mask_usage(action_mask: bool | None) -> dict[str, Any]:
@@ -50,36 +51,17 @@ def source_of(observation_space: Description, has_method: bool) -> str:
     return FROM_METHOD if has_method else IN_INFO
 
 
-def unused_mask(description: Mapping[str, Any], has_method: bool, info: Any) -> str | None:
+def unused_mask(
+    observation_space: Description, action_space: Description, has_method: bool, info: Any
+) -> str | None:
     """After a reset, the notice for an env that offers a mask."""
-    source = source_of(description["observation_space"], has_method)
-    if (source == IN_INFO and not has_key(info)) or not MaskForm(description["action_space"]).options:
+    source = source_of(observation_space, has_method)
+    if (source == IN_INFO and not has_key(info)) or not MaskForm(action_space).options:
         return None
     return (
         f"The env says in {source} which actions are legal, but this run does not use that, and will also choose "
         "illegal ones. Start it with --action-mask, or with --no-action-mask to go without this warning."
     )
-
-
-def refuse_illegal_action(
-    env: Any, name: str, before: tuple[Any, Any], action: Any, error: Exception
-) -> None:
-    """Raise a `Refusal` if the env's step failed on an action that its unused mask rules out. No restart helps then.
-
-    `before` are the observation and the info that the action answered.
-    """
-    method = mask_method(env)
-    source = source_of(spaces.describe(env.observation_space), method is not None)
-    form = MaskForm(spaces.describe(env.action_space))
-    try:
-        is_legal = form.allows(to_numpy(form.read(given_mask(source, method, *before))), action)
-    except Exception:  # The env may be in no state to tell. Its first failure is the one to report.
-        return
-    if not is_legal:
-        raise Refusal(
-            f"{source} rules out the action {action}, and {name} failed on it with {error!r}. "
-            "This run does not use masks, so it would fail again. Start a new one with --action-mask."
-        ) from None
 
 
 def given_mask(source: str, method: Callable[[], Any] | None, observation: Any, info: Any) -> Any:
@@ -112,9 +94,10 @@ def no_mask(env_name: str, moment: str) -> Refusal:
 
 
 def bad_mask(env_name: str, source: str, problem: Any, form: MaskForm) -> Refusal:
+    hint = f" {IF_INVERTED}" if problem == NO_LEGAL_ACTION else ""
     return Refusal(
         f"In {source}, {env_name} gave a mask that {problem}. Give {form.options:,} booleans for each env, true "
-        "where an action is legal. Where none is, end the episode, or add an action that passes."
+        f"where an action is legal. Where none is, end the episode, or add an action that passes.{hint}"
     )
 
 

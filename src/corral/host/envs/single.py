@@ -14,11 +14,12 @@ from ..progress import ENV, Progress
 from . import build, episode_infos, generators, goals, infos, masking, returns
 from .blow_ups import BlowUps
 from .infos import Info
+from .mask_mistakes import UnusedMask, suspect_inversion
 from .notices import Notices, reply_key
 from .own_state import OwnStates, keeps_state
 from .running_statistics import running_statistics
 from .trees import ActionReader, NotFinite, ObservationWriter
-from .values import FLOAT32_MAX, BadValue, NonFinite, lone_number, non_finite_rows
+from .values import FLOAT32_MAX, NonFinite, lone_number, non_finite_rows
 
 _BOOLS = (bool, np.bool_)
 
@@ -49,7 +50,7 @@ class Host:
         self._own_states: OwnStates | None = None
         self._were_reset: set[int] = set()
         self._mask_wish = masking.wish_in(self._placement)
-        self._has_unused_mask = False
+        self._unused_mask: UnusedMask | None = None
         self.notices = Notices(self._placement["first_index"])
         rules = self._placement["learning"].get("info_rules")
         self._info_rules = rules and episode_infos.Rules(rules, functools.partial(self.notices.add, 0))
@@ -119,17 +120,21 @@ class Host:
             carried: the leaves of the actions that have no fixed size.
             resets: per env, the arguments for a commanded reset.
         """
+        illegal: dict[int, Any] = {}
         try:
             with self._generators:
+                if self._unused_mask and not resets:
+                    illegal = self._illegal_actions(self._unused_mask, carried)
                 reply = self._step(carried, resets)
         except Exception as error:
             returns.refuse_if_half_ported(error)
-            if self._has_unused_mask:
-                self._refuse_illegal_action(error)
+            self._hint_at_mask(error, illegal)
             if not (resets or self._has_stepped):
                 returns.refuse_unfinished_port(error, sorted(self.notices.topics))
             raise
         self._has_stepped = self._has_stepped or not resets
+        if self._unused_mask and (illegal or not self._unused_mask.is_watched):
+            self._unused_mask = None
         if self.notices.pending:
             return {**steps.in_full(reply), reply_key(self._training): self.notices.take()}
         return reply
@@ -270,19 +275,32 @@ class Host:
         """The worker's first reset shows whether its envs have a mask."""
         self._mask_wish = None
         has_method = masking.mask_method(self.envs[index]) is not None
-        if notice := masking.unused_mask(self.description, has_method, info):
+        own_spaces = self.description["observation_space"], self.description["action_space"]
+        if notice := masking.unused_mask(*own_spaces, has_method, info):
             self.notices.add(index, notice)
-            self._has_unused_mask = True
+            self._unused_mask = UnusedMask(*own_spaces, has_method)
 
-    def _refuse_illegal_action(self, error: Exception) -> None:
-        """An env that raises on illegal actions does so in its first episode. A later failure may be chance."""
+    def _illegal_actions(self, unused: UnusedMask, carried: dict[str, list] | None) -> dict[int, Any]:
+        """Before a step, by their envs, the actions that the unused mask rules out."""
+        found = {}
+        for index, action in enumerate(self._actions.read(carried)):
+            if self._commands[index] == steps.STEP:
+                self.progress.enter(progress.STEP, index)
+                method = masking.mask_method(self.envs[index])
+                legal = unused.read(method, self._observations[index], self._infos[index])
+                if not unused.form.allows(legal, action):
+                    found[index] = action
+        return found
+
+    def _hint_at_mask(self, error: Exception, illegal: dict[int, Any]) -> None:
         index = self.progress.words[ENV]
-        is_in_step = self.progress.words[progress.PHASE] == progress.STEP and index != progress.NO_ENV
-        is_envs_own = not isinstance(error, (build.Refusal, BadValue))
-        if is_in_step and is_envs_own and self.arrays["episode"][index] <= 1:
-            before = self._observations[index], self._infos[index]
-            action = self._actions.read(None)[index]
-            masking.refuse_illegal_action(self.envs[index], self.notices.env(index), before, action, error)
+        if self.progress.words[progress.PHASE] != progress.STEP or index == progress.NO_ENV:
+            return
+        # The envs before this one have survived their actions.
+        if self._unused_mask and index == min(illegal, default=None):
+            self._unused_mask.blame(error, self.notices.env(index), illegal[index])
+        if self._mask_wish == masking.USE and index == 0 and not self._has_stepped:
+            suspect_inversion(error)
 
     def _note_flags(self, index: int, terminated: Any, truncated: Any, reward: Any) -> bool:
         """Returns whether the episode has ended."""

@@ -1,4 +1,4 @@
-"""Takes a batched simulator's action masks from wherever it gives them, and adds them to the observations."""
+"""Takes a batched simulator's action masks from wherever it gives them, to use them or to tell of them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from ...data import masks, spaces
 from ...data.masks import KEY, BadMask
-from ...data.tensors import copied, is_tensor, library_of, like, sent_to, to_numpy
+from ...data.tensors import copied, is_tensor, library_of, like, map_leaves, sent_to, to_numpy
 from .. import masking
+from ..mask_mistakes import UnusedMask, suspect_inversion
 from ..masking import IN_OBSERVATION, METHOD
 from .layers import Layer
 from .vector import FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
@@ -46,6 +47,7 @@ class Masked(Layer):
         """[rows] which have had no legal action since the last check."""
         self._everyone = np.ones(inner.rows, bool)
         self._idle_masks = np.ones((inner.rows - used_rows, self._form.options), bool)
+        self._has_stepped = False
         self.checks_at_once = True
         """Checking a mask on a GPU waits for it. Whoever turns this off calls `require_legal` from time to time."""
 
@@ -63,7 +65,13 @@ class Masked(Layer):
         return self._with_masks(observation, legal, mask), info
 
     def step(self, actions: Any) -> Any:
-        observation, reward, terminated, truncated, info = self._inner.step(self._with_idle_rows(actions))
+        try:
+            observation, reward, terminated, truncated, info = self._inner.step(self._with_idle_rows(actions))
+        except Exception as error:
+            if not self._has_stepped:
+                suspect_inversion(error)
+            raise
+        self._has_stepped = True
         given = masking.given_mask(self._source, self._method, observation, info)
         # A step that ends every row's episode need not have any.
         legal = self._nothing_legal if given is None else self._read(given, self.checks_at_once)
@@ -140,6 +148,64 @@ class Masked(Layer):
         if is_one_per_row(holder):
             return _as_objects([own.get(KEY) if own else None for own in holder])
         return holder.get(KEY) if isinstance(holder, Mapping) else None
+
+
+class Unmasked(Layer):
+    """In the place of `Masked`, for a run that was told nothing: it mentions a mask, and blames it for a failure."""
+
+    def __init__(self, inner: Any, name: Callable[[int], str]) -> None:
+        super().__init__(inner)
+        self._name = name
+        self._was_reset = False
+        self._unused: UnusedMask | None = None
+        self._legal: np.ndarray
+        """[rows, options] the latest masks, for as long as they are watched."""
+
+    def reset(self, seed: int | None, options: Any) -> Any:
+        observation, info = self._inner.reset(seed, options)
+        if not self._was_reset:
+            self._was_reset = True
+            self._mention_mask(info)
+        if self._unused:
+            self._legal = self._unused.read(self._method, observation, info, (self.rows,))
+        return observation, info
+
+    def reset_rows(self, mask: np.ndarray, options: Any) -> Any:
+        observation, info = self._inner.reset_rows(mask, options)
+        if self._unused:
+            self._legal[mask] = self._unused.read(self._method, observation, info, (self.rows,))[mask]
+        return observation, info
+
+    def step(self, actions: Any) -> Any:
+        if self._unused and self._unused.is_watched:
+            return self._watched_step(self._unused, actions)
+        self._unused = None
+        return self._inner.step(actions)
+
+    def _mention_mask(self, info: Mapping) -> None:
+        self._method = mask_method(self._inner)
+        has_method = self._method is not None
+        observation_space, action_space = self._inner.spaces()
+        if notice := masking.unused_mask(observation_space, action_space, has_method, info):
+            self.say(notice)
+            self._unused = UnusedMask(observation_space, action_space, has_method)
+
+    def _watched_step(self, unused: UnusedMask, actions: Any) -> Any:
+        illegal_rows = np.flatnonzero(~unused.form.allows(self._legal, actions))
+        try:
+            observation, reward, terminated, truncated, info = self._inner.step(actions)
+        except Exception as error:
+            if len(illegal_rows):
+                row = int(illegal_rows[0])
+                unused.blame(error, self._name(row), map_leaves(lambda leaf: leaf[row].tolist(), actions))
+            raise
+        if len(illegal_rows):
+            self._unused = None
+        else:
+            self._legal = unused.read(self._method, observation, info, (self.rows,))
+            if self.autoreset != SAME_STEP:  # A row that has ended ignores its next action.
+                self._legal[np.logical_or(to_numpy(terminated), to_numpy(truncated)).reshape(-1)] = True
+        return observation, reward, terminated, truncated, info
 
 
 def _as_objects(rows: list[Any]) -> np.ndarray:
