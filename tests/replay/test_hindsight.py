@@ -190,6 +190,20 @@ def test_normalised_rewards_leave_room_for_a_success_that_no_real_step_has_had(e
     np.testing.assert_allclose(reward_scale(trainer.learner.state) * returns, VALUE_LIMIT)
 
 
+class PaysAFortuneAtTheGoal(EndsAtTheGoal):
+    def compute_reward(self, *arguments):
+        return 1e6 * super().compute_reward(*arguments)
+
+
+@pytest.mark.parametrize(("limits", "largest"), [(True, 100), (False, 1e6)])
+def test_an_absurd_relabelled_reward_is_limited_as_a_real_one_is(limits, largest):
+    own = {"fragment_steps": 4, "normalise_rewards": True}
+    with Trainer(config(PaysAFortuneAtTheGoal, own, limit_outliers=limits)) as trainer:
+        trainer.learn(trainer.collect())
+        assert samples(trainer)[:, 2].max() == largest
+    np.testing.assert_allclose(reward_scale(trainer.learner.state) * largest, VALUE_LIMIT)
+
+
 class NoReward(gymnasium.Env):
     observation_space, action_space = Line.observation_space, Line.action_space
 

@@ -15,6 +15,7 @@ from corral.host.data.tensors import to_numpy
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.goals import Goals
+from corral.learning.outliers import Outliers
 from corral.learning.replay import Outcomes, Places, Replay
 from corral.learning.share import PER_ENV
 from corral.policy import noise
@@ -42,7 +43,14 @@ class Hindsight:
     """Whoever holds the envs sets it. They must be idle during an update."""
 
     def __init__(
-        self, goals: Goals, replay: Replay, engine: Engine, state: Arrays, share: float, keys: np.ndarray
+        self,
+        goals: Goals,
+        replay: Replay,
+        engine: Engine,
+        state: Arrays,
+        share: float,
+        keys: np.ndarray,
+        outliers: Outliers | None,
     ) -> None:
         """`replay` must have the `notes_layout`. `share` of the samples get another goal. `keys` is [P]."""
         self._goals = goals
@@ -50,6 +58,7 @@ class Hindsight:
         self._engine = engine
         self._share = share
         self._keys = keys
+        self._outliers = outliers
         self._episodes = state[_EPISODE] = np.full(replay.written.shape, _NO_EPISODE + 1, np.int32)
         """[P, N] the number of each env's running episode."""
         self._warned: set[str] = set()
@@ -89,7 +98,7 @@ class Hindsight:
         """
         is_sound, rows = _sound_steps(fragment)
         reached = self._goals.reached(fragment)[is_sound]
-        verdict = self._ask(rows, reached, self._goals.as_desired(reached))
+        verdict = self._ask_for_learning(rows, reached, self._goals.as_desired(reached))
         horizons = 1 / np.maximum(1 - gamma, 1 / _LONGEST_HORIZON)
         members = rows // is_sound.shape[1]
         returns = np.zeros(is_sound.shape)
@@ -116,7 +125,7 @@ class Hindsight:
         step, sample = np.nonzero(steps <= later_steps)
         paired = self._replay.later(chosen.pick(sample), step)
         rows = paired.rings // self._replay.slots
-        verdict = self._ask(rows, self._replay.read("reached", paired), goals[sample])
+        verdict = self._ask_for_learning(rows, self._replay.read("reached", paired), goals[sample])
         reward, continuing, _ = Outcomes.of(outcomes)
         reward[step, samples[sample]] = verdict.reward
         # A real termination stands, since it may have a cause other than the goal, and nothing after it is stored.
@@ -144,6 +153,14 @@ class Hindsight:
         while stride := stride // 2:
             steps += stride * lasts(steps + stride)
         return steps
+
+    def _ask_for_learning(self, rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> _Verdict:
+        """As `_ask`, with outlying rewards limited as real ones are."""
+        verdict = self._ask(rows, achieved, desired)
+        if self._outliers:
+            members = rows // self._episodes.shape[1]
+            verdict.reward[:] = self._outliers.limit_relabelled(verdict.reward, members)
+        return verdict
 
     def _ask(self, rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> _Verdict:
         """Each pair of goals is judged by the env whose step it was."""

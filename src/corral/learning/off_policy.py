@@ -71,7 +71,7 @@ class OffPolicy(Learner):
         if goals:
             keys = self._keys(noise.Stream.HINDSIGHT)
             self.hindsight = Hindsight(
-                goals, self.replay, self.engine, self.state, config.hindsight_share, keys
+                goals, self.replay, self.engine, self.state, config.hindsight_share, keys, self.outliers
             )
             self.overlaps = False  # An update needs the envs.
 

@@ -6,7 +6,7 @@ after one such observation so is that feature.
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -66,8 +66,18 @@ class Outliers:
             self.ordinary_reward[member] = max(ordinary, np.abs(own[~outlying]).max())
             if outlying.any():
                 self.reward[member] = own[outlying][0]
-                own[outlying] = np.sign(own[outlying]) * LIMITED_RATIO * ordinary
+                own[outlying] = _limited(own[outlying], ordinary)
         return limited
+
+    def limit_relabelled(self, rewards: np.ndarray, members: np.ndarray) -> np.ndarray:
+        """The rewards [n] that hindsight has made up for these members [n], with outliers limited.
+
+        Only real steps say what is ordinary or recurs, since replay brings up one absurd goal again and again.
+        """
+        ordinary = self.ordinary_reward[members]
+        outlying = np.abs(rewards) > RATIO * ordinary
+        self.reward[members[outlying]] = rewards[outlying]
+        return np.where(outlying, _limited(rewards, ordinary), rewards)
 
     def limit_features(self, batch: np.ndarray, variance: np.ndarray) -> np.ndarray:
         """A batch [P, n, F] as the normaliser should count it. `variance` [P, F] is the running one."""
@@ -79,7 +89,11 @@ class Outliers:
         for member, sample, feature in zip(*np.nonzero(outlying), strict=True):
             self.observation[member] = batch[member, sample, feature]
             self.feature[member] = feature
-        return np.where(outlying, centre + np.sign(batch - centre) * LIMITED_RATIO * ordinary, batch)
+        return np.where(outlying, centre + _limited(batch - centre, ordinary), batch)
+
+
+def _limited(outliers: np.ndarray, ordinary: Any) -> np.ndarray:
+    return np.asarray(np.sign(outliers) * LIMITED_RATIO * ordinary)
 
 
 def may_hold_outliers(size: int, batch_variance: np.ndarray, running_variance: np.ndarray) -> bool:
