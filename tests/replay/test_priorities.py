@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from curricula import tiny
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from own_algorithm import PenalisedGradient
 from torch import nn
@@ -57,8 +57,8 @@ def test_frequencies_follow_each_members_priorities_and_weights_undo_them(device
             batches["weight"][member].ravel(),
         )
         np.testing.assert_allclose(np.bincount(observations) / len(observations), expected, atol=0.01)
-        # Of the 50 slots of an env, 40 hold transitions: 10 for each observation.
-        np.testing.assert_allclose(weights, 10 / 50 / expected[observations], rtol=1e-5)
+        # Uniform draws give each observation a quarter. The slots of final observations do not count.
+        np.testing.assert_allclose(weights, 1 / 4 / expected[observations], rtol=1e-5)
 
 
 def test_a_new_transition_gets_the_highest_priority_so_far():
@@ -72,6 +72,7 @@ def test_a_new_transition_gets_the_highest_priority_so_far():
 
 @settings(max_examples=8)
 @given(st.integers(1, 9), st.integers(1, 6), st.integers(1, 90), st.sampled_from([-40.0, 1.0, 200.0]))
+@example(3, 5, 40, 0.0)
 def test_only_stored_transitions_are_drawn_however_replay_wraps(length, fragment_steps, capacity, power):
     own = {
         "fragment_steps": fragment_steps,
@@ -90,6 +91,7 @@ def test_only_stored_transitions_are_drawn_however_replay_wraps(length, fragment
             assert batch["outcomes"][..., 2].all()
             assert (batch["next_features"] == batch["features"] + 1).all()
             assert (batch["weight"] > 0).all()
+            assert power != 0 or np.allclose(batch["weight"], 1)
 
 
 def test_weights_are_1_without_priorities():

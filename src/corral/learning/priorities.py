@@ -26,11 +26,14 @@ class Priorities:
         arrays: Arrays = {
             "priorities": np.zeros((members, envs, self._blocks_per_env * _BLOCK), np.float32),
             "priority_sums": np.zeros((members, envs, self._blocks_per_env)),
+            "transition_counts": np.zeros((members, envs, self._blocks_per_env), np.uint8),
             "highest_priority": np.ones((members, envs), np.float32),
         }
         state.update({PER_ENV + name: array for name, array in arrays.items()})
         self._values = arrays["priorities"].reshape(-1)
         self._sums = arrays["priority_sums"].reshape(members, -1)
+        self._counts = arrays["transition_counts"].reshape(members, -1)
+        """How many slots of each block hold a transition."""
         self._highest = arrays["highest_priority"]
         self._drawn: list[np.ndarray] = []
         """Where in `_values` the samples [P, updates, B] since the last fragment are."""
@@ -41,7 +44,10 @@ class Priorities:
         is_valid = Outcomes.of(self._replay.read("outcomes", places)).valid
         rows = places.rings // self._replay.slots
         highest = self._highest.max(axis=1)[rows // self._highest.shape[1]]
-        self._set(rows * self._blocks_per_env * _BLOCK + places.slots, highest * is_valid)
+        index = rows * self._blocks_per_env * _BLOCK + places.slots
+        self._set(index, highest * is_valid)
+        blocks = index // _BLOCK
+        self._counts.reshape(-1)[blocks] = np.count_nonzero(self._values.reshape(-1, _BLOCK)[blocks], axis=1)
         self._drawn.clear()
 
     def choose(self, words: np.ndarray) -> tuple[Places, np.ndarray]:
@@ -66,9 +72,9 @@ class Priorities:
         levels = levels.clip(0, np.nextafter(within[..., -1], 0))
         index = blocks * _BLOCK + (within > levels[..., None]).argmax(axis=-1)
 
-        stored = self._replay.stored().sum(axis=1, keepdims=True)
+        transitions = self._counts.sum(axis=1, keepdims=True, dtype=np.int64)
         weights = np.ones(index.shape, np.float32)
-        np.divide(totals, stored * self._values[index], out=weights, where=totals > 0)
+        np.divide(totals, transitions * self._values[index], out=weights, where=totals > 0)
         index = index.reshape(words.shape)
         self._drawn.append(index)
         rows, slots = np.divmod(index, self._blocks_per_env * _BLOCK)
@@ -86,6 +92,7 @@ class Priorities:
     def forget(self, members: list[int]) -> None:
         self._values.reshape(len(self._sums), -1)[members] = 0
         self._sums[members] = 0
+        self._counts[members] = 0
         self._highest[members] = 1
 
     def _set(self, index: np.ndarray, priorities: np.ndarray) -> None:
