@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from corral.algorithms.dqn.settings import HIGHEST_EPSILON, DQNConfig
+from corral.algorithms.dqn import formulas
+from corral.algorithms.dqn.settings import DQNConfig
 from corral.policy.acting import Outputs, Weights
 from corral.policy.parameters import Binder, Mlp
 
@@ -31,7 +32,8 @@ class EpsilonGreedy:
 
         def log_chances(options: Any) -> tuple[np.ndarray, np.ndarray]:
             """[rows, 1] that of the best action, and that of each other, among so many legal `options`."""
-            return np.log(epsilon / options + (1 - epsilon)), np.log(epsilon / options)
+            of_best, of_others = formulas.greedy_chances(epsilon, options)
+            return np.log(of_best), np.log(of_others)
 
         among_all = log_chances(len(actions))
 
@@ -48,9 +50,8 @@ class EpsilonGreedy:
     def _epsilon(self, settings: np.ndarray) -> np.ndarray:
         """[P] from the table of settings."""
         named = dict(zip((*self.member_settings, "progress"), settings.T, strict=True))
-        left = np.maximum(1 - named["progress"] / named["exploration_fraction"], 0)
-        epsilon = named["final_epsilon"] + left * (1 - named["final_epsilon"])
-        return np.asarray(epsilon.clip(_LOWEST_EPSILON, HIGHEST_EPSILON))
+        epsilon = formulas.epsilon(named["progress"], named["exploration_fraction"], named["final_epsilon"])
+        return np.asarray(epsilon.clip(min=_LOWEST_EPSILON))
 
     def _values(self, outputs: np.ndarray) -> np.ndarray:
         """[rows, actions], or with one atom those plus a number for each row, which changes no choice."""
@@ -59,8 +60,7 @@ class EpsilonGreedy:
             return outputs[:, :-1] if own.duelling else outputs
         logits = outputs.reshape(len(outputs), -1, own.atoms)
         if own.duelling:
-            advantages, state_value = logits[:, :-1], logits[:, -1:]
-            logits = state_value + advantages - advantages.mean(axis=1, keepdims=True)
+            logits = formulas.with_state_value(logits)
         shares = np.exp(logits - logits.max(axis=2, keepdims=True))
-        atoms = np.linspace(own.lowest_return, own.highest_return, own.atoms)
+        atoms = formulas.atom_returns(own, np.arange(own.atoms))
         return np.asarray(shares @ atoms / shares.sum(axis=2))

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corral.algorithms.dqn.settings import HIGHEST_EPSILON, PRIORITY_FLOOR, DQNConfig
+from corral.algorithms.dqn import formulas
+from corral.algorithms.dqn.settings import DQNConfig
 from corral.algorithms.own.algorithm import Algorithm
 from corral.errors import ConfigError
 
@@ -42,9 +43,9 @@ class DQN(Algorithm):
         settings = self.settings
         best = _best_legal(self._values(self._outputs(self.network, observation)), mask)
         is_best = torch.arange(self.action_size, device=best.device) == best[:, None]
-        left = (1 - settings.progress / settings.exploration_fraction).clamp(min=0)
-        epsilon = (settings.final_epsilon + left * (1 - settings.final_epsilon)).clamp(max=HIGHEST_EPSILON)
-        chances = epsilon * mask / mask.sum(dim=1, keepdim=True).clamp(min=1) + (1 - epsilon) * is_best
+        epsilon = formulas.epsilon(settings.progress, settings.exploration_fraction, settings.final_epsilon)
+        of_best, of_others = formulas.greedy_chances(epsilon, mask.sum(dim=1, keepdim=True).clamp(min=1))
+        chances = torch.where(is_best, of_best, of_others * mask)
         return torch.distributions.Categorical(logits=chances.log())
 
     def value(self, critic_observation: Tensor, mask: Tensor) -> Tensor:
@@ -74,10 +75,10 @@ class DQN(Algorithm):
             )
 
         if settings.prioritised:
-            self.prioritise((error + PRIORITY_FLOOR) ** settings.priority_exponent)
-            first_exponent = settings.importance_exponent
-            weights = batch.weight ** (first_exponent + settings.progress * (1 - first_exponent))
-            losses = losses * weights / weights.max()
+            self.prioritise(formulas.priority(error, settings.priority_exponent))
+            losses = losses * formulas.loss_weights(
+                batch.weight, settings.importance_exponent, settings.progress
+            )
         if self.every(settings.target_period):
             self.follow(self.target_network, self.network, settings.tau)
         self.log(value=value)
@@ -86,10 +87,7 @@ class DQN(Algorithm):
     def _outputs(self, network: nn.Module, observation: Tensor) -> Tensor:
         """[batch, actions, atoms]"""
         outputs = network(observation).float().unflatten(1, (-1, self.settings.atoms))
-        if not self.settings.duelling:
-            return outputs
-        advantages, state_value = outputs[:, :-1], outputs[:, -1:]
-        return state_value + advantages - advantages.mean(dim=1, keepdim=True)
+        return formulas.with_state_value(outputs) if self.settings.duelling else outputs
 
     def _values(self, outputs: Tensor) -> Tensor:
         """[...] from outputs [..., atoms]."""
@@ -99,18 +97,12 @@ class DQN(Algorithm):
 
     def _atoms(self, template: Tensor) -> Tensor:
         """[atoms] evenly spaced returns, on the template's device."""
-        return self.settings.lowest_return + self._spacing * torch.arange(
-            self.settings.atoms, device=template.device
-        )
-
-    @property
-    def _spacing(self) -> float:
-        return float(self.settings.highest_return - self.settings.lowest_return) / (self.settings.atoms - 1)
+        return formulas.atom_returns(self.settings, torch.arange(self.settings.atoms, device=template.device))
 
     def _projected(self, returns: Tensor, chances: Tensor) -> Tensor:
         """[batch, atoms] each return's chance, divided between the atoms beside it (Bellemare et al. 2017, eq. 7)."""
         returns = returns.clamp(self.settings.lowest_return, self.settings.highest_return)
-        distances = (returns[:, :, None] - self._atoms(returns)).abs() / self._spacing
+        distances = (returns[:, :, None] - self._atoms(returns)).abs() / formulas.atom_spacing(self.settings)
         return ((1 - distances).clamp(min=0) * chances[:, :, None]).sum(dim=1)
 
 

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from corral.algorithms.dqn import formulas
 from corral.algorithms.dqn.acting import EpsilonGreedy
-from corral.algorithms.dqn.settings import PRIORITY_FLOOR, DQNConfig
+from corral.algorithms.dqn.settings import DQNConfig
 from corral.algorithms.own.kernels import KernelLearner
 from corral.host.data.shared import Arrays
 from corral.learning.engines import FusedEngine
@@ -72,7 +73,7 @@ class DQNLearner(KernelLearner):
             threads=engine.threads_for(self.members, self.batch, self._trained_size, beside_actors=True),
         )
         if own.prioritised:
-            self._new_priorities.append((errors + PRIORITY_FLOOR) ** self._per_sample("priority_exponent"))
+            self._new_priorities.append(formulas.priority(errors, self._per_sample("priority_exponent")))
         steps = has_data.sum(axis=1)
         return {name: (sums, steps) for name, sums in Totals(*table.T)._asdict().items()}
 
@@ -83,8 +84,7 @@ class DQNLearner(KernelLearner):
     def _loss_weights(self, importance: np.ndarray, number: int) -> np.ndarray:
         """[P, updates, B] as in `DQN.loss`."""
         first_exponent = self._per_sample("importance_exponent")
-        weights = importance ** (first_exponent + self._progress(number) * (1 - first_exponent))
-        return np.asarray(weights / weights.max(axis=-1, keepdims=True))
+        return np.asarray(formulas.loss_weights(importance, first_exponent, self._progress(number)))
 
     def _per_sample(self, setting: str) -> np.ndarray:
         return self.setting(setting).astype(np.float32)[:, None, None]

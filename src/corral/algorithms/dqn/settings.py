@@ -11,11 +11,6 @@ from corral.config.algorithms import PerMember, between, tunable, widths
 from corral.config.settings import setting
 from corral.errors import ConfigError
 
-PRIORITY_FLOOR = 1e-3
-"""Is added to each error, so that a transition whose value is right for now still comes up again."""
-HIGHEST_EPSILON = 0.999
-"""At 1 no action would be the most likely, which is the one that evaluation and export take."""
-
 _MOST_ATOMS = 1024
 _any_number = values.number(-math.inf)
 
