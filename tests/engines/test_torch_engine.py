@@ -1,10 +1,12 @@
 """The torch engine's compiled and captured updates equal its eager one."""
 
 import dataclasses
+import warnings
 
 import numpy as np
 import pytest
 import torch
+from curricula import lines
 from needs import need_program
 
 import corral
@@ -78,6 +80,22 @@ def test_auto_takes_a_gpu_for_steps_that_are_heavy_for_the_cores(algo, width, se
     )
     with Trainer(config) as trainer:
         assert (trainer.learner.engine.name, trainer.learner.engine.device) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*warm-up")
+@pytest.mark.parametrize(("threads", "later_threads", "engine"), [(1, 4, "torch"), (4, 1, "fused")])
+def test_a_resumed_run_keeps_what_auto_chose(threads, later_threads, engine, tmp_path, monkeypatch):
+    chosen = {"env": "Pendulum-v1", "algo": "sac", "sac": {"replay_steps": 100}, "backend": "inline"}
+    corral.train(corral.Config(**chosen, steps=32, threads=threads, out=tmp_path))
+    corral.resume(tmp_path, steps=64, threads=later_threads)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with warnings.catch_warnings(record=True) as caught:
+        corral.resume(tmp_path, steps=96)
+    engines = [event["engine"] for event in lines(tmp_path, "events.jsonl") if "engine" in event]
+    assert engines == [engine, engine, "fused"]
+    assert any("there is none here" in str(one.message) for one in caught) == (engine == "torch")
 
 
 @pytest.mark.gpu

@@ -116,11 +116,18 @@ def require_engine(config: RunSettings, device: str) -> None:
         usable_device(device)
 
 
-def gpu_for_heavy_steps(config: RunSettings, engine: Engine, step_work: int) -> str | None:
-    """The GPU to take in place of the fused engine, if the user left the choice open and the steps are that heavy."""
-    is_open = config.engine == config.device == "auto" and config.conventions > 1
-    if not (is_open and engine.name == "fused" and step_work > _MOST_WORK_PER_CORE * engine.threads):
-        return None
+def weighs_gpu(config: RunSettings, engine: Engine) -> bool:
+    """Whether the user has left it to `auto` to take a GPU in place of this engine."""
+    return config.engine == config.device == "auto" and config.conventions > 1 and engine.name == "fused"
+
+
+def is_heavy_for(engine: Engine, step_work: int) -> bool:
+    """Whether a GPU should take such gradient steps more quickly than the engine's cores."""
+    return step_work > _MOST_WORK_PER_CORE * engine.threads
+
+
+def gpu_for_learning(config: RunSettings) -> str | None:
+    """The GPU that `auto` would take, if there is one."""
     if not ("torch" in sys.modules or has_nvidia_driver()):  # Importing torch takes seconds.
         return None
     from corral.learning.torch_engine import preferred_device

@@ -172,7 +172,7 @@ class Training:
             require_clients(beginning.config.log_to)
             callbacks = [steering.find_callback(source) for source in beginning.config.callbacks]
             trainer = stack.enter_context(
-                Trainer(beginning.config, folder.logs, on_incident, beginning.start)
+                Trainer(beginning.config, folder.logs, on_incident, beginning.start, beginning.auto_took_gpu)
             )
             self._trainer = trainer
             cautions = Cautions(trainer)

@@ -32,6 +32,11 @@ class Beginning:
     start: Trained | None = None
     """The agent that `init` names."""
 
+    @property
+    def auto_took_gpu(self) -> bool | None:
+        """What a resumed run's `auto` chose before."""
+        return self.resumed.details.get("auto_took_gpu") if self.resumed else None
+
     def record(self, trainer: Trainer, saver: Saver, assumed: Mapping[str, str]) -> None:
         """Bring the folder to where training starts. The event comes last: until then, a start can be undone."""
         if self.resumed:

@@ -30,6 +30,7 @@ def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
             "lineages": population.lineages,
             "varied": sorted(population.varied),
             "members_are_seeds": members_are_seeds(trainer),
+            "auto_took_gpu": trainer.auto_took_gpu,
             "calls": feed.log.stored(),
             **population.details(),
             **details,

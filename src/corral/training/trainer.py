@@ -17,7 +17,7 @@ from corral.errors import ConfigError, PlacementError, warn
 from corral.host.envs.adapters import says_batched
 from corral.host.envs.masking import mask_usage
 from corral.interrupts import Interrupts
-from corral.learning.engines import choose_engine, gpu_for_heavy_steps, require_engine
+from corral.learning.engines import choose_engine, gpu_for_learning, is_heavy_for, require_engine, weighs_gpu
 from corral.learning.fragment import Fragment
 from corral.learning.games.population import RatedPopulation
 from corral.learning.learner import Learner, Metrics
@@ -54,8 +54,11 @@ class Trainer:
         log_folder: Path | None = None,
         on_incident: IncidentHandler = warn_of_incident,
         start: Trained | None = None,
+        auto_took_gpu: bool | None = None,
     ) -> None:
-        """Every member begins as a copy of `start`, if there is one."""
+        """Every member begins as a copy of `start`, if there is one. A resumed run gives `auto_took_gpu` back."""
+        self.auto_took_gpu: bool | None = None
+        """Whether `auto` chose a GPU in place of the fused engine. None if it had no such choice."""
         is_batched = says_batched(config.first_env)
         # A batched simulator's workers may do the learning, and then this process must not open a GPU.
         require_engine(config, "cpu" if is_batched or config.record.learns_in_workers else config.device)
@@ -75,7 +78,8 @@ class Trainer:
         try:
             self.config = resolve(config, pool)
             device_source = DeviceSource(pool) if loops_in_workers(self.config, pool) else None
-            self.learner = self._make_learner(is_copy=bool(device_source) or config.record.learns_in_workers)
+            is_copy = bool(device_source) or config.record.learns_in_workers
+            self.learner = self._make_learner(is_copy, auto_took_gpu)
             self.source = device_source or suited_to(self.learner, self.source)
             if start:
                 take_over(self.learner, start)
@@ -116,17 +120,30 @@ class Trainer:
         self.learning_s += time.perf_counter() - started
         return metrics
 
-    def _make_learner(self, is_copy: bool) -> Learner:
+    def _make_learner(self, is_copy: bool, took_gpu_before: bool | None) -> Learner:
         """Where workers learn, this one only holds the state, on the CPU."""
         config = self.config
         learner = self._learner_on("cpu" if is_copy else learning_device(config, self.source.pool))
-        if not is_copy and (gpu := gpu_for_heavy_steps(config, learner.engine, learner.step_work())):
-            try:
-                learner = self._learner_on(gpu)
-            except (ConfigError, PlacementError) as error:
-                warn(f"Learning stays on the CPU, though {gpu} should be quicker. {error}")
+        if not is_copy and weighs_gpu(config, learner.engine):
+            learner = self._on_gpu_or_cores(learner, took_gpu_before)
+            self.auto_took_gpu = learner.engine.device != "cpu"
         learner.add_shaping(search.first_shaping(config))
         return learner
+
+    def _on_gpu_or_cores(self, on_cores: Learner, took_gpu_before: bool | None) -> Learner:
+        """The engines round differently, so a resumed run keeps its choice, however many cores it has now."""
+        is_heavy = is_heavy_for(on_cores.engine, on_cores.step_work())
+        wants_gpu = is_heavy if took_gpu_before is None else took_gpu_before
+        if wants_gpu and (gpu := gpu_for_learning(self.config)):
+            try:
+                return self._learner_on(gpu)
+            except (ConfigError, PlacementError) as error:
+                warn(f"Learning stays on the CPU, though {gpu} should be quicker. {error}")
+        elif took_gpu_before:
+            warn(
+                "This run has learned on a GPU so far, and there is none here. It goes on, on the CPU's cores."
+            )
+        return on_cores
 
     def _learner_on(self, device: str) -> Learner:
         config, description = self.config, self.source.pool.description
