@@ -79,6 +79,17 @@ def test_the_width_follows_the_size_of_the_task(env, width, tmp_path):
         assert training.policy().module().get_parameter("actor.1.weight").shape == (width, width)
 
 
+def test_the_first_member_of_a_search_starts_at_the_recipe(tmp_path):
+    def settings(name, **chosen):
+        with corral.Training(fast(tmp_path / name, env="toys:HitTheMark", **chosen)) as training:
+            return training.config.algorithm.tunables()
+
+    searched = settings("searched", population=3, pbt=True)
+    assert {name: np.ravel(values)[0] for name, values in searched.items()} == settings("alone")
+    assert len(set(searched["tau"])) == 3
+    assert min(settings("narrow", population=2, search={"tau": {"low": 0.1, "high": 0.2}})["tau"]) >= 0.1
+
+
 def test_a_population_learns_with_selection(tmp_path):
     corral.train(fast(tmp_path, env="toys:HitTheMark", steps=6000, population=3, pbt=True, pbt_steps=2000))
     assert corral.evaluate(tmp_path, 50, backend="inline").mean_return > -0.15  # Always 3.5 earns -0.5.

@@ -1,18 +1,22 @@
 """Decides, before a run starts, what is searched and where each member starts."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from corral.algorithms.config import Config
-from corral.config.search import SHAPING
+from corral.config.search import SHAPING, contains
 from corral.pbt import space
 from corral.policy.noise import Stream, generator_at
 
 _ROUNDS = 20
 
 
-def resolved(config: Config) -> Config:
-    """With the interval, the space and every member's first settings spelt out, as a run folder keeps them."""
+def resolved(config: Config, recipe: Mapping[str, Any]) -> Config:
+    """With the interval, the space and every member's first settings spelt out, as a run folder keeps them.
+
+    The first of several members starts at the `recipe`'s values, as far as they are within the space.
+    """
     config = dataclasses.replace(
         config,
         search=config.search_space,
@@ -21,6 +25,10 @@ def resolved(config: Config) -> Config:
     starts: dict[str, Any] = {
         name: one for name, one in _spread(config).items() if not name.startswith(SHAPING)
     }
+    for name in starts.keys() & recipe.keys() - config.algorithm.chosen().keys():
+        # Groups of one would all start alike.
+        if config.population > 1 and contains(config.search[name], recipe[name]):
+            starts[name][0] = recipe[name]
     for name, value in config.algorithm.chosen().items():
         if name in starts:
             starts[name] = value if isinstance(value, tuple) else [value, *starts[name][1:]]

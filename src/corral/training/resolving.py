@@ -2,8 +2,11 @@
 
 import dataclasses
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 from corral.algorithms.config import Config
+from corral.config.algorithms import AlgorithmConfig
 from corral.errors import ConfigError, CorralWarning
 from corral.host.data.spaces import Description
 from corral.pbt import search
@@ -20,19 +23,22 @@ def resolve(config: Config, pool: Pool) -> Config:
     check_game_settings(config, pool.description)
     if pool.description["batched"]:
         config = _for_batched(config, pool)
-    config = search.resolved(config)
+    config = _with_encoder(config, space_for_encoder(config, pool.description))
+    recipe = _with_defaults(config, pool.description).tunables() if config.preset else {}
+    config = search.resolved(config, recipe)
+    return config.with_algorithm(_with_defaults(config, pool.description).spelt_out())
 
-    space = space_for_encoder(config, pool.description)
-    config = _with_encoder(config, space)
+
+def _with_defaults(config: Config, description: Mapping[str, Any]) -> AlgorithmConfig:
+    """The algorithm's settings, with the defaults that follow from the env and from a preset."""
     settings = config.algorithm
-    for defaults in reversed(game_defaults(config, pool.description).values()):
+    for defaults in reversed(game_defaults(config, description).values()):
         settings = settings.with_defaults(defaults)
-    settings = settings.suited_to(
-        images=shows_pictures(config, space), memory=config.memory != "none", goals=config.hindsight
-    )
-    for defaults in sized_defaults(config, pool.description).values():
+    has_pictures = shows_pictures(config, space_for_encoder(config, description))
+    settings = settings.suited_to(images=has_pictures, memory=config.memory != "none", goals=config.hindsight)
+    for defaults in sized_defaults(config, description).values():
         settings = settings.with_defaults(defaults)
-    return config.with_algorithm(settings.spelt_out())
+    return settings
 
 
 def _with_encoder(config: Config, space: Description) -> Config:
