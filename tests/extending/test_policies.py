@@ -249,10 +249,15 @@ def test_an_init_that_does_not_fit_is_explained(changes, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("algo", "own"), [("ppo", {"normalise_rewards": False}), ("sac", {"reward_scale": 5})]
+    ("algo", "before", "own"),
+    [
+        ("ppo", {}, {"normalise_rewards": False}),
+        ("sac", {}, {"reward_scale": 5}),
+        ("sac", {"normalise_rewards": True}, {"normalise_rewards": True, "reward_scale": 0.1}),
+    ],
 )
-def test_an_init_with_another_reward_scale_is_warned_of(algo, own, tmp_path):
-    corral.train(tiny(tmp_path / "first", algo, steps=32, backend="inline"))
+def test_an_init_with_another_reward_scale_is_warned_of(algo, before, own, tmp_path):
+    corral.train(tiny(tmp_path / "first", algo, before, steps=32, backend="inline"))
     with pytest.warns(corral.CorralWarning, match="rewards on another scale"):
         corral.train(
             tiny(tmp_path / "second", algo, own=own, steps=32, init=tmp_path / "first", backend="inline")

@@ -63,12 +63,12 @@ def take_over(learner: Learner, agent: Trained) -> None:
 
 
 def _warn_of_another_reward_scale(agent: Trained, learner: Learner) -> None:
-    normalises = "return.count" in agent.state
-    if normalises or "return.count" in learner.state:
-        is_same = normalises == getattr(learner.config.algorithm, "normalise_rewards", False)
-    else:
-        is_same = np.allclose(learner.state.get(REWARD_SCALE, 1.0), agent.state.get(REWARD_SCALE, 1.0))
-    if not is_same:
+    normalised = "return.count" in agent.state
+    normalises = "return.count" in learner.state and getattr(
+        learner.config.algorithm, "normalise_rewards", False
+    )
+    has_same_factor = np.allclose(learner.state.get(REWARD_SCALE, 1.0), agent.state.get(REWARD_SCALE, 1.0))
+    if normalised != normalises or not has_same_factor:
         warnings.warn(
             "init learned from rewards on another scale, so its critic's values are wrong until it has learned "
             "again. To keep them, give this run the same normalise_rewards or reward_scale.",
