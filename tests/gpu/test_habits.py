@@ -1,5 +1,7 @@
 """What users' code and envs may do on the CPU without a thought, they may also do on a GPU."""
 
+import warnings
+
 import pytest
 import torch
 from own_algorithm import PenalisedGradient
@@ -7,6 +9,7 @@ from senses import FindTheSquare
 from tensor_toys import Aiming
 
 import corral
+from corral.policy.torch.graphs import Graphed
 from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
@@ -30,6 +33,17 @@ class WithAConstant(PenalisedGradient):
 def test_a_loss_that_waits_runs_without_a_graph_and_is_named():
     with pytest.warns(corral.CorralWarning, match=r"test_habits.py:\d+ waits for the GPU"):
         trained(**ON_THE_GPU, algo=WithAConstant, algo_settings={"fragment_steps": 4, "minibatch": 8})
+
+
+def test_a_warning_is_not_lost_while_waits_are_looked_for():
+    def doubled(values):
+        warnings.warn("from the user's code", stacklevel=1)
+        return 2 * values
+
+    function = Graphed(doubled, "cuda:0")
+    for _ in range(2):  # Waits are looked for in the second call.
+        with pytest.warns(UserWarning, match="from the user's code"):
+            function(torch.ones(3, device="cuda:0"))
 
 
 class Observant(Aiming):

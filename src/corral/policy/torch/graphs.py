@@ -14,6 +14,7 @@ from corral.errors import warn
 
 _WARM_UP_CALLS = 2
 """Lazy set-up and compilation must be over before a capture."""
+_WAIT_WARNING = "called a synchronizing"
 
 
 class _Recording(NamedTuple):
@@ -68,18 +69,37 @@ class Graphed:
 
     @contextlib.contextmanager
     def _noticing_waits(self) -> Iterator[None]:
+        """Torch tells of a wait with a warning. Any other warning goes its usual way."""
+        waits: list[str] = []
+        show = warnings.showwarning
+
+        def sort(
+            message: Any,
+            category: type[Warning],
+            filename: str,
+            lineno: int,
+            file: Any = None,
+            line: Any = None,
+        ) -> None:
+            if _WAIT_WARNING in str(message):
+                waits.append(f"{filename}:{lineno}")
+            else:
+                show(message, category, filename, lineno, file, line)
+
         mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with warnings.catch_warnings():
+            warnings.showwarning = sort
+            warnings.filterwarnings("always", f".*{_WAIT_WARNING}")
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 yield
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
-        if waits := [one for one in caught if "called a synchronizing" in str(one.message)]:
+        if waits:
             self._waits = True
             warn(
-                f"{waits[0].filename}:{waits[0].lineno} waits for the GPU, so that step runs without a CUDA graph, "
+                f"{waits[0]} waits for the GPU, so that step runs without a CUDA graph, "
                 "which is slower. Making a tensor from Python numbers waits, and so does a Normal's `sample`: "
                 "use `rsample`."
             )
