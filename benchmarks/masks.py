@@ -17,6 +17,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from fresh_episodes import mean_return
 from rounds import Contender, Tick, compare, print_table
 from training import corral_training, ticking_callback
 
@@ -27,7 +28,6 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 ENVS = {"taxi": "Taxi-v4", "scheduling": "scheduling:Scheduling"}
 EPISODES = 200
-FIRST_EVALUATION_SEED = 10**6
 PEER_BATCHES = {"1 env": (1, 2048), "16 envs": (16, 128)}
 """Its own default and Corral's, as envs and steps."""
 
@@ -58,17 +58,8 @@ def make(name: str) -> Any:
 
 def score(name: str, act: Act) -> float:
     """The mean return over episodes that are the same for everyone."""
-    env, total = make(name), 0.0
-    for episode in range(EPISODES):
-        observation, _ = env.reset(seed=FIRST_EVALUATION_SEED + episode)
-        has_ended = False
-        while not has_ended:
-            observation, reward, terminated, truncated, _ = env.step(
-                int(act(observation, env.action_masks()))
-            )
-            total += reward
-            has_ended = terminated or truncated
-    return total / EPISODES
+    env = make(name)
+    return mean_return(env, lambda observation: int(act(observation, env.action_masks())), EPISODES)
 
 
 def train_corral(name: str, steps: int, seed: int) -> Act:

@@ -18,9 +18,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 import psutil
+from fresh_episodes import mean_return
 
 EPISODES = 20
-FIRST_EVALUATION_SEED = 1_000_000
 ENDLESS = 10**8
 
 Policy = Callable[[np.ndarray], np.ndarray]
@@ -188,15 +188,7 @@ CONTENDERS: dict[str, Callable[[str, int, Clock], Policy]] = {
 
 def fresh_return(policy: Policy, task: str) -> float:
     """The mean over the same fresh episodes for every contender."""
-    env, total = make_env(task), 0.0
-    for episode in range(EPISODES):
-        observation, _ = env.reset(seed=FIRST_EVALUATION_SEED + episode)
-        has_ended = False
-        while not has_ended:
-            observation, reward, terminated, truncated, _ = env.step(policy(observation))
-            total += float(reward)
-            has_ended = terminated or truncated
-    return total / EPISODES
+    return mean_return(make_env(task), policy, EPISODES)
 
 
 def main(contender: str, task: str, seed: str, seconds: str, file: str) -> None:
