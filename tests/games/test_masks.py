@@ -289,7 +289,7 @@ class InvertedMenus(Menus):
 
 @pytest.mark.parametrize("env", [functools.partial(Menu, form=np.logical_not), InvertedMenus])
 def test_an_inverted_mask_is_suggested_as_the_cause(env):
-    with pytest.raises(corral.SimulatorError, match="first action that its mask allowed.* invert it"):
+    with pytest.raises(corral.SimulatorError, match=r"first action that its mask allowed.* invert it"):
         last_metrics(functools.partial(env, actions=spaces.Discrete(30)), ppo=SMALL)
 
 
