@@ -1,4 +1,4 @@
-"""Learning curves with default settings, beside published returns. It needs about 15 minutes on two cores.
+"""Learning curves with default settings, beside published returns. It needs about 45 minutes on two cores.
 
     python benchmarks/curves.py [ALGO:ENV ...] [--out DIR] [--picture FILE]
 
@@ -28,15 +28,22 @@ class Task:
     seeds: int
     clean_rl: float | None = None
     zoo: float | None = None
+    tianshou: float | None = None
     long: bool = False
+
+    @property
+    def published(self) -> dict[str, float | None]:
+        return {"CleanRL": self.clean_rl, "Zoo": self.zoo, "Tianshou": self.tianshou}
 
 
 TASKS = {
     "ppo:CartPole-v1": Task(200_000, 5, 489, 500),
     "ppo:Acrobot-v1": Task(500_000, 5, -82, -74),
     "appo:CartPole-v1": Task(500_000, 5),
-    "ppo:Hopper-v5": Task(1_000_000, 5, 2383, 2410),
-    "ppo:HalfCheetah-v5": Task(1_000_000, 5, 1443, 5819),
+    "ppo:Hopper-v5": Task(1_000_000, 5, 2383, 2410, 2609),
+    "ppo:Walker2d-v5": Task(1_000_000, 5, None, 3479, 3589),
+    "ppo:HalfCheetah-v5": Task(1_000_000, 5, 1443, 5819, 5784),
+    "ppo:Ant-v5": Task(1_000_000, 5, None, 1327, 3258),
     "sac:Pendulum-v1": Task(20_000, 3, None, -157),
     "sac:HalfCheetah-v5": Task(1_000_000, 1, 10310, 9536, long=True),
     "td3:Pendulum-v1": Task(20_000, 3, long=True),
@@ -55,15 +62,14 @@ def draw(logs: dict[str, Log], file: Path) -> None:
         axes, (algo, env) = figure.add_subplot(-(-len(logs) // 4), 4, place), name.split(":")
         for steps, returns in log.curves["return_mean"].values():
             (lines["Corral, one seed"],) = axes.plot(steps, returns, color="C0", linewidth=1, alpha=0.7)
-        published = {"CleanRL": TASKS[name].clean_rl, "RL Baselines3 Zoo": TASKS[name].zoo}
-        for colour, (source, level) in enumerate(published.items(), 1):
+        for colour, (source, level) in enumerate(TASKS[name].published.items(), 1):
             if level is not None:
                 lines[source] = axes.axhline(level, color=f"C{colour}", linestyle="--", linewidth=1)
         axes.set_title(f"{algo.upper()}, {env}", fontsize=10)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
     figure.supylabel("training return", fontsize=10)
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(file, dpi=90)
 
 
@@ -88,11 +94,11 @@ def main() -> None:
                 f"{task.steps:,}",
                 f"{statistics.median(logs[name].finals.values()):,.0f}",
                 f"**{np.median(fresh):,.0f}** ({', '.join(f'{one:,.0f}' for one in fresh)})",
-                *("" if level is None else f"{level:,}" for level in (task.clean_rl, task.zoo)),
+                *("" if level is None else f"{level:,}" for level in task.published.values()),
             ]
         )
     draw(logs, arguments.picture)
-    print_table(["Task", "Steps", "Training", "Evaluation", "CleanRL", "Zoo"], rows)
+    print_table(["Task", "Steps", "Training", "Evaluation", "CleanRL", "Zoo", "Tianshou"], rows)
 
 
 if __name__ == "__main__":

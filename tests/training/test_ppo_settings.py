@@ -23,13 +23,14 @@ def test_the_first_deviation_and_the_critics_widths(engine, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("bound", "settings", "deviation"), [(2, {}, 0.35), (np.inf, {}, 1), (2, {"conventions": 1}, 1)]
+    ("actions", "bound", "settings", "deviation"),
+    [(3, 2, {}, 0.35), (2, 2, {}, 1), (3, np.inf, {}, 1), (3, 2, {"conventions": 1}, 1)],
 )
-def test_bounded_actions_start_with_less_noise(engine, bound, settings, deviation, tmp_path):
+def test_several_bounded_actions_start_with_less_noise(engine, actions, bound, settings, deviation, tmp_path):
     def make():
         from toys import Sampled
 
-        return Sampled(Box(-1, 1, (2,)), Box(-bound, bound, (3,)))
+        return Sampled(Box(-1, 1, (2,)), Box(-bound, bound, (actions,)))
 
     run = trained(tmp_path, engine, {"learning_rate": 0}, env=make, steps=16, max_episode_steps=9, **settings)
     np.testing.assert_allclose(run.metrics["action_deviation"], deviation, rtol=1e-6)

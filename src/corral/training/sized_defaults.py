@@ -7,9 +7,13 @@ from typing import Any
 from corral.algorithms.config import Config
 from corral.config.presets import TaskSize
 from corral.learning.learner import common_spec
+from corral.policy.actions import Actions
 from corral.policy.spec import PolicySpec
 from corral.training.batched_defaults import suggested
 from corral.training.games import space_for_encoder
+
+_FEWEST_JOINTS = 3
+"""The defaults for bounded actions were chosen on robots. They slow a task with one action, such as Pendulum."""
 
 
 def sized_defaults(config: Config, description: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
@@ -19,12 +23,23 @@ def sized_defaults(config: Config, description: Mapping[str, Any]) -> dict[str, 
     causes = {}
     if config.preset:
         causes[f"for the preset {config.preset}"] = _of_preset(config.preset, config, policy)
-    # A trained agent brings its own deviation, and a batched simulator's defaults were chosen without these.
-    if config.conventions > 1 and config.init is None and not suggested(config, description).settings:
+    # A batched simulator's defaults were chosen without these.
+    if config.conventions > 1 and not suggested(config, description).settings:
         each = [dataclasses.replace(policy, action_space=one["action_space"]).actions() for one in agents]
-        if all(not actions.categories and actions.bounded.all() for actions in each):
-            causes["for bounded actions"] = config.algorithm.bounded_action_defaults
+        if all(map(_are_like_joints, each)):
+            causes["for three or more bounded actions"] = _for_bounded_actions(config)
     return causes
+
+
+def _are_like_joints(actions: Actions) -> bool:
+    return not actions.categories and actions.width >= _FEWEST_JOINTS and bool(actions.bounded.all())
+
+
+def _for_bounded_actions(config: Config) -> Mapping[str, Any]:
+    defaults = dict(config.algorithm.bounded_action_defaults)
+    if config.init is not None:  # A trained agent brings its own deviation.
+        defaults.pop("initial_deviation", None)
+    return defaults
 
 
 def _of_preset(name: str, config: Config, policy: PolicySpec) -> Mapping[str, Any]:

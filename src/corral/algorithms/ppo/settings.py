@@ -31,8 +31,10 @@ class PPOConfig(ActorCriticConfig):
         "entropy_weight": between(0.05, 0.3, "log"),
         "learning_rate": between(2e-4, 3e-3, "log"),
     }
-    # With a deviation of 1, a third of all first actions would lie beyond their bounds.
-    bounded_action_defaults: ClassVar[Mapping[str, Any]] = {"initial_deviation": 0.35}
+    bounded_action_defaults: ClassVar[Mapping[str, Any]] = {
+        "initial_deviation": 0.35,  # At 1, a third of all first actions would lie beyond their bounds.
+        "minibatch": 256,
+    }
     task_section: ClassVar[str] = "ppo"
 
     clip: PerMember = tunable(0.2, values.positive, "How far the probability ratio may move from 1.")
