@@ -35,7 +35,7 @@ def as_info(info: Any, say: Say) -> dict:
     if isinstance(info, Mapping):
         return dict(info)
     say(
-        f"The env returns {_kind(info)} as its info, so Corral uses an empty one. Return a dict, such as {{}}."
+        f"The env returns {kind_of(info)} as its info, so Corral uses an empty one. Return a dict, such as {{}}."
     )
     return {}
 
@@ -48,7 +48,7 @@ def as_reset_result(result: Any, space: Any, say: Say) -> tuple[Any, dict]:
         return result[0], as_info(result[1], say)
     is_step_result = isinstance(result, tuple) and len(result) > 2 and isinstance(result[-1], Mapping)
     if is_step_result and type(space).__name__ != "Tuple":
-        raise Refusal(f"The env's reset() returned {_kind(result)}. {RESET_FORM}")
+        raise Refusal(f"The env's reset() returned {kind_of(result)}. {RESET_FORM}")
     say(_NO_INFO)
     return result, {}
 
@@ -82,22 +82,25 @@ def as_step_result(result: Any, say: Say, takes_four: bool = True) -> tuple:
         timed_out = bool(done and info.get("TimeLimit.truncated"))
         return observation, reward, bool(done) and not timed_out, timed_out, info
     if count != 5:
-        raise Refusal(f"The env's step() returned {_kind(result)}. {STEP_FORM}")
+        raise Refusal(f"The env's step() returned {kind_of(result)}. {STEP_FORM}")
     for name, flag in (("terminated", result[2]), ("truncated", result[3])):
         if isinstance(flag, dict):
             raise Refusal(f"The env's step() returned a dict as {name}, which must be a bool. {STEP_FORM}")
     return (*result[:4], as_info(result[4], say))
 
 
-def _kind(value: Any) -> str:
+def kind_of(value: Any) -> str:
+    """What a message calls a value that has the wrong form."""
     if isinstance(value, tuple):
         return f"{len(value)} values"
-    return "None" if value is None else f"a {type(value).__name__}"
+    name = type(value).__name__
+    article = "an" if name[0] in "aeioAEIO" else "a"
+    return "None" if value is None else f"{article} {name}"
 
 
 def call_reset(env: Any, reset: Callable[..., Any], arguments: dict[str, Any], say: Say) -> Any:
     """Call `reset`, a bound method of `env`, with those of the arguments that it takes."""
-    lacking = _arguments_not_taken(getattr(reset, "__func__", reset))
+    lacking = arguments_not_taken(getattr(reset, "__func__", reset))
     if not lacking:
         return reset(**arguments)
     if "options" in lacking and arguments.get("options"):
@@ -112,7 +115,8 @@ def call_reset(env: Any, reset: Callable[..., Any], arguments: dict[str, Any], s
 
 
 @functools.lru_cache(maxsize=64)
-def _arguments_not_taken(reset: Callable[..., Any]) -> set[str]:
+def arguments_not_taken(reset: Callable[..., Any]) -> set[str]:
+    """Which of `seed` and `options` this function has no parameter for."""
     try:
         parameters = inspect.signature(reset).parameters
     except ValueError:  # Native code.
@@ -150,7 +154,7 @@ class _Mended:
             method = function.__get__(env)
             given = method(*args, **kwargs) if args else call_reset(env, method, kwargs, self._note)
             result = as_reset_result(given, env.observation_space, self._note)
-            self._is_needed = self._is_needed or bool(_arguments_not_taken(function))
+            self._is_needed = self._is_needed or bool(arguments_not_taken(function))
         if not self._is_needed and vars(env).get(self._name) is self:
             delattr(env, self._name)
         return result

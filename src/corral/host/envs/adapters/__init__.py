@@ -76,10 +76,14 @@ def is_rsl_rl(env: Any) -> bool:
 
 
 def is_pettingzoo(env: Any) -> bool:
-    """Whether its spaces are methods of the agent, as in both of PettingZoo's interfaces."""
-    return inspect.ismethod(getattr(env, "action_space", None)) and (
-        "pettingzoo" in packages_of(env) or hasattr(env, "possible_agents")
-    )
+    """Whether it is meant to have one of PettingZoo's interfaces, in which the spaces are methods."""
+    packages = set(packages_of(env))
+    if any(inspect.ismethod(getattr(env, name, None)) for name in ("observation_space", "action_space")):
+        return "pettingzoo" in packages or hasattr(env, "possible_agents")
+    # A subclass with plain spaces is a mistake, unless it turns a game into another kind of env.
+    is_wrapper = any(base.__name__.endswith("Wrapper") for base in type(env).__mro__)
+    converts = is_wrapper or hasattr(env, "num_envs") or bool(packages & {"gymnasium", "gym"})
+    return "pettingzoo" in packages and not converts
 
 
 def load(adapter: str) -> Any:

@@ -12,9 +12,10 @@ from ...data.games import MOVES, TERMINATED, TRUNCATED, WAITS, Game, Standing
 from ...data.masks import KEY, BadMask, MaskForm
 from ...data.spaces import CRITIC, Description
 from ...refusal import Refusal
-from .. import infos, masking
+from .. import infos, masking, returns
 from ..notices import Notices
 from ..values import BadValue, WholeNumberCheck, cast, lone_number, whole_number_check
+from .pettingzoo_mistakes import require_seed_parameter, require_space_methods
 from .pettingzoo_moves import News, moves_of, streamlined
 
 
@@ -44,14 +45,18 @@ class GameEnv:
                 "possible_agents, with one agent's single spaces and arrays of the shape [envs, agents, ...]."
             )
         self.env = env = streamlined(env)
+        require_seed_parameter(env)
         self.metadata = getattr(env, "metadata", None)
         self.render_mode = getattr(env, "render_mode", None)
         self._max_episode_steps = time_limit
         self._moves = moves_of(env)
         self._usage = usage
+        self._steps = 0
+        self._steps_of_earlier_games = 0
         first_news = self._moves.reset(seed=0)  # Only this shows a mask in the infos, or a state.
         if not hasattr(env, "possible_agents"):
             raise Refusal("The env has no possible_agents. List there every agent that may ever join.")
+        require_space_methods(env)
         agents = {str(agent): agent for agent in env.possible_agents}
         own_spaces = {name: self._own_spaces(agent) for name, agent in agents.items()}
         self._state = _state_space(env) if usage["central_critic"] else None
@@ -74,7 +79,8 @@ class GameEnv:
         self._forms = [(leaf.shape, leaf.dtype) for leaf in spaces.leaves(self.observation_space)]
 
     def report_to(self, notices: Notices, row: int) -> None:
-        """Before the first reset: where to tell of whole numbers that do not fit an agent's space."""
+        """Before the first reset: where to tell of faults, such as whole numbers that do not fit a space."""
+        self._notices = notices
         self._rows = [row]
         self._checks = {
             agent: [whole_number_check(leaf, notices) for leaf in seat.leaves]
@@ -82,6 +88,7 @@ class GameEnv:
         }
 
     def reset(self, **arguments: Any) -> tuple[dict[str, np.ndarray], dict]:
+        self._steps_of_earlier_games += self._steps
         self._steps = 0
         self._earned = np.zeros(len(self._seats))
         observation, _ = self._observed(self._moves.reset(**arguments), is_last=False)
@@ -108,9 +115,13 @@ class GameEnv:
             return observation, reward, False, False, info
         if not is_last:
             _require_nobody_waits(news)
+        if complaint := self._moves.complaint:
+            if not is_last:
+                raise Refusal(complaint)
+            self._notices.add(self._rows[0], complaint)  # It might have paid, had it gone on.
         truncated = bool((standing.status & TRUNCATED).any())
-        returns = games.returns_in_info(self._game, self._earned, bool(self._usage.get("by_agent")))
-        return observation, reward, not truncated, truncated, {**_mean_info(news), **returns}
+        earned = games.returns_in_info(self._game, self._earned, bool(self._usage.get("by_agent")))
+        return observation, reward, not truncated, truncated, {**_mean_info(news), **earned}
 
     def render(self) -> Any:
         return self.env.render()
@@ -146,14 +157,33 @@ class GameEnv:
         telling = [one for one in first_news if str(one.agent) in agents] or first_news
         is_offered = masks.has_mask_key(observation) or any(masking.has_key(one.info) for one in telling)
         options = MaskForm(action).options
+        wants_mask = bool(options) and self._usage["action_mask"] is not False
+        is_observed = any(masking.has_key(one.observation) for one in first_news if str(one.agent) in agents)
+        if wants_mask and is_observed and not is_offered:
+            raise Refusal(
+                f"The observation of {agents[0]} holds an {KEY!r}, but its space, a {observation['kind']}, has no "
+                "such key. Let observation_space(agent) return a Dict space with all the observation's keys."
+            )
         if self._state:
             observation = games.with_state(observation, self._state)
-        if options and is_offered and self._usage["action_mask"] is not False:
+        if wants_mask and is_offered:
             observation = masks.with_mask(observation, options)
         return {"name": name, "agents": agents, "observation_space": observation, "action_space": action}
 
     def _observed(self, news: list[News], is_last: bool) -> tuple[dict[str, np.ndarray], Standing]:
-        """The game's observation. A seat that neither moves nor was truncated shows zeros."""
+        """The game's observation. A value that does not fit in the very first round is a mistake, not a glitch."""
+        try:
+            return self._seated(news, is_last)
+        except BadValue as problem:
+            if self._steps_of_earlier_games + self._steps > len(self._seats):
+                raise
+            raise Refusal(
+                f"In the env's first moves, {problem}. Give each agent one number as its reward, and an "
+                "observation that fits observation_space(agent)."
+            ) from None
+
+    def _seated(self, news: list[News], is_last: bool) -> tuple[dict[str, np.ndarray], Standing]:
+        """The news in each agent's seat. A seat that neither moves nor was truncated shows zeros."""
         leaves = [np.zeros(shape, dtype) for shape, dtype in self._forms]
         standing = Standing.within(leaves)
         # A memoryview takes single values several times faster than an array does.
@@ -195,9 +225,12 @@ class GameEnv:
             )
         for leaf, check, array in zip(seat.leaves, self._checks[agent], arrays):
             value = _leaf_of(agent, leaf, observation)
-            if check and (value.dtype != array.dtype or leaf.space["kind"] != "Box"):
-                value = _checked(check, value, array.dtype, self._rows)
-            array[seat.place] = value
+            try:
+                if check and (value.dtype != array.dtype or leaf.space["kind"] != "Box"):
+                    value = _checked(check, value, array.dtype, self._rows)
+                array[seat.place] = value
+            except (OverflowError, TypeError, ValueError):
+                raise _misfit(agent, leaf, observation) from None
 
 
 def _leaf_of(agent: Any, leaf: spaces.Leaf, observation: Any) -> np.ndarray:
@@ -205,11 +238,22 @@ def _leaf_of(agent: Any, leaf: spaces.Leaf, observation: Any) -> np.ndarray:
         value = np.asarray(spaces.pick(observation, leaf.path))
     except (LookupError, TypeError):
         raise BadValue(f"{leaf.label('observation')} of {agent} is missing") from None
+    except ValueError:  # Its parts have different lengths.
+        raise _misfit(agent, leaf, observation) from None
     if value.shape != leaf.shape:
+        if value.dtype == object:
+            raise _misfit(agent, leaf, observation)
         raise BadValue(
             f"{leaf.label('observation')} of {agent} has shape {value.shape}, but its space has shape {leaf.shape}"
         )
     return value
+
+
+def _misfit(agent: Any, leaf: spaces.Leaf, observation: Any) -> BadValue:
+    given = returns.kind_of(spaces.pick(observation, leaf.path))
+    return BadValue(
+        f"{leaf.label('observation')} of {agent} is {given}, but its space is {spaces.summary(leaf.space)}"
+    )
 
 
 def _checked(check: WholeNumberCheck, value: np.ndarray, dtype: np.dtype, rows: list[int]) -> np.ndarray:

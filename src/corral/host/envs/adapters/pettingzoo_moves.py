@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ...data.games import MOVES, TERMINATED, TRUNCATED, WAITS
 from ...refusal import Refusal
+from .pettingzoo_mistakes import LostRewards, refuse_bookkeeping, refuse_parallel_result, suspect_lingering
 
 _AS_PARALLEL = "pettingzoo.utils.conversions.aec_to_parallel_wrapper"
 _ASSERTING_WRAPPERS = {
@@ -49,18 +50,37 @@ def moves_of(env: Any) -> Simultaneous | InTurns:
 class Simultaneous:
     """The moves of a `ParallelEnv`. An agent that is in the game and is given no observation waits."""
 
+    complaint = None
+    """As `InTurns` has it. Here rewards are returned, so none can be lost."""
+
     def __init__(self, env: Any) -> None:
         self._env = env
+        self._latest: list[News] = []
 
     def reset(self, **arguments: Any) -> list[News]:
-        observations, infos = self._env.reset(**arguments)
-        return self._news(observations, {}, {}, {}, infos, before=[])
+        result = self._env.reset(**arguments)
+        try:
+            observations, infos = result
+            return self._news(observations, {}, {}, {}, infos, before=[])
+        except Exception:
+            refuse_parallel_result(self._env, "reset", result)
+            raise
 
     def step(self, actions: dict[Any, Any], is_last: bool) -> list[News]:
         """Every agent gets news in every step, whether or not it `is_last`."""
         before = list(self._env.agents)
-        observations, rewards, terminations, truncations, infos = self._env.step(actions)
-        return self._news(observations, rewards, terminations, truncations, infos, before)
+        try:
+            result = self._env.step(actions)
+        except Exception as error:
+            done = [one.agent for one in self._latest if one.status in (TERMINATED, TRUNCATED)]
+            suspect_lingering(error, [agent for agent in done if agent in before])
+            raise
+        try:
+            observations, rewards, terminations, truncations, infos = result
+            return self._news(observations, rewards, terminations, truncations, infos, before)
+        except Exception:
+            refuse_parallel_result(self._env, "step", result)
+            raise
 
     def _news(
         self,
@@ -81,6 +101,7 @@ class Simultaneous:
             if not status:
                 status = WAITS if observation is None else MOVES
             news.append(News(agent, observation, rewards.get(agent, 0), status, infos.get(agent)))
+        self._latest = news
         return news
 
 
@@ -91,16 +112,36 @@ class InTurns:
         self._env = env
         self._ledger = _inside(env, _PASSING_WRAPPERS)
         """The layer that is asked who has earned what. Each wrapper on the way would slow that down."""
+        self._lost_rewards = LostRewards(self._ledger)
+
+    @property
+    def complaint(self) -> str | None:
+        """At a game's end: what to tell the user, if the env had rewards and has never paid any."""
+        return self._lost_rewards.complaint
 
     def reset(self, **arguments: Any) -> list[News]:
-        self._env.reset(**arguments)
-        return self._until_next_move(before=[])
+        self._lost_rewards.complaint = None
+        try:
+            self._env.reset(**arguments)
+            return self._until_next_move(before=[])
+        except Exception as error:
+            refuse_bookkeeping(self._ledger, error)
+            raise
 
     def step(self, actions: dict[Any, Any], is_last: bool) -> list[News]:
         """If the step `is_last`, the waiting agents get no further turn, so they are told now."""
         before = list(self._ledger.agents)
-        self._env.step(*actions.values())
-        news = self._until_next_move(before)
+        lost = self._lost_rewards
+        try:
+            self._env.step(*actions.values())
+            if lost.is_watching:
+                lost.note_move()
+            news = self._until_next_move(before)
+        except Exception as error:
+            refuse_bookkeeping(self._ledger, error)
+            raise
+        if lost.is_watching:
+            lost.note_paid(one.reward for one in news)
         if is_last:
             told = {one.agent for one in news}
             news = [_detached(one) for one in news]
