@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from corral.config.algorithms import MANY_ROWS
+from corral.config.run import RunSettings
 from corral.errors import CorralWarning
-from corral.host.data.games import Game
+from corral.host.data.games import Game, Standing
 from corral.host.data.tensors import to_numpy
+from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
 from corral.learning.outliers import LIMITED_RATIO, RATIO
 from corral.learning.scores import LONGEST_USUAL_EPISODE
@@ -23,6 +25,7 @@ _LARGEST_RAW_INPUT = 1e5
 _FRAGMENTS_BETWEEN_SCALE_CHECKS = 64
 _MOST_USUAL_GRADIENT_STEPS = 5000
 _FEWEST_USUAL_UPDATES = 50
+_GAMES_TO_SHOW_A_FIXED_SUM = 16
 
 
 def warn_of_running_statistics(description: Mapping[str, Any], prefix: str) -> None:
@@ -85,14 +88,61 @@ def _warn_of_emulated_bf16(trainer: Trainer) -> None:
         )
 
 
+def _uses_of_mean_return(config: RunSettings, game: Game) -> list[str]:
+    """A sentence for each thing that the run chooses by the mean return of all a game's agents."""
+    names = [f"return/{game.groups[0].name}"] if len(game.groups) == 1 else []
+    has_rivals = config.population > 1 or config.pbt
+    uses = []
+    if has_rivals and config.ranking in ("return", *names):
+        chooser = "PBT has nothing to select by" if config.pbt else "the best member is an arbitrary one"
+        uses.append(f"So {chooser}: turn self_play on, which ranks members by a rating.")
+    if config.best_by in ("eval_return_mean", *(f"eval_info/{name}" for name in names)):
+        uses.append(
+            f"So best_by {config.best_by} cannot tell snapshots apart: leave it out, and with self_play the best "
+            "one goes by the rating."
+        )
+    return uses
+
+
+class _FixedSumCheck:
+    """Warns if a run chooses by the agents' mean return, in a game where one loses what another wins."""
+
+    def __init__(self, config: RunSettings, game: Game) -> None:
+        self._uses = _uses_of_mean_return(config, game)
+        self._is_decided = not self._uses
+        self._earned = np.zeros((0, len(game.agents)))
+        """[games, seats] the returns of the latest games."""
+
+    def check(self, fragment: Fragment) -> None:
+        if self._is_decided:
+            return
+        latest = Standing.within(fragment.final_observations).earned[fragment.ended & fragment.valid]
+        earned = np.concatenate([self._earned, latest])
+        self._earned = earned[-_GAMES_TO_SHOW_A_FIXED_SUM:]
+        if len(earned) < _GAMES_TO_SHOW_A_FIXED_SUM:
+            return
+        means = earned.mean(axis=1)
+        rounding = 1e-6 * np.abs(earned).max()
+        if np.ptp(means) > rounding:
+            self._is_decided = True
+        elif np.ptp(earned, axis=0).max() > rounding:  # Games that all end alike show nothing.
+            self._is_decided = True
+            mean = means[0] if abs(means[0]) > rounding else 0
+            _warn(
+                f"In every game so far, some agents lost what others won, and their mean return was {mean:g}. "
+                + " ".join(self._uses)
+            )
+
+
 class Cautions:
     """Gives each warning once in a run."""
 
     def __init__(self, trainer: Trainer) -> None:
         learner, description = trainer.learner, trainer.source.pool.description
         self._learner = learner
-        groups = Game(description["game"]).groups if description.get("game") else []
-        self._leaves = [group.observations for group in groups] or [slice(None)]
+        game = Game(description["game"]) if description.get("game") else None
+        self._fixed_sum = _FixedSumCheck(learner.config, game) if game else None
+        self._leaves = [group.observations for group in game.groups] if game else [slice(None)]
         """Which of an observation's leaves each of its `learners` reads."""
         self._scores = trainer.population.scores
         self._has_time_limit = description["time_limit"] is not None
@@ -114,6 +164,8 @@ class Cautions:
     def check(self, update: Update) -> None:
         fragment, step = update.fragment, update.step
         self._check_episodes_end(step)
+        if self._fixed_sum:
+            self._fixed_sum.check(fragment)
         if dropped := self._scores.first_dropped:
             self._once(
                 "infos",
