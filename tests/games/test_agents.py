@@ -2,11 +2,12 @@
 
 import collections
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 import pytest
-from game_envs import Careless, Crowds, Cues, Flawed, Lives, Nim, Script
+from game_envs import Careless, Crowds, Cues, Flawed, Higher, Lives, Nim, Script
 from needs import need_module
 
 import corral
@@ -106,6 +107,30 @@ def test_padding_counts_in_no_metric_and_a_group_without_moves_learns_nothing():
             else:
                 assert np.isnan(metrics["entropy/late"])
                 np.testing.assert_equal(late.read_state(), before)
+
+
+@pytest.mark.parametrize("fragment_steps", [1, 7])
+def test_padding_does_not_count_in_the_scale_of_rewards(fragment_steps):
+    ppo = SMALL | {"fragment_steps": fragment_steps, "gamma": 0.5}
+    with Trainer(config_for(Script, ppo=ppo, limit_outliers=False)) as trainer:
+        for _ in range(7 // fragment_steps):
+            trainer.learn(trainer.collect())
+        state = trainer.learner.state
+    paid = [[move[1] for move in moves] for moves in SCRIPT.values()]
+    returns = [total for own in paid for total in accumulate(own, lambda total, new: total / 2 + new)]
+    assert state["return.count"] == 2 * len(returns)
+    assert state["return.variance"] == pytest.approx(np.var(returns))
+
+
+def test_padding_does_not_make_ordinary_rewards_look_huge():
+    class Rich(Lives):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, dict.fromkeys(rewards, 1e5), *rest
+
+    with Trainer(config_for(Rich, ppo=SMALL | {"fragment_steps": 2})) as trainer:
+        trainer.learn(trainer.collect())
+        assert not trainer.learner.learners[0].outliers.reward.any()
 
 
 @pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
@@ -217,6 +242,23 @@ def test_a_later_groups_faults_are_warned_of_too(flaw, message, tmp_path):
     chosen = {"env_kwargs": {"flaw": flaw}, "agent_groups": {"first": "player_0"}, "num_envs": 8}
     with pytest.warns(corral.CorralWarning, match=message):
         corral.train(config_for(Flawed, ppo=SMALL, steps=64, out=tmp_path, **chosen))
+
+
+@pytest.mark.parametrize(
+    ("env", "chosen", "words"),
+    [
+        (Higher, {"population": 2, "pbt": True}, "was 0. So PBT has nothing to select by"),
+        (Higher, {"population": 2}, "best member is an arbitrary one"),
+        (Higher, {"self_play": True, "eval_steps": 64, "best_by": "eval_return_mean"}, "So best_by"),
+        (Higher, {"self_play": True, "population": 2}, None),
+        (Cues, {"population": 2}, None),
+        (Lives, {"population": 2}, None),  # Its games all end alike.
+    ],
+)
+def test_choosing_by_a_mean_return_that_cannot_change_gets_a_warning(env, chosen, words, tmp_path, recwarn):
+    corral.train(config_for(env, ppo=SMALL, num_envs=8, steps=128, out=tmp_path, **chosen))
+    found = [words in str(one.message) for one in recwarn if "lost what others won" in str(one.message)]
+    assert found == ([True] if words else [])
 
 
 def test_agents_with_bounded_actions_get_the_defaults_for_those():

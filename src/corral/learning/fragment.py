@@ -41,6 +41,8 @@ class Fragment:
     """How many updates the weights that acted had behind them."""
     filled: np.ndarray | float = 1.0
     """[P] the share of each member's steps that are no padding. A game's seats make different numbers of moves."""
+    padding: np.ndarray | None = None
+    """True at the steps that only fill up a row, if there can be any. They are not `valid`, and pay nothing."""
 
     @property
     def ended(self) -> np.ndarray:

@@ -279,7 +279,11 @@ class Learner(abc.ABC):
 
     def _rewards(self, fragment: Fragment) -> np.ndarray:
         """[P, N, T] as learning takes them, before any scaling. Call it once per fragment."""
-        return self.outliers.limit_rewards(fragment.reward) if self.outliers else fragment.reward
+        return (
+            self.outliers.limit_rewards(fragment.reward, fragment.padding)
+            if self.outliers
+            else fragment.reward
+        )
 
     def _raw_tables(self, observations: Sequence[Any]) -> dict[str, Any]:
         """The leaves that the encoder reads, by their names in a batch."""

@@ -47,7 +47,7 @@ class Outliers:
     def within(cls, state: Arrays) -> Self:
         return cls(**{name: state[PREFIX + name] for name in cls.__annotations__})
 
-    def limit_rewards(self, rewards: np.ndarray) -> np.ndarray:
+    def limit_rewards(self, rewards: np.ndarray, padding: np.ndarray | None = None) -> np.ndarray:
         """The rewards [P, N, T] with rare outliers limited. Outliers that keep coming are part of the task."""
         sizes = np.abs(rewards).reshape(len(rewards), -1)
         largest = sizes.max(axis=1)
@@ -58,7 +58,8 @@ class Outliers:
 
         limited = rewards.copy()
         for member, own in enumerate(limited):
-            usual = np.quantile(sizes[member], 0.5, method="lower")
+            real = sizes[member] if padding is None else sizes[member, ~padding[member].ravel()]
+            usual = np.quantile(real, 0.5, method="lower") if len(real) else 0
             ordinary = max(self.ordinary_reward[member], usual)
             outlying = np.abs(own) > RATIO * ordinary
             self.recurrence[member] += outlying.any()

@@ -1,6 +1,7 @@
 """The running statistics of each member's discounted return, by which its rewards are scaled."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -34,8 +35,7 @@ class ReturnStatistics:
         """Take in a fragment, whose `rewards` [P, N, T] are as they are learned from. `gamma` is [P]."""
         gamma = gamma[:, None, None]
         discounted = self._episode_sums(_RUNNING, rewards, fragment, gamma)
-        flat = discounted.reshape(len(rewards), -1, 1)
-        Moments.within(self.state, "return").merge_summary(*self.team.pooled(flat.shape[1], *summarise(flat)))
+        Moments.within(self.state, "return").merge_summary(*self._summary(discounted, fragment.padding))
         if LARGEST_RETURN in self.state:
             sizes = np.abs(discounted)
             latest = np.maximum(sizes.max(axis=(1, 2)), self._beyond_time_limit(sizes, fragment, gamma))
@@ -45,6 +45,16 @@ class ReturnStatistics:
         """From now on, the scale keeps returns of these sizes [P] within `VALUE_LIMIT`."""
         largest = self.state[LARGEST_RETURN]
         np.maximum(largest, self.team.mean(sizes[:, None]), out=largest)
+
+    def _summary(self, returns: np.ndarray, padding: np.ndarray | None) -> tuple[Any, np.ndarray, np.ndarray]:
+        """The number, mean and variance [P, 1] of each member's returns [P, N, T], apart from the padding."""
+        flat = returns.reshape(len(returns), -1, 1)
+        if padding is None:
+            return self.team.pooled(flat.shape[1], *summarise(flat))
+        is_real = ~padding.reshape(flat.shape)
+        size = np.maximum(is_real.sum(axis=1), 1)
+        mean = flat.sum(axis=1, where=is_real) / size
+        return size, mean, np.square(flat - mean[:, None]).sum(axis=1, where=is_real) / size
 
     def _beyond_time_limit(self, sizes: np.ndarray, fragment: Fragment, gamma: np.ndarray) -> np.ndarray:
         """[P] how large the returns of the episodes that timed out would be had they gone on, as a critic assumes."""
@@ -59,7 +69,8 @@ class ReturnStatistics:
         running = self.state[name]
         continuing = ~fragment.ended
         carries = np.concatenate([np.ones_like(continuing[..., :1]), continuing[..., :-1]], axis=-1)
-        sums = decayed_sums(terms, gamma * carries, running)
+        discounts = gamma if fragment.padding is None else np.where(fragment.padding, 1, gamma)
+        sums = decayed_sums(terms, discounts * carries, running)
         running[:] = sums[..., -1] * continuing[..., -1]
         return sums
 

@@ -37,7 +37,7 @@ class Moments:
         """Take in a batch [P, n, F]."""
         self.merge_summary(batch.shape[1], *summarise(batch))
 
-    def merge_summary(self, size: int, mean: np.ndarray, variance: np.ndarray) -> None:
+    def merge_summary(self, size: int | np.ndarray, mean: np.ndarray, variance: np.ndarray) -> None:
         """Take in the mean and variance [P, F] of `size` values, by the formula of Chan et al. (1979).
 
         A3C's actors share these arrays with no lock, and one may stand still anywhere in here while the others

@@ -138,6 +138,7 @@ class OwnMoves:
             infos={},
             version=games.version,
             filled=np.maximum(counts, 1) / (math.prod(self._seats[1:]) * length),
+            padding=~as_table(over.is_over),
         )
         self._keep(moves.pick(~moves.is_over & (moves.column <= games.reward.shape[2])), tables)
         return fragment
