@@ -103,6 +103,7 @@ def test_members_that_were_picked_or_copied_are_never_called_seeds(command):
     for both in (returns_of("pbt-0", "pbt-1", "--member", "all"), returns_of("three", "two")):
         assert (both["samples"], both["samples_are_seeds"]) == (2, False)
     assert "chosen as the best of 3" in command("eval", "three", "--episodes", 1)
+    assert "on the same episodes" in command("eval", "two", "--member", "all", "--episodes", 1)
 
 
 def test_a_copy_of_a_run_is_no_further_seed(command, runs, tmp_path):

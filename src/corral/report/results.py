@@ -16,6 +16,10 @@ _OF_STATISTICS = (
     "In brackets is a 95% bootstrap interval. "
     "The interquartile mean leaves out the best and the worst quarter."
 )
+_OF_EPISODES = (
+    "A run's members are evaluated on the same episodes, so an interval shows how seeds differ, and leaves out "
+    "how easy those episodes happened to be."
+)
 _OF_CHOSEN = "A chosen member was picked for doing best, so it tends to flatter the method."
 _FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -129,8 +133,13 @@ class Result:
 
 def explanations(results: Sequence[Result]) -> list[str]:
     """The sentences that a reader of their table needs."""
-    has_statistics = any(len(result.counted) > 1 for result in results)
-    return [_OF_STATISTICS] * has_statistics + [_OF_CHOSEN] * any(result.chosen for result in results)
+    with_intervals = [result.measure for result in results if len(result.counted) > 1]
+    needed = {
+        _OF_STATISTICS: bool(with_intervals),
+        _OF_EPISODES: any(measure.startswith("eval_") for measure in with_intervals),
+        _OF_CHOSEN: any(result.chosen for result in results),
+    }
+    return [sentence for sentence, is_needed in needed.items() if is_needed]
 
 
 def as_data(results: Sequence[Result]) -> list[dict[str, Any]]:
