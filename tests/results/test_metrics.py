@@ -70,6 +70,22 @@ def test_a_batched_simulators_infos_are_summed_up_too(options, tmp_path):
     assert [len(warnings_of(caught, key)) for key in ("'position'", "'never'")] == [1, 1]
 
 
+@pytest.mark.parametrize("backend", ["inline", "process"])
+def test_evaluations_envs_do_not_repeat_the_warnings_of_trainings(backend, tmp_path):
+    settings = QUICK | {"backend": backend, "workers": None if backend == "inline" else 1, "steps": 32}
+    settings |= {"info_metrics": ["position"], "eval_steps": 16, "eval_episodes": 1, "out": tmp_path}
+    with pytest.warns(corral.CorralWarning) as caught:
+        corral.train(corral.Config(env="result_envs:Informative", **settings))
+    assert len(warnings_of(caught, "'position'")) == 1
+
+
+@pytest.mark.parametrize("setting", ["env_kwargs", "eval_env_kwargs", "member_env_kwargs"])
+def test_an_unknown_argument_is_blamed_on_the_setting_that_gave_it(setting, tmp_path):
+    settings = {"env_kwargs": {"length": 3}, "population": 2, "eval_steps": 16, setting: {"lenth": [3, 4]}}
+    with pytest.raises(corral.ConfigError, match=f"does not take these {setting}: .*'lenth'"):
+        corral.train(corral.Config(env=Informative, steps=16, out=tmp_path, **settings, **QUICK))
+
+
 def test_infos_for_which_there_is_no_room_are_named_once(tmp_path):
     class Verbose(Informative):
         def step(self, action):

@@ -79,9 +79,7 @@ def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout,
 
 
 def as_fragment(arrays: Arrays, infos: Infos, version: int) -> Fragment:
-    """`arrays` have the fragment's layout, with their rows as [P, N]. The actors' new notices become warnings."""
-    if notice_board.BOARD in arrays:
-        notice_board.warn_of_new(arrays[notice_board.BOARD])
+    """`arrays` have the fragment's layout, with their rows as [P, N]."""
 
     def leaves(prefix: str) -> list[np.ndarray]:
         return [array for name, array in arrays.items() if name.startswith(prefix)]

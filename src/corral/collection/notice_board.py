@@ -44,9 +44,10 @@ def begin_fragment(fragment: Arrays, first_step: int, start: int) -> None:
     posted_for[:] = first_step + 1
 
 
-def warn_after_failure(board: np.ndarray, rows: slice) -> None:
+def warn_after_failure(board: np.ndarray, rows: slice, topics: set[str]) -> None:
     """Warn now of what a failed actor has posted, since it may be why no fragment is ever finished."""
-    warn_once(read(board[rows])[1], set(map(topic, read(board)[0])))
+    topics.update(map(topic, read(board)[0]))
+    warn_once(read(board[rows])[1], topics)
     _mark_as_old(board[rows])
 
 
@@ -66,9 +67,10 @@ def read(board: np.ndarray) -> tuple[list[str], list[str]]:
     return old, new
 
 
-def warn_of_new(board: np.ndarray) -> None:
+def warn_of_new(board: np.ndarray, topics: set[str]) -> None:
     old, new = read(board)
-    warn_once(new, set(map(topic, old)))
+    topics.update(map(topic, old))
+    warn_once(new, topics)
 
 
 def warn_once(notices: Iterable[str], topics: set[str]) -> None:

@@ -1,6 +1,6 @@
 """What training needs of a source of fragments, however that collects them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -110,6 +110,12 @@ def batch_usage(config: RunSettings, envs: int) -> dict[str, Any]:
     """Tells a batched simulator's host that each member has so many rows. Older runs kept its rows in order."""
     rows = {"member_rows": envs} if config.conventions > 1 else {}
     return rows | {"follows_task": config.task_defaults, "info_rules": config.info_rules}
+
+
+def kwargs_usage(config: RunSettings, held_out: Iterable[str] = ()) -> dict[str, Any]:
+    """Tells the hosts which setting to blame for an argument that the env does not take."""
+    own = {key: "member_env_kwargs" for table in config.member_env_kwargs for key in table}
+    return {"kwargs_set_by": own | dict.fromkeys(held_out, "eval_env_kwargs")}
 
 
 def game_usage(config: RunSettings, **changes: Any) -> dict[str, Any]:

@@ -116,6 +116,7 @@ class FragmentSource(abc.ABC):
         self.pending = None
         arrays = {name: copied(array) for name, array in self._by_member.items()} if copy else self._by_member
         marked = mark(self.arrays, self.pool.history, self.pool.description["batched"])
+        notice_board.warn_of_new(arrays[notice_board.BOARD], self.pool.warned_topics)
         return Collected(as_fragment(arrays, infos, order.version), marked, order)
 
     def exchange(self, following: Order) -> Collected:
@@ -184,6 +185,7 @@ class ActorSource(FragmentSource):
         self.pending = following
         by_member = {name: self._seating.by_member(array) for name, array in copies.items()}
         marked = {name: np.concatenate([marks[index][name] for index in sorted(marks)]) for name in marks[0]}
+        notice_board.warn_of_new(by_member[notice_board.BOARD], self.pool.warned_topics)
         return Collected(as_fragment(by_member, infos, order.version), marked, order)
 
     def abandon(self) -> None:
@@ -244,7 +246,7 @@ class ActorSource(FragmentSource):
     def _recover(self, index: int, failure: WorkerFailed) -> None:
         """A new actor goes on from the step after the one that failed."""
         rows = self.pool.rows[index]
-        notice_board.warn_after_failure(self.arrays[notice_board.BOARD], rows)
+        notice_board.warn_after_failure(self.arrays[notice_board.BOARD], rows, self.pool.warned_topics)
         self.pool.replace(index, failure)
         steps_done = int(self.arrays["steps_done"][rows].min())
         self._submit(index, mark_crash(self.arrays, rows, steps_done) + 1)

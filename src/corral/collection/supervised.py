@@ -27,7 +27,6 @@ class Supervised:
         self._is_sent = False
         self._uploaded: Arrays = {}
         """The shared arrays that have a copy on a device in their place."""
-        self._topics: set[str] = set()
         self._replies: dict[int, Reply] = {}
         """Those that have come and are not taken yet. All parts share them."""
 
@@ -99,4 +98,4 @@ class Supervised:
     def _warn(self, replies: Mapping[int, Reply]) -> None:
         for reply in replies.values():
             if reply and "notices" in reply:
-                warn_once(reply["notices"], self._topics)
+                warn_once(reply["notices"], self.hosts.pool.warned_topics)

@@ -76,7 +76,8 @@ class Pool(Switchboard):
         With `keeps_error_types`, a `SimulatorError` is also an instance of the exception that the env raised.
         `learning` says how a run uses a batched simulator: its `member_rows` for each member, the info key that they
         are `ranked_by`, whether it `follows_task` in clipping actions, whether episodes get `random_ages`, and whether
-        the host `finds_device` by a first reset. For any env, `masks` says what to do about its action mask.
+        the host `finds_device` by a first reset. For any env, `masks` says what to do about its action mask, and
+        `kwargs_set_by` names the setting behind each of its arguments that did not come from `env_kwargs`.
         """
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")
@@ -95,6 +96,8 @@ class Pool(Switchboard):
         self.observation_mode: str | None = None
         """Set before `attach`: "same" refuses envs whose observations' bounds differ, and None warns of them."""
         self.observation_spaces: list[Run] = []
+        self.warned_topics: set[str] = set()
+        """Of the envs' notices that the user has been given. The pools of one run share this set."""
         self.restarts = 0
         self._keeps_error_types = keeps_error_types
         self._replacing: dict[int, WorkerFailed] = {}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from corral.algorithms.config import Config
-from corral.collection.source import batch_usage, game_usage
+from corral.collection.source import batch_usage, game_usage, kwargs_usage
 from corral.collection.supervised import Supervised
 from corral.config import values
 from corral.config.files import overlay
@@ -73,7 +73,9 @@ class Evaluator:
         episodes: int,
         on_incident: IncidentHandler = warn_of_incident,
         stream: Stream = Stream.EVALUATION,
+        warned_topics: set[str] | None = None,
     ) -> None:
+        """Within a run, `warned_topics` is its pool's, so that these envs do not repeat its warnings."""
         envs = min(episodes, config.envs_per_member)
         _warn_of_unplayed_envs(config, envs)
         limit = config.eval_max_episode_steps or config.max_episode_steps
@@ -91,9 +93,12 @@ class Evaluator:
             first_index=config.population * config.envs_per_member,
             seed=config.seed,
             learning=batch_usage(config, envs)
+            | kwargs_usage(config, held_out=config.eval_env_kwargs)
             | mask_usage(spec.masked)
             | (self._game_usage(config) if spec.agents else {}),
         )
+        if warned_topics is not None:
+            self._pool.warned_topics = warned_topics
         try:
             self._seat(spec, config.seed)
             self._simulators = Supervised(self._pool)

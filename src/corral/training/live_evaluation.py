@@ -79,7 +79,9 @@ class LiveEvaluation:
             self._periodic.close()
 
     def _open(self, config: Config, members: list[int], episodes: int) -> Evaluator:
-        return Evaluator(config, self._trainer.learner.policy, members, episodes, self._on_incident)
+        policy = self._trainer.learner.policy
+        topics = self._trainer.source.pool.warned_topics
+        return Evaluator(config, policy, members, episodes, self._on_incident, warned_topics=topics)
 
     def _weights(self) -> Weights:
         return self._trainer.learner.weights(self._trainer.population.fragments)

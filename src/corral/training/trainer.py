@@ -11,7 +11,7 @@ from corral.collection.device.choice import learning_device, loops_in_workers
 from corral.collection.device.exchange import Site
 from corral.collection.device.source import DeviceSource
 from corral.collection.feed import Feed
-from corral.collection.source import Simulation, Source, batch_usage, game_usage
+from corral.collection.source import Simulation, Source, batch_usage, game_usage, kwargs_usage
 from corral.collection.sources import suited_to
 from corral.errors import ConfigError, PlacementError, warn
 from corral.host.envs.adapters import says_batched
@@ -66,6 +66,7 @@ class Trainer:
             config.record.check_batched()
         envs = config.member_sources(range(config.population), config.envs_per_member)
         learning = batch_usage(config, config.envs_per_member) | {
+            **kwargs_usage(config),
             **mask_usage(config.action_mask),
             **(game_usage(config) if config.record.takes_games else {}),
             "ranked_by": config.rank_by,

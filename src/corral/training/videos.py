@@ -101,8 +101,10 @@ class Videos:
     def _open(self, member: int) -> Evaluator:
         self._envs_of = member
         policy = self._trainer.learner.policy
+        topics = self._trainer.source.pool.warned_topics
         return open_for_video(
-            self._config, lambda config: Evaluator(config, policy, [member], 1, self._on_incident)
+            self._config,
+            lambda config: Evaluator(config, policy, [member], 1, self._on_incident, warned_topics=topics),
         )
 
     def _close(self) -> None:

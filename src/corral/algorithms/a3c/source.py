@@ -32,7 +32,6 @@ class ReportSource:
         self.pool = simulation.open_pool(_LEARNING_ACTOR, relay=True)
         self.pending: Order | None = None
         self._owed_restarts: set[int] = set()
-        self._topics: set[str] = set()
 
     def start(self, learner: A3C, seating: Seating) -> None:
         """Move the learner's state into memory that the actors share."""
@@ -118,7 +117,7 @@ class ReportSource:
     def _take(self, index: int, outcome: Infos | WorkerFailed) -> None:
         rows, length = self.pool.rows[index], self._length
         _, notices = notice_board.read(self.arrays[notice_board.BOARD][rows])
-        notice_board.warn_once(notices, self._topics)
+        notice_board.warn_once(notices, self.pool.warned_topics)
         if isinstance(outcome, WorkerFailed):
             self.pool.replace(index, outcome)
             done = self.arrays["segment_start"][rows] + self.arrays["steps_done"][rows]

@@ -41,7 +41,6 @@ class DeviceSource:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.pending: Order | None = None
-        self._topics: set[str] = set()
         self._meetings: dict[int, str] = {}
         """By member: the file through which the workers that train it together find each other."""
 
@@ -139,7 +138,7 @@ class DeviceSource:
                     self._supply(index, with_replay=True)
                 else:
                     reports[index] = outcome
-                    warn_once(outcome.notices, self._topics)
+                    warn_once(outcome.notices, self.pool.warned_topics)
 
     def _learn(self, order: Order, reports: dict[int, Report], metrics: dict[int, Metrics]) -> None:
         """Try to fill in the missing metrics. A worker that fails loses its report, and its team their update."""

@@ -9,7 +9,7 @@ import importlib.util
 import inspect
 import pickle
 import sys
-from typing import Any, Callable, Dict
+from typing import Any, Callable, Dict, Iterable
 
 from ..data import games
 from ..refusal import Refusal as Refusal
@@ -23,7 +23,7 @@ Recipe = Dict[str, Any]
 `placement["batch_rows"]` is the size for a batched simulator: 0 for its own, None if none may be built here.
 `placement["first_index"]` is the number of the worker's first env, and `placement["seed"]` the user's or None.
 `placement["conventions"]` is the run's setting of that name.
-`placement["learning"]` says how a run uses a batched simulator. `Pool` lists its keys.
+`placement["learning"]` says how a run uses its simulators. `Pool` lists its keys.
 """
 
 # The start of an id: the module or the module:function that registers such ids, and the package that provides it.
@@ -83,7 +83,7 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
         def make(rows: int) -> Any:
             own = {"num_envs": rows or 1} if rows or size.default is size.empty else {}
             kwargs = {**own, **arguments(recipe["placement"]["first_index"])}
-            return _adapted(_wrapped(_construct(factory, kwargs), wrappers))
+            return _adapted(_wrapped(_construct(factory, kwargs, recipe), wrappers))
 
         raise IsBatched(make)
 
@@ -94,7 +94,7 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
             kwargs = adapters.load("habitat").with_own_episodes(
                 source, kwargs, recipe["placement"], env_index
             )
-        env = _construct(factory, kwargs)
+        env = _construct(factory, kwargs, recipe)
         if adapters.is_pettingzoo(env):
             env = _wrapped(env, wrappers)
             if adapters.is_pettingzoo(env):
@@ -162,7 +162,7 @@ def _make_named(recipe: Recipe, rows: int) -> Any:
         order = adapters.load("vector").Order(task, rows, limit, own, planned, module, seed, conventions)
         return adapters.load(family).make(order)
 
-    return _construct(make, kwargs)
+    return _construct(make, kwargs, recipe)
 
 
 def _adapted(env: Any) -> Any:
@@ -226,7 +226,7 @@ def library_of(env: Any) -> str:
     return "gymnasium" if any(c.__module__ == "gymnasium.core" for c in type(env).__mro__) else "gym"
 
 
-def _construct(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+def _construct(factory: Callable[..., Any], kwargs: dict[str, Any], recipe: Recipe) -> Any:
     try:
         env = factory(**kwargs)
     except Exception as error:
@@ -234,11 +234,15 @@ def _construct(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
             raise Refusal(
                 f"A package that this env needs is missing from {sys.executable}: {error}"
             ) from None
-        if isinstance(error, TypeError) and any(f"keyword argument {key!r}" in str(error) for key in kwargs):
-            raise Refusal(f"The env does not take these env_kwargs: {error}") from None
+        unknown = [key for key in kwargs if f"keyword argument {key!r}" in str(error)]
+        if isinstance(error, TypeError) and unknown:
+            raise Refusal(
+                f"The env does not take these {_settings_behind(unknown, recipe)}: {error}"
+            ) from None
         if kwargs and str(error) == f"{getattr(factory, '__name__', '')}() takes no arguments":
             raise Refusal(
-                f"The env does not take these env_kwargs: {', '.join(kwargs)}. Its class has no __init__."
+                f"The env does not take these {_settings_behind(kwargs, recipe)}: {', '.join(kwargs)}. "
+                "Its class has no __init__."
             ) from None
         raise
     if adapters.is_rsl_rl(env):
@@ -249,6 +253,12 @@ def _construct(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
                 f"The factory returned a {type(env).__name__}, which has no {needed}. Return an env."
             )
     return env
+
+
+def _settings_behind(keys: Iterable[str], recipe: Recipe) -> str:
+    """The names of the settings that gave the env these arguments."""
+    set_by = recipe["placement"].get("learning", {}).get("kwargs_set_by", {})
+    return " and ".join(sorted({set_by.get(key, "env_kwargs") for key in keys}))
 
 
 def _load(source: Any) -> Any:
