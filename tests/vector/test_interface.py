@@ -6,6 +6,7 @@ import threading
 import gymnasium
 import numpy as np
 import pytest
+from game_envs import Nim
 from needs import need_module
 from toys import Counter
 
@@ -140,6 +141,29 @@ def test_a_factory_that_cannot_travel_is_named():
 
     with pytest.raises(corral.ConfigError, match=r"guarded_factory.*lock"):
         corral.make_vec(guarded_factory, 2)
+
+
+def test_one_object_cannot_be_two_envs(tmp_path):
+    env, game = Counter(), Nim()
+    words = r"same object is both env 0 \(Counter\) and env 1 .* Build a new env"
+    with pytest.raises(corral.ConfigError, match=words):
+        corral.make_vec(lambda: env, 2, workers=1)
+    with pytest.raises(corral.ConfigError, match=words):
+        corral.make_vec([lambda: env, lambda: gymnasium.Wrapper(env)], backend="inline")
+    with pytest.raises(corral.ConfigError, match="same object"):
+        corral.train(corral.Config(env=lambda: game, steps=64, backend="inline", out=tmp_path / "run"))
+
+
+def test_envs_of_their_own_may_hold_one_simulator():
+    simulator = Counter()
+
+    def view():
+        env = Counter()
+        env.env = simulator
+        return env
+
+    with corral.make_vec(view, 2, backend="inline") as envs:
+        assert envs.get_attr("env") == (simulator, simulator)
 
 
 def test_an_id_registered_only_here_keeps_its_arguments_and_limit(monkeypatch):

@@ -13,6 +13,7 @@ from ..data.shared import Arrays
 from ..progress import ENV, Progress
 from . import build, episode_infos, generators, goals, infos, masking, returns
 from .blow_ups import BlowUps
+from .copies import Copies
 from .infos import Info
 from .mask_mistakes import UnusedMask, suspect_inversion
 from .notices import Notices, reply_key
@@ -52,6 +53,7 @@ class Host:
         self._mask_wish = masking.wish_in(self._placement)
         self._unused_mask: UnusedMask | None = None
         self.notices = Notices(self._placement["first_index"])
+        self._copies = Copies(self.notices.env)
         rules = self._placement["learning"].get("info_rules")
         self._info_rules = rules and episode_infos.Rules(rules, functools.partial(self.notices.add, 0))
 
@@ -241,6 +243,7 @@ class Host:
     def _accept(self, index: int, env: Any) -> None:
         self._check_spaces(index, env)
         env = masking.own_env(env)
+        self._copies.admit(index, env)
         if build.library_of(env) == "gymnasium":
             returns.mend(build.layers(env), functools.partial(self.notices.add, index))
         if self._info_rules:
