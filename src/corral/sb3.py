@@ -132,10 +132,8 @@ class CorralVecEnv(VecEnv):
         )
         self._pool, self._hosts = pool, Hosts(pool, same_step=True, info_format="dicts")
         pool.keep_awake()
-        observation_space, action_space = (
-            pool.description["observation_space"],
-            pool.description["action_space"],
-        )
+        observation_space = pool.description["observation_space"]
+        action_space = pool.description["action_space"]
         self._observations = Tree("obs", observation_space, self._hosts.arrays)
         self._final_observations = Tree("final_obs", observation_space, self._hosts.arrays)
         self._actions = Tree("action", action_space, self._hosts.arrays)
@@ -197,12 +195,16 @@ class CorralVecEnv(VecEnv):
             raise
         infos: list[dict] = [{} for _ in range(self.num_envs)]
         for index, reply in replies.items():
-            rows, reply = self._pool.rows[index], reply or {}
+            rows = self._pool.rows[index]
+            reply = reply or {}
             infos[rows] = reply.get("info", infos[rows])
             finals = dict(zip(reply.get("ended", ()), reply.get("final_info", ()), strict=True))
             finals.update({own: {"restarted": True} for own in range(len(reply.get("restarted", ())))})
+            # An env that ended has been reset, so the reply's info is that of its reset.
             for own, final in finals.items():
-                self.reset_infos[rows.start + own], infos[rows.start + own] = infos[rows.start + own], final
+                row = rows.start + own
+                self.reset_infos[row] = infos[row]
+                infos[row] = final
         arrays = self._hosts.arrays
         dones = arrays["terminated"] | arrays["truncated"]
         self._returns += arrays["reward"]

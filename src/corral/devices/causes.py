@@ -53,6 +53,7 @@ def index_defect(inventory: Inventory, name: str, variables: Variables) -> str |
 
 
 def no_cuda(inventory: Inventory, variables: Variables) -> str:
+    """Why CUDA sees no GPU."""
     cuda = inventory.probe("cuda")
     if cuda.status == "absent":
         container = " Start the container with --gpus all." if "container" in inventory.surroundings else ""
@@ -67,7 +68,7 @@ def no_cuda(inventory: Inventory, variables: Variables) -> str:
 
 
 def failure(inventory: Inventory, api: str) -> str:
-    """For an API whose probe crashed or hung."""
+    """How an API's probe crashed or hung, and which driver is to blame."""
     probe = inventory.failures[api]
     culprits = [
         f"{one.path} ({one.library}{f', named by {one.named_by}' if one.named_by else ''})"

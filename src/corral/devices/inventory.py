@@ -107,6 +107,7 @@ class Inventory:
 
     @property
     def repair(self) -> Changes:
+        """All APIs' `repairs` together."""
         return {name: value for changes in self.repairs.values() for name, value in changes.items()}
 
     def count_reached(self, api: str) -> int:
@@ -117,11 +118,12 @@ class Inventory:
         return sum(one.opens and not one.hidden and one.kind != "software" for one in devices)
 
     def guilty(self, api: str) -> list[Manifest]:
+        """The manifests in use whose driver crashes or hangs even when it is the only one."""
         return [one for one, alone in self.drivers.items() if one.api == api and one.in_use and alone.fatal]
 
 
 def join(lists: Mapping[str, tuple[Device, ...]]) -> list[Gpu]:
-    """A device that shares no identity with an earlier one gets a row of its own."""
+    """Group the APIs' entries by physical device. One that shares no identity with an earlier one stands alone."""
     rows: list[list[tuple[int, str, Device]]] = []
     for api in APIS:
         for device in lists.get(api, ()):
@@ -138,6 +140,7 @@ _SAME, _SAME_SLOT, _UNRELATED = range(3)
 
 
 def _tie(device: Device, api: str, other: Device) -> int:
+    """How surely `device` is the same hardware as `other`, which `api` lists. Lower is surer."""
     kinds = {device.kind, other.kind}
     if "software" in kinds:  # Their UUIDs name a version of Mesa, not a device.
         return _UNRELATED

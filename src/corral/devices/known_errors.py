@@ -13,6 +13,11 @@ class KnownError:
     cause: str
     fix: str
 
+    def occurs_in(self, text: str) -> bool:
+        """In `string`, " .. " stands for any text within the line."""
+        pieces = map(re.escape, self.string.split(" .. "))
+        return re.search(".*".join(pieces), text) is not None
+
     def __str__(self) -> str:
         return f'"{self.string}": {self.cause} {self.fix}'
 
@@ -25,5 +30,5 @@ def table() -> list[KnownError]:
 
 def recognise(text: str) -> list[KnownError]:
     """The known errors in a stack or a log, one for each cause."""
-    found = [one for one in table() if re.search(".*".join(map(re.escape, one.string.split(" .. "))), text)]
+    found = [one for one in table() if one.occurs_in(text)]
     return list({one.cause: one for one in reversed(found)}.values())[::-1]

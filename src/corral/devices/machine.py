@@ -37,7 +37,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def has_nvidia_driver() -> bool:
-    """On Linux or in WSL2. It opens nothing, so it is instant."""
+    """Whether NVIDIA's device file is there, or WSL2's. It opens nothing, so it is instant."""
     return Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
 
 

@@ -52,10 +52,12 @@ def select(inventory: Inventory, request: Sequence[str], variables: Variables) -
     for word in request:
         matches = [gpu for gpu in visible if _is_called(gpu, word)]
         if len(matches) != 1 and word.lower() != "all":
-            masked = not matches and any(_is_called(gpu, word) for gpu in inventory.gpus)
-            problem = (
-                f"is outside {MASK}" if masked else "fits several GPUs" if matches else "is not a GPU here"
-            )
+            if matches:
+                problem = "fits several GPUs"
+            elif any(_is_called(gpu, word) for gpu in inventory.gpus):
+                problem = f"is outside {MASK}"
+            else:
+                problem = "is not a GPU here"
             mask = f" Ordinals count from 0 inside {MASK}={variables[MASK]}." if MASK in variables else ""
             choices = "; ".join(f"{gpu.index('cuda')} or {gpu.uuid} ({gpu.name})" for gpu in visible)
             raise PlacementError(
@@ -74,7 +76,8 @@ def place(inventory: Inventory, gpu: Gpu, needs: Needs, variables: Variables) ->
         "CORRAL_EGL_INDEX": _text(gpu.index("egl")),
         "CORRAL_VULKAN_INDEX": _text(gpu.index("vulkan")),
     }
-    device, warnings = gpu.device("egl"), []
+    device = gpu.device("egl")
+    warnings = []
     chosen = _chosen_backend(variables)
     if not any(gpu.device(api) for api in needs.apis):
         missing = " or ".join(TITLES[api] for api in needs.apis)

@@ -51,7 +51,7 @@ def effective(variables: Variables, changes: Changes) -> dict[str, str | None]:
 
 
 def shell_lines(changes: Changes) -> list[str]:
-    """Exported, because a plain assignment in a shell never reaches the program."""
+    """The changes as commands. They export, because a plain assignment never reaches the program."""
     return [
         f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
         for name, value in changes.items()

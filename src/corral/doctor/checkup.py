@@ -61,14 +61,17 @@ class DoctorConfig(SimulatorConfig):
 
 def check_up(config: DoctorConfig, announce: Callable[[str], None]) -> Report:
     """Examine the machine, then try the env or the command. `announce` hears of each candidate fix."""
-    variables, run = dict(os.environ), _runner(config)
+    variables = dict(os.environ)
+    run = _runner(config)
     prober = Prober(config.python, variables, _PATIENT_PROBE_S if run else _QUICK_PROBE_S)
     inventory = prober.inventory([*APIS, "osmesa"], _PACKAGES.split(), every_driver=True)
     findings = examine(inventory, variables)
     try:
         gpus = plan.select(inventory, config.gpus, variables) if config.gpus else []
     except PlacementError as error:
-        gpus, run, findings = [], None, [Finding("problem", str(error)), *findings]
+        findings = [Finding("problem", str(error)), *findings]
+        gpus = []
+        run = None  # Without the GPUs that were asked for, there is nothing to try.
     setups = [_setup(inventory, gpu, variables) for gpu in gpus]
     if config.command and gpus:
         variables = applied(variables, plan.place(inventory, gpus[0], families.Needs(), variables).variables)
@@ -108,6 +111,7 @@ def check_up(config: DoctorConfig, announce: Callable[[str], None]) -> Report:
 
 
 def _runner(config: DoctorConfig) -> Callable[[Variables], trials.Outcome] | None:
+    """A function that tries the command or the env under given variables. None if neither was named."""
     if config.command:
         return functools.partial(trials.try_command, config.command, config.timeout_s)
     names = ("env", "env_kwargs", "wrappers", "max_episode_steps", "gpus", "python", "render", "action_mask")

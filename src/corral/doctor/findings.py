@@ -24,7 +24,7 @@ _MUJOCO_OFF = ("", "disable", "disabled", "off", "false", "0")
 @dataclasses.dataclass(frozen=True)
 class Finding:
     severity: str
-    """A problem is something that the user configured or asked for and that is broken. Else a warning."""
+    """It is "problem" if something that the user configured or asked for is broken, and else "warning"."""
     cause: str
     changes: Changes = dataclasses.field(default_factory=dict)
     """The fix, where variables can make one. Otherwise `cause` ends with what to do."""

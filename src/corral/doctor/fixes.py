@@ -38,6 +38,7 @@ def diagnose(
     variables: Variables,
     announce: Callable[[str], None],
 ) -> Diagnosis:
+    """Run a trial. If it fails, find a change of variables with which it passes, and without which it fails again."""
     first = run(variables)
     if not first.failure or first.mistake:
         return Diagnosis(first)
@@ -61,7 +62,10 @@ def diagnose(
 def _candidates(
     inventory: Inventory, findings: Sequence[Finding], variables: Variables, failed: Outcome
 ) -> Iterator[tuple[str, Changes]]:
-    """Likeliest and smallest first, and hardware before software. None reaches a GPU outside the mask."""
+    """The fixes to try, each with a label. No fix reaches a GPU outside the mask.
+
+    The likeliest and smallest come first, and hardware before software.
+    """
     repairs = [one.changes for one in findings if one.changes and "CUDA_DEVICE_ORDER" not in one.changes]
     for changes in repairs:
         yield f"{next(iter(changes))} corrected", changes

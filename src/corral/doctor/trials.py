@@ -42,6 +42,7 @@ class Outcome:
     still_running: bool = False
     """A command that was busy, and had not failed, when its time was up."""
     black: bool = False
+    """An image was all black."""
     renderer: str = ""
     backend: str = ""
     warnings: Sequence[str] = ()
@@ -118,7 +119,10 @@ def _ends(process: subprocess.Popen, timeout_s: float | None) -> bool:
 
 
 def _is_idle(process: subprocess.Popen) -> bool:
-    """A training script that works never ends within a trial, so time alone cannot tell it from a hang."""
+    """Whether the command's processes use next to no CPU.
+
+    A training script that works never ends within a trial, so time alone cannot tell it from a hang.
+    """
 
     def cpu_s() -> float:
         total = 0.0

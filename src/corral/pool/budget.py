@@ -17,8 +17,9 @@ class RestartBudget:
         self._times_s: collections.deque[float] = collections.deque()
         self._stalled_s = 0.0
         self._causes: set[str] = set()
+        """The shared causes, such as a lost node, that have been charged."""
         self._struck: set[int] = set()
-        """The workers that the latest event has cost."""
+        """The workers whose failures the latest charged restart has covered."""
         self._dead: set[int] = set()
         self._replaced_at_s = -math.inf
 

@@ -18,7 +18,7 @@ def call(pool: Pool, operation: str, name: str, arguments: Mapping[int, Any], re
 
 
 class Call:
-    """The same in three parts, of which only `run` talks to the workers."""
+    """One call on several envs, in three parts: construction, `run` and `results`. Only `run` talks to workers."""
 
     def __init__(
         self, pool: Pool, operation: str, name: str, arguments: Mapping[int, Any], token: str | None = None
@@ -42,10 +42,12 @@ class Call:
             while isinstance(outcome, WorkerFailed):
                 recover(index, outcome)
                 outcome = pool.ask({index: self._requests[index]})[index]
-            first, (values, problem) = pool.rows[index].start, outcome
+            values, problem = outcome
+            first = pool.rows[index].start
             self._values.update({first + own: value for own, value in values.items()})
             if problem:
-                self._problems[first + problem[0]] = problem[1:]
+                own, kind, text = problem
+                self._problems[first + own] = (kind, text)
         if not self._problems:
             self._repeat_latest_on_replacements()
 

@@ -46,6 +46,7 @@ class Hosts:
             layout |= info_table.LAYOUT
         self.arrays = pool.attach(layout, lambda _: (same_step, info_format))
         self._observation_names = list(steps.named_leaves("obs", observation_space))
+        # Values of no fixed size, such as Text, have no shared array. They are carried by message.
         self._carried_actions = [
             name for name in steps.named_leaves("action", action_space) if name not in layout
         ]
@@ -57,6 +58,7 @@ class Hosts:
         self._step = Request("step")
         self._ready: dict[int, Reply] = {}
         self._owes_cut: set[int] = set()
+        """The workers that were replaced outside a step. Their next step is the truncated one."""
         self._warned: set[str] = set()
         self.interrupted = False
 
@@ -194,7 +196,10 @@ class Hosts:
     def _revive_quietly(
         self, index: int, failure: WorkerFailed, resets: Sequence[dict[str, Any]] | None
     ) -> Reply:
-        """Outside a step there is no way to end an episode, so the worker's next step has to do it."""
+        """Replace a worker that failed in a reset or a call.
+
+        Outside a step there is no way to end an episode, so the worker's next step has to do it.
+        """
         reply, lost, before = self._revive(index, failure, resets)
         self._restore(index, lost, before, "")
         if lost.any():
@@ -202,6 +207,7 @@ class Hosts:
         return reply
 
     def _cut(self, index: int, failure: WorkerFailed | None) -> Reply:
+        """Make up the truncated step that ends a failed worker's episodes, and start new ones."""
         self._owes_cut.discard(index)
         reply, lost, before = self._revive(index, failure, None)
         self.arrays["truncated"][self.pool.rows[index]] = lost

@@ -33,7 +33,7 @@ _THREAD_VARIABLES = (
 def count_workers(
     config: SimulatorConfig, sources: Sequence[Source], batched: bool, available: Callable[[], int]
 ) -> int:
-    """By default there is a worker for each that is `available`: GPUs if batched, else cores."""
+    """How many workers to start. By default `available()`, which counts GPUs if batched, and else cores."""
     if re.search(r"(^|:)Habitat|\bhabitat\.", origin(sources[0])) and not batched:
         if len(sources) > (config.workers or (1 if config.backend == "inline" else len(sources))):
             raise ConfigError("Habitat runs one env per process. Leave workers out, and use backend=process.")
@@ -61,13 +61,13 @@ def make_log_folder(folder: Path) -> Path:
 def plan_launches(
     config: SimulatorConfig, names: str, rows: list[slice], log_folder: Path | None
 ) -> list[Launch]:
-    """`names` is the env's `origin`."""
+    """Each worker's variables, folder and log. `names` is the env's `origin`."""
     # The other libraries' variables outrank OpenMP's, so they must repeat a value that the user gave it.
     threads = dict.fromkeys(_THREAD_VARIABLES, os.environ.get("OMP_NUM_THREADS", "1"))
-    inherited, folder = {**threads, **os.environ}, Path.cwd()
-    if (
-        config.python and os.sep in config.python
-    ):  # As if it were activated: Isaac Gym runs ninja at its import.
+    inherited = {**threads, **os.environ}
+    folder = Path.cwd()
+    if config.python and os.sep in config.python:
+        # As if that Python's environment were activated: Isaac Gym runs ninja at its import.
         programs = (folder / config.python).parent
         inherited["PATH"] = os.pathsep.join([str(programs), *filter(None, [inherited.get("PATH")])])
     placements = _place(config, names, len(rows), inherited)
@@ -141,7 +141,7 @@ def _search_path(config: SimulatorConfig, folder: Path) -> list[str]:
 
 
 def refuse_endless_starts() -> None:
-    """A worker imports the env's module. If that started workers, each of them would do the same."""
+    """Refuse to start workers while a worker is importing a module, since each of them would do the same."""
     frames = (frame for frame, _ in traceback.walk_stack(None)) if MARKER in os.environ else ()
     for frame in frames:
         module = frame.f_globals.get("__name__")

@@ -14,11 +14,15 @@ _FINISH_TIMEOUT_S = 1.0
 
 
 class Switchboard:
+    """Each worker has at most one open request. Its outcome is the result, or a `WorkerFailed`."""
+
     def __init__(self, shield: Shield) -> None:
         self._shield = shield
         self.busy: set[int] = set()
         self._workers: dict[int, Worker] = {}
-        self._poller, self._polled = select.poll(), dict[int, int]()
+        self._poller = select.poll()
+        self._polled: dict[int, int] = {}
+        """The busy workers, by the descriptor that is polled for each."""
         self._next_check = 0.0
         self._asked_at: dict[int, float] = {}
 
@@ -131,6 +135,7 @@ class Switchboard:
         return failures
 
     def _watch(self, index: int) -> None:
+        """Count a worker as busy, and poll for its answer."""
         self.busy.add(index)
         descriptor = self._workers[index].descriptor
         if descriptor is not None:
@@ -138,6 +143,7 @@ class Switchboard:
             self._poller.register(descriptor, select.POLLIN)
 
     def _settle(self, index: int) -> None:
+        """Stop waiting for a worker: the reverse of `_watch`."""
         self.busy.discard(index)
         descriptor = self._workers[index].descriptor
         if descriptor is not None:

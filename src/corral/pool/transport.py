@@ -107,4 +107,6 @@ def _first_request(launch: Launch, opening: Opening) -> Request:
         "inline": launch.config.backend == "inline",
     }
     recipes = placed(opening.recipes, placement)
-    return Request("open", (opening.entry, recipes, *[launch] * opening.relay))
+    if opening.relay:
+        return Request("open", (opening.entry, recipes, launch))
+    return Request("open", (opening.entry, recipes))

@@ -111,12 +111,14 @@ class CorralVectorEnv(VectorEnv):
     """Behaves as `SyncVectorEnv` does, and adds `send`, `recv` and recovery from crashes."""
 
     def __init__(self, pool: Pool, mode: AutoresetMode) -> None:
-        self._pool, self.autoreset_mode, self.num_envs = pool, mode, pool.size
+        self._pool = pool
+        self.autoreset_mode = mode
+        self.num_envs = pool.size
         description = pool.description
         self.metadata = {**description["metadata"], "autoreset_mode": mode}
         self.render_mode = description["render_mode"]
         self.single_observation_space, self.single_action_space = single_spaces(pool)
-        self._hosts = Hosts(pool, mode is AutoresetMode.SAME_STEP, "columns")
+        self._hosts = Hosts(pool, same_step=mode is AutoresetMode.SAME_STEP, info_format="columns")
         pool.keep_awake()
         self.observation_space = batch_space(self.single_observation_space, pool.size)
         self.action_space = batch_space(self.single_action_space, pool.size)
@@ -128,7 +130,9 @@ class CorralVectorEnv(VectorEnv):
         self._table = infos.TableReader(arrays.get(info_table.NAME, np.empty(0)))
         self._ids = np.arange(pool.size)
         self._worker_of = np.array(pool.worker_of)
-        self._ended, self._everyone = np.zeros(pool.size, bool), np.ones(pool.size, bool)
+        self._ended = np.zeros(pool.size, bool)
+        """The envs whose episode has ended, and that are yet to be reset."""
+        self._all_true = np.ones(pool.size, bool)
         self._started = False
         self._interrupted = False
         """Set while a call changes this object, and so left set by one that did not finish."""
@@ -157,7 +161,9 @@ class CorralVectorEnv(VectorEnv):
         arguments = [{"seed": one, "options": options} for one in self._seeds(seed)]
         self._interrupted = True
         replies = self._hosts.reset(mask, arguments)
-        self._ended[mask], self._started, self._last_ready = False, True, self._hosts.everyone
+        self._ended[mask] = False
+        self._started = True
+        self._last_ready = self._hosts.everyone
         everyone = {index: replies.get(index) for index in self._hosts.everyone}
         results = self._observations.read(slice(None)), self._info(everyone, slice(None), self.num_envs)
         self._interrupted = False
@@ -213,7 +219,9 @@ class CorralVectorEnv(VectorEnv):
         self._last_ready = list(replies)
         rows, count = self._rows_of(self._last_ready)
         results = self._results(replies, rows, count)
-        results[4]["env_id"], results[4]["_env_id"] = self._ids[rows].copy(), self._everyone[:count].copy()
+        info = results[-1]
+        info["env_id"] = self._ids[rows].copy()
+        info["_env_id"] = self._all_true[:count].copy()
         self._interrupted = False
         return results
 
@@ -293,6 +301,7 @@ class CorralVectorEnv(VectorEnv):
         return self._observations.read(rows), arrays["reward"][rows].copy(), terminated, truncated, info
 
     def _info(self, replies: Mapping[int, Reply], rows: Rows, count: int) -> dict[str, Any]:
+        """The batched info. If every worker's reply names one form of the shared table, it is read from there."""
         first, *others = replies.values()
         if not first and not any(others):
             return {}
@@ -308,10 +317,13 @@ class CorralVectorEnv(VectorEnv):
     def _merged_info(self, replies: Mapping[int, Reply], count: int) -> dict[str, Any]:
         pieces: list[infos.Piece] = []
         finals: list[infos.Piece] = []
-        final_observations, restarted, offset = [], [], 0
+        final_observations = []
+        restarted = []
+        offset = 0
         for index, reply in replies.items():
             rows = self._pool.rows[index]
-            positions = range(offset, offset := offset + rows.stop - rows.start)
+            positions = range(offset, offset + rows.stop - rows.start)
+            offset = positions.stop
             if not reply:
                 continue
             packed = reply.get("info", {})
@@ -321,9 +333,10 @@ class CorralVectorEnv(VectorEnv):
                 restarted.append((positions, reply["restarted"]))
                 ended = np.flatnonzero(reply["restarted"]).tolist() if self._hosts.same_step else []
             if ended:
-                finals.append(([positions[own] for own in ended], reply.get("final_info", {})))
-                values = [self._final_observations.read_one(rows.start + own) for own in ended]
-                final_observations.append((finals[-1][0], values))
+                ended_positions = [positions[local] for local in ended]
+                finals.append((ended_positions, reply.get("final_info", {})))
+                values = [self._final_observations.read_one(rows.start + local) for local in ended]
+                final_observations.append((ended_positions, values))
         info = infos.merge(pieces, count)
         for key, parts in (
             ("final_obs", final_observations),

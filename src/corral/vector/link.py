@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import psutil
 
 from corral.errors import ConfigError, SimulatorError, warn
@@ -52,15 +53,21 @@ class Address:
 
 
 class Link:
+    """Offers what `Hosts` needs of a `Pool`, over a socket to the simulator's worker.
+
+    Each connection has a random ticket. The simulator keeps the ticket of a part's current holder in the shared
+    `HOLDER` array, so a link sees there whether it has been dropped, or replaced by another copy of the part.
+    """
+
     def __init__(self, address: Address, lease: object) -> None:
         """In the owner's process, `lease` keeps the simulator running."""
-        self._address, self._lease, self.description = address, lease, address.description
+        self._address = address
+        self._lease = lease
+        self.description = address.description
         self.size = address.rows.stop - address.rows.start
-        self.rows, self.worker_of, self.placements = (
-            [slice(0, self.size)],
-            [0] * self.size,
-            [address.placement],
-        )
+        self.rows = [slice(0, self.size)]
+        self.worker_of = [0] * self.size
+        self.placements = [address.placement]
         self.incidents: list[Incident] = []
         self.busy: set[int] = set()
         self.closed = False
@@ -159,10 +166,10 @@ class Link:
         return self._holder[0] == self._ticket
 
     def _read(self, reply: Any) -> None:
+        """Copy the results out of the shared arrays. Raises `EOFError` if this link has been dropped."""
         if self._holds():
-            for own, shared in (
-                self._outputs + self._seldom if reply or self._method == "reset" else self._outputs
-            ):
+            is_plain_step = not reply and self._method != "reset"
+            for own, shared in self._outputs if is_plain_step else self._outputs + self._episode_outputs:
                 own[:] = shared
         if not self._holds():  # Then the simulator may have stepped again during the copy.
             raise EOFError
@@ -189,18 +196,15 @@ class Link:
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
         self._holder = shared[HOLDER][address.rows].data
-        self._inputs, self._outputs, self._seldom = (
-            [
-                (own, shared[name][address.rows])
-                for name, own in self._arrays.items()
-                if name.startswith(names)
-            ]
-            for names in (
-                ("command", "action."),
-                ("obs.", "reward", "terminated", "truncated", "valid"),
-                ("final_obs.", "episode"),
-            )
-        )
+
+        def pairs(*prefixes: str) -> list[tuple[np.ndarray, np.ndarray]]:
+            """This process's arrays whose names begin so, each with this part's rows of the shared one."""
+            names = [name for name in self._arrays if name.startswith(prefixes)]
+            return [(self._arrays[name], shared[name][address.rows]) for name in names]
+
+        self._inputs = pairs("command", "action.")
+        self._outputs = pairs("obs.", "reward", "terminated", "truncated", "valid")
+        self._episode_outputs = pairs("final_obs.", "episode")
 
     def _disconnect(self) -> None:
         if self._socket is not None:

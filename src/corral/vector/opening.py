@@ -36,6 +36,7 @@ def open_pool(
     settings: dict[str, Any],
     on_incident: IncidentHandler = warn_of_incident,
 ) -> Pool:
+    """A pool of hosts for the user's arguments. A setting that is None keeps its default."""
     given = {key: value for key, value in settings.items() if value is not None}
     config = simulator_config(env, given)
     listed = config.listed_envs

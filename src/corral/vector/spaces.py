@@ -16,6 +16,7 @@ Rows = slice | np.ndarray
 
 
 def rebuild(space: Description) -> spaces.Space:
+    """The Gymnasium space that a host has described."""
     parts = [rebuild(part) for part in space.get("parts", ())]
     match space["kind"]:
         case "Box":
@@ -79,7 +80,9 @@ class Tree:
     def read(self, rows: Rows) -> Any:
         if self._lone is not None:
             return self._lone[rows].copy()
-        batches = [tuple(a[rows]) if leaf.dtype == "O" else a[rows].copy() for leaf, a in self._leaves]
+        batches = [
+            tuple(array[rows]) if leaf.dtype == "O" else array[rows].copy() for leaf, array in self._leaves
+        ]
         return assemble(self._space, iter(batches))
 
     def read_one(self, row: int) -> Any:
@@ -109,6 +112,7 @@ class Tree:
         return self.write(slice(None), count, assemble(self._space, iter(columns)))
 
     def write(self, rows: Rows, count: int, batch: Any) -> None:
+        """Write a batch of actions into these `count` rows. Refuses one that does not fit the space."""
         lone = self._lone
         if (
             lone is not None
@@ -124,7 +128,8 @@ class Tree:
                 values = np.fromiter(values, object) if leaf.dtype == "O" else np.asarray(values)
                 if values.shape != (count, *leaf.shape):
                     raise ValueError(f"its shape is {values.shape}")
-                if values.dtype.kind == "f" != array.dtype.kind and (values % 1).any():
+                loses_fractions = values.dtype.kind == "f" and array.dtype.kind != "f"
+                if loses_fractions and (values % 1).any():
                     raise ValueError("it has fractions")
                 array[rows] = values
             except (LookupError, TypeError, ValueError, OverflowError) as error:
