@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .data import games, masks, steps
-from .data.spaces import Leaf, leaves, pick
+from .data.spaces import UNBOUNDED, Leaf, leaves, pick
 from .envs import generators
 from .envs.values import choices
 
@@ -81,7 +81,7 @@ class Player:
         }
 
     def _write_actions(self) -> dict[str, list]:
-        """Random legal ones. Returns the leaves that have no fixed size."""
+        """Write random legal actions. Returns the leaves that have no fixed size."""
         arrays = self._arrays
         carried = {}
         legal_choices = self._legal_choices()
@@ -198,10 +198,10 @@ def _random_action(leaf: Leaf, random: np.random.Generator) -> Any:
 
 def bounded(bound: np.ndarray) -> np.ndarray:
     """Which bounds are meant as such. A huge number stands for "none"."""
-    return np.abs(bound.astype(float)) < 1e9
+    return np.abs(bound.astype(float)) < UNBOUNDED
 
 
 def _printed_bytes() -> int:
-    """A worker's output goes to one file."""
+    """How much this worker has printed. All its output goes to one file."""
     sys.stdout.flush()
     return os.fstat(1).st_size

@@ -50,14 +50,20 @@ class Server:
         deadline_s: float,
     ) -> None:
         """`memory` is the descriptor of the step arrays, and `edges` are the rows at which parts begin and end."""
-        self._host, self._memory, self._portable, self._deadline_s = host, memory, portable, deadline_s
-        self._address, self._parts = Path(address), [slice(*pair) for pair in zip(edges, edges[1:])]
-        self._holder, self._commands = host.arrays[HOLDER], host.arrays["command"]
+        self._host = host
+        self._memory = memory
+        self._portable = portable
+        self._deadline_s = deadline_s
+        self._address = Path(address)
+        self._parts = [slice(start, stop) for start, stop in zip(edges, edges[1:])]
+        self._holder = host.arrays[HOLDER]
+        self._commands = host.arrays["command"]
         self._poller = select.poll()
         self._clients: dict[int, _Client] = {}
         self._attached: dict[int, _Client] = {}
         """By the part's first row."""
         self._sent: set[int] = set()
+        """The first rows of the parts that have sent their actions for the next step."""
         self._first_sent_at = 0.0
 
     def run(self) -> None:
@@ -121,7 +127,8 @@ class Server:
         elif method == "reset":
             self._reset(client, *arguments)
         elif self._attached.get(first) is client:
-            self._first_sent_at = self._first_sent_at if self._sent else time.monotonic()
+            if not self._sent:
+                self._first_sent_at = time.monotonic()
             self._sent.add(first)
         else:
             self._drop(client)
@@ -130,11 +137,11 @@ class Server:
         first = client.rows.start
         if self._attached.get(first, client) is not client:
             self._drop(self._attached[first], client.ticket)
-        self._attached[first], self._holder[first] = client, client.ticket
+        self._attached[first] = client
+        self._holder[first] = client.ticket
         self._host.same_step[client.rows] = client.same_step
-        mask = np.full(
-            len(self._holder), len(self._attached) == 1 and own.all()
-        )  # Alone, it can disturb nobody.
+        resets_all = len(self._attached) == 1 and own.all()  # Alone, it can disturb nobody.
+        mask = np.full(len(self._holder), resets_all)
         mask[client.rows] = own
         self._host.reset(mask, arguments)
         self._answer(client, self._host.reply(client.rows, client.info_format))

@@ -44,10 +44,13 @@ def history_layout(description: dict[str, Any], rows: int, spare_steps: int) -> 
 
 
 class Recorder:
+    """Writes a worker's resets and actions into its rows of the history."""
+
     def __init__(self, history: Arrays, step_arrays: Arrays) -> None:
         names = [name for name in step_arrays if name.startswith("action.")]
         self._rings = [(history[PREFIX + name].swapaxes(0, 1), step_arrays[name]) for name in names]
-        self._written, self._start = history[f"{PREFIX}written"], history[f"{PREFIX}start"]
+        self._written = history[f"{PREFIX}written"]
+        self._start = history[f"{PREFIX}start"]
         self._origins: Any = history[f"{PREFIX}origin"].reshape(-1).data
         self._count = 0
 
@@ -74,13 +77,8 @@ def _origin(env: Any, arguments: dict[str, Any]) -> bytes:
         state = env.np_random.bit_generator.state
         numbers = (state["state"]["state"], state["state"]["inc"], state["has_uint32"], state["uinteger"])
         return b'{"generator":["%x","%x","%x","%x"]%b' % (*numbers, rest)
-    except (
-        AttributeError,
-        KeyError,
-        TypeError,
-        ValueError,
-    ):  # Options that are no JSON, or another generator.
-        return b""
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return b""  # The options are no JSON, or the generator is of another kind.
 
 
 def rewind(env: Any, arguments: dict[str, Any]) -> dict[str, Any]:

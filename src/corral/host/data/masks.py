@@ -20,7 +20,7 @@ KEY = "action_mask"
 
 
 class BadMask(Exception):
-    """Its text goes on from the words "a mask that"."""
+    """A mask cannot be read. The text completes the words "a mask that"."""
 
 
 def with_mask(observation_space: Description, options: int) -> Description:

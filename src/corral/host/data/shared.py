@@ -41,6 +41,7 @@ def map_arrays(descriptor: int, layout: Layout, rows: int) -> Arrays:
 
 
 def _whole(layout: Layout, rows: int) -> Layout:
+    """The shapes with their leading axis of envs."""
     return {
         name: (shape if name.startswith(COMMON) else (rows, *shape), dtype)
         for name, (shape, dtype) in layout.items()
@@ -49,4 +50,4 @@ def _whole(layout: Layout, rows: int) -> Layout:
 
 def _padded_bytes(shape: tuple[int, ...], dtype: str) -> int:
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    return -(-size // _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES
+    return math.ceil(size / _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES

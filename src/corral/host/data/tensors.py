@@ -24,7 +24,7 @@ def library_of(value: Any) -> Any:
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """It may still be the simulator's own buffer."""
+    """The value as an array. That need not be a copy: it may be the simulator's own buffer."""
     if type(value) is np.ndarray:
         return value
     return value.detach().cpu().numpy() if is_tensor(value) else np.asarray(value)

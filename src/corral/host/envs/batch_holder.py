@@ -21,7 +21,9 @@ class BatchHolder:
     """`BatchedHost` steps its simulator into shared arrays, and a learning worker's `Rollout` into tensors."""
 
     def __init__(self, tracker: Progress, recipe: build.Recipe, make: Callable[[int], Any]) -> None:
-        self.progress, self._recipe, self._make = tracker, recipe, make
+        self.progress = tracker
+        self._recipe = recipe
+        self._make = make
         self.simulator: Any = None
         self._was_reset = False
         self._mask_wish = masking.wish_in(recipe["placement"])
@@ -126,6 +128,7 @@ class BatchHolder:
         was_given = asked and isinstance(source, str) and adapters.says_batched(source)
         own = asked if was_given else simulator.time_limit()
         self.imposed_limit = None if asked == own else asked
+        """A time limit that the host counts towards, since the simulator does not have it."""
         if self.imposed_limit and (not simulator.partial_reset or (own and own < asked)):
             raise build.Refusal(
                 f"max_episode_steps is {asked}, which Corral cannot impose on this batched simulator: it can "
@@ -145,6 +148,7 @@ class BatchHolder:
         observation_space = spaces.with_critic_last(observation_space)
         if self._mask_wish == masking.USE:
             observation_space = masks.with_mask(observation_space, masking.form_for(action_space).options)
+        has_own_limit = bool(own) and not self.imposed_limit
         return {
             "batched": True,
             "game": game,
@@ -157,9 +161,7 @@ class BatchHolder:
             "device": simulator.device and str(simulator.device),
             "warnings": simulator.warnings,
             "has_curriculum": curricula.has_curriculum(simulator.env),
-            "has_ages": bool(own)
-            and not self.imposed_limit
-            and simulator.find(simulator.ages, None) is not None,
+            "has_ages": has_own_limit and simulator.find(simulator.ages, None) is not None,
             "differs_by_position": simulator.differs_by_position,
             "task_defaults": simulator.find("task_defaults", None) or {},
             "autoreset": simulator.autoreset,

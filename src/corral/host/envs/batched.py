@@ -62,12 +62,15 @@ class BatchedHost(BatchHolder):
         rows, space = len(arrays["command"]), self.description["observation_space"]
         self.prepare(rows, info_format)
         self.same_step = np.full(rows, same_step)
+        """Rows whose reader wants an ended episode reset in the same step, whatever the simulator's own mode."""
         self._leaves = spaces.leaves(space)
         self._reader = BatchReader(self._leaves, self.notices, self._training)
         self._blow_ups = BlowUps(arrays, self.notices, self.progress, strict=False)
         self._actions = [array for name, array in arrays.items() if name.startswith("action.")]
         self.observe_into(arrays)
-        self._rows, self._nobody = np.arange(rows), np.zeros(rows, bool)
+        self._rows = np.arange(rows)
+        self._nobody = np.zeros(rows, bool)
+        """The empty mask. It is never written to, so `is` tells at no cost that another mask is still this one."""
         self._ages = np.zeros(rows, int)
         self._waiting = self._nobody.copy()
         """Rows whose episode has ended in the simulator, and which it has not reset yet."""
@@ -107,9 +110,8 @@ class BatchedHost(BatchHolder):
         self._ended = self._nobody
         self._warnings = {}
         self._blow_ups.begin_step()
-        if (
-            self.notices.pending and self._has_replied
-        ):  # A shared simulator is reset before it has anyone to tell.
+        # Notices are kept until a reply has had them. A shared simulator is reset before it has anyone to tell.
+        if self.notices.pending and self._has_replied:
             self.notices.take()
         self._has_replied = False
         with self.simulating():
@@ -135,7 +137,8 @@ class BatchedHost(BatchHolder):
             arrays[name][mask] = 0
 
     def _advance(self) -> None:
-        simulator, arrays, commands = self.simulator, self.arrays, self.arrays["command"].copy()
+        simulator, arrays = self.simulator, self.arrays
+        commands = arrays["command"].copy()
         if simulator.autoreset == DISABLED and _any(self._waiting):  # It would refuse to step them.
             simulator.reset_rows(self._waiting, None)
             self._waiting = self._nobody
@@ -257,7 +260,9 @@ class BatchedHost(BatchHolder):
 
     def _conclude(self, ended: np.ndarray, commands: np.ndarray, batch: list[Any]) -> None:
         """Write a step's observations, and start the episodes that are due."""
-        simulator, any_ended, self._hidden = self.simulator, _any(ended), self._nobody
+        simulator = self.simulator
+        any_ended = _any(ended)
+        self._hidden = self._nobody
         for target, values in zip(self._observations, batch):
             target[:] = values
         if any_ended and simulator.autoreset == SAME_STEP:
@@ -274,7 +279,10 @@ class BatchedHost(BatchHolder):
             self._warnings[_LATE_RESET] = late
 
     def _take_finals(self, mask: np.ndarray, info: dict) -> NonFiniteRows:
-        """Before the new observations are written, because the old ones are the fallback."""
+        """Keep these rows' final observations and infos. Returns the rows that were not finite.
+
+        Call it before the new observations are written, because the old ones are the fallback.
+        """
         rows = mask.nonzero()[0]
         given = next((info[key] for key in vector.FINAL_OBSERVATION_KEYS if key in info), None)
         spoiled: NonFiniteRows = {}
@@ -299,13 +307,18 @@ class BatchedHost(BatchHolder):
         _copy_rows(self._observations, batch, rows)
         if self._sitting_out is not self._nobody:
             self._sitting_out = self._sitting_out & ~mask
-        self._waiting, self._fresh, self._ages[rows] = self._waiting & ~mask, self._fresh | mask, 0
+        self._waiting = self._waiting & ~mask
+        self._fresh = self._fresh | mask
+        self._ages[rows] = 0
         if not self._training and (info or self._info):
             self._info = batch_infos.overlaid(self._info, batch_infos.table(info, len(mask)), mask)
         self._start_again(spoiled)
 
     def _swap(self, rows: np.ndarray) -> None:
-        for shown, kept in zip(self._observations, self._finals) if len(rows) else ():
+        """Exchange these rows' observations with their final ones."""
+        if not len(rows):
+            return
+        for shown, kept in zip(self._observations, self._finals):
             shown[rows], kept[rows] = kept[rows], shown[rows]
 
     def _per_row(self, name: str, values: Any) -> np.ndarray:
@@ -316,7 +329,7 @@ class BatchedHost(BatchHolder):
 
 
 def _any(mask: np.ndarray) -> bool:
-    """Several times quicker than `any`, at these sizes."""
+    """Whether a mask has a true value. At these sizes this is several times quicker than NumPy's `any`."""
     return b"\1" in mask.tobytes()
 
 
@@ -325,5 +338,7 @@ _but_not = np.greater
 
 
 def _copy_rows(targets: Sequence[Any], sources: Sequence[Any], rows: np.ndarray) -> None:
-    for target, source in zip(targets, sources) if len(rows) else ():
+    if not len(rows):
+        return
+    for target, source in zip(targets, sources):
         target[rows] = source[rows]

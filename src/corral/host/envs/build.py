@@ -208,12 +208,13 @@ def time_limit(env: Any) -> int | None:
 
 
 def _with_time_limit(env: Any, limit: int | None) -> Any:
-    """A time limit that is already there is changed, because a second one could never raise it."""
+    """The env with this limit. One that it has already is changed, because a second one could never raise it."""
     if not limit:
         return env
     present = [layer for layer in layers(env) if type(layer).__name__ == "TimeLimit"]
     for layer in present:
-        layer._max_episode_steps, layer._cached_spec = limit, None
+        layer._max_episode_steps = limit
+        layer._cached_spec = None
     if present:
         return env
     if library_of(env) == "gym" and "gym" not in adapters.packages_of(env):
@@ -222,7 +223,7 @@ def _with_time_limit(env: Any, limit: int | None) -> Any:
 
 
 def library_of(env: Any) -> str:
-    """An env that inherits from neither library's class is taken to follow the old API."""
+    """The library whose API it follows. An env that inherits from neither one's class counts as old `gym`."""
     return "gymnasium" if any(c.__module__ == "gymnasium.core" for c in type(env).__mro__) else "gym"
 
 

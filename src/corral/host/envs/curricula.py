@@ -45,19 +45,23 @@ def restore(simulator: Any, state: Mapping[str, Any]) -> None:
     if _COUNTER in state and (owner := _counter_owner(env)) is not None:
         setattr(owner, _COUNTER, int(state[_COUNTER][0]))
     terrain = _terrain(env)
-    for name in _TERRAIN if terrain is not None and _TERRAIN[0] in state else ():
-        target, values = getattr(terrain, name), state[name].copy()
-        if tuple(target.shape) != values.shape:
-            simulator.say(_OTHER_SIZE)
-            break
-        target[:] = like(target, values)
+    if terrain is not None and _TERRAIN[0] in state:
+        for name in _TERRAIN:
+            target, values = getattr(terrain, name), state[name].copy()
+            if tuple(target.shape) != values.shape:
+                simulator.say(_OTHER_SIZE)
+                break
+            target[:] = like(target, values)
     if _OWN in state and (give := own_state.method(env, own_state.SET)):
         give(json.loads(state[_OWN].tobytes()))
 
 
 @contextlib.contextmanager
 def held_still(env: Any) -> Iterator[None]:
-    """At a reset, a terrain curriculum judges how far each robot has walked. In a new simulator none has."""
+    """Keep a terrain curriculum from changing its levels.
+
+    At a reset it judges how far each robot has walked, and in a new simulator none has.
+    """
     terrain = _terrain(env)
     names = [name for name in _LEVEL_CHANGERS if hasattr(terrain, name)]
     for name in names:

@@ -104,9 +104,13 @@ class BorrowedGenerators(Generators):
 
     def __init__(self) -> None:
         self._own: dict[str, Any] = {}
+        """By library, the envs' states, while the user's are in place."""
         self._users: dict[str, Any] = {}
+        """The user's states, while the envs' are in place."""
         self._used: set[str] = set()
+        """The libraries from which the envs have drawn."""
         self._unchanged: dict[str, Any] = {}
+        """The fingerprints that the generators keep unless an env draws. Empty if nobody is watching."""
         self._requests = 0
 
     def seed(self, purpose: int, *numbers: int) -> None:

@@ -24,14 +24,13 @@ UNSCORED = "corral/unscored"
 
 def detached(info: Info) -> Info:
     """A copy that a reset cannot change, for envs that reuse their info or its arrays."""
-    return {
-        key: detached(value)
-        if type(value) is dict
-        else value.copy()
-        if isinstance(value, np.ndarray)
-        else value
-        for key, value in info.items()
-    }
+    copy: Info = {}
+    for key, value in info.items():
+        if type(value) is dict:
+            copy[key] = detached(value)
+        else:
+            copy[key] = value.copy() if isinstance(value, np.ndarray) else value
+    return copy
 
 
 def scalars(info: Info) -> dict[str, float]:

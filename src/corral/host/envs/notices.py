@@ -11,7 +11,7 @@ def topic(notice: str) -> str:
 
 
 def reply_key(training: bool) -> str:
-    """Where a reply has its notices. The vector envs warn of "warnings", and sampling of "notices"."""
+    """The key of a reply's notices. Training and sampling read one key, and the vector envs another."""
     return "notices" if training else "warnings"
 
 

@@ -31,6 +31,8 @@ def keeps_state(env: Any) -> bool:
 
 
 class OwnStates:
+    """Stores the state of each of a worker's envs, and gives it back to one that is new or resumed."""
+
     def __init__(self, arrays: Arrays) -> None:
         self._copies = arrays["env_state"]
         self._is_given = arrays["env_state_is_given"]
@@ -72,6 +74,7 @@ class OwnStates:
 
 
 def method(env: Any, name: str) -> Any:
+    """The method of the outermost layer whose class has it, or None."""
     layers = build.layers(env)
     return next((getattr(layer, name) for layer in layers if hasattr(type(layer), name)), None)
 

@@ -32,7 +32,7 @@ Their argument is (positional, keywords, whether the call came after the run's f
 
 
 def episode_seed(key: int, episode: int) -> int:
-    """31 bits, because some simulators keep their seed in a C int."""
+    """The seed of an env's episode. It has 31 bits, because some simulators keep their seed in a C int."""
     return int(np.random.SeedSequence([key, episode]).generate_state(1)[0]) >> 1
 
 
@@ -93,7 +93,9 @@ class Host:
         """
         space = self.description["observation_space"]
         self._training = info_format in infos.FOR_TRAINING
-        self.arrays, self._same_step, self._info_format = arrays, same_step, info_format
+        self.arrays = arrays
+        self._same_step = same_step
+        self._info_format = info_format
         self._actions = ActionReader(self.description["action_space"], arrays)
         self._writer, self._final_writer = (
             ObservationWriter(prefix, space, arrays, self.progress, self.notices, self._training)
@@ -241,6 +243,7 @@ class Host:
         return env
 
     def _accept(self, index: int, env: Any) -> None:
+        """Check a new env's spaces, and put Corral's hooks on its `reset` and `step`."""
         self._check_spaces(index, env)
         env = masking.own_env(env)
         self._copies.admit(index, env)
@@ -250,9 +253,10 @@ class Host:
             episode_infos.EpisodeInfos(env, self._info_rules)
 
     def _reset(self, index: int, arguments: dict[str, Any], seeds_process: bool = False) -> Info:
-        """With `seeds_process`, a seed also goes to the process-wide generators.
+        """Start an env's next episode, and return its info.
 
-        That is too slow for every episode, so it is done only where a reset was asked for.
+        With `seeds_process`, a seed also goes to the process-wide generators. That is too slow for every episode,
+        so it is done only where a reset was asked for.
         """
         episode, key = int(self.arrays["episode"][index]), int(self.arrays["seed_key"][index])
         self.arrays["episode"][index] = episode + 1
@@ -306,7 +310,7 @@ class Host:
             suspect_inversion(error)
 
     def _note_flags(self, index: int, terminated: Any, truncated: Any, reward: Any) -> bool:
-        """Returns whether the episode has ended."""
+        """Store an env's flags, and return whether its episode has ended."""
         if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
             say = functools.partial(self.notices.add, index)
             terminated = returns.as_flag("terminated", terminated, reward, say)
@@ -330,9 +334,8 @@ class Host:
     def _conclude_for_training(self, commands: list[int], finals: dict[int, tuple]) -> dict | None:
         """Write the observations, after ending the episodes that gave a value that is not finite."""
         if not sum(map(abs, self._reward)) <= FLOAT32_MAX:
-            for index, found in non_finite_rows(
-                "reward", self.arrays["reward"], range(len(commands))
-            ).items():
+            bad_rewards = non_finite_rows("reward", self.arrays["reward"], range(len(commands)))
+            for index, found in bad_rewards.items():
                 self._reward[index] = 0.0
                 if not self.arrays["non_finite"][index]:
                     self._blow_up(index, found)
@@ -408,7 +411,7 @@ class Host:
 
 
 def _groups_of(env: Any) -> list[dict[str, Any]] | None:
-    """None unless it is a game of several agents."""
+    """The groups of a game's agents. None for an env with one agent."""
     return vars(env).get("corral_groups")
 
 

@@ -123,7 +123,8 @@ def _stack(leaf: Leaf, observations: Sequence[Any], as_given: bool) -> Any:
 
 class ActionReader:
     def __init__(self, space: Description, arrays: Arrays) -> None:
-        self._space, self._arrays = space, arrays
+        self._space = space
+        self._arrays = arrays
         self._names = list(named_leaves("action", space))
         self._is_tree = space["kind"] in ("Dict", "Tuple")
 

@@ -13,7 +13,8 @@ _MOST_STEPS = 27_000
 
 def preprocess(env: Any) -> Any:
     """Takes a game made with frameskip=1. Its observations become [4, 84, 84] uint8."""
-    wrappers, limit = importlib.import_module("gymnasium.wrappers"), build.time_limit(env)
+    wrappers = importlib.import_module("gymnasium.wrappers")
+    limit = build.time_limit(env)
     for layer in build.layers(env):
         if isinstance(layer, wrappers.TimeLimit):  # The user's limit counts steps, and this one frames.
             layer._max_episode_steps = layer._max_episode_steps * _SKIPPED_FRAMES + _MOST_NO_OPS + 1

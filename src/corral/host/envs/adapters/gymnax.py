@@ -14,11 +14,10 @@ def make(order: vector.Order) -> Any:
     gymnax = order.require("gymnax")
     build.require_known(order.task, list(gymnax.registered_envs), "gymnax")
     _, usual = gymnax.make(order.task)
-    is_parameter = {field.name for field in dataclasses.fields(usual)}.__contains__
-    task, parameters = gymnax.make(
-        order.task, **{k: v for k, v in order.kwargs.items() if not is_parameter(k)}
-    )
-    changes = {key: value for key, value in order.kwargs.items() if is_parameter(key)}
+    parameter_names = {field.name for field in dataclasses.fields(usual)}
+    changes = {key: value for key, value in order.kwargs.items() if key in parameter_names}
+    for_task = {key: value for key, value in order.kwargs.items() if key not in parameter_names}
+    task, parameters = gymnax.make(order.task, **for_task)
     if order.limit:
         changes["max_steps_in_episode"] = order.limit
     return Gymnax(order, task, parameters.replace(**changes))

@@ -76,7 +76,8 @@ class _ReadBack:
     """Stands in for the `gym` object, so that a task written for GPU camera tensors gets CPU read-back."""
 
     def __init__(self, gym: Any, explanation: str) -> None:
-        self._gym, self._explanation = gym, explanation
+        self._gym = gym
+        self._explanation = explanation
         self._images: list[tuple[tuple, Any]] = []
         self.warnings: list[str] = []
 
@@ -152,7 +153,8 @@ class Adapter(vector.Adapter):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         env = self.env
-        ages, was_running = to_numpy(env.progress_buf) + 1, to_numpy(env.reset_buf) == 0
+        ages = to_numpy(env.progress_buf) + 1
+        was_running = to_numpy(env.reset_buf) == 0
         observation, reward, done, extras = env.step(self.on_device(actions))
         done, timed_out = to_numpy(done) != 0, to_numpy(extras["time_outs"]) != 0
         if (done & was_running & (to_numpy(env.progress_buf) == 0)).any():

@@ -19,6 +19,8 @@ _SHARED_SCORE = (
 
 
 class Layer:
+    """Wraps an adapter or another layer, and hands on all that it does not override."""
+
     def __init__(self, inner: Any) -> None:
         self._inner = inner
 
@@ -27,7 +29,7 @@ class Layer:
 
 
 class ClippedActions(Layer):
-    """As the task's own trainer clips them. The policy still learns from what it drew."""
+    """Clips actions as the task's own trainer does. The policy still learns from what it drew."""
 
     def __init__(self, inner: Any, limit: float) -> None:
         super().__init__(inner)

@@ -41,7 +41,10 @@ class Adapter(vector.Adapter):
         return super().reset(seed, options)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        """ManiSkill ends an episode at its success. To a learner that forfeits all later rewards, so it would hover."""
+        """For a learner, a success does not terminate the episode, as it does in ManiSkill.
+
+        That would forfeit all later rewards, so the policy would learn to stop just short of it.
+        """
         observation, reward, terminated, truncated, info = super().step(actions)
         outcome = info.get("final_info", info)
         if not self.is_for_learner or "success" not in outcome:

@@ -91,9 +91,8 @@ class Adapter(vector.Adapter):
 
 def _groups(observation: Any, privileged: Any, extras: Mapping[str, Any]) -> Any:
     if not is_tensor(observation):
-        return map_leaves(
-            lambda leaf: leaf, observation.to_dict() if hasattr(observation, "to_dict") else observation
-        )
+        groups = observation.to_dict() if hasattr(observation, "to_dict") else observation
+        return map_leaves(lambda leaf: leaf, groups)  # As new, plain dicts.
     if privileged is None:
         privileged = extras.get("observations", {}).get(CRITIC)
     return observation if privileged is None else {"policy": observation, CRITIC: privileged}

@@ -47,7 +47,8 @@ class Order:
 
     def require(self, *modules: str) -> Any:
         """Import these in order, and the user's module after them. Returns the first."""
-        return [build.import_module(name) for name in (*modules, self.module) if name][0]  # noqa: RUF015
+        imported = [build.import_module(name) for name in (*modules, self.module) if name]
+        return imported[0]
 
     @property
     def limit_argument(self) -> dict[str, int]:
@@ -148,19 +149,19 @@ class Adapter:
 
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> dict[int, Any]:
         """`Host.call`, done once for the simulator. A result with one item per row is dealt out."""
-        first, holds_envs = next(iter(arguments.values())), hasattr(self.env, "set_attr")
+        first = next(iter(arguments.values()))
+        holds_envs = hasattr(self.env, "set_attr")
         if operation == "is_wrapped":
             return dict.fromkeys(arguments, False)
         if operation == "call_each":
             self._call_each(name, list(arguments.values()))
             return {}
-        if operation == "update" or (
-            operation == "set" and not holds_envs and len(set(map(id, arguments.values()))) > 1
-        ):
+        sets_several_values = operation == "set" and len(set(map(id, arguments.values()))) > 1
+        if operation == "update" or (sets_several_values and not holds_envs):
             raise TypeError("a batched simulator is one object, so its envs cannot be changed one by one")
         if operation == "set" and holds_envs:
             old = self.env.get_attr(name) if len(arguments) < self.rows else [None] * self.rows
-            self.env.set_attr(name, [arguments.get(*pair) for pair in enumerate(old)])
+            self.env.set_attr(name, [arguments.get(row, value) for row, value in enumerate(old)])
         elif operation == "set":
             setattr(self._owner(name), name, first)
         values, keywords = first if operation == "call" else ((), {})
@@ -188,6 +189,7 @@ class Adapter:
 
 
 def is_one_per_row(value: Any) -> bool:
+    """Whether it holds an object for each row, and is no batch of numbers."""
     return isinstance(value, list) or getattr(value, "dtype", None) == np.dtype(object)
 
 
