@@ -15,7 +15,7 @@ from corral.learning import optimisers as adam
 from corral.learning import returns
 from corral.policy import noise
 from corral.policy.actions import Actions
-from corral.policy.distributions import Categorical, Draws, Gaussian, SquashedGaussian
+from corral.policy.distributions import Categorical, Gaussian, SquashedGaussian
 from corral.policy.features import Features
 from corral.policy.normaliser import Moments
 from corral.policy.readings import choose_readings
@@ -108,7 +108,7 @@ def test_noise_depends_only_on_key_and_position(first, skipped, width):
 
 
 def test_samples_follow_their_distributions():
-    draws = Draws(noise.stream_keys(0, noise.Stream.ACTIONS, 1, 20_000)[0], 0, 1)
+    draws = noise.Draws(noise.stream_keys(0, noise.Stream.ACTIONS, 1, 20_000)[0], 0, 1)
     logits = np.tile(np.log([0.1, 0.2, 0.7, 3, 1], dtype=np.float32), (20_000, 1))
     choices, log_probability = Categorical(
         Actions(describe(spaces.MultiDiscrete([3, 2]))), None, draws

@@ -8,17 +8,12 @@ import numpy as np
 from corral.host.data.shared import Arrays, Layout
 from corral.host.data.tensors import to_numpy
 from corral.policy.architecture import Architecture
-from corral.policy.distributions import (
-    DISTRIBUTIONS,
-    Draws,
-    for_users,
-    masked,
-    warm_up_noise,
-    warm_up_samples,
-)
+from corral.policy.distributions import DISTRIBUTIONS, for_users, masked
+from corral.policy.noise import Draws
 from corral.policy.normaliser import normalise
 from corral.policy.parameters import Binder
 from corral.policy.spec import PolicySpec
+from corral.policy.warm_up import warm_up_noise, warm_up_samples
 
 Weights = Arrays
 """All that acting needs, each with a leading member axis:

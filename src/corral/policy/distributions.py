@@ -8,14 +8,13 @@ policies and exports use the static methods, on tensors.
 
 import abc
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from corral.host.data.tensors import is_tensor, library_of, like, loaded_torch
-from corral.policy import noise
+from corral.host.data.tensors import is_tensor, library_of, loaded_torch
 from corral.policy.actions import Actions
+from corral.policy.noise import Draws
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _SMALLEST_RADIUS = 1e-6
@@ -26,27 +25,6 @@ _LOG_STD_RADIUS = 3.5
 _LOWEST_LEGAL_LOGIT = -1e30
 _ILLEGAL_LOGIT = -1e35
 """Its probability is exactly 0. It is finite, so that entropies and their gradients are."""
-
-
-@dataclass(frozen=True)
-class Draws:
-    """Which noise to draw."""
-
-    keys: Any  # [rows]
-    first_step: int
-    steps: int
-
-    def normal(self, width: int) -> Any:
-        """[rows, steps, width]"""
-        return noise.normal(self.keys, self.first_step, self.steps, width)
-
-    def uniform(self, width: int) -> Any:
-        """[rows, steps, width]"""
-        return noise.uniform(self.keys, self.first_step, self.steps, width)
-
-    def others(self) -> "Draws":
-        """Draws that are independent of these. Keys are odd, so their complements are nobody else's."""
-        return Draws(~self.keys, self.first_step, self.steps)
 
 
 class Distribution(abc.ABC):
@@ -94,9 +72,8 @@ class Distribution(abc.ABC):
         distributions = loaded_torch().distributions
         centre = outputs.new_tensor(actions.centre)
         radius = outputs.new_tensor(np.maximum(actions.radius, _SMALLEST_RADIUS))
-        if isinstance(
-            samples, distributions.Independent
-        ):  # It stays a normal, which has a mean and an entropy.
+        if isinstance(samples, distributions.Independent):
+            # It stays a normal, which has a mean and an entropy.
             return _independent_normal(samples.mean * radius + centre, samples.stddev * radius)
         from corral.policy.torch.transforms import SafeTanh
 
@@ -231,7 +208,9 @@ class Categorical(Distribution):
         """The log-probability of samples and the entropy, [P, B] each, on tensors."""
         torch = loaded_torch()
         log_shares = [logits.log_softmax(-1) for logits in outputs.split(list(actions.categories), dim=-1)]
-        taken = [own.gather(-1, samples[..., index, None].long()) for index, own in enumerate(log_shares)]
+        taken = [
+            choice.gather(-1, samples[..., index, None].long()) for index, choice in enumerate(log_shares)
+        ]
         joined = torch.cat(log_shares, dim=-1)
         return torch.cat(taken, dim=-1).sum(-1), -(joined.exp() * joined).sum(-1)
 
@@ -440,21 +419,6 @@ def for_users(name: str, actions: Actions, outputs: Any, log_std: Any, mask: Any
 
     flat = DISTRIBUTIONS[name].in_env_units(actions, masked(outputs, mask, -math.inf), log_std)
     return OverTrees(flat, actions, outputs.device) if actions.is_tree else flat
-
-
-def warm_up_noise(actions: Actions, draws: Draws, is_masked: bool) -> Any:
-    """[rows, steps, ...] for `warm_up_samples`."""
-    if is_masked:
-        return draws.uniform(actions.options)
-    unit = draws.uniform(actions.width)
-    if not actions.categories:
-        return 2 * unit - 1
-    return library_of(unit).floor(unit * like(unit, np.array(actions.categories)))
-
-
-def warm_up_samples(actions: Actions, noise: Any, mask: Any) -> Any:
-    """[..., width] uniform over the legal actions, from one step's noise. Without a mask, that is the noise."""
-    return noise if mask is None else Categorical.mode(actions, masked(noise, mask))
 
 
 def _split(values: Any, first: int) -> tuple[Any, Any]:

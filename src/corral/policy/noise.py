@@ -6,6 +6,7 @@ tensors with the same bits, and then the numbers are drawn on their device.
 """
 
 import enum
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,27 @@ class Stream(enum.IntEnum):
     HINDSIGHT = 9
     LINEUPS = 20
     LEAGUE = 21
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The noise of some rows over some consecutive steps. It is drawn when it is asked for."""
+
+    keys: Any  # [rows]
+    first_step: int
+    steps: int
+
+    def normal(self, width: int) -> Any:
+        """[rows, steps, width]"""
+        return normal(self.keys, self.first_step, self.steps, width)
+
+    def uniform(self, width: int) -> Any:
+        """[rows, steps, width]"""
+        return uniform(self.keys, self.first_step, self.steps, width)
+
+    def others(self) -> "Draws":
+        """Draws that are independent of these. Keys are odd, so their complements are nobody else's."""
+        return Draws(~self.keys, self.first_step, self.steps)
 
 
 def stream_keys(seed: int, stream: Stream, members: int, count: int = 1) -> np.ndarray:

@@ -10,10 +10,11 @@ from torch import Tensor
 from corral.policy import noise
 from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture
-from corral.policy.distributions import DISTRIBUTIONS, Draws, warm_up_noise, warm_up_samples
+from corral.policy.distributions import DISTRIBUTIONS
 from corral.policy.torch.acting import ActingNetwork
 from corral.policy.torch.graphs import graphed
 from corral.policy.torch.networks import Tensors
+from corral.policy.warm_up import warm_up_noise, warm_up_samples
 
 
 class Choice(NamedTuple):
@@ -60,7 +61,7 @@ class DeviceActing:
                 self._weights[name] = torch.tensor(array, device=self._device)
             else:  # In place, because the graph reads these tensors.
                 self._weights[name].copy_(torch.from_numpy(array))
-        draws = Draws(self._keys, first_step, steps)
+        draws = noise.Draws(self._keys, first_step, steps)
         self._noise = self._kind.noise(self._actions, draws).unflatten(0, self._shape)
         is_warming_up = "random" in weights and weights["random"].any()
         self._random = (
