@@ -111,8 +111,8 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
 
     @property
     def envs_per_member(self) -> int:
-        own = self.algorithm
-        usual = own.presets[self.preset].num_envs if self.preset else own.default_num_envs
+        algorithm = self.algorithm
+        usual = algorithm.presets[self.preset].num_envs if self.preset else algorithm.default_num_envs
         return self.num_envs or self.listed_envs or usual
 
     @property
@@ -120,9 +120,9 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
         """PBT's default leaves alone what the user has set, and what the algorithm adapts by itself."""
         if self.search or not self.pbt:
             return self.search
-        own = self.algorithm
-        names = own.default_search.keys() - own.chosen().keys() - own.overridden().keys()
-        ranges = {**own.default_search, **(own.self_play_search if self.self_play else {})}
+        algorithm = self.algorithm
+        names = algorithm.default_search.keys() - algorithm.chosen().keys() - algorithm.overridden().keys()
+        ranges = {**algorithm.default_search, **(algorithm.self_play_search if self.self_play else {})}
         return {name: ranges[name] for name in names}
 
     @property
@@ -207,8 +207,10 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
                 f"{self.listed_envs} envs are listed, which cannot be dealt evenly onto {envs} "
                 "(population x num_envs). Leave num_envs out."
             )
-        own = self.algorithm
-        per_member: dict[str, Any] = {own.prefix + name: value for name, value in own.tunables().items()}
+        algorithm = self.algorithm
+        per_member: dict[str, Any] = {
+            algorithm.prefix + name: value for name, value in algorithm.tunables().items()
+        }
         per_member["member_env_kwargs (or a list in env_kwargs)"] = self.member_env_kwargs or None
         for name, value in per_member.items():
             if isinstance(value, tuple) and len(value) != self.population:
@@ -218,12 +220,12 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
                 )
 
     def _check_search(self) -> None:
-        own = self.algorithm
-        object.__setattr__(self, "search", parse_space(self.search, own))
-        object.__setattr__(self, "schedule", parse_schedule(self.schedule, own))
+        algorithm = self.algorithm
+        object.__setattr__(self, "search", parse_space(self.search, algorithm))
+        object.__setattr__(self, "schedule", parse_schedule(self.schedule, algorithm))
         if self.pbt and not self.search_space:
             raise ConfigError(
-                f"pbt has nothing to search, since {', '.join(own.default_search)} are all set. "
+                f"pbt has nothing to search, since {', '.join(algorithm.default_search)} are all set. "
                 "Leave some out, or give ranges in search."
             )
         if self.rank_by == "return" and any(name.startswith(SHAPING) for name in self.search):
@@ -231,11 +233,11 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
                 "search changes the reward's weights, so the member with the largest weights would have the "
                 "best return. Set rank_by to a key of the info that does not depend on them."
             )
-        for name, given in own.chosen().items():
+        for name, given in algorithm.chosen().items():
             for value in values.listed(float)(given) if name in self.search else ():
                 if not contains(self.search[name], value):
                     raise ConfigError(
-                        f"{own.prefix}{name} is {value:g}, which is outside search.{name}. "
+                        f"{algorithm.prefix}{name} is {value:g}, which is outside search.{name}. "
                         "Leave it out, or widen the range."
                     )
 

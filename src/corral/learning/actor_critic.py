@@ -22,7 +22,7 @@ _SMALL_GAIN = 0.01
 
 
 class ActorCritic(OnPolicy):
-    own: ActorCriticConfig
+    algorithm: ActorCriticConfig
 
     def _specify(self, common: PolicySpec) -> PolicySpec:
         actions = common.actions()
@@ -30,30 +30,32 @@ class ActorCritic(OnPolicy):
         return dataclasses.replace(
             common,
             distribution="mixed" if actions.is_mixed else distribution,
-            hidden=self.own.hidden,
-            critic_hidden=self.own.hidden if self.own.critic_hidden is None else self.own.critic_hidden,
-            activation=self.own.activation,
+            hidden=self.algorithm.hidden,
+            critic_hidden=self.algorithm.hidden
+            if self.algorithm.critic_hidden is None
+            else self.algorithm.critic_hidden,
+            activation=self.algorithm.activation,
         )
 
     def _initial_parts(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
         return {
             "actor": self._initial_network(self.architecture.actor, generator, _ACTOR_GAIN),
-            "log_std": np.array(math.log(self.own.initial_deviation or 1)),
+            "log_std": np.array(math.log(self.algorithm.initial_deviation or 1)),
             "critic": self._initial_network(self.architecture.critic, generator, 1.0),
         }
 
     def _initial_network(
         self, network: Network, generator: np.random.Generator, last_gain: float
     ) -> np.ndarray:
-        if self.own.initial_weights == "small" and isinstance(network, Mlp):
+        if self.algorithm.initial_weights == "small" and isinstance(network, Mlp):
             return network.uniform(generator, _SMALL_GAIN)
         return initial_parameters(network, generator, last_gain)
 
     def start_from(self, changes: Arrays) -> None:
         """An `initial_deviation` says how much a fine-tuned agent should explore."""
         parameters = changes["parameters"].copy()
-        if self.own.initial_deviation is not None:
-            parameters[:, self.parts.columns("log_std")] = math.log(self.own.initial_deviation)
+        if self.algorithm.initial_deviation is not None:
+            parameters[:, self.parts.columns("log_std")] = math.log(self.algorithm.initial_deviation)
         super().start_from(changes | {"parameters": parameters})
 
     def _values(self, inputs: Any, members: np.ndarray) -> Any:

@@ -43,17 +43,18 @@ class OffPolicy(Learner):
 
     def __init__(self, config: RunSettings, *rest: Any) -> None:
         assert isinstance(config.algorithm, ReplayConfig)
-        self.own = config.algorithm
+        self.algorithm = config.algorithm
+        """Its settings as the run began. For one in which members may differ, ask `setting`."""
         envs = config.envs_per_member
-        self.fragment_steps = self.own.fragment_steps or max(1, _STEPS_PER_ROUND // envs)
-        self._updates_per_step = self.own.updates_per_step or min(
-            self.own.usual_updates_per_step, _MOST_DEFAULT_UPDATES / envs
+        self.fragment_steps = self.algorithm.fragment_steps or max(1, _STEPS_PER_ROUND // envs)
+        self._updates_per_step = self.algorithm.updates_per_step or min(
+            self.algorithm.usual_updates_per_step, _MOST_DEFAULT_UPDATES / envs
         )
         super().__init__(config, *rest)
-        self.batch = self.team.part_of(self.own.batch)
+        self.batch = self.team.part_of(self.algorithm.batch)
 
         # One fragment must fit even if each of its steps ends an episode.
-        self._most_slots = max(math.ceil(self.own.replay_steps / envs), 2 * self.fragment_steps) + 1
+        self._most_slots = max(math.ceil(self.algorithm.replay_steps / envs), 2 * self.fragment_steps) + 1
         # No run can fill more than two slots per step, so a short one needs no large store.
         slots = min(self._most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
         observed: Layout = {"features": ((self.features.size,), self.feature_dtype.str)}
@@ -62,7 +63,7 @@ class OffPolicy(Learner):
         }
         if self.policy.masked:
             observed["mask"] = ((self.actions.options,), "?")
-        advice = f"Lower {self.own.prefix}replay_steps or population."
+        advice = f"Lower {self.algorithm.prefix}replay_steps or population."
         goals = Goals(self.policy, self.feature_dtype) if config.hindsight else None
         notes = Hindsight.notes_layout(goals) if goals else None
         self.replay = Replay(
@@ -114,9 +115,9 @@ class OffPolicy(Learner):
             self.priorities.choose(words) if self.priorities else (self.replay.choose(words, extent), None)
         )
         if self.hindsight:
-            batches = self.hindsight.gather(places, first_sample, self.own.return_steps, gamma)
+            batches = self.hindsight.gather(places, first_sample, self.algorithm.return_steps, gamma)
         else:
-            batches = self.replay.gather(places, self.own.return_steps, gamma)
+            batches = self.replay.gather(places, self.algorithm.return_steps, gamma)
         if weights is not None:
             batches["weight"] = self.engine.upload(weights)
         for name in ("features", "next_features") if normaliser else ():
@@ -125,7 +126,7 @@ class OffPolicy(Learner):
 
     def weights(self, number: int) -> Weights:
         # An agent that has been trained before collects better first steps than chance does.
-        is_random = self._steps_before(number) < self.own.warm_up_steps and self.config.init is None
+        is_random = self._steps_before(number) < self.algorithm.warm_up_steps and self.config.init is None
         return super().weights(number) | {"random": np.full((self.members, 1), is_random, np.float32)}
 
     def step_work(self) -> int:
@@ -190,4 +191,4 @@ class OffPolicy(Learner):
         self._observe(self.hindsight.as_learned_from(seen, notes) if self.hindsight else seen)
 
     def _updates_before(self, number: int) -> int:
-        return int(max(self._steps_before(number) - self.own.warm_up_steps, 0) * self._updates_per_step)
+        return int(max(self._steps_before(number) - self.algorithm.warm_up_steps, 0) * self._updates_per_step)

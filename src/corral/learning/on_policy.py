@@ -67,8 +67,9 @@ class OnPolicy(Learner):
 
     def __init__(self, config: RunSettings, *rest: Any) -> None:
         assert isinstance(config.algorithm, OnPolicyConfig)
-        self.own = config.algorithm
-        self.fragment_steps = self.own.fragment_steps
+        self.algorithm = config.algorithm
+        """Its settings as the run began. For one in which members may differ, ask `setting`."""
+        self.fragment_steps = self.algorithm.fragment_steps
         super().__init__(config, *rest)
         self._returns.add_arrays(self.members, self.envs)
         self.samples = self.envs * self.fragment_steps
@@ -203,7 +204,7 @@ class OnPolicy(Learner):
     def _scaled_rewards(self, fragment: Fragment) -> np.ndarray:
         """Rewards over the running deviation of the discounted return."""
         rewards = self._rewards(fragment)
-        if not self.own.normalise_rewards:
+        if not self.algorithm.normalise_rewards:
             return rewards
         self._returns.observe(rewards, fragment, self.setting("gamma"))
         return np.clip(rewards * self._returns.scale[:, None, None], -LIMIT, LIMIT)
@@ -211,7 +212,9 @@ class OnPolicy(Learner):
     def _remaining_share(self, steps_before: int) -> float:
         """What the schedule multiplies the learning rate by."""
         return (
-            max(1 - steps_before / self.config.steps, 0) if self.own.learning_rate_schedule == "linear" else 1
+            max(1 - steps_before / self.config.steps, 0)
+            if self.algorithm.learning_rate_schedule == "linear"
+            else 1
         )
 
     def _shuffled(self, number: int, epochs: int, count: int) -> Any:
@@ -227,7 +230,7 @@ class OnPolicy(Learner):
         require_memory(
             self.members * self.samples * (sample_bytes + 32 * epochs),
             "One update's batch",
-            f"Lower population, num_envs or {self.own.prefix}fragment_steps.",
+            f"Lower population, num_envs or {self.algorithm.prefix}fragment_steps.",
         )
 
 

@@ -39,7 +39,7 @@ class A3C(ActorCritic):
         self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine
     ) -> None:
         super().__init__(config, observation_space, action_space, engine)
-        self.update_steps = self.own.fragment_steps
+        self.update_steps = self.algorithm.fragment_steps
         self.fragment_steps = max(_STEPS_PER_REPORT // self.update_steps, 1) * self.update_steps
         """An actor reports its rewards after several updates."""
         del self.state["first_moments"], self.trained["first_moments"]  # RMSProp has none.

@@ -19,7 +19,7 @@ _LOWEST_EPSILON = 1e-30
 class EpsilonGreedy:
     """An acting `Shortcut`."""
 
-    own: DQNConfig
+    algorithm: DQNConfig
     network: Mlp
     order: np.ndarray
     """The network's parameters, in the order in which `network` has them."""
@@ -28,7 +28,7 @@ class EpsilonGreedy:
     def __call__(self, weights: Weights, bind: Binder, members: np.ndarray) -> Outputs:
         network = bind(self.network, weights["parameters"].take(self.order, axis=1), members)
         epsilon = self._epsilon(weights["settings"])[members, None]
-        actions = np.arange(self.network.outputs // self.own.atoms - self.own.duelling)
+        actions = np.arange(self.network.outputs // self.algorithm.atoms - self.algorithm.duelling)
 
         def log_chances(options: Any) -> tuple[np.ndarray, np.ndarray]:
             """[rows, 1] that of the best action, and that of each other, among so many legal `options`."""
@@ -55,12 +55,12 @@ class EpsilonGreedy:
 
     def _values(self, outputs: np.ndarray) -> np.ndarray:
         """[rows, actions], or with one atom those plus a number for each row, which changes no choice."""
-        own = self.own
-        if own.atoms == 1:
-            return outputs[:, :-1] if own.duelling else outputs
-        logits = outputs.reshape(len(outputs), -1, own.atoms)
-        if own.duelling:
+        algorithm = self.algorithm
+        if algorithm.atoms == 1:
+            return outputs[:, :-1] if algorithm.duelling else outputs
+        logits = outputs.reshape(len(outputs), -1, algorithm.atoms)
+        if algorithm.duelling:
             logits = formulas.with_state_value(logits)
         shares = np.exp(logits - logits.max(axis=2, keepdims=True))
-        atoms = formulas.atom_returns(own, np.arange(own.atoms))
+        atoms = formulas.atom_returns(algorithm, np.arange(algorithm.atoms))
         return np.asarray(shares @ atoms / shares.sum(axis=2))

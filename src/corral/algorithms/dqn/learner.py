@@ -30,49 +30,49 @@ class Totals(NamedTuple):
 
 
 class DQNLearner(KernelLearner):
-    own: DQNConfig
+    algorithm: DQNConfig
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        own = self.own
-        outputs = (self.actions.options + own.duelling) * own.atoms
+        algorithm = self.algorithm
+        outputs = (self.actions.options + algorithm.duelling) * algorithm.atoms
         self._network = Mlp(
-            (self.architecture.actor_inputs, *own.hidden, outputs), "relu", own.normalise_layers
+            (self.architecture.actor_inputs, *algorithm.hidden, outputs), "relu", algorithm.normalise_layers
         )
         if isinstance(self.engine, FusedEngine):
             order = self._to_kernel[self.parts.columns("network")]
-            self.acting_shortcut = EpsilonGreedy(own, self._network, order, self.policy.member_settings)
+            self.acting_shortcut = EpsilonGreedy(algorithm, self._network, order, self.policy.member_settings)
 
     def _run_kernel(
         self, engine: FusedEngine, state: Arrays, updates: range, number: int
     ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        own = self.own
+        algorithm = self.algorithm
         batches, has_data = self._valid_sample(updates)
         shape = batches["outcomes"].shape[:-1]
         errors = np.zeros(shape, np.float32)
         table = np.zeros((self.members, len(Totals._fields)), np.float32)
         engine.core.dqn(
             sizes=self._network.sizes,
-            normalises_layers=own.normalise_layers,
-            is_double=own.double,
-            duelling=own.duelling,
-            atoms=own.atoms,
-            lowest_return=own.lowest_return,
-            highest_return=own.highest_return,
+            normalises_layers=algorithm.normalise_layers,
+            is_double=algorithm.double,
+            duelling=algorithm.duelling,
+            atoms=algorithm.atoms,
+            lowest_return=algorithm.lowest_return,
+            highest_return=algorithm.highest_return,
             **state,
             **{name: batches[name] for name in ("features", "next_features", "actions", "outcomes")},
             next_mask=batches.get("next_mask", np.zeros((*shape, 0))).astype(np.float32),
             weights=self._loss_weights(batches["weight"], number)
-            if own.prioritised
+            if algorithm.prioritised
             else np.ones_like(errors),
             first_update=updates.start,
-            target_period=own.target_period,
+            target_period=algorithm.target_period,
             settings=np.stack(self._kernel_settings(number), axis=1, dtype=np.float32),
             errors=errors,
             totals=table,
             threads=engine.threads_for(self.members, self.batch, self._trained_size, beside_actors=True),
         )
-        if own.prioritised:
+        if algorithm.prioritised:
             self._new_priorities.append(formulas.priority(errors, self._per_sample("priority_exponent")))
         steps = has_data.sum(axis=1)
         return {name: (sums, steps) for name, sums in Totals(*table.T)._asdict().items()}

@@ -39,7 +39,7 @@ class AgentLearner(Learner):
     has_own_losses = True
 
     def __init__(self, algorithm: Any, *arguments: Any) -> None:
-        self._algorithm = algorithm
+        self._algorithm_class = algorithm
         super().__init__(*arguments)
         upload = functools.partial(torch.as_tensor, device=self.engine.device)
         self.fixed_settings = frozenset(self._agent.read_in_build & {*self.policy.member_settings})
@@ -81,15 +81,15 @@ class AgentLearner(Learner):
         super().start_from(changes | {"parameters": parameters})
 
     def _specify(self, common: PolicySpec) -> PolicySpec:
-        own = self.config.algorithm
-        tunables = own.tunables()
-        shared = {field.name: getattr(own, field.name) for field in dataclasses.fields(own)}
+        algorithm = self.config.algorithm
+        tunables = algorithm.tunables()
+        shared = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
         spec = dataclasses.replace(
             common,
-            algorithm=self._algorithm,
+            algorithm=self._algorithm_class,
             algorithm_settings=shared | {name: float(np.ravel(value)[0]) for name, value in tunables.items()},
             member_settings=tuple(tunables),
-            narrow_pictures=self._algorithm.learns_from == "replay" and not common.actions().categories,
+            narrow_pictures=self._algorithm_class.learns_from == "replay" and not common.actions().categories,
         )
         agent = Architecture(spec, self.engine.device).agent
         assert agent is not None
@@ -150,27 +150,27 @@ class AgentLearner(Learner):
         for name in sorted(self.fixed_settings):
             if name in config.search or name in scheduled or np.ptp(self.setting(name)):
                 raise ConfigError(
-                    f"{self._algorithm.__name__}.build reads {name}, so it is the same for all members for the whole "
-                    "run. Give it one value, or read it in act and loss instead."
+                    f"{self._algorithm_class.__name__}.build reads {name}, so it is the same for all members for the "
+                    "whole run. Give it one value, or read it in act and loss instead."
                 )
 
 
 class FragmentsLearner(AgentLearner, OnPolicy):
-    own: FromFragmentsConfig
+    algorithm: FromFragmentsConfig
     batch_fields = FROM_FRAGMENTS
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._require_room_for_batch(self.own.epochs)
+        self._require_room_for_batch(self.algorithm.epochs)
         self._number = 0
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         self._number = number
         batch = self.prepare(fragment)
         upload = self.engine.upload
-        order = upload(self._shuffled(number, self.own.epochs, self.samples)).long()
+        order = upload(self._shuffled(number, self.algorithm.epochs, self.samples)).long()
         tables = {name: upload(table) for name, table in batch.tables.items()}
-        minibatch = self.team.part_of(self.own.minibatch)
+        minibatch = self.team.part_of(self.algorithm.minibatch)
         share = self._remaining_share(self._steps_before(number))
         each = minibatches(tables, order, minibatch)
         metrics = self._means(
@@ -180,7 +180,7 @@ class FragmentsLearner(AgentLearner, OnPolicy):
         return metrics | ({"explained_variance": batch.explained_variance} if self._agent.has_value else {})
 
     def gradient_steps(self) -> int:
-        return self.own.epochs * math.ceil(self.samples / self.team.part_of(self.own.minibatch))
+        return self.algorithm.epochs * math.ceil(self.samples / self.team.part_of(self.algorithm.minibatch))
 
     def _values(self, inputs: Any, members: np.ndarray) -> Any:
         if not (self._agent.has_value and len(members)):
@@ -196,12 +196,12 @@ class FragmentsLearner(AgentLearner, OnPolicy):
 
 
 class ReplayLearner(AgentLearner, OffPolicy):
-    own: FromReplayConfig
+    algorithm: FromReplayConfig
     batch_fields = (*FROM_REPLAY, "weight")
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        if self.members * self.own.batch * self.parts.size < _SMALL_UPDATE and not self.config.threads:
+        if self.members * self.algorithm.batch * self.parts.size < _SMALL_UPDATE and not self.config.threads:
             self.engine.threads = max(self.engine.threads - 1, 1)
         if self._step.prioritises:
             self._use_priorities()
@@ -229,7 +229,7 @@ class ReplayLearner(AgentLearner, OffPolicy):
 
     def _rate_share(self, number: int) -> np.ndarray:
         """[P] what the learning rates are multiplied by after the `number`th fragment."""
-        is_linear = self.own.learning_rate_schedule == "linear"
+        is_linear = self.algorithm.learning_rate_schedule == "linear"
         return ~self._too_empty() * (1 - self._progress(number) if is_linear else 1)
 
     def _stored_actions(self, samples: Any) -> Any:

@@ -25,32 +25,34 @@ _MEANS_OVER_SAMPLES = ("policy_loss", "value_loss", "entropy", "approximate_kl",
 
 
 class PPO(ActorCritic):
-    own: PPOConfig
+    algorithm: PPOConfig
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        own = self.own
+        algorithm = self.algorithm
         self._require_room_for_batch(self.setting("epochs").max())
-        self.sequence_steps = min(own.sequence_steps, own.fragment_steps) if self.policy.memory_width else 1
-        if own.fragment_steps % self.sequence_steps:
+        self.sequence_steps = (
+            min(algorithm.sequence_steps, algorithm.fragment_steps) if self.policy.memory_width else 1
+        )
+        if algorithm.fragment_steps % self.sequence_steps:
             raise ConfigError(
-                f"{own.prefix}fragment_steps is {own.fragment_steps}, which sequences of {own.sequence_steps} "
-                f"steps do not fill. Make it a multiple of {own.prefix}sequence_steps."
+                f"{algorithm.prefix}fragment_steps is {algorithm.fragment_steps}, which sequences of "
+                f"{algorithm.sequence_steps} steps do not fill. Make it a multiple of {algorithm.prefix}sequence_steps."
             )
         self._require_even_minibatches()
         self._fit_to(self.samples)
 
-        self._options = {name for name in ("value_clip", "target_kl") if getattr(own, name) is not None}
+        self._options = {name for name in ("value_clip", "target_kl") if getattr(algorithm, name) is not None}
         if "target_kl" in self._options:
             self._add_trained(stopped=np.zeros(self.members, bool))
-        if own.learning_rate_schedule == "adaptive":
+        if algorithm.learning_rate_schedule == "adaptive":
             self._options.add("desired_kl")
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
         has_one_step = self._minibatch >= self.samples and self.setting("epochs").max() == 1
         if has_one_step and self._options & {"target_kl", "desired_kl"}:
             raise ConfigError(
                 "An update has only one gradient step, so there is no KL for target_kl or the adaptive schedule "
-                f"to go by. Raise {own.prefix}epochs or {own.prefix}minibatches."
+                f"to go by. Raise {algorithm.prefix}epochs or {algorithm.prefix}minibatches."
             )
         if not isinstance(self.engine, FusedEngine):
             from corral.algorithms.ppo import losses
@@ -94,30 +96,31 @@ class PPO(ActorCritic):
         key = f"{SETTING}learning_rate"
         if "desired_kl" in self._options:
             restarted = {
-                member: {**own, "adapted_rate": own[key]}
-                for member, own in changes.items()
-                if key in own and ("adapted_rate" not in own or own[key] != self.state[key][member])
+                member: {**change, "adapted_rate": change[key]}
+                for member, change in changes.items()
+                if key in change and ("adapted_rate" not in change or change[key] != self.state[key][member])
             }
             changes = {**changes, **restarted}
         super().change_members(changes)
 
     def _fit_to(self, samples: int) -> None:
         """Size the minibatches for so many samples of each member. A game's moves differ in number each time."""
-        own = self.own
+        algorithm = self.algorithm
         self._sequences = samples // self.sequence_steps
-        if own.minibatches is None:
-            sequences = max(self.team.part_of(own.minibatch) // self.sequence_steps, 1)
+        if algorithm.minibatches is None:
+            sequences = max(self.team.part_of(algorithm.minibatch) // self.sequence_steps, 1)
         else:
-            sequences = math.ceil(self._sequences / own.minibatches)
+            sequences = math.ceil(self._sequences / algorithm.minibatches)
         self._minibatch = sequences * self.sequence_steps
 
     def _require_even_minibatches(self) -> None:
-        own, sequences = self.own, self.samples // self.sequence_steps
-        if own.minibatches is not None and not splits_into(sequences, own.minibatches):
+        algorithm = self.algorithm
+        sequences = self.samples // self.sequence_steps
+        if algorithm.minibatches is not None and not splits_into(sequences, algorithm.minibatches):
             unit = "sequences" if self.sequence_steps > 1 else "samples"
             raise ConfigError(
-                f"{own.prefix}minibatches is {own.minibatches}, but a member's {sequences:,} {unit} do not "
-                "make that many. Choose a number that divides them."
+                f"{algorithm.prefix}minibatches is {algorithm.minibatches}, but a member's {sequences:,} {unit} "
+                "do not make that many. Choose a number that divides them."
             )
 
     def _settings(self, number: int, filled: np.ndarray | float) -> Settings:
@@ -126,6 +129,7 @@ class PPO(ActorCritic):
         def optional(name: str) -> np.ndarray:
             return self.setting(name) if name in self._options else np.full(self.members, np.inf)
 
+        desired_kl = self.algorithm.desired_kl if "desired_kl" in self._options else 0.0
         return Settings(
             learning_rate=self.setting("learning_rate") * self._remaining_share(self._steps_before(number)),
             clip=self.setting("clip"),
@@ -135,8 +139,7 @@ class PPO(ActorCritic):
             epochs=self.setting("epochs"),
             value_clip=optional("value_clip"),
             kl_limit=_KL_TOLERANCE * optional("target_kl") * filled,
-            desired_kl=np.full(self.members, self.own.desired_kl if "desired_kl" in self._options else 0.0)
-            * filled,
+            desired_kl=np.full(self.members, desired_kl) * filled,
         )
 
     def _optimise_fused(

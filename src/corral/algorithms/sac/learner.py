@@ -26,21 +26,25 @@ _SMALLEST_TEMPERATURE = 1e-30
 
 
 class SAC(OffPolicy):
-    own: SACConfig
+    algorithm: SACConfig
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._followed = self.parts.columns("critic", "trunk")
         """What has a target network."""
         self._add_trained(targets=self.state["parameters"][:, self._followed].copy())
-        if self.own.normalise_rewards:
+        if self.algorithm.normalise_rewards:
             self._returns.add_arrays(self.members, self.envs, keeps_largest=True)
         self._noise_keys = self.engine.noise_keys(self._keys(noise.Stream.UPDATE_NOISE))
         if not isinstance(self.engine, FusedEngine):
             from corral.algorithms.sac.losses import Update
 
             self._step = Update(
-                self.architecture, self.config.extra_loss, self.members, self.team, self.own.policy_delay
+                self.architecture,
+                self.config.extra_loss,
+                self.members,
+                self.team,
+                self.algorithm.policy_delay,
             )
 
     def sample(self, updates: range) -> dict[str, Any]:
@@ -60,13 +64,13 @@ class SAC(OffPolicy):
 
     def forget_episodes(self) -> None:
         super().forget_episodes()
-        if self.own.normalise_rewards:
+        if self.algorithm.normalise_rewards:
             self._returns.forget_episodes()
 
     def _rewards(self, fragment: Fragment) -> np.ndarray:
         """Replay keeps them unscaled, since the scale changes."""
         rewards = super()._rewards(fragment)
-        if self.own.normalise_rewards:
+        if self.algorithm.normalise_rewards:
             gamma = self.setting("gamma")
             self._returns.observe(rewards, fragment, gamma)
             if self.hindsight:  # Real returns may all be 0, and then they set no limit to the scale.
@@ -74,7 +78,7 @@ class SAC(OffPolicy):
         return rewards
 
     def _specify(self, common: PolicySpec) -> PolicySpec:
-        self.own.require_returns_within_atoms()
+        self.algorithm.require_returns_within_atoms()
         actions = common.actions()
         if actions.categories:
             choice = next(leaf for leaf in leaves(common.action_space) if leaf.space["kind"] != "Box")
@@ -90,12 +94,14 @@ class SAC(OffPolicy):
         return dataclasses.replace(
             common,
             distribution="squashed",
-            hidden=self.own.hidden,
-            critic_hidden=self.own.hidden if self.own.critic_hidden is None else self.own.critic_hidden,
-            activation=self.own.activation,
-            normalises_layers=self.own.normalise_layers,
+            hidden=self.algorithm.hidden,
+            critic_hidden=self.algorithm.hidden
+            if self.algorithm.critic_hidden is None
+            else self.algorithm.critic_hidden,
+            activation=self.algorithm.activation,
+            normalises_layers=self.algorithm.normalise_layers,
             critics=2,
-            critic_outputs=self.own.critic_atoms,
+            critic_outputs=self.algorithm.critic_atoms,
             critics_read_action=True,
             narrow_pictures=True,
             scalars=("log_temperature",),
@@ -106,13 +112,13 @@ class SAC(OffPolicy):
         critics = [
             initial_parameters(self.architecture.critic, generator, None) for _ in range(self.policy.critics)
         ]
-        log_temperature = np.log([self.own.initial_temperature])
+        log_temperature = np.log([self.algorithm.initial_temperature])
         return {"actor": actor, "critic": np.concatenate(critics), "log_temperature": log_temperature}
 
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
-        if self.own.temperature is not None:
+        if self.algorithm.temperature is not None:
             self._fix_temperature()
-        engine, delay = self.engine, self.own.policy_delay
+        engine, delay = self.engine, self.algorithm.policy_delay
         settings = engine.upload(np.stack(self._settings(), axis=1, dtype=np.float32))
         totals = engine.zeros((self.members, len(Totals._fields)), "f8")
         valid_updates = engine.zeros((self.members, 2), "f8")
@@ -148,15 +154,17 @@ class SAC(OffPolicy):
     def _settings(self) -> Settings:
         learns = ~self._too_empty()
         critic_rate = self.setting("critic_learning_rate") * learns
-        if self.own.critic_atoms > 1 and (self.setting("reward_scale") > 1).any():  # As PBT may make it.
+        if (
+            self.algorithm.critic_atoms > 1 and (self.setting("reward_scale") > 1).any()
+        ):  # As PBT may make it.
             warn(
                 "sac.reward_scale is now over 1, so critics with sac.critic_atoms clip the largest returns. Lower it."
             )
-        running_scale = self._returns.scale if self.own.normalise_rewards else 1
+        running_scale = self._returns.scale if self.algorithm.normalise_rewards else 1
         return Settings(
             actor_rate=self.setting("actor_learning_rate") * learns,
             critic_rate=critic_rate,
-            temperature_rate=critic_rate * (self.own.temperature is None),
+            temperature_rate=critic_rate * (self.algorithm.temperature is None),
             gamma=self.setting("gamma"),
             tau=self.setting("tau"),
             reward_scale=self.setting("reward_scale") * running_scale,
@@ -177,7 +185,7 @@ class SAC(OffPolicy):
             normalises_layers=actor.normalises_layers,
             value_limit=VALUE_LIMIT,
             first_update=first_update,
-            policy_delay=self.own.policy_delay,
+            policy_delay=self.algorithm.policy_delay,
             **self.trained,
             **batches,
             settings=settings,
@@ -191,7 +199,7 @@ class SAC(OffPolicy):
         from corral.learning.batches import single_batches
 
         each = (
-            batch | {"settings": settings, "trains_actor": number % self.own.policy_delay == 0}
+            batch | {"settings": settings, "trains_actor": number % self.algorithm.policy_delay == 0}
             for number, batch in enumerate(single_batches(batches), first_update)
         )
         return self._run_on_torch(self._step, each, first_update)

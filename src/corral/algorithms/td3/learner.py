@@ -32,17 +32,17 @@ class Totals(NamedTuple):
 
 
 class TD3Learner(KernelLearner):
-    own: TD3Config
+    algorithm: TD3Config
 
     def _run_kernel(
         self, engine: FusedEngine, state: Arrays, updates: range, number: int
     ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         batches, has_data = self._valid_sample(updates)
-        architecture, width, delay = self.architecture, self.actions.width, self.own.policy_delay
+        architecture, width, delay = self.architecture, self.actions.width, self.algorithm.policy_delay
         table = np.zeros((self.members, len(Totals._fields)), np.float32)
         engine.core.td3(
-            actor=(architecture.actor_inputs, *self.own.hidden, width),
-            critic=(architecture.critic_inputs + width, *self.own.hidden, 1),
+            actor=(architecture.actor_inputs, *self.algorithm.hidden, width),
+            critic=(architecture.critic_inputs + width, *self.algorithm.hidden, 1),
             **state,
             **batches,
             noise=self._target_noise(updates),
