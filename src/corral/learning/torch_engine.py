@@ -11,6 +11,7 @@ from torch import Tensor
 from corral.devices.machine import available_memory
 from corral.errors import PlacementError
 from corral.host.data.shared import Arrays
+from corral.host.data.tensors import torch_dtype
 from corral.learning.arithmetic import gpu_arithmetic
 from corral.policy import noise
 from corral.policy.parameters import Binder, BoundNetwork
@@ -101,7 +102,7 @@ class TorchEngine:
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         if self.device == "cpu":  # NumPy's zeros take no memory until they are written.
             return torch.from_numpy(np.zeros(shape, dtype))
-        return torch.zeros(shape, dtype=getattr(torch, np.dtype(dtype).name), device=self.device)
+        return torch.zeros(shape, dtype=torch_dtype(dtype), device=self.device)
 
     def take(self, table: Tensor, rows: Tensor) -> Tensor:
         # `index_select` copies whole rows, where plain indexing copies value by value.

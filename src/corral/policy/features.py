@@ -1,7 +1,6 @@
 """Turns a tree of observations into one vector of features, and leaves for an encoder."""
 
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from corral.errors import ConfigError
 from corral.host.data.spaces import Description, Leaf, categories, leaves
-from corral.host.data.tensors import like
+from corral.host.data.tensors import like, loaded_torch, torch_dtype
 from corral.policy.pictures import Picture, as_picture
 from corral.policy.readings import Reading
 
@@ -106,8 +105,7 @@ class Features:
                 values = values[..., part.one_hot.choices] == like(values, part.one_hot.values)
             pieces.append(values)
         if not isinstance(pieces[0], np.ndarray):
-            torch = sys.modules["torch"]
-            return torch.cat([piece.to(getattr(torch, np.dtype(dtype).name)) for piece in pieces], dim=-1)
+            return loaded_torch().cat([piece.to(torch_dtype(dtype)) for piece in pieces], dim=-1)
         joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=-1, dtype=dtype)
         return joined.astype(dtype, order="C")
 

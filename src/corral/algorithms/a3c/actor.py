@@ -14,6 +14,7 @@ from corral.errors import PlacementError
 from corral.host import progress
 from corral.host.data.shared import COMMON, Arrays, map_arrays
 from corral.host.envs.build import Refusal
+from corral.learning.share import Share
 from corral.learning.torch_engine import TorchEngine
 from corral.policy.acting import extras_layout
 from corral.policy.architecture import bind_torch, quickest_binder
@@ -25,10 +26,9 @@ class LearningActor(Actor):
     @relaying
     def attach(self, report: Arrays, config: RunSettings, device: str, seating: Seating, rows: slice) -> None:
         """`report` has the population's state, and this actor's rows of what the supervisor is told."""
+        acting = bind_torch if config.engine == "torch" else quickest_binder()
         try:
-            engine = TorchEngine(
-                device, 1, False, bind_torch if config.engine == "torch" else quickest_binder()
-            )
+            engine = TorchEngine(device, threads=1, compile=False, acting=acting)
         except PlacementError as error:
             raise Refusal(str(error)) from None
         spaces = self.description["observation_space"], self.description["action_space"]
@@ -37,9 +37,7 @@ class LearningActor(Actor):
         }
         self._groups: list[tuple[A3C, Arrays, slice]] = []
         for members, envs, own_rows in seating.blocks(rows):
-            shared = {
-                name: a[members, envs] if name.startswith("env.") else a[members] for name, a in state.items()
-            }
+            shared = Share(members, envs).within(state)
             learner = A3C(_resized(config, *shared["env.steps"].shape), *spaces, engine)
             learner.keep_state_in({name: array for name, array in shared.items() if name not in _PRIVATE})
             self._groups.append((learner, shared, own_rows))
@@ -72,8 +70,11 @@ class LearningActor(Actor):
                 self.progress.enter(progress.POLICY)
                 for learner, shared, rows in self._groups:
                     shape = shared["env.steps"].shape
-                    own = {name: a[rows].reshape(*shape, *a.shape[1:]) for name, a in self._segment.items()}
-                    learner.contribute(shared, as_fragment(own, Infos({}, {}), 0), steps_before)
+                    arrays = {
+                        name: array[rows].reshape(*shape, *array.shape[1:])
+                        for name, array in self._segment.items()
+                    }
+                    learner.contribute(shared, as_fragment(arrays, Infos({}, {}), version=0), steps_before)
         return joined
 
     def _collect_segment(self, start: int) -> Infos:

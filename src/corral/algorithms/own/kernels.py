@@ -50,7 +50,7 @@ class KernelLearner(ReplayLearner):
         The second result [P, updates] says which batches have any valid sample.
         """
         batches = self.sample(updates)
-        valid = batches["outcomes"][..., Outcomes._fields.index("valid")] > 0
+        valid = Outcomes.of(batches["outcomes"]).valid > 0
         if not valid.all():
             places = np.maximum.accumulate(np.where(valid, np.arange(self.batch), -1), axis=-1)
             places = np.where(places < 0, places[..., -1:], places).clip(min=0)

@@ -128,7 +128,7 @@ class SAC(OffPolicy):
                 totals += self._optimise_fused(engine, batches, settings, updates.start)
             else:
                 totals += self._optimise_on_torch(batches, settings, updates.start)
-            valid = batches["outcomes"][..., Outcomes._fields.index("valid")].mean(-1)
+            valid = Outcomes.of(batches["outcomes"]).valid.mean(-1)
             valid_updates[:, 0] += valid.sum(-1)
             valid_updates[:, 1] += valid[:, -updates.start % delay :: delay].sum(-1)
         if not isinstance(engine, FusedEngine):

@@ -15,7 +15,7 @@ from corral.collection.device.numbers import InfoNumbers
 from corral.host import progress
 from corral.host.data import spaces
 from corral.host.data.shared import Arrays, Layout
-from corral.host.data.tensors import map_leaves, to_numpy, to_tensor
+from corral.host.data.tensors import map_leaves, to_numpy, to_tensor, torch_dtype
 from corral.host.envs.adapters.vector import DISABLED, FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
 from corral.host.envs.batch_holder import BatchHolder
 from corral.host.envs.batch_trees import BatchReader
@@ -181,9 +181,7 @@ class Rollout:
         return tensor.reshape(-1)
 
     def _zeros(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        return torch.zeros(
-            (self._size, *shape), dtype=getattr(torch, np.dtype(dtype).name), device=self._device
-        )
+        return torch.zeros((self._size, *shape), dtype=torch_dtype(dtype), device=self._device)
 
 
 def _non_finite(sums: np.ndarray, labels: list[str]) -> list[tuple[int, NonFinite]]:

@@ -47,7 +47,9 @@ class LearningWorker:
             device = _learning_device(config, host.description["device"])
             self._learner = learner = _make_learner(assignment, host.description, device)
         self._shared_state = learner.share.within(exchange.state_in(arrays))
-        self._torch = TorchEngine(device, assignment.threads, False, bind_torch, config.precision)
+        self._torch = TorchEngine(
+            device, assignment.threads, compile=False, acting=bind_torch, precision=config.precision
+        )
         keys = stream_keys(config.seed, Stream.ACTIONS, config.population, config.envs_per_member)
         own_keys = keys[assignment.members, assignment.envs]
         self._acting = DeviceActing(
@@ -77,13 +79,9 @@ class LearningWorker:
             return None
         learner, arrays, acting = self._learner, self._arrays, self._acting
         self._host.progress.enter(progress.POLICY)
-        is_current = revision == self._revision
+        up_to_date = learner.trained if revision == self._revision else {}
         learner.write_state(
-            {
-                name: one
-                for name, one in self._shared_state.items()
-                if not (is_current and name in learner.trained)
-            }
+            {name: array for name, array in self._shared_state.items() if name not in up_to_date}
         )
         self._revision = revision
         self._restarted = restart or (number > 0 and not self._has_collected)

@@ -23,6 +23,11 @@ def library_of(value: Any) -> Any:
     return sys.modules["torch"] if is_tensor(value) else np
 
 
+def torch_dtype(dtype: Any) -> Any:
+    """Torch's dtype for one of NumPy's."""
+    return getattr(loaded_torch(), np.dtype(dtype).name)
+
+
 def to_numpy(value: Any) -> np.ndarray:
     """The value as an array. That need not be a copy: it may be the simulator's own buffer."""
     if type(value) is np.ndarray:

@@ -24,6 +24,7 @@ from corral.policy.torch.stacked import (
     blaming,
     float_tensors,
     form_of,
+    is_traced,
     stack_linear_layers,
     unregistered_layers,
 )
@@ -269,8 +270,7 @@ class StackedAgent:
 
     def _acting_tensors(self, parameters: Tensor) -> Tensors:
         """A whole fragment is played with the same parameters, so their views are kept."""
-        is_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-        if torch.is_grad_enabled() or is_exported:
+        if torch.is_grad_enabled() or is_traced():
             return self.tensors(self.parts.split(parameters))
         if self._viewed is None or self._viewed[0] is not parameters:
             self._viewed = parameters, self.tensors(self.parts.split(parameters))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from corral.host.data.tensors import torch_dtype
 from corral.policy import noise
 from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture
@@ -50,7 +51,7 @@ class DeviceActing:
             for array in (actions.radius, actions.centre, actions.low, actions.high)
         )
         self._rounded = torch.tensor(actions.rounded, device=device) if actions.rounded.any() else None
-        self._action_dtypes = [getattr(torch, np.dtype(leaf.dtype).name) for leaf in actions.leaves]
+        self._action_dtypes = [torch_dtype(leaf.dtype) for leaf in actions.leaves]
         self.memory = torch.zeros((*self._shape, architecture.spec.memory_width), device=device)
         self._choose_quickly = graphed(self._choose, device) if may_graph else self._choose
 

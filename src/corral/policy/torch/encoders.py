@@ -11,6 +11,7 @@ from corral.config.networks import ENCODERS
 from corral.errors import ConfigError
 from corral.host.data import spaces
 from corral.host.data.spaces import Description
+from corral.host.data.tensors import torch_dtype
 from corral.policy.factories import find
 from corral.policy.features import Features
 from corral.policy.pictures import Picture
@@ -87,7 +88,7 @@ def shrink(picture: Picture, leaf: Tensor) -> Tensor:
     means = nn.functional.avg_pool2d(planes.reshape(-1, *planes.shape[-3:]).float(), factor, ceil_mode=True)
     means = means.reshape(*planes.shape[:-2], picture.height, picture.width)
     means = means.movedim(-3, -1) if picture.channels_last else means.squeeze(-3)
-    dtype = getattr(torch, np.dtype(picture.dtype).name)
+    dtype = torch_dtype(picture.dtype)
     return (means if dtype.is_floating_point else means.round()).to(dtype)
 
 

@@ -19,6 +19,7 @@ from corral import storage
 from corral.errors import ConfigError, CorralError
 from corral.host.data.masks import KEY, MaskForm
 from corral.host.data.spaces import Leaf, assemble, leaves, pick
+from corral.host.data.tensors import torch_dtype
 from corral.policy.architecture import Architecture
 from corral.policy.loaded import Policy
 from corral.policy.spec import PolicySpec
@@ -94,7 +95,7 @@ class _Exported(torch.nn.Module):
         return torch.cat([inputs[index].flatten(1) != 0 for index in parts], dim=1)
 
     def _as_leaf(self, leaf: Leaf, values: Tensor, high: np.ndarray, is_sound: Tensor) -> Tensor:
-        dtype = getattr(torch, np.dtype(leaf.dtype).name)
+        dtype = torch_dtype(leaf.dtype)
         outside = torch.nan if dtype.is_floating_point else torch.tensor(high + 1, dtype=values.dtype)
         values = torch.where(is_sound, values, outside)
         if not (self._float32 and dtype.is_floating_point):

@@ -64,12 +64,16 @@ class StackedModule:
 def over_members(function: Callable[..., Any], *arguments: Any, draws_noise: bool = False) -> Any:
     """Apply a function of one member to trees of tensors [P, ...]. With `draws_noise`, all get the same draws."""
     tree_map = torch.utils._pytree.tree_map
-    if (
-        torch.utils._pytree.tree_leaves(arguments)[0].shape[0] == 1
-    ):  # Quicker, and open to what `vmap` cannot batch.
+    members = torch.utils._pytree.tree_leaves(arguments)[0].shape[0]
+    if members == 1:  # Quicker, and open to what `vmap` cannot batch.
         result = function(*tree_map(lambda tensor: tensor.squeeze(0), arguments))
         return tree_map(lambda tensor: tensor.unsqueeze(0), result)
     return torch.func.vmap(function, randomness="same" if draws_noise else "error")(*arguments)
+
+
+def is_traced() -> bool:
+    """Whether an export or `torch.compile` is recording this call."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
 def stack_linear_layers(module: nn.Module) -> None:

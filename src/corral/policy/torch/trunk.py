@@ -15,7 +15,7 @@ from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.encoders import build_encoder, is_cpu_bf16, shrink
 from corral.policy.torch.memory import Cell
-from corral.policy.torch.stacked import StackedModule, blaming, form_of, unregistered_layers
+from corral.policy.torch.stacked import StackedModule, blaming, form_of, is_traced, unregistered_layers
 
 _SHRUNK_AT_ONCE = 64
 """Bounds the memory that large pictures take as floats."""
@@ -124,8 +124,7 @@ class Trunk:
 def _shrunk(picture: Picture, leaf: Any) -> Any:
     tensor = torch.as_tensor(leaf)
     # In an export the batch has no fixed size.
-    is_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-    if is_exported or not picture.keeps_every_pixel:
+    if is_traced() or not picture.keeps_every_pixel:
         return like(leaf, shrink(picture, tensor))
     batch_axes = tensor.ndim - len(picture.shape)
     chunks = tensor.flatten(0, batch_axes - 1).split(_SHRUNK_AT_ONCE)
