@@ -67,19 +67,24 @@ def _dispatch(words: list[str]) -> int:
         if words and not words[0].startswith("-"):
             parser.error(f"there is no command {words[0]!r}.{suggestion(words[0], COMMANDS)}")
         parser.parse_args(words or ["--help"])
-    module, own = importlib.import_module(f"corral.cli.{COMMANDS[words[0]][0]}"), commands.choices[words[0]]
-    module.add_arguments(own)
-    if "--" in words and own.get_default("command") is not None:  # argparse would not say where it stood.
-        own.set_defaults(command=words[words.index("--") + 1 :])
+    module_name, _ = COMMANDS[words[0]]
+    module = importlib.import_module(f"corral.cli.{module_name}")
+    subparser = commands.choices[words[0]]
+    module.add_arguments(subparser)
+    takes_command = subparser.get_default("command") is not None
+    if takes_command and "--" in words:  # argparse would not say where it stood.
+        subparser.set_defaults(command=words[words.index("--") + 1 :])
         words = words[: words.index("--")]
-    arguments, unknown = own.parse_known_args(words[1:])
+    arguments, unknown = subparser.parse_known_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # A folder's name must not end a run in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     with contextlib.suppress(FileNotFoundError):  # The current folder may be gone.
         sys.path.insert(0, str(Path.cwd()))  # As with `python -m`.
     try:
         if unknown:
-            raise ConfigError(f"{unknown[0]!r} is not an argument of {own.prog}.{_hint(unknown[0], own)}")
+            raise ConfigError(
+                f"{unknown[0]!r} is not an argument of {subparser.prog}.{_hint(unknown[0], subparser)}"
+            )
         with warnings.catch_warnings():
             warnings.simplefilter("always", CorralWarning)
             warnings.showwarning = _show_warning
@@ -99,7 +104,8 @@ def _headline(interrupt: KeyboardInterrupt) -> str:
 
 def _hint(word: str, command: argparse.ArgumentParser) -> str:
     """A sentence on what to write in place of an unknown argument."""
-    flag, known = word.partition("=")[0], command._option_string_actions
+    flag = word.partition("=")[0]
+    known = command._option_string_actions
     if flag.endswith("seeds") and "--population" in known:  # The nearest flag, --seed, would train only one.
         return " To train N seeds, give --population N."
     return suggestion(flag, known) or f" See `{command.prog} --help`."

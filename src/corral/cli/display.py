@@ -23,7 +23,8 @@ from corral.terminal import printable
 from corral.training.standing import Run
 
 _MOST_MEMBERS_SHOWN = 32
-_LIVE_INTERVAL_S, _LINE_INTERVAL_S = 0.25, 10.0
+_LIVE_INTERVAL_S = 0.25
+_LINE_INTERVAL_S = 10.0
 
 
 class Display:
@@ -55,11 +56,8 @@ class Display:
                 self._print(f"  {topic}: {sentence}")
             return
         interval_s = _LIVE_INTERVAL_S if self._live else _LINE_INTERVAL_S
-        if (
-            self._shown_at is not None
-            and time.monotonic() < self._shown_at + interval_s
-            and run.step < run.steps
-        ):
+        is_too_soon = self._shown_at is not None and time.monotonic() < self._shown_at + interval_s
+        if is_too_soon and run.step < run.steps:
             return
         self._shown_at = time.monotonic()
         if self._live:
@@ -75,7 +73,8 @@ class Display:
     def conclude(self, run: Run) -> None:
         members = len(run.returns)
         has_scores = np.isfinite(run.returns).any()
-        self._print(f"Done in {_duration(run.elapsed_s)}." + " No episode ended." * (not has_scores))
+        remark = "" if has_scores else " No episode ended."
+        self._print(f"Done in {_duration(run.elapsed_s)}.{remark}")
         for name, text in self._summaries(run, in_full=True):
             self._print(f"  {name[0].upper()}{name[1:]}: {text}")
         if members > 1 and has_scores:
@@ -137,9 +136,12 @@ def _summary(run: Run, values: np.ndarray, in_full: bool) -> str:
     parts = [f"mean {statistics.mean(known)}"]
     if len(known) >= statistics.FEWEST_TRIMMED:
         parts.append(f"{'interquartile mean' if in_full else 'IQM'} {statistics.interquartile_mean(known)}")
-    if in_full or len(known) < len(values):
-        parts.append(f"over {len(known)}{f' of {len(values)}' * (len(known) < len(values))} seeds")
-    return ", ".join(parts) + " with 95% intervals" * in_full
+    if len(known) < len(values):
+        parts.append(f"over {len(known)} of {len(values)} seeds")
+    elif in_full:
+        parts.append(f"over {len(known)} seeds")
+    summary = ", ".join(parts)
+    return f"{summary} with 95% intervals" if in_full else summary
 
 
 def _panel(run: Run, summaries: list[tuple[str, str]]) -> Group:
@@ -156,7 +158,9 @@ def _panel(run: Run, summaries: list[tuple[str, str]]) -> Group:
         )
         for member in members
     ]
-    title = f"{_ranking(run)} by member" + f", for {len(members)} of them" * (len(members) < len(run.returns))
+    title = f"{_ranking(run)} by member"
+    if len(members) < len(run.returns):
+        title += f", for {len(members)} of them"
     return Group(bar, Text(_speed(run)), *lines, Text(printable(title), "dim"), Columns(cells))
 
 

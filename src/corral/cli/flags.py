@@ -17,13 +17,13 @@ def add_settings(
     fields = Config.fields_by_key()
     for key in keys:
         metadata = fields[key].metadata
-        default, options = metadata["default"], dict[str, Any]()
+        default = metadata["default"]
+        options: dict[str, Any] = {}
         if metadata["parse"] is values.switch:
             options["action"] = _Switch
         else:
-            options["metavar"] = (
-                "X" if metadata["item"] else key.rpartition(".")[2].rpartition("_")[2].upper()
-            )
+            last_word = re.split(r"[._]", key)[-1]
+            options["metavar"] = "X" if metadata["item"] else last_word.upper()
         if metadata["many"]:
             options |= {"nargs": "+", "action": "extend"}
         elif default == ():  # A list of tables: each use of the flag gives one.
@@ -50,7 +50,8 @@ def add_snapshot(parser: argparse.ArgumentParser) -> None:
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings that were typed, nested as in a TOML file."""
-    fields, given = Config.fields_by_key(), dict[str, Any]()
+    fields = Config.fields_by_key()
+    given: dict[str, Any] = {}
     for key, value in vars(arguments).items():
         if key in fields and value is not None:
             section, _, name = key.rpartition(".")
@@ -59,7 +60,8 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
             parsed = checked(key, value, fields[key].metadata["parse"]) if is_table else value
             if key in ("env_kwargs", "eval_env_kwargs"):
                 _warn_of_python_values(flag_of(key), parsed)
-            (given.setdefault(section, {}) if section else given)[name] = parsed
+            table = given.setdefault(section, {}) if section else given
+            table[name] = parsed
     return given
 
 

@@ -24,7 +24,8 @@ def run(arguments: argparse.Namespace) -> int:
     from corral.pool.incident import Incident
     from corral.pool.replay import replay
 
-    incident, changes = Incident.load(arguments.incident), flags.given_settings(arguments)
+    incident = Incident.load(arguments.incident)
+    changes = flags.given_settings(arguments)
     recorded = incident.recipe.get("env_kwargs")
     if isinstance(recorded, dict) and left_out(recorded):  # The flag supplies what is missing.
         changes["env_kwargs"] = recorded | changes.get("env_kwargs", {})

@@ -50,7 +50,7 @@ class FullHelp(argparse.Action):
         full = argparse.ArgumentParser(prog=parser.prog, usage=parser.usage, add_help=False)
         for topic in [values] if values else topics:
             has_lists = any(Config.fields_by_key()[key].metadata["item"] for key in topics[topic])
-            title = topic + " (X... is one value, or one per member)" * has_lists
+            title = f"{topic} (X... is one value, or one per member)" if has_lists else topic
             flags.add_settings(full.add_argument_group(title), topics[topic])
         full.print_help()
         parser.exit()

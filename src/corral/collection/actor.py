@@ -97,7 +97,7 @@ class Actor(Host):
         board = fragment[notice_board.BOARD]
         if self._relayed is None:
             super().attach(map_arrays(-1, layout, rows) | lasting, same_step=True, info_format=info_format)
-            return _Own(self.arrays, self.step, board)
+            return _ActorEnvs(self.arrays, self.step, board)
 
         arrays = self._relayed.attach(
             layout | history.history_layout(description, rows, 1), rows, True, info_format
@@ -113,7 +113,7 @@ class Actor(Host):
             recorder.note_actions()
             return self._ask_host(plain_step)
 
-        return _Own(arrays, step, board)
+        return _ActorEnvs(arrays, step, board)
 
     def _ask_host(self, request: Request) -> Any:
         """The host's memory is not the supervisor's, so what must outlive a crash is copied across."""
@@ -134,7 +134,7 @@ def as_host(actor: Actor) -> Host:
     return host
 
 
-class _Own:
+class _ActorEnvs:
     """The actor's own envs, as the collector's `Simulators`."""
 
     def __init__(self, arrays: Arrays, step: Callable[..., Any], board: np.ndarray) -> None:

@@ -88,7 +88,9 @@ def as_fragment(arrays: Arrays, infos: Infos, version: int) -> Fragment:
         observations=leaves("obs."),
         final_observations=leaves("final_obs."),
         actions=leaves("action."),
-        extras={name[6:]: array for name, array in arrays.items() if name.startswith("extra.")},
+        extras={
+            name.removeprefix("extra."): array for name, array in arrays.items() if name.startswith("extra.")
+        },
         **{name: arrays[name] for name in OUTCOMES},
         non_finite=arrays["non_finite"].sum(axis=-1, dtype=np.int64),
         final_infos=infos.final,
@@ -155,13 +157,18 @@ class Collector:
             # With time first, recording a step is one plain index.
             return [(fragment[name].swapaxes(0, 1), now[name]) for name in now if name.startswith(prefixes)]
 
-        observations, finals, actions = pairs("obs."), pairs("final_obs."), pairs("action.")
+        observations = pairs("obs.")
+        finals = pairs("final_obs.")
+        actions = pairs("action.")
         outcomes = pairs("action.", *OUTCOMES)
-        seen, starts = [current for _, current in observations], self._starts
+        seen = [current for _, current in observations]
+        starts = self._starts
         # Tensors are copied whole, because a mask would wait for the GPU.
         final_rows = [starts if isinstance(current, np.ndarray) else slice(None) for _, current in finals]
         extras = {
-            name[6:]: array.swapaxes(0, 1) for name, array in fragment.items() if name.startswith("extra.")
+            name.removeprefix("extra."): array.swapaxes(0, 1)
+            for name, array in fragment.items()
+            if name.startswith("extra.")
         }
         steps_done = fragment["steps_done"]
         for recorded, current in observations:
@@ -190,6 +197,6 @@ class Collector:
             if b"\1" in starts.tobytes():  # A quick any().
                 for (recorded, current), rows in zip(finals, final_rows, strict=True):
                     recorded[step][rows] = current[rows]
-                if now["non_finite"].tobytes().strip(b"\0"):
+                if now["non_finite"].tobytes().strip(b"\0"):  # The same.
                     non_finite[:, step] += now["non_finite"]
             steps_done.fill(step + 1)

@@ -124,9 +124,8 @@ class Feed:
         members = range(self.seating.members)
         before = [reward_weights(self._learner, member) for member in members]
         yield
-        if changed := [
-            member for member in members if reward_weights(self._learner, member) != before[member]
-        ]:
+        changed = [member for member in members if reward_weights(self._learner, member) != before[member]]
+        if changed:
             self.call(EnvCall.of_shaping(self._learner))
             self._learner.forget_rewards(changed)
 
@@ -176,9 +175,8 @@ class Feed:
         population = self._population
         scores = population.scores.state
         earned = np.where(scores["inherited"], np.nan, scores["running.return"]).ravel()
-        if (
-            population.config.schedule
-        ):  # A snapshot may lack the calls that changed the reward weights on the way.
+        if population.config.schedule:
+            # A snapshot may lack the calls that changed the reward weights on the way.
             earned[:] = np.nan
         longest = int(position["length"].max()) if "length" in position else 0
         stops = {}

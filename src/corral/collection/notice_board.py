@@ -46,8 +46,10 @@ def begin_fragment(fragment: Arrays, first_step: int, start: int) -> None:
 
 def warn_after_failure(board: np.ndarray, rows: slice, topics: set[str]) -> None:
     """Warn now of what a failed actor has posted, since it may be why no fragment is ever finished."""
-    topics.update(map(topic, read(board)[0]))
-    warn_once(read(board[rows])[1], topics)
+    old, _ = read(board)
+    _, new = read(board[rows])
+    topics.update(map(topic, old))
+    warn_once(new, topics)
     _mark_as_old(board[rows])
 
 

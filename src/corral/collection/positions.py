@@ -29,10 +29,13 @@ def position_at(marked: Arrays, history: Arrays) -> Position:
     position = dict(marked)
     start, written = position.pop("start"), position.pop("written")
     rings = {
-        name[len(PREFIX) :]: ring for name, ring in history.items() if name.startswith(f"{PREFIX}action.")
+        name.removeprefix(PREFIX): ring
+        for name, ring in history.items()
+        if name.startswith(f"{PREFIX}action.")
     }
     capacity = min(ring.shape[1] for ring in rings.values())
-    times = (written[:, None] + np.arange(-min((written - start).max(), capacity), 0)) % capacity
+    longest = min((written - start).max(), capacity)
+    times = (written[:, None] + np.arange(-longest, 0)) % capacity
     actions = {name: ring[np.arange(len(times))[:, None], times] for name, ring in rings.items()}
     # Checked after the copy, because the workers may be writing all the while.
     is_whole = (

@@ -101,9 +101,16 @@ class Sampler:
             Simulation(config, config.env_sources(self.num_envs), seed, log_folder(log_dir))
         )
         try:
-            spaces = [self._source.pool.description[name] for name in ("observation_space", "action_space")]
-            self.observation_space, self.action_space = map(rebuild, spaces)
-            self._interface = Interface(spaces[0], spaces[1], states, isinstance(initial_state, tuple), seed)
+            description = self._source.pool.description
+            self.observation_space = rebuild(description["observation_space"])
+            self.action_space = rebuild(description["action_space"])
+            self._interface = Interface(
+                observation_space=description["observation_space"],
+                action_space=description["action_space"],
+                initial_state=states,
+                state_is_tuple=isinstance(initial_state, tuple),
+                seed=seed,
+            )
             self._extras = self._try(self._policy.packed)
             make_policy = functools.partial(UserPolicy, self._interface)
             seating = Seating(1, self.num_envs, seed)
@@ -140,7 +147,8 @@ class Sampler:
 
     def sample(self, steps: int) -> Steps:
         """As many whole fragments as hold at least `steps` valid steps over all envs, joined in time."""
-        missing, pieces = checked("steps", steps, values.whole(1)), []
+        missing = checked("steps", steps, values.whole(1))
+        pieces = []
         self._begin()
         while missing > 0:
             pieces.append(self._next())
@@ -154,23 +162,24 @@ class Sampler:
         per_env = checked("per_env", per_env, values.whole(1))
         self._begin()
         self._restart = True
-        pieces, finished, unbroken = [], np.zeros(self.num_envs, int), np.zeros(self.num_envs, int)
+        pieces = []
+        finished = np.zeros(self.num_envs, int)
+        steps_without_end = np.zeros(self.num_envs, int)
         while (finished < per_env).any():
-            pieces.append(piece := self._next())
+            piece = self._next()
+            pieces.append(piece)
             ended = piece["terminated"] | piece["truncated"]
             finished += (ended & piece["valid"]).sum(axis=1)
-            unbroken = np.where(ended.any(axis=1), 0, unbroken + self.fragment_steps)
-            if unbroken.max() > max(_LONGEST_EPISODE, self._source.pool.description["time_limit"] or 0):
+            steps_without_end = np.where(ended.any(axis=1), 0, steps_without_end + self.fragment_steps)
+            if steps_without_end.max() > max(
+                _LONGEST_EPISODE, self._source.pool.description["time_limit"] or 0
+            ):
                 raise ConfigError(f"An episode has passed {_LONGEST_EPISODE:,} steps. Set max_episode_steps.")
-        arrays, episodes = _joined(pieces), []
+        arrays = _joined(pieces)
+        episodes = []
         for env in range(self.num_envs):
-            stops = np.flatnonzero(arrays["terminated"][env] | arrays["truncated"][env]) + 1
-            spans = [
-                slice(a, b) for a, b in zip([0, *stops], stops, strict=False) if arrays["valid"][env, b - 1]
-            ]
-            episodes += [
-                self._as_steps({name: a[env, span] for name, a in arrays.items()}) for span in spans[:per_env]
-            ]
+            for span in _whole_episodes(arrays, env)[:per_env]:
+                episodes.append(self._as_steps({name: array[env, span] for name, array in arrays.items()}))
         self._interrupted = False
         return episodes
 
@@ -302,7 +311,9 @@ class Sampler:
     def _as_steps(self, arrays: Arrays) -> Steps:
         def group(prefix: str) -> dict[str, torch.Tensor]:
             return {
-                name[len(prefix) :]: as_tensor(a) for name, a in arrays.items() if name.startswith(prefix)
+                name.removeprefix(prefix): as_tensor(array)
+                for name, array in arrays.items()
+                if name.startswith(prefix)
             }
 
         interface = self._interface
@@ -343,6 +354,13 @@ def _flat(fragment: Fragment) -> Arrays:
         following[~fragment.valid] = seen[:, :, :-1][~fragment.valid]
         arrays |= {f"obs.{index}": seen[:, :, :-1], f"next.{index}": following}
     return {name: array[0] for name, array in arrays.items()}
+
+
+def _whole_episodes(arrays: Arrays, env: int) -> list[slice]:
+    """The steps of each episode that an env has finished, but for those that a crash cut short."""
+    stops = np.flatnonzero(arrays["terminated"][env] | arrays["truncated"][env]) + 1
+    spans = [slice(start, stop) for start, stop in zip([0, *stops], stops, strict=False)]
+    return [span for span in spans if arrays["valid"][env, span.stop - 1]]
 
 
 def _joined(pieces: Sequence[Arrays]) -> Arrays:

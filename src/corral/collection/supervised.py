@@ -65,8 +65,9 @@ class Supervised:
         if self._wants_numbers:
             self._take_numbers(replies)
         if self._uploaded:
-            has_ends = self.arrays["terminated"].any() or self.arrays["truncated"].any()
-            self._upload(*["final_obs."] * bool(has_ends), "obs.")
+            if self.arrays["terminated"].any() or self.arrays["truncated"].any():
+                self._upload("final_obs.")
+            self._upload("obs.")
         return {
             self.hosts.pool.rows[index].start - self.rows.start + row: numbers
             for index, reply in replies.items()
@@ -80,9 +81,9 @@ class Supervised:
             self._replies.update(self.hosts.receive(1))
         return {index: self._replies.pop(index) for index in self._workers}
 
-    def _upload(self, *prefixes: str) -> None:
+    def _upload(self, prefix: str) -> None:
         for name, shared in self._uploaded.items():
-            if name.startswith(prefixes):
+            if name.startswith(prefix):
                 self.arrays[name][:] = sent_to(self.arrays[name].device, shared)
 
     def _take_numbers(self, replies: Mapping[int, Reply]) -> None:

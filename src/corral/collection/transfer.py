@@ -14,7 +14,8 @@ from corral.errors import ConfigError
 
 def pack(policy: Any) -> bytes:
     """Covers parameters, buffers, and tensors in plain attributes and closures. `pickle.loads` reads it."""
-    stream, function = io.BytesIO(), getattr(policy, "func", policy)
+    stream = io.BytesIO()
+    function = getattr(policy, "func", policy)  # That of a partial.
     # Sent by name, a function would find the worker's own fresh copies of the networks among its globals.
     home = sys.modules.get(function.__module__) if isinstance(function, types.FunctionType) else None
     if home and home.__name__ in cloudpickle.list_registry_pickle_by_value():

@@ -47,13 +47,24 @@ class Interface:
     seed: int
 
     def state(self, parts: Sequence[torch.Tensor]) -> Any:
-        return tuple(parts) if self.state_is_tuple else parts[0] if parts else None
+        """The state, in the policy's own form, that has these tensors."""
+        if self.state_is_tuple:
+            return tuple(parts)
+        return parts[0] if parts else None
+
+    def parts_of(self, state: Any) -> Sequence[Any]:
+        """Undo `state`."""
+        if self.state_is_tuple:
+            return state
+        return () if state is None else (state,)
 
 
 class UserPolicy:
     def __init__(self, interface: Interface, rows: slice) -> None:
-        self._interface, self._rows = interface, rows
-        self._count, self._action_leaves = rows.stop - rows.start, leaves(interface.action_space)
+        self._interface = interface
+        self._rows = rows
+        self._count = rows.stop - rows.start
+        self._action_leaves = leaves(interface.action_space)
         self._states = [np.repeat(part[None], self._count, axis=0) for part in interface.initial_state]
 
     def load(self, packed: bytes | None) -> None:
@@ -75,7 +86,7 @@ class UserPolicy:
         if not isinstance(result, tuple) or len(result) != 3 or not isinstance(result[1], Mapping | None):
             raise ValueError("it must return (action, extras, state), where extras is a dict")
         action, extras, state = result
-        parts = state if self._interface.state_is_tuple else () if state is None else (state,)
+        parts = self._interface.parts_of(state)
         if len(parts) != len(self._states):
             raise ValueError("the state that it returns must have the form of the Sampler's initial_state")
         recorded = {

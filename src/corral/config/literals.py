@@ -111,9 +111,8 @@ def _write_numpy(value: Any) -> str:
     is_scalar = isinstance(value, numpy.generic)
     if not (is_scalar or type(value) is numpy.ndarray) or value.size > MOST_CHARACTERS:
         raise ValueError(type(value))
-    if (
-        value.dtype.kind not in "biufcSUmM" or value.dtype.char in "gG"
-    ):  # No Python float holds a long double.
+    is_long_double = value.dtype.char in "gG"  # No Python float holds one.
+    if value.dtype.kind not in "biufcSUmM" or is_long_double:
         raise ValueError(value.dtype)
     items = (value.astype("int64") if value.dtype.kind in "mM" else value).tolist()
     if is_scalar:

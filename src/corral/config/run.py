@@ -234,7 +234,9 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
                 "best return. Set rank_by to a key of the info that does not depend on them."
             )
         for name, given in algorithm.chosen().items():
-            for value in values.listed(float)(given) if name in self.search else ():
+            if name not in self.search:
+                continue
+            for value in values.listed(float)(given):
                 if not contains(self.search[name], value):
                     raise ConfigError(
                         f"{algorithm.prefix}{name} is {value:g}, which is outside search.{name}. "

@@ -55,7 +55,9 @@ def _by_name(
     table: str, entries: Mapping[str, Any], algorithm: AlgorithmConfig
 ) -> dict[str, tuple[Any, values.Parser]]:
     """Each entry with its setting's parser. `ppo.clip` and `clip` are one name, dotted or in a nested table."""
-    flat, fields = [], type(algorithm).fields_by_key()
+    fields = algorithm.fields_by_key()
+    known = algorithm.tunables()
+    flat = []
     for key, entry in entries.items():
         nests = f"{key}." in (SHAPING, algorithm.prefix) and isinstance(entry, Mapping)
         flat += [(f"{key}.{inner}", one) for inner, one in entry.items()] if nests else [(key, entry)]
@@ -64,7 +66,7 @@ def _by_name(
     named = {}
     for key, entry in flat:
         name = key if key.startswith(SHAPING) else key.replace("-", "_").removeprefix(algorithm.prefix)
-        field, known = fields.get(algorithm.prefix + name), algorithm.tunables()
+        field = fields.get(algorithm.prefix + name)
         if name in named:
             raise ConfigError(f"{table} names {name} twice. Remove one.")
         if name not in known and not name.startswith(SHAPING):
@@ -111,6 +113,6 @@ def _range(key: str, entry: Any, parse: values.Parser) -> Range:
         "a one-minus-log scale needs high below 1": scale == "one-minus-log" and high >= 1,
         "an integer scale needs whole numbers": scale == "integer" and bool(low % 1 or high % 1),
     }
-    for problem in filter(problems.get, problems):
-        raise ConfigError(f"{key} goes from {low:g} to {high:g}, but {problem}.")
+    if found := [problem for problem, applies in problems.items() if applies]:
+        raise ConfigError(f"{key} goes from {low:g} to {high:g}, but {found[0]}.")
     return {"scale": scale, "low": low, "high": high}

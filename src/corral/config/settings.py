@@ -84,7 +84,8 @@ class Settings:
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         """Build from keys as users type them: `num-envs` and `num_envs` are the same key."""
         values = {str(key).replace("-", "_"): value for key, value in values.items()}
-        for key in sorted(values.keys() - {field.name for field in dataclasses.fields(cls)}):
+        if unknown := values.keys() - {field.name for field in dataclasses.fields(cls)}:
+            key = min(unknown)
             nested = [known for known in cls.fields_by_key() if known.endswith(f".{key}")]
             of_algorithm = [known for known in nested if known == f"{values.get('algo')}.{key}"]
             known = of_algorithm or nested[:1] or cls.fields_by_key()

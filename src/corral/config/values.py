@@ -62,8 +62,10 @@ def number(low: float, high: float = math.inf, *, above: bool = False) -> Parser
     def parse(value: Any) -> float:
         real = _real(value)
         if not (math.isfinite(real) and low <= real <= high) or (above and real == low):
-            lower = f" above {low:g}" if above else f" of at least {low:g}" if low > -math.inf else ""
-            raise ValueError(f"a number{lower}" + (f" and at most {high:g}" if high < math.inf else ""))
+            relation = "above" if above else "of at least"
+            lower = f" {relation} {low:g}" if low > -math.inf else ""
+            upper = f" and at most {high:g}" if high < math.inf else ""
+            raise ValueError(f"a number{lower}{upper}")
         return real
 
     return parse

@@ -27,13 +27,12 @@ class ActorCritic(OnPolicy):
     def _specify(self, common: PolicySpec) -> PolicySpec:
         actions = common.actions()
         distribution = "categorical" if actions.categories else "gaussian"
+        critic_hidden = self.algorithm.critic_hidden
         return dataclasses.replace(
             common,
             distribution="mixed" if actions.is_mixed else distribution,
             hidden=self.algorithm.hidden,
-            critic_hidden=self.algorithm.hidden
-            if self.algorithm.critic_hidden is None
-            else self.algorithm.critic_hidden,
+            critic_hidden=self.algorithm.hidden if critic_hidden is None else critic_hidden,
             activation=self.algorithm.activation,
         )
 

@@ -25,8 +25,9 @@ def has_native_bf16() -> bool:
 @contextlib.contextmanager
 def gpu_arithmetic(device: str, precision: str) -> Iterator[None]:
     """Left alone, cuDNN rounds to TF32 and picks kernels whose results differ from run to run."""
+    flags = [] if device == "cpu" else _flags(allows_tf32=precision != "float32")
     with contextlib.ExitStack() as stack:
-        for owner, name, value in _flags(precision != "float32") if device != "cpu" else ():
+        for owner, name, value in flags:
             if (before := getattr(owner, name)) != value:
                 stack.callback(setattr, owner, name, before)
                 setattr(owner, name, value)

@@ -115,10 +115,10 @@ def only_valid(fields: Tensors, valid: Tensor) -> Tensors:
     """The fields with each invalid sample replaced by a valid neighbour, so that a plain mean is right."""
     if valid.device.type == "cpu" and not torch.compiler.is_compiling() and bool(valid.all()):
         return fields
-    places = (
-        torch.where(valid > 0, torch.arange(valid.shape[1], device=valid.device), -1).cummax(dim=1).values
-    )
-    places = torch.where(places < 0, places[:, -1:], places).clamp(min=0)
+    positions = torch.arange(valid.shape[1], device=valid.device)
+    latest_valid = torch.where(valid > 0, positions, -1).cummax(dim=1).values
+    # Those before the first valid sample take the last one.
+    places = torch.where(latest_valid < 0, latest_valid[:, -1:], latest_valid).clamp(min=0)
     members = torch.arange(len(valid), device=valid.device)[:, None]
     return {name: field[members, places] for name, field in fields.items()}
 
@@ -136,9 +136,8 @@ def minibatches(tables: Tensors, order: Tensor, size: int) -> Iterator[Tensors]:
             rows = (firsts + indices).flatten()
             # `index_select` copies whole rows, where plain indexing copies value by value.
             picked = {name: table.flatten(0, 1).index_select(0, rows) for name, table in tables.items()}
-            yield {name: table.unflatten(0, indices.shape) for name, table in picked.items()} | {
-                "epoch": epoch
-            }
+            minibatch = {name: table.unflatten(0, indices.shape) for name, table in picked.items()}
+            yield minibatch | {"epoch": epoch}
 
 
 def single_batches(batches: Tensors) -> Iterator[Tensors]:

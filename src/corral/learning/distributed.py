@@ -18,7 +18,7 @@ class TeamLost(Exception):
 
 
 @contextlib.contextmanager
-def _in_touch() -> Iterator[None]:
+def _raising_team_lost() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -33,15 +33,14 @@ class DistributedTeam(Team):
         # NCCL refuses two processes on one card.
         self._uses_nccl = has_own_gpu and device != "cpu" and distributed.is_nccl_available()
 
-    @_in_touch()
+    @_raising_team_lost()
     def meet(self, file: str, timeout_s: float) -> None:
         """Wait for the others, who name the same new file. After any was replaced, all must meet again."""
         if distributed.is_initialized():
             distributed.destroy_process_group()
+        loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
         for library in ("GLOO", "NCCL"):  # A team is on one machine, so nothing listens on the network.
-            os.environ.setdefault(
-                f"{library}_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo"
-            )
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", loopback)
         distributed.init_process_group(
             "nccl" if self._uses_nccl else "gloo",
             store=distributed.FileStore(file, self.size),  # type: ignore[attr-defined]
@@ -52,6 +51,6 @@ class DistributedTeam(Team):
 
     def mean(self, values: Any) -> Any:
         shares = (torch.as_tensor(values, device=self._device) / self.size).contiguous()
-        with _in_touch():
+        with _raising_team_lost():
             distributed.all_reduce(shares)
         return like(values, shares)

@@ -201,9 +201,8 @@ class Learner(abc.ABC):
     def add_settings(self, settings: Mapping[str, Any]) -> None:
         """Keep these as per-member settings, so that they are saved and searched. One value serves for all."""
         for name, value in settings.items():
-            self.state[SETTING + name] = np.broadcast_to(value, self.config.population)[
-                self.share.members
-            ].astype(float)
+            by_member = np.broadcast_to(value, self.config.population)
+            self.state[SETTING + name] = by_member[self.share.members].astype(float)
 
     def add_shaping(self, weights: Mapping[str, Any]) -> None:
         """The env's reward weights become settings like the others."""

@@ -11,7 +11,7 @@ from corral.policy.distributions import SCORED, masked
 from corral.policy.torch.networks import Tensors, run
 
 
-class Judgement(NamedTuple):
+class Predictions(NamedTuple):
     """What the networks make of a minibatch. [P, B] each, unless noted."""
 
     log_probability: Tensor
@@ -35,7 +35,7 @@ class ActorCriticNetworks:
         self._sequence_steps = sequence_steps
         self._extra_loss = extra_loss and ExtraLoss(extra_loss, architecture, members, FROM_FRAGMENTS)
 
-    def __call__(self, parameters: Tensor, batch: Tensors) -> Judgement:
+    def __call__(self, parameters: Tensor, batch: Tensors) -> Predictions:
         parts = self._parts.split(parameters)
         inputs = batch["features"]
         if self._trunk:
@@ -51,4 +51,4 @@ class ActorCriticNetworks:
         extra_loss = None
         if self._extra_loss:
             extra_loss = self._extra_loss(parts, *fragment_fields(batch, inputs))
-        return Judgement(log_probability, entropy, value, extra_loss)
+        return Predictions(log_probability, entropy, value, extra_loss)

@@ -111,17 +111,20 @@ class OffPolicy(Learner):
         first_sample = updates.start * self.batch
         words = noise.bits(self._batch_keys, first_sample, len(updates) * self.batch)
         words = words.reshape(self.members, len(updates), self.batch)
-        places, weights = (
-            self.priorities.choose(words) if self.priorities else (self.replay.choose(words, extent), None)
-        )
+        weights = None
+        if self.priorities:
+            places, weights = self.priorities.choose(words)
+        else:
+            places = self.replay.choose(words, extent)
         if self.hindsight:
             batches = self.hindsight.gather(places, first_sample, self.algorithm.return_steps, gamma)
         else:
             batches = self.replay.gather(places, self.algorithm.return_steps, gamma)
         if weights is not None:
             batches["weight"] = self.engine.upload(weights)
-        for name in ("features", "next_features") if normaliser else ():
-            batches[name] = normalise(batches[name], **normaliser)
+        if normaliser:
+            for name in ("features", "next_features"):
+                batches[name] = normalise(batches[name], **normaliser)
         return batches
 
     def weights(self, number: int) -> Weights:

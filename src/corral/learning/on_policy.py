@@ -211,11 +211,9 @@ class OnPolicy(Learner):
 
     def _remaining_share(self, steps_before: int) -> float:
         """What the schedule multiplies the learning rate by."""
-        return (
-            max(1 - steps_before / self.config.steps, 0)
-            if self.algorithm.learning_rate_schedule == "linear"
-            else 1
-        )
+        if self.algorithm.learning_rate_schedule != "linear":
+            return 1
+        return max(1 - steps_before / self.config.steps, 0)
 
     def _shuffled(self, number: int, epochs: int, count: int) -> Any:
         """[P, epochs, count] each epoch's order of the `number`th fragment's samples, or of its sequences."""

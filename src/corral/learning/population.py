@@ -75,11 +75,16 @@ class Population:
     def set(self, settings: Mapping[int, Mapping[str, float]]) -> None:
         """Change some members' settings from now on."""
         changed = [
-            one for one, own in settings.items() if not own.items() <= self.learner.settings_of(one).items()
+            member
+            for member, new in settings.items()
+            if not new.items() <= self.learner.settings_of(member).items()
         ]
         self.varied.update(*settings.values())
         self.learner.change_members(
-            {one: {SETTING + name: value for name, value in own.items()} for one, own in settings.items()}
+            {
+                member: {SETTING + name: value for name, value in new.items()}
+                for member, new in settings.items()
+            }
         )
         for member in changed:
             self.lineages[member] = [*self.lineages[member], self.lineage_entry(member)]

@@ -144,11 +144,11 @@ class Replay:
             first_rows=like(template, np.arange(members) * envs),
         )
 
-    def choose(self, fractions: Any, extent: Extent) -> Places:
+    def choose(self, words: Any, extent: Extent) -> Places:
         """The slots that random words [P, ...] choose, each as likely as the next of its env."""
         envs = self.written.shape[1]
-        for_env, for_slot = noise.halves(fractions)
-        rows = extent.first_rows.reshape(-1, *[1] * (fractions.ndim - 1))
+        for_env, for_slot = noise.halves(words)
+        rows = extent.first_rows.reshape(-1, *[1] * (words.ndim - 1))
         if envs > 1:
             rows = rows + (for_env * envs >> 32)
         slots = for_slot * extent.count[rows] >> 32
@@ -157,7 +157,7 @@ class Replay:
         return Places(rows * self.slots, slots)
 
     def gather(
-        self, places: Places, return_steps: int = 1, gamma: Any = None, instead: Any = None
+        self, places: Places, return_steps: int = 1, gamma: Any = None, relabelled: Any = None
     ) -> dict[str, Any]:
         """The transitions that begin at these places: one gather per table, for all members.
 
@@ -165,7 +165,7 @@ class Replay:
         discounted sum, and `continuing` has the factor gamma^(k - 1). So `reward + gamma * continuing * next_value`
         is the k-step target. `gamma` is each member's, in a shape that broadcasts with the places.
 
-        `instead` [return_steps, P, ..., columns] has other outcomes for the slots from each place on.
+        `relabelled` [return_steps, P, ..., columns] has other outcomes for the slots from each place on.
         """
         take = self._engine.take
         places = Places(*map(self._engine.upload, places))
@@ -173,14 +173,16 @@ class Replay:
         batches = {name: take(self.tables[name], index) for name in self._batched}
         successors = self._advanced(places, 1)
         outcomes = batches["outcomes"]
-        if instead is not None:
-            outcomes[:] = instead[0]
+        if relabelled is not None:
+            outcomes[:] = relabelled[0]
         reward, continuing, _ = Outcomes.of(outcomes)
         joins = True
         where = library_of(outcomes).where
         for step in range(1, return_steps):
-            found = take(self.tables["outcomes"], successors.table_rows) if instead is None else instead[step]
-            later = Outcomes.of(found)
+            if relabelled is None:
+                later = Outcomes.of(take(self.tables["outcomes"], successors.table_rows))
+            else:
+                later = Outcomes.of(relabelled[step])
             # After a time limit, a crash, a cut or the newest step comes an invalid slot.
             joins = joins & (continuing * later.valid > 0)
             discount = gamma * continuing

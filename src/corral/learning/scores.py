@@ -53,14 +53,15 @@ class Scores:
             name: _episode_totals(self.state[f"running.{name}"], values, ends)
             for name, values in (("return", fragment.reward), ("length", fragment.valid))
         }
-        if len(ends[0]) == 0:
+        member, env, step = ends
+        if len(member) == 0:
             return
         # Each member's scored episodes, oldest first, so that the newest stay in its window.
-        order = np.lexsort((ends[1], ends[2], ends[0]))
-        is_first = np.diff(ends[0] * envs + ends[1], prepend=-1) != 0
-        counted = fragment.valid[ends] & ~(is_first & self.state["inherited"][ends[:2]])
-        counted &= ~self._unsettled()[ends[0]]
-        self.state["inherited"][ends[:2]] = False
+        order = np.lexsort((env, step, member))
+        is_first = np.diff(member * envs + env, prepend=-1) != 0
+        counted = fragment.valid[ends] & ~(is_first & self.state["inherited"][member, env])
+        counted &= ~self._unsettled()[member]
+        self.state["inherited"][member, env] = False
         order = order[counted[order]]
         results = {name: values[order] for name, values in totals.items()}
         member, env, step = (axis[order] for axis in ends)
@@ -91,12 +92,9 @@ class Scores:
         kept = rank >= counts[member] - window
         places = (member[kept], (self.state["episodes"][member] + rank)[kept] % window)
         self.state["episodes"] += counts
-        for name in results if len(member) else ():
-            has_room = len(self.state) < _MOST_INFO_KEYS or name == self._wanted
-            if f"recent.{name}" not in self.state and has_room:
-                self.state[f"recent.{name}"] = np.full((members, window), np.nan)
-            elif f"recent.{name}" not in self.state and self.first_dropped is None:
-                self.first_dropped = name
+        if len(member):
+            for name in results:
+                self._make_room_for(name)
         for name, recent in self._recent().items():
             recent[places] = results[name][kept] if name in results else np.nan
 
@@ -169,12 +167,25 @@ class Scores:
                 for name, recent in self._recent().items()
             }
 
+    def _make_room_for(self, name: str) -> None:
+        """Keep a window of this result from now on, unless there are too many already."""
+        if f"recent.{name}" in self.state:
+            return
+        if len(self.state) < _MOST_INFO_KEYS or name == self._wanted:
+            self.state[f"recent.{name}"] = np.full(self.state["recent.return"].shape, np.nan)
+        elif self.first_dropped is None:
+            self.first_dropped = name
+
     def _forget_round(self, members: int | slice) -> None:
         for name in _SUMS:
             self.state[f"round.{name}"][members] = 0
 
     def _recent(self) -> Arrays:
-        return {key[7:]: array for key, array in self.state.items() if key.startswith("recent.")}
+        return {
+            key.removeprefix("recent."): array
+            for key, array in self.state.items()
+            if key.startswith("recent.")
+        }
 
 
 def _info_columns(infos: Sequence[Mapping[str, float]]) -> Arrays:
@@ -184,10 +195,12 @@ def _info_columns(infos: Sequence[Mapping[str, float]]) -> Arrays:
 
 def _episode_totals(running: np.ndarray, values: np.ndarray, ends: tuple[np.ndarray, ...]) -> np.ndarray:
     """The sum of `values` [P, N, T] over each episode that `ends`. `running` [P, N] carries the unfinished ones."""
+    member, env, _ = ends
     sums = running[..., None] + values.cumsum(axis=-1)
-    at_ends, rows = sums[ends], ends[0] * running.shape[1] + ends[1]
+    at_ends = sums[ends]
+    rows = member * running.shape[1] + env
     follows = np.diff(rows, prepend=-1) == 0
     is_last = np.diff(rows, append=-1) != 0
     running[:] = sums[..., -1]
-    running[ends[0][is_last], ends[1][is_last]] -= at_ends[is_last]
+    running[member[is_last], env[is_last]] -= at_ends[is_last]
     return at_ends - np.where(follows, np.roll(at_ends, 1), 0)

@@ -38,15 +38,17 @@ def unroll_trunk(
     members = len(parameters)
 
     def encode(tables: Sequence[Tensor]) -> Tensor:
-        chunk = max(_ENCODED_AT_ONCE // members, 1)
-        chunks = zip(*(table.split(chunk, dim=1) for table in tables), strict=True)
+        per_chunk = max(_ENCODED_AT_ONCE // members, 1)
+        chunks = zip(*(table.split(per_chunk, dim=1) for table in tables), strict=True)
         uploaded = ([table.to(engine.device) for table in chunk] for chunk in chunks)
-        return torch.cat([trunk.encode(own, features, raw) for features, *raw in uploaded], dim=1)
+        return torch.cat([trunk.encode(on_device, features, raw) for features, *raw in uploaded], dim=1)
 
     with engine.active(), engine.in_precision(), torch.no_grad():
-        own = engine.upload(parameters)
+        on_device = engine.upload(parameters)
         encoded = encode([torch.as_tensor(table).flatten(1, 2) for table in observed])
-        inputs, states = trunk.remember(own, encoded, engine.upload(first_memory), engine.upload(starts))
+        inputs, states = trunk.remember(
+            on_device, encoded, engine.upload(first_memory), engine.upload(starts)
+        )
         final_inputs = inputs[0, :0]
         if count := len(ends[0]):
             padding = Padding(ends[0], members, engine.device)
@@ -54,7 +56,6 @@ def unroll_trunk(
             memory = padding.pad(before)
             never = torch.zeros((*memory.shape[:2], 1), dtype=torch.bool, device=engine.device)
             encoded = encode([padding.pad(table) for table in finally_observed])
-            final_inputs = padding.rows(trunk.remember(own, encoded, memory, never)[0])
-        return like(observed[0], inputs.float()).reshape(*starts.shape, -1), like(
-            observed[0], final_inputs.float()
-        )
+            final_inputs = padding.rows(trunk.remember(on_device, encoded, memory, never)[0])
+        features = observed[0]
+        return like(features, inputs.float()).reshape(*starts.shape, -1), like(features, final_inputs.float())

@@ -30,19 +30,16 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
     if file.name == "config.toml" and file.with_name("run.json").exists():
         raise ConfigError(f"{file} belongs to a run, and is never overwritten. Choose another file.")
     lineage = snapshot.details["lineages"][member]
-    left_out = PopulationConfig.fields_by_key().keys() - {"rank_by", "rank_order"} | {
-        "workers",
-        "threads",
-        "backend",
-        "gpu_share",
-    }
+    of_population = PopulationConfig.fields_by_key().keys() - {"rank_by", "rank_order"}
+    left_out = of_population | {"workers", "threads", "backend", "gpu_share"}
     settings = {name: value for name, value in settings.items() if name not in left_out}
     if config.member_env_kwargs:
         settings["env_kwargs"] = {**settings["env_kwargs"], **config.member_env_kwargs[member]}
-    first, own = lineage[0]["settings"], settings[config.section]
-    own.update({name: value for name, value in first.items() if name in own})
+    first = lineage[0]["settings"]
+    section = settings[config.section]
+    section.update({name: value for name, value in first.items() if name in section})
     varied = [
-        name for name in first if name not in own or len({one["settings"][name] for one in lineage}) > 1
+        name for name in first if name not in section or len({one["settings"][name] for one in lineage}) > 1
     ]
     # A copy from a group that was further on within the same round supersedes what that group did meanwhile.
     schedule: list[dict] = []

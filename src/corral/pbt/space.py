@@ -38,7 +38,8 @@ def mutate(space: Space, settings: Mapping[str, float], generator: np.random.Gen
     for (name, bounds), moved in zip(space.items(), moves, strict=True):
         place = _place(bounds, settings[name])
         if moved:
-            step = max(generator.uniform(*STEP), 1 / (_count(bounds) or math.inf)) * generator.choice([-1, 1])
+            to_neighbour = 1 / _count(bounds) if _count(bounds) else 0
+            step = max(generator.uniform(*STEP), to_neighbour) * generator.choice([-1, 1])
             mutated[name] = _value(bounds, place + step if 0 <= place + step <= 1 else place - step)
         else:
             mutated[name] = _value(bounds, place) if _count(bounds) else _clipped(bounds, settings[name])
@@ -62,9 +63,8 @@ def _place(bounds: Range, value: float) -> float:
         return (int(np.abs(np.subtract(bounds["choices"], value)).argmin()) + 0.5) / _count(bounds)
     if bounds["scale"] == "integer":
         return (round(_clipped(bounds, value)) - bounds["low"] + 0.5) / _count(bounds)
-    low, here, high = map(
-        _WARPS[bounds["scale"]][0], (bounds["low"], _clipped(bounds, value), bounds["high"])
-    )
+    warp, _ = _WARPS[bounds["scale"]]
+    low, here, high = map(warp, (bounds["low"], _clipped(bounds, value), bounds["high"]))
     return (here - low) / (high - low)
 
 

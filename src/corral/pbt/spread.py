@@ -30,6 +30,11 @@ _POLL_S = 0.5
 _PATIENCE_S = 60.0
 _CPU_PATIENCE_S = 10.0
 
+_DONE = 0
+_FAILED = 1
+_BAD_USAGE = 2
+"""The exit statuses of the `corral` command. After any other, a group is restarted."""
+
 
 def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
     """Make the folder, with a config file for each group. The default is a group per GPU, or else per node."""
@@ -43,8 +48,8 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
             whole.gpus not in ((), ("all",)) or whole.device.startswith("cuda:")
         ),
     }
-    for reason in filter(refused.get, refused):
-        raise ConfigError(f"These settings do not suit spread. {reason}")
+    if reasons := [reason for reason, applies in refused.items() if applies]:
+        raise ConfigError(f"These settings do not suit spread. {reasons[0]}")
     least_population = max(groups or 0, 2)
     if whole.population < least_population:
         raise ConfigError(
@@ -59,11 +64,11 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
             "The groups leave the cluster's GPUs free. To give each one, set gpus to all or device to cuda."
         )
         warnings.warn(message, CorralWarning, stacklevel=2)
-    groups = groups or min((_uses_gpus(whole) and gpus) or nodes, whole.population)
-    shares_cores = groups > nodes and not says_batched(whole.first_env)
-    cores = dict.fromkeys(
-        ("workers", "threads") if shares_cores else (), max(connection.total("CPU") // groups, 1)
-    )
+    places = gpus if gpus and _uses_gpus(whole) else nodes
+    groups = groups or min(places, whole.population)
+    cores = {}
+    if groups > nodes and not says_batched(whole.first_env):  # Groups then share a node's cores.
+        cores = dict.fromkeys(("workers", "threads"), max(connection.total("CPU") // groups, 1))
     texts = {}
     for seed, members in enumerate(split_rows(whole.population, groups), whole.seed):
         own: dict[str, Any] = {
@@ -99,8 +104,8 @@ def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, st
 
     `on_progress` gets each group's name and latest line.
     """
-    for name in sorted(changes.keys() - {"steps"}):
-        raise ConfigError(f"A spread population can change only steps when it is resumed, not {name}.")
+    if others := sorted(changes.keys() - {"steps"}):
+        raise ConfigError(f"A spread population can change only steps when it is resumed, not {others[0]}.")
     population = RunFolder(folder)
     with population.locked():
         names = group_names(folder)
@@ -132,7 +137,8 @@ def _scale_from_zero(config: Config, groups: int) -> None:
 def _supervise(folder: RunFolder, config: Config, on_progress: Callable[[str, str], None]) -> None:
     names = group_names(folder.path)
     _scale_from_zero(config, len(names))
-    ray, gpus = connection.connect(), _uses_gpus(config) and connection.total("GPU")
+    ray = connection.connect()
+    gpus = connection.total("GPU") if _uses_gpus(config) else 0
     if config.gpus and not gpus:
         raise PlacementError(
             "gpus is set, but the Ray cluster has no GPU. Add a node with one, or leave gpus out."
@@ -140,7 +146,7 @@ def _supervise(folder: RunFolder, config: Config, on_progress: Callable[[str, st
     code = [*(getattr(config, key) for key in CODE), *config.callbacks, *config.wrappers]
     shipped = ray.put(modules.gather([*config.env_sources(config.listed_envs or 1), *code]))
     share = connection.even_share(len(names)) if gpus else 0
-    groups = [_Group(folder, *numbered, config, share, shipped) for numbered in enumerate(names)]
+    groups = [_Group(folder, index, name, config, share, shipped) for index, name in enumerate(names)]
     try:
         with Interrupts() as interrupts:
             last_running = time.monotonic()
@@ -188,7 +194,8 @@ class _Group:
     _answer: Any = None
 
     def __post_init__(self) -> None:
-        self._ray, self._budget = connection.connect(), RestartBudget(self.config.max_restarts)
+        self._ray = connection.connect()
+        self._budget = RestartBudget(self.config.max_restarts)
 
     @property
     def log(self) -> Path:
@@ -211,9 +218,9 @@ class _Group:
                 self._start()
             elif answer is None:
                 self._answer = self.actor.status.remote()
-            elif answer == 2:
+            elif answer == _BAD_USAGE:
                 raise ConfigError(self.last_words(1).removeprefix("error: "))
-            elif answer in (0, 1):
+            elif answer in (_DONE, _FAILED):
                 self.status = answer
                 self.dismiss()
             else:
@@ -226,9 +233,10 @@ class _Group:
 
     def dismiss(self) -> None:
         if self.actor:
-            self._ray.wait([self.actor.leave.remote()], timeout=3 * self.is_running)
+            self._ray.wait([self.actor.leave.remote()], timeout=3 if self.is_running else 0)
             self._ray.kill(self.actor)
-        self.actor, self.is_running = None, False
+        self.actor = None
+        self.is_running = False
 
     def last_words(self, lines: int) -> str:
         return "\n".join(storage.tail(self.log, 4000).splitlines()[-lines:])
@@ -265,18 +273,18 @@ class _Group:
                 set_aside([path], path.parent)
             words = ["train", "--config", f"{run.path}.toml", "--out", str(run.path)]
         storage.append(self.log, b"")
-        if problem := self._ray.get(
-            self.actor.start.remote([*words, "--workspace", str(workspace)], self.log)
-        ):
+        words += ["--workspace", str(workspace)]
+        if problem := self._ray.get(self.actor.start.remote(words, self.log)):
             raise PlacementError(f"{problem} Set out to a folder that all nodes share.")
-        self.is_running, self._answer = True, self.actor.status.remote()
+        self._answer = self.actor.status.remote()
+        self.is_running = True
 
     def _restart(self, what: str) -> None:
         self.dismiss()
         if self._budget.spend(time.monotonic()):
             warnings.warn(f"{self.name} {what}. It goes on from its snapshot.", CorralWarning, stacklevel=2)
         else:
-            self.status = 1
+            self.status = _FAILED
             storage.append(self.log, f"It {what}, and its restarts are used up (max_restarts).\n".encode())
 
 

@@ -16,8 +16,9 @@ from corral.runs.anchor import Anchor, Inside
 from corral.runs.snapshots import Snapshot, read_details, read_snapshot, write_snapshot
 from corral.runs.store import SnapshotStore
 
-NEWEST, OLDER = 4, 8
-"""The records that a group keeps. The older ones are spread over the run, for commands that join late."""
+NEWEST = 4
+OLDER = 8
+"""How many records a group keeps. The older ones are spread over the run, for commands that join late."""
 
 
 def group_name(seed: int) -> str:
@@ -64,7 +65,8 @@ class Workspace:
         write_snapshot(own.folder / f"step-{record.step}", record)
         while len(records := own.by_step()) > NEWEST + OLDER:
             steps = np.array(list(records))[: OLDER + 2]
-            own.remove(records[steps[1 + np.argmin(steps[2:] - steps[:-2])]])  # It leaves the smallest gap.
+            gaps_if_removed = steps[2:] - steps[:-2]  # For each but the first and the last.
+            own.remove(records[steps[1 + np.argmin(gaps_if_removed)]])
 
     def others(
         self, step: int, kind: Mapping[str, Any], on_skip: Callable[[str], None]

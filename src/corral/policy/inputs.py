@@ -62,6 +62,7 @@ def checked_array(leaf: Leaf, given: Any) -> np.ndarray:
     except (TypeError, ValueError):
         raise _mismatch(leaf, "is no array of numbers") from None
     dtype = np.dtype(leaf.dtype)
+    trailing_shape = values.shape[max(values.ndim - len(leaf.shape), 0) :]
     if dtype.kind == "f":
         _require(leaf, values, np.abs(values) <= np.finfo(dtype).max, "finite")
     elif leaf.space["kind"] == "Box":
@@ -70,9 +71,7 @@ def checked_array(leaf: Leaf, given: Any) -> np.ndarray:
         if values.dtype.kind == "f" and (values != np.trunc(values)).any():
             message = f"{leaf.label('observation')} holds fractions, which its dtype {dtype} cuts off, as in training."
             warnings.warn(message, CorralWarning, stacklevel=4)
-    elif values.shape[max(values.ndim - len(leaf.shape), 0) :] == tuple(
-        leaf.shape
-    ):  # Else `as_rows` refuses it.
+    elif trailing_shape == tuple(leaf.shape):  # Else `as_rows` refuses it.
         sizes, starts = categories(leaf)
         lowest, highest = starts.reshape(leaf.shape), (starts + sizes - 1).reshape(leaf.shape)
         fits = (values >= lowest) & (values <= highest) & (values % 1 == 0)

@@ -45,9 +45,8 @@ class Policy:
         if deterministic:
             actions = acting.best_actions(outputs)
         else:
-            actions = acting.sampled_actions(
-                outputs, np.random.randint(2**64, size=rows.size, dtype=np.uint64)
-            )
+            noise_keys = np.random.randint(2**64, size=rows.size, dtype=np.uint64)
+            actions = acting.sampled_actions(outputs, noise_keys)
         return acting.actions.as_tree([leaf.reshape((*rows.batch, *leaf.shape[1:]))[()] for leaf in actions])
 
     def value(self, observation: Any, mask: Any = None) -> Any:

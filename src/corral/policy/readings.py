@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def choose_readings(
     """One reading for each leaf of the space. The other arguments are the settings of those names."""
     wishes = _wishes_by_leaf(space, read_as)
     readings = tuple(
-        _choose(leaf, wish, encoder, conventions, _is_critics(space, leaf, conventions))
+        _choose(leaf, wish, encoder, conventions, _is_in_critic_group(space, leaf, conventions))
         for leaf, wish in zip(leaves(space), wishes, strict=True)
     )
     if encoder in ("cnn", "residual") and not has_pictures(readings):
@@ -105,11 +106,8 @@ def _wishes_by_leaf(space: Description, read_as: Mapping[str, str]) -> list[str 
                 group = ".".join(map(str, leaf.path[:depth]))
                 if given not in (group, f"{_ROOT}.{group}".rstrip(".")):
                     continue
-                if (
-                    read_as[given] in ("privileged", "ignored")
-                    and depth
-                    and not isinstance(leaf.path[depth - 1], str)
-                ):
+                is_in_tuple = depth > 0 and not isinstance(leaf.path[depth - 1], str)
+                if is_in_tuple and read_as[given] in ("privileged", "ignored"):
                     raise ConfigError(
                         f"read_as.{given} is a part of a Tuple. Only a Dict's can be {read_as[given]}."
                     )
@@ -124,7 +122,7 @@ def _wishes_by_leaf(space: Description, read_as: Mapping[str, str]) -> list[str 
     return wishes
 
 
-def _is_critics(space: Description, leaf: Leaf, conventions: int) -> bool:
+def _is_in_critic_group(space: Description, leaf: Leaf, conventions: int) -> bool:
     """Whether the leaf lies in a `critic` group that has other groups beside it."""
     if conventions == 1:  # Only a batched simulator's was privileged, and its host marks that.
         return bool(space.get("privileged")) and leaf.path[0] == CRITIC
@@ -135,12 +133,12 @@ def _is_critics(space: Description, leaf: Leaf, conventions: int) -> bool:
     return False
 
 
-def _choose(leaf: Leaf, wish: str | None, encoder: object, conventions: int, is_critics: bool) -> Reading:
+def _choose(leaf: Leaf, wish: str | None, encoder: object, conventions: int, is_for_critics: bool) -> Reading:
     is_choice = leaf.space["kind"] in ("Discrete", "MultiDiscrete")
     flat = Reading(leaf_name(leaf), "one-hot" if is_choice else "vector")
     if wish == "ignored":
         return replace(flat, kind=wish, privileged=True)
-    if wish == "privileged" or (is_critics and wish is None):
+    if wish == "privileged" or (is_for_critics and wish is None):
         return replace(flat, privileged=True)
     if encoder not in ENCODERS:
         return replace(flat, kind="encoder")
@@ -154,7 +152,7 @@ def _choose(leaf: Leaf, wish: str | None, encoder: object, conventions: int, is_
     if encoder == "flat":
         return flat
     if conventions == 1 and encoder != "grid":
-        channels_last = _ends_shorter(leaf.shape)
+        channels_last = _has_shorter_last_axis(leaf.shape)
         is_picture = _has_picture_shape(leaf, channels_last)
         return Reading(flat.name, "picture", channels_last) if is_picture else flat
     if encoder in ("auto", "grid") and grids.is_clearly_grid(leaf):
@@ -216,7 +214,7 @@ def _wished_picture(leaf: Leaf, wish: str, encoder: object) -> Reading:
             f"read_as.{name} is {wish}, but that is a {leaf.space['kind']} of shape {leaf.shape}. "
             "A picture is a Box with two to four axes."
         )
-    channels_last = _channel_axis(leaf.shape)[0] if wish == "picture" else wish == "channels-last"
+    channels_last = _channel_axis(leaf.shape).is_last if wish == "picture" else wish == "channels-last"
     return Reading(name, "picture", channels_last and len(leaf.shape) > 2)
 
 
@@ -258,13 +256,12 @@ def _with_doubtful_grids(
     space: Description, readings: Sequence[Reading], wishes: Sequence[str | None]
 ) -> tuple[Reading, ...]:
     """The user asks for the grids' network, and nothing clearly is a grid. So whatever has the axes is one."""
+
+    def could_be_grid(leaf: Leaf, reading: Reading) -> bool:
+        return grids.may_be_grid(leaf) and reading.kind in ("vector", "one-hot") and not reading.privileged
+
     chosen = tuple(
-        _as_grid(leaf)
-        if grids.may_be_grid(leaf)
-        and wish is None
-        and reading.kind in ("vector", "one-hot")
-        and not reading.privileged
-        else reading
+        _as_grid(leaf) if wish is None and could_be_grid(leaf, reading) else reading
         for leaf, reading, wish in zip(leaves(space), readings, wishes, strict=True)
     )
     if not has_pictures(chosen):
@@ -275,20 +272,28 @@ def _with_doubtful_grids(
     return chosen
 
 
-def _ends_shorter(shape: Sequence[int]) -> bool:
+def _has_shorter_last_axis(shape: Sequence[int]) -> bool:
     return len(shape) > 2 and shape[-1] < shape[-3]
 
 
-def _channel_axis(shape: Sequence[int]) -> tuple[bool, bool]:
-    """Whether the channels come last, and whether the shape leaves no doubt of that."""
+class _ChannelAxis(NamedTuple):
+    """Where an image's channels lie, going by its shape."""
+
+    is_last: bool
+    is_clear: bool
+    """Whether the shape leaves no doubt of that."""
+
+
+def _channel_axis(shape: Sequence[int]) -> _ChannelAxis:
     if len(shape) < 3:
-        return False, True
+        return _ChannelAxis(is_last=False, is_clear=True)
     first, middle, last = shape[-3:]
     if min(first, last) <= _MOST_COLOURS:
-        return last < first, True
+        return _ChannelAxis(is_last=last < first, is_clear=True)
     if (first == middle) != (middle == last):  # Boards are square, and may have more planes than rows.
-        return first == middle, min(first, last) <= _MOST_STACKED_COLOURS and middle >= _LARGE_SIDE
-    return last < first, False
+        is_stack_of_images = min(first, last) <= _MOST_STACKED_COLOURS and middle >= _LARGE_SIDE
+        return _ChannelAxis(is_last=first == middle, is_clear=is_stack_of_images)
+    return _ChannelAxis(is_last=last < first, is_clear=False)
 
 
 def _has_picture_shape(leaf: Leaf, channels_last: bool) -> bool:

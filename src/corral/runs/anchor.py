@@ -19,9 +19,8 @@ class Anchor:
         weakref.finalize(self, os.close, self._descriptor)
 
     def __fspath__(self) -> str:
-        if (
-            sys.platform == "linux"
-        ):  # The kernel follows this at each use, so even a move in mid-save is safe.
+        if sys.platform == "linux":
+            # The kernel follows this at each use, so even a move in mid-save is safe.
             return f"/proc/self/fd/{self._descriptor}"
         name = os.fsdecode(fcntl.fcntl(self._descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
         return name if self._is_at(name) else os.devnull  # Nothing can be written below that.

@@ -235,9 +235,8 @@ class RunFolder:
 
     def _record(self) -> dict[str, Any]:
         file = self.path / "run.json"
-        record: dict[str, Any] = {"unsaved": [], "assumed": {}, "trained_with": ""} | storage.read_record(
-            file
-        )
+        defaults: dict[str, Any] = {"unsaved": [], "assumed": {}, "trained_with": ""}
+        record = defaults | storage.read_record(file)
         is_sound = (
             isinstance(record["unsaved"], list)
             and all(isinstance(key, str) for key in record["unsaved"])

@@ -73,8 +73,9 @@ def last_rows(folder: os.PathLike[str], members: int) -> dict[str, np.ndarray]:
         and 0 <= row["member"] < members
     ]
     columns: dict[str, np.ndarray] = {}
-    for row in rows:
-        for name in row.keys() - {"step", "member"} if row["step"] == rows[-1]["step"] else ():
+    latest = [row for row in rows if row["step"] == rows[-1]["step"]]
+    for row in latest:
+        for name in row.keys() - {"step", "member"}:
             if storage.is_number(row[name]):
                 columns.setdefault(name, np.full(members, np.nan))[row["member"]] = row[name]
     return dict(sorted(columns.items()))

@@ -20,8 +20,9 @@ GENERATIONS = 2
 def plan(mode: str, gap: int, epoch: int) -> tuple[bool, bool]:
     """Whether an epoch (counted from 0) is saved, and whether it is then kept for good."""
     on_gap = epoch % gap == 0
-    saved = mode != "none" and (on_gap or mode not in ("gap", "gap_overwrite"))
-    return saved, mode == "all" or (on_gap and mode in ("gap", "gap_and_last"))
+    is_saved = mode != "none" and (on_gap or mode not in ("gap", "gap_overwrite"))
+    is_kept = mode == "all" or (on_gap and mode in ("gap", "gap_and_last"))
+    return is_saved, is_kept
 
 
 class SnapshotStore:
@@ -154,8 +155,9 @@ class SnapshotStore:
 
     def _read(self, path: Path, with_chunks: bool) -> Snapshot:
         snapshot = read_snapshot(storage.real_path(path))
-        for chunk in snapshot.details["chunks"] if with_chunks else ():
-            read_arrays(storage.real_path(self.chunk_folder) / chunk["file"], chunk["crc32"])
+        if with_chunks:
+            for chunk in snapshot.details["chunks"]:  # Reading one checks it.
+                read_arrays(storage.real_path(self.chunk_folder) / chunk["file"], chunk["crc32"])
         return snapshot
 
     def _is_sound(self, path: Path) -> bool:
@@ -176,7 +178,10 @@ class SnapshotStore:
     def _find(self, choice: str) -> Path:
         steps, best = self.listed(), self.listed("best")
         named = {path.name: path for path in steps + best} | {str(_step(path)): path for path in steps}
-        named |= {word: paths[0] for word, paths in (("first", steps), ("best", best[::-1])) if paths}
+        if steps:
+            named["first"] = steps[0]
+        if best:
+            named["best"] = best[-1]
         given = storage.real_path(storage.given_path("snapshot", choice))
         for path in steps + best:
             if storage.real_path(path) == given:

@@ -27,17 +27,17 @@ def gradient(networks: ActorCriticNetworks, parameters: Tensor, batch: Tensors) 
     """Each member's clipped gradient [P, size] (Mnih et al. 2016, algorithm S3). The batch has the settings [P]."""
     parameters = parameters.detach().requires_grad_()
     samples = Samples(*batch["samples"].unbind(-1))
-    judged = networks(parameters, batch)
+    predicted = networks(parameters, batch)
 
     def mean(term: Tensor) -> Tensor:
         return (term * samples.valid).mean(dim=1)
 
-    policy_loss = mean(-judged.log_probability * samples.advantage)
-    value_loss = mean((judged.value - samples.target) ** 2)
-    entropy = mean(judged.entropy)
+    policy_loss = mean(-predicted.log_probability * samples.advantage)
+    value_loss = mean((predicted.value - samples.target) ** 2)
+    entropy = mean(predicted.entropy)
     losses = policy_loss + batch["value_weight"] * value_loss - batch["entropy_weight"] * entropy
-    if judged.extra_loss is not None:
-        losses = losses + judged.extra_loss
+    if predicted.extra_loss is not None:
+        losses = losses + predicted.extra_loss
     (whole,) = torch.autograd.grad(losses.sum(), parameters)
     clipped, norm = clip_norm(whole, batch["max_gradient_norm"])
     return clipped, Terms(policy_loss.detach(), value_loss.detach(), entropy.detach(), norm)

@@ -57,10 +57,10 @@ class DQN(Algorithm):
         settings = self.settings
         discount = settings.gamma * batch.continuing
         with torch.no_grad():
-            judged = self._outputs(self.target_network, batch.next_observation)
-            choosing = self._outputs(self.network, batch.next_observation) if settings.double else judged
-            following = _of_action(judged, _best_legal(self._values(choosing), batch.next_mask))
-            target = batch.reward + discount * self._values(following)
+            by_target = self._outputs(self.target_network, batch.next_observation)
+            for_choice = self._outputs(self.network, batch.next_observation) if settings.double else by_target
+            next_outputs = _of_action(by_target, _best_legal(self._values(for_choice), batch.next_mask))
+            target = batch.reward + discount * self._values(next_outputs)
         taken = _of_action(self._outputs(self.network, batch.observation), batch.action)
         value = self._values(taken)
         error = (value - target).abs()
@@ -70,9 +70,8 @@ class DQN(Algorithm):
             losses = squared_part * (error - 0.5 * squared_part)
         else:
             returns = batch.reward[:, None] + discount[:, None] * self._atoms(taken)
-            losses = -(self._projected(returns, following.softmax(dim=1)) * taken.log_softmax(dim=1)).sum(
-                dim=1
-            )
+            target_chances = self._projected(returns, next_outputs.softmax(dim=1))
+            losses = -(target_chances * taken.log_softmax(dim=1)).sum(dim=1)
 
         if settings.prioritised:
             self.prioritise(formulas.priority(error, settings.priority_exponent))

@@ -51,6 +51,9 @@ class DQNLearner(KernelLearner):
         shape = batches["outcomes"].shape[:-1]
         errors = np.zeros(shape, np.float32)
         table = np.zeros((self.members, len(Totals._fields)), np.float32)
+        weights = np.ones_like(errors)
+        if algorithm.prioritised:
+            weights = self._loss_weights(batches["weight"], number)
         engine.core.dqn(
             sizes=self._network.sizes,
             normalises_layers=algorithm.normalise_layers,
@@ -62,9 +65,7 @@ class DQNLearner(KernelLearner):
             **state,
             **{name: batches[name] for name in ("features", "next_features", "actions", "outcomes")},
             next_mask=batches.get("next_mask", np.zeros((*shape, 0))).astype(np.float32),
-            weights=self._loss_weights(batches["weight"], number)
-            if algorithm.prioritised
-            else np.ones_like(errors),
+            weights=weights,
             first_update=updates.start,
             target_period=algorithm.target_period,
             settings=np.stack(self._kernel_settings(number), axis=1, dtype=np.float32),

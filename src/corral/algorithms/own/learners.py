@@ -185,14 +185,12 @@ class FragmentsLearner(AgentLearner, OnPolicy):
     def _values(self, inputs: Any, members: np.ndarray) -> Any:
         if not (self._agent.has_value and len(members)):
             return np.zeros(len(members), np.float32)
-        padding, upload = Padding(members, self.members, self.engine.device), self.engine.upload
+        upload = self.engine.upload
+        padding = Padding(members, self.members, self.engine.device)
         parameters = upload(self.state["parameters"][:, self.architecture.acting_columns])
+        settings = upload(self._settings_table(self._number))
         with torch.no_grad():
-            return padding.rows(
-                self._agent.values(
-                    parameters, upload(self._settings_table(self._number)), padding.pad(inputs)
-                )
-            )
+            return padding.rows(self._agent.values(parameters, settings, padding.pad(inputs)))
 
 
 class ReplayLearner(AgentLearner, OffPolicy):

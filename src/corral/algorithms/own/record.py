@@ -16,9 +16,8 @@ _PARAMETERS = {"build": (), "act": ("observation",), "loss": ("batch",), "value"
 def make_learner(algorithm: Any, *arguments: Any) -> Any:
     from corral.algorithms.own.learners import FragmentsLearner, ReplayLearner
 
-    return (FragmentsLearner if algorithm.learns_from == "fragments" else ReplayLearner)(
-        algorithm, *arguments
-    )
+    learner_class = FragmentsLearner if algorithm.learns_from == "fragments" else ReplayLearner
+    return learner_class(algorithm, *arguments)
 
 
 def own_record(source: Any) -> AlgorithmRecord:
@@ -35,9 +34,8 @@ def _record(algorithm: Any) -> AlgorithmRecord:
     base = getattr(algorithm, "_settings_class", _BASES[algorithm.learns_from])
     defaults: dict[str, Any] = {}
     if algorithm.learns_from == "fragments" and not hasattr(algorithm, "value"):
-        defaults["gae_lambda"] = (
-            1.0  # With no critic, anything less would only discount the return once more.
-        )
+        # With no critic, anything less would only discount the return once more.
+        defaults["gae_lambda"] = 1.0
     for ancestor in reversed(algorithm.__mro__):
         defaults |= vars(ancestor).get("defaults", {})
     return AlgorithmRecord(

@@ -28,17 +28,20 @@ _ALL = ""
 """The name of a loss that trains every network."""
 _ADAM_EPSILON = 1e-8
 _LOGGED_BY_CORRAL = {
-    *(
-        "step",
-        "member",
-        "time",
-        "steps_per_s",
-        "simulation_share",
-        "learning_share",
-        "episodes",
-        "transitions",
-    ),
-    *("return_mean", "length_mean", "eval_return_mean", "non_finite", "learning_rate", "explained_variance"),
+    "step",
+    "member",
+    "time",
+    "steps_per_s",
+    "simulation_share",
+    "learning_share",
+    "episodes",
+    "transitions",
+    "return_mean",
+    "length_mean",
+    "eval_return_mean",
+    "non_finite",
+    "learning_rate",
+    "explained_variance",
 }
 
 
@@ -146,9 +149,9 @@ class GradientStep:
             metrics = self._metrics_table(report.metrics, has_data)
             gradients: Tensors = {}
             for position, (name, loss) in enumerate(report.losses.items()):
-                own = self._gradients(leaves, name, (loss * has_data).sum(), position == 0)
-                own = {network: self._team.mean(gradient) for network, gradient in own.items()}
-                gradients |= _clipped(own, batch["limit"]) if "limit" in batch else own
+                local = self._gradients(leaves, name, (loss * has_data).sum(), trains_trunk=position == 0)
+                averaged = {network: self._team.mean(gradient) for network, gradient in local.items()}
+                gradients |= _clipped(averaged, batch["limit"]) if "limit" in batch else averaged
 
         for name, gradient in gradients.items():
             count = state[f"{name}.optimiser_steps"].add_(1)
@@ -255,9 +258,8 @@ class GradientStep:
             )
         zeros = torch.zeros_like(has_data)
         values = [metrics.get(name, zeros) * has_data for name in self.metric_names]
-        return torch.stack(
-            values + [has_data if name in metrics else zeros for name in self.metric_names], dim=1
-        )
+        counts = [has_data if name in metrics else zeros for name in self.metric_names]
+        return torch.stack(values + counts, dim=1)
 
     def _trial_reports(
         self, names: tuple[str, ...], settings: Tensor, parameters: Tensor
@@ -275,7 +277,7 @@ class GradientStep:
                     agent.values(flat, settings, fields["critic_observation"])
             with agent.blaming("loss", members):
                 return leaves, [
-                    self._report(leaves, settings, fields, number, members == 1) for number in (0, 1)
+                    self._report(leaves, settings, fields, number, is_trial=members == 1) for number in (0, 1)
                 ]
 
     def _try(self, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> None:

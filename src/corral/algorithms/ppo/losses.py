@@ -48,28 +48,28 @@ def loss(
     """The sum of the members' losses, so that no gradient depends on the population's size, and metrics [P]."""
     samples = Samples(*batch["samples"].unbind(-1))
     settings = Settings(*batch["settings"].unbind(-1))
-    judged = networks(parameters, batch)
+    predicted = networks(parameters, batch)
 
     def mean(term: Tensor) -> Tensor:
         return (term * samples.valid).mean(dim=1)
 
-    log_ratio = torch.where(samples.valid > 0, judged.log_probability - samples.log_probability, 0)
+    log_ratio = torch.where(samples.valid > 0, predicted.log_probability - samples.log_probability, 0)
     log_ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO)
     ratio = log_ratio.exp()
     objective = clipped_objective(ratio, samples.advantage, settings.clip)
     if clips_value:
-        value_error = clipped_value_error(judged.value, samples.value, samples.target, settings.value_clip)
+        value_error = clipped_value_error(predicted.value, samples.value, samples.target, settings.value_clip)
     else:
-        value_error = (judged.value - samples.target) ** 2
+        value_error = (predicted.value - samples.target) ** 2
     zeros = torch.zeros_like(settings.clip)
     totals = Totals(
         policy_loss=mean(-objective),
         value_loss=mean(value_error),
-        entropy=mean(judged.entropy),
+        entropy=mean(predicted.entropy),
         approximate_kl=mean((ratio - 1 - log_ratio).detach()),
         clip_fraction=mean((ratio - 1).abs() > settings.clip[:, None]),
         gradient_norm=zeros,
-        extra_loss=zeros if judged.extra_loss is None else judged.extra_loss,
+        extra_loss=zeros if predicted.extra_loss is None else predicted.extra_loss,
         minibatches=zeros + 1,
     )
     losses = (
@@ -92,20 +92,21 @@ def step(
     gradient, norm = clip_norm(team.mean(gradient), settings.max_gradient_norm)
     kl = team.mean(totals.approximate_kl)
     changed = {}
-    counts = steps = batch["epoch"] < settings.epochs
+    is_counted = batch["epoch"] < settings.epochs
+    takes_step = is_counted
     if "target_kl" in options:
-        counts = counts & ~state["stopped"]
-        changed["stopped"] = state["stopped"] | (counts & (kl > settings.kl_limit))
-        steps = counts & ~changed["stopped"]
+        is_counted = is_counted & ~state["stopped"]
+        changed["stopped"] = state["stopped"] | (is_counted & (kl > settings.kl_limit))
+        takes_step = is_counted & ~changed["stopped"]
     rate = settings.learning_rate
     if "desired_kl" in options:
         adapted = adapted_rate(state["adapted_rate"], kl, settings.desired_kl)
-        adapts = steps & ~batch["is_first"]  # The first minibatch's KL is 0, whatever the rate.
+        adapts = takes_step & ~batch["is_first"]  # The first minibatch's KL is 0, whatever the rate.
         rate = changed["adapted_rate"] = torch.where(adapts, adapted, state["adapted_rate"])
 
-    changed["optimiser_steps"] = state["optimiser_steps"] + steps
+    changed["optimiser_steps"] = state["optimiser_steps"] + takes_step
     before = Trainable(state["parameters"], state["first_moments"], state["second_moments"])
     after = adam(before, gradient, changed["optimiser_steps"], rate, _ADAM_EPSILON)
     for name, old, new in zip(Trainable._fields, before, after, strict=True):
-        changed[name] = torch.where(steps[:, None], new, old)
-    return changed, torch.stack(list(totals._replace(gradient_norm=norm)), dim=1) * counts[:, None]
+        changed[name] = torch.where(takes_step[:, None], new, old)
+    return changed, torch.stack(list(totals._replace(gradient_norm=norm)), dim=1) * is_counted[:, None]

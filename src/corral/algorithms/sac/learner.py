@@ -91,13 +91,12 @@ class SAC(OffPolicy):
             raise ConfigError(
                 f"SAC needs finite action bounds, and action[{entry}] lacks one. Set action_bound, or set algo to ppo."
             )
+        critic_hidden = self.algorithm.critic_hidden
         return dataclasses.replace(
             common,
             distribution="squashed",
             hidden=self.algorithm.hidden,
-            critic_hidden=self.algorithm.hidden
-            if self.algorithm.critic_hidden is None
-            else self.algorithm.critic_hidden,
+            critic_hidden=self.algorithm.hidden if critic_hidden is None else critic_hidden,
             activation=self.algorithm.activation,
             normalises_layers=self.algorithm.normalise_layers,
             critics=2,
@@ -118,10 +117,13 @@ class SAC(OffPolicy):
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
         if self.algorithm.temperature is not None:
             self._fix_temperature()
-        engine, delay = self.engine, self.algorithm.policy_delay
+        engine = self.engine
+        delay = self.algorithm.policy_delay
         settings = engine.upload(np.stack(self._settings(), axis=1, dtype=np.float32))
         totals = engine.zeros((self.members, len(Totals._fields)), "f8")
+        # One table, so that it leaves the device at once. An update counts by its share of valid samples.
         valid_updates = engine.zeros((self.members, 2), "f8")
+        critic_updates, actor_updates = valid_updates.T
         for updates in chunks:
             batches = self.sample(updates)
             if isinstance(engine, FusedEngine):
@@ -129,19 +131,17 @@ class SAC(OffPolicy):
             else:
                 totals += self._optimise_on_torch(batches, settings, updates.start)
             valid = Outcomes.of(batches["outcomes"]).valid.mean(-1)
-            valid_updates[:, 0] += valid.sum(-1)
-            valid_updates[:, 1] += valid[:, -updates.start % delay :: delay].sum(-1)
+            critic_updates += valid.sum(-1)
+            actor_updates += valid[:, -updates.start % delay :: delay].sum(-1)
         if not isinstance(engine, FusedEngine):
             totals = self._finish_on_torch(totals)
-            valid_updates = engine.download(self.team.mean(valid_updates))
-
-        of_critics, of_actor = valid_updates.T
+            critic_updates, actor_updates = engine.download(self.team.mean(valid_updates)).T
         sums = Totals(*totals.T)._asdict()
         if not self.has_own_losses:
             del sums["extra_loss"]
-        metrics = {"critic_loss": sums.pop("critic_loss") / of_critics}
-        if of_actor.any():
-            metrics |= {name: total / of_actor for name, total in sums.items()}
+        metrics = {"critic_loss": sums.pop("critic_loss") / critic_updates}
+        if actor_updates.any():
+            metrics |= {name: total / actor_updates for name, total in sums.items()}
         return metrics | {"temperature": np.exp(self.part("log_temperature")[:, 0])}
 
     def _fix_temperature(self) -> None:
@@ -154,9 +154,8 @@ class SAC(OffPolicy):
     def _settings(self) -> Settings:
         learns = ~self._too_empty()
         critic_rate = self.setting("critic_learning_rate") * learns
-        if (
-            self.algorithm.critic_atoms > 1 and (self.setting("reward_scale") > 1).any()
-        ):  # As PBT may make it.
+        is_scaled_up = (self.setting("reward_scale") > 1).any()  # As PBT may make it.
+        if is_scaled_up and self.algorithm.critic_atoms > 1:
             warn(
                 "sac.reward_scale is now over 1, so critics with sac.critic_atoms clip the largest returns. Lower it."
             )

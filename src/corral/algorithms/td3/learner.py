@@ -38,7 +38,9 @@ class TD3Learner(KernelLearner):
         self, engine: FusedEngine, state: Arrays, updates: range, number: int
     ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         batches, has_data = self._valid_sample(updates)
-        architecture, width, delay = self.architecture, self.actions.width, self.algorithm.policy_delay
+        architecture = self.architecture
+        width = self.actions.width
+        delay = self.algorithm.policy_delay
         table = np.zeros((self.members, len(Totals._fields)), np.float32)
         engine.core.td3(
             actor=(architecture.actor_inputs, *self.algorithm.hidden, width),

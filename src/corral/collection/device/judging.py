@@ -58,7 +58,8 @@ class Outcomes(NamedTuple):
 
 
 def judge(before: Rows, given: Given, autoreset: str, imposed_limit: int | None) -> Judged:
-    terminated, truncated = given.terminated != 0, given.truncated != 0
+    terminated = given.terminated != 0
+    truncated = given.truncated != 0
     done = terminated | truncated
     happened = ~(before.waiting | before.sitting_out)
     fresh = done if autoreset == SAME_STEP else before.waiting & ~done
@@ -72,9 +73,9 @@ def judge(before: Rows, given: Given, autoreset: str, imposed_limit: int | None)
     start_sums = torch.where(fresh[:, None], sums, 0)
     finals = observations
     if autoreset == SAME_STEP:
-        own, own_sums = _finite_or(given.finals or before.observations, before.observations)
-        finals = _select(fresh, own, observations) if imposed_limit else own
-        sums = torch.where(fresh[:, None], own_sums, sums)
+        given_finals, final_sums = _finite_or(given.finals or before.observations, before.observations)
+        finals = _select(fresh, given_finals, observations) if imposed_limit else given_finals
+        sums = torch.where(fresh[:, None], final_sums, sums)
     step_sums = torch.where(happened[:, None], torch.cat([given.reward.float()[:, None], sums], dim=1), 0)
 
     terminated = terminated & happened

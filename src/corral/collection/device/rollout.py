@@ -153,6 +153,7 @@ class Rollout:
         if simulator.partial_reset or not self._due.any():
             return
         simulator.say(SITTING_OUT)
+        # It can only reset all rows at once, which is worth it once most of them sit out.
         self._due[:] = 2 * np.count_nonzero(self._due) > self._size
         cut = self._due & ~ended[:, -1]
         for name in judging.Outcomes._fields:
@@ -168,8 +169,9 @@ class Rollout:
         step_sums, start_sums = to_numpy(self._step_sums), to_numpy(self._start_sums)
         for step in range(-1, self._length):  # -1 is the reset before the first.
             self._blow_ups.begin_step()
-            for row, found in _non_finite(step_sums[:, step], ["reward", *labels]) if step >= 0 else ():
-                self._blow_ups.in_step(row, found, arrays["terminated"][row, step])
+            if step >= 0:
+                for row, found in _non_finite(step_sums[:, step], ["reward", *labels]):
+                    self._blow_ups.in_step(row, found, arrays["terminated"][row, step])
             for row, found in _non_finite(start_sums[:, step + 1], labels):
                 self._blow_ups.in_reset(row, found)
             arrays["non_finite"][:, max(step, 0)] += self._counts

@@ -112,7 +112,9 @@ class _Traced(torch.nn.Module):
         self.exported = _Exported(trained, float32=False)
         public = leaves(spec.public_space)
         self._keys = [leaf.path[0] for leaf in public] if _is_flat_dict(public) else []
-        self._shapes = [leaf.shape for leaf in public] + [(spec.actions().options,)] * _takes_mask(spec)
+        self._shapes = [leaf.shape for leaf in public]
+        if _takes_mask(spec):
+            self._shapes.append((spec.actions().options,))
         action = leaves(spec.action_space)
         self._action_keys = [leaf.path[0] for leaf in action] if _is_flat_dict(action) else []
 
@@ -151,10 +153,13 @@ def export_onnx(policy: Policy, file: Path, float32: bool = False) -> float:
     except ModuleNotFoundError:
         raise ConfigError("Export needs two more packages. Run: pip install onnxscript onnxruntime") from None
     spec = policy.spec
-    remembers = spec.memory_width > 0
-    names = (
-        _names("observation", leaves(spec.public_space)) + [KEY] * _takes_mask(spec) + ["memory"] * remembers
-    )
+    input_names = _names("observation", leaves(spec.public_space))
+    output_names = _names("action", leaves(spec.action_space))
+    if _takes_mask(spec):
+        input_names.append(KEY)
+    if spec.memory_width:
+        input_names.append("memory")
+        output_names.append("next_memory")
 
     def as_given(arrays: list[np.ndarray]) -> list[np.ndarray]:
         return [array.astype(np.float32) for array in arrays] if float32 else arrays
@@ -164,16 +169,16 @@ def export_onnx(policy: Policy, file: Path, float32: bool = False) -> float:
         program = torch.onnx.export(
             module,
             ([torch.from_numpy(array) for array in as_given(_first_inputs(policy, rows=3))],),
-            input_names=names,
-            output_names=_names("action", leaves(spec.action_space)) + ["next_memory"] * remembers,
-            dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(names),),
+            input_names=input_names,
+            output_names=output_names,
+            dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(input_names),),
             dynamo=True,
         )
     assert program is not None
     model = _without_provenance(program.model_proto)
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     error = _require_agreement(
-        policy, lambda arrays: session.run(None, dict(zip(names, as_given(arrays), strict=True)))
+        policy, lambda arrays: session.run(None, dict(zip(input_names, as_given(arrays), strict=True)))
     )
     storage.write_atomically(file, model)
     return error
@@ -199,7 +204,8 @@ def _first_inputs(policy: Policy, rows: int, seed: int = 0) -> list[np.ndarray]:
     if spec.masked:
         scores = [generator.random((rows, size)) for size in spec.actions().categories]
         mask = np.concatenate([own >= own.mean(axis=1, keepdims=True) for own in scores], axis=1)
-        inputs += [mask] * _takes_mask(spec)
+        if _takes_mask(spec):
+            inputs.append(mask)
         for index in _mask_leaves(spec):
             own, mask = np.split(mask, [inputs[index][0].size], axis=1)
             inputs[index][:] = own.reshape(inputs[index].shape)
@@ -248,9 +254,8 @@ def _example(leaf: Leaf, rows: int, generator: np.random.Generator) -> np.ndarra
         return (space.get("start", 0) + generator.integers(2, size=shape)).astype(leaf.dtype)
     low, high = space["low"].astype(float), space["high"].astype(float)
     centre = np.clip(0, low, high)
-    return generator.uniform(np.maximum(low, centre - 255), np.minimum(high, centre + 255), shape).astype(
-        leaf.dtype
-    )
+    values = generator.uniform(np.maximum(low, centre - 255), np.minimum(high, centre + 255), shape)
+    return values.astype(leaf.dtype)
 
 
 @contextlib.contextmanager

@@ -73,7 +73,7 @@ class Graphed:
         waits: list[str] = []
         show = warnings.showwarning
 
-        def sort(
+        def note_or_show(
             message: Any,
             category: type[Warning],
             filename: str,
@@ -88,7 +88,7 @@ class Graphed:
 
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings():
-            warnings.showwarning = sort
+            warnings.showwarning = note_or_show
             warnings.filterwarnings("always", f".*{_WAIT_WARNING}")
             warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
             torch.cuda.set_sync_debug_mode("warn")

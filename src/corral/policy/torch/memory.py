@@ -27,10 +27,10 @@ class Cell:
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         on_inputs, on_state = self._layers
-        limits = np.repeat([on_inputs.sizes[0] ** -0.5, self.units**-0.5], [on_inputs.size, on_state.size])
+        limits = np.repeat([on_inputs.inputs**-0.5, self.units**-0.5], [on_inputs.size, on_state.size])
         parameters = generator.uniform(-limits, limits)
         # The second gate of both cells keeps the old state. Opening it lets gradients reach far back at first.
-        gates = parameters[on_inputs.size - on_inputs.sizes[1] : on_inputs.size]
+        gates = parameters[on_inputs.size - on_inputs.outputs : on_inputs.size]
         gates[self.units : 2 * self.units] += 1
         return parameters
 
@@ -54,7 +54,8 @@ class Cell:
 
 def _gru(drive: Tensor, feedback: Tensor, state: Tensor) -> Tensor:
     widths = [2 * state.shape[-1], state.shape[-1]]
-    (gates, new), (fed_gates, fed_new) = drive.split(widths, dim=-1), feedback.split(widths, dim=-1)
+    gates, new = drive.split(widths, dim=-1)
+    fed_gates, fed_new = feedback.split(widths, dim=-1)
     reset, keep = (gates + fed_gates).sigmoid().chunk(2, dim=-1)
     candidate = (new + reset * fed_new).tanh()
     return candidate + keep * (state - candidate)

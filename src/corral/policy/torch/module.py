@@ -156,9 +156,8 @@ class PolicyModule(nn.Module):
     def _flat(self) -> Tensor:
         """[1, size] all networks' parameters, as training keeps them."""
         tensors = dict(self.named_parameters()) | dict(self.named_buffers())
-        return torch.cat([tensors[name].flatten() for name in self._architecture.parts.all_shapes()])[
-            None
-        ].float()
+        flat = torch.cat([tensors[name].flatten() for name in self._architecture.parts.all_shapes()])
+        return flat[None].float()
 
     def _statistics(self) -> dict[str, np.ndarray]:
         if "observation.mean" not in self._trained.state:
