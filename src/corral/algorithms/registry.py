@@ -40,5 +40,5 @@ class Sections(Settings):
 
 
 def record_of(algo: Any) -> AlgorithmRecord:
-    """For a name above, or for the user's subclass of `corral.Algorithm`, as the class or as `module:Name`."""
+    """The record for a name above, or for a subclass of `corral.Algorithm`, as the class or as `module:Name`."""
     return ALGORITHMS.get(algo) or own_record(algo)

@@ -36,7 +36,10 @@ _ANSWER_IN_PRINT = ("eval", "doctor", "tune")
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    """Returns 0 if done, 1 if the run or a check failed, 2 for bad usage, and 128 + N after signal N."""
+    """Run a command, and return its exit status.
+
+    That is 0 if done, 1 if the run or a check failed, 2 for bad usage, and 128 + N after signal N.
+    """
     is_whole_process = words is None
     words = list(sys.argv[1:] if words is None else words)
     fill_closed_descriptors()

@@ -14,6 +14,7 @@ from corral.errors import warn
 def add_settings(
     parser: argparse._ActionsContainer, keys: Iterable[str], show_defaults: bool = True, hidden: bool = False
 ) -> None:
+    """Add a flag for each of these settings of `Config`."""
     fields = Config.fields_by_key()
     for key in keys:
         metadata = fields[key].metadata

@@ -24,7 +24,10 @@ _ORIGINS = (f"{history.PREFIX}start", f"{history.PREFIX}origin")
 
 
 def relaying(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A failure of the actor's host in another Python is returned whole, and so becomes the actor's own."""
+    """Make a method return a `WorkerFailed` in place of raising it.
+
+    A failure of the actor's host in another Python is returned whole, and so becomes the actor's own.
+    """
 
     @functools.wraps(method)
     def run(*arguments: Any) -> Any:
@@ -37,7 +40,7 @@ def relaying(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Actor(Host):
-    """It holds its envs, or with a `launch` drives a host that does."""
+    """A host that also acts. It holds its envs, or with a `launch` drives a host in another Python that does."""
 
     def __init__(self, tracker: Progress, recipes: Sequence[Recipe], launch: Launch | None = None) -> None:
         super().__init__(tracker, recipes)
@@ -116,7 +119,10 @@ class Actor(Host):
         return _ActorEnvs(arrays, step, board)
 
     def _ask_host(self, request: Request) -> Any:
-        """The host's memory is not the supervisor's, so what must outlive a crash is copied across."""
+        """Send a request to the host in another Python.
+
+        The host's memory is not the supervisor's, so what must outlive a crash is copied across.
+        """
         assert self._relayed is not None
         for shared, hosts in self._copied_in:
             hosts[:] = shared

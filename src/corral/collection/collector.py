@@ -101,6 +101,8 @@ def as_fragment(arrays: Arrays, infos: Infos, version: int) -> Fragment:
 
 
 class Collector:
+    """Steps some envs with a policy, and records each step in a fragment's arrays."""
+
     def __init__(
         self, simulators: Simulators, fragment: Arrays, policy: Policy, tracker: progress.Progress
     ) -> None:
@@ -118,7 +120,7 @@ class Collector:
         self._starts = None
 
     def resume(self, position: Position, steps_left: int) -> bool:
-        """Bring the envs to within `steps_left` of where others stood. At 0, returns whether that worked."""
+        """Play the running episodes again, up to `steps_left` before a position. At 0, returns whether that worked."""
         self._playback = self._playback or Playback(position, self._simulators, self._fragment)
         self._playback.play_until(steps_left)
         if steps_left:

@@ -12,6 +12,8 @@ _NAME = "curriculum"
 
 
 class Curricula:
+    """The latest state of each worker's curriculum."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._states: dict[int, Arrays] = {}
@@ -31,7 +33,7 @@ class Curricula:
         }
 
     def restore(self, stored: Arrays) -> None:
-        """If there are more workers than there were, the states are dealt out in turn."""
+        """Give the workers a snapshot's states. If there are more workers than states, those are dealt out in turn."""
         states: dict[int, Arrays] = {}
         for key, array in stored.items():
             index, _, name = key.partition(".")
@@ -45,7 +47,7 @@ class Curricula:
             )
 
     def _keep(self, index: int, state: Arrays) -> Request:
-        """Returns the request that brings a worker to it."""
+        """Keep a worker's state, for its replacements too. Returns the request that brings a worker to it."""
         self._states[index] = state
         request = Request("call", (curricula.SET, _NAME, {0: state}))
         self._pool.repeat_on_replacements(index, curricula.SET, request)

@@ -20,6 +20,8 @@ MOST_CHARACTERS = 16_000_000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EnvCall:
+    """One call of a method of the envs, as plain data that a snapshot can keep."""
+
     method: str
     arguments: str
     """As Python text: (positional, keywords), or for reward weights a table for each member."""
@@ -44,7 +46,10 @@ class EnvCall:
         return cls(method=SHAPING_METHOD, arguments=str(to_literal(weights)), is_shaping=True)
 
     def make(self, pool: Pool, seating: Seating, is_repeat: bool = False) -> list[Any]:
-        """Each env's result. The workers must be idle. One that fails is replaced, which ends its episodes."""
+        """Make the call, and return each env's result.
+
+        The workers must be idle. One that fails is replaced, which ends its episodes.
+        """
         given = from_literal(self.arguments)
         if self.is_shaping:
             return self._send_shaping(pool, {row: given[member] for row, member in enumerate(seating.owners)})
@@ -72,6 +77,8 @@ class EnvCall:
 
 
 class CallLog:
+    """A run's calls in order, up to a limit on their number and size."""
+
     def __init__(self, stored: Iterable[Mapping[str, Any]] = ()) -> None:
         self.calls: list[EnvCall] = []
         self._count = 0

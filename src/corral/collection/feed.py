@@ -26,7 +26,9 @@ from corral.terminal import printable
 
 
 class Feed:
-    """Where collection overlaps learning, the workers are a fragment ahead of the population.
+    """Gets each fragment from a source and hands it to the population, and makes calls on the envs in between.
+
+    Where collection overlaps learning, the workers are a fragment ahead of the population.
 
     A snapshot is always of the moment between the two, and a change to the envs takes hold one fragment later.
     """
@@ -130,7 +132,7 @@ class Feed:
             self._learner.forget_rewards(changed)
 
     def clear_memory(self, members: Iterable[int]) -> None:
-        """Other policies have taken these members' places, in mid-episode."""
+        """Clear these members' recurrent state, since other policies have taken their places in mid-episode."""
         for arrays in (self.source.arrays, self._marked):
             if "memory" in arrays:
                 self.seating.by_member(arrays["memory"])[list(members)] = 0
@@ -171,7 +173,10 @@ class Feed:
                 arrays["env_state_is_given"][:] = True
 
     def _play_to(self, position: Position) -> bool:
-        """Each call is made again at the step of the running episodes at which it first was."""
+        """Play the running episodes again up to a position, and return whether that worked.
+
+        Each call is made again at the step of the running episodes at which it first was.
+        """
         population = self._population
         scores = population.scores.state
         earned = np.where(scores["inherited"], np.nan, scores["running.return"]).ravel()
@@ -212,7 +217,10 @@ class Feed:
 
     @contextlib.contextmanager
     def _minding_restarts(self) -> Iterator[None]:
-        """A worker that is replaced between fragments has no episodes to go on with."""
+        """If a worker is replaced within, let the next fragment begin new episodes.
+
+        A worker that is replaced between fragments has no episodes to go on with.
+        """
         restarts = self.source.pool.restarts
         try:
             yield

@@ -12,7 +12,10 @@ from corral.pool.supervisor import Pool
 
 
 def goal_judge(pool: Pool, minding_restarts: Callable[[], contextlib.AbstractContextManager[None]]) -> Judge:
-    """Refuses envs that lack the function. A worker that fails in it is replaced, within `minding_restarts`."""
+    """The `Judge` that asks the pool's envs.
+
+    Refuses envs that lack the function. A worker that fails in it is replaced, within `minding_restarts`.
+    """
     try:
         calls.call(pool, "has", REWARD_FUNCTION, dict.fromkeys(range(pool.size)), pool.replace)
     except AttributeError:

@@ -26,6 +26,7 @@ def mark(fragment: Arrays, history: Arrays, is_batched: bool = False) -> Arrays:
 
 
 def position_at(marked: Arrays, history: Arrays) -> Position:
+    """The position at a `mark`, with the running episodes' actions if the history still has them all."""
     position = dict(marked)
     start, written = position.pop("start"), position.pop("written")
     rings = {

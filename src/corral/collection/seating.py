@@ -33,7 +33,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Seating:
-    """A row is one env among all. Member m has the `envs` rows from m * envs on."""
+    """Deals the rows to the members. A row is one env among all, and member m has `envs` of them from m * envs on."""
 
     members: int
     envs: int
@@ -93,7 +93,10 @@ class Seating:
         return spec.memory_width
 
     def dealt(self, weights: Weights) -> WeightsFor:
-        """Each actor gets only the members that own its rows. Actors with the same members get the same object."""
+        """A function that gives the weights for some rows.
+
+        Each actor gets only the members that own its rows. Actors with the same members get the same object.
+        """
 
         @functools.cache
         def select(first: int, last: int) -> Weights:
@@ -127,7 +130,7 @@ class GameSeating(Seating):
         return seats.game_memory_width(self.game, spec.groups)
 
     def dealt(self, weights: Weights) -> WeightsFor:
-        """Any player may be a guest at any game."""
+        """Give all the weights to every actor, since any player may be a guest at any game."""
         return lambda _: weights
 
 

@@ -73,6 +73,8 @@ class Learned(NamedTuple):
 
 
 class Collected(NamedTuple):
+    """A fragment, with the order that it answers and any update that the workers have made from it."""
+
     fragment: Fragment
     marked: Arrays
     """Where the envs stood at its end."""
@@ -81,7 +83,10 @@ class Collected(NamedTuple):
 
 
 class Source(Protocol):
-    """Opening one builds the first envs, so `pool.description` is known before a policy is chosen."""
+    """Delivers a fragment for each `Order`.
+
+    Opening one builds the first envs, so `pool.description` is known before a policy is chosen.
+    """
 
     pool: Pool
     arrays: Arrays

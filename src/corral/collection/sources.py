@@ -1,4 +1,4 @@
-"""The two usual sources: the policy goes to the simulators where it can, and stays by the learner where not."""
+"""The usual sources: the policy goes to the simulators where it can, and stays by the learner where not."""
 
 import abc
 import dataclasses
@@ -39,7 +39,10 @@ _LARGE_INPUT_BYTES = 3000
 
 
 def open_source(simulation: Simulation, must_overlap: bool = False) -> "FragmentSource":
-    """With `must_overlap`, simulators in another Python get actors too, since only actors work unattended."""
+    """Start the workers, as actors where they can be, and else as hosts that a policy in this process steps.
+
+    With `must_overlap`, simulators in another Python get actors too, since only actors work unattended.
+    """
     is_remote = simulation.config.backend == "ray"  # Then single steps must not cross the network.
     if simulation.config.python and not (must_overlap or is_remote):
         return HostSource(simulation.open_pool(HOST, relay=False))
@@ -48,7 +51,10 @@ def open_source(simulation: Simulation, must_overlap: bool = False) -> "Fragment
 
 
 def suited_to(learner: Learner, source: Source) -> Source:
-    """Pictures that are learned from on a GPU are also acted on there, in one batch, and so go up only once."""
+    """The source, or a `GpuSource` of the same workers if that suits the learner better.
+
+    Pictures that are learned from on a GPU are also acted on there, in one batch, and so go up only once.
+    """
     config = source.pool.config
     has_pictures = (
         any(raw.picture for raw in learner.features.raw) or learner.features.raw_bytes > _LARGE_INPUT_BYTES
@@ -96,7 +102,7 @@ class FragmentSource(abc.ABC):
         memory_width: int = 0,
         info_format: str = "training",
     ) -> None:
-        """The same for any policy. `extras` is what it records at each of a fragment's `length` steps."""
+        """As `start`, for any policy. `extras` is what it records at each of a fragment's `length` steps."""
         self._seating = seating
         self._length = length
         self.pool.spare_steps = 2 * length
@@ -302,8 +308,10 @@ class HostSource(FragmentSource):
 
 
 class GpuSource(FragmentSource):
-    """The policy acts here on a GPU, where the observations then stay. It acts for one half of the workers while
-    the other half simulates."""
+    """The policy acts here on a GPU, where the observations then stay.
+
+    It acts for one half of the workers while the other half simulates.
+    """
 
     def _place_policy(self, learner: Learner) -> tuple[Binder | None, str]:
         self._engine: Any = learner.engine

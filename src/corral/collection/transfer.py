@@ -13,7 +13,10 @@ from corral.errors import ConfigError
 
 
 def pack(policy: Any) -> bytes:
-    """Covers parameters, buffers, and tensors in plain attributes and closures. `pickle.loads` reads it."""
+    """The policy as bytes, with every tensor on the CPU.
+
+    Covers parameters, buffers, and tensors in plain attributes and closures. `pickle.loads` reads it.
+    """
     stream = io.BytesIO()
     function = getattr(policy, "func", policy)  # That of a partial.
     # Sent by name, a function would find the worker's own fresh copies of the networks among its globals.

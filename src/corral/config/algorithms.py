@@ -54,6 +54,8 @@ def _normalise_observations(default: bool) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class AlgorithmConfig(Settings):
+    """The base of every algorithm's settings. It knows which values the user chose, so that defaults spare them."""
+
     default_num_envs: ClassVar[int]
     default_search: ClassVar[Mapping[str, Any]] = {"gamma": between(0.95, 0.999, "one-minus-log")}
     image_defaults: ClassVar[Mapping[str, Any]] = {}

@@ -33,7 +33,10 @@ def to_literal(value: Any) -> str | None:
 
 
 def from_literal(text: str) -> Any:
-    """Raises `ValueError`, with a phrase that completes "Use ..."."""
+    """The value that `to_literal` wrote as this text.
+
+    Raises `ValueError`, with a phrase that completes "Use ...".
+    """
     try:
         return _read(ast.parse(text.strip(), mode="eval").body)
     except (

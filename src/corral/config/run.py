@@ -117,7 +117,10 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
 
     @property
     def search_space(self) -> Space:
-        """PBT's default leaves alone what the user has set, and what the algorithm adapts by itself."""
+        """The ranges in which members are spread and mutated: the user's, or with `pbt` the algorithm's own.
+
+        PBT's default leaves alone what the user has set, and what the algorithm adapts by itself.
+        """
         if self.search or not self.pbt:
             return self.search
         algorithm = self.algorithm
@@ -174,7 +177,10 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
 
     @property
     def for_evaluation(self) -> Self:
-        """Evaluation takes one step at a time, and should not queue for a cluster."""
+        """These settings with the workers on this machine.
+
+        Evaluation takes one step at a time, and should not queue for a cluster.
+        """
         if self.backend != "ray":
             return self
         return replace(self, backend="process", workers=None, gpus=(), gpu_share=None)

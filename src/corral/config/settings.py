@@ -37,6 +37,7 @@ def section(kind: type["Settings"]) -> Any:
 
 
 def checked(name: str, value: Any, parse: Parser) -> Any:
+    """The parsed value, or a `ConfigError` that names the setting and says what to use."""
     try:
         return parse(native(value))
     except ConfigError:

@@ -51,7 +51,7 @@ class ActorCritic(OnPolicy):
         return initial_parameters(network, generator, last_gain)
 
     def start_from(self, changes: Arrays) -> None:
-        """An `initial_deviation` says how much a fine-tuned agent should explore."""
+        """Take over another agent's state, with an `initial_deviation` in the place of its deviations."""
         parameters = changes["parameters"].copy()
         if self.algorithm.initial_deviation is not None:
             parameters[:, self.parts.columns("log_std")] = math.log(self.algorithm.initial_deviation)

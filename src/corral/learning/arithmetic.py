@@ -24,7 +24,10 @@ def has_native_bf16() -> bool:
 
 @contextlib.contextmanager
 def gpu_arithmetic(device: str, precision: str) -> Iterator[None]:
-    """Left alone, cuDNN rounds to TF32 and picks kernels whose results differ from run to run."""
+    """Make the GPU round as `precision` says, and repeatably, for a while.
+
+    Left alone, cuDNN rounds to TF32 and picks kernels whose results differ from run to run.
+    """
     flags = [] if device == "cpu" else _flags(allows_tf32=precision != "float32")
     with contextlib.ExitStack() as stack:
         for owner, name, value in flags:

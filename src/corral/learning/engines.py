@@ -60,6 +60,8 @@ class Engine(Protocol):
 
 
 class FusedEngine:
+    """The C++ kernels, which work on NumPy arrays in place. So uploading and downloading do nothing."""
+
     name = "fused"
     device = "cpu"
 
@@ -139,7 +141,7 @@ def gpu_for_learning(config: RunSettings) -> str | None:
 def choose_engine(
     config: RunSettings, device: str, threads: int | None = None, needs_torch: bool = False
 ) -> Engine:
-    """For a resolved config. `device` is where learning runs, if it runs in torch."""
+    """The fused engine where it can serve a resolved config, and else torch on `device`."""
     threads = threads or config.threads or usable_cores()
     if config.engine != "torch" and not (needs_torch or config.needs_torch or device.startswith("cuda")):
         if fused.instruction_set():

@@ -49,6 +49,8 @@ class Networks:
 
 
 class ExtraLoss:
+    """Applies the user's function to each member's networks and batch."""
+
     def __init__(
         self, source: Any, architecture: Architecture, members: int, fields: tuple[str, ...]
     ) -> None:

@@ -39,6 +39,8 @@ class _Verdict(NamedTuple):
 
 
 class Hindsight:
+    """Draws batches from a replay in which a share of the samples aim at a goal that was reached later."""
+
     judge: Judge
     """Whoever holds the envs sets it. They must be idle during an update."""
 
@@ -65,7 +67,10 @@ class Hindsight:
 
     @staticmethod
     def notes_layout(goals: Goals) -> Layout:
-        """A termination's final observation has no slot, so each step keeps the goal that it reached."""
+        """The tables that replay must keep beside its own.
+
+        A termination's final observation has no slot, so each step keeps the goal that it reached.
+        """
         return {"reached": (goals.leaf.shape, goals.leaf.dtype), "episode": ((), "i4")}
 
     def notes(self, fragment: Fragment) -> Arrays:
@@ -163,7 +168,7 @@ class Hindsight:
         return verdict
 
     def _ask(self, rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> _Verdict:
-        """Each pair of goals is judged by the env whose step it was."""
+        """Ask what each pair of goals earns, of the env whose step it was."""
         verdict = _Verdict(np.zeros(len(rows), np.float32), *np.zeros((2, len(rows)), bool))
         if not len(rows):
             return verdict

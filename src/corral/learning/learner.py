@@ -115,11 +115,11 @@ class Learner(abc.ABC):
         return weights | {name: contiguous(one[:, :public]) for name, one in self._normaliser().items()}
 
     def collecting_weights(self, number: int) -> Weights:
-        """The same with those of any opponents."""
+        """As `weights`, with those of any opponents."""
         return self.weights(number)
 
     def gradient_steps(self) -> int:
-        """How many an update takes on one fragment. 0 for a learner that does not pass over its fragments."""
+        """How many gradient steps an update takes. 0 for a learner that does not pass over its fragments."""
         return 0
 
     def step_work(self) -> int:
@@ -131,6 +131,7 @@ class Learner(abc.ABC):
         return self.state["parameters"][:, self.parts.columns(name)]
 
     def setting(self, name: str) -> np.ndarray:
+        """[P] each member's present value of a setting."""
         return self.state[SETTING + name]
 
     def settings_of(self, member: int) -> dict[str, float]:
@@ -254,7 +255,7 @@ class Learner(abc.ABC):
         self.state.update(arrays)
 
     def _keys(self, stream: noise.Stream) -> np.ndarray:
-        """[P] each process of a team has its own."""
+        """[P] each member's random key in a stream. Each process of a team has its own."""
         keys = noise.stream_keys(self.config.seed, stream, self.config.population, self.team.size)
         return keys[self.share.members, self.team.rank]
 
@@ -277,12 +278,10 @@ class Learner(abc.ABC):
         moments.merge_summary(*self.team.pooled(batch.shape[1], mean, variance))
 
     def _rewards(self, fragment: Fragment) -> np.ndarray:
-        """[P, N, T] as learning takes them, before any scaling. Call it once per fragment."""
-        return (
-            self.outliers.limit_rewards(fragment.reward, fragment.padding)
-            if self.outliers
-            else fragment.reward
-        )
+        """The rewards [P, N, T] with outliers limited, before any scaling. Call it once per fragment."""
+        if not self.outliers:
+            return fragment.reward
+        return self.outliers.limit_rewards(fragment.reward, fragment.padding)
 
     def _raw_tables(self, observations: Sequence[Any]) -> dict[str, Any]:
         """The leaves that the encoder reads, by their names in a batch."""
@@ -327,7 +326,10 @@ class Learner(abc.ABC):
 def initial_parameters(
     network: Network, generator: np.random.Generator, last_gain: float | None
 ) -> np.ndarray:
-    """A plain MLP's are orthogonal with this gain in the last layer, or else uniform. The user's module has its own."""
+    """One member's first parameters for a network.
+
+    A plain MLP's are orthogonal with this gain in the last layer, or else uniform. The user's module has its own.
+    """
     if not isinstance(network, Mlp):
         return network.initial(generator)  # type: ignore[attr-defined]
     if network.normalises_layers:
@@ -336,6 +338,7 @@ def initial_parameters(
 
 
 def common_spec(config: RunSettings, observation_space: Description, action_space: Description) -> PolicySpec:
+    """The part of a policy's spec that does not depend on the algorithm."""
     encoder = "flat" if config.encoder == "auto" else config.encoder
     masked = carries_mask(observation_space)
     observation_space = without_mask(observation_space)

@@ -37,6 +37,8 @@ class _Sampling(NamedTuple):
 
 
 class OffPolicy(Learner):
+    """A learner that stores each fragment in a replay, and learns from batches drawn from there."""
+
     overlaps = True
     replay: Replay
     priorities: Priorities | None = None
@@ -194,4 +196,5 @@ class OffPolicy(Learner):
         self._observe(self.hindsight.as_learned_from(seen, notes) if self.hindsight else seen)
 
     def _updates_before(self, number: int) -> int:
+        """How many gradient steps are due before the `number`th fragment."""
         return int(max(self._steps_before(number) - self.algorithm.warm_up_steps, 0) * self._updates_per_step)

@@ -50,6 +50,8 @@ class _Steps(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
+    """A fragment, ready for gradient steps."""
+
     tables: Arrays
     """Each member's n samples, env after env, as [P, n, ...]: normalised `features`, `actions` and `samples`.
 
@@ -62,6 +64,8 @@ class Batch:
 
 
 class OnPolicy(Learner):
+    """A learner that learns from each fragment once, by its advantages, and then drops it."""
+
     corrects_lag = False
     """Whether targets are V-trace's, for fragments that older weights collected."""
 

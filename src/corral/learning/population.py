@@ -19,6 +19,8 @@ Lineage = list[dict[str, Any]]
 
 
 class Population:
+    """A learner with its members' scores and lineages, and the count of the fragments that it has learned from."""
+
     def __init__(self, learner: Learner) -> None:
         config = self.config = learner.config
         self.learner = learner
@@ -51,6 +53,7 @@ class Population:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
+        """Mark the population as not `is_whole` until the code within has finished."""
         self.is_whole = False
         yield
         self.is_whole = True  # After an exception it stays false.
@@ -111,7 +114,7 @@ class Population:
         return self.standings("return")
 
     def standings(self, key: str | None = None) -> np.ndarray:
-        """The same for what the members are ranked by."""
+        """[P] each member's recent mean of `key`, or else of what the members are ranked by."""
         means = self.scores.means().get(score_name(key or self.config.rank_by), np.nan)
         return np.where(self.learner.diverged(), np.nan, means)
 

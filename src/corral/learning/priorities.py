@@ -96,7 +96,7 @@ class Priorities:
         self._highest[members] = 1
 
     def _set(self, index: np.ndarray, priorities: np.ndarray) -> None:
-        """Sums are added up afresh, so that no error builds up in them."""
+        """Set some priorities. Their blocks' sums are added up afresh, so that no error builds up in them."""
         self._values[index] = priorities
         blocks = index // _BLOCK
         sums = self._values.reshape(-1, _BLOCK).take(blocks, axis=0).sum(axis=1, dtype=float)

@@ -116,7 +116,10 @@ class Replay:
         finally_observed: Arrays,
         notes: Arrays,
     ) -> None:
-        """`observed` has tables [P, N, T + 1, ...], and `finally_observed` one row for each timed-out step."""
+        """Store a fragment's steps.
+
+        `observed` has tables [P, N, T + 1, ...], and `finally_observed` one row for each timed-out step.
+        """
         timed_out = fragment.timed_out
         positions = np.concatenate([self.written[..., None], 1 + timed_out], axis=-1).cumsum(axis=-1)
         slots = self._first_slots[..., None] + positions % self.slots
@@ -136,7 +139,7 @@ class Replay:
         return np.minimum(self.written - self.start, self.slots)
 
     def extent(self, template: Any) -> Extent:
-        """As it is now, in arrays or tensors like `template`."""
+        """The slots that can be sampled now, in arrays or tensors like `template`."""
         members, envs = self.written.shape
         return Extent(
             start=like(template, self.start.ravel()) if self.start.any() else None,
@@ -238,6 +241,7 @@ class Replay:
             yield chunk
 
     def load(self, chunk: Arrays) -> None:
+        """Store a chunk that `slots_since` or `pieces` gave."""
         self._put(self._slots_of(chunk), {name: chunk[f"table.{name}"] for name in self.tables})
         self.written[:] = chunk["last"]
 
@@ -249,12 +253,13 @@ class Replay:
         return part
 
     def cut(self) -> None:
-        """The envs start new episodes, so each latest observation stays behind, as a successor only."""
+        """End every env's running episode. Its latest observation stays behind, as a successor only."""
         self.written += 1
         slots = (self._first_slots + self.written % self.slots).ravel()
         self._put(slots, self._invalid(len(slots)))
 
     def forget(self, members: list[int]) -> None:
+        """Never sample what these members have stored so far."""
         self.start[members] = self.written[members]
 
     def _advanced(self, places: Places, steps: Any) -> Places:

@@ -21,7 +21,10 @@ _SUMS = ("count", "sum", "squares")
 
 
 class Scores:
-    """An episode that a crash cut short is not scored, nor is one that another policy began."""
+    """Each member's counts of steps and episodes, and the results of its latest episodes.
+
+    An episode that a crash cut short is not scored, nor is one that another policy began.
+    """
 
     def __init__(self, members: int, envs: int, wanted_key: str = "return", counts_all: bool = True) -> None:
         """The info's `wanted_key` is kept however many others there are.
@@ -45,6 +48,7 @@ class Scores:
         }
 
     def add(self, fragment: Fragment) -> None:
+        """Count a fragment's steps, and score the episodes that ended in it."""
         envs = fragment.reward.shape[1]
         self.state["steps"] += np.count_nonzero(fragment.valid, axis=(1, 2))
         self.state["non_finite"] += fragment.non_finite.sum(axis=1)
@@ -107,12 +111,12 @@ class Scores:
                 )
 
     def forget_episodes(self, envs: np.ndarray | slice = slice(None)) -> None:
-        """`envs` is a mask [P, N]."""
+        """Drop the running episodes of all envs, or of those in a mask [P, N]."""
         for name in ("running.return", "running.length", "inherited"):
             self.state[name][envs] = 0
 
     def forget_member(self, member: int) -> None:
-        """Another policy has taken this member's place."""
+        """Drop a member's results, since another policy has taken its place."""
         self.state["inherited"][member] = self.state["running.length"][member] > 0
         for recent in self._recent().values():
             recent[member] = np.nan

@@ -36,6 +36,8 @@ class Team:
 
 @dataclass(frozen=True)
 class Share:
+    """The members, and the envs of each, that one process trains."""
+
     members: slice
     envs: slice
     """Of each of those members."""

@@ -65,6 +65,8 @@ def preferred_device(gpus: Sequence[str]) -> str:
 
 
 class TorchEngine:
+    """The `Engine` that keeps tables as tensors on one device, and runs any network."""
+
     name = "torch"
 
     def __init__(
@@ -124,7 +126,7 @@ class TorchEngine:
 
     @contextlib.contextmanager
     def on_its_hardware(self) -> Iterator[None]:
-        """A simulator may step within this, which leaves its arithmetic alone."""
+        """Use this engine's threads and GPU, but leave the rounding alone, so that a simulator may step within."""
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads)
         try:
@@ -140,7 +142,7 @@ class TorchEngine:
             yield
 
     def in_precision(self) -> contextlib.AbstractContextManager[Any]:
-        """With bf16, products and convolutions take it. Parameters, losses and Adam stay in float32."""
+        """Run products and convolutions in bf16, if so set. Parameters, losses and Adam stay in float32."""
         if self.precision != "bf16":
             return contextlib.nullcontext()
         # A CUDA graph cannot record the cache, and parameters change between the steps anyway.
@@ -148,7 +150,9 @@ class TorchEngine:
 
 
 def _keep_freed_memory() -> None:
-    """glibc keeps only as much freed memory as twice the largest block that it has ever freed.
+    """Allocate and free one large block, so that the allocator keeps memory between gradient steps.
+
+    glibc keeps only as much freed memory as twice the largest block that it has ever freed.
 
     With too little, each gradient step faults all its temporaries in again, which can take a third of its time.
     """
@@ -183,10 +187,11 @@ class Optimiser:
             tensor.copy_(torch.from_numpy(self._arrays[name]))
 
     def pull(self) -> None:
+        """Bring the arrays up to date with the device."""
         self._pull(list(self._stale))
 
     def pull_for_acting(self) -> None:
-        """All but Adam's averages and the target networks, which only a snapshot needs."""
+        """As `pull`, but without Adam's averages and the target networks, which only a snapshot needs."""
         self._pull([name for name in self._stale if not name.endswith(("_moments", "targets"))])
 
     def _pull(self, names: list[str]) -> None:
@@ -203,7 +208,10 @@ class Optimiser:
 
 
 def _compiled(step: Step) -> Step:
-    """Every run in a process compiles the same function for its own shapes, and torch allows only a few."""
+    """The step through `torch.compile`, with torch's limit on recompiling lifted.
+
+    Every run in a process compiles the same function for its own shapes, and torch allows only a few.
+    """
     compiled = torch.compile(step, fullgraph=True, dynamic=False)
     limits = dict.fromkeys(("cache_size_limit", "accumulated_cache_size_limit"), _MOST_COMPILATIONS)
 

@@ -17,7 +17,10 @@ from corral.runs.snapshots import code_names
 
 
 def kind_of(learner: Learner) -> dict[str, Any]:
-    """As a record stores it. An entry that format 1 lacks is None wherever a run of that time would agree."""
+    """What must be equal in two groups for one to copy the other's members, as a record stores it.
+
+    An entry that format 1 lacks is None wherever a run of that time would agree.
+    """
     config, policy = learner.config, learner.policy
     assert isinstance(config, Config)
     shapes = {name: array.shape[1:] for name, array in learner.heritable_state().items()}

@@ -11,7 +11,7 @@ STANDARD_ERRORS = 2.0
 
 @dataclass(frozen=True, kw_only=True)
 class Standings:
-    """[members] each."""
+    """What a round knows of the candidates, [members] each."""
 
     scores: np.ndarray
     errors: np.ndarray

@@ -14,7 +14,7 @@ from corral.runs.stored_settings import as_written
 
 
 def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Path) -> int:
-    """Returns how many entries the schedule has."""
+    """Write a member's schedule as a config file. Returns how many entries the schedule has."""
     edits.require_trainable(folder.edits())
     config = folder.written_config()
     written = as_written(config)

@@ -36,6 +36,8 @@ class _Candidate:
 
 
 class Selector:
+    """Holds the rounds of PBT, alone or with a workspace's other groups, or follows a schedule."""
+
     def __init__(self, population: Population, feed: Feed, record_event: Callable[..., None]) -> None:
         config = population.config
         self._population = population
@@ -83,7 +85,10 @@ class Selector:
 
     @property
     def _round_step(self) -> int:
-        """Groups whose fragments differ in length pass the same round at slightly different steps."""
+        """The step at which the present round fell due.
+
+        Groups whose fragments differ in length pass the same round at slightly different steps.
+        """
         assert self._config.pbt_steps
         return self._population.step - self._population.step % self._config.pbt_steps
 
@@ -169,6 +174,7 @@ class Selector:
     def _tell(
         self, old: _Candidate, donor: _Candidate, before: Mapping[str, float], after: Mapping[str, float]
     ) -> None:
+        """Record a copy, and each mutation that came with it, as events."""
         step, member = self._population.step, old.index
         self._record_event(
             "copy",

@@ -20,7 +20,7 @@ _WARPS: dict[str, tuple[_Warp, _Warp]] = {
 
 
 def latin_hypercube(space: Space, members: int, generator: np.random.Generator) -> dict[str, list[float]]:
-    """Each range is cut into `members` equal parts, and each part gets one member."""
+    """Each member's first settings: each range is cut into `members` equal parts, and each part gets one member."""
     return {
         name: [
             _value(bounds, (part + generator.random()) / members) for part in generator.permutation(members)
@@ -58,7 +58,7 @@ def _clipped(bounds: Range, value: float) -> float:
 
 
 def _place(bounds: Range, value: float) -> float:
-    """Of a discrete range, a value has the middle of its part."""
+    """Where in [0, 1] a value lies. In a discrete range, it has the middle of its part."""
     if bounds["scale"] == "choice":
         return (int(np.abs(np.subtract(bounds["choices"], value)).argmin()) + 0.5) / _count(bounds)
     if bounds["scale"] == "integer":
@@ -69,6 +69,7 @@ def _place(bounds: Range, value: float) -> float:
 
 
 def _value(bounds: Range, place: float) -> float:
+    """The value at a place in [0, 1]."""
     if count := _count(bounds):
         index = min(max(int(place * count), 0), count - 1)
         return float(bounds["choices"][index] if "choices" in bounds else bounds["low"] + index)

@@ -181,6 +181,8 @@ def _supervise(folder: RunFolder, config: Config, on_progress: Callable[[str, st
 
 @dataclasses.dataclass
 class _Group:
+    """One group's `corral` command on the cluster, which is restarted if it is lost."""
+
     folder: RunFolder
     index: int
     name: str
@@ -289,7 +291,10 @@ class _Group:
 
 
 def _uses_gpus(config: Config) -> bool:
-    """Whether other envs show images is known only once they are built."""
+    """Whether each group should get a GPU, going by the settings alone.
+
+    Whether other envs show images is known only once they are built.
+    """
     if config.gpus or config.record.learns_in_workers:
         return bool(config.gpus)
     learns_in_torch = config.engine == "torch" or config.needs_torch or config.is_atari
@@ -297,5 +302,8 @@ def _uses_gpus(config: Config) -> bool:
 
 
 def _as_config(settings: Mapping[str, Any]) -> Config:
-    """The workspace is named only when a group starts, so that the folder can be moved."""
+    """The settings as a group's `Config`, with a stand-in for the workspace.
+
+    The workspace is named only when a group starts, so that the folder can be moved.
+    """
     return Config.from_mapping({"pbt": True, **settings, "workspace": "workspace"})

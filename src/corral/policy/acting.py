@@ -31,7 +31,7 @@ Shortcut = Callable[[Weights, Binder, np.ndarray], Outputs]
 
 
 class PopulationPolicy:
-    """Acts for rows that belong to the given members."""
+    """Acts for a batch of envs, called rows, each with the weights of the member that owns it."""
 
     def __init__(
         self,
@@ -113,6 +113,7 @@ class PopulationPolicy:
         )
 
     def act(self, observations: Sequence[np.ndarray], starts: np.ndarray, step: int) -> tuple[list, Arrays]:
+        """Sample each row's action. Returns its leaves, and the extras that `extras_layout` lists."""
         extras: dict[str, Any] = {}
         if self.memory.size:
             self.memory[starts] = 0
@@ -127,6 +128,7 @@ class PopulationPolicy:
         return self.actions.as_leaves(self.actions.for_env(sample)), extras
 
     def forget(self, rows: np.ndarray | slice) -> None:
+        """Clear the memory of these rows."""
         self.memory[rows] = 0
 
     def choose(self, observations: Sequence[Any]) -> list[np.ndarray]:
@@ -143,7 +145,7 @@ class PopulationPolicy:
         return self._as_env_takes(distribution.sample(outputs, 0)[0])
 
     def torch_distribution(self, outputs: Any, mask: Any) -> Any:
-        """In the env's units, from tensors, if all rows belong to one member."""
+        """The distribution of actions in the env's units, from tensors. All rows must belong to one member."""
         log_std = outputs.new_tensor(self._log_std[0])
         return for_users(self._spec.distribution, self.actions, outputs, log_std, mask)
 

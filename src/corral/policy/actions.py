@@ -16,7 +16,7 @@ _RADIUS_PER_BOUND = 1e-3
 
 
 class _Ranges(NamedTuple):
-    """[width] each, for one leaf. An action is `centre + radius * sample`, clipped."""
+    """One leaf's bounds and scale, [width] each. An action is `centre + radius * sample`, clipped."""
 
     low: np.ndarray
     high: np.ndarray
@@ -27,7 +27,10 @@ class _Ranges(NamedTuple):
 
 
 class Actions:
-    """A sample is a float32 vector: first each choice, then each continuous value, whose bounds are at -1 and 1."""
+    """Converts between an env's actions and the flat samples that a policy gives.
+
+    A sample is a float32 vector: first each choice, then each continuous value, whose bounds are at -1 and 1.
+    """
 
     def __init__(self, space: Description, conventions: int = CONVENTIONS) -> None:
         self.space = space
@@ -98,6 +101,7 @@ class Actions:
         return assemble(self.space, iter(values))
 
     def _of(self, some: Sequence[Leaf]) -> "Actions":
+        """The `Actions` of some of the leaves alone."""
         return Actions({"kind": "Tuple", "parts": [leaf.space for leaf in some]}, self._conventions)
 
 

@@ -28,7 +28,10 @@ _ILLEGAL_LOGIT = -1e35
 
 
 class Distribution(abc.ABC):
-    """An instance samples for some rows and steps. `log_std` [rows, continuous] is empty unless it `has_log_std`."""
+    """A family of distributions over actions.
+
+    An instance samples for some rows and steps. `log_std` [rows, continuous] is empty unless it `has_log_std`.
+    """
 
     has_log_std = False
     """Whether its deviations are parameters of their own, beside the network."""
@@ -53,7 +56,7 @@ class Distribution(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def outputs(actions: Actions) -> int:
-        """How many the network must give."""
+        """How many outputs the network must give."""
 
     @classmethod
     @abc.abstractmethod
@@ -63,11 +66,11 @@ class Distribution(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
-        """As a `torch.distributions` object, whose event is one whole sample."""
+        """The distribution as a `torch.distributions` object, whose event is one whole sample."""
 
     @classmethod
     def in_env_units(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
-        """The same for the env's actions, flattened and not yet clipped."""
+        """As `to_torch`, but over the env's actions, flattened and not yet clipped."""
         samples = cls.to_torch(actions, outputs, log_std)
         distributions = loaded_torch().distributions
         centre = outputs.new_tensor(actions.centre)
@@ -83,7 +86,7 @@ class Distribution(abc.ABC):
 
 
 class Gaussian(Distribution):
-    """The outputs are the means."""
+    """A diagonal normal distribution. The outputs are the means, and the deviations are parameters of their own."""
 
     has_log_std = True
 
@@ -115,7 +118,7 @@ class Gaussian(Distribution):
     def log_probability(
         actions: Actions, outputs: np.ndarray, log_std: np.ndarray, samples: np.ndarray
     ) -> np.ndarray:
-        """[...] of recorded samples."""
+        """[...] the log-probability of recorded samples, in NumPy."""
         return _normal_log_density((samples - outputs) * np.exp(-log_std), log_std)
 
     @staticmethod
@@ -127,7 +130,7 @@ class Gaussian(Distribution):
 
 
 class Categorical(Distribution):
-    """The outputs are the logits of independent choices, one choice after another."""
+    """Independent discrete choices. The outputs are their logits, one choice after another."""
 
     def __init__(self, actions: Actions, log_std: np.ndarray, draws: Draws) -> None:
         self._actions = actions
@@ -142,7 +145,7 @@ class Categorical(Distribution):
 
     @staticmethod
     def noise(actions: Actions, draws: Draws) -> Any:
-        """Gumbel's. The largest logit after adding it is a sample."""
+        """Gumbel noise. The largest logit after adding it is a sample."""
         log = library_of(draws.keys).log
         return -log(-log(draws.uniform(actions.options)))
 
@@ -169,7 +172,7 @@ class Categorical(Distribution):
 
     @classmethod
     def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
-        """A lone choice has no axis of its own, as in a Discrete space."""
+        """As a torch `Categorical`. A lone choice has no axis of its own, as in a Discrete space."""
         torch = loaded_torch()
         if not actions.shape:
             return torch.distributions.Categorical(logits=outputs, validate_args=False)
@@ -198,7 +201,7 @@ class Categorical(Distribution):
     def log_probability(
         actions: Actions, outputs: np.ndarray, log_std: np.ndarray, samples: np.ndarray
     ) -> np.ndarray:
-        """[...] of recorded samples."""
+        """[...] the log-probability of recorded samples, in NumPy."""
         starts = _first_logits(actions)
         taken = np.take_along_axis(outputs, samples.astype(np.int64) + starts, axis=-1)
         return (taken - np.logaddexp.reduceat(outputs, starts, axis=-1)).sum(-1)
@@ -273,7 +276,7 @@ class Mixed(Distribution):
     def log_probability(
         actions: Actions, outputs: np.ndarray, log_std: np.ndarray, samples: np.ndarray
     ) -> np.ndarray:
-        """[...] of recorded samples."""
+        """[...] the log-probability of recorded samples, in NumPy."""
         logits, means = _split(outputs, actions.options)
         choices, values = _split(samples, len(actions.categories))
         of_choices = Categorical.log_probability(actions.only_choices, logits, log_std, choices)
@@ -290,7 +293,7 @@ class Mixed(Distribution):
 
 
 class Normal(Distribution):
-    """The outputs are the means, and then the standard deviations."""
+    """A diagonal normal distribution whose outputs are the means, and then the standard deviations."""
 
     def __init__(self, actions: Actions, log_std: np.ndarray, draws: Draws) -> None:
         self._width = actions.width
@@ -351,7 +354,7 @@ class SquashedGaussian(TanhNormal):
     """A `TanhNormal` whose outputs are the means, and then values that are squashed into log deviations."""
 
     def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, float]:
-        """Only learners from replay use it, and they need no log-probability."""
+        """A sample, and 0 for its log-probability: only learners from replay use it, and they need none."""
         deviation = np.exp(_LOG_STD_CENTRE + _LOG_STD_RADIUS * np.tanh(outputs[:, self._width :]))
         return np.tanh(outputs[:, : self._width] + deviation * self._unit[:, step]), 0.0
 
@@ -437,7 +440,7 @@ def _log_slope_of_tanh(raw: Any) -> Any:
 
 
 def _normal_log_density(unit: np.ndarray, log_std: np.ndarray) -> np.ndarray:
-    """[...] of samples that lie `unit` [..., width] deviations from the mean."""
+    """[...] the log-density of samples that lie `unit` [..., width] deviations from the mean."""
     return -(0.5 * unit * unit + (log_std + np.float32(HALF_LOG_2PI))).sum(-1)
 
 
@@ -447,4 +450,5 @@ def _independent_normal(mean: Any, deviation: Any) -> Any:
 
 
 def _first_logits(actions: Actions) -> np.ndarray:
+    """Where each choice's logits begin among the outputs."""
     return np.cumsum([0, *actions.categories[:-1]])

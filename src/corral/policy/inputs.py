@@ -16,6 +16,8 @@ from corral.policy.spec import PolicySpec
 
 
 class Rows(NamedTuple):
+    """A batch of observations, with its leading axes flattened into one."""
+
     batch: tuple[int, ...]
     """The shape before a single observation's own."""
     leaves: list[Any]
@@ -29,7 +31,10 @@ class Rows(NamedTuple):
 def as_rows(
     spec: PolicySpec, observation: Any, convert: Callable[[Leaf, Any], Any], for_critic: bool = False
 ) -> Rows:
-    """`convert` makes an array or a tensor of each leaf. Only a critic reads the privileged ones."""
+    """Check an observation, or a batch of them, against the spec, and arrange it as rows.
+
+    `convert` makes an array or a tensor of each leaf. Only a critic reads the privileged ones.
+    """
     if spec.wraps_observation and not isinstance(observation, Mapping):
         observation = {games.OWN: observation}
     arranged: list[Any] = []
@@ -54,7 +59,10 @@ def as_rows(
 
 
 def checked_array(leaf: Leaf, given: Any) -> np.ndarray:
-    """In the leaf's dtype. What would become another value, and so an action that looks sound, is refused."""
+    """One leaf of a user's observation, as an array of the leaf's dtype.
+
+    What would become another value, and so an action that looks sound, is refused.
+    """
     try:
         values = to_numpy(given)
         if values.dtype.kind not in "biuf":

@@ -83,7 +83,7 @@ class Policy:
         self._acting.memory[slice(None) if mask is None else np.ravel(mask)] = 0
 
     def as_policy(self) -> Self:
-        """All that `init` asks of an object."""
+        """Return the policy itself. The setting `init` takes any object that has this method."""
         return self
 
     @functools.cached_property

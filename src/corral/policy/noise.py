@@ -66,11 +66,12 @@ def stream_keys(seed: int, stream: Stream, members: int, count: int = 1) -> np.n
 
 
 def generator_at(seed: int, stream: Stream, step: int) -> np.random.Generator:
-    """For draws that concern the whole population at one step."""
+    """A NumPy generator for draws that concern the whole population at one step."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, step)))
 
 
 def keys_on(device: str, keys: np.ndarray) -> Any:
+    """The keys as an int64 tensor on a device."""
     return to_tensor(keys.view(np.int64), device)
 
 
@@ -119,6 +120,7 @@ def permutations(keys: Any, first: int, count: int, size: int) -> Any:
 
 
 def _word(template: Any, value: int) -> Any:
+    """A 64-bit constant that can be combined with the template: unsigned for an array, signed for a tensor."""
     if isinstance(template, np.ndarray):
         return np.uint64(value)
     return value - (1 << 64) if value >> 63 else value
@@ -144,6 +146,7 @@ def _short_words(keys: Any, first_step: int, steps: int, width: int) -> Any:
 
 
 def _unit(words: Any) -> Any:
+    """Words of 32 bits as float32, strictly between 0 and 1."""
     top = _shifted_down(words, 9)
     whole = top.float() if is_tensor(top) else top.view(np.int32).astype(np.float32)
     return (whole + np.float32(0.5)) * np.float32(2**-23)

@@ -32,7 +32,10 @@ class Network(Protocol):
 
 @dataclass(frozen=True)
 class Mlp:
-    """Per layer, weights [inputs, outputs] and then biases [outputs]. The last layer has no activation."""
+    """The shape of a multilayer perceptron, and ways to draw its first parameters.
+
+    Per layer, weights [inputs, outputs] and then biases [outputs]. The last layer has no activation.
+    """
 
     sizes: tuple[int, ...]
     activation: str
@@ -133,6 +136,7 @@ Binder = Callable[[Any, np.ndarray, np.ndarray], BoundNetwork]
 
 
 def bind_fused(mlp: Mlp, parameters: np.ndarray, members: np.ndarray, threads: int = 1) -> BoundNetwork:
+    """The fused engine's `Binder`."""
     forward = fused.core().forward
     members = np.ascontiguousarray(members, np.int64)
     parameters = np.ascontiguousarray(parameters)

@@ -17,7 +17,10 @@ _FEWEST_ROUNDED_LEVELS = 255
 
 @dataclass(frozen=True, kw_only=True)
 class Picture:
-    """Every axis but the two of the picture, such as colours and stacked frames, counts as channels."""
+    """How an image or a grid is shrunk and scaled for a CNN.
+
+    Every axis but the two of the picture, such as colours and stacked frames, counts as channels.
+    """
 
     channels: int
     height: int
@@ -44,7 +47,7 @@ class Picture:
 
 
 def as_picture(leaf: Leaf, reading: Reading, conventions: int) -> Picture:
-    """For a leaf [H, W], [C, H, W] or [H, W, C], or a stack of those with channels."""
+    """The `Picture` of a leaf [H, W], [C, H, W] or [H, W, C], or of a stack of those with channels."""
     channels_last = reading.channels_last
     full_height, full_width = sides_of(leaf.shape, channels_last)
     factor = 1 if reading.is_grid else max(min(full_height, full_width) // _SHRUNK_SIDE, 1)
@@ -83,7 +86,10 @@ def as_picture(leaf: Leaf, reading: Reading, conventions: int) -> Picture:
 
 
 def _with_values_of_cells(picture: Picture, leaf: Leaf) -> Picture:
-    """A grid's whole numbers name or count things, so small ones must stay apart however wide the bounds are."""
+    """The picture, with a grid's whole numbers as one plane each, or else on a logarithmic scale.
+
+    A grid's whole numbers name or count things, so small ones must stay apart however wide the bounds are.
+    """
     if np.dtype(leaf.dtype).kind == "f":
         return picture
     codes = count_codes(leaf)

@@ -26,6 +26,8 @@ _ROOT = "observation"
 
 @dataclass(frozen=True)
 class Reading:
+    """How the networks read one leaf of the observation."""
+
     name: str
     """The leaf's keys joined by dots, or `observation` if it is the whole observation."""
     kind: str
@@ -134,6 +136,7 @@ def _is_in_critic_group(space: Description, leaf: Leaf, conventions: int) -> boo
 
 
 def _choose(leaf: Leaf, wish: str | None, encoder: object, conventions: int, is_for_critics: bool) -> Reading:
+    """One leaf's reading. `wish` is what `read_as` says of it, and wins over its shape and bounds."""
     is_choice = leaf.space["kind"] in ("Discrete", "MultiDiscrete")
     flat = Reading(leaf_name(leaf), "one-hot" if is_choice else "vector")
     if wish == "ignored":
@@ -219,6 +222,7 @@ def _wished_picture(leaf: Leaf, wish: str, encoder: object) -> Reading:
 
 
 def _by_shape_and_bounds(leaf: Leaf, flat: Reading) -> Reading:
+    """Read a leaf as a picture if it looks like one, and else as `flat`. A close call gets a `doubt`."""
     channels_last, axis_is_clear = _channel_axis(leaf.shape)
     if not _has_picture_shape(leaf, channels_last):
         return flat
@@ -239,7 +243,7 @@ def _by_shape_and_bounds(leaf: Leaf, flat: Reading) -> Reading:
 def _with_doubtful_pictures(
     space: Description, readings: Sequence[Reading], wishes: Sequence[str | None], encoder: object
 ) -> tuple[Reading, ...]:
-    """The user asks for a CNN, and nothing clearly is a picture. So whatever has the shape is one."""
+    """Read whatever has a picture's shape as one, since the user asks for a CNN and nothing clearly is one."""
     chosen = tuple(
         _wished_picture(leaf, "picture", encoder) if reading.doubt and wish is None else reading
         for leaf, reading, wish in zip(leaves(space), readings, wishes, strict=True)
@@ -255,7 +259,7 @@ def _with_doubtful_pictures(
 def _with_doubtful_grids(
     space: Description, readings: Sequence[Reading], wishes: Sequence[str | None]
 ) -> tuple[Reading, ...]:
-    """The user asks for the grids' network, and nothing clearly is a grid. So whatever has the axes is one."""
+    """Read whatever has a grid's axes as one, since the user asks for grids and nothing clearly is one."""
 
     def could_be_grid(leaf: Leaf, reading: Reading) -> bool:
         return grids.may_be_grid(leaf) and reading.kind in ("vector", "one-hot") and not reading.privileged

@@ -25,6 +25,8 @@ _CHOICES = ("n", "nvec", "start")
 
 @dataclass(frozen=True, kw_only=True)
 class PolicySpec:
+    """All that is needed to build a policy's networks again. A snapshot stores it beside the weights."""
+
     observation_space: Description
     """The env's own."""
     readings: Sequence[Reading]
@@ -116,7 +118,7 @@ class PolicySpec:
 
     @property
     def acts_with_plain_mlp(self) -> bool:
-        """Only then does acting need no torch."""
+        """Whether the actor is Corral's MLP with nothing before it. Only then does acting need no torch."""
         return not self.has_trunk and self.actor is None and self.algorithm is None
 
     def with_code(self, **code: Any) -> Self:
@@ -126,6 +128,7 @@ class PolicySpec:
         return replace(self, **used, other_groups=tuple(one.with_code(**code) for one in self.other_groups))
 
     def require_code_for_acting(self) -> None:
+        """Refuse a policy whose encoder, actor or algorithm cannot be imported."""
         for role in ("encoder", "actor", "algorithm"):
             if getattr(self, role) not in _NOT_CODE:
                 find(getattr(self, role), role)

@@ -19,7 +19,7 @@ REWARD_SCALE = "setting.reward_scale"
 
 @dataclass(frozen=True)
 class Trained:
-    """A population of one: every array has a leading axis of length 1."""
+    """One agent's spec and arrays, as a population of one: every array has a leading axis of length 1."""
 
     spec: PolicySpec
     weights: Weights
@@ -30,7 +30,7 @@ class Trained:
     def of_member(
         cls, spec: PolicySpec, weights: Weights, state: Arrays, member: int, agent: str | None = None
     ) -> Self:
-        """In a game, the policy of that `agent`."""
+        """Copy one member out of a population. In a game, `agent` says which of its policies."""
         group = spec.group_of(agent)
         spec, weights, state = spec.groups[group], own_arrays(weights, group), own_arrays(state, group)
         wanted = ("parameters", REWARD_SCALE, *STATISTICS)

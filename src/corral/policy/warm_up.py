@@ -11,7 +11,7 @@ from corral.policy.noise import Draws
 
 
 def warm_up_noise(actions: Actions, draws: Draws, is_masked: bool) -> Any:
-    """[rows, steps, ...] for `warm_up_samples`."""
+    """[rows, steps, ...] the noise from which `warm_up_samples` makes random actions."""
     if is_masked:
         return draws.uniform(actions.options)
     unit = draws.uniform(actions.width)

@@ -57,6 +57,7 @@ class Edit:
 
 
 def between(trained: Config, now: Config) -> list[Edit]:
+    """The settings that matter to learning and differ between two configs."""
     if trained.section != now.section:
         return [Edit("algo", trained.algo, now.algo)]
     before = _by_key(trained)
@@ -135,7 +136,10 @@ def _warn(edits: Sequence[Edit], outcome: str) -> None:
 
 
 def _edited_tunables(snapshot: Snapshot, now: Config) -> Iterator[Edit]:
-    """The config holds what members started with, which PBT and a schedule may since have changed."""
+    """The edits of per-member settings, going by the values that the members started with.
+
+    The config holds what members started with, which PBT and a schedule may since have changed.
+    """
     scheduled = {name for entry in now.schedule for name in entry}
     lineages = snapshot.details.get("lineages", ())
     founders = [lineage[0] for lineage in lineages if lineage[0]["group"] == lineage[-1]["group"]]

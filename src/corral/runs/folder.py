@@ -34,7 +34,10 @@ class FolderInUse(ConfigError):
 
 
 class RunFolder:
-    """Write through `Path(folder)`, and show `folder.path`. Once it is locked, both follow a move."""
+    """One run's folder on disk.
+
+    Write through `Path(folder)`, and show `folder.path`. Once it is locked, both follow a move.
+    """
 
     def __init__(self, path: Path) -> None:
         self._first_path = storage.real_path(path)
@@ -68,7 +71,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
-        """Of a spread population, the group that has the best member."""
+        """Open a run's folder, or of a spread population the group that has the best member."""
         folder = cls(storage.given_path("The run folder", path))
         if group_names(folder.path):
             return max(cls.open_all(path), key=_best_score)
@@ -114,7 +117,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def lock_only(self) -> Iterator[None]:
-        """The system drops the lock when its process ends, however that happens, so none is ever stale."""
+        """Hold the folder's lock, or raise `FolderInUse`.
+
+        The system drops the lock when its process ends, however that happens, so none is ever stale.
+        """
         self._anchor = Anchor(self.path)
         try:
             with storage.writing(self.path / "lock"):
@@ -146,7 +152,10 @@ class RunFolder:
             )
 
     def write_config(self, config: Config, assumed: Mapping[str, str] | None = None) -> None:
-        """Every setting is written, so a later change of a default cannot change this run."""
+        """Write `config.toml`, and a copy of it in `run.json` by which later edits are found.
+
+        Every setting is written, so a later change of a default cannot change this run.
+        """
         settings = as_written(config)
         unsaved = [key for key, value in settings.items() if value is None]
         contents = to_toml({key: value for key, value in settings.items() if key not in unsaved})
@@ -177,7 +186,7 @@ class RunFolder:
         return self._parsed(self.settings(), "config.toml")
 
     def trained_config(self) -> Config:
-        """The same as it was when the run last trained, as far as the folder knows."""
+        """The settings as they were when the run last trained, as far as the folder knows."""
         record = self._record()
         if not self._has_copy(record):
             return self.written_config()
@@ -211,7 +220,7 @@ class RunFolder:
         return config
 
     def chosen_member(self, snapshot: Snapshot, member: int | None) -> int:
-        """The one given, or else the best. One that has diverged is refused."""
+        """The member that was given, or else the best. One that has diverged is refused."""
         diverged = snapshot.details["diverged"]
         member = snapshot.best_member if member is None else checked_member(member, len(diverged))
         if diverged[member]:
@@ -259,7 +268,7 @@ class RunFolder:
 
 
 def group_names(path: str | Path) -> list[str]:
-    """Of a spread population. Any other folder has none."""
+    """The groups of a spread population. Any other folder has none."""
     file = storage.given_path("The run folder", path) / SPREAD_RECORD
     if not storage.is_file(file):
         return []

@@ -31,7 +31,7 @@ class Snapshot:
 
 
 def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
-    """The folder appears whole or not at all. It takes the place of any that has its name."""
+    """Write a snapshot's folder, which appears whole or not at all. It takes the place of any that has its name."""
     partial = folder.with_name(f".{folder.name}.partial")
     replaced = folder.with_name(f".{folder.name}.replaced.partial")
     arrays = {
@@ -58,7 +58,7 @@ def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
 
 
 def read_details(folder: Path) -> dict[str, Any]:
-    """All but the arrays."""
+    """A snapshot's record, without its arrays."""
     record = storage.read_record(folder / "snapshot.json")
     del record["format"]
     if record.pop("crc32", None) != _checksum(record):
@@ -85,7 +85,7 @@ def read_snapshot(folder: Path) -> Snapshot:
 
 
 def write_arrays(file: Path, arrays: Arrays) -> int:
-    """Returns the file's checksum."""
+    """Write arrays as a safetensors file, and return its checksum."""
     data = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
     storage.write_atomically(file, data)
     return zlib.crc32(data)
@@ -143,7 +143,10 @@ def _policy_from_json(plain: Mapping[str, Any]) -> PolicySpec:
 
 
 def _space_to_json(space: Description) -> dict[str, Any]:
-    """Arrays become text, which keeps infinities, and a single value where all are equal."""
+    """A space as plain data.
+
+    Arrays become text, which keeps infinities, and a single value where all are equal.
+    """
     plain = dict(space)
     for name, value in space.items():
         if isinstance(value, np.ndarray):

@@ -41,7 +41,7 @@ class SnapshotStore:
         return self.folder / "replay"
 
     def listed(self, kind: str = "step") -> list[Path]:
-        """Oldest first."""
+        """The folders of the snapshots of one kind, `step` or `best`, oldest first."""
         found = [path for path in self.folder.glob(f"{kind}-*") if re.fullmatch(rf"{kind}-\d+", path.name)]
         return sorted(found, key=_step)
 
@@ -96,7 +96,7 @@ class SnapshotStore:
         )
 
     def newest_readable(self) -> Snapshot | None:
-        """Unlike `open`, it says nothing of those that are damaged."""
+        """The newest snapshot that can be read. Unlike `open`, it says nothing of those that are damaged."""
         for path in reversed(self._oldest_first()):
             with contextlib.suppress(SnapshotError):
                 return read_snapshot(path)
@@ -133,7 +133,7 @@ class SnapshotStore:
             shutil.rmtree(partial, ignore_errors=True)
 
     def drop_unused_chunks(self, upcoming: list[dict]) -> None:
-        """`upcoming` are those that the next snapshot will name."""
+        """Delete the chunks of replay that no snapshot names. `upcoming` are those that the next one will name."""
         records = [self._record(file.parent) for file in self.folder.rglob("snapshot.json")]
         needed = {
             chunk["file"] for record in [*records, {"chunks": upcoming}] for chunk in record.get("chunks", ())
@@ -166,7 +166,10 @@ class SnapshotStore:
         return False
 
     def _record(self, path: Path) -> dict:
-        """Remembered, so that a save does not read every snapshot that the run has kept."""
+        """What pruning needs of a snapshot's record, or nothing if that cannot be read.
+
+        Remembered, so that a save does not read every snapshot that the run has kept.
+        """
         if path not in self._records:
             with contextlib.suppress(SnapshotError):
                 record = read_details(path)

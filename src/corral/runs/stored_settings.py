@@ -36,7 +36,7 @@ def as_written(config: Config) -> dict[str, Any]:
 
 
 def as_flat(config: Config) -> dict[str, Any]:
-    """The same by full keys, such as `ppo.clip` and `env_kwargs.size`, to show. What is not plain data is text."""
+    """The settings by full keys, such as `ppo.clip` and `env_kwargs.size`, to show. What is not plain data is text."""
     settings = as_written(config)
     settings["eval_env_kwargs"] = config.eval_env_kwargs
     flat: dict[str, Any] = {}

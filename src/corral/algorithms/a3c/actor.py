@@ -23,6 +23,8 @@ _PRIVATE = ("parameters", "optimiser_steps")
 
 
 class LearningActor(Actor):
+    """An actor with a learner for each block of its envs. They all write to the shared parameters."""
+
     @relaying
     def attach(self, report: Arrays, config: RunSettings, device: str, seating: Seating, rows: slice) -> None:
         """`report` has the population's state, and this actor's rows of what the supervisor is told."""
@@ -78,7 +80,7 @@ class LearningActor(Actor):
         return joined
 
     def _collect_segment(self, start: int) -> Infos:
-        """Outcomes go straight into the report, where they outlive a crash."""
+        """Collect the steps of one update. Outcomes go straight into the report, where they outlive a crash."""
         self._report["steps_done"][:] = 0
         self._report["segment_start"][:] = start
         self._segment.update(
@@ -96,7 +98,10 @@ class LearningActor(Actor):
 
 
 def _resized(config: RunSettings, members: int, envs: int) -> RunSettings:
-    """The members' own settings are read from the shared state, so any value serves here."""
+    """The config for a learner of so many members and envs.
+
+    The members' own settings are read from the shared state, so any value serves here.
+    """
     alike = {name: np.ravel(value)[0] for name, value in config.algorithm.tunables().items()}
     return dataclasses.replace(
         config.with_algorithm(config.algorithm.with_values(alike)), population=members, num_envs=envs

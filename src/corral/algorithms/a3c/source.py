@@ -23,7 +23,9 @@ _LEARNING_ACTOR = "corral.algorithms.a3c.actor:LearningActor"
 
 
 class ReportSource:
-    """An actor that reports is sent on at once. A fragment is the reports that bring every member to its step.
+    """Keeps A3C's actors going, and joins their reports of rewards and endings into fragments.
+
+    An actor that reports is sent on at once. A fragment is the reports that bring every member to its step.
 
     So a fragment has no observations, its length varies, and slower actors' rows end in invalid steps.
     """
@@ -102,6 +104,7 @@ class ReportSource:
             self._take(index, outcome)
 
     def _send_on(self, reported: np.ndarray, horizon: int, end: int) -> None:
+        """Start each idle actor again if one of its members is short of both the `horizon` and the `end`, in steps."""
         ordered = reported + sum(self._shares[index] for index in self.pool.busy)
         for index, share in enumerate(self._shares):
             wanted = (share > 0) & (reported < horizon)
@@ -150,7 +153,10 @@ class ReportSource:
 
 
 def _for_actors(config: RunSettings) -> RunSettings:
-    """They have their recipes already, and a factory is not to be unpickled twice. Selection is not theirs."""
+    """The config without what A3C's actors do not need.
+
+    They have their recipes already, and a factory is not to be unpickled twice. Selection is not theirs.
+    """
     unselected = vars(PopulationConfig(population=config.population))
     unused: dict[str, Any] = {"callbacks": (), "init": None, "init_member": None, "init_snapshot": None}
     return dataclasses.replace(config, env="unused", env_kwargs={}, wrappers=(), **unused, **unselected)

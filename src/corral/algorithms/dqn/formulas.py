@@ -40,7 +40,7 @@ def atom_returns(settings: Any, indices: Any) -> Any:
 
 
 def priority(error: Any, exponent: Any) -> Any:
-    """Of a transition whose value was wrong by `error` (Schaul et al. 2016, eq. 1)."""
+    """The priority of a transition whose value was wrong by `error` (Schaul et al. 2016, eq. 1)."""
     return (error + _PRIORITY_FLOOR) ** exponent
 
 

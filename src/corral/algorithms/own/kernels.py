@@ -17,7 +17,10 @@ from corral.policy.parameters import Parts
 
 
 class KernelLearner(ReplayLearner):
-    """On the torch engine the algorithm's own `loss` runs, and the tests hold the kernel to that."""
+    """A `ReplayLearner` whose updates a C++ kernel makes, on the fused engine.
+
+    On the torch engine the algorithm's own `loss` runs, and the tests hold the kernel to that.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -61,6 +64,7 @@ class KernelLearner(ReplayLearner):
 
     @contextlib.contextmanager
     def _in_kernel_order(self) -> Iterator[Arrays]:
+        """Give copies of the trained arrays in the kernels' order, and write them back afterwards."""
         arranged = {name: self.state[name].take(self._to_kernel, axis=1) for name in Trainable._fields}
         yield arranged | {"optimiser_steps": self.state["optimiser_steps"]}
         for name, array in arranged.items():
@@ -68,6 +72,9 @@ class KernelLearner(ReplayLearner):
 
 
 def _transposing_order(parts: Parts) -> np.ndarray:
-    """Torch keeps a linear layer's weights as [outputs, inputs], and the kernels as [inputs, outputs]."""
+    """The indices that put a member's parameters into the kernels' order.
+
+    Torch keeps a linear layer's weights as [outputs, inputs], and the kernels as [inputs, outputs].
+    """
     columns = np.arange(parts.size)
     return np.concatenate([columns[own].reshape(shape).T.ravel() for _, shape, own in parts.tensors()])

@@ -33,7 +33,7 @@ _SMALL_UPDATE = 5_000_000
 
 
 class AgentLearner(Learner):
-    """What both kinds share. The kind's own base class comes after this one."""
+    """What the two learners below share. It comes before `OnPolicy` or `OffPolicy` among their bases."""
 
     batch_fields: tuple[str, ...]
     has_own_losses = True
@@ -52,7 +52,10 @@ class AgentLearner(Learner):
         self._refuse_misspelt_rates()
 
     def _refuse_misspelt_rates(self) -> None:
-        """A rate that is far from every network's name may be for the algorithm's own use."""
+        """Refuse a setting `NAME_learning_rate` whose NAME is nearly, but not quite, a network's.
+
+        A rate that is far from every network's name may be for the algorithm's own use.
+        """
         for name in self.policy.member_settings:
             network, suffix, _ = name.partition("_learning_rate")
             is_unknown = suffix and network not in self._agent.parts.sizes
@@ -145,6 +148,7 @@ class AgentLearner(Learner):
         return dict(zip(self._step.metric_names, (sums / counts).T, strict=True))
 
     def _require_alike_in_build(self) -> None:
+        """Refuse members that differ, now or later, in a setting that `build` has read."""
         config = self.config
         scheduled = {name for entry in config.schedule for name in entry}
         for name in sorted(self.fixed_settings):
@@ -156,6 +160,8 @@ class AgentLearner(Learner):
 
 
 class FragmentsLearner(AgentLearner, OnPolicy):
+    """Runs an algorithm that learns from fragments, in epochs of shuffled minibatches."""
+
     algorithm: FromFragmentsConfig
     batch_fields = FROM_FRAGMENTS
 
@@ -194,6 +200,8 @@ class FragmentsLearner(AgentLearner, OnPolicy):
 
 
 class ReplayLearner(AgentLearner, OffPolicy):
+    """Runs an algorithm that learns from replay."""
+
     algorithm: FromReplayConfig
     batch_fields = (*FROM_REPLAY, "weight")
 

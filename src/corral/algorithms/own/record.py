@@ -21,7 +21,7 @@ def make_learner(algorithm: Any, *arguments: Any) -> Any:
 
 
 def own_record(source: Any) -> AlgorithmRecord:
-    """For the class, or its name as `module:Name`."""
+    """The record of a subclass of `corral.Algorithm`, given as the class or as `module:Name`."""
     from corral.policy.factories import find
 
     return _record(find(source, "algorithm"))

@@ -75,7 +75,7 @@ class Notes:
 
 
 class Report(NamedTuple):
-    """Of `loss`, with a tensor [P] for each entry."""
+    """What one call of `loss` gave and asked for, with a tensor [P] for each entry."""
 
     losses: Tensors
     follows: dict[tuple[str, str], Tensor]
@@ -131,7 +131,7 @@ class GradientStep:
         return Turn(number, tuple((period, number % period == 0) for period in sorted(self._periods)))
 
     def __call__(self, state: Tensors, batch: dict[str, Any]) -> tuple[Tensors, Tensor]:
-        """It changes the state in place.
+        """Take one gradient step, which changes the state in place.
 
         The metrics are [P, 2 * names]: each one's value, and then whether this step had it.
         """
@@ -234,7 +234,10 @@ class GradientStep:
         return losses
 
     def _gradients(self, leaves: Leaves, name: str, loss: Tensor, trains_trunk: bool) -> Tensors:
-        """Only the first loss trains the trunk, so a critic's should come first."""
+        """The gradient [P, size] of one loss for each network that it reaches.
+
+        Only the first loss trains the trunk, so a critic's should come first.
+        """
         names = self._agent.trained if name == _ALL else [name]
         if trains_trunk and "trunk" in self.trained:
             names = [*names, "trunk"]
@@ -264,7 +267,7 @@ class GradientStep:
     def _trial_reports(
         self, names: tuple[str, ...], settings: Tensor, parameters: Tensor
     ) -> tuple[Leaves, list[Report]]:
-        """Of step 0, on which `every` always says yes, and of step 1. This also runs `act` and `value`."""
+        """Try `act`, `value` and `loss` on a made-up batch, as step 0, where `every` says yes, and as step 1."""
         agent, members = self._agent, len(settings)
         fields = trial_fields(self._architecture, names, members)
         flat = parameters[:, self._architecture.acting_columns]
@@ -281,6 +284,7 @@ class GradientStep:
                 ]
 
     def _try(self, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> None:
+        """Refuse the mistakes that a trial shows, and note the metrics, the target networks and any priorities."""
         agent, parts = self._agent, self._architecture.parts
         leaves, reports = self._trial_reports(names, settings, parameters.clone())
         reached: set[str] = set()

@@ -124,7 +124,10 @@ class PPO(ActorCritic):
             )
 
     def _settings(self, number: int, filled: np.ndarray | float) -> Settings:
-        """Padding thins a minibatch's KL out to the share that is `filled`, so the limits on it follow."""
+        """The members' settings for the `number`th update.
+
+        Padding thins a minibatch's KL out to the share that is `filled`, so the limits on it follow.
+        """
 
         def optional(name: str) -> np.ndarray:
             return self.setting(name) if name in self._options else np.full(self.members, np.inf)
@@ -192,7 +195,7 @@ class PPO(ActorCritic):
         return self._finish_on_torch(self._run_on_torch(self._step, batches, number))
 
     def _weigh(self, advantages: Any, valid: Any) -> Any:
-        """Per member, zero mean and unit deviation over its valid steps. The others are 0, before and after."""
+        """Normalise each member's advantages over its valid steps. The others are 0, before and after."""
         flat = contiguous(advantages).reshape(self.members, -1)
         counted = valid.reshape(self.members, -1)
         count = counted.sum(axis=1, keepdims=True).clip(min=1)

@@ -48,7 +48,7 @@ class SAC(OffPolicy):
             )
 
     def sample(self, updates: range) -> dict[str, Any]:
-        """With the `noise` and `next_noise` from which the actor draws."""
+        """The batches of some updates, with the `noise` and `next_noise` from which the actor draws."""
         batches = super().sample(updates)
         shape = (self.members, len(updates), self.batch, self.actions.width)
         unit = noise.normal(
@@ -68,7 +68,7 @@ class SAC(OffPolicy):
             self._returns.forget_episodes()
 
     def _rewards(self, fragment: Fragment) -> np.ndarray:
-        """Replay keeps them unscaled, since the scale changes."""
+        """The rewards for replay, unscaled since the scale changes. This also brings the scale up to date."""
         rewards = super()._rewards(fragment)
         if self.algorithm.normalise_rewards:
             gamma = self.setting("gamma")

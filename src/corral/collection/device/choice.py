@@ -11,6 +11,7 @@ from corral.pool.worker import Request
 
 
 def loops_in_workers(config: RunSettings, pool: Pool) -> bool:
+    """Whether the run learns in its simulator's workers. If it is told to and cannot, that is refused."""
     if config.loop == "worker" and (obstacle := _obstacle(config, pool)):
         raise ConfigError(f"loop is worker, but {obstacle}. Change that, or set loop to main.")
     return config.loop == "worker" or (config.loop == "auto" and why_in_main(config, pool) is None)
@@ -31,7 +32,10 @@ def why_in_main(config: RunSettings, pool: Pool) -> str | None:
 
 
 def learning_device(config: RunSettings, pool: Pool) -> str:
-    """For learning in the user's process. `auto` goes to a simulator's GPU, if torch can use that here."""
+    """The device for learning in the user's process.
+
+    `auto` goes to a simulator's GPU, if torch can use that here.
+    """
     simulators = pool.description.get("device") or ""
     may_follow = config.backend == "inline" or (config.conventions > 1 and config.backend != "ray")
     follows = simulators.startswith("cuda") and may_follow and config.engine != "fused"
@@ -49,6 +53,7 @@ def for_workers(config: RunSettings) -> Any:
 
 
 def _obstacle(config: RunSettings, pool: Pool) -> str | None:
+    """Why the run cannot learn in its simulator's workers. None if it can."""
     if not pool.description["batched"]:
         return "the env is not a batched simulator"
     if pool.description.get("game"):
@@ -82,7 +87,10 @@ def _divides_evenly(config: RunSettings, pool: Pool) -> bool:
 
 
 def _is_same(asked: str, simulators: str, is_masked: bool) -> bool:
-    """A worker that was given a GPU calls it cuda:0."""
+    """Whether the device that was asked for is the simulator's.
+
+    A worker that was given a GPU calls it cuda:0.
+    """
     kind, _, index = asked.partition(":")
     own_kind, _, own_index = simulators.partition(":")
     return kind == own_kind and (is_masked or not index or index == (own_index or "0"))

@@ -74,7 +74,7 @@ def shared_layout(learner: Learner, description: Mapping[str, Any]) -> Layout:
 
 
 def state_in(arrays: Arrays) -> Arrays:
-    """The whole population's."""
+    """The whole population's state among the shared arrays."""
     return _starting_with(_STATE, arrays)
 
 
@@ -91,7 +91,7 @@ def put_slots(arrays: Arrays, chunk: Arrays) -> None:
 
 
 def slots_in(arrays: Arrays, rows: slice, shape: tuple[int, ...]) -> Arrays:
-    """Read that back, for `Replay.load`. `shape` is the worker's (members, envs)."""
+    """Read back what `put_slots` wrote, for `Replay.load`. `shape` is the worker's (members, envs)."""
     own = {name: array[rows] for name, array in _starting_with(_REPLAY, arrays).items()}
     span = {name: own.pop(name).reshape(shape) for name in _SPAN}
     count = int((span["last"] - span["first"] + 1).sum())

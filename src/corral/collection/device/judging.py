@@ -35,6 +35,8 @@ class Given(NamedTuple):
 
 
 class Judged(NamedTuple):
+    """What one step means for a learner, and where the rows stand after it."""
+
     rows: Rows
     finals: list[Tensor]
     outcomes: Tensor
@@ -58,6 +60,7 @@ class Outcomes(NamedTuple):
 
 
 def judge(before: Rows, given: Given, autoreset: str, imposed_limit: int | None) -> Judged:
+    """Turn what a step gave into valid or invalid transitions, with every value finite."""
     terminated = given.terminated != 0
     truncated = given.truncated != 0
     done = terminated | truncated

@@ -27,7 +27,7 @@ class InfoNumbers:
         """For some keys: by step, their values as [keys, rows], or [keys, 1] for those about the whole simulator."""
 
     def add(self, step: int, info: Mapping[str, Any]) -> None:
-        """They are copied, since the simulator may overwrite them."""
+        """Keep a copy of the numbers in a step's info, since the simulator may overwrite them."""
         by_kind: dict[_Kind, dict[str, Any]] = collections.defaultdict(dict)
         for key, values in self._numbers(info).items():
             by_kind[_Kind(values.device if is_tensor(values) else None, tuple(values.shape))][key] = values

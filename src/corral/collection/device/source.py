@@ -34,7 +34,10 @@ _REPLAY_PIECE_BYTES = 64 << 20
 
 
 class DeviceSource:
-    """A worker that fails is replaced, starts from the last whole update, and collects its fragment again."""
+    """Lets the workers collect and learn, and takes each whole update into the run's learner.
+
+    A worker that fails is replaced, starts from the last whole update, and collects its fragment again.
+    """
 
     site: Site
 
@@ -120,7 +123,7 @@ class DeviceSource:
         return False
 
     def _share_changes(self) -> None:
-        """PBT, a schedule or the user may have changed the learner since the last update."""
+        """Hand the workers what PBT, a schedule or the user has changed in the learner since the last update."""
         learner = self._learner
         for name, array in learner.state.items():
             if name not in learner.trained or learner.revision != self._shared_revision:
@@ -203,7 +206,7 @@ class DeviceSource:
         return joined
 
     def _fragment(self, order: Order, reports: dict[int, Report]) -> Fragment:
-        """It has what scores and checks need. Of the observations, that is only the latest."""
+        """A fragment with only what scores and checks need. Of the observations, that is the latest."""
         by_member = self._seating.by_member
         return Fragment(
             observations=[by_member(leaf) for leaf in exchange.seen_in(self.arrays)],
@@ -229,5 +232,5 @@ class DeviceSource:
         return dict(sorted(columns.items()))
 
     def _member(self, index: int) -> int:
-        """A worker's first. Workers with the same one are a team."""
+        """A worker's first member. Workers with the same one are a team."""
         return int(self._shares[index].members.start)

@@ -149,7 +149,10 @@ class LearningWorker:
 
 
 def _learning_device(config: Any, simulators: str | None) -> str:
-    """A worker that was given a GPU sees only that one, whatever its number is for the user."""
+    """The device on which this worker learns.
+
+    A worker that was given a GPU sees only that one, whatever its number is for the user.
+    """
     if config.device == "auto" or (config.gpus and config.device != "cpu"):
         return usable_device(simulators or ("cuda:0" if config.gpus and config.device != "auto" else "cpu"))
     return usable_device(config.device)
@@ -175,7 +178,10 @@ def _make_learner(assignment: Assignment, description: dict[str, Any], device: s
 
 @contextlib.contextmanager
 def _refusing() -> Iterator[None]:
-    """A new worker would not cure a mistake in the settings, or in the user's networks."""
+    """Turn an error of the settings into a `Refusal`, after which the worker is not replaced.
+
+    A new worker would not cure a mistake in the settings, or in the user's networks.
+    """
     try:
         yield
     except (ConfigError, PlacementError) as error:

@@ -86,7 +86,7 @@ class ActingNetwork:
         return {position: observations[position] for position in positions}
 
     def require_fitting(self, weights: Arrays) -> None:
-        """The user's code may have changed since these weights were trained."""
+        """Refuse weights of another size than the networks', as after a change to the user's code."""
         architecture = self._architecture
         if architecture.trunk:
             _require_size("encoder", architecture.trunk.size, weights["trunk"].shape[1])
@@ -141,7 +141,7 @@ class TorchRows:
         self.seat(members)
 
     def seat(self, members: np.ndarray) -> None:
-        """The weights must be loaded after this."""
+        """Act for rows of these members from now on. The weights must be loaded after this."""
         self._present, owners = np.unique(members, return_inverse=True)
         self._padding = Padding(owners, len(self._present), self._device)
 

@@ -50,7 +50,10 @@ class SettingValues:
 
 
 class StackedAgent:
-    """A member's parameters are its networks, which are the agent's attributes, one after another."""
+    """A `corral.Algorithm` as pure functions of all members' parameters.
+
+    A member's parameters are its networks, which are the agent's attributes, one after another.
+    """
 
     def __init__(
         self, spec: PolicySpec, observation_size: int, critic_observation_size: int, device: str
@@ -181,7 +184,10 @@ class StackedAgent:
 
     @contextlib.contextmanager
     def forbidding_changes(self, method: str, agent: Any) -> Iterator[None]:
-        """For a trial within `call`. What a method stored in the agent would be lost, or shared by all members."""
+        """Refuse a method that changes the agent.
+
+        For a trial within `call`. What a method stored in the agent would be lost, or shared by all members.
+        """
 
         def contents() -> dict[str, Any]:
             plain = {name: value for name, value in vars(agent).items() if not name.startswith("_")}
@@ -217,6 +223,7 @@ class StackedAgent:
             del vars(agent)["act"]
 
     def require_repeatable_acting(self, parameters: Tensor, settings: Tensor, observations: Tensor) -> None:
+        """Refuse an `act` that draws random numbers, or answers the same observations differently."""
         state = torch.get_rng_state()
         first, second = (self.outputs(parameters, settings, observations) for _ in range(2))
         if not (torch.equal(state, torch.get_rng_state()) and torch.allclose(first, second, equal_nan=True)):
@@ -228,6 +235,7 @@ class StackedAgent:
         return blaming(f"{self.algorithm.__name__}.{method}", members)
 
     def mistake(self, method: str, problem: str) -> ConfigError:
+        """An error that names the method of the user's class that has this problem."""
         return ConfigError(f"{self.algorithm.__name__}.{method} {problem}.")
 
     def _act(self, agent: Any, observation: Tensor, mask: Tensor | None = None) -> Any:
@@ -269,7 +277,7 @@ class StackedAgent:
         return agent
 
     def _acting_tensors(self, parameters: Tensor) -> Tensors:
-        """A whole fragment is played with the same parameters, so their views are kept."""
+        """As `tensors`, but kept from call to call, since a whole fragment is played with the same parameters."""
         if torch.is_grad_enabled() or is_traced():
             return self.tensors(self.parts.split(parameters))
         if self._viewed is None or self._viewed[0] is not parameters:
@@ -323,7 +331,10 @@ def allowing_all(actions: Actions, observation: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def without_validation() -> Iterator[None]:
-    """A distribution's checks branch on values, which `vmap` and CUDA graphs cannot follow."""
+    """Turn off the argument checks of `torch.distributions` for a while.
+
+    They branch on values, which `vmap` and CUDA graphs cannot follow.
+    """
     before = distributions.Distribution._validate_args
     distributions.Distribution.set_default_validate_args(False)
     try:

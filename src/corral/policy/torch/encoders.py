@@ -65,7 +65,10 @@ class OwnEncoder(nn.Module):
 
 
 def _in_full(space: Description) -> Description:
-    """A snapshot keeps one value for an array of equal ones, and no dtype for bounds."""
+    """A stored space with its bounds at their full shape and dtype, as Gymnasium needs them.
+
+    A snapshot keeps one value for an array of equal ones, and no dtype for bounds.
+    """
     full: Description = {
         name: np.broadcast_to(space[name], space["shape"]).astype(space["dtype"])
         for name in ("low", "high", "nvec")

@@ -53,6 +53,8 @@ def _names(root: str, tree_leaves: Sequence[Leaf]) -> list[str]:
 
 
 class _Exported(torch.nn.Module):
+    """The whole policy as one module, from a list of raw leaves to the leaves of the actions."""
+
     def __init__(self, trained: Trained, float32: bool) -> None:
         super().__init__()
         self._spec = trained.spec
@@ -146,7 +148,10 @@ def _ungrouped(keys: Sequence[str], values: Sequence[Any]) -> list[Tensor]:
 
 
 def export_onnx(policy: Policy, file: Path, float32: bool = False) -> float:
-    """Returns the largest difference from the policy's actions. With `float32`, every input is one."""
+    """Write the policy as ONNX.
+
+    Returns the largest difference from the policy's actions. With `float32`, every input is one.
+    """
     try:
         import onnxruntime
         import onnxscript  # noqa: F401  (torch's exporter needs it)
@@ -185,7 +190,7 @@ def export_onnx(policy: Policy, file: Path, float32: bool = False) -> float:
 
 
 def export_torchscript(policy: Policy, file: Path) -> float:
-    """Returns the largest difference from the policy's actions."""
+    """Write the policy as TorchScript. Returns the largest difference from the policy's actions."""
     module = _Traced(policy.trained).eval()
     stream = io.BytesIO()
     with _quiet(), torch.no_grad():

@@ -24,7 +24,9 @@ class _Recording(NamedTuple):
 
 
 class Graphed:
-    """Takes and returns trees of tensors. A result is valid only until the next call.
+    """A function that is recorded as a CUDA graph after its first calls, and replayed from then on.
+
+    Takes and returns trees of tensors. A result is valid only until the next call.
 
     A function that waits for the device cannot be recorded, and is called as it is. It may change tensors that it
     holds, in place. Each shape of the arguments gets a graph of its own, and so does each value that is no tensor.
@@ -69,7 +71,10 @@ class Graphed:
 
     @contextlib.contextmanager
     def _noticing_waits(self) -> Iterator[None]:
-        """Torch tells of a wait with a warning. Any other warning goes its usual way."""
+        """Give up on graphs, with a warning, if the code within waits for the GPU.
+
+        Torch tells of a wait with a warning. Any other warning goes its usual way.
+        """
         waits: list[str] = []
         show = warnings.showwarning
 
@@ -114,5 +119,5 @@ class Graphed:
 
 
 def graphed(function: Callable[..., Any], device: str) -> Callable[..., Any]:
-    """On the CPU, the function itself."""
+    """The function as a `Graphed`, or on the CPU as it is."""
     return function if device == "cpu" else Graphed(function, device)

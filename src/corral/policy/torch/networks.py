@@ -76,7 +76,10 @@ def run(network: Network, parameters: Tensor, inputs: Tensor) -> Tensor:
 
 
 def _in_float32(biases: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:
-    """For the last layer, which is cheap. In bf16, a value near 1,000 could only move in steps of 4."""
+    """A linear layer that stays in float32 under autocast, for the last one, which is cheap.
+
+    In bf16, a value near 1,000 could only move in steps of 4.
+    """
     if inputs.dtype != torch.bfloat16 and not torch.is_autocast_enabled(inputs.device.type):
         return torch.baddbmm(biases, inputs, weights)
     with torch.autocast(inputs.device.type, enabled=False):

@@ -15,7 +15,10 @@ from corral.policy.parameters import Shapes
 
 
 class StackedModule:
-    """The module is only a template, in `eval` mode. Its buffers and frozen parameters are a member's own too."""
+    """A torch module as a pure function of flat parameters [P, size].
+
+    The module is only a template, in `eval` mode. Its buffers and frozen parameters are a member's own too.
+    """
 
     def __init__(self, build: Callable[[], nn.Module], device: str) -> None:
         self._build = build

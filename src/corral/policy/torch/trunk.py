@@ -22,7 +22,7 @@ _SHRUNK_AT_ONCE = 64
 
 
 class Trunk:
-    """Pure functions of parameters [P, size]: the encoder's, then the recurrent cell's."""
+    """The encoder and the recurrent cell, as pure functions of parameters [P, size] that lie in that order."""
 
     def __init__(self, spec: PolicySpec, device: str = "cpu") -> None:
         self._features = spec.features()
@@ -92,6 +92,7 @@ class Trunk:
         return inputs, states[:, :, 0]
 
     def encoders_flaw(self) -> str | None:
+        """What is wrong, if the encoder has layers that torch would not train."""
         return unregistered_layers(self._encoder.template)
 
     def require_stackable(self) -> None:
