@@ -92,6 +92,20 @@ class Counting:
                 time.sleep(1000) if fault == "hang" else ctypes.string_at(0)
 
 
+class LosingItsLevel(Counting):
+    """With two rows, it crashes when it is first asked where its curriculum stands."""
+
+    def get_training_state(self):
+        marker = Path(self.options["marker"])
+        if self.num_envs == 2 and not marker.exists():
+            marker.touch()
+            ctypes.string_at(0)
+        return self.steps
+
+    def set_training_state(self, steps):
+        self.steps = steps
+
+
 def of_fixed_size(rows=8, **options):
     return Counting(rows, **options)
 

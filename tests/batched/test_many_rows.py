@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from batch_toys import Counting
+from batch_toys import Counting, LosingItsLevel
 from tensor_toys import Aiming, Grouped
 
 import corral
@@ -197,6 +197,16 @@ def test_a_stored_run_resumes_where_its_loop_was_and_with_its_curriculum(tmp_pat
     with corral.Training.resume(newer, steps=96, backend="inline") as training:
         assert training.run.assumed["loop"] == "in the simulator's worker"
         assert training.call("get_training_state")[0] == 16
+
+
+@pytest.mark.filterwarnings("ignore::corral.CorralWarning")
+def test_a_run_resumes_when_a_worker_crashed_before_it_told_of_its_curriculum(tmp_path):
+    failure = {"marker": str(tmp_path / "failed")}
+    sizes = {"num_envs": 3, "workers": 2, "steps": 24, "ppo": SMALL}
+    run = corral.train(corral.Config(env=LosingItsLevel, env_kwargs=failure, out=tmp_path / "run", **sizes))
+    assert run.restarts == 1
+    with corral.Training.resume(run.folder, steps=48) as training:
+        assert set(training.call("get_training_state")) == {8}
 
 
 def test_mistakes_in_a_tasks_defaults_are_named(tmp_path):

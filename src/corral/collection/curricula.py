@@ -33,18 +33,23 @@ class Curricula:
         }
 
     def restore(self, stored: Arrays) -> None:
-        """Give the workers a snapshot's states. If there are more workers than states, those are dealt out in turn."""
+        """Give the workers a snapshot's states.
+
+        There are too few if there are more workers now, or if one failed before it told of its own. Those that
+        lack one are dealt the others' in turn.
+        """
         states: dict[int, Arrays] = {}
         for key, array in stored.items():
             index, _, name = key.partition(".")
             states.setdefault(int(index), {})[name] = array
-        if states:
-            self._ask(
-                {
-                    index: self._keep(index, states[index % len(states)])
-                    for index in range(len(self._pool.rows))
-                }
-            )
+        if not states:
+            return
+        in_order = [states[index] for index in sorted(states)]
+        requests = {
+            index: self._keep(index, states.get(index) or in_order[index % len(in_order)])
+            for index in range(len(self._pool.rows))
+        }
+        self._ask(requests)
 
     def _keep(self, index: int, state: Arrays) -> Request:
         """Keep a worker's state, for its replacements too. Returns the request that brings a worker to it."""
