@@ -41,7 +41,7 @@ TASKS = {
     "ppo:Acrobot-v1": Task(500_000, 5, -82, -74),
     "appo:CartPole-v1": Task(500_000, 5),
     "ppo:Hopper-v5": Task(1_000_000, 5, 2383, 2410, 2609),
-    "ppo:Walker2d-v5": Task(1_000_000, 5, None, 3479, 3589),
+    "ppo:Walker2d-v5": Task(1_000_000, 5, 2288, 3479, 3589),
     "ppo:HalfCheetah-v5": Task(1_000_000, 5, 1443, 5819, 5784),
     "ppo:Ant-v5": Task(1_000_000, 5, None, 1327, 3258),
     "sac:Pendulum-v1": Task(20_000, 3, None, -157),
