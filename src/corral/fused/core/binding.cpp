@@ -113,7 +113,10 @@ void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation,
          Output parameters, Output first, Output second, Array<int64_t> steps, Output adapted_rate,
          Input features, Input actions, Input masks, Input samples, Array<const uint32_t> order,
          size_t minibatch, Input settings, Output totals, size_t threads) {
-  PpoTask task{checked_mlp(actor, activation), checked_mlp(critic, activation), categories};
+  PpoTask task{};
+  task.actor = checked_mlp(actor, activation);
+  task.critic = checked_mlp(critic, activation);
+  task.categories = categories;
   require(task.critic.inputs() >= task.actor.inputs() && task.critic.outputs() == 1,
           "the critic must take the actor's inputs and give one value");
   for (size_t size : categories)
@@ -143,8 +146,9 @@ void sac(const Sizes& actor, const Sizes& critic, const std::string& activation,
          Output targets, Input features, Input next_features, Input actions, Input outcomes, Input noise,
          Input next_noise, size_t first_update, size_t policy_delay, Input settings, Output totals,
          size_t threads) {
-  SacTask task{checked_mlp(actor, activation, normalises_layers),
-               checked_mlp(critic, activation, normalises_layers)};
+  SacTask task{};
+  task.actor = checked_mlp(actor, activation, normalises_layers);
+  task.critic = checked_mlp(critic, activation, normalises_layers);
   const size_t width = task.actor.outputs() / 2;
   require(task.actor.outputs() == 2 * width, "the actor must give a mean and a deviation per action");
   require(task.critic.inputs() >= task.actor.inputs() + width,
@@ -172,7 +176,9 @@ void td3(const Sizes& actor, const Sizes& critic, Output parameters, Output firs
          Array<int64_t> steps, Input features, Input next_features, Input actions, Input outcomes,
          Input noise, size_t first_update, size_t policy_delay, Input settings, Output totals,
          size_t threads) {
-  Td3Task task{checked_mlp(actor, "relu"), checked_mlp(critic, "relu")};
+  Td3Task task{};
+  task.actor = checked_mlp(actor, "relu");
+  task.critic = checked_mlp(critic, "relu");
   const size_t width = task.actor.outputs();
   require(task.critic.inputs() >= task.actor.inputs() + width && task.critic.outputs() == 1,
           "the critic must take the actor's inputs and an action, and give one value");
@@ -195,7 +201,8 @@ void dqn(const Sizes& sizes, bool normalises_layers, bool is_double, bool duelli
          Array<int64_t> steps, Input features, Input next_features, Input actions, Input outcomes,
          Input next_mask, Input weights, size_t first_update, size_t target_period, Input settings,
          Output errors, Output totals, size_t threads) {
-  DqnTask task{checked_mlp(sizes, "relu", normalises_layers)};
+  DqnTask task{};
+  task.mlp = checked_mlp(sizes, "relu", normalises_layers);
   require(atoms >= 1 && task.mlp.outputs() % atoms == 0 && task.mlp.outputs() / atoms > duelling,
           "the network must give the atoms of each action, and with duelling those of the state");
   require(target_period >= 1, "target_period must be at least 1");
