@@ -52,6 +52,19 @@ def _names(root: str, tree_leaves: Sequence[Leaf]) -> list[str]:
     return [".".join([root, *map(str, leaf.path)]) for leaf in tree_leaves]
 
 
+class _PlainOperations(torch.overrides.TorchFunctionMode):
+    """Replaces operations that torch 2.6 cannot export with plainer ones that give the same."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.baddbmm and not kwargs:  # It needs a batch of fixed size.
+            bias, inputs, weights = args
+            return bias + torch.bmm(inputs, weights)
+        result = function(*args, **(kwargs or {}))
+        if function in (Tensor.to, Tensor.float):  # Their result cannot be written to.
+            return result.clone()
+        return result
+
+
 class _Exported(torch.nn.Module):
     """The whole policy as one module, from a list of raw leaves to the leaves of the actions."""
 
@@ -76,7 +89,8 @@ class _Exported(torch.nn.Module):
         if spec.masked:
             mask = self._mask(inputs)
             observations[spec.mask_position] = mask[None]
-        outputs, next_memory = self._network(self._weights, observations, memory[None])
+        with _PlainOperations():
+            outputs, next_memory = self._network(self._weights, observations, memory[None])
         flat = env_actions(spec, outputs[0], torch.float32 if self._float32 else torch.float64)
 
         # A graph cannot raise. So it answers what is not finite, or has no legal action, with one in no space.
@@ -170,14 +184,17 @@ def export_onnx(policy: Policy, file: Path, float32: bool = False) -> float:
         return [array.astype(np.float32) for array in arrays] if float32 else arrays
 
     module = _Exported(policy.trained, float32).eval()
+    # With no bound, torch 2.6 fixes the size at the example's.
+    batch = torch.export.Dim("batch", max=2**31 - 1)
     with _quiet():
         program = torch.onnx.export(
             module,
             ([torch.from_numpy(array) for array in as_given(_first_inputs(policy, rows=3))],),
             input_names=input_names,
             output_names=output_names,
-            dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(input_names),),
+            dynamic_shapes=([{0: batch}] * len(input_names),),
             dynamo=True,
+            optimize=True,
         )
     assert program is not None
     model = _without_provenance(program.model_proto)
