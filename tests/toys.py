@@ -183,6 +183,6 @@ class Treacherous(gymnasium.Wrapper):
 
     def step(self, action):
         observation, *rest = super().step(action)
-        if int(observation[0] * 1e7) % 701 == 0:
+        if int(observation[0] * np.float32(1e7)) % 701 == 0:
             observation = observation * np.nan if self.fault == "garbage" else fail(self.fault)
         return observation, *rest

@@ -122,11 +122,12 @@ def test_gymnasium_vector_wrappers_give_the_same_results():
 
     theirs = wrap(SyncVectorEnv([functools.partial(gymnasium.make, "Pendulum-v1", 9)] * 4))
     with corral.make_vec("Pendulum-v1", 4, max_episode_steps=9) as envs:
-        compare(wrap(envs), theirs, 30)
-        recorded = vector.DictInfoToList(vector.RecordEpisodeStatistics(envs))
+        ours = wrap(envs)  # In Gymnasium 1.1, a wrapper that is dropped closes its env.
+        compare(ours, theirs, 30)
+        recorded = vector.RecordEpisodeStatistics(envs)
         recorded.reset(seed=0)
         infos = [recorded.step(envs.action_space.sample())[4] for _ in range(9)][-1]
-        assert [info["episode"]["l"] for info in infos] == [9] * 4
+        assert infos["episode"]["l"].tolist() == [9] * 4
 
 
 def test_infos_whose_types_differ_between_envs_lose_nothing():
