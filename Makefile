@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/cor
 # The tests run simulators in a second, old Python. Any of these can make one.
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check release-check
 
 demo: .venv/installed
 	$(BIN)/corral train HalfCheetah-v5 --population 4 --steps 300000 --eval-steps 50000 --eval-episodes 2 --out $(DEMO)
@@ -25,6 +25,9 @@ lint: .venv/installed-dev
 
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py
+
+release-check:
+	$(PYTHON) tests/release/release_check.py $(if $(PARTS),--parts $(PARTS)) $(if $(TESTS),--tests $(TESTS))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
