@@ -34,6 +34,7 @@ class PPOConfig(ActorCriticConfig):
     bounded_action_defaults: ClassVar[Mapping[str, Any]] = {
         "initial_deviation": 0.35,  # At 1, a third of all first actions would lie beyond their bounds.
         "minibatch": 256,
+        "gae_lambda": 0.9,
     }
     task_section: ClassVar[str] = "ppo"
 
