@@ -74,7 +74,9 @@ def idle_callback_share() -> float:
 
     callbacks = [mark, *[lambda training, run: None] * copies, mark]
     with tempfile.TemporaryDirectory() as out:
-        config = corral.Config(env="HalfCheetah-v5", steps=100_000, callbacks=callbacks, out=out)
+        config = corral.Config(
+            env="HalfCheetah-v5", steps=100_000, ppo={"minibatch": 64}, callbacks=callbacks, out=out
+        )
         with corral.Training(config) as training:
             *_, last = training
             started = time.perf_counter()

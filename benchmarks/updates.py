@@ -18,11 +18,12 @@ from corral import fused
 from corral.devices.machine import usable_cores
 from corral.training.trainer import Trainer
 
+PPO_64 = {"epochs": 10, "minibatch": 64}
 SAC_64 = {"hidden": (64, 64), "batch": 64, "warm_up_steps": 0, "replay_steps": 100_000}
 
 
 def population_updates(tick: Tick, algo: str, members: int, graphs: bool = True, **settings: Any) -> None:
-    own = {"env": "HalfCheetah-v5"} if algo == "ppo" else {"env": "Pendulum-v1", algo: SAC_64}
+    own = {"env": "HalfCheetah-v5", algo: PPO_64} if algo == "ppo" else {"env": "Pendulum-v1", algo: SAC_64}
     with Trainer(corral.Config(algo=algo, population=members, steps=10**9, **own, **settings)) as trainer:
         fragment = trainer.collect()
         if not graphs:
@@ -31,7 +32,10 @@ def population_updates(tick: Tick, algo: str, members: int, graphs: bool = True,
             optimiser.apply = optimiser._apply
         for number in itertools.count(1):
             trainer.learner.update(fragment, number)
-            tick(members * (10 * 2048 / 64 if algo == "ppo" else trainer.learner.fragment_steps))
+            tick(
+                members
+                * (trainer.learner.gradient_steps() if algo == "ppo" else trainer.learner.fragment_steps)
+            )
 
 
 def agent_loop(tick: Tick, algo: str, members: int, threads: int, device: str = "cpu") -> None:
