@@ -25,7 +25,7 @@ def _other_default(name: str, default: Any, explanation: str | None = None) -> A
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(FromReplayConfig):
     prefix: ClassVar[str] = "dqn."
-    usual_updates_per_step: ClassVar[float] = 0.25
+    usual_updates_per_step: ClassVar[float] = 0.5
     default_search: ClassVar[Mapping[str, Any]] = {
         **FromReplayConfig.default_search,
         "tau": between(1e-3, 5e-2, "log"),
@@ -36,16 +36,17 @@ class DQNConfig(FromReplayConfig):
         "batch": 32,
         "learning_rate": 2.5e-4,
         "warm_up_steps": 5000,
+        "updates_per_step": 0.25,
     }
 
     normalise_observations: bool = _other_default("normalise_observations", True)
     batch: int = _other_default("batch", 64)
-    return_steps: int = _other_default("return_steps", 5)
+    return_steps: int = _other_default("return_steps", 3)
     warm_up_steps: int = _other_default("warm_up_steps", 1000)
     updates_per_step: float | None = _other_default(
         "updates_per_step",
         None,
-        "Updates per transition of a member. Default: 0.25, or 8 / num_envs if that is less.",
+        "Updates per transition of a member. Default: 0.5, or 8 / num_envs if that is less.",
     )
     learning_rate: PerMember = _other_default("learning_rate", 1e-3)
     learning_rate_schedule: str = _other_default("learning_rate_schedule", "linear")
