@@ -4,7 +4,7 @@
 
 Members share nothing, so each is a seed. Run the command again to resume it.
 sac:HalfCheetah-v5 needs about an hour more, and td3:Hopper-v5 several, so those, TD3's other and DQN's run only
-when named. dqn:LunarLander-v3 needs `pip install box2d pygame-ce`, and dqn:MinAtar/Breakout-v1 `minatar` and hours.
+when named. dqn:LunarLander-v3 needs `pip install box2d pygame-ce`, and dqn:MinAtar/Breakout-v1 `minatar`.
 """
 
 import argparse
@@ -51,7 +51,7 @@ TASKS = {
     "dqn:CartPole-v1": Task(100_000, 3, None, 500, long=True),
     "dqn:Acrobot-v1": Task(100_000, 3, None, -77, long=True),
     "dqn:LunarLander-v3": Task(300_000, 3, None, 154, long=True),
-    "dqn:MinAtar/Breakout-v1": Task(1_000_000, 3, long=True),
+    "dqn:MinAtar/Breakout-v1": Task(200_000, 3, long=True),
 }
 
 
