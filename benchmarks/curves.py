@@ -92,7 +92,7 @@ def main() -> None:
             [
                 f"{algo.upper()}, {env}",
                 f"{task.steps:,}",
-                f"{statistics.median(logs[name].finals.values()):,.0f}",
+                f"{statistics.median(logs[name].outcome('return_mean').scores.values()):,.0f}",
                 f"**{np.median(fresh):,.0f}** ({', '.join(f'{one:,.0f}' for one in fresh)})",
                 *("" if level is None else f"{level:,}" for level in task.published.values()),
             ]

@@ -103,7 +103,7 @@ def corral_trainer(task: str, seed: int, clock: Clock, **settings: Any) -> Polic
         with corral.Training(config) as training:
             for run in training:
                 clock.steps = run.step
-                clock.recent = collections.deque(run.returns[np.isfinite(run.returns)].tolist())
+                clock.recent = collections.deque(filter(np.isfinite, run.returns))
                 if not clock.has_time():
                     break
             return training.policy()
