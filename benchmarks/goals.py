@@ -2,7 +2,7 @@
 
     python benchmarks/goals.py [PandaReach-v3] [PandaPush-v3] [--out DIR]
 
-On two cores PandaReach-v3 needs about ten minutes. PandaPush-v3 needs over an hour, and runs only when named.
+On two cores PandaReach-v3 needs about five minutes. PandaPush-v3 needs over an hour, and runs only when named.
 Members share nothing, so each is a seed. Run the command again to resume it.
 """
 
