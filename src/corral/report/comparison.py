@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from corral.algorithms.config import Config
+from corral.algorithms.config import OWN_SECTION, Config
 from corral.config.run import RESUMABLE
 from corral.config.search import SHAPING
 from corral.errors import SnapshotError
@@ -27,7 +27,7 @@ class Entry:
         self.folder = folder
         self.name = name
         self.config = folder.trained_config()
-        self.members_are_seeds = self.config.members_are_seeds and not _was_steered_apart(folder)
+        self.members_are_seeds = _members_are_seeds(folder, self.config)
         self.compared = _compared(self.config)
         """The settings that bear on its results, by their full keys."""
         self._is_known = not folder.unsaved()
@@ -104,8 +104,10 @@ def _compared(config: Config) -> dict[str, Any]:
     return settings
 
 
-def _was_steered_apart(folder: RunFolder) -> bool:
+def _members_are_seeds(folder: RunFolder, config: Config) -> bool:
+    """Whether the members differ only in their randomness. A snapshot also knows if they were steered apart."""
     for path in reversed(folder.snapshots.listed()):
-        with contextlib.suppress(SnapshotError):
-            return not read_details(path).get("members_are_seeds", True)
-    return False
+        with contextlib.suppress(SnapshotError, KeyError):
+            return read_details(path)["members_are_seeds"]
+    # Only its class could tell which settings of a user's algorithm are per member, and a report imports none.
+    return config.section != OWN_SECTION and config.members_are_seeds
