@@ -111,9 +111,10 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
 
     @property
     def envs_per_member(self) -> int:
+        if chosen := self.num_envs or self.listed_envs:  # As in a stored run, whose algorithm may be absent.
+            return chosen
         algorithm = self.algorithm
-        usual = algorithm.presets[self.preset].num_envs if self.preset else algorithm.default_num_envs
-        return self.num_envs or self.listed_envs or usual
+        return algorithm.presets[self.preset].num_envs if self.preset else algorithm.default_num_envs
 
     @property
     def search_space(self) -> Space:
