@@ -17,6 +17,8 @@ import corral
 from corral.devices.machine import usable_cores
 
 MEMBERS = 16
+ON_TORCH = {"engine": "torch", "device": "cpu"}
+"""TD3 also has a kernel, which a user's algorithm has not."""
 
 
 def td3_loop(tick: Tick, threads: int) -> None:
@@ -95,7 +97,7 @@ def main() -> None:
     for env, width in (("HalfCheetah-v5", 256), ("Pendulum-v1", 64)):
         workload = {"env": env, "algo": "td3", "width": width}
         entries = {
-            "Corral": [Contender(corral_training, workload)],
+            "Corral": [Contender(corral_training, workload | ON_TORCH)],
             "Stable-Baselines3": peer("stable_baselines3", workload),
         }
         results = compare(entries, rounds, 1.5)
@@ -105,7 +107,7 @@ def main() -> None:
         "Loop over agents": [
             Contender(td3_loop, {"threads": count}) for count in sorted({1, usable_cores()})
         ],
-        "Corral": [Contender(population_updates, {"algo": "td3", "members": MEMBERS, "device": "cpu"})],
+        "Corral": [Contender(population_updates, {"algo": "td3", "members": MEMBERS} | ON_TORCH)],
     }
     print_speeds(f"TD3-64, {MEMBERS} members", compare(entries, rounds, 0.5))
     print(
