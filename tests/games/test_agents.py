@@ -263,7 +263,7 @@ def test_choosing_by_a_mean_return_that_cannot_change_gets_a_warning(env, chosen
 
 def test_agents_with_bounded_actions_get_the_defaults_for_those():
     need_module("mpe2")
-    config = config_for("mpe2.simple_spread_v4:parallel_env", env_kwargs={"continuous_actions": True})
+    config = config_for("mpe2.simple_reference_v3:parallel_env", env_kwargs={"continuous_actions": True})
     with Trainer(config) as trainer:
         assert (
             trainer.config.ppo.initial_deviation

@@ -67,7 +67,7 @@ class AlgorithmConfig(Settings):
     self_play_search: ClassVar[Mapping[str, Any]] = {}
     """The same for an env with several agents, and with self-play, where some ranges of the search differ too."""
     bounded_action_defaults: ClassVar[Mapping[str, Any]] = {}
-    """Those that differ where there are three or more actions, all continuous and with both bounds."""
+    """Those that differ where there are six or more actions, all continuous and with both bounds."""
     presets: ClassVar[Mapping[str, Preset]] = {}
     task_section: ClassVar[str] = ""
     """The part of a task's own agent configuration that holds these settings, if any does."""
@@ -190,7 +190,7 @@ class ActorCriticConfig(OnPolicyConfig):
         None,
         values.positive,
         "The first deviation of continuous actions, whose bounds are at -1 and 1. "
-        "Default: that of init, or 1, but 0.35 for PPO with three or more bounded actions.",
+        "Default: that of init, or 1, but 0.35 for PPO with six or more bounded actions.",
     )
 
     def without_effect(self, discrete: bool) -> dict[str, str]:

@@ -12,8 +12,8 @@ from corral.policy.spec import PolicySpec
 from corral.training.batched_defaults import suggested
 from corral.training.games import space_for_encoder
 
-_FEWEST_JOINTS = 3
-"""The defaults for bounded actions were chosen on robots. They slow a task with one action, such as Pendulum."""
+_FEWEST_JOINTS = 6
+"""The defaults for bounded actions help with this many. They cost Pendulum, with one, and Hopper, with three."""
 
 
 def sized_defaults(config: Config, description: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
@@ -27,7 +27,7 @@ def sized_defaults(config: Config, description: Mapping[str, Any]) -> dict[str, 
     if config.conventions > 1 and not suggested(config, description).settings:
         each = [dataclasses.replace(policy, action_space=one["action_space"]).actions() for one in agents]
         if all(map(_are_like_joints, each)):
-            causes["for three or more bounded actions"] = _for_bounded_actions(config)
+            causes["for six or more bounded actions"] = _for_bounded_actions(config)
     return causes
 
 
