@@ -30,12 +30,10 @@ def population_updates(tick: Tick, algo: str, members: int, graphs: bool = True,
             trainer.learn(fragment)
             optimiser = trainer.learner._optimiser
             optimiser.apply = optimiser._apply
+        gradient_steps = trainer.learner.gradient_steps() if algo == "ppo" else trainer.learner.fragment_steps
         for number in itertools.count(1):
             trainer.learner.update(fragment, number)
-            tick(
-                members
-                * (trainer.learner.gradient_steps() if algo == "ppo" else trainer.learner.fragment_steps)
-            )
+            tick(members * gradient_steps)
 
 
 def agent_loop(tick: Tick, algo: str, members: int, threads: int, device: str = "cpu") -> None:
