@@ -13,7 +13,7 @@ def _accept(*_: Any) -> None:
 
 
 def open_usual_source(simulation: Any) -> Any:
-    from corral.collection.sources import open_source
+    from corral.collection.fragment_sources import open_source
 
     return open_source(simulation)
 

@@ -8,7 +8,7 @@ from corral.collection.seating import Seating
 from corral.config.literals import from_literal, to_literal
 from corral.config.search import SHAPING
 from corral.errors import ConfigError, also
-from corral.host.envs.single import STEER, STEER_AGAIN
+from corral.host.envs.operations import STEER, STEER_AGAIN
 from corral.learning.learner import Learner
 from corral.pool import calls
 from corral.pool.supervisor import Pool

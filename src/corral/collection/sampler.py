@@ -13,9 +13,9 @@ import torch
 
 from corral.collection import transfer
 from corral.collection.collector import OUTCOMES
+from corral.collection.fragment_sources import open_source
 from corral.collection.seating import Seating
 from corral.collection.source import Order, Simulation
-from corral.collection.sources import open_source
 from corral.collection.user_policy import Interface, UserPolicy, as_tensor, lost_to_float32
 from corral.config import values
 from corral.config.settings import checked

@@ -11,8 +11,8 @@ from corral.collection.device.choice import learning_device, loops_in_workers
 from corral.collection.device.exchange import Site
 from corral.collection.device.source import DeviceSource
 from corral.collection.feed import Feed
+from corral.collection.fragment_sources import suited_to
 from corral.collection.source import Simulation, Source, batch_usage, game_usage, kwargs_usage
-from corral.collection.sources import suited_to
 from corral.errors import ConfigError, PlacementError, warn
 from corral.host.envs.adapters import says_batched
 from corral.host.envs.masking import mask_usage

@@ -20,7 +20,7 @@ def _make_appo(*arguments: Any) -> Any:
 
 
 def _open_unattended_source(simulation: Any) -> Any:
-    from corral.collection.sources import open_source
+    from corral.collection.fragment_sources import open_source
 
     return open_source(simulation, must_overlap=True)
 

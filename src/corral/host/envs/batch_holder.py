@@ -13,8 +13,8 @@ from . import adapters, build, curricula, generators, infos, masking, returns
 from .adapters import agents, layers, masked
 from .episode_infos import BatchEpisodeInfos
 from .notices import Notices
+from .operations import STEERING
 from .running_statistics import running_statistics
-from .single import STEERING
 
 
 class BatchHolder:

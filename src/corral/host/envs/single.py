@@ -17,18 +17,13 @@ from .copies import Copies
 from .infos import Info
 from .mask_mistakes import UnusedMask, suspect_inversion
 from .notices import Notices, reply_key
+from .operations import OPERATIONS, STEER, STEERING
 from .own_state import OwnStates, keeps_state
 from .running_statistics import running_statistics
 from .trees import ActionReader, NotFinite, ObservationWriter
 from .values import FLOAT32_MAX, NonFinite, lone_number, non_finite_rows
 
 _BOOLS = (bool, np.bool_)
-
-STEERING = STEER, STEER_AGAIN = "steer", "steer again"
-"""The operations of a call by the training loop, and of its repeat on a new env.
-
-Their argument is (positional, keywords, whether the call came after the run's first reset).
-"""
 
 
 def episode_seed(key: int, episode: int) -> int:
@@ -183,7 +178,7 @@ class Host:
         return self._pack(step_infos, finals, self._writer.write(observations))
 
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
-        """Apply one of `_OPERATIONS` to the envs that `arguments` lists.
+        """Apply one of `OPERATIONS` to the envs that `arguments` lists.
 
         Returns their results, and any exception. That is the caller's to handle: the worker is still sound.
         """
@@ -196,7 +191,7 @@ class Host:
                         self._prepare_for_steering(index, operation, needs_episode=argument[2])
                     elif operation == goals.JUDGE:
                         self._prepare_for_steering(index, operation, needs_episode=True)
-                    results[index] = _OPERATIONS[operation](self.envs[index], name, argument)
+                    results[index] = OPERATIONS[operation](self.envs[index], name, argument)
                     if self._own_states and operation != "describe":
                         self._own_states.after_call(index, self.envs[index])
                 if operation == "update" and (env := results.pop(index)) is not None:
@@ -413,37 +408,3 @@ class Host:
 def _groups_of(env: Any) -> list[dict[str, Any]] | None:
     """The groups of a game's agents. None for an env with one agent."""
     return vars(env).get("corral_groups")
-
-
-def _call(env: Any, name: str, arguments: tuple) -> Any:
-    found = env.get_wrapper_attr(name)
-    return found(*arguments[0], **arguments[1]) if callable(found) else found
-
-
-def _call_each(env: Any, name: str, values: dict[str, float]) -> None:
-    env.get_wrapper_attr(name)(dict(values))
-
-
-def _update(env: Any, _: str, update: Any) -> Any:
-    """The env that is to take this one's place, if any."""
-    result = (build.look_up(update) if isinstance(update, str) else update)(env)
-    return result if hasattr(result, "observation_space") else None
-
-
-def _is_wrapped(env: Any, name: str, _: None) -> bool:
-    """Classes are compared by name, so that the worker need not import the wrapper's package."""
-    return any(f"{c.__module__}.{c.__qualname__}" == name for e in build.layers(env) for c in type(e).__mro__)
-
-
-_OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
-    "call": _call,
-    **dict.fromkeys(STEERING, _call),
-    "call_each": _call_each,
-    "get": lambda env, name, _: env.get_wrapper_attr(name),
-    "has": lambda env, name, _: env.get_wrapper_attr(name) is not NotImplemented,
-    "set": lambda env, name, value: env.set_wrapper_attr(name, value),
-    "is_wrapped": _is_wrapped,
-    "describe": lambda env, name, _: spaces.describe(getattr(env, name)),
-    "update": _update,
-    goals.JUDGE: goals.judge,
-}
