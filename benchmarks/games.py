@@ -2,12 +2,14 @@
 
     python benchmarks/games.py [TASK ...] [--seeds N ...] [--settings JSON] [--quick]
 
-The tasks are tictactoe, kuhn, connect-four, spread and speed. Settings are the defaults, with self-play where there
-are opponents, and --settings adds others. A run stops at its task's time limit, which counts start-up and not the
-scoring. --quick only shows that a task runs. Needs: pip install pettingzoo mpe2 open_spiel supersuit.
+The tasks are tictactoe, kuhn, connect-four, connect-four-tuned, spread and speed. All but the tuned one have the
+default settings, with self-play where there are opponents, and --settings adds others. A run stops at its task's time
+limit, which counts start-up and not the scoring. --quick only shows that a task runs.
+Needs: pip install pettingzoo mpe2 open_spiel supersuit.
 """
 
 import argparse
+import contextlib
 import functools
 import importlib
 import itertools
@@ -210,11 +212,29 @@ class Task(NamedTuple):
     score: Callable[[Path, bool], Figures]
 
 
+TUNED_FOR_CONNECT_FOUR = {
+    "steps": 9_000_000,
+    "num_envs": 128,
+    "encoder": "flat",
+    "ppo": {
+        "hidden": (256, 256),
+        "activation": "relu",
+        "fragment_steps": 64,
+        "minibatch": 512,
+        "entropy_weight": 0.15,
+        "gamma": 0.9,
+        "gae_lambda": 0.5,
+    },
+}
+
 TASKS = {
-    "tictactoe": Task({"env": TICTACTOE, "self_play": True}, 3, score_tictactoe),
+    "tictactoe": Task({"env": TICTACTOE, "self_play": True, "steps": 2_000_000}, 3, score_tictactoe),
     "kuhn": Task({"env": "games:Kuhn", "self_play": True}, math.inf, score_kuhn),
     "connect-four": Task(
         {"env": CONNECT_FOUR, "self_play": True, "population": 4, "pbt": True}, 20, score_connect_four
+    ),
+    "connect-four-tuned": Task(
+        {"env": CONNECT_FOUR, "self_play": True, **TUNED_FOR_CONNECT_FOUR}, 20, score_connect_four
     ),
     "spread": Task({"env": SPREAD}, math.inf, score_spread),
 }
@@ -277,9 +297,10 @@ def with_sb3(tick: Tick, processes: int, **settings: Any) -> None:
     single = supersuit.pettingzoo_env_to_vec_env_v1(built(SPREAD))
     envs = supersuit.concat_vec_envs_v1(single, ENVS, num_cpus=processes, base_class="stable_baselines3")
     model = PPO("MlpPolicy", envs, n_steps=128, device="cpu", **settings)
-    while True:
-        model.learn(128 * envs.num_envs, reset_num_timesteps=False)
-        tick(128 * ENVS)
+    with contextlib.closing(envs):  # Python would otherwise wait for SuperSuit's processes for ever.
+        while True:
+            model.learn(128 * envs.num_envs, reset_num_timesteps=False)
+            tick(128 * ENVS)
 
 
 def speed(quick: bool) -> None:
