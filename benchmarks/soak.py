@@ -3,7 +3,7 @@
     python benchmarks/soak.py [--minutes 30] [--seed 0]
 
 In the first third the whole command is killed too, and resumed. After that one process lives on, so that its
-memory can be compared.
+own memory can be compared. The workers' is left out, since at any moment one may be dead or half started.
 """
 
 import argparse
@@ -20,7 +20,6 @@ import time
 from pathlib import Path
 
 import psutil
-from footprint import tree_megabytes
 
 import corral
 from corral.report.log import Log
@@ -28,7 +27,9 @@ from corral.runs.folder import RunFolder
 
 FAULTS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGSTOP)
 MEAN_GAP_S, LEAST_RETURN = 6.0, 2000
-TRAIN = "train Hopper-v5 --steps 1e9 --workers 2 --max-restarts 10000 --step-timeout-s 3 --out run"
+# A worker may be frozen while it starts, and the usual start time-out would then leave the run idle for minutes.
+TIMEOUTS = "--step-timeout-s 3 --start-timeout-s 15"
+TRAIN = f"train Hopper-v5 --steps 1e9 --workers 2 --max-restarts 10000 {TIMEOUTS} --out run"
 
 
 def start(words: str, folder: str) -> psutil.Popen:
@@ -59,7 +60,7 @@ def soak(folder: str, seconds: float, generator: random.Random) -> None:
                 process, resumes = start("resume run", folder), resumes + 1
             with contextlib.suppress(psutil.NoSuchProcess, IndexError):  # A worker is being replaced.
                 if done > 1 / 3:
-                    memory.append((tree_megabytes(process.pid), process.num_fds()))
+                    memory.append((process.memory_full_info().uss / 1e6, process.num_fds()))
                 workers = [one for one in process.children() if "start.py" in " ".join(one.cmdline())]
                 generator.choice(workers).send_signal(generator.choice(FAULTS))
     finally:
@@ -70,7 +71,7 @@ def soak(folder: str, seconds: float, generator: random.Random) -> None:
         (re.findall("SIG[A-Z]+", one["summary"]) or ["hang"])[0] for one in log.incidents
     )
     print(
-        f"{log.curves['step'][0][0][-1]:,} steps, {resumes} resumes, {len(log.incidents)} incidents: {causes}"
+        f"{log.curves['step'][0][0][-1]:,.0f} steps, {resumes} resumes, {len(log.incidents)} incidents: {causes}"
     )
     for name, part in (("Early", memory[: len(memory) // 5]), ("Late", memory[-(len(memory) // 5) :])):
         megabytes, descriptors = map(statistics.median, zip(*part, strict=True))
