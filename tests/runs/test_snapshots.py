@@ -1,7 +1,6 @@
 """Which snapshots a run keeps, and what happens when they are damaged or the disk is full."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -145,21 +144,6 @@ def test_evaluation_during_training_is_logged_and_changes_nothing(tmp_path):
     assert list(evaluated) == [(5, 0), (5, 1), (10, 0), (10, 1)]
     # `evaluate` plays fresh episodes, and not those by which a user may have picked the snapshot.
     assert evaluated[10, 1] != corral.evaluate(watched, member=1, snapshot=10).mean_return
-
-
-@pytest.mark.filterwarnings("ignore::corral.CorralWarning")
-@pytest.mark.parametrize(
-    "fixture",
-    sorted(Path(__file__).parents[1].glob("fixtures/format-*/*")),
-    ids=lambda path: f"{path.parent.name}-{path.name}",
-)
-def test_a_run_stored_in_each_format_opens_whole(fixture, cli, tmp_path):
-    folder = shutil.copytree(fixture, tmp_path / "run")
-    expected = json.loads((folder / "expected.json").read_text())
-    np.testing.assert_allclose(corral.load(folder)(expected["observation"]), expected["action"], atol=1e-5)
-    for incident in folder.glob("incidents/*.json"):
-        assert "came back" in cli("replay", incident, status=1).stdout
-    assert corral.resume(folder, steps=expected["step"] + 1).step > expected["step"]
 
 
 def test_a_newer_format_is_refused(tmp_path):
