@@ -17,7 +17,7 @@ from corral.config import values
 from corral.config.settings import checked
 from corral.errors import ConfigError, SnapshotError
 
-FORMAT = 2
+FORMAT = 3
 """The version of every file that Corral writes. A change that an older reader would misread must raise it."""
 _LINES_AT_ONCE = 256
 
