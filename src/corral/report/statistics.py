@@ -1,6 +1,7 @@
 """Means and interquartile means over seeds, with bootstrap intervals (Agarwal et al. 2021)."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,16 @@ def interquartile_mean(values: ArrayLike) -> Estimate:
     """The mean without the lowest and the highest quarter of the seeds, each rounded down to whole seeds."""
     values = np.asarray(values, float)
     return _estimate(values, trimmed=len(values) // 4)
+
+
+@functools.lru_cache(maxsize=1024)
+def student_quantile(probability: float, degrees: float) -> float:
+    """The value that Student's t stays below with this probability. Its `degrees` of freedom are 1 or more."""
+    # With t = sqrt(degrees) tan(angle), the angle's density is proportional to cos(angle) ** (degrees - 1).
+    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(degrees)), 4097)
+    areas = np.cumsum([0, *np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1)])
+    angle = np.interp(abs(2 * probability - 1), areas / areas[-1], edges)
+    return math.copysign(math.sqrt(degrees) * math.tan(angle), probability - 0.5)
 
 
 def number(value: ArrayLike) -> str:

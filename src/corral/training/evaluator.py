@@ -1,9 +1,9 @@
 """Scores members on fresh episodes, on envs that training does not use."""
 
 import dataclasses
-import warnings
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,27 +14,35 @@ from corral.config import values
 from corral.config.files import overlay
 from corral.config.settings import checked, suggestion
 from corral.config.simulators import SimulatorConfig
-from corral.errors import ConfigError, CorralWarning
-from corral.host.data import steps
+from corral.errors import ConfigError
 from corral.host.data.games import Game
 from corral.host.envs.masking import mask_usage
 from corral.policy.acting import PopulationPolicy, Weights
 from corral.policy.architecture import quickest_binder
-from corral.policy.noise import Stream, stream_keys
+from corral.policy.noise import Stream, bits, stream_keys
 from corral.policy.spec import PolicySpec
 from corral.pool.hosts import HOST
+from corral.pool.incident import Incident
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
+from corral.training.conditions import Conditions
 from corral.training.players import Table, TrainedPlayer
+from corral.training.tally import Episode, Tally
 
 ENV_OVERRIDES = (*SimulatorConfig.fields_by_key(), "seed", "num_envs", "eval_max_episode_steps")
 """The settings in which an evaluation's envs may differ from the run's."""
 STEP_CAP = 30_000
 """Where an env has no time limit, an evaluation episode ends here. Atari's own limit is 27,000."""
+_EPISODES_IN_DRAW = 1 << 21
+"""More than any env plays in one evaluation."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """Raw returns of a member's most likely actions."""
+    """A member's raw returns.
+
+    An episode that a NaN, an infinity or a crash cut short has failed, and counts as the worst episode of the
+    evaluation. If all have failed, there is no score: the returns are NaN.
+    """
 
     member: int
     step: int
@@ -49,15 +57,13 @@ class Evaluation:
     capped: int
     """How many episodes were ended only because the env has no time limit."""
     non_finite: int = 0
-    """How many were cut short by a NaN or an infinity from the env. They count with what they had earned."""
-
-
-class _Episode(NamedTuple):
-    earned: float
-    length: int
-    is_capped: bool
-    blew_up: bool
-    info: Mapping[str, float]
+    """How many were cut short by a NaN or an infinity from the env."""
+    crashed: int = 0
+    """How many were cut short by a crash."""
+    lengths: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    infos: tuple[dict[str, float], ...] = dataclasses.field(default=(), repr=False)
+    failed: tuple[bool, ...] = dataclasses.field(default=(), repr=False)
+    """These three have an entry for each episode, in the order of `returns`."""
 
 
 class Evaluator:
@@ -74,22 +80,40 @@ class Evaluator:
         on_incident: IncidentHandler = warn_of_incident,
         stream: Stream = Stream.EVALUATION,
         warned_topics: set[str] | None = None,
+        conditions: Conditions | None = None,
+        every_task: bool = True,
     ) -> None:
-        """Within a run, `warned_topics` is its pool's, so that these envs do not repeat its warnings."""
-        envs = min(episodes, config.envs_per_member)
-        _warn_of_unplayed_envs(config, envs)
+        """Build the envs.
+
+        Args:
+            episodes: for each member.
+            warned_topics: within a run, its pool's, so that these envs do not repeat its warnings.
+            conditions: what the run has made of its envs. Without them, the envs are as they were built.
+            every_task: round `episodes` up, so that each of a member's listed envs gets the same number.
+        """
+        tasks = min(config.listed_envs or 1, config.envs_per_member) if every_task else 1
+        episodes = math.ceil(episodes / tasks) * tasks
+        envs = min(episodes, config.envs_per_member) // tasks * tasks
         limit = config.eval_max_episode_steps or config.max_episode_steps
         self._members = members
+        self._conditions = conditions
+        self._incidents: list[Incident] = []
+        """Those of the step in hand."""
         self._seats = np.repeat(np.arange(len(members)), envs)
         """[rows] each row's position in `members`."""
         # Every env has a fixed share. Taking the first episodes to finish would favour short ones.
         self._shares = np.tile(np.bincount(np.arange(episodes) % envs), len(members))
+
+        def note_incident(incident: Incident, is_replaced: bool) -> None:
+            self._incidents.append(incident)
+            on_incident(incident, is_replaced)
+
         self._pool = Pool(
             HOST,
             dataclasses.replace(config, max_episode_steps=limit).simulators,
             config.member_sources(members, envs),
             None,
-            on_incident,
+            note_incident,
             first_index=config.population * config.envs_per_member,
             seed=config.seed,
             learning=batch_usage(config, envs)
@@ -99,15 +123,17 @@ class Evaluator:
         )
         if warned_topics is not None:
             self._pool.warned_topics = warned_topics
+        self._keys = np.tile(stream_keys(config.seed, stream, 1, envs)[0], len(members))
+        """[rows] the keys of the episodes' seeds and of the actions' noise. All members have the same."""
         try:
             self._seat(spec, config.seed)
             self._simulators = Supervised(self._pool)
+            if conditions:
+                conditions.repeat_calls(self._pool, members)
         except BaseException:
             self._pool.close()
             raise
-        self._simulators.arrays["seed_key"][:] = np.tile(
-            stream_keys(config.seed, stream, 1, envs)[0], len(members)
-        )
+        self._simulators.arrays["seed_key"][:] = self._keys
 
     def run(
         self,
@@ -115,26 +141,29 @@ class Evaluator:
         step: int,
         on_frame: Callable[[np.ndarray], object] | None = None,
         players: list[int] | None = None,
+        *,
+        deterministic: bool = True,
+        draw: int = 0,
     ) -> list[Evaluation]:
-        """`on_frame` is given each frame of the first episode. Other `players` may take the members' envs."""
+        """Play each member's episodes.
+
+        Args:
+            on_frame: is given each frame of the first episode.
+            players: the rows of `weights` that play on the members' envs, if not the members' own.
+            deterministic: take the most likely actions. Otherwise they are sampled, as in training.
+            draw: runs with the same number play the same episodes in the same order, and any others share none.
+        """
         players = players or self._members
         self._policy.load({name: array[players] for name, array in weights.items()})
-        by_seat: list[list[_Episode]] = [[] for _ in players]
-        for seat, episodes in zip(self._seats, self._play(on_frame), strict=True):
+        if isinstance(self._policy, Table):
+            self._policy.player.begin(samples=not deterministic, first_step=draw << 32)
+        by_seat: list[list[Episode]] = [[] for _ in players]
+        for seat, episodes in zip(self._seats, self._play(on_frame, deterministic, draw), strict=True):
             by_seat[seat] += episodes
-        evaluations = [
-            _summary(member, step, episodes) for member, episodes in zip(players, by_seat, strict=True)
+        worst = min(episode.earned for episodes in by_seat for episode in episodes)
+        return [
+            _summary(member, step, episodes, worst) for member, episodes in zip(players, by_seat, strict=True)
         ]
-        for evaluation in evaluations:
-            if evaluation.non_finite:
-                warnings.warn(
-                    f"{evaluation.non_finite} of member {evaluation.member}'s {evaluation.episodes} evaluation "
-                    "episodes were cut short by a NaN or an infinity. "
-                    "Where rewards are costs, that flatters the score.",
-                    CorralWarning,
-                    stacklevel=2,
-                )
-        return evaluations
 
     def _seat(self, spec: PolicySpec, seed: int) -> None:
         """Make the policy, and find the leaves that it reads."""
@@ -152,43 +181,50 @@ class Evaluator:
         return game_usage(config, central_critic=False)
 
     def _table(self, game: Game, spec: PolicySpec, seed: int) -> Table:
-        keys = stream_keys(seed, Stream.ACTIONS, 1, len(self._seats))[0]
-        return Table(game, TrainedPlayer(game, spec, self._seats, keys, samples=False))
+        return Table(game, TrainedPlayer(game, spec, self._seats, ~self._keys, samples=False))
 
-    def _play(self, on_frame: Callable[[np.ndarray], object] | None) -> list[list[_Episode]]:
+    def _play(
+        self, on_frame: Callable[[np.ndarray], object] | None, deterministic: bool = True, draw: int = 0
+    ) -> list[list[Episode]]:
         """Each row's episodes."""
-        arrays, rows = self._simulators.arrays, len(self._seats)
-        cap = np.inf if self._pool.description["time_limit"] else STEP_CAP
+        arrays, description = self._simulators.arrays, self._pool.description
         observations = [arrays.get(f"obs.{position}") for position in self._positions]
-        arrays["episode"][:] = 0
+        if self._conditions:
+            self._conditions.restore_states(self._pool, arrays, self._members)
+        arrays["episode"][:] = draw * _EPISODES_IN_DRAW
         self._policy.forget(slice(None))
         self._simulators.reset()
-        finished: list[list[_Episode]] = [[] for _ in range(rows)]
-        left = self._shares.copy()
-        earned = np.zeros(rows)
-        length = np.zeros(rows, int)
-        commands = np.full(rows, steps.STEP)
-        while left.any():
-            if on_frame and not finished[0]:
+        cap = np.inf if description["time_limit"] else STEP_CAP
+        tally = Tally(arrays, self._shares, cap, can_rewind=not description["batched"])
+        while not tally.is_done:
+            if on_frame and not tally.finished[0]:
                 on_frame(self._render())
-            for position, leaf in enumerate(self._policy.choose(observations)):
+            for position, leaf in enumerate(self._actions(observations, tally, deterministic)):
                 arrays[f"action.{position}"][:] = leaf
-            final_infos = self._simulators.step(commands)
-            earned += arrays["reward"]
-            length += arrays["valid"]
-            ended = arrays["terminated"] | arrays["truncated"]
-            capped = ~ended & (length >= cap)
-            blew_up = ~arrays["valid"] & (arrays["non_finite"] > 0)
-            # An episode that a crash cut is played again. One that blew up counts, as far as it got.
-            for row in np.flatnonzero((ended | capped) & (arrays["valid"] | blew_up) & (left > 0)).tolist():
-                finished[row].append(
-                    _Episode(earned[row], length[row], capped[row], blew_up[row], final_infos.get(row, {}))
-                )
-                left[row] -= 1
-            earned[ended | capped] = length[ended | capped] = 0
-            self._policy.forget(ended | ~arrays["valid"])
-            commands = np.where(left == 0, steps.SKIP, np.where(capped, steps.RESET, steps.STEP))
-        return finished
+            self._incidents.clear()
+            final_infos = self._simulators.step(tally.commands)
+            tally.add_step(final_infos, self._rows_at_fault())
+            self._policy.forget(arrays["terminated"] | arrays["truncated"] | ~arrays["valid"])
+        return tally.finished
+
+    def _actions(self, observations: list[Any], tally: Tally, deterministic: bool) -> list[np.ndarray]:
+        policy = self._policy
+        if deterministic or isinstance(policy, Table):  # A table's players draw their own noise.
+            return policy.choose(observations)
+        # An episode that is played again gets the same noise again.
+        moments = (tally.numbers << 32) + tally.length
+        keys = bits(self._keys + moments.astype(np.uint64), 0, 1)[:, 0]
+        return policy.sampled_actions(policy.outputs(observations), keys)
+
+    def _rows_at_fault(self) -> set[int]:
+        """Those in which the step in hand crashed. If a worker cannot tell which, all of its rows."""
+        rows: set[int] = set()
+        for incident in self._incidents:
+            if incident.env is None or self._pool.description["batched"]:
+                rows.update(range(self._pool.size)[self._pool.rows[incident.worker]])
+            else:
+                rows.add(incident.env)
+        return rows
 
     def _render(self) -> np.ndarray:
         try:
@@ -246,30 +282,27 @@ def with_held_out_kwargs(config: Config, but: Collection[str] = ()) -> Config:
     return with_kwargs_for_all(changed, [*held_out, *but])
 
 
-def _warn_of_unplayed_envs(config: Config, envs: int) -> None:
-    trained_on = min(config.listed_envs, config.envs_per_member)
-    if envs < trained_on:
-        warnings.warn(
-            f"A member trains on {trained_on} listed envs, and {envs} episodes reach only some of them. "
-            f"Evaluate on a multiple of {trained_on} episodes.",
-            CorralWarning,
-            stacklevel=3,
-        )
-
-
-def _summary(member: int, step: int, episodes: list[_Episode]) -> Evaluation:
-    returns = [float(episode.earned) for episode in episodes]
-    infos = [episode.info for episode in episodes]
+def _summary(member: int, step: int, episodes: list[Episode], worst: float) -> Evaluation:
+    """`worst` is the least that any member's episode has earned, whole or not."""
+    failed = tuple(episode.has_failed for episode in episodes)
+    returns = np.where(failed, math.nan if all(failed) else worst, [episode.earned for episode in episodes])
+    lengths = tuple(episode.length for episode in episodes)
+    infos = tuple(dict(episode.info) for episode in episodes)
+    endings = [episode.ending for episode in episodes]
     keys = sorted({key for info in infos for key in info})
     return Evaluation(
         member=member,
         step=step,
         episodes=len(episodes),
-        mean_return=float(np.mean(returns)),
-        std_return=float(np.std(returns)),
-        mean_length=float(np.mean([episode.length for episode in episodes])),
-        returns=tuple(returns),
+        mean_return=float(returns.mean()),
+        std_return=float(returns.std()),
+        mean_length=float(np.mean(lengths)),
+        returns=tuple(returns.tolist()),
         info={key: float(np.mean([info[key] for info in infos if key in info])) for key in keys},
-        capped=int(sum(episode.is_capped for episode in episodes)),
-        non_finite=int(sum(episode.blew_up for episode in episodes)),
+        capped=endings.count("capped"),
+        non_finite=endings.count("non_finite"),
+        crashed=endings.count("crashed"),
+        lengths=lengths,
+        infos=infos,
+        failed=failed,
     )

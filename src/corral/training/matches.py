@@ -151,7 +151,7 @@ class _Referee(Evaluator):
             earned = np.array(
                 [[one.info.get(EARNED + agent, np.nan) for agent in game.agents] for one in episodes]
             )
-            is_finished = np.isfinite(earned).all(axis=1) & ~np.array([one.blew_up for one in episodes])
+            is_finished = np.isfinite(earned).all(axis=1) & ~np.array([one.has_failed for one in episodes])
             points = game.outcome(earned[is_finished], np.full(is_finished.sum(), side))
             wins, draws, losses = (int(np.count_nonzero(points == one)) for one in (1, 0.5, 0))
             by_side[name] = (wins, draws, losses)

@@ -36,8 +36,12 @@ class TrainedPlayer:
         self._movers = Movers(game, self._suited(specs, game), quickest_binder(), keys)
         self._members = members[:, None]
         self._memory = np.zeros((len(members), self._movers.memory_width), np.float32)
+        self.begin(samples)
+
+    def begin(self, samples: bool, first_step: int = 0) -> None:
+        """Say whether actions are sampled from now on, and at which position their noise starts."""
         self._samples = samples
-        self._steps = 0
+        self._steps = first_step
 
     def load(self, weights: Weights) -> None:
         self._movers.load(
@@ -116,19 +120,19 @@ class Table:
         self.side = 0
         """The player's, if there is an opponent."""
         self.load = player.load
-        self._player = player
+        self.player = player
         self._opponent = opponent
 
     def choose(self, observations: Sequence[Any]) -> list[np.ndarray]:
         actions = self.game.blank_actions(len(observations[0]))
         own_seats = (self.game.side_of_seat == self.side) | (self._opponent is None)
-        self._player.move(observations, own_seats, actions)
+        self.player.move(observations, own_seats, actions)
         if self._opponent:
             self._opponent.move(observations, ~own_seats, actions)
         return actions
 
     def forget(self, games: np.ndarray | slice) -> None:
-        for player in filter(None, (self._player, self._opponent)):
+        for player in filter(None, (self.player, self._opponent)):
             player.forget(games)
 
 
