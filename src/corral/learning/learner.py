@@ -177,6 +177,14 @@ class Learner(abc.ABC):
             self._optimiser.pull()
         return self.state
 
+    def state_to_save(self) -> Arrays:
+        """The state as a snapshot holds it: without room that is still empty. These are views, not copies."""
+        return self.read_state()
+
+    def state_from_saved(self, saved: Arrays) -> Arrays:
+        """What `state_to_save` gave, in the shapes that `write_state` takes."""
+        return saved
+
     def write_state(self, changes: Arrays) -> None:
         """Overwrite some arrays of the state, for all members."""
         self._overwrite((name, slice(None), values) for name, values in changes.items())

@@ -8,7 +8,7 @@ import numpy as np
 
 from corral.config.algorithms import ReplayConfig
 from corral.config.run import RunSettings
-from corral.host.data.shared import Layout
+from corral.host.data.shared import Arrays, Layout
 from corral.learning.fragment import Fragment
 from corral.learning.goals import Goals
 from corral.learning.hindsight import Hindsight
@@ -56,9 +56,9 @@ class OffPolicy(Learner):
         self.batch = self.team.part_of(self.algorithm.batch)
 
         # One fragment must fit even if each of its steps ends an episode.
-        self._most_slots = max(math.ceil(self.algorithm.replay_steps / envs), 2 * self.fragment_steps) + 1
+        most_slots = max(math.ceil(self.algorithm.replay_steps / envs), 2 * self.fragment_steps) + 1
         # No run can fill more than two slots per step, so a short one needs no large store.
-        slots = min(self._most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
+        slots = min(most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
         observed: Layout = {"features": ((self.features.size,), self.feature_dtype.str)}
         observed |= {
             f"raw.{index}": (raw.leaf.shape, raw.leaf.dtype) for index, raw in enumerate(self.features.raw)
@@ -69,7 +69,15 @@ class OffPolicy(Learner):
         goals = Goals(self.policy, self.feature_dtype) if config.hindsight else None
         notes = Hindsight.notes_layout(goals) if goals else None
         self.replay = Replay(
-            self.engine, self.members, self.envs, slots, observed, self.actions.width, advice, notes
+            self.engine,
+            self.members,
+            self.envs,
+            slots,
+            self.fragment_steps,
+            observed,
+            self.actions.width,
+            advice,
+            notes,
         )
         if goals:
             keys = self._keys(noise.Stream.HINDSIGHT)
@@ -134,6 +142,13 @@ class OffPolicy(Learner):
         is_random = self._steps_before(number) < self.algorithm.warm_up_steps and self.config.init is None
         return super().weights(number) | {"random": np.full((self.members, 1), is_random, np.float32)}
 
+    def state_to_save(self) -> Arrays:
+        state = super().state_to_save()
+        return state | self.priorities.held() if self.priorities else state
+
+    def state_from_saved(self, saved: Arrays) -> Arrays:
+        return saved | self.priorities.fitted(saved) if self.priorities else saved
+
     def step_work(self) -> int:
         return self.members * self.batch * self.parts.size
 
@@ -154,7 +169,7 @@ class OffPolicy(Learner):
 
     def _use_priorities(self) -> None:
         """Before the first fragment: draw by priority. `_run_updates` must then assign new ones to its samples."""
-        self.priorities = Priorities(self.replay, self.state, self._most_slots)
+        self.priorities = Priorities(self.replay, self.state)
         self._batch_keys = self._keys(noise.Stream.BATCHES)  # Priorities stay on the host.
 
     def _too_empty(self) -> np.ndarray:

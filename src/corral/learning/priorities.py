@@ -18,11 +18,10 @@ _LARGEST = 1e30
 class Priorities:
     """A priority for each slot of a replay, or 0 if it holds no transition. All of it is in the learner's state."""
 
-    def __init__(self, replay: Replay, state: Arrays, most_slots: int) -> None:
-        """`most_slots` is the ring's size however long the run is, so that a snapshot fits a longer run too."""
+    def __init__(self, replay: Replay, state: Arrays) -> None:
         self._replay = replay
         members, envs = replay.written.shape
-        self._blocks_per_env = math.ceil(most_slots / _BLOCK)
+        self._blocks_per_env = math.ceil(replay.slots / _BLOCK)
         arrays: Arrays = {
             "priorities": np.zeros((members, envs, self._blocks_per_env * _BLOCK), np.float32),
             "priority_sums": np.zeros((members, envs, self._blocks_per_env)),
@@ -30,6 +29,7 @@ class Priorities:
             "highest_priority": np.ones((members, envs), np.float32),
         }
         state.update({PER_ENV + name: array for name, array in arrays.items()})
+        self._by_slot = {PER_ENV + name: array for name, array in arrays.items() if array.ndim == 3}
         self._values = arrays["priorities"].reshape(-1)
         self._sums = arrays["priority_sums"].reshape(members, -1)
         self._counts = arrays["transition_counts"].reshape(members, -1)
@@ -37,6 +37,23 @@ class Priorities:
         self._highest = arrays["highest_priority"]
         self._drawn: list[np.ndarray] = []
         """Where in `_values` the samples [P, updates, B] since the last fragment are."""
+
+    def held(self) -> Arrays:
+        """Views of the state's arrays, without the blocks that the replay has not reached yet."""
+        blocks = min(self._replay.written.max() // _BLOCK + 1, self._blocks_per_env)
+        return {
+            name: array[..., : blocks * array.shape[-1] // self._blocks_per_env]
+            for name, array in self._by_slot.items()
+        }
+
+    def fitted(self, saved: Arrays) -> Arrays:
+        """Those arrays of a snapshot, cut or filled up to the size of this replay."""
+        fitted = {}
+        for name in saved.keys() & self._by_slot.keys():
+            width = self._by_slot[name].shape[-1]
+            kept = saved[name][..., :width]
+            fitted[name] = np.pad(kept, [(0, 0), (0, 0), (0, width - kept.shape[-1])])
+        return fitted
 
     def admit(self, written: np.ndarray) -> None:
         """Give the transitions stored since the replay had `written` so many the member's highest priority so far."""

@@ -32,8 +32,27 @@ class Outcomes(NamedTuple):
 
 
 _OUTCOME_WIDTH = len(Outcomes._fields)
-_PIECE_BYTES = 64 << 20
-"""Slots leave the device in pieces of this size, since it may have no room for a copy of them all."""
+PIECE_BYTES = 8 << 20
+"""Slots travel to files and to workers in pieces of this size, so that no copy of them all is ever made."""
+TABLE = "table."
+"""Starts the name of a table's rows in a chunk."""
+OFFSET = "offset"
+"""Names [1] how many of its span's slots come before a chunk's. A chunk without it begins its span."""
+
+
+class Span(NamedTuple):
+    """Each env's slots from its `first` position to its `last`, both included, env after env. Both are [P, N]."""
+
+    first: np.ndarray
+    last: np.ndarray
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.ravel(self.last - self.first + 1)
+
+    @property
+    def size(self) -> int:
+        return int(self.counts.sum())
 
 
 class Extent(NamedTuple):
@@ -75,6 +94,7 @@ class Replay:
         members: int,
         envs: int,
         slots: int,
+        fragment_steps: int,
         observed: Layout,
         action_width: int,
         advice: str,
@@ -94,7 +114,10 @@ class Replay:
         self._engine = engine
         self._observed = list(observed)
         self._first_slots = np.arange(members * envs).reshape(members, envs) * slots
-        self._slot_bytes = slot_bytes
+        self.slot_bytes = slot_bytes
+        self.piece_slots = max(PIECE_BYTES // slot_bytes, 1)
+        self.fragment_slots = 2 * fragment_steps + 2
+        """The most that a fragment changes of one ring: two for a step, a restart's, and the latest observation's."""
         self.layout = layout
         self.slots = slots
         self.tables = {
@@ -211,39 +234,45 @@ class Replay:
 
     def places_since(self, written: np.ndarray) -> Places:
         """The slots that have changed since `self.written` was `written`, at most one lap ago."""
-        rows, slots = np.divmod(self._slots_of({"first": written, "last": self.written}), self.slots)
+        rows, slots = np.divmod(self._slots_of(Span(written, self.written)), self.slots)
         return Places(rows * self.slots, slots)
 
-    def slots_since(self, written: np.ndarray, most: int | None = None) -> Arrays:
-        """All that has changed since `self.written` was `written`, or each env's first `most` slots of it.
+    def span(self, since: np.ndarray, until: np.ndarray | None = None) -> Span:
+        """The slots that changed while `written` went from `since` to `until`, less those overwritten by then."""
+        last = self.written.copy() if until is None else until
+        return Span(np.maximum(since, last - self.slots + 1), last)
 
-        `load` takes the result.
-        """
-        first = np.maximum(written, self.written - self.slots + 1)
-        span = {"first": first, "last": np.minimum(self.written, first + (most or self.slots) - 1)}
-        slots, engine = self._slots_of(span), self._engine
-        chunk = {name: np.empty((len(slots), *shape), dtype) for name, (shape, dtype) in self.layout.items()}
-        per_piece = max(_PIECE_BYTES // self._slot_bytes, 1)
-        for start in range(0, len(slots), per_piece):
-            piece = slice(start, start + per_piece)
-            index = engine.upload(slots[piece])
-            for name, table in self.tables.items():
-                chunk[name][piece] = engine.download(engine.take(table, index))
-        return span | {f"table.{name}": rows for name, rows in chunk.items()}
+    def is_intact(self, span: Span, after_fragments: int = 0) -> bool:
+        """Whether the ring holds all of a span, and is sure to do so after some more fragments."""
+        return bool((self.written + after_fragments * self.fragment_slots - span.first < self.slots).all())
 
-    def pieces(self, most_bytes: int) -> Iterator[Arrays]:
-        """All that is stored, oldest first, as chunks for `load` of about this size."""
-        most = max(most_bytes // (self._slot_bytes * self.written.size), 2)
-        loaded = np.zeros_like(self.written)
-        while (loaded < self.written).any():
-            chunk = self.slots_since(loaded, most)
-            loaded = chunk["last"]
-            yield chunk
+    def copy_out(self, span: Span, offset: int = 0, count: int | None = None) -> Arrays:
+        """A chunk for `load`: a span's slots, or `count` of them from `offset` on, as they were at its end."""
+        slots, engine = self._slots_of(span, offset, count), self._engine
+        index = engine.upload(slots)
+        tables = {name: engine.download(engine.take(table, index)) for name, table in self.tables.items()}
+        # The step from each env's last observation had not been taken yet.
+        newest = span.counts.cumsum() - 1 - offset
+        newest = newest[(newest >= 0) & (newest < len(slots))]
+        for name, blank in self._invalid(len(newest)).items():
+            tables[name][newest] = blank
+        return span._asdict() | {TABLE + name: rows for name, rows in tables.items()}
+
+    def slots_since(self, written: np.ndarray) -> Arrays:
+        return self.copy_out(self.span(written))
+
+    def pieces(self, span: Span) -> Iterator[Arrays]:
+        """A span as chunks for `load`, each of a bounded size."""
+        for offset in range(0, span.size, self.piece_slots):
+            yield self.copy_out(span, offset, self.piece_slots) | {OFFSET: np.array([offset])}
 
     def load(self, chunk: Arrays) -> None:
-        """Store a chunk that `slots_since` or `pieces` gave."""
-        self._put(self._slots_of(chunk), {name: chunk[f"table.{name}"] for name in self.tables})
-        self.written[:] = chunk["last"]
+        """Store a chunk that `copy_out` or `pieces` gave."""
+        tables = {name: chunk[TABLE + name] for name in self.tables}
+        offset = int(chunk[OFFSET][0]) if OFFSET in chunk else 0
+        span = Span(chunk["first"], chunk["last"])
+        self._put(self._slots_of(span, offset, len(tables["outcomes"])), tables)
+        self.written[:] = span.last
 
     def within(self, share: Share) -> "Replay":
         """Some members' and envs' part of the store, to copy slots from or to."""
@@ -272,11 +301,12 @@ class Replay:
         for name, values in rows.items():
             self._engine.put(self.tables[name], index, self._engine.upload(values))
 
-    def _slots_of(self, span: Arrays) -> np.ndarray:
-        """Each env's slots from its `first` position to its `last`, env after env."""
-        counts = (span["last"] - span["first"] + 1).ravel()
-        offsets = span["first"].ravel() - (counts.cumsum() - counts)
-        positions = np.arange(counts.sum()) + np.repeat(offsets, counts)
+    def _slots_of(self, span: Span, offset: int = 0, count: int | None = None) -> np.ndarray:
+        """Where a span's slots are in the tables, or `count` of them from `offset` on."""
+        ends = span.counts.cumsum()
+        stop = ends[-1] if count is None else min(offset + count, ends[-1])
+        counts = np.diff(ends.clip(offset, stop), prepend=offset)
+        positions = np.arange(offset, stop) + np.repeat(span.last.ravel() + 1 - ends, counts)
         return np.repeat(self._first_slots.ravel(), counts) + positions % self.slots
 
     def _invalid(self, slots: int) -> Arrays:

@@ -65,8 +65,7 @@ def shared_layout(learner: Learner, description: Mapping[str, Any]) -> Layout:
     for position, leaf in enumerate(learner.features.leaves):
         layout[f"{_SEEN}{position}"] = ((0,) if position in pictures else (1, *leaf.shape), leaf.dtype)
     if learner.replay:
-        # Two slots for each step, one for a restart, and one for the latest observation.
-        slots = 2 * steps + 2
+        slots = learner.replay.fragment_slots
         tables = learner.replay.layout.items()
         layout |= {f"{_REPLAY}table.{name}": ((slots, *shape), dtype) for name, (shape, dtype) in tables}
         layout |= {_REPLAY + name: ((), "i8") for name in _SPAN}
@@ -84,7 +83,7 @@ def seen_in(arrays: Arrays) -> list[Any]:
 
 
 def put_slots(arrays: Arrays, chunk: Arrays) -> None:
-    """Write what `Replay.slots_since` gave into a worker's rows of the shared arrays."""
+    """Write what `Replay.copy_out` gave into a worker's rows of the shared arrays."""
     for name, values in chunk.items():
         target = arrays[_REPLAY + name]
         target.reshape(-1)[: values.size] = values.reshape(-1)

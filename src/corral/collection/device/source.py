@@ -30,7 +30,6 @@ from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
 
 _WORKER = "corral.collection.device.worker:LearningWorker"
-_REPLAY_PIECE_BYTES = 64 << 20
 
 
 class DeviceSource:
@@ -181,7 +180,8 @@ class DeviceSource:
         if self._has_teams:
             self._meetings[self._member(index)] = str(self._meeting_folder / uuid.uuid4().hex)
         replay = learner.replay.within(share) if learner.replay else None
-        chunks = replay.pieces(_REPLAY_PIECE_BYTES) if replay and with_replay else ()
+        has_slots = replay and with_replay and replay.written.any()
+        chunks = replay.pieces(replay.span(np.zeros_like(replay.written))) if replay and has_slots else ()
         requests = (Request("load_replay", (chunk,)) for chunk in chunks)
         last = Request("take_state", (learner.revision, replay.written.copy() if replay else None))
         return all(self._tell(index, request) for request in requests) and self._tell(index, last)

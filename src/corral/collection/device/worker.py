@@ -121,7 +121,7 @@ class LearningWorker:
             if learner.team.rank == 0 or name.startswith(PER_ENV):
                 self._shared_state[name][:] = array
         if replay and written is not None:
-            exchange.put_slots(self._arrays, replay.slots_since(written))
+            exchange.put_slots(self._arrays, replay.copy_out(replay.span(written)))
         return metrics
 
     def _fragment(self, number: int) -> Fragment:
