@@ -1,12 +1,11 @@
 """Counts each member's steps and episodes, and keeps its latest results."""
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 
 from corral.config.population import score_name
 from corral.host.data.shared import Arrays
 from corral.host.envs.infos import UNSCORED
+from corral.learning.episodes import info_columns, unmarked
 from corral.learning.fragment import Fragment
 
 WINDOW = 32
@@ -69,12 +68,13 @@ class Scores:
         order = order[counted[order]]
         results = {name: values[order] for name, values in totals.items()}
         member, env, step = (axis[order] for axis in ends)
-        for key, values in fragment.final_columns.items():
-            if not np.isnan(values[order]).all():
-                results[f"info/{key}"] = values[order]
+        columns = {key: values[order] for key, values in fragment.final_columns.items()}
         if fragment.final_infos:
             keys = zip((member * envs + env).tolist(), step.tolist(), strict=True)
-            results |= _info_columns([fragment.final_infos.get(key, {}) for key in keys])
+            columns = info_columns([fragment.final_infos.get(key, {}) for key in keys])
+        results |= {
+            f"info/{key}": one for key, one in unmarked(columns)[0].items() if not np.isnan(one).all()
+        }
         is_whole = results.pop(f"info/{UNSCORED}", np.zeros(len(member))) != 1
         self._score(member[is_whole], {name: values[is_whole] for name, values in results.items()})
 
@@ -190,11 +190,6 @@ class Scores:
             for key, array in self.state.items()
             if key.startswith("recent.")
         }
-
-
-def _info_columns(infos: Sequence[Mapping[str, float]]) -> Arrays:
-    names = sorted({name for info in infos for name in info})
-    return {f"info/{name}": np.array([info.get(name, np.nan) for info in infos]) for name in names}
 
 
 def _episode_totals(running: np.ndarray, values: np.ndarray, ends: tuple[np.ndarray, ...]) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Keeps the numbers of every step's info where they are, and fetches those of the episodes that ended."""
 
 import collections
-import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,8 +8,7 @@ import numpy as np
 
 from corral.host.data.shared import Arrays
 from corral.host.data.tensors import is_tensor, library_of, like, to_numpy
-from corral.host.envs import batch_infos
-from corral.host.envs.adapters.vector import is_one_per_row
+from corral.host.envs import info_numbers
 
 
 class _Kind(NamedTuple):
@@ -26,10 +24,18 @@ class InfoNumbers:
         self._tables: dict[tuple[tuple[str, ...], _Kind], dict[int, Any]] = collections.defaultdict(dict)
         """For some keys: by step, their values as [keys, rows], or [keys, 1] for those about the whole simulator."""
 
-    def add(self, step: int, info: Mapping[str, Any]) -> None:
-        """Keep a copy of the numbers in a step's info, since the simulator may overwrite them."""
+    def add(self, step: int, info: Mapping[str, Any], ended: Any = None) -> None:
+        """Keep a copy of the numbers in a step's info, since the simulator may overwrite them.
+
+        Give the rows that the simulator has `ended` if the host may end others, which are in no `final_info`.
+        """
+        final_info, shape = info_numbers.final_info_of(info), (self._rows,)
+        if final_info is not None and ended is not None:
+            numbers = info_numbers.of_step(info, ended, shape)
+        else:
+            numbers = info_numbers.of_batch(info if final_info is None else final_info, shape)
         by_kind: dict[_Kind, dict[str, Any]] = collections.defaultdict(dict)
-        for key, values in self._numbers(info).items():
+        for key, values in info_numbers.marked(numbers).items():
             by_kind[_Kind(values.device if is_tensor(values) else None, tuple(values.shape))][key] = values
         for kind, columns in by_kind.items():
             alike = list(columns.values())
@@ -52,24 +58,4 @@ class InfoNumbers:
             table, column = like(stacked, places)
             for key, values in zip(keys, to_numpy(stacked[table, :, column]).T, strict=True):
                 found.setdefault(key, np.full(len(rows), np.nan))[wanted] = values
-        return found
-
-    def _numbers(self, info: Mapping[str, Any]) -> dict[str, Any]:
-        """Arrays or tensors, [rows] or []. A row that Gymnasium's mask `_key` leaves out has NaN."""
-        final_info: Any = info.get("final_info")
-        if is_one_per_row(final_info):
-            return batch_infos.numbers(batch_infos.from_dicts(final_info), np.arange(self._rows))
-        info = final_info if isinstance(final_info, Mapping) else info
-        found = {}
-        for key, values in info.items():
-            if not batch_infos.is_entry(key, info):
-                continue
-            if isinstance(values, numbers.Real | np.bool_):
-                values = np.asarray(values)
-            is_numeric = is_tensor(values) or (isinstance(values, np.ndarray) and values.dtype.kind in "biuf")
-            if not is_numeric or tuple(values.shape) not in ((), (self._rows,)):
-                continue
-            if f"_{key}" in info:
-                values = library_of(values).where(like(values, info[f"_{key}"]) != 0, values, np.nan)
-            found[str(key)] = values
         return found

@@ -86,7 +86,6 @@ class Rollout:
         host.progress.enter(progress.STEP)
         with host.simulating():
             self._latest, reward, terminated, truncated, info = simulator.step(action)
-        numbers.add(step, info)
         given = judging.Given(
             observations=self._reader.leaves_of(self._latest, self._rows.observations),
             finals=self._finals_in(info, step) if simulator.autoreset == SAME_STEP else None,
@@ -94,6 +93,8 @@ class Rollout:
             terminated=self._per_row("terminated", terminated),
             truncated=self._per_row("truncated", truncated),
         )
+        ended = given.terminated.logical_or(given.truncated) if host.imposed_limit else None
+        numbers.add(step, info, ended)
         judged = self._judge(self._rows, given, simulator.autoreset, host.imposed_limit)
         self._rows = judged.rows
         self._starts = judged.ended

@@ -8,29 +8,25 @@ from typing import Any, Dict, Tuple
 import numpy as np
 
 from ..data.tensors import to_numpy
+from . import info_numbers
 from .infos import Info
 
 Table = Dict[Any, Tuple[np.ndarray, Any]]
 """Per key: which rows have it [rows], and an array [rows, ...] or a nested table."""
 
-FINAL_KEYS = ("final_obs", "final_observation", "final_info")
-
 
 def table(info: Mapping, rows: int) -> Table:
     """`_key` is Gymnasium's mask for `key`. What has no row axis is about the whole simulator: every row gets it."""
     found: Table = {}
+    masks = info_numbers.mask_keys(info)
     for key, value in info.items():
-        if not is_entry(key, info):
+        if key in masks or key in info_numbers.FINAL_KEYS:
             continue
-        present = to_numpy(info[f"_{key}"]).astype(bool) if f"_{key}" in info else np.ones(rows, bool)
+        present = np.ones(rows, bool)
+        if f"_{key}" in masks:  # A game's may have an axis for the agents.
+            present &= np.atleast_1d(mask := to_numpy(info[f"_{key}"])).any(axis=tuple(range(1, mask.ndim)))
         found[key] = (present, table(value, rows) if isinstance(value, Mapping) else _column(value, rows))
     return found
-
-
-def is_entry(key: Any, info: Mapping) -> bool:
-    """Whether it is neither the mask of another key, nor about the episode before."""
-    is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in info
-    return not is_mask and key not in FINAL_KEYS
 
 
 def from_dicts(infos: Any) -> Table:
@@ -45,7 +41,7 @@ def from_dicts(infos: Any) -> Table:
 
 def _column(value: Any, rows: int) -> np.ndarray:
     if hasattr(value, "shape") or isinstance(value, (int, float)):
-        array = to_numpy(value)
+        array = to_numpy(info_numbers.without_bfloat16(value))
         return array.copy() if array.shape[:1] == (rows,) else np.repeat(array[None], rows, axis=0)
     column = np.empty(rows, object)
     for row in range(rows):
@@ -79,11 +75,11 @@ def columns(found: Table, rows: np.ndarray) -> dict[Any, tuple]:
 
 def numbers(found: Table, rows: np.ndarray) -> dict[str, np.ndarray]:
     """By key, these rows' numbers, with NaN where a row has none."""
-    return {
-        str(key): np.where(present[rows], values[rows], np.nan)
+    read = {
+        info_numbers.name_of(key): info_numbers.column(values, [present], present.shape).value
         for key, (present, values) in found.items()
-        if not isinstance(values, dict) and values.ndim == 1 and values.dtype.kind in "biuf"
     }
+    return {name: values[rows] for name, values in read.items() if values is not None}
 
 
 def dicts(found: Table, rows: np.ndarray) -> list[Info]:

@@ -11,6 +11,9 @@ from typing import Any, Dict, Sequence
 import numpy as np
 
 from ..data import info_table
+from ..data.tensors import copied, is_tensor
+from . import info_numbers
+from .info_numbers import scalars as scalars
 
 Info = Dict[Any, Any]
 
@@ -29,21 +32,8 @@ def detached(info: Info) -> Info:
         if type(value) is dict:
             copy[key] = detached(value)
         else:
-            copy[key] = value.copy() if isinstance(value, np.ndarray) else value
+            copy[key] = copied(value) if isinstance(value, np.ndarray) or is_tensor(value) else value
     return copy
-
-
-def scalars(info: Info) -> dict[str, float]:
-    """The named numbers of an info, which is all that training keeps of it."""
-    kinds = (numbers.Real, np.bool_)
-    return {str(key): as_float(value) for key, value in info.items() if isinstance(value, kinds)}
-
-
-def as_float(number: Any) -> float:
-    try:
-        return float(number)
-    except OverflowError:  # An int, such as a board as bits.
-        return np.nan
 
 
 class TablePacker:
@@ -76,9 +66,12 @@ class TablePacker:
         if self._common_keys:
             with contextlib.suppress(OverflowError):
                 return dict(zip(self._common_keys, np.array(values, float).reshape(len(infos), -1).T))
-        each = [scalars(info) for info in infos]
-        keys = dict.fromkeys(itertools.chain.from_iterable(each))
-        return {key: np.array([own.get(key, np.nan) for own in each]) for key in keys}
+        each = [info_numbers.of_one(info) for info in infos]
+        names = dict.fromkeys(name for own in each for name in own if own[name].value is not None)
+        return {
+            name: np.array([own[name].value if name in own else None for own in each], float)
+            for name in names
+        }
 
     def _values(self, infos: Sequence[Info]) -> list[Any]:
         """All the infos' values, one after another."""
@@ -102,7 +95,8 @@ class TablePacker:
         are_alike = keys == row_keys * rows and types == row_types * rows
         are_numbers = set(row_types) <= info_table.CHARACTERS.keys()
         if row_keys and are_alike and are_numbers and all(type(key) is str for key in row_keys):
-            self._common_keys = row_keys
+            has_masks = info_numbers.mask_keys(dict(zip(row_keys, (kind() for kind in row_types))))
+            self._common_keys = [] if has_masks else [*map(info_numbers.name_of, row_keys)]
             if self._table is not None:
                 characters = "".join(info_table.CHARACTERS[kind] for kind in row_types)
                 self._form = info_table.form_of(row_keys, characters)

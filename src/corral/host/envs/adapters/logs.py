@@ -9,22 +9,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .. import build
+from .. import build, info_numbers
 
 LOG = "log"
 
 
 def logged(info: Mapping[str, Any]) -> dict[str, Any]:
     log = info.get(LOG)
-    return _flattened(log) if isinstance(log, Mapping) else {}
-
-
-def _flattened(log: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in log.items():
-        name = f"{prefix}{key}"
-        flat.update(_flattened(value, f"{name}/") if isinstance(value, Mapping) else {name: value})
-    return flat
+    if not isinstance(log, Mapping):
+        return {}
+    return {name: value for name, value, _ in info_numbers.entries(log, nested=True)}
 
 
 def task_with_managers(env: Any) -> Any:
