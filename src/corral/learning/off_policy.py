@@ -185,8 +185,8 @@ class OffPolicy(Learner):
     def _store(self, fragment: Fragment) -> None:
         self._sampling = None
         features = self.features.encode(fragment.observations, self.feature_dtype)
-        timed_out = fragment.timed_out
-        finals = [leaf[timed_out] for leaf in fragment.final_observations]
+        ends = fragment.ended & fragment.valid
+        finals = [leaf[ends] for leaf in fragment.final_observations]
         notes = self.hindsight.notes(fragment) if self.hindsight else {}
         written = self.replay.written.copy()
         self.replay.add(

@@ -84,7 +84,7 @@ class Places(NamedTuple):
 class Replay:
     """A ring of slots per env, on the engine's device. A transition's successor is the next slot's observation.
 
-    So no observation is stored twice. The final observation of a time limit takes a slot of its own, which,
+    So no observation is stored twice. An episode's final observation takes a slot of its own, which,
     like the slot of a crash, is marked invalid: it is only ever a successor, and has no weight if sampled.
     """
 
@@ -141,12 +141,12 @@ class Replay:
     ) -> None:
         """Store a fragment's steps.
 
-        `observed` has tables [P, N, T + 1, ...], and `finally_observed` one row for each timed-out step.
+        `observed` has tables [P, N, T + 1, ...], and `finally_observed` one row for each valid step that ended.
         """
-        timed_out = fragment.timed_out
-        positions = np.concatenate([self.written[..., None], 1 + timed_out], axis=-1).cumsum(axis=-1)
+        ends = fragment.ended & fragment.valid
+        positions = np.concatenate([self.written[..., None], 1 + ends], axis=-1).cumsum(axis=-1)
         slots = self._first_slots[..., None] + positions % self.slots
-        final_slots = (self._first_slots[..., None] + (positions[..., :-1] + 1) % self.slots)[timed_out]
+        final_slots = (self._first_slots[..., None] + (positions[..., :-1] + 1) % self.slots)[ends]
         outcomes = np.zeros((*positions.shape, _OUTCOME_WIDTH), np.float32)
         outcomes[..., :-1, :] = np.stack(Outcomes(rewards, ~fragment.terminated, fragment.valid), axis=-1)
         self._put(slots, observed | {"outcomes": outcomes})
@@ -209,7 +209,7 @@ class Replay:
                 later = Outcomes.of(take(self.tables["outcomes"], successors.table_rows))
             else:
                 later = Outcomes.of(relabelled[step])
-            # After a time limit, a crash, a cut or the newest step comes an invalid slot.
+            # After an episode's end, a crash, a cut or the newest step comes an invalid slot.
             joins = joins & (continuing * later.valid > 0)
             discount = gamma * continuing
             reward = where(joins, reward + discount * later.reward, reward)
