@@ -1,10 +1,13 @@
 """Options and fixtures for all tests."""
 
+import atexit
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -22,6 +25,11 @@ os.environ.update(
     dict.fromkeys([f"WANDB_X_DISABLE_{part}" for part in ("STATS", "META", "MACHINE_INFO")], "true")
 )
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+# The key that signs runs, and the secrets of envs, go to a keyring of the tests' own.
+os.environ["XDG_DATA_HOME"] = tempfile.mkdtemp(prefix="corral-tests-")
+atexit.register(shutil.rmtree, os.environ["XDG_DATA_HOME"], ignore_errors=True)
+os.environ.pop("CORRAL_TRUST", None)
 
 # With torch and its exporters loaded, a full collection walks millions of objects.
 gc.set_threshold(20_000)

@@ -2,18 +2,49 @@
 
 import contextlib
 import io
+import json
 import os
 import re
 import sys
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
 _ESCAPE_SEQUENCES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SHORTEST_HIDDEN = 4
+_SHORTEST_INSIDE_WORDS = 8
+
+hidden: dict[str, str] = {}
+"""The secrets that this process has met, each with a pattern for all its spellings."""
 
 
 def printable(text: str) -> str:
-    """Text from a simulator or a file, without anything that a terminal would obey."""
-    return _ESCAPE_SEQUENCES.sub("", text)
+    """Text from a simulator or a file, without secrets, and without anything that a terminal would obey."""
+    return redacted(_ESCAPE_SEQUENCES.sub("", text))
+
+
+def hide(secret: str) -> None:
+    """Have `redacted` take this out from now on, also as Python, JSON, TOML or a URL would spell it."""
+    if len(secret) < _SHORTEST_HIDDEN or secret in hidden:
+        return
+    spellings = {
+        secret,
+        repr(secret)[1:-1],
+        json.dumps(secret)[1:-1],
+        json.dumps(secret, ensure_ascii=False)[1:-1],
+        json.dumps(repr(secret)[1:-1], ensure_ascii=False)[1:-1],
+        urllib.parse.quote(secret, safe="", errors="replace"),
+        urllib.parse.unquote(secret),
+    }
+    pattern = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    hidden[secret] = pattern if len(secret) >= _SHORTEST_INSIDE_WORDS else rf"(?<!\w)(?:{pattern})(?!\w)"
+
+
+def redacted(text: str) -> str:
+    """The text with stars for each secret. Its length in UTF-8 stays, so a log can be mended in place."""
+    for secret in sorted(hidden, key=len, reverse=True):
+        text = re.sub(hidden[secret], lambda match: "*" * len(match[0].encode(errors="replace")), text)
+    return text
 
 
 class _Forgiving(io.RawIOBase):

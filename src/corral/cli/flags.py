@@ -49,6 +49,12 @@ def add_snapshot(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--snapshot", metavar="WHICH", help="best, first, or a step. Default: the newest.")
 
 
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust", action="store_true", help="Run the code that someone else's folder or incident names."
+    )
+
+
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings that were typed, nested as in a TOML file."""
     fields = Config.fields_by_key()

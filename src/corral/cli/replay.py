@@ -1,6 +1,7 @@
 """`corral replay`."""
 
 import argparse
+import dataclasses
 import faulthandler
 
 from corral.cli import flags
@@ -17,18 +18,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_settings(
         parser, ("env", "env_kwargs", "wrappers", "gpus", "python", "step_timeout_s"), show_defaults=False
     )
+    flags.add_trust(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from corral.config import credentials, trust
     from corral.config.env_kwargs import left_out
     from corral.pool.incident import Incident
     from corral.pool.replay import replay
 
     incident = Incident.load(arguments.incident)
     changes = flags.given_settings(arguments)
-    recorded = incident.recipe.get("env_kwargs")
-    if isinstance(recorded, dict) and left_out(recorded):  # The flag supplies what is missing.
-        changes["env_kwargs"] = recorded | changes.get("env_kwargs", {})
+    recorded = incident.recipe.get("env_kwargs", {})
+    given = changes.get("env_kwargs")
+    if given is not None and not (left_out(recorded) or credentials.placeholders_in(recorded)):
+        incident = dataclasses.replace(incident, recipe={**incident.recipe, "env_kwargs": {}})
+    if not trust.is_granted(arguments.trust):
+        trust.refuse(arguments.incident, incident.unsigned(changes))
+    # The flag supplies what is missing. Where nothing is, it has taken the place of all that was recorded.
+    changes["env_kwargs"] = incident.recipe.get("env_kwargs", {}) | (given or {})
     length = (
         f" Its episode has {incident.episode['actions'][0]['shape'][0]} actions." if incident.episode else ""
     )

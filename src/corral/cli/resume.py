@@ -8,7 +8,8 @@ from corral.config.run import RESUMABLE
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_run(parser, with_member=False)
-    flags.add_settings(parser, RESUMABLE, show_defaults=False)
+    flags.add_settings(parser, (*RESUMABLE, "env_kwargs"), show_defaults=False)
+    flags.add_trust(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

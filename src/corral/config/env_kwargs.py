@@ -4,14 +4,15 @@ What those formats hold exactly stays in `env_kwargs`. The rest goes to a table 
 value can be mistaken for a marker, and a file from before that table existed means what it always did.
 """
 
+import contextlib
 import json
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tomli_w
 
-from corral.config import values
+from corral.config import credentials, values
 from corral.config.literals import LEFT_OUT, MOST_CHARACTERS, from_literal, to_literal
 from corral.config.settings import checked
 
@@ -40,11 +41,31 @@ def left_out(env_kwargs: Mapping[str, Any]) -> list[str]:
     return [key for key, value in env_kwargs.items() if value is LEFT_OUT]
 
 
+def with_arguments(settings: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """The settings, with `change` applied to each table of an env's arguments. One stored as Python text stays text."""
+
+    def changed(stored: Any) -> Any:
+        if isinstance(stored, list | tuple):
+            return type(stored)(map(changed, stored))
+        if isinstance(stored, str) and stored.startswith("{"):
+            with contextlib.suppress(ValueError):
+                return to_literal(change(from_literal(stored)))
+        return change(stored)
+
+    return {
+        key: changed(value) if key.replace("-", "_") in credentials.ARGUMENTS else value
+        for key, value in settings.items()
+    }
+
+
 def encoded(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, with `env_kwargs` in a form that both TOML and JSON keep."""
-    if not settings.get("env_kwargs"):
-        return dict(settings)
-    arguments = storable(settings["env_kwargs"])
+    """The settings, with `env_kwargs` in a form that both TOML and JSON keep, and the secrets in the keyring."""
+    if settings.get("env_kwargs"):
+        settings = {**settings, "env_kwargs": storable(settings["env_kwargs"])}
+    settings = with_arguments(settings, credentials.concealed)
+    arguments = settings.get("env_kwargs")
+    if not arguments:
+        return settings
     plain = tomllib.loads(tomli_w.dumps({key: one for key, one in arguments.items() if _is_plain(key, one)}))
     literals = {key: to_literal(one) for key, one in arguments.items() if key not in plain}
     result = {**settings, "env_kwargs": plain}
@@ -56,7 +77,7 @@ def encoded(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def decoded(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Undo `encoded`."""
+    """Undo `encoded`, but leave the secrets in the keyring."""
     settings = dict(stored)
     if not settings.keys() & {_LITERALS, _ORDER}:
         return settings

@@ -8,8 +8,9 @@ from typing import Any
 
 import tomli_w
 
-from corral.config import env_kwargs
+from corral.config import credentials, env_kwargs
 from corral.errors import ConfigError
+from corral.terminal import redacted
 
 _LIMIT_BYTES = 16 << 20
 _MOST_CHARACTERS_SHOWN = 100
@@ -38,7 +39,7 @@ def from_toml(text: str, file: Path) -> dict[str, Any]:
             f"{file} is not valid TOML: {error}.{_line_at_fault(text, error)} "
             'Write each setting as key = value, with text in plain "quotes".'
         ) from None
-    return env_kwargs.decoded(stored)
+    return env_kwargs.with_arguments(env_kwargs.decoded(stored), credentials.revealed)
 
 
 def _line_at_fault(text: str, error: Exception) -> str:
@@ -47,11 +48,12 @@ def _line_at_fault(text: str, error: Exception) -> str:
     if not found:
         return ""
     line = text.split("\n")[int(found[1]) - 1].strip(" \r")
-    return f" The line is {line[:_MOST_CHARACTERS_SHOWN]!a}."
+    credentials.note(line)
+    return f" The line is {redacted(line)[:_MOST_CHARACTERS_SHOWN]!a}."
 
 
 def to_toml(settings: Mapping[str, Any]) -> bytes:
-    """The contents of a file from which `read_settings` gets these settings back."""
+    """The contents of a file from which `read_settings` gets these settings back. It holds no secret."""
     try:
         return tomli_w.dumps(env_kwargs.encoded(settings)).encode()
     except UnicodeEncodeError as error:

@@ -15,6 +15,7 @@ from .data import channel, history
 from .data.shared import COMMON, Layout, map_arrays
 from .envs.build import IsBatched, Refusal, look_up
 from .progress import IDLE, IMPORT, Progress
+from .provenance import provenance_of
 from .refusal import hint_of
 from .waiting import Vigil
 
@@ -56,13 +57,25 @@ class Dispatcher:
             from .sharing import Server
 
             return Server(self._entry, self._memory_descriptor, *arguments).run()
+        if method == "build":
+            return self._build(*arguments)
+        return getattr(self._entry, method)(*arguments)
+
+    def _build(self, count: int) -> dict[str, Any]:
         try:
-            return getattr(self._entry, method)(*arguments)
+            description = self._entry.build(count)
         except IsBatched as found:
             from .envs.batched import BatchedHost
 
             self._entry = BatchedHost(self._progress, self._recipes[0], found.make)
-        return self._entry.build(*arguments)
+            description = self._entry.build(count)
+        if (
+            count > 1 or "provenance" in description
+        ):  # It was told already, or comes from a host of the entry's.
+            return description
+        simulator = getattr(self._entry, "simulator", None)
+        envs = [simulator.env] if simulator else getattr(self._entry, "envs", [])
+        return {**description, "provenance": provenance_of(self._recipes, envs)}
 
     def _once(self, token: str, method: str, arguments: tuple) -> Any:
         """Run a request, unless it is a repeat by a sender who could not tell whether it had arrived."""

@@ -4,16 +4,17 @@ import dataclasses
 import json
 import textwrap
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from corral import storage
-from corral.config import env_kwargs
+from corral.config import credentials, env_kwargs, trust, values
+from corral.config.simulators import SimulatorConfig
 from corral.devices.known_errors import KnownError, recognise
 from corral.errors import ConfigError
 from corral.pool import episodes
-from corral.terminal import printable
+from corral.terminal import printable, redacted
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,12 +39,28 @@ class Incident:
     """The settings that build the env."""
     episode: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     """How the env's episode began, and its actions up to the fatal one."""
+    signatures: Sequence[str] | None = dataclasses.field(default=None, repr=False, compare=False)
+    """Those in the file that it was read from, by which its recipe is trusted. None if it happened here."""
+
+    def __post_init__(self) -> None:
+        for name in ("summary", "stack", "output"):
+            object.__setattr__(self, name, redacted(getattr(self, name)))
 
     def save(self, file: str | Path) -> None:
         """Write a file for `corral replay`."""
         # As text, the recipe keeps an infinity, which strict JSON cannot.
         recipe = json.dumps(env_kwargs.encoded(self.recipe))
-        storage.write_record(storage.given_path("file", file), {**vars(self), "recipe": recipe})
+        # Saving someone else's incident again must not make it this user's.
+        signatures = trust.signatures_of(self._risks({})) if self.signatures is None else self.signatures
+        record = {**vars(self), "recipe": recipe, "signatures": signatures}
+        storage.write_record(storage.given_path("file", file), record)
+
+    def unsigned(self, given: Mapping[str, Any]) -> list[trust.Risk]:
+        """What a replay would run and this user has not signed, unless `given` takes its place."""
+        return [] if self.signatures is None else trust.unsigned(self._risks(given), vars(self))
+
+    def _risks(self, given: Mapping[str, Any]) -> Iterator[trust.Risk]:
+        return trust.risks_in(self.recipe, given)
 
     def save_in(self, folder: Path) -> Path:
         """Save under the next free number."""
@@ -64,7 +81,8 @@ class Incident:
             known = {
                 field.name: record[field.name] for field in dataclasses.fields(cls) if field.name in record
             }
-            incident = cls(**{**known, "recipe": env_kwargs.decoded(json.loads(_renamed(record["recipe"])))})
+            recipe = _recipe_from(record["recipe"])
+            incident = cls(**{**known, "recipe": recipe, "signatures": list(record.get("signatures", ()))})
             incident._check()
         except (LookupError, TypeError, ValueError, AttributeError):
             raise ConfigError(
@@ -105,6 +123,16 @@ class Incident:
             if text.strip()
         ]
         return printable("\n".join([self.headline, *shown]))
+
+
+def _recipe_from(text: str) -> dict[str, Any]:
+    """With each setting under the one spelling, and in the one form, by which it is checked for trust."""
+    recipe = env_kwargs.decoded(json.loads(_renamed(text)))
+    if recipe.keys() - SimulatorConfig.fields_by_key().keys() or not values.is_table(
+        recipe.get("env_kwargs", {})
+    ):
+        raise ValueError("recipe")
+    return env_kwargs.with_arguments(recipe, credentials.revealed)
 
 
 def _renamed(recipe: str) -> str:

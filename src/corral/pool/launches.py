@@ -17,6 +17,7 @@ from corral.devices.plan import Placement, plan
 from corral.devices.probes import Prober
 from corral.devices.variables import GRAPHICS_VARIABLES, MASK, Variables, applied, has_display
 from corral.errors import ConfigError, PlacementError
+from corral.host import own_modules
 from corral.pool.process import Launch
 from corral.pool.reaper import MARKER
 from corral.pool.recipes import origin
@@ -131,13 +132,18 @@ def _needs_renderer(config: SimulatorConfig, variables: Variables) -> bool:
     return is_headless and config.backend != "inline" and not variables.get("MUJOCO_GL")
 
 
+def own_search_path(folder: Path) -> list[str]:
+    """For a worker in this Python: this process's, and then the current folder for the modules that the user names."""
+    return [str(folder / entry) for entry in dict.fromkeys([*sys.path, own_modules.marker(folder)])]
+
+
 def _search_path(config: SimulatorConfig, folder: Path) -> list[str]:
     """Another Python must not see this one's packages. It gets the current folder and the script's."""
     if not config.python:
-        return [str(folder / entry) for entry in dict.fromkeys([*sys.path, ""])]
+        return own_search_path(folder)
     script = getattr(sys.modules["__main__"], "__file__", None)
     is_script = script and not getattr(sys.modules["__main__"], "__spec__", None)
-    return [str(folder), *([str(Path(str(script)).resolve().parent)] if is_script else [])]
+    return [own_modules.marker(folder), *([str(Path(str(script)).resolve().parent)] if is_script else [])]
 
 
 def refuse_endless_starts() -> None:

@@ -7,9 +7,11 @@ from typing import Any
 
 import cloudpickle
 
+from corral.config import credentials
 from corral.config.env_kwargs import storable
 from corral.config.simulators import SimulatorConfig, Source, Variant
 from corral.errors import ConfigError
+from corral.host import own_modules
 from corral.host.envs.build import Recipe
 
 
@@ -72,6 +74,11 @@ def import_names(sources: Sequence[Source]) -> list[str | None] | None:
 
 def _recipe(config: SimulatorConfig, given: Source | Variant) -> Recipe:
     source, kwargs = plain_source(given), _kwargs_of(config, given)
+    credentials.require_revealed(kwargs)
+    credentials.note(kwargs)
+    for name in (source, *config.wrappers):
+        if isinstance(name, str):  # An info may hold a class of that module, which is then unpickled here.
+            own_modules.allow(name.rpartition(":")[0])
     elsewhere = config.backend != "inline" and not config.python
     spec = _registry_entry(source) if elsewhere else None
     return {

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import select
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
@@ -12,6 +11,7 @@ from corral.host import progress
 from corral.host.data.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
 from corral.host.envs.build import Recipe
 from corral.pool import reaper
+from corral.pool.launches import own_search_path
 from corral.pool.lifetime import Warden
 from corral.pool.process import Launch, ProcessWorker
 from corral.pool.worker import EXIT_TIMEOUT_S, Request
@@ -21,9 +21,8 @@ _CHECK_INTERVAL_MS = 100
 
 def in_own_python(launch: Launch) -> Launch:
     """The relay's launch. It has its host's variables, and so its GPU."""
-    search_path = [str(launch.folder / entry) for entry in dict.fromkeys([*sys.path, ""])]
     config = dataclasses.replace(launch.config, python=None)
-    return dataclasses.replace(launch, config=config, search_path=search_path)
+    return dataclasses.replace(launch, config=config, search_path=own_search_path(launch.folder))
 
 
 class RelayedHost:

@@ -39,6 +39,7 @@ class Survey:
         return {
             **self.descriptions[0],
             "keeps_state": any(one.get("keeps_state") for one in self.descriptions),
+            "provenance": {name: own for one in self.descriptions for name, own in one["provenance"].items()},
         }
 
     def measure_env_bytes(self, first_pid: int | None) -> float:

@@ -9,12 +9,13 @@ import numpy as np
 
 from corral.algorithms.config import Config
 from corral.algorithms.registry import ALGORITHMS
+from corral.config import credentials
 from corral.config.literals import to_literal
 from corral.config.networks import ENCODERS
 from corral.config.run import RESUMABLE
 from corral.errors import ConfigError, CorralWarning
 from corral.runs.snapshots import Snapshot
-from corral.runs.stored_settings import CODE, FROM_PYTHON, as_written
+from corral.runs.stored_settings import CODE, FROM_PYTHON, as_shown
 from corral.terminal import printable
 
 _FREE = (*RESUMABLE, "eval_max_episode_steps")
@@ -156,7 +157,7 @@ def _edited_tunables(snapshot: Snapshot, now: Config) -> Iterator[Edit]:
 
 def _by_key(config: Config) -> dict[str, Any]:
     settings = {}
-    for key, value in as_written(config).items():
+    for key, value in as_shown(config).items():
         if key in (config.section, "env_kwargs") and isinstance(value, Mapping):
             settings.update({f"{key}.{name}": one for name, one in value.items()})
         else:
@@ -165,9 +166,14 @@ def _by_key(config: Config) -> dict[str, Any]:
 
 
 def _differ(edit: Edit) -> bool:
-    if edit.setting == "env_kwargs":  # They may be arrays or NaN, and a tuple is no list.
-        return to_literal(edit.trained) != to_literal(edit.now)
+    if edit.setting in credentials.ARGUMENTS:  # They may be arrays or NaN, and a tuple is no list.
+        return _without_secrets(edit.trained) != _without_secrets(edit.now)
     return bool(edit.trained != edit.now)
+
+
+def _without_secrets(value: Any) -> str:
+    """A new key or password does not make another env."""
+    return credentials.PLACEHOLDER.sub("", str(to_literal(value)))
 
 
 def _shown(value: Any) -> str:

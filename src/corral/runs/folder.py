@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from corral import storage
 from corral.algorithms.config import Config
+from corral.config import credentials, trust
 from corral.config.env_kwargs import left_out
 from corral.config.files import from_toml, overlay, read_settings, to_toml
 from corral.config.population import checked_member
@@ -23,10 +24,15 @@ from corral.runs.migrations import migrated
 from corral.runs.snapshots import Snapshot, read_details
 from corral.runs.store import SnapshotStore
 from corral.runs.stored_settings import as_written, parsed
+from corral.terminal import redacted
 from corral.version import VERSION
 
 SPREAD_RECORD = "spread.json"
 """Marks the folder of a spread population, which holds a run folder for each group."""
+
+
+_FOLDER = trust.Risk("folder", "")
+"""Signed in every run, so that even one that names no code can be told from a stranger's."""
 
 
 class FolderInUse(ConfigError):
@@ -84,7 +90,7 @@ class RunFolder:
             raise ConfigError(
                 f"{path} is not a run folder: it has no run.json. Name a folder that training made."
             )
-        folder._record()
+        folder.record()
         return folder
 
     @classmethod
@@ -151,19 +157,28 @@ class RunFolder:
                 Path(self, name), "".join(storage.to_json(one) + "\n" for one in kept).encode()
             )
 
-    def write_config(self, config: Config, assumed: Mapping[str, str] | None = None) -> None:
+    def write_config(
+        self,
+        config: Config,
+        assumed: Mapping[str, str] | None = None,
+        provenance: Mapping[str, Any] | None = None,
+    ) -> None:
         """Write `config.toml`, and a copy of it in `run.json` by which later edits are found.
 
-        Every setting is written, so a later change of a default cannot change this run.
+        Every setting is written, so a later change of a default cannot change this run. `provenance` is that
+        of the env's description.
         """
         settings = as_written(config)
         unsaved = [key for key, value in settings.items() if value is None]
         contents = to_toml({key: value for key, value in settings.items() if key not in unsaved})
+        risks = trust.risks_in(vars(parsed(from_toml(contents.decode(), self.path), unsaved)))
         record = {
             "corral": VERSION,
             "unsaved": unsaved + [f"env_kwargs.{key}" for key in left_out(settings["env_kwargs"])],
-            "assumed": assumed or {},
+            "assumed": {topic: redacted(text) for topic, text in (assumed or {}).items()},
+            "provenance": provenance or {},
             "trained_with": contents.decode(),
+            "signatures": trust.signatures_of([_FOLDER, *risks]),
         }
         # In this order, a kill between the two leaves an older folder as it was: see `migrated`.
         storage.write_atomically(Path(self, "config.toml"), contents)
@@ -171,15 +186,34 @@ class RunFolder:
 
     def settings(self) -> dict[str, Any]:
         """What `config.toml` says, in the terms of the present format."""
-        return migrated(read_settings(self.path / "config.toml"), self._record()["format"])
+        return migrated(read_settings(self.path / "config.toml"), self.record()["format"])
+
+    def config_text(self) -> str:
+        """`config.toml` as it stands, to show. An older or an edited one has secrets, which this does not."""
+        text = (self.path / "config.toml").read_text(encoding="utf-8-sig", errors="replace")
+        credentials.note(text.splitlines())
+        with contextlib.suppress(ConfigError):
+            self.settings()  # Reading them notes their secrets.
+        return redacted(text)
 
     def unsaved(self) -> list[str]:
         """The settings that could not be written down."""
-        return self._record()["unsaved"]
+        return self.record()["unsaved"]
 
     def assumed(self) -> dict[str, str]:
         """What Corral took for granted about the env, by topic."""
-        return self._record()["assumed"]
+        return self.record()["assumed"]
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether this user's Corral wrote the folder. It may have been edited since."""
+        return not trust.unsigned([_FOLDER], self.record())
+
+    def unsigned_settings(self, given: Mapping[str, Any]) -> list[trust.Risk]:
+        """What `config.toml` would have run and this user has not signed, unless `given` takes its place."""
+        written = {key.replace("-", "_") for key in self.settings()}
+        settings = {key: value for key, value in vars(self.written_config()).items() if key in written}
+        return trust.unsigned(trust.risks_in(settings, with_member_kwargs_apart(given)), self.record())
 
     def written_config(self) -> Config:
         """What `config.toml` says, to look at. It may not be enough to build the env."""
@@ -187,7 +221,7 @@ class RunFolder:
 
     def trained_config(self) -> Config:
         """The settings as they were when the run last trained, as far as the folder knows."""
-        record = self._record()
+        record = self.record()
         if not self._has_copy(record):
             return self.written_config()
         settings = from_toml(record["trained_with"], self.path / "run.json")
@@ -195,7 +229,7 @@ class RunFolder:
 
     def edits(self) -> list[edits.Edit]:
         """How `config.toml` was changed since the run last trained, in what matters to learning."""
-        if self._has_copy(self._record()):
+        if self._has_copy(self.record()):
             return edits.between(self.trained_config(), self.written_config())
         snapshot = self.snapshots.newest_readable()
         return edits.shown_by_snapshot(snapshot, self.written_config()) if snapshot else []
@@ -232,6 +266,7 @@ class RunFolder:
         return member
 
     def record_event(self, kind: str, step: int, **details: Any) -> None:
+        details = {key: redacted(one) if isinstance(one, str) else one for key, one in details.items()}
         event = {"event": kind, "step": step, "time": time.time(), **details}
         storage.append(Path(self, "events.jsonl"), (storage.to_json(event) + "\n").encode())
 
@@ -242,14 +277,17 @@ class RunFolder:
         )
         return self.path / "incidents" / file.name
 
-    def _record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, Any]:
+        """What `run.json` holds."""
         file = self.path / "run.json"
-        defaults: dict[str, Any] = {"unsaved": [], "assumed": {}, "trained_with": ""}
+        defaults: dict[str, Any] = {"unsaved": [], "assumed": {}, "provenance": {}, "trained_with": ""}
         record = defaults | storage.read_record(file)
         is_sound = (
             isinstance(record["unsaved"], list)
             and all(isinstance(key, str) for key in record["unsaved"])
             and isinstance(record["assumed"], dict)
+            and isinstance(record["provenance"], dict)
+            and all(isinstance(one, dict) for one in record["provenance"].values())
             and isinstance(record["trained_with"], str)
         )
         if not is_sound:

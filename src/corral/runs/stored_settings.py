@@ -1,13 +1,18 @@
 """A `Config` as the plain data that a run folder holds."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from corral.algorithms.config import OWN_SECTION, Config
+from corral.algorithms.own.settings import FromReplayConfig
+from corral.algorithms.record import AlgorithmRecord
 from corral.algorithms.registry import ALGORITHMS
-from corral.config import values
-from corral.config.literals import to_literal
+from corral.config import credentials, values
+from corral.config.algorithms import AlgorithmConfig
+from corral.config.env_kwargs import storable, with_arguments
+from corral.config.literals import LEFT_OUT, to_literal
 from corral.config.settings import Settings, checked
 from corral.pool.recipes import import_name, import_names, written_down
 
@@ -17,7 +22,6 @@ FROM_PYTHON = ("env", "env_kwargs", "member_env_kwargs", "wrappers", *CODE)
 """What a run folder may be unable to write down, beside the callbacks."""
 _GIVEN = "given from Python"
 _STAND_INS = {"env": _GIVEN, **dict.fromkeys(CODE, "given:from Python")}
-_NEED_THE_ALGORITHM = ("algo", OWN_SECTION, "search", "schedule")
 
 
 def as_written(config: Config) -> dict[str, Any]:
@@ -35,12 +39,16 @@ def as_written(config: Config) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in unused}
 
 
+def as_shown(config: Config) -> dict[str, Any]:
+    """The same with a placeholder for each secret, and with `eval_env_kwargs` as a table."""
+    settings = as_written(config) | {"eval_env_kwargs": storable(config.eval_env_kwargs)}
+    return with_arguments(settings, functools.partial(credentials.concealed, keep=False))
+
+
 def as_flat(config: Config) -> dict[str, Any]:
     """The settings by full keys, such as `ppo.clip` and `env_kwargs.size`, to show. What is not plain data is text."""
-    settings = as_written(config)
-    settings["eval_env_kwargs"] = config.eval_env_kwargs
     flat: dict[str, Any] = {}
-    for key, value in settings.items():
+    for key, value in as_shown(config).items():
         if isinstance(value, Mapping):
             flat |= {f"{key}.{name}": _plain(one) for name, one in value.items()}
         else:
@@ -51,6 +59,8 @@ def as_flat(config: Config) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, bool | int | float | str):
         return value
+    if value is LEFT_OUT:
+        return _GIVEN
     return to_literal(list(value) if isinstance(value, tuple) else value) or _GIVEN
 
 
@@ -65,16 +75,32 @@ def parsed(settings: Mapping[str, Any], unsaved: Collection[str]) -> Config:
 
     What could not be written down has a stand-in.
     """
-    checkable = {key: value for key, value in _STAND_INS.items() if key in unsaved} | dict(settings)
+    stored = {key.replace("-", "_"): value for key, value in settings.items()}
+    complete = {key: value for key, value in _STAND_INS.items() if key in unsaved} | stored
     # A `Config` refuses arguments that were left out, since no env could be built from it.
-    unchecked = {"env_kwargs": checked("env_kwargs", checkable.pop("env_kwargs", {}), values.table)}
-    if ":" in str(checkable.get("algo")):
-        for key in checkable.keys() & _NEED_THE_ALGORITHM:
-            unchecked[key] = checked(key, checkable.pop(key), Config.fields_by_key()[key].metadata["parse"])
-    config = Config.from_mapping(checkable)
-    for key, value in unchecked.items():
-        object.__setattr__(config, key, value)
+    arguments = checked("env_kwargs", complete.pop("env_kwargs", {}), values.table)
+    kind = _WithoutAlgorithm if ":" in str(complete.get("algo")) else Config
+    config = kind.from_mapping(complete)
+    object.__setattr__(config, "env_kwargs", arguments)
     return config
+
+
+class _WithoutAlgorithm(Config):
+    """The settings of a run with the user's algorithm, which is never imported, and so checks nothing."""
+
+    @property
+    def record(self) -> AlgorithmRecord:
+        return AlgorithmRecord(title=self.algo, settings=FromReplayConfig, make_learner=NotImplementedError)
+
+    @property
+    def algorithm(self) -> AlgorithmConfig:
+        return self.record.settings()
+
+    def _check_algorithm(self) -> None:
+        pass
+
+    def _check_search(self) -> None:
+        pass
 
 
 def _as_mapping(settings: Settings) -> dict[str, Any]:
