@@ -114,7 +114,7 @@ class Source(Protocol):
 def batch_usage(config: RunSettings, envs: int) -> dict[str, Any]:
     """Tells a batched simulator's host that each member has so many rows. Older runs kept its rows in order."""
     rows = {"member_rows": envs} if config.conventions > 1 else {}
-    return rows | {"follows_task": config.task_defaults, "info_rules": config.info_rules}
+    return rows | {"own_policy": True, "follows_task": config.task_defaults, "info_rules": config.info_rules}
 
 
 def kwargs_usage(config: RunSettings, held_out: Iterable[str] = ()) -> dict[str, Any]:

@@ -19,7 +19,6 @@ _SPIKE_RATIO = 1e4
 _CHATTY_BYTES_PER_STEP = 20
 _SLOW_CLOSE_S = 2.0
 _GENERATORS = {"random": "`random`", "numpy": "`np.random`", "torch": "torch"}
-_SETTINGS = {"observation": "normalise_observations", "reward": "ppo.normalise_rewards"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +49,6 @@ def judge(description: Description, measured: Measurements) -> list[str]:
         *_rewards(measured.rewards),
         *_seeding(measured),
         *_endings(description, measured),
-        *_statistics(description),
         *_output(measured),
     ]
 
@@ -182,14 +180,6 @@ def _endings(description: Description, measured: Measurements) -> Iterator[str]:
         yield (
             f"No episode ended in {len(measured.rewards):,} random steps, and Corral sees no time limit. An env "
             "whose episodes never end gets no score. Set max_episode_steps."
-        )
-
-
-def _statistics(description: Description) -> Iterator[str]:
-    for name, subject in description["running_statistics"]:
-        yield (
-            f"{name} keeps running statistics of the {subject}. No snapshot holds them, so they start afresh in "
-            f"each worker and in evaluation. Remove it, and use Corral's {_SETTINGS[subject]}."
         )
 
 

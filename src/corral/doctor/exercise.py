@@ -31,7 +31,7 @@ def exercise(config: SimulatorConfig, render: bool, action_mask: bool | None = N
     passed = ["import", "construction"]
     seen: dict[str, Any] = {"black": False}
     seating = {"games": {**games.USUAL_SEATING, "action_mask": action_mask}}
-    learning = mask_usage(action_mask) | seating
+    learning = mask_usage(action_mask) | seating | {"own_policy": True}
     try:
         with _open(config, render, learning) as pool:
             renders = render or pool.description["render_mode"] == "rgb_array"
@@ -48,7 +48,7 @@ def exercise(config: SimulatorConfig, render: bool, action_mask: bool | None = N
             incident = dataclasses.replace(
                 incident, summary=failure.refusal_if_repeated or incident.summary, stack=""
             )
-        is_envs_own = is_explained or incident.summary.startswith("BadValue")
+        is_envs_own = is_explained or bool(failure.onset) or incident.summary.startswith("BadValue")
         return {**_failed(incident, phase, passed), "mistake": is_envs_own, "faults": seen.get("faults", [])}
     except SimulatorError as error:
         at = error.incident.phase

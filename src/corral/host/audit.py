@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from .data import games, masks, steps
-from .data.spaces import UNBOUNDED, Leaf, leaves, pick
+from .data.spaces import UNBOUNDED, leaves, pick
 from .envs import generators
-from .envs.values import choices
+from .envs.values import random_values
 
 _REPEATED_STEPS = 50
 _STEPS = 2000
@@ -89,7 +89,7 @@ class Player:
             if leaf.path in legal_choices:
                 arrays[name][:1] = legal_choices[leaf.path]
             elif name in arrays:
-                arrays[name][0] = _random_action(leaf, self._random)
+                arrays[name][0] = random_values(leaf, self._random, 1)[0]
             else:
                 space = self._host.envs[0].action_space
                 space.seed(int(self._random.integers(1 << 31)))
@@ -164,7 +164,7 @@ class GamePlayer(Player):
                 if leaf.path in legal_choices:
                     self._arrays[name][0] = legal_choices[leaf.path]
                 else:
-                    self._arrays[name][0] = [_random_action(leaf, self._random) for _ in group.agents]
+                    self._arrays[name][0] = random_values(leaf, self._random, len(group.agents))
         return {}
 
     def _reward(self) -> float:
@@ -182,18 +182,6 @@ class GamePlayer(Player):
 
     def _standing(self, prefix: str) -> games.Standing:
         return games.Standing.within([self._arrays[prefix + name][0] for name in self._observed])
-
-
-def _random_action(leaf: Leaf, random: np.random.Generator) -> Any:
-    """Uniform in the range, or within 2 of its only bound, or within 1 of zero."""
-    space = leaf.space
-    if ends := choices(leaf):
-        return random.integers(*ends, size=leaf.shape, endpoint=True)
-    low, high = space["low"].astype(float), space["high"].astype(float)
-    has_floor, has_ceiling = bounded(low), bounded(high)
-    low = np.where(has_floor, low, np.where(has_ceiling, high - 2, -1))
-    high = np.where(has_ceiling, high, low + 2)
-    return low + (high - low) * random.random(leaf.shape)
 
 
 def bounded(bound: np.ndarray) -> np.ndarray:

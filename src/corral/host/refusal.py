@@ -5,6 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 _HINT = "corral_hint"
+_ONSET = "corral_onset"
+
+FIRST_STEP, FIRST_EPISODE = "first step", "first episode"
+"""The onsets of a bad value: before a worker has completed a step, and before it has completed an episode."""
 
 
 class Refusal(Exception):
@@ -25,3 +29,11 @@ def add_hint(error: BaseException, hint: Hint) -> None:
 
 def hint_of(error: BaseException) -> Hint | None:
     return vars(error).get(_HINT)
+
+
+def note_onset(error: BaseException, onset: str) -> None:
+    vars(error)[_ONSET] = onset
+
+
+def onset_of(error: BaseException) -> str | None:
+    return vars(error).get(_ONSET)

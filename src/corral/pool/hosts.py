@@ -16,7 +16,10 @@ from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
 
 Reply = dict[str, Any] | None
-"""What `Host.step` returns, in full. After a crash it also has "restarted": which of the worker's envs were cut."""
+"""What `Host.step` returns, in full. After a crash it also has "restarted": which of the worker's envs were cut.
+
+If the crash was in a step, "failed_env" is its `Pool.failed_row`.
+"""
 
 
 INTERRUPTED = "An earlier call was interrupted, so a step may have been lost. Call reset() on all envs first."
@@ -212,7 +215,8 @@ class Hosts:
         reply, lost, before = self._revive(index, failure, None)
         self.arrays["truncated"][self.pool.rows[index]] = lost
         self._restore(index, lost, before, "final_" if self.same_step else "")
-        return {**(reply or {}), "restarted": lost}
+        blame = {"failed_env": self.pool.failed_row(index, failure)} if failure else {}
+        return {**(reply or {}), "restarted": lost, **blame}
 
     def _restore(self, index: int, lost: np.ndarray, before: Arrays, prefix: str) -> None:
         for name, values in before.items():

@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, NoReturn, Self
 
 from corral.config import values
 from corral.config.settings import checked
@@ -21,6 +21,7 @@ from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorE
 from corral.host.data.history import history_layout, read_episode
 from corral.host.data.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
 from corral.host.envs.adapters import says_batched
+from corral.host.refusal import FIRST_STEP
 from corral.pool import episodes
 from corral.pool.agreement import Run
 from corral.pool.budget import RestartBudget
@@ -77,7 +78,8 @@ class Pool(Switchboard):
         `learning` says how a run uses a batched simulator: its `member_rows` for each member, the info key that they
         are `ranked_by`, whether it `follows_task` in clipping actions, whether episodes get `random_ages`, and whether
         the host `finds_device` by a first reset. For any env, `masks` says what to do about its action mask, and
-        `kwargs_set_by` names the setting behind each of its arguments that did not come from `env_kwargs`.
+        `kwargs_set_by` names the setting behind each of its arguments that did not come from `env_kwargs`, and
+        `own_policy` says that a policy of Corral's plays it, so that what such a policy would misread is refused.
         """
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")
@@ -141,7 +143,8 @@ class Pool(Switchboard):
         """Share arrays with the workers. Each entry gets its own rows, then `arguments(rows)`."""
         asked_for, layout = layout, layout | history_layout(self.description, self.size, self.spare_steps)
         with self._first_start():
-            self._require_memory(layout_bytes(layout, self.size))
+            needed_bytes = layout_bytes(layout, self.size) + self.env_bytes
+            require_memory(needed_bytes, f"{self.size:,} envs", "Use fewer envs or members.")
             self.observation_spaces = self._survey.build_all(self.observation_mode)
             self._memory.truncate(layout_bytes(layout, self.size))
             self._attachments = [
@@ -151,6 +154,14 @@ class Pool(Switchboard):
             self.require(dict(enumerate(self._attachments)))
         self.history = map_arrays(self._memory.fileno(), layout, self.size)
         return {name: self.history.pop(name) for name in asked_for}
+
+    @functools.cached_property
+    def env_bytes(self) -> float:
+        """The memory that all envs will take on this machine, judged by a few. Ask before `attach`."""
+        if self.config.backend == "ray":
+            return 0.0
+        with self._first_start():
+            return self._survey.measure_env_bytes(self._workers[0].pid) * self.size
 
     @property
     def closed(self) -> bool:
@@ -197,10 +208,8 @@ class Pool(Switchboard):
         """
         if index in self.busy:
             self._settle(index)
-        if failure is not self._replacing.get(index) and (refusal := self._refusal(index, failure)):
-            self._kill(index)
-            self.close()
-            raise ConfigError(refusal) from None
+        if failure is not self._replacing.get(index):
+            self._stop_if_incurable(index, failure)
         while True:
             self._replacing[index] = failure
             self._kill(index)
@@ -223,6 +232,11 @@ class Pool(Switchboard):
         dead = [other for other, worker in list(self._workers.items()) if worker.has_ended()]
         self._budget.note_replaced(time.monotonic(), dead)
         del self._replacing[index]
+
+    def failed_row(self, index: int, failure: WorkerFailed) -> int | None:
+        """Which of a worker's envs failed. None if none was running, or if they are one batched simulator."""
+        env = failure.incident.env
+        return None if env is None or self.description["batched"] else env - self.rows[index].start
 
     def settle(self) -> None:
         """After an interrupt: wait until every worker is idle, drop its reply, and replace those that failed."""
@@ -277,14 +291,27 @@ class Pool(Switchboard):
             self._release()
             raise
 
-    def _refusal(self, index: int, failure: WorkerFailed) -> str | None:
-        """The mistake that makes it useless to replace this worker, if there is one."""
-        if failure.refusal:
-            return failure.incident.summary
+    def _stop_if_incurable(self, index: int, failure: WorkerFailed) -> None:
+        """Close and raise if it is useless to replace this worker."""
         earlier = self._last_failures.get(index)
+        earlier = None if earlier is failure else earlier
         self._last_failures[index] = failure
-        is_repeat = earlier and earlier is not failure and earlier.refusal_if_repeated
-        return failure.refusal_if_repeated if is_repeat else None
+        refusal = failure.refusal_if_repeated if earlier and earlier.refusal_if_repeated else None
+        if failure.refusal or refusal:
+            self._kill(index)
+            self.close()
+            raise ConfigError(refusal or failure.incident.summary) from None
+        if failure.onset == FIRST_STEP:
+            self._stop(index, failure, "the env returns this from its first step on, which no restart cures")
+        if failure.onset and earlier and earlier.onset:
+            self._stop(index, failure, "a restart has not cured it")
+
+    def _stop(self, index: int, failure: WorkerFailed, reason: str) -> NoReturn:
+        self._kill(index)
+        incident = self._report(failure.incident, False)
+        self.close()
+        message = f"{incident}\nStopping, because {reason}."
+        raise self._error(message, incident, failure) from failure.__cause__
 
     def _repeat(self, index: int, request: Request) -> None:
         outcome = self.require({index: request})[index]
@@ -303,12 +330,9 @@ class Pool(Switchboard):
             and not failure.is_stop
             and not self._budget.spend_on(index, self._asked_at[index], time.monotonic(), failure)
         ):
-            incident = self._report(failure.incident, False)
-            self.close()
             spent = f"{self.config.max_restarts} restarts within an hour are used up"
             reason = spent if self.config.max_restarts else "restarts are off"
-            message = f"{incident}\nStopping, because {reason} (max_restarts)."
-            raise self._error(message, incident, failure) from failure.__cause__
+            self._stop(index, failure, f"{reason} (max_restarts)")
         self._counted = failure
         self.restarts += is_new
         if failure.is_stop:
@@ -353,14 +377,6 @@ class Pool(Switchboard):
             )
         except OSError as error:
             raise ConfigError(f"Cannot start worker {index}: {error}.") from None
-
-    def _require_memory(self, array_bytes: int) -> None:
-        """Refuse before building more than the machine can hold."""
-        is_local = self.config.backend != "ray"
-        env_bytes = self._survey.measure_env_bytes(self._workers[0].pid) if is_local else 0.0
-        require_memory(
-            array_bytes + env_bytes * self.size, f"{self.size:,} envs", "Use fewer envs or members."
-        )
 
     def _count(self, index: int) -> int:
         return self.rows[index].stop - self.rows[index].start

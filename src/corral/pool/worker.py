@@ -45,6 +45,7 @@ class WorkerFailed(Exception):
         types: Sequence[tuple[str, str]] = (),
         is_stop: bool = False,
         refusal_if_repeated: str | None = None,
+        onset: str | None = None,
     ) -> None:
         self.incident = incident
         self.refusal = refusal
@@ -58,6 +59,8 @@ class WorkerFailed(Exception):
         """The worker was ended by a signal that the whole job got, which is no fault of its own."""
         self.refusal_if_repeated = refusal_if_repeated
         """Names a mistake that would explain the failure, unless that was chance."""
+        self.onset = onset
+        """If an env returned a bad value early in its worker's life, how early."""
 
     @classmethod
     def described(cls, incident: Incident, failure: Mapping[str, Any]) -> "WorkerFailed":
@@ -67,6 +70,7 @@ class WorkerFailed(Exception):
             failure["refusal"],
             types=failure["types"],
             refusal_if_repeated=failure["refusal_if_repeated"],
+            onset=failure.get("onset"),
         )
 
 

@@ -29,18 +29,7 @@ _GAMES_TO_SHOW_A_FIXED_SUM = 16
 
 
 def warn_of_running_statistics(description: Mapping[str, Any], prefix: str) -> None:
-    """`prefix` is that of the algorithm's settings, such as `ppo.`."""
-    for wrapper, subject in description["running_statistics"]:
-        if subject == "observation":
-            harm = "so evaluation, a resumed run and a loaded policy see other values than training did"
-            fix = f"let Corral normalise, with {prefix}normalise_observations"
-        else:
-            harm = "and the returns that Corral reports are the scaled ones"
-            fix = "let Corral scale rewards, with normalise_rewards (PPO, APPO, A3C) or reward_scale (SAC)"
-        _warn(
-            f"The wrapper {wrapper} keeps running statistics, which start afresh in every env and are not "
-            f"saved, {harm}. Remove it, and {fix}."
-        )
+    """The hosts refuse these wrappers."""
 
 
 def _warn_of_sizes(learner: Learner, description: Mapping[str, Any]) -> None:
@@ -149,7 +138,6 @@ class Cautions:
         self._given: set[str] = set()
         self._fragments = 0
         self._return_variances = {own: np.zeros(learner.members) for own in learner.learners}
-        warn_of_running_statistics(description, learner.config.algorithm.prefix)
         _warn_of_idle_settings(learner)
         _warn_of_emulated_bf16(trainer)
         for own in learner.learners:

@@ -10,11 +10,12 @@ from .. import progress
 from ..data import games, masks, spaces
 from ..progress import Progress
 from . import adapters, build, curricula, generators, infos, masking, returns
-from .adapters import agents, layers, masked
+from .adapters import agents, layers, masked, reset_trial
 from .episode_infos import BatchEpisodeInfos
+from .normalisers import refuse_normalisers
 from .notices import Notices
 from .operations import STEERING
-from .running_statistics import running_statistics
+from .probation import Probation
 
 
 class BatchHolder:
@@ -26,6 +27,8 @@ class BatchHolder:
         self._make = make
         self.simulator: Any = None
         self._was_reset = False
+        self.probation = Probation()
+        self.has_own_policy = bool(recipe["placement"]["learning"].get("own_policy"))
         self._mask_wish = masking.wish_in(recipe["placement"])
         self.masked: masked.Masked | None = None
         self.generators = generators.for_placement(recipe["placement"])
@@ -44,6 +47,11 @@ class BatchHolder:
                 self.simulator = self._make(rows)
                 self.notices.env_names.append(build.class_name(self.simulator.env))
                 self.simulator.say = functools.partial(self.notices.add, 0)
+                if self.has_own_policy:
+                    refuse_normalisers(self.simulator.env)
+                if self.simulator.autoreset is None:
+                    on_step = functools.partial(self.progress.enter, progress.CONSTRUCTION)
+                    self.simulator.autoreset = reset_trial.find_mode(self.simulator, on_step)
                 if placement["learning"].get("finds_device"):
                     self.simulator.find_device()
                 if agents.are_declared(self.simulator.env):
@@ -64,7 +72,8 @@ class BatchHolder:
             simulator = masked.Unmasked(simulator, self.notices.env)
         if info_format in infos.FOR_TRAINING:
             simulator = layers.WithLogs(simulator, learning.get("ranked_by") if members > 1 else None)
-        if rules := learning.get("info_rules"):
+        rules = learning.get("info_rules") or ()
+        if rules or (self.description["game"] and info_format in infos.FOR_TRAINING):
             simulator = BatchEpisodeInfos(simulator, rules)
         if learning.get("follows_task") and (clip := self.description["task_defaults"].get("action_clip")):
             simulator = layers.ClippedActions(simulator, clip)
@@ -92,6 +101,7 @@ class BatchHolder:
                 yield
         except Exception as error:
             returns.refuse_if_half_ported(error)
+            self.probation.judge(error)
             raise
 
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
@@ -165,6 +175,5 @@ class BatchHolder:
             "differs_by_position": simulator.differs_by_position,
             "task_defaults": simulator.find("task_defaults", None) or {},
             "autoreset": simulator.autoreset,
-            "autoreset_is_guess": simulator.autoreset_is_guess,
-            "running_statistics": running_statistics(simulator.env),
+            "autoreset_is_guess": False,
         }

@@ -9,23 +9,34 @@ import numpy as np
 from ..data.spaces import Leaf, pick
 from ..data.tensors import copied, is_tensor, like, to_numpy
 from .notices import Notices
-from .values import BadValue, NonFiniteRows, cast, is_learnable, non_finite_rows, whole_number_check
+from .values import (
+    FIT_THE_SPACE,
+    BadValue,
+    NonFiniteRows,
+    cast,
+    is_learnable,
+    non_finite_rows,
+    whole_number_check,
+)
 
 
 class BatchReader:
-    def __init__(self, leaves: Sequence[Leaf], notices: Notices, finite: bool) -> None:
+    def __init__(
+        self, leaves: Sequence[Leaf], notices: Notices, finite: bool, checks_choices: bool = False
+    ) -> None:
         """With `finite`, values that a learner cannot take are found and left out."""
         self._leaves = leaves
-        self._checks = [whole_number_check(leaf, notices) for leaf in leaves]
+        self._checks = [whole_number_check(leaf, notices, checks_choices) for leaf in leaves]
         self._has_checks = any(self._checks)
         self._finite = finite
 
     def read(
-        self, observation: Any, shown: Sequence[Any], rows: np.ndarray | None = None
+        self, observation: Any, shown: Sequence[Any], rows: np.ndarray | None = None, terminated: Any = None
     ) -> tuple[list[Any], NonFiniteRows]:
         """The leaves [all rows, ...], of the same kind as `shown`, and the rows that were not finite.
 
         Those rows have the values of `shown` instead. Only `rows` are checked, or all if it is None.
+        `terminated` [all rows] marks those whose observation is the final one of a terminated episode.
         """
         batch = self.leaves_of(observation, shown)
         if not (self._finite or self._has_checks or is_tensor(shown[0])):
@@ -44,9 +55,11 @@ class BatchReader:
             # Unlike NumPy, torch does not cast when it writes some rows.
             stored = batch[position] = _as_dtype_of(target, given) if check or is_tensor(given) else given
             if check and rows is None:
-                check.check(given, stored, numbers)
+                check.check(given, stored, numbers, terminated)
             elif check and len(numbers):
-                check.check(given[rows], stored[rows], numbers)
+                check.check(
+                    given[rows], stored[rows], numbers, None if terminated is None else terminated[rows]
+                )
         return batch, spoiled
 
     def leaves_of(self, observation: Any, shown: Sequence[Any]) -> list[Any]:
@@ -54,7 +67,7 @@ class BatchReader:
         return [self._leaf(leaf, observation, target) for leaf, target in zip(self._leaves, shown)]
 
     def read_each(
-        self, observations: Sequence[Any], shown: Sequence[Any], rows: np.ndarray
+        self, observations: Sequence[Any], shown: Sequence[Any], rows: np.ndarray, terminated: Any = None
     ) -> tuple[list[Any], NonFiniteRows]:
         """As `read`, for one observation per row, of which only those in `rows` exist."""
         tree: dict[Any, Any] = {}
@@ -67,16 +80,20 @@ class BatchReader:
             for name in branches:
                 branch = branch.setdefault(name, {})
             branch[key] = whole
-        return self.read(tree[None], shown, rows)
+        return self.read(tree[None], shown, rows, terminated)
 
     def _leaf(self, leaf: Leaf, observation: Any, target: Any) -> Any:
         try:
             values = like(target, pick(observation, leaf.path))
         except (LookupError, TypeError, ValueError) as error:
-            raise BadValue(f"{leaf.label('observation')} does not fit its space ({error!r})") from None
+            raise BadValue(
+                f"{leaf.label('observation')} does not fit its space ({error!r}). {FIT_THE_SPACE}"
+            ) from None
         if values.shape != target.shape:
             found, expected = tuple(values.shape), tuple(target.shape)
-            raise BadValue(f"{leaf.label('observation')} has shape {found}, but should have {expected}")
+            raise BadValue(
+                f"{leaf.label('observation')} has shape {found}, but should have {expected}. {FIT_THE_SPACE}"
+            )
         return values
 
 

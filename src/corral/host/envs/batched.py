@@ -5,6 +5,7 @@ Such a simulator steps all its rows or none. A row that is told to reset or skip
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..data import spaces, steps
 from ..data.shared import Arrays
 from ..data.tensors import to_numpy
 from ..progress import Progress
-from . import batch_infos, build, infos
+from . import batch_infos, build, info_numbers, infos
 from .adapters import vector
 from .adapters.vector import DISABLED, SAME_STEP, is_one_per_row
 from .batch_holder import BatchHolder
@@ -23,7 +24,7 @@ from .batch_trees import BatchReader
 from .blow_ups import BlowUps
 from .notices import reply_key
 from .single import episode_seed
-from .values import BadValue, NonFiniteRows, is_learnable, non_finite_rows
+from .values import NonFiniteRows, is_learnable, non_finite_rows, not_one_per_row
 
 NO_FINALS = (
     "This simulator resets inside its step and does not give an episode's final observation, so the one "
@@ -64,7 +65,7 @@ class BatchedHost(BatchHolder):
         self.same_step = np.full(rows, same_step)
         """Rows whose reader wants an ended episode reset in the same step, whatever the simulator's own mode."""
         self._leaves = spaces.leaves(space)
-        self._reader = BatchReader(self._leaves, self.notices, self._training)
+        self._reader = BatchReader(self._leaves, self.notices, self._training, self.has_own_policy)
         self._blow_ups = BlowUps(arrays, self.notices, self.progress, strict=False)
         self._actions = [array for name, array in arrays.items() if name.startswith("action.")]
         self.observe_into(arrays)
@@ -102,6 +103,7 @@ class BatchedHost(BatchHolder):
 
     def advance(self) -> None:
         self._run(progress.STEP, self._advance)
+        self.probation.has_stepped = True
 
     def _run(self, phase: int, request: Callable[..., None], *arguments: Any) -> None:
         self.progress.enter(phase)
@@ -144,12 +146,13 @@ class BatchedHost(BatchHolder):
             self._waiting = self._nobody
         actions = spaces.assemble(self.description["action_space"], map(np.ndarray.copy, self._actions))
         observation, reward, terminated, truncated, info = simulator.step(actions)
-        batch, spoiled = self._reader.read(observation, self._observations)
+        terminated, truncated = self._per_row("terminated", terminated), self._per_row("truncated", truncated)
+        shows_final = None if simulator.autoreset == SAME_STEP else terminated
+        batch, spoiled = self._reader.read(observation, self._observations, None, shows_final)
         restarted = self._waiting
         absent = restarted if self._sitting_out is self._nobody else restarted | self._sitting_out
         valid = _but_not(np.logical_not(commands), absent)  # The command to step is 0.
         reward = np.where(valid, self._per_row("reward", reward), 0)
-        terminated, truncated = self._per_row("terminated", terminated), self._per_row("truncated", truncated)
         done = np.logical_or(terminated, truncated)
         if simulator.autoreset == SAME_STEP:
             self._fresh, self._waiting = done, self._nobody
@@ -166,7 +169,7 @@ class BatchedHost(BatchHolder):
             self._info = self._final_info = batch_infos.table(info, len(ended))
         blown: NonFiniteRows = {}
         if simulator.autoreset == SAME_STEP and any_ended:
-            blown = self._take_finals(ended & self._fresh, info)
+            blown = self._take_finals(ended & self._fresh, terminated, info)
         if self._training and not is_learnable(reward):
             blown = {**non_finite_rows("reward", reward, range(len(reward))), **blown}
         bad_starts: NonFiniteRows = {}
@@ -206,7 +209,7 @@ class BatchedHost(BatchHolder):
             )
         if info_format in infos.FOR_TRAINING:
             if self._final_info and len(ended):
-                numbers = map(infos.scalars, batch_infos.dicts(self._final_info, rows[ended]))
+                numbers = map(info_numbers.scalars, batch_infos.dicts(self._final_info, rows[ended]))
                 reply["final_info"] = dict(zip(ended.tolist(), numbers))
         elif self._info or len(ended):
             pack = batch_infos.dicts if info_format == "dicts" else batch_infos.columns
@@ -265,6 +268,8 @@ class BatchedHost(BatchHolder):
         self._hidden = self._nobody
         for target, values in zip(self._observations, batch):
             target[:] = values
+        if any_ended:
+            self.probation.has_ended_episode = True
         if any_ended and simulator.autoreset == SAME_STEP:
             self._hidden = ended & self._fresh & ~self.same_step
             self._swap(self._hidden.nonzero()[0])
@@ -278,7 +283,7 @@ class BatchedHost(BatchHolder):
         elif any_ended and not self._training and _any(late := _but_not(self._ended, self._fresh)):
             self._warnings[_LATE_RESET] = late
 
-    def _take_finals(self, mask: np.ndarray, info: dict) -> NonFiniteRows:
+    def _take_finals(self, mask: np.ndarray, terminated: np.ndarray, info: dict) -> NonFiniteRows:
         """Keep these rows' final observations and infos. Returns the rows that were not finite.
 
         Call it before the new observations are written, because the old ones are the fallback.
@@ -290,15 +295,19 @@ class BatchedHost(BatchHolder):
             self._warnings[NO_FINALS] = mask
             finals = self._observations
         elif is_one_per_row(given):
-            finals, spoiled = self._reader.read_each(given, self._observations, rows)
+            finals, spoiled = self._reader.read_each(given, self._observations, rows, terminated)
         else:
-            finals, spoiled = self._reader.read(given, self._observations, rows)
+            finals, spoiled = self._reader.read(given, self._observations, rows, terminated)
         _copy_rows(self._finals, finals, rows)
         final_info = info.get("final_info")
-        if isinstance(final_info, dict):
-            self._final_info = batch_infos.table(final_info, len(mask))
+        if isinstance(final_info, Mapping):
+            table = batch_infos.table(final_info, len(mask))
         elif is_one_per_row(final_info):  # As before Gymnasium 1.0.
-            self._final_info = batch_infos.from_dicts(final_info)
+            table = batch_infos.from_dicts(final_info)
+        else:
+            return spoiled
+        # A row that the host's own time limit ends is in no final info.
+        self._final_info = batch_infos.overlaid(self._info, table, mask) if self.imposed_limit else table
         return spoiled
 
     def _take_reset(self, mask: np.ndarray, observation: Any, info: dict) -> None:
@@ -324,7 +333,7 @@ class BatchedHost(BatchHolder):
     def _per_row(self, name: str, values: Any) -> np.ndarray:
         array = to_numpy(values)
         if array.size != len(self._rows):
-            raise BadValue(f"{name} has shape {array.shape}, but there are {len(self._rows)} envs")
+            raise not_one_per_row(name, array.shape, len(self._rows))
         return array.reshape(-1)
 
 

@@ -222,13 +222,16 @@ def _calls_an_env(error: Exception) -> bool:
     return is_wrapper or package in ("corral", "corral_host", "gymnasium", "gym")
 
 
-def as_flag(name: str, flag: Any, reward: Any, say: Say) -> bool:
+def as_flag(name: str, flag: Any, reward: Any) -> bool:
     """`terminated` or `truncated`, given as anything but a bool. A list of one false value would count as true."""
     values = np.ravel(to_numpy(flag)) if flag is not None else np.zeros(1)
     if values.size != 1 or values.dtype.kind not in "biuf":
         raise Refusal(f"The env's step() returned {flag!r} as {name}, which must be one bool. {STEP_FORM}")
-    if values[0] not in (0, 1) or (isinstance(reward, (bool, np.bool_)) and values.dtype.kind == "f"):
-        say(
-            f"The env's step() returns a number as {name}, and all but 0 end the episode. Are its values swapped?"
+    is_count = values[0] >= 0 and values[0] % 1 == 0
+    is_plain_flag = values.dtype.kind != "f" and values[0] in (0, 1)
+    if not is_count or (isinstance(reward, (bool, np.bool_)) and not is_plain_flag):
+        raise Refusal(
+            f"The env's step() returned {flag!r} as {name} and {reward!r} as reward. Are its values swapped? "
+            f"Give the reward as a float and the flags as bools. {STEP_FORM}"
         )
     return bool(values[0])

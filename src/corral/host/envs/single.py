@@ -11,15 +11,16 @@ from .. import progress
 from ..data import history, info_table, spaces, steps
 from ..data.shared import Arrays
 from ..progress import ENV, Progress
-from . import build, episode_infos, generators, goals, infos, masking, returns
+from . import build, episode_infos, generators, goals, info_numbers, infos, masking, returns, summaries
 from .blow_ups import BlowUps
 from .copies import Copies
 from .infos import Info
 from .mask_mistakes import UnusedMask, suspect_inversion
+from .normalisers import refuse_normalisers
 from .notices import Notices, reply_key
 from .operations import OPERATIONS, STEER, STEERING
 from .own_state import OwnStates, keeps_state
-from .running_statistics import running_statistics
+from .probation import Probation
 from .trees import ActionReader, NotFinite, ObservationWriter
 from .values import FLOAT32_MAX, NonFinite, lone_number, non_finite_rows
 
@@ -40,17 +41,19 @@ class Host:
         self._recipes = recipes
         self._builders: dict[int, Callable[[int], Any]] = {}
         self._placement = recipes[0]["placement"]
+        self._has_own_policy = bool(self._placement["learning"].get("own_policy"))
         self._generators = generators.for_placement(self._placement)
         self._is_seeded_by_module = False
         """Whether importing the env set NumPy's generator. Its seed is then the user's choice, and stays."""
         self._own_states: OwnStates | None = None
         self._were_reset: set[int] = set()
+        self._probation = Probation()
         self._mask_wish = masking.wish_in(self._placement)
         self._unused_mask: UnusedMask | None = None
         self.notices = Notices(self._placement["first_index"])
         self._copies = Copies(self.notices.env)
         rules = self._placement["learning"].get("info_rules")
-        self._info_rules = rules and episode_infos.Rules(rules, functools.partial(self.notices.add, 0))
+        self._info_rules = rules and summaries.Rules(rules, functools.partial(self.notices.add, 0))
 
     def build(self, count: int) -> dict[str, Any]:
         """Build envs until there are `count`, and describe them."""
@@ -67,7 +70,6 @@ class Host:
             "time_limit": build.time_limit(env),
             "metadata": dict(getattr(env, "metadata", None) or {}),  # robosuite's is None.
             "render_mode": getattr(env, "render_mode", None),
-            "running_statistics": running_statistics(*self.envs),
             "keeps_state": any(map(keeps_state, self.envs)),
             "game": _groups_of(env),
         }
@@ -93,13 +95,14 @@ class Host:
         self._info_format = info_format
         self._actions = ActionReader(self.description["action_space"], arrays)
         self._writer, self._final_writer = (
-            ObservationWriter(prefix, space, arrays, self.progress, self.notices, self._training)
+            ObservationWriter(
+                prefix, space, arrays, self.progress, self.notices, self._training, self._has_own_policy
+            )
             for prefix in ("obs", "final_obs")
         )
         self._blow_ups = BlowUps(arrays, self.notices, self.progress, info_format == "strict")
         self._recorder = history.Recorder(self._history, arrays)
         self._own_states = OwnStates(arrays) if "env_state" in arrays else None
-        self._has_stepped = False
         self._table_packer = infos.TablePacker(arrays.get(info_table.NAME))
         self._observations: list[Any] = [None] * len(self.envs)
         self._infos: list[Info] = [{} for _ in self.envs]
@@ -128,10 +131,12 @@ class Host:
         except Exception as error:
             returns.refuse_if_half_ported(error)
             self._hint_at_mask(error, illegal)
-            if not (resets or self._has_stepped):
+            if not (resets or self._probation.has_stepped):
                 returns.refuse_unfinished_port(error, sorted(self.notices.topics))
+            self._probation.judge(error)
             raise
-        self._has_stepped = self._has_stepped or not resets
+        if not resets:
+            self._probation.has_stepped = True
         if self._unused_mask and (illegal or not self._unused_mask.is_watched):
             self._unused_mask = None
         if self.notices.pending:
@@ -156,13 +161,17 @@ class Host:
                 observations[index], earned, terminated, truncated, info = env.step(actions[index])
                 try:
                     reward[index] = earned
-                except TypeError:
+                except Exception:
                     reward[index] = lone_number(earned)
-                if terminated or truncated:
-                    has_ended = self._note_flags(index, terminated, truncated, earned)
-                    if has_ended and self._same_step:
-                        finals[index] = self._take_final(index, info)
-                        info = self._reset(index, {})
+                try:
+                    if not (terminated or truncated):
+                        step_infos.append(info)
+                        continue
+                except Exception:  # An array of several flags, which `_note_flags` refuses.
+                    pass
+                if self._note_flags(index, terminated, truncated, earned) and self._same_step:
+                    finals[index] = self._take_final(index, info)
+                    info = self._reset(index, {})
             else:
                 reward[index], self._valid[index], info = 0.0, False, {}
                 if commands[index] == steps.RESET:
@@ -240,6 +249,8 @@ class Host:
     def _accept(self, index: int, env: Any) -> None:
         """Check a new env's spaces, and put Corral's hooks on its `reset` and `step`."""
         self._check_spaces(index, env)
+        if self._has_own_policy:
+            refuse_normalisers(env)
         env = masking.own_env(env)
         self._copies.admit(index, env)
         if build.library_of(env) == "gymnasium":
@@ -270,6 +281,8 @@ class Host:
         if self._mask_wish == masking.MENTION:
             self._mention_mask(index, info)
         self._were_reset.add(index)
+        if self._probation.has_stepped:
+            self._probation.has_ended_episode = True
         self.progress.enter(phase, index)
         return info
 
@@ -301,15 +314,14 @@ class Host:
         # The envs before this one have survived their actions.
         if self._unused_mask and index == min(illegal, default=None):
             self._unused_mask.blame(error, self.notices.env(index), illegal[index])
-        if self._mask_wish == masking.USE and index == 0 and not self._has_stepped:
+        if self._mask_wish == masking.USE and index == 0 and not self._probation.has_stepped:
             suspect_inversion(error)
 
     def _note_flags(self, index: int, terminated: Any, truncated: Any, reward: Any) -> bool:
         """Store an env's flags, and return whether its episode has ended."""
         if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
-            say = functools.partial(self.notices.add, index)
-            terminated = returns.as_flag("terminated", terminated, reward, say)
-            truncated = returns.as_flag("truncated", truncated, reward, say)
+            terminated = returns.as_flag("terminated", terminated, reward)
+            truncated = returns.as_flag("truncated", truncated, reward)
         self._terminated[index] = bool(terminated)
         self._truncated[index] = bool(truncated)
         return bool(terminated or truncated)
@@ -321,7 +333,9 @@ class Host:
         """Keep an episode's last info and observation, which a reset may overwrite."""
         info = infos.detached(info if type(info) is dict else self._as_info(index, info))
         try:
-            return info, self._final_writer.write([self._observations[index]], index)
+            return info, self._final_writer.write(
+                [self._observations[index]], index, [self._terminated[index]]
+            )
         except NotFinite as found:
             self._blow_up(index, found.rows[index])
             return info, {}
@@ -349,7 +363,7 @@ class Host:
                         self._blow_up(index, found)
                         finals[index] = ({}, {})
                     self._reset(index, {})
-        numbers = {index: infos.scalars(info) for index, (info, _) in finals.items() if info}
+        numbers = {index: info_numbers.scalars(info) for index, (info, _) in finals.items() if info}
         return {"final_info": numbers} if numbers else None
 
     def _blow_up(self, index: int, found: NonFinite) -> None:

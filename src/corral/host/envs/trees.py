@@ -11,7 +11,15 @@ from ..data.spaces import Description, Leaf, assemble, pick
 from ..data.steps import named_leaves
 from ..progress import ENV, Progress
 from .notices import Notices
-from .values import BadValue, NonFiniteRows, cast, is_learnable, non_finite_rows, whole_number_check
+from .values import (
+    FIT_THE_SPACE,
+    BadValue,
+    NonFiniteRows,
+    cast,
+    is_learnable,
+    non_finite_rows,
+    whole_number_check,
+)
 
 
 class NotFinite(Exception):
@@ -32,10 +40,11 @@ class ObservationWriter:
         progress: Progress,
         notices: Notices,
         finite: bool,
+        checks_choices: bool,
     ) -> None:
         """With `finite`, `write` raises `NotFinite` for values that a learner cannot take."""
         self._leaves = named_leaves(prefix, space)
-        self._checks = [whole_number_check(leaf, notices) for leaf in self._leaves.values()]
+        self._checks = [whole_number_check(leaf, notices, checks_choices) for leaf in self._leaves.values()]
         self._arrays = arrays
         self._progress = progress
         self._finite = finite
@@ -43,8 +52,11 @@ class ObservationWriter:
         is_lone = "dtype" in space and np.dtype(space["dtype"]).kind == "f"
         self._lone = arrays[f"{prefix}.0"] if is_lone else None
 
-    def write(self, observations: Sequence[Any], first: int = 0) -> dict[str, list]:
-        """Write the envs from `first` on. Returns the leaves that must travel by message."""
+    def write(self, observations: Sequence[Any], first: int = 0, is_terminal: Any = None) -> dict[str, list]:
+        """Write the envs from `first` on. Returns the leaves that must travel by message.
+
+        `is_terminal` is as `WholeNumberCheck.check` takes it.
+        """
         if (
             self._lone is not None
             and len(observations) == len(self._lone)
@@ -68,7 +80,7 @@ class ObservationWriter:
         for name, batch, check in zip(self._leaves, batches, self._checks):
             if check:
                 stored = self._arrays[name][first:stop] = cast(batch, self._arrays[name].dtype)
-                check.check(batch, stored, range(first, stop))
+                check.check(batch, stored, range(first, stop), is_terminal)
             elif name in self._arrays:
                 self._arrays[name][first:stop] = batch
             else:
@@ -101,10 +113,10 @@ class ObservationWriter:
                 try:
                     _stack(leaf, [observation], check is not None)
                 except BadValue as problem:
-                    raise BadValue(f"{leaf.label('observation')} {problem}") from None
+                    raise BadValue(f"{leaf.label('observation')} {problem}. {FIT_THE_SPACE}") from None
                 except (LookupError, OverflowError, TypeError, ValueError) as error:
                     raise BadValue(
-                        f"{leaf.label('observation')} does not fit its space ({error!r})"
+                        f"{leaf.label('observation')} does not fit its space ({error!r}). {FIT_THE_SPACE}"
                     ) from None
 
 

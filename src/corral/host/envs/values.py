@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, NamedTuple, Sequence
+import contextlib
+import reprlib
+from typing import Any, Dict, NamedTuple, Sequence, Sized
 
 import numpy as np
 
-from ..data.spaces import Leaf, summary
+from ..data.spaces import UNBOUNDED, Leaf, summary
 from ..data.tensors import is_tensor, like, to_numpy
+from ..refusal import Refusal
 from .notices import Notices
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FEW_VALUES = 64
 """Up to here, Python's `min` and `max` are quicker than NumPy's."""
+_SEVERAL_REWARDS = (
+    "If these are objectives, weigh and add them in a wrapper, as MO-Gymnasium's LinearReward does. "
+    "If they are the rewards of several agents, give the env PettingZoo's interface."
+)
+FIT_THE_SPACE = "Return what observation_space declares, or declare what the env returns."
 
 
 class BadValue(Exception):
@@ -30,11 +38,21 @@ NonFiniteRows = Dict[int, NonFinite]
 
 
 def lone_number(reward: Any) -> float:
-    if isinstance(reward, (int, float)):
-        return float(reward)
-    if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
-        raise BadValue(f"reward is {reward!r}, but it must be one number")
-    return float(np.asarray(reward).item())
+    """A reward that may be inside a list, an array or a tensor."""
+    with contextlib.suppress(OverflowError, TypeError, ValueError):
+        array = to_numpy(float(reward) if isinstance(reward, int) else reward)
+        if array.size == 1 and array.dtype.kind in "biuf":
+            return float(array.item())
+    advice = _SEVERAL_REWARDS if isinstance(reward, Sized) else "Return 0.0 where nothing is earned."
+    raise BadValue(f"reward is {reprlib.repr(reward)}, but it must be one number. {advice}")
+
+
+def not_one_per_row(name: str, shape: Sequence[int], rows: int) -> BadValue:
+    """The error for a batched simulator's rewards or flags."""
+    advice = f" {_SEVERAL_REWARDS}" if name == "reward" and len(shape) > 1 else ""
+    return BadValue(
+        f"{name} has shape {tuple(shape)}, but there are {rows} envs. Return one for each.{advice}"
+    )
 
 
 def is_learnable(values: Any) -> bool:
@@ -57,34 +75,56 @@ def non_finite_rows(label: str, values: Any, rows: Sequence[int]) -> NonFiniteRo
 
 
 class WholeNumberCheck:
-    """Notices the values of an integer leaf that its dtype changes, or that are none of its choices."""
+    """Refuses the values of an integer leaf that its dtype changes, or that are none of its choices."""
 
-    def __init__(self, leaf: Leaf, notices: Notices) -> None:
+    def __init__(self, leaf: Leaf, notices: Notices, checks_choices: bool) -> None:
         self._leaf = leaf
         self._notices = notices
-        self._is_lossless = True
-        self._choices = choices(leaf)
-        """None for a Box, and once a value beyond them has been noticed."""
+        self._choices = choices(leaf) if checks_choices else None
+        self._bounds: dict[Any, list[Any]] = {}
+        """The lowest and highest choices by the device that they are on, which is None for NumPy."""
         if self._choices:
             self._always_allowed = int(np.max(self._choices[0])), int(np.min(self._choices[1]))
 
-    def check(self, given: Any, stored: Any, rows: Sequence[int]) -> None:
-        """`given` [len(rows), ...] is what the envs returned, and `stored` the same in the leaf's dtype."""
-        if self._is_lossless and given.dtype != stored.dtype:
+    def check(self, given: Any, stored: Any, rows: Sequence[int], is_terminal: Any = None) -> None:
+        """`given` [len(rows), ...] is what the envs returned, and `stored` the same in the leaf's dtype.
+
+        `is_terminal` [len(rows)] marks the final observations of terminated episodes. No network reads those,
+        so they may be beyond the choices.
+        """
+        is_wrong = self.misfits(given, stored, is_terminal)
+        if is_wrong is not None:
+            self.refuse_any(is_wrong, given, rows)
+
+    def misfits(self, given: Any, stored: Any, is_terminal: Any) -> Any:
+        """Where the values do not fit, without waiting for a device. None if they surely all do."""
+        is_changed = given != stored if given.dtype != stored.dtype else None
+        if not self._choices or self._is_surely_allowed(stored):
+            return is_changed
+        device = stored.device if is_tensor(stored) else None
+        if device not in self._bounds:
+            self._bounds[device] = [like(stored, bound) for bound in self._choices]
+        lowest, highest = self._bounds[device]
+        is_beyond = (stored < lowest) | (stored > highest)
+        if is_terminal is not None:
+            is_beyond &= (like(stored, is_terminal) == 0).reshape(-1, *[1] * (stored.ndim - 1))
+        return is_beyond if is_changed is None else is_changed | is_beyond
+
+    def refuse_any(self, is_wrong: Any, given: Any, rows: Sequence[int]) -> None:
+        if not is_wrong.any():
+            return
+        place = tuple(np.argwhere(to_numpy(is_wrong))[0].tolist())
+        value = to_numpy(given[place])
+        if cast(value, self._leaf.dtype) == value:
+            problem = "A policy would see only zeros in its place. Declare a space that holds every value."
+        else:
             problem = (
-                "has fractions or numbers that its dtype cannot hold, so they are cut or wrap around. "
-                "Scale them to fit, or declare a Box of floats."
+                "Its dtype would cut that off or wrap it around. Round it to fit, or declare a Box of floats."
             )
-            # What is not finite has rules of its own in training, but any other reader gets a wrong number.
-            self._is_lossless = not self._notice(given != stored, given, rows, problem)
-        if self._choices and not self._is_surely_allowed(stored):
-            lowest, highest = (like(stored, bound) for bound in self._choices)
-            problem = (
-                "has values outside that space. A policy cannot tell such choices apart or learn from them. "
-                "Declare a space that holds every value."
-            )
-            if self._notice((stored < lowest) | (stored > highest), given, rows, problem):
-                self._choices = None
+        raise Refusal(
+            f"{self._leaf.label('observation')} is declared as {summary(self._leaf.space)}, but "
+            f"{self._notices.env(int(rows[place[0]]))} gave {value}. {problem}"
+        )
 
     def _is_surely_allowed(self, stored: Any) -> bool:
         lowest, highest = self._always_allowed
@@ -93,19 +133,26 @@ class WholeNumberCheck:
             return lowest <= min(numbers) and max(numbers) <= highest
         return False
 
-    def _notice(self, is_wrong: Any, given: Any, rows: Sequence[int], problem: str) -> bool:
-        if not is_wrong.any():
-            return False
-        place = tuple(np.argwhere(to_numpy(is_wrong))[0].tolist())
-        text = f"{self._leaf.label('observation')} is declared as {summary(self._leaf.space)}, but {problem}"
-        self._notices.add(int(rows[place[0]]), text, str(to_numpy(given[place])))
-        return True
 
+def whole_number_check(leaf: Leaf, notices: Notices, checks_choices: bool = True) -> WholeNumberCheck | None:
+    """None for a leaf of floats, of objects, or of nothing.
 
-def whole_number_check(leaf: Leaf, notices: Notices) -> WholeNumberCheck | None:
-    """None for a leaf of floats, of objects, or of nothing."""
+    Only Corral's own policies need `checks_choices`. Any other reader gets such a value as it is.
+    """
     is_whole = np.dtype(leaf.dtype).kind in "biu" and 0 not in leaf.shape
-    return WholeNumberCheck(leaf, notices) if is_whole else None
+    return WholeNumberCheck(leaf, notices, checks_choices) if is_whole else None
+
+
+def random_values(leaf: Leaf, random: np.random.Generator, rows: int) -> np.ndarray:
+    """[rows, ...] uniform in the leaf's range, or within 2 of its only bound, or within 1 of zero."""
+    shape = (rows, *leaf.shape)
+    if ends := choices(leaf):
+        return random.integers(*ends, size=shape, endpoint=True).astype(leaf.dtype)
+    low, high = leaf.space["low"].astype(float), leaf.space["high"].astype(float)
+    has_floor, has_ceiling = np.abs(low) < UNBOUNDED, np.abs(high) < UNBOUNDED
+    low = np.where(has_floor, low, np.where(has_ceiling, high - 2, -1))
+    high = np.where(has_ceiling, high, low + 2)
+    return (low + (high - low) * random.random(shape)).astype(leaf.dtype)
 
 
 def choices(leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
@@ -119,7 +166,7 @@ def choices(leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def cast(given: np.ndarray, dtype: Any) -> np.ndarray:
-    """NumPy's own conversion, without its warning, since `WholeNumberCheck` gives a better one."""
+    """NumPy's own conversion, without its warning, since `WholeNumberCheck` refuses what it changes."""
     if given.dtype == dtype:
         return given
     with np.errstate(invalid="ignore"):

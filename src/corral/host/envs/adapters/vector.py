@@ -16,15 +16,6 @@ from .. import build, returns
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 _HONOUR_MASKS = ("SyncVectorEnv", "AsyncVectorEnv", "CorralVectorEnv")
 FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
-_GUESS = (
-    "This batched env does not say when it resets an env whose episode has ended, so Corral guesses {mode}. "
-    "If that is wrong, episodes and their returns are wrong too. Set metadata['autoreset_mode'] to 'NextStep' "
-    "(in the step after the last one), 'SameStep' (in the last step) or 'Disabled' (only when told)."
-)
-_GUESS_CORRECTED = (
-    "This batched env gives final observations in its info, so Corral now takes it for SameStep. "
-    "Set metadata['autoreset_mode'] to 'SameStep'."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,12 +67,11 @@ class Adapter:
         self.rows = int(self.find("num_envs"))
         self.metadata = dict(self.find("metadata", {}))
         mode = self.metadata.pop("autoreset_mode", None) or self.find("autoreset_mode", None)
-        self.autoreset_is_guess = False
         if mode is None:
-            mode, is_known = _customary_mode(build.layers(env)[-1])
-            self.autoreset_is_guess = not is_known and type(self) is Adapter  # A family's adapter knows.
-        self.autoreset: str = getattr(mode, "value", mode)
-        if self.autoreset not in (NEXT_STEP, SAME_STEP, DISABLED):
+            mode = _customary_mode(build.layers(env)[-1], is_of_family=type(self) is not Adapter)
+        self.autoreset: Any = getattr(mode, "value", mode)
+        """None until the host has found it out by a trial."""
+        if self.autoreset not in (NEXT_STEP, SAME_STEP, DISABLED, None):
             raise build.Refusal(
                 f"metadata['autoreset_mode'] is {mode!r}. Use NextStep, SameStep or Disabled."
             )
@@ -93,7 +83,7 @@ class Adapter:
         self.differs_by_position = self.metadata.get("interleave_members", self.differs_by_position)
         self.device: Any = self.find("device", None)
         """Where its tensors are, if it uses torch."""
-        self.warnings: list[str] = [_GUESS.format(mode=mode)] if self.autoreset_is_guess else []
+        self.warnings: list[str] = []
         self.say: returns.Say = self.warnings.append
         """Takes the warnings of resets and steps. The host puts its own here."""
 
@@ -133,12 +123,7 @@ class Adapter:
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         """With `SAME_STEP`, the info should hold `final_obs`: a whole batch, or an object array of rows."""
         # With one flag there is no telling when its envs are reset, or why, so four values are refused.
-        result = returns.as_step_result(self.env.step(self.on_device(actions)), self.say, takes_four=False)
-        may_be_wrong = self.autoreset_is_guess and self.autoreset == NEXT_STEP
-        if may_be_wrong and any(key in result[4] for key in FINAL_OBSERVATION_KEYS):
-            self.autoreset = SAME_STEP
-            self.say(_GUESS_CORRECTED)
-        return result
+        return returns.as_step_result(self.env.step(self.on_device(actions)), self.say, takes_four=False)
 
     def _reset(self, **arguments: Any) -> tuple[Any, dict]:
         result = returns.call_reset(self.env, self.env.reset, arguments, self.say)
@@ -193,11 +178,11 @@ def is_one_per_row(value: Any) -> bool:
     return isinstance(value, list) or getattr(value, "dtype", None) == np.dtype(object)
 
 
-def _customary_mode(env: Any) -> tuple[str, bool]:
-    """The mode that the env's library had before modes were declared, and whether the env surely follows it."""
+def _customary_mode(env: Any, is_of_family: bool) -> str | None:
+    """The mode that the env's library had before modes were declared. None if the env need not follow it."""
     for base in type(env).__mro__:
         library = base.__module__.partition(".")[0]
-        if library in ("gymnasium", "gym") and base.__name__.endswith("VectorEnv"):
-            is_before_one = sys.modules[library].__version__.startswith("0.")
-            return (SAME_STEP if is_before_one else NEXT_STEP), base.__name__ != "VectorEnv"
-    return NEXT_STEP, False
+        is_known = is_of_family or base.__name__ != "VectorEnv"
+        if library in ("gymnasium", "gym") and base.__name__.endswith("VectorEnv") and is_known:
+            return SAME_STEP if sys.modules[library].__version__.startswith("0.") else NEXT_STEP
+    return NEXT_STEP if is_of_family else None
