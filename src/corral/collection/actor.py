@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from corral.collection import notice_board
+from corral.collection import info_log, notice_board
 from corral.collection.collector import LASTING, Collector, Infos, PolicyFactory
 from corral.collection.positions import Position
 from corral.collection.simulators import Simulators
+from corral.host import progress
 from corral.host.data import history, steps
 from corral.host.data.shared import Arrays, map_arrays
 from corral.host.envs.build import Recipe
@@ -70,6 +71,7 @@ class Actor(Host):
     @relaying
     def collect(self, weights: Any, first_step: int, start: int, restart: bool) -> Infos:
         notice_board.begin_fragment(self._fragment, first_step, start)
+        self.progress.enter(progress.NEW_POLICY)
         self._collector.policy.load(weights)
         if restart:
             self._collector.restart()
@@ -97,10 +99,9 @@ class Actor(Host):
         lasting = {name: fragment[name] for name in LASTING if name in fragment}
         layout |= {name: (array.shape[1:], array.dtype.str) for name, array in lasting.items()}
         rows = len(self._recipes)
-        board = fragment[notice_board.BOARD]
         if self._relayed is None:
             super().attach(map_arrays(-1, layout, rows) | lasting, same_step=True, info_format=info_format)
-            return _ActorEnvs(self.arrays, self.step, board)
+            return _ActorEnvs(self.arrays, self.step, fragment)
 
         arrays = self._relayed.attach(
             layout | history.history_layout(description, rows, 1), rows, True, info_format
@@ -116,7 +117,7 @@ class Actor(Host):
             recorder.note_actions()
             return self._ask_host(plain_step)
 
-        return _ActorEnvs(arrays, step, board)
+        return _ActorEnvs(arrays, step, fragment)
 
     def _ask_host(self, request: Request) -> Any:
         """Send a request to the host in another Python.
@@ -143,11 +144,13 @@ def as_host(actor: Actor) -> Host:
 class _ActorEnvs:
     """The actor's own envs, as the collector's `Simulators`."""
 
-    def __init__(self, arrays: Arrays, step: Callable[..., Any], board: np.ndarray) -> None:
+    def __init__(self, arrays: Arrays, step: Callable[..., Any], fragment: Arrays) -> None:
         self.arrays = arrays
         self.numbers: Arrays = {}
         self._step = step
-        self._board = board
+        self._board = fragment[notice_board.BOARD]
+        self._log = info_log.InfoLog(fragment[info_log.NAME])
+        self._counters = [fragment[name] for name in ("steps_done", "segment_start") if name in fragment]
         self._posted: set[str] = set()
 
     def reset(self) -> None:
@@ -166,7 +169,9 @@ class _ActorEnvs:
             return {}
         self._post(reply)
         self.numbers = reply.get("numbers", {})
-        return reply.get("final_info", {})
+        finals = reply.get("final_info", {})
+        self._log.add(sum([counter.item(0) for counter in self._counters]), finals, self.numbers)
+        return finals
 
     def _post(self, reply: Mapping[str, Any]) -> None:
         for notice in reply.get("notices", ()):

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from corral.collection import notice_board
+from corral.collection.info_log import InfoLog
 from corral.collection.positions import Playback, Position
 from corral.collection.simulators import Simulators
 from corral.host import progress
 from corral.host.data import steps
 from corral.host.data.shared import Arrays, Layout
+from corral.host.envs.infos import FAILED, SUSPECT
 from corral.learning.fragment import Fragment
+from corral.pool.incident import Incident
 
 OUTCOMES = ("reward", "terminated", "truncated", "valid")
 LASTING = ("seed_key", "episode", "flood_level", "env_state", "env_state_is_given")
@@ -35,8 +38,40 @@ def joined_infos(parts: Iterable[tuple[slice, Infos]], rows: int) -> Infos:
         for key, values in infos.by_step.items():
             if key not in joined.by_step:
                 joined.by_step[key] = np.full((rows, values.shape[1]), np.nan)
-            joined.by_step[key][own_rows] = values
+            own = joined.by_step[key][own_rows]
+            np.fmax(own, values, out=own)  # After a crash, two parts have different steps of the same rows.
     return joined
+
+
+def infos_until_crash(log: InfoLog, incident: Incident, rows: slice, step: int, length: int) -> Infos:
+    """What a worker would have handed over of a fragment of this `length`, had it not failed in this `step`."""
+    infos = Infos({(row, step): mark for row, mark in at_fault(incident, rows).items()}, {})
+    for earlier, finals, numbers in log.records():
+        if earlier < step:
+            infos.final.update({(row, earlier): info for row, info in finals.items()})
+            for key, values in numbers.items():
+                if key not in infos.by_step:
+                    infos.by_step[key] = np.full((len(values), length), np.nan)
+                infos.by_step[key][:, earlier] = values
+    return infos
+
+
+def at_fault(incident: Incident, rows: slice) -> dict[int, Mapping[str, float]]:
+    """By their place among a failed worker's `rows`, the last infos of the episodes that may have been the cause."""
+    if incident.phase not in ("step", "reset"):
+        return {}
+    if incident.env is None:
+        return {row: {SUSPECT: 1.0} for row in range(rows.stop - rows.start)}
+    return {incident.env - rows.start: {FAILED: 1.0}}
+
+
+def blown_up(arrays: Arrays) -> np.ndarray:
+    """The steps that end an episode with a value that is not finite.
+
+    A termination stands even so, unless its reward may be the 0 that the host puts in the place of such a value.
+    """
+    is_paid = arrays["valid"] & (arrays["reward"] != 0)
+    return (arrays["non_finite"] > 0) & (arrays["terminated"] | arrays["truncated"]) & ~is_paid
 
 
 class Policy(Protocol):
@@ -84,6 +119,11 @@ def as_fragment(arrays: Arrays, infos: Infos, version: int) -> Fragment:
     def leaves(prefix: str) -> list[np.ndarray]:
         return [array for name, array in arrays.items() if name.startswith(prefix)]
 
+    finals = infos.final
+    if arrays["non_finite"].any():
+        by_row = blown_up(arrays).reshape(-1, arrays["reward"].shape[-1])
+        for row, step in np.argwhere(by_row).tolist():
+            finals[row, step] = {**finals.get((row, step), {}), FAILED: 1.0}
     return Fragment(
         observations=leaves("obs."),
         final_observations=leaves("final_obs."),
@@ -93,7 +133,7 @@ def as_fragment(arrays: Arrays, infos: Infos, version: int) -> Fragment:
         },
         **{name: arrays[name] for name in OUTCOMES},
         non_finite=arrays["non_finite"].sum(axis=-1, dtype=np.int64),
-        final_infos=infos.final,
+        final_infos=finals,
         final_columns={},
         infos={key: values.reshape(arrays["reward"].shape) for key, values in infos.by_step.items()},
         version=version,
@@ -114,6 +154,7 @@ class Collector:
         self._tracker = tracker
         self._playback: Playback | None = None
         self._starts: np.ndarray | None = None
+        self._phase = progress.NEW_POLICY
 
     def restart(self) -> None:
         """Begin new episodes with the next fragment."""
@@ -175,11 +216,13 @@ class Collector:
         steps_done = fragment["steps_done"]
         for recorded, current in observations:
             recorded[start] = current
-        self._tracker.enter(progress.POLICY)
+        phase, self._phase = self._phase, progress.POLICY
+        self._tracker.enter(phase)
         policy.begin(first_step, length)
         for step in range(start, length):
-            self._tracker.enter(progress.POLICY)
+            self._tracker.enter(phase)
             chosen, extra = policy.act(seen, starts, step)
+            phase = progress.POLICY
             for (_, current), values in zip(actions, chosen, strict=True):
                 current[:] = values
             for name, values in extra.items():

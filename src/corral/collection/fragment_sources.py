@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.collection import notice_board
+from corral.collection import info_log, notice_board
 from corral.collection.collector import (
     LASTING,
     Collector,
@@ -16,6 +16,7 @@ from corral.collection.collector import (
     PolicyFactory,
     as_fragment,
     fragment_layout,
+    infos_until_crash,
     joined_infos,
 )
 from corral.collection.positions import Position, mark
@@ -197,6 +198,7 @@ class ActorSource(FragmentSource):
     def abandon(self) -> None:
         super().abandon()
         self._finished.clear()
+        self._salvaged.clear()
 
     def _place_policy(self, learner: Learner) -> tuple[Binder | None, str]:
         # Only an encoder is worth a CUDA context in each worker. One that was given a GPU sees only that.
@@ -204,9 +206,14 @@ class ActorSource(FragmentSource):
         return learner.engine.acting, "cuda:0" if is_on_gpu else "cpu"
 
     def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None:
+        layout = layout | info_log.layout(self._length, self.pool.rows, info_format)
         self.arrays = self.pool.attach(layout, lambda rows: (make_policy, rows, info_format))
+        logs = self.arrays.pop(info_log.NAME)
+        self._logs = [info_log.InfoLog(logs[rows]) for rows in self.pool.rows]
         self._orders: dict[int, Order] = {}
         self._finished: dict[int, Infos] = {}
+        self._salvaged: dict[int, list[Infos]] = {}
+        """By actor, the infos that those before it left of the fragment in hand."""
 
     def _play_to(self, position: Position, steps_left: int) -> bool:
         requests = {
@@ -230,6 +237,7 @@ class ActorSource(FragmentSource):
     def _submit(self, index: int, start: int) -> None:
         order, rows = self._orders[index], self.pool.rows[index]
         self.arrays["steps_done"][rows] = start
+        self._logs[index].clear()
         arguments = (order.weights(rows), order.number * self._length, start, order.restart)
         self.pool.submit(index, Request("collect", arguments, shares_first=True))
 
@@ -238,7 +246,8 @@ class ActorSource(FragmentSource):
         awaited = set(self._orders)
         while True:
             for index in sorted(awaited & self._finished.keys()):
-                parts.append((self.pool.rows[index], self._finished.pop(index)))
+                own = [*self._salvaged.pop(index, ()), self._finished.pop(index)]
+                parts += [(self.pool.rows[index], infos) for infos in own]
                 awaited.remove(index)
                 on_done(index)
             if not awaited & self.pool.busy:
@@ -254,8 +263,10 @@ class ActorSource(FragmentSource):
         rows = self.pool.rows[index]
         notice_board.warn_after_failure(self.arrays[notice_board.BOARD], rows, self.pool.warned_topics)
         self.pool.replace(index, failure)
-        steps_done = int(self.arrays["steps_done"][rows].min())
-        self._submit(index, mark_crash(self.arrays, rows, steps_done) + 1)
+        step = mark_crash(self.arrays, rows, int(self.arrays["steps_done"][rows].min()))
+        infos = infos_until_crash(self._logs[index], failure.incident, rows, step, self._length)
+        self._salvaged.setdefault(index, []).append(infos)
+        self._submit(index, step + 1)
 
 
 class HostSource(FragmentSource):

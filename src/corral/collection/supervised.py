@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from corral.collection.collector import at_fault
 from corral.collection.notice_board import warn_once
 from corral.host.data import steps
 from corral.host.data.shared import Arrays
@@ -71,8 +72,14 @@ class Supervised:
         return {
             self.hosts.pool.rows[index].start - self.rows.start + row: numbers
             for index, reply in replies.items()
-            for row, numbers in (reply or {}).get("final_info", {}).items()
+            if reply
+            for row, numbers in self._finals(index, reply).items()
         }
+
+    def _finals(self, index: int, reply: dict[str, Any]) -> Mapping[int, Mapping[str, float]]:
+        if reply.get("incident"):
+            return at_fault(reply["incident"], self.hosts.pool.rows[index])
+        return reply.get("final_info", {})
 
     def _receive(self) -> dict[int, Reply]:
         if self._workers == self.hosts.everyone:

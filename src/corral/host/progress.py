@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import mmap
 
-PHASES = ("import", "construction", "reset", "step", "call", "close", "policy", "idle", "update")
-IMPORT, CONSTRUCTION, RESET, STEP, CALL, CLOSE, POLICY, IDLE, UPDATE = range(len(PHASES))
+PHASES = ("import", "construction", "reset", "step", "call", "close", "policy", "idle", "update", "policy")
+IMPORT, CONSTRUCTION, RESET, STEP, CALL, CLOSE, POLICY, IDLE, UPDATE, NEW_POLICY = range(len(PHASES))
+LONG_PHASES = (IMPORT, CONSTRUCTION, UPDATE, NEW_POLICY)
+"""`start_timeout_s` bounds these. A policy is new while it is loaded, and in its first call: torch imports late."""
 TICK, PHASE, ENV = range(3)
 NO_ENV = -1
 PROGRESS_BYTES = 24

@@ -11,6 +11,7 @@ from corral.host.envs.infos import UNSCORED
 
 _RARE_FAILURES = 0.1
 """A member may fail in this much more of its episodes than another, and still be ranked by its score."""
+_FEWEST_FAILURES = 3
 
 
 class InfoMeans(NamedTuple):
@@ -72,6 +73,5 @@ def fails_more(failures: np.ndarray, episodes: np.ndarray) -> np.ndarray:
         shares = failures / episodes
         pooled = np.add.outer(failures, failures) / np.add.outer(episodes, episodes)
         errors = np.sqrt(pooled * (1 - pooled) * np.add.outer(1 / episodes, 1 / episodes))
-    return np.asarray(
-        (np.subtract.outer(shares, shares) > np.maximum(2 * errors, _RARE_FAILURES)).any(axis=1)
-    )
+    is_clearly_more = np.subtract.outer(shares, shares) > np.maximum(2 * errors, _RARE_FAILURES)
+    return np.asarray(is_clearly_more.any(axis=1) & (failures >= _FEWEST_FAILURES))

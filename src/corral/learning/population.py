@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from corral.config.population import score_name
 from corral.config.settings import suggestion
-from corral.errors import ConfigError
+from corral.errors import warn
+from corral.host.envs.info_numbers import name_of
+from corral.learning.episodes import fails_more
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Learner, Metrics
 from corral.learning.scores import Scores
@@ -25,7 +26,11 @@ class Population:
         config = self.config = learner.config
         self.learner = learner
         self.scores = Scores(
-            config.population, config.envs_per_member, config.rank_by, counts_all=config.conventions > 1
+            config.population,
+            config.envs_per_member,
+            config.rank_by,
+            config.rank_sign,
+            counts_all=config.conventions > 1,
         )
         self.steps_per_fragment = learner.fragment_steps * config.envs_per_member
         self.fragments = 0
@@ -35,7 +40,7 @@ class Population:
         """False once an exception has cut a change short. A snapshot would then be half old and half new."""
         self.varied = {*config.search, *(name for entry in config.schedule for name in entry)} - {"step"}
         """The settings that may change during the run, and so are logged."""
-        self._fragments_without_score = 0
+        self._has_checked_ranking = False
         self.follow_schedule()
         self.lineages: list[Lineage] = [[self.lineage_entry(member)] for member in range(config.population)]
 
@@ -59,11 +64,12 @@ class Population:
         self.is_whole = True  # After an exception it stays false.
 
     def learn(self, fragment: Fragment, crashes: int, update: Callable[[Fragment, int], Metrics]) -> Metrics:
-        """Score a fragment and learn from it by `update`. `crashes` is how many there have been so far."""
-        episodes = self.scores.state["episodes"].sum()
+        """Score a fragment and learn from it by `update`."""
         self.scores.add(fragment)
-        if self.scores.state["episodes"].sum() > episodes:
-            self._require_ranking_key(crashes)
+        if not self._has_checked_ranking and self.scores.state["episodes"].any():
+            self._has_checked_ranking = True
+            if lack := self.lack_of_ranking():
+                warn(f"{lack} It counts as false until one has.")
         with np.errstate(all="ignore"):  # A diverged member is reported once, not by every operation.
             metrics = update(fragment, self.fragments)
         self.fragments += 1
@@ -115,12 +121,12 @@ class Population:
 
     def standings(self, key: str | None = None) -> np.ndarray:
         """[P] each member's recent mean of `key`, or else of what the members are ranked by."""
-        means = self.scores.means().get(score_name(key or self.config.rank_by), np.nan)
+        means = self.scores.mean_of(key or self.config.rank_by)
         return np.where(self.learner.diverged(), np.nan, means)
 
     def merits(self) -> np.ndarray:
-        """The standings, with the sign under which higher is better."""
-        return self.config.rank_sign * self.standings()
+        """The standings, with the sign under which higher is better. NaN for a member whose failures rule it out."""
+        return np.where(fails_more(*self.scores.failures()), np.nan, self.config.rank_sign * self.standings())
 
     def of_round(self) -> tuple[np.ndarray, np.ndarray]:
         """[P] what a round of PBT goes by, and its standard error."""
@@ -131,17 +137,17 @@ class Population:
         return {}
 
     def best_member(self) -> int:
+        """Of those that tie, the one with the fewest failures."""
         unscored = np.where(self.learner.diverged(), -np.inf, np.finfo(float).min)
-        return int(np.argmax(np.fmax(self.merits(), unscored)))
+        failures, _ = self.scores.failures()
+        return int(np.lexsort((failures, -np.fmax(self.merits(), unscored)))[0])
 
-    def _require_ranking_key(self, crashes: int) -> None:
-        key = self.config.rank_by
-        if f"recent.{score_name(key)}" in self.scores.state:
-            return
-        self._fragments_without_score += 1
-        if self._fragments_without_score > crashes:  # Each may have taken the infos of one fragment with it.
-            known = [name.removeprefix("info/") for name in self.scores.means() if name.startswith("info/")]
-            raise ConfigError(
-                f"rank_by is {key!r}, but an episode ended with no such number in its last info."
-                f"{suggestion(key, known)} It has: {', '.join(known) or 'none'}."
-            )
+    def lack_of_ranking(self) -> str | None:
+        """Says so if no episode has had what members are ranked by. A misspelt key looks like a rare success."""
+        key, known = name_of(self.config.rank_by), self.scores.info_keys()
+        if key in ("return", *known) or not self.scores.state["episodes"].any():
+            return None
+        return (
+            f"rank_by is {key!r}, but no episode has had such a number in its last info."
+            f"{suggestion(key, known)} They have: {', '.join(known) or 'none'}."
+        )

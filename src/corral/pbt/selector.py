@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from corral.collection.feed import Feed
-from corral.errors import CorralWarning, SnapshotError
+from corral.errors import ConfigError, CorralWarning, SnapshotError
 from corral.host.data.shared import Arrays
+from corral.learning.episodes import fails_more
 from corral.learning.learner import SETTING
 from corral.learning.population import Population
 from corral.pbt import space
@@ -32,6 +33,9 @@ class _Candidate:
     step: int
     score: float
     error: float
+    failures: int
+    episodes: int
+    """Of its latest episodes, how many failed, and how many those are."""
     lineage: list[dict[str, Any]]
 
 
@@ -51,6 +55,8 @@ class Selector:
     def act(self) -> None:
         """Do what has fallen due. Call it between updates."""
         population, config = self._population, self._config
+        if config.pbt and population.step >= config.steps and (lack := population.lack_of_ranking()):
+            raise ConfigError(f"{lack} So PBT has selected nothing in this run.")
         if population.step < population.next_change:
             return
         if config.pbt:
@@ -95,10 +101,11 @@ class Selector:
     def _hold_round(self, candidates: list[_Candidate]) -> None:
         population, config = self._population, self._config
         candidates = candidates + self._other_candidates()
+        fails = fails_more(*np.array([(one.failures, one.episodes) for one in candidates]).T)
         standings = Standings(
             scores=config.rank_sign * np.array([one.score for one in candidates], float),
             errors=np.array([one.error for one in candidates], float),
-            diverged=np.pad(self._learner.diverged(), (0, len(candidates) - config.population)),
+            diverged=fails | np.pad(self._learner.diverged(), (0, len(candidates) - config.population)),
             outdated=np.array([one.step <= self._round_step - (config.pbt_steps or 0) for one in candidates]),
         )
         generator = generator_at(config.seed, Stream.SELECTION, population.step)
@@ -131,6 +138,7 @@ class Selector:
             "step": self._round_step,
             "scores": scores,
             "errors": errors,
+            "failures": np.transpose(self._population.scores.failures()).tolist(),
             "lineages": self._population.lineages,
         }
         return _candidates(None, details)
@@ -153,6 +161,7 @@ class Selector:
                 "kind": kind_of(self._learner),
                 "scores": [one.score for one in candidates],
                 "errors": [one.error for one in candidates],
+                "failures": [(one.failures, one.episodes) for one in candidates],
                 "lineages": self._population.lineages,
             },
         )
@@ -199,10 +208,18 @@ class Selector:
 
 
 def _candidates(record: Path | None, details: Mapping[str, Any]) -> list[_Candidate]:
-    members = zip(details["scores"], details["errors"], details["lineages"], strict=True)
+    failures = details.get("failures") or [(0, 0)] * len(details["scores"])
+    members = zip(details["scores"], details["errors"], failures, details["lineages"], strict=True)
     return [
         _Candidate(
-            record=record, index=index, step=details["step"], score=score, error=error, lineage=lineage
+            record=record,
+            index=index,
+            step=details["step"],
+            score=score,
+            error=error,
+            failures=failed,
+            episodes=episodes,
+            lineage=lineage,
         )
-        for index, (score, error, lineage) in enumerate(members)
+        for index, (score, error, (failed, episodes), lineage) in enumerate(members)
     ]

@@ -44,6 +44,7 @@ class LearningActor(Actor):
             learner.keep_state_in({name: array for name, array in shared.items() if name not in _PRIVATE})
             self._groups.append((learner, shared, own_rows))
         self._report = report
+        self._has_learned = False
         self._length = learner.update_steps
         self._engine = engine
         self._steps = state["env.steps"].reshape(-1)[rows]
@@ -69,7 +70,7 @@ class LearningActor(Actor):
             for start in range(0, self._report["reward"].shape[1], self._length):
                 infos = self._collect_segment(start)
                 joined.final.update({(row, start + step): info for (row, step), info in infos.final.items()})
-                self.progress.enter(progress.POLICY)
+                self.progress.enter(progress.POLICY if self._has_learned else progress.NEW_POLICY)
                 for learner, shared, rows in self._groups:
                     shape = shared["env.steps"].shape
                     arrays = {
@@ -77,10 +78,15 @@ class LearningActor(Actor):
                         for name, array in self._segment.items()
                     }
                     learner.contribute(shared, as_fragment(arrays, Infos({}, {}), version=0), steps_before)
+                self._has_learned = True
+        for name, latest in self._report.items():
+            if name.startswith("seen."):
+                latest[:] = self._segment[name.removeprefix("seen.")][:, -1:]
         return joined
 
     def _collect_segment(self, start: int) -> Infos:
         """Collect the steps of one update. Outcomes go straight into the report, where they outlive a crash."""
+        self.progress.enter(progress.NEW_POLICY)
         self._report["steps_done"][:] = 0
         self._report["segment_start"][:] = start
         self._segment.update(

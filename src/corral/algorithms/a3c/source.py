@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from corral.algorithms.a3c.learner import A3C
-from corral.collection import notice_board
-from corral.collection.collector import LASTING, Infos, as_fragment, fragment_layout
+from corral.collection import info_log, notice_board
+from corral.collection.collector import LASTING, Infos, as_fragment, fragment_layout, infos_until_crash
 from corral.collection.positions import Position, mark
 from corral.collection.seating import Seating
 from corral.collection.source import Collected, Order, Simulation, Stops, mark_crash
@@ -27,7 +27,7 @@ class ReportSource:
 
     An actor that reports is sent on at once. A fragment is the reports that bring every member to its step.
 
-    So a fragment has no observations, its length varies, and slower actors' rows end in invalid steps.
+    So a fragment has only each env's latest observation, its length varies, and slower actors' rows end in invalid steps.
     """
 
     def __init__(self, simulation: Simulation) -> None:
@@ -41,14 +41,22 @@ class ReportSource:
         self._seating = seating
         self._length = learner.fragment_steps
         layout = fragment_layout(self.pool.description, self._length, {}, learner.policy.memory_width)
+        latest = {
+            f"seen.{name}": ((1, *shape[1:]), dtype)
+            for name, (shape, dtype) in layout.items()
+            if name.startswith("obs.")
+        }
         layout = {name: one for name, one in layout.items() if not name.startswith(("obs.", "final_obs."))}
         lasting = (*LASTING, "memory", notice_board.BOARD)
         self._recorded = [name for name, (shape, _) in layout.items() if shape and name not in lasting]
         layout["segment_start"] = ((), "i8")
+        layout |= latest | info_log.layout(self._length, self.pool.rows, "training")
         layout |= {COMMON + name: (array.shape, array.dtype.str) for name, array in learner.state.items()}
         plain = _for_actors(config)
         device = config.device if config.gpus else "cpu"  # A worker that was given a GPU sees only that one.
         self.arrays = self.pool.attach(layout, lambda rows: (plain, device, seating, rows))
+        logs = self.arrays.pop(info_log.NAME)
+        self._logs = [info_log.InfoLog(logs[rows]) for rows in self.pool.rows]
         self.arrays["seed_key"][:] = seating.keys(Stream.EPISODES)
         for name, array in learner.state.items():
             self.arrays[COMMON + name][:] = array
@@ -112,6 +120,7 @@ class ReportSource:
             if index not in self.pool.busy and (wanted & (ordered < end)).any():
                 for name in ("steps_done", "segment_start"):
                     self.arrays[name][self.pool.rows[index]] = 0
+                self._logs[index].clear()
                 restart = index in self._owed_restarts
                 self.pool.submit(index, Request("collect", (int(reported.min()), restart)))
                 self._owed_restarts.discard(index)
@@ -125,7 +134,7 @@ class ReportSource:
             self.pool.replace(index, outcome)
             done = self.arrays["segment_start"][rows] + self.arrays["steps_done"][rows]
             length = mark_crash(self.arrays, rows, int(done.min())) + 1
-            outcome = Infos({}, {})
+            outcome = infos_until_crash(self._logs[index], outcome.incident, rows, length - 1, length)
         report = {name: self.arrays[name][rows, :length].copy() for name in self._recorded}
         self._reports[index].append((report, outcome))
 
@@ -148,6 +157,11 @@ class ReportSource:
                 )
                 start += report["reward"].shape[1]
             own.clear()
+        joined |= {
+            name.removeprefix("seen."): array.copy()
+            for name, array in self.arrays.items()
+            if name.startswith("seen.")
+        }
         by_member = {name: self._seating.by_member(array) for name, array in joined.items()}
         return as_fragment(by_member, all_infos, version)
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from corral.collection.collector import blown_up
 from corral.collection.device import judging
 from corral.collection.device.numbers import InfoNumbers
 from corral.host import progress
@@ -21,6 +22,7 @@ from corral.host.envs.batch_holder import BatchHolder
 from corral.host.envs.batch_trees import BatchReader
 from corral.host.envs.batched import NO_FINALS, SITTING_OUT
 from corral.host.envs.blow_ups import BlowUps
+from corral.host.envs.infos import FAILED
 from corral.host.envs.single import episode_seed
 from corral.host.envs.values import BadValue, NonFinite
 from corral.policy.torch.device_acting import DeviceActing
@@ -56,6 +58,7 @@ class Rollout:
         first = [self._zeros(leaf.shape, leaf.dtype) for leaf in leaves]
         self._rows = judging.Rows(first, waiting=nobody, sitting_out=nobody, ages=self._zeros((), "i8"))
         self._starts = nobody
+        self._phase = progress.NEW_POLICY
         self._due = np.ones(self._size, bool)
         """The rows to reset before the next fragment."""
 
@@ -71,15 +74,18 @@ class Rollout:
             self._reset(self._due, to_tensor(self._due.copy(), self._device), 0)
         self._record_observations(0)
         for step in range(self._length):
-            self._host.progress.enter(progress.POLICY)
+            self._host.progress.enter(self._phase)
             choice = acting.act(self._rows.observations, self._starts, step)
+            self._phase = progress.POLICY
             for name, values in choice.extras.items():
                 self.extras[name][:, step] = values.flatten(0, 1)
             self._step(map_leaves(torch.clone, choice.action), step, numbers)  # The simulator may keep it.
             self._record_observations(step + 1)
         self._conclude()
         arrays = self._arrays
-        return numbers.at(*np.nonzero(arrays["terminated"] | arrays["truncated"]))
+        ends = np.nonzero(arrays["terminated"] | arrays["truncated"])
+        failed = {FAILED: blown_up(arrays)[ends].astype(float)} if arrays["non_finite"].any() else {}
+        return numbers.at(*ends) | failed
 
     def _step(self, action: Any, step: int, numbers: InfoNumbers) -> None:
         host, simulator = self._host, self._host.simulator

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from . import sealing
+
 _LENGTH = struct.Struct("<Q")
 _FIRST_READ_BYTES = 1 << 14
 
@@ -107,6 +109,8 @@ def encode_result(method: str, result: Any, portable: bool) -> bytes:
     try:
         return encode_reply((True, result), portable)
     except Exception as error:
+        if method == "step" and not portable:
+            return encode_reply((True, sealing.sealed(result)), portable)
         if method != "call":
             raise
         # The caller asked for something like a lock or a simulator's handle. The worker is sound.

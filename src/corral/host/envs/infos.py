@@ -23,6 +23,10 @@ FOR_LEARNERS = (*FOR_TRAINING, "dicts")
 """With Stable-Baselines3's. Under these, episodes end as the simulator's own trainers have them end."""
 UNSCORED = "corral/unscored"
 """A number in an episode's last info that is 1 if the episode began at a random age."""
+FAILED = "corral/failed"
+"""Is 1 in place of the last info of an episode that a NaN, an infinity or its env's crash has cut short."""
+SUSPECT = "corral/suspect"
+"""Is 1 for each episode of a worker that crashed in a step or a reset, and cannot tell in which env."""
 
 
 def detached(info: Info) -> Info:
