@@ -1,6 +1,8 @@
 """What every algorithm shares: the population's state, and the weights that acting gets from it."""
 
 import abc
+import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,21 +10,22 @@ import numpy as np
 
 from corral.config.networks import ENCODERS
 from corral.config.run import RunSettings
-from corral.devices.machine import require_memory
+from corral.devices.memory_account import MemoryAccount, Need, Use
 from corral.host.data.masks import carries_mask, without_mask
-from corral.host.data.shared import Arrays
+from corral.host.data.shared import Arrays, layout_bytes
 from corral.host.data.spaces import Description
 from corral.host.data.tensors import contiguous, to_numpy
 from corral.learning import outliers
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
+from corral.learning.games import league
 from corral.learning.hindsight import Hindsight
 from corral.learning.outliers import Outliers
 from corral.learning.replay import Replay
 from corral.learning.return_statistics import ReturnStatistics
 from corral.learning.share import PER_ENV, Share
 from corral.policy import noise
-from corral.policy.acting import Shortcut, Weights
+from corral.policy.acting import Shortcut, Weights, extras_layout
 from corral.policy.architecture import Architecture
 from corral.policy.normaliser import Moments, observation_weights, summarise
 from corral.policy.parameters import Mlp, Network
@@ -64,8 +67,9 @@ class Learner(abc.ABC):
         action_space: Description,
         engine: Engine,
         share: Share | None = None,
+        account: MemoryAccount | None = None,
     ) -> None:
-        """With a `share`, it trains only that part of the population."""
+        """With a `share`, it trains only that part of the population. It reserves its memory in the `account`."""
         self.config = config
         self.engine = engine
         self.share = share or Share(slice(0, config.population), slice(0, config.envs_per_member))
@@ -88,6 +92,8 @@ class Learner(abc.ABC):
         self.trained: Arrays = {}
         """The arrays of the state that a gradient step changes."""
         self._optimiser: Any = None
+        self._account = account or MemoryAccount()
+        self._account.reserve(self._needs())
         self.architecture.require_stackable(self.members)
         self._create_state()
 
@@ -234,10 +240,34 @@ class Learner(abc.ABC):
         if self._optimiser and touches_device:
             self._optimiser.push()
 
+    def _needs(self) -> list[Need]:
+        """All the large arrays that it will hold. It is asked before any of them exists."""
+        config, acting = self.config, self.architecture.acting_columns
+        parameter_bytes = 4 * self.members * self.parts.size
+        policy_bytes = 4 * (acting.stop - acting.start + self.parts.sizes["trunk"])
+        networks = functools.partial(Need, "The networks", fix="Use fewer members or narrower layers.")
+        fix = f"Lower population, num_envs or {config.algorithm.prefix}fragment_steps."
+        return [
+            networks(Use.NETWORKS, 3 * parameter_bytes),  # With the optimiser's two moments.
+            networks(Use.UPDATE, 5 * parameter_bytes),  # Gradients and temporaries.
+            networks(Use.ACTING, self.members * policy_bytes),
+            Need("Fragments", Use.UPDATE, self._fragment_bytes() * (1 + self.overlaps), fix),
+            *(league.needs(self.members, config.past_selves, policy_bytes) if config.self_play else ()),
+        ]
+
+    def _fragment_bytes(self) -> int:
+        """Each step has room for a final observation too."""
+        if self.features.raw and self.engine.device != "cpu":
+            return 0  # Pictures may stay on the GPU. Their source knows, and checks for room there.
+        observation_bytes = sum(
+            math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in self.features.leaves
+        )
+        observation_bytes += self.actions.options * self.policy.masked
+        rows = self.members * self.envs
+        steps = rows * self.fragment_steps
+        return (2 * steps + rows) * observation_bytes + layout_bytes(extras_layout(self.policy), steps)
+
     def _create_state(self) -> None:
-        # Beside the three arrays of state, an update holds gradients and temporaries of the same size.
-        needed_bytes = 8 * 4 * self.parts.size * self.members
-        require_memory(needed_bytes, "The networks", "Use fewer members or narrower layers.")
         parameters = np.zeros((self.members, self.parts.size), np.float32)
         for member, key in enumerate(self._keys(noise.Stream.WEIGHTS)):
             generator = np.random.default_rng(key)

@@ -1,6 +1,7 @@
 """Learning from replay: fragments are stored, and the updates that are due draw batches from the store."""
 
 import abc
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -8,13 +9,14 @@ import numpy as np
 
 from corral.config.algorithms import ReplayConfig
 from corral.config.run import RunSettings
+from corral.devices.memory_account import Need, Use
 from corral.host.data.shared import Arrays, Layout
 from corral.learning.fragment import Fragment
 from corral.learning.goals import Goals
 from corral.learning.hindsight import Hindsight
 from corral.learning.learner import Learner, Metrics
 from corral.learning.priorities import Priorities
-from corral.learning.replay import Extent, Replay
+from corral.learning.replay import Extent, Replay, Tables
 from corral.policy import noise
 from corral.policy.acting import Weights
 from corral.policy.normaliser import normalise
@@ -52,34 +54,16 @@ class OffPolicy(Learner):
         self._updates_per_step = self.algorithm.updates_per_step or min(
             self.algorithm.usual_updates_per_step, _MOST_DEFAULT_UPDATES / envs
         )
-        super().__init__(config, *rest)
-        self.batch = self.team.part_of(self.algorithm.batch)
-
         # One fragment must fit even if each of its steps ends an episode.
         most_slots = max(math.ceil(self.algorithm.replay_steps / envs), 2 * self.fragment_steps) + 1
         # No run can fill more than two slots per step, so a short one needs no large store.
-        slots = min(most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
-        observed: Layout = {"features": ((self.features.size,), self.feature_dtype.str)}
-        observed |= {
-            f"raw.{index}": (raw.leaf.shape, raw.leaf.dtype) for index, raw in enumerate(self.features.raw)
-        }
-        if self.policy.masked:
-            observed["mask"] = ((self.actions.options,), "?")
-        advice = f"Lower {self.algorithm.prefix}replay_steps or population."
-        goals = Goals(self.policy, self.feature_dtype) if config.hindsight else None
-        notes = Hindsight.notes_layout(goals) if goals else None
-        self.replay = Replay(
-            self.engine,
-            self.members,
-            self.envs,
-            slots,
-            self.fragment_steps,
-            observed,
-            self.actions.width,
-            advice,
-            notes,
-        )
-        if goals:
+        self._slots = min(most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
+        super().__init__(config, *rest)
+        self.batch = self.team.part_of(self.algorithm.batch)
+
+        rings = (self.members, self.envs)
+        self.replay = Replay(self.engine, rings, self._slots, self.fragment_steps, self._tables())
+        if goals := self._goals:
             keys = self._keys(noise.Stream.HINDSIGHT)
             self.hindsight = Hindsight(
                 goals, self.replay, self.engine, self.state, config.hindsight_share, keys, self.outliers
@@ -167,8 +151,34 @@ class OffPolicy(Learner):
         if self.hindsight:
             self.hindsight.cut()
 
+    @functools.cached_property
+    def _goals(self) -> Goals | None:
+        return Goals(self.policy, self.feature_dtype) if self.config.hindsight else None
+
+    def _tables(self) -> Tables:
+        observed: Layout = {"features": ((self.features.size,), self.feature_dtype.str)}
+        observed |= {
+            f"raw.{index}": (raw.leaf.shape, raw.leaf.dtype) for index, raw in enumerate(self.features.raw)
+        }
+        if self.policy.masked:
+            observed["mask"] = ((self.actions.options,), "?")
+        return Tables(
+            observed, self.actions.width, Hindsight.notes_layout(self._goals) if self._goals else {}
+        )
+
+    def _needs(self) -> list[Need]:
+        return [*super()._needs(), self._need_by_slot(Use.REPLAY, self._tables().slot_bytes)]
+
+    def _need_by_slot(self, use: Use, slot_bytes: float) -> Need:
+        slots = self.envs * self._slots
+        purpose = f"Replay for {self.members:,} x {slots:,} transitions"
+        fix = f"Lower {self.algorithm.prefix}replay_steps or population."
+        return Need(purpose, use, self.members * slots * slot_bytes, fix)
+
     def _use_priorities(self) -> None:
         """Before the first fragment: draw by priority. `_run_updates` must then assign new ones to its samples."""
+        # Only a trial of an algorithm's loss shows that it needs them. No slot has been written by then.
+        self._account.reserve([self._need_by_slot(Use.STATE, Priorities.SLOT_BYTES)])
         self.priorities = Priorities(self.replay, self.state)
         self._batch_keys = self._keys(noise.Stream.BATCHES)  # Priorities stay on the host.
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from corral.config.algorithms import MOST_EPOCHS, OnPolicyConfig
 from corral.config.run import RunSettings
-from corral.devices.machine import require_memory
+from corral.devices.memory_account import Need, Use
 from corral.host.data.shared import Arrays
 from corral.host.data.tensors import contiguous, copied, is_tensor, library_of, like, to_numpy
 from corral.learning import returns
@@ -224,16 +224,15 @@ class OnPolicy(Learner):
         # Room for the most epochs allowed keeps a member's order independent of the others' settings.
         return noise.permutations(self._order_keys, number * MOST_EPOCHS, epochs, count)
 
-    def _require_room_for_batch(self, epochs: float) -> None:
+    def _needs(self) -> list[Need]:
         sample_bytes = (
             24 * self.architecture.critic_inputs + 2 * self.features.raw_bytes + 12 * self.policy.memory_width
         )
         sample_bytes += 6 * self.actions.options * self.policy.masked
-        require_memory(
-            self.members * self.samples * (sample_bytes + 32 * epochs),
-            "One update's batch",
-            f"Lower population, num_envs or {self.algorithm.prefix}fragment_steps.",
-        )
+        sample_bytes += 32 * int(np.max(getattr(self.algorithm, "epochs", 1)))  # For the samples' orders.
+        batch_bytes = self.members * self.envs * self.fragment_steps * sample_bytes
+        fix = f"Lower population, num_envs or {self.algorithm.prefix}fragment_steps."
+        return [*super()._needs(), Need("One update's batch", Use.UPDATE, batch_bytes, fix)]
 
 
 def _by_sample(table: np.ndarray) -> np.ndarray:

@@ -18,6 +18,8 @@ _LARGEST = 1e30
 class Priorities:
     """A priority for each slot of a replay, or 0 if it holds no transition. All of it is in the learner's state."""
 
+    SLOT_BYTES = 4 + (8 + 1) / _BLOCK
+
     def __init__(self, replay: Replay, state: Arrays) -> None:
         self._replay = replay
         members, envs = replay.written.shape

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.devices.machine import require_memory
 from corral.host.data.shared import Arrays, Layout
 from corral.host.data.tensors import library_of, like
 from corral.learning.engines import Engine
@@ -38,6 +37,25 @@ TABLE = "table."
 """Starts the name of a table's rows in a chunk."""
 OFFSET = "offset"
 """Names [1] how many of its span's slots come before a chunk's. A chunk without it begins its span."""
+
+
+class Tables(NamedTuple):
+    """What a slot holds."""
+
+    observed: Layout
+    """The tables of one observation."""
+    action_width: int
+    notes: Layout
+    """Further tables with a row for each step, which batches leave out. Other slots have zeros there."""
+
+    @property
+    def layout(self) -> Layout:
+        step: Layout = {"actions": ((self.action_width,), "f4"), "outcomes": ((_OUTCOME_WIDTH,), "f4")}
+        return self.observed | step | self.notes
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.layout.values())
 
 
 class Span(NamedTuple):
@@ -89,40 +107,24 @@ class Replay:
     """
 
     def __init__(
-        self,
-        engine: Engine,
-        members: int,
-        envs: int,
-        slots: int,
-        fragment_steps: int,
-        observed: Layout,
-        action_width: int,
-        advice: str,
-        notes: Layout | None = None,
+        self, engine: Engine, rings: tuple[int, int], slots: int, fragment_steps: int, tables: Tables
     ) -> None:
-        """`observed` are the tables of one observation. `advice` says what to do if they do not fit in memory.
-
-        `notes` are further tables with a row for each step, which batches leave out. Other slots have zeros there.
-        """
-        self._notes = notes or {}
-        layout = observed | {"actions": ((action_width,), "f4"), "outcomes": ((_OUTCOME_WIDTH,), "f4")}
-        self._batched = list(layout)
-        layout |= self._notes
-        slot_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values())
-        subject = f"Replay for {members:,} x {envs * slots:,} transitions"
-        require_memory(members * envs * slots * slot_bytes, subject, advice, engine.free_bytes())
+        """`rings` is (members, envs), and each of those has so many `slots`."""
+        members, envs = rings
         self._engine = engine
-        self._observed = list(observed)
-        self._first_slots = np.arange(members * envs).reshape(members, envs) * slots
-        self.slot_bytes = slot_bytes
-        self.piece_slots = max(PIECE_BYTES // slot_bytes, 1)
+        self._notes = tables.notes
+        self._observed = list(tables.observed)
+        self._batched = [name for name in tables.layout if name not in tables.notes]
+        self._first_slots = np.arange(members * envs).reshape(rings) * slots
+        self.slot_bytes = tables.slot_bytes
+        self.piece_slots = max(PIECE_BYTES // self.slot_bytes, 1)
         self.fragment_slots = 2 * fragment_steps + 2
         """The most that a fragment changes of one ring: two for a step, a restart's, and the latest observation's."""
-        self.layout = layout
+        self.layout = tables.layout
         self.slots = slots
         self.tables = {
             name: engine.zeros((members * envs * slots, *shape), dtype)
-            for name, (shape, dtype) in layout.items()
+            for name, (shape, dtype) in self.layout.items()
         }
         self.written = np.zeros((members, envs), np.int64)
         """How many slots each env has ever filled. The next one holds only its latest observation."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from corral.algorithms.config import Config
+from corral.devices.memory_account import MemoryAccount
 from corral.errors import ConfigError
 from corral.host.data.games import Game
 from corral.host.data.masks import without_mask
@@ -56,7 +57,9 @@ def space_for_encoder(config: Config, description: Mapping[str, Any]) -> Descrip
     return next((space for space in spaces if _has_pictures(config, space)), spaces[0])
 
 
-def game_learner(config: Config, description: Mapping[str, Any], engine: Engine) -> GameLearner:
+def game_learner(
+    config: Config, description: Mapping[str, Any], engine: Engine, account: MemoryAccount
+) -> GameLearner:
     game = Game(description["game"])
     with_pictures = [_has_pictures(config, without_mask(group.observation_space)) for group in game.groups]
     learners = []
@@ -67,7 +70,9 @@ def game_learner(config: Config, description: Mapping[str, Any], engine: Engine)
         rows = config.envs_per_member * len(group.agents)
         share = Share(slice(0, config.population), slice(0, rows))
         learners.append(
-            config.record.make_learner(own, group.observation_space, group.action_space, engine, share)
+            config.record.make_learner(
+                own, group.observation_space, group.action_space, engine, share, account
+            )
         )
     return GameLearner(config, game, learners)
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from corral.algorithms.config import Config
 from corral.collection.device.choice import learning_device, loops_in_workers
-from corral.collection.device.exchange import Site
+from corral.collection.device.exchange import Site, workers_device
 from corral.collection.device.source import DeviceSource
 from corral.collection.feed import Feed
 from corral.collection.fragment_sources import suited_to
@@ -26,6 +26,7 @@ from corral.pbt import search
 from corral.policy.trained import Trained
 from corral.pool.supervisor import IncidentHandler, warn_of_incident
 from corral.training.fine_tuning import take_over
+from corral.training.footprint import open_account
 from corral.training.games import game_learner
 from corral.training.resolving import resolve
 
@@ -124,7 +125,7 @@ class Trainer:
     def _make_learner(self, is_copy: bool, took_gpu_before: bool | None) -> Learner:
         """Where workers learn, this one only holds the state, on the CPU."""
         config = self.config
-        learner = self._learner_on("cpu" if is_copy else learning_device(config, self.source.pool))
+        learner = self._learner_on("cpu" if is_copy else learning_device(config, self.source.pool), is_copy)
         if not is_copy and weighs_gpu(config, learner.engine):
             learner = self._on_gpu_or_cores(learner, took_gpu_before)
             self.auto_took_gpu = learner.engine.device != "cpu"
@@ -146,12 +147,16 @@ class Trainer:
             )
         return on_cores
 
-    def _learner_on(self, device: str) -> Learner:
-        config, description = self.config, self.source.pool.description
+    def _learner_on(self, device: str, is_copy: bool = False) -> Learner:
+        config, pool = self.config, self.source.pool
+        description = pool.description
+        engine = choose_engine(config, device)
+        in_workers = workers_device(config, description.get("device")) if is_copy else None
+        account = open_account(config, pool, engine, in_workers)
         if description.get("game"):
-            return game_learner(config, description, choose_engine(config, device))
+            return game_learner(config, description, engine, account)
         spaces = description["observation_space"], description["action_space"]
-        return config.record.make_learner(config, *spaces, choose_engine(config, device))
+        return config.record.make_learner(config, *spaces, engine, None, account)
 
     def __enter__(self) -> Self:
         return self

@@ -9,9 +9,7 @@ import torch
 from corral.algorithms.a3c import losses
 from corral.config.run import RunSettings
 from corral.host.data.shared import Arrays
-from corral.host.data.spaces import Description
 from corral.learning.actor_critic import ActorCritic
-from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 
@@ -35,10 +33,8 @@ class A3C(ActorCritic):
 
     not_inherited = (*ActorCritic.not_inherited, "metric_totals")
 
-    def __init__(
-        self, config: RunSettings, observation_space: Description, action_space: Description, engine: Engine
-    ) -> None:
-        super().__init__(config, observation_space, action_space, engine)
+    def __init__(self, config: RunSettings, *rest: Any) -> None:
+        super().__init__(config, *rest)
         self.update_steps = self.algorithm.fragment_steps
         self.fragment_steps = max(_STEPS_PER_REPORT // self.update_steps, 1) * self.update_steps
         """An actor reports its rewards after several updates."""

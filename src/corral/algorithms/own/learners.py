@@ -167,7 +167,6 @@ class FragmentsLearner(AgentLearner, OnPolicy):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._require_room_for_batch(self.algorithm.epochs)
         self._number = 0
 
     def update(self, fragment: Fragment, number: int) -> Metrics:

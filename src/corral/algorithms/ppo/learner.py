@@ -30,7 +30,6 @@ class PPO(ActorCritic):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         algorithm = self.algorithm
-        self._require_room_for_batch(self.setting("epochs").max())
         self.sequence_steps = (
             min(algorithm.sequence_steps, algorithm.fragment_steps) if self.policy.memory_width else 1
         )

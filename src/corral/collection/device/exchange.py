@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from corral.collection.collector import OUTCOMES, fragment_layout
+from corral.config.run import RunSettings
 from corral.host.data.shared import COMMON, Arrays, Layout
 from corral.learning.learner import Learner
 
@@ -53,6 +54,18 @@ class TeamBroken(NamedTuple):
     """A worker's answer when it could not finish an update, because it lost touch with its team."""
 
     cause: str
+
+
+def workers_device(config: RunSettings, simulators: str | None) -> str:
+    """The device on which a worker learns, from that of its `simulators`.
+
+    A worker that was given a GPU sees only that one, whatever its number is for the user.
+    """
+    if config.device == "auto":
+        return simulators or "cpu"
+    if config.gpus and config.device != "cpu":
+        return simulators or "cuda:0"
+    return config.device
 
 
 def shared_layout(learner: Learner, description: Mapping[str, Any]) -> Layout:

@@ -11,6 +11,7 @@ from corral.collection.collector import OUTCOMES
 from corral.collection.device import exchange
 from corral.collection.device.exchange import Assignment, Report, Site, TeamBroken
 from corral.collection.device.rollout import Rollout
+from corral.devices.memory_account import MemoryAccount, gpu_budget
 from corral.errors import ConfigError, PlacementError
 from corral.host import progress
 from corral.host.data.shared import Arrays
@@ -44,7 +45,7 @@ class LearningWorker:
         self._arrays = arrays
         host.prepare(len(arrays["reward"]), "training")
         with _refusing():
-            device = _learning_device(config, host.description["device"])
+            device = usable_device(exchange.workers_device(config, host.description["device"]))
             self._learner = learner = _make_learner(assignment, host.description, device)
         self._shared_state = learner.share.within(exchange.state_in(arrays))
         self._torch = TorchEngine(
@@ -148,16 +149,6 @@ class LearningWorker:
         return table.reshape(self._learner.members, self._learner.envs, *table.shape[1:])
 
 
-def _learning_device(config: Any, simulators: str | None) -> str:
-    """The device on which this worker learns.
-
-    A worker that was given a GPU sees only that one, whatever its number is for the user.
-    """
-    if config.device == "auto" or (config.gpus and config.device != "cpu"):
-        return usable_device(simulators or ("cuda:0" if config.gpus and config.device != "auto" else "cpu"))
-    return usable_device(config.device)
-
-
 def _make_learner(assignment: Assignment, description: dict[str, Any], device: str) -> Learner:
     config, envs = assignment.config, assignment.envs
     own_envs = envs.stop - envs.start
@@ -167,9 +158,10 @@ def _make_learner(assignment: Assignment, description: dict[str, Any], device: s
     # Only the torch engine can average its gradients with a team's.
     engine = choose_engine(config, device, assignment.threads, needs_torch=size > 1)
     spaces = (description["observation_space"], description["action_space"])
-    learner: Learner = config.record.make_learner(
-        config, *spaces, engine, Share(assignment.members, envs, team)
-    )
+    # The run has counted what this worker holds on the host, but does not open its GPU.
+    account = MemoryAccount([] if device == "cpu" else [gpu_budget(engine.free_bytes())])
+    share = Share(assignment.members, envs, team)
+    learner: Learner = config.record.make_learner(config, *spaces, engine, share, account)
     learner.overlaps = False
     engine.threads = assignment.threads
     learner.add_shaping(dict.fromkeys(assignment.shaping, 0.0))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from corral.devices.memory_account import Need, Use
 from corral.host.data.games import Game
 from corral.host.data.shared import Arrays
 from corral.learning.fragment import Fragment
@@ -28,6 +29,16 @@ _LEAST_WEIGHT = 0.02
 """Even an opponent that always loses is met now and then, so that it is not forgotten how to beat it."""
 _REMEMBERED_GAMES = 500
 """A result fades by 1/e over this many further games of its member, which has changed meanwhile."""
+
+
+def needs(members: int, past_selves: int, policy_bytes: int) -> list[Need]:
+    """The memory of a league, for one group's policy."""
+    results_bytes = 2 * 8 * members * (members + past_selves)
+    purpose, fix = f"A league with {past_selves:,} past selves", "Lower past_selves or population."
+    return [
+        Need(purpose, Use.STATE, past_selves * policy_bytes + results_bytes, fix),
+        Need(purpose, Use.ACTING, past_selves * policy_bytes, fix),
+    ]
 
 
 class League:
