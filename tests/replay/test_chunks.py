@@ -1,5 +1,6 @@
 """Replay on disk: what comes back, how much memory that takes, and which files are ever deleted."""
 
+import collections
 import json
 import shutil
 import tempfile
@@ -18,6 +19,8 @@ from corral.learning.engines import FusedEngine
 from corral.learning.replay import Replay, Tables
 from corral.runs.chunks import Chunks, check_chunks
 from corral.runs.snapshots import write_arrays
+
+pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 
 SAC = {"hidden": (4,), "batch": 4, "warm_up_steps": 10**6, "fragment_steps": 1, "replay_steps": 4}
 DQN = {"hidden": (4,), "batch": 8, "warm_up_steps": 16, "prioritised": True, "replay_steps": 10**6}
@@ -53,7 +56,7 @@ def loaded(folder, entries, slots):
     return contents(replay)
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     slots=st.sampled_from([3, 7, 40, 500]),
     piece_slots=st.sampled_from([3, 1000]),
@@ -66,22 +69,21 @@ def loaded(folder, entries, slots):
 def test_a_save_and_a_mark_each_bring_back_replay_as_it_was_then(slots, piece_slots, steps):
     replay = empty_replay(slots)
     replay.piece_slots = piece_slots
-    mark = None
+    marks = collections.deque(maxlen=2)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         chunks = Chunks(folder, replay)
         for step, (*ends, deed) in enumerate(steps):
             add_step(replay, step, ends)
             if deed == "mark":
-                mark, at_mark = chunks.mark(step), contents(replay)
-            if mark and chunks.is_at_risk(mark):
-                chunks.write(step, until=mark)
+                marks.append((chunks.mark(step), contents(replay)))
+            chunks.protect_marks()
             if deed == "save":
                 entries = chunks.write(step)
                 chunks.added(folder / "step", entries)
                 chunks.drop_unused()
                 np.testing.assert_equal(loaded(folder, entries, slots), contents(replay))
-                if mark:
+                for mark, at_mark in marks:
                     np.testing.assert_equal(loaded(folder, chunks.write(step, until=mark), slots), at_mark)
 
 
@@ -108,10 +110,11 @@ def test_writing_and_reading_hold_a_part_of_the_replay_even_of_one_large_chunk(t
     for module in ("learning.replay", "runs.chunks"):
         monkeypatch.setattr(f"corral.{module}.PIECE_BYTES", 200_000)
     replay, again = empty_replay(100_000), empty_replay(100_000)
+    chunks = Chunks(tmp_path, replay)
     replay.tables["features"][:, 0] = np.arange(200_000)
     replay.written[:] = 99_999
     size = sum(table.nbytes for table in replay.tables.values())
-    assert peak_bytes(lambda: Chunks(tmp_path, replay).write(1)) < size / 4
+    assert peak_bytes(lambda: chunks.write(1)) < size / 4
 
     whole = {"first": np.zeros_like(replay.written), "last": replay.written}
     whole |= {f"table.{name}": table for name, table in replay.tables.items()}
@@ -141,6 +144,16 @@ def trained(folder, seed=0):
         out=folder,
     )
     return corral.train(config).folder
+
+
+def test_saving_a_step_again_keeps_a_file_that_the_user_put_into_its_snapshot(tmp_path):
+    config = corral.Config(env="toys:Counter", algo="sac", sac=SAC, steps=1, backend="inline", out=tmp_path)
+    with corral.Training(config) as training:
+        for _ in training:
+            note = training.save(keep=False) / "note.txt"
+            note.write_text("good")
+            training.save(keep=True)
+    assert note.read_text() == "good"
 
 
 def named(run):

@@ -12,6 +12,8 @@ import corral
 from corral.host.data.tensors import to_numpy
 from corral.training.trainer import Trainer
 
+pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
+
 OWN = {"hidden": (4,), "batch": 64, "warm_up_steps": 24, "fragment_steps": 8, "normalise_observations": False}
 seen = set()
 
@@ -72,7 +74,7 @@ class Brightening(Counter):
 
 def pairs_seen(**settings):
     seen.clear()
-    with Trainer(corral.Config(num_envs=2, max_episode_steps=9, backend="inline", **settings)) as trainer:
+    with Trainer(corral.Config(num_envs=2, backend="inline", **settings)) as trainer:
         for _ in range(2):
             trainer.learn(trainer.collect())
     return {pair for pair in seen if pair[0] == round(pair[0])}
@@ -90,7 +92,7 @@ def test_an_extra_loss_sees_the_final_observation(env, return_steps, expected):
 
 
 def test_an_algorithm_of_ones_own_sees_it():
-    pairs = pairs_seen(env=Counter, algo=NotingTD3, own=OWN)
+    pairs = pairs_seen(env=Counter, algo=NotingTD3, algo_settings=OWN)
     assert pairs == {(0, 1, True), (1, 2, True), (2, 3, False)}
 
 

@@ -10,6 +10,7 @@ import functools
 import os
 import re
 import secrets
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -52,9 +53,9 @@ def check_chunks(snapshots: os.PathLike[str], entries: Iterable[Entry]) -> None:
             raise SnapshotError(f"{file} is damaged: its checksum is wrong.")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Mark:
-    """Where replay stood at one step."""
+    """Where replay stood at one step. It lasts for as long as someone holds it."""
 
     step: int
     written: np.ndarray
@@ -82,7 +83,7 @@ class Chunks:
         self._files = _Files(snapshots)
         self._chunks: collections.deque[_Chunk] = collections.deque()
         """Those that hold the replay up to `_saved`, oldest first."""
-        self._mark: Mark | None = None
+        self._marks: weakref.WeakSet[Mark] = weakref.WeakSet()
         if replay:
             for entry in entries:
                 for piece in _read_pieces(self._files.folder / entry["file"], replay):
@@ -94,23 +95,23 @@ class Chunks:
         """How many of the newest chunks, written since `_small_since`, may be merged."""
 
     def mark(self, step: int) -> Mark:
-        """Note where replay stands, to `write` it later. It takes the place of the mark before."""
-        self._mark = Mark(step, self._written())
-        return self._mark
+        """Note where replay stands, to `write` it later. Until then, call `protect_marks` before each fragment."""
+        mark = Mark(step, self._written())
+        self._marks.add(mark)
+        return mark
 
-    def is_at_risk(self, mark: Mark) -> bool:
-        """Whether the next fragment may overwrite slots that the mark needs, and that are not written yet."""
-        replay = self._replay
-        if replay is None or mark.entries is not None:
-            return False
-        return not replay.is_intact(replay.span(self._saved, mark.written), after_fragments=1)
+    def protect_marks(self) -> None:
+        """Write each mark that needs slots which the next fragment may overwrite."""
+        if replay := self._replay:
+            for mark in self._unwritten_marks():
+                if not replay.is_intact(replay.span(self._saved, mark.written), after_fragments=1):
+                    self.write(mark.step, until=mark)
 
     def write(self, step: int, until: Mark | None = None) -> list[Entry]:
-        """Write what is new, up to now or to the latest mark. Returns the chunks that a snapshot must name."""
-        mark = self._mark
-        assert until is None or until is mark
-        if mark and mark.entries is None:
-            mark.entries = self._write_up_to(mark.written, mark.step)
+        """Write what is new, up to now or to a mark. Returns the chunks that a snapshot must name."""
+        for mark in self._unwritten_marks():
+            if until is None or mark.step <= until.step:
+                mark.entries = self._write_up_to(mark.written, mark.step)
         if until and until.entries is not None:
             return until.entries
         return self._write_up_to(self._written(), step)
@@ -125,10 +126,14 @@ class Chunks:
         self.added(snapshot, ())
 
     def drop_unused(self) -> None:
-        """Delete this run's chunks that no snapshot names, and that neither the next one nor the mark will."""
+        """Delete this run's chunks that no snapshot names, and that neither the next one nor a mark will."""
         if self._replay:
-            marked = self._mark.entries if self._mark else None
-            self._files.drop_unused(spared=[*(chunk.entry for chunk in self._chunks), *(marked or ())])
+            marked = [entry for mark in self._marks for entry in mark.entries or ()]
+            self._files.drop_unused(spared=[*(chunk.entry for chunk in self._chunks), *marked])
+
+    def _unwritten_marks(self) -> list[Mark]:
+        """Oldest first, which is the order in which they must be written."""
+        return sorted((mark for mark in self._marks if mark.entries is None), key=lambda mark: mark.step)
 
     def _written(self) -> np.ndarray:
         return self._replay.written.copy() if self._replay else np.zeros(0, np.int64)

@@ -1,6 +1,7 @@
 """One snapshot: named arrays in safetensors, and a JSON record with their checksum. Nothing is pickled."""
 
 import dataclasses
+import os
 import shutil
 import zlib
 from collections.abc import Mapping
@@ -31,7 +32,10 @@ class Snapshot:
 
 
 def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
-    """Write a snapshot's folder, which appears whole or not at all. It takes the place of any that has its name."""
+    """Write a snapshot's folder, which appears whole or not at all.
+
+    It takes the place of any that has its name, and takes over the files that a user has put there.
+    """
     partial = folder.with_name(f".{folder.name}.partial")
     replaced = folder.with_name(f".{folder.name}.replaced.partial")
     arrays = {
@@ -53,6 +57,9 @@ def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
             partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+        for kept in replaced.glob("*"):
+            if not os.path.lexists(folder / kept.name):
+                kept.rename(folder / kept.name)
         shutil.rmtree(replaced, ignore_errors=True)
         storage.flush_folder(folder.parent)
 

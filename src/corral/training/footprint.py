@@ -7,10 +7,10 @@ from corral.learning.engines import Engine
 from corral.pool.supervisor import Pool
 
 _SNAPSHOT_COPIES = {
-    # The best row's state, and each member's best parameters, which are a third of its networks' state.
+    # The states of the best row and of its challenger, and four earlier parameters, each a third of the networks.
     # Writing a file takes two more copies, for which an update's temporaries leave room.
-    Use.NETWORKS: 1 + 1 / 3,
-    Use.STATE: 1 + 2,
+    Use.NETWORKS: 2 + 4 / 3,
+    Use.STATE: 2 + 2,
 }
 
 

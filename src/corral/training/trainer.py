@@ -56,8 +56,12 @@ class Trainer:
         on_incident: IncidentHandler = warn_of_incident,
         start: Trained | None = None,
         auto_took_gpu: bool | None = None,
+        was_unmasked: bool = False,
     ) -> None:
-        """Every member begins as a copy of `start`, if there is one. A resumed run gives `auto_took_gpu` back."""
+        """Every member begins as a copy of `start`, if there is one. A resumed run gives `auto_took_gpu` back.
+
+        One that `was_unmasked` goes on without masks.
+        """
         self.auto_took_gpu: bool | None = None
         """Whether `auto` chose a GPU in place of the fused engine. None if it had no such choice."""
         is_batched = says_batched(config.first_env)
@@ -66,10 +70,11 @@ class Trainer:
         if is_batched:
             config.record.check_batched()
         envs = config.member_sources(range(config.population), config.envs_per_member)
+        action_mask = False if was_unmasked else config.action_mask
         learning = batch_usage(config, config.envs_per_member) | {
             **kwargs_usage(config),
-            **mask_usage(config.action_mask),
-            **(game_usage(config) if config.record.takes_games else {}),
+            **mask_usage(action_mask),
+            **(game_usage(config, action_mask=action_mask) if config.record.takes_games else {}),
             "ranked_by": config.rank_by,
             "random_ages": config.random_ages,
             "finds_device": config.loop != "main",
