@@ -105,17 +105,14 @@ class Forgiving(gymnasium.Env):
         self.steps = 0
 
     def reset(self, *, seed=None, options=None):
-        return np.zeros(2, np.float32), {}
+        return np.zeros(2, np.float32), {"action_mask": np.zeros(2, bool)}
 
     def step(self, action):
         self.steps += 1
         if self.fatal_steps[:1] == [self.steps]:
             del self.fatal_steps[0]
             raise RuntimeError("a crash")
-        return np.zeros(2, np.float32), 1.0, False, False, {}
-
-    def action_masks(self):
-        return np.zeros(2, bool)
+        return np.zeros(2, np.float32), 1.0, False, False, {"action_mask": np.zeros(2, bool)}
 
 
 class Menus:

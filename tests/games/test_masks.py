@@ -247,10 +247,9 @@ def mentions(env, **chosen):
 
 
 @pytest.mark.parametrize("env", [Menu, Menus])
-@pytest.mark.parametrize("source", ["info", "observation", "method"])
-def test_an_unused_mask_is_mentioned_once_though_no_fragment_is_ever_finished(env, source):
-    (said,) = mentions(functools.partial(env, source=source), action_mask=None, max_restarts=2)
-    assert {"info": "info[", "observation": "observation[", "method": "action_masks()"}[source] in said
+def test_an_unused_mask_is_mentioned_once_though_no_fragment_is_ever_finished(env):
+    (said,) = mentions(env, action_mask=None, max_restarts=2)
+    assert "info[" in said
 
 
 @pytest.mark.filterwarnings("ignore::corral.CorralWarning")
@@ -259,12 +258,11 @@ def test_an_unused_mask_is_mentioned_once_though_no_fragment_is_ever_finished(en
     [Menu, Menus, functools.partial(Menus, mode="Disabled", device="cpu")],
     ids=["single", "batched", "tensors"],
 )
-@pytest.mark.parametrize("source", ["info", "observation", "method"])
-def test_an_env_that_raises_on_what_its_unused_mask_rules_out_is_restarted_only_once(env, source):
+def test_an_env_that_raises_on_what_its_unused_mask_rules_out_is_restarted_only_once(env):
     with pytest.raises(
         corral.ConfigError, match=r"rules out the action .* Start a new one with --action-mask"
     ):
-        last_metrics(functools.partial(env, source=source, actions=MIXED), action_mask=None, max_restarts=1)
+        last_metrics(functools.partial(env, actions=MIXED), action_mask=None, max_restarts=1)
 
 
 @pytest.mark.filterwarnings("ignore::corral.CorralWarning")
@@ -299,7 +297,7 @@ def test_only_a_run_that_was_told_nothing_mentions_a_mask():
 
 
 def test_the_doctor_plays_legal_actions_if_told_to_and_else_mentions_the_mask():
-    config = SimulatorConfig(env="scheduling:Scheduling")
+    config = SimulatorConfig(env="mask_envs:Menu")
     outcome = exercise(config, render=False)
     assert "--action-mask" in outcome["failure"] and "Traceback" not in outcome["output"]
     outcome = exercise(config, render=False, action_mask=True)
@@ -353,7 +351,7 @@ def test_a_resumed_run_equals_an_unbroken_one(algorithm, actions, tmp_path):
 @pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 def test_a_run_that_forgot_its_mask_is_not_told_to_resume(tmp_path):
     with pytest.raises(corral.ConfigError, match="Nothing was learned") as refusal:
-        corral.train(corral.Config(env="scheduling:Scheduling", backend="inline", out=tmp_path))
+        corral.train(corral.Config(env=Menu, backend="inline", out=tmp_path))
     assert "corral resume" not in "".join(refusal.value.__notes__)
 
 

@@ -66,7 +66,7 @@ class NetworkConfig(Settings):
         None,
         values.switch,
         "Choose only legal actions, by the env's info['action_mask'], observation['action_mask'] or "
-        "action_masks(). Default: off, with a warning if the env has a mask.",
+        "action_masks(). Default: on, but a single agent's mask in the info has to be asked for.",
     )
     action_bound: float | None = setting(
         None,

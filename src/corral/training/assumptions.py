@@ -9,6 +9,7 @@ import numpy as np
 from corral.algorithms.config import Config
 from corral.collection.device.choice import loops_in_workers, why_in_main
 from corral.config.networks import ENCODERS
+from corral.host.data.masks import MaskForm
 from corral.host.data.spaces import Description, Leaf, leaves
 from corral.policy.actions import Actions
 from corral.policy.readings import Reading, choose_readings, has_pictures
@@ -33,6 +34,7 @@ def assumptions(config: Config, policy: PolicySpec, pool: Pool) -> dict[str, str
         **game_assumptions(config, description),
         "observations": _observations(config, policy),
         "actions": _actions(policy),
+        **_mask_order(policy),
         "episodes": f"{_time_limit(config, description)}; {_resets(config, description)}",
         "defaults": _changed_defaults(config, policy, description),
         **loop,
@@ -87,6 +89,13 @@ def _actions(policy: PolicySpec) -> str:
         for leaf in actions.leaves
     ]
     return "; ".join(phrases)
+
+
+def _mask_order(policy: PolicySpec) -> dict[str, str]:
+    """Gymnasium sorts the keys of a Dict, so the parts may not come in the order in which the user wrote them."""
+    orders = [MaskForm(group.action_space).order for group in policy.groups if group.masked]
+    phrases = [f"a flat mask is read in this order: {order}" for order in dict.fromkeys(orders) if order]
+    return {"masks": "; ".join(phrases)} if phrases else {}
 
 
 def _action_leaf(actions: Actions, is_masked: bool) -> str:

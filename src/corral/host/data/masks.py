@@ -60,6 +60,12 @@ class MaskForm:
         self._space = action_space
         self._usual_shape = (self.options,) if len(self.sizes) == 1 else None
 
+    @property
+    def order(self) -> str:
+        """In words, how a flat mask lists the parts of the action. Empty if there is only one."""
+        parts = [f"{sum(_sizes(leaf.space)):,} for {leaf.label('action')}" for leaf in self.leaves]
+        return ", then ".join(parts) if len(parts) > 1 else ""
+
     def read(self, given: Any, batch: tuple[int, ...] = (), checks_values: bool = True) -> Any:
         """New booleans [*batch, options], from that shape or from the form that Gymnasium's `sample` takes."""
         if batch and _holds_objects(given):
@@ -104,12 +110,12 @@ class MaskForm:
         return np.asarray(np.take_along_axis(legal, options, axis=-1).all(-1))
 
     def best(self, scores: np.ndarray) -> dict[tuple, np.ndarray]:
-        """By its path, each leaf [rows, *shape] of the actions that have the highest scores [rows, options]."""
-        each = iter(np.split(scores, self._starts[1:], axis=1))
+        """By its path, each leaf [..., *shape] of the actions that have the highest scores [..., options]."""
+        each = iter(np.split(scores, self._starts[1:], axis=-1))
         found = {}
         for leaf in self.leaves:
-            values = np.stack([next(each).argmax(axis=1) + start for start in categories(leaf)[1]], axis=1)
-            found[leaf.path] = values.reshape(len(scores), *leaf.shape)
+            values = np.stack([next(each).argmax(axis=-1) + start for start in categories(leaf)[1]], axis=-1)
+            found[leaf.path] = values.reshape(*scores.shape[:-1], *leaf.shape)
         return found
 
 

@@ -6,8 +6,6 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ..data.masks import MaskForm
-from ..data.spaces import Description
 from ..data.tensors import to_numpy
 from ..refusal import Hint, Refusal, add_hint
 from . import masking
@@ -18,38 +16,46 @@ _MOST_CHECKS = 1000
 
 
 class UnusedMask:
-    """Reads the masks of a worker's first steps. Its holder drops it once the env has survived an illegal action."""
+    """Reads the masks in a worker's first infos. Its holder drops it once the env has survived an illegal action."""
 
-    def __init__(self, observation_space: Description, action_space: Description, has_method: bool) -> None:
-        self.form = MaskForm(action_space)
-        self._source = masking.source_of(observation_space, has_method)
+    def __init__(self, reader: masking.MaskReader) -> None:
+        self.form = reader.form
+        self._reader = reader
         self._checks_left = _MOST_CHECKS
 
     @property
     def is_watched(self) -> bool:
         return self._checks_left > 0
 
-    def read(
-        self, method: Callable[[], Any] | None, observation: Any, info: Any, batch: tuple[int, ...] = ()
-    ) -> np.ndarray:
+    def read(self, info: Any) -> np.ndarray:
         """The mask [*batch, options]. One that cannot be read allows everything, since the run does not need it."""
         self._checks_left -= 1
         try:
-            return to_numpy(
-                self.form.read(masking.given_mask(self._source, method, observation, info), batch)
-            )
+            return to_numpy(self._reader.read(masking.mask_in(info)))
         except Exception:
             self._checks_left = 0
-            return np.ones((*batch, self.form.options), bool)
+            return self._reader.read(None)
 
     def blame(self, error: Exception, env_name: str, action: Any) -> None:
         """For the failure of the first step that had an illegal action. Only a repeat shows that it was no chance."""
         if _is_envs_own(error):
             text = (
-                f"{self._source} rules out the action {action} for {env_name}, and that step failed with {error!r}. "
+                f"{masking.IN_INFO} rules out the action {action} for {env_name}, and that step failed with {error!r}. "
                 "This run does not use masks. Start a new one with --action-mask."
             )
             add_hint(error, Hint(text, refuses_if_repeated=True))
+
+
+def mention_unused(reader: masking.MaskReader, info: Any, say: Callable[[str], None]) -> UnusedMask | None:
+    """After the first reset of an env that declares no mask, `say` if it has one. Returns any that can be watched."""
+    if not reader.form.options or reader.given(None, info) is None:
+        return None
+    say(
+        f"The env says in {reader.source} which actions are legal. That shows only once a run has begun, so this "
+        "one also tries illegal actions, and learns what the env makes of them. Start it with --action-mask to rule "
+        "them out, or with --no-action-mask to go without this warning."
+    )
+    return UnusedMask(reader) if reader.source == masking.IN_INFO else None
 
 
 def suspect_inversion(error: Exception) -> None:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
-from ...data import games, masks, spaces
+from ...data import games, spaces
 from ...data.games import MOVES, TERMINATED, TRUNCATED, Game, Standing
-from ...data.masks import KEY, BadMask, MaskForm
 from ...data.tensors import to_numpy
 from ...refusal import Refusal
-from .. import build, masking
+from .. import build, curricula, info_numbers, masking
 from ..values import BadValue
+from . import masked
 from .layers import Layer
 from .vector import FINAL_OBSERVATION_KEYS, NEXT_STEP, SAME_STEP, is_one_per_row
 
@@ -26,34 +26,40 @@ def are_declared(env: Any) -> bool:
     return bool(getattr(own, "possible_agents", None) or vars(env).get("possible_agents"))
 
 
+def _uses_masks(simulator: Any, reader: masking.MaskReader, action_mask: bool | None) -> bool:
+    """As any game, it is reset once to show whether it has masks that it does not declare."""
+    if reader.is_used(masking.mask_usage(action_mask)["masks"]):
+        return True
+    if action_mask is False or not reader.form.options:
+        return False
+    with curricula.held_still(simulator.env):
+        return reader.given(*simulator.reset(0, None)) is not None
+
+
 class Agents(Layer):
     """The simulator's single spaces are one agent's. Its observations, actions and rewards are [envs, agents, ...]."""
 
     device = None
     """Seats are sorted out on the host, so no tensor leaves this layer."""
 
-    def __init__(self, inner: Any, usage: Mapping[str, Any]) -> None:
-        super().__init__(inner)
+    def __init__(self, inner: Any, usage: Mapping[str, Any], name: Callable[[int], str]) -> None:
+        """`name` says how a message names the env in a row."""
         if usage["central_critic"]:
             raise Refusal(
                 "A batched simulator gives the critic's input as the key 'critic' of each agent's observation. "
                 "Leave central_critic out."
             )
-        own_space, self._action_space = inner.spaces()
+        agents = list(inner.find("possible_agents"))
+        reader = masked.reader_for(inner, name, agents)
+        is_masked = _uses_masks(inner, reader, usage["action_mask"])
+        self.masked = masked.Masked(inner, reader) if is_masked else None
+        super().__init__(self.masked or inner)
+        self._overlooks_masks = not is_masked and reader.form.options > 0 and usage["action_mask"] is None
+        own_space, self._action_space = self._inner.spaces()
         self._leaves = spaces.leaves(own_space)
-        form = MaskForm(self._action_space)
-        is_masked = form.options and masks.has_mask_key(own_space) and usage["action_mask"] is not False
-        if usage["action_mask"] and not is_masked:
-            raise Refusal(
-                f"action_mask is on, but the agents have no {masking.IN_OBSERVATION}. Leave it out."
-            )
-        self._form = form if is_masked else None
-        names = [str(agent) for agent in inner.find("possible_agents")]
+        names = [str(agent) for agent in agents]
         grouped = games.grouped(dict.fromkeys(names, (own_space, self._action_space)), usage["agent_groups"])
-        common = {
-            "observation_space": masks.with_mask(own_space, form.options) if is_masked else own_space,
-            "action_space": self._action_space,
-        }
+        common = {"observation_space": own_space, "action_space": self._action_space}
         self.corral_groups = [{"name": name, "agents": agents, **common} for name, agents in grouped.items()]
         self._game = Game(self.corral_groups)
         self._keys = self._game.observation_space()["keys"]
@@ -75,6 +81,8 @@ class Agents(Layer):
 
     def step(self, actions: Mapping[str, np.ndarray]) -> Any:
         observation, reward, terminated, truncated, info = self._inner.step(self._as_simulator_takes(actions))
+        if self._overlooks_masks and masking.mask_in(info) is not None:
+            raise masking.late_mask("The simulator")
         reward = self._by_seat("reward", reward, ()).astype(float)
         terminated, truncated = self._per_env("terminated", terminated), self._per_env("truncated", truncated)
         if self.autoreset == NEXT_STEP:  # Those rows have only been reset.
@@ -90,8 +98,8 @@ class Agents(Layer):
             return joint, reward.mean(axis=1), terminated, truncated, {**own_info, **returns}
 
         own_info["final_obs"] = self._joint(self._finals(info, ended, before), status, reward)
-        given = info.get("final_info")
-        own_info["final_info"] = {**(given if isinstance(given, Mapping) else own_info), **returns}
+        given = info_numbers.final_info_of(info)
+        own_info["final_info"] = {**(own_info if given is None else given), **returns}
         self._earned[ended] = 0
         joint = self._joint(self._shown, np.full_like(status, MOVES), np.where(ended[:, None], 0, reward))
         return joint, reward.mean(axis=1), terminated, truncated, own_info
@@ -138,22 +146,9 @@ class Agents(Layer):
         self, leaves: list[np.ndarray], status: np.ndarray, reward: np.ndarray
     ) -> dict[str, np.ndarray]:
         """The games' observations, from the agents' leaves and each env's `status`."""
-        if self._form:
-            leaves = [*leaves, self._legal(self._form, leaves, must_move=status == MOVES)]
         by_group = [leaf[:, group.seats] for group in self._game.groups for leaf in leaves]
         by_seat = np.broadcast_to(status.astype("u1")[:, None], self._shape)
         return dict(zip(self._keys, [*by_group, *Standing(by_seat, reward, self._earned.copy())]))
-
-    def _legal(self, form: MaskForm, leaves: list[np.ndarray], must_move: np.ndarray) -> np.ndarray:
-        (given,) = (values for leaf, values in zip(self._leaves, leaves) if leaf.path[0] == KEY)
-        try:
-            legal = form.read(given, self._shape)
-        except BadMask as problem:
-            raise masking.bad_mask("the simulator", masking.IN_OBSERVATION, problem, form) from None
-        lacks = ~form.has_legal(legal)
-        if lacks[must_move].any():
-            raise masking.bad_mask("an agent", masking.IN_OBSERVATION, masking.NO_LEGAL_ACTION, form)
-        return legal | lacks[..., None]
 
     def _returns(self) -> dict[str, np.ndarray]:
         return games.returns_in_info(self._game, self._earned, self._by_agent)

@@ -2,61 +2,75 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
 from ...data import masks, spaces
-from ...data.masks import KEY, BadMask
 from ...data.tensors import copied, is_tensor, library_of, like, map_leaves, sent_to, to_numpy
-from .. import masking
-from ..mask_mistakes import UnusedMask, suspect_inversion
-from ..masking import IN_OBSERVATION, METHOD
+from .. import build, masking
+from ..mask_mistakes import UnusedMask, mention_unused, suspect_inversion
+from ..masking import METHOD, MaskReader, Member
 from .layers import Layer
 from .vector import FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
 
 
-def mask_method(simulator: Any) -> Callable[[], Any] | None:
-    """The simulator's own method, or else one that asks each of the envs that it holds."""
-    if own := masking.mask_method(simulator.env):
-        return own
-    # Before Gymnasium 1.1, which brought partial resets, asking for what an env lacks could end its process.
-    if type(simulator.env).__name__ == "AsyncVectorEnv" and simulator.partial_reset:
-        ask = simulator.env.call
-        return (lambda: _as_objects(ask(METHOD))) if all(ask("has_wrapper_attr", METHOD)) else None
-    each = [masking.mask_method(env) for env in simulator.find("envs", [])]
-    if not (each and all(each)):
-        return None
-    return lambda: _as_objects([method() for method in each if method])
+def reader_for(simulator: Any, name: Callable[[int], str], agents: Sequence[Any] = ()) -> MaskReader:
+    """`name` says how a message names the env in a row. With `agents`, each row has a mask for each of them."""
+    batch = (simulator.rows, len(agents)) if agents else (simulator.rows,)
+    return MaskReader(simulator.spaces(), functools.partial(_members_of, simulator), name, batch, agents)
+
+
+def _members_of(simulator: Any) -> list[Member]:
+    """The simulator's own, and then those that all the envs have which it holds."""
+    own = masking.members_of(simulator.env)
+    innermost = build.layers(simulator.env)[-1]
+    # Before Gymnasium 1.1, which brought `autoreset_mode`, asking for what an env lacks could end its process.
+    if type(innermost).__name__ == "AsyncVectorEnv" and hasattr(innermost, "autoreset_mode"):
+        of_all = Member(masking.FROM_METHOD, lambda: _as_objects(innermost.call(METHOD)))
+        return [*own, of_all] if all(innermost.call("has_wrapper_attr", METHOD)) else own
+    each = [masking.members_of(env) for env in simulator.find("envs", [])]
+    for members in zip(*each):
+        own.append(Member(members[0].name, functools.partial(_ask_each, members)))
+    return own
+
+
+def _ask_each(members: Sequence[Member]) -> np.ndarray:
+    return _as_objects([member.get() for member in members])
 
 
 class Masked(Layer):
-    """The innermost layer, since it asks the simulator itself for its masks."""
+    """The innermost layer, since its reader asks the simulator itself. Its observations carry their masks."""
 
-    def __init__(self, inner: Any, name: Callable[[int], str], used_rows: int) -> None:
-        """`name` says how a message names the env in a row. Rows from `used_rows` on only idle."""
+    def __init__(self, inner: Any, reader: MaskReader) -> None:
         super().__init__(inner)
-        observation_space, self._action_space = inner.spaces()
-        self._name = name
-        self._used_rows = used_rows
-        self._form = masking.form_for(self._action_space)
-        self._method = mask_method(inner)
-        self._source = masking.source_of(observation_space, self._method is not None)
+        self._reader = reader
+        self._form = reader.form
+        self._own_space, self._action_space = inner.spaces()
         self._stuck: Any = None
         """[rows] which have had no legal action since the last check."""
         self._everyone = np.ones(inner.rows, bool)
-        self._idle_masks = np.ones((inner.rows - used_rows, self._form.options), bool)
         self._has_stepped = False
         self.checks_at_once = True
         """Checking a mask on a GPU waits for it. Whoever turns this off calls `require_legal` from time to time."""
+        self.use_rows(inner.rows)
+
+    def use_rows(self, rows: int) -> None:
+        """The rows after so many only idle."""
+        self._used_rows = rows
+        self._idle_masks = np.ones((*self._reader.batch, self._form.options), bool)[rows:]
+
+    def spaces(self) -> tuple[spaces.Description, spaces.Description]:
+        return masks.with_mask(self._own_space, self._form.options), self._action_space
 
     def reset(self, seed: int | None, options: Any) -> Any:
         observation, info = self._inner.reset(seed, options)
         legal = self._legal_at_reset(observation, info, checks_values=True)
         self._nothing_legal = library_of(legal).zeros_like(legal)
         self._note_idle_masks(legal, self._everyone)
-        return self._with_masks(observation, legal, self._everyone), info
+        return self._with_masks(observation, legal, None), info
 
     def reset_rows(self, mask: np.ndarray, options: Any) -> Any:
         observation, info = self._inner.reset_rows(mask, options)
@@ -72,12 +86,12 @@ class Masked(Layer):
                 suspect_inversion(error)
             raise
         self._has_stepped = True
-        given = masking.given_mask(self._source, self._method, observation, info)
+        given = self._reader.given(observation, info)
         # A step that ends every row's episode need not have any.
-        legal = self._nothing_legal if given is None else self._read(given, self.checks_at_once)
+        legal = self._nothing_legal if given is None else self._reader.read(given, self.checks_at_once)
         self._note_idle_masks(legal, self._everyone)
         if self.autoreset == SAME_STEP:
-            goes_on = library_of(legal).ones_like(legal[:, 0])
+            goes_on = None
             info = self._with_final_masks(info, legal)
         else:
             goes_on = ((like(legal, terminated) == 0) & (like(legal, truncated) == 0)).reshape(-1)
@@ -86,30 +100,25 @@ class Masked(Layer):
     def require_legal(self) -> None:
         stuck, self._stuck = self._stuck, None
         if stuck is not None and stuck.any():
-            name = self._name(int(to_numpy(stuck).argmax()))
-            raise masking.bad_mask(name, self._source, masking.NO_LEGAL_ACTION, self._form)
+            raise self._reader.bad_mask(masking.NO_LEGAL_ACTION, int(to_numpy(stuck).argmax()))
 
     def _legal_at_reset(self, observation: Any, info: Mapping, checks_values: bool) -> Any:
-        """[rows, options] as the simulator gives them."""
-        given = masking.given_mask(self._source, self._method, observation, info)
+        """[rows, ..., options] as the simulator gives them."""
+        given = self._reader.given(observation, info)
         if given is None:
-            raise masking.no_mask(self._name(0), "at a reset")
-        return self._read(given, checks_values)
-
-    def _read(self, given: Any, checks_values: bool) -> Any:
-        try:
-            return self._form.read(given, (self.rows,), checks_values)
-        except BadMask as problem:
-            raise masking.bad_mask(self._name(0), self._source, problem, self._form) from None
+            raise self._reader.no_mask("at a reset")
+        return self._reader.read(given, checks_values)
 
     def _with_masks(self, observation: Any, legal: Any, must_act: Any) -> dict[str, Any]:
-        """Only the rows that `must_act` [rows] need a legal action. One that has none may take any."""
+        """Only the rows that `must_act` [rows] need a legal action, or all for None. One that has none may take any."""
         lacks = ~self._form.has_legal(legal)
-        must_act = sent_to(legal.device, must_act) if is_tensor(legal) else must_act
-        self._stuck = lacks & must_act if self._stuck is None else self._stuck | (lacks & must_act)
+        stuck = lacks if lacks.ndim == 1 else lacks.any(-1)
+        if must_act is not None:
+            stuck = stuck & (sent_to(legal.device, must_act) if is_tensor(legal) else must_act)
+        self._stuck = stuck if self._stuck is None else self._stuck | stuck
         if self.checks_at_once:
             self.require_legal()
-        return masks.carrying(observation, legal | lacks[:, None])
+        return masks.carrying(observation, legal | lacks[..., None])
 
     def _note_idle_masks(self, legal: Any, rows: np.ndarray) -> None:
         if len(self._idle_masks):
@@ -135,8 +144,8 @@ class Masked(Layer):
             return info
         finals = info[key]
         given = self._final_masks(finals, info.get("final_info"))
-        legal = library_of(template).ones_like(template) if given is None else self._read(given, False)
-        legal = legal | ~self._form.has_legal(legal)[:, None]
+        legal = library_of(template).ones_like(template) if given is None else self._reader.read(given, False)
+        legal = legal | ~self._form.has_legal(legal)[..., None]
         if not is_one_per_row(finals):
             return {**info, key: masks.carrying(finals, legal)}
         each = [None if own is None else masks.carrying(own, mask) for own, mask in zip(finals, legal)]
@@ -144,14 +153,14 @@ class Masked(Layer):
 
     def _final_masks(self, finals: Any, final_info: Any) -> Any:
         """None where they are lost, as a method's are once the simulator has reset the row."""
-        holder = finals if self._source == IN_OBSERVATION else final_info
+        holder = finals if self._reader.source == masking.IN_OBSERVATION else final_info
         if is_one_per_row(holder):
-            return _as_objects([own.get(KEY) if own else None for own in holder])
-        return holder.get(KEY) if isinstance(holder, Mapping) else None
+            return _as_objects([masking.mask_in(own) for own in holder])
+        return masking.mask_in(holder)
 
 
 class Unmasked(Layer):
-    """In the place of `Masked`, for a run that was told nothing: it mentions a mask, and blames it for a failure."""
+    """In the place of `Masked`, where no mask is declared: it mentions any, and blames it for a failure."""
 
     def __init__(self, inner: Any, name: Callable[[int], str]) -> None:
         super().__init__(inner)
@@ -165,15 +174,15 @@ class Unmasked(Layer):
         observation, info = self._inner.reset(seed, options)
         if not self._was_reset:
             self._was_reset = True
-            self._mention_mask(info)
+            self._unused = mention_unused(reader_for(self._inner, self._name), info, self.say)
         if self._unused:
-            self._legal = self._unused.read(self._method, observation, info, (self.rows,))
+            self._legal = self._unused.read(info)
         return observation, info
 
     def reset_rows(self, mask: np.ndarray, options: Any) -> Any:
         observation, info = self._inner.reset_rows(mask, options)
         if self._unused:
-            self._legal[mask] = self._unused.read(self._method, observation, info, (self.rows,))[mask]
+            self._legal[mask] = self._unused.read(info)[mask]
         return observation, info
 
     def step(self, actions: Any) -> Any:
@@ -181,14 +190,6 @@ class Unmasked(Layer):
             return self._watched_step(self._unused, actions)
         self._unused = None
         return self._inner.step(actions)
-
-    def _mention_mask(self, info: Mapping) -> None:
-        self._method = mask_method(self._inner)
-        has_method = self._method is not None
-        observation_space, action_space = self._inner.spaces()
-        if notice := masking.unused_mask(observation_space, action_space, has_method, info):
-            self.say(notice)
-            self._unused = UnusedMask(observation_space, action_space, has_method)
 
     def _watched_step(self, unused: UnusedMask, actions: Any) -> Any:
         illegal_rows = np.flatnonzero(~unused.form.allows(self._legal, actions))
@@ -202,7 +203,7 @@ class Unmasked(Layer):
         if len(illegal_rows):
             self._unused = None
         else:
-            self._legal = unused.read(self._method, observation, info, (self.rows,))
+            self._legal = unused.read(info)
             if self.autoreset != SAME_STEP:  # A row that has ended ignores its next action.
                 self._legal[np.logical_or(to_numpy(terminated), to_numpy(truncated)).reshape(-1)] = True
         return observation, reward, terminated, truncated, info

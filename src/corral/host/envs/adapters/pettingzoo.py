@@ -9,12 +9,12 @@ import numpy as np
 
 from ...data import games, masks, spaces
 from ...data.games import MOVES, TERMINATED, TRUNCATED, WAITS, Game, Standing
-from ...data.masks import KEY, BadMask, MaskForm
 from ...data.spaces import CRITIC, Description
 from ...refusal import Refusal
 from .. import infos, masking, returns
 from ..notices import Notices
 from ..values import BadValue, WholeNumberCheck, cast, lone_number, whole_number_check
+from .game_masks import GameMasks
 from .pettingzoo_mistakes import require_seed_parameter, require_space_methods
 from .pettingzoo_moves import News, moves_of, streamlined
 
@@ -26,7 +26,7 @@ class _Seat(NamedTuple):
     """Within its group."""
     leaves: list[spaces.Leaf]
     """Of its observation, without the mask that travels after them."""
-    mask: MaskForm | None
+    mask: masking.MaskReader | None
     overlooks_masks: bool
     """Whether it has discrete actions, and showed no mask when the env was built."""
 
@@ -60,21 +60,22 @@ class GameEnv:
         agents = {str(agent): agent for agent in env.possible_agents}
         own_spaces = {name: self._own_spaces(agent) for name, agent in agents.items()}
         self._state = _state_space(env) if usage["central_critic"] else None
+        self._masks = GameMasks(env, {agents[name]: own for name, own in own_spaces.items()})
         self.corral_groups = [
-            self._described(name, members, own_spaces[members[0]], first_news)
+            self._described(name, [agents[one] for one in members], own_spaces[members[0]], first_news)
             for name, members in games.grouped(own_spaces, usage["agent_groups"]).items()
         ]
         """As `Game` takes them."""
         is_masked = any(masks.carries_mask(group["observation_space"]) for group in self.corral_groups)
         if usage["action_mask"] and not is_masked:
             raise Refusal(
-                f"action_mask is on, but no agent has discrete actions and a mask, in {masking.IN_OBSERVATION} or "
-                f"{masking.IN_INFO}. Leave it out."
+                f"action_mask is on, but no agent has discrete actions and a mask, in {masking.IN_OBSERVATION}, "
+                f"{masking.FROM_METHOD} or {masking.IN_INFO}. Leave it out."
             )
         self._game = game = Game(self.corral_groups)
         self.observation_space = game.observation_space()
         self.action_space = game.action_space()
-        self._seats = {agents[name]: seat for name, seat in zip(game.agents, _seats_of(game, usage))}
+        self._seats = dict(self._seats_of(agents))
         self._keeps_keys = {agents[name]: own[0]["kind"] == "Dict" for name, own in own_spaces.items()}
         self._forms = [(leaf.shape, leaf.dtype) for leaf in spaces.leaves(self.observation_space)]
 
@@ -148,27 +149,33 @@ class GameEnv:
     def _described(
         self,
         name: str,
-        agents: list[str],
+        agents: list[Any],
         own_spaces: tuple[Description, Description],
         first_news: list[News],
     ) -> dict[str, Any]:
         observation, action = own_spaces
-        # A group that has no first move is taken to be like those that have.
-        telling = [one for one in first_news if str(one.agent) in agents] or first_news
-        is_offered = masks.has_mask_key(observation) or any(masking.has_key(one.info) for one in telling)
-        options = MaskForm(action).options
-        wants_mask = bool(options) and self._usage["action_mask"] is not False
-        is_observed = any(masking.has_key(one.observation) for one in first_news if str(one.agent) in agents)
-        if wants_mask and is_observed and not is_offered:
-            raise Refusal(
-                f"The observation of {agents[0]} holds an {KEY!r}, but its space, a {observation['kind']}, has no "
-                "such key. Let observation_space(agent) return a Dict space with all the observation's keys."
-            )
         if self._state:
             observation = games.with_state(observation, self._state)
-        if wants_mask and is_offered:
-            observation = masks.with_mask(observation, options)
-        return {"name": name, "agents": agents, "observation_space": observation, "action_space": action}
+        if self._usage["action_mask"] is not False and self._masks.are_given(agents, first_news):
+            observation = masks.with_mask(observation, self._masks.readers[agents[0]].form.options)
+        names = [str(agent) for agent in agents]
+        return {"name": name, "agents": names, "observation_space": observation, "action_space": action}
+
+    def _seats_of(self, agents: Mapping[str, Any]) -> Iterator[tuple[Any, _Seat]]:
+        """`agents` has the env's own name for each."""
+        for group in self._game.groups:
+            leaves = spaces.leaves(masks.without_mask(group.observation_space))
+            is_masked = masks.carries_mask(group.observation_space)
+            for place, name in enumerate(group.agents):
+                reader = self._masks.readers[agents[name]]
+                overlooks = (
+                    not is_masked and reader.form.options > 0 and self._usage["action_mask"] is not False
+                )
+                number = group.seats.start + place
+                yield (
+                    agents[name],
+                    _Seat(number, group, place, leaves, reader if is_masked else None, overlooks),
+                )
 
     def _observed(self, news: list[News], is_last: bool) -> tuple[dict[str, np.ndarray], Standing]:
         """The game's observation. A value that does not fit in the very first round is a mistake, not a glitch."""
@@ -190,6 +197,7 @@ class GameEnv:
         statuses: Any = standing.status.data
         rewards: Any = standing.reward.data
         state = self.env.state() if self._state else None
+        self._masks.forget()
         self._movers = []
         for agent, observation, reward, status, info in news:
             if agent not in self._seats:
@@ -217,12 +225,9 @@ class GameEnv:
         if self._state:
             observation = {**(own if self._keeps_keys[agent] else {games.OWN: own}), CRITIC: state}
         if seat.mask:
-            arrays[-1][seat.place] = _legal(agent, seat.mask, own, info) if moves else True
-        elif seat.overlooks_masks and moves and masking.has_key(info):
-            raise Refusal(
-                f"{agent} is given an action mask in {masking.IN_INFO}, but there was none after the first reset(), "
-                "where Corral looks for masks. Give one for every move from the first on, or turn action_mask off."
-            )
+            arrays[-1][seat.place] = seat.mask.legal(own, info, "for its move") if moves else True
+        elif seat.overlooks_masks and moves and masking.mask_in(info) is not None:
+            raise masking.late_mask(str(agent))
         for leaf, check, array in zip(seat.leaves, self._checks[agent], arrays):
             value = _leaf_of(agent, leaf, observation)
             try:
@@ -281,16 +286,6 @@ def _mean_info(news: list[News]) -> dict[str, float]:
     return {key: sum(values) / len(values) for key, values in numbers.items()}
 
 
-def _seats_of(game: Game, usage: Mapping[str, Any]) -> Iterator[_Seat]:
-    for group in game.groups:
-        leaves = spaces.leaves(masks.without_mask(group.observation_space))
-        form = MaskForm(group.action_space)
-        mask = form if masks.carries_mask(group.observation_space) else None
-        overlooks_masks = not mask and form.options > 0 and usage["action_mask"] is not False
-        for place in range(len(group.agents)):
-            yield _Seat(group.seats.start + place, group, place, leaves, mask, overlooks_masks)
-
-
 def _state_space(env: Any) -> Description:
     try:
         state = np.asarray(env.state(), np.float32)
@@ -299,23 +294,3 @@ def _state_space(env: Any) -> Description:
             "central_critic lets the critic read state(), which this env does not have. Leave it out."
         ) from None
     return games.box(state.shape, state.dtype)
-
-
-def _legal(agent: Any, form: MaskForm, observation: Any, info: Any) -> np.ndarray:
-    is_observed = masking.has_key(observation)
-    usual = form.read_usual(observation[KEY]) if is_observed else None
-    if usual is not None:
-        return usual
-    if not (is_observed or masking.has_key(info)):
-        raise Refusal(
-            f"{agent} is to move, and has no action mask. Give one in every {masking.IN_OBSERVATION} or "
-            f"{masking.IN_INFO}, or turn action_mask off."
-        )
-    source = masking.IN_OBSERVATION if is_observed else masking.IN_INFO
-    try:
-        legal = form.read((observation if is_observed else info)[KEY])
-    except BadMask as problem:
-        raise masking.bad_mask(str(agent), source, problem, form) from None
-    if not form.has_legal(legal):
-        raise masking.bad_mask(str(agent), source, masking.NO_LEGAL_ACTION, form)
-    return legal
