@@ -27,7 +27,8 @@ class ReportSource:
 
     An actor that reports is sent on at once. A fragment is the reports that bring every member to its step.
 
-    So a fragment has only each env's latest observation, its length varies, and slower actors' rows end in invalid steps.
+    So a fragment has only each env's latest observation, its length varies, and slower actors' rows end in
+    invalid steps.
     """
 
     def __init__(self, simulation: Simulation) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from corral.collection.collector import blown_up
 from corral.collection.device import judging
 from corral.collection.device.numbers import InfoNumbers
+from corral.collection.device.whole_numbers import DeferredChecks
 from corral.host import progress
 from corral.host.data import spaces
 from corral.host.data.shared import Arrays, Layout
@@ -24,7 +25,7 @@ from corral.host.envs.batched import NO_FINALS, SITTING_OUT
 from corral.host.envs.blow_ups import BlowUps
 from corral.host.envs.infos import FAILED
 from corral.host.envs.single import episode_seed
-from corral.host.envs.values import BadValue, NonFinite
+from corral.host.envs.values import NonFinite, not_one_per_row
 from corral.policy.torch.device_acting import DeviceActing
 from corral.policy.torch.graphs import graphed
 
@@ -38,6 +39,7 @@ class Rollout:
         self._size, self._length = arrays["reward"].shape
         self._leaves = spaces.leaves(host.description["observation_space"])
         self._reader = BatchReader(self._leaves, host.notices, finite=False)
+        self._checks = DeferredChecks(self._leaves, host.notices)
         self._counts = np.zeros(self._size, np.uint8)
         counters = {"non_finite": self._counts, "flood_level": arrays["flood_level"]}
         self._blow_ups = BlowUps(counters, host.notices, host.progress, strict=False)
@@ -67,6 +69,13 @@ class Rollout:
 
     def collect(self, acting: DeviceActing) -> Arrays:
         """Fill the fragment. Returns the numbers in the episodes' last infos, as `Fragment.final_columns`."""
+        try:
+            return self._collect(acting)
+        except Exception as error:
+            self._host.probation.judge(error)
+            raise
+
+    def _collect(self, acting: DeviceActing) -> Arrays:
         numbers = InfoNumbers(self._size)
         self._lacks_finals = np.zeros(self._length, bool)
         self._start_sums.zero_()
@@ -81,6 +90,7 @@ class Rollout:
                 self.extras[name][:, step] = values.flatten(0, 1)
             self._step(map_leaves(torch.clone, choice.action), step, numbers)  # The simulator may keep it.
             self._record_observations(step + 1)
+            self._host.probation.has_stepped = True
         self._conclude()
         arrays = self._arrays
         ends = np.nonzero(arrays["terminated"] | arrays["truncated"])
@@ -91,9 +101,9 @@ class Rollout:
         host, simulator = self._host, self._host.simulator
         host.progress.enter(progress.STEP)
         with host.simulating():
-            self._latest, reward, terminated, truncated, info = simulator.step(action)
+            observation, reward, terminated, truncated, info = simulator.step(action)
         given = judging.Given(
-            observations=self._reader.leaves_of(self._latest, self._rows.observations),
+            observations=self._reader.leaves_of(observation, self._rows.observations),
             finals=self._finals_in(info, step) if simulator.autoreset == SAME_STEP else None,
             reward=self._per_row("reward", reward),
             terminated=self._per_row("terminated", terminated),
@@ -102,6 +112,8 @@ class Rollout:
         ended = given.terminated.logical_or(given.truncated) if host.imposed_limit else None
         numbers.add(step, info, ended)
         judged = self._judge(self._rows, given, simulator.autoreset, host.imposed_limit)
+        if self._checks:
+            self._checks.note_step(given, simulator.autoreset)
         self._rows = judged.rows
         self._starts = judged.ended
         self._outcomes[:, step] = judged.outcomes
@@ -123,6 +135,7 @@ class Rollout:
             else:
                 observation, _ = host.simulator.reset_rows(mask, None)
         leaves = self._reader.leaves_of(observation, self._rows.observations)
+        self._checks.note(leaves, on_device, None)
         self._rows, sums = self._after_reset(self._rows, leaves, on_device)
         self._start_sums[:, next_step] += sums
         self._starts = self._starts | on_device
@@ -153,7 +166,8 @@ class Rollout:
         ended = arrays["terminated"] | arrays["truncated"]
         if (ended & arrays["valid"])[:, self._lacks_finals].any():
             simulator.say(NO_FINALS)
-        self._reader.read(self._latest, self._rows.observations)  # For its checks of whole numbers.
+        self._checks.conclude()
+        self._host.probation.has_ended_episode |= bool(ended.any())
         self._count_blow_ups()
 
         self._due = to_numpy(self._rows.sitting_out).copy()
@@ -186,7 +200,7 @@ class Rollout:
     def _per_row(self, name: str, values: Any) -> Tensor:
         tensor = to_tensor(values, self._device).detach()
         if tensor.numel() != self._size:
-            raise BadValue(f"{name} has shape {tuple(tensor.shape)}, but there are {self._size} envs")
+            raise not_one_per_row(name, tensor.shape, self._size)
         return tensor.reshape(-1)
 
     def _zeros(self, shape: tuple[int, ...], dtype: str) -> Tensor:

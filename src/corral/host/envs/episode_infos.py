@@ -13,8 +13,7 @@ from . import info_numbers
 from .adapters.layers import Layer
 from .adapters.vector import NEXT_STEP
 from .info_numbers import Number, beside, filled
-from .summaries import Rules as Rules
-from .summaries import Summary
+from .summaries import Rules, Summary
 
 
 class EpisodeInfos:
