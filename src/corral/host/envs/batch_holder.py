@@ -55,8 +55,15 @@ class BatchHolder:
                 if placement["learning"].get("finds_device"):
                     self.simulator.find_device()
                 if agents.are_declared(self.simulator.env):
-                    self.simulator = agents.Agents(self.simulator, games.usage_in(placement))
+                    self.simulator = agents.Agents(
+                        self.simulator, games.usage_in(placement), self.notices.env
+                    )
+                    self.masked = self.simulator.masked
                     self._mask_wish = None
+                elif self._mask_wish and masked.reader_for(self.simulator, self.notices.env).is_used(
+                    self._mask_wish
+                ):
+                    self._mask_wish = masking.USE
             self.description = self._describe(rows)
         return self.description
 
@@ -67,8 +74,10 @@ class BatchHolder:
         members, remainder = divmod(rows, learning.get("member_rows") or rows)
         simulator.is_for_learner = info_format in infos.FOR_LEARNERS and placement["conventions"] > 1
         if self._mask_wish == masking.USE:
-            simulator = self.masked = masked.Masked(simulator, self.notices.env, rows)
-        if self._mask_wish == masking.MENTION:
+            simulator = self.masked = masked.Masked(simulator, masked.reader_for(simulator, self.notices.env))
+        if self.masked:
+            self.masked.use_rows(rows)
+        if self._mask_wish == masking.IF_DECLARED:
             simulator = masked.Unmasked(simulator, self.notices.env)
         if info_format in infos.FOR_TRAINING:
             simulator = layers.WithLogs(simulator, learning.get("ranked_by") if members > 1 else None)
@@ -157,7 +166,7 @@ class BatchHolder:
                 )
         observation_space = spaces.with_critic_last(observation_space)
         if self._mask_wish == masking.USE:
-            observation_space = masks.with_mask(observation_space, masking.form_for(action_space).options)
+            observation_space = masks.with_mask(observation_space, masks.MaskForm(action_space).options)
         has_own_limit = bool(own) and not self.imposed_limit
         return {
             "batched": True,

@@ -193,7 +193,7 @@ def _wrapped(env: Any, wrappers: list[Callable[[Any], Any]]) -> Any:
 
 def layers(env: Any) -> list[Any]:
     """The env and every env that it wraps, outermost first."""
-    inner = vars(env).get("env")
+    inner = vars(env).get("env", vars(env).get("aec_env"))  # PettingZoo's conversions use the second name.
     return [env] if inner is None or not hasattr(inner, "__dict__") else [env, *layers(inner)]
 
 

@@ -15,7 +15,7 @@ from . import build, episode_infos, generators, goals, info_numbers, infos, mask
 from .blow_ups import BlowUps
 from .copies import Copies
 from .infos import Info
-from .mask_mistakes import UnusedMask, suspect_inversion
+from .mask_mistakes import UnusedMask, mention_unused, suspect_inversion
 from .normalisers import refuse_normalisers
 from .notices import Notices, reply_key
 from .operations import OPERATIONS, STEER, STEERING
@@ -242,8 +242,9 @@ class Host:
         if _groups_of(env):  # A game sees to its agents' masks itself.
             self._mask_wish = None
             env.report_to(self.notices, index)
-        if self._mask_wish == masking.USE:
-            return masking.MaskedEnv(env, functools.partial(self.notices.env, index))
+        if self._mask_wish and (reader := self._mask_reader(index, env)).is_used(self._mask_wish):
+            self._mask_wish = masking.USE
+            return masking.MaskedEnv(env, reader)
         return env
 
     def _accept(self, index: int, env: Any) -> None:
@@ -278,7 +279,7 @@ class Host:
         if seeds_process and arguments.get("seed") is not None:
             self._generators.seed(generators.EPISODES, arguments["seed"])
         self._observations[index], info = env.reset(**arguments)
-        if self._mask_wish == masking.MENTION:
+        if self._mask_wish == masking.IF_DECLARED:
             self._mention_mask(index, info)
         self._were_reset.add(index)
         if self._probation.has_stepped:
@@ -289,22 +290,19 @@ class Host:
     def _mention_mask(self, index: int, info: Any) -> None:
         """The worker's first reset shows whether its envs have a mask."""
         self._mask_wish = None
-        has_method = masking.mask_method(self.envs[index]) is not None
-        own_spaces = self.description["observation_space"], self.description["action_space"]
-        if notice := masking.unused_mask(*own_spaces, has_method, info):
-            self.notices.add(index, notice)
-            self._unused_mask = UnusedMask(*own_spaces, has_method)
+        reader = self._mask_reader(index, self.envs[index])
+        self._unused_mask = mention_unused(reader, info, functools.partial(self.notices.add, index))
+
+    def _mask_reader(self, index: int, env: Any) -> masking.MaskReader:
+        return masking.reader_for(env, functools.partial(self.notices.env, index))
 
     def _illegal_actions(self, unused: UnusedMask, carried: dict[str, list] | None) -> dict[int, Any]:
         """Before a step, by their envs, the actions that the unused mask rules out."""
         found = {}
         for index, action in enumerate(self._actions.read(carried)):
-            if self._commands[index] == steps.STEP:
-                self.progress.enter(progress.STEP, index)
-                method = masking.mask_method(self.envs[index])
-                legal = unused.read(method, self._observations[index], self._infos[index])
-                if not unused.form.allows(legal, action):
-                    found[index] = action
+            is_stepped = self._commands[index] == steps.STEP
+            if is_stepped and not unused.form.allows(unused.read(self._infos[index]), action):
+                found[index] = action
         return found
 
     def _hint_at_mask(self, error: Exception, illegal: dict[int, Any]) -> None:
