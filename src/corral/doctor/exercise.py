@@ -1,4 +1,4 @@
-"""Takes one env through its phases in a worker: `python -m corral.doctor.exercise SETTINGS RESULT_FILE`.
+"""Takes one env through its phases in a worker: `python -m corral.doctor.exercise SETTINGS_FILE RESULT_FILE`.
 
 This is a command of its own, so that a trial's variables arrive exactly as a pasted fix would bring them.
 """
@@ -16,6 +16,7 @@ import psutil
 from corral.config.simulators import SimulatorConfig
 from corral.doctor.contract import Measurements, judge, judge_close
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError
+from corral.host import own_modules
 from corral.host.data import games
 from corral.host.envs.masking import mask_usage
 from corral.pool.incident import Incident
@@ -123,7 +124,8 @@ def _failed(incident: Incident, phase: str, passed: list[str]) -> dict[str, Any]
 
 
 if __name__ == "__main__":
-    settings = json.loads(sys.argv[1])
+    sys.path.insert(0, own_modules.marker(Path.cwd()))
+    settings = json.loads(Path(sys.argv[1]).read_text())
     wants_frames = settings.pop("render")
     uses_mask = settings.pop("action_mask", None)
     with warnings.catch_warnings(record=True) as caught:

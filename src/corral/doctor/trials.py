@@ -56,14 +56,10 @@ class Outcome:
 def try_env(settings: Mapping[str, Any], variables: Variables) -> Outcome:
     """`settings` are those of a `SimulatorConfig`, "render" and "action_mask". Its time-outs bound the trial."""
     with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result.json")
-        command = [
-            sys.executable,
-            "-m",
-            "corral.doctor.exercise",
-            json.dumps(settings, default=str),
-            str(result),
-        ]
+        # The settings may hold a key, which `ps` would show among a process's arguments.
+        given, result = Path(folder, "settings.json"), Path(folder, "result.json")
+        given.write_text(json.dumps(settings, default=str))
+        command = [sys.executable, "-P", "-m", "corral.doctor.exercise", str(given), str(result)]
         outer = try_command(command, None, variables)
         if not result.exists():
             return dataclasses.replace(outer, phase="start")

@@ -18,7 +18,7 @@ from corral.pool.worker import Request, WorkerFailed
 Reply = dict[str, Any] | None
 """What `Host.step` returns, in full. After a crash it also has "restarted": which of the worker's envs were cut.
 
-If the crash was in a step, "failed_env" is its `Pool.failed_row`.
+Its "incident" is then that of the crash, or None if the crash was outside a step.
 """
 
 
@@ -215,8 +215,7 @@ class Hosts:
         reply, lost, before = self._revive(index, failure, None)
         self.arrays["truncated"][self.pool.rows[index]] = lost
         self._restore(index, lost, before, "final_" if self.same_step else "")
-        blame = {"failed_env": self.pool.failed_row(index, failure)} if failure else {}
-        return {**(reply or {}), "restarted": lost, **blame}
+        return {**(reply or {}), "restarted": lost, "incident": failure and failure.incident}
 
     def _restore(self, index: int, lost: np.ndarray, before: Arrays, prefix: str) -> None:
         for name, values in before.items():

@@ -233,11 +233,6 @@ class Pool(Switchboard):
         self._budget.note_replaced(time.monotonic(), dead)
         del self._replacing[index]
 
-    def failed_row(self, index: int, failure: WorkerFailed) -> int | None:
-        """Which of a worker's envs failed. None if none was running, or if they are one batched simulator."""
-        env = failure.incident.env
-        return None if env is None or self.description["batched"] else env - self.rows[index].start
-
     def settle(self) -> None:
         """After an interrupt: wait until every worker is idle, drop its reply, and replace those that failed."""
         self._rejoin(leaving_out=self._replacing)

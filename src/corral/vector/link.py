@@ -145,9 +145,6 @@ class Link:
         message = f"{name} was detached, because {failure.incident.summary}. It starts new episodes."
         warn(message)
 
-    def failed_row(self, *_: object) -> None:
-        """A batched simulator fails as a whole."""
-
     def close(self) -> None:
         self._disconnect()
         self.closed = True

@@ -11,6 +11,7 @@ import pickle
 import sys
 from typing import Any, Callable, Dict, Iterable
 
+from .. import own_modules
 from ..data import games
 from ..refusal import Refusal as Refusal
 from . import adapters, generators, placement
@@ -51,6 +52,7 @@ def look_up(name: str) -> Any:
     module_name, colon, attribute = name.partition(":")
     if not colon:
         raise Refusal(f"{name!r} does not say where to find it. Write it as module:name.")
+    own_modules.allow(module_name)
     module = import_module(module_name)
     try:
         return functools.reduce(getattr, attribute.split("."), module)
@@ -272,6 +274,7 @@ def find_registered(name: str) -> Callable[..., Any] | None:
     """A factory for an id. None for `module:name` where no registry has that name."""
     module_name, _, env_id = name.rpartition(":")
     if module_name:
+        own_modules.allow(module_name)
         import_module(module_name)
     for start, (registrar, package) in _REGISTRARS.items():
         if env_id.startswith(start) and not module_name and env_id not in _registered_ids():

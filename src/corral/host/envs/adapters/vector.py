@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ... import own_modules
 from ...data.spaces import Description, describe, leaves, pick
 from ...data.tensors import is_tensor, map_leaves, sent_to, to_numpy
 from .. import build, returns
@@ -38,6 +39,7 @@ class Order:
 
     def require(self, *modules: str) -> Any:
         """Import these in order, and the user's module after them. Returns the first."""
+        own_modules.allow(self.module)
         imported = [build.import_module(name) for name in (*modules, self.module) if name]
         return imported[0]
 
