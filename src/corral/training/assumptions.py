@@ -137,10 +137,9 @@ def _resets(config: Config, description: Mapping[str, Any]) -> str:
     if not description["batched"]:
         return "Corral resets an env as soon as its episode ends"
     mode = description["autoreset"]
-    guess = ", which is a guess" if description["autoreset_is_guess"] else ""
     has_ages = config.random_ages and description["has_ages"]
     ages = "; first episodes start at random ages, and scores begin after them" if has_ages else ""
-    return f"the simulator resets an episode {_RESET_MODES[mode]} ({mode}{guess}){ages}"
+    return f"the simulator resets an episode {_RESET_MODES[mode]} ({mode}){ages}"
 
 
 def _loop(config: Config, pool: Pool) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, Iterator, NamedTuple
 
@@ -11,12 +12,14 @@ from ...data import games, masks, spaces
 from ...data.games import MOVES, TERMINATED, TRUNCATED, WAITS, Game, Standing
 from ...data.spaces import CRITIC, Description
 from ...refusal import Refusal
-from .. import infos, masking, returns
+from .. import build, masking, returns
+from ..episode_infos import AgentInfos
 from ..notices import Notices
 from ..values import BadValue, WholeNumberCheck, cast, lone_number, whole_number_check
 from .game_masks import GameMasks
 from .pettingzoo_mistakes import require_seed_parameter, require_space_methods
 from .pettingzoo_moves import News, moves_of, streamlined
+from .pettingzoo_state import GameState
 
 
 class _Seat(NamedTuple):
@@ -35,10 +38,7 @@ class GameEnv:
     """Its own reward is the mean of all agents', and it ends when nobody is left to move."""
 
     def __init__(self, env: Any, usage: Mapping[str, Any], time_limit: int | None) -> None:
-        """`usage` has the run's `agent_groups`, `central_critic` and `action_mask`.
-
-        It may ask for `every_info`, and not only a game's last, and for the returns `by_agent`.
-        """
+        """`usage` has the run's `agent_groups`, `central_critic` and `action_mask`, and may ask for `by_agent`."""
         if hasattr(env, "num_envs"):
             raise Refusal(
                 "This batched simulator has a space for each agent. Wrap it as a VectorEnv that lists "
@@ -59,7 +59,10 @@ class GameEnv:
         require_space_methods(env)
         agents = {str(agent): agent for agent in env.possible_agents}
         own_spaces = {name: self._own_spaces(agent) for name, agent in agents.items()}
-        self._state = _state_space(env) if usage["central_critic"] else None
+        self._state = GameState(env) if usage["central_critic"] else None
+        if self._state:
+            self._moves.at_truncation = self._state.note_final
+        self.agent_infos = AgentInfos()
         self._masks = GameMasks(env, {agents[name]: own for name, own in own_spaces.items()})
         self.corral_groups = [
             self._described(name, [agents[one] for one in members], own_spaces[members[0]], first_news)
@@ -92,6 +95,10 @@ class GameEnv:
         self._steps_of_earlier_games += self._steps
         self._steps = 0
         self._earned = np.zeros(len(self._seats))
+        self._last_seen: dict[Any, list[np.ndarray]] = {}
+        """For each agent whose episode is under way, its group's leaves at its latest move."""
+        self._gone: set[Any] = set()
+        self.agent_infos.reset()
         observation, _ = self._observed(self._moves.reset(**arguments), is_last=False)
         if not self._movers:
             raise Refusal(
@@ -112,8 +119,7 @@ class GameEnv:
         observation, standing = self._observed(news, is_last)
         reward = sum(standing.reward.tolist()) / len(self._seats)
         if self._movers:
-            info = _mean_info(news) if self._usage.get("every_info") else {}
-            return observation, reward, False, False, info
+            return observation, reward, False, False, {}
         if not is_last:
             _require_nobody_waits(news)
         if complaint := self._moves.complaint:
@@ -122,14 +128,23 @@ class GameEnv:
             self._notices.add(self._rows[0], complaint)  # It might have paid, had it gone on.
         truncated = bool((standing.status & TRUNCATED).any())
         earned = games.returns_in_info(self._game, self._earned, bool(self._usage.get("by_agent")))
-        return observation, reward, not truncated, truncated, {**_mean_info(news), **earned}
+        return observation, reward, not truncated, truncated, {**self.agent_infos.means(), **earned}
 
     def render(self) -> Any:
         return self.env.render()
 
     def get_wrapper_attr(self, name: str) -> Any:
-        """Parallel envs that were converted from turn-based ones hand on only some attributes."""
-        return getattr(self.env if hasattr(self.env, name) else self.env.unwrapped, name)
+        return getattr(self._owner_of(name), name)
+
+    def set_wrapper_attr(self, name: str, value: Any) -> None:
+        setattr(self._owner_of(name), name, value)
+
+    def _owner_of(self, name: str) -> Any:
+        """The outermost layer that has this attribute itself. Some wrappers hand on every attribute, and some few."""
+        layers = [*build.layers(self.env), getattr(self.env, "unwrapped", self.env)]
+        owners = (layer for layer in layers if name in vars(layer) or hasattr(type(layer), name))
+        proxies = (layer for layer in layers if hasattr(layer, name))
+        return next(itertools.chain(owners, proxies), self.env)
 
     def close(self) -> None:
         self.env.close()
@@ -155,7 +170,7 @@ class GameEnv:
     ) -> dict[str, Any]:
         observation, action = own_spaces
         if self._state:
-            observation = games.with_state(observation, self._state)
+            observation = games.with_state(observation, self._state.space)
         if self._usage["action_mask"] is not False and self._masks.are_given(agents, first_news):
             observation = masks.with_mask(observation, self._masks.readers[agents[0]].form.options)
         names = [str(agent) for agent in agents]
@@ -163,19 +178,15 @@ class GameEnv:
 
     def _seats_of(self, agents: Mapping[str, Any]) -> Iterator[tuple[Any, _Seat]]:
         """`agents` has the env's own name for each."""
+        wants_masks = self._usage["action_mask"] is not False
         for group in self._game.groups:
             leaves = spaces.leaves(masks.without_mask(group.observation_space))
             is_masked = masks.carries_mask(group.observation_space)
             for place, name in enumerate(group.agents):
                 reader = self._masks.readers[agents[name]]
-                overlooks = (
-                    not is_masked and reader.form.options > 0 and self._usage["action_mask"] is not False
-                )
-                number = group.seats.start + place
-                yield (
-                    agents[name],
-                    _Seat(number, group, place, leaves, reader if is_masked else None, overlooks),
-                )
+                mask = reader if is_masked else None
+                overlooks = wants_masks and not is_masked and reader.form.options > 0
+                yield agents[name], _Seat(group.seats.start + place, group, place, leaves, mask, overlooks)
 
     def _observed(self, news: list[News], is_last: bool) -> tuple[dict[str, np.ndarray], Standing]:
         """The game's observation. A value that does not fit in the very first round is a mistake, not a glitch."""
@@ -196,26 +207,45 @@ class GameEnv:
         # A memoryview takes single values several times faster than an array does.
         statuses: Any = standing.status.data
         rewards: Any = standing.reward.data
-        state = self.env.state() if self._state else None
+        if is_last:
+            news = [one._replace(status=TRUNCATED) if one.status in (MOVES, WAITS) else one for one in news]
+        state = self._state.after_step(one.status for one in news) if self._state else None
         self._masks.forget()
         self._movers = []
         for agent, observation, reward, status, info in news:
             if agent not in self._seats:
                 raise Refusal(f"The agent {agent!r} has joined, but is not among the env's possible_agents.")
             seat = self._seats[agent]
-            if is_last and status in (MOVES, WAITS):
-                status = TRUNCATED
-            if status == TRUNCATED and observation is None:  # There is nothing to estimate its future from.
-                status = TERMINATED
+            arrays = leaves[seat.group.observations]
+            self._note_info(agent, info, status)
+            if status == MOVES:
+                self._write(agent, observation, info, state, arrays, moves=True)
+                self._movers.append(agent)
+                self._last_seen[agent] = arrays
+            elif status != WAITS:
+                last_seen = self._last_seen.pop(agent, None)
+                if status == TRUNCATED and observation is not None:
+                    self._write(agent, observation, info, state, arrays, moves=False)
+                elif status == TRUNCATED and last_seen:  # Its future is estimated from where it last moved.
+                    for array, earlier in zip(arrays, last_seen):
+                        array[seat.place] = earlier[seat.place]
+                else:
+                    status = TERMINATED
             statuses[seat.number] |= status
             rewards[seat.number] += lone_number(reward)
-            if status == MOVES:
-                self._movers.append(agent)
-            if status in (MOVES, TRUNCATED):
-                self._write(agent, observation, info, state, leaves[seat.group.observations], status == MOVES)
         self._earned += standing.reward
         standing.earned[:] = self._earned
         return dict(zip(self.observation_space["keys"], leaves)), standing
+
+    def _note_info(self, agent: Any, info: Any, status: int) -> None:
+        """An agent's infos count from after its first move to its end, however often the env repeats that end."""
+        has_ended = status in (TERMINATED, TRUNCATED)
+        if agent in self._last_seen:
+            self.agent_infos.add(agent, info, has_ended)
+        elif has_ended and info is not None and agent not in self._gone:
+            self.agent_infos.add(agent, info, is_last=True)
+        if has_ended:
+            self._gone.add(agent)
 
     def _write(
         self, agent: Any, own: Any, info: Any, state: Any, arrays: list[np.ndarray], moves: bool
@@ -275,22 +305,3 @@ def _require_nobody_waits(news: list[News]) -> None:
             f"{waiting[0]} is still in env.agents, but no agent was given an observation to act on. "
             "Give one to somebody in every step, or end the episodes of all."
         )
-
-
-def _mean_info(news: list[News]) -> dict[str, float]:
-    """The mean of each number in the agents' infos."""
-    numbers: dict[str, list[float]] = {}
-    for info in (one.info for one in news if isinstance(one.info, dict)):
-        for key, value in infos.scalars(info).items():
-            numbers.setdefault(key, []).append(value)
-    return {key: sum(values) / len(values) for key, values in numbers.items()}
-
-
-def _state_space(env: Any) -> Description:
-    try:
-        state = np.asarray(env.state(), np.float32)
-    except (NotImplementedError, AttributeError):
-        raise Refusal(
-            "central_critic lets the critic read state(), which this env does not have. Leave it out."
-        ) from None
-    return games.box(state.shape, state.dtype)

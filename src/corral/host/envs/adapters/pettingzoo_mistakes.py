@@ -54,6 +54,17 @@ def refuse_parallel_result(env: Any, method: str, result: Any) -> None:
         ) from None
 
 
+def refuse_active_agent(infos: Mapping[Any, Any]) -> None:
+    """Refuse a `ParallelEnv` whose movers have these infos, if all name one of them as the one whose turn it is."""
+    named = [info.get("active_agent") if isinstance(info, Mapping) else None for info in infos.values()]
+    if len(named) > 1 and any(all(np.array_equal(one, agent) for one in named) for agent in infos):
+        raise Refusal(
+            f"Several agents are given an observation to act on, but their infos name {named[0]} as the "
+            "'active_agent', as in a turn-based game. If only that agent's action is played, give only it an "
+            "observation, or train on the AECEnv itself. If all are played, rename that key."
+        )
+
+
 def suspect_lingering(error: Exception, lingering: list[Any]) -> None:
     """For the failure of a `ParallelEnv`'s step, before which the `lingering` were done but still in `agents`."""
     if lingering:

@@ -4,12 +4,25 @@ from __future__ import annotations
 
 import copy
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from ...data.games import MOVES, TERMINATED, TRUNCATED, WAITS
 from ...refusal import Refusal
-from .pettingzoo_mistakes import LostRewards, refuse_bookkeeping, refuse_parallel_result, suspect_lingering
+from .. import build
+from .pettingzoo_mistakes import (
+    LostRewards,
+    refuse_active_agent,
+    refuse_bookkeeping,
+    refuse_parallel_result,
+    suspect_lingering,
+)
 
+_ALL = "__all__"
+"""Under this key of `terminations` or `truncations`, RLlib's games end every agent's episode."""
+_PARALLEL = "pettingzoo.utils.env.ParallelEnv"
+_TURN_BASED = "pettingzoo.utils.env.AECEnv"
+_TURNS_AS_PARALLEL = "pettingzoo.utils.conversions.turn_based_aec_to_parallel_wrapper"
+_AS_TURN_BASED = "pettingzoo.utils.conversions.parallel_to_aec_wrapper"
 _AS_PARALLEL = "pettingzoo.utils.conversions.aec_to_parallel_wrapper"
 _ASSERTING_WRAPPERS = {
     "pettingzoo.utils.wrappers.assert_out_of_bounds.AssertOutOfBoundsWrapper",
@@ -44,7 +57,10 @@ def streamlined(env: Any) -> Any:
 
 
 def moves_of(env: Any) -> Simultaneous | InTurns:
-    return InTurns(env) if hasattr(type(env), "last") else Simultaneous(env)
+    """An env that inherits from neither of PettingZoo's classes is known by its methods."""
+    has_turns = all(callable(getattr(env, name, None)) for name in ("last", "observe"))
+    is_turn_based = _is_a(env, _TURN_BASED) or (has_turns and not _is_a(env, _PARALLEL))
+    return InTurns(env) if is_turn_based else Simultaneous(env)
 
 
 class Simultaneous:
@@ -52,10 +68,15 @@ class Simultaneous:
 
     complaint = None
     """As `InTurns` has it. Here rewards are returned, so none can be lost."""
+    at_truncation: Callable[[], None] | None = None
+    """As `InTurns` has it. Here the env retires its agents itself, so it is never called."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
         self._latest: list[News] = []
+        self._turns = _layer_of(env, _TURNS_AS_PARALLEL)
+        """That wrapper shows every agent an observation, but plays only the selected one's action."""
+        self._has_stepped = False
 
     def reset(self, **arguments: Any) -> list[News]:
         result = self._env.reset(**arguments)
@@ -67,7 +88,7 @@ class Simultaneous:
             raise
 
     def step(self, actions: dict[Any, Any], is_last: bool) -> list[News]:
-        """Every agent gets news in every step, whether or not it `is_last`."""
+        """Every agent gets news in every step. After one that `is_last`, none gets another turn."""
         before = list(self._env.agents)
         try:
             result = self._env.step(actions)
@@ -77,10 +98,14 @@ class Simultaneous:
             raise
         try:
             observations, rewards, terminations, truncations, infos = result
-            return self._news(observations, rewards, terminations, truncations, infos, before)
+            news = self._news(observations, rewards, terminations, truncations, infos, before, is_last)
         except Exception:
             refuse_parallel_result(self._env, "step", result)
             raise
+        if not self._has_stepped:
+            self._has_stepped = True
+            refuse_active_agent({one.agent: one.info for one in news if one.status == MOVES})
+        return news
 
     def _news(
         self,
@@ -90,17 +115,22 @@ class Simultaneous:
         truncations: dict,
         infos: dict,
         before: list,
+        is_last: bool = False,
     ) -> list[News]:
         present = dict.fromkeys(self._env.agents)
+        of_all = _ending(terminations.get(_ALL), truncations.get(_ALL))
+        selected = None if self._turns is None else self._turns.aec_env.agent_selection
         news = []
         for agent in dict.fromkeys([*before, *present, *rewards]):
-            observation = observations.get(agent)
-            status = _ending(terminations.get(agent), truncations.get(agent))
+            observation, info = observations.get(agent), infos.get(agent)
+            status = _ending(terminations.get(agent), truncations.get(agent)) or of_all
             if not status and agent not in present:
                 status = TERMINATED
-            if not status:
+            if not status and selected in (None, agent):
                 status = WAITS if observation is None else MOVES
-            news.append(News(agent, observation, rewards.get(agent, 0), status, infos.get(agent)))
+            elif not (status or is_last):
+                info = None  # It is repeated until the agent's turn.
+            news.append(News(agent, observation, rewards.get(agent, 0), status, info))
         self._latest = news
         return news
 
@@ -113,6 +143,10 @@ class InTurns:
         self._ledger = _inside(env, _PASSING_WRAPPERS)
         """The layer that is asked who has earned what. Each wrapper on the way would slow that down."""
         self._lost_rewards = LostRewards(self._ledger)
+        self._converted = _layer_of(env, _AS_TURN_BASED)
+        """That wrapper keeps what an agent has been paid until the round is over."""
+        self.at_truncation: Callable[[], None] | None = None
+        """Called after a move that has truncated an agent, before any is retired."""
 
     @property
     def complaint(self) -> str | None:
@@ -133,7 +167,11 @@ class InTurns:
         before = list(self._ledger.agents)
         lost = self._lost_rewards
         try:
+            if self._converted is not None:
+                self._converted._cumulative_rewards[self._converted.agent_selection] = 0
             self._env.step(*actions.values())
+            if self.at_truncation and any(self._ledger.truncations.values()):
+                self.at_truncation()
             if lost.is_watching:
                 lost.note_move()
             news = self._until_next_move(before)
@@ -151,6 +189,10 @@ class InTurns:
     def _until_next_move(self, before: list) -> list[News]:
         """Retire the agents that are done, until one is to move or none is left. `before` were in the game."""
         ledger = self._ledger
+        if of_all := _ending(ledger.terminations.get(_ALL), ledger.truncations.get(_ALL)):
+            return [
+                _detached(self._news(agent, of_all)) for agent in dict.fromkeys([*before, *ledger.agents])
+            ]
         news = self._of_leavers(before)
         retired = set()
         while ledger.agents:
@@ -208,6 +250,15 @@ def _inside(env: Any, wrappers: set[str]) -> Any:
     while _class_of(env) in wrappers and all(name == "env" or name.startswith("_") for name in vars(env)):
         env = env.env
     return env
+
+
+def _layer_of(env: Any, class_name: str) -> Any:
+    """The outermost layer of this class, or None."""
+    return next((layer for layer in build.layers(env) if _is_a(layer, class_name)), None)
+
+
+def _is_a(env: Any, class_name: str) -> bool:
+    return any(f"{base.__module__}.{base.__name__}" == class_name for base in type(env).__mro__)
 
 
 def _class_of(env: Any) -> str:
