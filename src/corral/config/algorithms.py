@@ -73,6 +73,8 @@ class AlgorithmConfig(Settings):
     """The part of a task's own agent configuration that holds these settings, if any does."""
     authors: ClassVar[frozenset[str]] = frozenset()
     """The settings whose defaults the author of a `corral.Algorithm` chose."""
+    shares_of_run: ClassVar[tuple[str, ...]] = ()
+    """Per-member settings that end a schedule at a share of the run. A longer resumed run shrinks them to match."""
     given: ClassVar[frozenset[str]] = frozenset()
     """The keys that the user wrote. They stay as they are even where they repeat the usual default."""
 

@@ -13,6 +13,12 @@ LIMIT = 10.0
 VALUE_LIMIT = 5.0
 """A categorical critic's atoms reach this far to both sides of 0, in scaled rewards."""
 LARGEST_RETURN = "return.largest"
+REWARD_SQUARE = "return.reward_square"
+IS_SCALED = "observation.is_scaled"
+"""[P, F] in a state that normalises only some features: which ones."""
+ROUNDING = 1e-12
+"""A feature that moves by less than this, or than this share of its size, counts as constant."""
+_NO_LIMIT = np.finfo(np.float32).max
 
 
 @dataclass(frozen=True)
@@ -60,18 +66,45 @@ class Moments:
 
 
 def observation_weights(state: Arrays, continuous: np.ndarray, dtype: Any) -> Arrays:
-    """The `mean` and `scale` [P, F] of a learner's state, which leave all but the `continuous` features alone."""
+    """The `mean` and `scale` [P, F] of a learner's state, which leave all but the `continuous` features alone.
+
+    If it normalises only some features, there is also each one's `limit`, so that the others are not clipped.
+    """
     if "observation.mean" not in state:
         return {}
     moments = Moments.within(state, "observation")
+    if IS_SCALED not in state:
+        return _for_features(continuous, moments.mean, moments.scale, dtype)
+    is_scaled = state[IS_SCALED]
+    scale = 1 / np.maximum(np.sqrt(moments.variance), ROUNDING * np.maximum(np.abs(moments.mean), 1))
+    limit = np.where(is_scaled, LIMIT, _NO_LIMIT).astype(np.float32)
+    return _for_features(is_scaled, moments.mean, scale, dtype) | {"limit": limit}
+
+
+def _for_features(chosen: np.ndarray, mean: np.ndarray, scale: np.ndarray, dtype: Any) -> Arrays:
     return {
-        "mean": np.where(continuous, moments.mean, 0).astype(dtype),
-        "scale": np.where(continuous, moments.scale, 1).astype(np.float32),
+        "mean": np.where(chosen, mean, 0).astype(dtype),
+        "scale": np.where(chosen, scale, 1).astype(np.float32),
     }
 
 
+def without_idle_normaliser(weights: Arrays, state: Arrays) -> tuple[Arrays, Arrays]:
+    """Acting weights and a learner's state, less a normaliser that has chosen no feature."""
+    if IS_SCALED not in state or state[IS_SCALED].any():
+        return weights, state
+    return (
+        {name: array for name, array in weights.items() if name not in ("mean", "scale", "limit")},
+        {name: array for name, array in state.items() if not name.startswith("observation.")},
+    )
+
+
 def reward_scale(state: Arrays) -> np.ndarray:
-    """[P] one over the deviation of the discounted return, or less if the largest would pass `VALUE_LIMIT`."""
+    """[P] one over the deviation of the discounted return, or less if the largest would pass `VALUE_LIMIT`.
+
+    For DQN it is one over the size of the rewards.
+    """
+    if REWARD_SQUARE in state:
+        return np.asarray(1 / np.sqrt(state[REWARD_SQUARE][:, 0]))
     scale = Moments.within(state, "return").scale
     if LARGEST_RETURN in state:
         scale = np.minimum(scale, VALUE_LIMIT / np.maximum(state[LARGEST_RETURN], 1e-8))
@@ -90,7 +123,7 @@ def summarise(batch: Any) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.einsum("pnf,pnf->pf", centred, centred) / size
 
 
-def normalise(features: Any, mean: Any, scale: Any) -> Any:
+def normalise(features: Any, mean: Any, scale: Any, limit: Any = LIMIT) -> Any:
     """Normalised float32 features, from an array or tensor that this overwrites.
 
     The mean is taken off first, so that float64 values far from zero keep their last digits.
@@ -98,9 +131,9 @@ def normalise(features: Any, mean: Any, scale: Any) -> Any:
     if not isinstance(features, np.ndarray):
         if isinstance(mean, np.ndarray):
             mean, scale = like(features, mean), like(features, scale)
-        return features.sub_(mean).float().mul_(scale).clamp_(-LIMIT, LIMIT)
+        return features.sub_(mean).float().mul_(scale).clamp_(-limit, limit)
     features -= mean
     features = features.astype(np.float32, copy=False)
     features *= scale
     # np.clip costs several microseconds more, on every step.
-    return np.maximum(np.minimum(features, LIMIT, out=features), -LIMIT, out=features)
+    return np.maximum(np.minimum(features, limit, out=features), -limit, out=features)
