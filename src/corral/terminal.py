@@ -47,6 +47,10 @@ def redacted(text: str) -> str:
     return text
 
 
+def redacted_bytes(data: bytes) -> bytes:
+    return redacted(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
 class _Forgiving(io.RawIOBase):
     """Writes to a descriptor, and drops what that will not take."""
 

@@ -14,8 +14,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from corral.cli.command_line import hide_secrets
 from corral.config.settings import suggestion
 from corral.errors import ConfigError, CorralError, CorralWarning
+from corral.host import own_modules
 from corral.terminal import fill_closed_descriptors, forgiving_output, printable
 from corral.version import VERSION
 
@@ -82,7 +84,8 @@ def _dispatch(words: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A folder's name must not end a run in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     with contextlib.suppress(FileNotFoundError):  # The current folder may be gone.
-        sys.path.insert(0, str(Path.cwd()))  # As with `python -m`.
+        sys.path.insert(0, own_modules.marker(Path.cwd()))
+    hide_secrets(arguments)
     try:
         if unknown:
             raise ConfigError(

@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if group_names(folder := storage.real_path(storage.given_path("DIR", arguments.folder))):
         chosen = {"snapshot": arguments.snapshot} if arguments.snapshot else {}
-        return spread.follow(folder, {**chosen, **flags.given_settings(arguments)})
+        return spread.follow(folder, {**chosen, **flags.given_settings(arguments)}, arguments.trust)
     with Display() as display:
         result = resume(
             arguments.folder,

@@ -27,10 +27,10 @@ def run(arguments: argparse.Namespace) -> int:
     from corral.pbt import spread
 
     groups = arguments.groups and checked("groups", arguments.groups, values.whole(1, 4096))
-    return follow(spread.plan(train.settings_of(arguments), groups), {})
+    return follow(spread.plan(train.settings_of(arguments), groups), {}, arguments.trust)
 
 
-def follow(folder: Path, changes: Mapping[str, Any]) -> int:
+def follow(folder: Path, changes: Mapping[str, Any], trust: bool) -> int:
     from corral import storage
     from corral.pbt import spread
     from corral.report.render import render
@@ -46,7 +46,7 @@ def follow(folder: Path, changes: Mapping[str, Any]) -> int:
             print(printable(f"{name}: {line}"), flush=True)
 
     print(printable(f"Results go to {folder}"), flush=True)
-    folder = spread.run(folder, changes, show)
+    folder = spread.run(folder, changes, show, trust)
     groups = RunFolder.open_all(folder)
     storage.write_atomically(folder / "report.html", render(groups).encode(errors="replace"))
     print(printable(f"Done. The best member is in {RunFolder.open(folder).path.name}."))

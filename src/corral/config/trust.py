@@ -39,6 +39,10 @@ class Risk(NamedTuple):
         return f"{self.key} = {to_literal(self.value) or repr(self.value)}"
 
 
+FOLDER = Risk("folder", "")
+"""Signed in every folder, so that even one that names no code can be told from a stranger's."""
+
+
 def risks_in(settings: Mapping[str, Any], given: Mapping[str, Any] = {}) -> Iterator[Risk]:
     """Those of some parsed settings. What the caller has `given` takes the place of what is stored."""
     for key in [key for key in (*_IMPORTED, *_REACH_OUT) if settings.get(key) and key not in given]:

@@ -11,12 +11,12 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from .data import channel, history
+from .data import channel, history, sealing
 from .data.shared import COMMON, Layout, map_arrays
 from .envs.build import IsBatched, Refusal, look_up
-from .progress import IDLE, IMPORT, Progress
+from .progress import IDLE, IMPORT, PHASE, Progress
 from .provenance import provenance_of
-from .refusal import hint_of
+from .refusal import hint_of, onset_of
 from .waiting import Vigil
 
 _OWN_MODULES = ("corral.", "corral_host.")
@@ -31,6 +31,7 @@ class Dispatcher:
         self._memory_descriptor = memory_descriptor
         self._entry: Any = None
         self._token: str | None = None
+        self._server: Any = None
         self.stays_awake = False
 
     def run(self, method: str, arguments: tuple) -> Any:
@@ -56,7 +57,8 @@ class Dispatcher:
         if method == "share":
             from .sharing import Server
 
-            return Server(self._entry, self._memory_descriptor, *arguments).run()
+            self._server = self._server or Server(self._entry, self._memory_descriptor, *arguments)
+            return self._server.run()
         if method == "build":
             return self._build(*arguments)
         return getattr(self._entry, method)(*arguments)
@@ -132,6 +134,7 @@ def describe_failure(error: BaseException) -> dict[str, Any]:
     return {
         "refusal": isinstance(error, Refusal),
         "refusal_if_repeated": hint.text if hint and hint.refuses_if_repeated else None,
+        "onset": onset_of(error),
         "types": [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__],
         "summary": str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}",
         "stack": stack + hint.text if hint else stack,
@@ -149,12 +152,15 @@ class _Responder:
         self._plain_result: bytes | None = None
         self._plain_reply = channel.encode((True, None), portable=True)
         self._last_reply = self._plain_reply
+        self._last_result: Any = None
         self.is_closed = False
 
     def answer(self, payload: bytes | bytearray) -> bytes:
         try:
             method, arguments = _STEP if payload == self._step_payload else self._decode(payload)
-            if method != "repeat_reply":
+            if method == "repeat_sealed":
+                self._last_reply = self._encode(method, sealing.sealed(self._last_result))
+            elif method != "repeat_reply":
                 self._last_reply = self._encode(method, self._dispatcher.run(method, arguments))
                 self._tracker.enter(IDLE)
         except BaseException as error:  # `sys.exit` in a simulator is a failure too.
@@ -162,7 +168,10 @@ class _Responder:
         return self._last_reply
 
     def _decode(self, payload: bytes | bytearray) -> tuple[str, tuple]:
+        phase = self._tracker.words[PHASE]
+        self._tracker.enter(IMPORT)  # Unpickling a policy imports torch.
         method, arguments = pickle.loads(payload)
+        self._tracker.enter(phase)
         if method == "step" and not arguments:
             self._step_payload = bytes(payload)
         self.is_closed = method == "close"
@@ -170,6 +179,7 @@ class _Responder:
 
     def _encode(self, method: str, result: Any) -> bytes:
         if type(result) not in channel.PLAIN_RESULTS:
+            self._last_result = result
             return channel.encode_result(method, result, self._portable)
         if result != self._plain_result:
             self._plain_reply = channel.encode_result(method, result, self._portable)

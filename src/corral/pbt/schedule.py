@@ -6,6 +6,7 @@ from pathlib import Path
 from corral import storage
 from corral.config.files import to_toml
 from corral.config.population import PopulationConfig
+from corral.config.trust import is_granted, refuse
 from corral.errors import ConfigError, CorralWarning
 from corral.runs import edits
 from corral.runs.folder import RunFolder
@@ -13,8 +14,12 @@ from corral.runs.snapshots import Snapshot
 from corral.runs.stored_settings import as_written
 
 
-def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Path) -> int:
+def export_schedule(
+    folder: RunFolder, snapshot: Snapshot, member: int, file: Path, trust: bool = False
+) -> int:
     """Write a member's schedule as a config file. Returns how many entries the schedule has."""
+    if not is_granted(trust):  # `corral train --config` takes the file for the user's own.
+        refuse(folder.path, folder.unsigned_settings(dict.fromkeys(("workspace", "backend"))))
     edits.require_trainable(folder.edits())
     config = folder.written_config()
     written = as_written(config)

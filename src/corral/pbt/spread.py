@@ -5,18 +5,20 @@ import dataclasses
 import shlex
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from corral import storage
 from corral.algorithms.config import Config
-from corral.config.files import overlay, read_settings, to_toml
+from corral.config import credentials, keyring, trust
+from corral.config.files import from_toml, overlay, read_settings, to_toml
 from corral.errors import ConfigError, CorralError, CorralWarning, PlacementError
 from corral.host.envs.adapters import says_batched
 from corral.interrupts import Interrupts, Stop
 from corral.pbt.search import round_steps
 from corral.pbt.workspace import group_name
+from corral.pool import logs
 from corral.pool.budget import RestartBudget
 from corral.pool.cluster import connection, modules, scaling
 from corral.pool.cluster.command_actor import CommandActor
@@ -24,11 +26,13 @@ from corral.pool.launches import split_rows
 from corral.runs.folder import SPREAD_RECORD, RunFolder, group_names
 from corral.runs.migrations import migrated
 from corral.runs.starting import new_folder, remove_start, set_aside
-from corral.runs.stored_settings import CODE, as_literals
+from corral.runs.stored_settings import CODE, as_literals, parsed
+from corral.runs.trust import strangers_links, unsigned_for_resuming
 
 _POLL_S = 0.5
 _PATIENCE_S = 60.0
 _CPU_PATIENCE_S = 10.0
+_GIVEN_AT_START = {"workspace": "workspace"}
 
 _DONE = 0
 _FAILED = 1
@@ -89,9 +93,7 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
         texts[group_name(seed)] = to_toml(overlay(overlay(cores, settings), own))
     folder = new_folder(whole).resolve()
     try:
-        for name, text in texts.items():
-            storage.write_atomically(folder / f"{name}.toml", text)
-        storage.write_record(folder / SPREAD_RECORD, {"groups": list(texts)})
+        _write_groups(folder, texts)
     except BaseException:
         with contextlib.suppress(OSError):
             remove_start(folder)
@@ -99,31 +101,71 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
     return folder
 
 
-def run(folder: Path, changes: Mapping[str, Any], on_progress: Callable[[str, str], None]) -> Path:
+def run(
+    folder: Path,
+    changes: Mapping[str, Any],
+    on_progress: Callable[[str, str], None],
+    is_trusted: bool = False,
+) -> Path:
     """Take every group to its end, from wherever it stands. Returns where the folder is by then.
 
     `on_progress` gets each group's name and latest line.
     """
     if others := sorted(changes.keys() - {"steps"}):
         raise ConfigError(f"A spread population can change only steps when it is resumed, not {others[0]}.")
+    names = group_names(folder)
+    record = storage.read_record(folder / SPREAD_RECORD)
+    settings = {name: migrated(read_settings(folder / f"{name}.toml"), record["format"]) for name in names}
+    is_trusted = trust.is_granted(is_trusted)
+    if not is_trusted:
+        trust.refuse(folder, _unsigned(folder, record, settings.values()))
     population = RunFolder(folder)
     with population.locked():
-        names = group_names(folder)
-        stored_format = storage.read_record(folder / SPREAD_RECORD)["format"]
-        files = [folder / f"{name}.toml" for name in names]
-        settings = {file: migrated(read_settings(file), stored_format) for file in files}
-        before = _as_config(settings[files[0]])
+        before = _as_config(settings[names[0]])
         config = dataclasses.replace(before, **changes)
         if config.steps < before.steps:
             raise ConfigError(
                 f"steps is {config.steps:,}, but the population has {before.steps:,}. Give more."
             )
-        if changes or stored_format < storage.FORMAT:  # A group that has not started reads only its file.
-            for file in files:
-                storage.write_atomically(file, to_toml(overlay(settings[file], changes)))
-            storage.write_record(folder / SPREAD_RECORD, {"groups": names})
-        _supervise(population, config, on_progress)
+        # A group that has not started reads only its file.
+        if changes or is_trusted or record["format"] < storage.FORMAT:
+            _write_groups(folder, {name: to_toml(overlay(settings[name], changes)) for name in names})
+        secrets = credentials.placeholders_in(
+            [(folder / f"{name}.toml").read_text("utf-8") for name in names]
+        )
+        _supervise(population, config, on_progress, _Rights(keyring.lend(secrets), is_trusted))
     return population.path
+
+
+class _Rights(NamedTuple):
+    """What a group's command gets from the user's, since its node may have another home."""
+
+    keyring: Mapping[str, str]
+    is_trusted: bool
+
+
+def _write_groups(folder: Path, texts: Mapping[str, bytes]) -> None:
+    for name, text in texts.items():
+        storage.write_atomically(folder / f"{name}.toml", text)
+    risks = _risks(from_toml(text.decode(), folder) for text in texts.values())
+    record = {"groups": list(texts), "signatures": trust.signatures_of([trust.FOLDER, *risks])}
+    storage.write_record(folder / SPREAD_RECORD, record)
+
+
+def _risks(groups: Iterable[Mapping[str, Any]]) -> list[trust.Risk]:
+    configs = [parsed(_as_group(settings), ()) for settings in groups]
+    return [risk for config in configs for risk in trust.risks_in(vars(config), _GIVEN_AT_START)]
+
+
+def _unsigned(
+    folder: Path, record: Mapping[str, Any], groups: Iterable[Mapping[str, Any]]
+) -> list[trust.Risk]:
+    risks = [*trust.unsigned(_risks(groups), record), *strangers_links(folder, record)]
+    for name in group_names(folder):
+        run = RunFolder(folder / name)
+        if run.snapshots.listed():
+            risks += unsigned_for_resuming(run, run.snapshots.newest_readable(), _GIVEN_AT_START)
+    return risks
 
 
 def _scale_from_zero(config: Config, groups: int) -> None:
@@ -134,7 +176,9 @@ def _scale_from_zero(config: Config, groups: int) -> None:
     scaling.scale_from_zero([first_worker] * groups + other_workers * groups, config.start_timeout_s)
 
 
-def _supervise(folder: RunFolder, config: Config, on_progress: Callable[[str, str], None]) -> None:
+def _supervise(
+    folder: RunFolder, config: Config, on_progress: Callable[[str, str], None], rights: _Rights
+) -> None:
     names = group_names(folder.path)
     _scale_from_zero(config, len(names))
     ray = connection.connect()
@@ -146,7 +190,7 @@ def _supervise(folder: RunFolder, config: Config, on_progress: Callable[[str, st
     code = [*(getattr(config, key) for key in CODE), *config.callbacks, *config.wrappers]
     shipped = ray.put(modules.gather([*config.env_sources(config.listed_envs or 1), *code]))
     share = connection.even_share(len(names)) if gpus else 0
-    groups = [_Group(folder, index, name, config, share, shipped) for index, name in enumerate(names)]
+    groups = [_Group(folder, index, name, config, share, shipped, rights) for index, name in enumerate(names)]
     try:
         with Interrupts() as interrupts:
             last_running = time.monotonic()
@@ -189,6 +233,7 @@ class _Group:
     config: Config
     gpu_share: float
     modules: Any
+    rights: _Rights
     actor: Any = None
     is_running: bool = False
     status: int | None = None
@@ -275,8 +320,9 @@ class _Group:
                 set_aside([path], path.parent)
             words = ["train", "--config", f"{run.path}.toml", "--out", str(run.path)]
         storage.append(self.log, b"")
-        words += ["--workspace", str(workspace)]
-        if problem := self._ray.get(self.actor.start.remote(words, self.log)):
+        logs.make_private(self.log)
+        words += ["--workspace", str(workspace), *(["--trust"] if self.rights.is_trusted else [])]
+        if problem := self._ray.get(self.actor.start.remote(words, self.log, self.rights.keyring)):
             raise PlacementError(f"{problem} Set out to a folder that all nodes share.")
         self._answer = self.actor.status.remote()
         self.is_running = True
@@ -302,8 +348,12 @@ def _uses_gpus(config: Config) -> bool:
 
 
 def _as_config(settings: Mapping[str, Any]) -> Config:
-    """The settings as a group's `Config`, with a stand-in for the workspace.
+    return Config.from_mapping(_as_group(settings))
+
+
+def _as_group(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as those of a group, with a stand-in for the workspace.
 
     The workspace is named only when a group starts, so that the folder can be moved.
     """
-    return Config.from_mapping({"pbt": True, **settings, "workspace": "workspace"})
+    return {"pbt": True, **settings, **_GIVEN_AT_START}

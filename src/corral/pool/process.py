@@ -21,10 +21,12 @@ from corral.errors import ConfigError
 from corral.host import progress
 from corral.host.data import channel
 from corral.host.data.shared import anonymous_file
+from corral.pool import logs
 from corral.pool.incident import Incident
 from corral.pool.lifetime import Warden
 from corral.pool.reaper import STOP_SIGNALS
 from corral.pool.worker import REPEAT_REPLY, Request, WorkerFailed, whereabouts
+from corral.terminal import redacted_bytes
 
 _START_SCRIPT = Path(progress.__file__).with_name("start.py")
 _OUTPUT_TAIL_BYTES = 4000
@@ -97,7 +99,7 @@ class ProcessWorker:
         self._connect()
         self.send(REPEAT_REPLY)
 
-    def receive(self) -> Any:
+    def receive(self, is_sealed: bool = False) -> Any:
         try:
             payload = channel.receive(self._socket)
         except (EOFError, ConnectionError, BlockingIOError):
@@ -106,10 +108,11 @@ class ProcessWorker:
             return self._plain_reply[1]
         try:
             succeeded, result = pickle.loads(payload)
-        except (ImportError, AttributeError, TypeError, pickle.UnpicklingError) as error:
-            summary = (
-                f"An env's info or result cannot be rebuilt outside its worker: {error}. Use plain data."
-            )
+        except Exception as error:  # An object's own code may raise anything.
+            if not is_sealed:
+                self.send(Request("repeat_sealed"))
+                return self.receive(is_sealed=True)
+            summary = f"An env's result cannot be rebuilt outside its worker: {error}. Use plain data."
             raise WorkerFailed(self._incident(cause="exception", summary=summary), refusal=True) from None
         if succeeded:
             if type(result) in channel.PLAIN_RESULTS:
@@ -125,8 +128,7 @@ class ProcessWorker:
         # A long gap between checks may be the whole machine suspended, so it counts as one second.
         self._stalled_s = self._stalled_s + min(now - self._checked_at, 1.0) if words == self._seen else 0.0
         self._seen, self._checked_at = words, now
-        is_long = words[progress.PHASE] in (progress.IMPORT, progress.CONSTRUCTION, progress.UPDATE)
-        name = "start_timeout_s" if is_long else "step_timeout_s"
+        name = "start_timeout_s" if words[progress.PHASE] in progress.LONG_PHASES else "step_timeout_s"
         limit_s = getattr(self._launch.config, name)
         if self._stalled_s >= limit_s:
             raise self._hang(f"no progress for {limit_s:g} s. If it is only slow, raise {name}")
@@ -137,6 +139,8 @@ class ProcessWorker:
     def kill(self) -> None:
         self._warden.kill(self._process)
         self._files.close()
+        if self._launch.log_file:
+            logs.redact(self._launch.log_file)
 
     def let_exit(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
@@ -231,7 +235,9 @@ def _open_log(file: Path | None, inherited: bool) -> IO[bytes]:
     if inherited:
         return os.fdopen(os.dup(1), "a+b", buffering=0)
     if file:
-        return file.open("a+b", buffering=0)
+        stream = file.open("a+b", buffering=0)
+        logs.make_private(file)
+        return stream
     log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
     # `TemporaryFile` leaves this flag out. Without it, writes would go on beyond the end of a trimmed log.
     fcntl.fcntl(log, fcntl.F_SETFL, fcntl.fcntl(log, fcntl.F_GETFL) | os.O_APPEND)
@@ -241,8 +247,9 @@ def _open_log(file: Path | None, inherited: bool) -> IO[bytes]:
 def _tail(file: IO[bytes], start: int, limit_bytes: int) -> str:
     size = os.fstat(file.fileno()).st_size
     was_trimmed = size < start
-    start = max(0 if was_trimmed else start, size - limit_bytes)
-    return os.pread(file.fileno(), limit_bytes, start).decode(errors="replace")
+    start = max(0 if was_trimmed else start, size - 2 * limit_bytes)  # The cut could fall inside a secret.
+    data = redacted_bytes(os.pread(file.fileno(), 2 * limit_bytes, start))
+    return data[-limit_bytes:].decode(errors="replace")
 
 
 def _out_of_memory_kills() -> int:

@@ -31,10 +31,6 @@ SPREAD_RECORD = "spread.json"
 """Marks the folder of a spread population, which holds a run folder for each group."""
 
 
-_FOLDER = trust.Risk("folder", "")
-"""Signed in every run, so that even one that names no code can be told from a stranger's."""
-
-
 class FolderInUse(ConfigError):
     """Another process has the folder's lock."""
 
@@ -171,14 +167,15 @@ class RunFolder:
         settings = as_written(config)
         unsaved = [key for key, value in settings.items() if value is None]
         contents = to_toml({key: value for key, value in settings.items() if key not in unsaved})
-        risks = trust.risks_in(vars(parsed(from_toml(contents.decode(), self.path), unsaved)))
+        as_tables = {"member_env_kwargs": config.member_env_kwargs, "eval_env_kwargs": config.eval_env_kwargs}
+        risks = trust.risks_in(settings | as_tables)
         record = {
             "corral": VERSION,
             "unsaved": unsaved + [f"env_kwargs.{key}" for key in left_out(settings["env_kwargs"])],
             "assumed": {topic: redacted(text) for topic, text in (assumed or {}).items()},
             "provenance": provenance or {},
             "trained_with": contents.decode(),
-            "signatures": trust.signatures_of([_FOLDER, *risks]),
+            "signatures": trust.signatures_of([trust.FOLDER, *risks]),
         }
         # In this order, a kill between the two leaves an older folder as it was: see `migrated`.
         storage.write_atomically(Path(self, "config.toml"), contents)
@@ -203,11 +200,6 @@ class RunFolder:
     def assumed(self) -> dict[str, str]:
         """What Corral took for granted about the env, by topic."""
         return self.record()["assumed"]
-
-    @property
-    def is_signed(self) -> bool:
-        """Whether this user's Corral wrote the folder. It may have been edited since."""
-        return not trust.unsigned([_FOLDER], self.record())
 
     def unsigned_settings(self, given: Mapping[str, Any]) -> list[trust.Risk]:
         """What `config.toml` would have run and this user has not signed, unless `given` takes its place."""

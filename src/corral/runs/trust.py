@@ -9,7 +9,7 @@ from typing import Any
 
 from corral import storage
 from corral.collection.env_calls import SHAPING_METHOD
-from corral.config.trust import Risk, is_granted, refuse, risks_in, signatures_of, unsigned
+from corral.config.trust import FOLDER, Risk, is_granted, refuse, risks_in, signatures_of, unsigned
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot, code_names
 
@@ -39,8 +39,7 @@ def require_for_resuming(
 
 def unsigned_for_resuming(run: RunFolder, saved: Snapshot | None, given: Mapping[str, Any]) -> list[Risk]:
     in_snapshot = [*_unsigned_code(run, saved, given), *_unsigned_calls(saved)] if saved else []
-    links = [] if run.is_signed else list(links_out_of(run.path))
-    return [*run.unsigned_settings(given), *in_snapshot, *links]
+    return [*run.unsigned_settings(given), *in_snapshot, *strangers_links(run.path, run.record())]
 
 
 def signed(snapshot: Snapshot) -> Snapshot:
@@ -49,8 +48,10 @@ def signed(snapshot: Snapshot) -> Snapshot:
     return dataclasses.replace(snapshot, details={**snapshot.details, "signatures": signatures_of(risks)})
 
 
-def links_out_of(folder: Path) -> Iterator[Risk]:
-    """The links through which a run in this folder would write somewhere else."""
+def strangers_links(folder: Path, record: Mapping[str, Any]) -> Iterator[Risk]:
+    """The links through which training would write somewhere else, unless the folder's record is this user's."""
+    if not unsigned([FOLDER], record):
+        return
     for parent, folders, files in os.walk(folder):
         for path in (Path(parent, name) for name in [*folders, *files]):
             if path.is_symlink() and not (target := storage.real_path(path)).is_relative_to(folder):

@@ -3,18 +3,19 @@
 import os
 import socket
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from corral.pool.cluster.node_actor import NodeActor
 
 
 class CommandActor(NodeActor):
-    def start(self, words: list[str], log_file: Path) -> str | None:
+    def start(self, words: list[str], log_file: Path, keyring: Mapping[str, str]) -> str | None:
         """Returns what is wrong, if it cannot. The log is made beforehand, to show that its folder is shared."""
         if not log_file.exists():
             return f"{socket.gethostname()} does not see {log_file.parent.parent}."
         search_path = [*self._module_folders, *filter(None, [os.environ.get("PYTHONPATH")])]
-        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
+        variables = {**os.environ, **keyring, "PYTHONPATH": os.pathsep.join(search_path)}
         with log_file.open("ab") as log:
             command = [sys.executable, "-m", "corral", *words]
             self._process = self._warden.start(command, variables, stdout=log, stderr=log)

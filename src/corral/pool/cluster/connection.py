@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import os
+import secrets
 import signal
 import site
 import sys
@@ -47,6 +48,8 @@ def connect() -> Any:
         restored_variables["HOME"] = str(Path.home())
         variables["HOME"] = _private_home().name
         variables["PYTHONUSERBASE"] = site.getuserbase()
+        # Loopback is open to every user of the machine.
+        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
         # On this machine, workers can use this very interpreter.
         variables[_UV_SWITCH] = "0"
@@ -62,7 +65,8 @@ def connect() -> Any:
             raise ConfigError("This needs Ray, which is not installed. Run: pip install ray") from None
         handler = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(address, **options)
+            with _for_private_start(ray) if address == "local" else contextlib.nullcontext():
+                ray.init(address, **options)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise PlacementError(
                 f"Cannot use Ray at the address {address}: {error} Run on a node of a started cluster."
@@ -130,6 +134,20 @@ def free_cpus() -> float:
 def even_share(actors: int) -> float:
     """The largest share of a GPU that each can have. Ray counts in ten-thousandths."""
     return max(10_000 // math.ceil(actors / max(total("GPU"), 1)), 1) / 10_000
+
+
+@contextlib.contextmanager
+def _for_private_start(ray: Any) -> Iterator[None]:
+    """Have Ray take up the token, and keep it from putting the current folder on its workers' search path."""
+    if not hasattr(ray._raylet, "AuthenticationTokenLoader"):
+        raise ConfigError(
+            f"Ray {ray.__version__} cannot ask for a token, so any user of this machine could run code in your "
+            "cluster. Run: pip install 'ray>=2.52'"
+        )
+    ray._raylet.Config.initialize("")  # It has read the variables already, if it was imported before.
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    with contextlib.chdir(_private_home().name):
+        yield
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from corral.errors import CorralWarning
+from corral.host import own_modules
 
 LIMIT_BYTES = 100 << 20
 _IMPORT = re.compile(rb"^\s*(?:from\s+(\w+)|import\s+([\w., ]+))", re.MULTILINE)
@@ -40,7 +41,7 @@ class Modules:
 def gather(names: Iterable[object]) -> Modules:
     """The local modules among `names` (as `module:name`) or already imported, and the local ones they import."""
     installed = [Path(one).resolve() for one in (sys.prefix, sys.base_prefix, site.getusersitepackages())]
-    roots = [Path(entry).resolve() for entry in [*sys.path, ""]]
+    roots = [Path(entry).resolve() for entry in [*own_modules.search_path(), ""]]
     local = [str(root) for root in roots if not _is_installed(root, installed)]
     pending = [
         *(name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name),
@@ -52,6 +53,8 @@ def gather(names: Iterable[object]) -> Modules:
         seen.add(name)
         # A plain folder, such as `gym/` of results, does not hide an installed package of that name.
         if spec is None or (spec.origin is None and importlib.machinery.PathFinder.find_spec(name) != spec):
+            continue
+        if _is_loaded_from_elsewhere(name, spec):  # The current folder may hold a stranger's `csv.py`.
             continue
         top = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
         own = [file for file in (top, *top.rglob("*")) if file.is_file() and _is_wanted(file, top)]
@@ -67,6 +70,13 @@ def gather(names: Iterable[object]) -> Modules:
             for found in _IMPORT.findall(data) if file.suffix == ".py" else ():
                 pending += re.findall(r"[\w.]+", b" ".join(found).decode())
     return Modules(files, Path.cwd())
+
+
+def _is_loaded_from_elsewhere(name: str, spec: importlib.machinery.ModuleSpec) -> bool:
+    if name not in sys.modules or spec.origin is None:
+        return False
+    file = getattr(sys.modules[name], "__file__", None)
+    return not file or Path(file).resolve() != Path(spec.origin).resolve()
 
 
 def _is_installed(root: Path, prefixes: list[Path]) -> bool:

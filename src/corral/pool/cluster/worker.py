@@ -16,12 +16,13 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from corral.errors import CorralError, PlacementError
 from corral.host.data.shared import Arrays, Layout
-from corral.pool import reaper
+from corral.pool import logs, reaper
 from corral.pool.cluster import connection
 from corral.pool.cluster.mirror import Mirror
 from corral.pool.cluster.worker_actor import Answer, Assignment, WorkerActor
 from corral.pool.incident import Incident
 from corral.pool.worker import Request, WorkerFailed
+from corral.terminal import redacted_bytes
 
 _CPU_PATIENCE_S = 10.0
 _NETWORK_PATIENCE_S = 30.0
@@ -185,7 +186,8 @@ class RayWorker:
             file = folder / f"worker-{self._assignment.index}.log"
             # A full disk loses the output, as it does a local worker's.
             with contextlib.suppress(OSError), file.open("a+b", buffering=0) as log:
-                log.write(output)
+                logs.make_private(file)
+                log.write(redacted_bytes(output))
                 reaper.trim_log(log.fileno())
 
     def _loss(self, error: RayError) -> WorkerFailed:

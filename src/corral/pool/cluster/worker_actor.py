@@ -11,6 +11,7 @@ import cloudpickle
 
 from corral.config.simulators import SimulatorConfig
 from corral.errors import CorralError
+from corral.host import own_modules
 from corral.host.data.shared import Layout, anonymous_file, layout_bytes, map_arrays
 from corral.pool.cluster.mirror import Changes, Mirror
 from corral.pool.cluster.node_actor import NodeActor
@@ -57,7 +58,8 @@ class WorkerActor(NodeActor):
         try:
             (launch,) = plan_launches(config, assignment.origin, [assignment.rows], None)
             if config.python:  # It does not get this Python's search path.
-                launch = dataclasses.replace(launch, search_path=[*self._module_folders, str(launch.folder)])
+                search_path = [*self._module_folders, own_modules.marker(launch.folder)]
+                launch = dataclasses.replace(launch, search_path=search_path)
             log_file = self._log if assignment.keeps_log else None
             self._launch = dataclasses.replace(launch, index=assignment.index, log_file=log_file)
             memory = self._memory.fileno()

@@ -3,11 +3,14 @@
 import dataclasses
 import os
 import re
+import sys
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+
+from corral.terminal import redacted
 
 _PROJECT = "corral"
 
@@ -41,6 +44,7 @@ class WandbClient:
     def __init__(self, run: Introduction) -> None:
         import wandb
 
+        sys.argv[1:] = map(redacted, sys.argv[1:])  # It sends the command line, and has no setting for that.
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", _PROJECT),
             name=os.environ.get("WANDB_NAME", run.folder.name),
