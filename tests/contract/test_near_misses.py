@@ -3,7 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
-from faulty_envs import BlowsUp, Sound
+from faulty_envs import Sound
 from gymnasium import spaces
 from listening import heard, trainer_for
 from stored_envs import small
@@ -61,21 +61,6 @@ def test_a_spike_too_small_to_be_an_outlier_is_named_when_it_drowns_the_rewards(
     spiky = {"spike_at": range(17, 25), "reward_spike": 2500}
     with heard("grew over 100 times") as said:
         corral.train(small(tmp_path, env=Guess, env_kwargs=spiky))
-    assert len(said) == 1
-
-
-def test_an_evaluation_counts_and_names_the_episodes_that_blew_up(tmp_path):
-    corral.train(small(tmp_path, env=Sound, num_envs=1))
-    with heard("flatters the score") as said:
-        result = corral.evaluate(tmp_path, 3, env=BlowsUp, env_kwargs={"env_index": 1})
-    assert (result.non_finite, result.returns, len(said)) == (1, (1, 4, 4), 1)
-
-
-def test_an_evaluation_says_when_it_reaches_only_some_listed_envs(tmp_path):
-    corral.train(small(tmp_path, env=["stored_envs:Recorder", "stored_envs:well_paid"]))
-    with heard("reach only some") as said:
-        assert corral.evaluate(tmp_path, 2).returns == (4, 12)
-        assert corral.evaluate(tmp_path, 1).returns == (4,)
     assert len(said) == 1
 
 

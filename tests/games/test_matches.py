@@ -50,12 +50,14 @@ def test_a_game_without_a_winner_is_a_draw(nim):
 
 
 @pytest.mark.filterwarnings("ignore:.*not finite")
-def test_a_game_that_pays_a_nan_counts_for_nobody(tmp_path):
+def test_a_game_that_pays_a_nan_earns_no_points(tmp_path):
     sizes = {"steps": 1, "num_envs": 2, "ppo": {"fragment_steps": 8}}
     corral.train(corral.Config(env=Flawed, env_kwargs={"flaw": None}, out=tmp_path, **sizes, **USUAL))
     match = corral.play(tmp_path, tmp_path, 80, deterministic=True, env_kwargs={"flaw": "nan"})
     assert 0 < match.unfinished == 80 - match.wins - match.draws - match.losses
     assert match.wins == match.losses
+    assert match.score == (match.wins + match.draws / 2) / 80
+    assert match.interval[1] > match.score + match.unfinished / 80
 
 
 def test_groups_are_the_sides_and_an_opponent_may_have_other_networks(tmp_path):

@@ -25,26 +25,16 @@ FORMULA = "=1+<b>2"
 def test_the_statistics_have_their_known_values():
     assert statistics.interquartile_mean([100, 1, 2, 3, 4, 5, 6, -100]).value == 3.5
     assert statistics.interquartile_mean([1, 2, 9]).value == 4
-    assert statistics.mean([0, 1]) == (0.5, 0, 1)  # A quarter of the resamples is at each end.
+    assert statistics.mean([0, 1]) == pytest.approx((0.5, 0.5 - 12.706 / 2, 0.5 + 12.706 / 2), abs=1e-3)
     assert statistics.mean([0.1] * 7) == (0.1, 0.1, 0.1)
-
-
-@pytest.mark.parametrize(("statistic", "trimmed"), [(statistics.mean, 0), (statistics.interquartile_mean, 5)])
-def test_an_interval_is_that_of_plain_resampling(statistic, trimmed):
-    generator = np.random.default_rng(1)
-    values = generator.exponential(size=21)
-    resampled = np.sort(generator.choice(values, (20_000, 21)))[:, trimmed : 21 - trimmed].mean(axis=1)
-    expected = np.quantile(resampled, [0.025, 0.975])
-    np.testing.assert_allclose(statistic(values)[1:], expected, atol=0.05 * np.ptp(expected))
 
 
 @settings(max_examples=30)
 @given(st.lists(st.floats(-1e300, 1e300), min_size=2, max_size=9))
 def test_any_numbers_can_be_summed_up_and_drawn(values):
     values = np.array(values)
-    slack = 1e-9 * np.abs(values).max() + 1e-300
     for value, low, high in (statistics.mean(values), statistics.interquartile_mean(values)):
-        assert values.min() - slack <= low <= value + slack and value - slack <= high <= values.max() + slack
+        assert values.min() <= value <= values.max() and -np.inf < low <= value <= high < np.inf
     curve = (np.arange(len(values), dtype=float), values)
     drawn = line_chart({"run": [curve]}) + path_chart([curve], curve)
     assert "nan" not in drawn and "inf" not in drawn
@@ -62,7 +52,7 @@ def runs(tmp_path_factory):
         "pbt-1": {"population": 2, "pbt": True, "pbt_steps": 32, "seed": 1},
     }
     for name, changes in own.items():
-        evaluation = {"eval_steps": 16, "eval_episodes": 1}
+        evaluation = {"eval_steps": 16, "eval_episodes": 2}
         corral.train(
             corral.Config(env=HitTheMark, steps=32, out=root / name, **evaluation, **QUICK | changes)
         )
@@ -89,7 +79,7 @@ def test_eval_pools_seeds_and_sets_other_settings_beside_them(command, runs):
     assert (pooled["runs"], pooled["samples"], pooled["samples_are_seeds"]) == (["three", "two"], 5, True)
     assert pooled["mean"]["value"] == pytest.approx(np.mean(alone))
     assert pooled["interquartile_mean"]["value"] == pytest.approx(np.mean(sorted(alone)[1:4]))
-    assert min(alone) < pooled["mean"]["interval"][0] < pooled["mean"]["interval"][1] < max(alone)
+    assert pooled["mean"]["interval"][0] < np.mean(alone) < pooled["mean"]["interval"][1]
     assert (pooled["settings"]["ppo.clip"], other["settings"]["ppo.clip"], other["samples"]) == (0.2, 0.1, 2)
     assert len(found["evaluations"]) == 7
 
@@ -103,7 +93,7 @@ def test_members_that_were_picked_or_copied_are_never_called_seeds(command):
     for both in (returns_of("pbt-0", "pbt-1", "--member", "all"), returns_of("three", "two")):
         assert (both["samples"], both["samples_are_seeds"]) == (2, False)
     assert "chosen as the best of 3" in command("eval", "three", "--episodes", 1)
-    assert "on the same episodes" in command("eval", "two", "--member", "all", "--episodes", 1)
+    assert "get no interval" in command("eval", "two", "--member", "all", "--episodes", 1)
 
 
 def test_a_copy_of_a_run_is_no_further_seed(command, runs, tmp_path):
@@ -155,15 +145,14 @@ def with_log(run, copy, rows, events=()):
     return copy
 
 
-def test_a_diverged_seed_is_in_no_band_and_cuts_none_short(command, runs, tmp_path):
-    rows = [{"step": step, "member": m, "eval_return_mean": 5} for step in (1, 2, 3) for m in (0, 1)]
-    rows += [{"step": 1, "member": 2, "eval_return_mean": 900}]
-    run = with_log(runs / "three", tmp_path / "run", rows, [{"event": "diverged", "step": 2, "member": 2}])
+def test_the_mean_of_seeds_ends_where_one_diverges(command, runs, tmp_path):
+    rows = [{"step": step, "member": m, "return_mean": 5 + m} for step in (1, 2, 3, 4) for m in (0, 1, 2)]
+    run = with_log(runs / "three", tmp_path / "run", rows, [{"event": "diverged", "step": 3, "member": 2}])
     command("report", run)
     page = (run / "report.html").read_text()
     corners = [point.split(",") for point in re.findall("class='band' points='(.*?)'", page)[0].split()]
-    assert (len({x for x, _ in corners}), len({y for _, y in corners})) == (3, 1)
-    assert "2 seeds (1 without a score)" in page and "diverged are in no statistic" in page
+    assert (len({x for x, _ in corners}), len({y for _, y in corners})) == (2, 2)
+    assert "2 seeds (1 without a score)" in page and "1 diverged" in page and "<th>Mean" not in page
 
 
 def test_under_pbt_the_chosen_score_is_that_of_the_chosen_weights(command, runs, tmp_path):
@@ -205,7 +194,7 @@ def test_the_time_axis_leaves_out_the_pause_before_a_resume(command, tmp_path):
 
 def test_the_display_gives_the_mean_of_seeds_and_what_ranks_them(command, tmp_path):
     words = "--population 4 --rank-by speed --steps 15 --num-envs 2 --ppo.fragment-steps 8 --backend inline"
-    words += " --eval-steps 16 --eval-episodes 1"
+    words += " --eval-steps 16 --eval-episodes 2"
     shown = command("train", "result_envs:Informative", *words.split(), "--out", tmp_path)
     for line in (
         "Recent speed: mean 4 [4, 4], interquartile mean 4 [4, 4], over 4 seeds",

@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="A number, or all for statistics over seeds. Default: the best in training.",
     )
     parser.add_argument("--episodes", metavar="N", help="Episodes for each member. Default: 10.")
+    parser.add_argument(
+        "--sample", action="store_true", help="Score sampled actions, not the most likely ones."
+    )
     parser.add_argument("--video", metavar="FILE", help="Record the first episode, as .mp4 or .gif.")
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--json", action="store_true", help="Print one JSON object.")
@@ -42,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "python",
     )
     flags.add_settings(parser, overrides, show_defaults=False)
+    flags.add_trust(parser)
     play.add_arguments(parser)
 
 
@@ -52,63 +56,93 @@ def run(arguments: argparse.Namespace) -> int:
             raise ConfigError(
                 f"--{flag} {verb} one member of one run. Leave out --member all, --csv and other runs."
             )
+    if arguments.deterministic and arguments.sample:
+        raise ConfigError("--deterministic and --sample contradict each other. Drop one of them.")
     if arguments.deterministic and arguments.against is None:
         raise ConfigError(
-            "--deterministic is for --against. Any other evaluation takes the most likely actions."
+            "--deterministic is for --against. Any other evaluation takes the most likely actions, unless you "
+            "add --sample."
         )
     if arguments.episodes is None and arguments.against is None:
         arguments.episodes = _USUAL_EPISODES
-    if is_one_policy:
-        _judge_one(arguments)
+    if arguments.against is not None:
+        _play_match(arguments)
+    elif is_one_policy:
+        _score_one(arguments)
     else:
         _compare(arguments)
     return 0
 
 
-def _judge_one(arguments: argparse.Namespace) -> None:
-    """By its return, or by a match if there is an opponent."""
+def _play_match(arguments: argparse.Namespace) -> None:
     from corral.storage import to_json
     from corral.training import matches
-    from corral.training.evaluation import evaluate
 
     (folder,) = arguments.folders
-    chosen = {name: getattr(arguments, name) for name in ("member", "snapshot", "video")}
-    chosen |= flags.given_settings(arguments)
-    result: Evaluation | matches.Match
-    if arguments.against is None:
-        result = evaluate(folder, arguments.episodes, **chosen)
-    else:
-        games = matches.USUAL_GAMES if arguments.episodes is None else arguments.episodes
-        result = matches.play(
-            folder, arguments.against, games, deterministic=arguments.deterministic, **chosen
-        )
-
+    chosen = {
+        name: getattr(arguments, name) for name in ("member", "snapshot", "video", "deterministic", "trust")
+    }
+    games = matches.USUAL_GAMES if arguments.episodes is None else arguments.episodes
+    match = matches.play(folder, arguments.against, games, **chosen, **flags.given_settings(arguments))
     if arguments.json:
-        print(to_json(dataclasses.asdict(result)))
-    elif isinstance(result, matches.Match):
-        play.print_match(result, arguments.against)
+        print(to_json(dataclasses.asdict(match)))
     else:
-        _print_evaluation(result)
-        if arguments.member is None:
-            _tell_of_other_members(folder)
+        play.print_match(match, arguments.against)
+
+
+def _score_one(arguments: argparse.Namespace) -> None:
+    from corral.runs.folder import RunFolder
+    from corral.runs.trust import require_for_evaluation
+    from corral.storage import to_json
+    from corral.training.evaluation import score
+    from corral.training.measures import differ_clearly
+
+    folder = RunFolder.open(arguments.folders[0])
+    saved = folder.snapshots.open(arguments.snapshot)
+    settings = flags.given_settings(arguments)
+    require_for_evaluation(folder, saved, arguments.trust, settings)
+    members = [folder.chosen_member(saved, arguments.member)]
+    scored = score(
+        folder, saved, members, arguments.episodes, settings, _deterministic(arguments), arguments.video
+    )
+    (result,) = scored.evaluations
+    sampled = scored.sampled[0] if scored.sampled and differ_clearly(*scored) else None
+    if arguments.json:
+        print(to_json(dataclasses.asdict(result) | {"sampled": sampled and dataclasses.asdict(sampled)}))
+        return
+    _print_evaluation(result)
+    if sampled:
+        print(f"That is with the most likely actions. With sampled ones (--sample): {_in_words(sampled)}.")
+    if result.reason:
+        print(printable(result.reason))
+    if arguments.member is None and (population := folder.trained_config().population) > 1:
+        print(f"It was chosen as the best of {population}. To score them all, add --member all.")
+
+
+def _deterministic(arguments: argparse.Namespace) -> bool | None:
+    return False if arguments.sample else None
 
 
 def _print_evaluation(result: "Evaluation") -> None:
-    print(
-        f"Member {result.member} at step {result.step:,}: return {result.mean_return:,.2f} "
-        f"+/- {result.std_return:,.2f} over {result.episodes} episodes of {result.mean_length:,.1f} steps on average."
-    )
+    manner = "" if result.deterministic else ", with sampled actions"
+    print(f"Member {result.member} at step {result.step:,}{manner}: {_in_words(result)}.")
     for key, value in result.info.items():
-        print(printable(f"  {key}: {value:.4g}"))
+        count = result.info_counts.get(key)
+        over = f", over {count} of {result.episodes} episodes" if count else ""
+        print(printable(f"  {key}: {value:.4g}{over}"))
+    if any(result.failed):
+        consequence = "" if all(result.failed) else " Each counts as the worst episode."
+        print(f"{result.non_finite} gave a NaN or an infinity, and {result.crashed} crashed.{consequence}")
     _tell_of_capped(result.capped)
 
 
-def _tell_of_other_members(folder: str) -> None:
-    from corral.runs.folder import RunFolder
-
-    members = RunFolder.open(folder).trained_config().population
-    if members > 1:
-        print(f"It was chosen as the best of {members}. To score them all, add --member all.")
+def _in_words(result: "Evaluation") -> str:
+    if all(result.failed):
+        return f"no score, because all {result.episodes} episodes failed"
+    return (
+        f"return {result.mean_return:,.2f} +/- {result.std_return:,.2f} over {result.episodes} episodes "
+        f"of {result.mean_length:,.1f} steps on average"
+    )
 
 
 def _compare(arguments: argparse.Namespace) -> None:
@@ -122,6 +156,8 @@ def _compare(arguments: argparse.Namespace) -> None:
         arguments.member,
         arguments.snapshot,
         flags.given_settings(arguments),
+        _deterministic(arguments),
+        arguments.trust,
     )
     if arguments.json:
         each = [{"run": name, **dataclasses.asdict(one)} for name, one in evaluations]
@@ -130,20 +166,30 @@ def _compare(arguments: argparse.Namespace) -> None:
         print(results.as_csv(found), end="")
     else:
         _print_results(found)
-        episodes = evaluations[0][1].episodes
-        print(f"Each member played {episodes} episode{'s' * (episodes > 1)}.")
+        counts = sorted({one.episodes for _, one in evaluations})
+        manner = ", with sampled actions" if arguments.sample else ""
+        print(f"Each member played {' or '.join(map(str, counts))} episode{'s' * (counts != [1])}{manner}.")
         for sentence in results.explanations(found):
             print(sentence)
+        for name, one in evaluations:
+            if one.reason:
+                print(printable(f"{name}: {one.reason}"))
         _tell_of_capped(sum(one.capped for _, one in evaluations))
 
 
 def _print_results(found: Sequence["Result"]) -> None:
+    from corral.report.results import in_words
     from corral.report.statistics import number
 
     of_returns = [result for result in found if result.measure == found[0].measure]
     _print_table(
         [
-            {"Run": score.run.name, "Member": str(score.member), "Return": number(score.value)}
+            {
+                "Run": score.run.name,
+                "Member": str(score.member),
+                "Return": number(score.value),
+                "Failures": in_words(score.counts),
+            }
             for result in of_returns
             for score in result.scores
         ]

@@ -29,7 +29,9 @@ def print_match(match: "Match", opponent: str) -> None:
     for side, results in match.by_side.items():
         print(printable(f"  As {side}: {_results(*results)}"))
     if match.unfinished:
-        print(f"{match.unfinished:,} games gave a NaN or never ended, and count for nobody.")
+        print(f"{match.unfinished:,} games gave a NaN, crashed or never ended. They earn no points.")
+    if match.reason:
+        print(printable(match.reason))
 
 
 def _results(wins: int, draws: int, losses: int) -> str:

@@ -18,10 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from corral import storage
+    from corral.report.files import require_own_records
     from corral.report.render import FORMS
     from corral.runs.folder import RunFolder
     from corral.terminal import printable
 
+    for folder in arguments.folders:
+        require_own_records(folder)
     folders = RunFolder.open_several(arguments.folders)
     file = storage.output_file(arguments.file or Path(arguments.folders[0], "report.html"), *FORMS)
     if file.suffix == ".json" and _is_a_runs_own(file):
@@ -35,6 +38,6 @@ def _is_a_runs_own(file: Path) -> bool:
     from corral import storage
 
     try:
-        return bool(storage.read_record(file))
+        return storage.is_file(file) and bool(storage.read_record(file))
     except SnapshotError:
         return False

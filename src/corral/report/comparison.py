@@ -4,12 +4,15 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from corral.algorithms.config import OWN_SECTION, Config
 from corral.config.run import RESUMABLE
 from corral.config.search import SHAPING
 from corral.errors import SnapshotError
+from corral.report.files import is_inside
+from corral.runs import provenance
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import read_details
 from corral.runs.stored_settings import as_flat
@@ -42,7 +45,8 @@ class Entry:
         are_comparable = (
             self._is_known and other._is_known and self.members_are_seeds == other.members_are_seeds
         )
-        return are_comparable and self.compared | free == other.compared | free
+        have_same_settings = self.compared | free == other.compared | free
+        return are_comparable and have_same_settings and provenance.are_alike(self.folder, other.folder)
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,6 +68,12 @@ class Group:
     def value_of(self, key: str) -> Any:
         values = list(dict.fromkeys(run.compared.get(key, _NOT_SET) for run in self.runs))
         return values[0] if len(values) == 1 else ", ".join(map(str, values))
+
+
+def own_snapshots(folder: RunFolder) -> list[Path]:
+    """The snapshots whose records are inside the run, oldest first."""
+    listed = folder.snapshots.listed()
+    return [path for path in listed if is_inside(folder.path, f"snapshots/{path.name}/snapshot.json")]
 
 
 def names_of(folders: Sequence[RunFolder]) -> list[str]:
@@ -106,7 +116,7 @@ def _compared(config: Config) -> dict[str, Any]:
 
 def _members_are_seeds(folder: RunFolder, config: Config) -> bool:
     """Whether the members differ only in their randomness. A snapshot also knows if they were steered apart."""
-    for path in reversed(folder.snapshots.listed()):
+    for path in reversed(own_snapshots(folder)):
         with contextlib.suppress(SnapshotError, KeyError):
             return read_details(path)["members_are_seeds"]
     # Only its class could tell which settings of a user's algorithm are per member, and a report imports none.

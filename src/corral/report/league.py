@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from corral.errors import SnapshotError
+from corral.report.comparison import own_snapshots
 from corral.report.log import Log
 from corral.report.page import table, text
 from corral.runs.snapshots import read_details
@@ -16,16 +17,16 @@ def section(log: Log) -> Iterable[str]:
     if not log.config.self_play:
         return
     yield f"<h2>Who beats whom in {text(log.name)}</h2>"
-    snapshots = log.folder.snapshots.by_step()
+    snapshots = own_snapshots(log.folder)
     try:
-        league = read_details(snapshots[max(snapshots)])["league"] if snapshots else None
+        details = read_details(snapshots[-1]) if snapshots else {}
     except SnapshotError as problem:
         yield f"<p>{text(problem)}</p>"
         return
-    if league:
+    if league := details.get("league"):
         yield (
             "<p>Each member's share of the points against each opponent, in its recent games "
-            f"up to step {max(snapshots):,}. A blank stands for fewer than {_FEWEST_GAMES} games. "
+            f"up to step {details['step']:,}. A blank stands for fewer than {_FEWEST_GAMES} games. "
             "The untrained policy has a rating of 0, and a lead of 400 means ten times the points.</p>"
         )
         header = ["Opponent", "Rating", *(f"Member {member}" for member in log.members)]

@@ -2,17 +2,17 @@
 
 import base64
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from corral.report import charts, statistics
-from corral.report.charts import Band, Curve, line_chart
+from corral.report import bands, charts, files, statistics
+from corral.report.charts import Curve, line_chart
 from corral.report.comparison import Group
 from corral.report.log import MOST_MEMBERS, Log
 from corral.report.page import figure, grid, table, text
-from corral.report.results import Result, explanations, samples
+from corral.report.results import LUCK, Result, count_keys, explanations, samples
 
 TIMINGS = ("steps_per_s", "simulation_share", "learning_share")
 _NOT_CHARTED = {"step", "member", "time", "episodes", "transitions", *TIMINGS}
@@ -50,10 +50,14 @@ def results(groups: Sequence[Group]) -> list[Result]:
     """The last value of what is evaluated, of the training return, and of what members are ranked by."""
     logs = logs_of(*groups)
     evaluated = [key for key in _keys(logs) if key.startswith("eval_")]
+    if evaluated:  # No return is logged while all episodes fail.
+        evaluated.insert(0, "eval_return_mean")
+    counts = {count for key in evaluated for count in count_keys(key).values()}
+    evaluated = [key for key in evaluated if key not in counts]
     found = []
     measures = dict.fromkeys([*_headlines(logs), *evaluated])
     for key in sorted(measures, key=lambda key: key not in evaluated):
-        outcomes = {log: log.outcome(key) for log in logs if key in log.curves}
+        outcomes = {log: log.outcome(key) for log in logs if log.should_have(key)}
         having = [group for group in groups if outcomes.keys() & set(group.runs)]
         found += [Result.of(group, key, dict(outcomes.items())) for group in having]
     return found
@@ -80,7 +84,7 @@ def sections(groups: Sequence[Group]) -> Iterator[str]:
 
 def _keys(logs: Sequence[Log]) -> list[str]:
     keys = dict.fromkeys(key for log in logs for key in log.curves)
-    return [key for key in keys if key not in _NOT_CHARTED and not key.startswith("setting/")]
+    return [key for key in keys if key not in _NOT_CHARTED and not key.startswith(("setting/", LUCK))]
 
 
 def _headlines(logs: Sequence[Log]) -> list[str]:
@@ -107,8 +111,6 @@ def _table(groups: Sequence[Group]) -> Iterator[str]:
     notes = explanations(found)
     if "Interquartile mean" in headings:
         notes.append("In the charts, a band is that interval, and faint lines are its samples.")
-    if any(log.diverged for log in logs_of(*groups)):
-        notes.append("Members that have diverged are in no statistic, which flatters the rest.")
     if len(rows) < len(found):
         notes.append("There are more measures. To get all, add --out FILE.csv.")
     yield f"<p class='note'>{' '.join(notes)}</p>"
@@ -137,18 +139,21 @@ def _chart(
     key: str,
     size: tuple[float, float] = charts.SMALL,
     clock: Clock | None = None,
-    statistic: Callable[[np.ndarray], statistics.Estimate] = statistics.mean,
+    statistic: bands.Statistic = statistics.mean,
 ) -> str:
     """One colour for each group, or for each member of a single run whose members differ."""
 
+    def place(log: Log, steps: np.ndarray) -> np.ndarray:
+        return clock.at(log, steps) if clock else steps
+
     def placed(log: Log, member: int) -> Curve:
         steps, values = log.curves[key][member]
-        return clock.at(log, steps) if clock else steps, values
+        return place(log, steps), values
 
     logs = logs_of(*groups)
     is_large = size != charts.SMALL
     lines: dict[str, list[Curve]] = {}
-    bands = {}
+    summaries = {}
     if len(logs) == 1 and not logs[0].members_are_seeds:
         (log,) = logs
         for name, members in _named_members(log).items():
@@ -156,17 +161,17 @@ def _chart(
     else:
         for group in groups:
             sampled = _sampled(group, key)
-            band = _band([placed(*one) for one in sampled], statistic)
+            band = bands.band(sampled, key, place, statistic)
             shown = [(log, m) for log in logs_of(group) for m in log.members if m in log.curves.get(key, {})]
             if band:
-                bands[group.name] = band
+                summaries[group.name] = band
                 shown = [one for one in shown if one in sampled][:MOST_MEMBERS] if is_large else []
             lines[group.name] = [placed(*one) for one in shown]
     incidents = [(log, event["step"]) for log in logs for event in log.incidents if is_large]
     marks = [float(clock.at(log, step)) if clock else step for log, step in incidents]
     x_label = clock.label if clock else "steps per member"
     return line_chart(
-        lines, x_label, marks, size, legend=is_large and (len(lines) > 1 or bool(marks)), bands=bands
+        lines, x_label, marks, size, legend=is_large and (len(lines) > 1 or bool(marks)), bands=summaries
     )
 
 
@@ -180,25 +185,13 @@ def _named_members(log: Log) -> dict[str, list[int]]:
 
 
 def _sampled(group: Group, key: str) -> list[tuple[Log, int]]:
-    """The members that count as samples, as in the table, and have the metric."""
+    """The members that count as samples, as in the table."""
     return [
         (log, member)
         for log in logs_of(group)
+        if log.should_have(key)
         for member in samples(log, list(log.curves.get("step", ())), log.chosen)
-        if member in log.curves.get(key, {}) and member not in log.diverged
     ]
-
-
-def _band(curves: Sequence[Curve], statistic: Callable[[np.ndarray], statistics.Estimate]) -> Band | None:
-    """It spans what all the curves cover. Past that, the statistic would jump as seeds drop out."""
-    if len(curves) < 2:
-        return None
-    curves = [charts.thinned(curve) for curve in curves]
-    first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
-    places = np.unique(curves[0][0].clip(first, last))
-    if first > last:
-        return None
-    return Band(places, statistic(np.array([np.interp(places, *curve) for curve in curves])))
 
 
 def _videos(logs: Sequence[Log]) -> Iterator[str]:
@@ -211,10 +204,9 @@ def _videos(logs: Sequence[Log]) -> Iterator[str]:
         recorded += len(events)
         count = min(len(events), max(_MOST_VIDEOS // len(logs), 1))
         for event in (events[index] for index in np.linspace(0, len(events) - 1, count).round().astype(int)):
-            file = log.folder.path / "videos" / f"step-{event['step']}.mp4"
-            with contextlib.suppress(OSError):
-                if file.stat().st_size <= room:
-                    data = file.read_bytes()
+            name = f"videos/step-{event['step']}.mp4"
+            with contextlib.suppress(OSError), files.open_inside(log.folder.path, name) as stream:
+                if len(data := stream.read(room + 1)) <= room:
                     room -= len(data)
                     figures.append(_video(data, event, log.name if len(logs) > 1 else ""))
     if recorded:

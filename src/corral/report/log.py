@@ -12,11 +12,12 @@ from corral import storage
 from corral.config.population import score_name
 from corral.report.charts import Curve
 from corral.report.comparison import Entry
-from corral.report.results import Outcome
+from corral.report.results import Outcome, count_keys, luck_key
 from corral.runs.folder import RunFolder
-from corral.runs.stored_settings import as_written
+from corral.runs.stored_settings import as_shown
 
 MOST_MEMBERS = 32
+_EVERY_EVALUATION_HAS = "eval_crashed"
 _ROWS_AT_ONCE = 256
 _LARGEST = 1e300
 """Larger values are drawn as this, so that sums of them stay finite."""
@@ -55,7 +56,7 @@ class Log(Entry):
 
     def __init__(self, folder: RunFolder, name: str) -> None:
         super().__init__(folder, name)
-        self.settings = as_written(self.config)
+        self.settings = as_shown(self.config)
         self.events = list(filter(_is_event, storage.read_lines(folder.path / "events.jsonl")))
         self.incidents = [event for event in self.events if event["event"] == "incident"]
         self.diverged = _diverged(self.events)
@@ -80,8 +81,49 @@ class Log(Entry):
 
     def outcome(self, key: str) -> Outcome:
         step, values = self._latest(key)
-        scores = {member: values.get(member, math.nan) for member in self.curves["step"]}
-        return Outcome(step, scores, self._chosen_at(step), max(self.merits.values(), default=-math.inf))
+        members = self.curves["step"]
+        counts = {member: {"diverged": int(member in self.diverged)} for member in members}
+        for name, count_key in count_keys(key).items():
+            for member, count in self._at(count_key, step).items():
+                counts[member][name] = int(count)
+        return Outcome(
+            step=step,
+            scores={member: values.get(member, math.nan) for member in members},
+            chosen=self._chosen_at(step),
+            merit=max(self.merits.values(), default=-math.inf),
+            counts=counts,
+            seed=self.config.seed,
+            luck=float(self.luck(key, step)),
+        )
+
+    def should_have(self, key: str) -> bool:
+        """Whether the run has logged a metric, or has scored episodes that could have given it."""
+        if key.startswith("eval_"):
+            return bool({key, _EVERY_EVALUATION_HAS} & self.curves.keys())
+        return key in self.curves or (key.startswith("info/") and "return_mean" in self.curves)
+
+    def curve_with_gaps(self, key: str, member: int) -> Curve:
+        """A member's curve, with NaN at each evaluation that lacks the key, and from a divergence on."""
+        nothing = (np.zeros(0), np.zeros(0))
+        steps, values = self.curves.get(key, {}).get(member, nothing)
+        evaluated, _ = self.curves.get(_EVERY_EVALUATION_HAS, {}).get(member, nothing)
+        gaps = np.setdiff1d(evaluated if key.startswith("eval_") else [], steps)
+        if member in self.diverged:
+            gaps = np.append(gaps, self.diverged[member])
+            is_earlier = steps < self.diverged[member]
+            steps, values = steps[is_earlier], values[is_earlier]
+        steps, values = np.append(steps, gaps), np.append(values, gaps * np.nan)
+        order = np.argsort(steps, kind="stable")
+        return steps[order], values[order]
+
+    def luck(self, key: str, steps: np.ndarray | int) -> np.ndarray:
+        """How far shared episodes may have moved a metric at these steps. Training shares none. NaN is unknown."""
+        if not key.startswith("eval_"):
+            return np.zeros(np.shape(steps))
+        curves = self.curves.get(luck_key(key), {}).values()
+        if not curves:
+            return np.full(np.shape(steps), np.nan)
+        return np.asarray(np.interp(steps, *max(curves, key=lambda curve: len(curve[0]))))
 
     def over_time(self, key: str) -> float:
         """The mean of a timing, in which each row counts for as long as it took."""
@@ -94,13 +136,23 @@ class Log(Entry):
         return np.asarray(np.interp(steps, *self._clock))
 
     def _latest(self, key: str) -> tuple[int, dict[int, float]]:
-        """The last step that has the key, and each member's value there."""
-        curves = self.curves.get(key, {})
-        latest = max((steps[-1] for steps, _ in curves.values()), default=0)
-        found = {m: float(values[-1]) for m, (steps, values) in curves.items() if steps[-1] == latest}
+        """The last step that has the key, and each member's value there.
+
+        For an evaluation it is the last one, even if all its episodes failed or lacked the key.
+        """
+        marks = [key, _EVERY_EVALUATION_HAS] if key.startswith("eval_") else [key]
+        latest = max(
+            (steps[-1] for mark in marks for steps, _ in self.curves.get(mark, {}).values()), default=0
+        )
+        found = self._at(key, latest)
         # Under PBT, what a member scored before it diverged may live on in its copies.
         since = self.diverged if self.config.pbt else dict.fromkeys(self.diverged, 0)
         return int(latest), {m: value for m, value in found.items() if latest < since.get(m, math.inf)}
+
+    def _at(self, key: str, step: float) -> dict[int, float]:
+        """The values of the members that logged the key at this step."""
+        curves = self.curves.get(key, {})
+        return {m: float(values[steps == step][-1]) for m, (steps, values) in curves.items() if step in steps}
 
     def _chosen_at(self, step: int) -> int | None:
         """Who had the chosen member's weights in the row of this step. None if that was in another group."""

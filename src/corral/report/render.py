@@ -2,13 +2,12 @@
 
 import datetime
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from corral import storage
 from corral.errors import CorralError
 from corral.pool.incident import Incident
-from corral.report import family, league, learning, page, results
+from corral.report import family, files, league, learning, page, results
 from corral.report.charts import Curve, line_chart
 from corral.report.comparison import Group, grouped, names_of
 from corral.report.learning import TIMINGS, Clock, logs_of
@@ -106,12 +105,14 @@ def _details(log: Log) -> Iterable[str]:
     if len(log.incidents) > _MOST_INCIDENTS:
         yield f"<p>These are the last {_MOST_INCIDENTS}. The run's incidents folder has all.</p>"
     for event in log.incidents[-_MOST_INCIDENTS:]:
-        file = log.folder.path / event["file"]
-        yield folded(f"Step {event['step']:,}: {event['summary']}", _incident(file))
+        yield folded(f"Step {event['step']:,}: {event['summary']}", _incident(log, event["file"]))
     yield "<h3>Settings</h3>" + folded("config.toml", _config_text(log))
 
 
-def _incident(file: Path) -> str:
+def _incident(log: Log, name: str) -> str:
+    if not files.is_inside(log.folder.path, name):
+        return f"{name} is no regular file inside the run."
+    file = log.folder.path / name
     try:
         return f"{file}\n{Incident.load(file)}"
     except CorralError as problem:
@@ -120,7 +121,7 @@ def _incident(file: Path) -> str:
 
 def _config_text(log: Log) -> str:
     try:
-        return (log.folder.path / "config.toml").read_text(encoding="utf-8-sig", errors="replace")
+        return log.folder.config_text()
     except OSError as error:
         return f"It cannot be read: {error.strerror}."
 

@@ -1,5 +1,6 @@
 """The table of results over seeds, which the report and `corral eval` give as text, JSON or CSV."""
 
+import collections
 import csv
 import dataclasses
 import io
@@ -7,21 +8,50 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from corral.report import statistics
 from corral.report.comparison import Entry, Group
 from corral.report.statistics import Estimate, number
 from corral.terminal import printable
 
+LUCK = "eval_luck/"
+FAILURES = ("non_finite", "crashed", "failed_episodes", "diverged")
+"""An evaluation's failed episodes of each kind, all those of training, and members."""
+_COUNTS = (*FAILURES, "count")
+"""What comes with a score: its failed episodes, whether its member diverged, and how many episodes have its key."""
+
 _OF_STATISTICS = (
-    "In brackets is a 95% bootstrap interval. "
-    "The interquartile mean leaves out the best and the worst quarter."
+    "In brackets is a 95% interval. The interquartile mean leaves out the best and the worst quarter."
 )
-_OF_EPISODES = (
-    "A run's members are evaluated on the same episodes, so an interval shows how seeds differ, and leaves out "
-    "how easy those episodes happened to be."
+_OF_UNKNOWN_LUCK = (
+    "Seeds that were scored on the same episodes get no interval while the luck of those is unknown. "
+    "`corral eval --member all` finds it, from two episodes or more."
 )
+_OF_MISSING = "There is no mean unless every seed has a score."
+_OF_FAILURES = "An episode that failed counts as the worst one, and a seed that diverged has no score."
 _OF_CHOSEN = "A chosen member was picked for doing best, so it tends to flatter the method."
 _FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def luck_key(measure: str) -> str:
+    """The metric that has the luck of an evaluation's episodes in this measure."""
+    return LUCK + measure.removeprefix("eval_")
+
+
+def count_keys(measure: str) -> dict[str, str]:
+    """The metrics that have the counts which come with this measure."""
+    prefix = "eval_" if measure.startswith("eval_") else ""
+    names = ("non_finite", "crashed") if prefix else ("failed_episodes",)
+    keys = {name: prefix + name for name in names}
+    if measure.startswith(f"{prefix}info/"):
+        keys["count"] = measure.replace("info/", "info_count/", 1)
+    return keys
+
+
+def ranked_with_failures(measure: str, values: Any) -> np.ndarray:
+    """The values, with a seed that has no return as the lowest. Of other measures, the bad end is unknown."""
+    return np.where(np.isnan(values) & measure.endswith("return_mean"), -np.inf, values)
 
 
 class Outcome(NamedTuple):
@@ -32,8 +62,14 @@ class Outcome(NamedTuple):
     """By member. One that should have a score and has none, as after it diverged, has NaN."""
     chosen: int | None
     """The member that the run itself holds to be its best."""
-    merit: float = 0.0
+    merit: float
     """By which it does so. Higher is better."""
+    counts: Mapping[int, Mapping[str, int]]
+    """By member, those of `_COUNTS` that are known."""
+    seed: int
+    """Members with the same one were evaluated on the same episodes."""
+    luck: float
+    """Of those episodes, as `statistics.shared_luck` gives it."""
 
 
 class Score(NamedTuple):
@@ -41,6 +77,7 @@ class Score(NamedTuple):
     member: int
     step: int
     value: float
+    counts: Mapping[str, int]
 
 
 def samples(run: Entry, members: Sequence[int], chosen: int | None) -> list[int]:
@@ -62,9 +99,9 @@ class Result:
     """The fewest and the most that its runs had trained."""
     scores: list[Score]
     counted: list[float]
-    """The samples behind the statistics."""
-    missing: int
-    """How many more there should have been."""
+    """The samples behind the statistics. One that has no score is NaN."""
+    luck: float
+    """Of the episodes that they shared."""
     are_seeds: bool
     """Whether no sample was picked for being the best of several."""
     chosen: Score | None
@@ -73,7 +110,7 @@ class Result:
     def of(cls, group: Group, measure: str, outcomes: Mapping[Entry, Outcome]) -> "Result":
         own = {run: outcomes[run] for run in group.runs if run in outcomes}
         scores = [
-            Score(run, member, one.step, value)
+            Score(run, member, one.step, value, one.counts.get(member, {}))
             for run, one in own.items()
             for member, value in one.scores.items()
         ]
@@ -81,7 +118,10 @@ class Result:
         values = [
             own[run].scores.get(member, math.nan) for run, members in counted.items() for member in members
         ]
-        known = [value for value in values if math.isfinite(value)]
+        sharing = collections.Counter(own[run].seed for run, members in counted.items() for _ in members)
+        luck = statistics.pooled_luck(
+            {one.seed: (sharing[one.seed], one.luck) for one in own.values()}.values()
+        )
         picked = [run for run in own if run.config.population > 1 and counted[run] == [own[run].chosen]]
         candidates = [score for score in scores if score.member == own[score.run].chosen]
         had_rivals = sum(run.config.population for run in own) > 1
@@ -91,32 +131,48 @@ class Result:
             measure=measure,
             steps=(min(steps), max(steps)),
             scores=scores,
-            counted=known,
-            missing=len(values) - len(known),
+            counted=values,
+            luck=float(luck),
             are_seeds=not picked,
             chosen=max(candidates, key=lambda score: own[score.run].merit, default=None)
             if had_rivals
             else None,
         )
 
+    @property
+    def samples(self) -> int:
+        """How many have a score."""
+        return sum(map(math.isfinite, self.counted))
+
+    @property
+    def missing(self) -> int:
+        return len(self.counted) - self.samples
+
+    @property
+    def failures(self) -> dict[str, int]:
+        """Of all members together."""
+        return {name: sum(score.counts.get(name, 0) for score in self.scores) for name in FAILURES}
+
     def estimates(self) -> dict[str, Estimate]:
-        """Empty for a single sample."""
+        """Those that are known. A single sample has none."""
         if len(self.counted) < 2:
             return {}
-        return {
-            "mean": statistics.mean(self.counted),
-            "interquartile_mean": statistics.interquartile_mean(self.counted),
+        ranked = ranked_with_failures(self.measure, self.counted)
+        estimates = {
+            "mean": statistics.mean(self.counted, self.luck),
+            "interquartile_mean": statistics.interquartile_mean(ranked, self.luck),
         }
+        return {name: estimate for name, estimate in estimates.items() if np.isfinite(estimate.value)}
 
     def cells(self) -> dict[str, str]:
         """A row of the table for people, by its headings."""
         estimates = self.estimates()
         over = mean = chosen = "-"
-        if estimates or (self.counted and self.are_seeds):
+        if len(self.counted) > 1 or (self.samples and self.are_seeds):
             noun = "seed" if self.are_seeds else "chosen member"
-            over = f"{len(self.counted)} {noun}{'s' * bool(estimates)}"
+            over = f"{self.samples} {noun}{'s' * (self.samples != 1)}"
             over += f" ({self.missing} without a score)" * bool(self.missing)
-            mean = str(estimates["mean"]) if estimates else number(self.counted[0])
+            mean = str(estimates.get("mean", "-")) if len(self.counted) > 1 else number(self.counted[0])
         if self.chosen:
             owner = f" of {self.chosen.run.name}" * (len(self.group.runs) > 1)
             chosen = f"{number(self.chosen.value)} (member {self.chosen.member}{owner})"
@@ -128,15 +184,23 @@ class Result:
             "Mean": mean,
             "Interquartile mean": str(estimates.get("interquartile_mean", "-")),
             "Chosen": chosen,
+            "Failures": in_words(self.failures),
         }
+
+
+def in_words(counts: Mapping[str, int]) -> str:
+    """The failures among some counts."""
+    return ", ".join(f"{counts[name]:,} {name}" for name in FAILURES if counts.get(name)) or "-"
 
 
 def explanations(results: Sequence[Result]) -> list[str]:
     """The sentences that a reader of their table needs."""
-    with_intervals = [result.measure for result in results if len(result.counted) > 1]
+    summed_up = [result for result in results if result.estimates()]
     needed = {
-        _OF_STATISTICS: bool(with_intervals),
-        _OF_EPISODES: any(measure.startswith("eval_") for measure in with_intervals),
+        _OF_STATISTICS: any(math.isfinite(result.luck) for result in summed_up),
+        _OF_UNKNOWN_LUCK: any(math.isnan(result.luck) for result in summed_up),
+        _OF_FAILURES: any(any(result.failures.values()) for result in results),
+        _OF_MISSING: any(result.missing for result in results if len(result.counted) > 1),
         _OF_CHOSEN: any(result.chosen for result in results),
     }
     return [sentence for sentence, is_needed in needed.items() if is_needed]
@@ -146,7 +210,8 @@ def as_data(results: Sequence[Result]) -> list[dict[str, Any]]:
     """For JSON."""
 
     def plain(score: Score) -> dict[str, Any]:
-        return {"run": score.run.name, "member": score.member, "step": score.step, "value": score.value}
+        whose = {"run": score.run.name, "member": score.member, "step": score.step}
+        return {**whose, "value": score.value, **score.counts}
 
     return [
         {
@@ -154,12 +219,13 @@ def as_data(results: Sequence[Result]) -> list[dict[str, Any]]:
             "settings": result.group.differences,
             "measure": result.measure,
             "step": result.steps[0],
-            "samples": len(result.counted),
+            "samples": result.samples,
             "samples_are_seeds": result.are_seeds,
             "missing": result.missing,
+            **result.failures,
             **dict.fromkeys(("mean", "interquartile_mean")),
             **{
-                name: {"value": value, "interval": ends}
+                name: {"value": value, "interval": ends if math.isfinite(result.luck) else None}
                 for name, (value, *ends) in result.estimates().items()
             },
             "chosen": result.chosen and plain(result.chosen),
@@ -174,8 +240,8 @@ def as_csv(results: Sequence[Result]) -> str:
     settings = list(results[0].group.differences) if results else []
     stream = io.StringIO()
     writer = csv.writer(stream, lineterminator="\n")
-    header = ["run", "measure", "step", "statistic", "member", "samples", "value", "low", "high", *settings]
-    writer.writerow(map(_cell, header))
+    header = ["run", "measure", "step", "statistic", "member", "samples", "value", "low", "high"]
+    writer.writerow(map(_cell, [*header, *_COUNTS, *settings]))
     for result in results:
         for run, *rest in _lines(result):
             cells = [run, result.measure, *rest, *result.group.differences.values()]
@@ -184,12 +250,17 @@ def as_csv(results: Sequence[Result]) -> str:
 
 
 def _lines(result: Result) -> Iterator[list[Any]]:
+    def cells_of(counts: Mapping[str, int]) -> list[Any]:
+        return [counts.get(name, "") for name in _COUNTS]
+
     for name, estimate in result.estimates().items():
         statistic = name if result.are_seeds else f"{name}_of_chosen"
-        yield [result.group.name, result.steps[0], statistic, "", len(result.counted), *map(float, estimate)]
+        about = [result.group.name, result.steps[0], statistic, "", result.samples]
+        yield [*about, *map(float, estimate), *cells_of(result.failures)]
     for score in result.scores:
         statistic = "chosen_member" if score is result.chosen else "member"
-        yield [score.run.name, score.step, statistic, score.member, 1, float(score.value), "", ""]
+        about = [score.run.name, score.step, statistic, score.member, 1]
+        yield [*about, float(score.value), "", "", *cells_of(score.counts)]
 
 
 def _cell(value: Any) -> Any:

@@ -17,6 +17,7 @@ from corral.config.simulators import SimulatorConfig
 from corral.errors import ConfigError
 from corral.host.data.games import Game
 from corral.host.envs.masking import mask_usage
+from corral.learning.episodes import info_columns, info_means, mean_and_count, unmarked
 from corral.policy.acting import PopulationPolicy, Weights
 from corral.policy.architecture import quickest_binder
 from corral.policy.noise import Stream, bits, stream_keys
@@ -24,7 +25,6 @@ from corral.policy.spec import PolicySpec
 from corral.pool.hosts import HOST
 from corral.pool.incident import Incident
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
-from corral.training.conditions import Conditions
 from corral.training.players import Table, TrainedPlayer
 from corral.training.tally import Episode, Tally
 
@@ -32,8 +32,6 @@ ENV_OVERRIDES = (*SimulatorConfig.fields_by_key(), "seed", "num_envs", "eval_max
 """The settings in which an evaluation's envs may differ from the run's."""
 STEP_CAP = 30_000
 """Where an env has no time limit, an evaluation episode ends here. Atari's own limit is 27,000."""
-_EPISODES_IN_DRAW = 1 << 21
-"""More than any env plays in one evaluation."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,19 +49,28 @@ class Evaluation:
     mean_return: float
     std_return: float
     mean_length: float
+    """Of the episodes that have not failed."""
     returns: tuple[float, ...]
     info: dict[str, float]
     """The means of the numbers in the episodes' last infos, such as `is_success`, or as `info_metrics` sums them up."""
+    info_counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    """For each key that some episodes lack, how many have it. A flag that is missing is false, and needs no count."""
     capped: int
     """How many episodes were ended only because the env has no time limit."""
     non_finite: int = 0
     """How many were cut short by a NaN or an infinity from the env."""
     crashed: int = 0
     """How many were cut short by a crash."""
+    deterministic: bool = True
+    """Whether the actions were the most likely ones, or else samples."""
+    reason: str = ""
+    """Why the policy is an earlier one than the snapshot's newest, if it is."""
     lengths: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     infos: tuple[dict[str, float], ...] = dataclasses.field(default=(), repr=False)
     failed: tuple[bool, ...] = dataclasses.field(default=(), repr=False)
     """These three have an entry for each episode, in the order of `returns`."""
+    flags: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    """The keys of `info` that are flags."""
 
 
 class Evaluator:
@@ -80,7 +87,6 @@ class Evaluator:
         on_incident: IncidentHandler = warn_of_incident,
         stream: Stream = Stream.EVALUATION,
         warned_topics: set[str] | None = None,
-        conditions: Conditions | None = None,
         every_task: bool = True,
     ) -> None:
         """Build the envs.
@@ -88,7 +94,6 @@ class Evaluator:
         Args:
             episodes: for each member.
             warned_topics: within a run, its pool's, so that these envs do not repeat its warnings.
-            conditions: what the run has made of its envs. Without them, the envs are as they were built.
             every_task: round `episodes` up, so that each of a member's listed envs gets the same number.
         """
         tasks = min(config.listed_envs or 1, config.envs_per_member) if every_task else 1
@@ -96,7 +101,6 @@ class Evaluator:
         envs = min(episodes, config.envs_per_member) // tasks * tasks
         limit = config.eval_max_episode_steps or config.max_episode_steps
         self._members = members
-        self._conditions = conditions
         self._incidents: list[Incident] = []
         """Those of the step in hand."""
         self._seats = np.repeat(np.arange(len(members)), envs)
@@ -119,7 +123,7 @@ class Evaluator:
             learning=batch_usage(config, envs)
             | kwargs_usage(config, held_out=config.eval_env_kwargs)
             | mask_usage(spec.masked)
-            | (self._game_usage(config) if spec.agents else {}),
+            | (self._game_usage(config, spec) if spec.agents else {}),
         )
         if warned_topics is not None:
             self._pool.warned_topics = warned_topics
@@ -128,8 +132,6 @@ class Evaluator:
         try:
             self._seat(spec, config.seed)
             self._simulators = Supervised(self._pool)
-            if conditions:
-                conditions.repeat_calls(self._pool, members)
         except BaseException:
             self._pool.close()
             raise
@@ -143,7 +145,6 @@ class Evaluator:
         players: list[int] | None = None,
         *,
         deterministic: bool = True,
-        draw: int = 0,
     ) -> list[Evaluation]:
         """Play each member's episodes.
 
@@ -151,19 +152,15 @@ class Evaluator:
             on_frame: is given each frame of the first episode.
             players: the rows of `weights` that play on the members' envs, if not the members' own.
             deterministic: take the most likely actions. Otherwise they are sampled, as in training.
-            draw: runs with the same number play the same episodes in the same order, and any others share none.
         """
         players = players or self._members
         self._policy.load({name: array[players] for name, array in weights.items()})
         if isinstance(self._policy, Table):
-            self._policy.player.begin(samples=not deterministic, first_step=draw << 32)
+            self._policy.player.begin(samples=not deterministic)
         by_seat: list[list[Episode]] = [[] for _ in players]
-        for seat, episodes in zip(self._seats, self._play(on_frame, deterministic, draw), strict=True):
+        for seat, episodes in zip(self._seats, self._play(on_frame, deterministic), strict=True):
             by_seat[seat] += episodes
-        worst = min(episode.earned for episodes in by_seat for episode in episodes)
-        return [
-            _summary(member, step, episodes, worst) for member, episodes in zip(players, by_seat, strict=True)
-        ]
+        return _summaries(players, by_seat, step, deterministic)
 
     def _seat(self, spec: PolicySpec, seed: int) -> None:
         """Make the policy, and find the leaves that it reads."""
@@ -177,21 +174,21 @@ class Evaluator:
         self._policy = self._table(Game(description["game"]), spec, seed)
         self._positions = list(range(len(description["observation_space"]["parts"])))
 
-    def _game_usage(self, config: Config) -> dict[str, Any]:
-        return game_usage(config, central_critic=False)
+    def _game_usage(self, config: Config, spec: PolicySpec) -> dict[str, Any]:
+        """A policy that was trained without masks gets none."""
+        is_masked = any(group.masked for group in spec.groups)
+        return game_usage(config, central_critic=False, action_mask=None if is_masked else False)
 
     def _table(self, game: Game, spec: PolicySpec, seed: int) -> Table:
         return Table(game, TrainedPlayer(game, spec, self._seats, ~self._keys, samples=False))
 
     def _play(
-        self, on_frame: Callable[[np.ndarray], object] | None, deterministic: bool = True, draw: int = 0
+        self, on_frame: Callable[[np.ndarray], object] | None, deterministic: bool = True
     ) -> list[list[Episode]]:
         """Each row's episodes."""
         arrays, description = self._simulators.arrays, self._pool.description
         observations = [arrays.get(f"obs.{position}") for position in self._positions]
-        if self._conditions:
-            self._conditions.restore_states(self._pool, arrays, self._members)
-        arrays["episode"][:] = draw * _EPISODES_IN_DRAW
+        arrays["episode"][:] = 0
         self._policy.forget(slice(None))
         self._simulators.reset()
         cap = np.inf if description["time_limit"] else STEP_CAP
@@ -282,27 +279,38 @@ def with_held_out_kwargs(config: Config, but: Collection[str] = ()) -> Config:
     return with_kwargs_for_all(changed, [*held_out, *but])
 
 
-def _summary(member: int, step: int, episodes: list[Episode], worst: float) -> Evaluation:
-    """`worst` is the least that any member's episode has earned, whole or not."""
-    failed = tuple(episode.has_failed for episode in episodes)
-    returns = np.where(failed, math.nan if all(failed) else worst, [episode.earned for episode in episodes])
-    lengths = tuple(episode.length for episode in episodes)
-    infos = tuple(dict(episode.info) for episode in episodes)
-    endings = [episode.ending for episode in episodes]
-    keys = sorted({key for info in infos for key in info})
-    return Evaluation(
-        member=member,
-        step=step,
-        episodes=len(episodes),
-        mean_return=float(returns.mean()),
-        std_return=float(returns.std()),
-        mean_length=float(np.mean(lengths)),
-        returns=tuple(returns.tolist()),
-        info={key: float(np.mean([info[key] for info in infos if key in info])) for key in keys},
-        capped=endings.count("capped"),
-        non_finite=endings.count("non_finite"),
-        crashed=endings.count("crashed"),
-        lengths=lengths,
-        infos=infos,
-        failed=failed,
-    )
+def _summaries(
+    members: list[int], played: list[list[Episode]], step: int, deterministic: bool
+) -> list[Evaluation]:
+    """All members' episodes are looked at together, to find the worst return and the infos' flags."""
+    worst = min(episode.earned for episodes in played for episode in episodes)
+    all_infos = [episode.info for episodes in played for episode in episodes]
+    _, flags = unmarked(info_columns(all_infos))
+    completed = iter(info_means(all_infos).episodes)
+    evaluations = []
+    for member, episodes in zip(members, played, strict=True):
+        earned, lengths, endings, _ = zip(*episodes, strict=True)
+        failed = tuple(episode.has_failed for episode in episodes)
+        returns = np.where(failed, math.nan if all(failed) else worst, earned)
+        infos = info_means([next(completed) for _ in episodes])
+        evaluation = Evaluation(
+            member=member,
+            step=step,
+            episodes=len(episodes),
+            mean_return=float(returns.mean()),
+            std_return=float(returns.std()),
+            mean_length=float(mean_and_count(np.where(failed, np.nan, lengths))[0]),
+            returns=tuple(returns.tolist()),
+            info=infos.means,
+            info_counts=infos.counts,
+            capped=endings.count("capped"),
+            non_finite=endings.count("non_finite"),
+            crashed=endings.count("crashed"),
+            deterministic=deterministic,
+            lengths=lengths,
+            infos=infos.episodes,
+            failed=failed,
+            flags=tuple(sorted(flags & infos.means.keys())),
+        )
+        evaluations.append(evaluation)
+    return evaluations

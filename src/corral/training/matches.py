@@ -21,7 +21,9 @@ from corral.policy.acting import Weights
 from corral.policy.loaded import Policy
 from corral.policy.noise import Stream, stream_keys
 from corral.policy.spec import PolicySpec
+from corral.runs import choice, provenance
 from corral.runs.folder import RunFolder
+from corral.runs.trust import require_for_evaluation, require_for_policy
 from corral.training import videos
 from corral.training.evaluation import config_for_evaluation, with_code_of
 from corral.training.evaluator import Evaluator
@@ -44,13 +46,15 @@ class Match:
     draws: int
     losses: int
     score: float
-    """The share of the points, where a win gives 1 and a draw 0.5."""
+    """The share of the points, where a win gives 1, a draw 0.5 and an unfinished game 0."""
     interval: tuple[float, float]
-    """Of the score, at 95%."""
+    """Of the score, at 95%. Its upper end allows that the unfinished games would have been won."""
     by_side: dict[str, tuple[int, int, int]]
     """The wins, draws and losses from each side."""
     unfinished: int
-    """Games that a NaN cut short, or that never ended. They count for nobody."""
+    """Games that a NaN or a crash cut short, or that never ended."""
+    reason: str = ""
+    """Why the policy is an earlier one than the snapshot's newest, if it is."""
 
 
 class _Stored(NamedTuple):
@@ -68,6 +72,7 @@ def play(
     snapshot: str | int | None = None,
     deterministic: bool = False,
     video: str | Path | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> Match:
     """Play a run's best member, or the one given, against an opponent. Each side gets an equal share of the games.
@@ -77,10 +82,12 @@ def play(
             `module:name`, that takes (agent, observation, mask) and returns an action.
         episodes: how many games to play.
         deterministic: trained policies take their most likely actions. Otherwise they sample, as in training.
+        trust: lets the code run that someone else's folders name.
         settings: those of `evaluate`.
     """
     run = RunFolder.open(folder)
     saved = run.snapshots.open(snapshot)
+    require_for_evaluation(run, saved, trust, settings)
     config = config_for_evaluation(run, settings)
     spec = with_code_of(config, saved.policy)
     if not spec.agents:
@@ -88,10 +95,12 @@ def play(
     own = _Stored(spec, saved.groups["weights"], run.chosen_member(saved, member))
     sides = len(spec.groups) if spec.other_groups else len(spec.agents)
     per_side = math.ceil(checked("episodes", episodes, values.whole(1, 1_000_000)) / sides)
-    opponent = _find(against)
+    opponent = _find(against, trust)
 
     def open_referee(own_config: Config) -> _Referee:
-        return _Referee(own_config, own, opponent, per_side, samples=not deterministic)
+        referee = _Referee(own_config, own, opponent, per_side, samples=not deterministic)
+        provenance.tell_of_changes(run, referee.description)
+        return referee
 
     if video is None:
         with open_referee(config) as referee:
@@ -104,16 +113,19 @@ def play(
         ):
             by_side, unfinished = referee.play(on_frame)
     wins, draws, losses = map(sum, zip(*by_side.values(), strict=True))
-    played = wins + draws + losses
-    score = (wins + draws / 2) / played if played else math.nan
+    games = wins + draws + losses + unfinished
+    points = wins + draws / 2
+    low, _ = wilson_interval(points / games, games)
+    _, high = wilson_interval((points + unfinished) / games, games)
     return Match(
         member=own.member,
-        step=saved.step,
+        step=choice.step_of(saved, own.member),
+        reason=choice.reason(saved, own.member),
         wins=wins,
         draws=draws,
         losses=losses,
-        score=score,
-        interval=wilson_interval(score, played),
+        score=points / games,
+        interval=(low, high),
         by_side=by_side,
         unfinished=unfinished,
     )
@@ -121,8 +133,6 @@ def play(
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:
     """At 95% (Wilson 1927). Draws only lower the variance, so with them it is wider than it need be."""
-    if not count:
-        return 0.0, 1.0
     weight = _NORMAL_95**2 / count
     centre = (share + weight / 2) / (1 + weight)
     radius = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
@@ -158,7 +168,7 @@ class _Referee(Evaluator):
             unfinished += len(episodes) - len(points)
         return by_side, unfinished
 
-    def _game_usage(self, config: Config) -> dict[str, Any]:
+    def _game_usage(self, config: Config, spec: PolicySpec) -> dict[str, Any]:
         """The opponent may use masks that the member does not."""
         return game_usage(config, central_critic=False, action_mask=None, by_agent=True)
 
@@ -185,12 +195,12 @@ class _Referee(Evaluator):
         return Table(game, seated(TrainedPlayer, self._own, own_keys, self._samples), opponent)
 
 
-def _find(against: Opponent) -> Any:
+def _find(against: Opponent, trust: bool) -> Any:
     """`RANDOM`, a stored member, or a function."""
     if against == RANDOM:
         return RANDOM
     if isinstance(against, str | Path) and Path(against).is_dir():
-        return _stored(Path(against))
+        return _stored(Path(against), trust)
     if isinstance(against, str | Path) and Path(against).parent.name == "snapshots":
         kept = sorted(file.parent.name for file in Path(against).parent.glob("*/snapshot.json"))
         raise ConfigError(f"There is no snapshot {against}. That run has: {', '.join(kept) or 'none'}.")
@@ -215,10 +225,11 @@ def _find(against: Opponent) -> Any:
     return function
 
 
-def _stored(path: Path) -> _Stored:
+def _stored(path: Path, trust: bool) -> _Stored:
     path = path.resolve()
     is_snapshot = (path / "snapshot.json").is_file()
     run = RunFolder.open(path.parent.parent if is_snapshot else path)
     saved = run.snapshots.open(path.name if is_snapshot else None)
+    require_for_policy(run, saved, trust)
     saved.policy.require_code_for_acting()
     return _Stored(saved.policy, saved.groups["weights"], run.chosen_member(saved, None))

@@ -38,10 +38,10 @@ class TrainedPlayer:
         self._memory = np.zeros((len(members), self._movers.memory_width), np.float32)
         self.begin(samples)
 
-    def begin(self, samples: bool, first_step: int = 0) -> None:
-        """Say whether actions are sampled from now on, and at which position their noise starts."""
+    def begin(self, samples: bool) -> None:
+        """Say whether actions are sampled from now on, and start their noise again."""
         self._samples = samples
-        self._steps = first_step
+        self._steps = 0
 
     def load(self, weights: Weights) -> None:
         self._movers.load(
