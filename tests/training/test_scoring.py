@@ -95,6 +95,18 @@ def test_a_crash_is_not_wiped_out_by_an_easier_episode(run):
     assert (result.returns, result.crashed) == ((-22, -4, -4), 1)
 
 
+def test_episodes_stay_the_same_when_crashes_follow_each_other(run):
+    class AtOnce(Toll):
+        def step(self, action):
+            assert not self.is_hard
+            return super().step(action)
+
+    for seed in range(4):
+        settings = {"seed": seed, "env_kwargs": {"hard_share": 0.4}, "max_restarts": 20}
+        is_hard = tuple(earned == -44 for earned in corral.evaluate(run, **settings).returns)
+        assert corral.evaluate(run, env=AtOnce, **settings).failed == is_hard
+
+
 def test_a_member_whose_episodes_all_fail_has_no_score(run, command):
     words = ("eval", run, "--env-kwargs", "hard_share=1", "flaw=nan", "--episodes", 4)
     assert "no score, because all 4 episodes failed" in command(*words)

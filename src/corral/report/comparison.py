@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from corral.algorithms.config import OWN_SECTION, Config
@@ -30,7 +29,9 @@ class Entry:
         self.folder = folder
         self.name = name
         self.config = folder.trained_config()
-        self.members_are_seeds = _members_are_seeds(folder, self.config)
+        self.details = _newest_details(folder)
+        """The record of its newest snapshot. Empty if it has none."""
+        self.members_are_seeds = _members_are_seeds(self.details, self.config)
         self.compared = _compared(self.config)
         """The settings that bear on its results, by their full keys."""
         self._is_known = not folder.unsaved()
@@ -68,12 +69,6 @@ class Group:
     def value_of(self, key: str) -> Any:
         values = list(dict.fromkeys(run.compared.get(key, _NOT_SET) for run in self.runs))
         return values[0] if len(values) == 1 else ", ".join(map(str, values))
-
-
-def own_snapshots(folder: RunFolder) -> list[Path]:
-    """The snapshots whose records are inside the run, oldest first."""
-    listed = folder.snapshots.listed()
-    return [path for path in listed if is_inside(folder.path, f"snapshots/{path.name}/snapshot.json")]
 
 
 def names_of(folders: Sequence[RunFolder]) -> list[str]:
@@ -114,10 +109,17 @@ def _compared(config: Config) -> dict[str, Any]:
     return settings
 
 
-def _members_are_seeds(folder: RunFolder, config: Config) -> bool:
+def _newest_details(folder: RunFolder) -> dict[str, Any]:
+    for path in reversed(folder.snapshots.listed()):
+        if is_inside(folder.path, f"snapshots/{path.name}/snapshot.json"):
+            with contextlib.suppress(SnapshotError):
+                return read_details(path)
+    return {}
+
+
+def _members_are_seeds(details: Mapping[str, Any], config: Config) -> bool:
     """Whether the members differ only in their randomness. A snapshot also knows if they were steered apart."""
-    for path in reversed(own_snapshots(folder)):
-        with contextlib.suppress(SnapshotError, KeyError):
-            return read_details(path)["members_are_seeds"]
+    if "members_are_seeds" in details:
+        return details["members_are_seeds"]
     # Only its class could tell which settings of a user's algorithm are per member, and a report imports none.
     return config.section != OWN_SECTION and config.members_are_seeds

@@ -3,11 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from corral.errors import SnapshotError
-from corral.report.comparison import own_snapshots
 from corral.report.log import Log
 from corral.report.page import table, text
-from corral.runs.snapshots import read_details
 
 _FEWEST_GAMES = 3
 
@@ -17,16 +14,10 @@ def section(log: Log) -> Iterable[str]:
     if not log.config.self_play:
         return
     yield f"<h2>Who beats whom in {text(log.name)}</h2>"
-    snapshots = own_snapshots(log.folder)
-    try:
-        details = read_details(snapshots[-1]) if snapshots else {}
-    except SnapshotError as problem:
-        yield f"<p>{text(problem)}</p>"
-        return
-    if league := details.get("league"):
+    if league := log.details.get("league"):
         yield (
             "<p>Each member's share of the points against each opponent, in its recent games "
-            f"up to step {details['step']:,}. A blank stands for fewer than {_FEWEST_GAMES} games. "
+            f"up to step {log.details['step']:,}. A blank stands for fewer than {_FEWEST_GAMES} games. "
             "The untrained policy has a rating of 0, and a lead of 400 means ten times the points.</p>"
         )
         header = ["Opponent", "Rating", *(f"Member {member}" for member in log.members)]

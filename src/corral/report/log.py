@@ -72,6 +72,8 @@ class Log(Entry):
         self.merits = {member: self.config.rank_sign * score for member, score in finals.items()}
         """Higher is better. A member that was just replaced, or has diverged, has none."""
         ranked = sorted(self.curves.get("step", {}), key=lambda member: -self.merits.get(member, -np.inf))
+        if self.details.get("step") == self.step:  # The run's own choice also weighs failures.
+            ranked.sort(key=lambda member: member != self.details.get("best_member"))
         self.chosen = ranked[0] if ranked else None
         self.members = sorted(
             sorted(ranked)[:MOST_MEMBERS] if self.members_are_seeds else ranked[:MOST_MEMBERS]

@@ -56,6 +56,8 @@ class Tally:
         self._retraced: set[int] = set()
         """The rows in which that has come as far as before, and has earned the same."""
         self._crashes_recur = False
+        self._rewound: list[int] = []
+        """The rows whose next step is the reset that begins their episode again."""
 
     @property
     def is_done(self) -> bool:
@@ -74,6 +76,10 @@ class Tally:
         was_reset = self.commands == steps.RESET
         is_due = (ended | capped) & (self._left > 0)
         self.commands = np.where(capped, steps.RESET, steps.STEP)
+        rewound, self._rewound = self._rewound, []
+        for row in rewound:
+            if at_fault - {row} and arrays["episode"][row] > self.numbers[row] + 1:
+                self._rewind(row)  # A neighbour crashed in the same step, so it was reset twice.
         for row in np.flatnonzero(is_due).tolist():
             ending = "capped" if capped[row] else self._ending(row)
             episode = Episode(float(self._earned[row]), int(self.length[row]), ending, {})
@@ -105,8 +111,12 @@ class Tally:
                 self._finish(row, episode)
                 return
         if self._can_rewind:
-            self._arrays["episode"][row] = self.numbers[row]
-            self.commands[row] = steps.RESET
+            self._rewind(row)
+
+    def _rewind(self, row: int) -> None:
+        self._arrays["episode"][row] = self.numbers[row]
+        self.commands[row] = steps.RESET
+        self._rewound.append(row)
 
     def _finish(self, row: int, episode: Episode) -> None:
         crashed = self._crashed.pop(row, None)
