@@ -49,7 +49,11 @@ class Runner:
         assert self.mask()[int(action)]
         self.age += 1
         terminated = self.is_done and self.errand % 2 == 0
-        info = {"costs": {"fuel": self.age + self.side}, "speed": (self.age % 3) * 2.0 + self.side, "load": 7.0}
+        info = {
+            "costs": {"fuel": self.age + self.side},
+            "speed": (self.age % 3) * 2.0 + self.side,
+            "load": 7.0,
+        }
         if self.age == 1:
             info["bump"] = True
         if terminated:
@@ -103,7 +107,7 @@ class Batch:
     """Resets within its step. With `tensors`, all that it gives is torch's."""
 
     single_observation_space, single_action_space = OBSERVATIONS, ACTIONS
-    metadata = {"autoreset_mode": "SameStep"}  # noqa: RUF012
+    metadata = {"autoreset_mode": "SameStep"}
 
     def __init__(self, num_envs, tensors=False):
         self.num_envs = num_envs
@@ -159,7 +163,7 @@ class BatchedGame(Batch):
 class Game:
     """One agent is an errand ahead of the other, so one of them usually leaves early."""
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     render_mode = None
     possible_agents = ("runner_0", "runner_1")
 

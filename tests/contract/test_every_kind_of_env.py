@@ -21,13 +21,13 @@ class Kind(NamedTuple):
     mean_length: float = 3
     timed_share: float = 0.5
     """Of the episodes, those in which some agent tells its `time_taken`."""
-    settings: dict = {}  # noqa: RUF012
+    settings: dict = {}
 
 
 KINDS = {
     "single env": Kind(Single, 12),
     "Gymnasium's batch, same step": Kind(gymnasium_batch, 12, settings={"env_kwargs": {"mode": "SameStep"}}),
-    "Gymnasium's batch, next step": Kind(gymnasium_batch, 16, settings={"env_kwargs": {"mode": "NextStep"}}),
+    "Gymnasium's batch, next step": Kind(gymnasium_batch, 12, settings={"env_kwargs": {"mode": "NextStep"}}),
     "NumPy batch": Kind(Batch, 12),
     "tensor batch": Kind(Batch, 12, settings={"env_kwargs": {"tensors": True}, "loop": "main"}),
     "loop in the worker": Kind(Batch, 12, settings={"env_kwargs": {"tensors": True}, "loop": "worker"}),
@@ -76,7 +76,14 @@ SEEN = []
 
 
 def watching(networks, batch):
-    fields = batch.observation, batch.mask, batch.action, batch.reward, batch.next_observation, batch.continuing
+    fields = (
+        batch.observation,
+        batch.mask,
+        batch.action,
+        batch.reward,
+        batch.next_observation,
+        batch.continuing,
+    )
     rows = np.column_stack([field.detach().numpy().reshape(len(batch.reward), -1) for field in fields])
     SEEN[:] = map(tuple, rows.tolist())
     return 0 * networks.critic(batch.critic_observation).mean()

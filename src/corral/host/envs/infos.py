@@ -13,7 +13,6 @@ import numpy as np
 from ..data import info_table
 from ..data.tensors import copied, is_tensor
 from . import info_numbers
-from .info_numbers import scalars as scalars
 
 Info = Dict[Any, Any]
 
