@@ -93,12 +93,14 @@ def peaks(folder: Path, steps: int, loop: str, piece_bytes: int | None = None) -
     if piece_bytes:
         corral.learning.replay.PIECE_BYTES = piece_bytes
     if folder.exists():
-        training = corral.Training.resume(folder, steps=steps + 256, env=Cameras)
+        training = corral.Training.resume(folder, steps=steps + 256)
     else:
         dqn = {"warm_up_steps": 10**6, "replay_steps": steps, "fragment_steps": 8}
         small = {"num_envs": 16, "workers": 1, "channels": (1,), "max_episode_steps": 10**6}
         training = corral.Training(
-            corral.Config(env=Cameras, algo="dqn", dqn=dqn, steps=steps, loop=loop, out=folder, **small)
+            corral.Config(
+                env="saving:Cameras", algo="dqn", dqn=dqn, steps=steps, loop=loop, out=folder, **small
+            )
         )
     with training:
         for _ in training:
@@ -124,7 +126,7 @@ def memory(title: str, loop: str, piece_bytes: int | None = None) -> None:
         resumed = fresh.submit(peaks, Path(folder, "full"), steps, loop).result()
     results = {"resuming": resumed} if piece_bytes else {"saving": saved, "resuming": resumed}
     for deed, peak in results.items():
-        own, workers = (peak - tiny) / REPLAY_BYTES
+        own, workers = np.maximum(peak - tiny, 0) / REPLAY_BYTES
         print(
             f"{title}, {deed} 400 MB of replay peaks at {own:.2f} times its size, and {workers:.2f} in the worker"
         )

@@ -197,6 +197,14 @@ def test_a_copy_with_a_folder_of_its_own_prunes_it_and_spares_snapshots_set_asid
     assert files_in(copy / "snapshots/replay") == named(copy)
 
 
+def test_a_snapshot_that_was_moved_away_and_linked_keeps_its_chunks(tmp_path):
+    run = trained(tmp_path / "run")
+    away = shutil.copytree(run / "snapshots/step-6", tmp_path / "away")
+    (run / "snapshots/favourite").symlink_to(away)
+    corral.resume(run, steps=20)
+    check_chunks(run / "snapshots", json.loads((away / "snapshot.json").read_text())["chunks"])
+
+
 def test_what_a_kill_left_of_this_runs_chunks_is_deleted_on_resuming(tmp_path):
     run = trained(tmp_path / "run")
     stem = min(named(run)).rpartition("-")[0]
@@ -210,11 +218,11 @@ def test_priorities_are_saved_by_what_is_held_and_resume_into_a_larger_ring(tmp_
     def state_after_stopping(steps):
         folder = tmp_path / str(steps)
         config = corral.Config(
-            env="CartPole-v1", algo="dqn", dqn=DQN, steps=steps, backend="inline", out=folder
+            env="CartPole-v1", algo="dqn", dqn=DQN, log_steps=32, steps=steps, backend="inline", out=folder
         )
         with corral.Training(config) as training:
-            for _ in training:
-                if training.step >= 64:
+            for progress in training:
+                if progress.step >= 64:
                     break
         return folder / "snapshots/step-64/state.safetensors"
 

@@ -225,21 +225,24 @@ class _Files:
         """By snapshot, its chunks. The folder is searched once, for those set aside too, and for what a kill left."""
         named: dict[str, list[str]] = {}
         knows_all = True
-        for parent, folders, files in os.walk(self._snapshots):
-            folders[:] = [name for name in folders if Path(parent, name) != self.folder]
-            if "snapshot.json" in files:
-                try:
-                    entries = read_details(Path(parent)).get("chunks", ())
-                except SnapshotError:
-                    knows_all = False
-                    continue
-                names = named[str(Path(parent).relative_to(self._snapshots))] = [
-                    one["file"] for one in entries
-                ]
-                self._users.update(names)
+        for snapshot in self._find_snapshots():
+            try:
+                names = [entry["file"] for entry in read_details(snapshot).get("chunks", ())]
+            except SnapshotError:
+                knows_all = False
+                continue
+            named[str(snapshot.relative_to(self._snapshots))] = names
+            self._users.update(names)
         if knows_all and storage.is_folder(self.folder):
             self._unused.update(file.name for file in self.folder.iterdir() if self._has_tag(file.name))
         return named
+
+    def _find_snapshots(self) -> Iterator[Path]:
+        """At any depth. A link may be a snapshot, but is not searched."""
+        for parent, names, _ in os.walk(self._snapshots):
+            names[:] = [name for name in names if Path(parent, name) != self.folder]
+            folders = (Path(parent, name) for name in names)
+            yield from (folder for folder in folders if storage.is_file(folder / "snapshot.json"))
 
     @functools.cached_property
     def _tag(self) -> str:
