@@ -66,3 +66,11 @@ def test_past_selves_count(start):
     start(150, past_selves=2, **game)
     with pytest.raises(corral.ConfigError, match=r"40 past selves .* Lower past_selves"):
         start(150, past_selves=40, **game)
+
+
+@pytest.mark.gpu
+def test_a_replay_on_a_gpu_is_held_to_the_gpus_memory_and_not_to_the_hosts(start):
+    on_gpu = {"env": "Pendulum-v1", "algo": "sac", "device": "cuda"}
+    start(10, sac={"hidden": (4,), "replay_steps": MB}, **on_gpu)
+    with pytest.raises(corral.ConfigError, match=r"Replay for .* of the GPU's memory"):
+        start(10, sac={"hidden": (4,), "replay_steps": 10**11}, steps=10**11, **on_gpu)
