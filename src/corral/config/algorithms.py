@@ -230,6 +230,11 @@ class ReplayConfig(AlgorithmConfig):
         None, values.whole(1), "Steps that each env takes between rounds of updates. Default: 32 / num_envs."
     )
 
+    @property
+    def scales_rewards(self) -> bool:
+        """Whether the rewards in a batch are divided by their running size."""
+        return False
+
     def past_warm_up(self) -> Self:
         return self.with_values({"warm_up_steps": 0})
 

@@ -62,9 +62,9 @@ class FeatureScales:
         is_scaled &= self.continuous
 
     def place_origin(self, first: Any) -> None:
-        """Before anything is stored: take the origin from the first features [P, F]."""
-        first = self.team.mean(to_numpy(first).astype(float))
-        self.state[ORIGIN][:] = np.where(np.abs(first) > _SMALLEST_ORIGIN, first, 0)
+        """Before anything is stored: take the origin from the first features [P, N, T, F]."""
+        centre = self.team.mean(np.median(to_numpy(first), axis=(1, 2)).astype(float))
+        self.state[ORIGIN][:] = np.where(np.abs(centre) > _SMALLEST_ORIGIN, centre, 0)
 
     def for_replay(self, features: Any, members: np.ndarray) -> Any:
         """Features [n, ..., F] of these members [n], in float32 and from the origin."""
