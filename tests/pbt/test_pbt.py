@@ -180,7 +180,8 @@ def test_a_copied_sac_member_keeps_its_replay_unless_its_rewards_change():
             trainer.population.replace_members(
                 {0: {"setting.tau": 0.01}, 1: {"setting.shaping.bonus": 0.123}}
             )
-        assert trainer.learner.replay.start.tolist() == [[0], [128], [0]]
+        slots = 128 + 128 // 3  # Each episode's final observation has one too.
+        assert trainer.learner.replay.start.tolist() == [[0], [slots], [0]]
         before = trainer.learner.state["parameters"].copy()
         advance(trainer, 160)
         assert (trainer.learner.state["parameters"] != before).any(axis=1).tolist() == [True, False, True]

@@ -25,6 +25,7 @@ from corral.learning.population import Population
 from corral.pbt import search
 from corral.policy.trained import Trained
 from corral.pool.supervisor import IncidentHandler, warn_of_incident
+from corral.training.advance import Advance
 from corral.training.fine_tuning import take_over
 from corral.training.footprint import open_account
 from corral.training.games import game_learner
@@ -32,17 +33,10 @@ from corral.training.resolving import resolve
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Update:
+class Update(Advance):
     """One fragment, and what learning made of it."""
 
-    previous_step: int
-    step: int
     fragment: Fragment
-    metrics: Metrics
-
-    def passes(self, interval: int) -> bool:
-        """Whether it took the run to or past a multiple of `interval` steps."""
-        return self.step // interval > self.previous_step // interval
 
 
 Observer = Callable[[Update], None]
