@@ -10,8 +10,8 @@ from corral.host.data.shared import Arrays, Layout
 NAME = "info_log"
 _HEADER_BYTES = 8
 """The log begins with its length. Each record does too."""
-_BYTES_FOR_NAMES = 4096
-"""For each step of a worker."""
+_BYTES_FOR_NAMES, _MOST_BYTES_FOR_NAMES = 4096, 1 << 20
+"""For each step of a worker, and for all of them."""
 _BYTES_FOR_LAST_INFOS, _BYTES_FOR_EVERY_INFO = 64, 512
 """For each step of an env. Pages that are never written take no memory."""
 
@@ -22,7 +22,8 @@ def layout(steps: int, rows: list[slice], info_format: str) -> Layout:
     """For workers with these `rows`."""
     fewest = min(own.stop - own.start for own in rows)
     own_bytes = _BYTES_FOR_EVERY_INFO if info_format == "numbers" else _BYTES_FOR_LAST_INFOS
-    return {NAME: ((steps * (own_bytes + _BYTES_FOR_NAMES // fewest) // 8,), "i8")}
+    name_bytes = min(steps * _BYTES_FOR_NAMES, _MOST_BYTES_FOR_NAMES)
+    return {NAME: (((steps * own_bytes + name_bytes // fewest) // 8,), "i8")}
 
 
 class InfoLog:

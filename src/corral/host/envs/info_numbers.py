@@ -129,7 +129,7 @@ def final_info_of(info: Mapping) -> Mapping | None:
 
 def column(value: Any, masks: Sequence[Any], shape: tuple[int, ...]) -> Number:
     """One entry of a batch's info. What has one element is about the whole simulator."""
-    values, is_flag = _numeric(value, shape[0])
+    values, is_flag = _numeric(value, shape)
     values = None if values is None else _fitted(values, shape)
     if values is None:
         return Number(None, False)
@@ -177,7 +177,10 @@ def _array(value: Any) -> Any:
         return None if value.is_complex() else without_bfloat16(value.detach())
     if not hasattr(value, "__array__"):
         return None
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except TypeError:  # CuPy's arrays refuse to leave their device unasked.
+        return None
     return array if array.dtype.kind in "biuf" else None
 
 
@@ -189,14 +192,19 @@ def _holds_flags(value: Any) -> bool:
     return isinstance(value, bool) or getattr(getattr(value, "dtype", None), "kind", None) == "b"
 
 
-def _numeric(value: Any, rows: int) -> Number:
+def _numeric(value: Any, shape: tuple[int, ...]) -> Number:
     """A value of a batch's info as an array or tensor of any shape."""
     if isinstance(value, Real):
         number = _number(value)
         return Number(np.asarray(number.value), number.is_flag)
     holds_objects = isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim == 1
     if holds_objects or isinstance(value, (list, tuple)):
-        return _of_objects(value) if len(value) == rows else Number(None, False)
+        return _of_objects(value) if len(value) == shape[0] else Number(None, False)
+    own = getattr(value, "shape", None)
+    if not isinstance(own, tuple) or math.prod(own) > math.prod(
+        shape
+    ):  # It is not worth fetching from a device.
+        return Number(None, False)
     return Number(_array(value), _holds_flags(value))
 
 
