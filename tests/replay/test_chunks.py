@@ -189,6 +189,15 @@ def test_runs_and_a_copy_that_share_a_linked_folder_delete_only_what_each_wrote(
     assert files_in(disk) <= strays | named(moved) | named(other) | named(copy)
 
 
+def test_a_resumed_copy_does_not_depend_on_chunks_that_the_original_may_delete(tmp_path):
+    run = trained(tmp_path / "run")
+    link_chunks(run, tmp_path / "disk")
+    copy = shutil.copytree(run, tmp_path / "copy", symlinks=True)
+    corral.resume(copy, steps=7)
+    corral.resume(run, steps=20)
+    assert corral.resume(copy, snapshot=7, steps=8).step == 8
+
+
 def test_a_copy_with_a_folder_of_its_own_prunes_it_and_spares_snapshots_set_aside(tmp_path):
     copy = shutil.copytree(trained(tmp_path / "run"), tmp_path / "copy")
     before = named(copy)

@@ -90,6 +90,10 @@ class Chunks:
                     replay.load(piece)
                 self._chunks.append(_Chunk(entry, replay.written.copy()))
         self._saved = self._written()
+        if not all(self._files.owns(chunk.entry["file"]) for chunk in self._chunks):
+            # The run that wrote them may delete them, so this one writes its own.
+            self._chunks.clear()
+            self._saved[:] = 0
         self._small_since = self._saved
         self._small_count = 0
         """How many of the newest chunks, written since `_small_since`, may be merged."""
@@ -205,11 +209,12 @@ class _Files:
         doomed = self._unused - {entry["file"] for entry in spared}
         self._unused -= doomed
         for name in doomed:
-            if not self._users[name] and self._may_delete(name):
+            if not self._users[name] and self.owns(name):
                 with storage.writing(self.folder / name):
                     (self.folder / name).unlink(missing_ok=True)
 
-    def _may_delete(self, name: str) -> bool:
+    def owns(self, name: str) -> bool:
+        """Whether a chunk that a snapshot names is this run's to delete."""
         if self._has_tag(name):
             return True
         is_shared = self.folder.is_symlink() or self.folder.is_mount()
