@@ -188,11 +188,15 @@ def test_a_game_that_would_be_misread_is_refused(flaw, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flaw", "message"), [("fractions", "has fractions"), ("jackpot", r"reward of 1e\+09")]
+    ("flaw", "outcome"),
+    [
+        ("fractions", lambda: pytest.raises(corral.ConfigError, match="gave 0.5")),
+        ("jackpot", lambda: pytest.warns(corral.CorralWarning, match=r"reward of 1e\+09")),
+    ],
 )
-def test_a_later_groups_faults_are_warned_of_too(flaw, message, tmp_path):
+def test_a_later_groups_faults_are_found_too(flaw, outcome, tmp_path):
     chosen = {"env_kwargs": {"flaw": flaw}, "agent_groups": {"first": "player_0"}, "num_envs": 8}
-    with pytest.warns(corral.CorralWarning, match=message):
+    with outcome():
         corral.train(config_for(Flawed, ppo=SMALL, steps=64, out=tmp_path, **chosen))
 
 

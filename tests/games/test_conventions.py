@@ -70,6 +70,20 @@ def test_a_truncated_agent_without_an_observation_is_valued_where_it_last_moved(
     assert_repeats(moves_of(config_for(lambda: Silent("truncated"), ppo=SMALL), 1), expected, at_least=4)
 
 
+@pytest.mark.parametrize(
+    ("last", "shown"), [([7, 7], 7), (None, 0), ([7, np.nan], 0), ([7, 7, 7], 0), ({"gone": True}, 0)]
+)
+def test_a_terminated_agents_final_observation_is_kept_if_it_is_sound(last, shown):
+    class Fading(EndsForAll):
+        def observations(self):
+            return super().observations() if self.steps < 2 else dict.fromkeys(self.agents, last)
+
+    with Trainer(config_for(lambda: Fading("terminated"), ppo=SMALL, max_restarts=0)) as trainer:
+        fragment = trainer.collect()
+    assert fragment.valid.all() and fragment.terminated.sum() == 2 * 4
+    assert (fragment.final_observations[0][fragment.terminated] == shown).all()
+
+
 class WithRewards(Script):
     """It also has the last move's `rewards`, which PettingZoo's conversions read."""
 

@@ -201,7 +201,7 @@ class GameEnv:
             ) from None
 
     def _seated(self, news: list[News], is_last: bool) -> tuple[dict[str, np.ndarray], Standing]:
-        """The news in each agent's seat. A seat that neither moves nor was truncated shows zeros."""
+        """The news in each agent's seat. A seat that neither moves nor has just ended shows zeros."""
         leaves = [np.zeros(shape, dtype) for shape, dtype in self._forms]
         standing = Standing.within(leaves)
         # A memoryview takes single values several times faster than an array does.
@@ -219,18 +219,12 @@ class GameEnv:
             arrays = leaves[seat.group.observations]
             self._note_info(agent, info, status)
             if status == MOVES:
-                self._write(agent, observation, info, state, arrays, moves=True)
+                self._write_mask(agent, observation, info, arrays)
+                self._write(agent, observation, state, arrays)
                 self._movers.append(agent)
                 self._last_seen[agent] = arrays
             elif status != WAITS:
-                last_seen = self._last_seen.pop(agent, None)
-                if status == TRUNCATED and observation is not None:
-                    self._write(agent, observation, info, state, arrays, moves=False)
-                elif status == TRUNCATED and last_seen:  # Its future is estimated from where it last moved.
-                    for array, earlier in zip(arrays, last_seen):
-                        array[seat.place] = earlier[seat.place]
-                else:
-                    status = TERMINATED
+                status = self._write_final(agent, observation, state, arrays, status)
             statuses[seat.number] |= status
             rewards[seat.number] += lone_number(reward)
         self._earned += standing.reward
@@ -247,22 +241,53 @@ class GameEnv:
         if has_ended:
             self._gone.add(agent)
 
+    def _write_mask(self, agent: Any, own: Any, info: Any, arrays: list[np.ndarray]) -> None:
+        seat = self._seats[agent]
+        if seat.mask:
+            arrays[-1][seat.place] = seat.mask.legal(own, info, "for its move")
+        elif seat.overlooks_masks and masking.mask_in(info) is not None:
+            raise masking.late_mask(str(agent))
+
+    def _write_final(self, agent: Any, own: Any, state: Any, arrays: list[np.ndarray], status: int) -> int:
+        """Write the observation with which an agent's episode has ended, and return how that end counts."""
+        seat = self._seats[agent]
+        last_seen = self._last_seen.pop(agent, None)
+        if status == TRUNCATED and own is not None:
+            self._write(agent, own, state, arrays)
+        elif not last_seen:
+            return TERMINATED
+        elif status == TRUNCATED:  # Its future is estimated from where it last moved.
+            for array, earlier in zip(arrays, last_seen):
+                array[seat.place] = earlier[seat.place]
+        elif not self._write_if_sound(agent, own, state, arrays):
+            for array in arrays:
+                array[seat.place] = 0
+        if seat.mask:
+            arrays[-1][seat.place] = True
+        return status
+
+    def _write_if_sound(self, agent: Any, own: Any, state: Any, arrays: list[np.ndarray]) -> bool:
+        """For a terminated agent. Only a user's loss reads its observation, and many games have none to give."""
+        if own is None:
+            return False
+        try:
+            self._write(agent, own, state, arrays, is_terminal=True)
+        except (BadValue, Refusal, TypeError):
+            return False
+        return all(np.isfinite(array[self._seats[agent].place]).all() for array in arrays)
+
     def _write(
-        self, agent: Any, own: Any, info: Any, state: Any, arrays: list[np.ndarray], moves: bool
+        self, agent: Any, own: Any, state: Any, arrays: list[np.ndarray], is_terminal: bool = False
     ) -> None:
         seat = self._seats[agent]
         observation = own
         if self._state:
             observation = {**(own if self._keeps_keys[agent] else {games.OWN: own}), CRITIC: state}
-        if seat.mask:
-            arrays[-1][seat.place] = seat.mask.legal(own, info, "for its move") if moves else True
-        elif seat.overlooks_masks and moves and masking.mask_in(info) is not None:
-            raise masking.late_mask(str(agent))
         for leaf, check, array in zip(seat.leaves, self._checks[agent], arrays):
             value = _leaf_of(agent, leaf, observation)
             try:
                 if check and (value.dtype != array.dtype or leaf.space["kind"] != "Box"):
-                    value = _checked(check, value, array.dtype, self._rows)
+                    value = _checked(check, value, array.dtype, self._rows, is_terminal)
                 array[seat.place] = value
             except (OverflowError, TypeError, ValueError):
                 raise _misfit(agent, leaf, observation) from None
@@ -291,9 +316,11 @@ def _misfit(agent: Any, leaf: spaces.Leaf, observation: Any) -> BadValue:
     )
 
 
-def _checked(check: WholeNumberCheck, value: np.ndarray, dtype: np.dtype, rows: list[int]) -> np.ndarray:
+def _checked(
+    check: WholeNumberCheck, value: np.ndarray, dtype: np.dtype, rows: list[int], is_terminal: bool
+) -> np.ndarray:
     stored = cast(value, dtype)
-    check.check(value[None], stored[None], rows)
+    check.check(value[None], stored[None], rows, [True] if is_terminal else None)
     return stored
 
 

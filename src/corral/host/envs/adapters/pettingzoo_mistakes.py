@@ -56,7 +56,9 @@ def refuse_parallel_result(env: Any, method: str, result: Any) -> None:
 
 def refuse_active_agent(infos: Mapping[Any, Any]) -> None:
     """Refuse a `ParallelEnv` whose movers have these infos, if all name one of them as the one whose turn it is."""
-    named = [info.get("active_agent") if isinstance(info, Mapping) else None for info in infos.values()]
+    named: list[Any] = [
+        info.get("active_agent") if isinstance(info, Mapping) else None for info in infos.values()
+    ]
     if len(named) > 1 and any(all(np.array_equal(one, agent) for one in named) for agent in infos):
         raise Refusal(
             f"Several agents are given an observation to act on, but their infos name {named[0]} as the "

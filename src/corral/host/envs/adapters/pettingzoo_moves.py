@@ -228,15 +228,21 @@ class InTurns:
     def _news(self, agent: Any, without_flag: int) -> News:
         ledger = self._ledger
         status = _ending(ledger.terminations.get(agent), ledger.truncations.get(agent)) or without_flag
-        observation = None if status == TERMINATED else self._env.observe(agent)
+        observation = self._final_observation(agent) if status == TERMINATED else self._env.observe(agent)
         reward = ledger._cumulative_rewards.get(agent, 0)
         return News(agent, observation, reward, status, ledger.infos.get(agent))
+
+    def _final_observation(self, agent: Any) -> Any:
+        """None if the env has none for an agent that has terminated."""
+        try:
+            return self._env.observe(agent)
+        except Exception:
+            return None
 
 
 def _detached(news: News) -> News:
     """With an observation of its own, since the env may fill the same array for the next agent."""
-    observation = None if news.status == TERMINATED else copy.deepcopy(news.observation)
-    return news if observation is news.observation else news._replace(observation=observation)
+    return news._replace(observation=copy.deepcopy(news.observation))
 
 
 def _ending(terminated: Any, truncated: Any) -> int:
