@@ -107,6 +107,16 @@ def test_episodes_stay_the_same_when_crashes_follow_each_other(run):
         assert corral.evaluate(run, env=AtOnce, **settings).failed == is_hard
 
 
+@pytest.mark.parametrize("flaw", ["nan", "crash"])
+def test_a_batched_simulators_failures_count_too(run, flaw):
+    def batch(num_envs):
+        return gymnasium.vector.SyncVectorEnv([lambda: Toll(hard_share=0.2, flaw=flaw)] * num_envs)
+
+    result = corral.evaluate(run, env=batch)
+    assert result.returns == tuple(-22 if failed else -4 for failed in result.failed)
+    assert 0 < sum(result.failed) == (result.crashed if flaw == "crash" else result.non_finite)
+
+
 def test_a_member_whose_episodes_all_fail_has_no_score(run, command):
     words = ("eval", run, "--env-kwargs", "hard_share=1", "flaw=nan", "--episodes", 4)
     assert "no score, because all 4 episodes failed" in command(*words)
