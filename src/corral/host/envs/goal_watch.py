@@ -36,6 +36,8 @@ class GoalWatch:
         self._goal: np.ndarray | None = None
         self._suspicion: str | None = None
         """What was wrong with the last step. It is void if the next observation shows that the goal had moved."""
+        self._shows_goals_late = False
+        """Whether one has been void. After a time limit there is no next observation to tell."""
         self._step, self._reset = env.step, env.reset
         env.step, env.reset = self.step, self.reset
 
@@ -50,10 +52,11 @@ class GoalWatch:
         has_moved = self._goal is not None and not np.array_equal(goal, self._goal)
         if self._suspicion and not has_moved:
             raise Refusal(self._suspicion)
+        self._shows_goals_late |= bool(self._suspicion)
         goals = [goal, self._goal] if has_moved else [goal]
         self._goal = goal
         self._suspicion = self._fault(achieved, goals, np.asarray(reward, float), bool(terminated))
-        if self._suspicion and (terminated or truncated or has_moved):
+        if self._suspicion and (terminated or has_moved or (truncated and not self._shows_goals_late)):
             raise Refusal(self._suspicion)
         return result
 
