@@ -1,5 +1,6 @@
 """One trained agent as plain data, whether it comes from a snapshot, a running trainer or a torch module."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +16,14 @@ from corral.policy.spec import PolicySpec
 STATISTICS = ("observation.", "return.")
 """The starts of the names of the normalisers' arrays in a learner's state."""
 REWARD_SCALE = "setting.reward_scale"
+
+
+def policy_state(state: Arrays) -> Arrays:
+    """Of a learner's state, what makes its policies, for every group of a game: all that `Trained` takes."""
+    wanted = ("parameters", REWARD_SCALE, *STATISTICS)
+    return {
+        name: array for name, array in state.items() if re.sub(r"^group\d+\.", "", name).startswith(wanted)
+    }
 
 
 @dataclass(frozen=True)
@@ -33,11 +42,10 @@ class Trained:
         """Copy one member out of a population. In a game, `agent` says which of its policies."""
         group = spec.group_of(agent)
         spec, weights, state = spec.groups[group], own_arrays(weights, group), own_arrays(state, group)
-        wanted = ("parameters", REWARD_SCALE, *STATISTICS)
         return cls(
             spec,
             weights={name: array[[member]] for name, array in weights.items() if name != "random"},
-            state={name: array[[member]] for name, array in state.items() if name.startswith(wanted)},
+            state={name: array[[member]] for name, array in policy_state(state).items()},
         )
 
     @property
