@@ -1,7 +1,6 @@
 """Supervised workers as a Stable-Baselines3 `VecEnv`."""
 
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +12,7 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeed
 from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import Source
-from corral.errors import ConfigError, CorralWarning, also
+from corral.errors import ConfigError, also
 from corral.host.data import steps
 from corral.host.data.spaces import CRITIC, bounded, has_open_side
 from corral.pool.hosts import INTERRUPTED, Hosts, WouldDeadlock
@@ -51,7 +50,7 @@ def make_vec(
     simulator it defaults to the task's own clip, or else 100.
 
     `groups` are the keys of a Dict observation to hand on. One name, not in a list, gives that group without the
-    Dict. A task with open actions defaults to the groups that its own actor reads.
+    Dict. A task defaults to the groups that its own actor reads.
 
     `env` may also be a part of a shared simulator, which takes only `seed` and those two.
     """
@@ -93,18 +92,7 @@ def _actor_groups(description: Mapping[str, Any]) -> Sequence[str] | None:
     is_open = description["batched"] and has_open_side(description["action_space"])
     if is_open and not read:
         read = [name for name in present if name != CRITIC]
-    if not read or not {*read} < {*present}:
-        return None
-    if is_open:
-        return read
-    # Stable-Baselines3 takes this task as it is, so saved models may expect every group.
-    warnings.warn(
-        f"This task's own actor reads only {', '.join(read)}, and the other groups may hold what a real robot "
-        f"cannot see. Pass groups={read!r} to leave them out, or groups={list(present)!r} to keep them.",
-        CorralWarning,
-        stacklevel=4,
-    )
-    return None
+    return read if read and {*read} < {*present} else None
 
 
 def _observation_space(whole: spaces.Space, groups: str | Sequence[str] | None) -> spaces.Space:

@@ -1,17 +1,20 @@
-"""The calls that a run has made on its envs. Replacements and resumed runs get them again, in order."""
+"""The calls that a run has made on its envs, as a snapshot keeps them. A resumed run makes them again, in order."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from corral.collection.seating import Seating
+from corral.config import credentials
 from corral.config.literals import from_literal, to_literal
 from corral.config.search import SHAPING
-from corral.errors import ConfigError, also
+from corral.errors import ConfigError, SimulatorError, also, warn
+from corral.host.envs.call_effects import ANSWERED, ASSIGNED, READ
 from corral.host.envs.operations import STEER, STEER_AGAIN
 from corral.learning.learner import Learner
 from corral.pool import calls
 from corral.pool.supervisor import Pool
+from corral.terminal import printable
 
 SHAPING_METHOD = "set_reward_shaping"
 MOST_CALLS = 100_000
@@ -29,6 +32,8 @@ class EnvCall:
     is_shaping: bool = False
     fragment: int = 0
     """The first fragment that came after it."""
+    is_required: bool = False
+    """Whether it is known to have changed the envs, so that new envs cannot do without it."""
 
     @classmethod
     def of(cls, method: str, positional: tuple, keywords: Mapping[str, Any], member: int | None) -> Self:
@@ -38,33 +43,55 @@ class EnvCall:
                 f"The arguments of {method!r} must be ordinary data of at most 2 MB, such as numbers, text, lists, "
                 "dicts and NumPy arrays, because a resumed run repeats the call."
             )
-        return cls(method=method, arguments=text, member=member)
+        # The method's name may show that its argument is a password.
+        concealed = credentials.concealed({method: from_literal(text)})[method]
+        return cls(method=method, arguments=str(to_literal(concealed)), member=member)
 
     @classmethod
     def of_shaping(cls, learner: Learner) -> Self:
         weights = [reward_weights(learner, member) for member in range(learner.members)]
-        return cls(method=SHAPING_METHOD, arguments=str(to_literal(weights)), is_shaping=True)
+        return cls(
+            method=SHAPING_METHOD, arguments=str(to_literal(weights)), is_shaping=True, is_required=True
+        )
 
-    def make(self, pool: Pool, seating: Seating, is_repeat: bool = False) -> list[Any]:
-        """Make the call, and return each env's result.
+    def make_first(self, pool: Pool, seating: Seating) -> tuple[list[Any], Self]:
+        """Make a new call. Returns each env's result, and the call as it is to be kept.
 
         The workers must be idle. One that fails is replaced, which ends its episodes.
         """
-        given = from_literal(self.arguments)
+        results, effect = self._run(pool, seating, STEER)
+        return results, dataclasses.replace(self, is_required=effect not in (READ, ANSWERED))
+
+    def make(self, pool: Pool, seating: Seating, is_repeat: bool = False) -> None:
+        """Make a call that was kept. With `is_repeat`, the envs' stored states have its effect already."""
+        try:
+            self._run(pool, seating, STEER_AGAIN if is_repeat else STEER)
+        except (ConfigError, SimulatorError) as error:
+            if pool.closed or self.is_shaping:
+                raise
+            problem = printable(f"The run's call of {self.method!r} failed when it was repeated. {error}")
+            if self.is_required:
+                advice = (
+                    "It had changed the envs, so let it work on an env that has just been built or reset."
+                )
+                raise ConfigError(f"{problem} {advice}") from None
+            warn(problem)
+
+    def _run(self, pool: Pool, seating: Seating, operation: str) -> tuple[list[Any], str | None]:
+        """Each env's result, and the call's effect."""
+        given = credentials.revealed(from_literal(self.arguments))
+        credentials.require_revealed({self.method: given})
         if self.is_shaping:
-            return self._send_shaping(pool, {row: given[member] for row, member in enumerate(seating.owners)})
+            by_row = {row: given[member] for row, member in enumerate(seating.owners)}
+            return self._send_shaping(pool, by_row), ASSIGNED
         rows = range(pool.size) if self.member is None else seating.rows_of(self.member)
-        arguments = dict.fromkeys(rows, (*given, self.fragment > 0))
-        repeat = calls.Call(pool, STEER_AGAIN, self.method, arguments)
-        call = repeat if is_repeat else calls.Call(pool, STEER, self.method, arguments)
+        call = calls.Call(pool, operation, self.method, dict.fromkeys(rows, (*given, self.fragment > 0)))
         call.run(pool.replace)
         try:
-            results = call.results()
+            return call.results(), call.effect
         except AttributeError as error:
             message = f"{error}. Training.call needs a method of the env or a wrapper."
             raise also(ConfigError(message), AttributeError) from None
-        repeat.repeat_on_replacements()
-        return results
 
     def _send_shaping(self, pool: Pool, by_row: Mapping[int, Any]) -> list[Any]:
         try:

@@ -16,13 +16,12 @@ from corral.collection.goal_judge import goal_judge
 from corral.collection.positions import Position, position_at
 from corral.collection.seating import seating_for
 from corral.collection.source import Collected, Order, Source
-from corral.errors import ConfigError, CorralWarning, SimulatorError, warn
+from corral.errors import ConfigError, CorralWarning
 from corral.host.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.learning.population import Population
 from corral.policy.acting import Weights
-from corral.terminal import printable
 
 
 class Feed:
@@ -111,7 +110,8 @@ class Feed:
         self.log.require_room(call)
         self._make_idle()
         call = dataclasses.replace(call, fragment=self._population.fragments + bool(self._held))
-        results = self._make(call)
+        with self._minding_restarts():
+            results, call = call.make_first(self.source.pool, self.seating)
         self.log.add(call)
         with self._minding_restarts():
             self.curricula.note()
@@ -193,13 +193,7 @@ class Feed:
 
     def _make_owed_calls(self, up_to_fragment: int, is_repeat: bool = True) -> None:
         while self._owed_calls and self._owed_calls[0].fragment <= up_to_fragment:
-            call = self._owed_calls.popleft()
-            try:
-                self._make(call, is_repeat)
-            except (ConfigError, SimulatorError) as error:
-                if self.source.pool.closed or call.is_shaping:
-                    raise
-                warn(printable(f"The run's call of {call.method!r} failed when it was repeated. {error}"))
+            self._make(self._owed_calls.popleft(), is_repeat)
 
     def _make_idle(self) -> None:
         """Finish the fragment under way. One that could be under way is collected too, so that all sources agree."""
@@ -211,9 +205,9 @@ class Feed:
         self.source.pause()
         self._make_owed_calls(number + 1, is_repeat=False)  # The envs' stored states do not have these yet.
 
-    def _make(self, call: EnvCall, is_repeat: bool = False) -> list[Any]:
+    def _make(self, call: EnvCall, is_repeat: bool = False) -> None:
         with self._minding_restarts():
-            return call.make(self.source.pool, self.seating, is_repeat)
+            call.make(self.source.pool, self.seating, is_repeat)
 
     @contextlib.contextmanager
     def _minding_restarts(self) -> Iterator[None]:

@@ -126,7 +126,7 @@ def kwargs_usage(config: RunSettings, held_out: Iterable[str] = ()) -> dict[str,
 def game_usage(config: RunSettings, **changes: Any) -> dict[str, Any]:
     """Tells the hosts that they may build a game of several agents, and how to seat it."""
     usage = {name: getattr(config, name) for name in ("agent_groups", "central_critic", "action_mask")}
-    return {"games": usage | {"every_info": bool(config.info_rules)} | changes}
+    return {"games": usage | changes}
 
 
 def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:

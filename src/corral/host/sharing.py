@@ -10,19 +10,24 @@ import socket
 import struct
 import time
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Sequence, Tuple
 
 import numpy as np
 
 from . import progress
 from .data import channel, steps
 from .envs.batched import BatchedHost
+from .envs.call_effects import READ
+from .envs.operations import CALL
 
 HOLDER = "holder"
 """A shared array. At a part's first row it has the ticket of the link that is attached, 0, or `LATE`."""
 LATE = -1
 STEP_REQUEST = channel.encode(("step", ()), portable=True)
 NO_REPLY = channel.encode((True, None), portable=True)
+
+SentCall = Tuple[str, bytes, str]
+"""A method's name, the part's message, and the call's effect."""
 
 _TICK_MS = 100
 
@@ -65,37 +70,42 @@ class Server:
         self._sent: set[int] = set()
         """The first rows of the parts that have sent their actions for the next step."""
         self._first_sent_at = 0.0
-
-    def run(self) -> None:
-        """Returns when the owner removes the socket."""
+        self._held: tuple[_Client, Any] | None = None
+        """A client whose call is on its way into the owner's log, and the reply that it waits for."""
         self._holder[:] = 0
         self._host.reset(np.ones(len(self._holder), bool), {})
-        with socket.socket(socket.AF_UNIX) as listener:
-            self._address.unlink(missing_ok=True)
-            try:
-                listener.bind(str(self._address))
-            except FileNotFoundError:  # The owner has closed already.
-                return
-            listener.listen(len(self._parts) + 64)
-            self._poller.register(listener, select.POLLIN)
-            next_check = 0.0
-            while True:
-                self._host.progress.enter(progress.IDLE)
-                for descriptor, events in self._poller.poll(_TICK_MS):
-                    if descriptor == listener.fileno():
-                        self._accept(listener)
-                    elif descriptor in self._clients:
-                        self._serve(self._clients[descriptor], events)
-                now = time.monotonic()
-                if now >= next_check:
-                    next_check = now + _TICK_MS / 1000
-                    if not self._address.exists():
-                        break
-                    self._drop_late(now)
-                if self._sent and len(self._sent) == len(self._attached):
-                    self._step()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._address.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # The owner has closed already.
+            self._listener.bind(str(self._address))
+            self._listener.listen(len(self._parts) + 64)
+            self._poller.register(self._listener, select.POLLIN)
+
+    def run(self) -> SentCall | None:
+        """Serve until the owner removes the socket, or has a call to keep. After that it runs this again."""
+        if self._held:
+            self._answer(*self._held, "call")
+            self._held = None
+        next_check = 0.0
+        while True:
+            now = time.monotonic()
+            if now >= next_check:
+                next_check = now + _TICK_MS / 1000
+                if not self._address.exists():
+                    break
+                self._drop_late(now)
+            if self._sent and len(self._sent) == len(self._attached):
+                self._step()
+            self._host.progress.enter(progress.IDLE)
+            for descriptor, events in self._poller.poll(_TICK_MS):
+                if descriptor == self._listener.fileno():
+                    self._accept(self._listener)
+                elif descriptor in self._clients and (call := self._serve(self._clients[descriptor], events)):
+                    return call
+        self._listener.close()
         for client in list(self._clients.values()):
             self._drop(client)
+        return None
 
     def _accept(self, listener: socket.socket) -> None:
         client = _Client(listener.accept()[0])
@@ -106,24 +116,24 @@ class Server:
             client.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 1, 0))
             channel.send_descriptor(client.connection, self._memory)
 
-    def _serve(self, client: _Client, events: int) -> None:
+    def _serve(self, client: _Client, events: int) -> SentCall | None:
         if events == select.POLLOUT:
             self._poller.modify(client.connection, select.POLLIN)
-            return self._send(client, client.unsent)
+            self._send(client, client.unsent)
+            return None
         try:
-            method, arguments = pickle.loads(channel.receive(client.connection))
+            message = channel.receive(client.connection)
+            method, arguments = pickle.loads(message)
         except Exception:  # It has gone, or sent what this process cannot read.
-            return self._drop(client)
+            self._drop(client)
+            return None
         first = client.rows.start
         if method == "hello":
             start, stop, client.ticket, client.same_step, client.info_format = arguments
             client.rows = slice(start, stop)
             self._answer(client, None)
         elif method == "call":
-            operation, name, given = arguments
-            results, problem = self._host.call(operation, name, {first + row: given[row] for row in given})
-            own = {row - first: results[row] for row in results}
-            self._answer(client, (own, problem and (problem[0] - first, *problem[1:])), method)
+            return self._call(client, bytes(message), *arguments)
         elif method == "reset":
             self._reset(client, *arguments)
         elif self._attached.get(first) is client:
@@ -132,6 +142,21 @@ class Server:
             self._sent.add(first)
         else:
             self._drop(client)
+        return None
+
+    def _call(
+        self, client: _Client, message: bytes, operation: str, name: str, given: dict
+    ) -> SentCall | None:
+        """A call that may have changed the simulator is answered only once the owner has kept it."""
+        first = client.rows.start
+        results, problem = self._host.call(operation, name, {first + row: given[row] for row in given})
+        reply = {row - first: results[row] for row in results}, problem and (problem[0] - first, *problem[1:])
+        effect = next(iter(results.values()))[1] if operation == CALL and results else READ
+        if effect == READ:
+            self._answer(client, reply, "call")
+            return None
+        self._held = client, reply
+        return name, message, effect
 
     def _reset(self, client: _Client, own: np.ndarray, arguments: dict[str, Any]) -> None:
         first = client.rows.start

@@ -10,6 +10,7 @@ from corral.host.data import info_table, steps
 from corral.host.data.shared import Arrays
 from corral.host.data.tensors import copied
 from corral.host.envs.notices import topic
+from corral.host.envs.operations import CALL
 from corral.pool import calls
 from corral.pool.planning import HOST as HOST
 from corral.pool.supervisor import Pool
@@ -63,6 +64,7 @@ class Hosts:
         self._owes_cut: set[int] = set()
         """The workers that were replaced outside a step. Their next step is the truncated one."""
         self._warned: set[str] = set()
+        self._was_reset = False
         self.interrupted = False
 
     @property
@@ -125,6 +127,7 @@ class Hosts:
             raise ConfigError(INTERRUPTED)
         self.interrupted = True
         self._ready = {}
+        self._was_reset = True
         self.arrays["command"][:] = np.where(mask, steps.RESET, steps.SKIP)
         self._owes_cut -= {index for index, rows in chosen.items() if mask[rows].all()}
         replies = {
@@ -137,9 +140,12 @@ class Hosts:
         return replies
 
     def call(self, operation: str, name: str, arguments: Mapping[int, Any]) -> list[Any]:
-        """`Host.call` on the envs that `arguments` lists. What is set is set again on replacements."""
+        """`Host.call` on the envs that `arguments` lists. For a method, all have one (positional, keywords)."""
         self._require_open()
-        call, was_interrupted = calls.Call(self.pool, operation, name, arguments), self.interrupted
+        if operation == CALL:
+            arguments = dict.fromkeys(arguments, (*next(iter(arguments.values()), ()), self._was_reset))
+        call = calls.Call(self.pool, operation, name, arguments, is_after_reset=self._was_reset)
+        was_interrupted = self.interrupted
         if was_interrupted:
             self.pool.settle()
         elif self.in_flight:

@@ -25,6 +25,7 @@ from corral.host.refusal import FIRST_STEP
 from corral.pool import episodes
 from corral.pool.agreement import Run
 from corral.pool.budget import RestartBudget
+from corral.pool.change_log import MOST_BYTES, ChangeLog
 from corral.pool.incident import Incident
 from corral.pool.launches import make_log_folder, refuse_endless_starts
 from corral.pool.planning import Demand, plan_workers
@@ -101,6 +102,7 @@ class Pool(Switchboard):
         self.warned_topics: set[str] = set()
         """Of the envs' notices that the user has been given. The pools of one run share this set."""
         self.restarts = 0
+        self.changes = ChangeLog()
         self._keeps_error_types = keeps_error_types
         self._replacing: dict[int, WorkerFailed] = {}
         """The failures whose replacements are not ready yet."""
@@ -218,8 +220,7 @@ class Pool(Switchboard):
                 self._open([index])
                 self.require({index: Request("build", (self._count(index),))})
                 self.require({index: self._attachments[index]})
-                for request in self._repeated[index].values():
-                    self._repeat(index, request)
+                self._repeat_changes(index)
                 break
             except WorkerFailed as again:
                 failure = again
@@ -300,6 +301,14 @@ class Pool(Switchboard):
             self._stop(index, failure, "the env returns this from its first step on, which no restart cures")
         if failure.onset and earlier and earlier.onset:
             self._stop(index, failure, "a restart has not cured it")
+        if name := self.changes.overflowed_by:
+            self._stop(
+                index,
+                failure,
+                f"new envs would lack the effects of {name!r} and other calls, which came to more than the "
+                f"{MOST_BYTES // 1_000_000} MB that are kept. Call only when something changes, or set an "
+                "attribute, of which the latest value is enough",
+            )
 
     def _stop(self, index: int, failure: WorkerFailed, reason: str) -> NoReturn:
         self._kill(index)
@@ -308,14 +317,23 @@ class Pool(Switchboard):
         message = f"{incident}\nStopping, because {reason}."
         raise self._error(message, incident, failure) from failure.__cause__
 
-    def _repeat(self, index: int, request: Request) -> None:
+    def _repeat_changes(self, index: int) -> None:
+        """Bring a new worker's envs to the state that calls had put the old ones in."""
+        for change in self.changes:
+            for request in change.requests(self.rows[index]):
+                self._repeat(index, request, change.is_required)
+        for request in self._repeated[index].values():
+            self._repeat(index, request, True)
+
+    def _repeat(self, index: int, request: Request, is_required: bool) -> None:
         outcome = self.require({index: request})[index]
-        if request.method == "call" and (problem := outcome[1]):
+        if request.method == "call" and is_required and (problem := outcome[1]):
             _, kind, text = problem
-            name = request.arguments[1]
-            warn(
-                printable(f"The new worker {index} lacks the effect of {name!r}, which raised {kind}: {text}")
+            message = (
+                f"{request.arguments[1]!r} had changed the envs, and raised {kind} when it was repeated on new "
+                f"ones: {text}. Let it work on an env that has just been reset."
             )
+            raise ConfigError(printable(message))
 
     def _count_restart(self, index: int, failure: WorkerFailed) -> None:
         """Report a failure and charge it to the budget, once. If that is spent, close and raise."""

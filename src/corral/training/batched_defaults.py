@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from corral.algorithms.config import Config
 from corral.config.algorithms import MANY_ROWS, AlgorithmConfig, ReplayConfig
 from corral.config.search import contains
-from corral.errors import ConfigError, warn
+from corral.errors import ConfigError
 from corral.host.data.masks import without_mask
 from corral.host.data.spaces import CRITIC
 from corral.policy.actions import Actions
@@ -46,7 +46,8 @@ def with_batched_defaults(config: Config, description: Mapping[str, Any]) -> Con
     task = followed_task(config, description)
     config = dataclasses.replace(
         config,
-        read_as=_group_readings(task, without_mask(description["observation_space"])) | dict(config.read_as),
+        read_as=_group_readings(task, without_mask(description["observation_space"]), config.read_as)
+        | dict(config.read_as),
         action_bound=config.action_bound or _action_bound(config, description),
     )
     if config.memory == "none" and config.algorithm.task_section in task and "memory" in task:
@@ -84,19 +85,21 @@ def _takes(settings: Any, name: str, value: Any) -> bool:
     return True
 
 
-def _group_readings(task: Mapping[str, Any], space: Mapping[str, Any]) -> dict[str, str]:
+def _group_readings(
+    task: Mapping[str, Any], space: Mapping[str, Any], read_as: Mapping[str, str]
+) -> dict[str, str]:
     """A group that the task's actor does not read is for the critic, or for nobody."""
     groups, actors = space.get("keys", []), task.get("actor_groups", [])
     if not (groups and actors):
         return {}
     if lacking := [group for group in actors if group not in groups]:
-        warn(
-            printable(
+        if not read_as:
+            message = (
                 f"The task's actor is to read {', '.join(lacking)}, but the observation's groups are "
-                f"{', '.join(groups)}. So the policy reads them all, but for one named {CRITIC}. "
-                "Correct the task's groups, or set read_as."
+                f"{', '.join(groups)}. Some of those may hold what only a critic should see. "
+                "Correct the task's groups, or say with read_as how each is read."
             )
-        )
+            raise ConfigError(printable(message))
         return {}
     readings = {
         group: "privileged" if group in task.get("critic_groups", []) else "ignored"

@@ -28,10 +28,6 @@ _FEWEST_USUAL_UPDATES = 50
 _GAMES_TO_SHOW_A_FIXED_SUM = 16
 
 
-def warn_of_running_statistics(description: Mapping[str, Any], prefix: str) -> None:
-    """The hosts refuse these wrappers."""
-
-
 def _warn_of_sizes(learner: Learner, description: Mapping[str, Any]) -> None:
     """Settings that suit a few envs go badly wrong with thousands, and the other way round."""
     config = learner.config

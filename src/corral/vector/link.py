@@ -69,6 +69,8 @@ class Link:
         self.worker_of = [0] * self.size
         self.placements = [address.placement]
         self.incidents: list[Incident] = []
+        self.changes = None
+        """The simulator's owner keeps the log of all parts' calls."""
         self.busy: set[int] = set()
         self.closed = False
         self._socket: socket.socket | None = None

@@ -20,6 +20,7 @@ from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, Source
 from corral.errors import ConfigError, SimulatorError, also
 from corral.host.data.steps import step_layout
+from corral.host.envs.batch_holder import CALL_AS_SENT
 from corral.host.sharing import HOLDER
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool, warn_of_incident
@@ -147,7 +148,10 @@ class Parts(Sequence[Part]):
 
 
 class _Keeper:
-    """Supervises the simulator from a thread. The parts talk to its worker directly, and never wait for this."""
+    """Supervises the simulator from a thread. The parts talk to its worker directly.
+
+    They wait for this thread only in a call that may change the simulator, which goes into the pool's log.
+    """
 
     def __init__(self, env: Source, rows: int | None, log_dir: str | Path | None, settings: dict) -> None:
         self._owner, self._closing = os.getpid(), False
@@ -199,8 +203,12 @@ class _Keeper:
     def _supervise(self, request: Request) -> None:
         reason = f"The shared simulator has stopped, because {self._folder} was removed."
         try:
-            while isinstance(outcome := self.pool.ask({0: request})[0], WorkerFailed):
-                self.pool.replace(0, outcome)
+            while outcome := self.pool.ask({0: request})[0]:
+                if isinstance(outcome, WorkerFailed):
+                    self.pool.replace(0, outcome)
+                else:
+                    name, message, effect = outcome
+                    self.pool.changes.add(CALL_AS_SENT, name, {0: message}, effect)
         except Exception as error:
             reason = str(error)
         self._serving = False

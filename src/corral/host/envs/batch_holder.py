@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import pickle
 from typing import Any, Callable, Iterator
 
 from .. import progress
@@ -11,11 +12,15 @@ from ..data import games, masks, spaces
 from ..progress import Progress
 from . import adapters, build, curricula, generators, infos, masking, returns
 from .adapters import agents, layers, masked, reset_trial
+from .call_effects import READ, READING_METHODS, Watch
 from .episode_infos import BatchEpisodeInfos
 from .normalisers import refuse_normalisers
 from .notices import Notices
-from .operations import STEERING
+from .operations import CALL, CALL_AGAIN, CALLING, SET_AGAIN, require_method
 from .probation import Probation
+
+CALL_AS_SENT = "call as sent"
+"""The operation that repeats a call on a shared simulator. Its argument is the message that a part sent."""
 
 
 class BatchHolder:
@@ -122,12 +127,14 @@ class BatchHolder:
                 if operation == curricula.SET:
                     curricula.restore(self.simulator, arguments[0])
                     return {}, None
-                if operation in STEERING:
-                    positional, keywords, needs_episode = next(iter(arguments.values()))
-                    if needs_episode and not self._was_reset:
-                        self.reset_all(0)
-                    operation, arguments = "call", dict.fromkeys(arguments, (positional, keywords))
-                return self.simulator.call(operation, name, arguments), None
+                if operation == CALL_AS_SENT:
+                    _, (_, _, sent) = pickle.loads(arguments[0])
+                    operation, arguments = CALL_AGAIN, {0: (*next(iter(sent.values()))[:2], True)}
+                if operation in CALLING:
+                    return self._call_method(operation, name, arguments), None
+                return self.simulator.call(
+                    "set" if operation == SET_AGAIN else operation, name, arguments
+                ), None
         except Exception as error:
             return {}, (min(arguments), type(error).__name__, str(error))
 
@@ -135,6 +142,19 @@ class BatchHolder:
         self.progress.enter(progress.CLOSE)
         if self.simulator is not None:
             self.simulator.close()
+
+    def _call_method(self, operation: str, name: str, arguments: dict[int, Any]) -> dict[int, Any]:
+        """The method is called once for the whole simulator."""
+        positional, keywords, needs_episode = given = next(iter(arguments.values()))
+        if needs_episode and not self._was_reset:
+            self.reset_all(None if operation == CALL_AGAIN else 0)
+        is_method = self.simulator.is_method(name)
+        require_method(name, is_method, given)
+        watch = Watch(self.simulator.all_layers()) if is_method and name not in READING_METHODS else None
+        results = self.simulator.call(CALL, name, dict.fromkeys(arguments, (positional, keywords)))
+        has_result = any(result is not None for result in results.values())
+        effect = watch.effect([*positional, *keywords.values()], has_result) if watch else READ
+        return {row: (result, effect) for row, result in results.items()}
 
     def _describe(self, rows: int) -> dict[str, Any]:
         simulator, asked = self.simulator, self._recipe["max_episode_steps"]
@@ -184,5 +204,4 @@ class BatchHolder:
             "differs_by_position": simulator.differs_by_position,
             "task_defaults": simulator.find("task_defaults", None) or {},
             "autoreset": simulator.autoreset,
-            "autoreset_is_guess": False,
         }

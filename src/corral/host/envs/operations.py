@@ -6,17 +6,38 @@ from typing import Any, Callable
 
 from ..data import spaces
 from . import build, goals
+from .call_effects import READ, READING_METHODS, Watch
 
-STEERING = STEER, STEER_AGAIN = "steer", "steer again"
-"""The operations of a call by the training loop, and of its repeat on a new env.
+CALLING = CALL, CALL_AGAIN, STEER, STEER_AGAIN = "call", "call again", "steer", "steer again"
+"""The operations that call a method: for a vector env, for the training loop, and their repeats on a new env.
 
-Their argument is (positional, keywords, whether the call came after the run's first reset).
+Their argument is (positional, keywords, whether the env must have been reset), and their result is
+(the method's, one of `call_effects`).
 """
+STEERING = STEER, STEER_AGAIN
+SET_AGAIN = "set again"
+"""Repeats the setting of an attribute that came after the env's first reset."""
 
 
-def _call(env: Any, name: str, arguments: tuple) -> Any:
+def require_method(name: str, is_method: bool, arguments: tuple) -> None:
+    if not is_method and (arguments[0] or arguments[1]):
+        raise build.Refusal(
+            f"{name} is an attribute and no method, so it takes no arguments. Give the env a method that sets it, "
+            "or on a vector env use set_attr."
+        )
+
+
+def _call(env: Any, name: str, arguments: tuple) -> tuple[Any, str]:
     found = env.get_wrapper_attr(name)
-    return found(*arguments[0], **arguments[1]) if callable(found) else found
+    require_method(name, callable(found), arguments)
+    if not callable(found):
+        return found, READ
+    positional, keywords = arguments[:2]
+    if name in READING_METHODS:
+        return found(*positional, **keywords), READ
+    watch = Watch(build.layers(env))
+    result = found(*positional, **keywords)
+    return result, watch.effect([*positional, *keywords.values()], result is not None)
 
 
 def _call_each(env: Any, name: str, values: dict[str, float]) -> None:
@@ -35,12 +56,11 @@ def _is_wrapped(env: Any, name: str, _: None) -> bool:
 
 
 OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
-    "call": _call,
-    **dict.fromkeys(STEERING, _call),
+    **dict.fromkeys(CALLING, _call),
     "call_each": _call_each,
     "get": lambda env, name, _: env.get_wrapper_attr(name),
     "has": lambda env, name, _: env.get_wrapper_attr(name) is not NotImplemented,
-    "set": lambda env, name, value: env.set_wrapper_attr(name, value),
+    **dict.fromkeys(("set", SET_AGAIN), lambda env, name, value: env.set_wrapper_attr(name, value)),
     "is_wrapped": _is_wrapped,
     "describe": lambda env, name, _: spaces.describe(getattr(env, name)),
     "update": _update,

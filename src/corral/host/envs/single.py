@@ -18,7 +18,7 @@ from .infos import Info
 from .mask_mistakes import UnusedMask, mention_unused, suspect_inversion
 from .normalisers import refuse_normalisers
 from .notices import Notices, reply_key
-from .operations import OPERATIONS, STEER, STEERING
+from .operations import CALL_AGAIN, CALLING, OPERATIONS, SET_AGAIN, STEER
 from .own_state import OwnStates, keeps_state
 from .probation import Probation
 from .trees import ActionReader, NotFinite, ObservationWriter
@@ -189,15 +189,19 @@ class Host:
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
         """Apply one of `OPERATIONS` to the envs that `arguments` lists.
 
-        Returns their results, and any exception. That is the caller's to handle: the worker is still sound.
+        Returns the results so far, and any exception. That is the caller's to handle: the worker is still sound.
         """
         results = {}
         for index, argument in arguments.items():
             self.progress.enter(progress.CONSTRUCTION if operation == "update" else progress.CALL, index)
             try:
                 with self._generators:
-                    if operation in STEERING:
+                    if operation in CALLING:
                         self._prepare_for_steering(index, operation, needs_episode=argument[2])
+                    elif operation == SET_AGAIN:
+                        # Else an attribute that `reset` creates would land on the outermost wrapper.
+                        is_there = any(hasattr(layer, name) for layer in build.layers(self.envs[index]))
+                        self._prepare_for_steering(index, operation, needs_episode=not is_there)
                     elif operation == goals.JUDGE:
                         self._prepare_for_steering(index, operation, needs_episode=True)
                     results[index] = OPERATIONS[operation](self.envs[index], name, argument)
@@ -206,8 +210,9 @@ class Host:
                 if operation == "update" and (env := results.pop(index)) is not None:
                     self._accept(index, env)
                     self.envs[index] = env
+                results.setdefault(index, None)
             except Exception as error:
-                return {}, (index, type(error).__name__, str(error))
+                return results, (index, type(error).__name__, str(error))
         return results, None
 
     def close(self) -> None:
@@ -218,7 +223,8 @@ class Host:
     def _prepare_for_steering(self, index: int, operation: str, needs_episode: bool) -> None:
         """A method may rely on what `reset` creates. A new call must also build on the env's stored state."""
         if needs_episode and index not in self._were_reset:
-            self.envs[index].reset(seed=0)
+            # A vector env's later episodes have no seeds of their own, so all its envs would go on from this one.
+            self.envs[index].reset(seed=None if operation in (CALL_AGAIN, SET_AGAIN) else 0)
             self._were_reset.add(index)
         if self._own_states and operation == STEER:
             self._own_states.give_if_due(index, self.envs[index])

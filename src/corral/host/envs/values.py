@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import reprlib
+import textwrap
 from typing import Any, Dict, NamedTuple, Sequence, Sized
 
 import numpy as np
@@ -44,7 +44,7 @@ def lone_number(reward: Any) -> float:
         if array.size == 1 and array.dtype.kind in "biuf":
             return float(array.item())
     advice = _SEVERAL_REWARDS if isinstance(reward, Sized) else "Return 0.0 where nothing is earned."
-    raise BadValue(f"reward is {reprlib.repr(reward)}, but it must be one number. {advice}")
+    raise BadValue(f"reward is {textwrap.shorten(repr(reward), 80)}, but it must be one number. {advice}")
 
 
 def not_one_per_row(name: str, shape: Sequence[int], rows: int) -> BadValue:

@@ -70,7 +70,16 @@ class OldGymEnv:
             self.env.close()
 
     def get_wrapper_attr(self, name: str) -> Any:
-        return self.render if name == "render" else getattr(self.env, name)
+        return self.render if name == "render" else getattr(self._owner(name), name)
 
     def set_wrapper_attr(self, name: str, value: Any) -> None:
-        setattr(self.env if name in vars(self.env) else self._inner, name, value)
+        setattr(self._owner(name), name, value)
+
+    def _owner(self, name: str) -> Any:
+        """The outermost layer that has an attribute itself. Some wrappers hand on those of others, and some do not."""
+        layer = self.env
+        while hasattr(layer, "__dict__"):
+            if name in vars(layer) or hasattr(type(layer), name):
+                return layer
+            layer = vars(layer).get("env")
+        return self._inner

@@ -137,23 +137,21 @@ class Adapter:
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> dict[int, Any]:
         """`Host.call`, done once for the simulator. A result with one item per row is dealt out."""
         first = next(iter(arguments.values()))
-        holds_envs = hasattr(self.env, "set_attr")
+        holder = self._holder_for(name)
         if operation == "is_wrapped":
             return dict.fromkeys(arguments, False)
         if operation == "call_each":
             self._call_each(name, list(arguments.values()))
             return {}
         sets_several_values = operation == "set" and len(set(map(id, arguments.values()))) > 1
-        if operation == "update" or (sets_several_values and not holds_envs):
+        if operation == "update" or (sets_several_values and holder is None):
             raise TypeError("a batched simulator is one object, so its envs cannot be changed one by one")
-        if operation == "set" and holds_envs:
-            old = self.env.get_attr(name) if len(arguments) < self.rows else [None] * self.rows
-            self.env.set_attr(name, [arguments.get(row, value) for row, value in enumerate(old)])
-        elif operation == "set":
-            setattr(self._owner(name), name, first)
+        if operation == "set":
+            self._set(holder, name, arguments)
+            return dict.fromkeys(arguments)
         values, keywords = first if operation == "call" else ((), {})
-        if holds_envs:
-            found = self.env.call(name, *values, **keywords)
+        if holder is not None:
+            found = holder.call(name, *values, **keywords)
         else:
             found = self.find(name, None) if name == "render_mode" else self.find(name)
             found = found(*values, **keywords) if operation == "call" and callable(found) else found
@@ -162,6 +160,31 @@ class Adapter:
         shape = (len(found),) if isinstance(found, (list, tuple)) else getattr(found, "shape", ())
         dealt = shape[:1] == (self.rows,) and not is_picture
         return {row: operation == "has" or (found[row] if dealt else found) for row in arguments}
+
+    def is_method(self, name: str) -> bool:
+        """True too where the envs are in other processes, and cannot be looked at."""
+        holder = self._holder_for(name)
+        if holder is None:
+            return callable(self.find(name, None))
+        owners = [layer for layer in _inner_layers(holder) if hasattr(layer, name)]
+        return not owners or callable(getattr(owners[0], name))
+
+    def all_layers(self) -> list[Any]:
+        """The simulator's layers, and those of any single envs that it holds."""
+        own = build.layers(self.env)
+        return own + [inner for layer in own for inner in _inner_layers(layer)]
+
+    def _holder_for(self, name: str) -> Any:
+        """The vector env whose single envs are to be asked for this name. None if the simulator is asked itself."""
+        holder = next((layer for layer in build.layers(self.env) if hasattr(layer, "set_attr")), None)
+        return holder if holder is self.env or not hasattr(self._owner(name), name) else None
+
+    def _set(self, holder: Any, name: str, values: dict[int, Any]) -> None:
+        if holder is None:
+            setattr(self._owner(name), name, next(iter(values.values())))
+            return
+        old = holder.get_attr(name) if len(values) < self.rows else [None] * self.rows
+        holder.set_attr(name, [values.get(row, value) for row, value in enumerate(old)])
 
     def _call_each(self, name: str, rows: list[dict[str, float]]) -> None:
         """The simulator's method gets an array per key. Without one, each of its envs gets its own numbers."""
@@ -178,6 +201,16 @@ class Adapter:
 def is_one_per_row(value: Any) -> bool:
     """Whether it holds an object for each row, and is no batch of numbers."""
     return isinstance(value, list) or getattr(value, "dtype", None) == np.dtype(object)
+
+
+def _inner_layers(vector: Any) -> list[Any]:
+    """The layers of each single env that a vector env holds in this process."""
+    envs = vars(vector).get("envs")
+    return (
+        [layer for env in envs if hasattr(env, "step") for layer in build.layers(env)]
+        if type(envs) is list
+        else []
+    )
 
 
 def _customary_mode(env: Any, is_of_family: bool) -> str | None:
