@@ -84,9 +84,8 @@ class Learner(abc.ABC):
         self.actions = self.architecture.actions
         self.trunk = self.architecture.trunk
         self.parts = self.architecture.parts
-        self.feature_dtype = (
-            self.features.exact_dtype if config.algorithm.normalise_observations else np.dtype("f4")
-        )
+        self._normalises = config.algorithm.normalise_observations is not False and self.features.size > 0
+        self.feature_dtype = self.features.exact_dtype if self._normalises else np.dtype("f4")
         """In which features are held until they are normalised."""
         self.state: Arrays = {}
         self.trained: Arrays = {}
@@ -285,7 +284,7 @@ class Learner(abc.ABC):
         self.add_settings(self.config.algorithm.tunables())
         if self.config.limit_outliers:
             Outliers.add_to(self.state, self.members)
-        if self.config.algorithm.normalise_observations and self.features.size:
+        if self._normalises:
             Moments.add_to(self.state, "observation", self.members, self.features.size)
 
     def _add_trained(self, **arrays: np.ndarray) -> None:

@@ -11,15 +11,17 @@ from corral.config.algorithms import ReplayConfig
 from corral.config.run import RunSettings
 from corral.devices.memory_account import Need, Use
 from corral.host.data.shared import Arrays, Layout
+from corral.learning.feature_scales import ORIGIN, FeatureScales
 from corral.learning.fragment import Fragment
 from corral.learning.goals import Goals
 from corral.learning.hindsight import Hindsight
 from corral.learning.learner import Learner, Metrics
 from corral.learning.priorities import Priorities
-from corral.learning.replay import Extent, Replay, Tables
+from corral.learning.replay import Extent, Outcomes, Replay, Tables
+from corral.learning.reward_sizes import RewardSizes
 from corral.policy import noise
 from corral.policy.acting import Weights
-from corral.policy.normaliser import normalise
+from corral.policy.normaliser import normalise, reward_scale
 
 _STEPS_PER_ROUND = 32
 _MOST_DEFAULT_UPDATES = 8
@@ -42,6 +44,7 @@ class OffPolicy(Learner):
     """A learner that stores each fragment in a replay, and learns from batches drawn from there."""
 
     overlaps = True
+    not_inherited = (*Learner.not_inherited, ORIGIN)
     replay: Replay
     priorities: Priorities | None = None
 
@@ -60,6 +63,10 @@ class OffPolicy(Learner):
         self._slots = min(most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
         super().__init__(config, *rest)
         self.batch = self.team.part_of(self.algorithm.batch)
+        if self._feature_scales:
+            self._feature_scales.add_arrays()
+        if self._reward_sizes:
+            self._reward_sizes.add_arrays(self.members)
 
         rings = (self.members, self.envs)
         self.replay = Replay(self.engine, rings, self._slots, self.fragment_steps, self._tables())
@@ -88,7 +95,10 @@ class OffPolicy(Learner):
         chunks = [
             due[start : start + self._chunk_updates] for start in range(0, len(due), self._chunk_updates)
         ]
-        return self._run_updates(chunks, number) if chunks else {}
+        metrics = self._run_updates(chunks, number) if chunks else {}
+        if self._reward_sizes and "value" in metrics:
+            metrics["value"] = metrics["value"] / reward_scale(self.state)
+        return metrics
 
     def sample(self, updates: range) -> dict[str, Any]:
         """The batches of some updates, each table [P, updates, batch, ...] on the engine's device.
@@ -96,9 +106,10 @@ class OffPolicy(Learner):
         With priorities, they have each sample's importance `weight` too.
         """
         if self._sampling is None:
-            normaliser = {
-                name: self.engine.upload(one[:, None, None]) for name, one in self._normaliser().items()
-            }
+            normaliser = self._normaliser()
+            if self._feature_scales:
+                normaliser = self._feature_scales.from_replay(normaliser)
+            normaliser = {name: self.engine.upload(one[:, None, None]) for name, one in normaliser.items()}
             gamma = self.engine.upload(self.setting("gamma").astype(np.float32)[:, None, None])
             self._sampling = _Sampling(self.replay.extent(self._batch_keys), normaliser, gamma)
         extent, normaliser, gamma = self._sampling
@@ -116,6 +127,8 @@ class OffPolicy(Learner):
             batches = self.replay.gather(places, self.algorithm.return_steps, gamma)
         if weights is not None:
             batches["weight"] = self.engine.upload(weights)
+        if self._reward_sizes:
+            self._reward_sizes.scale(Outcomes.of(batches["outcomes"]).reward, self.engine)
         if normaliser:
             for name in ("features", "next_features"):
                 batches[name] = normalise(batches[name], **normaliser)
@@ -155,8 +168,19 @@ class OffPolicy(Learner):
     def _goals(self) -> Goals | None:
         return Goals(self.policy, self.feature_dtype) if self.config.hindsight else None
 
+    @functools.cached_property
+    def _feature_scales(self) -> FeatureScales | None:
+        if not self._normalises or self.algorithm.normalise_observations:
+            return None
+        return FeatureScales(self.state, self.team, self.features.continuous, self.algorithm.warm_up_steps)
+
+    @functools.cached_property
+    def _reward_sizes(self) -> RewardSizes | None:
+        return RewardSizes(self.state, self.team) if self.algorithm.scales_rewards else None
+
     def _tables(self) -> Tables:
-        observed: Layout = {"features": ((self.features.size,), self.feature_dtype.str)}
+        dtype = "f4" if self._feature_scales else self.feature_dtype.str
+        observed: Layout = {"features": ((self.features.size,), dtype)}
         observed |= {
             f"raw.{index}": (raw.leaf.shape, raw.leaf.dtype) for index, raw in enumerate(self.features.raw)
         }
@@ -198,10 +222,25 @@ class OffPolicy(Learner):
         ends = fragment.ended & fragment.valid
         finals = [leaf[ends] for leaf in fragment.final_observations]
         notes = self.hindsight.notes(fragment) if self.hindsight else {}
+        seen = features[:, :, :-1]
+        self._observe(self.hindsight.as_learned_from(seen, notes) if self.hindsight else seen)
+        final_features = self.features.encode(finals, self.feature_dtype)
+        if scales := self._feature_scales:
+            if not self.replay.written.any():
+                scales.place_origin(seen)
+            if self.config.init is None:  # Else the networks must go on reading what they have learned from.
+                scales.choose(seen)
+            features = scales.for_replay(features, np.arange(self.members))
+            final_features = scales.for_replay(final_features, np.nonzero(ends)[0])
+        rewards = self._rewards(fragment)
+        if self._reward_sizes:
+            self._reward_sizes.observe(rewards)
+            if self.hindsight:  # Real rewards may all be 0.
+                self._reward_sizes.observe(self.hindsight.largest_success(fragment, np.zeros(self.members)))
         written = self.replay.written.copy()
         self.replay.add(
             fragment,
-            rewards=self._rewards(fragment),
+            rewards=rewards,
             actions=self._stored_actions(fragment.extras["sample"]),
             observed={
                 "features": features,
@@ -209,7 +248,7 @@ class OffPolicy(Learner):
                 **self._mask_table(fragment.observations),
             },
             finally_observed={
-                "features": self.features.encode(finals, self.feature_dtype),
+                "features": final_features,
                 **self._raw_tables(finals),
                 **self._mask_table(finals),
             },
@@ -217,8 +256,6 @@ class OffPolicy(Learner):
         )
         if self.priorities:
             self.priorities.admit(written)
-        seen = features[:, :, :-1]
-        self._observe(self.hindsight.as_learned_from(seen, notes) if self.hindsight else seen)
 
     def _updates_before(self, number: int) -> int:
         """How many gradient steps are due before the `number`th fragment."""
