@@ -190,7 +190,7 @@ def test_a_game_that_would_be_misread_is_refused(flaw, message, tmp_path):
 @pytest.mark.parametrize(
     ("flaw", "outcome"),
     [
-        ("fractions", lambda: pytest.raises(corral.ConfigError, match="gave 0.5")),
+        ("fractions", lambda: pytest.raises(corral.ConfigError, match=r"gave 0\.5")),
         ("jackpot", lambda: pytest.warns(corral.CorralWarning, match=r"reward of 1e\+09")),
     ],
 )

@@ -190,6 +190,20 @@ def test_a_games_masks_can_be_turned_off(env, tmp_path):
         first_update(env, tmp_path, action_mask=False)
 
 
+def test_an_agent_that_the_game_no_longer_lists_among_its_masks_may_do_anything(tmp_path):
+    chosen = set()
+
+    class Fallen(AtOnce):
+        def play(self, actions):
+            chosen.update([actions.pop("south")] if self.moves else [])
+            ended = super().play(actions)
+            del self.legal["south"]
+            return ended
+
+    first_update(lambda: Fallen("attribute"), tmp_path, num_envs=8)
+    assert chosen == set(range(OPTIONS))
+
+
 def in_a_wrapped_vector_env(source):
     return gymnasium.vector.VectorWrapper(gymnasium.vector.SyncVectorEnv([lambda: Menu(source)] * 2))
 

@@ -70,13 +70,19 @@ class GameMasks:
             self._answers[member.name] = member.get()
         given = self._answers[member.name]
         if isinstance(given, Mapping):
-            return given if self._own_spaces.keys().isdisjoint(given) else given.get(agent)
+            is_by_part = bool(given) and self._own_spaces.keys().isdisjoint(given)
+            return given if is_by_part else self._entry_of(agent, given)
         if given is None or not len(given) or np.isscalar(given[0]) or self._fits(agent, given):
             return given
         for listed in (self._own_spaces, self._env.agents):
             if len(listed) == len(given):
                 return given[list(listed).index(agent)]
         return given
+
+    def _entry_of(self, agent: Any, by_agent: Mapping) -> Any:
+        """A wrapper may keep an agent moving that the game itself no longer lists. It may then do anything."""
+        reader = self.readers[agent]
+        return reader.read(None) if reader.source and agent not in by_agent else by_agent.get(agent)
 
     def _fits(self, agent: Any, given: Any) -> bool:
         try:

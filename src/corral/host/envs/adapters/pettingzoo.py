@@ -217,9 +217,13 @@ class GameEnv:
                 raise Refusal(f"The agent {agent!r} has joined, but is not among the env's possible_agents.")
             seat = self._seats[agent]
             arrays = leaves[seat.group.observations]
-            self._note_info(agent, info, status)
+            if status > MOVES or self.agent_infos.rules:
+                self._note_info(agent, info, status)
             if status == MOVES:
-                self._write_mask(agent, observation, info, arrays)
+                if seat.mask:
+                    arrays[-1][seat.place] = seat.mask.legal(observation, info, "for its move")
+                elif seat.overlooks_masks and masking.mask_in(info) is not None:
+                    raise masking.late_mask(str(agent))
                 self._write(agent, observation, state, arrays)
                 self._movers.append(agent)
                 self._last_seen[agent] = arrays
@@ -240,13 +244,6 @@ class GameEnv:
             self.agent_infos.add(agent, info, is_last=True)
         if has_ended:
             self._gone.add(agent)
-
-    def _write_mask(self, agent: Any, own: Any, info: Any, arrays: list[np.ndarray]) -> None:
-        seat = self._seats[agent]
-        if seat.mask:
-            arrays[-1][seat.place] = seat.mask.legal(own, info, "for its move")
-        elif seat.overlooks_masks and masking.mask_in(info) is not None:
-            raise masking.late_mask(str(agent))
 
     def _write_final(self, agent: Any, own: Any, state: Any, arrays: list[np.ndarray], status: int) -> int:
         """Write the observation with which an agent's episode has ended, and return how that end counts."""
