@@ -10,7 +10,7 @@ from corral.host.data.tensors import to_numpy
 from corral.policy.architecture import Architecture
 from corral.policy.distributions import DISTRIBUTIONS, for_users, masked
 from corral.policy.noise import Draws
-from corral.policy.normaliser import normalise
+from corral.policy.normaliser import LIMIT, normalise
 from corral.policy.parameters import Binder
 from corral.policy.spec import PolicySpec
 from corral.policy.warm_up import warm_up_noise, warm_up_samples
@@ -20,7 +20,7 @@ Weights = Arrays
 
 - `parameters`: the actor's and then any log standard deviations, or a `corral.Algorithm`'s;
 - `trunk`, if there is one;
-- `mean` and `scale`, if observations are normalised;
+- `mean` and `scale`, if observations are normalised, and any `limit` at which each feature is then clipped;
 - `settings`, for a `corral.Algorithm`;
 - `random`, for learners that warm up: 1 while actions are to be uniformly random.
 """
@@ -84,7 +84,8 @@ class PopulationPolicy:
             encode = self.features.encode
             mean = weights["mean"][self._members]
             scale = weights["scale"][self._members]
-            self._read = lambda observations: normalise(encode(observations, mean.dtype), mean, scale)
+            limit = weights["limit"][self._members] if "limit" in weights else LIMIT
+            self._read = lambda observations: normalise(encode(observations, mean.dtype), mean, scale, limit)
 
     def seat(self, members: np.ndarray, noise_keys: np.ndarray, memory: np.ndarray) -> None:
         """Act for other rows from now on, with the loaded weights."""
