@@ -194,13 +194,14 @@ def test_without_a_cluster_a_private_one_is_started_and_ended_even_under_uv(fold
     assert not psutil.wait_procs(left, 20)[1]
 
 
-@pytest.mark.filterwarnings("ignore:The learning rate now falls")
-def test_a_run_in_the_folder_that_ray_deletes_is_warned_of(tmp_path, monkeypatch):
+def test_a_run_in_the_folder_that_ray_deletes_is_refused(tmp_path, monkeypatch):
     upload = tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0"
     upload.mkdir(parents=True)
     monkeypatch.chdir(upload)
-    config = corral.Config(env="CartPole-v1", steps=1, backend="inline", out="run")
-    with pytest.warns(corral.CorralWarning, match="_ray_pkg_0/run is in a job's working folder"):
-        corral.train(config)
-    with pytest.warns(corral.CorralWarning, match="results will be lost"):
+    small = {"env": "CartPole-v1", "steps": 1, "backend": "inline"}
+    with pytest.raises(corral.ConfigError, match="_ray_pkg_0/run is in a job's working folder"):
+        corral.train(corral.Config(out="run", **small))
+    assert list(upload.iterdir()) == []
+    corral.train(corral.Config(out=tmp_path / "run", **small)).folder.rename("run")
+    with pytest.raises(corral.ConfigError, match="results would be lost"):
         corral.resume("run", steps=5000)

@@ -2,13 +2,12 @@
 
 import argparse
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from corral.algorithms.config import Config
 from corral.config import values
 from corral.config.settings import checked
-from corral.errors import warn
 
 
 def add_settings(
@@ -65,20 +64,9 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
             # A table is parsed now, so that it adds to the file's table.
             is_table = fields[key].metadata["default"] == {}
             parsed = checked(key, value, fields[key].metadata["parse"]) if is_table else value
-            if key in ("env_kwargs", "eval_env_kwargs"):
-                _warn_of_python_values(flag_of(key), parsed)
             table = given.setdefault(section, {}) if section else given
             table[name] = parsed
     return given
-
-
-def _warn_of_python_values(flag: str, env_kwargs: Mapping[str, Any]) -> None:
-    for key, value in env_kwargs.items():
-        if isinstance(value, str) and re.fullmatch(r"None|\(.*\)|\{.*:.*\}", value):
-            warn(
-                f"{flag} reads values as TOML, so {key} is the text {value!r}. Write a list as [1,2], or give a "
-                "Python value in a config file, under [env_kwargs_in_python]."
-            )
 
 
 class _Switch(argparse.BooleanOptionalAction):

@@ -100,7 +100,9 @@ def _shown(risk: Risk) -> str:
 
 def _may_name_something(value: Any) -> bool:
     """Whether an argument could name a module, a file or a host. Numbers and single words cannot."""
-    for leaf, _ in credentials.leaves(value):
+    for leaf, name in credentials.leaves(value):
+        if ":" in name:
+            return True
         is_text_array = getattr(getattr(leaf, "dtype", None), "kind", "") in ("S", "U", "O")
         if isinstance(leaf, str):
             if not re.fullmatch(r"(\w[\w-]*)?", leaf):

@@ -3,6 +3,7 @@
 A parser raises `ValueError` with a phrase that completes "Use ...".
 """
 
+import ast
 import contextlib
 import datetime
 import math
@@ -179,7 +180,7 @@ def per_member(item: Parser) -> Parser:
 
 
 def table(value: Any) -> dict[str, Any]:
-    """A mapping, or flags of the form key=value. Such a value is read as TOML, else taken as text."""
+    """A mapping, or flags of the form key=value. Such a value is read as TOML or Python, else taken as text."""
     if isinstance(value, Mapping):
         if not all(isinstance(key, str) for key in value):
             raise ValueError("a table whose keys are text")
@@ -196,5 +197,13 @@ def _literal(text: str) -> Any:
     try:
         value = tomllib.loads(f"value = {source}")["value"]
     except (ValueError, RecursionError):
-        return text
+        return _python_value(text)
     return text if isinstance(value, datetime.date | datetime.time) else value
+
+
+def _python_value(text: str) -> Any:
+    """What TOML cannot say: None, a tuple, or a list or dict in Python's spelling. Anything else stays text."""
+    if text == "None" or text.startswith(("(", "[", "{")):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(text)
+    return text

@@ -13,6 +13,7 @@ from corral import storage
 from corral.algorithms.config import Config
 from corral.config import credentials, keyring, trust
 from corral.config.files import from_toml, overlay, read_settings, to_toml
+from corral.config.literals import to_literal
 from corral.errors import ConfigError, CorralError, CorralWarning, PlacementError
 from corral.host.envs.adapters import says_batched
 from corral.interrupts import Interrupts, Stop
@@ -90,6 +91,8 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
         if whole.member_env_kwargs:
             own["env_kwargs"] = whole.env_kwargs
             own["member_env_kwargs"] = as_literals(whole.member_env_kwargs[members])
+        if whole.eval_env_kwargs:
+            own["eval_env_kwargs"] = to_literal(whole.eval_env_kwargs)
         texts[group_name(seed)] = to_toml(overlay(overlay(cores, settings), own))
     folder = new_folder(whole).resolve()
     try:

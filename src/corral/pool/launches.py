@@ -18,6 +18,7 @@ from corral.devices.probes import Prober
 from corral.devices.variables import GRAPHICS_VARIABLES, MASK, Variables, applied, has_display
 from corral.errors import ConfigError, PlacementError
 from corral.host import own_modules
+from corral.host.envs.adapters import split_name
 from corral.pool.process import Launch
 from corral.pool.reaper import MARKER
 from corral.pool.recipes import origin
@@ -92,7 +93,7 @@ def plan_launches(
                 "on_import": placement.on_import,
                 "choose_renderer": headless.command(config.python) if undecided else None,
             },
-            search_path=_search_path(config, folder),
+            search_path=_search_path(config, names, folder),
             folder=folder,
             warnings=placement.warnings,
             log_file=log_folder and log_folder / f"worker-{index}.log",
@@ -137,13 +138,21 @@ def own_search_path(folder: Path) -> list[str]:
     return [str(folder / entry) for entry in dict.fromkeys([*sys.path, own_modules.marker(folder)])]
 
 
-def _search_path(config: SimulatorConfig, folder: Path) -> list[str]:
+def _search_path(config: SimulatorConfig, names: str, folder: Path) -> list[str]:
     """Another Python must not see this one's packages. It gets the current folder and the script's."""
+    # A program that asks for a simulator by an id may run in a checkout of it. A command's folder may be anyone's.
+    is_open = _needs_its_own_package(names) and own_modules.search_path() == sys.path
     if not config.python:
-        return own_search_path(folder)
+        return [*own_search_path(folder), *([str(folder)] if is_open else [])]
     script = getattr(sys.modules["__main__"], "__file__", None)
     is_script = script and not getattr(sys.modules["__main__"], "__spec__", None)
-    return [own_modules.marker(folder), *([str(Path(str(script)).resolve().parent)] if is_script else [])]
+    current = str(folder) if is_open else own_modules.marker(folder)
+    return [current, *([str(Path(str(script)).resolve().parent)] if is_script else [])]
+
+
+def _needs_its_own_package(name: str) -> bool:
+    """Whether it is an id such as `isaacgym/Ant`, which Gymnasium alone cannot build."""
+    return split_name(name)[1] not in (None, "vector") or name.startswith("Habitat")
 
 
 def refuse_endless_starts() -> None:

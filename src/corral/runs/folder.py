@@ -112,9 +112,9 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder for a run that trains in it, with a warning if its results may not last there."""
+        """Hold the folder for a run that trains in it. One in which results would not last is refused."""
         with self.lock_only():
-            ray_jobs.warn_of_losses(self.path)
+            ray_jobs.require_lasting(self.path)
             yield
 
     @contextlib.contextmanager

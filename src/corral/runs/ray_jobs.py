@@ -5,7 +5,7 @@ import os
 import warnings
 from pathlib import Path
 
-from corral.errors import CorralWarning
+from corral.errors import ConfigError, CorralWarning
 from corral.pool.cluster.connection import is_in_job
 
 _CACHE_FOLDERS = ("runtime_resources", "working_dir_files")
@@ -33,11 +33,11 @@ def warn_of_default_place(folder: Path) -> None:
         )
 
 
-def warn_of_losses(folder: Path) -> None:
-    """Before training in `folder`, say how Ray could lose what is written there."""
+def require_lasting(folder: Path) -> None:
+    """Before training in `folder`: refuse one that Ray will delete, and say if a stop may cut a save short."""
     if is_in_cache(folder):
-        _warn(
-            f"{folder} is in a job's working folder, which Ray deletes, so the results will be lost. "
+        raise ConfigError(
+            f"{folder} is in a job's working folder, which Ray deletes, so the results would be lost. "
             "Keep the run at an absolute path outside it."
         )
     if is_in_job() and _STOP_WAIT_VARIABLE not in os.environ:
