@@ -5,6 +5,7 @@ from typing import Any
 
 from corral.errors import ConfigError, SimulatorError, also
 from corral.host.envs.call_effects import ASSIGNED, CHANGED, READ, joint_effect
+from corral.host.envs.goal_watch import WATCH
 from corral.host.envs.operations import CALL, CALL_AGAIN, CALLING, SET_AGAIN, STEER_AGAIN, STEERING
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed, known_types
@@ -12,7 +13,7 @@ from corral.terminal import printable
 
 Recover = Callable[[int, WorkerFailed], Any]
 
-_EFFECTS = {"set": ASSIGNED, "call_each": ASSIGNED, "update": CHANGED}
+_EFFECTS = {"set": ASSIGNED, "call_each": ASSIGNED, WATCH: ASSIGNED, "update": CHANGED}
 """Of the operations whose effect need not be watched. Any that is missing only reads."""
 
 
@@ -82,8 +83,9 @@ class Call:
         if self._problems:
             env, (kind, text) = min(self._problems.items())
             message = f"Env {env} raised {kind} in {self._name!r}: {text}"
-            if kind == "Refusal" and self._operation in CALLING:
-                raise also(ConfigError(printable(text)), TypeError)
+            if kind == "Refusal":
+                refusal = ConfigError(printable(text))
+                raise also(refusal, TypeError) if self._operation in CALLING else refusal
             if kind == "AttributeError":
                 raise AttributeError(message)
             raise also(SimulatorError(message), *known_types([("builtins", kind), ("gymnasium.error", kind)]))

@@ -44,10 +44,10 @@ def with_batched_defaults(config: Config, description: Mapping[str, Any]) -> Con
     if config.algorithm.is_spelt_out:
         return config
     task = followed_task(config, description)
+    readings = _group_readings(task, without_mask(description["observation_space"]), config.read_as)
     config = dataclasses.replace(
         config,
-        read_as=_group_readings(task, without_mask(description["observation_space"]), config.read_as)
-        | dict(config.read_as),
+        read_as=readings | dict(config.read_as),
         action_bound=config.action_bound or _action_bound(config, description),
     )
     if config.memory == "none" and config.algorithm.task_section in task and "memory" in task:

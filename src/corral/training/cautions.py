@@ -226,7 +226,7 @@ class Cautions:
         """Of the leaves that reach a network as float32, with nothing taken off."""
         features, algorithm = learner.features, learner.config.algorithm
         fixes = {raw.position: "Centre it in a wrapper" for raw in features.raw if raw.picture is None}
-        if not algorithm.normalise_observations:
+        if algorithm.normalise_observations is False:
             fix = f"Turn {algorithm.prefix}normalise_observations on"
             fixes |= {part.position: fix for part in features.flat if part.is_continuous}
         for position, fix in fixes.items():

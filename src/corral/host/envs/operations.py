@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from ..data import spaces
-from . import build, goals
+from . import build, goal_watch, goals
 from .call_effects import READ, READING_METHODS, Watch
 
 CALLING = CALL, CALL_AGAIN, STEER, STEER_AGAIN = "call", "call again", "steer", "steer again"
@@ -65,5 +65,6 @@ OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "describe": lambda env, name, _: spaces.describe(getattr(env, name)),
     "update": _update,
     goals.JUDGE: goals.judge,
+    goal_watch.WATCH: goal_watch.watch,
 }
 """By name, a function of the env, the name that is asked for, and that env's argument."""
