@@ -93,6 +93,13 @@ class Scores:
             if f"recent.{name}" in self.state and f"flag.{name}" not in self.state:
                 self.state[f"flag.{name}"] = np.ones(len(self.state["steps"]), bool)
 
+    def add_crash(self, envs: np.ndarray) -> None:
+        """Charge a crash that is in no fragment. It cut the running episodes of a mask [P, N]."""
+        member = np.flatnonzero(envs.any(axis=1))
+        env = np.where(envs, self.state["running.return"], np.inf)[member].argmin(axis=1)
+        results = {name: self.state[f"running.{name}"][member, env] for name in ("return", "length")}
+        self._score(member, results | {"failed": np.ones(len(member))}, np.ones(len(member), bool))
+
     def _unsettled(self) -> np.ndarray:
         """[P] whether a member with many envs still plays an episode that another policy began.
 
