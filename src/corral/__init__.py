@@ -4,6 +4,13 @@ The names in `__all__` and `corral.sb3` are public; every other module is intern
 so that `import corral` is instant and a worker imports only what it needs.
 """
 
+import sys
+
+# `python -m corral` has put the current folder first on the path, and it may be someone else's.
+_is_command = sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == "corral"
+if _is_command and not sys.flags.safe_path:
+    del sys.path[0]
+
 import importlib
 from typing import TYPE_CHECKING, Any
 

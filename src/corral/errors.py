@@ -4,9 +4,14 @@ import contextlib
 import warnings
 from typing import Any, TypeVar
 
+from corral.terminal import redacted
+
 
 class CorralError(Exception):
     """Base of every error that Corral raises on purpose. The message gives the cause and the fix."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(one) if isinstance(one, str) else one for one in args))
 
 
 class ConfigError(CorralError, ValueError):
@@ -60,4 +65,4 @@ def also(error: Error, *kinds: type[Exception]) -> Error:
 def warn(text: str) -> None:
     """Give a `CorralWarning`, even one that was given before. If stderr is closed or full, it is dropped."""
     with contextlib.suppress(OSError, ValueError):
-        warnings.warn_explicit(text, CorralWarning, "corral", 0, "corral")
+        warnings.warn_explicit(redacted(text), CorralWarning, "corral", 0, "corral")

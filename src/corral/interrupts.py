@@ -27,6 +27,28 @@ class SecondInterrupt(KeyboardInterrupt):
     name = "SIGINT"
 
 
+class TimeIsUp(KeyboardInterrupt):
+    """Ends the code within `time_limit`."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raise `TimeIsUp` in the code within, after that long. Only the main thread can, so any other gets it at once."""
+    if threading.current_thread() is not threading.main_thread():
+        raise TimeIsUp
+
+    def ring(*_: object) -> NoReturn:
+        raise TimeIsUp
+
+    handler = signal.signal(signal.SIGALRM, ring)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL if handler is None else handler)
+
+
 class Interrupts:
     """While entered, the first signal is held back until the code is `interruptible`."""
 

@@ -101,7 +101,8 @@ def write_atomically(file: Path, data: bytes) -> None:
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     with writing(file):
         try:
-            with partial.open("wb") as stream:
+            partial.unlink(missing_ok=True)  # In another's folder it may be a link.
+            with partial.open("xb") as stream:
                 stream.write(data)
                 stream.flush()
                 os.fsync(stream.fileno())

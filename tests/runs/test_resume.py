@@ -104,7 +104,7 @@ def test_episodes_that_cannot_be_played_again_are_started_anew_with_one_warning(
     store = RunFolder.open(tmp_path).snapshots
     with Trainer(config) as trainer:
         with pytest.warns(corral.CorralWarning, match="new episodes") as caught:
-            Saver(store, trainer, store.open())
+            Saver(store, trainer, store.open("last"))
         assert len(caught) == 1
         trainer.learn(trainer.collect())
         assert (

@@ -18,6 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from corral.report import statistics
+from corral.report.results import luck_key
 from corral.report.statistics import number
 from corral.terminal import printable
 from corral.training.standing import Run
@@ -93,7 +94,8 @@ class Display:
             for name, key in ((run.rank_by, f"eval_info/{run.rank_by}"), ("return", "eval_return_mean")):
                 if key in then.metrics:
                     label = f"evaluation {name} at step {then.step:,}"
-                    texts[label] = _summary(then, then.metrics[key], in_full)
+                    luck = np.fmax.reduce(then.metrics.get(luck_key(key), [np.nan]))
+                    texts[label] = _summary(then, then.metrics[key], in_full, luck)
         texts[_ranking(run)] = _summary(run, np.array(run.scores), in_full)
         if not _is_self_play(run):  # What one side wins the other loses.
             texts["recent return"] = _summary(run, np.array(run.returns), in_full)
@@ -125,23 +127,21 @@ def _flags_for_scoring(run: Run) -> str:
     return " --member all" if _has_seeds(run) else ""
 
 
-def _summary(run: Run, values: np.ndarray, in_full: bool) -> str:
+def _summary(run: Run, values: np.ndarray, in_full: bool, luck: float = 0.0) -> str:
+    """`luck` is that of any episodes which the seeds shared."""
     if not _has_seeds(run):
         value = values[run.best_member]
         whose = f" (member {run.best_member}, chosen)" if len(values) > 1 else ""
         return number(value) + whose if math.isfinite(value) else ""
-    known = values[np.isfinite(values)]
-    if len(known) < 2:
-        return f"{number(known[0])}, of 1 of {len(values)} seeds" if len(known) else ""
-    parts = [f"mean {statistics.mean(known)}"]
-    if len(known) >= statistics.FEWEST_TRIMMED:
-        parts.append(f"{'interquartile mean' if in_full else 'IQM'} {statistics.interquartile_mean(known)}")
-    if len(known) < len(values):
-        parts.append(f"over {len(known)} of {len(values)} seeds")
-    elif in_full:
-        parts.append(f"over {len(known)} seeds")
-    summary = ", ".join(parts)
-    return f"{summary} with 95% intervals" if in_full else summary
+    if missing := np.count_nonzero(~np.isfinite(values)):
+        return f"{missing} of {len(values)} seeds without a score" if missing < len(values) else ""
+    parts = [f"mean {statistics.mean(values, luck)}"]
+    if len(values) >= statistics.FEWEST_TRIMMED:
+        name = "interquartile mean" if in_full else "IQM"
+        parts.append(f"{name} {statistics.interquartile_mean(values, luck)}")
+    if in_full:
+        parts.append(f"over {len(values)} seeds" + (" with 95% intervals" if math.isfinite(luck) else ""))
+    return ", ".join(parts)
 
 
 def _panel(run: Run, summaries: list[tuple[str, str]]) -> Group:
@@ -173,9 +173,11 @@ def _members_shown(run: Run) -> list[int]:
 def _position(run: Run) -> str:
     if run.step >= run.steps:  # The last fragment may have gone past them.
         return f"100% {run.step:,} steps"
+    position = f"{100 * run.step // run.steps:3}% {run.step:,} / {run.steps:,} steps"
+    if not run.steps_per_s:  # A resumed run is making up a row.
+        return position
     left_s = (run.steps - run.step) * len(run.returns) / run.steps_per_s
-    percent = 100 * run.step // run.steps
-    return f"{percent:3}% {run.step:,} / {run.steps:,} steps, {_duration(left_s)} left"
+    return f"{position}, {_duration(left_s)} left"
 
 
 def _speed(run: Run) -> str:

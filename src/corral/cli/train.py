@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--help-all", nargs="?", metavar="TOPIC", action=topics.FullHelp, help="Explain the other settings."
     )
+    flags.add_trust(parser)
     others = [key for key in Config.fields_by_key() if key not in ("env", *_FIRST)]
     flags.add_settings(parser, others, hidden=True)
 
@@ -56,6 +57,6 @@ def run(arguments: argparse.Namespace) -> int:
     from corral.training.loop import train
 
     with Display() as display:
-        result = train(config, display.show)
+        result = train(config, display.show, trust=arguments.trust)
     display.conclude(result)
     return 0

@@ -17,7 +17,7 @@ from corral.runs.folder import SPREAD_RECORD, FolderInUse, RunFolder
 
 _EARLIER_TRY = re.compile(r"failed-start-\d+")
 _MADE_BY_A_START = re.compile(
-    r"logs|lock|incidents|events\.jsonl|config\.toml|run\.json|\..*\.partial"
+    r"logs|lock|snapshots|incidents|events\.jsonl|config\.toml|run\.json|\..*\.partial"
     r"|spread\.json|workspace|group-\d+(\.toml)?"
 )
 
@@ -105,7 +105,7 @@ def _holds_failed_start(path: Path) -> bool:
     has_nothing_else = all(_MADE_BY_A_START.fullmatch(entry.name) for entry in _entries(path))
     runs = [path, *filter(Path.is_dir, path.glob("group-*"))]
     return has_nothing_else and not any(
-        RunFolder(run).has_started or (run / "snapshots").exists() for run in runs
+        run.has_started or run.snapshots.oldest_first() for run in map(RunFolder, runs)
     )
 
 

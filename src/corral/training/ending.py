@@ -5,19 +5,26 @@ import shlex
 from typing import Self
 
 from corral.config.algorithms import ReplayConfig
-from corral.errors import ConfigError, SnapshotError, warn
-from corral.interrupts import SecondInterrupt, Stop
+from corral.errors import ConfigError, CorralError, SnapshotError, warn
+from corral.interrupts import Interrupts, SecondInterrupt, Stop, time_limit
+from corral.runs.choice import Choice
 from corral.runs.folder import RunFolder
+from corral.training.play_off import play_off
 from corral.training.saving import Saver
 from corral.training.trainer import Trainer
 
 _MOST_CHARACTERS_LOGGED = 2000
+_HURRIED_PLAY_OFF_S = 3.0
+"""How long a run that is stopped by a signal or an error may take to choose its policy, once it is saved."""
 
 
 class Ending:
     """Enter it around the loop."""
 
-    def __init__(self, folder: RunFolder, trainer: Trainer, saver: Saver) -> None:
+    def __init__(self, folder: RunFolder, trainer: Trainer, saver: Saver, interrupts: Interrupts) -> None:
+        self.choice: Choice | None = None
+        """The outcome of the play-off, if one was held."""
+        self._interrupts = interrupts
         self._folder = folder
         self._trainer = trainer
         self._saver = saver
@@ -44,6 +51,7 @@ class Ending:
     def __exit__(self, _kind: object, reason: BaseException | None, _traceback: object) -> None:
         if reason is None:
             self.conclude()
+            self._choose_policies(self._interrupts.interruptible())
             return
         if self._folder.is_deleted:
             reason.add_note(f"{self._folder.path} was deleted while the run went on, so nothing is saved.")
@@ -51,8 +59,43 @@ class Ending:
         if self._is_logged:  # The error is from the user's code after the loop.
             if self._saver.is_revised:
                 self._save(reason)
+        else:
+            self._log_stop(reason, self._save(reason))
+        if not isinstance(reason, SecondInterrupt):
+            with contextlib.suppress(KeyboardInterrupt):
+                self._choose_policies(time_limit(_HURRIED_PLAY_OFF_S))
+
+    def _choose_policies(self, limit: contextlib.AbstractContextManager[None]) -> None:
+        """Hold a play-off, if a member's training score has fallen clearly. Without one, the newest policy stands."""
+        trainer, candidates = self._trainer, self._saver.candidates
+        rivals = candidates.rivals() if self._may_save() else {}
+        if not (rivals and self._saver.awaits_choice):
             return
-        saved = self._save(reason)
+        cause = "its envs have stopped"
+        try:
+            if not trainer.source.pool.closed:
+                cause = "the run had to stop quickly"
+                with limit:
+                    self.choice = play_off(trainer, rivals, candidates.lowest)
+                self._saver.add_choice(self.choice)
+        except CorralError as error:
+            self.choice, cause = None, f"of an error: {error}"
+        finally:
+            if self.choice is None:
+                member = min(rivals)
+                warn(
+                    f"The training score of member {member} has fallen since step {rivals[member][0].step:,}. "
+                    f"Its newest policy is handed over untested, because {cause.rstrip('.')}. "
+                    "For an earlier one, use --snapshot best."
+                )
+        for member, (step, why) in self.choice.earlier.items() if self.choice else ():
+            self._folder.record_event("chosen", trainer.step, member=member, policy_step=step, reason=why)
+            whose = f"For member {member}, load" if trainer.config.population > 1 else "Load"
+            warn(
+                f"{why} {whose}, eval, export and init take the earlier one. --snapshot last gives the newest."
+            )
+
+    def _log_stop(self, reason: BaseException, saved: bool) -> None:
         cause = reason.name if isinstance(reason, Stop | SecondInterrupt) else type(reason).__name__
         message = str(reason)[:_MOST_CHARACTERS_LOGGED]
         with contextlib.suppress(SnapshotError):  # A full disk must not hide the reason.
@@ -67,20 +110,24 @@ class Ending:
             )
 
     def _may_save(self) -> bool:
-        return self._trainer.config.snapshot_mode != "none" and self._trainer.population.is_whole
+        return self._saver.is_on and self._trainer.population.is_whole
 
     def _save(self, reason: BaseException) -> bool:
         """Returns whether it did, and adds to `reason` what the user can do next."""
         trainer = self._trainer
-        if not self._may_save() or isinstance(reason, SecondInterrupt):
+        if isinstance(reason, SecondInterrupt):
+            return False
+        has_diverged = trainer.learner.diverged().all()
+        if has_diverged or not self._may_save():
+            with contextlib.suppress(SnapshotError, RuntimeError):  # The error in hand is the one to report.
+                self._saver.save_best()
+            if has_diverged and self._saver.is_on:
+                reason.add_note(self._folder.snapshots.advice_after_divergence())
             return False
         if isinstance(reason, ConfigError) and trainer.step == 0:  # A resumed run would be refused again.
             reason.add_note(
                 f"Nothing was learned. For another try, remove {self._folder.path} or choose another out."
             )
-            return False
-        if trainer.learner.diverged().all():
-            reason.add_note(self._folder.snapshots.advice_after_divergence())
             return False
         try:
             self._saver.save_now()

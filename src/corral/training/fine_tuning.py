@@ -11,13 +11,15 @@ from corral.config.networks import ENCODERS
 from corral.errors import ConfigError, CorralWarning
 from corral.learning.learner import Learner
 from corral.policy.architecture import Architecture
+from corral.policy.normaliser import IS_SCALED
 from corral.policy.parameters import Shapes
 from corral.policy.spec import OWN_CODE, PolicySpec
 from corral.policy.trained import REWARD_SCALE, STATISTICS, Trained
 from corral.runs.folder import RunFolder
+from corral.runs.trust import require_for_policy
 
 
-def starting_agent(config: Config) -> tuple[Config, Trained | None]:
+def starting_agent(config: Config, trust: bool) -> tuple[Config, Trained | None]:
     """The agent that `init` names, and the config with that choice spelt out."""
     if config.init is None:
         return config, None
@@ -26,6 +28,8 @@ def starting_agent(config: Config) -> tuple[Config, Trained | None]:
     try:
         run = RunFolder.open(config.init)
         saved = run.snapshots.open(config.init_snapshot)
+        code = {role: getattr(config, role) for role in ("encoder", "actor", "critic", "algo")}
+        require_for_policy(run, saved, trust, **code)
         member = run.chosen_member(saved, config.init_member)
     except ConfigError as error:
         raise ConfigError(f"Cannot start from init. {error}") from None
@@ -36,10 +40,8 @@ def starting_agent(config: Config) -> tuple[Config, Trained | None]:
 def take_over(learner: Learner, agent: Trained) -> None:
     """Give every member the agent's networks and normalisers."""
     new = learner.policy
-    # Code that had no import name can only be the same that this run was given.
-    old = agent.spec.with_code(
-        **{role: getattr(new, role) for role in OWN_CODE if getattr(agent.spec, role) == ""}
-    )
+    # This run's code stands in for the agent's, which may have no import name, or one that is not to be trusted.
+    old = agent.spec.with_code(**{role: getattr(new, role) for role in OWN_CODE})
     old_parts = Architecture(old).parts
     agent.require_size(old_parts.size)
     old_columns = {name: columns for name, _, columns in old_parts.tensors()}
@@ -56,22 +58,25 @@ def take_over(learner: Learner, agent: Trained) -> None:
         for name, array in agent.state.items()
         if name.startswith(STATISTICS) and name in learner.state
     }
-    if not getattr(learner.config.algorithm, "normalise_rewards", False):
+    if not _scales_rewards(learner):
         statistics = {name: array for name, array in statistics.items() if not name.startswith("return.")}
     learner.start_from({"parameters": parameters[None], **statistics})
     _warn_of_another_reward_scale(agent, learner)
 
 
+def _scales_rewards(learner: Learner) -> bool:
+    algorithm = learner.config.algorithm
+    return getattr(algorithm, "normalise_rewards", False) or getattr(algorithm, "scales_rewards", False)
+
+
 def _warn_of_another_reward_scale(agent: Trained, learner: Learner) -> None:
     normalised = "return.count" in agent.state
-    normalises = "return.count" in learner.state and getattr(
-        learner.config.algorithm, "normalise_rewards", False
-    )
+    normalises = "return.count" in learner.state and _scales_rewards(learner)
     has_same_factor = np.allclose(learner.state.get(REWARD_SCALE, 1.0), agent.state.get(REWARD_SCALE, 1.0))
     if normalised != normalises or not has_same_factor:
         warnings.warn(
             "init learned from rewards on another scale, so its critic's values are wrong until it has learned "
-            "again. To keep them, give this run the same normalise_rewards or reward_scale.",
+            "again. To keep them, give this run the same normalise_rewards, reward_scale or huber_delta.",
             CorralWarning,
             stacklevel=2,
         )
@@ -126,9 +131,15 @@ def _require_same_meaning(old: PolicySpec, new: PolicySpec) -> None:
 
 
 def _require_same_normalisation(agent: Trained, learner: Learner) -> None:
-    normalised = "observation.mean" in agent.state
-    if normalised != ("observation.mean" in learner.state):
-        raise ConfigError(
-            f"init was trained on {'normalised' if normalised else 'raw'} observations. "
-            f"Turn {learner.config.algorithm.prefix}normalise_observations {'on' if normalised else 'off'}."
-        )
+    """A run that normalises only chosen features takes over the choice, and from a raw agent that is none."""
+    setting = f"{learner.config.algorithm.prefix}normalise_observations"
+    chooses = IS_SCALED in learner.state
+    normalises_all = "observation.mean" in learner.state and not chooses
+    if IS_SCALED in agent.state:
+        fits, trained_on, fix = chooses, "partly normalised", f"Leave {setting} out"
+    elif "observation.mean" in agent.state:
+        fits, trained_on, fix = normalises_all, "normalised", f"Turn {setting} on"
+    else:
+        fits, trained_on, fix = not normalises_all, "raw", f"Turn {setting} off"
+    if not fits:
+        raise ConfigError(f"init was trained on {trained_on} observations. {fix}.")

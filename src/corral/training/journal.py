@@ -11,10 +11,11 @@ from corral.errors import ConfigError, CorralError, CorralWarning
 from corral.learning.learner import Metrics
 from corral.runs.folder import RunFolder
 from corral.runs.metrics import MetricsLog, Row, last_rows
+from corral.training.advance import Advance
 from corral.training.snapshotting import members_are_seeds
 from corral.training.standing import RowOfMetrics, Run
 from corral.training.trackers.sending import Trackers
-from corral.training.trainer import Trainer, Update
+from corral.training.trainer import Trainer
 
 
 class _Clocks(NamedTuple):
@@ -41,14 +42,21 @@ class Journal:
         self._of_evaluation: Metrics = {}
         self._of_user: Metrics = {}
         """What was logged while there was no row to join."""
-        self._own_names = {"step", "member", "eval_return_mean", "eval_length_mean"}
+        self._own_names = {
+            "step",
+            "member",
+            "eval_return_mean",
+            "eval_length_mean",
+            "eval_non_finite",
+            "eval_crashed",
+        }
 
     @property
     def has_row(self) -> bool:
         """Whether one has been written for the present step."""
         return self._has_written and self._at_last_row.step == self._trainer.step
 
-    def record(self, update: Update) -> None:
+    def record(self, update: Advance) -> None:
         """Write a row if one is due."""
         config = self._trainer.config
         self._of_learner = update.metrics or self._of_learner
@@ -110,14 +118,10 @@ class Journal:
 
     def _write_row(self) -> None:
         population = self._trainer.population
-        scores = population.scores
         now = self._clocks()
-        shared = {"time": time.time(), **self._speeds(self._at_last_row, now)}
-        columns = {name if "/" in name else f"{name}_mean": means for name, means in scores.means().items()}
-        columns["episodes"] = scores.state["episodes"]
-        columns["transitions"] = scores.state["steps"]
-        if scores.state["non_finite"].any():
-            columns["non_finite"] = scores.state["non_finite"]
+        has_trained = now.step > self._at_last_row.step  # A resumed run may begin by making up a row.
+        shared = {"time": time.time(), **(self._speeds(self._at_last_row, now) if has_trained else {})}
+        columns = population.scores.columns()
         columns |= self._of_learner
         columns |= {f"setting/{name}": population.learner.setting(name) for name in sorted(population.varied)}
         columns |= self._of_evaluation

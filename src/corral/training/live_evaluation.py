@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -11,11 +11,11 @@ from corral.algorithms.config import Config
 from corral.config.files import overlay
 from corral.config.settings import checked
 from corral.config.simulators import SimulatorConfig
-from corral.host.envs.infos import UNSCORED
 from corral.interrupts import Interrupts
 from corral.learning.learner import Metrics
 from corral.policy.acting import Weights
 from corral.pool.supervisor import IncidentHandler
+from corral.training.advance import Advance
 from corral.training.evaluator import (
     ENV_OVERRIDES,
     Evaluation,
@@ -25,7 +25,8 @@ from corral.training.evaluator import (
     with_held_out_kwargs,
     with_kwargs_for_all,
 )
-from corral.training.trainer import Trainer, Update
+from corral.training.measures import as_metrics
+from corral.training.trainer import Trainer
 
 
 class LiveEvaluation:
@@ -40,7 +41,7 @@ class LiveEvaluation:
         self._kept: dict[tuple[int, int], Evaluator] = {}
         """That of the latest request, by its episodes and whose envs it has. Building simulators is slow."""
 
-    def if_due(self, update: Update) -> Metrics:
+    def if_due(self, update: Advance) -> Metrics:
         interval = self._config.eval_steps
         if not (self._periodic and interval and update.passes(interval)):
             return {}
@@ -50,13 +51,15 @@ class LiveEvaluation:
         diverged = self._trainer.learner.diverged()
         return {name: np.where(diverged, np.nan, column) for name, column in metrics.items()}
 
-    def on_request(self, episodes: int, member: int, settings: Mapping[str, Any]) -> Evaluation:
+    def on_request(
+        self, episodes: int, member: int, deterministic: bool, settings: Mapping[str, Any]
+    ) -> Evaluation:
         require_overridable(settings, ENV_OVERRIDES)
         episodes = checked_episodes(episodes)
         config = self._config
         if settings:
             with self._open(_overridden(config, settings), [member], episodes) as evaluator:
-                return evaluator.run(self._weights(), self._trainer.step)[0]
+                return evaluator.run(self._weights(), self._trainer.step, deterministic=deterministic)[0]
         envs_differ = config.member_env_kwargs or config.listed_envs
         key = (episodes, member if envs_differ else 0)
         if key not in self._kept:
@@ -65,7 +68,9 @@ class LiveEvaluation:
         evaluator = self._kept.pop(key)  # One that is interrupted in mid-episode is not used again.
         with contextlib.ExitStack() as on_error:
             on_error.enter_context(evaluator)
-            (result,) = evaluator.run(self._weights(), self._trainer.step, players=[member])
+            (result,) = evaluator.run(
+                self._weights(), self._trainer.step, players=[member], deterministic=deterministic
+            )
             on_error.pop_all()
         self._kept[key] = evaluator
         return result
@@ -89,16 +94,6 @@ class LiveEvaluation:
     def _close_kept(self) -> None:
         while self._kept:
             self._kept.popitem()[1].close()
-
-
-def as_metrics(evaluations: Sequence[Evaluation]) -> Metrics:
-    metrics = {
-        "eval_return_mean": np.array([one.mean_return for one in evaluations]),
-        "eval_length_mean": np.array([one.mean_length for one in evaluations]),
-    }
-    for key in sorted({key for one in evaluations for key in one.info} - {UNSCORED}):
-        metrics[f"eval_info/{key}"] = np.array([one.info.get(key, np.nan) for one in evaluations])
-    return metrics
 
 
 def _overridden(config: Config, settings: Mapping[str, Any]) -> Config:

@@ -1,6 +1,7 @@
 """`Training`: the one loop, for every algorithm, which the user can steer. `train` and `resume` run it to its end."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from corral.pool.incident import Incident
 from corral.pool.supervisor import warn_of_incident
 from corral.terminal import forgiving_output
 from corral.training import resuming, steering
+from corral.training.advance import Advance
 from corral.training.assumptions import assumptions
 from corral.training.cautions import Cautions
 from corral.training.ending import Ending
@@ -29,7 +31,7 @@ from corral.training.opening import Beginning, begin_again, begin_new
 from corral.training.saving import Saver
 from corral.training.standing import Run
 from corral.training.trackers.sending import Trackers, require_clients
-from corral.training.trainer import Observer, Trainer, Update
+from corral.training.trainer import Observer, Trainer
 from corral.training.videos import Videos
 
 OnProgress = Callable[[Run], None] | None
@@ -44,22 +46,26 @@ class Training:
     state: dict[str, Any]
     """The user's own data. Snapshots keep it, and a resumed run has it back."""
     _trainer: Trainer | None = None
+    _last_run: Run | None = None
+    """Where the run stood when its `with` block was left."""
     _stack: contextlib.ExitStack | None = None
     """What is to be closed. It is set only within the `with` block."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, trust: bool = False) -> None:
         if not isinstance(config, Config):
             raise ConfigError(
                 f"Training takes a Config, not {config!r}. Make one with corral.Config(env=...)."
             )
-        self._prepare(functools.partial(begin_new, config))
+        self._prepare(functools.partial(begin_new, config, trust))
 
     @classmethod
-    def resume(cls, folder: str | Path, *, snapshot: str | int | None = None, **settings: Any) -> Self:
+    def resume(
+        cls, folder: str | Path, *, snapshot: str | int | None = None, trust: bool = False, **settings: Any
+    ) -> Self:
         """Go on from a run's newest sound snapshot, or the one given. `settings` may change `steps`, or how it runs."""
         training = cls.__new__(cls)
         training._prepare(
-            functools.partial(begin_again, resuming.open_run(folder, settings), snapshot, settings)
+            functools.partial(begin_again, resuming.open_run(folder, settings), snapshot, settings, trust)
         )
         return training
 
@@ -72,7 +78,8 @@ class Training:
     def run(self) -> Run:
         """Where the run stands."""
         self._entered()
-        return self._journal.standing()
+        run, choice = self._last_run or self._journal.standing(), self._ending.choice
+        return dataclasses.replace(run, best_member=choice.best_member) if choice and choice.earlier else run
 
     def __iter__(self) -> Iterator[Run]:
         self._open()
@@ -119,10 +126,12 @@ class Training:
         weights = learner.weights(trainer.population.fragments)
         return Policy(Trained.of_member(learner.policy, weights, learner.read_state(), member, agent), member)
 
-    def evaluate(self, episodes: int = 10, *, member: int | None = None, **settings: Any) -> Evaluation:
+    def evaluate(
+        self, episodes: int = 10, *, member: int | None = None, deterministic: bool = True, **settings: Any
+    ) -> Evaluation:
         """Score that policy on separate envs, which no `call` reaches. `settings` are those of `corral.evaluate`."""
         self._open()
-        return self._evaluation.on_request(episodes, self._sound_member(member), settings)
+        return self._evaluation.on_request(episodes, self._sound_member(member), deterministic, settings)
 
     def save(self, *, keep: bool = True) -> Path:
         """Write a snapshot now, and return its folder. Unless `keep` is false, newer ones never replace it."""
@@ -152,7 +161,11 @@ class Training:
     def __exit__(self, *error: Any) -> None:
         stack, self._stack = self._stack, None
         assert stack is not None
+        stack.callback(self._note_last_run)
         stack.__exit__(*error)
+
+    def _note_last_run(self) -> None:
+        self._last_run = self._journal.standing()
 
     def _prepare(self, begin: Callable[[Interrupts], contextlib.AbstractContextManager[Beginning]]) -> None:
         self._begin = begin
@@ -172,44 +185,59 @@ class Training:
             require_clients(beginning.config.log_to)
             callbacks = [steering.find_callback(source) for source in beginning.config.callbacks]
             trainer = stack.enter_context(
-                Trainer(beginning.config, folder.logs, on_incident, beginning.start, beginning.auto_took_gpu)
+                Trainer(
+                    beginning.config,
+                    folder.logs,
+                    on_incident,
+                    beginning.start,
+                    beginning.auto_took_gpu,
+                    beginning.was_unmasked,
+                )
             )
             self._trainer = trainer
             cautions = Cautions(trainer)
             self._saver = Saver(folder.snapshots, trainer, beginning.resumed)
             self._evaluation = stack.enter_context(LiveEvaluation(trainer, on_incident, self._interrupts))
-            videos = stack.enter_context(Videos(folder, trainer, on_incident, self._interrupts))
+            self._videos = stack.enter_context(Videos(folder, trainer, on_incident, self._interrupts))
         self.state = from_literal(self._saver.user_state)
         assumed = assumptions(trainer.config, trainer.learner.policy, trainer.source.pool)
         beginning.record(trainer, self._saver, assumed)
         trackers = stack.enter_context(Trackers(folder, trainer.config))  # The run is saved before it waits.
-        self._ending = stack.enter_context(Ending(folder, trainer, self._saver))
+        self._ending = stack.enter_context(Ending(folder, trainer, self._saver, self._interrupts))
         stack.push(self._keep_state_at_exit)
 
         with self._interrupts.interruptible():
             trackers.start()
 
         self._journal = Journal(folder, trainer, assumed, trackers)
-        selector = Selector(trainer.population, trainer.feed, folder.record_event)
-        selector.act()  # A round is still due if the run had ended on it.
-        observers: list[Observer] = [
-            cautions.check,
-            self._evaluate_if_due,
-            self._journal.record,
-            videos.if_due,
-            lambda _: selector.act(),
-        ]
+        self._selector = Selector(trainer.population, trainer.feed, folder.record_event)
+        if not self._saver.unlogged:
+            self._selector.act()  # A round is still due if the run had ended on it.
+        observers: list[Observer] = [self._saver.observations.observe, cautions.check, self._log]
         self._rows = self._train(trainer, observers, callbacks)
 
-    def _evaluate_if_due(self, update: Update) -> None:
-        metrics = self._evaluation.if_due(update)
-        self._journal.add_evaluation(metrics)
-        self._saver.add_evaluation(metrics)
+    def _log(self, update: Advance) -> None:
+        """Evaluate, film, write the row and select, as far as each is due.
+
+        A signal may cut the first two short. Nothing is logged before them, so that a resumed run can do it all again.
+        """
+        self._saver.unlogged = update
+        evaluated = self._evaluation.if_due(update)
+        self._videos.if_due(update)
+        self._saver.unlogged = None
+        self._journal.add_evaluation(evaluated)
+        self._saver.add_evaluation(evaluated)
+        self._journal.record(update)
+        self._selector.act()
 
     def _train(self, trainer: Trainer, observers: list[Observer], callbacks: list[Callable]) -> Iterator[Run]:
-        while trainer.step < trainer.config.steps and not self._is_stopping:
+        while (self._saver.unlogged or trainer.step < trainer.config.steps) and not self._is_stopping:
             self._has_failed = True  # Until the update is through.
-            trainer.advance(observers, self._interrupts)
+            if self._saver.unlogged:
+                self._saver.is_revised = True
+                self._log(self._saver.unlogged)
+            else:
+                trainer.advance(observers, self._interrupts)
             self._has_failed = False
             if self._journal.has_row:
                 run = self._journal.standing()
@@ -217,7 +245,7 @@ class Training:
                     callback(self, run)
                 yield run
                 self._keep_state()
-            self._saver.after_update()
+            self._saver.after_update(self._journal.has_row)
         self._ending.conclude()
 
     @contextlib.contextmanager
@@ -259,7 +287,7 @@ class Training:
         return trainer
 
 
-def train(config: Config, on_progress: OnProgress = None) -> Run:
+def train(config: Config, on_progress: OnProgress = None, *, trust: bool = False) -> Run:
     """Train to `config.steps`, and return where the run ended.
 
     `on_progress` is called once before the first step, and then after every row of metrics.
@@ -268,14 +296,19 @@ def train(config: Config, on_progress: OnProgress = None) -> Run:
         raise ConfigError(
             f"train takes a Config, not {config!r}. Write corral.train(corral.Config(env=...))."
         )
-    return _run_to_end(Training(config), on_progress)
+    return _run_to_end(Training(config, trust=trust), on_progress)
 
 
 def resume(
-    folder: str | Path, *, snapshot: str | int | None = None, on_progress: OnProgress = None, **settings: Any
+    folder: str | Path,
+    *,
+    snapshot: str | int | None = None,
+    on_progress: OnProgress = None,
+    trust: bool = False,
+    **settings: Any,
 ) -> Run:
     """Go on from a run's newest sound snapshot, or the one given. `settings` may change `steps`, or how it runs."""
-    return _run_to_end(Training.resume(folder, snapshot=snapshot, **settings), on_progress)
+    return _run_to_end(Training.resume(folder, snapshot=snapshot, trust=trust, **settings), on_progress)
 
 
 def _run_to_end(training: Training, on_progress: OnProgress) -> Run:
@@ -288,4 +321,4 @@ def _run_to_end(training: Training, on_progress: OnProgress) -> Run:
         report(training.run)
         for run in training:
             report(run)
-        return training.run
+    return training.run

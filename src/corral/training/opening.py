@@ -15,7 +15,9 @@ from corral.interrupts import Interrupts
 from corral.pbt import selector
 from corral.pbt.workspace import Workspace, claim
 from corral.policy.trained import Trained
+from corral.runs import provenance
 from corral.runs.folder import RunFolder
+from corral.runs.rewinding import rewind
 from corral.runs.snapshots import Snapshot
 from corral.runs.starting import new_run
 from corral.training import resuming
@@ -37,14 +39,21 @@ class Beginning:
         """What a resumed run's `auto` chose before."""
         return self.resumed.details.get("auto_took_gpu") if self.resumed else None
 
+    @property
+    def was_unmasked(self) -> bool:
+        """Whether a resumed run has trained without action masks."""
+        return bool(self.resumed and not any(group.masked for group in self.resumed.policy.groups))
+
     def record(self, trainer: Trainer, saver: Saver, assumed: Mapping[str, str]) -> None:
         """Bring the folder to where training starts. The event comes last: until then, a start can be undone."""
+        description = trainer.source.pool.description
         if self.resumed:
+            step, unlogged = self.resumed.step, saver.unlogged
             last_round = dict.fromkeys(selector.EVENTS, trainer.population.changed_at)
-            self.folder.rewind(
-                self.resumed.step, {"incident": math.inf, **last_round}
-            )  # Incidents did happen.
-        self.folder.write_config(trainer.config, assumed)
+            by_kind = {"incident": math.inf, **last_round}  # Incidents did happen.
+            rewind(self.folder, step, unlogged.previous_step if unlogged else step, by_kind)
+            provenance.tell_of_changes(self.folder, description)
+        self.folder.write_config(trainer.config, assumed, description["provenance"])
         saver.save_now()
         self.folder.record_event(
             "resume" if self.resumed else "start",
@@ -56,9 +65,9 @@ class Beginning:
 
 
 @contextlib.contextmanager
-def begin_new(config: Config, interrupts: Interrupts) -> Iterator[Beginning]:
+def begin_new(config: Config, trust: bool, interrupts: Interrupts) -> Iterator[Beginning]:
     with interrupts.interruptible():
-        config, start = starting_agent(config)
+        config, start = starting_agent(config, trust)
     with new_run(config) as folder:
         _warn_of_left_out_arguments(config)
         if not config.workspace:
@@ -76,11 +85,15 @@ def begin_new(config: Config, interrupts: Interrupts) -> Iterator[Beginning]:
 
 @contextlib.contextmanager
 def begin_again(
-    folder: RunFolder, snapshot: str | int | None, changes: Mapping[str, Any], interrupts: Interrupts
+    folder: RunFolder,
+    snapshot: str | int | None,
+    changes: Mapping[str, Any],
+    trust: bool,
+    interrupts: Interrupts,
 ) -> Iterator[Beginning]:
     with folder.locked():
         with interrupts.interruptible():
-            config, saved = resuming.starting_point(folder, snapshot, changes)
+            config, saved = resuming.starting_point(folder, snapshot, changes, trust)
         yield Beginning(folder, config, resumed=saved)
 
 

@@ -18,6 +18,7 @@ from corral.runs import edits
 from corral.runs.folder import RunFolder, group_names
 from corral.runs.snapshots import Snapshot
 from corral.runs.stored_settings import FROM_PYTHON
+from corral.runs.trust import require_for_resuming
 
 
 def open_run(folder: str | Path, changes: Mapping[str, Any]) -> RunFolder:
@@ -34,10 +35,11 @@ def open_run(folder: str | Path, changes: Mapping[str, Any]) -> RunFolder:
 
 
 def starting_point(
-    run: RunFolder, snapshot: str | int | None, changes: Mapping[str, Any]
+    run: RunFolder, snapshot: str | int | None, changes: Mapping[str, Any], trust: bool
 ) -> tuple[Config, Snapshot]:
+    saved = run.snapshots.open("last" if snapshot is None else snapshot, with_chunks=True)
+    require_for_resuming(run, saved, trust, changes)
     config = run.config_with(changes)
-    saved = run.snapshots.open(snapshot, with_chunks=True)
     _require_same_env(run, config, changes)
     edits.require_trainable(run.edits())
     if all(saved.details["diverged"]) and not config.workspace:  # Else other groups can help.
@@ -76,7 +78,8 @@ def _check_steps(config: Config, saved: Snapshot, were_given: bool) -> None:
         message = f"The run is already at step {saved.step:,}. To train further, give a larger steps."
         if were_given and config.steps != planned:
             raise ConfigError(message)
-        warnings.warn(message, CorralWarning, stacklevel=4)
+        if not saved.details.get("unlogged"):
+            warnings.warn(message, CorralWarning, stacklevel=4)
     elif config.steps != planned and getattr(config.algorithm, "learning_rate_schedule", "") == "linear":
         message = f"The learning rate now falls to 0 over {config.steps:,} steps, not {planned:,}."
         warnings.warn(f"{message} Its schedule is stretched to fit.", CorralWarning, stacklevel=4)

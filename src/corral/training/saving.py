@@ -1,25 +1,27 @@
 """Saves a trainer at the ends of epochs, and brings a new one to a saved state."""
 
 import dataclasses
-import math
 import time
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from corral import storage
-from corral.config.literals import to_literal
 from corral.config.settings import suggestion
 from corral.errors import warn
+from corral.learning.candidates import Candidates
 from corral.learning.learner import Metrics
-from corral.learning.population import Lineage
-from corral.runs.snapshots import Snapshot, read_arrays, write_arrays
-from corral.runs.store import SnapshotStore, plan
+from corral.runs.choice import Choice, has_choice, with_choice
+from corral.runs.chunks import Chunks
+from corral.runs.retention import Retention, plan
+from corral.runs.snapshots import Snapshot
+from corral.runs.store import SnapshotStore, details_if_sound, step_in_name
+from corral.runs.trust import signed
 from corral.terminal import printable
-from corral.training.snapshotting import restore, take_snapshot
+from corral.training import observation_sample
+from corral.training.advance import Advance
+from corral.training.best import BestRow, Held
+from corral.training.snapshotting import detached, restore, take_snapshot
 from corral.training.trainer import Trainer
 
 EPOCH_S = 45.0
@@ -32,38 +34,40 @@ class Saver:
         self.user_state: str = details.get("state", "{}")
         """`Training.state` as Python text."""
         self.is_revised = False
-        """Whether the user has changed the run since the last snapshot."""
+        """Whether the run has changed since the last snapshot in another way than by an update."""
+        self.unlogged = Advance.from_record(details.get("unlogged"))
+        """The update in hand, until its evaluation, video and row are made. A resumed run makes those up."""
+        self.candidates = Candidates(trainer.population)
+        self.observations = observation_sample.ObservationSample(trainer)
         self._store = store
         self._trainer = trainer
-        self._replay = trainer.learner.replay
         self._epochs: int = details.get("epochs", 0)
-        config = trainer.config
-        measure = f"{config.best_sign} x {config.best_by}"
-        self._yardstick = config.best_by and f"{measure} with {to_literal(config.eval_env_kwargs)}"
-        """A best score that was measured in another way is no rival."""
-        has_best = details.get("best_return") is not None and details.get("yardstick") == self._yardstick
-        self._best_score = details["best_return"] if has_best else -math.inf
-        self._evaluated: np.ndarray | None = None
-        """[P] what `best_by` names, if the update in hand was evaluated. Higher is better."""
+        self._evaluated: Metrics = {}
         self._has_warned = False
-        self._chunks: list[dict[str, Any]] = list(details.get("chunks", ()))
-        if self._replay:
-            for chunk in self._chunks:
-                self._replay.load(read_arrays(store.chunk_folder / chunk["file"], chunk["crc32"]))
-            self._saved_slots = self._replay.written.copy()
+        self._chunks = Chunks(store, trainer.learner.replay, details.get("chunks", ()))
+        self._retention = Retention(store, self._chunks)
         if resumed:
             restore(trainer, resumed)
-        self._last_step = trainer.step
+            self.observations.arrays = dict(resumed.groups.get(observation_sample.GROUP, {}))
+            if "candidates" in details:
+                self.candidates.restore(details["candidates"], resumed.groups.get("candidates", {}))
+        standing = [path for path in store.listed("best") if step_in_name(path) <= trainer.step][-1:]
+        stored_best = details_if_sound(standing[0]) if standing and store.is_sound(standing[0]) else {}
+        self._best = BestRow(trainer.population, self._hold, stored_best)
+        self._last_step = self.unlogged.previous_step if self.unlogged else trainer.step
         self._due_at = time.monotonic() + EPOCH_S
+
+    @property
+    def is_on(self) -> bool:
+        return self._trainer.config.snapshot_mode != "none"
 
     def add_evaluation(self, metrics: Metrics) -> None:
         """For the update in hand. If it is the best by `best_by`, `after_update` saves it."""
-        config = self._trainer.config
-        name = config.best_by
+        name = self._trainer.config.best_by
         if not (metrics and name):
             return
         if name in metrics:
-            self._evaluated = config.best_sign * metrics[name]
+            self._evaluated = metrics
         elif not self._has_warned:
             self._has_warned = True
             warn(
@@ -71,11 +75,13 @@ class Saver:
                 f"there is no best snapshot.{suggestion(name, metrics)} It has: {printable(', '.join(metrics))}."
             )
 
-    def after_update(self) -> None:
+    def after_update(self, has_row: bool) -> None:
         config, step = self._trainer.config, self._trainer.step
-        if self._evaluated is not None and config.snapshot_mode != "none":
-            self._save(is_wanted=False, is_kept=False)
-        self._evaluated = None
+        if self.is_on and has_row:
+            self._note_row()
+            if config.best_by:
+                self.save_best()
+        self._chunks.protect_marks()
         if config.epoch_steps:
             ends_epoch = step // config.epoch_steps > self._last_step // config.epoch_steps
         else:
@@ -86,74 +92,72 @@ class Saver:
         started = time.monotonic()
         is_wanted, is_kept = plan(config.snapshot_mode, config.snapshot_gap, self._epochs)
         self._epochs += 1
-        if config.snapshot_mode != "none":
-            self._save(is_wanted, is_kept)
+        if is_wanted:
+            self._write_step(is_kept)
+        self.save_best()
         self._due_at = started + max(EPOCH_S, (time.monotonic() - started) / _SAVING_SHARE)
 
     def save_now(self) -> None:
         """For the start and the end of a run, which need not be the end of an epoch."""
-        mode = self._trainer.config.snapshot_mode
-        if mode != "none":
-            self._save(is_wanted=True, is_kept=self._trainer.step > 0 and mode == "all")
+        if self.is_on:
+            self.save_on_request(
+                is_kept=self._trainer.step > 0 and self._trainer.config.snapshot_mode == "all"
+            )
 
     def save_on_request(self, is_kept: bool) -> Path:
-        self._save(is_wanted=True, is_kept=is_kept)
-        return storage.real_path(self._store.by_step()[self._trainer.step])
+        self._note_row()
+        self._best.conclude()
+        path = self._write_step(is_kept)
+        self.save_best()
+        return storage.real_path(path)
 
-    def _save(self, is_wanted: bool, is_kept: bool) -> None:
-        """Even if no snapshot `is_wanted`, the best so far is written."""
-        merits = self._merits()
-        score = np.fmax.reduce(merits)
-        is_best = self._trainer.step > 0 and score > self._best_score
-        if not (is_wanted or is_best):
-            return
-        if is_best:
-            self._best_score = float(score)
-        self._write_chunk()
-        snapshot = take_snapshot(
-            self._trainer,
-            epochs=self._epochs,
-            best_return=self._best_score,
-            yardstick=self._yardstick,
-            kept=is_kept,
-            chunks=self._chunks,
-            state=self.user_state,
-        )
-        if is_wanted:
-            self._store.add("step", snapshot, self.is_revised)
-            self.is_revised = False
-        if is_best:
-            self._store.add(
-                "best", dataclasses.replace(snapshot, best_member=int(np.nanargmax(merits))), True
+    def save_best(self) -> None:
+        """Write the best row so far, if it is still only in memory. That needs nothing of the present state."""
+        if held := self._best.take_winner():
+            snapshot, mark = held
+            chunks = self._chunks.write(snapshot.step, until=mark)
+            self._retention.replace_best(
+                signed(dataclasses.replace(snapshot, details={**snapshot.details, "chunks": chunks}))
             )
-        self._store.drop_unused_chunks(self._chunks)
+            self._chunks.drop_unused()
 
-    def _merits(self) -> np.ndarray:
-        """[P] by what the best snapshot is chosen. NaN for a member that is no candidate now."""
-        population = self._trainer.population
-        if not self._trainer.config.best_by:
-            return population.merits()
-        if self._evaluated is None:
-            return np.full(population.config.population, np.nan)
-        was_replaced = [_was_copied_at(lineage, population.step) for lineage in population.lineages]
-        return np.where(was_replaced, np.nan, self._evaluated)
+    @property
+    def awaits_choice(self) -> bool:
+        """Whether the present step has a snapshot, and no play-off has been held for it."""
+        details = details_if_sound(self._store.folder / f"step-{self._trainer.step}")
+        return bool(details) and not has_choice(details)
 
-    def _write_chunk(self) -> None:
-        replay = self._replay
-        if replay is None or np.array_equal(replay.written, self._saved_slots):
-            return
-        # A run that was rewound passes the same steps again, so a step alone is no unique name.
-        file = self._store.chunk_folder / f"{self._trainer.step}-{uuid.uuid4().hex[:8]}.safetensors"
-        with storage.writing(file):
-            file.parent.mkdir(parents=True, exist_ok=True)
-        checksum = write_arrays(file, replay.slots_since(self._saved_slots))
-        self._saved_slots = replay.written.copy()
-        oldest = replay.written.min() - replay.slots
-        self._chunks = [chunk for chunk in self._chunks if chunk["end"] > oldest]
-        self._chunks.append({"file": file.name, "crc32": checksum, "end": int(replay.written.max())})
+    def add_choice(self, choice: Choice) -> None:
+        """Write the outcome of a play-off into the snapshot of the present step."""
+        saved = self._store.open(self._trainer.step)
+        self._retention.add_step(with_choice(saved, choice), is_revised=True)
 
+    def _note_row(self) -> None:
+        evaluated, self._evaluated = self._evaluated, {}
+        if evaluated:
+            self._best.note_evaluation(evaluated)
+        self._best.note_training()
+        if not self._trainer.config.self_play:  # A rating says nothing of how an earlier policy would do now.
+            self.candidates.note()
 
-def _was_copied_at(lineage: Lineage, step: int) -> bool:
-    """Whether PBT has given the member another's weights at this step, which comes after evaluation."""
-    holders = [(entry["group"], entry["member"]) for entry in lineage]
-    return any(entry["step"] == step and holders[i] != holders[i - 1] for i, entry in enumerate(lineage) if i)
+    def _hold(self) -> Held:
+        return Held(detached(self._snapshot(kept=False)), self._chunks.mark(self._trainer.step))
+
+    def _write_step(self, is_kept: bool) -> Path:
+        record, arrays = self.candidates.stored()
+        snapshot = self._snapshot(
+            kept=is_kept, chunks=self._chunks.write(self._trainer.step), candidates=record
+        )
+        snapshot = dataclasses.replace(snapshot, groups={**snapshot.groups, "candidates": arrays})
+        path = self._retention.add_step(signed(snapshot), self.is_revised)
+        self.is_revised = False
+        self._chunks.drop_unused()
+        return path
+
+    def _snapshot(self, **details: object) -> Snapshot:
+        unlogged = self.unlogged and self.unlogged.to_record()
+        snapshot = take_snapshot(
+            self._trainer, epochs=self._epochs, state=self.user_state, unlogged=unlogged, **details
+        )
+        sample = {observation_sample.GROUP: dict(self.observations.arrays)}
+        return dataclasses.replace(snapshot, groups={**snapshot.groups, **sample})

@@ -1,7 +1,12 @@
 """Turns a trainer into a snapshot, and brings a new trainer to one."""
 
+import dataclasses
+
+import numpy as np
+
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
+from corral.learning.learner import SETTING
 from corral.runs.snapshots import Snapshot
 from corral.training.trainer import Trainer
 
@@ -14,7 +19,7 @@ def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
         best_member=population.best_member(),
         groups={
             "weights": learner.weights(population.fragments),
-            "learner": learner.read_state(),
+            "learner": learner.state_to_save(),
             "scores": population.scores.state,
             "next_weights": feed.early_weights,
             "episodes": feed.position(),
@@ -27,7 +32,7 @@ def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
             "diverged": learner.diverged(),
             "standings": population.merits(),
             "changed_at": population.changed_at,
-            "lineages": population.lineages,
+            "lineages": list(population.lineages),
             "varied": sorted(population.varied),
             "members_are_seeds": members_are_seeds(trainer),
             "auto_took_gpu": trainer.auto_took_gpu,
@@ -36,6 +41,15 @@ def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
             **details,
         },
     )
+
+
+def detached(snapshot: Snapshot) -> Snapshot:
+    """A copy that stays as it is while training goes on."""
+    groups = {
+        group: {name: np.array(array) for name, array in arrays.items()}
+        for group, arrays in snapshot.groups.items()
+    }
+    return dataclasses.replace(snapshot, groups=groups)
 
 
 def members_are_seeds(trainer: Trainer) -> bool:
@@ -53,8 +67,10 @@ def restore(trainer: Trainer, snapshot: Snapshot) -> None:
     population = trainer.population
     groups, details = snapshot.groups, snapshot.details
     snapshot.policy.positions_in(trainer.source.pool.description, goes_on_training=True)
-    _require_same_shapes(groups["learner"], trainer.learner.state)
-    trainer.learner.write_state(groups["learner"])
+    state = trainer.learner.state_from_saved(groups["learner"])
+    _require_same_shapes(state, trainer.learner.state)
+    trainer.learner.write_state(state)
+    _keep_pace_of_schedules(trainer, details["steps"])
     population.scores.state.update(groups["scores"])
     population.fragments = details["fragments"]
     population.changed_at = details.get("changed_at", 0)
@@ -71,6 +87,14 @@ def restore(trainer: Trainer, snapshot: Snapshot) -> None:
         details.get("calls"),
         groups.get("curricula", {}),
     )
+
+
+def _keep_pace_of_schedules(trainer: Trainer, planned_steps: int) -> None:
+    """A run that is made longer must not go back in a schedule, such as that of DQN's exploration."""
+    learner = trainer.learner
+    stretch = max(trainer.config.steps / planned_steps, 1)
+    for name in trainer.config.algorithm.shares_of_run:
+        learner.write_state({SETTING + name: learner.setting(name) / stretch})
 
 
 def _require_same_shapes(saved: Arrays, built: Arrays) -> None:

@@ -13,8 +13,9 @@ from corral.interrupts import Interrupts
 from corral.policy.acting import Weights
 from corral.pool.supervisor import IncidentHandler
 from corral.runs.folder import RunFolder
+from corral.training.advance import Advance
 from corral.training.evaluator import Evaluation, Evaluator, with_held_out_kwargs
-from corral.training.trainer import Trainer, Update
+from corral.training.trainer import Trainer
 
 Opened = TypeVar("Opened", bound=Evaluator)
 
@@ -64,7 +65,7 @@ class Videos:
         """The member whose envs the evaluator has."""
         self._evaluator = self._open(0) if self._config.video_steps else None
 
-    def if_due(self, update: Update) -> None:
+    def if_due(self, update: Advance) -> None:
         interval, population = self._config.video_steps, self._trainer.population
         if not (self._evaluator and interval and update.passes(interval)):
             return
@@ -78,6 +79,9 @@ class Videos:
                 file.parent.mkdir(exist_ok=True)
                 weights = population.learner.weights(population.fragments)
                 (episode,) = record(self._evaluator_for(member), file, weights, update.step, [member])
+        except KeyboardInterrupt:
+            file.unlink(missing_ok=True)
+            raise
         except (CorralError, OSError, RuntimeError, ValueError) as problem:
             self._close()
             with contextlib.suppress(OSError):
@@ -104,7 +108,9 @@ class Videos:
         topics = self._trainer.source.pool.warned_topics
         return open_for_video(
             self._config,
-            lambda config: Evaluator(config, policy, [member], 1, self._on_incident, warned_topics=topics),
+            lambda config: Evaluator(
+                config, policy, [member], 1, self._on_incident, warned_topics=topics, every_task=False
+            ),
         )
 
     def _close(self) -> None:
