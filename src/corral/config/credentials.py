@@ -46,7 +46,7 @@ _SHORTEST_DISTINCT = 8
 
 def note(value: Any) -> list[Any]:
     """The secrets in a value, longest first. From now on they are hidden in all that this process shows."""
-    found = []
+    found: list[Any] = []
     with contextlib.suppress(RecursionError):
         found += _secrets_in(value, "")
     for secret in found:

@@ -54,8 +54,8 @@ class _Finder:
 def _in_marked_folder(name: str) -> ModuleSpec | None:
     """The module, if it is a marked folder that has it first."""
     spec = PathFinder.find_spec(name, search_path())
-    places = [*(spec.submodule_search_locations or [spec.origin])] if spec else []
-    return spec if any(marker(Path(str(place)).parent) in sys.path for place in places) else None
+    places = [*(spec.submodule_search_locations or [str(spec.origin)])] if spec else []
+    return spec if any(marker(Path(place).parent) in sys.path for place in places) else None
 
 
 def _importing_package() -> str:

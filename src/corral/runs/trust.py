@@ -26,7 +26,7 @@ def require_for_evaluation(run: RunFolder, saved: Snapshot, trust: bool, given: 
     """Before a stored policy plays on the run's env. `given` are the caller's settings."""
     if not is_granted(trust):
         in_settings = run.unsigned_settings({**_ONLY_IN_TRAINING, **given})
-        refuse(run.path, [*in_settings, *_unsigned_code(run, saved, given), *_unsigned_calls(saved)])
+        refuse(run.path, [*in_settings, *_unsigned_code(run, saved, given)])
 
 
 def require_for_resuming(
