@@ -26,6 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
         result = resume(
             arguments.folder,
             snapshot=arguments.snapshot,
+            trust=arguments.trust,
             on_progress=display.show,
             **flags.given_settings(arguments),
         )

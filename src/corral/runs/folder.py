@@ -139,20 +139,6 @@ class RunFolder:
             self._first_path = self.path
             self._anchor = None
 
-    def rewind(self, step: int, by_kind: Mapping[str, float]) -> None:
-        """Drop what was logged after `step`, or for some kinds of event after a step of their own."""
-
-        def stays(record: Mapping[str, Any]) -> bool:
-            is_note = not storage.is_number(record.get("step"))  # Someone added it by hand.
-            return is_note or record["step"] <= by_kind.get(str(record.get("event")), step)
-
-        self.snapshots.rewind(step)
-        for name in ("metrics.jsonl", "events.jsonl"):
-            kept = filter(stays, storage.read_lines(Path(self, name)))
-            storage.write_atomically(
-                Path(self, name), "".join(storage.to_json(one) + "\n" for one in kept).encode()
-            )
-
     def write_config(
         self,
         config: Config,
