@@ -17,24 +17,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--agent", metavar="NAME", help="In a game with several policies: whose to write.")
     parser.add_argument("--float32", action="store_true", help="For ONNX: take every input as float32.")
+    flags.add_trust(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from corral import storage
     from corral.errors import ConfigError
     from corral.pbt.schedule import export_schedule
+    from corral.policy.trained import Trained
+    from corral.runs import choice
     from corral.runs.folder import RunFolder
+    from corral.runs.trust import require_for_policy
     from corral.terminal import printable
-    from corral.training.evaluation import load
+    from corral.training.observation_sample import seen_by
 
     file = storage.output_file(arguments.file, ".onnx", ".pt", ".toml")
     if arguments.float32 and file.suffix != ".onnx":
         raise ConfigError("--float32 is for FILE.onnx. TorchScript takes any dtype as it is.")
+    folder = RunFolder.open(arguments.folder)
+    snapshot = folder.snapshots.open(arguments.snapshot)
+    member = folder.chosen_member(snapshot, arguments.member)
     if file.suffix == ".toml":
-        folder = RunFolder.open(arguments.folder)
-        snapshot = folder.snapshots.open(arguments.snapshot)
-        member = folder.chosen_member(snapshot, arguments.member)
-        changes = export_schedule(folder, snapshot, member, file) - 1
+        changes = export_schedule(folder, snapshot, member, file, arguments.trust) - 1
         print(
             printable(
                 f"Wrote the schedule of member {member} to {file}. Its settings change {changes} times."
@@ -43,15 +47,19 @@ def run(arguments: argparse.Namespace) -> int:
         print(printable(f"To train one agent on it: corral train --config {shlex.quote(str(file))}"))
         return 0
 
+    require_for_policy(folder, snapshot, arguments.trust)
     from corral.policy.torch.export import export_onnx, export_torchscript
 
-    policy = load(
-        arguments.folder, member=arguments.member, snapshot=arguments.snapshot, agent=arguments.agent
-    )
-    error = (
-        export_torchscript(policy, file)
-        if file.suffix == ".pt"
-        else export_onnx(policy, file, arguments.float32)
-    )
-    print(printable(f"Wrote member {policy.member} to {file}. It agrees with corral.load to {error:.1e}."))
+    weights, state = snapshot.groups["weights"], snapshot.groups["learner"]
+    trained = Trained.of_member(snapshot.policy, weights, state, member, arguments.agent)
+    seen = seen_by(snapshot, arguments.agent)
+    if file.suffix == ".pt":
+        agreement = export_torchscript(trained, file, seen)
+    else:
+        agreement = export_onnx(trained, file, seen, arguments.float32)
+    print(printable(f"Wrote member {member} at step {choice.step_of(snapshot, member):,} to {file}."))
+    if reason := choice.reason(snapshot, member):
+        print(printable(reason))
+    real = f"{agreement.real_rows} observations that the run saw, and on " if agreement.real_rows else ""
+    print(f"It agrees with corral.load to {agreement.error:.1e}, on {real}made-up observations.")
     return 0

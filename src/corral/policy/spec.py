@@ -1,5 +1,6 @@
 """The shape of a policy, as plain data."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,10 @@ OWN_CODE = ("encoder", "actor", "critic", "algorithm")
 """The fields that may hold the user's code. A snapshot has its import name, or "" if it has none."""
 _NOT_CODE = (None, *ENCODERS)
 _CHOICES = ("n", "nvec", "start")
+
+Fingerprint = Sequence[float]
+"""A few random projections of an array. Unlike a checksum, they survive another machine's rounding."""
+_FINGERPRINT_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +67,8 @@ class PolicySpec:
     """Whether the CNN ends in few features, beside which a critic still notices an action."""
     memory: str = "none"
     memory_size: int = 0
+    constants: Mapping[str, Fingerprint] = field(default_factory=dict)
+    """Of the arrays in the user's networks that are not saved but built again, by names such as `encoder.table`."""
     group: str = ""
     agents: Sequence[str] = ()
     """In a game: the name of the first group, which all the above is about, and the agents that share its policy."""
@@ -121,6 +128,11 @@ class PolicySpec:
         """Whether the actor is Corral's MLP with nothing before it. Only then does acting need no torch."""
         return not self.has_trunk and self.actor is None and self.algorithm is None
 
+    @property
+    def own_code(self) -> list[str]:
+        """The roles in which it has the user's code."""
+        return [role for role in OWN_CODE if getattr(self, role) not in _NOT_CODE]
+
     def with_code(self, **code: Any) -> Self:
         """With the user's code, by role, in the place of its stored names. What the policy does not use is ignored."""
         given = {role: source for role, source in code.items() if source not in _NOT_CODE}
@@ -129,9 +141,16 @@ class PolicySpec:
 
     def require_code_for_acting(self) -> None:
         """Refuse a policy whose encoder, actor or algorithm cannot be imported."""
-        for role in ("encoder", "actor", "algorithm"):
-            if getattr(self, role) not in _NOT_CODE:
+        for role in self.own_code:
+            if role != "critic":
                 find(getattr(self, role), role)
+
+    def require_constants(self, built: Mapping[str, Fingerprint]) -> None:
+        if name := changed_constant(self.constants, built):
+            raise ConfigError(
+                f"This is not the network that was trained: {name} now holds other values. Use the code as it was "
+                "in training. If it draws them when its file is run, seed that draw as it was seeded then."
+            )
 
     def meaning(self) -> dict[str, Any]:
         """What the weights take their inputs and outputs for, beyond their shapes."""
@@ -172,6 +191,15 @@ class PolicySpec:
         paths = [leaf.path for leaf in found]
         positions = [paths.index(leaf.path) if leaf.path in public else None for leaf in trained]
         return [*positions, len(found)] if self.masked else positions
+
+
+def changed_constant(known: Mapping[str, Fingerprint], built: Mapping[str, Fingerprint]) -> str | None:
+    """The name of a constant that both have, with other values."""
+    for name, now in built.items():
+        then = known.get(name, now)
+        if math.dist(then, now) > _FINGERPRINT_TOLERANCE * math.hypot(*then):
+            return name
+    return None
 
 
 def _require_alike(root: str, trained: Sequence[Leaf], found: Sequence[Leaf], outcome: str) -> None:

@@ -1,9 +1,10 @@
 """One member's policy as ONNX or TorchScript, from raw observations to in-bounds actions.
 
-A file is written only if it acts as the `corral.Policy` does.
+For discrete actions it also gives their probabilities. A file is written only if it acts as the `corral.Policy` does.
 """
 
 import contextlib
+import functools
 import io
 import logging
 import warnings
@@ -18,30 +19,23 @@ from torch import Tensor
 from corral import storage
 from corral.errors import ConfigError, CorralError
 from corral.host.data.masks import KEY, MaskForm
-from corral.host.data.spaces import Leaf, assemble, leaves, pick
+from corral.host.data.spaces import Leaf, leaves
 from corral.host.data.tensors import torch_dtype
 from corral.policy.architecture import Architecture
-from corral.policy.loaded import Policy
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.acting import ActingNetwork, env_actions
+from corral.policy.torch.export_check import Agreement, NotExportable, require_agreement, summary
+from corral.policy.torch.export_inputs import Seen, example, mask_leaves, takes_mask
+from corral.policy.torch.freezing import Escape, Watch, first_frozen
 from corral.policy.trained import Trained
 
-_TOLERANCE = 1e-3
-_CHECKED_ROWS = 16
-
-Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
-"""Runs an export on the public leaves, any mask and any memory. Gives the action's leaves and any next memory."""
-
-
-def _mask_leaves(spec: PolicySpec) -> list[int]:
-    """Which of the public leaves make up the mask that the policy goes by."""
-    public = leaves(spec.public_space) if spec.masked else []
-    return [index for index, leaf in enumerate(public) if leaf.path[:1] == (KEY,)]
-
-
-def _takes_mask(spec: PolicySpec) -> bool:
-    """Whether the mask is an input of its own."""
-    return spec.masked and not _mask_leaves(spec)
+_PROBABILITIES = "probabilities"
+_FOR_OWN_CODE = (
+    "An export holds only operations on tensors. In your networks, use torch.where or a mask in place of a branch, "
+    "a loop or a length that depends on the observations or their number, and draw no random numbers. "
+    "If the layers stay the same, you need not train again."
+)
+_FOR_FLOAT32 = "If float32 cannot hold the observations' digits, leave out --float32."
 
 
 def _is_flat_dict(tree_leaves: Sequence[Leaf]) -> bool:
@@ -66,7 +60,7 @@ class _PlainOperations(torch.overrides.TorchFunctionMode):
 
 
 class _Exported(torch.nn.Module):
-    """The whole policy as one module, from a list of raw leaves to the leaves of the actions."""
+    """The whole policy as one module, from a list of raw leaves to what a `Runner` gives."""
 
     def __init__(self, trained: Trained, float32: bool) -> None:
         super().__init__()
@@ -81,7 +75,6 @@ class _Exported(torch.nn.Module):
             self._weights = {name: tensor.float() for name, tensor in self._weights.items()}
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        """As a `Runner`."""
         spec, actions = self._spec, self._actions
         memory = inputs[-1] if spec.memory_width else torch.zeros(inputs[0].shape[0], 0)
         positions = self._network.reader.positions
@@ -104,10 +97,16 @@ class _Exported(torch.nn.Module):
             self._as_leaf(leaf, flat[:, columns], actions.high[columns], is_sound)
             for leaf, columns in zip(actions.leaves, actions.columns, strict=True)
         ]
-        return (*results, next_memory[0]) if spec.memory_width else tuple(results)
+        if spec.memory_width:
+            results.append(next_memory[0])
+        if actions.categories:
+            each = outputs[0, :, : actions.options].split(list(actions.categories), dim=1)
+            probabilities = torch.cat([logits.softmax(dim=1) for logits in each], dim=1)
+            results.append(torch.where(is_sound, probabilities, torch.nan))
+        return tuple(results)
 
     def _mask(self, inputs: list[Tensor]) -> Tensor:
-        parts = _mask_leaves(self._spec) or [len(self._network.reader.positions)]
+        parts = mask_leaves(self._spec) or [len(self._network.reader.positions)]
         return torch.cat([inputs[index].flatten(1) != 0 for index in parts], dim=1)
 
     def _as_leaf(self, leaf: Leaf, values: Tensor, high: np.ndarray, is_sound: Tensor) -> Tensor:
@@ -120,7 +119,10 @@ class _Exported(torch.nn.Module):
 
 
 class _Traced(torch.nn.Module):
-    """Takes a flat Dict observation as a dict, and any other as one argument for each leaf. Gives actions alike."""
+    """Takes a flat Dict observation as a dict, and any other as one argument for each leaf. Gives actions alike.
+
+    `probabilities` is a method of its own, so that a call returns nothing but the action and any memory.
+    """
 
     def __init__(self, trained: Trained) -> None:
         super().__init__()
@@ -129,27 +131,48 @@ class _Traced(torch.nn.Module):
         public = leaves(spec.public_space)
         self._keys = [leaf.path[0] for leaf in public] if _is_flat_dict(public) else []
         self._shapes = [leaf.shape for leaf in public]
-        if _takes_mask(spec):
+        if takes_mask(spec):
             self._shapes.append((spec.actions().options,))
         action = leaves(spec.action_space)
         self._action_keys = [leaf.path[0] for leaf in action] if _is_flat_dict(action) else []
-
-    def arguments(self, arrays: list[np.ndarray]) -> tuple[Any, ...]:
-        return _grouped(self._keys, [torch.from_numpy(array) for array in arrays])
-
-    def arrays(self, results: Any) -> list[np.ndarray]:
-        """What `forward` returned, as a `Runner` gives it."""
-        grouped = results if isinstance(results, tuple) else (results,)
-        return [tensor.numpy() for tensor in _ungrouped(self._action_keys, grouped)]
+        self._has_memory = bool(spec.memory_width)
+        self._has_choices = bool(spec.actions().categories)
 
     def forward(self, *arguments: Any) -> Any:
+        results = self._results(arguments)
+        grouped = _grouped(self._action_keys, results[:-1] if self._has_choices else results)
+        return grouped if len(grouped) > 1 else grouped[0]
+
+    def probabilities(self, *arguments: Any) -> Any:
+        results = self._results(arguments)
+        return (results[-1], results[-2]) if self._has_memory else results[-1]
+
+    def trace(self, arrays: list[np.ndarray]) -> tuple[Any, Escape | None]:
+        """The traced module, and the first place at which it has frozen a value."""
+        tensors = [torch.from_numpy(array) for array in arrays]
+        arguments = _grouped(self._keys, tensors)
+        methods = dict.fromkeys(["forward", _PROBABILITIES] if self._has_choices else ["forward"], arguments)
+        with torch.no_grad(), Watch(tensors) as watch:
+            traced = torch.jit.trace_module(self, methods, check_trace=False, strict=False)
+        return traced, first_frozen(watch.escapes, lambda: self(*arguments), tensors)
+
+    def run(self, traced: Any, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """The traced module as a `Runner`."""
+        arguments = _grouped(self._keys, [torch.from_numpy(array) for array in arrays])
+        results = traced(*arguments)
+        tensors = _ungrouped(self._action_keys, results if isinstance(results, tuple) else (results,))
+        if self._has_choices:
+            probabilities = traced.probabilities(*arguments)
+            tensors.append(probabilities[0] if self._has_memory else probabilities)
+        return [tensor.detach().numpy() for tensor in tensors]
+
+    def _results(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
         inputs = _ungrouped(self._keys, arguments)
         for index, shape in enumerate(self._shapes):
             # A trace checks no shapes, but this product fails on one that `reshape` would bend to fit.
             checked = inputs[index] * torch.ones(shape, dtype=torch.bool)
             inputs[index] = checked.reshape(-1, *shape)
-        results = _grouped(self._action_keys, self.exported(inputs))
-        return results if len(results) > 1 else results[0]
+        return self.exported(inputs)
 
 
 def _grouped(keys: Sequence[str], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -161,105 +184,99 @@ def _ungrouped(keys: Sequence[str], values: Sequence[Any]) -> list[Tensor]:
     return [*(values[0][key] for key in keys), *values[1:]] if keys else list(values)
 
 
-def export_onnx(policy: Policy, file: Path, float32: bool = False) -> float:
-    """Write the policy as ONNX.
-
-    Returns the largest difference from the policy's actions. With `float32`, every input is one.
-    """
+def export_onnx(trained: Trained, file: Path, seen: Seen, float32: bool = False) -> Agreement:
+    """Write the policy as ONNX, checked on the observations that were `seen`. With `float32`, every input is one."""
     try:
         import onnxruntime
         import onnxscript  # noqa: F401  (torch's exporter needs it)
     except ModuleNotFoundError:
         raise ConfigError("Export needs two more packages. Run: pip install onnxscript onnxruntime") from None
-    spec = policy.spec
+    spec = trained.spec
     input_names = _names("observation", leaves(spec.public_space))
     output_names = _names("action", leaves(spec.action_space))
-    if _takes_mask(spec):
+    if takes_mask(spec):
         input_names.append(KEY)
     if spec.memory_width:
         input_names.append("memory")
         output_names.append("next_memory")
+    if spec.actions().categories:
+        output_names.append(_PROBABILITIES)
 
     def as_given(arrays: list[np.ndarray]) -> list[np.ndarray]:
         return [array.astype(np.float32) for array in arrays] if float32 else arrays
 
-    module = _Exported(policy.trained, float32).eval()
+    def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        return session.run(None, dict(zip(input_names, as_given(arrays), strict=True)))
+
+    arrays = example(spec, seen)
+    arguments = ([torch.from_numpy(array) for array in as_given(arrays)],)
     # With no bound, torch 2.6 fixes the size at the example's.
-    batch = torch.export.Dim("batch", max=2**31 - 1)
-    with _quiet():
+    shapes = ([{0: torch.export.Dim("batch", max=2**31 - 1)}] * len(input_names),)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # It would print each error that it also raises.
+    with _refusing("ONNX", spec):
+        module = _Exported(trained, float32).eval()
+        export = functools.partial(
+            torch.export.export, module, arguments, dynamic_shapes=shapes, strict=False
+        )
+        _require_exportable(trained, arrays, export)
         program = torch.onnx.export(
             module,
-            ([torch.from_numpy(array) for array in as_given(_first_inputs(policy, rows=3))],),
+            arguments,
             input_names=input_names,
             output_names=output_names,
-            dynamic_shapes=([{0: batch}] * len(input_names),),
+            dynamic_shapes=shapes,
             dynamo=True,
             optimize=True,
         )
-    assert program is not None
-    model = _without_provenance(program.model_proto)
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    error = _require_agreement(
-        policy, lambda arrays: session.run(None, dict(zip(input_names, as_given(arrays), strict=True)))
-    )
+        assert program is not None
+        model = _without_provenance(program.model_proto)
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        agreement = require_agreement(trained, run, seen, _advice(spec, float32))
     storage.write_atomically(file, model)
-    return error
+    return agreement
 
 
-def export_torchscript(policy: Policy, file: Path) -> float:
-    """Write the policy as TorchScript. Returns the largest difference from the policy's actions."""
-    module = _Traced(policy.trained).eval()
+def export_torchscript(trained: Trained, file: Path, seen: Seen) -> Agreement:
+    """Write the policy as TorchScript, checked on the observations that were `seen`."""
     stream = io.BytesIO()
-    with _quiet(), torch.no_grad():
-        arguments = module.arguments(_first_inputs(policy, rows=3))
-        torch.jit.save(torch.jit.trace(module, arguments, check_trace=False, strict=False), stream)
-        loaded = torch.jit.load(io.BytesIO(stream.getvalue()))
-    error = _require_agreement(policy, lambda arrays: module.arrays(loaded(*module.arguments(arrays))))
+    with _refusing("TorchScript", trained.spec):
+        module = _Traced(trained).eval()
+        traced, frozen = module.trace(example(trained.spec, seen))
+        if frozen:
+            raise _freezes(frozen)
+        torch.jit.save(traced, stream)
+        run = functools.partial(module.run, torch.jit.load(io.BytesIO(stream.getvalue())))
+        agreement = require_agreement(trained, run, seen, _advice(trained.spec))
     storage.write_atomically(file, stream.getvalue())
-    return error
+    return agreement
 
 
-def _first_inputs(policy: Policy, rows: int, seed: int = 0) -> list[np.ndarray]:
-    """Made-up public leaves and any mask, and any memory as it is at an episode's start."""
-    spec, generator = policy.spec, np.random.default_rng(seed)
-    inputs = [_example(leaf, rows, generator) for leaf in leaves(spec.public_space)]
-    if spec.masked:
-        scores = [generator.random((rows, size)) for size in spec.actions().categories]
-        mask = np.concatenate([own >= own.mean(axis=1, keepdims=True) for own in scores], axis=1)
-        if _takes_mask(spec):
-            inputs.append(mask)
-        for index in _mask_leaves(spec):
-            own, mask = np.split(mask, [inputs[index][0].size], axis=1)
-            inputs[index][:] = own.reshape(inputs[index].shape)
-    return [*inputs, np.zeros((rows, spec.memory_width), np.float32)] if spec.memory_width else inputs
+def _require_exportable(trained: Trained, arrays: list[np.ndarray], export: Callable[[], Any]) -> None:
+    """Refuse a value that a trace freezes, unless the `export` can follow it, as it can some uses of `.item()`.
+
+    Left to itself, the ONNX exporter of some versions of torch falls back on a trace.
+    """
+    try:
+        _, frozen = _Traced(trained).eval().trace(arrays)
+    except Exception:  # ONNX holds some things that TorchScript does not, such as `torch.cond`.
+        return
+    if frozen:
+        try:
+            export()
+        except Exception as error:
+            raise _freezes(frozen) from error
 
 
-def _require_agreement(policy: Policy, run: Runner) -> float:
-    """Play two steps, so that the memory is checked too. Returns the largest relative difference of the actions."""
-    spec = policy.spec
-    action_leaves = leaves(spec.action_space)
-    policy.reset()
-    errors = []
-    memory: list[np.ndarray] = []
-    for step in range(2):
-        inputs = _first_inputs(policy, _CHECKED_ROWS, seed=step + 1)
-        if memory:
-            inputs[-1] = memory[0]
-        results = run(inputs)
-        memory = list(results[len(action_leaves) :])
-        remaining = iter(inputs)
-        all_leaves = (None if reading.privileged else next(remaining) for reading in spec.readings)
-        observation = assemble(spec.observation_space, all_leaves)
-        action = policy(observation, mask=next(remaining) if _takes_mask(spec) else None)
-        for leaf, found in zip(action_leaves, results, strict=False):
-            expected = pick(action, leaf.path).astype(float)
-            errors.append(np.max(np.abs(found - expected) / (1 + np.abs(expected))))
-    error = float(np.max(errors))
-    if not error <= _TOLERANCE:
-        raise CorralError(
-            f"The export's actions differ from the policy's by {error:.2g}, so nothing was written."
-        )
-    return error
+def _freezes(escape: Escape) -> NotExportable:
+    return NotExportable(
+        "This line takes a value that depends on the observation out of its tensor, and an export would keep "
+        f"that value for ever:\n  {escape.line}\n{_FOR_OWN_CODE}"
+    )
+
+
+def _advice(spec: PolicySpec, float32: bool = False) -> str:
+    return " ".join([_FOR_FLOAT32] * float32 + [_FOR_OWN_CODE] * bool(spec.own_code))
 
 
 def _without_provenance(model: Any) -> bytes:
@@ -270,22 +287,20 @@ def _without_provenance(model: Any) -> bytes:
     return model.SerializeToString()
 
 
-def _example(leaf: Leaf, rows: int, generator: np.random.Generator) -> np.ndarray:
-    space, shape = leaf.space, (rows, *leaf.shape)
-    if space["kind"] != "Box":
-        return (space.get("start", 0) + generator.integers(2, size=shape)).astype(leaf.dtype)
-    low, high = space["low"].astype(float), space["high"].astype(float)
-    centre = np.clip(0, low, high)
-    values = generator.uniform(np.maximum(low, centre - 255), np.minimum(high, centre + 255), shape)
-    return values.astype(leaf.dtype)
-
-
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter reports its stages, and optional packages that are missing."""
-    logging.disable(logging.WARNING)
+def _refusing(form: str, spec: PolicySpec) -> Iterator[None]:
+    """Keep the exporter quiet, and turn its errors into a few lines. It prints its stages and whole graphs."""
+    logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
             yield
+    except CorralError:
+        raise
+    except Exception as error:
+        raise NotExportable(f"As {form} it fails with {summary(error)}\n{_advice(spec)}") from error
     finally:
         logging.disable(logging.NOTSET)
