@@ -69,7 +69,8 @@ class ExtraLoss:
 
     def _for_one(self, parts: Tensors, fields: Tensors) -> Tensor:
         architecture = self._architecture
-        batch = Batch(fields, architecture.actions, architecture.actor_inputs)
+        copies = {name: field.clone() for name, field in fields.items()}  # The function may work in place.
+        batch = Batch(copies, architecture.actions, architecture.actor_inputs)
         loss = self._function(Networks(architecture, parts, batch), batch)
         if not isinstance(loss, Tensor) or loss.ndim:
             raise ConfigError(

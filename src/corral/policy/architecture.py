@@ -8,10 +8,11 @@ import numpy as np
 from corral import fused
 from corral.policy.distributions import DISTRIBUTIONS
 from corral.policy.parameters import Binder, BoundNetwork, Mlp, Network, Parts, Shapes, bind_fused
-from corral.policy.spec import PolicySpec
+from corral.policy.spec import Fingerprint, PolicySpec
 
 if TYPE_CHECKING:
     from corral.policy.torch.agent import StackedAgent
+    from corral.policy.torch.stacked import StackedModule
     from corral.policy.torch.trunk import Trunk
 
 
@@ -33,7 +34,9 @@ class Architecture:
             return None
         from corral.policy.torch.trunk import Trunk
 
-        return Trunk(self.spec, self.device)
+        trunk = Trunk(self.spec, self.device)
+        self.spec.require_constants(trunk.encoder.constants)
+        return trunk
 
     @property
     def has_log_std(self) -> bool:
@@ -69,7 +72,9 @@ class Architecture:
             return None
         from corral.policy.torch.agent import StackedAgent
 
-        return StackedAgent(self.spec, self.actor_inputs, self.critic_inputs, self.device)
+        agent = StackedAgent(self.spec, self.actor_inputs, self.critic_inputs, self.device)
+        self.spec.require_constants(agent.module.constants)
+        return agent
 
     @functools.cached_property
     def parts(self) -> Parts:
@@ -110,6 +115,25 @@ class Architecture:
         """The parameters that acting needs, beside the trunk's."""
         return slice(0, self.agent.parts.size) if self.agent else self.parts.columns("actor", "log_std")
 
+    @property
+    def constants(self) -> dict[str, Fingerprint]:
+        """As `PolicySpec.constants`, of the networks as they are built here."""
+        modules = map(self.own_module, self.spec.own_code)
+        return {name: fingerprint for module in modules for name, fingerprint in module.constants.items()}
+
+    def own_module(self, role: str) -> "StackedModule":
+        """The user's module in one of the roles of the spec's `own_code`."""
+        if role == "encoder" and self.trunk:
+            return self.trunk.encoder
+        return self.agent.module if self.agent else getattr(self, role)
+
+    def require_rebuildable(self) -> None:
+        """Refuse modules of the user's that would be other networks in a worker, or once they are loaded."""
+        if self.spec.own_code:
+            from corral.policy.torch.rebuilding import require_rebuildable
+
+            require_rebuildable(self.spec, self.constants)
+
     def require_stackable(self, members: int) -> None:
         """Refuse modules of the user's that cannot run for that many members at once."""
         stacked: list[Any] = [self.trunk] if self.trunk and members > 1 else []
@@ -126,7 +150,9 @@ class Architecture:
             return Mlp(sizes, self.spec.activation, self.spec.normalises_layers)
         from corral.policy.torch.networks import OwnNetwork
 
-        return OwnNetwork(role, factory, sizes[0], sizes[-1], self.device)
+        network = OwnNetwork(role, factory, sizes[0], sizes[-1], self.device)
+        self.spec.require_constants(network.constants)
+        return network
 
 
 def quickest_binder() -> Binder:

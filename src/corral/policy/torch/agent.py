@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, distributions, nn
+from torch.utils._pytree import tree_map_only
 
 from corral.errors import ConfigError
 from corral.host.data.tensors import map_leaves
@@ -22,6 +23,7 @@ from corral.policy.torch.networks import Tensors
 from corral.policy.torch.stacked import (
     StackedModule,
     blaming,
+    first_call,
     float_tensors,
     form_of,
     is_traced,
@@ -71,31 +73,32 @@ class StackedAgent:
         self._act_takes_mask = "mask" in inspect.signature(self.algorithm.act).parameters
         build = functools.partial(self._build, critic_observation_size)
         with self.blaming("build"):
-            self._module = StackedModule(build, device)
-        self.template: Any = self._module.template
+            self.module = StackedModule("algorithm", build, device)
+        self.template: Any = self.module.template
         self._has_stacked_layers = False
         self._viewed: tuple[Tensor, Tensors] | None = None
         self.read_in_build: set[str] = set(vars(self.template)["settings"]._read)
         """Settings that are baked into the networks, so that members cannot differ in them."""
 
         networks: dict[str, Shapes] = {}
-        for name, shape in self._module.shapes.items():
+        for name, shape in self.module.shapes.items():
             network, _, rest = name.partition(".")
             networks.setdefault(network, {})[rest] = shape
         self.parts = Parts(networks)
-        self.frozen = self._module.frozen
+        self.frozen = self.module.frozen
         self.trained = [
             network
             for network, shapes in networks.items()
             if any(f"{network}.{name}".rstrip(".") not in self.frozen for name in shapes)
         ]
         """The networks that have anything to learn. Target networks do not."""
+        self.distribution_name()  # For the sake of the template's `first_call`.
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         """One member's flat parameters."""
-        flat = self._module.initial(generator)
-        sizes = [math.prod(shape) for shape in self._module.shapes.values()]
-        pieces = dict(zip(self._module.shapes, np.split(flat, np.cumsum(sizes)[:-1]), strict=True))
+        flat = self.module.initial(generator)
+        sizes = [math.prod(shape) for shape in self.module.shapes.values()]
+        pieces = dict(zip(self.module.shapes, np.split(flat, np.cumsum(sizes)[:-1]), strict=True))
         return np.concatenate([pieces[name] for name, _, _ in self.parts.tensors()])
 
     def tensors(self, networks: Tensors) -> Tensors:
@@ -115,7 +118,9 @@ class StackedAgent:
         """`function(agent, inputs)` for each member, with that member's `tensors` and settings in the agent.
 
         `settings` is [P, settings], and `inputs` a tensor [P, ...] or a dict of them. The result is a tree of such.
+        The function gets copies of both, since it may work in place.
         """
+        settings, inputs = settings.clone(), map_leaves(torch.clone, inputs)
 
         def for_one(own_tensors: Tensors, own_settings: Tensor, own_inputs: Any) -> Any:
             self._put_in(own_tensors, own_settings)
@@ -179,7 +184,7 @@ class StackedAgent:
         self._put_in(
             self.tensors(self.parts.split(flat[None])), torch.tensor([*settings, 0.0], device=self._device)
         )
-        with self.blaming("act"), without_validation(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with self.blaming("act"), without_validation(), torch.no_grad(), first_call(self._device):
             return self._as_outputs(self._act(self.template, zeros(3, self._observation_size)), 3)[0]
 
     @contextlib.contextmanager
@@ -206,21 +211,29 @@ class StackedAgent:
 
     @contextlib.contextmanager
     def masking(self, agent: Any, mask_of: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
-        """For `loss` within `call`: `agent.act` is masked as in acting, for observations whose mask is known."""
-        if not self._spec.masked:
-            yield
-            return
+        """For `loss` within `call`: the agent's `act` and `value` work as they do when Corral calls them.
+
+        They get copies of their arguments, and `act` is masked for observations whose mask is known.
+        """
+
+        def on_copies(method: str, *arguments: Any, **keywords: Any) -> Any:
+            arguments, keywords = tree_map_only(Tensor, torch.clone, (arguments, keywords))
+            return getattr(self.algorithm, method)(agent, *arguments, **keywords)
 
         def act(observation: Tensor, *rest: Any, **keywords: Any) -> Any:
-            given = self.algorithm.act(agent, observation, *rest, **keywords)
+            given = on_copies("act", observation, *rest, **keywords)
             mask = mask_of(observation)
             return given if mask is None else self._masked(given, mask)
 
-        vars(agent)["act"] = act
+        methods: dict[str, Any] = {"act": act}
+        if inspect.isfunction(getattr(self.algorithm, "value", None)):  # It may also be a network's name.
+            methods["value"] = functools.partial(on_copies, "value")
+        vars(agent).update(methods)
         try:
             yield
         finally:
-            del vars(agent)["act"]
+            for name in methods:
+                del vars(agent)[name]
 
     def require_repeatable_acting(self, parameters: Tensor, settings: Tensor, observations: Tensor) -> None:
         """Refuse an `act` that draws random numbers, or answers the same observations differently."""
@@ -287,7 +300,7 @@ class StackedAgent:
     def _put_in(self, tensors: Tensors, settings: Tensor) -> None:
         """Put one member's tensors into the template."""
         for name, tensor in tensors.items():
-            self._module.put_in(name, tensor)
+            self.module.put_in(name, tensor)
         own = dict(zip((*self._spec.member_settings, PROGRESS), settings.unbind(), strict=True))
         vars(self.template)["settings"] = SettingValues({**self._spec.algorithm_settings, **own})
 

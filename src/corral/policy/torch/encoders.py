@@ -60,7 +60,10 @@ class OwnEncoder(nn.Module):
 
     def forward(self, *leaves: Tensor) -> Tensor:
         pairs = zip(leaves, self._are_choices, strict=True)
-        converted = [leaf.long() if is_choice else leaf.float() for leaf, is_choice in pairs]
+        # Copies, since the module may work in place.
+        converted = [
+            leaf.to(torch.int64 if is_choice else torch.float32, copy=True) for leaf, is_choice in pairs
+        ]
         return self.module(spaces.assemble(self._space, iter(converted)))
 
 

@@ -12,7 +12,7 @@ from corral.errors import ConfigError
 from corral.host.data.tensors import sent_to
 from corral.policy.factories import find
 from corral.policy.parameters import BoundNetwork, Mlp, Network
-from corral.policy.torch.stacked import StackedModule, blaming, form_of, unregistered_layers
+from corral.policy.torch.stacked import StackedModule, blaming, first_call, form_of, unregistered_layers
 
 Tensors = dict[str, Tensor]
 
@@ -25,11 +25,12 @@ class OwnNetwork(StackedModule):
     def __init__(self, role: str, factory: Any, inputs: int, outputs: int, device: str) -> None:
         self.inputs = inputs
         self.outputs = outputs
-        self._role = role
         self._device = device
         with blaming(f"The factory {role}(inputs, outputs)"):
-            super().__init__(functools.partial(_built, role, find(factory, role), inputs, outputs), device)
-        with blaming(f"The {role}, given a batch of shape (2, {inputs}),"):
+            super().__init__(
+                role, functools.partial(_built, role, find(factory, role), inputs, outputs), device
+            )
+        with blaming(f"The {role}, given a batch of shape (2, {inputs}),"), first_call(device):
             result = self.template(torch.zeros(2, inputs, device=device))
         if not isinstance(result, Tensor) or result.shape != (2, outputs):
             raise ConfigError(
@@ -37,9 +38,13 @@ class OwnNetwork(StackedModule):
                 f"Return one tensor of shape (batch, {outputs})."
             )
 
+    def __call__(self, parameters: Tensor, *inputs: Tensor) -> Tensor:
+        """The module gets a copy of its input, since it may work in place."""
+        return super().__call__(parameters, *map(torch.clone, inputs))
+
     def require_stackable(self) -> None:
         zeros = functools.partial(torch.zeros, device=self._device)
-        with blaming(f"The {self._role}", members=2):
+        with blaming(f"The {self.role}", members=2):
             self(zeros(2, self.size), zeros(2, 3, self.inputs))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,18 +13,23 @@ from torch import Tensor, nn
 
 from corral.errors import ConfigError
 from corral.policy.parameters import Shapes
+from corral.policy.torch.constants import fingerprints
 
 
 class StackedModule:
     """A torch module as a pure function of flat parameters [P, size].
 
-    The module is only a template, in `eval` mode. Its buffers and frozen parameters are a member's own too.
+    The module is only a template, in `eval` mode. Its floating-point buffers and frozen parameters are a member's
+    own too. All else that it holds is a constant, which members share.
     """
 
-    def __init__(self, build: Callable[[], nn.Module], device: str) -> None:
+    def __init__(self, role: str, build: Callable[[], nn.Module], device: str) -> None:
+        self.role = role
         self._build = build
         # One seed makes whatever stays in the template the same in every process.
-        self.template = self._seeded(0).to(device)
+        template = self._seeded(0)
+        self.constants = fingerprints(template, role)
+        self.template = template.to(device)
         tensors = float_tensors(self.template)
         self.shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self.frozen = {name for name, tensor in tensors.items() if not tensor.requires_grad}
@@ -33,10 +39,13 @@ class StackedModule:
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         """One member's flat parameters, as the module's own constructor makes them."""
-        tensors = float_tensors(self._seeded(int(generator.integers(2**63)))).values()
-        return np.concatenate(
-            [np.zeros(0), *(tensor.detach().float().cpu().numpy().ravel() for tensor in tensors)]
-        )
+        module = self._seeded(int(generator.integers(2**63)))
+        tensors = float_tensors(module)
+        if fingerprints(module, self.role) != self.constants:
+            # Its constants are drawn at random, and a buffer may have been made to go with them.
+            tensors |= {name: buffer for name, buffer in self._seeded(0).named_buffers() if name in tensors}
+        arrays = [tensor.detach().float().cpu().numpy().ravel() for tensor in tensors.values()]
+        return np.concatenate([np.zeros(0), *arrays])
 
     def __call__(self, parameters: Tensor, *inputs: Tensor) -> Tensor:
         """[P, ...] from parameters [P, size] and inputs [P, ...]."""
@@ -60,7 +69,7 @@ class StackedModule:
         return self.template(*inputs)
 
     def _seeded(self, seed: int) -> nn.Module:
-        with seeded(seed):
+        with all_seeded(seed):
             return self._build().eval()
 
 
@@ -115,7 +124,8 @@ def unregistered_layers(module: nn.Module) -> str | None:
             if any(one.requires_grad and id(one) not in registered for one in parameters):
                 return (
                     f"keeps layers in the plain {type(held).__name__} {f'{path}.{name}'.lstrip('.')}, where torch "
-                    "neither trains nor saves them. Use nn.ModuleList, nn.ModuleDict or nn.ParameterList"
+                    "neither trains nor saves them. Use nn.ModuleList, nn.ModuleDict or nn.ParameterList, or call "
+                    "requires_grad_(False) on layers that are to stay as they are built"
                 )
     return None
 
@@ -142,6 +152,25 @@ def seeded(seed: int, device: str = "cpu") -> Iterator[None]:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
         yield
+
+
+@contextlib.contextmanager
+def all_seeded(seed: int, device: str = "cpu") -> Iterator[None]:
+    """As `seeded`, and the same for the global generators of NumPy and Python."""
+    of_numpy, of_python = np.random.get_state(legacy=False), random.getstate()
+    try:
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        with seeded(seed, device):
+            yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
+
+
+def first_call(device: str) -> contextlib.AbstractContextManager[None]:
+    """For a template's first call, in which it may draw the constants whose sizes it did not know before."""
+    return all_seeded(1, device)
 
 
 @contextlib.contextmanager

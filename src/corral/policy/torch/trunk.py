@@ -15,7 +15,14 @@ from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.encoders import build_encoder, is_cpu_bf16, shrink
 from corral.policy.torch.memory import Cell
-from corral.policy.torch.stacked import StackedModule, blaming, form_of, is_traced, unregistered_layers
+from corral.policy.torch.stacked import (
+    StackedModule,
+    blaming,
+    first_call,
+    form_of,
+    is_traced,
+    unregistered_layers,
+)
 
 _SHRUNK_AT_ONCE = 64
 """Bounds the memory that large pictures take as floats."""
@@ -27,23 +34,25 @@ class Trunk:
     def __init__(self, spec: PolicySpec, device: str = "cpu") -> None:
         self._features = spec.features()
         self._device = device
-        self._encoder = StackedModule(functools.partial(build_encoder, spec, self._features), device)
+        self.encoder = StackedModule(
+            "encoder", functools.partial(build_encoder, spec, self._features), device
+        )
         self._encoded_width = self._features.size + (self._encoder_width() if self._features.raw else 0)
         self._cell = (
             None if spec.memory == "none" else Cell(spec.memory, self._encoded_width, spec.memory_size)
         )
         self._parts = Parts(
-            {"encoder": self._encoder.shapes, "memory": self._cell.shapes if self._cell else {}}
+            {"encoder": self.encoder.shapes, "memory": self._cell.shapes if self._cell else {}}
         )
         self.shapes = self._parts.all_shapes()
         self.size = self._parts.size
-        self.frozen = {f"encoder.{name}" for name in self._encoder.frozen}
+        self.frozen = {f"encoder.{name}" for name in self.encoder.frozen}
         self.width = self._encoded_width + (self._cell.units if self._cell else 0)
         """How many inputs the actor gets."""
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         return np.concatenate(
-            [self._encoder.initial(generator), self._cell.initial(generator) if self._cell else []]
+            [self.encoder.initial(generator), self._cell.initial(generator) if self._cell else []]
         )
 
     def pick(self, observations: Any) -> list[Any]:
@@ -62,10 +71,10 @@ class Trunk:
             return features
         own = self._parts.split(parameters)["encoder"] if self._cell else parameters
         if len(own) == 1 or not is_cpu_bf16(own):
-            return torch.cat([self._encoder(own, *raw), features], dim=-1)
+            return torch.cat([self.encoder(own, *raw), features], dim=-1)
         # Stacked convolutions escape the CPU's autocast, and lose the channels-last layout that oneDNN wants.
         by_member = zip(*(tensor.split(1) for tensor in (own, *raw)), strict=True)
-        return torch.cat([torch.cat([self._encoder(*member) for member in by_member]), features], dim=-1)
+        return torch.cat([torch.cat([self.encoder(*member) for member in by_member]), features], dim=-1)
 
     def remember(
         self, parameters: Tensor, encoded: Tensor, memory: Tensor, starts: Tensor
@@ -93,7 +102,7 @@ class Trunk:
 
     def encoders_flaw(self) -> str | None:
         """What is wrong, if the encoder has layers that torch would not train."""
-        return unregistered_layers(self._encoder.template)
+        return unregistered_layers(self.encoder.template)
 
     def require_stackable(self) -> None:
         zeros = functools.partial(torch.zeros, device=self._device)
@@ -108,7 +117,8 @@ class Trunk:
 
     def _encoder_width(self) -> int:
         try:
-            outputs = self._encoder.template(*self.blank((2,)))
+            with first_call(self._device):
+                outputs = self.encoder.template(*self.blank((2,)))
         except (RuntimeError, LookupError, TypeError, AttributeError) as error:
             raise ConfigError(
                 f"The encoder failed on a batch of 2 from the observation space: {error!r}. "

@@ -1,0 +1,128 @@
+"""Tries, at a run's start, whether the user's networks come out the same wherever they are built again."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Mapping
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor
+
+from corral.errors import ConfigError
+from corral.policy.architecture import Architecture
+from corral.policy.spec import Fingerprint, PolicySpec, changed_constant
+from corral.policy.torch.constants import fingerprints
+from corral.policy.torch.export_inputs import within_range
+from corral.policy.torch.stacked import all_seeded, unregistered_layers
+
+_ROWS = 8
+_REBUILDS = 2
+_TIMEOUT_S = 120
+_FIX = (
+    "So the workers and a loaded policy would not have the network that is trained. Draw constants in the "
+    "constructor, from the global generator of torch, NumPy or random, or from one with a fixed seed. "
+    "Or keep them in a floating-point buffer, which is saved."
+)
+
+
+def require_rebuildable(spec: PolicySpec, constants: Mapping[str, Fingerprint]) -> None:
+    """Refuse a network that its saved tensors and its code do not determine. `constants` are the learner's."""
+    first, *others = (Architecture(spec) for _ in range(1 + _REBUILDS))
+    if "encoder" in spec.own_code and (problem := unregistered_layers(first.own_module("encoder").template)):
+        raise ConfigError(f"The encoder {problem}.")
+    for other in others:
+        if name := changed_constant(constants, other.constants):
+            raise ConfigError(f"{name} holds other values each time the network is built. {_FIX}")
+    for role in spec.own_code:
+        _require_same_answers(role, first, others)
+    has_constants = any(map(any, constants.values()))
+    if has_constants and (name := changed_constant(constants, _constants_in_new_process(spec))):
+        raise ConfigError(f"{name} holds other values in each process, as a draw on import does. {_FIX}")
+
+
+def _require_same_answers(role: str, first: Architecture, others: list[Architecture]) -> None:
+    """This also finds what has no fingerprint, such as a plain number or a closure."""
+    module, generator = first.own_module(role), np.random.default_rng(0)
+    initial = (
+        first.agent.initial(generator) if role == "algorithm" and first.agent else module.initial(generator)
+    )
+    # A layer that starts at zero would hide all that comes before it.
+    parameters = torch.tensor(initial + 0.1 * generator.random(len(initial)), dtype=torch.float32)[None]
+    try:
+        rebuilt = [_answer(other, role, parameters.clone(), seed=0) for other in others]
+        answer = _answer(first, role, parameters, seed=0)
+        before = _state(first, role, parameters)
+        _answer(first, role, parameters, seed=1)
+        again = _answer(first, role, parameters, seed=0)
+    except Exception:  # The user's code need not take what its env never gives.
+        return
+    if _are_close(answer, again):
+        if not all(_are_close(answer, other) for other in rebuilt):
+            raise ConfigError(
+                f"The {role} gives other outputs each time it is built, with equal weights. {_FIX}"
+            )
+    elif before != _state(first, role, parameters):  # Else it only draws noise.
+        raise ConfigError(
+            f"The {role} changes itself when it is called, as with a running mean or a counter, so the workers "
+            "and a loaded policy would not have the network that is trained. Keep nothing from one call to the "
+            "next: scale observations by fixed numbers, and to remember earlier steps, set memory."
+        )
+
+
+def _answer(architecture: Architecture, role: str, parameters: Tensor, seed: int) -> Tensor:
+    """The outputs of one of the user's networks, for made-up inputs."""
+    spec, generator = architecture.spec, np.random.default_rng(seed)
+    module = architecture.own_module(role)
+
+    def features(width: int) -> Tensor:
+        return torch.from_numpy(generator.standard_normal((1, _ROWS, width), np.float32))
+
+    with torch.no_grad(), all_seeded(seed):
+        if role == "encoder":
+            leaves = [raw.leaf for raw in architecture.features.raw]
+            arrays = [within_range(leaf, generator.random((1, _ROWS, *leaf.shape)), 1) for leaf in leaves]
+            return module(parameters, *map(torch.from_numpy, arrays))
+        if not (agent := architecture.agent):
+            return module(parameters, features(getattr(architecture, role).inputs))
+        settings = torch.tensor([[*(spec.algorithm_settings[name] for name in spec.member_settings), 0.5]])
+        inputs = (parameters, settings, features(architecture.critic_inputs))
+        values = [agent.values(*inputs)[..., None]] if agent.has_value else []
+        return torch.cat([agent.outputs(*inputs), *values], dim=-1)
+
+
+def _state(architecture: Architecture, role: str, parameters: Tensor) -> list:
+    """Every number that one of the user's networks holds."""
+    template = architecture.own_module(role).template
+    attributes = [value for inner in template.modules() for value in vars(inner).values()]
+    numbers = [value for value in attributes if isinstance(value, int | float | np.number)]
+    return [parameters.numpy().tobytes(), fingerprints(template, role), numbers]
+
+
+def _are_close(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(one, other, rtol=1e-4, atol=1e-6, equal_nan=True)
+
+
+def _constants_in_new_process(spec: PolicySpec) -> Mapping[str, Fingerprint]:
+    """Empty if the networks cannot be built there."""
+    try:
+        finished = subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=cloudpickle.dumps(spec),
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            capture_output=True,
+            check=True,
+            timeout=_TIMEOUT_S,
+        )
+    except (OSError, subprocess.SubprocessError, pickle.PicklingError, TypeError):
+        return {}
+    return json.loads(finished.stdout)
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "w") as result:
+        os.dup2(2, 1)  # The user's code may print.
+        json.dump(Architecture(pickle.load(sys.stdin.buffer)).constants, result)
