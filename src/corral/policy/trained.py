@@ -9,7 +9,7 @@ import numpy as np
 from corral.errors import ConfigError
 from corral.host.data.shared import Arrays
 from corral.policy.acting import Weights
-from corral.policy.normaliser import reward_scale
+from corral.policy.normaliser import reward_scale, without_idle_normaliser
 from corral.policy.seats import own_arrays
 from corral.policy.spec import PolicySpec
 
@@ -42,11 +42,9 @@ class Trained:
         """Copy one member out of a population. In a game, `agent` says which of its policies."""
         group = spec.group_of(agent)
         spec, weights, state = spec.groups[group], own_arrays(weights, group), own_arrays(state, group)
-        return cls(
-            spec,
-            weights={name: array[[member]] for name, array in weights.items() if name != "random"},
-            state={name: array[[member]] for name, array in policy_state(state).items()},
-        )
+        weights = {name: array[[member]] for name, array in weights.items() if name != "random"}
+        state = {name: array[[member]] for name, array in policy_state(state).items()}
+        return cls(spec, *without_idle_normaliser(weights, state))
 
     @property
     def parameters(self) -> np.ndarray:

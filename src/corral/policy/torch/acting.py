@@ -12,7 +12,7 @@ from corral.host.data.shared import Arrays
 from corral.policy.architecture import Architecture
 from corral.policy.distributions import DISTRIBUTIONS, masked
 from corral.policy.features import Features
-from corral.policy.normaliser import normalise
+from corral.policy.normaliser import LIMIT, normalise
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.networks import Padding, Tensors, run
 from corral.policy.torch.trunk import Trunk
@@ -54,7 +54,8 @@ class Reader:
             pieces.append(values.to(dtype))
         inputs = torch.cat(pieces, dim=-1)
         if "mean" in weights:
-            inputs = normalise(inputs, weights["mean"][:, None], weights["scale"][:, None])
+            limit = weights["limit"][:, None] if "limit" in weights else LIMIT
+            inputs = normalise(inputs, weights["mean"][:, None], weights["scale"][:, None], limit)
         if self._trunk is None:
             return inputs, memory
         return self._trunk.step(weights["trunk"], inputs, self._trunk.pick(observations), memory)

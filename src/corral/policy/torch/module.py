@@ -171,7 +171,8 @@ class PolicyModule(nn.Module):
         architecture, stored = self._architecture, self._trained.weights
         features = architecture.features
         width = features.size if for_critic else features.size - features.privileged
-        normaliser = observation_weights(self._statistics(), features.continuous, features.exact_dtype)
+        state = self._trained.state | self._statistics()
+        normaliser = observation_weights(state, features.continuous, features.exact_dtype)
         constants = {name: array[:, :width] for name, array in normaliser.items()}
         if "settings" in stored:
             constants["settings"] = stored["settings"]
