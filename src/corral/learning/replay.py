@@ -260,9 +260,6 @@ class Replay:
             tables[name][newest] = blank
         return span._asdict() | {TABLE + name: rows for name, rows in tables.items()}
 
-    def slots_since(self, written: np.ndarray) -> Arrays:
-        return self.copy_out(self.span(written))
-
     def pieces(self, span: Span) -> Iterator[Arrays]:
         """A span as chunks for `load`, each of a bounded size."""
         for offset in range(0, span.size, self.piece_slots):
