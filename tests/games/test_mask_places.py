@@ -179,6 +179,23 @@ def test_a_batched_games_masks_are_used_wherever_it_gives_them(place, mode, tmp_
     assert_keeps_to_masks(functools.partial(Tables, place=place, mode=mode), tmp_path)
 
 
+@pytest.mark.parametrize("place", ["info", "method of all"])
+def test_a_batched_games_masks_may_be_tensors(place, tmp_path):
+    import torch
+
+    class OnTorch(Tables):
+        def deal(self):
+            observation, info = super().deal()
+            self.legal = torch.as_tensor(self.legal)
+            return torch.as_tensor(observation), dict.fromkeys(info, self.legal)
+
+        def step(self, actions):
+            self.legal = self.legal.numpy()
+            return super().step(actions.numpy())
+
+    assert_keeps_to_masks(functools.partial(OnTorch, place=place), tmp_path)
+
+
 @pytest.mark.filterwarnings("ignore:The simulator has 5 envs")
 def test_the_idle_games_of_a_larger_simulator_are_played_legally_too(tmp_path):
     assert_keeps_to_masks(functools.partial(Tables, place="info", copies=5), tmp_path)
