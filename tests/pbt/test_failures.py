@@ -64,9 +64,10 @@ def batch(num_envs, **kwargs):
     return gymnasium.vector.SyncVectorEnv([lambda: Fails(**kwargs)] * num_envs)
 
 
-def test_a_batched_simulators_crash_is_one_failure_and_not_one_for_each_row(tmp_path):
-    settings = {"num_envs": 8, "steps": 256, "backend": "inline", "ppo": {"fragment_steps": 32}}
-    kwargs = {"cost": 1, "share": 0.03, "fault": "crash"}
+@pytest.mark.parametrize("loop", ["main", "worker"])
+def test_a_batched_simulators_crash_is_one_failure_and_not_one_for_each_row(loop, tmp_path):
+    settings = {"num_envs": 8, "steps": 256, "backend": "inline", "ppo": {"fragment_steps": 4}, "loop": loop}
+    kwargs = {"cost": 1, "share": 0.06, "fault": "crash"}
     run = corral.train(corral.Config(env=batch, env_kwargs=kwargs, out=tmp_path, **settings))
     assert run.metrics["failed_episodes"].tolist() == [run.restarts] != [0]
     assert run.returns == (-2,)

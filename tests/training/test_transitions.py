@@ -77,7 +77,7 @@ def test_replay_holds_only_true_transitions_however_it_wraps(length, fragment_st
 @pytest.mark.parametrize(
     ("fault", "phase", "at"), [("abort", "step", 8), ("hang", "reset", 3), ("exception", "step", 11)]
 )
-def test_no_transition_spans_a_crash_and_the_cut_episode_is_not_scored(where, fault, phase, at, tmp_path):
+def test_no_transition_spans_a_crash_and_the_cut_episode_counts_as_a_failure(where, fault, phase, at, tmp_path):
     failure = {"length": 5, "fault": fault, "phase": phase, "at": at, "marker": str(tmp_path / "failed")}
     settings = {
         "num_envs": 2,
@@ -96,9 +96,10 @@ def test_no_transition_spans_a_crash_and_the_cut_episode_is_not_scored(where, fa
         assert [incident.phase for incident in trainer.source.pool.incidents] == [phase]
     assert len(pairs) == 59
     assert all(after == before + 1 for before, after in pairs)
-    assert set(
-        trainer.population.scores.state["recent.return"][0, : trainer.population.scores.state["episodes"][0]]
-    ) == {5}
+    columns = trainer.population.scores.columns()
+    whole, earned_until_crash = columns["episodes"][0], {8: 2, 3: 4, 11: 0}[at]
+    assert columns["failed_episodes"].tolist() == [1]
+    assert columns["return_mean"][0] == pytest.approx((5 * whole + earned_until_crash) / (whole + 1))
 
 
 def test_a_crash_loop_stops_the_run_with_a_snapshot_and_its_incidents(tmp_path):
