@@ -178,7 +178,8 @@ class Undeclared:
 
     single_observation_space, single_action_space = Sound.observation_space, Sound.action_space
 
-    def __init__(self, num_envs, finals=False, four_values=False):
+    def __init__(self, num_envs, finals=False, four_values=False, length=4):
+        self.length = length
         self.num_envs, self.finals, self.four_values = num_envs, finals, four_values
 
     def reset(self):
@@ -187,8 +188,8 @@ class Undeclared:
 
     def step(self, actions):
         last = self.ages + 1
-        self.ages = last % 4
-        flags = (last[:, 0] == 4, np.zeros(self.num_envs, bool))[: 2 - self.four_values]
+        self.ages = last % self.length
+        flags = (last[:, 0] == self.length, np.zeros(self.num_envs, bool))[: 2 - self.four_values]
         return self.ages, np.ones(self.num_envs), *flags, {"final_obs": last} if self.finals else None
 
 

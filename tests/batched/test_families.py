@@ -123,14 +123,12 @@ def test_isaac_gyms_terrain_levels_survive_a_resume(config, new_isaac_gym):
         assert training.call("levels")[0] == {"by_row": [9, 6]}
 
 
-def test_stable_baselines3_keeps_every_group_where_it_always_could_train_and_says_so(new_isaac_gym):
+def test_stable_baselines3_sees_only_the_groups_that_the_tasks_actor_reads(new_isaac_gym):
     need_module("stable_baselines3", "yaml")
     import corral.sb3
 
-    with pytest.warns(corral.CorralWarning, match=r"Pass groups=\['seen_pose'\]"):
-        envs = corral.sb3.make_vec("isaacgym/Dextreme", 1, backend="inline")
-    with envs:
-        assert set(envs.reset()) == {"seen_pose", "true_pose", "spare"}
+    with corral.sb3.make_vec("isaacgym/Dextreme", 1, backend="inline") as envs:
+        assert set(envs.reset()) == {"seen_pose"}
 
 
 @pytest.fixture

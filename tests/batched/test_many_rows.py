@@ -110,8 +110,8 @@ def test_the_simulators_log_becomes_metrics(loop, tmp_path):
 
 
 @loops
-def test_ranking_members_by_a_number_that_they_all_share_is_pointed_out(loop, tmp_path):
-    with pytest.warns(corral.CorralWarning, match="cannot tell members apart"):
+def test_ranking_members_by_a_number_that_they_all_share_is_refused(loop, tmp_path):
+    with pytest.raises(corral.ConfigError, match="cannot tell members apart"):
         last_metrics(tmp_path, loop=loop, population=2, num_envs=2, steps=16, rank_by="Loss/all")
 
 
@@ -211,11 +211,11 @@ def test_a_run_resumes_when_a_worker_crashed_before_it_told_of_its_curriculum(tm
 
 def test_mistakes_in_a_tasks_defaults_are_named(tmp_path):
     task = {"ppo": {"fragment_steps": 8}, "memory": "gru", "actor_groups": ["aa"], "critic_group": ["b"]}
-    config = corral.Config(
-        env=Grouped, env_kwargs={"task": task}, steps=1, backend="inline", out=tmp_path / "run"
-    )
-    with pytest.warns(corral.CorralWarning, match="to read aa, but the observation's groups are a, b, c"):
-        assert "Corral has no critic_group" in corral.train(config).assumed["defaults"]
+    own = {"env": Grouped, "env_kwargs": {"task": task}, "steps": 1, "backend": "inline"}
+    with pytest.raises(corral.ConfigError, match="to read aa, but the observation's groups are a, b, c"):
+        corral.train(corral.Config(**own, out=tmp_path / "refused"))
+    run = corral.train(corral.Config(**own, read_as={"b": "privileged"}, out=tmp_path / "run"))
+    assert "Corral has no critic_group" in run.assumed["defaults"]
 
 
 def test_small_weights_are_a_hundredth_of_torchs_in_the_last_layer():

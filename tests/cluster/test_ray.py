@@ -130,12 +130,14 @@ def check_sampler():
 
 def check_a_fault_of_two_actors_is_one_warning(folder):
     config = corral.Config(
-        env="faulty_envs:Misfit", backend="ray", workers=2, num_envs=2, steps=768, out=folder / "misfit"
+        env="faulty_envs:NoInfo", backend="ray", workers=2, num_envs=2, steps=768, out=folder / "no-info"
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         corral.train(config)
-    assert [one.category for one in caught if "['part']" in str(one.message)] == [corral.CorralWarning]
+    assert [one.category for one in caught if "None as its info" in str(one.message)] == [
+        corral.CorralWarning
+    ]
 
 
 def check_a_worker_outlasts_interrupts_a_flood_and_a_slow_close(folder):

@@ -36,7 +36,7 @@ def test_a_sound_game_has_no_faults(env, options):
 @pytest.mark.parametrize(
     ("name", "options", "words"),
     [
-        ("Misfit", {"age": 4}, "observation['part']"),
+        ("Misfit", {"age": 3}, "observation['part']"),
         ("BlowsUp", {"env_index": 1}, "not finite"),
         ("FourValues", {}, "four values"),
         ("ThreeValues", {}, "terminated, truncated, info"),
@@ -50,7 +50,7 @@ def test_a_sound_game_has_no_faults(env, options):
         ("Jackpot", {}, "-1e+09"),
         ("OneSided", {}, "one side only"),
         ("WithCritic", {}, "privileged"),
-        ("Undeclared", {}, "autoreset_mode"),
+        ("Undeclared", {"length": 1}, "autoreset_mode"),
     ],
 )
 def test_a_fault_is_found(name, options, words):
@@ -73,7 +73,9 @@ def test_an_untidy_env_is_told_of_each_habit(tmp_path):
 
 def test_the_command_takes_wrappers_and_a_time_limit(cli):
     assert "No problems found" in cli("doctor", "faulty_envs:Endless", "--max-episode-steps", 5).stdout
-    wrapped = cli("doctor", "CartPole-v1", "--json", "--wrappers", "gymnasium.wrappers:NormalizeReward")
-    report = json.loads(wrapped.stdout)
-    assert "NormalizeReward keeps running statistics" in " ".join(one["cause"] for one in report["findings"])
-    assert report["trial"]["episodes"] > 0
+    assert json.loads(cli("doctor", "CartPole-v1", "--json").stdout)["trial"]["episodes"] > 0
+
+
+def test_a_wrapper_that_training_refuses_is_refused():
+    (refusal,) = examined("CartPole-v1", wrappers=["gymnasium.wrappers:NormalizeReward"])
+    assert "NormalizeReward keeps running statistics" in refusal

@@ -6,8 +6,7 @@ import faulty_envs
 import gymnasium
 import numpy as np
 import pytest
-from faulty_envs import Classless, FourValues, NoSeed, Numbered, Porting, Sound, Undeclared
-from gymnasium import wrappers
+from faulty_envs import Classless, FourValues, NoSeed, Numbered, Porting, Undeclared
 from listening import heard, trainer_for
 
 import corral
@@ -94,15 +93,8 @@ def described(env, **settings):
         return pool.description
 
 
-def test_a_guessed_reset_mode_is_said_and_final_observations_correct_it():
-    with heard("guesses NextStep") as said:
-        assert described(Undeclared)["autoreset_is_guess"]
-    assert ["metadata['autoreset_mode']" in text for text in said] == [True]
-    with heard("now takes it") as said, trainer_for(Undeclared, env_kwargs={"finals": True}) as trainer:
-        assert trainer.collect().valid.all()
-    assert len(said) == 1
-    known = described("vector/CartPole-v1")
-    assert (known["autoreset"], known["autoreset_is_guess"]) == ("NextStep", False)
+def test_final_observations_show_an_undeclared_mode():
+    assert described(Undeclared, env_kwargs={"finals": True, "length": 1})["autoreset"] == "SameStep"
 
 
 def test_a_batched_env_with_four_values_is_told_what_to_return():
@@ -121,7 +113,7 @@ def test_an_old_librarys_vector_env_is_known_to_reset_in_the_same_step(old_pytho
     (tmp_path / "old_vector.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     found = described("old_vector:make", python=old_python, backend="process", workers=1)
-    assert (found["autoreset"], found["autoreset_is_guess"]) == ("SameStep", False)
+    assert found["autoreset"] == "SameStep"
 
 
 def test_a_vector_env_from_before_reset_masks_is_not_given_one():
@@ -132,24 +124,6 @@ def test_a_vector_env_from_before_reset_masks_is_not_given_one():
 
     with heard(), trainer_for(SyncVectorEnv, max_restarts=0) as trainer:
         assert trainer.collect().terminated.any()
-
-
-class HomeMade(gymnasium.Wrapper):
-    def __init__(self, env):
-        super().__init__(env)
-        self.returns = wrappers.utils.RunningMeanStd()
-
-
-def test_running_statistics_are_found_wherever_they_are():
-    def batch(num_envs):
-        envs = gymnasium.vector.SyncVectorEnv([lambda: wrappers.NormalizeObservation(Sound())] * num_envs)
-        return wrappers.vector.NormalizeReward(envs)
-
-    on_observations = ["NormalizeObservation", "observation"]
-    assert described("CartPole-v1")["running_statistics"] == []
-    assert described(batch)["running_statistics"] == [["NormalizeReward", "reward"], on_observations]
-    found = described(Sound, wrappers=[wrappers.NormalizeObservation, HomeMade])
-    assert found["running_statistics"] == [["HomeMade", "reward"], on_observations]
 
 
 def test_unequal_spaces_are_shown_with_their_envs_and_key():

@@ -1,37 +1,50 @@
-"""Values that do not fit their space are named, and values that are not finite never reach a learner."""
+"""Values that do not fit their space are refused, and values that are not finite never reach a learner."""
 
+import contextlib
 import os
 import sys
 
 import numpy as np
 import pytest
 import torch
-from faulty_envs import MISFITS, BlowsUp, Misfit, batch_of
+from faulty_envs import MISFITS, BlowsUp, Misfit, NoInfo, batch_of
 from listening import heard, trainer_for
-from needs import need_module
 
 import corral
 
-PART = "observation['part']"
 
-
-@pytest.mark.parametrize("age", [0, 2, 4, None], ids=["reset", "step", "final", "never"])
-@pytest.mark.parametrize("kind", MISFITS)
-@pytest.mark.parametrize("batched", [False, True])
-def test_a_value_that_does_not_fit_is_named_once(kind, age, batched):
-    options = {"kind": kind, "age": age, "only": 2}
-
+def source_of(door, **options):
     def batch(num_envs):
         makers = [lambda row=row: Misfit(**options, env_index=row) for row in range(num_envs)]
-        return Uncast(makers)
+        return Uncast(makers) if door == "batch" else UncastTensors(makers)
 
-    source = {"env": batch} if batched else {"env": Misfit, "env_kwargs": options}
-    with heard(PART) as said, trainer_for(**source) as trainer:
-        trainer.collect()
-        trainer.collect()
+    if door == "single":
+        return {"env": Misfit, "env_kwargs": options}
+    return {"env": batch, "loop": "worker" if door == "worker" else "main"}
+
+
+@pytest.mark.parametrize("age", [0, 2, 4, None], ids=["reset", "step", "terminal", "never"])
+@pytest.mark.parametrize("kind", MISFITS)
+@pytest.mark.parametrize("door", ["single", "batch", "worker"])
+def test_a_value_that_a_policy_would_misread_stops_training(kind, age, door):
+    is_harmless = age is None or (age == 4 and kind not in ("fraction", "wrap"))
     value = np.ravel(MISFITS[kind][2])[-1]
-    assert len(said) == (age is not None)
-    assert all("env 2 " in text and text.endswith(f"gave {value}.") for text in said)
+    refused = pytest.raises(corral.ConfigError, match=rf"\['part'\].* env 2 .* gave {value}\. ")
+    with (
+        contextlib.nullcontext() if is_harmless else refused,
+        heard() as said,
+        trainer_for(**source_of(door, kind=kind, age=age, only=2), steps=7) as trainer,
+    ):
+        assert trainer.collect().valid.all()
+    assert not said
+
+
+def test_a_final_observation_at_a_time_limit_is_read_and_so_must_fit():
+    with (
+        pytest.raises(corral.ConfigError, match="gave 4"),
+        trainer_for(Misfit, max_episode_steps=2) as trainer,
+    ):
+        trainer.collect()
 
 
 class Uncast:
@@ -57,32 +70,35 @@ class Uncast:
         return {key: np.array([one[key] for one in seen]) for key in seen[0]}
 
 
+class UncastTensors(Uncast):
+    def _stacked(self, seen):
+        return {key: torch.from_numpy(values) for key, values in super()._stacked(seen).items()}
+
+    def step(self, actions):
+        *values, info = super().step(actions)
+        return *values, {"final_obs": self._stacked(info["final_obs"])}
+
+
 @pytest.mark.parametrize("where", [{}, {"python": sys.executable}, {"algo": "a3c"}], ids=str)
 def test_a_fault_of_every_worker_reaches_the_user_as_one_warning(where, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    with heard(PART) as said, trainer_for(Misfit, backend="process", workers=2, **where) as trainer:
+    with heard("its info") as said, trainer_for(NoInfo, backend="process", workers=2, **where) as trainer:
         for _ in range(3):
             trainer.learn(trainer.collect())
     assert len(said) == 1
 
 
-def test_make_vec_warns_and_returns_the_value_as_it_is():
-    with heard(PART) as said, corral.make_vec(Misfit, 2, backend="inline") as envs:
+def test_make_vec_hands_on_a_choice_beyond_its_space_as_it_is():
+    with corral.make_vec(Misfit, 2, backend="inline") as envs:
         envs.reset()
-        seen = [envs.step([0, 0])[0]["part"].tolist() for _ in range(3)]
-    assert seen == [[1, 1], [4, 4], [1, 1]]
-    assert len(said) == 1
+        assert [envs.step([0, 0])[0]["part"].tolist() for _ in range(3)] == [[1, 1], [4, 4], [1, 1]]
 
 
-def test_stable_baselines_warns_of_a_terminal_observation():
-    need_module("stable_baselines3")
-    from corral import sb3
-
-    with heard(PART) as said, sb3.make_vec(Misfit, 2, backend="inline", env_kwargs={"age": 4}) as envs:
+def test_make_vec_refuses_a_value_that_it_would_have_to_change():
+    with corral.make_vec(Misfit, 2, backend="inline", env_kwargs={"kind": "wrap", "age": 1}) as envs:
         envs.reset()
-        for _ in range(8):
-            envs.step(np.zeros(2, int))
-    assert len(said) == 1
+        with pytest.raises(corral.ConfigError, match="gave 300"):
+            envs.step([0, 0])
 
 
 def test_a_sampler_warns_and_gives_no_nan():
@@ -99,12 +115,11 @@ def test_a_sampler_warns_and_gives_no_nan():
     assert len(said) == 1
 
 
-def test_an_evaluation_warns(tmp_path):
-    with heard():
-        corral.train(corral.Config(env=Misfit, num_envs=1, steps=8, backend="inline", out=tmp_path))
-    with heard(PART) as said:
-        corral.evaluate(tmp_path, 3)
-    assert len(said) == 1
+def test_an_evaluation_stops_too(tmp_path):
+    own = {"num_envs": 1, "steps": 8, "backend": "inline", "out": tmp_path}
+    corral.train(corral.Config(env=Misfit, env_kwargs={"age": 9}, **own))
+    with pytest.raises(corral.ConfigError, match="gave 4"):
+        corral.evaluate(tmp_path, 3, env_kwargs={"age": 2})
 
 
 SOURCES = {

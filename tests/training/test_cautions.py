@@ -28,17 +28,6 @@ def test_episodes_that_never_end_are_named(tmp_path):
     assert run.assumed["episodes"].startswith("no time limit is declared")
 
 
-@pytest.mark.parametrize(
-    ("wrapper", "setting"),
-    [("NormalizeObservation", "ppo.normalise_observations"), ("NormalizeReward", "normalise_rewards")],
-)
-def test_a_wrapper_with_running_statistics_is_named_in_training_and_evaluation(wrapper, setting, tmp_path):
-    with pytest.warns(corral.CorralWarning, match=f"{wrapper}.*{setting}"):
-        run = train(tmp_path, "CartPole-v1", wrappers=[f"gymnasium.wrappers:{wrapper}"], steps=1)
-    with pytest.warns(corral.CorralWarning, match=wrapper):
-        corral.evaluate(run.folder, 1)
-
-
 def test_evaluation_after_training_plays_other_episodes_than_during_it(tmp_path):
     run = train(tmp_path, "Pendulum-v1", steps=2048, eval_steps=2048, eval_episodes=1)
 

@@ -83,7 +83,7 @@ class Call:
         if self._problems:
             env, (kind, text) = min(self._problems.items())
             message = f"Env {env} raised {kind} in {self._name!r}: {text}"
-            if kind == "Refusal":
+            if kind == "Refusal" and self._operation != "update":
                 refusal = ConfigError(printable(text))
                 raise also(refusal, TypeError) if self._operation in CALLING else refusal
             if kind == "AttributeError":

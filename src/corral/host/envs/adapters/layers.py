@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...data.tensors import copied, is_tensor, like, map_leaves, sent_to, to_numpy
+from ...refusal import Refusal
 from ..infos import UNSCORED
 from . import logs
 from .vector import DISABLED
@@ -166,7 +167,7 @@ class WithLogs(Layer):
         if not numbers:
             return result
         if self._ranked_by in numbers and getattr(numbers[self._ranked_by], "shape", ()) != (self.rows,):
-            self._inner.say(_SHARED_SCORE.format(self._ranked_by))
+            raise Refusal(_SHARED_SCORE.format(self._ranked_by))
         rest = {key: value for key, value in info.items() if key != logs.LOG}
         return observation, reward, terminated, truncated, _with_numbers(rest, numbers)
 
