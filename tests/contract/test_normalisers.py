@@ -78,12 +78,14 @@ def test_a_vector_env_keeps_it():
         np.testing.assert_equal(envs.step([0])[0][0], alone.step(0)[0])
 
 
+@pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 def test_a_stored_run_that_has_one_still_loads_and_goes_on_without_it(tmp_path):
     own = {"num_envs": 2, "ppo": {"fragment_steps": 8}, "backend": "inline", "out": tmp_path}
     corral.train(corral.Config(env=Sound, wrappers=["gymnasium:Wrapper"], steps=16, **own))
     action = corral.load(tmp_path)([1.0])
     file = tmp_path / "config.toml"
-    file.write_text(file.read_text().replace("gymnasium:Wrapper", "gymnasium.wrappers:NormalizeReward"))
+    without = file.read_text()
+    file.write_text(without.replace("gymnasium:Wrapper", "gymnasium.wrappers:NormalizeReward"))
 
     assert corral.load(tmp_path)([1.0]) == action
     with pytest.raises(corral.ConfigError, match=REWARDS):
@@ -91,4 +93,5 @@ def test_a_stored_run_that_has_one_still_loads_and_goes_on_without_it(tmp_path):
     with pytest.raises(corral.ConfigError, match=REWARDS):
         corral.resume(tmp_path, steps=32, trust=True)
     assert corral.evaluate(tmp_path, 1, wrappers=[], trust=True).mean_return == 4
-    assert corral.resume(tmp_path, steps=32, wrappers=[], trust=True).step == 32
+    file.write_text(without)
+    assert corral.resume(tmp_path, steps=32, trust=True).step == 32

@@ -101,5 +101,5 @@ def test_a_trial_that_fails_gives_the_cause_and_the_way_out():
         def step(self, actions):
             raise RuntimeError("illegal move")
 
-    with pytest.raises(corral.ConfigError, match="illegal move.*autoreset_mode"):
+    with pytest.raises(corral.ConfigError, match=r"illegal move.*autoreset_mode"):
         corral.make_vec(Picky, 2, backend="inline", env_kwargs={"mode": None})

@@ -98,7 +98,7 @@ def test_a_replacement_equals_an_env_that_never_crashed(source, calls):
 
 
 def test_arguments_are_repeated_as_they_were_and_new_episodes_differ():
-    with corral.make_vec(Maze, 2, workers=1) as envs:
+    with corral.make_vec(Maze, 2, backend="inline") as envs:
         envs.reset()
         level = [1]
         envs.call("set_level", level)
@@ -216,18 +216,15 @@ def test_a_shared_simulator_is_built_again_with_the_calls_of_parts_that_have_lef
         assert second.get_attr("level") == (5,)
 
 
-def test_a_run_does_not_resume_without_a_call_that_had_changed_its_envs(tmp_path):
-    class Forgetful(Maze):
-        step = gymnasium.Env.step
-        set_level = summary = None
-
-    own = {"num_envs": 1, "backend": "inline", "ppo": {"fragment_steps": 4}}
-    for name, outcome in [
-        ("set_level", pytest.raises(corral.ConfigError, match="'set_level' failed.*had changed")),
-        ("summary", pytest.warns(corral.CorralWarning, match="'summary' failed")),
-    ]:
-        with corral.Training(corral.Config(env=Maze, out=tmp_path / name, **own)) as training:
-            training.call(name, 1)
-            training.save()
-        with outcome, corral.Training.resume(tmp_path / name, env=Forgetful):
-            pass
+@pytest.mark.parametrize("method", ["set_level", "summary"])
+def test_a_run_resumes_without_a_read_that_now_fails_but_not_without_a_change(method, tmp_path, monkeypatch):
+    with corral.Training(corral.Config(env=Maze, num_envs=1, backend="inline", out=tmp_path)) as training:
+        training.call(method, 1)
+        training.save()
+    monkeypatch.delattr(Maze, method)
+    if method == "set_level":
+        outcome = pytest.raises(corral.ConfigError, match=r"'set_level' failed.*had changed")
+    else:
+        outcome = pytest.warns(corral.CorralWarning, match="'summary' failed")
+    with outcome, corral.Training.resume(tmp_path):
+        pass

@@ -137,8 +137,6 @@ class Cautions:
         _warn_of_idle_settings(learner)
         _warn_of_emulated_bf16(trainer)
         for own in learner.learners:
-            if (trunk := own.architecture.trunk) and (flaw := trunk.encoders_flaw()):
-                _warn(f"The encoder {flaw}.")
             for reading in own.policy.readings:
                 if reading.doubt:
                     _warn(reading.doubt)
