@@ -39,7 +39,7 @@ class InfoLog:
     def add(self, step: int, finals: Finals, numbers: Arrays) -> None:
         """Keep the last infos of the episodes that ended in a step, and [rows] the numbers of all its infos."""
         packed = {name: values.astype(float, copy=False).tobytes() for name, values in numbers.items()}
-        record = marshal.dumps((step, finals, packed))
+        record = marshal.dumps((step, finals, packed))  # type: ignore[arg-type]
         start = self._length[0]
         stop = start + _HEADER_BYTES + len(record)
         if stop <= len(self._bytes):
