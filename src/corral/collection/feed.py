@@ -92,6 +92,8 @@ class Feed:
         learned = self._collected.learned
         with population.changing():
             if learned:
+                for envs in learned.crashes:
+                    population.scores.add_crash(envs)
                 population.scores.forget_episodes(learned.restarted)
             elif self._collected.order.restart:
                 population.forget_episodes()

@@ -70,6 +70,8 @@ class Learned(NamedTuple):
     restarted: np.ndarray
     """[P, N] the envs that gave up their episodes before the fragment."""
     seconds: float
+    crashes: Sequence[np.ndarray] = ()
+    """For each crash of a simulator, after which the fragment was begun again, [P, N] the envs that it cut."""
 
 
 class Collected(NamedTuple):
