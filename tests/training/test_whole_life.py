@@ -2,9 +2,13 @@
 
 import copy
 import functools
+import json
+import os
+import signal
 import tempfile
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -70,20 +74,48 @@ discrete_actions = st.one_of(
 )
 
 
+mixed_actions = st.builds(
+    lambda force, tool: spaces.Dict(force=force, tool=tool),
+    bounded_actions,
+    st.builds(spaces.Discrete, st.just(3)),
+)
+ON_POLICY = {"fragment_steps": 8, "hidden": (16,), "activation": "tanh", "learning_rate_schedule": "constant"}
+REPLAY = {"fragment_steps": 8, "hidden": (16,), "warm_up_steps": 0, "batch": 8}
+STEADY = {"learning_rate_schedule": "constant", "exploration_fraction": 1e-9}
+ALGORITHMS = {
+    "ppo": {"algo": "ppo", "ppo": ON_POLICY},
+    "appo": {"algo": "appo", "appo": ON_POLICY},
+    "a3c": {"algo": "a3c", "a3c": ON_POLICY},
+    "sac": {"algo": "sac", "sac": REPLAY | {"activation": "tanh", "normalise_observations": True}},
+    "fast": {"algo": "sac", "preset": "fast", "sac": REPLAY},
+    "td3": {"algo": "td3", "td3": REPLAY | {"normalise_observations": True}},
+    "dqn": {"algo": "dqn", "dqn": REPLAY | STEADY},
+    "priorities": {"algo": "dqn", "dqn": REPLAY | STEADY | {"prioritised": True, "importance_exponent": 1.0}},
+    "own on replay": {
+        "algo": "fixture_envs:Twin",
+        "algo_settings": REPLAY | {"normalise_observations": True},
+    },
+    "own on fragments": {
+        "algo": "fixture_envs:Gradient",
+        "algo_settings": {"fragment_steps": 8, "learning_rate_schedule": "constant"},
+    },
+}
+WITH_MEMORY = ("ppo", "appo", "a3c")
+CHOOSING = ("dqn", "priorities", "own on fragments")
+"""These take one discrete choice. The others without memory take bounded actions."""
+
+
 @st.composite
-def setups(draw, continuous=False):
+def setups(draw, names=tuple(ALGORITHMS), continuous=False):
     """The settings of a run of two short updates."""
-    algo = draw(st.sampled_from(["ppo", "appo", "sac", "a3c"]))
-    actions = bounded_actions
-    if algo != "sac":
+    name = draw(st.sampled_from(names))
+    actions = st.builds(spaces.Discrete, st.integers(2, 4)) if name in CHOOSING else bounded_actions
+    if name in WITH_MEMORY:
         actions |= open_actions if continuous else open_actions | discrete_actions
-    own = {"fragment_steps": 8, "hidden": (16,), "activation": "tanh", "normalise_observations": True}
-    own |= {"warm_up_steps": 0, "batch": 8} if algo == "sac" else {"learning_rate_schedule": "constant"}
-    memory = "none" if algo == "sac" else draw(st.sampled_from(["none", "none", "gru", "lstm"]))
+    memory = draw(st.sampled_from(["none", "none", "gru", "lstm"])) if name in WITH_MEMORY else "none"
     return {
         "env": functools.partial(fresh_env, draw(observation_spaces), draw(actions)),
-        "algo": algo,
-        algo: own,
+        **ALGORITHMS[name],
         "memory": memory,
         "memory_size": 4,
         "population": draw(st.integers(1, 2)),
@@ -118,7 +150,7 @@ def act(policy, space, arrays):
 
 
 @settings(max_examples=20)
-@given(setups(continuous=True))
+@given(setups([*WITH_MEMORY, "sac"], continuous=True))
 def test_every_observation_value_can_change_the_action(setup):
     space = setup["env"].args[0]
     probe = functools.partial(fresh_env, space, spaces.Box(-9, 9, (4,), np.float64))
@@ -138,7 +170,7 @@ def test_every_observation_value_can_change_the_action(setup):
         assert (actions[1:] != actions[0]).any(axis=1).all()
 
 
-@settings(max_examples=25)
+@settings(max_examples=30)
 @given(setups())
 def test_training_loading_and_resuming_agree_on_actions_inside_the_space(setup):
     """The env itself checks every action of training and of evaluation."""
@@ -163,6 +195,107 @@ def test_training_loading_and_resuming_agree_on_actions_inside_the_space(setup):
     assert all(action in action_space for action in expected)
     for policy in stored:
         np.testing.assert_array_equal(act(policy, space, observations), expected)
+
+
+class Eventful(gymnasium.Env):
+    """Ends episodes in both ways, insists on legal actions, and may have goals.
+
+    All copies count their steps together, and the `SIGNAL_AT`th sends SIGTERM.
+    """
+
+    SIGNAL_AT = 0
+
+    def __init__(self, action_space, masked, goals):
+        point = spaces.Box(-1, 1, (1,), np.float32)
+        self.observation_space = spaces.Dict(achieved_goal=point, desired_goal=point)
+        self.action_space, self.masked, self.goals = action_space, masked, goals
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age, self.goal = 0, self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.show()
+
+    def step(self, action):
+        Eventful.SIGNAL_AT -= 1
+        if Eventful.SIGNAL_AT == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        assert action in self.action_space
+        assert not self.masked or (action["tool"] if isinstance(action, dict) else action) != self.age % 3
+        self.age += 1
+        observation, info = self.show()
+        goals = observation["achieved_goal"], self.goal, info
+        reward = self.compute_reward(*goals) if self.goals else spaces.flatten(self.action_space, action)[0]
+        return observation, float(reward), bool(self.compute_terminated(*goals)), self.age == 5, info
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return np.abs(achieved_goal - desired_goal)[..., 0] < 0.2
+
+    def show(self):
+        place = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        info = {"action_mask": np.arange(3) != self.age % 3} if self.masked else {}
+        return {"achieved_goal": place, "desired_goal": self.goal.copy()}, info
+
+
+@st.composite
+def lives(draw, name):
+    """The settings of a run of four updates with a row each, and the step of any env at which a signal comes."""
+    choices = st.just(spaces.Discrete(3))
+    actions = choices if name in CHOOSING else bounded_actions
+    action_space = draw(mixed_actions | choices | actions if name in WITH_MEMORY else actions)
+    masked = not isinstance(action_space, spaces.Box) and draw(st.booleans())
+    goals = name not in (*WITH_MEMORY, "own on fragments") and draw(st.booleans())
+    setup = ALGORITHMS[name] | {
+        "env": functools.partial(Eventful, action_space, masked, goals),
+        "action_mask": masked,
+        "hindsight": goals,
+        "memory": draw(st.sampled_from(["none", "gru"])) if name in WITH_MEMORY else "none",
+        "population": draw(st.integers(1, 2)),
+        "seed": draw(st.integers(0, 99)),
+        "eval_steps": draw(st.sampled_from([16, 32, None])),
+    }
+    usual = {
+        "steps": 64,
+        "num_envs": 2,
+        "log_steps": 16,
+        "eval_episodes": 4,
+        "backend": "inline",
+        "threads": 1,
+    }
+    return setup | usual, draw(st.integers(1, 64))
+
+
+def logged(folder):
+    timed = ("time", "steps_per_s", "simulation_share", "learning_share")
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in row.items() if key not in timed} for row in rows]
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+@settings(max_examples=5)
+@given(data=st.data())
+def test_a_run_that_a_signal_stops_anywhere_resumes_into_the_run_that_none_stopped(name, data):
+    setup, signal_at = data.draw(lives(name))
+    observation = {"achieved_goal": [0.3], "desired_goal": [-0.4]}
+    given = {"mask": [True, False, True]} if setup["action_mask"] else {}
+    with tempfile.TemporaryDirectory() as top:
+        whole, broken = Path(top, "whole"), Path(top, "broken")
+        Eventful.SIGNAL_AT = 0
+        corral.train(corral.Config(**setup, out=whole))
+        Eventful.SIGNAL_AT = signal_at
+        with pytest.raises(KeyboardInterrupt):
+            corral.train(corral.Config(**setup, out=broken))
+
+        corral.resume(broken, env=setup["env"])
+
+        assert [row["step"] for row in logged(broken)] == [row["step"] for row in logged(whole)]
+        assert np.isfinite(corral.evaluate(broken, 2, env=setup["env"]).mean_return)
+        if name != "a3c":  # A resumed A3C run starts new episodes.
+            assert logged(broken) == logged(whole)
+            one, other = (corral.load(folder).value(observation, **given) for folder in (whole, broken))
+            assert one == other
 
 
 LARGE_AND_PRIVILEGED = spaces.Dict(

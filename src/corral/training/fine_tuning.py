@@ -122,6 +122,13 @@ def _require_same_meaning(old: PolicySpec, new: PolicySpec) -> None:
             f"and conventions={old.conventions}."
         )
     old_names, new_names = ([reading.name for reading in spec.readings] for spec in (old, new))
+    if moved := [
+        name for name in old_names if name in new_names and new_names.index(name) != old_names.index(name)
+    ]:
+        raise ConfigError(
+            f"init does not fit this run: it reads {', '.join(old_names)}, in that order, and this env has {moved[0]} "
+            "in another place. Give the env's Dict space the same order."
+        )
     if old_names != new_names:
         message = f"The weights in init read {', '.join(old_names)}, and now get {', '.join(new_names)}, in that order."
         warnings.warn(message, CorralWarning, stacklevel=2)

@@ -60,7 +60,8 @@ def _require_same_env(run: RunFolder, config: Config, changes: Mapping[str, Any]
         is_restored = config.conventions == 1 and _was_flattened(edit)
         if edit.setting in changes and not (is_supplied or is_restored):
             raise ConfigError(
-                f"A resumed run cannot change {edit.setting}: {edit}. If it has only moved, edit config.toml."
+                f"A resumed run cannot change {edit.setting}: {edit}. "
+                "If it has only moved, edit config.toml, and resume with --trust."
             )
 
 

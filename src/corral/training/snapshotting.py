@@ -67,6 +67,8 @@ def restore(trainer: Trainer, snapshot: Snapshot) -> None:
     population = trainer.population
     groups, details = snapshot.groups, snapshot.details
     snapshot.policy.positions_in(trainer.source.pool.description, goes_on_training=True)
+    for trained, built in zip(snapshot.policy.groups, trainer.learner.policy.groups, strict=False):
+        trained.require_constants(built.constants)
     state = trainer.learner.state_from_saved(groups["learner"])
     _require_same_shapes(state, trainer.learner.state)
     trainer.learner.write_state(state)
