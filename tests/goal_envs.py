@@ -70,7 +70,8 @@ class Line(gymnasium.Env):
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         assert self.position >= 0, "it has not been reset"
-        self._crash_once("compute_reward")
+        if (desired_goal != -1).all():  # Only hindsight asks about such a goal.
+            self._crash_once("compute_reward")
         return self.wage * (achieved_goal - desired_goal).item()
 
     def set_wage(self, wage):

@@ -111,6 +111,7 @@ def test_no_goal_crosses_a_crash(crash, where, tmp_path, monkeypatch):
     ) as trainer:
         with pytest.warns(corral.CorralWarning, match="SIGABRT"):
             trainer.learn(trainer.collect())
+            samples(trainer)
         trainer.learn(trainer.collect())
         assert trainer.source.pool.restarts == 1
         position, goal, reward, *_ = samples(trainer).T
@@ -141,6 +142,8 @@ def test_each_member_is_judged_by_its_own_env_as_it_is_now(tmp_path):
         lambda achieved, desired, info: -np.abs(achieved - desired).sum(),
         lambda achieved, desired, info: -sum(np.abs(achieved - desired)),
         lambda achieved, desired, info: -np.abs(achieved - desired).sum(axis=-1, keepdims=True),
+        lambda achieved, desired, info: -np.abs(achieved - desired).sum(axis=1),
+        lambda achieved, desired, info: achieved.max() - achieved.sum(-1) - achieved.max(-1),
         lambda achieved, desired, info: info.get("bonus", 0) - np.abs(achieved - desired).sum(),
     ],
 )
@@ -229,30 +232,6 @@ def test_what_is_missing_is_named(env, chosen, words):
 def test_an_algorithm_without_replay_is_refused():
     with pytest.raises(corral.ConfigError, match="needs an algorithm with replay"):
         corral.Config(env=Line, hindsight=True)
-
-
-@pytest.mark.parametrize(
-    ("function", "words"),
-    [
-        (lambda self, a, d, info: info["effort"], "KeyError.*empty info"),
-        (lambda *_: np.nan, "must be finite"),
-    ],
-)
-def test_a_reward_function_that_fails_is_named(function, words):
-    with pytest.raises(corral.SimulatorError, match=words):
-        distinct_after_a_fragment(config(changed(compute_reward=function)))
-
-
-@pytest.mark.parametrize(
-    ("attributes", "words"),
-    [
-        ({"compute_reward": lambda *_: 7.0}, "earned 2, but compute_reward gives 7"),
-        ({"compute_terminated": lambda *_: True}, "a step that did not terminate"),
-    ],
-)
-def test_functions_that_disagree_with_the_real_steps_are_warned_of(attributes, words):
-    with pytest.warns(corral.CorralWarning, match=words):
-        distinct_after_a_fragment(config(changed(**attributes)))
 
 
 def test_an_encoder_gets_the_other_goals_too():

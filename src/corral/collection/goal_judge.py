@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from corral.errors import ConfigError, SimulatorError
+from corral.errors import ConfigError
+from corral.host.envs.goal_watch import WATCH
 from corral.host.envs.goals import JUDGE, REWARD_FUNCTION
 from corral.learning.hindsight import Judge
 from corral.pool import calls
@@ -14,10 +15,11 @@ from corral.pool.supervisor import Pool
 def goal_judge(pool: Pool, minding_restarts: Callable[[], contextlib.AbstractContextManager[None]]) -> Judge:
     """The `Judge` that asks the pool's envs.
 
-    Refuses envs that lack the function. A worker that fails in it is replaced, within `minding_restarts`.
+    Refuses envs that lack the function, and has all their steps checked against it from now on. A worker that fails
+    in it is replaced, within `minding_restarts`.
     """
     try:
-        calls.call(pool, "has", REWARD_FUNCTION, dict.fromkeys(range(pool.size)), pool.replace)
+        calls.call(pool, WATCH, REWARD_FUNCTION, dict.fromkeys(range(pool.size)), pool.replace)
     except AttributeError:
         raise ConfigError(
             f"hindsight needs the env's method {REWARD_FUNCTION}(achieved_goal, desired_goal, info), and this env "
@@ -25,15 +27,7 @@ def goal_judge(pool: Pool, minding_restarts: Callable[[], contextlib.AbstractCon
         ) from None
 
     def judge(goals_by_row: Mapping[int, Any]) -> list[Any]:
-        try:
-            with minding_restarts():
-                return calls.call(pool, JUDGE, REWARD_FUNCTION, goals_by_row, pool.replace)
-        except (AttributeError, SimulatorError) as error:
-            if pool.closed:
-                raise
-            raise SimulatorError(
-                f"{error}. For hindsight, {REWARD_FUNCTION} and compute_terminated must give one value from two "
-                "goals and an empty info."
-            ) from None
+        with minding_restarts():
+            return calls.call(pool, JUDGE, REWARD_FUNCTION, goals_by_row, pool.replace)
 
     return judge

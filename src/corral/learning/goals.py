@@ -43,10 +43,6 @@ class Goals:
         reached[ended] = to_numpy(fragment.final_observations[self._achieved])[ended]
         return reached
 
-    def desired(self, fragment: Fragment) -> np.ndarray:
-        """[P, N, T, ...] what each step aimed at."""
-        return to_numpy(fragment.observations[self._desired][:, :, :-1])
-
     def as_desired(self, achieved: np.ndarray) -> np.ndarray:
         return achieved.astype(self._desired_dtype, copy=False)
 

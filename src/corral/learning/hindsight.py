@@ -3,13 +3,12 @@
 Goals are drawn afresh for every batch, so replay holds nothing twice. The envs say what the steps earn under them.
 """
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.errors import CorralWarning, SimulatorError
+from corral.errors import warn
 from corral.host.data.shared import Arrays, Layout
 from corral.host.data.tensors import to_numpy
 from corral.learning.engines import Engine
@@ -25,7 +24,6 @@ Judge = Callable[[Mapping[int, tuple[np.ndarray, np.ndarray]]], list[tuple[np.nd
 
 _EPISODE = f"{PER_ENV}hindsight_episode"
 _NO_EPISODE = 0
-_REWARD_TOLERANCE = 1e-3
 _LONGEST_HORIZON = 1000
 """Stands for 1 / (1 - gamma) as gamma nears 1."""
 
@@ -63,20 +61,20 @@ class Hindsight:
         self._outliers = outliers
         self._episodes = state[_EPISODE] = np.full(replay.written.shape, _NO_EPISODE + 1, np.int32)
         """[P, N] the number of each env's running episode."""
-        self._warned: set[str] = set()
+        self._has_terminated = False
 
     @staticmethod
     def notes_layout(goals: Goals) -> Layout:
         """The tables that replay must keep beside its own.
 
-        A termination's final observation has no slot, so each step keeps the goal that it reached.
+        Each step keeps the goal that it reached, and the number of its episode.
         """
         return {"reached": (goals.leaf.shape, goals.leaf.dtype), "episode": ((), "i4")}
 
     def notes(self, fragment: Fragment) -> Arrays:
         """[P, N, T, ...] what replay must keep of each step. Call it once for each fragment."""
         reached = self._goals.reached(fragment)
-        self._compare_with_real_steps(fragment, reached)
+        self._check_for_terminations(fragment, reached)
         ends = fragment.ended | ~fragment.valid
         episodes = self._episodes[..., None] + ends.cumsum(axis=-1, dtype=np.int32) - ends
         self._episodes += ends.sum(axis=-1, dtype=np.int32)
@@ -180,47 +178,21 @@ class Hindsight:
             if terminated is not None:
                 verdict.terminated[pairs] = terminated
                 verdict.knows_terminations[pairs] = True
-        if not np.isfinite(verdict.reward).all():
-            pair = np.isfinite(verdict.reward).argmin()
-            raise SimulatorError(
-                f"Env {rows[pair]}'s compute_reward gave {verdict.reward[pair]} for the achieved goal "
-                f"{achieved[pair]} and the desired goal {desired[pair]}. It must be finite for any two goals, "
-                "even equal ones."
-            )
         return verdict
 
-    def _compare_with_real_steps(self, fragment: Fragment, reached: np.ndarray) -> None:
-        """Warn if the env's functions do not tell what its steps did."""
+    def _check_for_terminations(self, fragment: Fragment, reached: np.ndarray) -> None:
+        """At the first real termination, warn if the env cannot say whether a goal ends an episode."""
         is_sound, rows = _sound_steps(fragment)
-        verdict = self._ask(rows, reached[is_sound], self._goals.desired(fragment)[is_sound])
-        earned = fragment.reward[is_sound]
         terminated = fragment.terminated[is_sound]
-        differs = ~np.isclose(verdict.reward, earned, _REWARD_TOLERANCE, _REWARD_TOLERANCE)
-        if differs.any():
-            step = differs.argmax()
-            self._warn_once(
-                "reward",
-                f"A step of env {rows[step]} earned {earned[step]:g}, but compute_reward gives "
-                f"{verdict.reward[step]:g} for its goals. So relabelled steps teach another task than real ones. "
-                "Let compute_reward give the whole reward from the goals alone, in any wrapper that changes it too.",
-            )
-        if (verdict.terminated & ~terminated).any():
-            self._warn_once(
-                "terminated",
-                "compute_terminated is true for the goals of a step that did not terminate. So relabelled "
-                "episodes end where real ones go on. Make the two agree.",
-            )
-        if (terminated & ~verdict.knows_terminations).any():
-            self._warn_once(
-                "terminated",
+        if self._has_terminated or not terminated.any():
+            return
+        self._has_terminated = True
+        goals = reached[is_sound][terminated]
+        if not self._ask(rows[terminated], goals, self._goals.as_desired(goals)).knows_terminations.all():
+            warn(
                 "This env terminates episodes, but has no compute_terminated(achieved_goal, desired_goal, info). "
-                "So a relabelled step terminates only if the real one did. Add it, if a goal ends an episode.",
+                "So a relabelled step terminates only if the real one did. Add it, if a goal ends an episode."
             )
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, CorralWarning, stacklevel=2)
 
 
 def _sound_steps(fragment: Fragment) -> tuple[np.ndarray, np.ndarray]:
