@@ -215,6 +215,7 @@ def test_td3_after_several_updates(instruction_set, observations, actions, hidde
 dqn_parts = st.fixed_dictionaries(
     {
         **dict.fromkeys(("double", "duelling", "prioritised", "normalise_layers"), st.booleans()),
+        "huber_delta": st.sampled_from([None, (0.3, 9)]),
         "atoms": st.sampled_from([1, 1, 2, 21]),
         "hidden": st.lists(widths.filter(lambda width: width > 3), max_size=2),
         "target_period": st.integers(1, 3),
@@ -227,7 +228,7 @@ dqn_parts = st.fixed_dictionaries(
 @given(boxes, st.integers(2, 19), dqn_parts, batch_sizes, st.booleans(), st.integers(0, 99))
 def test_dqn_after_several_updates(instruction_set, observations, options, parts, size, is_masked, seed):
     own = {name: SAC[name] for name in ("warm_up_steps", "fragment_steps", "gamma", "tau")}
-    own |= {**parts, "batch": size + 2, "updates_per_step": 0.125, "huber_delta": (0.3, 9)}
+    own |= {**parts, "batch": size + 2, "updates_per_step": 0.125}
     own |= {"lowest_return": -1, "highest_return": 2, "priority_exponent": (0.5, 1)}
     actions = spaces.Discrete(options)
     start, ours, reference = updates_on_both_engines(

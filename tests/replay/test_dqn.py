@@ -34,7 +34,9 @@ def loss_of(now, after, after_by_target, mask=(True, True), **own):
     """Of one step that takes action 0 and earns 1, with gamma 0.5. The lists are the networks' outputs."""
     agent = corral.DQN()
     settings = vars(DQNConfig(gamma=0.5, **own))
-    agent.settings = SimpleNamespace(**settings | {"huber_delta": torch.tensor(settings["huber_delta"])})
+    agent.settings = SimpleNamespace(**settings)
+    if "huber_delta" in own:
+        agent.settings.huber_delta = torch.tensor(own["huber_delta"])
     agent.network = lambda observation: torch.tensor([after if observation == "next" else now])
     agent.target_network = lambda _: torch.tensor([after_by_target])
     agent.every = agent.log = lambda *_, **__: False
@@ -184,7 +186,7 @@ def test_an_export_acts_as_the_policy_does(name, tmp_path):
 
         session = onnxruntime.InferenceSession(tmp_path / name)
         (actions,) = session.run(
-            None, {one.name: goal for one, goal in zip(session.get_inputs(), goals, strict=True)}
+            ["action"], {one.name: goal for one, goal in zip(session.get_inputs(), goals, strict=True)}
         )
     assert actions.tolist() == expected.tolist() and len(set(expected)) > 1
 

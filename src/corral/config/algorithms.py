@@ -13,6 +13,7 @@ MOST_EPOCHS = 1000
 MOST_RETURN_STEPS = 100
 MANY_ROWS = 64
 """From so many envs for each member, a batched simulator gets other defaults."""
+NORMALISE_OBSERVATIONS_HELP = "Scale observations by their running mean and deviation."
 
 _widths = values.listed(values.whole(1, 1 << 16), commas=True)
 
@@ -48,10 +49,6 @@ def policy_delay(default: int) -> Any:
     return setting(default, values.whole(1, 1 << 20), "Updates of the critics for each of the actor.")
 
 
-def _normalise_observations(default: bool) -> Any:
-    return setting(default, values.switch, "Scale observations by their running mean and deviation.")
-
-
 @dataclass(frozen=True, kw_only=True)
 class AlgorithmConfig(Settings):
     """The base of every algorithm's settings. It knows which values the user chose, so that defaults spare them."""
@@ -79,7 +76,7 @@ class AlgorithmConfig(Settings):
     """The keys that the user wrote. They stay as they are even where they repeat the usual default."""
 
     gamma: PerMember = tunable(0.99, values.fraction, "Discount.")
-    normalise_observations: bool = _normalise_observations(True)
+    normalise_observations: bool | None = setting(True, values.switch, NORMALISE_OBSERVATIONS_HELP)
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
@@ -204,6 +201,8 @@ class ActorCriticConfig(OnPolicyConfig):
 class ReplayConfig(AlgorithmConfig):
     default_num_envs: ClassVar[int] = 1
     usual_updates_per_step: ClassVar[float] = 1
+    normalises_all_features: ClassVar[bool] = False
+    """Where `normalise_observations` is not set."""
     image_defaults: ClassVar[Mapping[str, Any]] = {"replay_steps": 100_000, "batch": 128}
     hindsight_defaults: ClassVar[Mapping[str, Any]] = {
         "gamma": 0.95,
@@ -212,7 +211,11 @@ class ReplayConfig(AlgorithmConfig):
         "normalise_observations": True,
     }
 
-    normalise_observations: bool = _normalise_observations(False)
+    normalise_observations: bool | None = setting(
+        None,
+        values.switch,
+        f"{NORMALISE_OBSERVATIONS_HELP} Default: only features that are huge, tiny or far from 0.",
+    )
     batch: int = setting(256, values.whole(1, 1 << 20), "Samples per update.")
     replay_steps: int = setting(1_000_000, values.whole(1), "Transitions kept per member.")
     return_steps: int = setting(
@@ -229,6 +232,12 @@ class ReplayConfig(AlgorithmConfig):
     fragment_steps: int | None = setting(
         None, values.whole(1), "Steps that each env takes between rounds of updates. Default: 32 / num_envs."
     )
+
+    def suited_to(self, images: bool, memory: bool, goals: bool = False) -> Self:
+        suited = super().suited_to(images, memory, goals)
+        if goals and suited.normalise_observations is None:  # Even if it was given as None.
+            return suited.with_values({"normalise_observations": True})
+        return suited
 
     @property
     def scales_rewards(self) -> bool:

@@ -1,6 +1,6 @@
 """Normalises only the features that a network could not learn from as they are: the default with replay.
 
-All others reach the networks unchanged to the last bit, and unclipped.
+All others reach the networks unchanged and unclipped.
 """
 
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _LARGEST_LATER_SIZE = 100.0
 _LARGEST_FREE_MEAN = 2.0
 _MOST_DEVIATIONS_OFF_CENTRE = 3.0
 _MOST_REACHES_OFF_CENTRE = 4.0
-_SMALLEST_ORIGIN = 1000.0
+_FAR_RATIO = 1000.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class FeatureScales:
     continuous: np.ndarray
     """[F] the features that may be chosen."""
     warm_up_steps: int
+    chooses_all: bool = False
 
     def add_arrays(self) -> None:
         """The state must have the observation's `Moments`."""
@@ -51,6 +52,9 @@ class FeatureScales:
     def choose(self, features: Any) -> None:
         """Choose again, once the moments have taken in these features [P, N, T, F]."""
         moments, is_scaled, reach = self._moments, self.state[IS_SCALED], self.state[_REACH]
+        if self.chooses_all:
+            is_scaled[:] = self.continuous
+            return
         latest = self.team.size * features.shape[1] * features.shape[2]
         is_on_trial = moments.count - latest < max(self.warm_up_steps, _FEWEST_TRIAL_STEPS)
         if is_on_trial.any():
@@ -63,8 +67,12 @@ class FeatureScales:
 
     def place_origin(self, first: Any) -> None:
         """Before anything is stored: take the origin from the first features [P, N, T, F]."""
-        centre = self.team.mean(np.median(to_numpy(first), axis=(1, 2)).astype(float))
-        self.state[ORIGIN][:] = np.where(np.abs(centre) > _SMALLEST_ORIGIN, centre, 0)
+        first = to_numpy(first)
+        if first.dtype == np.float64:
+            centre = self.team.mean(np.median(first, axis=(1, 2)))
+            spread = self.team.mean(np.ptp(first, axis=(1, 2)))
+            is_far = np.abs(centre) > _FAR_RATIO * np.minimum(spread, 1)
+            self.state[ORIGIN][:] = np.where(is_far & self.continuous, centre, 0)
 
     def for_replay(self, features: Any, members: np.ndarray) -> Any:
         """Features [n, ..., F] of these members [n], in float32 and from the origin."""
@@ -83,6 +91,12 @@ class FeatureScales:
     @property
     def _moments(self) -> Moments:
         return Moments.within(self.state, "observation")
+
+
+def as_chosen(statistics: Arrays, continuous: np.ndarray) -> Arrays:
+    """Statistics that normalise all features, as a choice of them that gives the networks the same inputs."""
+    variance = 1 / Moments.within(statistics, "observation").scale ** 2
+    return statistics | {IS_SCALED: continuous[None], "observation.variance": variance}
 
 
 def _is_badly_scaled(moments: Moments, reach: np.ndarray) -> np.ndarray:

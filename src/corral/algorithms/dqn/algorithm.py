@@ -66,7 +66,9 @@ class DQN(Algorithm):
         error = (value - target).abs()
 
         if settings.atoms == 1:
-            squared_part = torch.minimum(error, settings.huber_delta)
+            squared_part = (
+                error if settings.huber_delta is None else torch.minimum(error, settings.huber_delta)
+            )
             losses = squared_part * (error - 0.5 * squared_part)
         else:
             returns = batch.reward[:, None] + discount[:, None] * self._atoms(taken)
@@ -100,7 +102,7 @@ class DQN(Algorithm):
 
     def _projected(self, returns: Tensor, chances: Tensor) -> Tensor:
         """[batch, atoms] each return's chance, divided between the atoms beside it (Bellemare et al. 2017, eq. 7)."""
-        returns = returns.clamp(self.settings.lowest_return, self.settings.highest_return)
+        returns = returns.clamp(*formulas.return_range(self.settings))
         distances = (returns[:, :, None] - self._atoms(returns)).abs() / formulas.atom_spacing(self.settings)
         return ((1 - distances).clamp(min=0) * chances[:, :, None]).sum(dim=1)
 

@@ -54,14 +54,15 @@ class DQNLearner(KernelLearner):
         weights = np.ones_like(errors)
         if algorithm.prioritised:
             weights = self._loss_weights(batches["weight"], number)
+        lowest_return, highest_return = formulas.return_range(algorithm)
         engine.core.dqn(
             sizes=self._network.sizes,
             normalises_layers=algorithm.normalise_layers,
             is_double=algorithm.double,
             duelling=algorithm.duelling,
             atoms=algorithm.atoms,
-            lowest_return=algorithm.lowest_return,
-            highest_return=algorithm.highest_return,
+            lowest_return=lowest_return,
+            highest_return=highest_return,
             **state,
             **{name: batches[name] for name in ("features", "next_features", "actions", "outcomes")},
             next_mask=batches.get("next_mask", np.zeros((*shape, 0))).astype(np.float32),
@@ -79,8 +80,13 @@ class DQNLearner(KernelLearner):
         return {name: (sums, steps) for name, sums in Totals(*table.T)._asdict().items()}
 
     def _kernel_settings(self, number: int) -> Settings:
-        others = {name: self.setting(name) for name in ("gamma", "tau", "huber_delta")}
-        return Settings(rate=self.setting("learning_rate") * self._rate_share(number), **others)
+        is_squared = self.algorithm.huber_delta is None
+        return Settings(
+            rate=self.setting("learning_rate") * self._rate_share(number),
+            gamma=self.setting("gamma"),
+            tau=self.setting("tau"),
+            huber_delta=np.full(self.members, np.inf) if is_squared else self.setting("huber_delta"),
+        )
 
     def _loss_weights(self, importance: np.ndarray, number: int) -> np.ndarray:
         """[P, updates, B] as in `DQN.loss`."""

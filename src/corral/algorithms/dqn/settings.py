@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from corral.algorithms.dqn import formulas
 from corral.algorithms.own.settings import FromReplayConfig
 from corral.config import values
-from corral.config.algorithms import PerMember, between, tunable, widths
+from corral.config.algorithms import NORMALISE_OBSERVATIONS_HELP, PerMember, between, tunable, widths
 from corral.config.settings import setting
 from corral.errors import ConfigError
 
@@ -26,6 +27,8 @@ def _other_default(name: str, default: Any, explanation: str | None = None) -> A
 class DQNConfig(FromReplayConfig):
     prefix: ClassVar[str] = "dqn."
     usual_updates_per_step: ClassVar[float] = 0.5
+    normalises_all_features: ClassVar[bool] = True
+    shares_of_run: ClassVar[tuple[str, ...]] = ("exploration_fraction",)
     default_search: ClassVar[Mapping[str, Any]] = {
         **FromReplayConfig.default_search,
         "tau": between(1e-3, 5e-2, "log"),
@@ -39,7 +42,11 @@ class DQNConfig(FromReplayConfig):
         "updates_per_step": 0.25,
     }
 
-    normalise_observations: bool = _other_default("normalise_observations", True)
+    normalise_observations: bool | None = _other_default(
+        "normalise_observations",
+        None,
+        f"{NORMALISE_OBSERVATIONS_HELP} Default: all are, however small their scale.",
+    )
     batch: int = _other_default("batch", 64)
     return_steps: int = _other_default("return_steps", 3)
     warm_up_steps: int = _other_default("warm_up_steps", 1000)
@@ -60,8 +67,11 @@ class DQNConfig(FromReplayConfig):
     exploration_fraction: PerMember = tunable(
         0.1, values.number(0, 1, above=True), "The share of the run in which that falls from 1."
     )
-    huber_delta: PerMember = tunable(
-        10.0, values.positive, "An error above this counts linearly, not squared."
+    huber_delta: PerMember | None = tunable(
+        None,
+        values.positive,
+        "Learn from unscaled rewards, with errors above this counted linearly. That undervalues rare large rewards. "
+        "Default: rewards are scaled, and errors squared.",
     )
     double: bool = setting(
         True, values.switch, "The learning network chooses the action that the target values."
@@ -70,8 +80,14 @@ class DQNConfig(FromReplayConfig):
     atoms: int = setting(
         1, values.whole(1, _MOST_ATOMS), "Above 1, such as 51: learn distributions over so many returns."
     )
-    lowest_return: float = setting(-100.0, _any_number, "The discounted return of the first atom.")
-    highest_return: float = setting(100.0, _any_number, "That of the last.")
+    lowest_return: float | None = setting(
+        None,
+        _any_number,
+        "The discounted return of the first atom. Default: -100 times the size of the rewards.",
+    )
+    highest_return: float | None = setting(
+        None, _any_number, "That of the last. Default: 100 times that size."
+    )
     prioritised: bool = setting(False, values.switch, "Replay transitions with large errors more often.")
     priority_exponent: PerMember = tunable(0.6, values.fraction, "A priority is the error to this power.")
     importance_exponent: PerMember = tunable(
@@ -80,11 +96,18 @@ class DQNConfig(FromReplayConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.lowest_return >= self.highest_return:
+        lowest, highest = formulas.return_range(self)
+        if lowest >= highest:
             raise ConfigError(
-                f"{self.prefix}lowest_return is {self.lowest_return:g}, which is not below highest_return, "
-                f"{self.highest_return:g}. Give the range of the task's discounted returns."
+                f"{self.prefix}lowest_return is {lowest:g}, which is not below highest_return, "
+                f"{highest:g}. Give the range of the task's discounted returns."
             )
+
+    @property
+    def scales_rewards(self) -> bool:
+        """Not if the loss has a setting in the env's units of reward."""
+        in_env_units = (self.huber_delta,) if self.atoms == 1 else (self.lowest_return, self.highest_return)
+        return all(one is None for one in in_env_units)
 
     def without_effect(self, discrete: bool) -> dict[str, str]:
         idle: dict[str, str] = {}
