@@ -212,8 +212,8 @@ class Sampler:
     def update_env(self, update: Source | Sequence[Source]) -> None:
         """Call `update(env)` on every env, or one of a list on each, and start new episodes.
 
-        If it returns an env, that takes the old one's place. A worker that replaces a crashed one builds its
-        envs as at first and repeats the latest update only, so an update should not rely on earlier ones.
+        If it returns an env, that takes the old one's place. A worker that replaces a crashed one repeats all
+        updates in order.
         """
         listed = as_list(update)
         given = [update] * self.num_envs if listed is None else listed

@@ -18,13 +18,8 @@ from ..data.tensors import is_tensor, library_of, like, loaded_torch, sent_to
 FINAL_KEYS = ("final_obs", "final_observation", "final_info")
 FLAG = "corral/flag/"
 """A flag travels under its name with this in front, since its value becomes a float, or a mean over agents."""
-
-
-class Entry(NamedTuple):
-    name: str
-    value: Any
-    masks: tuple[Any, ...]
-    """Gymnasium's `_key`, for it and for the dicts that it is in."""
+_USUAL = frozenset((float, np.float64, np.float32, int))
+"""These types skip the slower checks."""
 
 
 class Number(NamedTuple):
@@ -50,21 +45,27 @@ def marked(numbers: Mapping[str, Number]) -> dict[str, Any]:
 
 def mask_keys(info: Mapping) -> set[str]:
     """The keys `_key` that say which rows have `key`."""
-    return {name for name in (f"_{key}" for key in info) if name in info and _holds_flags(info[name])}
+    candidates = {key for key in info if isinstance(key, str) and key[:1] == "_"}
+    if not candidates:
+        return candidates
+    return {key for key in candidates & {f"_{key}" for key in info} if _holds_flags(info[key])}
 
 
-def entries(info: Mapping, nested: bool = False) -> Iterator[Entry]:
-    """All but masks and what is about the episode before. With `nested`, the keys of dicts are joined by a slash."""
+def entries(info: Mapping, nested: bool = False) -> Iterator[tuple[str, Any, tuple]]:
+    """Each name, its value, and Gymnasium's masks for it and for the dicts that it is in.
+
+    What is about the episode before is left out. With `nested`, the keys of dicts are joined by a slash.
+    """
     own_masks = mask_keys(info)
     for key, value in info.items():
         if key in own_masks or key in FINAL_KEYS:
             continue
         masks = (info[f"_{key}"],) if own_masks and f"_{key}" in own_masks else ()
-        if not isinstance(value, Mapping):
-            yield Entry(name_of(key), value, masks)
+        if type(value) in _USUAL or not isinstance(value, Mapping):
+            yield name_of(key), value, masks
         elif nested:
-            for inner in entries(value, nested):
-                yield Entry(f"{name_of(key)}/{inner.name}", inner.value, masks + inner.masks)
+            for name, inner, inner_masks in entries(value, nested):
+                yield f"{name_of(key)}/{name}", inner, masks + inner_masks
 
 
 def of_one(info: Mapping, wanted: Callable[[str], Any] | None = None) -> dict[str, Number]:
@@ -72,7 +73,7 @@ def of_one(info: Mapping, wanted: Callable[[str], Any] | None = None) -> dict[st
     return {
         name: _number(value)
         for name, value, masks in entries(info, nested=wanted is not None)
-        if (wanted is None or wanted(name)) and all(_number(mask).value != 0 for mask in masks)
+        if (wanted is None or wanted(name)) and (not masks or all(_number(mask).value != 0 for mask in masks))
     }
 
 
@@ -157,7 +158,7 @@ def without_bfloat16(value: Any) -> Any:
 
 
 def _number(value: Any) -> Number:
-    if isinstance(value, (Real, np.bool_)):
+    if type(value) in _USUAL or isinstance(value, (Real, np.bool_)):
         try:
             return Number(float(value), isinstance(value, (bool, np.bool_)))
         except (OverflowError, TypeError):  # An int such as a board as bits, or NumPy's time span.
