@@ -172,7 +172,8 @@ class OffPolicy(Learner):
     def _feature_scales(self) -> FeatureScales | None:
         if not self._normalises or self.algorithm.normalise_observations:
             return None
-        return FeatureScales(self.state, self.team, self.features.continuous, self.algorithm.warm_up_steps)
+        warm_up_steps, chooses_all = self.algorithm.warm_up_steps, self.algorithm.normalises_all_features
+        return FeatureScales(self.state, self.team, self.features.continuous, warm_up_steps, chooses_all)
 
     @functools.cached_property
     def _reward_sizes(self) -> RewardSizes | None:
