@@ -40,8 +40,9 @@ class Batch:
 
     def __init__(self, fields: Tensors, actions: Actions, observation_size: int) -> None:
         vars(self).update(fields)
-        self.observation = self.critic_observation[:, :observation_size]
-        self.next_observation = self.next_critic_observation[:, :observation_size]
+        # Copies, so that a loss may change one field in place and leave the others alone.
+        self.observation = self.critic_observation[:, :observation_size].clone()
+        self.next_observation = self.next_critic_observation[:, :observation_size].clone()
         if not actions.continuous:
             self.action = self.action.long() if actions.shape else self.action.long()[:, 0]
         self._actions = actions

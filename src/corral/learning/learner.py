@@ -1,6 +1,7 @@
 """What every algorithm shares: the population's state, and the weights that acting gets from it."""
 
 import abc
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -80,6 +81,7 @@ class Learner(abc.ABC):
         """How often something other than an update has changed the trained arrays."""
         self.policy = self._specify(common_spec(config, observation_space, action_space))
         self.architecture = Architecture(self.policy, engine.device)
+        self.policy = dataclasses.replace(self.policy, constants=self.architecture.constants)
         self.features = self.architecture.features
         self.actions = self.architecture.actions
         self.trunk = self.architecture.trunk

@@ -81,6 +81,8 @@ class Trainer:
             device_source = DeviceSource(pool) if loops_in_workers(self.config, pool) else None
             is_copy = bool(device_source) or config.record.learns_in_workers
             self.learner = self._make_learner(is_copy, auto_took_gpu)
+            for own in self.learner.learners:
+                own.architecture.require_rebuildable()
             self.source = device_source or suited_to(self.learner, self.source)
             if start:
                 take_over(self.learner, start)
