@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from corral.collection.collector import OUTCOMES
+from corral.collection.collector import OUTCOMES, at_fault
 from corral.collection.device import exchange
 from corral.collection.device.choice import for_workers
 from corral.collection.device.exchange import Assignment, Report, Site, TeamBroken
@@ -94,8 +94,9 @@ class DeviceSource:
         self._share_changes()
         reports: dict[int, Report] = {}
         metrics: dict[int, Metrics] = {}
+        crashes: list[np.ndarray] = []
         while len(metrics) < len(self._shares):
-            self._collect(order, reports)
+            self._collect(order, reports, crashes)
             started = time.perf_counter()
             self._learn(order, reports, metrics)
         self.pending = None
@@ -107,6 +108,7 @@ class DeviceSource:
             update=lambda *_: self._take_update(metrics),
             restarted=self._seating.by_member(restarted),
             seconds=time.perf_counter() - started,
+            crashes=crashes,
         )
         return Collected(self._fragment(order, reports), mark(self.arrays, self.pool.history), order, learned)
 
@@ -129,13 +131,17 @@ class DeviceSource:
                 self._shared_state[name][:] = array
         self._shared_revision = learner.revision
 
-    def _collect(self, order: Order, reports: dict[int, Report]) -> None:
-        """Fill in the missing reports."""
+    def _collect(self, order: Order, reports: dict[int, Report], crashes: list[np.ndarray]) -> None:
+        """Fill in the missing reports, and add to `crashes` the envs that each failure of a simulator cuts."""
         request = Request("collect", (order.number, order.restart, self._learner.revision))
         while missing := [index for index in range(len(self._shares)) if index not in reports]:
             for index, outcome in self.pool.ask(dict.fromkeys(missing, request)).items():
                 if isinstance(outcome, WorkerFailed):
                     self.pool.replace(index, outcome)
+                    rows = self.pool.rows[index]
+                    cut = np.zeros(self.pool.size, bool)
+                    cut[rows] = bool(at_fault(outcome.incident, rows))
+                    crashes.append(self._seating.by_member(cut))
                 elif outcome is None:
                     self._supply(index, with_replay=True)
                 else:
