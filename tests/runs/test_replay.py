@@ -26,7 +26,7 @@ def test_an_incident_about_one_nan_as_earlier_releases_wrote_it_comes_back(cli, 
     stored["recipe"] = stored["recipe"].replace("exception", "garbage")
     stored["summary"] = "BadValue: observation is not finite"
     (tmp_path / "incident.json").write_text(json.dumps(stored))
-    assert "The failure came back." in cli("replay", "incident.json", status=1).stdout
+    assert "The failure came back." in cli("replay", "incident.json", "--trust", status=1).stdout
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])

@@ -144,9 +144,9 @@ def test_an_edit_of_what_is_learned_is_refused_with_both_sides(old, new, message
         (tmp_path / "run.json").write_text('{"format": 1, "unsaved": []}')
     edit(tmp_path, old, new)
     with pytest.raises(corral.ConfigError, match=message):
-        corral.resume(tmp_path, steps=80)
+        corral.resume(tmp_path, steps=80, trust=stored_format == 1)
     edit(tmp_path, new, old)
-    assert corral.resume(tmp_path, steps=80).step == 80
+    assert corral.resume(tmp_path, steps=80, trust=stored_format == 1).step == 80
 
 
 def test_a_moved_env_and_a_new_length_are_applied(tmp_path):
@@ -154,9 +154,9 @@ def test_a_moved_env_and_a_new_length_are_applied(tmp_path):
     edit(tmp_path, "stored_envs:Recorder", "stored_envs:well_paid")
     edit(tmp_path, "\nsteps = 64", "\nsteps = 80")
     with pytest.warns(corral.CorralWarning, match="well_paid.*Recorder"):
-        assert corral.evaluate(tmp_path, 1).mean_return == 12
+        assert corral.evaluate(tmp_path, 1, trust=True).mean_return == 12
     with pytest.warns(corral.CorralWarning, match="well_paid.*Recorder"):
-        assert corral.resume(tmp_path).step == 80
+        assert corral.resume(tmp_path, trust=True).step == 80
 
 
 @pytest.mark.parametrize("killed_between_writes", [False, True])
@@ -168,7 +168,7 @@ def test_a_run_of_format_1_keeps_its_conventions(killed_between_writes, tmp_path
         shutil.copy(FIXTURES / "format-1/sac/run.json", folder)
     corral.resume(folder, steps=step + 1)
     assert tomllib.loads((folder / "config.toml").read_text())["conventions"] == 1
-    assert json.loads((folder / "run.json").read_text())["format"] == 2
+    assert json.loads((folder / "run.json").read_text())["format"] == 3
 
 
 NOTES = """{"note": "by hand"}\n[1]\n7\n{"step": "x", "member": [], "event": {}}

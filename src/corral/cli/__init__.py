@@ -10,7 +10,7 @@ import io
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,15 +83,13 @@ def _dispatch(words: list[str]) -> int:
     arguments, unknown = subparser.parse_known_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # A folder's name must not end a run in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
-    with contextlib.suppress(FileNotFoundError):  # The current folder may be gone.
-        sys.path.insert(0, own_modules.marker(Path.cwd()))
     hide_secrets(arguments)
     try:
         if unknown:
             raise ConfigError(
                 f"{unknown[0]!r} is not an argument of {subparser.prog}.{_hint(unknown[0], subparser)}"
             )
-        with warnings.catch_warnings():
+        with _own_modules_first(), warnings.catch_warnings():
             warnings.simplefilter("always", CorralWarning)
             warnings.showwarning = _show_warning
             return module.run(arguments)
@@ -101,6 +99,18 @@ def _dispatch(words: list[str]) -> int:
     except KeyboardInterrupt as interrupt:
         _tell("\n".join([_headline(interrupt), *getattr(interrupt, "__notes__", [])]))
         return 128 + getattr(interrupt, "number", signal.SIGINT)
+
+
+@contextlib.contextmanager
+def _own_modules_first() -> Iterator[None]:
+    """A module that the user names is looked for in the current folder before anywhere else."""
+    before = list(sys.path)
+    with contextlib.suppress(FileNotFoundError):  # The current folder may be gone.
+        sys.path.insert(0, own_modules.marker(Path.cwd()))
+    try:
+        yield
+    finally:
+        sys.path[:] = before
 
 
 def _headline(interrupt: KeyboardInterrupt) -> str:

@@ -40,6 +40,9 @@ def kind_of(learner: Learner) -> dict[str, Any]:
         "normalise_layers": policy.normalises_layers or None,
         "actor": code.get("actor"),
         "critic": code.get("critic"),
+        "constants": {
+            f"{group.group}.{name}": one for group in policy.groups for name, one in group.constants.items()
+        },
     }
     return json.loads(storage.to_json(kind))
 

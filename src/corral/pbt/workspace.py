@@ -12,6 +12,7 @@ import numpy as np
 from corral import storage
 from corral.errors import ConfigError, SnapshotError
 from corral.host.data.shared import Arrays
+from corral.policy.spec import changed_constant
 from corral.runs.anchor import Anchor, Inside
 from corral.runs.snapshots import Snapshot, read_details, read_snapshot, write_snapshot
 from corral.runs.store import SnapshotStore
@@ -80,7 +81,9 @@ class Workspace:
                 except SnapshotError as problem:
                     on_skip(str(problem))
                     continue
-                if differing := [key for key in kind if details.get("kind", {}).get(key) != kind[key]]:
+                if differing := [
+                    key for key in kind if _differ(key, kind[key], details.get("kind", {}).get(key))
+                ]:
                     on_skip(f"{folder} cannot join this population: it differs in {' and '.join(differing)}.")
                 else:
                     found[path] = details
@@ -89,3 +92,8 @@ class Workspace:
 
     def members(self, record: Path) -> Arrays:
         return read_snapshot(record).groups["learner"]
+
+
+def _differ(key: str, own: Any, other: Any) -> bool:
+    """Fingerprints of constants need only be close, and an older record has none."""
+    return bool(changed_constant(own, other or {})) if key == "constants" else own != other

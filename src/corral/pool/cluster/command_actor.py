@@ -14,7 +14,9 @@ class CommandActor(NodeActor):
         """Returns what is wrong, if it cannot. The log is made beforehand, to show that its folder is shared."""
         if not log_file.exists():
             return f"{socket.gethostname()} does not see {log_file.parent.parent}."
-        search_path = [*self._module_folders, *filter(None, [os.environ.get("PYTHONPATH")])]
+        # The command looks for the user's modules in the current folder by itself.
+        folders = [folder for folder in self._module_folders if Path(folder) != Path.cwd()]
+        search_path = [*folders, *filter(None, [os.environ.get("PYTHONPATH")])]
         variables = {**os.environ, **keyring, "PYTHONPATH": os.pathsep.join(search_path)}
         with log_file.open("ab") as log:
             command = [sys.executable, "-m", "corral", *words]
