@@ -22,9 +22,8 @@ _FEWEST_TRIAL_STEPS = 1000
 _SMALLEST_REACH = 0.1
 _LARGEST_SIZE = 15.0
 _LARGEST_LATER_SIZE = 100.0
-_LARGEST_FREE_MEAN = 2.0
+_LARGEST_FREE_MEAN = 1.5
 _MOST_DEVIATIONS_OFF_CENTRE = 3.0
-_MOST_REACHES_OFF_CENTRE = 4.0
 _FAR_RATIO = 1000.0
 
 
@@ -106,8 +105,8 @@ def _is_badly_scaled(moments: Moments, reach: np.ndarray) -> np.ndarray:
     """
     offset, deviation = np.abs(moments.mean), np.sqrt(moments.variance)
     is_off_centre = offset > np.maximum(_LARGEST_FREE_MEAN, _MOST_DEVIATIONS_OFF_CENTRE * deviation)
-    is_faint = reach < np.maximum(_SMALLEST_REACH, offset / _MOST_REACHES_OFF_CENTRE)
-    return np.asarray((_size(moments) > _LARGEST_SIZE) | is_off_centre | (is_faint & (reach > ROUNDING)))
+    is_faint = (reach > ROUNDING) & (reach < _SMALLEST_REACH)
+    return np.asarray((_size(moments) > _LARGEST_SIZE) | is_off_centre | is_faint)
 
 
 def _size(moments: Moments) -> np.ndarray:
