@@ -82,7 +82,7 @@ def _play(simulator: Adapter, on_step: Callable[[], None]) -> str | None:
         played.append(_Steps(is_done, any_in_row(reward), looks_fresh))
         if ends >= max(_ENDS, 2 * rows):
             break
-        ends += np.count_nonzero(is_done)
+        ends += int(is_done.sum())
     return _mode_of(_Steps(*map(np.array, zip(*played))))
 
 
