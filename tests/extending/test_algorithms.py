@@ -71,7 +71,7 @@ def test_exports_and_the_report(algo, tmp_path):
     observations = np.random.default_rng(0).normal(size=(5, 2)).astype(np.float32)
     expected = corral.load(tmp_path)(observations)
     (from_onnx,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(
-        None, {"observation": observations}
+        ["action"], {"observation": observations}
     )
     np.testing.assert_allclose(from_onnx, expected, atol=1e-5)
     np.testing.assert_allclose(

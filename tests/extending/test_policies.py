@@ -158,7 +158,7 @@ def test_onnx_takes_float32_on_request(kind, tmp_path):
         else {"observation": observations}
     )
     (actions,) = session.run(
-        None, {one.name: leaves[one.name].astype(np.float32) for one in session.get_inputs()}
+        ["action"], {one.name: leaves[one.name].astype(np.float32) for one in session.get_inputs()}
     )
     np.testing.assert_allclose(actions, policy(observations), atol=1e-4)
     constants = onnx.load(tmp_path / "policy.onnx").graph.initializer

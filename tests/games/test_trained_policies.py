@@ -75,8 +75,8 @@ def test_onnx_takes_the_mask_and_gives_each_part_of_the_action(tmp_path):
     assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "policy.onnx")]) == 0
     session, masks = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), masks_for(MIXED)
     names = [one.name for one in session.get_outputs()]
-    assert names == ["action.aim", "action.gear.0", "action.gear.1", "action.tools"]
-    results = session.run(None, {"observation": CUES, "action_mask": masks})
+    assert names == ["action.aim", "action.gear.0", "action.gear.1", "action.tools", "probabilities"]
+    results = session.run(names[:-1], {"observation": CUES, "action_mask": masks})
     for ours, expected in zip(results, flat(policy(CUES, mask=masks)), strict=True):
         assert ours.dtype == expected.dtype
         np.testing.assert_allclose(ours, expected, atol=1e-5)

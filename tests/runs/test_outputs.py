@@ -146,7 +146,7 @@ def test_nested_images_memory_and_every_head_are_exported(actions, settings, tmp
             "observation.camera": observation["camera"][None],
             "observation.rest.0": np.array(observation["rest"]),
         }
-        action, *following = session.run(None, inputs | memory)
+        action, *following = session.run(["action", *(f"next_{name}" for name in memory)], inputs | memory)
         memory = dict(zip(memory, following, strict=True))
         assert action[0] in actions
         np.testing.assert_allclose(action[0], policy(observation), atol=1e-5)

@@ -1,13 +1,12 @@
 """Checks the observations and masks that a user hands to a trained policy, and arranges them as rows."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.errors import ConfigError, CorralWarning
+from corral.errors import ConfigError
 from corral.host.data import games
 from corral.host.data.masks import KEY, BadMask, MaskForm, has_mask_key
 from corral.host.data.spaces import Leaf, categories, leaves, pick
@@ -75,10 +74,10 @@ def checked_array(leaf: Leaf, given: Any) -> np.ndarray:
         _require(leaf, values, np.abs(values) <= np.finfo(dtype).max, "finite")
     elif leaf.space["kind"] == "Box":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        _require(leaf, values, (values >= low) & (values <= high), f"a whole number from {low} to {high}")
-        if values.dtype.kind == "f" and (values != np.trunc(values)).any():
-            message = f"{leaf.label('observation')} holds fractions, which its dtype {dtype} cuts off, as in training."
-            warnings.warn(message, CorralWarning, stacklevel=4)
+        fits = (values >= low) & (values <= high)
+        if values.dtype.kind == "f":
+            fits &= values == np.trunc(values)
+        _require(leaf, values, fits, f"a whole number from {low} to {high}")
     elif trailing_shape == tuple(leaf.shape):  # Else `as_rows` refuses it.
         sizes, starts = categories(leaf)
         lowest, highest = starts.reshape(leaf.shape), (starts + sizes - 1).reshape(leaf.shape)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from corral.config.networks import ENCODERS
 from corral.errors import ConfigError, CorralWarning
 from corral.host.data import games
 from corral.host.data.masks import without_mask
-from corral.host.data.spaces import CRITIC, Description, Leaf, bounded, leaves
+from corral.host.data.spaces import CRITIC, Description, Leaf, bounded, categories, leaves
 from corral.policy.actions import Actions
 from corral.policy.factories import find
 from corral.policy.features import Features
@@ -186,7 +186,12 @@ class PolicySpec:
         outcome = (
             "Training goes on with the new ones." if goes_on_training else "The policy goes by the first."
         )
-        _require_alike("observation", [leaf for leaf in trained if leaf.path in public], shown, outcome)
+        one_hot = {
+            leaf.path for leaf, one in zip(trained, self.readings, strict=True) if one.kind == "one-hot"
+        }
+        _require_alike(
+            "observation", [leaf for leaf in trained if leaf.path in public], shown, outcome, one_hot
+        )
         _require_alike("action", leaves(self.action_space), leaves(description["action_space"]), outcome)
         paths = [leaf.path for leaf in found]
         positions = [paths.index(leaf.path) if leaf.path in public else None for leaf in trained]
@@ -202,8 +207,13 @@ def changed_constant(known: Mapping[str, Fingerprint], built: Mapping[str, Finge
     return None
 
 
-def _require_alike(root: str, trained: Sequence[Leaf], found: Sequence[Leaf], outcome: str) -> None:
-    """Refuse other keys, shapes, dtypes or actions to choose from, and warn of other bounds, with the `outcome`."""
+def _require_alike(
+    root: str, trained: Sequence[Leaf], found: Sequence[Leaf], outcome: str, one_hot: Collection[tuple] = ()
+) -> None:
+    """Refuse other keys, shapes, dtypes or actions to choose from, and warn of other bounds, with the `outcome`.
+
+    The leaves at the paths in `one_hot` may have no new values, since the networks have no input for one.
+    """
     trained_by_path = {leaf.path: leaf for leaf in trained}
     found_by_path = {leaf.path: leaf for leaf in found}
     for path, leaf in (found_by_path | trained_by_path).items():
@@ -220,9 +230,14 @@ def _require_alike(root: str, trained: Sequence[Leaf], found: Sequence[Leaf], ou
                 f"The {bound} of {leaf.label(root)} was {_briefly(then.space[bound])} in training, and is "
                 f"now {_briefly(now.space[bound])}."
             )
-            if root == "action" and bound in _CHOICES:
+            if bound in _CHOICES and (root == "action" or (path in one_hot and _has_new_values(then, now))):
                 raise ConfigError(f"{change} Use the same env, env_kwargs and wrappers.")
             warnings.warn(f"{change} {outcome}", CorralWarning, stacklevel=2)
+
+
+def _has_new_values(then: Leaf, now: Leaf) -> bool:
+    (old_sizes, old_starts), (sizes, starts) = categories(then), categories(now)
+    return bool(np.any((starts < old_starts) | (starts + sizes > old_starts + old_sizes)))
 
 
 def _form(leaf: Leaf | None) -> str:

@@ -92,7 +92,7 @@ class StackedAgent:
             if any(f"{network}.{name}".rstrip(".") not in self.frozen for name in shapes)
         ]
         """The networks that have anything to learn. Target networks do not."""
-        self.distribution_name()  # For the sake of the template's `first_call`.
+        self._distribution_name = self._call_first(critic_observation_size)
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         """One member's flat parameters."""
@@ -174,18 +174,8 @@ class StackedAgent:
         return self.call(value, self.tensors(self.parts.split(parameters)), settings, inputs)
 
     def distribution_name(self) -> str:
-        """Which of Corral's distributions `act` gives, by a trial."""
-        zeros = functools.partial(torch.zeros, device=self._device)
-        own = {
-            name: tensor.detach().float().flatten() for name, tensor in float_tensors(self.template).items()
-        }
-        flat = torch.cat([own[name] for name, _, _ in self.parts.tensors()])
-        settings = [self._spec.algorithm_settings[name] for name in self._spec.member_settings]
-        self._put_in(
-            self.tensors(self.parts.split(flat[None])), torch.tensor([*settings, 0.0], device=self._device)
-        )
-        with self.blaming("act"), without_validation(), torch.no_grad(), first_call(self._device):
-            return self._as_outputs(self._act(self.template, zeros(3, self._observation_size)), 3)[0]
+        """Which of Corral's distributions `act` gives."""
+        return self._distribution_name
 
     @contextlib.contextmanager
     def forbidding_changes(self, method: str, agent: Any) -> Iterator[None]:
@@ -250,6 +240,24 @@ class StackedAgent:
     def mistake(self, method: str, problem: str) -> ConfigError:
         """An error that names the method of the user's class that has this problem."""
         return ConfigError(f"{self.algorithm.__name__}.{method} {problem}.")
+
+    def _call_first(self, critic_observation_size: int) -> str:
+        """Make the template's `first_call` of `act` and of any `value`. Returns the name of the distribution."""
+        zeros = functools.partial(torch.zeros, device=self._device)
+        own = {
+            name: tensor.detach().float().flatten() for name, tensor in float_tensors(self.template).items()
+        }
+        flat = torch.cat([own[name] for name, _, _ in self.parts.tensors()])[None]
+        values = [self._spec.algorithm_settings[name] for name in self._spec.member_settings]
+        settings = torch.tensor([[*values, 0.0]], device=self._device)
+        self._put_in(self.tensors(self.parts.split(flat)), settings[0].clone())
+        with without_validation(), torch.no_grad(), first_call(self._device):
+            with self.blaming("act"):
+                name, _ = self._as_outputs(self._act(self.template, zeros(3, self._observation_size)), 3)
+            if self.has_value:
+                with self.blaming("value"):
+                    self.values(flat, settings, zeros(1, 3, critic_observation_size))
+        return name
 
     def _act(self, agent: Any, observation: Tensor, mask: Tensor | None = None) -> Any:
         if not self._act_takes_mask:

@@ -138,6 +138,8 @@ def _checked_error(
     errors[~expected.is_finite] = 0
     agrees = errors <= _TOLERANCE
     if not agrees.all():
+        if not np.array_equal(reference.answer(inputs.arrays, memory).table, expected.table, equal_nan=True):
+            raise NotExportable(f"It answers the same observations differently each time.\n{advice}")
         low, high = reference.rounding_range(inputs.arrays, memory)
         if wrong := np.count_nonzero(~(agrees | ((low <= found) & (found <= high))).all(axis=1)):
             raise NotExportable(f"The export differs from the policy on {wrong:,} of {batch}.\n{advice}")

@@ -20,9 +20,8 @@ _GIVE_VALUES = {
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__),
     *(Tensor.equal, torch.equal, Tensor.allclose, torch.allclose, Tensor.is_nonzero, torch.is_nonzero),
 }
-_GIVE_SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, torch.numel}  # type: ignore[attr-defined]
+_GIVE_SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.__len__, Tensor.numel, torch.numel}  # type: ignore[attr-defined]
 """In a trace, as tensors."""
-_GIVE_LENGTHS = {Tensor.__len__, Tensor.__iter__}
 _SELECT = {
     *(Tensor.nonzero, torch.nonzero, Tensor.argwhere, torch.argwhere),
     *(Tensor.masked_select, torch.masked_select, Tensor.unique, torch.unique),
@@ -61,10 +60,14 @@ class Watch(torch.overrides.TorchFunctionMode):
         versions = [tensor._version for tensor in given]
         result = function(*args, **(kwargs or {}))
         is_selection = id(given[0]) in self._selections
-        if function in _GIVE_VALUES or (function in _GIVE_LENGTHS and is_selection):
+        if function in _GIVE_VALUES or (function is Tensor.__iter__ and is_selection):
             return self._escaped(result)
         if function in _GIVE_SIZES and not is_selection:
             return result
+        if function is Tensor.__iter__:
+            rows = list(result)
+            self._derived |= {id(row): row for row in rows}
+            return iter(rows)
 
         made = {id(tensor): tensor for tensor in _tensors_in(result)}
         self._derived |= made

@@ -21,7 +21,6 @@ from corral.policy.torch.stacked import (
     first_call,
     form_of,
     is_traced,
-    unregistered_layers,
 )
 
 _SHRUNK_AT_ONCE = 64
@@ -99,10 +98,6 @@ class Trunk:
         starts = torch.zeros_like(memory[..., :1], dtype=torch.bool)
         inputs, states = self.remember(parameters, self.encode(parameters, features, raw), memory, starts)
         return inputs, states[:, :, 0]
-
-    def encoders_flaw(self) -> str | None:
-        """What is wrong, if the encoder has layers that torch would not train."""
-        return unregistered_layers(self.encoder.template)
 
     def require_stackable(self) -> None:
         zeros = functools.partial(torch.zeros, device=self._device)
