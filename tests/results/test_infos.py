@@ -133,3 +133,30 @@ def test_what_pickle_cannot_carry_arrives_as_text_and_is_named():
                 info = envs.step(np.zeros(2, int))[-1]
             assert text in info["inner"][key][1]
             assert (info["doors"].tolist(), info["age"].tolist()) == ([{1, 2}] * 2, [age] * 2)
+
+
+class SucceedsOnlyInTraining(gymnasium.Env):
+    """Every other episode of training is a success, which it tells as a float and only then."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, held_out=False):
+        self.held_out, self.episodes = held_out, 0
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes += 1
+        return 0, {}
+
+    def step(self, action):
+        return 0, 0.0, True, False, {} if self.held_out or self.episodes % 2 else {"is_success": 1.0}
+
+
+def test_an_evaluation_without_any_success_has_a_rate_of_zero(tmp_path):
+    evaluated = {"eval_steps": 64, "eval_env_kwargs": {"held_out": True}}
+    small = {"steps": 64, "num_envs": 2, "ppo": {"fragment_steps": 32}, "backend": "inline"}
+
+    run = corral.train(corral.Config(env=SucceedsOnlyInTraining, out=tmp_path, **evaluated, **small))
+
+    assert run.metrics["info/is_success"] == 0.5
+    assert run.metrics["eval_info/is_success"] == 0
+    assert corral.evaluate(tmp_path, env=SucceedsOnlyInTraining).info == {"is_success": 0}

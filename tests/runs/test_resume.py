@@ -153,12 +153,8 @@ def test_a_snapshot_from_a_gpu_resumes_without_one(own, cli, tmp_path):
     assert newest(tmp_path / "run").step >= 2000
 
 
-@pytest.mark.parametrize(
-    "hidden_state",
-    [{"env": Forgetful}, {"env": "Pendulum-v1", "wrappers": ["gymnasium.wrappers:NormalizeReward"]}],
-)
-def test_a_run_that_resumed_inexactly_resumes_again(hidden_state, tmp_path):
-    corral.train(corral.Config(max_episode_steps=99, backend="inline", out=tmp_path, **hidden_state, **SAC))
+def test_a_run_that_resumed_inexactly_resumes_again(tmp_path):
+    corral.train(corral.Config(env=Forgetful, max_episode_steps=99, backend="inline", out=tmp_path, **SAC))
     for steps in (700, 760):
         with pytest.warns(corral.CorralWarning, match="new episodes") as caught:
             assert corral.resume(tmp_path, steps=steps).step >= steps

@@ -9,6 +9,8 @@ from corral.host.data.shared import Arrays
 from corral.host.envs.info_numbers import FLAG
 from corral.host.envs.infos import UNSCORED
 
+_USUAL_FLAGS = ("is_success", "success")
+"""By the conventions of Gymnasium-Robotics and of ManiSkill these are flags, though many envs give them as 1.0."""
 _RARE_FAILURES = 0.1
 """A member may fail in this much more of its episodes than another, and still be ranked by its score."""
 _FEWEST_FAILURES = 3
@@ -50,7 +52,8 @@ def unmarked(columns: Mapping[str, np.ndarray]) -> tuple[Arrays, set[str]]:
     for key, values in columns.items():
         name = key.removeprefix(FLAG)
         found[name] = np.fmax(found[name], values) if name in found else values
-    return found, {key.removeprefix(FLAG) for key in columns if key.startswith(FLAG)}
+    flags = {key.removeprefix(FLAG) for key in columns if key.startswith(FLAG)}
+    return found, flags | (found.keys() & _USUAL_FLAGS)
 
 
 def false_if_missing(flags: np.ndarray) -> np.ndarray:

@@ -292,6 +292,11 @@ class Scores:
         }
 
 
+def flags_in(state: Arrays) -> list[str]:
+    """The keys of the infos that have shown themselves to be flags, by the `state` of some `Scores`."""
+    return [name.removeprefix("flag.info/") for name in state if name.startswith("flag.info/")]
+
+
 def _columns_at(fragment: Fragment, ends: tuple[np.ndarray, ...]) -> Arrays:
     if not fragment.final_infos:
         return {}

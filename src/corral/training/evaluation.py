@@ -11,6 +11,7 @@ from corral.algorithms.config import OWN_SECTION, Config
 from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import Source
+from corral.learning.scores import flags_in
 from corral.policy.loaded import Policy
 from corral.policy.noise import Stream
 from corral.policy.spec import PolicySpec
@@ -118,7 +119,8 @@ def score(
         return evaluator
 
     def play(deterministic: bool, on_frame: Any = None) -> list[Evaluation]:
-        played = evaluator.run(saved.groups["weights"], saved.step, on_frame, deterministic=deterministic)
+        weights, flags = saved.groups["weights"], flags_in(saved.groups["scores"])
+        played = evaluator.run(weights, saved.step, on_frame, deterministic=deterministic, flags=flags)
         return [
             dataclasses.replace(
                 one, step=choice.step_of(saved, one.member), reason=choice.reason(saved, one.member)

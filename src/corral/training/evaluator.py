@@ -16,6 +16,7 @@ from corral.config.settings import checked, suggestion
 from corral.config.simulators import SimulatorConfig
 from corral.errors import ConfigError
 from corral.host.data.games import Game
+from corral.host.envs.info_numbers import FLAG
 from corral.host.envs.masking import mask_usage
 from corral.learning.episodes import info_columns, info_means, mean_and_count, unmarked
 from corral.policy.acting import PopulationPolicy, Weights
@@ -145,6 +146,7 @@ class Evaluator:
         players: list[int] | None = None,
         *,
         deterministic: bool = True,
+        flags: Collection[str] = (),
     ) -> list[Evaluation]:
         """Play each member's episodes.
 
@@ -152,6 +154,7 @@ class Evaluator:
             on_frame: is given each frame of the first episode.
             players: the rows of `weights` that play on the members' envs, if not the members' own.
             deterministic: take the most likely actions. Otherwise they are sampled, as in training.
+            flags: the keys of the infos that training has shown to be flags. They count even if no episode has them.
         """
         players = players or self._members
         self._policy.load({name: array[players] for name, array in weights.items()})
@@ -160,7 +163,7 @@ class Evaluator:
         by_seat: list[list[Episode]] = [[] for _ in players]
         for seat, episodes in zip(self._seats, self._play(on_frame, deterministic), strict=True):
             by_seat[seat] += episodes
-        return _summaries(players, by_seat, step, deterministic)
+        return _summaries(players, by_seat, step, deterministic, flags)
 
     def _seat(self, spec: PolicySpec, seed: int) -> None:
         """Make the policy, and find the leaves that it reads."""
@@ -280,11 +283,16 @@ def with_held_out_kwargs(config: Config, but: Collection[str] = ()) -> Config:
 
 
 def _summaries(
-    members: list[int], played: list[list[Episode]], step: int, deterministic: bool
+    members: list[int],
+    played: list[list[Episode]],
+    step: int,
+    deterministic: bool,
+    known_flags: Collection[str],
 ) -> list[Evaluation]:
     """All members' episodes are looked at together, to find the worst return and the infos' flags."""
     worst = min(episode.earned for episodes in played for episode in episodes)
-    all_infos = [episode.info for episodes in played for episode in episodes]
+    unset = {FLAG + key: 0.0 for key in known_flags}
+    all_infos = [unset | dict(episode.info) for episodes in played for episode in episodes]
     _, flags = unmarked(info_columns(all_infos))
     completed = iter(info_means(all_infos).episodes)
     evaluations = []

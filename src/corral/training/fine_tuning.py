@@ -9,6 +9,7 @@ from corral import storage
 from corral.algorithms.config import Config
 from corral.config.networks import ENCODERS
 from corral.errors import ConfigError, CorralWarning
+from corral.learning.feature_scales import as_chosen
 from corral.learning.learner import Learner
 from corral.policy.architecture import Architecture
 from corral.policy.normaliser import IS_SCALED
@@ -58,6 +59,8 @@ def take_over(learner: Learner, agent: Trained) -> None:
         for name, array in agent.state.items()
         if name.startswith(STATISTICS) and name in learner.state
     }
+    if IS_SCALED in learner.state and IS_SCALED not in statistics and "observation.mean" in statistics:
+        statistics = as_chosen(statistics, learner.features.continuous)
     if not _scales_rewards(learner):
         statistics = {name: array for name, array in statistics.items() if not name.startswith("return.")}
     learner.start_from({"parameters": parameters[None], **statistics})
@@ -138,15 +141,18 @@ def _require_same_meaning(old: PolicySpec, new: PolicySpec) -> None:
 
 
 def _require_same_normalisation(agent: Trained, learner: Learner) -> None:
-    """A run that normalises only chosen features takes over the choice, and from a raw agent that is none."""
+    """A run that chooses which features to normalise takes over the agent's choice, whatever that is."""
+    if IS_SCALED in learner.state:
+        return
     setting = f"{learner.config.algorithm.prefix}normalise_observations"
-    chooses = IS_SCALED in learner.state
-    normalises_all = "observation.mean" in learner.state and not chooses
-    if IS_SCALED in agent.state:
-        fits, trained_on, fix = chooses, "partly normalised", f"Leave {setting} out"
-    elif "observation.mean" in agent.state:
-        fits, trained_on, fix = normalises_all, "normalised", f"Turn {setting} on"
-    else:
-        fits, trained_on, fix = not normalises_all, "raw", f"Turn {setting} off"
-    if not fits:
-        raise ConfigError(f"init was trained on {trained_on} observations. {fix}.")
+    if IS_SCALED in agent.state and (agent.state[IS_SCALED] != learner.features.continuous).any():
+        raise ConfigError(
+            f"init was trained on partly normalised observations. Leave {setting} out, or where a preset or "
+            "hindsight turns it on, start from an agent that was trained with it on."
+        )
+    normalised = "observation.mean" in agent.state
+    if normalised != ("observation.mean" in learner.state):
+        raise ConfigError(
+            f"init was trained on {'normalised' if normalised else 'raw'} observations. "
+            f"Turn {setting} {'on' if normalised else 'off'}."
+        )

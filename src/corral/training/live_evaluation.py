@@ -13,7 +13,7 @@ from corral.config.settings import checked
 from corral.config.simulators import SimulatorConfig
 from corral.interrupts import Interrupts
 from corral.learning.learner import Metrics
-from corral.policy.acting import Weights
+from corral.learning.scores import flags_in
 from corral.pool.supervisor import IncidentHandler
 from corral.training.advance import Advance
 from corral.training.evaluator import (
@@ -46,7 +46,7 @@ class LiveEvaluation:
         if not (self._periodic and interval and update.passes(interval)):
             return {}
         with self._interrupts.interruptible():
-            evaluations = self._periodic.run(self._weights(), update.step)
+            evaluations = self._run(self._periodic)
         metrics = as_metrics(evaluations)
         diverged = self._trainer.learner.diverged()
         return {name: np.where(diverged, np.nan, column) for name, column in metrics.items()}
@@ -59,7 +59,7 @@ class LiveEvaluation:
         config = self._config
         if settings:
             with self._open(_overridden(config, settings), [member], episodes) as evaluator:
-                return evaluator.run(self._weights(), self._trainer.step, deterministic=deterministic)[0]
+                return self._run(evaluator, deterministic=deterministic)[0]
         envs_differ = config.member_env_kwargs or config.listed_envs
         key = (episodes, member if envs_differ else 0)
         if key not in self._kept:
@@ -68,9 +68,7 @@ class LiveEvaluation:
         evaluator = self._kept.pop(key)  # One that is interrupted in mid-episode is not used again.
         with contextlib.ExitStack() as on_error:
             on_error.enter_context(evaluator)
-            (result,) = evaluator.run(
-                self._weights(), self._trainer.step, players=[member], deterministic=deterministic
-            )
+            (result,) = self._run(evaluator, players=[member], deterministic=deterministic)
             on_error.pop_all()
         self._kept[key] = evaluator
         return result
@@ -88,8 +86,10 @@ class LiveEvaluation:
         topics = self._trainer.source.pool.warned_topics
         return Evaluator(config, policy, members, episodes, self._on_incident, warned_topics=topics)
 
-    def _weights(self) -> Weights:
-        return self._trainer.learner.weights(self._trainer.population.fragments)
+    def _run(self, evaluator: Evaluator, **options: Any) -> list[Evaluation]:
+        population = self._trainer.population
+        weights = population.learner.weights(population.fragments)
+        return evaluator.run(weights, population.step, flags=flags_in(population.scores.state), **options)
 
     def _close_kept(self) -> None:
         while self._kept:
