@@ -164,12 +164,10 @@ class Host:
                 except Exception:
                     reward[index] = lone_number(earned)
                 try:
-                    if not (terminated or truncated):
-                        step_infos.append(info)
-                        continue
+                    goes_on = not (terminated or truncated)
                 except Exception:  # An array of several flags, which `_note_flags` refuses.
-                    pass
-                if self._note_flags(index, terminated, truncated, earned) and self._same_step:
+                    goes_on = False
+                if not goes_on and self._note_flags(index, terminated, truncated, earned) and self._same_step:
                     finals[index] = self._take_final(index, info)
                     info = self._reset(index, {})
             else:
