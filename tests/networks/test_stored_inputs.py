@@ -23,6 +23,6 @@ def test_it_acts_and_resumes_as_the_release_that_stored_it_did(name, tmp_path):
     observation = space.sample()
 
     np.testing.assert_allclose(corral.load(folder)(observation), expected["action"], atol=1e-6)
-    assert corral.evaluate(folder, 1).mean_length == 5
-    corral.resume(folder, steps=expected["resumed_step"])
+    assert corral.evaluate(folder, 1, trust=True).mean_length == 5
+    corral.resume(folder, steps=expected["resumed_step"], trust=True)
     np.testing.assert_allclose(corral.load(folder)(observation), expected["resumed_action"], atol=1e-4)

@@ -99,11 +99,12 @@ def test_a_resumed_run_joins_a_workspace_unless_its_seed_is_taken(tmp_path):
 def test_a_released_spread_population_opens_with_its_newest_snapshot_damaged(fixture, cli, tmp_path):
     folder = shutil.copytree(fixture, tmp_path / "all")
     cli("report", folder)
-    cli("export", folder, "--out", "winner.toml")
+    cli("export", folder, "--out", "winner.toml", "--trust")
     assert "group 1, member 0" in (folder / "report.html").read_text()
     os.truncate(folder / "group-0/snapshots/step-1344/snapshot.json", 9)
     assert corral.load(folder).member == 0
-    assert corral.resume(folder / "group-1", steps=1408, workspace=folder / "workspace").step == 1408
+    resumed = corral.resume(folder / "group-1", steps=1408, workspace=folder / "workspace", trust=True)
+    assert resumed.step == 1408
 
 
 def test_groups_of_format_1_that_have_not_started_keep_their_conventions(tmp_path, monkeypatch):
@@ -113,7 +114,7 @@ def test_groups_of_format_1_that_have_not_started_keep_their_conventions(tmp_pat
     shutil.rmtree(folder / "group-1")
     monkeypatch.setattr(spread, "_supervise", lambda *_: None)  # It would start Ray.
     for _ in range(2):
-        spread.run(folder, {}, print)
+        spread.run(folder, {}, print, is_trusted=True)
         assert "\nconventions = 1\n" in "\n" + (folder / "group-1.toml").read_text()
 
 

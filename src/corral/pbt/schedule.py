@@ -14,9 +14,7 @@ from corral.runs.snapshots import Snapshot
 from corral.runs.stored_settings import as_written
 
 
-def export_schedule(
-    folder: RunFolder, snapshot: Snapshot, member: int, file: Path, trust: bool = False
-) -> int:
+def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Path, trust: bool) -> int:
     """Write a member's schedule as a config file. Returns how many entries the schedule has."""
     if not is_granted(trust):  # `corral train --config` takes the file for the user's own.
         refuse(folder.path, folder.unsigned_settings(dict.fromkeys(("workspace", "backend"))))

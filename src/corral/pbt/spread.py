@@ -108,7 +108,7 @@ def run(
     folder: Path,
     changes: Mapping[str, Any],
     on_progress: Callable[[str, str], None],
-    is_trusted: bool = False,
+    is_trusted: bool,
 ) -> Path:
     """Take every group to its end, from wherever it stands. Returns where the folder is by then.
 
