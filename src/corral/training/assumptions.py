@@ -76,8 +76,12 @@ def _flat_reading(config: Config, leaf: Leaf, reading: Reading) -> str:
         return "given to your encoder as it is"
     if reading.kind == "one-hot":
         return "one-hot"
-    is_normalised = config.algorithm.normalise_observations and leaf.space["kind"] != "MultiBinary"
-    return f"a {'normalised' if is_normalised else 'raw'} vector of {math.prod(leaf.shape):,}"
+    algorithm, vector = config.algorithm, f"vector of {math.prod(leaf.shape):,}"
+    if algorithm.normalise_observations is False or leaf.space["kind"] == "MultiBinary":
+        return f"a raw {vector}"
+    if algorithm.normalise_observations or getattr(algorithm, "normalises_all_features", False):
+        return f"a normalised {vector}"
+    return f"a {vector}, normalised where badly scaled"
 
 
 def _actions(policy: PolicySpec) -> str:
