@@ -170,7 +170,8 @@ def test_a_bit_on_top_of_a_time_stamp_is_learned(algo, dtype, tmp_path):
 
 def test_a_time_stamp_that_nothing_normalises_is_named(tmp_path):
     with pytest.warns(corral.CorralWarning, match=r"reaches 1e\+09.*sac.normalise_observations"):
-        train(tmp_path, Guess, env_kwargs={"offset": 1e9, "box": True}, algo="sac", steps=32)
+        sac = {"normalise_observations": False}
+        train(tmp_path, Guess, env_kwargs={"offset": 1e9, "box": True}, algo="sac", sac=sac, steps=32)
 
 
 @pytest.mark.parametrize("algo", LEARNERS)

@@ -140,6 +140,20 @@ def test_functions_that_do_not_tell_what_the_steps_do_stop_the_run(methods, word
         train(walk_with(**methods), tmp_path)
 
 
+def test_a_call_that_changes_only_compute_reward_stops_the_run(tmp_path):
+    class Forgetful(Walk):
+        wage = 1
+
+        def compute_reward(self, *arguments):
+            return self.wage * super().compute_reward(*arguments)
+
+        def set_wage(self, wage):
+            self.wage = wage
+
+    with pytest.raises(corral.ConfigError, match="earned 1, but compute_reward gives 3"):
+        train(Forgetful, tmp_path, log_steps=32, callbacks=[lambda training, _: training.call("set_wage", 3)])
+
+
 class Tightens(Walk):
     """After each success, the next must be closer."""
 

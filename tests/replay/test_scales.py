@@ -4,7 +4,9 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from curricula import assert_same_run, train_until
 from gymnasium import spaces
+from tensor_toys import Aiming
 
 import corral
 
@@ -136,6 +138,40 @@ def test_dqn_starts_from_an_agent_that_normalised_whether_or_not_it_was_told_to(
     train(tmp_path / "second", Switch, "dqn", own, init=str(tmp_path / "first"), **chosen)
     before, after = (corral.load(tmp_path / name).value(readings(500, 1)) for name in ("first", "second"))
     np.testing.assert_allclose(before, after, atol=0.05)
+
+
+def test_a_resume_is_exact_when_members_with_other_origins_copy_each_other(tmp_path):
+    chosen = {"env_kwargs": [{"low": 1e9}, {"low": 2e9}], "population": 2, "pbt": True, "pbt_steps": 96}
+    chosen |= {"algo": "sac", "sac": SMALL | {"warm_up_steps": 32}, "steps": 256, "log_steps": 32, **QUICK}
+    corral.train(corral.Config(env=Gauge, out=tmp_path / "unbroken", **chosen))
+    train_until(corral.Config(env=Gauge, out=tmp_path / "stopped", **chosen), 128)
+    corral.resume(tmp_path / "stopped", env=Gauge)
+    assert_same_run(tmp_path / "stopped", tmp_path / "unbroken")
+
+
+class AimingFromAfar(Aiming):
+    def __init__(self, num_envs, **options):
+        super().__init__(num_envs, **options)
+        self.single_observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+
+    def _draw(self):
+        return super()._draw().double() + 1e9
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_batch_of_tensors_is_normalised_in_its_worker(device, tmp_path):
+    chosen = {"env_kwargs": {"device": device}, "device": device, "loop": "worker", "num_envs": 16}
+    train(
+        tmp_path,
+        AimingFromAfar,
+        "td3",
+        {"gamma": 0, "learning_rate": 0.01},
+        steps=640,
+        max_episode_steps=None,
+        **chosen,
+    )
+    at_low, at_high = corral.load(tmp_path)(1e9 + np.array([[-0.8], [0.8]])).ravel()
+    assert at_high - at_low > 0.8
 
 
 class Lottery(Switch):

@@ -32,7 +32,7 @@ class GoalWatch:
     def __init__(self, env: Any) -> None:
         self._env = env
         self._functions = GoalFunctions(env)
-        """As they were when last renewed, which is only when they seem wrong."""
+        """As they were when last renewed: at a reset, or when they seemed wrong."""
         self._goal: np.ndarray | None = None
         self._suspicion: str | None = None
         """What was wrong with the last step. It is void if the next observation shows that the goal had moved."""
@@ -43,12 +43,18 @@ class GoalWatch:
 
     def reset(self, **arguments: Any) -> Any:
         result = self._reset(**arguments)
-        self._goal, self._suspicion = np.array(result[0]["desired_goal"]), None
+        achieved, goal = _goals_in(result[0])
+        self._goal, self._suspicion = goal, None
+        self._functions = GoalFunctions(self._env)
+        if _are_finite(achieved, goal):
+            self._functions(
+                achieved[None], goal[None]
+            )  # A stand-in copies the rules when it first reads them.
         return result
 
     def step(self, action: Any) -> Any:
         result = observation, reward, terminated, truncated, _ = self._step(action)
-        achieved, goal = np.array(observation["achieved_goal"]), np.array(observation["desired_goal"])
+        achieved, goal = _goals_in(observation)
         has_moved = self._goal is not None and not np.array_equal(goal, self._goal)
         if self._suspicion and not has_moved:
             raise Refusal(self._suspicion)
@@ -64,7 +70,7 @@ class GoalWatch:
         self, achieved: np.ndarray, goals: list[Any], reward: np.ndarray, terminated: bool
     ) -> str | None:
         """What is wrong with a step under all of these goals, by the rules both before and after it."""
-        if reward.size != 1 or not all(np.isfinite(one).all() for one in (reward, achieved, *goals)):
+        if reward.size != 1 or not _are_finite(reward, achieved, *goals):
             return None  # The host deals with such a step.
         outcome = reward.item(), terminated
         if not _difference(self._functions, achieved, goals[0], *outcome):
@@ -77,6 +83,14 @@ class GoalWatch:
             for nearby in _roundings(achieved, goal)
         ]
         return differences[0] if all(differences) else None
+
+
+def _goals_in(observation: Any) -> tuple[np.ndarray, np.ndarray]:
+    return np.array(observation["achieved_goal"]), np.array(observation["desired_goal"])
+
+
+def _are_finite(*arrays: np.ndarray) -> bool:
+    return all(np.isfinite(one).all() for one in arrays)
 
 
 def _roundings(achieved: np.ndarray, desired: np.ndarray) -> list[np.ndarray]:

@@ -69,7 +69,7 @@ def _shell(value: Any, made: dict[int, tuple[Any, Any]]) -> Any:
 def _fill(result: Any, value: Any, made: dict[int, tuple[Any, Any]]) -> None:
     if isinstance(value, dict):
         for key, part in value.items():
-            result[key] = stand_in(part, made)
+            dict.__setitem__(result, key, stand_in(part, made))  # A subclass may be frozen.
     elif isinstance(value, (list, collections.deque)):
         for index, part in enumerate(value):
             result[index] = stand_in(part, made)
@@ -79,7 +79,7 @@ def _fill(result: Any, value: Any, made: dict[int, tuple[Any, Any]]) -> None:
         for new, old in zip(result.__closure__, value.__closure__ or ()):
             with contextlib.suppress(ValueError):  # A variable that has no value yet.
                 new.cell_contents = stand_in(old.cell_contents, made)
-    elif type(result).__getattribute__ is _get_attribute:
+    elif issubclass(type(result), _Lazy):
         for slot in _slots_of(type(value)):
             with contextlib.suppress(AttributeError):
                 slot.__set__(result, stand_in(slot.__get__(value), made))
@@ -100,9 +100,7 @@ def _lazy_copy(value: Any, made: dict[int, tuple[Any, Any]]) -> Any:
 
 @functools.lru_cache(maxsize=None)
 def _lazy_class(kind: type) -> type:
-    """A subclass whose instances have an origin. They close nothing when they go, since the origin still needs it."""
-    namespace = {"__getattribute__": _get_attribute, "__del__": lambda _: None}
-    return type(kind)(kind.__name__, (kind,), namespace)
+    return types.new_class(kind.__name__, (_Lazy, kind))
 
 
 @functools.lru_cache(maxsize=None)
@@ -111,15 +109,26 @@ def _slots_of(kind: type) -> list[Any]:
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
 
-def _get_attribute(self: Any, name: str) -> Any:
-    own = object.__getattribute__(self, "__dict__")
-    if name not in own and _ORIGIN in own:
-        original, made = own[_ORIGIN]
-        if name == "__dict__":
-            del own[_ORIGIN]
-            own.update({key: stand_in(part, made) for key, part in original.items() if key not in own})
-        elif name == "__class__":
-            return type(self).__base__
-        elif name in original:
-            own[name] = stand_in(original[name], made)
-    return object.__getattribute__(self, name)
+class _Lazy:
+    """The first base of a stand-in's class. It takes each attribute from the origin when that is first read."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        """Keeps the class out of any registry of the user's."""
+
+    def __del__(self) -> None:
+        """Closes nothing, since the origin still needs what they share."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__class__":
+            return type(self).__bases__[1]
+        own = object.__getattribute__(self, "__dict__")
+        if name not in own and _ORIGIN in own:
+            original, made = own[_ORIGIN]
+            if name == "__dict__":
+                del own[_ORIGIN]
+                own.update({key: stand_in(part, made) for key, part in original.items() if key not in own})
+            elif name in original:
+                own[name] = stand_in(original[name], made)
+        return object.__getattribute__(self, name)
