@@ -276,7 +276,10 @@ def _freezes(escape: Escape) -> NotExportable:
 
 
 def _advice(spec: PolicySpec, float32: bool = False) -> str:
-    return " ".join([_FOR_FLOAT32] * float32 + [_FOR_OWN_CODE] * bool(spec.own_code))
+    sentences = [_FOR_FLOAT32] if float32 else []
+    if spec.own_code:
+        sentences.append(_FOR_OWN_CODE)
+    return " ".join(sentences)
 
 
 def _without_provenance(model: Any) -> bytes:

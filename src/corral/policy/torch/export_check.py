@@ -54,7 +54,8 @@ def require_agreement(trained: Trained, run: Runner, seen: Seen, advice: str) ->
                     raise
                 break  # The user's code need not take what its env never gives.
             errors.append(_checked_error(reference, run, inputs, memory, expected, advice))
-            real_rows = real_rows or inputs.rows * inputs.is_real
+            if inputs.is_real and not real_rows:  # The first batch has the whole sample.
+                real_rows = inputs.rows
             memory = np.roll(np.nan_to_num(expected.memory), 1, axis=0)
     if not errors:
         raise NotExportable("It fails on every made-up observation, so an export cannot be checked.")
@@ -155,7 +156,7 @@ def _nudged_weights(weights: Weights, generator: np.random.Generator) -> Weights
 
 
 def _nudged(array: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """Floats move away from zero, so that each keeps its whole part. Whole numbers stay, as a mask's must."""
+    """Floats move away from zero, so that each keeps its whole part. An array that may be a mask stays."""
     if array.dtype.kind != "f" or np.isin(array, (0, 1)).all():
         return array
     rounding = np.finfo(np.promote_types(array.dtype, np.float32)).eps

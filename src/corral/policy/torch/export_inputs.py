@@ -85,7 +85,8 @@ def _pools(spec: PolicySpec, seen: Seen, rows: int, generator: np.random.Generat
 def _real(spec: PolicySpec, seen: Seen, generator: np.random.Generator) -> Inputs:
     """The rows in which there was something to choose. What the sample lacks is made up."""
     positions = [position for position, reading in enumerate(spec.readings) if not reading.privileged]
-    positions += [spec.mask_position] * takes_mask(spec)
+    if takes_mask(spec):
+        positions.append(spec.mask_position)
     rows = len(next(iter(seen.values())))
     made_up = _made_up(spec, rows, math.inf, generator)
     arrays = [seen.get(position, other) for position, other in zip(positions, made_up, strict=True)]
