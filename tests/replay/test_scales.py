@@ -199,7 +199,7 @@ def test_dqn_learns_the_mean_in_any_unit_of_reward(engine, own, tmp_path):
     units = [1e-4, 1, 1000]
     own = own | {"learning_rate": 0.02, "updates_per_step": 0.125, "batch": 128, "final_epsilon": 0.5}
     envs = [{"unit": unit} for unit in units]
-    chosen = {"population": 3, "steps": 2560, "engine": engine, "limit_outliers": False}
+    chosen = {"population": 3, "steps": 2560, "engine": engine}
     run = train(tmp_path, Lottery, "dqn", own, env_kwargs=envs, **chosen)
     for member, unit in enumerate(units):
         policy = corral.load(tmp_path, member=member)

@@ -79,7 +79,7 @@ def _fill(result: Any, value: Any, made: dict[int, tuple[Any, Any]]) -> None:
         for new, old in zip(result.__closure__, value.__closure__ or ()):
             with contextlib.suppress(ValueError):  # A variable that has no value yet.
                 new.cell_contents = stand_in(old.cell_contents, made)
-    elif issubclass(type(result), _Lazy):
+    elif issubclass(type(result), _Lazy) and hasattr(type(value), "__slots__"):
         for slot in _slots_of(type(value)):
             with contextlib.suppress(AttributeError):
                 slot.__set__(result, stand_in(slot.__get__(value), made))
@@ -93,7 +93,8 @@ def _with_empty_cells(function: Any) -> Any:
 
 
 def _lazy_copy(value: Any, made: dict[int, tuple[Any, Any]]) -> Any:
-    result: Any = object.__new__(_lazy_class(type(value)))
+    kind: type = type(value)
+    result: Any = object.__new__(_lazy_class(kind))
     object.__getattribute__(result, "__dict__")[_ORIGIN] = getattr(value, "__dict__", {}), made
     return result
 
@@ -103,7 +104,6 @@ def _lazy_class(kind: type) -> type:
     return types.new_class(kind.__name__, (_Lazy, kind))
 
 
-@functools.lru_cache(maxsize=None)
 def _slots_of(kind: type) -> list[Any]:
     members = [member for base in kind.__mro__ for member in vars(base).values()]
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]
