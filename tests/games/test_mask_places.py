@@ -285,3 +285,64 @@ def test_the_order_of_a_flat_mask_is_told_at_the_start_and_when_one_does_not_fit
     with pytest.raises(corral.ConfigError) as refusal:
         first_update(lambda: Menu("method", actions, lambda mask: mask[1:]), tmp_path / "short")
     assert order in str(refusal.value)
+
+
+class FirstPays(gymnasium.Env):
+    """Only the first two of four actions are legal, and only the first pays."""
+
+    action_space = spaces.Discrete(4)
+    legal = np.array([1, 1, 0, 0], np.int8)
+
+    def __init__(self, place=None):
+        self.shown = {"action_mask": self.legal} if place == "observation" else {"cue": self.legal}
+        self.observation_space = spaces.Dict(dict.fromkeys(self.shown, spaces.MultiBinary(4)))
+        if place == "method":
+            self.action_masks = lambda: self.legal
+
+    def reset(self, *, seed=None, options=None):
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, float(action == 0), True, False, {}
+
+
+class Halved(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.action_space = spaces.Discrete(2)
+
+
+def mirrored(env):
+    return gymnasium.wrappers.TransformAction(env, lambda action: 3 - action, None)
+
+
+def mirrored_batch(place):
+    batch = gymnasium.vector.SyncVectorEnv([lambda: FirstPays(place)] * 2)
+    return gymnasium.wrappers.vector.TransformAction(batch, lambda actions: 3 - actions)
+
+
+@pytest.mark.parametrize("place", ["method", "observation"])
+@pytest.mark.parametrize(
+    "build",
+    [lambda place: mirrored(FirstPays(place)), lambda place: Halved(FirstPays(place)), mirrored_batch],
+)
+def test_a_mask_from_inside_a_wrapper_that_changes_actions_is_not_put_on_its_actions(build, place, tmp_path):
+    run = first_update(lambda: build(place), tmp_path, steps=64)
+    assert run.metrics["return_mean"][0] > 0
+
+
+def test_a_mask_from_outside_such_a_wrapper_is_used(tmp_path):
+    def build():
+        env = gymnasium.Wrapper(mirrored(FirstPays("method")))
+        env.action_masks = lambda: [0, 0, 0, 1]
+        return env
+
+    assert first_update(build, tmp_path).metrics["return_mean"][0] == 1
+
+
+@pytest.mark.parametrize("places", [("method", None), (None, "method")])
+def test_a_list_of_envs_of_which_only_some_have_a_mask_is_told_the_way_out(places, tmp_path):
+    envs = [functools.partial(FirstPays, place) for place in places]
+    with pytest.raises(corral.ConfigError, match="turn action_mask off"):
+        first_update(envs, tmp_path / "masked")
+    first_update(envs, tmp_path / "unmasked", action_mask=False)

@@ -98,7 +98,7 @@ class Feed:
             elif self._collected.order.restart:
                 population.forget_episodes()
             update = learned.update if learned else self._learner.update
-            metrics = population.learn(fragment, self.source.pool.restarts, update)
+            metrics = population.learn(fragment, update)
             self._marked = self._collected.marked
             self.early_weights = self._next_weights
         return metrics

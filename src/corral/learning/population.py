@@ -63,7 +63,7 @@ class Population:
         yield
         self.is_whole = True  # After an exception it stays false.
 
-    def learn(self, fragment: Fragment, crashes: int, update: Callable[[Fragment, int], Metrics]) -> Metrics:
+    def learn(self, fragment: Fragment, update: Callable[[Fragment, int], Metrics]) -> Metrics:
         """Score a fragment and learn from it by `update`."""
         self.scores.add(fragment)
         if not self._has_checked_ranking and self.scores.state["episodes"].any():

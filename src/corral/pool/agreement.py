@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from corral.errors import ConfigError, also, warn
+from corral.host.data.masks import carries_mask
 from corral.host.data.spaces import Description, leaves
 from corral.terminal import printable
 
@@ -34,6 +35,12 @@ def check(observations: Sequence[Run], actions: Sequence[Run], observation_mode:
 
 def require_same_arrays(name: str, runs: Sequence[Run]) -> None:
     """Envs share arrays, so the keys, kinds, shapes and dtypes of their spaces must be equal."""
+    by_mask = {carries_mask(run.space): run.first_env for run in reversed(runs)}
+    if len(by_mask) > 1:
+        raise ConfigError(
+            f"Env {by_mask[True]} has an action mask, but env {by_mask[False]} has none. Give every env a mask, "
+            "or train without masks: turn action_mask off, as with --no-action-mask."
+        )
     if difference := _first_difference(name, runs, with_bounds=False):
         _refuse(name, difference, "Wrap the envs so that they match, or run each kind by itself.")
 

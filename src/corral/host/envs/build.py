@@ -229,6 +229,13 @@ def library_of(env: Any) -> str:
     return "gymnasium" if any(c.__module__ == "gymnasium.core" for c in type(env).__mro__) else "gym"
 
 
+def library_classes(value: Any) -> set[str]:
+    """The names of those of its classes that belong to Gymnasium or gym."""
+    return {
+        base.__name__ for base in type(value).__mro__ if base.__module__.startswith(("gymnasium.", "gym."))
+    }
+
+
 def _construct(factory: Callable[..., Any], kwargs: dict[str, Any], recipe: Recipe) -> Any:
     try:
         env = factory(**kwargs)

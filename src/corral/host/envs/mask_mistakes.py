@@ -50,6 +50,8 @@ def mention_unused(reader: masking.MaskReader, info: Any, say: Callable[[str], N
     """After the first reset of an env that declares no mask, `say` if it has one. Returns any that can be watched."""
     if not reader.form.options or reader.given(None, info) is None:
         return None
+    if reader.source == masking.FROM_METHOD:  # It went unused, so it is about an inner env's actions.
+        return None
     say(
         f"The env says in {reader.source} which actions are legal. That shows only once a run has begun, so this "
         "one also tries illegal actions, and learns what the env makes of them. Start it with --action-mask to rule "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Mapping
 from typing import Any, Callable, NamedTuple, Sequence
 
@@ -60,8 +61,7 @@ def members_of(env: Any, is_game: bool = False) -> list[Member]:
     found = []
     for layer in build.layers(env):
         for name in (METHOD, KEY):
-            # Asking the layer itself would not do: many wrappers hand on every attribute, some with a warning.
-            value = vars(layer).get(name, getattr(type(layer), name, None))
+            value = _own_member(layer, name)
             if value is None:
                 continue
             if not callable(value):
@@ -71,6 +71,20 @@ def members_of(env: Any, is_game: bool = False) -> list[Member]:
             elif is_game and _takes(method, "agent"):
                 found.append(Member(f"{name}(agent)", method, takes_agent=True))
     return found
+
+
+def _own_member(layer: Any, name: str) -> Any:
+    """Asking the layer itself would not do: many wrappers hand on every attribute, some with a warning."""
+    return vars(layer).get(name, getattr(type(layer), name, None))
+
+
+def _changes_actions(layer: Any) -> bool:
+    """Whether this is a wrapper that hands on other actions than it takes."""
+    classes = build.library_classes(layer)
+    if classes & {"ActionWrapper", "VectorActionWrapper"}:
+        return True
+    is_wrapper = classes & {"Wrapper", "VectorWrapper"} and build.library_classes(layer.env)
+    return bool(is_wrapper and layer.action_space != layer.env.action_space)
 
 
 def _takes(method: Callable[..., Any], *arguments: Any) -> bool:
@@ -101,6 +115,7 @@ class MaskReader:
         name: Callable[[int], str],
         batch: tuple[int, ...] = (),
         agents: Sequence[Any] = (),
+        layers: Sequence[Any] = (),
     ) -> None:
         """`own_spaces` are one agent's observation space and action space.
 
@@ -109,6 +124,7 @@ class MaskReader:
             name: how a message names the env in a row.
             batch: the axes before each mask's own.
             agents: those along the second of these axes. Their masks may also come as a dict.
+            layers: the env's, outermost first.
         """
         observation_space, self._action_space = own_spaces
         self.form = MaskForm(self._action_space)
@@ -119,6 +135,7 @@ class MaskReader:
         self._name = name
         self.batch = batch
         self._agents = agents
+        self._layers = layers
         self._ask: Ask = self._search
 
     def is_used(self, wish: str | None) -> bool:
@@ -129,8 +146,17 @@ class MaskReader:
                 "Leave it out."
             )
         if wish == IF_DECLARED and self.form.options:
-            return self._is_observed or any(member.name == FROM_METHOD for member in self._members())
+            has_method = any(member.name == FROM_METHOD for member in self._members())
+            return (self._is_observed or has_method) and not self._is_of_other_actions()
         return wish == USE
+
+    def _is_of_other_actions(self) -> bool:
+        """Whether the declared mask comes from inside a wrapper that changes actions."""
+        if self._is_observed:
+            wrappers = filter(_changes_actions, self._layers)
+            return any(KEY in getattr(one.observation_space, "keys", tuple)() for one in wrappers)
+        outer = itertools.takewhile(lambda layer: _own_member(layer, METHOD) is None, self._layers)
+        return any(map(_changes_actions, outer))
 
     def given(self, observation: Any, info: Any) -> Any:
         """The mask as the env gives it, or None."""
@@ -203,7 +229,8 @@ class MaskReader:
 def reader_for(env: Any, name: Callable[[], str]) -> MaskReader:
     """For a single env. `name` says how a message names it."""
     own_spaces = spaces.describe(env.observation_space), spaces.describe(env.action_space)
-    return MaskReader(own_spaces, functools.partial(members_of, env), lambda _: name())
+    members = functools.partial(members_of, env)
+    return MaskReader(own_spaces, members, lambda _: name(), layers=build.layers(env))
 
 
 def late_mask(whose: str) -> Refusal:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterator, NamedTuple
 
 from ..refusal import Refusal
+from .build import library_classes
 
 
 class _Normaliser(NamedTuple):
@@ -36,7 +37,7 @@ _CLASSES = {
 def refuse_normalisers(env: Any) -> None:
     """Raise a `Refusal` if the env is or holds such a wrapper. One that is frozen is the same in every copy."""
     for layer in _envs_within(env, set()):
-        classes = _library_classes(layer)
+        classes = library_classes(layer)
         for name in classes & _CLASSES.keys():
             if getattr(layer, "_update_running_mean", True):
                 raise _refusal(type(layer).__name__, name)
@@ -52,13 +53,6 @@ def _refusal(own_name: str, name: str) -> Refusal:
         f"Remove it, and use Corral's own {normaliser.setting}. To keep it, give it fixed statistics, "
         "and set its update_running_mean to False."
     )
-
-
-def _library_classes(value: Any) -> set[str]:
-    """The names of those of its classes that belong to Gymnasium or gym."""
-    return {
-        base.__name__ for base in type(value).__mro__ if base.__module__.startswith(("gymnasium.", "gym."))
-    }
 
 
 def _envs_within(env: Any, seen: set[int]) -> Iterator[Any]:
@@ -91,4 +85,4 @@ def _ask_other_processes(vector: Any) -> None:
 
 def _is_before_one(vector: Any) -> bool:
     """Before Gymnasium 1.0 envs had no `has_wrapper_attr`, and a vector env was itself an `Env`."""
-    return "Env" in _library_classes(vector)
+    return "Env" in library_classes(vector)

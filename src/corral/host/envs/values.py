@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import textwrap
 from typing import Any, Dict, NamedTuple, Sequence, Sized
 
@@ -39,10 +38,14 @@ NonFiniteRows = Dict[int, NonFinite]
 
 def lone_number(reward: Any) -> float:
     """A reward that may be inside a list, an array or a tensor."""
-    with contextlib.suppress(OverflowError, TypeError, ValueError):
-        array = to_numpy(float(reward) if isinstance(reward, int) else reward)
+    try:
+        if isinstance(reward, (float, int)):
+            return float(reward)
+        array = to_numpy(reward)
         if array.size == 1 and array.dtype.kind in "biuf":
             return float(array.item())
+    except (OverflowError, TypeError, ValueError):
+        pass
     advice = _SEVERAL_REWARDS if isinstance(reward, Sized) else "Return 0.0 where nothing is earned."
     raise BadValue(f"reward is {textwrap.shorten(repr(reward), 80)}, but it must be one number. {advice}")
 

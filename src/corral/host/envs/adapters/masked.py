@@ -20,7 +20,8 @@ from .vector import FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
 def reader_for(simulator: Any, name: Callable[[int], str], agents: Sequence[Any] = ()) -> MaskReader:
     """`name` says how a message names the env in a row. With `agents`, each row has a mask for each of them."""
     batch = (simulator.rows, len(agents)) if agents else (simulator.rows,)
-    return MaskReader(simulator.spaces(), functools.partial(_members_of, simulator), name, batch, agents)
+    members = functools.partial(_members_of, simulator)
+    return MaskReader(simulator.spaces(), members, name, batch, agents, simulator.all_layers())
 
 
 def _members_of(simulator: Any) -> list[Member]:

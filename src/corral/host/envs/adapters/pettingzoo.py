@@ -271,7 +271,8 @@ class GameEnv:
             self._write(agent, own, state, arrays, is_terminal=True)
         except (BadValue, Refusal, TypeError):
             return False
-        return all(np.isfinite(array[self._seats[agent].place]).all() for array in arrays)
+        place = self._seats[agent].place
+        return all(np.isfinite(array[place]).all() for array in arrays if array.dtype.kind == "f")
 
     def _write(
         self, agent: Any, own: Any, state: Any, arrays: list[np.ndarray], is_terminal: bool = False

@@ -6,6 +6,8 @@ import copy
 import functools
 from typing import Any, Callable, NamedTuple
 
+import numpy as np
+
 from ...data.games import MOVES, TERMINATED, TRUNCATED, WAITS
 from ...refusal import Refusal
 from .. import build
@@ -242,7 +244,14 @@ class InTurns:
 
 def _detached(news: News) -> News:
     """With an observation of its own, since the env may fill the same array for the next agent."""
-    return news._replace(observation=copy.deepcopy(news.observation))
+    return news._replace(observation=_copied(news.observation))
+
+
+def _copied(value: Any) -> Any:
+    """As `copy.deepcopy`, and several times quicker for arrays and dicts of them."""
+    if type(value) is dict:
+        return {key: _copied(part) for key, part in value.items()}
+    return value.copy() if type(value) is np.ndarray else copy.deepcopy(value)
 
 
 def _ending(terminated: Any, truncated: Any) -> int:
