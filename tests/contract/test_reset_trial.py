@@ -66,11 +66,25 @@ def episode_lengths(rows=3, **options):
     is_sparse=st.booleans(),
 )
 def test_episodes_have_their_true_lengths_unless_nothing_shows_the_mode(rows, **options):
-    if options["shows_age"] or len(options["lengths"]) == 1:
+    shows_unpaid_step = options["mode"] == "NextStep" and not options["is_sparse"]
+    if options["shows_age"] or len(options["lengths"]) == 1 or shows_unpaid_step:
         assert episode_lengths(rows, **options) <= set(options["lengths"])
     else:
         with pytest.raises(corral.ConfigError, match="autoreset_mode"):
             episode_lengths(rows, **options)
+
+
+def test_an_unpaid_step_after_every_end_shows_the_reset_unless_first_steps_never_pay():
+    class Slow(Silent):
+        def step(self, actions):
+            is_first = self.ages == 0
+            observation, reward, *rest = super().step(actions)
+            return observation, reward * ~is_first, *rest
+
+    options = {"lengths": (4, 6), "shows_age": False}
+    assert episode_lengths(mode="NextStep", **options) == {4, 6}
+    with pytest.raises(corral.ConfigError, match="autoreset_mode"):
+        corral.make_vec(Slow, 3, backend="inline", env_kwargs={"mode": "SameStep", **options})
 
 
 @pytest.mark.parametrize("lengths", [(1,), (3,), (2, 4)])

@@ -95,11 +95,17 @@ def _mode_of(steps: _Steps) -> str | None:
     # A step that is spent on a reset pays nothing, ends nothing, and shows a first observation.
     could_be_next = after.all() and not (steps.is_paid | steps.is_done)[times + 1, rows].any()
     extra_steps = _extra_steps(steps.is_done)
-    if could_be_next and (at.mean() < 0.5 or extra_steps == 1):
+    if could_be_next and (at.mean() < 0.5 or extra_steps == 1 or _would_be_paid(steps)):
         return NEXT_STEP
     if at.all() and (extra_steps == 0 or (before.mean() < 0.5 and not could_be_next)):
         return SAME_STEP
     return None
+
+
+def _would_be_paid(steps: _Steps) -> bool:
+    """Whether some step after an end would surely have paid, had those been the first steps of new episodes."""
+    has_restarted = steps.is_done.sum() >= _ENDS and steps.is_done.sum(axis=0).max() > 1
+    return bool(has_restarted and steps.is_paid[0].all() and steps.is_paid.mean() > 0.5)
 
 
 def _extra_steps(is_done: np.ndarray) -> int | None:
