@@ -18,6 +18,8 @@ RATIO = 3000.0
 LIMITED_RATIO = 100.0
 """An outlier counts as this many times the ordinary size."""
 
+_DROWNING_RATIO = 10.0
+"""A reward is an outlier too if it alone would raise the returns' deviation so many times."""
 _ORDINARY_QUANTILE = 0.9
 _RECURRENCES = 4.0
 _MEMORY_STEPS = 20_000
@@ -47,12 +49,18 @@ class Outliers:
     def within(cls, state: Arrays) -> Self:
         return cls(**{name: state[PREFIX + name] for name in cls.__annotations__})
 
-    def limit_rewards(self, rewards: np.ndarray, padding: np.ndarray | None = None) -> np.ndarray:
-        """The rewards [P, N, T] with rare outliers limited. Outliers that keep coming are part of the task."""
+    def limit_rewards(
+        self, rewards: np.ndarray, padding: np.ndarray | None = None, bearable: np.ndarray | float = math.inf
+    ) -> np.ndarray:
+        """The rewards [P, N, T] with rare outliers limited. Outliers that keep coming are part of the task.
+
+        `bearable` [P] is the size of one reward that would double the variance by which rewards are scaled.
+        """
+        bearable = np.broadcast_to(bearable, len(rewards))
         sizes = np.abs(rewards).reshape(len(rewards), -1)
         largest = sizes.max(axis=1)
         self.recurrence[:] *= max(math.exp(-sizes.shape[1] / _MEMORY_STEPS), _FASTEST_DECAY)
-        if (largest <= RATIO * self.ordinary_reward).all():
+        if (largest <= np.minimum(RATIO * self.ordinary_reward, _DROWNING_RATIO * bearable)).all():
             np.maximum(self.ordinary_reward, largest, out=self.ordinary_reward)
             return rewards
 
@@ -61,13 +69,14 @@ class Outliers:
             real = sizes[member] if padding is None else sizes[member, ~padding[member].ravel()]
             usual = np.quantile(real, 0.5, method="lower") if len(real) else 0
             ordinary = max(self.ordinary_reward[member], usual)
-            outlying = np.abs(own) > RATIO * ordinary
+            borne = max(bearable[member], _DROWNING_RATIO * usual)
+            outlying = np.abs(own) > min(RATIO * ordinary, _DROWNING_RATIO * borne)
             self.recurrence[member] += outlying.any()
             outlying &= self.recurrence[member] < _RECURRENCES
             self.ordinary_reward[member] = max(ordinary, np.abs(own[~outlying]).max())
             if outlying.any():
                 self.reward[member] = own[outlying][0]
-                own[outlying] = _limited(own[outlying], ordinary)
+                own[outlying] = np.sign(own[outlying]) * min(LIMITED_RATIO * ordinary, borne)
         return limited
 
     def limit_relabelled(self, rewards: np.ndarray, members: np.ndarray) -> np.ndarray:
