@@ -214,6 +214,16 @@ def test_a_snapshot_that_was_moved_away_and_linked_keeps_its_chunks(tmp_path):
     check_chunks(run / "snapshots", json.loads((away / "snapshot.json").read_text())["chunks"])
 
 
+def test_a_snapshot_that_is_copied_while_its_run_goes_on_keeps_its_chunks(tmp_path):
+    run = trained(tmp_path / "run")
+    with corral.Training.resume(run, steps=30, log_steps=1) as training:
+        for now in training:
+            if now.step == 10:
+                shutil.copytree(training.save(keep=False), run / "snapshots/mine/favourite")
+    assert (run / "snapshots/mine/favourite/snapshot.json").exists()
+    assert files_in(run / "snapshots/replay") == named(run)
+
+
 def test_what_a_kill_left_of_this_runs_chunks_is_deleted_on_resuming(tmp_path):
     run = trained(tmp_path / "run")
     stem = min(named(run)).rpartition("-")[0]

@@ -208,6 +208,8 @@ class _Files:
             return
         doomed = self._unused - {entry["file"] for entry in spared}
         self._unused -= doomed
+        if doomed:
+            self._add_unknown_snapshots(self._named)
         for name in doomed:
             if not self._users[name] and self.owns(name):
                 with storage.writing(self.folder / name):
@@ -227,27 +229,30 @@ class _Files:
 
     @functools.cached_property
     def _named(self) -> dict[str, list[str]]:
-        """By snapshot, its chunks. The folder is searched once, for those set aside too, and for what a kill left."""
+        """By snapshot, its chunks. The first look also finds what a kill left."""
         named: dict[str, list[str]] = {}
-        knows_all = True
-        for snapshot in self._find_snapshots():
-            try:
-                names = [entry["file"] for entry in read_details(snapshot).get("chunks", ())]
-            except SnapshotError:
-                knows_all = False
-                continue
-            named[str(snapshot.relative_to(self._snapshots))] = names
-            self._users.update(names)
-        if knows_all and storage.is_folder(self.folder):
+        if self._add_unknown_snapshots(named) and storage.is_folder(self.folder):
             self._unused.update(file.name for file in self.folder.iterdir() if self._has_tag(file.name))
         return named
 
-    def _find_snapshots(self) -> Iterator[Path]:
-        """At any depth. A link may be a snapshot, but is not searched."""
-        for parent, names, _ in os.walk(self._snapshots):
-            names[:] = [name for name in names if Path(parent, name) != self.folder]
-            folders = (Path(parent, name) for name in names)
-            yield from (folder for folder in folders if storage.is_file(folder / "snapshot.json"))
+    def _add_unknown_snapshots(self, named: dict[str, list[str]]) -> bool:
+        """At any depth, as those that were set aside or that the user copied. Returns whether all could be read.
+
+        A link may be a snapshot, but is not searched.
+        """
+        knows_all = True
+        for parent, folders, _ in os.walk(self._snapshots):
+            prefix = f"{os.path.relpath(parent, self._snapshots)}/".removeprefix("./")
+            folders[:] = [one for one in folders if prefix + one not in named and prefix + one != _FOLDER]
+            for folder in (one for one in folders if storage.is_file(Path(parent, one, "snapshot.json"))):
+                try:
+                    chunks = read_details(Path(parent, folder)).get("chunks", ())
+                except SnapshotError:
+                    knows_all = False
+                    continue
+                named[prefix + folder] = [entry["file"] for entry in chunks]
+                self._users.update(named[prefix + folder])
+        return knows_all
 
     @functools.cached_property
     def _tag(self) -> str:
