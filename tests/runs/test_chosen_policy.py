@@ -236,3 +236,32 @@ def test_a_short_run_that_diverges_leaves_its_good_policy(tmp_path):
         corral.train(config(tmp_path, callbacks=[poison]))
 
     assert miss(tmp_path) < 0.15
+
+
+def test_a_run_that_collapses_and_later_diverges_leaves_its_good_policy(tmp_path):
+    def poison(training, run):
+        if run.step == 5632:
+            training.set(learning_rate=1e38)
+
+    with pytest.raises(corral.CorralError, match="diverged"):
+        corral.train(config(tmp_path, epoch_steps=512, callbacks=[wrecking(), poison]))
+
+    assert miss(tmp_path) < 0.15 and miss(tmp_path, snapshot="last") > 0.4
+
+
+def test_a_policy_that_the_very_last_update_wrecks_is_not_handed_over(tmp_path):
+    corral.train(config(tmp_path, callbacks=[wrecking(at=STEPS - 128)]))
+
+    assert miss(tmp_path) < 0.15 and miss(tmp_path, snapshot="last") > 0.4
+
+
+def test_a_collapse_is_found_while_most_of_the_recent_episodes_are_still_good(tmp_path):
+    class LongMirror(Mirror):
+        def step(self, action):
+            observation, reward, _, *others = super().step(action)
+            return observation, reward, self.age == 64, *others
+
+    corral.train(config(tmp_path, env=LongMirror, callbacks=[wrecking(at=STEPS - 384)]))
+
+    assert miss(tmp_path, snapshot="last") > 0.4
+    assert miss(tmp_path) < 0.2 and miss(tmp_path, snapshot="best") < 0.2

@@ -175,10 +175,9 @@ class Scores:
         Only this round's episodes count, so that a member is not held to how it played long ago. If those are
         few, some earlier ones are added.
         """
-        episodes, window = self._played(), self.state["recent.return"].shape[1]
-        ages = (episodes[:, None] - 1 - np.arange(window)) % window
-        wanted = np.maximum(episodes - self.state["episodes_before_round"], _FEWEST_IN_ROUND)
-        values = np.where(ages < wanted[:, None], self._scored(self._wanted), np.nan)
+        window = self.state["recent.return"].shape[1]
+        wanted = np.maximum(self._played() - self.state["episodes_before_round"], _FEWEST_IN_ROUND)
+        values = np.where(self._ages() < wanted[:, None], self._scored(self._wanted), np.nan)
         count = np.count_nonzero(~np.isnan(values), axis=1)
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             mean = np.where(count > 1, np.nansum(values, axis=1) / count, np.nan)
@@ -194,6 +193,11 @@ class Scores:
     def mean_of(self, key: str) -> np.ndarray:
         """[P] the recent mean of the return, or of a key of the infos. NaN where no episode has it."""
         return mean_and_count(self._scored(score_name(name_of(key))))[0]
+
+    def mean_of_latest(self, key: str, episodes: int) -> np.ndarray:
+        """[P] the same over just that many of the latest episodes."""
+        values = self._scored(score_name(name_of(key)))
+        return mean_and_count(np.where(self._ages() < episodes, values, np.nan))[0]
 
     def failures(self) -> tuple[np.ndarray, np.ndarray]:
         """[P] how many of the latest episodes failed, and how many those are."""
@@ -261,6 +265,11 @@ class Scores:
 
     def _played(self) -> np.ndarray:
         return self.state["episodes"] + self.state["failed_episodes"]
+
+    def _ages(self) -> np.ndarray:
+        """[P, window] how many episodes have ended since each of the latest."""
+        window = self.state["recent.return"].shape[1]
+        return (self._played()[:, None] - 1 - np.arange(window)) % window
 
     def _is_played(self) -> np.ndarray:
         return ~np.isnan(self.state["recent.return"])

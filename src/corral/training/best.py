@@ -9,7 +9,7 @@ import numpy as np
 
 from corral.config import credentials
 from corral.config.literals import to_literal
-from corral.learning.candidates import Merit, merits_of, was_copied_at
+from corral.learning.candidates import Merit, recent_of, was_copied_at
 from corral.learning.learner import Metrics
 from corral.learning.population import Population
 from corral.runs.chunks import Mark
@@ -65,14 +65,14 @@ class BestRow:
         if self._population.config.best_by or episodes == self._episodes:
             return
         self._episodes = episodes
-        merits = merits_of(self._population)
+        recent = recent_of(self._population)
         if challenger := self._challenger:
             member = challenger.held.snapshot.best_member
             has_diverged = self._population.learner.diverged()[member]
-            if has_diverged or challenger.merit.is_clearly_above(merits[member]):
+            if has_diverged or recent[member].is_clearly_below(challenger.merit):
                 self._challenger = None
             self.conclude()
-        self._enter(merits, np.zeros(len(merits)))
+        self._enter([one.merit for one in recent], np.zeros(len(recent)))
         if self._standard is None:
             self.conclude()
 

@@ -66,30 +66,42 @@ class Ending:
                 self._choose_policies(time_limit(_HURRIED_PLAY_OFF_S))
 
     def _choose_policies(self, limit: contextlib.AbstractContextManager[None]) -> None:
-        """Hold a play-off, if a member's training score has fallen clearly. Without one, the newest policy stands."""
+        """Of a run that has diverged, the newest policies are those of its last snapshot."""
+        if not self._may_save():
+            return
+        if self._trainer.learner.diverged().all():
+            with self._saver.at_last_snapshot() as step:
+                self._hold_play_off(step, limit)
+        else:
+            self._hold_play_off(self._trainer.step, limit)
+
+    def _hold_play_off(self, step: int, limit: contextlib.AbstractContextManager[None]) -> None:
+        """For the snapshot of a step, if a member may have become worse. Without one, the newest policy stands."""
         trainer, candidates = self._trainer, self._saver.candidates
-        rivals = candidates.rivals() if self._may_save() else {}
-        if not (rivals and self._saver.awaits_choice):
+        rivals = candidates.rivals(before=step)
+        if not (rivals and self._saver.awaits_choice(step)):
             return
         cause = "its envs have stopped"
         try:
             if not trainer.source.pool.closed:
                 cause = "the run had to stop quickly"
                 with limit:
-                    self.choice = play_off(trainer, rivals, candidates.lowest)
-                self._saver.add_choice(self.choice)
+                    self.choice = play_off(trainer, step, rivals, candidates.lowest)
+                self._saver.add_choice(step, self.choice)
         except CorralError as error:
             self.choice, cause = None, f"of an error: {error}"
         finally:
             if self.choice is None:
                 member = min(rivals)
                 warn(
-                    f"The training score of member {member} has fallen since step {rivals[member][0].step:,}. "
+                    f"Member {member} seems to have become worse since step {rivals[member][0].step:,}. "
                     f"Its newest policy is handed over untested, because {cause.rstrip('.')}. "
                     "For an earlier one, use --snapshot best."
                 )
-        for member, (step, why) in self.choice.earlier.items() if self.choice else ():
-            self._folder.record_event("chosen", trainer.step, member=member, policy_step=step, reason=why)
+        for member, (policy_step, why) in self.choice.earlier.items() if self.choice else ():
+            self._folder.record_event(
+                "chosen", trainer.step, member=member, policy_step=policy_step, reason=why
+            )
             whose = f"For member {member}, load" if trainer.config.population > 1 else "Load"
             warn(
                 f"{why} {whose}, eval, export and init take the earlier one. --snapshot last gives the newest."

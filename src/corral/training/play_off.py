@@ -1,4 +1,4 @@
-"""Lets a member's earlier policies play against its newest, when its training score has fallen.
+"""Lets a member's earlier policies play against its newest, when training may have made it worse.
 
 They play fresh episodes in the run's own envs, since only those are sure to stand at the last stage of a curriculum.
 So it comes after the last save, and training cannot go on afterwards.
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from corral.algorithms.config import Config
 from corral.collection.source import Order
 from corral.host.data.shared import Arrays
 from corral.learning.candidates import Candidate, Merit
@@ -48,8 +49,13 @@ class _Result(NamedTuple):
         return costs_no_group and self.merit.is_clearly_above(other.merit, lowest)
 
 
-def play_off(trainer: Trainer, rivals: Mapping[int, Sequence[Candidate]], lowest: Sequence[float]) -> Choice:
-    """Choose for each member between its newest policy and its `rivals`. `lowest` are the members' worst merits."""
+def play_off(
+    trainer: Trainer, step: int, rivals: Mapping[int, Sequence[Candidate]], lowest: Sequence[float]
+) -> Choice:
+    """Choose for each member between the learner's policy, which is of `step`, and its `rivals`.
+
+    `lowest` are the members' worst merits.
+    """
     learner, population = trainer.learner, trainer.population
     original = {name: array.copy() for name, array in learner.read_state().items()}
     try:
@@ -63,7 +69,9 @@ def play_off(trainer: Trainer, rivals: Mapping[int, Sequence[Candidate]], lowest
     earlier = {}
     for member, (candidate, result) in winners.items():
         merits[member] = result.merit.mean
-        earlier[member] = Earlier(candidate.step, _reason(trainer, candidate, result, newest[member]))
+        earlier[member] = Earlier(
+            candidate.step, _reason(trainer.config, step, candidate, result, newest[member])
+        )
     return Choice(earlier=earlier, best_member=int(np.argmax(merits)), weights=weights, learner=state)
 
 
@@ -148,9 +156,7 @@ def _with_policies(state: Arrays, earlier: Mapping[int, Candidate]) -> Arrays:
     return result
 
 
-def _reason(trainer: Trainer, candidate: Candidate, earlier: _Result, newest: _Result) -> str:
-    config = trainer.config
-
+def _reason(config: Config, step: int, candidate: Candidate, earlier: _Result, newest: _Result) -> str:
     def told(result: _Result) -> str:
         failed = f" ({result.failures} of {result.episodes} episodes failed)" if result.failures else ""
         return number(config.rank_sign * result.merit.mean) + failed
@@ -158,5 +164,5 @@ def _reason(trainer: Trainer, candidate: Candidate, earlier: _Result, newest: _R
     return (
         f"Training made the policy worse. On fresh episodes at the run's end, the mean {config.rank_by} was "
         f"{told(earlier)} for that of step {candidate.step:,}, and {told(newest)} for the newest, of step "
-        f"{trainer.step:,}."
+        f"{step:,}."
     )

@@ -1,8 +1,9 @@
 """Saves a trainer at the ends of epochs, and brings a new one to a saved state."""
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -121,16 +122,27 @@ class Saver:
             )
             self._chunks.drop_unused()
 
-    @property
-    def awaits_choice(self) -> bool:
-        """Whether the present step has a snapshot, and no play-off has been held for it."""
-        details = details_if_sound(self._store.folder / f"step-{self._trainer.step}")
+    @contextlib.contextmanager
+    def at_last_snapshot(self) -> Iterator[int]:
+        """For a learner that has diverged: within, it is as it was last saved. Gives the step of that."""
+        learner = self._trainer.learner
+        present = {name: array.copy() for name, array in learner.read_state().items()}
+        saved = self._store.newest_readable()
+        if saved:
+            learner.write_state(learner.state_from_saved(saved.groups["learner"]))
+        try:
+            yield saved.step if saved else self._trainer.step
+        finally:
+            learner.write_state(present)
+
+    def awaits_choice(self, step: int) -> bool:
+        """Whether a step has a snapshot, and no play-off has been held for it."""
+        details = details_if_sound(self._store.folder / f"step-{step}")
         return bool(details) and not has_choice(details)
 
-    def add_choice(self, choice: Choice) -> None:
-        """Write the outcome of a play-off into the snapshot of the present step."""
-        saved = self._store.open(self._trainer.step)
-        self._retention.add_step(with_choice(saved, choice), is_revised=True)
+    def add_choice(self, step: int, choice: Choice) -> None:
+        """Write the outcome of a play-off into the snapshot of a step."""
+        self._retention.add_step(with_choice(self._store.open(step), choice), is_revised=True)
 
     def _note_row(self) -> None:
         evaluated, self._evaluated = self._evaluated, {}
