@@ -98,7 +98,7 @@ def with_mask(spec: PolicySpec, rows: Rows, observation: Any, mask: Any) -> Rows
     if mask is None:
         raise ConfigError(
             "This policy was trained with action_mask, so it has not learned which actions are illegal. "
-            f"Pass the env's mask, as in policy(observation, mask=info[{KEY!r}])."
+            f"Pass the env's mask, as in policy(observation, mask=env.action_masks()) or mask=info[{KEY!r}]."
         )
     legal = _legal_actions(MaskForm(spec.action_space), mask, rows.batch)
     return Rows(rows.batch, [*rows.leaves, legal])
