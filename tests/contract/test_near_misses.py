@@ -57,11 +57,15 @@ def test_a_flag_that_is_no_single_value_is_refused(flag):
         trainer_for(Flagged, env_kwargs={"flag": flag}).collect()
 
 
-def test_a_spike_too_small_to_be_an_outlier_is_named_when_it_drowns_the_rewards(tmp_path):
-    spiky = {"spike_at": range(17, 25), "reward_spike": 2500}
-    with heard("grew over 100 times") as said:
-        corral.train(small(tmp_path, env=Guess, env_kwargs=spiky))
-    assert len(said) == 1
+@pytest.mark.parametrize(("spike_at", "is_drowned"), [([70], False), (range(70, 2000, 50), True)])
+def test_a_spike_of_under_thousands_scales_the_usual_rewards_away_only_if_it_recurs(spike_at, is_drowned):
+    kwargs = {"spike_at": spike_at, "reward_spike": -2500}
+    with trainer_for(Guess, env_kwargs=kwargs, num_envs=4, ppo={"fragment_steps": 64}) as trainer:
+        for _ in range(8):
+            trainer.learn(trainer.collect())
+        deviation = np.sqrt(trainer.learner.state["return.variance"].item())
+    # The usual returns are between 0 and 10. Four spikes among 2,048 steps would make that 110 at least.
+    assert deviation > 110 if is_drowned else deviation < 10
 
 
 def test_other_choices_of_action_are_refused(tmp_path):

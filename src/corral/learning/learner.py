@@ -320,7 +320,7 @@ class Learner(abc.ABC):
         """The rewards [P, N, T] with outliers limited, before any scaling. Call it once per fragment."""
         if not self.outliers:
             return fragment.reward
-        return self.outliers.limit_rewards(fragment.reward, fragment.padding)
+        return self.outliers.limit_rewards(fragment.reward, fragment.padding, self._returns.bearable_reward)
 
     def _raw_tables(self, observations: Sequence[Any]) -> dict[str, Any]:
         """The leaves that the encoder reads, by their names in a batch."""

@@ -1,5 +1,6 @@
 """The running statistics of each member's discounted return, by which its rewards are scaled."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from corral.policy.normaliser import LARGEST_RETURN, Moments, reward_scale, summ
 _RUNNING = "env.discounted_return"
 _COVERED = "env.covered_share"
 """1 - gamma ** steps: how much of an endless episode's return the steps so far stand for."""
+_NO_VARIANCE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,15 @@ class ReturnStatistics:
     def scale(self) -> np.ndarray:
         """[P] what rewards are multiplied by."""
         return reward_scale(self.state)
+
+    @property
+    def bearable_reward(self) -> np.ndarray | float:
+        """[P] the size of one reward that would double the variance. There is no limit until returns have varied."""
+        if "return.mean" not in self.state:
+            return math.inf
+        moments = Moments.within(self.state, "return")
+        has_varied = (moments.count > 0) & (moments.variance > _NO_VARIANCE)
+        return np.where(has_varied, np.sqrt(moments.count * moments.variance), np.inf)[:, 0]
 
     def forget_episodes(self) -> None:
         for name in self.state.keys() & {_RUNNING, _COVERED}:

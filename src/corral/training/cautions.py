@@ -14,13 +14,11 @@ from corral.host.data.games import Game, Standing
 from corral.host.data.tensors import to_numpy
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
-from corral.learning.outliers import LIMITED_RATIO, RATIO
+from corral.learning.outliers import RATIO
 from corral.learning.scores import LONGEST_USUAL_EPISODE
 from corral.terminal import printable
 from corral.training.trainer import Trainer, Update
 
-_DROWNING_RATIO = 100
-_NO_VARIANCE = 1e-12
 _LARGEST_RAW_INPUT = 1e5
 _FRAGMENTS_BETWEEN_SCALE_CHECKS = 64
 _MOST_USUAL_GRADIENT_STEPS = 5000
@@ -133,7 +131,6 @@ class Cautions:
         self._has_time_limit = description["time_limit"] is not None
         self._given: set[str] = set()
         self._fragments = 0
-        self._return_variances = {own: np.zeros(learner.members) for own in learner.learners}
         _warn_of_idle_settings(learner)
         _warn_of_emulated_bf16(trainer)
         for own in learner.learners:
@@ -155,7 +152,6 @@ class Cautions:
             )
         for learner, leaves in zip(self._learner.learners, self._leaves, strict=True):
             self._check_outliers(learner, step)
-            self._check_reward_scale(learner, step)
             if self._fragments % _FRAGMENTS_BETWEEN_SCALE_CHECKS == 0 and fragment.observations:
                 self._check_scales(learner, fragment.observations[leaves])
         self._fragments += 1
@@ -186,38 +182,21 @@ class Cautions:
         outliers = learner.outliers
         if outliers is None:
             return
-        size = f"over {RATIO:,.0f} times the usual size"
         if outliers.reward.any():
             member = int(np.flatnonzero(outliers.reward)[0])
             self._once(
                 "reward",
-                f"By step {step:,}, member {member} got a reward of {outliers.reward[member]:g}, {size}. While such "
-                f"rewards are rare, they count as {LIMITED_RATIO:g} times that size in learning; reported returns "
-                "stay raw. If they are meant, turn limit_outliers off.",
+                f"By step {step:,}, member {member} got a reward of {outliers.reward[member]:g}, far beyond the "
+                "usual size. While such rewards are rare, they are limited in learning; reported returns stay raw. "
+                "If they are meant, turn limit_outliers off.",
             )
         if outliers.observation.any():
             member = int(np.flatnonzero(outliers.observation)[0])
             label = learner.features.label(int(outliers.feature[member]))
             self._once(
                 "observation",
-                f"By step {step:,}, {label} of member {member} was {outliers.observation[member]:g}, {size}. "
-                "The normaliser limits it, so that ordinary values stay apart. Check the env.",
-            )
-
-    def _check_reward_scale(self, learner: Learner, step: int) -> None:
-        """A spike that is too small to count as an outlier can still drown the other rewards."""
-        variance = learner.state.get("return.variance")
-        if variance is None:
-            return
-        before = self._return_variances[learner]
-        after = self._return_variances[learner] = variance.ravel().copy()
-        is_drowned = (after > _DROWNING_RATIO**2 * before) & (before > _NO_VARIANCE)
-        if is_drowned.any() and not self._given & {"reward"}:
-            self._once(
-                "reward scale",
-                f"By step {step:,}, the deviation of member {is_drowned.argmax()}'s returns grew over "
-                f"{_DROWNING_RATIO} times in one fragment. Rewards are divided by it, so the usual ones now count for "
-                "almost nothing. If that was a spike, clip it in the env.",
+                f"By step {step:,}, {label} of member {member} was {outliers.observation[member]:g}, over {RATIO:,.0f} "
+                "times the usual size. The normaliser limits it, so that ordinary values stay apart. Check the env.",
             )
 
     def _check_scales(self, learner: Learner, observations: Sequence[Any]) -> None:
