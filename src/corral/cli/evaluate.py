@@ -168,7 +168,8 @@ def _compare(arguments: argparse.Namespace) -> None:
         _print_results(found)
         counts = sorted({one.episodes for _, one in evaluations})
         manner = ", with sampled actions" if arguments.sample else ""
-        print(f"Each member played {' or '.join(map(str, counts))} episode{'s' * (counts != [1])}{manner}.")
+        who = "member's newest policy" if arguments.member == "all" and not arguments.snapshot else "member"
+        print(f"Each {who} played {' or '.join(map(str, counts))} episode{'s' * (counts != [1])}{manner}.")
         for sentence in results.explanations(found):
             print(sentence)
         for name, one in evaluations:

@@ -60,6 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(printable(f"Wrote member {member} at step {choice.step_of(snapshot, member):,} to {file}."))
     if reason := choice.reason(snapshot, member):
         print(printable(reason))
+    if width := trained.spec.memory_width:
+        print(f"Its memory has the shape [batch, {width}]. Pass zeros at an episode's start.")
     real = f"{agreement.real_rows} observations that the run saw, and on " if agreement.real_rows else ""
     print(f"It agrees with corral.load to {agreement.error:.1e}, on {real}made-up observations.")
     return 0

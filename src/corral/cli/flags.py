@@ -45,7 +45,11 @@ def add_run(parser: argparse.ArgumentParser, with_member: bool = True) -> None:
 
 
 def add_snapshot(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--snapshot", metavar="WHICH", help="best, first, or a step. Default: the newest.")
+    explanation = (
+        "last, best, first, or a step. Default: the last, though a policy that proved clearly worse than an earlier "
+        "one is only resumed, and not scored or exported."
+    )
+    parser.add_argument("--snapshot", metavar="WHICH", help=explanation)
 
 
 def add_trust(parser: argparse.ArgumentParser) -> None:

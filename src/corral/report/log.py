@@ -27,6 +27,7 @@ _EVENT_FIELDS: dict[str, dict[str, type]] = {
     "incident": {"summary": str, "file": str},
     "copy": {"member": int, "donor": int, "donor_group": int, "donor_step": int},
     "skipped": {"reason": str},
+    "chosen": {"member": int, "reason": str},
     "diverged": {"member": int},
     "video": {"member": int, "earned": float},
 }

@@ -94,6 +94,10 @@ def _speed_figures(groups: Sequence[Group]) -> Iterable[str]:
 
 def _details(log: Log) -> Iterable[str]:
     yield f"<h2>{text(log.name)}</h2>"
+    for event in log.events:
+        if event["event"] == "chosen" and event["step"] == log.step:
+            outcome = f"Member {event['member']} hands over an earlier policy than the results above are of."
+            yield f"<p>{text(outcome)} {text(event['reason'])}</p>"
     if assumed := log.folder.assumed():
         yield "<h3>What was assumed</h3>" + table(["Topic", "Assumption"], assumed.items())
     yield "<h3>Placement</h3>"

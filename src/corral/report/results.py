@@ -26,7 +26,7 @@ _OF_STATISTICS = (
 )
 _OF_UNKNOWN_LUCK = (
     "Seeds that were scored on the same episodes get no interval while the luck of those is unknown. "
-    "`corral eval --member all` finds it, from two episodes or more."
+    "It takes two episodes or more, as in `corral eval --member all --episodes 10`."
 )
 _OF_MISSING = "There is no mean unless every seed has a score."
 _OF_FAILURES = "An episode that failed counts as the worst one, and a seed that diverged has no score."
