@@ -77,10 +77,12 @@ def test_other_choices_of_action_are_refused(tmp_path):
         corral.evaluate(tmp_path, env=choosing(2))
 
 
-def test_a_loaded_policy_says_when_a_whole_number_dtype_cuts_fractions(tmp_path):
+def test_a_loaded_policy_refuses_a_fraction_where_its_space_has_whole_numbers(tmp_path):
     corral.train(small(tmp_path, env=Guess, env_kwargs={"dtype": "int64"}))
-    with pytest.warns(corral.CorralWarning, match="holds fractions"):
-        assert corral.load(tmp_path)([1.5]) == corral.load(tmp_path)([1])
+    policy = corral.load(tmp_path)
+    assert policy([1.0]) == policy([1])
+    with pytest.raises(corral.ConfigError, match="a whole number"):
+        policy([1.5])
 
 
 def test_a_dict_with_its_keys_as_attributes_is_not_stored_as_a_plain_one(tmp_path):
