@@ -18,12 +18,12 @@ class _Normaliser(NamedTuple):
 _OBSERVATIONS = _Normaliser(
     "obs_rms",
     "A loaded, evaluated or resumed policy would see other values than it was trained on",
-    "normalise_observations, as in --ppo.normalise-observations",
+    "normalise_observations",
 )
 _REWARDS = _Normaliser(
     "return_rms",
     "Returns and scores would be in units that drift, and that differ between envs",
-    "normalise_rewards, as in --ppo.normalise-rewards",
+    "normalise_rewards, where it has one (TD3 and DQN need none)",
 )
 _CLASSES = {
     "NormalizeObservation": _OBSERVATIONS,
@@ -50,7 +50,7 @@ def _refusal(own_name: str, name: str) -> Refusal:
     subject = name if own_name == name else f"{own_name}, a {name},"
     return Refusal(
         f"The wrapper {subject} keeps running statistics that no snapshot can hold. {normaliser.harm}. "
-        f"Remove it, and use Corral's own {normaliser.setting}. To keep it, give it fixed statistics, "
+        f"Remove it, and use the algorithm's {normaliser.setting}. To keep it, give it fixed statistics, "
         "and set its update_running_mean to False."
     )
 
