@@ -346,3 +346,15 @@ def test_a_list_of_envs_of_which_only_some_have_a_mask_is_told_the_way_out(place
     with pytest.raises(corral.ConfigError, match="turn action_mask off"):
         first_update(envs, tmp_path / "masked")
     first_update(envs, tmp_path / "unmasked", action_mask=False)
+
+
+def test_a_mask_method_that_was_never_written_is_refused_at_once(tmp_path):
+    class Unwritten(gymnasium.Wrapper):
+        def action_masks(self):
+            raise NotImplementedError
+
+    config = corral.Config(env="CartPole-v1", wrappers=[Unwritten], backend="inline", out=tmp_path)
+
+    with pytest.raises(corral.ConfigError, match="gave no mask.*turn action_mask off"):
+        corral.train(config)
+    assert not list(tmp_path.glob("incidents/*"))

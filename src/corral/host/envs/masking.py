@@ -211,7 +211,10 @@ class MaskReader:
 
     def _search(self, observation: Any, info: Any) -> Any:
         for source, ask in self._places():
-            given = ask(observation, info) if source in _CONVENTIONAL else self._if_sound(ask)
+            try:
+                given = ask(observation, info) if source in _CONVENTIONAL else self._if_sound(ask)
+            except NotImplementedError:  # A base class may leave the method to its subclasses.
+                continue
             if given is not None:
                 self.source, self._ask = source, ask
                 return given
