@@ -129,7 +129,7 @@ def test_no_file_of_a_run_is_a_pickle(tmp_path):
         if file.suffix == ".safetensors":
             assert all(array.dtype != object for array in safetensors.numpy.load_file(file).values())
         elif file.suffix == ".json":
-            assert json.loads(file.read_text())["format"] == 2
+            assert json.loads(file.read_text())["format"] == 3
 
 
 def test_evaluation_during_training_is_logged_and_changes_nothing(tmp_path):

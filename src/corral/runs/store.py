@@ -142,7 +142,8 @@ class SnapshotStore:
         if choice not in named:
             known = ", ".join(path.name for path in steps + best) or "none"
             raise ConfigError(
-                f"There is no snapshot {choice!r} directly in {storage.real_path(self)}. It has: {known}."
+                f"There is no snapshot {choice!r} directly in {storage.real_path(self)}. It has: {known}. "
+                "Other choices are last, best and first. Leave it out for the chosen policy."
             )
         return named[choice]
 
