@@ -355,6 +355,6 @@ def test_a_mask_method_that_was_never_written_is_refused_at_once(tmp_path):
 
     config = corral.Config(env="CartPole-v1", wrappers=[Unwritten], backend="inline", out=tmp_path)
 
-    with pytest.raises(corral.ConfigError, match="gave no mask.*turn action_mask off"):
+    with pytest.raises(corral.ConfigError, match=r"gave no mask.*turn action_mask off"):
         corral.train(config)
     assert not list(tmp_path.glob("incidents/*"))
