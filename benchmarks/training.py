@@ -27,7 +27,7 @@ from sample_factory_training import sample_factory_training
 
 import corral
 from corral.devices.machine import usable_cores
-from corral.host.envs.adapters.atari import preprocess
+from corral.host.simulators.atari import preprocess
 
 SAC_ROUND = 32
 """Everyone takes this many steps and then as many updates, which is Corral's default and helps SBX too."""

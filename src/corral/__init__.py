@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     )
     from corral.policy.loaded import Policy
     from corral.pool.incident import Incident
-    from corral.training.evaluation import evaluate, load
-    from corral.training.evaluator import Evaluation
+    from corral.training.evaluation.evaluator import Evaluation
+    from corral.training.evaluation.matches import Match, play
+    from corral.training.evaluation.scoring import evaluate, load
     from corral.training.loop import Training, resume, train
-    from corral.training.matches import Match, play
     from corral.training.standing import Run
     from corral.vector.env import make_vec
     from corral.vector.share import share
@@ -73,19 +73,19 @@ _HOMES = {
     "Algorithm": "algorithms.own.algorithm",
     "Config": "algorithms.config",
     "DQN": "algorithms.dqn.algorithm",
-    "Evaluation": "training.evaluator",
+    "Evaluation": "training.evaluation.evaluator",
     "Incident": "pool.incident",
-    "Match": "training.matches",
+    "Match": "training.evaluation.matches",
     "Policy": "policy.loaded",
     "Run": "training.standing",
     "Sampler": "collection.sampler",
     "Steps": "collection.sampler",
     "TD3": "algorithms.td3.algorithm",
     "Training": "training.loop",
-    "evaluate": "training.evaluation",
-    "load": "training.evaluation",
+    "evaluate": "training.evaluation.scoring",
+    "load": "training.evaluation.scoring",
     "make_vec": "vector.env",
-    "play": "training.matches",
+    "play": "training.evaluation.matches",
     "resume": "training.loop",
     "share": "vector.share",
     "train": "training.loop",

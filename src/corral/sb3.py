@@ -12,9 +12,9 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeed
 from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import Source
+from corral.data import steps
+from corral.data.spaces import CRITIC, bounded, has_open_side
 from corral.errors import ConfigError, also
-from corral.host.data import steps
-from corral.host.data.spaces import CRITIC, bounded, has_open_side
 from corral.pool.hosts import INTERRUPTED, Hosts, WouldDeadlock
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool

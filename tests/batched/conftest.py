@@ -7,7 +7,7 @@ import gymnasium
 import pytest
 
 import corral
-from corral.host.envs.adapters import isaac_lab
+from corral.host.simulators import isaac_lab
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 SMALL = {"fragment_steps": 6, "hidden": (8,), "epochs": 1}

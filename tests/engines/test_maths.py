@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corral.algorithms.ppo import losses as ppo
-from corral.host.data.spaces import describe
+from corral.data.spaces import describe
 from corral.learning import optimisers as adam
 from corral.learning import returns
 from corral.policy import noise

@@ -9,7 +9,7 @@ from needs import need_module
 
 import corral
 from corral.cli import main
-from corral.training.matches import wilson_interval
+from corral.training.evaluation.matches import wilson_interval
 
 USUAL = {"backend": "inline", "threads": 1, "self_play": True}
 

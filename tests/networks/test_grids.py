@@ -15,7 +15,7 @@ from unusual_envs import Drawn
 import corral
 from corral.cli import main
 from corral.config.files import read_settings
-from corral.host.data.spaces import describe
+from corral.data.spaces import describe
 from corral.policy.readings import choose_readings, encoder_for
 
 ONE_UPDATE = {"steps": 8, "num_envs": 2, "ppo": {"fragment_steps": 4, "epochs": 1}}

@@ -9,7 +9,7 @@ from senses import metrics, train
 from unusual_envs import Drawn, Guess, Thermostat, with_critic
 
 import corral
-from corral.host.data.spaces import describe
+from corral.data.spaces import describe
 from corral.policy.readings import choose_readings
 
 ONE_UPDATE = {"steps": 8, "num_envs": 2, "channels": (8, 8, 8), "ppo": {"fragment_steps": 4, "epochs": 1}}

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from toys import Counter
 
 import corral
-from corral.host.data.tensors import to_numpy
+from corral.data.tensors import to_numpy
 from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")

@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 import corral
-from corral.host.envs.stand_ins import stand_in
+from corral.host.goals.stand_ins import stand_in
 
 pytestmark = pytest.mark.filterwarnings("error::corral.CorralWarning")
 

@@ -14,8 +14,8 @@ from needs import need_module
 from toys import Counter
 
 import corral
-from corral.host.data.tensors import to_numpy
-from corral.host.envs import goals
+from corral.data.tensors import to_numpy
+from corral.host.goals import goal_functions as goals
 from corral.policy.normaliser import VALUE_LIMIT, reward_scale
 from corral.training.trainer import Trainer
 

@@ -11,7 +11,7 @@ from torch import nn
 from toys import Counter
 
 import corral
-from corral.host.data.tensors import to_numpy
+from corral.data.tensors import to_numpy
 from corral.training.trainer import Trainer
 
 

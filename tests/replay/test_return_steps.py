@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from toys import Counter, failing_counter
 
 import corral
-from corral.host.data.tensors import to_numpy
+from corral.data.tensors import to_numpy
 from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")

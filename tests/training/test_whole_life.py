@@ -19,7 +19,7 @@ from unusual_envs import Drawn
 
 import corral
 from corral.cli import main
-from corral.host.data.spaces import assemble, describe, leaves, pick
+from corral.data.spaces import assemble, describe, leaves, pick
 from corral.policy.trained import Trained
 from corral.training.trainer import Trainer
 

@@ -16,7 +16,7 @@ import pytest
 from tally_envs import CRASH, Tallies, Tally
 
 import corral
-from corral.host.refusal import Refusal
+from corral.data.refusal import Refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 

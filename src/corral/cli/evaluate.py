@@ -11,7 +11,7 @@ from corral.terminal import printable
 
 if TYPE_CHECKING:
     from corral.report.results import Result
-    from corral.training.evaluator import Evaluation
+    from corral.training.evaluation.evaluator import Evaluation
 
 _USUAL_EPISODES = 10
 
@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _play_match(arguments: argparse.Namespace) -> None:
     from corral.storage import to_json
-    from corral.training import matches
+    from corral.training.evaluation import matches
 
     (folder,) = arguments.folders
     chosen = {
@@ -94,8 +94,8 @@ def _score_one(arguments: argparse.Namespace) -> None:
     from corral.runs.folder import RunFolder
     from corral.runs.trust import require_for_evaluation
     from corral.storage import to_json
-    from corral.training.evaluation import score
-    from corral.training.measures import differ_clearly
+    from corral.training.evaluation.measures import differ_clearly
+    from corral.training.evaluation.scoring import score
 
     folder = RunFolder.open(arguments.folders[0])
     saved = folder.snapshots.open(arguments.snapshot)
@@ -148,7 +148,7 @@ def _in_words(result: "Evaluation") -> str:
 def _compare(arguments: argparse.Namespace) -> None:
     from corral.report import results
     from corral.storage import to_json
-    from corral.training.comparing import compare
+    from corral.training.evaluation.comparing import compare
 
     found, evaluations = compare(
         arguments.folders,
@@ -219,7 +219,7 @@ def _print_table(rows: Sequence[Mapping[str, str]]) -> None:
 
 
 def _tell_of_capped(episodes: int) -> None:
-    from corral.training.evaluator import STEP_CAP
+    from corral.training.evaluation.evaluator import STEP_CAP
 
     if episodes:
         print(

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     from corral.runs.folder import RunFolder
     from corral.runs.trust import require_for_policy
     from corral.terminal import printable
-    from corral.training.observation_sample import seen_by
+    from corral.training.observers.observation_sample import seen_by
 
     file = storage.output_file(arguments.file, ".onnx", ".pt", ".toml")
     if arguments.float32 and file.suffix != ".onnx":

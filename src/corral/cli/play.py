@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from corral.terminal import printable
 
 if TYPE_CHECKING:
-    from corral.training.matches import Match
+    from corral.training.evaluation.matches import Match
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,12 +10,12 @@ from corral.collection import info_log, notice_board
 from corral.collection.collector import LASTING, Collector, Infos, PolicyFactory
 from corral.collection.positions import Position
 from corral.collection.simulators import Simulators
+from corral.data import history, steps
+from corral.data.shared import Arrays, map_arrays
 from corral.host import progress
-from corral.host.data import history, steps
-from corral.host.data.shared import Arrays, map_arrays
 from corral.host.envs.build import Recipe
-from corral.host.envs.single import Host
 from corral.host.progress import Progress
+from corral.host.single.host import Host
 from corral.pool.hosts import HOST
 from corral.pool.process import Launch
 from corral.pool.relay import RelayedHost

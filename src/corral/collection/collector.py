@@ -9,10 +9,10 @@ from corral.collection import notice_board
 from corral.collection.info_log import InfoLog
 from corral.collection.positions import Playback, Position
 from corral.collection.simulators import Simulators
+from corral.data import steps
+from corral.data.shared import Arrays, Layout
 from corral.host import progress
-from corral.host.data import steps
-from corral.host.data.shared import Arrays, Layout
-from corral.host.envs.infos import FAILED, SUSPECT
+from corral.host.infos.packing import FAILED, SUSPECT
 from corral.learning.fragment import Fragment
 from corral.pool.incident import Incident
 

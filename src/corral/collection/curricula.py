@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from corral.data.shared import Arrays
 from corral.errors import ConfigError
-from corral.host.data.shared import Arrays
-from corral.host.envs import curricula
+from corral.host.batched import curricula
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
 

@@ -10,7 +10,7 @@ from corral.config.literals import from_literal, to_literal
 from corral.config.search import SHAPING
 from corral.errors import ConfigError, SimulatorError, also, warn
 from corral.host.envs.call_effects import ANSWERED, ASSIGNED, READ
-from corral.host.envs.operations import STEER, STEER_AGAIN
+from corral.host.single.operations import STEER, STEER_AGAIN
 from corral.learning.learner import Learner
 from corral.pool import calls
 from corral.pool.supervisor import Pool

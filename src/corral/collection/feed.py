@@ -16,8 +16,8 @@ from corral.collection.goal_judge import goal_judge
 from corral.collection.positions import Position, position_at
 from corral.collection.seating import seating_for
 from corral.collection.source import Collected, Order, Source
+from corral.data.shared import Arrays
 from corral.errors import ConfigError, CorralWarning
-from corral.host.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.learning.population import Population

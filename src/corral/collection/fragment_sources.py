@@ -23,9 +23,9 @@ from corral.collection.positions import Position, mark
 from corral.collection.seating import Seating
 from corral.collection.source import Collected, Order, Simulation, Source, Stops, mark_crash
 from corral.collection.supervised import Supervised
+from corral.data.shared import Arrays, Layout, layout_bytes, map_arrays
+from corral.data.tensors import copied, like, to_tensor
 from corral.devices.machine import require_memory
-from corral.host.data.shared import Arrays, Layout, layout_bytes, map_arrays
-from corral.host.data.tensors import copied, like, to_tensor
 from corral.host.progress import Progress
 from corral.learning.learner import Learner
 from corral.policy.noise import Stream

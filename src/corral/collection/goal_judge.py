@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from corral.errors import ConfigError
-from corral.host.envs.goal_watch import WATCH
-from corral.host.envs.goals import JUDGE, REWARD_FUNCTION
+from corral.host.goals.goal_functions import JUDGE, REWARD_FUNCTION
+from corral.host.goals.goal_watch import WATCH
 from corral.learning.hindsight import Judge
 from corral.pool import calls
 from corral.pool.supervisor import Pool

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from corral.host.data.shared import Arrays, Layout
+from corral.data.shared import Arrays, Layout
 
 NAME = "info_log"
 _HEADER_BYTES = 8

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from corral.data.shared import Arrays, Layout
 from corral.errors import warn
-from corral.host.data.shared import Arrays, Layout
 from corral.host.envs.notices import topic
 from corral.terminal import printable
 

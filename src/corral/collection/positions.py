@@ -3,10 +3,10 @@
 import numpy as np
 
 from corral.collection.simulators import Simulators
-from corral.host.data import steps
-from corral.host.data.history import PREFIX
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import to_numpy
+from corral.data import steps
+from corral.data.history import PREFIX
+from corral.data.shared import Arrays
+from corral.data.tensors import to_numpy
 
 Position = Arrays
 """By env: `episode` (how many have started), the latest `obs.*`, and any `memory` and `env_state`.

@@ -20,10 +20,10 @@ from corral.collection.user_policy import Interface, UserPolicy, as_tensor, lost
 from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, Source
+from corral.data.shared import Arrays, Layout
+from corral.data.spaces import assemble, leaves
 from corral.devices.machine import usable_cores
 from corral.errors import ConfigError, also, warn
-from corral.host.data.shared import Arrays, Layout
-from corral.host.data.spaces import assemble, leaves
 from corral.learning.fragment import Fragment
 from corral.pool import calls
 from corral.pool.incident import Incident

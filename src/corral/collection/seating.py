@@ -10,8 +10,8 @@ import numpy as np
 
 from corral.collection.collector import Policy
 from corral.config.run import RunSettings
-from corral.host.data.games import Game
-from corral.host.data.shared import Layout
+from corral.data.games import Game
+from corral.data.shared import Layout
 from corral.policy import seats
 from corral.policy.acting import PopulationPolicy, Shortcut, Weights, extras_layout
 from corral.policy.noise import Stream, stream_keys

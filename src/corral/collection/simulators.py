@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 
 
 class Simulators(Protocol):

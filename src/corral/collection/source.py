@@ -13,7 +13,7 @@ from corral.collection.seating import Seating, WeightsFor
 from corral.config.run import RunSettings
 from corral.config.simulators import SimulatorConfig, Variant
 from corral.config.simulators import Source as EnvSource
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident

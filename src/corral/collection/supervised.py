@@ -8,9 +8,9 @@ import numpy as np
 
 from corral.collection.collector import at_fault
 from corral.collection.notice_board import warn_once
-from corral.host.data import steps
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import sent_to
+from corral.data import steps
+from corral.data.shared import Arrays
+from corral.data.tensors import sent_to
 from corral.pool.hosts import Hosts, Reply
 from corral.pool.supervisor import Pool
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from corral.host.data.shared import Arrays
-from corral.host.data.spaces import Description, assemble, leaves, pick
+from corral.data.shared import Arrays
+from corral.data.spaces import Description, assemble, leaves, pick
 
 _LEAST_CHANGE = 1e-5
 """Less is taken for the jitter of a body at rest."""

@@ -164,7 +164,7 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
     @property
     def simulators(self) -> Self:
         """What the workers build. Atari and MiniGrid get their preprocessing, unless wrappers are given."""
-        adapters = f"{'corral_host' if self.python else 'corral.host'}.envs.adapters"
+        adapters = f"{'corral_host' if self.python else 'corral'}.host.simulators"
         if self.env_id.startswith("MiniGrid-") and not self.wrappers:
             return replace(self, wrappers=(f"{adapters}.minigrid:preprocess",))
         if not self.is_atari or self.wrappers or self.env_kwargs.get("obs_type") == "ram":

@@ -19,8 +19,8 @@ _SHIPPED = (
     "corral:TD3",
     "corral:DQN",
     *(
-        f"{package}.envs.adapters.{adapter}:preprocess"
-        for package in ("corral.host", "corral_host")
+        f"{package}.host.simulators.{adapter}:preprocess"
+        for package in ("corral", "corral_host")
         for adapter in ("atari", "minigrid")
     ),
 )

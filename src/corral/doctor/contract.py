@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from corral.data.games import Game
+from corral.data.masks import without_mask
+from corral.data.spaces import Leaf, leaves
 from corral.host.audit import bounded
-from corral.host.data.games import Game
-from corral.host.data.masks import without_mask
-from corral.host.data.spaces import Leaf, leaves
 from corral.policy.readings import choose_readings
 
 Description = Mapping[str, Any]

@@ -14,10 +14,10 @@ from typing import Any
 import psutil
 
 from corral.config.simulators import SimulatorConfig
+from corral.data import games
 from corral.doctor.contract import Measurements, judge, judge_close
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError
 from corral.host import own_modules
-from corral.host.data import games
 from corral.host.envs.masking import mask_usage
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .data import games, masks, steps
-from .data.spaces import UNBOUNDED, leaves, pick
+from ..data import games, masks, steps
+from ..data.spaces import UNBOUNDED, leaves, pick
 from .envs import generators
 from .envs.values import random_values
 

@@ -11,12 +11,12 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from .data import channel, history, sealing
-from .data.shared import COMMON, Layout, map_arrays
+from ..data import channel, history, sealing
+from ..data.refusal import hint_of, onset_of
+from ..data.shared import COMMON, Layout, map_arrays
 from .envs.build import IsBatched, Refusal, look_up
 from .progress import IDLE, IMPORT, PHASE, Progress
 from .provenance import provenance_of
-from .refusal import hint_of, onset_of
 from .waiting import Vigil
 
 _OWN_MODULES = ("corral.", "corral_host.")
@@ -67,7 +67,7 @@ class Dispatcher:
         try:
             description = self._entry.build(count)
         except IsBatched as found:
-            from .envs.batched import BatchedHost
+            from .batched.host import BatchedHost
 
             self._entry = BatchedHost(self._progress, self._recipes[0], found.make)
             description = self._entry.build(count)

@@ -14,11 +14,11 @@ from typing import Any, Sequence, Tuple
 
 import numpy as np
 
+from ..data import channel, steps
 from . import progress
-from .data import channel, steps
-from .envs.batched import BatchedHost
+from .batched.host import BatchedHost
 from .envs.call_effects import READ
-from .envs.operations import CALL
+from .single.operations import CALL
 
 HOLDER = "holder"
 """A shared array. At a part's first row it has the ticket of the link that is attached, 0, or `LATE`."""

@@ -12,6 +12,7 @@ import os
 import resource
 import signal
 import sys
+import types
 from pathlib import Path
 
 _RLIMIT_LOCKS = 10
@@ -49,13 +50,19 @@ def main() -> None:
 
     host = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if entry != str(host)]
-    # Another Python gets this folder as a package of its own, since the rest of Corral may not run there.
-    package, folder = ("corral_host", host) if portable else ("corral", host.parent)
-    spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")
-    assert spec is not None and spec.loader is not None
-    sys.modules[package] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[package])
-    server = importlib.import_module(".serve" if portable else ".host.serve", package)
+    if (
+        portable
+    ):  # Another Python gets the package without its `__init__`, and imports only `host` and `data`.
+        package = "corral_host"
+        sys.modules[package] = types.ModuleType(package)
+        sys.modules[package].__path__ = [str(host.parent)]
+    else:
+        package = "corral"
+        spec = importlib.util.spec_from_file_location(package, host.parent / "__init__.py")
+        assert spec is not None and spec.loader is not None
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[package])
+    server = importlib.import_module(".host.serve", package)
     server.serve(bool(portable), *descriptors)
 
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from ..data.history import history_layout
+from ..data.shared import map_arrays
+from ..data.steps import step_layout
 from . import progress
 from .audit import GamePlayer, Player
-from .data.history import history_layout
-from .data.shared import map_arrays
-from .data.steps import step_layout
-from .envs.batched import BatchedHost
+from .batched.host import BatchedHost
 from .envs.build import IsBatched
-from .envs.single import Host
+from .single.host import Host
 
 _STEPS = 5
 _GL_RENDERER = 0x1F01

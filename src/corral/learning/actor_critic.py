@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from corral.config.algorithms import ActorCriticConfig
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import contiguous, is_tensor, like
+from corral.data.shared import Arrays
+from corral.data.tensors import contiguous, is_tensor, like
 from corral.learning.learner import Metrics, initial_parameters
 from corral.learning.on_policy import OnPolicy
 from corral.policy.distributions import SCORED, masked

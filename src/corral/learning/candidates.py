@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 from corral.learning.population import Lineage, Population
 from corral.policy.trained import policy_state
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from corral.host.data.tensors import like
+from corral.data.tensors import like
 from corral.learning.share import Team
 
 

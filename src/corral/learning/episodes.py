@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
-from corral.host.envs.info_numbers import FLAG
-from corral.host.envs.infos import UNSCORED
+from corral.data.shared import Arrays
+from corral.host.infos.info_numbers import FLAG
+from corral.host.infos.packing import UNSCORED
 
 _USUAL_FLAGS = ("is_success", "success")
 """By the conventions of Gymnasium-Robotics and of ManiSkill these are flags, though many envs give them as 1.0."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import is_tensor, library_of, like, to_numpy
+from corral.data.shared import Arrays
+from corral.data.tensors import is_tensor, library_of, like, to_numpy
 from corral.learning.share import Team
 from corral.policy.normaliser import IS_SCALED, ROUNDING, Moments
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 
 
 @dataclass(frozen=True, kw_only=True)

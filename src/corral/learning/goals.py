@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from corral.data.spaces import Leaf, summary
+from corral.data.tensors import to_numpy
 from corral.errors import ConfigError
-from corral.host.data.spaces import Leaf, summary
-from corral.host.data.tensors import to_numpy
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.policy.features import Features

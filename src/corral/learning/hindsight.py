@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from corral.data.shared import Arrays, Layout
+from corral.data.tensors import to_numpy
 from corral.errors import warn
-from corral.host.data.shared import Arrays, Layout
-from corral.host.data.tensors import to_numpy
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.goals import Goals

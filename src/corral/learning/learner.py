@@ -11,11 +11,11 @@ import numpy as np
 
 from corral.config.networks import ENCODERS
 from corral.config.run import RunSettings
+from corral.data.masks import carries_mask, without_mask
+from corral.data.shared import Arrays, layout_bytes
+from corral.data.spaces import Description
+from corral.data.tensors import contiguous, to_numpy
 from corral.devices.memory_account import MemoryAccount, Need, Use
-from corral.host.data.masks import carries_mask, without_mask
-from corral.host.data.shared import Arrays, layout_bytes
-from corral.host.data.spaces import Description
-from corral.host.data.tensors import contiguous, to_numpy
 from corral.learning import outliers
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment

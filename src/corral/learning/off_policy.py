@@ -9,8 +9,8 @@ import numpy as np
 
 from corral.config.algorithms import ReplayConfig
 from corral.config.run import RunSettings
+from corral.data.shared import Arrays, Layout
 from corral.devices.memory_account import Need, Use
-from corral.host.data.shared import Arrays, Layout
 from corral.learning.feature_scales import ORIGIN, FeatureScales
 from corral.learning.fragment import Fragment
 from corral.learning.goals import Goals

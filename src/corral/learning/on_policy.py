@@ -8,9 +8,9 @@ import numpy as np
 
 from corral.config.algorithms import MOST_EPOCHS, OnPolicyConfig
 from corral.config.run import RunSettings
+from corral.data.shared import Arrays
+from corral.data.tensors import contiguous, copied, is_tensor, library_of, like, to_numpy
 from corral.devices.memory_account import Need, Use
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import contiguous, copied, is_tensor, library_of, like, to_numpy
 from corral.learning import returns
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 
 PREFIX = "outliers."
 RATIO = 3000.0

@@ -9,7 +9,7 @@ import numpy as np
 
 from corral.config.settings import suggestion
 from corral.errors import warn
-from corral.host.envs.info_numbers import name_of
+from corral.host.infos.info_numbers import name_of
 from corral.learning.episodes import fails_more
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Learner, Metrics

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 from corral.learning.replay import Outcomes, Places, Replay
 from corral.learning.share import PER_ENV
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.host.data.shared import Arrays, Layout
-from corral.host.data.tensors import library_of, like
+from corral.data.shared import Arrays, Layout
+from corral.data.tensors import library_of, like
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.share import Share

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.returns import decayed_sums
 from corral.learning.share import Team

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data.tensors import contiguous, copied, library_of
+from corral.data.tensors import contiguous, copied, library_of
 
 
 def decayed_sums(values: Any, decay: Any, initial: Any = 0.0) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 from corral.learning.engines import Engine
 from corral.learning.share import Team
 from corral.policy.normaliser import REWARD_SQUARE, reward_scale

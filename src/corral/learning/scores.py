@@ -3,9 +3,9 @@
 import numpy as np
 
 from corral.config.population import score_name
-from corral.host.data.shared import Arrays
-from corral.host.envs.info_numbers import name_of
-from corral.host.envs.infos import FAILED, SUSPECT, UNSCORED
+from corral.data.shared import Arrays
+from corral.host.infos.info_numbers import name_of
+from corral.host.infos.packing import FAILED, SUSPECT, UNSCORED
 from corral.learning.episodes import false_if_missing, info_columns, mean_and_count, unmarked
 from corral.learning.fragment import Fragment
 

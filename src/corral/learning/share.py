@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 
 PER_ENV = "env."
 """Starts the name of an array [P, N] of a learner's state."""

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from corral.data.shared import Arrays
+from corral.data.tensors import torch_dtype
 from corral.devices.machine import available_memory
 from corral.errors import PlacementError
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import torch_dtype
 from corral.learning.arithmetic import gpu_arithmetic
 from corral.policy import noise
 from corral.policy.parameters import Binder, BoundNetwork

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from corral.host.data.tensors import like
+from corral.data.tensors import like
 from corral.policy.torch.networks import Padding
 from corral.policy.torch.trunk import Trunk
 

@@ -7,7 +7,7 @@ from typing import Any
 from corral import storage
 from corral.algorithms.config import Config
 from corral.collection.env_calls import reward_weights
-from corral.host.data import spaces
+from corral.data import spaces
 from corral.learning.learner import Learner
 from corral.policy.distributions import DISTRIBUTIONS
 from corral.policy.readings import choose_readings

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from corral.collection.feed import Feed
+from corral.data.shared import Arrays
 from corral.errors import ConfigError, CorralWarning, SnapshotError
-from corral.host.data.shared import Arrays
 from corral.learning.episodes import fails_more
 from corral.learning.learner import SETTING
 from corral.learning.population import Population

@@ -15,7 +15,7 @@ from corral.config import credentials, keyring, trust
 from corral.config.files import from_toml, overlay, read_settings, to_toml
 from corral.config.literals import to_literal
 from corral.errors import ConfigError, CorralError, CorralWarning, PlacementError
-from corral.host.envs.adapters import says_batched
+from corral.host.simulators import says_batched
 from corral.interrupts import Interrupts, Stop
 from corral.pbt.search import round_steps
 from corral.pbt.workspace import group_name

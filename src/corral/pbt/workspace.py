@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from corral import storage
+from corral.data.shared import Arrays
 from corral.errors import ConfigError, SnapshotError
-from corral.host.data.shared import Arrays
 from corral.policy.spec import changed_constant
 from corral.runs.anchor import Anchor, Inside
 from corral.runs.snapshots import Snapshot, read_details, read_snapshot, write_snapshot

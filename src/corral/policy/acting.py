@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data.shared import Arrays, Layout
-from corral.host.data.tensors import to_numpy
+from corral.data.shared import Arrays, Layout
+from corral.data.tensors import to_numpy
 from corral.policy.architecture import Architecture
 from corral.policy.distributions import DISTRIBUTIONS, for_users, masked
 from corral.policy.noise import Draws

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from corral.config.networks import CONVENTIONS
+from corral.data.spaces import CHOICE_KINDS, UNBOUNDED, Description, Leaf, assemble, categories, leaves
 from corral.errors import ConfigError
-from corral.host.data.spaces import CHOICE_KINDS, UNBOUNDED, Description, Leaf, assemble, categories, leaves
 
 _RADIUS_PER_BOUND = 1e-3
 """Beside a large one-sided bound, steps of 1 would be lost in float32."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data.tensors import is_tensor, library_of, loaded_torch
+from corral.data.tensors import is_tensor, library_of, loaded_torch
 from corral.policy.actions import Actions
 from corral.policy.noise import Draws
 

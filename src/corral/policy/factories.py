@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from corral.data.refusal import Refusal
 from corral.errors import ConfigError
 from corral.host.envs.build import look_up
-from corral.host.refusal import Refusal
 
 
 def find(source: Any, role: str) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from corral.data.spaces import Description, Leaf, categories, leaves
+from corral.data.tensors import like, loaded_torch, torch_dtype
 from corral.errors import ConfigError
-from corral.host.data.spaces import Description, Leaf, categories, leaves
-from corral.host.data.tensors import like, loaded_torch, torch_dtype
 from corral.policy.pictures import Picture, as_picture
 from corral.policy.readings import Reading
 

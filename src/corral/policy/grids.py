@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corral.host.data.spaces import Leaf
+from corral.data.spaces import Leaf
 
 _SMALLEST_SIDE = 5
 """Below this a convolution sees most of the board at once, and an MLP does as well in far less time."""

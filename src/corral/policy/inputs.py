@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from corral.data import games
+from corral.data.masks import KEY, BadMask, MaskForm, has_mask_key
+from corral.data.spaces import Leaf, categories, leaves, pick
+from corral.data.tensors import to_numpy
 from corral.errors import ConfigError
-from corral.host.data import games
-from corral.host.data.masks import KEY, BadMask, MaskForm, has_mask_key
-from corral.host.data.spaces import Leaf, categories, leaves, pick
-from corral.host.data.tensors import to_numpy
 from corral.policy.spec import PolicySpec
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data.tensors import is_tensor, library_of, loaded_torch, to_tensor
+from corral.data.tensors import is_tensor, library_of, loaded_torch, to_tensor
 
 _INCREMENT = 0x9E3779B97F4A7C15
 _MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import is_tensor, like, to_numpy
+from corral.data.shared import Arrays
+from corral.data.tensors import is_tensor, like, to_numpy
 
 LIMIT = 10.0
 """Normalised values are clipped to this many deviations."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from corral.host.data.spaces import UNBOUNDED, Leaf
+from corral.data.spaces import UNBOUNDED, Leaf
 from corral.policy.grids import count_codes, value_range
 from corral.policy.readings import Reading, sides_of
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from corral.config.networks import CONVENTIONS, ENCODERS
 from corral.config.settings import suggestion
+from corral.data.spaces import CRITIC, UNBOUNDED, Description, Leaf, leaves
 from corral.errors import ConfigError
-from corral.host.data.spaces import CRITIC, UNBOUNDED, Description, Leaf, leaves
 from corral.policy import grids
 
 SMALLEST_SIDE = 16

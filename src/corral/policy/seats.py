@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corral.host.data.games import MOVES, Game, Group, Standing
-from corral.host.data.shared import Arrays, Layout
+from corral.data.games import MOVES, Game, Group, Standing
+from corral.data.shared import Arrays, Layout
 from corral.policy import noise
 from corral.policy.acting import PopulationPolicy, Weights, extras_layout
 from corral.policy.parameters import Binder

@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from corral.config.networks import ENCODERS
+from corral.data import games
+from corral.data.masks import without_mask
+from corral.data.spaces import CRITIC, Description, Leaf, bounded, categories, leaves
 from corral.errors import ConfigError, CorralWarning
-from corral.host.data import games
-from corral.host.data.masks import without_mask
-from corral.host.data.spaces import CRITIC, Description, Leaf, bounded, categories, leaves
 from corral.policy.actions import Actions
 from corral.policy.factories import find
 from corral.policy.features import Features

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from corral.data.shared import Arrays
 from corral.errors import ConfigError
-from corral.host.data.shared import Arrays
 from corral.policy.acting import Weights
 from corral.policy.normaliser import reward_scale, without_idle_normaliser
 from corral.policy.seats import own_arrays

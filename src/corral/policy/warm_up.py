@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data.tensors import library_of, like
+from corral.data.tensors import library_of, like
 from corral.policy.actions import Actions
 from corral.policy.distributions import Categorical, masked
 from corral.policy.noise import Draws

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from corral.data.masks import carries_mask
+from corral.data.spaces import Description, leaves
 from corral.errors import ConfigError, also, warn
-from corral.host.data.masks import carries_mask
-from corral.host.data.spaces import Description, leaves
 from corral.terminal import printable
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from corral.errors import ConfigError, SimulatorError, also
 from corral.host.envs.call_effects import ASSIGNED, CHANGED, READ, joint_effect
-from corral.host.envs.goal_watch import WATCH
-from corral.host.envs.operations import CALL, CALL_AGAIN, CALLING, SET_AGAIN, STEER_AGAIN, STEERING
+from corral.host.goals.goal_watch import WATCH
+from corral.host.single.operations import CALL, CALL_AGAIN, CALLING, SET_AGAIN, STEER_AGAIN, STEERING
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed, known_types
 from corral.terminal import printable

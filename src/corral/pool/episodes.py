@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data.history import Episode
+from corral.data.history import Episode
 
 
 def to_record(episode: Episode) -> dict[str, Any]:

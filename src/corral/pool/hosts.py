@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from corral.data import info_table, steps
+from corral.data.shared import Arrays
+from corral.data.tensors import copied
 from corral.errors import ConfigError, warn
-from corral.host.data import info_table, steps
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import copied
 from corral.host.envs.notices import topic
-from corral.host.envs.operations import CALL
+from corral.host.single.operations import CALL
 from corral.pool import calls
 from corral.pool.planning import HOST as HOST
 from corral.pool.supervisor import Pool

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import textwrap
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -136,5 +137,9 @@ def _recipe_from(text: str) -> dict[str, Any]:
 
 
 def _renamed(recipe: str) -> str:
-    """A recipe of format 1 names Atari's preprocessing where it then lay."""
-    return recipe.replace("host.adapters.atari:preprocess", "host.envs.adapters.atari:preprocess")
+    """Older recipes name the preprocessing of Atari and MiniGrid where it then lay."""
+    return re.sub(
+        r"(corral|corral_host)(?:\.host)?(?:\.envs)?\.adapters\.(?=\w+:preprocess)",
+        r"\1.host.simulators.",
+        recipe,
+    )

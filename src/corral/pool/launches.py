@@ -18,7 +18,7 @@ from corral.devices.probes import Prober
 from corral.devices.variables import GRAPHICS_VARIABLES, MASK, Variables, applied, has_display
 from corral.errors import ConfigError, PlacementError
 from corral.host import own_modules
-from corral.host.envs.adapters import split_name
+from corral.host.simulators import split_name
 from corral.pool.process import Launch
 from corral.pool.reaper import MARKER
 from corral.pool.recipes import origin

@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
-from corral.host.data import channel
+from corral.data import channel
 from corral.pool import reaper
 
 _STOP_GRACE_S = 1.0

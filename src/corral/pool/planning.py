@@ -10,7 +10,7 @@ from corral.pool.launches import count_workers, split_rows
 from corral.pool.recipes import make_recipes, plain_source
 from corral.pool.transport import Opening, Transport
 
-HOST = "corral.host.envs.single:Host"
+HOST = "corral.host.single.host:Host"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from corral.config.simulators import SimulatorConfig
+from corral.data import channel
+from corral.data.shared import anonymous_file
 from corral.errors import ConfigError
 from corral.host import progress
-from corral.host.data import channel
-from corral.host.data.shared import anonymous_file
 from corral.pool import logs
 from corral.pool.incident import Incident
 from corral.pool.lifetime import Warden

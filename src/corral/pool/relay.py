@@ -7,8 +7,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
+from corral.data.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
 from corral.host import progress
-from corral.host.data.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
 from corral.host.envs.build import Recipe
 from corral.pool import reaper
 from corral.pool.launches import own_search_path

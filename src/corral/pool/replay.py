@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from corral.config.simulators import SimulatorConfig
+from corral.data import games, steps
 from corral.errors import ConfigError, SimulatorError
-from corral.host.data import games, steps
 from corral.pool import episodes
 from corral.pool.hosts import HOST, Hosts
 from corral.pool.incident import Incident

@@ -16,12 +16,12 @@ from typing import Any, BinaryIO, NoReturn, Self
 from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source, Variant
+from corral.data.history import history_layout, read_episode
+from corral.data.refusal import FIRST_STEP
+from corral.data.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
 from corral.devices.machine import require_memory, usable_cores
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError, also, warn
-from corral.host.data.history import history_layout, read_episode
-from corral.host.data.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
-from corral.host.envs.adapters import says_batched
-from corral.host.refusal import FIRST_STEP
+from corral.host.simulators import says_batched
 from corral.pool import episodes
 from corral.pool.agreement import Run
 from corral.pool.budget import RestartBudget

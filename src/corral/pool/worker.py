@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from corral.data import channel
 from corral.errors import ConfigError
 from corral.host import progress
-from corral.host.data import channel
 from corral.pool.incident import Incident
 
 EXIT_TIMEOUT_S = 3.0

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 from corral.runs.snapshots import Snapshot
 
 _CHOSEN = "chosen"

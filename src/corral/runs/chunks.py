@@ -20,8 +20,8 @@ import numpy as np
 import safetensors
 
 from corral import storage
+from corral.data.shared import Arrays
 from corral.errors import ConfigError, SnapshotError
-from corral.host.data.shared import Arrays
 from corral.learning.replay import OFFSET, PIECE_BYTES, TABLE, Replay, Span
 from corral.runs.snapshots import read_details, write_arrays
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from corral.config.files import overlay
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 
 ADDED_SETTINGS: Mapping[int, Mapping[str, Any]] = {
     2: {

@@ -12,9 +12,9 @@ import numpy as np
 import safetensors.numpy
 
 from corral import storage
+from corral.data.shared import Arrays
+from corral.data.spaces import Description
 from corral.errors import SnapshotError
-from corral.host.data.shared import Arrays
-from corral.host.data.spaces import Description
 from corral.policy.readings import Reading, choose_readings
 from corral.policy.spec import OWN_CODE, PolicySpec
 from corral.pool.recipes import import_name

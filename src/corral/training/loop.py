@@ -14,25 +14,25 @@ from corral.config.population import checked_member
 from corral.errors import ConfigError
 from corral.interrupts import Interrupts
 from corral.pbt.selector import Selector
+from corral.planning.explain import assumptions
 from corral.policy.loaded import Policy
 from corral.policy.trained import Trained
 from corral.pool.incident import Incident
 from corral.pool.supervisor import warn_of_incident
 from corral.terminal import forgiving_output
 from corral.training import resuming, steering
-from corral.training.advance import Advance
-from corral.training.assumptions import assumptions
-from corral.training.cautions import Cautions
 from corral.training.ending import Ending
-from corral.training.evaluator import Evaluation
-from corral.training.journal import Journal
-from corral.training.live_evaluation import LiveEvaluation
+from corral.training.evaluation.evaluator import Evaluation
+from corral.training.observers.advance import Advance
+from corral.training.observers.cautions import Cautions
+from corral.training.observers.journal import Journal
+from corral.training.observers.live_evaluation import LiveEvaluation
+from corral.training.observers.videos import Videos
 from corral.training.opening import Beginning, begin_again, begin_new
 from corral.training.saving import Saver
 from corral.training.standing import Run
 from corral.training.trackers.sending import Trackers, require_clients
 from corral.training.trainer import Observer, Trainer
-from corral.training.videos import Videos
 
 OnProgress = Callable[[Run], None] | None
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from corral.algorithms.config import Config
 from corral.collection.source import Order
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 from corral.learning.candidates import Candidate, Merit
 from corral.learning.episodes import fails_more
 from corral.learning.fragment import Fragment

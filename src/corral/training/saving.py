@@ -19,9 +19,9 @@ from corral.runs.snapshots import Snapshot
 from corral.runs.store import SnapshotStore, details_if_sound, step_in_name
 from corral.runs.trust import signed
 from corral.terminal import printable
-from corral.training import observation_sample
-from corral.training.advance import Advance
 from corral.training.best import BestRow, Held
+from corral.training.observers import observation_sample
+from corral.training.observers.advance import Advance
 from corral.training.snapshotting import detached, restore, take_snapshot
 from corral.training.trainer import Trainer
 

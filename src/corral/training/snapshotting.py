@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from corral.data.shared import Arrays
 from corral.errors import ConfigError
-from corral.host.data.shared import Arrays
 from corral.learning.learner import SETTING
 from corral.runs.snapshots import Snapshot
 from corral.training.trainer import Trainer

@@ -11,8 +11,8 @@ from corral.config.literals import to_literal
 from corral.config.population import checked_member
 from corral.config.search import setting_parser
 from corral.config.settings import checked, suggestion
+from corral.data.tensors import to_numpy
 from corral.errors import ConfigError
-from corral.host.data.tensors import to_numpy
 from corral.learning.learner import Learner, Metrics
 from corral.policy.factories import find
 

@@ -14,8 +14,8 @@ from corral.collection.feed import Feed
 from corral.collection.fragment_sources import suited_to
 from corral.collection.source import Simulation, Source, batch_usage, game_usage, kwargs_usage
 from corral.errors import ConfigError, PlacementError, warn
-from corral.host.envs.adapters import says_batched
 from corral.host.envs.masking import mask_usage
+from corral.host.simulators import says_batched
 from corral.interrupts import Interrupts
 from corral.learning.engines import choose_engine, gpu_for_learning, is_heavy_for, require_engine, weighs_gpu
 from corral.learning.fragment import Fragment
@@ -23,13 +23,13 @@ from corral.learning.games.population import RatedPopulation
 from corral.learning.learner import Learner, Metrics
 from corral.learning.population import Population
 from corral.pbt import search
+from corral.planning.games import game_learner
+from corral.planning.resolving import resolve
 from corral.policy.trained import Trained
 from corral.pool.supervisor import IncidentHandler, warn_of_incident
-from corral.training.advance import Advance
 from corral.training.fine_tuning import take_over
 from corral.training.footprint import open_account
-from corral.training.games import game_learner
-from corral.training.resolving import resolve
+from corral.training.observers.advance import Advance
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from corral.algorithms.config import Config
 from corral.devices.machine import usable_cores
-from corral.host.envs.adapters import says_batched
+from corral.host.simulators import says_batched
 from corral.pool.hosts import HOST
 from corral.pool.supervisor import Pool
 from corral.training.trainer import Trainer

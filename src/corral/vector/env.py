@@ -13,9 +13,9 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import Source
+from corral.data import info_table
+from corral.data.spaces import describe, signature
 from corral.errors import ConfigError, also
-from corral.host.data import info_table
-from corral.host.data.spaces import describe, signature
 from corral.pool.hosts import INTERRUPTED, Hosts, Reply, WouldDeadlock
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool

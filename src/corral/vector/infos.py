@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from corral.host.data import info_table
+from corral.data import info_table
 from corral.vector.spaces import Rows
 
 Piece = tuple[Sequence[int], Any]
-"""Positions in the batch, in rising order, and those envs' infos as columns of `corral.host.envs.infos`."""
+"""Positions in the batch, in rising order, and those envs' infos as columns of `corral.host.infos.packing`."""
 
 _KEPT_FORMS = 64
 

@@ -20,9 +20,9 @@ from typing import Any, NoReturn
 import numpy as np
 import psutil
 
+from corral.data import channel, steps
+from corral.data.shared import Arrays, Layout, map_arrays
 from corral.errors import ConfigError, SimulatorError, warn
-from corral.host.data import channel, steps
-from corral.host.data.shared import Arrays, Layout, map_arrays
 from corral.host.sharing import HOLDER, LATE, STEP_REQUEST
 from corral.pool.hosts import WouldDeadlock
 from corral.pool.incident import Incident

@@ -18,9 +18,9 @@ from gymnasium.vector import AutoresetMode
 from corral.config import values
 from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, Source
+from corral.data.steps import step_layout
 from corral.errors import ConfigError, SimulatorError, also
-from corral.host.data.steps import step_layout
-from corral.host.envs.batch_holder import CALL_AS_SENT
+from corral.host.batched.holder import CALL_AS_SENT
 from corral.host.sharing import HOLDER
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool, warn_of_incident

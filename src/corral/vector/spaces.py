@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from corral.data import steps
+from corral.data.shared import Arrays
+from corral.data.spaces import Description, assemble, pick
 from corral.errors import ConfigError, also
-from corral.host.data import steps
-from corral.host.data.shared import Arrays
-from corral.host.data.spaces import Description, assemble, pick
 from corral.pool.supervisor import Pool
 
 Rows = slice | np.ndarray

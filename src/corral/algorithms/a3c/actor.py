@@ -10,9 +10,9 @@ from corral.collection.collector import LASTING, Collector, Infos, as_fragment, 
 from corral.collection.notice_board import BOARD
 from corral.collection.seating import Seating
 from corral.config.run import RunSettings
+from corral.data.shared import COMMON, Arrays, map_arrays
 from corral.errors import PlacementError
 from corral.host import progress
-from corral.host.data.shared import COMMON, Arrays, map_arrays
 from corral.host.envs.build import Refusal
 from corral.learning.share import Share
 from corral.learning.torch_engine import TorchEngine

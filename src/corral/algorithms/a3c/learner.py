@@ -8,7 +8,7 @@ import torch
 
 from corral.algorithms.a3c import losses
 from corral.config.run import RunSettings
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 from corral.learning.actor_critic import ActorCritic
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics

@@ -14,7 +14,7 @@ from corral.collection.seating import Seating
 from corral.collection.source import Collected, Order, Simulation, Stops, mark_crash
 from corral.config.population import PopulationConfig
 from corral.config.run import RunSettings
-from corral.host.data.shared import COMMON, Arrays
+from corral.data.shared import COMMON, Arrays
 from corral.learning.fragment import Fragment
 from corral.policy.noise import Stream
 from corral.pool.worker import Request, WorkerFailed

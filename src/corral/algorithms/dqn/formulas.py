@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from corral.host.data.tensors import library_of
+from corral.data.tensors import library_of
 
 _PRIORITY_FLOOR = 1e-3
 """Is added to each error, so that a transition whose value is right for now still comes up again."""

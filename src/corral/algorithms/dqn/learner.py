@@ -8,7 +8,7 @@ from corral.algorithms.dqn import formulas
 from corral.algorithms.dqn.acting import EpsilonGreedy
 from corral.algorithms.dqn.settings import DQNConfig
 from corral.algorithms.own.kernels import KernelLearner
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 from corral.learning.engines import FusedEngine
 from corral.policy.parameters import Mlp
 

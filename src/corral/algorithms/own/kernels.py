@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from corral.algorithms.own.learners import ReplayLearner
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 from corral.learning.engines import FusedEngine
 from corral.learning.learner import Metrics
 from corral.learning.optimisers import Trainable

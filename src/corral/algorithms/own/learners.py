@@ -13,9 +13,9 @@ import torch
 from corral.algorithms.own.settings import FromFragmentsConfig, FromReplayConfig
 from corral.algorithms.own.step import GradientStep
 from corral.config.networks import ENCODERS
+from corral.data.shared import Arrays
+from corral.data.tensors import library_of, like, to_numpy
 from corral.errors import ConfigError
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import library_of, like, to_numpy
 from corral.learning.batches import FROM_FRAGMENTS, FROM_REPLAY, minibatches, single_batches
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner, Metrics

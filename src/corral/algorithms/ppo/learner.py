@@ -9,9 +9,9 @@ import numpy as np
 
 from corral.algorithms.ppo.columns import Settings, Totals
 from corral.algorithms.ppo.settings import PPOConfig, splits_into
+from corral.data.shared import Arrays
+from corral.data.tensors import contiguous, library_of, like
 from corral.errors import ConfigError
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import contiguous, library_of, like
 from corral.learning.actor_critic import ActorCritic
 from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment

@@ -7,10 +7,10 @@ import numpy as np
 
 from corral.algorithms.sac.columns import Settings, Totals
 from corral.algorithms.sac.settings import SACConfig
+from corral.data.shared import Arrays
+from corral.data.spaces import leaves
+from corral.data.tensors import contiguous
 from corral.errors import ConfigError, warn
-from corral.host.data.shared import Arrays
-from corral.host.data.spaces import leaves
-from corral.host.data.tensors import contiguous
 from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics, initial_parameters

@@ -7,7 +7,7 @@ import torch
 
 from corral.algorithms.own.kernels import KernelLearner
 from corral.algorithms.td3.settings import TD3Config
-from corral.host.data.shared import Arrays
+from corral.data.shared import Arrays
 from corral.learning.engines import FusedEngine
 from corral.policy.torch.stacked import seeded
 

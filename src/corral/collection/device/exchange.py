@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from corral.collection.collector import OUTCOMES, fragment_layout
 from corral.config.run import RunSettings
-from corral.host.data.shared import COMMON, Arrays, Layout
+from corral.data.shared import COMMON, Arrays, Layout
 from corral.learning.learner import Learner
 
 _STATE = f"{COMMON}state."

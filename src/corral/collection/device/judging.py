@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from corral.host.envs.adapters.vector import SAME_STEP
+from corral.host.batched.vector import SAME_STEP
 
 
 class Rows(NamedTuple):

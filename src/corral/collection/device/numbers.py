@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import is_tensor, library_of, like, to_numpy
-from corral.host.envs import info_numbers
+from corral.data.shared import Arrays
+from corral.data.tensors import is_tensor, library_of, like, to_numpy
+from corral.host.infos import info_numbers
 
 
 class _Kind(NamedTuple):

@@ -14,18 +14,18 @@ from corral.collection.collector import blown_up
 from corral.collection.device import judging
 from corral.collection.device.numbers import InfoNumbers
 from corral.collection.device.whole_numbers import DeferredChecks
+from corral.data import spaces
+from corral.data.shared import Arrays, Layout
+from corral.data.tensors import map_leaves, to_numpy, to_tensor, torch_dtype
 from corral.host import progress
-from corral.host.data import spaces
-from corral.host.data.shared import Arrays, Layout
-from corral.host.data.tensors import map_leaves, to_numpy, to_tensor, torch_dtype
-from corral.host.envs.adapters.vector import DISABLED, FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
-from corral.host.envs.batch_holder import BatchHolder
-from corral.host.envs.batch_trees import BatchReader
-from corral.host.envs.batched import NO_FINALS, SITTING_OUT
+from corral.host.batched.holder import BatchHolder
+from corral.host.batched.host import NO_FINALS, SITTING_OUT
+from corral.host.batched.trees import BatchReader
+from corral.host.batched.vector import DISABLED, FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
 from corral.host.envs.blow_ups import BlowUps
-from corral.host.envs.infos import FAILED
-from corral.host.envs.single import episode_seed
 from corral.host.envs.values import NonFinite, not_one_per_row
+from corral.host.infos.packing import FAILED
+from corral.host.single.host import episode_seed
 from corral.policy.torch.device_acting import DeviceActing
 from corral.policy.torch.graphs import graphed
 

@@ -18,10 +18,10 @@ from corral.collection.positions import Position, mark
 from corral.collection.seating import Seating
 from corral.collection.source import Collected, Learned, Order, Stops
 from corral.config.search import SHAPING
+from corral.data.shared import Arrays
 from corral.devices.machine import usable_cores
 from corral.devices.variables import MASK
 from corral.errors import SimulatorError
-from corral.host.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Learner, Metrics
 from corral.learning.share import Share

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from corral.collection.device.judging import Given
-from corral.host.data.spaces import Leaf
-from corral.host.data.tensors import torch_dtype
-from corral.host.envs.adapters.vector import SAME_STEP
+from corral.data.spaces import Leaf
+from corral.data.tensors import torch_dtype
+from corral.host.batched.vector import SAME_STEP
 from corral.host.envs.notices import Notices
 from corral.host.envs.values import whole_number_check
 

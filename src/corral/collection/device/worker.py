@@ -11,12 +11,12 @@ from corral.collection.collector import OUTCOMES
 from corral.collection.device import exchange
 from corral.collection.device.exchange import Assignment, Report, Site, TeamBroken
 from corral.collection.device.rollout import Rollout
+from corral.data.shared import Arrays
+from corral.data.tensors import to_numpy
 from corral.devices.memory_account import MemoryAccount, gpu_budget
 from corral.errors import ConfigError, PlacementError
 from corral.host import progress
-from corral.host.data.shared import Arrays
-from corral.host.data.tensors import to_numpy
-from corral.host.envs.batch_holder import BatchHolder
+from corral.host.batched.holder import BatchHolder
 from corral.host.envs.build import Refusal
 from corral.learning.distributed import DistributedTeam, TeamLost
 from corral.learning.engines import choose_engine

@@ -1,1 +1,1 @@
-"""Builds envs and steps them, singly or as one batched simulator."""
+"""Builds envs, and checks what every kind of them gives."""

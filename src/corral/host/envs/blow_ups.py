@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..data.shared import Arrays
+from ...data.shared import Arrays
 from ..progress import ENV, Progress
 from .notices import Notices
 from .values import BadValue, NonFinite

@@ -11,11 +11,11 @@ import pickle
 import sys
 from typing import Any, Callable, Dict, Iterable
 
-from .. import own_modules
-from ..data import games
-from ..refusal import Refusal as Refusal
-from . import adapters, generators, placement
-from .adapters.old_gym import OldGymEnv, TimeLimit
+from ...data import games
+from ...data.refusal import Refusal as Refusal
+from .. import own_modules, simulators
+from ..simulators.old_gym import OldGymEnv, TimeLimit
+from . import generators, placement
 
 Recipe = Dict[str, Any]
 """`source` and each of `wrappers` is a name or a pickled callable; `spec` is a pickled registry entry.
@@ -71,7 +71,7 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
         spec = pickle.loads(recipe["spec"])
         importlib.import_module("gymnasium").registry[spec.id] = spec
     source, limit = recipe["source"], recipe["max_episode_steps"]
-    if isinstance(source, str) and adapters.says_batched(source):
+    if isinstance(source, str) and simulators.says_batched(source):
         raise IsBatched(lambda rows: _adapted(_wrapped(_make_named(recipe, rows), _wrappers(recipe))))
     registered = find_registered(source) if isinstance(source, str) else None
     factory, wrappers = registered or _load(source), _wrappers(recipe)
@@ -80,7 +80,7 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
     def arguments(env_index: int) -> dict[str, Any]:
         return {"env_index": env_index, **_kwargs(recipe)} if wants_index else _kwargs(recipe)
 
-    if size := adapters.size_parameter(factory):
+    if size := simulators.size_parameter(factory):
 
         def make(rows: int) -> Any:
             own = {"num_envs": rows or 1} if rows or size.default is size.empty else {}
@@ -92,31 +92,31 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
     def build(env_index: int) -> Any:
         kwargs = arguments(env_index)
         if registered and source.rpartition(":")[2].startswith("Habitat"):
-            kwargs = adapters.load("habitat").placed(kwargs, _planned(recipe, "habitat"))
-            kwargs = adapters.load("habitat").with_own_episodes(
+            kwargs = simulators.load("habitat").placed(kwargs, _planned(recipe, "habitat"))
+            kwargs = simulators.load("habitat").with_own_episodes(
                 source, kwargs, recipe["placement"], env_index
             )
         env = _construct(factory, kwargs, recipe)
-        if adapters.is_pettingzoo(env):
+        if simulators.is_pettingzoo(env):
             env = _wrapped(env, wrappers)
-            if adapters.is_pettingzoo(env):
-                return adapters.load("pettingzoo").GameEnv(env, games.usage_in(recipe["placement"]), limit)
-            if adapters.adapter_for(layers(env)):
+            if simulators.is_pettingzoo(env):
+                return simulators.load("pettingzoo").GameEnv(env, games.usage_in(recipe["placement"]), limit)
+            if simulators.adapter_for(layers(env)):
                 raise IsBatched(lambda _: _adapted(env))
             env = _with_time_limit(env, limit)
-        elif adapters.adapter_for(layers(env)):
+        elif simulators.adapter_for(layers(env)):
             env = _wrapped(env, wrappers)
-            if adapters.adapter_for(layers(env)):
+            if simulators.adapter_for(layers(env)):
                 raise IsBatched(lambda _: _adapted(env))
             env = _with_time_limit(env, limit)
         else:
             env = _wrapped(_with_time_limit(env, limit), wrappers)
-        if "robosuite" in adapters.packages_of(layers(env)[-1]) and recipe["placement"]["conventions"] > 1:
-            env = adapters.load("robosuite").with_horizon_as_limit(env)
+        if "robosuite" in simulators.packages_of(layers(env)[-1]) and recipe["placement"]["conventions"] > 1:
+            env = simulators.load("robosuite").with_horizon_as_limit(env)
         if library_of(env) == "gymnasium":
             return env
-        is_habitat = "habitat" in adapters.packages_of(getattr(env, "unwrapped", env))
-        return adapters.load("habitat").HabitatEnv(env) if is_habitat else OldGymEnv(env)
+        is_habitat = "habitat" in simulators.packages_of(getattr(env, "unwrapped", env))
+        return simulators.load("habitat").HabitatEnv(env) if is_habitat else OldGymEnv(env)
 
     return build
 
@@ -153,7 +153,7 @@ def require_known(task: str, known: list[str], family: str) -> None:
 
 
 def _make_named(recipe: Recipe, rows: int) -> Any:
-    module, family, task = adapters.split_name(recipe["source"])
+    module, family, task = simulators.split_name(recipe["source"])
     assert family is not None
     kwargs, planned = _kwargs(recipe), _planned(recipe, family)
     rows = kwargs.pop("num_envs", rows or 1)
@@ -161,20 +161,20 @@ def _make_named(recipe: Recipe, rows: int) -> Any:
 
     def make(**own: Any) -> Any:
         limit, conventions = recipe["max_episode_steps"], recipe["placement"]["conventions"]
-        order = adapters.load("vector").Order(task, rows, limit, own, planned, module, seed, conventions)
-        return adapters.load(family).make(order)
+        order = simulators.load("vector").Order(task, rows, limit, own, planned, module, seed, conventions)
+        return simulators.load(family).make(order)
 
     return _construct(make, kwargs, recipe)
 
 
 def _adapted(env: Any) -> Any:
-    adapter = adapters.adapter_for(layers(env))
+    adapter = simulators.adapter_for(layers(env))
     if adapter is None:
         raise Refusal(
             f"A batched simulator was expected, but this {type(env).__name__} is a single env. "
             "Only a factory that returns a batched simulator may have a parameter named num_envs."
         )
-    return adapters.load(adapter).Adapter(env)
+    return simulators.load(adapter).Adapter(env)
 
 
 def _planned(recipe: Recipe, family: str) -> dict[str, Any]:
@@ -219,7 +219,7 @@ def _with_time_limit(env: Any, limit: int | None) -> Any:
         layer._cached_spec = None
     if present:
         return env
-    if library_of(env) == "gym" and "gym" not in adapters.packages_of(env):
+    if library_of(env) == "gym" and "gym" not in simulators.packages_of(env):
         return TimeLimit(env, limit)
     return importlib.import_module(f"{library_of(env)}.wrappers").TimeLimit(env, limit)
 
@@ -255,8 +255,8 @@ def _construct(factory: Callable[..., Any], kwargs: dict[str, Any], recipe: Reci
                 "Its class has no __init__."
             ) from None
         raise
-    if adapters.is_rsl_rl(env):
-        return adapters.load("rsl_rl").VecEnvAsVector(env)
+    if simulators.is_rsl_rl(env):
+        return simulators.load("rsl_rl").VecEnvAsVector(env)
     for needed in ("observation_space", "action_space", "reset", "step"):
         if not hasattr(env, needed) and not hasattr(env, f"single_{needed}"):
             raise Refusal(

@@ -6,8 +6,8 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ..data.tensors import to_numpy
-from ..refusal import Hint, Refusal, add_hint
+from ...data.refusal import Hint, Refusal, add_hint
+from ...data.tensors import to_numpy
 from . import masking
 from .values import BadValue
 

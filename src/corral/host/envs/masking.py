@@ -10,11 +10,11 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from ..data import masks, spaces
-from ..data.masks import KEY, BadMask, MaskForm
-from ..data.spaces import Description
-from ..data.tensors import library_of, to_numpy
-from ..refusal import Refusal
+from ...data import masks, spaces
+from ...data.masks import KEY, BadMask, MaskForm
+from ...data.refusal import Refusal
+from ...data.spaces import Description
+from ...data.tensors import library_of, to_numpy
 from . import build
 
 METHOD = "action_masks"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator, NamedTuple
 
-from ..refusal import Refusal
+from ...data.refusal import Refusal
 from .build import library_classes
 
 

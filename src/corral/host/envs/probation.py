@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 
-from ..refusal import FIRST_EPISODE, FIRST_STEP, Hint, add_hint, hint_of, note_onset
+from ...data.refusal import FIRST_EPISODE, FIRST_STEP, Hint, add_hint, hint_of, note_onset
 from .values import BadValue
 
 _READERS = ("corral.host.", "corral_host.", "gymnasium.vector.", "gymnasium.wrappers.")

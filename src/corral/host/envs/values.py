@@ -7,9 +7,9 @@ from typing import Any, Dict, NamedTuple, Sequence, Sized
 
 import numpy as np
 
-from ..data.spaces import UNBOUNDED, Leaf, summary
-from ..data.tensors import is_tensor, like, to_numpy
-from ..refusal import Refusal
+from ...data.refusal import Refusal
+from ...data.spaces import UNBOUNDED, Leaf, summary
+from ...data.tensors import is_tensor, like, to_numpy
 from .notices import Notices
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from corral.data.games import Game
+from corral.data.shared import Arrays
 from corral.devices.memory_account import Need, Use
-from corral.host.data.games import Game
-from corral.host.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.games import ratings
 from corral.learning.games.moves import Outcomes

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from corral.config.run import RunSettings
-from corral.host.data.games import Game
-from corral.host.data.shared import Arrays
+from corral.data.games import Game
+from corral.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.games import league
 from corral.learning.games.league import League

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corral.host.data import spaces
-from corral.host.data.games import MOVES, TERMINATED, Game, Standing
-from corral.host.data.shared import Arrays, Layout
+from corral.data import spaces
+from corral.data.games import MOVES, TERMINATED, Game, Standing
+from corral.data.shared import Arrays, Layout
 from corral.learning.fragment import Fragment
 from corral.policy.seats import LINEUP, Lineup, own_arrays
 

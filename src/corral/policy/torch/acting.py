@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from corral.data.shared import Arrays
 from corral.errors import ConfigError
-from corral.host.data.shared import Arrays
 from corral.policy.architecture import Architecture
 from corral.policy.distributions import DISTRIBUTIONS, masked
 from corral.policy.features import Features

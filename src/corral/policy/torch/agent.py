@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, distributions, nn
 from torch.utils._pytree import tree_map_only
 
+from corral.data.tensors import map_leaves
 from corral.errors import ConfigError
-from corral.host.data.tensors import map_leaves
 from corral.policy.actions import Actions
 from corral.policy.distributions import masked
 from corral.policy.factories import find

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from corral.host.data.tensors import torch_dtype
+from corral.data.tensors import torch_dtype
 from corral.policy import noise
 from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from corral.config.networks import ENCODERS
+from corral.data import spaces
+from corral.data.spaces import Description
+from corral.data.tensors import torch_dtype
 from corral.errors import ConfigError
-from corral.host.data import spaces
-from corral.host.data.spaces import Description
-from corral.host.data.tensors import torch_dtype
 from corral.policy.factories import find
 from corral.policy.features import Features
 from corral.policy.pictures import Picture

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from corral import storage
+from corral.data.masks import KEY, MaskForm
+from corral.data.spaces import Leaf, leaves
+from corral.data.tensors import torch_dtype
 from corral.errors import ConfigError, CorralError
-from corral.host.data.masks import KEY, MaskForm
-from corral.host.data.spaces import Leaf, leaves
-from corral.host.data.tensors import torch_dtype
 from corral.policy.architecture import Architecture
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.acting import ActingNetwork, env_actions

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from corral.data.spaces import assemble
 from corral.errors import CorralError
-from corral.host.data.spaces import assemble
 from corral.policy.acting import PopulationPolicy, Weights
 from corral.policy.architecture import quickest_binder
 from corral.policy.inputs import as_rows, with_mask

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corral.host.data.masks import KEY, MaskForm
-from corral.host.data.spaces import UNBOUNDED, Leaf, categories, leaves
+from corral.data.masks import KEY, MaskForm
+from corral.data.spaces import UNBOUNDED, Leaf, categories, leaves
 from corral.policy.spec import PolicySpec
 
 Seen = Mapping[int, np.ndarray]

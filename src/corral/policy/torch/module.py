@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from corral.data.spaces import Leaf
+from corral.data.tensors import to_numpy
 from corral.errors import ConfigError
-from corral.host.data.spaces import Leaf
-from corral.host.data.tensors import to_numpy
 from corral.policy.architecture import Architecture
 from corral.policy.distributions import DISTRIBUTIONS, for_users
 from corral.policy.inputs import Rows, as_rows, checked_array, with_mask

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from corral.data.tensors import sent_to
 from corral.errors import ConfigError
-from corral.host.data.tensors import sent_to
 from corral.policy.factories import find
 from corral.policy.parameters import BoundNetwork, Mlp, Network
 from corral.policy.torch.stacked import StackedModule, blaming, first_call, form_of, unregistered_layers

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from corral.host.data.spaces import CHOICE_KINDS, pick
+from corral.data.spaces import CHOICE_KINDS, pick
 from corral.policy.actions import Actions
 
 _NEAREST_TO_BOUND = 1 - 1e-6

@@ -8,20 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from corral.data.tensors import like
 from corral.errors import ConfigError
-from corral.host.data.tensors import like
 from corral.policy.parameters import Parts
 from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.encoders import build_encoder, is_cpu_bf16, shrink
 from corral.policy.torch.memory import Cell
-from corral.policy.torch.stacked import (
-    StackedModule,
-    blaming,
-    first_call,
-    form_of,
-    is_traced,
-)
+from corral.policy.torch.stacked import StackedModule, blaming, first_call, form_of, is_traced
 
 _SHRUNK_AT_ONCE = 64
 """Bounds the memory that large pictures take as floats."""

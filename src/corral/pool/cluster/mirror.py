@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from corral.host.data import history
-from corral.host.data.shared import Arrays
+from corral.data import history
+from corral.data.shared import Arrays
 
 Changes = dict[str, tuple[np.ndarray, np.ndarray, np.ndarray]]
 """By array: the numbers of the changed blocks, those blocks, and the bytes after the last whole block."""

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from corral.config.simulators import SimulatorConfig, Source
+from corral.data.shared import Arrays, Layout, map_arrays
 from corral.errors import PlacementError
-from corral.host.data.shared import Arrays, Layout, map_arrays
 from corral.pool.cluster import connection, modules, scaling
 from corral.pool.cluster.worker_actor import Assignment
 from corral.pool.recipes import origin, plain_source

@@ -14,8 +14,8 @@ from typing import Any, Protocol
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
+from corral.data.shared import Arrays, Layout
 from corral.errors import CorralError, PlacementError
-from corral.host.data.shared import Arrays, Layout
 from corral.pool import logs, reaper
 from corral.pool.cluster import connection
 from corral.pool.cluster.mirror import Mirror

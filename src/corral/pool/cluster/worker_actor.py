@@ -10,9 +10,9 @@ from typing import Any
 import cloudpickle
 
 from corral.config.simulators import SimulatorConfig
+from corral.data.shared import Layout, anonymous_file, layout_bytes, map_arrays
 from corral.errors import CorralError
 from corral.host import own_modules
-from corral.host.data.shared import Layout, anonymous_file, layout_bytes, map_arrays
 from corral.pool.cluster.mirror import Changes, Mirror
 from corral.pool.cluster.node_actor import NodeActor
 from corral.pool.launches import plan_launches

@@ -1,0 +1,1 @@
+"""Steps one batched simulator, in any convention."""

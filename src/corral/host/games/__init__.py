@@ -1,0 +1,1 @@
+"""Turns a game of several agents into one env."""

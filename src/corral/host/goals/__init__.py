@@ -1,0 +1,1 @@
+"""Asks envs about other goals, for hindsight."""

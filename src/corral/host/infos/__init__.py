@@ -1,0 +1,1 @@
+"""Reads, sums up and packs the numbers in infos."""

@@ -1,0 +1,81 @@
+"""What Isaac Lab and mjlab have in common: observations in named groups, and time limits in seconds."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import numpy as np
+
+from ...data.spaces import Description, assemble, describe, leaves
+from ..batched import curricula, vector
+from ..envs import build
+
+
+def configure(
+    config: Any, order: vector.Order, settings: dict[str, Any], physics_step_s: Callable[[], float]
+) -> None:
+    """`settings` name fields of the task's configuration, with dots for the nested ones."""
+    config.scene.num_envs = order.rows
+    if order.seed is not None:
+        config.seed = order.seed
+
+    def impose_limit() -> None:
+        if order.limit:  # The steps are counted by rounding up.
+            config.episode_length_s = (order.limit - 0.5) * physics_step_s() * config.decimation
+
+    if order.conventions == 1:  # Such a run keeps the length that its episodes had.
+        impose_limit()
+    for name, value in settings.items():
+        *path, field = name.split(".")
+        try:
+            owner = functools.reduce(getattr, path, config)
+            getattr(owner, field)
+        except AttributeError:
+            raise build.Refusal(f"env_kwargs has {name!r}, but {order.task} has no such setting.") from None
+        setattr(owner, field, value)
+    if order.conventions > 1:  # Last, because the settings may change how long a step is.
+        impose_limit()
+
+
+class Adapter(vector.Adapter):
+    differs_by_position = True
+
+    def warm_up(self) -> None:
+        """Warp compiles its kernels on first use. That takes minutes, which only `start_timeout_s` allows."""
+        task = build.layers(self.env)[-1]
+        counted = task.common_step_counter
+        _, space = self.spaces()
+        zeros = (np.zeros((self.rows, *leaf.shape), leaf.dtype) for leaf in leaves(space))
+        with curricula.held_still(self.env):
+            self.reset(None, None)
+            self.step(assemble(space, zeros))
+        task.common_step_counter = counted
+
+    def spaces(self) -> tuple[Description, Description]:
+        return _describe(self.find("single_observation_space")), _describe(self.find("single_action_space"))
+
+    def time_limit(self) -> int | None:
+        return int(self.find("max_episode_length"))
+
+    def reset(self, seed: int | None, options: Any) -> tuple[Any, dict]:
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        observation, reward, terminated, truncated, info = super().step(actions)
+        if self.is_for_learner and getattr(self.find("cfg"), "is_finite_horizon", False):
+            terminated = terminated | truncated  # Nothing follows the end of such a task.
+        return observation, reward, terminated, truncated, info
+
+    def reset_rows(self, mask: np.ndarray, options: Any) -> tuple[Any, dict]:
+        # Gymnasium's wrappers do not pass `env_ids` on.
+        return self.env.unwrapped.reset(env_ids=self.on_device(np.flatnonzero(mask)))
+
+
+def _describe(space: Any) -> Description:
+    """mjlab has space classes of its own, in which a bound may be one number."""
+    description = describe(space)
+    for leaf in leaves(description):
+        for bound in {"low", "high"} & leaf.space.keys():
+            leaf.space[bound] = np.broadcast_to(leaf.space[bound], leaf.shape).astype(leaf.dtype)
+    return description

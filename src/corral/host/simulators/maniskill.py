@@ -1,0 +1,72 @@
+"""ManiSkill 3: tensors with a batch axis even for one env, and no automatic reset."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...data.tensors import library_of
+from ..batched import vector
+from ..envs import build
+
+
+def make(order: vector.Order) -> Any:
+    gymnasium = order.require("gymnasium", "mani_skill.envs")
+    build.require_known(order.task, list(gymnasium.registry), "ManiSkill")
+    kwargs = {**order.planned, **order.limit_argument, **order.kwargs}
+    if order.rows > 1 and kwargs.get("sim_backend") in ("cpu", "physx_cpu"):
+        raise build.Refusal(
+            f"ManiSkill's CPU physics runs one env per process, not {order.rows}. "
+            "Set workers to the number of envs, or use a GPU."
+        )
+    return gymnasium.make(order.task, num_envs=order.rows, **kwargs)
+
+
+class Adapter(vector.Adapter):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        # Only a factory can have put ManiSkillVectorEnv around it.
+        self.autoreset = vector.SAME_STEP if self.find("auto_reset", False) else vector.DISABLED
+        self.partial_reset = True
+        self._has_limit = self.time_limit() is not None
+        self._succeeded: Any = None
+        """[rows] whether the running episode has had a success."""
+
+    def time_limit(self) -> int | None:
+        return build.time_limit(vars(self.env).get("_env", self.env))
+
+    def reset(self, seed: int | None, options: Any) -> tuple[Any, dict]:
+        self._succeeded = None
+        return super().reset(seed, options)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        """For a learner, a success does not terminate the episode, as it does in ManiSkill.
+
+        That would forfeit all later rewards, so the policy would learn to stop just short of it.
+        """
+        observation, reward, terminated, truncated, info = super().step(actions)
+        outcome = info.get("final_info", info)
+        if not self.is_for_learner or "success" not in outcome:
+            return observation, reward, terminated, truncated, info
+        by_success = terminated & outcome["success"].bool()
+        if "fail" in outcome:
+            by_success = by_success & ~outcome["fail"].bool()
+        if self.autoreset == vector.SAME_STEP or not self._has_limit:  # It cannot go on, but has a value.
+            return observation, reward, terminated & ~by_success, truncated | by_success, info
+        before = library_of(by_success).zeros_like(by_success) if self._succeeded is None else self._succeeded
+        self._succeeded = before | outcome["success"].bool()
+        return (
+            observation,
+            reward,
+            terminated & ~by_success,
+            truncated,
+            {**info, "success_once": self._succeeded},
+        )
+
+    def reset_rows(self, mask: np.ndarray, options: Any) -> tuple[Any, dict]:
+        # With one env ManiSkill may rebuild the scene at a reset. With several it refuses to do so for some.
+        partial = {} if mask.all() else {"env_idx": self.on_device(np.flatnonzero(mask))}
+        if self._succeeded is not None:
+            self._succeeded = self._succeeded & ~self.on_device(mask)
+        return self.env.reset(options={**(options or {}), **partial})

@@ -1,0 +1,1 @@
+"""Steps a worker's single envs in turn."""

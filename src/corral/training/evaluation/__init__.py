@@ -1,0 +1,1 @@
+"""Scores policies on fresh episodes, alone or against each other."""

@@ -1,0 +1,1 @@
+"""What looks at each update: warnings, evaluation, videos and the metrics."""
