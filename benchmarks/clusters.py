@@ -28,7 +28,7 @@ def selection(folder: Path | None, groups: int = 32) -> None:
     config = corral.Config(env=ENV, population=8, pbt=True, workspace=folder, max_episode_steps=200)
     with Trainer(config) as trainer:
         selector, times_s, started = (
-            Selector(trainer.population, trainer.feed, lambda *_, **__: None),
+            Selector(trainer.population, trainer.rollouts, lambda *_, **__: None),
             [],
             time.perf_counter(),
         )

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from corral.training.evaluation.matches import Match, play
     from corral.training.evaluation.scoring import evaluate, load
     from corral.training.loop import Training, resume, train
-    from corral.training.standing import Run
+    from corral.training.run import Run
     from corral.vector.env import make_vec
     from corral.vector.share import share
 

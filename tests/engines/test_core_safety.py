@@ -34,7 +34,7 @@ def test_every_number_of_threads_gives_the_same_bits(instruction_set):
     for name, arguments in itertools.chain(*(exercise_core.valid_calls(generator, one) for one in sizes)):
         members = len(arguments["parameters"])
         results = []
-        for threads in (1, 2, *(team * members for team in (2, 3, 4, 7, 16))):
+        for threads in (1, 2, *(process_group * members for process_group in (2, 3, 4, 7, 16))):
             own = copy.deepcopy(arguments) | {"threads": threads}
             getattr(core, name)(**own)
             results.append({key: one.tobytes() for key, one in own.items() if isinstance(one, np.ndarray)})

@@ -58,10 +58,14 @@ def test_only_what_clearly_is_a_picture_is_taken_for_one(bounds, shape, dtype, e
         ((3, 3, 2), 1, {"observation": "channels-last"}),
     ],
 )
-def test_every_row_and_column_of_a_picture_reaches_the_output(shape, high, wish, tmp_path):
+def test_every_row_and_column_of_a_picture_reaches_the_output(shape, high, preference, tmp_path):
     space = spaces.Box(0, high, shape, np.uint8, seed=0)
     run = train(
-        tmp_path, lambda: Drawn(space), read_as=wish, encoder="cnn", **ONE_UPDATE | {"channels": (32, 32, 32)}
+        tmp_path,
+        lambda: Drawn(space),
+        read_as=preference,
+        encoder="cnn",
+        **ONE_UPDATE | {"channels": (32, 32, 32)},
     )
     first = shape[0] == 2
     height, width = shape[1:] if first else shape[:2]
@@ -85,9 +89,11 @@ def test_a_run_says_how_it_reads_each_leaf_and_a_setting_overrides_that(tmp_path
         mode=spaces.Discrete(3),
         state=spaces.Dict(mass=table),
     )
-    wishes = {"other": "channels-last", "chart": "picture", "state": {"mass": "privileged"}}
+    preferences = {"other": "channels-last", "chart": "picture", "state": {"mass": "privileged"}}
     with pytest.warns(corral.CorralWarning) as caught:
-        run = train(tmp_path, lambda: Drawn(observed, spaces.Box(2, 5, (2,))), read_as=wishes, **ONE_UPDATE)
+        run = train(
+            tmp_path, lambda: Drawn(observed, spaces.Box(2, 5, (2,))), read_as=preferences, **ONE_UPDATE
+        )
 
     assert run.assumed == json.loads((run.folder / "run.json").read_text())["assumed"]
     assert sorted(run.assumed["observations"].split("; ")) == [
@@ -121,10 +127,10 @@ def test_asking_for_a_cnn_makes_a_table_a_picture(tmp_path):
         ({"observation": "privileged"}, "Leave the policy something"),
     ],
 )
-def test_a_mistaken_reading_is_refused(wishes, message, tmp_path):
+def test_a_mistaken_reading_is_refused(preferences, message, tmp_path):
     observed = spaces.Dict(board=spaces.Box(0, 1, (3, 3)), speed=spaces.Box(0, 1, (2,)))
     with pytest.raises(corral.ConfigError, match=message):
-        train(tmp_path, lambda: Drawn(observed), read_as=wishes, **ONE_UPDATE)
+        train(tmp_path, lambda: Drawn(observed), read_as=preferences, **ONE_UPDATE)
 
 
 @pytest.mark.parametrize("settings", [{}, {"algo": "a3c"}, {"algo": "sac"}, {"memory": "gru"}])

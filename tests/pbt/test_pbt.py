@@ -43,7 +43,7 @@ def test_a_copy_moves_weights_optimiser_and_normalisers_but_not_scores_or_counte
         advance(trainer, 1280)
         before = {name: array.copy() for name, array in trainer.learner.read_state().items()}
         Selector(
-            trainer.population, trainer.feed, lambda kind, step, **details: told.append((kind, details))
+            trainer.population, trainer.rollouts, lambda kind, step, **details: told.append((kind, details))
         ).act()
         state = trainer.learner.read_state()
         for name in ("parameters", "first_moments", "second_moments", "optimiser_steps", "observation.mean"):
@@ -176,7 +176,7 @@ def test_a_copied_sac_member_keeps_its_replay_unless_its_rewards_change():
     )
     with Trainer(config) as trainer:
         advance(trainer, 128)
-        with trainer.feed.following_settings():
+        with trainer.rollouts.following_settings():
             trainer.population.replace_members(
                 {0: {"setting.tau": 0.01}, 1: {"setting.shaping.bonus": 0.123}}
             )

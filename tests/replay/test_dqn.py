@@ -97,7 +97,7 @@ def test_exploration_is_epsilon_greedy_among_legal_actions_with_and_without_torc
     without_class = dataclasses.replace(learner.policy, algorithm=None)
     in_torch = PopulationPolicy(learner.policy, None, members)
     in_numpy = PopulationPolicy(
-        without_class, learner.engine.acting, members, shortcut=learner.acting_shortcut
+        without_class, learner.engine.acting, members, numpy_actor=learner.numpy_actor
     )
     for fragment, epsilons in [(2, [0.5, 0.6]), (6, [0, 0.2])]:
         chances = []

@@ -94,7 +94,7 @@ def test_a_goal_comes_from_later_in_the_same_episode_however_replay_wraps(
     own = {"fragment_steps": fragment, "replay_steps": capacity, "return_steps": steps, "batch": 100}
     with Trainer(config(own=own, env_kwargs={"length": length}, num_envs=envs, population=2)) as trainer:
         for number in range(10):
-            trainer.feed._must_restart = number == 6
+            trainer.rollouts._must_restart = number == 6
             trainer.learn(trainer.collect())
             position, goal, reward, *_ = samples(trainer, member=1).T
             assert ((position < goal) & (position // 100 == goal // 100)).all()

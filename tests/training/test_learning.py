@@ -8,7 +8,7 @@ from needs import need_module
 from toys import Counter, HitTheMark, MatchTheCue, Sampled
 
 import corral
-from corral.learning.engines import quickest_binder
+from corral.learning.engines import quickest_loader
 from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
@@ -158,7 +158,7 @@ def test_the_critic_reaches_the_known_value_across_time_limits(engine, algo, end
         if algo == "sac":
             estimate = np.mean([row["value"] for row in metrics[-5:]]) / 10
         else:
-            critic = quickest_binder()(
+            critic = quickest_loader()(
                 trainer.learner.architecture.critic, trainer.learner.part("critic"), np.zeros(1, int)
             )
             estimate = critic(np.zeros((1, 1), np.float32)).item()

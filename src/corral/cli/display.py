@@ -21,7 +21,7 @@ from corral.report import statistics
 from corral.report.results import luck_key
 from corral.report.statistics import number
 from corral.terminal import printable
-from corral.training.standing import Run
+from corral.training.run import Run
 
 _MOST_MEMBERS_SHOWN = 32
 _LIVE_INTERVAL_S = 0.25

@@ -74,7 +74,7 @@ def blown_up(arrays: Arrays) -> np.ndarray:
     return (arrays["non_finite"] > 0) & (arrays["terminated"] | arrays["truncated"]) & ~is_paid
 
 
-class Policy(Protocol):
+class RowPolicy(Protocol):
     """Acts for a fixed set of rows."""
 
     def load(self, weights: Any) -> None: ...
@@ -88,7 +88,7 @@ class Policy(Protocol):
         """The actions' leaves, and extras to record. `starts` [rows] is true at an episode's first observation."""
 
 
-PolicyFactory = Callable[[slice], Policy]
+PolicyFactory = Callable[[slice], RowPolicy]
 """Builds the policy for some of the pool's rows. It travels to the actors."""
 
 
@@ -144,7 +144,7 @@ class Collector:
     """Steps some envs with a policy, and records each step in a fragment's arrays."""
 
     def __init__(
-        self, simulators: Simulators, fragment: Arrays, policy: Policy, tracker: progress.Progress
+        self, simulators: Simulators, fragment: Arrays, policy: RowPolicy, tracker: progress.Progress
     ) -> None:
         self.policy = policy
         if "memory" in fragment:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from corral.collection.seating import Seating
+from corral.collection.allocation import EnvAllocation
 from corral.config import credentials
 from corral.config.literals import from_literal, to_literal
 from corral.config.search import SHAPING
@@ -54,18 +54,18 @@ class EnvCall:
             method=SHAPING_METHOD, arguments=str(to_literal(weights)), is_shaping=True, is_required=True
         )
 
-    def make_first(self, pool: Pool, seating: Seating) -> tuple[list[Any], Self]:
+    def make_first(self, pool: Pool, allocation: EnvAllocation) -> tuple[list[Any], Self]:
         """Make a new call. Returns each env's result, and the call as it is to be kept.
 
         The workers must be idle. One that fails is replaced, which ends its episodes.
         """
-        results, effect = self._run(pool, seating, STEER)
+        results, effect = self._run(pool, allocation, STEER)
         return results, dataclasses.replace(self, is_required=effect not in (READ, ANSWERED))
 
-    def make(self, pool: Pool, seating: Seating, is_repeat: bool = False) -> None:
+    def make(self, pool: Pool, allocation: EnvAllocation, is_repeat: bool = False) -> None:
         """Make a call that was kept. With `is_repeat`, the envs' stored states have its effect already."""
         try:
-            self._run(pool, seating, STEER_AGAIN if is_repeat else STEER)
+            self._run(pool, allocation, STEER_AGAIN if is_repeat else STEER)
         except (ConfigError, SimulatorError) as error:
             if pool.closed or self.is_shaping:
                 raise
@@ -77,14 +77,14 @@ class EnvCall:
                 raise ConfigError(f"{problem} {advice}") from None
             warn(problem)
 
-    def _run(self, pool: Pool, seating: Seating, operation: str) -> tuple[list[Any], str | None]:
+    def _run(self, pool: Pool, allocation: EnvAllocation, operation: str) -> tuple[list[Any], str | None]:
         """Each env's result, and the call's effect."""
         given = credentials.revealed(from_literal(self.arguments))
         credentials.require_revealed({self.method: given})
         if self.is_shaping:
-            by_row = {row: given[member] for row, member in enumerate(seating.owners)}
+            by_row = {row: given[member] for row, member in enumerate(allocation.owners)}
             return self._send_shaping(pool, by_row), ASSIGNED
-        rows = range(pool.size) if self.member is None else seating.rows_of(self.member)
+        rows = range(pool.size) if self.member is None else allocation.rows_of(self.member)
         call = calls.Call(pool, operation, self.method, dict.fromkeys(rows, (*given, self.fragment > 0)))
         call.run(pool.replace)
         try:

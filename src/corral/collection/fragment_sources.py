@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from corral.collection import info_log, notice_board
+from corral.collection.allocation import EnvAllocation
 from corral.collection.collector import (
     LASTING,
     Collector,
@@ -20,8 +21,7 @@ from corral.collection.collector import (
     joined_infos,
 )
 from corral.collection.positions import Position, mark
-from corral.collection.seating import Seating
-from corral.collection.source import Collected, Order, Simulation, Source, Stops, mark_crash
+from corral.collection.source import Collected, RolloutJob, RolloutSource, Simulation, Stops, mark_crash
 from corral.collection.supervised import Supervised
 from corral.data.shared import Arrays, Layout, layout_bytes, map_arrays
 from corral.data.tensors import copied, like, to_tensor
@@ -29,7 +29,7 @@ from corral.devices.machine import require_memory
 from corral.host.progress import Progress
 from corral.learning.learner import Learner
 from corral.policy.noise import Stream
-from corral.policy.parameters import Binder
+from corral.policy.parameters import NetworkLoader
 from corral.pool.hosts import HOST
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
@@ -51,7 +51,7 @@ def open_source(simulation: Simulation, must_overlap: bool = False) -> "Fragment
     return HostSource(pool) if pool.description["batched"] and not is_remote else ActorSource(pool)
 
 
-def suited_to(learner: Learner, source: Source) -> Source:
+def suited_to(learner: Learner, source: RolloutSource) -> RolloutSource:
     """The source, or a `GpuSource` of the same workers if that suits the learner better.
 
     Pictures that are learned from on a GPU are also acted on there, in one batch, and so go up only once.
@@ -77,56 +77,62 @@ def tensor_device(pool: Pool) -> str | None:
 
 
 class FragmentSource(abc.ABC):
-    """A `Source` in which every env takes the same number of steps for each fragment."""
+    """A `RolloutSource` in which every env takes the same number of steps for each fragment."""
 
     arrays: Arrays
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.pending: Order | None = None
+        self.pending: RolloutJob | None = None
 
-    def start(self, learner: Learner, seating: Seating) -> None:
-        spec, shortcut = learner.policy, learner.acting_shortcut
-        if shortcut:
+    def start(self, learner: Learner, allocation: EnvAllocation) -> None:
+        spec, numpy_actor = learner.policy, learner.numpy_actor
+        if numpy_actor:
             spec = dataclasses.replace(spec, algorithm=None)  # Its class would make each worker import torch.
-        make_policy = functools.partial(seating.policy, spec, *self._place_policy(learner), shortcut=shortcut)
+        make_policy = functools.partial(
+            allocation.policy, spec, *self._place_policy(learner), numpy_actor=numpy_actor
+        )
         self.start_policy(
-            make_policy, seating, seating.extras(spec), learner.fragment_steps, seating.memory_width(spec)
+            make_policy,
+            allocation,
+            allocation.extras(spec),
+            learner.fragment_steps,
+            allocation.memory_width(spec),
         )
 
     def start_policy(
         self,
         make_policy: PolicyFactory,
-        seating: Seating,
+        allocation: EnvAllocation,
         extras: Layout,
         length: int,
         memory_width: int = 0,
         info_format: str = "training",
     ) -> None:
         """As `start`, for any policy. `extras` is what it records at each of a fragment's `length` steps."""
-        self._seating = seating
+        self._allocation = allocation
         self._length = length
         self.pool.spare_steps = 2 * length
         self._attach(
             make_policy, fragment_layout(self.pool.description, length, extras, memory_width), info_format
         )
-        self.arrays["seed_key"][:] = seating.keys(Stream.EPISODES)
-        self._by_member = {name: seating.by_member(array) for name, array in self.arrays.items()}
+        self.arrays["seed_key"][:] = allocation.keys(Stream.EPISODES)
+        self._by_member = {name: allocation.by_member(array) for name, array in self.arrays.items()}
 
-    def request(self, order: Order) -> None:
-        self.pending = order
+    def request(self, job: RolloutJob) -> None:
+        self.pending = job
 
     def receive(self, copy: bool) -> Collected:
-        order = self.pending
-        assert order is not None
-        infos = self._complete(order)
+        job = self.pending
+        assert job is not None
+        infos = self._complete(job)
         self.pending = None
         arrays = {name: copied(array) for name, array in self._by_member.items()} if copy else self._by_member
         marked = mark(self.arrays, self.pool.history, self.pool.description["batched"])
         notice_board.warn_of_new(arrays[notice_board.BOARD], self.pool.warned_topics)
-        return Collected(as_fragment(arrays, infos, order.version), marked, order)
+        return Collected(as_fragment(arrays, infos, job.version), marked, job)
 
-    def exchange(self, following: Order) -> Collected:
+    def exchange(self, following: RolloutJob) -> Collected:
         collected = self.receive(copy=True)
         self.request(following)
         return collected
@@ -152,14 +158,14 @@ class FragmentSource(abc.ABC):
         return self._play_to(position, 0)
 
     @abc.abstractmethod
-    def _place_policy(self, learner: Learner) -> tuple[Binder | None, str]:
+    def _place_policy(self, learner: Learner) -> tuple[NetworkLoader | None, str]:
         """How a plain MLP runs when it acts, or None for in torch, and on which device torch acts."""
 
     @abc.abstractmethod
     def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None: ...
 
     @abc.abstractmethod
-    def _complete(self, order: Order) -> Infos: ...
+    def _complete(self, job: RolloutJob) -> Infos: ...
 
     @abc.abstractmethod
     def _play_to(self, position: Position, steps_left: int) -> bool: ...
@@ -168,15 +174,15 @@ class FragmentSource(abc.ABC):
 class ActorSource(FragmentSource):
     """Each worker collects its rows of the fragment by itself, and is woken once for it."""
 
-    def request(self, order: Order) -> None:
-        super().request(order)
+    def request(self, job: RolloutJob) -> None:
+        super().request(job)
         for index in range(len(self.pool.rows)):
-            self._begin(index, order)
+            self._begin(index, job)
 
-    def exchange(self, following: Order) -> Collected:
+    def exchange(self, following: RolloutJob) -> Collected:
         """Each actor is sent on as soon as it is done, so a quick one does not wait for a slow one."""
-        order = self.pending
-        assert order is not None
+        job = self.pending
+        assert job is not None
         copies = {name: np.empty_like(array) for name, array in self.arrays.items()}
         marks = {}
 
@@ -188,19 +194,19 @@ class ActorSource(FragmentSource):
             marks[index] = mark(arrays, _rows_of(self.pool.history, rows))
             self._begin(index, following)
 
-        infos = self._complete(order, send_on)
+        infos = self._complete(job, send_on)
         self.pending = following
-        by_member = {name: self._seating.by_member(array) for name, array in copies.items()}
+        by_member = {name: self._allocation.by_member(array) for name, array in copies.items()}
         marked = {name: np.concatenate([marks[index][name] for index in sorted(marks)]) for name in marks[0]}
         notice_board.warn_of_new(by_member[notice_board.BOARD], self.pool.warned_topics)
-        return Collected(as_fragment(by_member, infos, order.version), marked, order)
+        return Collected(as_fragment(by_member, infos, job.version), marked, job)
 
     def abandon(self) -> None:
         super().abandon()
         self._finished.clear()
         self._salvaged.clear()
 
-    def _place_policy(self, learner: Learner) -> tuple[Binder | None, str]:
+    def _place_policy(self, learner: Learner) -> tuple[NetworkLoader | None, str]:
         # Only an encoder is worth a CUDA context in each worker. One that was given a GPU sees only that.
         is_on_gpu = learner.engine.device != "cpu" and learner.config.gpus and learner.features.raw
         return learner.engine.acting, "cuda:0" if is_on_gpu else "cpu"
@@ -210,7 +216,7 @@ class ActorSource(FragmentSource):
         self.arrays = self.pool.attach(layout, lambda rows: (make_policy, rows, info_format))
         logs = self.arrays.pop(info_log.NAME)
         self._logs = [info_log.InfoLog(logs[rows]) for rows in self.pool.rows]
-        self._orders: dict[int, Order] = {}
+        self._jobs: dict[int, RolloutJob] = {}
         self._finished: dict[int, Infos] = {}
         self._salvaged: dict[int, list[Infos]] = {}
         """By actor, the infos that those before it left of the fragment in hand."""
@@ -226,24 +232,24 @@ class ActorSource(FragmentSource):
                 self.pool.replace(index, outcome)
         return all(outcome is True for outcome in outcomes.values())
 
-    def _begin(self, index: int, order: Order) -> None:
+    def _begin(self, index: int, job: RolloutJob) -> None:
         rows = self.pool.rows[index]
-        self._orders[index] = order
+        self._jobs[index] = job
         for name, array in self.arrays.items():
             if name.startswith("obs."):  # For an actor that died between fragments.
                 array[rows, 0] = array[rows, -1]
         self._submit(index, 0)
 
     def _submit(self, index: int, start: int) -> None:
-        order, rows = self._orders[index], self.pool.rows[index]
+        job, rows = self._jobs[index], self.pool.rows[index]
         self.arrays["steps_done"][rows] = start
         self._logs[index].clear()
-        arguments = (order.weights(rows), order.number * self._length, start, order.restart)
+        arguments = (job.weights(rows), job.number * self._length, start, job.restart)
         self.pool.submit(index, Request("collect", arguments, shares_first=True))
 
-    def _complete(self, order: Order, on_done: Callable[[int], None] = lambda _: None) -> Infos:
+    def _complete(self, job: RolloutJob, on_done: Callable[[int], None] = lambda _: None) -> Infos:
         parts = []
-        awaited = set(self._orders)
+        awaited = set(self._jobs)
         while True:
             for index in sorted(awaited & self._finished.keys()):
                 own = [*self._salvaged.pop(index, ()), self._finished.pop(index)]
@@ -279,7 +285,7 @@ class HostSource(FragmentSource):
         self._hosts.interrupted = True  # So its next reset expects no replies.
         super().abandon()
 
-    def _place_policy(self, learner: Learner) -> tuple[Binder | None, str]:
+    def _place_policy(self, learner: Learner) -> tuple[NetworkLoader | None, str]:
         engine = learner.engine
         if engine.name == "torch" and engine.device == tensor_device(self.pool):
             self._tensor_device = engine.device
@@ -311,11 +317,11 @@ class HostSource(FragmentSource):
     def _play_to(self, position: Position, steps_left: int) -> bool:
         return self._collector.resume(position, steps_left)
 
-    def _complete(self, order: Order) -> Infos:
-        self._collector.policy.load(order.weights(self._everyone))
-        if order.restart:
+    def _complete(self, job: RolloutJob) -> Infos:
+        self._collector.policy.load(job.weights(self._everyone))
+        if job.restart:
             self._collector.restart()
-        return self._collector.collect(order.number * self._length)
+        return self._collector.collect(job.number * self._length)
 
 
 class GpuSource(FragmentSource):
@@ -324,7 +330,7 @@ class GpuSource(FragmentSource):
     It acts for one half of the workers while the other half simulates.
     """
 
-    def _place_policy(self, learner: Learner) -> tuple[Binder | None, str]:
+    def _place_policy(self, learner: Learner) -> tuple[NetworkLoader | None, str]:
         self._engine: Any = learner.engine
         return None, learner.engine.device
 
@@ -356,15 +362,15 @@ class GpuSource(FragmentSource):
         ]
         return all(outcomes)
 
-    def _complete(self, order: Order) -> Infos:
+    def _complete(self, job: RolloutJob) -> Infos:
         infos, turns = [], []
         for part, collector in zip(self._parts, self._collectors, strict=True):
-            collector.policy.load(order.weights(part.rows))
-            if order.restart:
+            collector.policy.load(job.weights(part.rows))
+            if job.restart:
                 collector.restart()
             own = collector.begin(0)
             infos.append((part.rows, own))
-            turns.append(collector.acting(order.number * self._length, 0, own))
+            turns.append(collector.acting(job.number * self._length, 0, own))
         with self._engine.active():
             for step in range(self._length + 1):
                 for part, turn in zip(self._parts, turns, strict=True):

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from corral.collection import transfer
+from corral.collection.allocation import EnvAllocation
 from corral.collection.collector import OUTCOMES
 from corral.collection.fragment_sources import open_source
-from corral.collection.seating import Seating
-from corral.collection.source import Order, Simulation
+from corral.collection.source import RolloutJob, Simulation
 from corral.collection.user_policy import Interface, UserPolicy, as_tensor, lost_to_float32
 from corral.config import values
 from corral.config.settings import checked
@@ -113,9 +113,9 @@ class Sampler:
             )
             self._extras = self._try(self._policy.packed)
             make_policy = functools.partial(UserPolicy, self._interface)
-            seating = Seating(1, self.num_envs, seed)
+            allocation = EnvAllocation(1, self.num_envs, seed)
             self._source.start_policy(
-                make_policy, seating, self._extras, self.fragment_steps, info_format="numbers"
+                make_policy, allocation, self._extras, self.fragment_steps, info_format="numbers"
             )
         except BaseException:
             self.close()
@@ -282,7 +282,9 @@ class Sampler:
         number = self._fragments
         self._fragments += 1
         self._source.request(
-            Order(weights=self._weights, number=number, version=self._policy.version, restart=self._restart)
+            RolloutJob(
+                weights=self._weights, number=number, version=self._policy.version, restart=self._restart
+            )
         )
         self._restart = False
         arrays = _flat(self._source.receive(copy=True).fragment)

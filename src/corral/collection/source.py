@@ -7,12 +7,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from corral.collection.allocation import EnvAllocation, WeightsFor
 from corral.collection.collector import OUTCOMES
 from corral.collection.positions import Position
-from corral.collection.seating import Seating, WeightsFor
 from corral.config.run import RunSettings
-from corral.config.simulators import SimulatorConfig, Variant
-from corral.config.simulators import Source as EnvSource
+from corral.config.simulators import SimulatorConfig, Source, Variant
 from corral.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
@@ -27,7 +26,7 @@ class Simulation:
     """The envs that a source is to run."""
 
     config: SimulatorConfig
-    envs: Sequence[EnvSource | Variant]
+    envs: Sequence[Source | Variant]
     seed: int
     log_folder: Path | None = None
     on_incident: IncidentHandler = warn_of_incident
@@ -48,7 +47,7 @@ class Simulation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class RolloutJob:
     """A request for one fragment."""
 
     weights: WeightsFor
@@ -80,12 +79,12 @@ class Collected(NamedTuple):
     fragment: Fragment
     marked: Arrays
     """Where the envs stood at its end."""
-    order: Order
+    job: RolloutJob
     learned: Learned | None = None
 
 
-class Source(Protocol):
-    """Delivers a fragment for each `Order`.
+class RolloutSource(Protocol):
+    """Delivers a fragment for each `RolloutJob`.
 
     Opening one builds the first envs, so `pool.description` is known before a policy is chosen.
     """
@@ -93,17 +92,17 @@ class Source(Protocol):
     pool: Pool
     arrays: Arrays
     """Its shared arrays [rows, ...], with those that last from one fragment to the next."""
-    pending: Order | None
+    pending: RolloutJob | None
 
-    def start(self, learner: Any, seating: Seating) -> None:
+    def start(self, learner: Any, allocation: EnvAllocation) -> None:
         """Build the other envs, and give the workers the learner's policy."""
 
-    def request(self, order: Order) -> None: ...
+    def request(self, job: RolloutJob) -> None: ...
 
     def receive(self, copy: bool) -> Collected:
         """Wait for the pending fragment. Only a copy stays valid after the next request."""
 
-    def exchange(self, following: Order) -> Collected:
+    def exchange(self, following: RolloutJob) -> Collected:
         """Receive a copy, and request the following fragment as early as can be."""
 
     def pause(self) -> None:

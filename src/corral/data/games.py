@@ -1,7 +1,8 @@
 """A game of several agents as data: its groups, and the one observation and action in which all its seats travel.
 
 A game is one env to a worker, so it is stepped, cut and played again as a whole. Each of its agents has a *seat*, and
-seats are numbered group after group. Its observation has each group's leaves, with an axis of seats, then `Standing`.
+seats are numbered group after group. Its observation has each group's leaves, with an axis of seats, then
+`AgentStatus`.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ USUAL_SEATING = {"agent_groups": {}, "central_critic": False, "action_mask": Non
 """How a game is seated where no run's settings say."""
 
 
-class Standing(NamedTuple):
+class AgentStatus(NamedTuple):
     """The last leaves of a game's observation, [..., seats] each."""
 
     status: np.ndarray
@@ -41,7 +42,7 @@ class Standing(NamedTuple):
     """The sum of that since the game began."""
 
     @classmethod
-    def within(cls, observations: Sequence[np.ndarray]) -> Standing:
+    def within(cls, observations: Sequence[np.ndarray]) -> AgentStatus:
         return cls(*observations[-len(cls._fields) :])
 
 
@@ -77,7 +78,7 @@ class Game:
         self._action_leaves = spaces.leaves(self.action_space())
 
     def observation_space(self) -> Description:
-        kinds = Standing(status="u1", reward="f8", earned="f8")  # type: ignore[arg-type]
+        kinds = AgentStatus(status="u1", reward="f8", earned="f8")  # type: ignore[arg-type]
         standing = {
             f"the agents' {name}": box((len(self.agents),), dtype) for name, dtype in kinds._asdict().items()
         }
@@ -143,17 +144,17 @@ def with_state(own: Description, state: Description) -> Description:
 
 
 def grouped(
-    own_spaces: Mapping[str, tuple[Description, Description]], wishes: Mapping[str, Sequence[str]]
+    own_spaces: Mapping[str, tuple[Description, Description]], preferences: Mapping[str, Sequence[str]]
 ) -> dict[str, list[str]]:
     """The agents of each group, from each agent's observation and action space.
 
-    `wishes` has patterns of names for some groups. Of the other agents, those with equal spaces form a group.
+    `preferences` has patterns of names for some groups. Of the other agents, those with equal spaces form a group.
     """
     if not 0 < len(own_spaces) <= MOST_AGENTS:
         raise Refusal(f"The env has {len(own_spaces):,} possible agents. A game has 1 to {MOST_AGENTS:,}.")
     groups: dict[str, list[str]] = {}
     left = list(own_spaces)
-    for name, patterns in wishes.items():
+    for name, patterns in preferences.items():
         agents = groups[name] = _matching(name, patterns, list(own_spaces))
         for agent in agents:
             if agent not in left:

@@ -110,7 +110,7 @@ def check_up(config: DoctorConfig, announce: Callable[[str], None]) -> Report:
     }
 
 
-def _runner(config: DoctorConfig) -> Callable[[Variables], trials.Outcome] | None:
+def _runner(config: DoctorConfig) -> Callable[[Variables], trials.TrialOutcome] | None:
     """A function that tries the command or the env under given variables. None if neither was named."""
     if config.command:
         return functools.partial(trials.try_command, config.command, config.timeout_s)
@@ -188,7 +188,7 @@ def _setup(inventory: Inventory, gpu: Gpu, variables: Variables) -> Report:
     }
 
 
-def _about_images(outcome: trials.Outcome, inventory: Inventory) -> list[Finding]:
+def _about_images(outcome: trials.TrialOutcome, inventory: Inventory) -> list[Finding]:
     findings = []
     in_software = any(name in outcome.renderer for name in _SOFTWARE_RENDERERS)
     if in_software and inventory.visible:

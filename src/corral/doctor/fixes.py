@@ -9,7 +9,7 @@ from corral.devices.inventory import TITLES, Device, Inventory
 from corral.devices.manifests import only
 from corral.devices.variables import GRAPHICS_VARIABLES, Changes, Variables, applied, effective, undecided
 from corral.doctor.findings import Finding, working_backends
-from corral.doctor.trials import Outcome
+from corral.doctor.trials import TrialOutcome
 
 _ON_CPU = " (renders on the CPU)"
 
@@ -18,12 +18,12 @@ _ON_CPU = " (renders on the CPU)"
 class Attempt:
     label: str
     changes: Changes
-    outcome: Outcome
+    outcome: TrialOutcome
 
 
 @dataclasses.dataclass(frozen=True)
 class Diagnosis:
-    outcome: Outcome
+    outcome: TrialOutcome
     """With the variables as they are."""
     ruled_out: Sequence[Attempt] = ()
     fix: Attempt | None = None
@@ -32,7 +32,7 @@ class Diagnosis:
 
 
 def diagnose(
-    run: Callable[[Variables], Outcome],
+    run: Callable[[Variables], TrialOutcome],
     inventory: Inventory,
     findings: Sequence[Finding],
     variables: Variables,
@@ -60,7 +60,7 @@ def diagnose(
 
 
 def _candidates(
-    inventory: Inventory, findings: Sequence[Finding], variables: Variables, failed: Outcome
+    inventory: Inventory, findings: Sequence[Finding], variables: Variables, failed: TrialOutcome
 ) -> Iterator[tuple[str, Changes]]:
     """The fixes to try, each with a label. No fix reaches a GPU outside the mask.
 

@@ -29,7 +29,7 @@ _AFTERTHOUGHT = re.compile(r"^Exception ignored .*\n(?:Traceback .*\n|\s.*\n)*.*
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Outcome:
+class TrialOutcome:
     failure: str | None = None
     phase: str | None = None
     """Where an env failed."""
@@ -53,7 +53,7 @@ class Outcome:
     episodes: int = 0
 
 
-def try_env(settings: Mapping[str, Any], variables: Variables) -> Outcome:
+def try_env(settings: Mapping[str, Any], variables: Variables) -> TrialOutcome:
     """`settings` are those of a `SimulatorConfig`, "render" and "action_mask". Its time-outs bound the trial."""
     with tempfile.TemporaryDirectory() as folder:
         # The settings may hold a key, which `ps` would show among a process's arguments.
@@ -63,10 +63,10 @@ def try_env(settings: Mapping[str, Any], variables: Variables) -> Outcome:
         outer = try_command(command, None, variables)
         if not result.exists():
             return dataclasses.replace(outer, phase="start")
-        return Outcome(**json.loads(result.read_text()), library=outer.library)
+        return TrialOutcome(**json.loads(result.read_text()), library=outer.library)
 
 
-def try_command(command: Sequence[str], timeout_s: float | None, variables: Variables) -> Outcome:
+def try_command(command: Sequence[str], timeout_s: float | None, variables: Variables) -> TrialOutcome:
     extra = {"PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
     with (
         contextlib.closing(Warden()) as warden,
@@ -103,7 +103,7 @@ def try_command(command: Sequence[str], timeout_s: float | None, variables: Vari
     else:
         errors = _ERROR_LINE.findall(output) or output.splitlines()
         failure = f"it {describe_exit(status)}" + (f": {errors[-1]}" if errors and status > 0 else "")
-    return Outcome(
+    return TrialOutcome(
         failure=failure, output=output, library=crash.get("library"), still_running=running and not failure
     )
 

@@ -22,7 +22,7 @@ _REPEAT_BUDGET_S = 0.5
 _PLAY_BUDGET_S = 2.0
 
 
-class Player:
+class RowDriver:
     """Drives the first row of an attached host, single or batched, and keeps what it shows."""
 
     def __init__(self, host: Any) -> None:
@@ -145,7 +145,7 @@ class Player:
                 self._highest[name] = np.maximum(self._highest.get(name, highest), highest)
 
 
-class GamePlayer(Player):
+class GamePlayer(RowDriver):
     """Plays every seat of a game, and measures each group's observations as a lone agent's."""
 
     def __init__(self, host: Any) -> None:
@@ -180,8 +180,8 @@ class GamePlayer(Player):
             for name in self._observed[group.observations]
         }
 
-    def _standing(self, prefix: str) -> games.Standing:
-        return games.Standing.within([self._arrays[prefix + name][0] for name in self._observed])
+    def _standing(self, prefix: str) -> games.AgentStatus:
+        return games.AgentStatus.within([self._arrays[prefix + name][0] for name in self._observed])
 
 
 def bounded(bound: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from ..data.history import history_layout
 from ..data.shared import map_arrays
 from ..data.steps import step_layout
 from . import progress
-from .audit import GamePlayer, Player
+from .audit import GamePlayer, RowDriver
 from .batched.host import BatchedHost
 from .envs.build import IsBatched
 from .single.host import Host
@@ -43,7 +43,7 @@ class Trial(Host):
         layout = step_layout(description["observation_space"], description["action_space"])
         host.record_into(map_arrays(-1, history_layout(description, 1, 1), 1))
         host.attach(map_arrays(-1, layout, 1), True, "training")
-        self._player = GamePlayer(host) if description.get("game") else Player(host)
+        self._player = GamePlayer(host) if description.get("game") else RowDriver(host)
         self._player.reset()
         return {"faults": self._player.notices}
 

@@ -1,4 +1,4 @@
-"""A team of processes that average through `torch.distributed`: NCCL between GPUs, and else gloo."""
+"""A process group of processes that average through `torch.distributed`: NCCL between GPUs, and else gloo."""
 
 import contextlib
 import datetime
@@ -10,22 +10,22 @@ import torch
 from torch import distributed
 
 from corral.data.tensors import like
-from corral.learning.share import Team
+from corral.learning.shards import ProcessGroup
 
 
-class TeamLost(Exception):
-    """Another process of the team has failed, or did not answer in time."""
+class ProcessGroupLost(Exception):
+    """Another process of the process group has failed, or did not answer in time."""
 
 
 @contextlib.contextmanager
-def _raising_team_lost() -> Iterator[None]:
+def _raising_process_group_lost() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise TeamLost(error) from error
+        raise ProcessGroupLost(error) from error
 
 
-class DistributedTeam(Team):
+class DistributedProcessGroup(ProcessGroup):
     def __init__(self, size: int, rank: int, device: str, has_own_gpu: bool) -> None:
         self.size = size
         self.rank = rank
@@ -33,13 +33,16 @@ class DistributedTeam(Team):
         # NCCL refuses two processes on one card.
         self._uses_nccl = has_own_gpu and device != "cpu" and distributed.is_nccl_available()
 
-    @_raising_team_lost()
+    @_raising_process_group_lost()
     def meet(self, file: str, timeout_s: float) -> None:
         """Wait for the others, who name the same new file. After any was replaced, all must meet again."""
         if distributed.is_initialized():
             distributed.destroy_process_group()
         loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
-        for library in ("GLOO", "NCCL"):  # A team is on one machine, so nothing listens on the network.
+        for library in (
+            "GLOO",
+            "NCCL",
+        ):  # A process group is on one machine, so nothing listens on the network.
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", loopback)
         distributed.init_process_group(
             "nccl" if self._uses_nccl else "gloo",
@@ -51,6 +54,6 @@ class DistributedTeam(Team):
 
     def mean(self, values: Any) -> Any:
         shares = (torch.as_tensor(values, device=self._device) / self.size).contiguous()
-        with _raising_team_lost():
+        with _raising_process_group_lost():
             distributed.all_reduce(shares)
         return like(values, shares)

@@ -11,8 +11,8 @@ from corral import fused
 from corral.config.run import RunSettings
 from corral.devices.machine import available_memory, has_nvidia_driver, usable_cores
 from corral.errors import ConfigError, CorralWarning
-from corral.policy.architecture import bind_torch, quickest_binder
-from corral.policy.parameters import Binder, BoundNetwork, bind_fused
+from corral.policy.architecture import bind_torch, quickest_loader
+from corral.policy.parameters import BoundNetwork, NetworkLoader, bind_fused
 
 _NO_CORE = (
     "Corral was installed without its C++ core, which needs a compiler. "
@@ -32,7 +32,7 @@ class Engine(Protocol):
     name: str
     device: str
     threads: int
-    acting: Binder
+    acting: NetworkLoader
     """How actors run the policy."""
 
     def bind(self, network: Any, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork: ...
@@ -68,7 +68,7 @@ class FusedEngine:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.core = fused.core()
-        self.acting: Binder = bind_fused
+        self.acting: NetworkLoader = bind_fused
 
     def threads_for(self, members: int, samples: int, parameters: int, beside_actors: bool = False) -> int:
         """How many threads are worth using on gradient steps with so many `samples` and `parameters` a member."""
@@ -149,5 +149,5 @@ def choose_engine(
         warnings.warn(f"Training on the slower torch engine. {_NO_CORE}", CorralWarning, stacklevel=2)
     from corral.learning.torch_engine import TorchEngine
 
-    acting = bind_torch if config.engine == "torch" else quickest_binder()
+    acting = bind_torch if config.engine == "torch" else quickest_loader()
     return TorchEngine(device, threads, config.compile, acting, config.precision)

@@ -10,7 +10,7 @@ import numpy as np
 
 from corral.data.shared import Arrays
 from corral.data.tensors import is_tensor, library_of, like, to_numpy
-from corral.learning.share import Team
+from corral.learning.shards import ProcessGroup
 from corral.policy.normaliser import IS_SCALED, ROUNDING, Moments
 
 ORIGIN = "replay_origin"
@@ -35,7 +35,7 @@ class FeatureScales:
     """
 
     state: Arrays
-    team: Team
+    process_group: ProcessGroup
     continuous: np.ndarray
     """[F] the features that may be chosen."""
     warm_up_steps: int
@@ -54,12 +54,12 @@ class FeatureScales:
         if self.chooses_all:
             is_scaled[:] = self.continuous
             return
-        latest = self.team.size * features.shape[1] * features.shape[2]
+        latest = self.process_group.size * features.shape[1] * features.shape[2]
         is_on_trial = moments.count - latest < max(self.warm_up_steps, _FEWEST_TRIAL_STEPS)
         if is_on_trial.any():
             distances = abs(features - like(features, moments.mean[:, None, None]))
             farthest = to_numpy(library_of(distances).amax(distances, (1, 2)))
-            np.maximum(reach, self.team.mean(farthest), out=reach)
+            np.maximum(reach, self.process_group.mean(farthest), out=reach)
             np.copyto(is_scaled, _is_badly_scaled(moments, reach), where=is_on_trial)
         is_scaled |= _size(moments) > _LARGEST_LATER_SIZE
         is_scaled &= self.continuous
@@ -68,8 +68,8 @@ class FeatureScales:
         """Before anything is stored: take the origin from the first features [P, N, T, F]."""
         first = to_numpy(first)
         if first.dtype == np.float64:
-            centre = self.team.mean(np.median(first, axis=(1, 2)))
-            spread = self.team.mean(np.ptp(first, axis=(1, 2)))
+            centre = self.process_group.mean(np.median(first, axis=(1, 2)))
+            spread = self.process_group.mean(np.ptp(first, axis=(1, 2)))
             is_far = np.abs(centre) > _FAR_RATIO * np.minimum(spread, 1)
             self.state[ORIGIN][:] = np.where(is_far & self.continuous, centre, 0)
 

@@ -16,7 +16,7 @@ from corral.learning.fragment import Fragment
 from corral.learning.goals import Goals
 from corral.learning.outliers import Outliers
 from corral.learning.replay import Outcomes, Places, Replay
-from corral.learning.share import PER_ENV
+from corral.learning.shards import PER_ENV
 from corral.policy import noise
 
 Judge = Callable[[Mapping[int, tuple[np.ndarray, np.ndarray]]], list[tuple[np.ndarray, np.ndarray | None]]]

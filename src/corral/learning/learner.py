@@ -24,9 +24,9 @@ from corral.learning.hindsight import Hindsight
 from corral.learning.outliers import Outliers
 from corral.learning.replay import Replay
 from corral.learning.return_statistics import ReturnStatistics
-from corral.learning.share import PER_ENV, Share
+from corral.learning.shards import PER_ENV, Shard
 from corral.policy import noise
-from corral.policy.acting import Shortcut, Weights, extras_layout
+from corral.policy.acting import NumpyActor, Weights, extras_layout
 from corral.policy.architecture import Architecture
 from corral.policy.normaliser import Moments, observation_weights, summarise
 from corral.policy.parameters import Mlp, Network
@@ -52,7 +52,7 @@ class Learner(abc.ABC):
     """With memory: how many consecutive steps a gradient reaches through."""
     replay: Replay | None = None
     hindsight: Hindsight | None = None
-    acting_shortcut: Shortcut | None = None
+    numpy_actor: NumpyActor | None = None
     """Only on the fused engine."""
     overlaps = False
     """Whether the next fragment is collected during an update. Its policy is then exactly one update old."""
@@ -67,16 +67,16 @@ class Learner(abc.ABC):
         observation_space: Description,
         action_space: Description,
         engine: Engine,
-        share: Share | None = None,
+        shard: Shard | None = None,
         account: MemoryAccount | None = None,
     ) -> None:
-        """With a `share`, it trains only that part of the population. It reserves its memory in the `account`."""
+        """With a `shard`, it trains only that part of the population. It reserves its memory in the `account`."""
         self.config = config
         self.engine = engine
-        self.share = share or Share(slice(0, config.population), slice(0, config.envs_per_member))
-        self.team = self.share.team
-        self.members = self.share.members.stop - self.share.members.start
-        self.envs = self.share.envs.stop - self.share.envs.start
+        self.shard = shard or Shard(slice(0, config.population), slice(0, config.envs_per_member))
+        self.process_group = self.shard.process_group
+        self.members = self.shard.members.stop - self.shard.members.start
+        self.envs = self.shard.envs.stop - self.shard.envs.start
         self.revision = 0
         """How often something other than an update has changed the trained arrays."""
         self.policy = self._specify(common_spec(config, observation_space, action_space))
@@ -156,7 +156,7 @@ class Learner(abc.ABC):
 
     @property
     def _returns(self) -> ReturnStatistics:
-        return ReturnStatistics(self.state, self.team)
+        return ReturnStatistics(self.state, self.process_group)
 
     @property
     def has_own_losses(self) -> bool:
@@ -218,7 +218,7 @@ class Learner(abc.ABC):
         """Keep these as per-member settings, so that they are saved and searched. One value serves for all."""
         for name, value in settings.items():
             by_member = np.broadcast_to(value, self.config.population)
-            self.state[SETTING + name] = by_member[self.share.members].astype(float)
+            self.state[SETTING + name] = by_member[self.shard.members].astype(float)
 
     def add_shaping(self, weights: Mapping[str, Any]) -> None:
         """The env's reward weights become settings like the others."""
@@ -294,9 +294,9 @@ class Learner(abc.ABC):
         self.state.update(arrays)
 
     def _keys(self, stream: noise.Stream) -> np.ndarray:
-        """[P] each member's random key in a stream. Each process of a team has its own."""
-        keys = noise.stream_keys(self.config.seed, stream, self.config.population, self.team.size)
-        return keys[self.share.members, self.team.rank]
+        """[P] each member's random key in a stream. Each process of a process group has its own."""
+        keys = noise.stream_keys(self.config.seed, stream, self.config.population, self.process_group.size)
+        return keys[self.shard.members, self.process_group.rank]
 
     def _steps_before(self, number: int) -> int:
         """Each member's steps before the `number`th fragment."""
@@ -314,7 +314,7 @@ class Learner(abc.ABC):
         mean, variance = summarise(batch)
         if self.outliers and outliers.may_hold_outliers(batch.shape[1], variance, moments.variance):
             mean, variance = summarise(self.outliers.limit_features(to_numpy(batch), moments.variance))
-        moments.merge_summary(*self.team.pooled(batch.shape[1], mean, variance))
+        moments.merge_summary(*self.process_group.pooled(batch.shape[1], mean, variance))
 
     def _rewards(self, fragment: Fragment) -> np.ndarray:
         """The rewards [P, N, T] with outliers limited, before any scaling. Call it once per fragment."""
@@ -343,18 +343,18 @@ class Learner(abc.ABC):
 
     def _own_code_seed(self, noise_number: int) -> int:
         generator = noise.generator_at(self.config.seed, noise.Stream.OWN_CODE, noise_number)
-        return int(generator.integers(2**63)) + self.team.rank
+        return int(generator.integers(2**63)) + self.process_group.rank
 
     def _finish_on_torch(self, metrics: Any) -> np.ndarray:
-        """After an update's last gradient step: fetch what acting needs, and the team's metrics."""
+        """After an update's last gradient step: fetch what acting needs, and the process group's metrics."""
         self._optimiser.pull_for_acting()
-        return self.engine.download(self.team.mean(metrics))
+        return self.engine.download(self.process_group.mean(metrics))
 
     def _make_optimiser(self, step: Any) -> Any:
         from corral.learning.torch_engine import Optimiser
 
         return Optimiser(
-            self.engine, step, self._optimised(), graphs=self.never_waits and self.team.size == 1
+            self.engine, step, self._optimised(), graphs=self.never_waits and self.process_group.size == 1
         )
 
     def _optimised(self) -> Arrays:

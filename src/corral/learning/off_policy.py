@@ -62,7 +62,7 @@ class OffPolicy(Learner):
         # No run can fill more than two slots per step, so a short one needs no large store.
         self._slots = min(most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
         super().__init__(config, *rest)
-        self.batch = self.team.part_of(self.algorithm.batch)
+        self.batch = self.process_group.part_of(self.algorithm.batch)
         if self._feature_scales:
             self._feature_scales.add_arrays()
         if self._reward_sizes:
@@ -173,11 +173,13 @@ class OffPolicy(Learner):
         if not self._normalises or self.algorithm.normalise_observations:
             return None
         warm_up_steps, chooses_all = self.algorithm.warm_up_steps, self.algorithm.normalises_all_features
-        return FeatureScales(self.state, self.team, self.features.continuous, warm_up_steps, chooses_all)
+        return FeatureScales(
+            self.state, self.process_group, self.features.continuous, warm_up_steps, chooses_all
+        )
 
     @functools.cached_property
     def _reward_sizes(self) -> RewardSizes | None:
-        return RewardSizes(self.state, self.team) if self.algorithm.scales_rewards else None
+        return RewardSizes(self.state, self.process_group) if self.algorithm.scales_rewards else None
 
     def _tables(self) -> Tables:
         dtype = "f4" if self._feature_scales else self.feature_dtype.str
@@ -212,7 +214,7 @@ class OffPolicy(Learner):
         if "env.replay_start" not in self.state:
             return np.zeros(self.members, bool)
         stored = (self.replay.written - self.replay.start).sum(axis=1)
-        return np.asarray(self.team.mean(stored) < self.batch)
+        return np.asarray(self.process_group.mean(stored) < self.batch)
 
     def _stored_actions(self, samples: Any) -> Any:
         return samples

@@ -49,7 +49,7 @@ class _Steps(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class PreparedFragment:
     """A fragment, ready for gradient steps."""
 
     tables: Arrays
@@ -96,7 +96,7 @@ class OnPolicy(Learner):
     def forget_episodes(self) -> None:
         self._returns.forget_episodes()
 
-    def prepare(self, fragment: Fragment) -> Batch:
+    def prepare(self, fragment: Fragment) -> PreparedFragment:
         """Compute advantages with the normaliser as it stands, then bring it up to date."""
         has_own_losses = self.has_own_losses
         # Only a time limit's final observation has a value, but the user's loss may look at any.
@@ -137,7 +137,9 @@ class OnPolicy(Learner):
             tables["next_inputs"][ends] = like(inputs, final_inputs)
             tables["reward"] = rewards.astype(np.float32)
             tables["continuing"] = (~fragment.terminated).astype(np.float32)
-        return Batch({name: _by_sample(table) for name, table in tables.items()}, to_numpy(explained).copy())
+        return PreparedFragment(
+            {name: _by_sample(table) for name, table in tables.items()}, to_numpy(explained).copy()
+        )
 
     def _samples(self, steps: _Steps, log_probability: Any) -> tuple[Any, Any]:
         """The table [P, N, T, columns] of `Samples`, and the explained variance [P]."""

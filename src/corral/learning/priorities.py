@@ -6,7 +6,7 @@ import numpy as np
 
 from corral.data.shared import Arrays
 from corral.learning.replay import Outcomes, Places, Replay
-from corral.learning.share import PER_ENV
+from corral.learning.shards import PER_ENV
 
 _BLOCK = 32
 """A draw first finds a block of so many slots by their sum, and then a slot in it."""

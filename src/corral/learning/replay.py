@@ -11,7 +11,7 @@ from corral.data.shared import Arrays, Layout
 from corral.data.tensors import library_of, like
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
-from corral.learning.share import Share
+from corral.learning.shards import Shard
 from corral.policy import noise
 
 
@@ -273,11 +273,11 @@ class Replay:
         self._put(self._slots_of(span, offset, len(tables["outcomes"])), tables)
         self.written[:] = span.last
 
-    def within(self, share: Share) -> "Replay":
+    def within(self, shard: Shard) -> "Replay":
         """Some members' and envs' part of the store, to copy slots from or to."""
         part = copy.copy(self)
         for name in ("written", "start", "_first_slots"):
-            setattr(part, name, getattr(self, name)[share.members, share.envs])
+            setattr(part, name, getattr(self, name)[shard.members, shard.envs])
         return part
 
     def cut(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from corral.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.returns import decayed_sums
-from corral.learning.share import Team
+from corral.learning.shards import ProcessGroup
 from corral.policy.normaliser import LARGEST_RETURN, Moments, reward_scale, summarise
 
 _RUNNING = "env.discounted_return"
@@ -23,7 +23,7 @@ class ReturnStatistics:
     """A view of some arrays of a learner's state."""
 
     state: Arrays
-    team: Team
+    process_group: ProcessGroup
 
     def add_arrays(self, members: int, envs: int, keeps_largest: bool = False) -> None:
         """With `keeps_largest`, the scale also keeps every return so far within `VALUE_LIMIT`."""
@@ -46,13 +46,13 @@ class ReturnStatistics:
     def make_room_for(self, sizes: np.ndarray) -> None:
         """From now on, the scale keeps returns of these sizes [P] within `VALUE_LIMIT`."""
         largest = self.state[LARGEST_RETURN]
-        np.maximum(largest, self.team.mean(sizes[:, None]), out=largest)
+        np.maximum(largest, self.process_group.mean(sizes[:, None]), out=largest)
 
     def _summary(self, returns: np.ndarray, padding: np.ndarray | None) -> tuple[Any, np.ndarray, np.ndarray]:
         """The number, mean and variance [P, 1] of each member's returns [P, N, T], apart from the padding."""
         flat = returns.reshape(len(returns), -1, 1)
         if padding is None:
-            return self.team.pooled(flat.shape[1], *summarise(flat))
+            return self.process_group.pooled(flat.shape[1], *summarise(flat))
         is_real = ~padding.reshape(flat.shape)
         size = np.maximum(is_real.sum(axis=1), 1)
         mean = flat.sum(axis=1, where=is_real) / size

@@ -7,7 +7,7 @@ import numpy as np
 
 from corral.data.shared import Arrays
 from corral.learning.engines import Engine
-from corral.learning.share import Team
+from corral.learning.shards import ProcessGroup
 from corral.policy.normaliser import REWARD_SQUARE, reward_scale
 
 _COUNT = "return.count"
@@ -21,7 +21,7 @@ class RewardSizes:
     """
 
     state: Arrays
-    team: Team
+    process_group: ProcessGroup
 
     def add_arrays(self, members: int) -> None:
         self.state.update({_COUNT: np.zeros((members, 1)), REWARD_SQUARE: np.ones((members, 1))})
@@ -30,7 +30,7 @@ class RewardSizes:
         """Take in rewards [P, ...]."""
         squares = np.square(rewards.reshape(len(rewards), -1), dtype=float)
         sums = np.stack([np.count_nonzero(squares, axis=1), squares.sum(axis=1)], axis=1)
-        added, total = np.split(self.team.mean(sums) * self.team.size, 2, axis=1)
+        added, total = np.split(self.process_group.mean(sums) * self.process_group.size, 2, axis=1)
         count, mean_square = self.state[_COUNT], self.state[REWARD_SQUARE]
         np.divide(count * mean_square + total, count + added, out=mean_square, where=added > 0)
         count += added

@@ -14,7 +14,7 @@ from corral.devices.machine import available_memory
 from corral.errors import PlacementError
 from corral.learning.arithmetic import gpu_arithmetic
 from corral.policy import noise
-from corral.policy.parameters import Binder, BoundNetwork
+from corral.policy.parameters import BoundNetwork, NetworkLoader
 from corral.policy.torch import networks
 from corral.policy.torch.graphs import graphed
 from corral.policy.torch.networks import Tensors, signed
@@ -70,7 +70,7 @@ class TorchEngine:
     name = "torch"
 
     def __init__(
-        self, device: str, threads: int, compile: bool, acting: Binder, precision: str = "float32"
+        self, device: str, threads: int, compile: bool, acting: NetworkLoader, precision: str = "float32"
     ) -> None:
         self.device = usable_device(device)
         self.threads = threads

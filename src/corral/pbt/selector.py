@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.collection.feed import Feed
+from corral.collection.rollouts import RolloutManager
 from corral.data.shared import Arrays
 from corral.errors import ConfigError, CorralWarning, SnapshotError
 from corral.learning.episodes import fails_more
@@ -42,12 +42,14 @@ class _Candidate:
 class Selector:
     """Holds the rounds of PBT, alone or with a workspace's other groups, or follows a schedule."""
 
-    def __init__(self, population: Population, feed: Feed, record_event: Callable[..., None]) -> None:
+    def __init__(
+        self, population: Population, rollouts: RolloutManager, record_event: Callable[..., None]
+    ) -> None:
         config = population.config
         self._population = population
         self._learner = population.learner
         self._config = config
-        self._feed = feed
+        self._rollouts = rollouts
         self._record_event = record_event
         self._workspace = Workspace(Path(config.workspace), config.seed) if config.workspace else None
         self._warned: set[str] = set()
@@ -66,7 +68,7 @@ class Selector:
         if population.step >= config.steps:
             self._warn_if_no_round_was_held()
             return
-        with population.changing(), self._feed.following_settings():
+        with population.changing(), self._rollouts.following_settings():
             if not config.pbt:
                 population.follow_schedule()
             elif not self._awaited().any():
@@ -121,7 +123,7 @@ class Selector:
                 population.lineages[member] = [*donor.lineage, population.lineage_entry(member, settings)]
                 self._tell(candidates[member], donor, inherited, settings)
         population.replace_members(copies)
-        self._feed.clear_memory(copies)
+        self._rollouts.clear_memory(copies)
         population.scores.begin_round()
 
     def _searched(self, donor: _Candidate) -> dict[str, float]:

@@ -12,7 +12,7 @@ from corral.devices.memory_account import MemoryAccount
 from corral.errors import ConfigError
 from corral.learning.engines import Engine
 from corral.learning.games.learner import GameLearner
-from corral.learning.share import Share
+from corral.learning.shards import Shard
 from corral.policy.readings import choose_readings, has_pictures
 
 _PICTURE_ENCODERS = ("cnn", "grid", "residual")
@@ -68,10 +68,10 @@ def game_learner(
         if config.encoder in _PICTURE_ENCODERS and any(with_pictures) and not with_pictures[number]:
             own = dataclasses.replace(own, encoder="flat", channels=Config.usual("channels"))
         rows = config.envs_per_member * len(group.agents)
-        share = Share(slice(0, config.population), slice(0, rows))
+        shard = Shard(slice(0, config.population), slice(0, rows))
         learners.append(
             config.record.make_learner(
-                own, group.observation_space, group.action_space, engine, share, account
+                own, group.observation_space, group.action_space, engine, shard, account
             )
         )
     return GameLearner(config, game, learners)

@@ -11,7 +11,7 @@ from corral.policy.architecture import Architecture
 from corral.policy.distributions import DISTRIBUTIONS, for_users, masked
 from corral.policy.noise import Draws
 from corral.policy.normaliser import LIMIT, normalise
-from corral.policy.parameters import Binder
+from corral.policy.parameters import NetworkLoader
 from corral.policy.spec import PolicySpec
 from corral.policy.warm_up import warm_up_noise, warm_up_samples
 
@@ -26,7 +26,7 @@ Weights = Arrays
 """
 Outputs = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
 """From normalised features [rows, F] and any action mask to the outputs [rows, outputs] that a distribution reads."""
-Shortcut = Callable[[Weights, Binder, np.ndarray], Outputs]
+NumpyActor = Callable[[Weights, NetworkLoader, np.ndarray], Outputs]
 """Stands in for the `act` of a built-in `corral.Algorithm`, without torch. Its last argument is each row's member."""
 
 
@@ -36,15 +36,15 @@ class PopulationPolicy:
     def __init__(
         self,
         spec: PolicySpec,
-        bind: Binder | None,
+        bind: NetworkLoader | None,
         members: np.ndarray,
         noise_keys: np.ndarray | None = None,
         device: str = "cpu",
-        shortcut: Shortcut | None = None,
+        numpy_actor: NumpyActor | None = None,
     ) -> None:
         """`members` [rows] indexes the weights. `noise_keys` [rows] is needed only for sampling.
 
-        A plain MLP, or a `shortcut` in its place, runs through `bind` if there is one. Any other network runs in
+        A plain MLP, or a `numpy_actor` in its place, runs through `bind` if there is one. Any other network runs in
         torch on `device`.
         """
         self.features = spec.features()
@@ -52,7 +52,7 @@ class PopulationPolicy:
         self.memory = np.zeros((len(members), spec.memory_width), np.float32)
         """Each row's recurrent state. Acting changes it in place; the owner may put shared memory here."""
         self._spec = spec
-        self._shortcut = shortcut
+        self._numpy_actor = numpy_actor
         self._architecture = Architecture(spec, device)
         self._kind = DISTRIBUTIONS[spec.distribution]
         self._bind = bind
@@ -73,8 +73,8 @@ class PopulationPolicy:
             self._torch_rows.load(weights)
             return
         assert self._bind is not None
-        if self._shortcut:
-            self._mlp = self._shortcut(weights, self._bind, self._members)
+        if self._numpy_actor:
+            self._mlp = self._numpy_actor(weights, self._bind, self._members)
         else:
             actor = self._architecture.actor
             network = self._bind(actor, parameters[:, : actor.size], self._members)

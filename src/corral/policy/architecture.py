@@ -7,7 +7,7 @@ import numpy as np
 
 from corral import fused
 from corral.policy.distributions import DISTRIBUTIONS
-from corral.policy.parameters import Binder, BoundNetwork, Mlp, Network, Parts, Shapes, bind_fused
+from corral.policy.parameters import BoundNetwork, Mlp, Network, NetworkLoader, Parts, Shapes, bind_fused
 from corral.policy.spec import Fingerprint, PolicySpec
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ class Architecture:
         return network
 
 
-def quickest_binder() -> Binder:
+def quickest_loader() -> NetworkLoader:
     return bind_fused if fused.instruction_set() else bind_torch
 
 

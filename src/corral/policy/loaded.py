@@ -7,7 +7,7 @@ import numpy as np
 
 from corral.errors import ConfigError
 from corral.policy.acting import PopulationPolicy
-from corral.policy.architecture import quickest_binder
+from corral.policy.architecture import quickest_loader
 from corral.policy.inputs import Rows, as_rows, checked_array, with_mask
 from corral.policy.trained import Trained
 
@@ -113,7 +113,7 @@ class Policy:
                 f"This policy remembers {len(self._acting.memory)} envs, but got {rows} observations. "
                 "Call reset() first."
             )
-        acting = PopulationPolicy(self.spec, quickest_binder(), np.zeros(rows, int))
+        acting = PopulationPolicy(self.spec, quickest_loader(), np.zeros(rows, int))
         acting.load(self.trained.weights)
         self._acting = acting
         return acting

@@ -35,7 +35,7 @@ class Stream(enum.IntEnum):
     """Seeds torch's generator for the user's networks and losses."""
     HINDSIGHT = 9
     OBSERVATION_SAMPLE = 17
-    LINEUPS = 20
+    MATCHUPS = 20
     LEAGUE = 21
 
 

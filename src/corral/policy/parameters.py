@@ -131,12 +131,12 @@ class Parts:
 
 BoundNetwork = Callable[[np.ndarray], np.ndarray]
 """From features [rows, F] to outputs [rows, outputs]."""
-Binder = Callable[[Any, np.ndarray, np.ndarray], BoundNetwork]
+NetworkLoader = Callable[[Any, np.ndarray, np.ndarray], BoundNetwork]
 """Takes a network, its parameters [P, size] and each row's member [rows] in rising order. Each engine has one."""
 
 
 def bind_fused(mlp: Mlp, parameters: np.ndarray, members: np.ndarray, threads: int = 1) -> BoundNetwork:
-    """The fused engine's `Binder`."""
+    """The fused engine's `NetworkLoader`."""
     forward = fused.core().forward
     members = np.ascontiguousarray(members, np.int64)
     parameters = np.ascontiguousarray(parameters)

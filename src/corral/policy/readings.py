@@ -52,15 +52,15 @@ def choose_readings(
     conventions: int = CONVENTIONS,
 ) -> tuple[Reading, ...]:
     """One reading for each leaf of the space. The other arguments are the settings of those names."""
-    wishes = _wishes_by_leaf(space, read_as)
+    preferences = _preferences_by_leaf(space, read_as)
     readings = tuple(
-        _choose(leaf, wish, encoder, conventions, _is_in_critic_group(space, leaf, conventions))
-        for leaf, wish in zip(leaves(space), wishes, strict=True)
+        _choose(leaf, preference, encoder, conventions, _is_in_critic_group(space, leaf, conventions))
+        for leaf, preference in zip(leaves(space), preferences, strict=True)
     )
     if encoder in ("cnn", "residual") and not has_pictures(readings):
-        readings = _with_doubtful_pictures(space, readings, wishes, encoder)
+        readings = _with_doubtful_pictures(space, readings, preferences, encoder)
     if encoder == "grid" and not has_pictures(readings):
-        readings = _with_doubtful_grids(space, readings, wishes)
+        readings = _with_doubtful_grids(space, readings, preferences)
     if all(reading.privileged for reading in readings) and readings:
         raise ConfigError(
             "read_as makes the whole observation privileged. Leave the policy something to read."
@@ -98,9 +98,9 @@ def public_space(space: Description, readings: Sequence[Reading]) -> Description
     return pruned(space, ()) if hidden else space
 
 
-def _wishes_by_leaf(space: Description, read_as: Mapping[str, str]) -> list[str | None]:
+def _preferences_by_leaf(space: Description, read_as: Mapping[str, str]) -> list[str | None]:
     """What `read_as` says of each leaf. A name covers all that lies under it, and a longer name wins."""
-    wishes: list[str | None] = [None] * len(leaves(space))
+    preferences: list[str | None] = [None] * len(leaves(space))
     for given in sorted(read_as, key=len):
         is_known = False
         for position, leaf in enumerate(leaves(space)):
@@ -113,7 +113,7 @@ def _wishes_by_leaf(space: Description, read_as: Mapping[str, str]) -> list[str 
                     raise ConfigError(
                         f"read_as.{given} is a part of a Tuple. Only a Dict's can be {read_as[given]}."
                     )
-                wishes[position] = read_as[given]
+                preferences[position] = read_as[given]
                 is_known = True
         if not is_known:
             names = [leaf_name(leaf) for leaf in leaves(space)]
@@ -121,7 +121,7 @@ def _wishes_by_leaf(space: Description, read_as: Mapping[str, str]) -> list[str 
                 f"read_as names {given!r}, which the observation does not have.{suggestion(given, names)} "
                 f"It has: {', '.join(names)}."
             )
-    return wishes
+    return preferences
 
 
 def _is_in_critic_group(space: Description, leaf: Leaf, conventions: int) -> bool:
@@ -135,23 +135,25 @@ def _is_in_critic_group(space: Description, leaf: Leaf, conventions: int) -> boo
     return False
 
 
-def _choose(leaf: Leaf, wish: str | None, encoder: object, conventions: int, is_for_critics: bool) -> Reading:
-    """One leaf's reading. `wish` is what `read_as` says of it, and wins over its shape and bounds."""
+def _choose(
+    leaf: Leaf, preference: str | None, encoder: object, conventions: int, is_for_critics: bool
+) -> Reading:
+    """One leaf's reading. `preference` is what `read_as` says of it, and wins over its shape and bounds."""
     is_choice = leaf.space["kind"] in ("Discrete", "MultiDiscrete")
     flat = Reading(leaf_name(leaf), "one-hot" if is_choice else "vector")
-    if wish == "ignored":
-        return replace(flat, kind=wish, privileged=True)
-    if wish == "privileged" or (is_for_critics and wish is None):
+    if preference == "ignored":
+        return replace(flat, kind=preference, privileged=True)
+    if preference == "privileged" or (is_for_critics and preference is None):
         return replace(flat, privileged=True)
     if encoder not in ENCODERS:
         return replace(flat, kind="encoder")
-    if wish == "one-hot" and not is_choice:
+    if preference == "one-hot" and not is_choice:
         raise ConfigError(f"read_as.{flat.name} is one-hot, but that is a {leaf.space['kind']}. Use vector.")
-    if wish in ("vector", "one-hot"):
-        return replace(flat, kind=wish)
-    if wish is not None:
-        is_grid = grids.may_be_grid(leaf) and _wishes_for_grid(leaf, wish, encoder, conventions)
-        return _as_grid(leaf, wish) if is_grid else _wished_picture(leaf, wish, encoder)
+    if preference in ("vector", "one-hot"):
+        return replace(flat, kind=preference)
+    if preference is not None:
+        is_grid = grids.may_be_grid(leaf) and _preferences_for_grid(leaf, preference, encoder, conventions)
+        return _as_grid(leaf, preference) if is_grid else _preferred_picture(leaf, preference, encoder)
     if encoder == "flat":
         return flat
     if conventions == 1 and encoder != "grid":
@@ -166,25 +168,25 @@ def _choose(leaf: Leaf, wish: str | None, encoder: object, conventions: int, is_
     return _as_grid(leaf) if encoder == "grid" and reading.kind == "picture" else reading
 
 
-def _wishes_for_grid(leaf: Leaf, wish: str, encoder: object, conventions: int) -> bool:
+def _preferences_for_grid(leaf: Leaf, preference: str, encoder: object, conventions: int) -> bool:
     """Whether a leaf that `read_as` makes a picture gets the network for grids."""
     if encoder != "auto" or conventions == 1:
         return encoder == "grid"
-    is_small = min(sides_of(leaf.shape, _planes_last(leaf, wish))) < SMALLEST_SIDE
+    is_small = min(sides_of(leaf.shape, _planes_last(leaf, preference))) < SMALLEST_SIDE
     return is_small or grids.is_clearly_grid(leaf)
 
 
-def _planes_last(leaf: Leaf, wish: str) -> bool:
-    if wish == "picture":
+def _planes_last(leaf: Leaf, preference: str) -> bool:
+    if preference == "picture":
         return grids.layout_of(leaf.shape).planes_last
-    return wish == "channels-last" and len(leaf.shape) > 2
+    return preference == "channels-last" and len(leaf.shape) > 2
 
 
-def _as_grid(leaf: Leaf, wish: str = "picture") -> Reading:
+def _as_grid(leaf: Leaf, preference: str = "picture") -> Reading:
     name = leaf_name(leaf)
-    grid = Reading(name, "picture", _planes_last(leaf, wish), is_grid=True)
+    grid = Reading(name, "picture", _planes_last(leaf, preference), is_grid=True)
     layout = grids.layout_of(leaf.shape)
-    if wish != "picture" or layout.is_clear:
+    if preference != "picture" or layout.is_clear:
         return grid
     if layout.is_tied:
         raise ConfigError(_tied_layout(leaf))
@@ -208,16 +210,18 @@ def _doubt_of_axis(leaf: Leaf, read_as: str, channels_last: bool) -> str:
     )
 
 
-def _wished_picture(leaf: Leaf, wish: str, encoder: object) -> Reading:
+def _preferred_picture(leaf: Leaf, preference: str, encoder: object) -> Reading:
     name = leaf_name(leaf)
     if encoder == "flat":
-        raise ConfigError(f"read_as.{name} is {wish}, but encoder is flat. Leave encoder out.")
+        raise ConfigError(f"read_as.{name} is {preference}, but encoder is flat. Leave encoder out.")
     if leaf.space["kind"] not in ("Box", "MultiBinary") or not 2 <= len(leaf.shape) <= 4:
         raise ConfigError(
-            f"read_as.{name} is {wish}, but that is a {leaf.space['kind']} of shape {leaf.shape}. "
+            f"read_as.{name} is {preference}, but that is a {leaf.space['kind']} of shape {leaf.shape}. "
             "A picture is a Box with two to four axes."
         )
-    channels_last = _channel_axis(leaf.shape).is_last if wish == "picture" else wish == "channels-last"
+    channels_last = (
+        _channel_axis(leaf.shape).is_last if preference == "picture" else preference == "channels-last"
+    )
     return Reading(name, "picture", channels_last and len(leaf.shape) > 2)
 
 
@@ -241,12 +245,12 @@ def _by_shape_and_bounds(leaf: Leaf, flat: Reading) -> Reading:
 
 
 def _with_doubtful_pictures(
-    space: Description, readings: Sequence[Reading], wishes: Sequence[str | None], encoder: object
+    space: Description, readings: Sequence[Reading], preferences: Sequence[str | None], encoder: object
 ) -> tuple[Reading, ...]:
     """Read whatever has a picture's shape as one, since the user asks for a CNN and nothing clearly is one."""
     chosen = tuple(
-        _wished_picture(leaf, "picture", encoder) if reading.doubt and wish is None else reading
-        for leaf, reading, wish in zip(leaves(space), readings, wishes, strict=True)
+        _preferred_picture(leaf, "picture", encoder) if reading.doubt and preference is None else reading
+        for leaf, reading, preference in zip(leaves(space), readings, preferences, strict=True)
     )
     if not has_pictures(chosen):
         raise ConfigError(
@@ -257,7 +261,7 @@ def _with_doubtful_pictures(
 
 
 def _with_doubtful_grids(
-    space: Description, readings: Sequence[Reading], wishes: Sequence[str | None]
+    space: Description, readings: Sequence[Reading], preferences: Sequence[str | None]
 ) -> tuple[Reading, ...]:
     """Read whatever has a grid's axes as one, since the user asks for grids and nothing clearly is one."""
 
@@ -265,8 +269,8 @@ def _with_doubtful_grids(
         return grids.may_be_grid(leaf) and reading.kind in ("vector", "one-hot") and not reading.privileged
 
     chosen = tuple(
-        _as_grid(leaf) if wish is None and could_be_grid(leaf, reading) else reading
-        for leaf, reading, wish in zip(leaves(space), readings, wishes, strict=True)
+        _as_grid(leaf) if preference is None and could_be_grid(leaf, reading) else reading
+        for leaf, reading, preference in zip(leaves(space), readings, preferences, strict=True)
     )
     if not has_pictures(chosen):
         raise ConfigError(

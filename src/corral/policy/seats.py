@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corral.data.games import MOVES, Game, Group, Standing
+from corral.data.games import MOVES, AgentStatus, Game, Group
 from corral.data.shared import Arrays, Layout
 from corral.policy import noise
 from corral.policy.acting import PopulationPolicy, Weights, extras_layout
-from corral.policy.parameters import Binder
+from corral.policy.parameters import NetworkLoader
 from corral.policy.spec import PolicySpec
 
 NOBODY = -1
 """As a seat's player: these policies leave it alone."""
-LINEUP = "lineup"
-"""The name under which a fragment records each step's `Lineup`."""
+MATCHUP = "lineup"
+"""The name under which a fragment records each step's `Matchup`."""
 ODDS = "league.odds"
 ERA = "league.era"
 """Among the weights of a league: each member's odds [P, 1 + players] of each `guest`, and the present `era` [P]."""
@@ -35,7 +35,7 @@ def own_arrays(arrays: Arrays, group: int) -> Arrays:
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
-class Lineup(NamedTuple):
+class Matchup(NamedTuple):
     """Who plays a game beside the member that owns it. With all zeros, that member has every seat.
 
     A *player* is a row of the weights: first come the members, and then any past selves.
@@ -49,7 +49,7 @@ class Lineup(NamedTuple):
     """The league's when the game began."""
 
     @classmethod
-    def of_table(cls, table: np.ndarray) -> "Lineup":
+    def of_table(cls, table: np.ndarray) -> "Matchup":
         return cls(*(table[..., column].astype(np.int64) for column in range(len(cls._fields))))
 
     def owned_seats(self, game: Game) -> np.ndarray:
@@ -57,17 +57,17 @@ class Lineup(NamedTuple):
         return (self.guest == 0)[..., None] | (game.side_of_seat == self.side[..., None])
 
 
-_LINEUP_WIDTH = len(Lineup._fields)
+_MATCHUP_WIDTH = len(Matchup._fields)
 
 
-class Movers:
+class AgentPolicies:
     """Chooses the actions of those seats that are to move, each by its group's policy and its player's weights."""
 
     def __init__(
         self,
         game: Game,
         specs: Sequence[PolicySpec],
-        bind: Binder | None,
+        bind: NetworkLoader | None,
         noise_keys: np.ndarray,
         device: str = "cpu",
     ) -> None:
@@ -102,7 +102,7 @@ class Movers:
             memory: [G, memory_width], which is advanced in place.
             step: the position of the noise with which actions are drawn. With None, they are the most likely ones.
         """
-        status = Standing.within(observations).status
+        status = AgentStatus.within(observations).status
         moves = (status & MOVES).astype(bool) & (players != NOBODY)
         extras = {}
         for number, (spec, group) in enumerate(self._pairs()):
@@ -144,16 +144,18 @@ def _act(policy: PopulationPolicy, seen: list, step: int | None) -> tuple[list, 
 
 
 class GamePolicy:
-    """The collector's policy for games that belong to the given members. It draws each game's lineup at its start."""
+    """The collector's policy for games that belong to the given members. It draws each game's matchup at its start."""
 
-    def __init__(self, game: Game, movers: Movers, owners: np.ndarray, lineup_keys: np.ndarray) -> None:
+    def __init__(
+        self, game: Game, movers: AgentPolicies, owners: np.ndarray, matchup_keys: np.ndarray
+    ) -> None:
         """`owners` [G] indexes the weights."""
-        self.memory = np.zeros((len(owners), _LINEUP_WIDTH + movers.memory_width), np.float32)
-        """Each game's lineup, and then its seats' recurrent states. So both outlive a worker, and are in snapshots."""
+        self.memory = np.zeros((len(owners), _MATCHUP_WIDTH + movers.memory_width), np.float32)
+        """Each game's matchup, and then its seats' recurrent states. So both outlive a worker, and are in snapshots."""
         self._game = game
         self._movers = movers
         self._owners = owners
-        self._lineup_keys = lineup_keys
+        self._matchup_keys = matchup_keys
 
     def load(self, weights: Weights) -> None:
         self._movers.load(weights)
@@ -162,39 +164,39 @@ class GamePolicy:
 
     def begin(self, first_step: int, steps: int) -> None:
         self._first_step = first_step
-        self._draws = noise.uniform(self._lineup_keys, first_step, steps, width=2)
+        self._draws = noise.uniform(self._matchup_keys, first_step, steps, width=2)
         self._players: np.ndarray | None = None
 
     def act(self, observations: Sequence[np.ndarray], starts: np.ndarray, step: int) -> tuple[list, Arrays]:
-        lineups = self.memory[:, :_LINEUP_WIDTH]
+        matchups = self.memory[:, :_MATCHUP_WIDTH]
         if starts.any():
             self.memory[starts] = 0
             if self._odds is not None:
-                lineups[starts] = self._drawn(step)[starts]
+                matchups[starts] = self._drawn(step)[starts]
                 self._players = None
         if self._players is None:
-            lineup = Lineup.of_table(lineups)
-            owned = lineup.owned_seats(self._game)
-            self._players = np.where(owned, self._owners[:, None], lineup.guest[:, None] - 1)
+            matchup = Matchup.of_table(matchups)
+            owned = matchup.owned_seats(self._game)
+            self._players = np.where(owned, self._owners[:, None], matchup.guest[:, None] - 1)
         actions = self._game.blank_actions(len(starts))
-        seats_memory = self.memory[:, _LINEUP_WIDTH:]
+        seats_memory = self.memory[:, _MATCHUP_WIDTH:]
         extras = self._movers.move(
             observations, self._players, seats_memory, actions, self._first_step + step
         )
-        return actions, extras | {LINEUP: lineups}
+        return actions, extras | {MATCHUP: matchups}
 
     def _drawn(self, step: int) -> np.ndarray:
-        """[G, 3] the lineups of games that begin at this step."""
+        """[G, 3] the matchups of games that begin at this step."""
         assert self._odds is not None and self._eras is not None
         for_guest, for_side = self._draws[:, step].T
         guest = np.count_nonzero(self._odds < for_guest[:, None] * self._odds[:, -1:], axis=1)
         side = (for_side.astype(float) * len(self._game.sides)).astype(int)
-        return np.stack(Lineup(guest, side, self._eras), axis=1)
+        return np.stack(Matchup(guest, side, self._eras), axis=1)
 
 
 def game_extras(game: Game, specs: Sequence[PolicySpec]) -> Layout:
     """What `GamePolicy.act` gives beside the actions, for one game and one step."""
-    layout: Layout = {LINEUP: ((_LINEUP_WIDTH,), "f4")}
+    layout: Layout = {MATCHUP: ((_MATCHUP_WIDTH,), "f4")}
     for number, (spec, group) in enumerate(zip(specs, game.groups, strict=True)):
         for name, (shape, dtype) in extras_layout(spec).items():
             layout[prefix_of(number) + name] = ((len(group.agents), *shape), dtype)
@@ -203,4 +205,4 @@ def game_extras(game: Game, specs: Sequence[PolicySpec]) -> Layout:
 
 def game_memory_width(game: Game, specs: Sequence[PolicySpec]) -> int:
     pairs = zip(specs, game.groups, strict=True)
-    return _LINEUP_WIDTH + sum(len(group.agents) * spec.memory_width for spec, group in pairs)
+    return _MATCHUP_WIDTH + sum(len(group.agents) * spec.memory_width for spec, group in pairs)

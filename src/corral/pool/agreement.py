@@ -11,14 +11,16 @@ from corral.errors import ConfigError, also, warn
 from corral.terminal import printable
 
 
-class Run(NamedTuple):
+class SpaceRange(NamedTuple):
     """Consecutive envs that have the same space."""
 
     first_env: int
     space: Description
 
 
-def check(observations: Sequence[Run], actions: Sequence[Run], observation_mode: str | None) -> None:
+def check(
+    observations: Sequence[SpaceRange], actions: Sequence[SpaceRange], observation_mode: str | None
+) -> None:
     """Actions must be the same throughout. `observation_mode` says whether observations' bounds may differ."""
     require_same_arrays("observation_space", observations)
     require_same_arrays("action_space", actions)
@@ -33,7 +35,7 @@ def check(observations: Sequence[Run], actions: Sequence[Run], observation_mode:
         warn(printable(f"The envs' observations differ: {difference}. Env 0's space stands for all. {fix}"))
 
 
-def require_same_arrays(name: str, runs: Sequence[Run]) -> None:
+def require_same_arrays(name: str, runs: Sequence[SpaceRange]) -> None:
     """Envs share arrays, so the keys, kinds, shapes and dtypes of their spaces must be equal."""
     by_mask = {carries_mask(run.space): run.first_env for run in reversed(runs)}
     if len(by_mask) > 1:
@@ -51,7 +53,7 @@ def _refuse(name: str, difference: str, fix: str) -> NoReturn:
     )
 
 
-def _first_difference(name: str, runs: Sequence[Run], with_bounds: bool) -> str | None:
+def _first_difference(name: str, runs: Sequence[SpaceRange], with_bounds: bool) -> str | None:
     first, *others = runs
     expected = leaves(first.space)
     for other in others:

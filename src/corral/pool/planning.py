@@ -8,13 +8,13 @@ from corral.config.networks import CONVENTIONS
 from corral.config.simulators import SimulatorConfig, Source, Variant
 from corral.pool.launches import count_workers, split_rows
 from corral.pool.recipes import make_recipes, plain_source
-from corral.pool.transport import Opening, Transport
+from corral.pool.transport import Transport, WorkerSpec
 
 HOST = "corral.host.single.host:Host"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Demand:
+class PoolSpec:
     """What a pool's owner asks for. `Pool` explains the fields."""
 
     entry: str
@@ -35,45 +35,45 @@ class Demand:
 class Plan:
     rows: list[slice]
     """Each worker's envs."""
-    openings: list[Opening]
+    worker_specs: list[WorkerSpec]
     suits_batch: bool
     """Whether the plan stands if the simulator turns out to be batched, which may show only in a worker."""
 
 
-def plan_workers(demand: Demand, transport: Transport, batched: bool) -> Plan:
+def plan_workers(pool_spec: PoolSpec, transport: Transport, batched: bool) -> Plan:
     """Divide the envs among workers, and have the transport place those."""
-    config, sources = demand.config, demand.sources
+    config, sources = pool_spec.config, pool_spec.sources
     available = transport.gpus if batched else transport.cores
-    member_rows = demand.learning.get("member_rows") if batched else None
+    member_rows = pool_spec.learning.get("member_rows") if batched else None
     rows = _divide(len(sources), count_workers(config, sources, batched, available), member_rows or 1)
 
     # A batched simulator is never inside an actor. The learner drives it, unless a network lies between.
-    relays_batch = demand.may_relay and config.backend == "ray"
-    needs_host = batched and not relays_batch and not demand.entry.startswith("corral.host.")
-    relay = demand.may_relay and not needs_host and (batched or bool(config.python))
+    relays_batch = pool_spec.may_relay and config.backend == "ray"
+    needs_host = batched and not relays_batch and not pool_spec.entry.startswith("corral.host.")
+    relay = pool_spec.may_relay and not needs_host and (batched or bool(config.python))
     # One worker suits a batched simulator too, unless there are more GPUs to fill than there were cores.
     suits_batch = batched or (
         not (relay or relays_batch)
         and bool(config.workers or len(rows) == 1 == count_workers(config, sources, True, transport.gpus))
     )
 
-    recipes = make_recipes(config, demand.variants)
+    recipes = make_recipes(config, pool_spec.variants)
     transport.plan(sources, rows)
-    openings = [
-        Opening(
-            entry=HOST if needs_host else demand.entry,
+    worker_specs = [
+        WorkerSpec(
+            entry=HOST if needs_host else pool_spec.entry,
             recipes=recipes[own],
-            batch_rows=(0 if demand.own_size else own.stop - own.start) if suits_batch else None,
+            batch_rows=(0 if pool_spec.own_size else own.stop - own.start) if suits_batch else None,
             relay=relay,
-            first_index=demand.first_index + own.start,
-            seed=demand.seed,
+            first_index=pool_spec.first_index + own.start,
+            seed=pool_spec.seed,
             conventions=getattr(config, "conventions", CONVENTIONS),  # Only a run has that setting.
-            learning=demand.learning,
+            learning=pool_spec.learning,
             envs=len(sources),
         )
         for own in rows
     ]
-    return Plan(rows=rows, openings=openings, suits_batch=suits_batch)
+    return Plan(rows=rows, worker_specs=worker_specs, suits_batch=suits_batch)
 
 
 def _divide(envs: int, workers: int, together: int) -> list[slice]:

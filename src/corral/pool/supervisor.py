@@ -23,12 +23,12 @@ from corral.devices.machine import require_memory, usable_cores
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError, also, warn
 from corral.host.simulators import says_batched
 from corral.pool import episodes
-from corral.pool.agreement import Run
+from corral.pool.agreement import SpaceRange
 from corral.pool.budget import RestartBudget
 from corral.pool.change_log import MOST_BYTES, ChangeLog
 from corral.pool.incident import Incident
 from corral.pool.launches import make_log_folder, refuse_endless_starts
-from corral.pool.planning import Demand, plan_workers
+from corral.pool.planning import PoolSpec, plan_workers
 from corral.pool.reaper import STOP_SIGNALS
 from corral.pool.recipes import plain_source, written_down
 from corral.pool.shield import Shield
@@ -98,7 +98,7 @@ class Pool(Switchboard):
         """Whether a value that is not finite counts as a failure, which a replay must know."""
         self.observation_mode: str | None = None
         """Set before `attach`: "same" refuses envs whose observations' bounds differ, and None warns of them."""
-        self.observation_spaces: list[Run] = []
+        self.observation_spaces: list[SpaceRange] = []
         self.warned_topics: set[str] = set()
         """Of the envs' notices that the user has been given. The pools of one run share this set."""
         self.restarts = 0
@@ -110,7 +110,7 @@ class Pool(Switchboard):
         self._counted: WorkerFailed | None = None
         self._first_requests: dict[int, Request] = {}
         self._on_incident = on_incident
-        self._demand = Demand(
+        self._pool_spec = PoolSpec(
             entry=entry,
             config=config,
             variants=sources,
@@ -201,7 +201,7 @@ class Pool(Switchboard):
         """Encode a request that holds the user's objects, so that a refusal comes before anything is sent."""
         if self.config.backend == "inline":
             return request
-        return sendable(request, bool(self.config.python) and not self._plan.openings[0].relay, subject)
+        return sendable(request, bool(self.config.python) and not self._plan.worker_specs[0].relay, subject)
 
     def replace(self, index: int, failure: WorkerFailed) -> None:
         """Put a new worker, with its envs built but not reset, in a failed one's place. Or close and raise.
@@ -361,7 +361,7 @@ class Pool(Switchboard):
 
     def _start_all(self, batched: bool) -> Survey:
         """Plan the workers and start them, each with its first env."""
-        self._plan = plan_workers(self._demand, self._transport, batched)
+        self._plan = plan_workers(self._pool_spec, self._transport, batched)
         self._assign(self._plan.rows)
         self._repeated: list[dict[Hashable, Request]] = [{} for _ in self.rows]
         self._open(range(len(self.rows)))
@@ -373,8 +373,8 @@ class Pool(Switchboard):
         self.worker_of = [index for index in range(len(rows)) for _ in range(self._count(index))]
 
     def _accept_batch(self) -> None:
-        require_one_simulator(self._demand)
-        if self._demand.own_size:
+        require_one_simulator(self._pool_spec)
+        if self._pool_spec.own_size:
             self._assign([slice(0, checked("num_envs", self.description["rows"], values.whole(1, MAX_ENVS)))])
         _warn_once(one["warnings"] for one in self._survey.descriptions)
 
@@ -386,7 +386,7 @@ class Pool(Switchboard):
     def _start(self, index: int) -> None:
         try:
             self._workers[index], self._first_requests[index] = self._transport.start(
-                index, self._plan.openings[index]
+                index, self._plan.worker_specs[index]
             )
         except OSError as error:
             raise ConfigError(f"Cannot start worker {index}: {error}.") from None
@@ -400,8 +400,8 @@ class Pool(Switchboard):
         if self.history and env is not None and incident.phase in ("reset", "step", "call"):
             episode = read_episode(self.history, self.description["action_space"], env)
         is_game = episode and self.description.get("game")
-        seating = {"games": self._demand.learning["games"]} if is_game else {}
-        variants = self._demand.variants
+        seating = {"games": self._pool_spec.learning["games"]} if is_game else {}
+        variants = self._pool_spec.variants
         kept = ("max_episode_steps", "gpus", "python", "step_timeout_s", "start_timeout_s")
         recipe = {name: getattr(config, name) for name in kept if getattr(config, name)}
         incident = dataclasses.replace(

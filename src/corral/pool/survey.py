@@ -8,8 +8,8 @@ import psutil
 from corral.config.simulators import Variant
 from corral.errors import ConfigError
 from corral.pool import agreement
-from corral.pool.agreement import Run
-from corral.pool.planning import Demand
+from corral.pool.agreement import SpaceRange
+from corral.pool.planning import PoolSpec
 from corral.pool.switchboard import Switchboard
 from corral.pool.worker import Request, WorkerFailed
 
@@ -53,7 +53,7 @@ class Survey:
         self._build({0: 2 + _SAMPLE_ENVS})
         return max(process.memory_info().rss - before, 0) / _SAMPLE_ENVS
 
-    def build_all(self, observation_mode: str | None) -> list[Run]:
+    def build_all(self, observation_mode: str | None) -> list[SpaceRange]:
         """Build the remaining envs, and check that all agree on their spaces. Returns their observation spaces."""
         self._build(dict(enumerate(self._counts)))
         observation_spaces = self._spaces("observation_space")
@@ -69,29 +69,32 @@ class Survey:
                     agreement.require_same_arrays(name, self._spaces(name))
             raise
 
-    def _first_spaces(self, name: str) -> list[Run]:
-        return [Run(first, one[name]) for first, one in zip(self._first_envs, self.descriptions, strict=True)]
+    def _first_spaces(self, name: str) -> list[SpaceRange]:
+        return [
+            SpaceRange(first, one[name])
+            for first, one in zip(self._first_envs, self.descriptions, strict=True)
+        ]
 
-    def _spaces(self, name: str) -> list[Run]:
+    def _spaces(self, name: str) -> list[SpaceRange]:
         if self.descriptions[0]["batched"]:
             return self._first_spaces(name)
         found = self._workers.require(
             {index: Request("describe_spaces", (name, count)) for index, count in enumerate(self._counts)}
         )
         return [
-            Run(first + own, space)
+            SpaceRange(first + own, space)
             for index, first in enumerate(self._first_envs)
             for own, space in found[index]
         ]
 
 
-def require_one_simulator(demand: Demand) -> None:
+def require_one_simulator(pool_spec: PoolSpec) -> None:
     """A batched simulator is built once, so it cannot serve several sources."""
-    if isinstance(demand.variants[0], Variant):
+    if isinstance(pool_spec.variants[0], Variant):
         raise ConfigError(
             "A batched simulator is built once for all members, so they cannot differ in env_kwargs. "
             "Give one table, or train each in a command of its own."
         )
-    first, *others = demand.sources
+    first, *others = pool_spec.sources
     if any(source != first for source in others):
         raise ConfigError("A batched simulator cannot be one of several factories. Pass it alone.")

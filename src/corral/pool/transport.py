@@ -21,7 +21,7 @@ from corral.pool.worker import Request, Worker
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Opening:
+class WorkerSpec:
     """What a new worker is to become."""
 
     entry: str
@@ -52,7 +52,7 @@ class Transport(Protocol):
 
     def plan(self, sources: Sequence[Source], rows: list[slice]) -> None: ...
 
-    def start(self, index: int, opening: Opening) -> tuple[Worker, Request]:
+    def start(self, index: int, worker_spec: WorkerSpec) -> tuple[Worker, Request]:
         """A new worker, and the first request to send it."""
 
     def close(self) -> None: ...
@@ -78,35 +78,37 @@ class LocalTransport:
         self.placements = {launch.index: launch.placement for launch in self._launches}
         self.warnings = {launch.index: launch.warnings for launch in self._launches}
 
-    def start(self, index: int, opening: Opening) -> tuple[Worker, Request]:
+    def start(self, index: int, worker_spec: WorkerSpec) -> tuple[Worker, Request]:
         launch = self._launches[index]
         if self._config.backend == "inline":
-            return InlineWorker(index, launch.first_env, self._memory), _first_request(launch, opening)
+            return InlineWorker(index, launch.first_env, self._memory), _first_request(launch, worker_spec)
         self._warden = self._warden or Warden()
-        return start_process(launch, opening, self._memory, self._warden)
+        return start_process(launch, worker_spec, self._memory, self._warden)
 
     def close(self) -> None:
         if self._warden:
             self._warden.close()
 
 
-def start_process(launch: Launch, opening: Opening, memory: int, warden: Warden) -> tuple[Worker, Request]:
-    worker = ProcessWorker(in_own_python(launch) if opening.relay else launch, memory, warden)
-    return worker, _first_request(launch, opening)
+def start_process(
+    launch: Launch, worker_spec: WorkerSpec, memory: int, warden: Warden
+) -> tuple[Worker, Request]:
+    worker = ProcessWorker(in_own_python(launch) if worker_spec.relay else launch, memory, warden)
+    return worker, _first_request(launch, worker_spec)
 
 
-def _first_request(launch: Launch, opening: Opening) -> Request:
+def _first_request(launch: Launch, worker_spec: WorkerSpec) -> Request:
     placement = {
         **launch.recipe_placement,
-        "batch_rows": opening.batch_rows,
-        "first_index": opening.first_index,
-        "seed": opening.seed,
-        "conventions": opening.conventions,
-        "learning": dict(opening.learning),
-        "envs": opening.envs,
+        "batch_rows": worker_spec.batch_rows,
+        "first_index": worker_spec.first_index,
+        "seed": worker_spec.seed,
+        "conventions": worker_spec.conventions,
+        "learning": dict(worker_spec.learning),
+        "envs": worker_spec.envs,
         "inline": launch.config.backend == "inline",
     }
-    recipes = placed(opening.recipes, placement)
-    if opening.relay:
-        return Request("open", (opening.entry, recipes, launch))
-    return Request("open", (opening.entry, recipes))
+    recipes = placed(worker_spec.recipes, placement)
+    if worker_spec.relay:
+        return Request("open", (worker_spec.entry, recipes, launch))
+    return Request("open", (worker_spec.entry, recipes))

@@ -51,7 +51,7 @@ class Entry:
 
 
 @dataclasses.dataclass(eq=False)
-class Group:
+class RunGroup:
     runs: list[Entry]
     differences: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Its value of each setting in which the groups differ."""
@@ -77,14 +77,14 @@ def names_of(folders: Sequence[RunFolder]) -> list[str]:
     return [printable(os.path.relpath(folder.path, root)) for folder in folders]
 
 
-def grouped(runs: Sequence[Entry]) -> list[Group]:
-    groups: list[Group] = []
+def grouped(runs: Sequence[Entry]) -> list[RunGroup]:
+    groups: list[RunGroup] = []
     for run in runs:
         home = next((group for group in groups if all(map(run.repeats, group.runs))), None)
         if home:
             home.runs.append(run)
         else:
-            groups.append(Group([run]))
+            groups.append(RunGroup([run]))
     sections = {run.config.section for run in runs}
     for key in dict.fromkeys(key for run in runs for key in run.compared):
         # An algorithm's settings are compared only among the runs of that algorithm.

@@ -9,7 +9,7 @@ import numpy as np
 
 from corral.report import bands, charts, files, statistics
 from corral.report.charts import Curve, line_chart
-from corral.report.comparison import Group
+from corral.report.comparison import RunGroup
 from corral.report.log import MOST_MEMBERS, Log
 from corral.report.page import figure, grid, table, text
 from corral.report.results import LUCK, Result, count_keys, explanations, samples
@@ -42,11 +42,11 @@ class Clock(NamedTuple):
         return log.seconds_at(steps) / self.unit_s
 
 
-def logs_of(*groups: Group) -> list[Log]:
+def logs_of(*groups: RunGroup) -> list[Log]:
     return [cast(Log, run) for group in groups for run in group.runs]
 
 
-def results(groups: Sequence[Group]) -> list[Result]:
+def results(groups: Sequence[RunGroup]) -> list[Result]:
     """The last value of what is evaluated, of the training return, and of what members are ranked by."""
     logs = logs_of(*groups)
     evaluated = [key for key in _keys(logs) if key.startswith("eval_")]
@@ -63,7 +63,7 @@ def results(groups: Sequence[Group]) -> list[Result]:
     return found
 
 
-def sections(groups: Sequence[Group]) -> Iterator[str]:
+def sections(groups: Sequence[RunGroup]) -> Iterator[str]:
     logs = logs_of(*groups)
     yield from _table(groups)
     headlines = _headlines(logs)
@@ -97,7 +97,7 @@ def _headlines(logs: Sequence[Log]) -> list[str]:
     return [key for key in wanted if any(key in log.curves for log in logs)]
 
 
-def _table(groups: Sequence[Group]) -> Iterator[str]:
+def _table(groups: Sequence[RunGroup]) -> Iterator[str]:
     yield "<h2>Results</h2>"
     found = results(groups)
     measures = list(dict.fromkeys(result.measure for result in found))[:_MOST_MEASURES]
@@ -120,7 +120,7 @@ def _table(groups: Sequence[Group]) -> Iterator[str]:
         yield table(["Setting", *(group.name for group in groups)], settings)
 
 
-def _large_figures(groups: Sequence[Group], key: str) -> Iterator[str]:
+def _large_figures(groups: Sequence[RunGroup], key: str) -> Iterator[str]:
     title = _TITLES.get(key, key)
     clock = Clock.of(logs_of(*groups))
     most_samples = max(len(_sampled(group, key)) for group in groups)
@@ -135,7 +135,7 @@ def _large_figures(groups: Sequence[Group], key: str) -> Iterator[str]:
 
 
 def _chart(
-    groups: Sequence[Group],
+    groups: Sequence[RunGroup],
     key: str,
     size: tuple[float, float] = charts.SMALL,
     clock: Clock | None = None,
@@ -184,7 +184,7 @@ def _named_members(log: Log) -> dict[str, list[int]]:
     return {"other members": others, names[log.chosen]: [log.chosen]}
 
 
-def _sampled(group: Group, key: str) -> list[tuple[Log, int]]:
+def _sampled(group: RunGroup, key: str) -> list[tuple[Log, int]]:
     """The members that count as samples, as in the table."""
     return [
         (log, member)

@@ -9,7 +9,7 @@ from corral.errors import CorralError
 from corral.pool.incident import Incident
 from corral.report import family, files, league, learning, page, results
 from corral.report.charts import Curve, line_chart
-from corral.report.comparison import Group, grouped, names_of
+from corral.report.comparison import RunGroup, grouped, names_of
 from corral.report.learning import TIMINGS, Clock, logs_of
 from corral.report.log import Log
 from corral.report.page import figure, folded, grid, table, text
@@ -46,7 +46,7 @@ def results_as_csv(folders: Sequence[RunFolder]) -> str:
 FORMS = {".html": render, ".csv": results_as_csv, ".json": results_as_json}
 
 
-def _read(folders: Sequence[RunFolder]) -> list[Group]:
+def _read(folders: Sequence[RunFolder]) -> list[RunGroup]:
     return grouped([Log(folder, name) for folder, name in zip(folders, names_of(folders), strict=True)])
 
 
@@ -73,10 +73,10 @@ def _members(log: Log) -> str:
     return f"{config.population} with {' and '.join(methods)}" if methods else str(config.population)
 
 
-def _speed_figures(groups: Sequence[Group]) -> Iterable[str]:
+def _speed_figures(groups: Sequence[RunGroup]) -> Iterable[str]:
     clock = Clock.of(logs_of(*groups))
 
-    def over_time(group: Group, key: str) -> list[Curve]:
+    def over_time(group: RunGroup, key: str) -> list[Curve]:
         curves = [(log, log.curves[key][0]) for log in logs_of(group) if 0 in log.curves.get(key, {})]
         return [(clock.at(log, steps), values) for log, (steps, values) in curves]
 

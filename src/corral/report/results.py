@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from corral.report import statistics
-from corral.report.comparison import Entry, Group
+from corral.report.comparison import Entry, RunGroup
 from corral.report.statistics import Estimate, number
 from corral.terminal import printable
 
@@ -93,7 +93,7 @@ def samples(run: Entry, members: Sequence[int], chosen: int | None) -> list[int]
 class Result:
     """One measure of one group of runs."""
 
-    group: Group
+    group: RunGroup
     measure: str
     steps: tuple[int, int]
     """The fewest and the most that its runs had trained."""
@@ -107,7 +107,7 @@ class Result:
     chosen: Score | None
 
     @classmethod
-    def of(cls, group: Group, measure: str, outcomes: Mapping[Entry, Outcome]) -> "Result":
+    def of(cls, group: RunGroup, measure: str, outcomes: Mapping[Entry, Outcome]) -> "Result":
         own = {run: outcomes[run] for run in group.runs if run in outcomes}
         scores = [
             Score(run, member, one.step, value, one.counts.get(member, {}))

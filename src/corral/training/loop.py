@@ -28,9 +28,9 @@ from corral.training.observers.cautions import Cautions
 from corral.training.observers.journal import Journal
 from corral.training.observers.live_evaluation import LiveEvaluation
 from corral.training.observers.videos import Videos
-from corral.training.opening import Beginning, begin_again, begin_new
+from corral.training.run import Run
 from corral.training.saving import Saver
-from corral.training.standing import Run
+from corral.training.starting import RunStart, begin_again, begin_new
 from corral.training.trackers.sending import Trackers, require_clients
 from corral.training.trainer import Observer, Trainer
 
@@ -94,7 +94,7 @@ class Training:
         if not trainer.population.is_whole:
             raise ConfigError("An error cut an update short, so this run cannot be changed. Resume it.")
         changes = steering.settings_by_member(trainer.learner, settings, member)
-        with self._revising(), trainer.population.changing(), trainer.feed.following_settings():
+        with self._revising(), trainer.population.changing(), trainer.rollouts.following_settings():
             trainer.population.set(changes)
 
     def call(self, method: str, /, *arguments: Any, member: int | None = None, **keywords: Any) -> list[Any]:
@@ -110,7 +110,7 @@ class Training:
         if member is not None:
             member = checked_member(member, trainer.config.population)
         with self._revising():
-            return trainer.feed.call(EnvCall.of(method, arguments, keywords, member))
+            return trainer.rollouts.call(EnvCall.of(method, arguments, keywords, member))
 
     def log(self, **values: Any) -> None:
         """Add numbers to the present row of metrics: one for all members, or one for each."""
@@ -167,41 +167,41 @@ class Training:
     def _note_last_run(self) -> None:
         self._last_run = self._journal.standing()
 
-    def _prepare(self, begin: Callable[[Interrupts], contextlib.AbstractContextManager[Beginning]]) -> None:
+    def _prepare(self, begin: Callable[[Interrupts], contextlib.AbstractContextManager[RunStart]]) -> None:
         self._begin = begin
         self._interrupts = Interrupts()
         self._is_stopping = False
         self._has_failed = False
 
-    def _start(self, beginning: Beginning, stack: contextlib.ExitStack) -> None:
+    def _start(self, run_start: RunStart, stack: contextlib.ExitStack) -> None:
         """Build the trainer and its observers. `stack` takes what must be closed."""
-        folder = beginning.folder
+        folder = run_start.folder
 
         def on_incident(incident: Incident, replacing: bool) -> None:
             folder.record_incident(incident, self._trainer.step if self._trainer else 0, replacing)
             warn_of_incident(incident, replacing)
 
         with self._interrupts.interruptible():
-            require_clients(beginning.config.log_to)
-            callbacks = [steering.find_callback(source) for source in beginning.config.callbacks]
+            require_clients(run_start.config.log_to)
+            callbacks = [steering.find_callback(source) for source in run_start.config.callbacks]
             trainer = stack.enter_context(
                 Trainer(
-                    beginning.config,
+                    run_start.config,
                     folder.logs,
                     on_incident,
-                    beginning.start,
-                    beginning.auto_took_gpu,
-                    beginning.was_unmasked,
+                    run_start.start,
+                    run_start.auto_took_gpu,
+                    run_start.was_unmasked,
                 )
             )
             self._trainer = trainer
             cautions = Cautions(trainer)
-            self._saver = Saver(folder.snapshots, trainer, beginning.resumed)
+            self._saver = Saver(folder.snapshots, trainer, run_start.resumed)
             self._evaluation = stack.enter_context(LiveEvaluation(trainer, on_incident, self._interrupts))
             self._videos = stack.enter_context(Videos(folder, trainer, on_incident, self._interrupts))
         self.state = from_literal(self._saver.user_state)
         assumed = assumptions(trainer.config, trainer.learner.policy, trainer.source.pool)
-        beginning.record(trainer, self._saver, assumed)
+        run_start.record(trainer, self._saver, assumed)
         trackers = stack.enter_context(Trackers(folder, trainer.config))  # The run is saved before it waits.
         self._ending = stack.enter_context(Ending(folder, trainer, self._saver, self._interrupts))
         stack.push(self._keep_state_at_exit)
@@ -210,7 +210,7 @@ class Training:
             trackers.start()
 
         self._journal = Journal(folder, trainer, assumed, trackers)
-        self._selector = Selector(trainer.population, trainer.feed, folder.record_event)
+        self._selector = Selector(trainer.population, trainer.rollouts, folder.record_event)
         if not self._saver.unlogged:
             self._selector.act()  # A round is still due if the run had ended on it.
         observers: list[Observer] = [self._saver.observations.observe, cautions.check, self._log]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from corral.algorithms.config import Config
-from corral.collection.source import Order
+from corral.collection.source import RolloutJob
 from corral.data.shared import Arrays
 from corral.learning.candidates import Candidate, Merit
 from corral.learning.episodes import fails_more
@@ -136,14 +136,16 @@ class _Arena:
         trainer, fragment = self._trainer, next(self._numbers)
         learner, rate = trainer.learner, f"{SETTING}learning_rate"
         learner.write_state(state | ({rate: np.zeros(learner.members)} if rate in learner.state else {}))
-        order = Order(
-            weights=trainer.feed.seating.dealt(learner.collecting_weights(trainer.population.fragments)),
+        job = RolloutJob(
+            weights=trainer.rollouts.allocation.dealt(
+                learner.collecting_weights(trainer.population.fragments)
+            ),
             number=fragment,
             version=fragment,
             restart=restart,
             pause_step=(fragment + 1) * trainer.population.steps_per_fragment,
         )
-        trainer.source.request(order)
+        trainer.source.request(job)
         return trainer.source.receive(copy=False).fragment
 
 

@@ -12,7 +12,7 @@ from corral.training.trainer import Trainer
 
 
 def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
-    population, learner, feed = trainer.population, trainer.learner, trainer.feed
+    population, learner, rollouts = trainer.population, trainer.learner, trainer.rollouts
     return Snapshot(
         step=population.step,
         policy=learner.policy,
@@ -21,9 +21,9 @@ def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
             "weights": learner.weights(population.fragments),
             "learner": learner.state_to_save(),
             "scores": population.scores.state,
-            "next_weights": feed.early_weights,
-            "episodes": feed.position(),
-            "curricula": feed.curricula.stored(),
+            "next_weights": rollouts.early_weights,
+            "episodes": rollouts.position(),
+            "curricula": rollouts.curricula.stored(),
         },
         details={
             "fragments": population.fragments,
@@ -36,7 +36,7 @@ def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
             "varied": sorted(population.varied),
             "members_are_seeds": members_are_seeds(trainer),
             "auto_took_gpu": trainer.auto_took_gpu,
-            "calls": feed.log.stored(),
+            "calls": rollouts.log.stored(),
             **population.details(),
             **details,
         },
@@ -57,7 +57,7 @@ def members_are_seeds(trainer: Trainer) -> bool:
     settings = [trainer.learner.setting(name) for name in trainer.population.varied]
     are_alike = all((values == values[0]).all() for values in settings)
     share_calls = trainer.config.population == 1 or all(
-        call.member is None for call in trainer.feed.log.calls
+        call.member is None for call in trainer.rollouts.log.calls
     )
     return trainer.config.members_are_seeds and are_alike and share_calls
 
@@ -83,7 +83,7 @@ def restore(trainer: Trainer, snapshot: Snapshot) -> None:
             f"With these settings the snapshot would be at step {population.step:,}, but it is at "
             f"{snapshot.step:,}. Undo any edit of fragment_steps in config.toml."
         )
-    trainer.feed.restore(
+    trainer.rollouts.restore(
         groups.get("episodes", {}),
         groups.get("next_weights", {}),
         details.get("calls"),

@@ -10,9 +10,9 @@ from corral.algorithms.config import Config
 from corral.collection.device.choice import learning_device, loops_in_workers
 from corral.collection.device.exchange import Site, workers_device
 from corral.collection.device.source import DeviceSource
-from corral.collection.feed import Feed
 from corral.collection.fragment_sources import suited_to
-from corral.collection.source import Simulation, Source, batch_usage, game_usage, kwargs_usage
+from corral.collection.rollouts import RolloutManager
+from corral.collection.source import RolloutSource, Simulation, batch_usage, game_usage, kwargs_usage
 from corral.errors import ConfigError, PlacementError, warn
 from corral.host.envs.masking import mask_usage
 from corral.host.simulators import says_batched
@@ -74,7 +74,7 @@ class Trainer:
             "finds_device": config.loop != "main",
         }
         simulation = Simulation(config.simulators, envs, config.seed, log_folder, on_incident, learning)
-        self.source: Source = config.record.open_source(simulation)
+        self.source: RolloutSource = config.record.open_source(simulation)
         pool = self.source.pool
         try:
             self.config = resolve(config, pool)
@@ -87,7 +87,7 @@ class Trainer:
             if start:
                 take_over(self.learner, start)
             self.population = (RatedPopulation if config.self_play else Population)(self.learner)
-            self.feed = Feed(self.population, self.source)
+            self.rollouts = RolloutManager(self.population, self.source)
         except BaseException:
             pool.close()
             raise
@@ -112,14 +112,14 @@ class Trainer:
 
     def collect(self) -> Fragment:
         started = time.perf_counter()
-        fragment = self.feed.collect()
-        self.simulation_s += time.perf_counter() - started - self.feed.workers_learning_s
-        self.learning_s += self.feed.workers_learning_s
+        fragment = self.rollouts.collect()
+        self.simulation_s += time.perf_counter() - started - self.rollouts.workers_learning_s
+        self.learning_s += self.rollouts.workers_learning_s
         return fragment
 
     def learn(self, fragment: Fragment) -> Metrics:
         started = time.perf_counter()
-        metrics = self.feed.learn(fragment)
+        metrics = self.rollouts.learn(fragment)
         self.learning_s += time.perf_counter() - started
         return metrics
 

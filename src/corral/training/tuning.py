@@ -19,7 +19,7 @@ _NOISE = 0.05
 
 
 @dataclasses.dataclass(frozen=True, order=True)
-class Trial:
+class TuningTrial:
     num_envs: int
     workers: int
     steps_per_s: float
@@ -40,22 +40,24 @@ def candidates(config: Config) -> Iterator[Config]:
             yield dataclasses.replace(config, workers=workers, num_envs=num_envs)
 
 
-def time_training(config: Config, seconds: float) -> Trial:
+def time_training(config: Config, seconds: float) -> TuningTrial:
     with Trainer(config.with_algorithm(config.algorithm.past_warm_up())) as trainer:
         rate = _rate(lambda: trainer.learn(trainer.collect()), seconds) * trainer.learner.fragment_steps
-        return Trial(config.envs_per_member, len(trainer.source.pool.rows), rate * trainer.source.pool.size)
+        return TuningTrial(
+            config.envs_per_member, len(trainer.source.pool.rows), rate * trainer.source.pool.size
+        )
 
 
-def time_stepping(config: Config, seconds: float) -> Trial:
+def time_stepping(config: Config, seconds: float) -> TuningTrial:
     pool = Pool(HOST, config, config.env_sources(config.envs_per_member))
     with pool, CorralVectorEnv(pool, AutoresetMode.NEXT_STEP) as envs:
         envs.reset(seed=0)
         actions = [envs.action_space.sample() for _ in range(16)]
         rate = _rate(lambda: [envs.step(one) for one in actions], seconds) * len(actions)
-        return Trial(pool.size, len(pool.rows), rate * pool.size)
+        return TuningTrial(pool.size, len(pool.rows), rate * pool.size)
 
 
-def best(trials: list[Trial]) -> Trial:
+def best(trials: list[TuningTrial]) -> TuningTrial:
     fastest = max(trial.steps_per_s for trial in trials)
     return min(trial for trial in trials if trial.steps_per_s >= (1 - _NOISE) * fastest)
 

@@ -44,7 +44,7 @@ def share(
     deadline_s: float = 60.0,
     log_dir: str | Path | None = None,
     **settings: Any,
-) -> "Parts":
+) -> "SharedParts":
     """Run one batched simulator in a background process, and cut it into vector envs that can be pickled.
 
     `parts` is a number of equal parts, or their sizes. The simulator steps when every attached part has sent
@@ -78,7 +78,7 @@ def share(
                 f"The simulator's {size} envs do not make {count} equal parts. Set num_envs, or list the sizes."
             )
         edges = [0, *itertools.accumulate(sizes or [size // count] * count)]
-        return Parts(keeper, keeper.start(edges, deadline_s), mode)
+        return SharedParts(keeper, keeper.start(edges, deadline_s), mode)
     except BaseException:
         keeper.close()
         raise
@@ -116,7 +116,7 @@ class _Lease:
         self.close = weakref.finalize(self, keeper.close)
 
 
-class Parts(Sequence[Part]):
+class SharedParts(Sequence[Part]):
     def __init__(self, keeper: "_Keeper", addresses: Sequence[Address], mode: AutoresetMode) -> None:
         self._pool, self._lease = keeper.pool, _Lease(keeper)
         self._parts = [Part(address, mode, self._lease) for address in addresses]

@@ -6,18 +6,18 @@ import numpy as np
 
 from corral.algorithms.a3c.learner import A3C
 from corral.collection.actor import Actor, relaying
+from corral.collection.allocation import EnvAllocation
 from corral.collection.collector import LASTING, Collector, Infos, as_fragment, fragment_layout
 from corral.collection.notice_board import BOARD
-from corral.collection.seating import Seating
 from corral.config.run import RunSettings
 from corral.data.shared import COMMON, Arrays, map_arrays
 from corral.errors import PlacementError
 from corral.host import progress
 from corral.host.envs.build import Refusal
-from corral.learning.share import Share
+from corral.learning.shards import Shard
 from corral.learning.torch_engine import TorchEngine
 from corral.policy.acting import extras_layout
-from corral.policy.architecture import bind_torch, quickest_binder
+from corral.policy.architecture import bind_torch, quickest_loader
 
 _PRIVATE = ("parameters", "optimiser_steps")
 
@@ -26,9 +26,11 @@ class LearningActor(Actor):
     """An actor with a learner for each block of its envs. They all write to the shared parameters."""
 
     @relaying
-    def attach(self, report: Arrays, config: RunSettings, device: str, seating: Seating, rows: slice) -> None:
+    def attach(
+        self, report: Arrays, config: RunSettings, device: str, allocation: EnvAllocation, rows: slice
+    ) -> None:
         """`report` has the population's state, and this actor's rows of what the supervisor is told."""
-        acting = bind_torch if config.engine == "torch" else quickest_binder()
+        acting = bind_torch if config.engine == "torch" else quickest_loader()
         try:
             engine = TorchEngine(device, threads=1, compile=False, acting=acting)
         except PlacementError as error:
@@ -38,8 +40,8 @@ class LearningActor(Actor):
             name.removeprefix(COMMON): array for name, array in report.items() if name.startswith(COMMON)
         }
         self._groups: list[tuple[A3C, Arrays, slice]] = []
-        for members, envs, own_rows in seating.blocks(rows):
-            shared = Share(members, envs).within(state)
+        for members, envs, own_rows in allocation.blocks(rows):
+            shared = Shard(members, envs).within(state)
             learner = A3C(_resized(config, *shared["env.steps"].shape), *spaces, engine)
             learner.keep_state_in({name: array for name, array in shared.items() if name not in _PRIVATE})
             self._groups.append((learner, shared, own_rows))
@@ -57,7 +59,7 @@ class LearningActor(Actor):
         ]
         self._segment = map_arrays(-1, layout, len(self._steps))
         self._segment |= {name: report[name] for name in ("steps_done", "memory") if name in report}
-        policy = seating.policy(learner.policy, engine.acting, engine.device, rows)
+        policy = allocation.policy(learner.policy, engine.acting, engine.device, rows)
         self._collector = Collector(self._simulators(report), self._segment, policy, self.progress)
 
     @relaying

@@ -8,10 +8,10 @@ import numpy as np
 
 from corral.algorithms.a3c.learner import A3C
 from corral.collection import info_log, notice_board
+from corral.collection.allocation import EnvAllocation
 from corral.collection.collector import LASTING, Infos, as_fragment, fragment_layout, infos_until_crash
 from corral.collection.positions import Position, mark
-from corral.collection.seating import Seating
-from corral.collection.source import Collected, Order, Simulation, Stops, mark_crash
+from corral.collection.source import Collected, RolloutJob, Simulation, Stops, mark_crash
 from corral.config.population import PopulationConfig
 from corral.config.run import RunSettings
 from corral.data.shared import COMMON, Arrays
@@ -33,13 +33,13 @@ class ReportSource:
 
     def __init__(self, simulation: Simulation) -> None:
         self.pool = simulation.open_pool(_LEARNING_ACTOR, relay=True)
-        self.pending: Order | None = None
+        self.pending: RolloutJob | None = None
         self._owed_restarts: set[int] = set()
 
-    def start(self, learner: A3C, seating: Seating) -> None:
+    def start(self, learner: A3C, allocation: EnvAllocation) -> None:
         """Move the learner's state into memory that the actors share."""
         config = learner.config
-        self._seating = seating
+        self._allocation = allocation
         self._length = learner.fragment_steps
         layout = fragment_layout(self.pool.description, self._length, {}, learner.policy.memory_width)
         latest = {
@@ -55,46 +55,46 @@ class ReportSource:
         layout |= {COMMON + name: (array.shape, array.dtype.str) for name, array in learner.state.items()}
         plain = _for_actors(config)
         device = config.device if config.gpus else "cpu"  # A worker that was given a GPU sees only that one.
-        self.arrays = self.pool.attach(layout, lambda rows: (plain, device, seating, rows))
+        self.arrays = self.pool.attach(layout, lambda rows: (plain, device, allocation, rows))
         logs = self.arrays.pop(info_log.NAME)
         self._logs = [info_log.InfoLog(logs[rows]) for rows in self.pool.rows]
-        self.arrays["seed_key"][:] = seating.keys(Stream.EPISODES)
+        self.arrays["seed_key"][:] = allocation.keys(Stream.EPISODES)
         for name, array in learner.state.items():
             self.arrays[COMMON + name][:] = array
         learner.keep_state_in({name: self.arrays[COMMON + name] for name in learner.state})
         self._shares = [
-            np.bincount(seating.owners[rows], minlength=seating.members) * self._length
+            np.bincount(allocation.owners[rows], minlength=allocation.members) * self._length
             for rows in self.pool.rows
         ]
         """Per actor, the steps [P] that one report adds to each member."""
-        self._reported = np.zeros(seating.members, int)
+        self._reported = np.zeros(allocation.members, int)
         """Each member's steps in the reports so far."""
         self._reports: list[list[tuple[Arrays, Infos]]] = [[] for _ in self.pool.rows]
 
-    def request(self, order: Order) -> None:
+    def request(self, job: RolloutJob) -> None:
         """The actors read the shared parameters, and need no weights."""
-        self.pending = order
+        self.pending = job
         if not self._reported.any():
-            self._reported[:] = order.number * self._length * self._seating.envs
-        if order.restart:
+            self._reported[:] = job.number * self._length * self._allocation.envs
+        if job.restart:
             self._owed_restarts.update(range(len(self.pool.rows)))
 
     def receive(self, copy: bool) -> Collected:
         """Once the order's `pause_step` is reached, this returns only when every actor is idle."""
-        order = self.pending
-        assert order is not None
-        per_fragment = self._length * self._seating.envs
-        goal = (order.number + 1) * per_fragment
-        end = math.ceil(order.pause_step / per_fragment) * per_fragment
+        job = self.pending
+        assert job is not None
+        per_fragment = self._length * self._allocation.envs
+        goal = (job.number + 1) * per_fragment
+        end = math.ceil(job.pause_step / per_fragment) * per_fragment
         while True:
             # Members stay within two fragments of each other, so that their scores can be compared.
             self._send_on(self._reported, goal + per_fragment, max(goal, end))
             if self._reported.min() >= goal and (goal < end or not self.pool.busy):
                 self.pending = None
-                return Collected(self._join(order.version), mark(self.arrays, self.pool.history), order)
+                return Collected(self._join(job.version), mark(self.arrays, self.pool.history), job)
             self._wait()
 
-    def exchange(self, following: Order) -> Collected:
+    def exchange(self, following: RolloutJob) -> Collected:
         collected = self.receive(copy=True)
         self.request(following)
         return collected
@@ -163,7 +163,7 @@ class ReportSource:
             for name, array in self.arrays.items()
             if name.startswith("seen.")
         }
-        by_member = {name: self._seating.by_member(array) for name, array in joined.items()}
+        by_member = {name: self._allocation.by_member(array) for name, array in joined.items()}
         return as_fragment(by_member, all_infos, version)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from corral.algorithms.dqn import formulas
 from corral.algorithms.dqn.settings import DQNConfig
 from corral.policy.acting import Outputs, Weights
-from corral.policy.parameters import Binder, Mlp
+from corral.policy.parameters import Mlp, NetworkLoader
 
 _LOWEST_EPSILON = 1e-30
 """Stands for 0, so that every chance has a logarithm."""
@@ -17,7 +17,7 @@ _LOWEST_EPSILON = 1e-30
 
 @dataclass(frozen=True)
 class EpsilonGreedy:
-    """An acting `Shortcut`."""
+    """An acting `NumpyActor`."""
 
     algorithm: DQNConfig
     network: Mlp
@@ -25,7 +25,7 @@ class EpsilonGreedy:
     """The network's parameters, in the order in which `network` has them."""
     member_settings: Sequence[str]
 
-    def __call__(self, weights: Weights, bind: Binder, members: np.ndarray) -> Outputs:
+    def __call__(self, weights: Weights, bind: NetworkLoader, members: np.ndarray) -> Outputs:
         network = bind(self.network, weights["parameters"].take(self.order, axis=1), members)
         epsilon = self._epsilon(weights["settings"])[members, None]
         actions = np.arange(self.network.outputs // self.algorithm.atoms - self.algorithm.duelling)

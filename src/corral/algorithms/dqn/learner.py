@@ -41,7 +41,7 @@ class DQNLearner(KernelLearner):
         )
         if isinstance(self.engine, FusedEngine):
             order = self._to_kernel[self.parts.columns("network")]
-            self.acting_shortcut = EpsilonGreedy(algorithm, self._network, order, self.policy.member_settings)
+            self.numpy_actor = EpsilonGreedy(algorithm, self._network, order, self.policy.member_settings)
 
     def _run_kernel(
         self, engine: FusedEngine, state: Arrays, updates: range, number: int

@@ -46,7 +46,11 @@ class AgentLearner(Learner):
         self._require_alike_in_build()
         settings = upload(self._settings_table(0))
         self._step = GradientStep(
-            self.architecture, self.batch_fields, settings, upload(self.state["parameters"]), self.team
+            self.architecture,
+            self.batch_fields,
+            settings,
+            upload(self.state["parameters"]),
+            self.process_group,
         )
         self._add_trained(optimiser_steps=np.zeros((self.members, len(self._step.trained)), np.int64))
         self._refuse_misspelt_rates()
@@ -175,7 +179,7 @@ class FragmentsLearner(AgentLearner, OnPolicy):
         upload = self.engine.upload
         order = upload(self._shuffled(number, self.algorithm.epochs, self.samples)).long()
         tables = {name: upload(table) for name, table in batch.tables.items()}
-        minibatch = self.team.part_of(self.algorithm.minibatch)
+        minibatch = self.process_group.part_of(self.algorithm.minibatch)
         share = self._remaining_share(self._steps_before(number))
         each = minibatches(tables, order, minibatch)
         metrics = self._means(
@@ -185,7 +189,9 @@ class FragmentsLearner(AgentLearner, OnPolicy):
         return metrics | ({"explained_variance": batch.explained_variance} if self._agent.has_value else {})
 
     def gradient_steps(self) -> int:
-        return self.algorithm.epochs * math.ceil(self.samples / self.team.part_of(self.algorithm.minibatch))
+        return self.algorithm.epochs * math.ceil(
+            self.samples / self.process_group.part_of(self.algorithm.minibatch)
+        )
 
     def _values(self, inputs: Any, members: np.ndarray) -> Any:
         if not (self._agent.has_value and len(members)):

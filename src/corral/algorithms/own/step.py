@@ -19,7 +19,7 @@ from corral.learning.batches import (
     trial_fields,
 )
 from corral.learning.optimisers import Trainable, adam_in_place
-from corral.learning.share import Team
+from corral.learning.shards import ProcessGroup
 from corral.policy.architecture import Architecture
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.stacked import form_of, seeded
@@ -53,7 +53,7 @@ class Turn:
     answers: tuple[tuple[int, bool], ...]
 
 
-class Notes:
+class LossEffects:
     """What a call of `loss` asks for beside its result."""
 
     def __init__(self, number: int, periods: set[int], samples: int) -> None:
@@ -74,7 +74,7 @@ class Notes:
         return self._number % period == 0
 
 
-class Report(NamedTuple):
+class LossResult(NamedTuple):
     """What one call of `loss` gave and asked for, with a tensor [P] for each entry."""
 
     losses: Tensors
@@ -106,12 +106,12 @@ class GradientStep:
         fields: tuple[str, ...],
         settings: Tensor,
         parameters: Tensor,
-        team: Team,
+        process_group: ProcessGroup,
     ) -> None:
         """It tries the algorithm at once, on the members' first `settings` and `parameters` and a made-up batch."""
         assert architecture.agent is not None
         self._architecture = architecture
-        self._team = team
+        self._process_group = process_group
         self._agent = architecture.agent
         self._trunk = architecture.trunk
         self._periods: set[int] = set()
@@ -150,7 +150,9 @@ class GradientStep:
             gradients: Tensors = {}
             for position, (name, loss) in enumerate(report.losses.items()):
                 local = self._gradients(leaves, name, (loss * has_data).sum(), trains_trunk=position == 0)
-                averaged = {network: self._team.mean(gradient) for network, gradient in local.items()}
+                averaged = {
+                    network: self._process_group.mean(gradient) for network, gradient in local.items()
+                }
                 gradients |= _clipped(averaged, batch["limit"]) if "limit" in batch else averaged
 
         for name, gradient in gradients.items():
@@ -163,13 +165,13 @@ class GradientStep:
             state[f"{target}.parameters"].lerp_(state[f"{network}.parameters"], share[:, None])
         return {}, metrics
 
-    def _keep_priorities(self, report: Report) -> None:
+    def _keep_priorities(self, report: LossResult) -> None:
         self._require_steady_priorities(report)
         for priorities in report.priorities:
             assert self.priorities is not None
             self.priorities.copy_(priorities)
 
-    def _require_steady_priorities(self, report: Report) -> None:
+    def _require_steady_priorities(self, report: LossResult) -> None:
         if bool(report.priorities) != self.prioritises:
             raise self._agent.mistake(
                 "loss", "calls prioritise on some steps only. Call it on all or on none"
@@ -204,18 +206,18 @@ class GradientStep:
 
     def _report(
         self, leaves: Leaves, settings: Tensor, fields: Tensors, number: int, is_trial: bool = False
-    ) -> Report:
+    ) -> LossResult:
         architecture = self._architecture
 
-        def for_one(agent: Any, own_fields: Tensors) -> Report:
-            notes = vars(agent)["_notes"] = Notes(number, self._periods, own_fields["reward"].shape[0])
+        def for_one(agent: Any, own_fields: Tensors) -> LossResult:
+            notes = vars(agent)["_notes"] = LossEffects(number, self._periods, own_fields["reward"].shape[0])
             batch = Batch(own_fields, architecture.actions, architecture.actor_inputs)
             with (
                 self._agent.masking(agent, batch.mask_of),
                 self._agent.forbidding_changes("loss", agent) if is_trial else contextlib.nullcontext(),
             ):
                 result = agent.loss(batch)
-            return Report(self._checked_losses(result), notes.follows, notes.logged, notes.priorities)
+            return LossResult(self._checked_losses(result), notes.follows, notes.logged, notes.priorities)
 
         return self._agent.call(for_one, leaves.tensors, settings, fields)
 
@@ -266,7 +268,7 @@ class GradientStep:
 
     def _trial_reports(
         self, names: tuple[str, ...], settings: Tensor, parameters: Tensor
-    ) -> tuple[Leaves, list[Report]]:
+    ) -> tuple[Leaves, list[LossResult]]:
         """Try `act`, `value` and `loss` on a made-up batch, as step 0, where `every` says yes, and as step 1."""
         agent, members = self._agent, len(settings)
         fields = trial_fields(self._architecture, names, members)

@@ -57,7 +57,7 @@ class PPO(ActorCritic):
             from corral.algorithms.ppo import losses
 
             networks = self._torch_networks(self.sequence_steps)
-            self._step = functools.partial(losses.step, networks, self.team, tuple(self._options))
+            self._step = functools.partial(losses.step, networks, self.process_group, tuple(self._options))
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         self._fit_to(math.prod(fragment.reward.shape[1:]))
@@ -107,7 +107,7 @@ class PPO(ActorCritic):
         algorithm = self.algorithm
         self._sequences = samples // self.sequence_steps
         if algorithm.minibatches is None:
-            sequences = max(self.team.part_of(algorithm.minibatch) // self.sequence_steps, 1)
+            sequences = max(self.process_group.part_of(algorithm.minibatch) // self.sequence_steps, 1)
         else:
             sequences = math.ceil(self._sequences / algorithm.minibatches)
         self._minibatch = sequences * self.sequence_steps

@@ -10,7 +10,7 @@ from corral.learning.gradients import gradient_of
 from corral.learning.networks import ActorCriticNetworks
 from corral.learning.on_policy import Samples
 from corral.learning.optimisers import Trainable, adam, clip_norm
-from corral.learning.share import Team
+from corral.learning.shards import ProcessGroup
 from corral.policy.torch.networks import Tensors
 
 _ADAM_EPSILON = 1e-5
@@ -81,7 +81,11 @@ def loss(
 
 
 def step(
-    networks: ActorCriticNetworks, team: Team, options: Collection[str], state: Tensors, batch: Tensors
+    networks: ActorCriticNetworks,
+    process_group: ProcessGroup,
+    options: Collection[str],
+    state: Tensors,
+    batch: Tensors,
 ) -> tuple[Tensors, Tensor]:
     """One gradient step. `options` are the names of the optional settings that are in use.
 
@@ -89,8 +93,8 @@ def step(
     """
     settings = Settings(*batch["settings"].unbind(-1))
     gradient, totals = gradient_of(loss, state["parameters"], networks, batch, "value_clip" in options)
-    gradient, norm = clip_norm(team.mean(gradient), settings.max_gradient_norm)
-    kl = team.mean(totals.approximate_kl)
+    gradient, norm = clip_norm(process_group.mean(gradient), settings.max_gradient_norm)
+    kl = process_group.mean(totals.approximate_kl)
     changed = {}
     is_counted = batch["epoch"] < settings.epochs
     takes_step = is_counted

@@ -43,7 +43,7 @@ class SAC(OffPolicy):
                 self.architecture,
                 self.config.extra_loss,
                 self.members,
-                self.team,
+                self.process_group,
                 self.algorithm.policy_delay,
             )
 
@@ -135,7 +135,7 @@ class SAC(OffPolicy):
             actor_updates += valid[:, -updates.start % delay :: delay].sum(-1)
         if not isinstance(engine, FusedEngine):
             totals = self._finish_on_torch(totals)
-            critic_updates, actor_updates = engine.download(self.team.mean(valid_updates)).T
+            critic_updates, actor_updates = engine.download(self.process_group.mean(valid_updates)).T
         sums = Totals(*totals.T)._asdict()
         if not self.has_own_losses:
             del sums["extra_loss"]

@@ -11,7 +11,7 @@ from corral.learning.extra_loss import ExtraLoss
 from corral.learning.gradients import gradient_of
 from corral.learning.optimisers import Trainable, adam
 from corral.learning.replay import Outcomes
-from corral.learning.share import Team
+from corral.learning.shards import ProcessGroup
 from corral.policy.architecture import Architecture
 from corral.policy.distributions import SquashedGaussian
 from corral.policy.torch.networks import Tensors, run
@@ -41,9 +41,14 @@ class Update:
     """The step of the torch engine: the critics, then the actor against the new critics, then the rest."""
 
     def __init__(
-        self, architecture: Architecture, extra_loss: Any, members: int, team: Team, policy_delay: int
+        self,
+        architecture: Architecture,
+        extra_loss: Any,
+        members: int,
+        process_group: ProcessGroup,
+        policy_delay: int,
     ) -> None:
-        self._team = team
+        self._process_group = process_group
         self._policy_delay = policy_delay
         self._actor = architecture.actor
         self._critic = architecture.critic
@@ -75,7 +80,9 @@ class Update:
         gradient, (critic_loss, inputs) = gradient_of(
             self._critic_loss, old.critics.parameters, batch, backup
         )
-        critics = adam(old.critics, self._team.mean(gradient), count, settings.critic_rate, _ADAM_EPSILON)
+        critics = adam(
+            old.critics, self._process_group.mean(gradient), count, settings.critic_rate, _ADAM_EPSILON
+        )
 
         actor, log_temperature = old.actor, old.log_temperature
         totals = Totals(*[torch.zeros_like(critic_loss)] * len(Totals._fields))
@@ -85,13 +92,15 @@ class Update:
             gradient, totals = gradient_of(
                 self._actor_loss, actor.parameters, heads, temperature, batch, inputs, next_inputs
             )
-            actor = adam(actor, self._team.mean(gradient), actor_count, settings.actor_rate, _ADAM_EPSILON)
+            actor = adam(
+                actor, self._process_group.mean(gradient), actor_count, settings.actor_rate, _ADAM_EPSILON
+            )
 
             # The loss is log(temperature) * (entropy - target entropy), so its gradient is the second factor.
             gradient = (totals.entropy - settings.target_entropy * outcomes.valid.mean(dim=1))[:, None]
             log_temperature = adam(
                 log_temperature,
-                self._team.mean(gradient),
+                self._process_group.mean(gradient),
                 actor_count,
                 settings.temperature_rate,
                 _ADAM_EPSILON,

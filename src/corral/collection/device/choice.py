@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from corral.collection.seating import Seating
+from corral.collection.allocation import EnvAllocation
 from corral.config.run import RunSettings
 from corral.errors import ConfigError
 from corral.pool.supervisor import Pool
@@ -62,10 +62,12 @@ def _obstacle(config: RunSettings, pool: Pool) -> str | None:
         return "the simulator runs in another Python"
     if config.backend == "ray":
         return "the simulator runs on Ray"
-    has_teams = len(pool.rows) > config.population
-    if config.engine == "fused" and (has_teams or str(pool.description["device"]).startswith("cuda")):
+    has_process_groups = len(pool.rows) > config.population
+    if config.engine == "fused" and (
+        has_process_groups or str(pool.description["device"]).startswith("cuda")
+    ):
         return "the fused engine runs only on the CPU, in one process for each member"
-    if has_teams and config.compile:
+    if has_process_groups and config.compile:
         return "a gradient that several workers share cannot be compiled"
     if not _divides_evenly(config, pool):
         return (
@@ -80,8 +82,8 @@ def _obstacle(config: RunSettings, pool: Pool) -> str | None:
 
 
 def _divides_evenly(config: RunSettings, pool: Pool) -> bool:
-    seating = Seating(config.population, config.envs_per_member, config.seed)
-    blocks = [seating.blocks(rows) for rows in pool.rows]
+    allocation = EnvAllocation(config.population, config.envs_per_member, config.seed)
+    blocks = [allocation.blocks(rows) for rows in pool.rows]
     widths = {block.envs.stop - block.envs.start for own in blocks for block in own}
     return len(widths) == 1 and all(len(own) == 1 for own in blocks)
 

@@ -21,7 +21,7 @@ _SPAN = ("first", "last")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Assignment:
+class WorkerAssignment:
     """What one worker is to train."""
 
     config: Any
@@ -41,7 +41,7 @@ class Site(NamedTuple):
     device: str
 
 
-class Report(NamedTuple):
+class RolloutReport(NamedTuple):
     """A worker's answer once it has collected a fragment."""
 
     final_columns: Arrays
@@ -50,8 +50,8 @@ class Report(NamedTuple):
     """Whether its envs gave up their episodes before it."""
 
 
-class TeamBroken(NamedTuple):
-    """A worker's answer when it could not finish an update, because it lost touch with its team."""
+class ProcessGroupBroken(NamedTuple):
+    """A worker's answer when it could not finish an update, because it lost touch with its process group."""
 
     cause: str
 

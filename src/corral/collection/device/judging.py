@@ -12,7 +12,7 @@ from torch import Tensor
 from corral.host.batched.vector import SAME_STEP
 
 
-class Rows(NamedTuple):
+class RowStates(NamedTuple):
     """Where each row stands between two steps."""
 
     observations: list[Tensor]
@@ -37,10 +37,10 @@ class Given(NamedTuple):
 class Judged(NamedTuple):
     """What one step means for a learner, and where the rows stand after it."""
 
-    rows: Rows
+    rows: RowStates
     finals: list[Tensor]
     outcomes: Tensor
-    """[rows, columns] the table of `Outcomes`."""
+    """[rows, columns] the table of `StepColumns`."""
     ended: Tensor
     due: Tensor
     """The rows that should be reset now, if the simulator can do so on request."""
@@ -50,7 +50,7 @@ class Judged(NamedTuple):
     """[rows, leaves] the same for an episode's first observation."""
 
 
-class Outcomes(NamedTuple):
+class StepColumns(NamedTuple):
     """The columns that leave the device, once per fragment."""
 
     reward: Tensor
@@ -59,7 +59,7 @@ class Outcomes(NamedTuple):
     valid: Tensor
 
 
-def judge(before: Rows, given: Given, autoreset: str, imposed_limit: int | None) -> Judged:
+def judge(before: RowStates, given: Given, autoreset: str, imposed_limit: int | None) -> Judged:
     """Turn what a step gave into valid or invalid transitions, with every value finite."""
     terminated = given.terminated != 0
     truncated = given.truncated != 0
@@ -90,9 +90,9 @@ def judge(before: Rows, given: Given, autoreset: str, imposed_limit: int | None)
     sitting_out = ((before.sitting_out | (cut & ~done)) & ~fresh) | ~_is_finite(start_sums)
     ended = terminated | truncated
     return Judged(
-        rows=Rows(observations, waiting, sitting_out, ages),
+        rows=RowStates(observations, waiting, sitting_out, ages),
         finals=finals,
-        outcomes=torch.stack(Outcomes(reward, terminated, truncated, valid), dim=1),
+        outcomes=torch.stack(StepColumns(reward, terminated, truncated, valid), dim=1),
         ended=ended,
         due=(ended & ~fresh) | sitting_out,
         step_sums=step_sums,
@@ -100,10 +100,10 @@ def judge(before: Rows, given: Given, autoreset: str, imposed_limit: int | None)
     )
 
 
-def after_reset(before: Rows, observations: list[Tensor], mask: Tensor) -> tuple[Rows, Tensor]:
+def after_reset(before: RowStates, observations: list[Tensor], mask: Tensor) -> tuple[RowStates, Tensor]:
     """The rows once those in `mask` have been reset, and their `start_sums`."""
     observations, sums = _finite_or(_select(mask, observations, before.observations), before.observations)
-    rows = Rows(
+    rows = RowStates(
         observations=observations,
         waiting=before.waiting & ~mask,
         sitting_out=(before.sitting_out & ~mask) | ~_is_finite(sums),

@@ -52,13 +52,13 @@ class Rollout:
         self.observations = [self._zeros((steps + 1, *leaf.shape), leaf.dtype) for leaf in leaves]
         self.finals = [self._zeros((steps, *leaf.shape), leaf.dtype) for leaf in leaves]
         self.extras = {name: self._zeros((steps, *shape), dtype) for name, (shape, dtype) in extras.items()}
-        self._outcomes = self._zeros((steps, len(judging.Outcomes._fields)), "f8")
+        self._outcomes = self._zeros((steps, len(judging.StepColumns._fields)), "f8")
         self._step_sums = self._zeros((steps, 1 + len(leaves)), "f4")
         self._start_sums = self._zeros((steps + 1, len(leaves)), "f4")
 
         nobody = self._zeros((), "?")
         first = [self._zeros(leaf.shape, leaf.dtype) for leaf in leaves]
-        self._rows = judging.Rows(first, waiting=nobody, sitting_out=nobody, ages=self._zeros((), "i8"))
+        self._rows = judging.RowStates(first, waiting=nobody, sitting_out=nobody, ages=self._zeros((), "i8"))
         self._starts = nobody
         self._phase = progress.NEW_POLICY
         self._due = np.ones(self._size, bool)
@@ -161,7 +161,7 @@ class Rollout:
         if self._host.masked:
             self._host.masked.require_legal()
         outcomes = to_numpy(self._outcomes)
-        for column, name in enumerate(judging.Outcomes._fields):
+        for column, name in enumerate(judging.StepColumns._fields):
             arrays[name][:] = outcomes[..., column]
         ended = arrays["terminated"] | arrays["truncated"]
         if (ended & arrays["valid"])[:, self._lacks_finals].any():
@@ -177,7 +177,7 @@ class Rollout:
         # It can only reset all rows at once, which is worth it once most of them sit out.
         self._due[:] = 2 * np.count_nonzero(self._due) > self._size
         cut = self._due & ~ended[:, -1]
-        for name in judging.Outcomes._fields:
+        for name in judging.StepColumns._fields:
             arrays[name][cut, -1] = name == "truncated"
 
     def _count_blow_ups(self) -> None:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from corral.collection.allocation import EnvAllocation
 from corral.collection.collector import OUTCOMES, at_fault
 from corral.collection.device import exchange
 from corral.collection.device.choice import for_workers
-from corral.collection.device.exchange import Assignment, Report, Site, TeamBroken
+from corral.collection.device.exchange import ProcessGroupBroken, RolloutReport, Site, WorkerAssignment
 from corral.collection.notice_board import warn_once
 from corral.collection.positions import Position, mark
-from corral.collection.seating import Seating
-from corral.collection.source import Collected, Learned, Order, Stops
+from corral.collection.source import Collected, Learned, RolloutJob, Stops
 from corral.config.search import SHAPING
 from corral.data.shared import Arrays
 from corral.devices.machine import usable_cores
@@ -24,7 +24,7 @@ from corral.devices.variables import MASK
 from corral.errors import SimulatorError
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Learner, Metrics
-from corral.learning.share import Share
+from corral.learning.shards import Shard
 from corral.policy.noise import Stream
 from corral.pool.supervisor import Pool
 from corral.pool.worker import Request, WorkerFailed
@@ -42,19 +42,19 @@ class DeviceSource:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.pending: Order | None = None
+        self.pending: RolloutJob | None = None
         self._meetings: dict[int, str] = {}
         """By member: the file through which the workers that train it together find each other."""
 
-    def start(self, learner: Learner, seating: Seating) -> None:
+    def start(self, learner: Learner, allocation: EnvAllocation) -> None:
         pool, config = self.pool, learner.config
         learner.overlaps = False
         self._learner = learner
-        self._seating = seating
-        blocks = [seating.blocks(rows)[0] for rows in pool.rows]
-        self._shares = [Share(block.members, block.envs) for block in blocks]
-        self._has_teams = len(pool.rows) > seating.members
-        if self._has_teams:
+        self._allocation = allocation
+        blocks = [allocation.blocks(rows)[0] for rows in pool.rows]
+        self._shards = [Shard(block.members, block.envs) for block in blocks]
+        self._has_process_groups = len(pool.rows) > allocation.members
+        if self._has_process_groups:
             self._meeting_folder = Path(tempfile.mkdtemp(prefix="corral-"))
             weakref.finalize(self, shutil.rmtree, self._meeting_folder, ignore_errors=True)
 
@@ -64,12 +64,12 @@ class DeviceSource:
 
         cards = {placement.get(MASK) for placement in pool.placements}
 
-        def arguments(rows: slice) -> tuple[Assignment]:
-            share = self._shares[pool.rows.index(rows)]
-            assignment = Assignment(
+        def arguments(rows: slice) -> tuple[WorkerAssignment]:
+            shard = self._shards[pool.rows.index(rows)]
+            assignment = WorkerAssignment(
                 config=sent,
-                members=share.members,
-                envs=share.envs,
+                members=shard.members,
+                envs=shard.envs,
                 shaping=shaping,
                 threads=threads,
                 has_own_gpu=len(cards) == len(pool.rows),
@@ -78,27 +78,27 @@ class DeviceSource:
 
         pool.becomes = _WORKER
         self.arrays = pool.attach(exchange.shared_layout(learner, pool.description), arguments)
-        self.arrays["seed_key"][:] = seating.keys(Stream.EPISODES)
+        self.arrays["seed_key"][:] = allocation.keys(Stream.EPISODES)
         self._shared_state = exchange.state_in(self.arrays)
         self._shared_revision = learner.revision
         while isinstance(site := pool.ask({0: Request("site")})[0], WorkerFailed):
             pool.replace(0, site)
         self.site = site
 
-    def request(self, order: Order) -> None:
-        self.pending = order
+    def request(self, job: RolloutJob) -> None:
+        self.pending = job
 
     def receive(self, copy: bool) -> Collected:
-        order = self.pending
-        assert order is not None
+        job = self.pending
+        assert job is not None
         self._share_changes()
-        reports: dict[int, Report] = {}
+        reports: dict[int, RolloutReport] = {}
         metrics: dict[int, Metrics] = {}
         crashes: list[np.ndarray] = []
-        while len(metrics) < len(self._shares):
-            self._collect(order, reports, crashes)
+        while len(metrics) < len(self._shards):
+            self._collect(job, reports, crashes)
             started = time.perf_counter()
-            self._learn(order, reports, metrics)
+            self._learn(job, reports, metrics)
         self.pending = None
 
         restarted = np.zeros(self.pool.size, bool)
@@ -106,13 +106,13 @@ class DeviceSource:
             restarted[self.pool.rows[index]] = report.restarted
         learned = Learned(
             update=lambda *_: self._take_update(metrics),
-            restarted=self._seating.by_member(restarted),
+            restarted=self._allocation.by_member(restarted),
             seconds=time.perf_counter() - started,
             crashes=crashes,
         )
-        return Collected(self._fragment(order, reports), mark(self.arrays, self.pool.history), order, learned)
+        return Collected(self._fragment(job, reports), mark(self.arrays, self.pool.history), job, learned)
 
-    def exchange(self, following: Order) -> Collected:
+    def exchange(self, following: RolloutJob) -> Collected:
         collected = self.receive(copy=True)
         self.request(following)
         return collected
@@ -131,41 +131,41 @@ class DeviceSource:
                 self._shared_state[name][:] = array
         self._shared_revision = learner.revision
 
-    def _collect(self, order: Order, reports: dict[int, Report], crashes: list[np.ndarray]) -> None:
+    def _collect(self, job: RolloutJob, reports: dict[int, RolloutReport], crashes: list[np.ndarray]) -> None:
         """Fill in the missing reports, and add to `crashes` the envs that each failure of a simulator cuts."""
-        request = Request("collect", (order.number, order.restart, self._learner.revision))
-        while missing := [index for index in range(len(self._shares)) if index not in reports]:
+        request = Request("collect", (job.number, job.restart, self._learner.revision))
+        while missing := [index for index in range(len(self._shards)) if index not in reports]:
             for index, outcome in self.pool.ask(dict.fromkeys(missing, request)).items():
                 if isinstance(outcome, WorkerFailed):
                     self.pool.replace(index, outcome)
                     rows = self.pool.rows[index]
                     cut = np.zeros(self.pool.size, bool)
                     cut[rows] = bool(at_fault(outcome.incident, rows))
-                    crashes.append(self._seating.by_member(cut))
+                    crashes.append(self._allocation.by_member(cut))
                 elif outcome is None:
                     self._supply(index, with_replay=True)
                 else:
                     reports[index] = outcome
                     warn_once(outcome.notices, self.pool.warned_topics)
 
-    def _learn(self, order: Order, reports: dict[int, Report], metrics: dict[int, Metrics]) -> None:
-        """Try to fill in the missing metrics. A worker that fails loses its report, and its team their update."""
+    def _learn(self, job: RolloutJob, reports: dict[int, RolloutReport], metrics: dict[int, Metrics]) -> None:
+        """Try to fill in the missing metrics. A worker that fails loses its report, and its group their update."""
         pool = self.pool
-        learning = [index for index in range(len(self._shares)) if index not in metrics]
+        learning = [index for index in range(len(self._shards)) if index not in metrics]
         for index in learning:
-            pool.submit(index, Request("learn", (order.number, self._meetings.get(self._member(index)))))
+            pool.submit(index, Request("learn", (job.number, self._meetings.get(self._member(index)))))
         failed: list[int] = []
-        broken: list[TeamBroken] = []
+        broken: list[ProcessGroupBroken] = []
         while pool.busy:
             for index, outcome in pool.wait().items():
                 if isinstance(outcome, WorkerFailed):
-                    # Under NCCL its team would wait for minutes. One failure counts as one restart.
+                    # Under NCCL its process group would wait for minutes. One failure counts as one restart.
                     waiting = [other for other in pool.busy if self._member(other) == self._member(index)]
                     for lost in (index, *waiting):
                         pool.replace(lost, outcome)
                         failed.append(lost)
                         del reports[lost]
-                elif isinstance(outcome, TeamBroken):
+                elif isinstance(outcome, ProcessGroupBroken):
                     broken.append(outcome)
                 else:
                     metrics[index] = outcome
@@ -179,13 +179,13 @@ class DeviceSource:
 
     def _supply(self, index: int, with_replay: bool) -> bool:
         """Bring a worker to the last whole update. Returns False if it failed, and has been replaced."""
-        learner, share = self._learner, self._shares[index]
-        shared = share.within(self._shared_state)
-        for name, array in share.within(learner.state).items():
+        learner, shard = self._learner, self._shards[index]
+        shared = shard.within(self._shared_state)
+        for name, array in shard.within(learner.state).items():
             shared[name][:] = array
-        if self._has_teams:
+        if self._has_process_groups:
             self._meetings[self._member(index)] = str(self._meeting_folder / uuid.uuid4().hex)
-        replay = learner.replay.within(share) if learner.replay else None
+        replay = learner.replay.within(shard) if learner.replay else None
         has_slots = replay and with_replay and replay.written.any()
         chunks = replay.pieces(replay.span(np.zeros_like(replay.written))) if replay and has_slots else ()
         requests = (Request("load_replay", (chunk,)) for chunk in chunks)
@@ -203,17 +203,17 @@ class DeviceSource:
         for name, array in learner.state.items():
             array[:] = self._shared_state[name]
         joined: Metrics = {}
-        for index, share in enumerate(self._shares):
+        for index, shard in enumerate(self._shards):
             if learner.replay:
-                replay = learner.replay.within(share)
+                replay = learner.replay.within(shard)
                 replay.load(exchange.slots_in(self.arrays, self.pool.rows[index], replay.written.shape))
             for name, values in metrics[index].items():
-                joined.setdefault(name, np.zeros(learner.members, values.dtype))[share.members] = values
+                joined.setdefault(name, np.zeros(learner.members, values.dtype))[shard.members] = values
         return joined
 
-    def _fragment(self, order: Order, reports: dict[int, Report]) -> Fragment:
+    def _fragment(self, job: RolloutJob, reports: dict[int, RolloutReport]) -> Fragment:
         """A fragment with only what scores and checks need. Of the observations, that is the latest."""
-        by_member = self._seating.by_member
+        by_member = self._allocation.by_member
         return Fragment(
             observations=[by_member(leaf) for leaf in exchange.seen_in(self.arrays)],
             final_observations=[],
@@ -224,10 +224,10 @@ class DeviceSource:
             final_infos={},
             final_columns=self._final_columns(reports),
             infos={},
-            version=order.version,
+            version=job.version,
         )
 
-    def _final_columns(self, reports: dict[int, Report]) -> Arrays:
+    def _final_columns(self, reports: dict[int, RolloutReport]) -> Arrays:
         ended = self.arrays["terminated"] | self.arrays["truncated"]
         bounds = np.cumsum([0, *(np.count_nonzero(ended[rows]) for rows in self.pool.rows)])
         columns: Arrays = {}
@@ -238,5 +238,5 @@ class DeviceSource:
         return dict(sorted(columns.items()))
 
     def _member(self, index: int) -> int:
-        """A worker's first member. Workers with the same one are a team."""
-        return int(self._shares[index].members.start)
+        """A worker's first member. Workers with the same one are a process group."""
+        return int(self._shards[index].members.start)

@@ -9,7 +9,7 @@ import torch
 
 from corral.collection.collector import OUTCOMES
 from corral.collection.device import exchange
-from corral.collection.device.exchange import Assignment, Report, Site, TeamBroken
+from corral.collection.device.exchange import ProcessGroupBroken, RolloutReport, Site, WorkerAssignment
 from corral.collection.device.rollout import Rollout
 from corral.data.shared import Arrays
 from corral.data.tensors import to_numpy
@@ -18,11 +18,11 @@ from corral.errors import ConfigError, PlacementError
 from corral.host import progress
 from corral.host.batched.holder import BatchHolder
 from corral.host.envs.build import Refusal
-from corral.learning.distributed import DistributedTeam, TeamLost
+from corral.learning.distributed import DistributedProcessGroup, ProcessGroupLost
 from corral.learning.engines import choose_engine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner, Metrics
-from corral.learning.share import PER_ENV, Share, Team
+from corral.learning.shards import PER_ENV, ProcessGroup, Shard
 from corral.learning.torch_engine import TorchEngine, usable_device
 from corral.policy.acting import extras_layout
 from corral.policy.architecture import bind_torch
@@ -40,14 +40,14 @@ class LearningWorker:
         self.call = host.call
         self.close = host.close
 
-    def attach(self, arrays: Arrays, assignment: Assignment) -> None:
+    def attach(self, arrays: Arrays, assignment: WorkerAssignment) -> None:
         host, config = self._host, assignment.config
         self._arrays = arrays
         host.prepare(len(arrays["reward"]), "training")
         with _refusing():
             device = usable_device(exchange.workers_device(config, host.description["device"]))
             self._learner = learner = _make_learner(assignment, host.description, device)
-        self._shared_state = learner.share.within(exchange.state_in(arrays))
+        self._shared_state = learner.shard.within(exchange.state_in(arrays))
         self._torch = TorchEngine(
             device, assignment.threads, compile=False, acting=bind_torch, precision=config.precision
         )
@@ -74,7 +74,7 @@ class LearningWorker:
         if self._learner.replay and written is not None:
             self._learner.replay.written[:] = written
 
-    def collect(self, number: int, restart: bool, revision: int) -> Report | None:
+    def collect(self, number: int, restart: bool, revision: int) -> RolloutReport | None:
         """Collect the run's `number`th fragment. None asks for `take_state` first."""
         if self._revision is None:
             return None
@@ -100,10 +100,10 @@ class LearningWorker:
             if seen.size:
                 seen[:] = to_numpy(table[:, -1:])
         self._has_collected = True
-        return Report(final_columns, self._host.notices.take(), self._restarted)
+        return RolloutReport(final_columns, self._host.notices.take(), self._restarted)
 
-    def learn(self, number: int, meeting: str | None) -> Metrics | TeamBroken:
-        """Learn from that fragment, and share the result. A team meets again whenever `meeting` names another file."""
+    def learn(self, number: int, meeting: str | None) -> Metrics | ProcessGroupBroken:
+        """Learn from that fragment, and share the result. Its group meets again if `meeting` names another file."""
         learner, replay = self._learner, self._learner.replay
         self._host.progress.enter(progress.UPDATE)
         written = replay.written.copy() if replay else None
@@ -111,15 +111,15 @@ class LearningWorker:
             learner.forget_episodes()
         try:
             if meeting and meeting != self._meeting:
-                assert isinstance(learner.team, DistributedTeam)
-                learner.team.meet(meeting, learner.config.start_timeout_s / 2)
+                assert isinstance(learner.process_group, DistributedProcessGroup)
+                learner.process_group.meet(meeting, learner.config.start_timeout_s / 2)
                 self._meeting = meeting
             with self._torch.active(), np.errstate(all="ignore"), _refusing():
                 metrics = learner.update(self._fragment(number), number)
-        except TeamLost as error:
-            return TeamBroken(str(error))
+        except ProcessGroupLost as error:
+            return ProcessGroupBroken(str(error))
         for name, array in learner.read_state().items():
-            if learner.team.rank == 0 or name.startswith(PER_ENV):
+            if learner.process_group.rank == 0 or name.startswith(PER_ENV):
                 self._shared_state[name][:] = array
         if replay and written is not None:
             exchange.put_slots(self._arrays, replay.copy_out(replay.span(written)))
@@ -149,19 +149,21 @@ class LearningWorker:
         return table.reshape(self._learner.members, self._learner.envs, *table.shape[1:])
 
 
-def _make_learner(assignment: Assignment, description: dict[str, Any], device: str) -> Learner:
+def _make_learner(assignment: WorkerAssignment, description: dict[str, Any], device: str) -> Learner:
     config, envs = assignment.config, assignment.envs
     own_envs = envs.stop - envs.start
     size = config.envs_per_member // own_envs
     rank = envs.start // own_envs
-    team = DistributedTeam(size, rank, device, assignment.has_own_gpu) if size > 1 else Team()
-    # Only the torch engine can average its gradients with a team's.
+    process_group = (
+        DistributedProcessGroup(size, rank, device, assignment.has_own_gpu) if size > 1 else ProcessGroup()
+    )
+    # Only the torch engine can average its gradients with a process group's.
     engine = choose_engine(config, device, assignment.threads, needs_torch=size > 1)
     spaces = (description["observation_space"], description["action_space"])
     # The run has counted what this worker holds on the host, but does not open its GPU.
     account = MemoryAccount([] if device == "cpu" else [gpu_budget(engine.free_bytes())])
-    share = Share(assignment.members, envs, team)
-    learner: Learner = config.record.make_learner(config, *spaces, engine, share, account)
+    shard = Shard(assignment.members, envs, process_group)
+    learner: Learner = config.record.make_learner(config, *spaces, engine, shard, account)
     learner.overlaps = False
     engine.threads = assignment.threads
     learner.add_shaping(dict.fromkeys(assignment.shaping, 0.0))

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator
 from ...data import games, masks, spaces
 from .. import progress, simulators
 from ..envs import build, generators, masking
-from ..envs.call_effects import READ, READING_METHODS, Watch
+from ..envs.call_effects import READ, READING_METHODS, CallWatch
 from ..envs.normalisers import refuse_normalisers
 from ..envs.notices import Notices
 from ..envs.probation import Probation
@@ -37,7 +37,7 @@ class BatchHolder:
         self._was_reset = False
         self.probation = Probation()
         self.has_own_policy = bool(recipe["placement"]["learning"].get("own_policy"))
-        self._mask_wish = masking.wish_in(recipe["placement"])
+        self._mask_preference = masking.preference_in(recipe["placement"])
         self.masked: masked.Masked | None = None
         self.generators = generators.for_placement(recipe["placement"])
         self.notices = Notices(recipe["placement"]["first_index"])
@@ -67,11 +67,11 @@ class BatchHolder:
                         self.simulator, games.usage_in(placement), self.notices.env
                     )
                     self.masked = self.simulator.masked
-                    self._mask_wish = None
-                elif self._mask_wish and masked.reader_for(self.simulator, self.notices.env).is_used(
-                    self._mask_wish
+                    self._mask_preference = None
+                elif self._mask_preference and masked.reader_for(self.simulator, self.notices.env).is_used(
+                    self._mask_preference
                 ):
-                    self._mask_wish = masking.USE
+                    self._mask_preference = masking.USE
             self.description = self._describe(rows)
         return self.description
 
@@ -81,11 +81,11 @@ class BatchHolder:
         learning = placement["learning"]
         members, remainder = divmod(rows, learning.get("member_rows") or rows)
         simulator.is_for_learner = info_format in packing.FOR_LEARNERS and placement["conventions"] > 1
-        if self._mask_wish == masking.USE:
+        if self._mask_preference == masking.USE:
             simulator = self.masked = masked.Masked(simulator, masked.reader_for(simulator, self.notices.env))
         if self.masked:
             self.masked.use_rows(rows)
-        if self._mask_wish == masking.IF_DECLARED:
+        if self._mask_preference == masking.IF_DECLARED:
             simulator = masked.Unmasked(simulator, self.notices.env)
         if info_format in packing.FOR_TRAINING:
             simulator = layers.WithLogs(simulator, learning.get("ranked_by") if members > 1 else None)
@@ -153,7 +153,7 @@ class BatchHolder:
             self.reset_all(None if operation == CALL_AGAIN else 0)
         is_method = self.simulator.is_method(name)
         require_method(name, is_method, given)
-        watch = Watch(self.simulator.all_layers()) if is_method and name not in READING_METHODS else None
+        watch = CallWatch(self.simulator.all_layers()) if is_method and name not in READING_METHODS else None
         results = self.simulator.call(CALL, name, dict.fromkeys(arguments, (positional, keywords)))
         has_result = any(result is not None for result in results.values())
         effect = watch.effect([*positional, *keywords.values()], has_result) if watch else READ
@@ -188,7 +188,7 @@ class BatchHolder:
                     f"A batched simulator needs spaces of fixed size, not {leaf.space['kind']}."
                 )
         observation_space = spaces.with_critic_last(observation_space)
-        if self._mask_wish == masking.USE:
+        if self._mask_preference == masking.USE:
             observation_space = masks.with_mask(observation_space, masks.MaskForm(action_space).options)
         has_own_limit = bool(own) and not self.imposed_limit
         return {

@@ -21,7 +21,7 @@ FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observatio
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
+class BuildRequest:
     """What a family's `make` is asked to build."""
 
     task: str
@@ -49,10 +49,12 @@ class Order:
         return {"max_episode_steps": self.limit} if self.limit else {}
 
 
-def make(order: Order) -> Any:
-    order.require("gymnasium")
-    build.find_registered(order.task)  # For its imports, and its message about an unknown id.
-    return order.require("gymnasium").make_vec(order.task, order.rows, **order.limit_argument, **order.kwargs)
+def make(request: BuildRequest) -> Any:
+    request.require("gymnasium")
+    build.find_registered(request.task)  # For its imports, and its message about an unknown id.
+    return request.require("gymnasium").make_vec(
+        request.task, request.rows, **request.limit_argument, **request.kwargs
+    )
 
 
 class Adapter:

@@ -161,8 +161,10 @@ def _make_named(recipe: Recipe, rows: int) -> Any:
 
     def make(**own: Any) -> Any:
         limit, conventions = recipe["max_episode_steps"], recipe["placement"]["conventions"]
-        order = simulators.load("vector").Order(task, rows, limit, own, planned, module, seed, conventions)
-        return simulators.load(family).make(order)
+        request = simulators.load("vector").BuildRequest(
+            task, rows, limit, own, planned, module, seed, conventions
+        )
+        return simulators.load(family).make(request)
 
     return _construct(make, kwargs, recipe)
 

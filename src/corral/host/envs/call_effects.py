@@ -30,7 +30,7 @@ _State = Dict[Tuple[int, str], List[Any]]
 """By a layer's position and an attribute's name: its value, and then the values within that."""
 
 
-class Watch:
+class CallWatch:
     """Made before a call, on the env's layers."""
 
     def __init__(self, layers: Sequence[Any]) -> None:

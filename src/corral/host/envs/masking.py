@@ -52,7 +52,7 @@ def mask_usage(action_mask: bool | None) -> dict[str, Any]:
     return {"masks": {True: USE, None: IF_DECLARED, False: None}[action_mask]}
 
 
-def wish_in(placement: Mapping[str, Any]) -> str | None:
+def preference_in(placement: Mapping[str, Any]) -> str | None:
     return placement.get("learning", {}).get("masks")
 
 
@@ -138,17 +138,17 @@ class MaskReader:
         self._layers = layers
         self._ask: Ask = self._search
 
-    def is_used(self, wish: str | None) -> bool:
-        """Whether a run with this wish trains with masks. It is decided before any reset, so no info counts."""
-        if wish == USE and not self.form.options:
+    def is_used(self, preference: str | None) -> bool:
+        """Whether a run with this preference trains with masks. It is decided before any reset, so no info counts."""
+        if preference == USE and not self.form.options:
             raise Refusal(
                 f"action_mask is for discrete actions, but this env's are a {spaces.summary(self._action_space)}. "
                 "Leave it out."
             )
-        if wish == IF_DECLARED and self.form.options:
+        if preference == IF_DECLARED and self.form.options:
             has_method = any(member.name == FROM_METHOD for member in self._members())
             return (self._is_observed or has_method) and not self._is_of_other_actions()
-        return wish == USE
+        return preference == USE
 
     def _is_of_other_actions(self) -> bool:
         """Whether the declared mask comes from inside a wrapper that changes actions."""

@@ -8,7 +8,7 @@ from typing import Any, Callable
 import numpy as np
 
 from ...data import games, spaces
-from ...data.games import MOVES, TERMINATED, TRUNCATED, Game, Standing
+from ...data.games import MOVES, TERMINATED, TRUNCATED, AgentStatus, Game
 from ...data.refusal import Refusal
 from ...data.tensors import to_numpy
 from ..batched import curricula, masked
@@ -149,7 +149,7 @@ class Agents(Layer):
         """The games' observations, from the agents' leaves and each env's `status`."""
         by_group = [leaf[:, group.seats] for group in self._game.groups for leaf in leaves]
         by_seat = np.broadcast_to(status.astype("u1")[:, None], self._shape)
-        return dict(zip(self._keys, [*by_group, *Standing(by_seat, reward, self._earned.copy())]))
+        return dict(zip(self._keys, [*by_group, *AgentStatus(by_seat, reward, self._earned.copy())]))
 
     def _returns(self) -> dict[str, np.ndarray]:
         return games.returns_in_info(self._game, self._earned, self._by_agent)

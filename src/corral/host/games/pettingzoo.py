@@ -9,7 +9,7 @@ from typing import Any, Iterator, NamedTuple
 import numpy as np
 
 from ...data import games, masks, spaces
-from ...data.games import MOVES, TERMINATED, TRUNCATED, WAITS, Game, Standing
+from ...data.games import MOVES, TERMINATED, TRUNCATED, WAITS, AgentStatus, Game
 from ...data.refusal import Refusal
 from ...data.spaces import CRITIC, Description
 from ..envs import build, masking
@@ -189,7 +189,7 @@ class GameEnv:
                 overlooks = wants_masks and not is_masked and reader.form.options > 0
                 yield agents[name], _Seat(group.seats.start + place, group, place, leaves, mask, overlooks)
 
-    def _observed(self, news: list[News], is_last: bool) -> tuple[dict[str, np.ndarray], Standing]:
+    def _observed(self, news: list[News], is_last: bool) -> tuple[dict[str, np.ndarray], AgentStatus]:
         """The game's observation. A value that does not fit in the very first round is a mistake, not a glitch."""
         try:
             return self._seated(news, is_last)
@@ -201,10 +201,10 @@ class GameEnv:
                 "observation that fits observation_space(agent)."
             ) from None
 
-    def _seated(self, news: list[News], is_last: bool) -> tuple[dict[str, np.ndarray], Standing]:
+    def _seated(self, news: list[News], is_last: bool) -> tuple[dict[str, np.ndarray], AgentStatus]:
         """The news in each agent's seat. A seat that neither moves nor has just ended shows zeros."""
         leaves = [np.zeros(shape, dtype) for shape, dtype in self._forms]
-        standing = Standing.within(leaves)
+        standing = AgentStatus.within(leaves)
         # A memoryview takes single values several times faster than an array does.
         statuses: Any = standing.status.data
         rewards: Any = standing.reward.data

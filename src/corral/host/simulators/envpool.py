@@ -11,10 +11,12 @@ from ..batched import vector
 from ..envs import build
 
 
-def make(order: vector.Order) -> Any:
-    envpool = order.require("envpool")
-    build.require_known(order.task, envpool.list_all_envs(), "EnvPool")
-    return envpool.make_gymnasium(order.task, num_envs=order.rows, **order.limit_argument, **order.kwargs)
+def make(request: vector.BuildRequest) -> Any:
+    envpool = request.require("envpool")
+    build.require_known(request.task, envpool.list_all_envs(), "EnvPool")
+    return envpool.make_gymnasium(
+        request.task, num_envs=request.rows, **request.limit_argument, **request.kwargs
+    )
 
 
 class Adapter(vector.Adapter):

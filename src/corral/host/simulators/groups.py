@@ -13,18 +13,18 @@ from ..envs import build
 
 
 def configure(
-    config: Any, order: vector.Order, settings: dict[str, Any], physics_step_s: Callable[[], float]
+    config: Any, request: vector.BuildRequest, settings: dict[str, Any], physics_step_s: Callable[[], float]
 ) -> None:
     """`settings` name fields of the task's configuration, with dots for the nested ones."""
-    config.scene.num_envs = order.rows
-    if order.seed is not None:
-        config.seed = order.seed
+    config.scene.num_envs = request.rows
+    if request.seed is not None:
+        config.seed = request.seed
 
     def impose_limit() -> None:
-        if order.limit:  # The steps are counted by rounding up.
-            config.episode_length_s = (order.limit - 0.5) * physics_step_s() * config.decimation
+        if request.limit:  # The steps are counted by rounding up.
+            config.episode_length_s = (request.limit - 0.5) * physics_step_s() * config.decimation
 
-    if order.conventions == 1:  # Such a run keeps the length that its episodes had.
+    if request.conventions == 1:  # Such a run keeps the length that its episodes had.
         impose_limit()
     for name, value in settings.items():
         *path, field = name.split(".")
@@ -32,9 +32,9 @@ def configure(
             owner = functools.reduce(getattr, path, config)
             getattr(owner, field)
         except AttributeError:
-            raise build.Refusal(f"env_kwargs has {name!r}, but {order.task} has no such setting.") from None
+            raise build.Refusal(f"env_kwargs has {name!r}, but {request.task} has no such setting.") from None
         setattr(owner, field, value)
-    if order.conventions > 1:  # Last, because the settings may change how long a step is.
+    if request.conventions > 1:  # Last, because the settings may change how long a step is.
         impose_limit()
 
 

@@ -10,35 +10,35 @@ from ..envs import build
 from . import jax_envs
 
 
-def make(order: vector.Order) -> Any:
+def make(request: vector.BuildRequest) -> Any:
     jax_envs.import_jax()
-    gymnax = order.require("gymnax")
-    build.require_known(order.task, list(gymnax.registered_envs), "gymnax")
-    _, usual = gymnax.make(order.task)
+    gymnax = request.require("gymnax")
+    build.require_known(request.task, list(gymnax.registered_envs), "gymnax")
+    _, usual = gymnax.make(request.task)
     parameter_names = {field.name for field in dataclasses.fields(usual)}
-    changes = {key: value for key, value in order.kwargs.items() if key in parameter_names}
-    for_task = {key: value for key, value in order.kwargs.items() if key not in parameter_names}
-    task, parameters = gymnax.make(order.task, **for_task)
-    if order.limit:
-        changes["max_steps_in_episode"] = order.limit
-    return Gymnax(order, task, parameters.replace(**changes))
+    changes = {key: value for key, value in request.kwargs.items() if key in parameter_names}
+    for_task = {key: value for key, value in request.kwargs.items() if key not in parameter_names}
+    task, parameters = gymnax.make(request.task, **for_task)
+    if request.limit:
+        changes["max_steps_in_episode"] = request.limit
+    return Gymnax(request, task, parameters.replace(**changes))
 
 
 class Gymnax(jax_envs.JaxEnv):
-    def __init__(self, order: vector.Order, task: Any, parameters: Any) -> None:
-        super().__init__(order, int(parameters.max_steps_in_episode))
+    def __init__(self, request: vector.BuildRequest, task: Any, parameters: Any) -> None:
+        super().__init__(request, int(parameters.max_steps_in_episode))
         jax = self._jax
         as_space = build.import_module("gymnax.environments.spaces").gymnax_space_to_gym_space
         self.single_observation_space = as_space(task.observation_space(parameters))
         self.single_action_space = as_space(task.action_space(parameters))
 
         def reset(key: Any) -> Any:
-            return jax.vmap(lambda own: task.reset(own, parameters))(jax.random.split(key, order.rows))
+            return jax.vmap(lambda own: task.reset(own, parameters))(jax.random.split(key, request.rows))
 
         def step(key: Any, state: Any, actions: Any) -> Any:
             key, now = jax.random.split(key)
             step_one = jax.vmap(lambda *own: task.step(*own, parameters))
-            return key, step_one(jax.random.split(now, order.rows), state, actions)
+            return key, step_one(jax.random.split(now, request.rows), state, actions)
 
         self._reset = jax.jit(reset)
         self._step = jax.jit(step)

@@ -22,28 +22,28 @@ _READ_BACK = (
 )
 
 
-def make(order: vector.Order) -> Any:
-    gymapi = order.require("isaacgym.gymapi", "isaacgym.gymtorch", "isaacgymenvs")
-    if order.require("isaacgymenvs.tasks.base.vec_task").EXISTING_SIM is not None:
+def make(request: vector.BuildRequest) -> Any:
+    gymapi = request.require("isaacgym.gymapi", "isaacgym.gymtorch", "isaacgymenvs")
+    if request.require("isaacgymenvs.tasks.base.vec_task").EXISTING_SIM is not None:
         raise build.Refusal("Isaac Gym runs one simulation per process, and this process has one already.")
     defaults = {
-        "seed": order.seed or 0,
+        "seed": request.seed or 0,
         "sim_device": "cuda:0",
         "rl_device": "cuda:0",
         "graphics_device_id": 0,
     }
-    kwargs = {**defaults, "headless": True, "force_render": False, **order.planned, **order.kwargs}
+    kwargs = {**defaults, "headless": True, "force_render": False, **request.planned, **request.kwargs}
     ordinal, index = int(kwargs["sim_device"].partition(":")[2] or 0), kwargs["graphics_device_id"]
-    if not order.planned or ordinal != index or kwargs["sim_device"] == "cpu":
-        reason = f"are {ordinal} and {index} here" if order.planned else "is unknown without gpus"
-        _ReadBack.install(gymapi, order.require("isaacgym.gymtorch"), _READ_BACK.format(reason))
-    if "seed" in order.kwargs:  # `make` ignores it. Else the host has seeded the generators.
+    if not request.planned or ordinal != index or kwargs["sim_device"] == "cpu":
+        reason = f"are {ordinal} and {index} here" if request.planned else "is unknown without gpus"
+        _ReadBack.install(gymapi, request.require("isaacgym.gymtorch"), _READ_BACK.format(reason))
+    if "seed" in request.kwargs:  # `make` ignores it. Else the host has seeded the generators.
         generators.Generators().seed(generators.CONSTRUCTION, kwargs["seed"])
-    package = order.require("isaacgymenvs")
-    env = package.make(task=order.task, num_envs=order.rows, **kwargs)
-    env.task_defaults = _task_defaults(Path(package.__file__).with_name("cfg"), order.task)
-    if order.limit:
-        env.max_episode_length = order.limit + 1  # Tasks end an episode one step before it.
+    package = request.require("isaacgymenvs")
+    env = package.make(task=request.task, num_envs=request.rows, **kwargs)
+    env.task_defaults = _task_defaults(Path(package.__file__).with_name("cfg"), request.task)
+    if request.limit:
+        env.max_episode_length = request.limit + 1  # Tasks end an episode one step before it.
     return env
 
 

@@ -43,10 +43,10 @@ _runtimes: list[Any] = []
 """What was started. It is kept until the process ends, because closing Isaac Sim ends the process."""
 
 
-def make(order: vector.Order) -> Any:
+def make(request: vector.BuildRequest) -> Any:
     if _runtimes:
         raise build.Refusal("Isaac Lab runs one simulation per process. Use backend=process.")
-    settings = {"headless": True, "device": "cuda:0", **order.planned, **order.kwargs}
+    settings = {"headless": True, "device": "cuda:0", **request.planned, **request.kwargs}
     render_mode = settings.pop("render_mode", None)
     launch = {key: settings.pop(key) for key in _LAUNCHER_KEYS if key in settings}
     launch.setdefault("enable_cameras", render_mode == "rgb_array")
@@ -56,28 +56,28 @@ def make(order: vector.Order) -> Any:
     is_version_2 = not hasattr(app, "launch_simulation")
     if is_version_2:
         _start_version_2(app, launch, presets)
-    gymnasium = order.require("gymnasium", "isaaclab_tasks")
-    build.require_known(order.task, list(gymnasium.registry), "Isaac Lab")
+    gymnasium = request.require("gymnasium", "isaaclab_tasks")
+    build.require_known(request.task, list(gymnasium.registry), "Isaac Lab")
     tasks = build.import_module("isaaclab_tasks.utils")
     warnings: list[str] = []
-    entry, agent = _agent_configuration(tasks, order.task, gymnasium.spec(order.task).kwargs, warnings)
+    entry, agent = _agent_configuration(tasks, request.task, gymnasium.spec(request.task).kwargs, warnings)
     if is_version_2:
-        config = tasks.parse_env_cfg(order.task, device=launch["device"])
+        config = tasks.parse_env_cfg(request.task, device=launch["device"])
     else:
-        config, agent = _resolve(tasks, order.task, entry, presets)
+        config, agent = _resolve(tasks, request.task, entry, presets)
         config.sim.device = launch["device"]
     defaults = _task_defaults(entry, agent, config.scene.num_envs)
 
     chooses_finals = hasattr(config, _FINALS) and _FINALS not in settings
     if chooses_finals:
         config.compute_final_obs = True
-    groups.configure(config, order, settings, lambda: config.sim.dt)
+    groups.configure(config, request, settings, lambda: config.sim.dt)
     draws_with_visualizer = render_mode == "rgb_array" and not is_version_2
     if not is_version_2:
         _start_version_3(app, config, launch, draws_with_visualizer)
-    env = gymnasium.make(order.task, cfg=config, render_mode=render_mode)
+    env = gymnasium.make(request.task, cfg=config, render_mode=render_mode)
 
-    if chooses_finals and order.conventions > 1 and _keeps_frames(env.unwrapped):
+    if chooses_finals and request.conventions > 1 and _keeps_frames(env.unwrapped):
         env.unwrapped.cfg.compute_final_obs = False
         warnings.append(_NO_FINALS)
     if draws_with_visualizer:

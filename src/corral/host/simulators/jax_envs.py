@@ -21,13 +21,13 @@ class JaxEnv:
     single_observation_space: Any
     single_action_space: Any
 
-    def __init__(self, order: vector.Order, limit: int) -> None:
-        self.num_envs = order.rows
+    def __init__(self, request: vector.BuildRequest, limit: int) -> None:
+        self.num_envs = request.rows
         self.max_episode_steps = limit
         self.metadata = {"autoreset_mode": vector.SAME_STEP}
         self._jax = import_jax()
         self._torch = build.import_module("torch", "torch")
-        self._key = self._jax.random.PRNGKey(order.seed or 0)
+        self._key = self._jax.random.PRNGKey(request.seed or 0)
         self.device = self.as_tensors(self._jax.numpy.zeros(1)).device
 
     def start(self, key: Any) -> Any:

@@ -11,16 +11,16 @@ from ..batched import vector
 from ..envs import build
 
 
-def make(order: vector.Order) -> Any:
-    gymnasium = order.require("gymnasium", "mani_skill.envs")
-    build.require_known(order.task, list(gymnasium.registry), "ManiSkill")
-    kwargs = {**order.planned, **order.limit_argument, **order.kwargs}
-    if order.rows > 1 and kwargs.get("sim_backend") in ("cpu", "physx_cpu"):
+def make(request: vector.BuildRequest) -> Any:
+    gymnasium = request.require("gymnasium", "mani_skill.envs")
+    build.require_known(request.task, list(gymnasium.registry), "ManiSkill")
+    kwargs = {**request.planned, **request.limit_argument, **request.kwargs}
+    if request.rows > 1 and kwargs.get("sim_backend") in ("cpu", "physx_cpu"):
         raise build.Refusal(
-            f"ManiSkill's CPU physics runs one env per process, not {order.rows}. "
+            f"ManiSkill's CPU physics runs one env per process, not {request.rows}. "
             "Set workers to the number of envs, or use a GPU."
         )
-    return gymnasium.make(order.task, num_envs=order.rows, **kwargs)
+    return gymnasium.make(request.task, num_envs=request.rows, **kwargs)
 
 
 class Adapter(vector.Adapter):

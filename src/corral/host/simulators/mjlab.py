@@ -9,15 +9,15 @@ from ..envs import build
 from . import groups, task_defaults
 
 
-def make(order: vector.Order) -> Any:
-    registry = order.require("mjlab.tasks.registry", "mjlab.tasks")
-    build.require_known(order.task, registry.list_tasks(), "mjlab")
-    config, settings = registry.load_env_cfg(order.task), {**order.planned, **order.kwargs}
-    device = settings.pop("device", "cuda:0" if order.require("torch").cuda.is_available() else "cpu")
+def make(request: vector.BuildRequest) -> Any:
+    registry = request.require("mjlab.tasks.registry", "mjlab.tasks")
+    build.require_known(request.task, registry.list_tasks(), "mjlab")
+    config, settings = registry.load_env_cfg(request.task), {**request.planned, **request.kwargs}
+    device = settings.pop("device", "cuda:0" if request.require("torch").cuda.is_available() else "cpu")
     render_mode = settings.pop("render_mode", None)
-    groups.configure(config, order, settings, lambda: config.sim.mujoco.timestep)
-    env = order.require("mjlab.envs").ManagerBasedRlEnv(config, device=device, render_mode=render_mode)
-    env.task_defaults = task_defaults.of_rsl_rl(registry.load_rl_cfg(order.task))
+    groups.configure(config, request, settings, lambda: config.sim.mujoco.timestep)
+    env = request.require("mjlab.envs").ManagerBasedRlEnv(config, device=device, render_mode=render_mode)
+    env.task_defaults = task_defaults.of_rsl_rl(registry.load_rl_cfg(request.task))
     return env
 
 

@@ -16,37 +16,39 @@ _STEPS_PER_DRAW = 16
 """Drawing first states for all rows costs as much as a step, so each row keeps one ready for this long."""
 
 
-def make(order: vector.Order) -> Any:
+def make(request: vector.BuildRequest) -> Any:
     jax_envs.import_jax()
-    playground = order.require("mujoco_playground")
-    build.require_known(order.task, list(playground.registry.ALL_ENVS), "MuJoCo Playground")
-    config = playground.registry.get_default_config(order.task)
-    for name in order.kwargs:
+    playground = request.require("mujoco_playground")
+    build.require_known(request.task, list(playground.registry.ALL_ENVS), "MuJoCo Playground")
+    config = playground.registry.get_default_config(request.task)
+    for name in request.kwargs:
         try:
             config[name]
         except (KeyError, TypeError):
-            raise build.Refusal(f"env_kwargs has {name!r}, but {order.task} has no such setting.") from None
-    config.update_from_flattened_dict({"impl": "jax", **order.kwargs})
-    limit = order.limit or config.episode_length // config.action_repeat
-    env = Playground(order, playground.registry.load(order.task, config), limit, config.action_repeat)
-    suite = next(name for name in _SUITES if order.task in getattr(playground, name).ALL_ENVS)
+            raise build.Refusal(f"env_kwargs has {name!r}, but {request.task} has no such setting.") from None
+    config.update_from_flattened_dict({"impl": "jax", **request.kwargs})
+    limit = request.limit or config.episode_length // config.action_repeat
+    env = Playground(request, playground.registry.load(request.task, config), limit, config.action_repeat)
+    suite = next(name for name in _SUITES if request.task in getattr(playground, name).ALL_ENVS)
     with contextlib.suppress(ValueError):  # A task that the user registered has no such configuration.
-        trainer = build.import_module(f"mujoco_playground.config.{suite}_params").brax_ppo_config(order.task)
-        env.task_defaults = task_defaults.of_brax(trainer.to_dict(), order.rows)
+        trainer = build.import_module(f"mujoco_playground.config.{suite}_params").brax_ppo_config(
+            request.task
+        )
+        env.task_defaults = task_defaults.of_brax(trainer.to_dict(), request.rows)
     return env
 
 
 class Playground(jax_envs.JaxEnv):
     task_defaults: dict[str, Any]
 
-    def __init__(self, order: vector.Order, task: Any, limit: int, action_repeat: int) -> None:
-        super().__init__(order, limit)
+    def __init__(self, request: vector.BuildRequest, task: Any, limit: int, action_repeat: int) -> None:
+        super().__init__(request, limit)
         jax = self._jax
         self._task = task
         self._action_repeat = action_repeat
-        self._draw = jax.jit(lambda key: jax.vmap(task.reset)(jax.random.split(key, order.rows)))
+        self._draw = jax.jit(lambda key: jax.vmap(task.reset)(jax.random.split(key, request.rows)))
         self._step = jax.jit(self._step_and_reset)
-        self.episode_length_buf = self._torch.zeros(order.rows, dtype=self._torch.int64, device=self.device)
+        self.episode_length_buf = self._torch.zeros(request.rows, dtype=self._torch.int64, device=self.device)
 
         spaces = build.import_module("gymnasium.spaces", "gymnasium")
         boxes = jax.tree.map(

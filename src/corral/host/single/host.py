@@ -51,7 +51,7 @@ class Host:
         self._own_states: OwnStates | None = None
         self._were_reset: set[int] = set()
         self._probation = Probation()
-        self._mask_wish = masking.wish_in(self._placement)
+        self._mask_preference = masking.preference_in(self._placement)
         self._unused_mask: UnusedMask | None = None
         self.notices = Notices(self._placement["first_index"])
         self._copies = Copies(self.notices.env)
@@ -247,10 +247,10 @@ class Host:
             self._generators.seed(generators.CONSTRUCTION, seed, env_index)
         env = self._builders[id(recipe)](env_index)
         if _groups_of(env):  # A game sees to its agents' masks itself.
-            self._mask_wish = None
+            self._mask_preference = None
             env.report_to(self.notices, index)
-        if self._mask_wish and (reader := self._mask_reader(index, env)).is_used(self._mask_wish):
-            self._mask_wish = masking.USE
+        if self._mask_preference and (reader := self._mask_reader(index, env)).is_used(self._mask_preference):
+            self._mask_preference = masking.USE
             return masking.MaskedEnv(env, reader)
         return env
 
@@ -286,7 +286,7 @@ class Host:
         if seeds_process and arguments.get("seed") is not None:
             self._generators.seed(generators.EPISODES, arguments["seed"])
         self._observations[index], info = env.reset(**arguments)
-        if self._mask_wish == masking.IF_DECLARED:
+        if self._mask_preference == masking.IF_DECLARED:
             self._mention_mask(index, info)
         self._were_reset.add(index)
         if self._probation.has_stepped:
@@ -296,7 +296,7 @@ class Host:
 
     def _mention_mask(self, index: int, info: Any) -> None:
         """The worker's first reset shows whether its envs have a mask."""
-        self._mask_wish = None
+        self._mask_preference = None
         reader = self._mask_reader(index, self.envs[index])
         self._unused_mask = mention_unused(reader, info, functools.partial(self.notices.add, index))
 
@@ -319,7 +319,7 @@ class Host:
         # The envs before this one have survived their actions.
         if self._unused_mask and index == min(illegal, default=None):
             self._unused_mask.blame(error, self.notices.env(index), illegal[index])
-        if self._mask_wish == masking.USE and index == 0 and not self._probation.has_stepped:
+        if self._mask_preference == masking.USE and index == 0 and not self._probation.has_stepped:
             suspect_inversion(error)
 
     def _note_flags(self, index: int, terminated: Any, truncated: Any, reward: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 from ...data import spaces
 from ..envs import build
-from ..envs.call_effects import READ, READING_METHODS, Watch
+from ..envs.call_effects import READ, READING_METHODS, CallWatch
 from ..goals import goal_functions, goal_watch
 
 CALLING = CALL, CALL_AGAIN, STEER, STEER_AGAIN = "call", "call again", "steer", "steer again"
@@ -36,7 +36,7 @@ def _call(env: Any, name: str, arguments: tuple) -> tuple[Any, str]:
     positional, keywords = arguments[:2]
     if name in READING_METHODS:
         return found(*positional, **keywords), READ
-    watch = Watch(build.layers(env))
+    watch = CallWatch(build.layers(env))
     result = found(*positional, **keywords)
     return result, watch.effect([*positional, *keywords.values()], result is not None)
 

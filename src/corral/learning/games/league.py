@@ -12,7 +12,7 @@ from corral.data.shared import Arrays
 from corral.devices.memory_account import Need, Use
 from corral.learning.fragment import Fragment
 from corral.learning.games import ratings
-from corral.learning.games.moves import Outcomes
+from corral.learning.games.moves import GameOutcomes
 from corral.policy.acting import Weights
 from corral.policy.noise import Stream, generator_at
 from corral.policy.seats import ERA, ODDS
@@ -85,10 +85,10 @@ class League:
         is_rated = self._both_ways()[1].any(axis=1)
         return np.where(is_rated, self._ratings, np.nan), np.where(is_rated, self._errors, np.nan)
 
-    def record(self, games: Fragment, outcomes: Outcomes) -> None:
+    def record(self, games: Fragment, outcomes: GameOutcomes) -> None:
         """Rate the games that two players have played from start to end."""
-        ends = np.nonzero(games.ended & ~outcomes.is_cut & (outcomes.lineup.guest > 0))
-        guest, side, era = (column[ends] for column in outcomes.lineup)
+        ends = np.nonzero(games.ended & ~outcomes.is_cut & (outcomes.matchup.guest > 0))
+        guest, side, era = (column[ends] for column in outcomes.matchup)
         owner, opponent = ends[0], guest - 1
         is_whole = era >= np.maximum(self._since[owner], self._since[opponent])
         if not is_whole.any():

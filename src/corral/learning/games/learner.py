@@ -12,9 +12,9 @@ from corral.data.shared import Arrays
 from corral.learning.fragment import Fragment
 from corral.learning.games import league
 from corral.learning.games.league import League
-from corral.learning.games.moves import Outcomes, OwnMoves
+from corral.learning.games.moves import GameOutcomes, OwnMoves
 from corral.learning.learner import SETTING, Learner, Metrics
-from corral.learning.share import PER_ENV
+from corral.learning.shards import PER_ENV
 from corral.policy.acting import Weights, extras_layout
 from corral.policy.seats import own_arrays, prefix_of
 from corral.policy.spec import PolicySpec
@@ -66,7 +66,7 @@ class GameLearner(Learner):
         return self._learners
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
-        outcomes = Outcomes.of(fragment)
+        outcomes = GameOutcomes.of(fragment)
         metrics: Metrics = {}
         for group, learner, moves in zip(self.game.groups, self.learners, self._moves, strict=True):
             suffix = f"/{group.name}" if len(self.learners) > 1 else ""

@@ -12,35 +12,38 @@ from typing import NamedTuple
 import numpy as np
 
 from corral.data import spaces
-from corral.data.games import MOVES, TERMINATED, Game, Standing
+from corral.data.games import MOVES, TERMINATED, AgentStatus, Game
 from corral.data.shared import Arrays, Layout
 from corral.learning.fragment import Fragment
-from corral.policy.seats import LINEUP, Lineup, own_arrays
+from corral.policy.seats import MATCHUP, Matchup, own_arrays
 
 
-class Outcomes(NamedTuple):
+class GameOutcomes(NamedTuple):
     """What each step of a fragment of games led to."""
 
-    standing: Standing
+    standing: AgentStatus
     """[P, N, T, A] after the step: at a game's end, that game's."""
     is_cut: np.ndarray
     """[P, N, T] where a crash or a NaN ended the game, with no result."""
-    lineup: Lineup
+    matchup: Matchup
     """[P, N, T]."""
 
     @classmethod
-    def of(cls, games: Fragment) -> "Outcomes":
+    def of(cls, games: Fragment) -> "GameOutcomes":
         ended = games.ended
-        following, final = Standing.within(games.observations), Standing.within(games.final_observations)
-        after = Standing(
+        following, final = (
+            AgentStatus.within(games.observations),
+            AgentStatus.within(games.final_observations),
+        )
+        after = AgentStatus(
             *(np.where(ended[..., None], *pair) for pair in zip(final, _later(following), strict=True))
         )
         # After a NaN the final observation is the last good one, in which somebody was still to move.
         is_cut = ~games.valid | (ended & (after.status & MOVES).any(axis=-1))
-        return cls(after, is_cut, Lineup.of_table(games.extras[LINEUP]))
+        return cls(after, is_cut, Matchup.of_table(games.extras[MATCHUP]))
 
 
-def _later(standing: Standing) -> list[np.ndarray]:
+def _later(standing: AgentStatus) -> list[np.ndarray]:
     return [array[:, :, 1:] for array in standing]
 
 
@@ -96,7 +99,7 @@ class OwnMoves:
     def forget(self, members: list[int] | slice = slice(None)) -> None:
         self.kept["exists"][members] = False
 
-    def take(self, games: Fragment, outcomes: Outcomes) -> Fragment:
+    def take(self, games: Fragment, outcomes: GameOutcomes) -> Fragment:
         """The moves that the members made themselves, [P, N * seats, L, ...]: a row for each seat.
 
         A row has its moves that are over, then the observation that the last of them led to, and then padding.
@@ -143,12 +146,12 @@ class OwnMoves:
         self._keep(moves.pick(~moves.is_over & (moves.column <= games.reward.shape[2])), tables)
         return fragment
 
-    def _find(self, games: Fragment, outcomes: Outcomes) -> _Moves:
+    def _find(self, games: Fragment, outcomes: GameOutcomes) -> _Moves:
         """Every own move from column 0 on. A turn at the last observation is one too, which is never over."""
         seats = self._group.seats
         steps = games.reward.shape[2]
-        is_to_move = (Standing.within(games.observations).status[..., seats] & MOVES).astype(bool)
-        is_to_move[:, :, :-1] &= outcomes.lineup.owned_seats(self._game)[..., seats]
+        is_to_move = (AgentStatus.within(games.observations).status[..., seats] & MOVES).astype(bool)
+        is_to_move[:, :, :-1] &= outcomes.matchup.owned_seats(self._game)[..., seats]
         game_has_ended = games.ended | outcomes.is_cut
         has_ended = (outcomes.standing.status[..., seats] > MOVES) | game_has_ended[..., None]
         paid = np.where(outcomes.is_cut[..., None], 0, outcomes.standing.reward[..., seats])

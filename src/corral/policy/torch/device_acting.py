@@ -18,7 +18,7 @@ from corral.policy.torch.networks import Tensors
 from corral.policy.warm_up import warm_up_noise, warm_up_samples
 
 
-class Choice(NamedTuple):
+class ChosenActions(NamedTuple):
     action: Any
     """For the env: a tensor [rows, *shape], or a dict or tuple of them."""
     extras: Tensors
@@ -71,7 +71,7 @@ class DeviceActing:
             else None
         )
 
-    def act(self, observations: Sequence[Tensor], starts: Tensor, step: int) -> Choice:
+    def act(self, observations: Sequence[Tensor], starts: Tensor, step: int) -> ChosenActions:
         """`starts` [rows] is true at an episode's first observation. The result lasts until the next call."""
         read = self._network.needed(observations)
         random = None if self._random is None else self._random[:, :, step]
@@ -80,7 +80,7 @@ class DeviceActing:
 
     def _choose(
         self, observations: dict[int, Tensor], starts: Tensor, unit: Tensor, random: Tensor | None
-    ) -> Choice:
+    ) -> ChosenActions:
         by_member = {position: leaf.unflatten(0, self._shape) for position, leaf in observations.items()}
         extras = {}
         memory = self.memory
@@ -98,7 +98,7 @@ class DeviceActing:
         if random is not None:
             random = warm_up_samples(self._actions, random, by_member.get(self._spec.mask_position))
             sample = torch.where(self._weights["random"][:, None] == 1, random.float(), sample)
-        return Choice(self._for_env(sample), extras | {"sample": sample})
+        return ChosenActions(self._for_env(sample), extras | {"sample": sample})
 
     def _for_env(self, samples: Tensor) -> Any:
         """As `Actions.for_env`, and then in the form that the env takes."""

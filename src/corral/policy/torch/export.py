@@ -26,7 +26,7 @@ from corral.policy.spec import PolicySpec
 from corral.policy.torch.acting import ActingNetwork, env_actions
 from corral.policy.torch.export_check import Agreement, NotExportable, require_agreement, summary
 from corral.policy.torch.export_inputs import Seen, example, mask_leaves, takes_mask
-from corral.policy.torch.freezing import Escape, Watch, first_frozen
+from corral.policy.torch.freezing import Escape, TraceWatch, first_frozen
 from corral.policy.trained import Trained
 
 _PROBABILITIES = "probabilities"
@@ -152,7 +152,7 @@ class _Traced(torch.nn.Module):
         tensors = [torch.from_numpy(array) for array in arrays]
         arguments = _grouped(self._keys, tensors)
         methods = dict.fromkeys(["forward", _PROBABILITIES] if self._has_choices else ["forward"], arguments)
-        with torch.no_grad(), Watch(tensors) as watch:
+        with torch.no_grad(), TraceWatch(tensors) as watch:
             traced = torch.jit.trace_module(self, methods, check_trace=False, strict=False)
         return traced, first_frozen(watch.escapes, lambda: self(*arguments), tensors)
 

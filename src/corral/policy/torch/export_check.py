@@ -8,7 +8,7 @@ import numpy as np
 from corral.data.spaces import assemble
 from corral.errors import CorralError
 from corral.policy.acting import PopulationPolicy, Weights
-from corral.policy.architecture import quickest_binder
+from corral.policy.architecture import quickest_loader
 from corral.policy.inputs import as_rows, with_mask
 from corral.policy.torch.export_inputs import Inputs, Seen, checked_batches, takes_mask
 from corral.policy.trained import Trained
@@ -84,7 +84,7 @@ class _Reference:
     def __init__(self, trained: Trained) -> None:
         self._spec = trained.spec
         self._weights = trained.weights
-        self._acting = PopulationPolicy(trained.spec, quickest_binder(), np.zeros(1, int))
+        self._acting = PopulationPolicy(trained.spec, quickest_loader(), np.zeros(1, int))
         self._acting.load(trained.weights)
 
     def answer(self, arrays: list[np.ndarray], memory: np.ndarray) -> _Answer:

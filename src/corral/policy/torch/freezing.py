@@ -39,7 +39,7 @@ class Escape(NamedTuple):
     """The nearest file and line outside torch, with its source."""
 
 
-class Watch(torch.overrides.TorchFunctionMode):
+class TraceWatch(torch.overrides.TorchFunctionMode):
     """Follows the `inputs` through torch's functions, and notes each `Escape`.
 
     The first answer at the `contradicted` one, if that is true or false, is turned into its opposite.
@@ -112,7 +112,7 @@ def first_frozen(
 def _only_raises(escape: Escape, run: Callable[[], Any], inputs: Sequence[Tensor]) -> bool:
     """Whether the other answer leads to a `raise` or a failed `assert` in the same function."""
     try:
-        with torch.no_grad(), Watch(inputs, contradicted=escape):
+        with torch.no_grad(), TraceWatch(inputs, contradicted=escape):
             run()
     except Exception as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)

@@ -130,7 +130,7 @@ class Padding:
 
 
 def bind(network: Network, parameters: np.ndarray, members: np.ndarray, device: str) -> BoundNetwork:
-    """The torch engine's `Binder`."""
+    """The torch engine's `NetworkLoader`."""
     own = torch.tensor(parameters, device=device)
     padding = Padding(members, len(parameters), device)
     return lambda features: padding.unpad(run(network, own, padding.pad(features)))

@@ -9,9 +9,9 @@ from corral.config.simulators import SimulatorConfig, Source
 from corral.data.shared import Arrays, Layout, map_arrays
 from corral.errors import PlacementError
 from corral.pool.cluster import connection, modules, scaling
-from corral.pool.cluster.worker_actor import Assignment
+from corral.pool.cluster.worker_actor import NodeAssignment
 from corral.pool.recipes import origin, plain_source
-from corral.pool.transport import Opening
+from corral.pool.transport import WorkerSpec
 from corral.pool.worker import Request, Worker
 
 
@@ -50,19 +50,19 @@ class RayTransport:
         self._sent: collections.deque[tuple[Any, Any]] = collections.deque(maxlen=2)
         self._free_cores = connection.free_cpus()
 
-    def start(self, index: int, opening: Opening) -> tuple[Worker, Request]:
+    def start(self, index: int, worker_spec: WorkerSpec) -> tuple[Worker, Request]:
         from corral.pool.cluster.worker import RayWorker
 
         if index in self.placements:  # A replacement, for which the cluster may have changed.
             self._require_gpus()
             self._free_cores = connection.free_cpus()
         self._free_cores -= 1
-        assignment = Assignment(
+        assignment = NodeAssignment(
             index=index,
             rows=self._rows[index],
             config=_for_planning(self._config),
             origin=self._origin,
-            opening=opening,
+            worker_spec=worker_spec,
             keeps_log=self.log_folder is not None,
         )
         return RayWorker(self, assignment, self._free_cores >= 0), Request("open")

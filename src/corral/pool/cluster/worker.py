@@ -19,7 +19,7 @@ from corral.errors import CorralError, PlacementError
 from corral.pool import logs, reaper
 from corral.pool.cluster import connection
 from corral.pool.cluster.mirror import Mirror
-from corral.pool.cluster.worker_actor import Answer, Assignment, WorkerActor
+from corral.pool.cluster.worker_actor import Answer, NodeAssignment, WorkerActor
 from corral.pool.incident import Incident
 from corral.pool.worker import Request, WorkerFailed
 from corral.terminal import redacted_bytes
@@ -56,7 +56,7 @@ class RayWorker:
 
     pid: int | None = None
 
-    def __init__(self, transport: Carrier, assignment: Assignment, reserves_cpu: bool) -> None:
+    def __init__(self, transport: Carrier, assignment: NodeAssignment, reserves_cpu: bool) -> None:
         self._transport, self._assignment, self._reserves_cpu = transport, assignment, reserves_cpu
         self._bell, self._clapper = socket.socketpair()
         self.descriptor: int | None = self._bell.fileno()
@@ -144,7 +144,7 @@ class RayWorker:
             request = Request("attach", (layout, stop - start, 0, stop - start, *rest))
             attached = (layout, stop - start)
         # Encoded here, so that the actor need not import what the arguments are made of.
-        portable = self._assignment.config.python is not None and not self._assignment.opening.relay
+        portable = self._assignment.config.python is not None and not self._assignment.worker_spec.relay
         encoded = Request(request.method, (), {portable: request.encode(portable)})
         with_history = request.method != "step"
         return lambda: self._actor.ask.remote(encoded, self._mirror.changes(with_history), attached)

@@ -17,21 +17,21 @@ from corral.pool.cluster.mirror import Changes, Mirror
 from corral.pool.cluster.node_actor import NodeActor
 from corral.pool.launches import plan_launches
 from corral.pool.reaper import LOG_KEPT_BYTES
-from corral.pool.transport import Opening, start_process
+from corral.pool.transport import WorkerSpec, start_process
 from corral.pool.worker import Request, Worker, WorkerFailed
 
 _HEARTBEAT_S = 0.5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Assignment:
+class NodeAssignment:
     """It holds nothing of the user's that would need their modules to unpickle."""
 
     index: int
     rows: slice
     config: SimulatorConfig
     origin: str
-    opening: Opening
+    worker_spec: WorkerSpec
     keeps_log: bool
 
 
@@ -52,7 +52,7 @@ class WorkerActor(NodeActor):
         self._log, self._log_read = Path(self._scratch.name, ".log"), 0
         self._worker: Worker | None = None
 
-    def open(self, assignment: Assignment) -> Answer | None:
+    def open(self, assignment: NodeAssignment) -> Answer | None:
         # All GPUs are masked but the one that Ray granted, so that one is ordinal 0 here.
         config = dataclasses.replace(assignment.config, gpus=("0",) if assignment.config.gpus else ())
         try:
@@ -63,7 +63,7 @@ class WorkerActor(NodeActor):
             log_file = self._log if assignment.keeps_log else None
             self._launch = dataclasses.replace(launch, index=assignment.index, log_file=log_file)
             memory = self._memory.fileno()
-            self._worker, request = start_process(self._launch, assignment.opening, memory, self._warden)
+            self._worker, request = start_process(self._launch, assignment.worker_spec, memory, self._warden)
         except CorralError as error:
             return self._answer(type(error)(f"On {socket.gethostname()}: {error}"), False)
         return self._send(request)

@@ -9,7 +9,7 @@ import numpy as np
 from corral.config.population import checked_member
 from corral.learning.episodes import mean_and_count
 from corral.report import statistics
-from corral.report.comparison import Entry, Group, grouped, names_of
+from corral.report.comparison import Entry, RunGroup, grouped, names_of
 from corral.report.results import Outcome, Result
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
@@ -98,7 +98,7 @@ def _play(
     )
 
 
-def _result(group: Group, measure: str, played: Mapping[Entry, _Played]) -> Result:
+def _result(group: RunGroup, measure: str, played: Mapping[Entry, _Played]) -> Result:
     is_sampled = measure == SAMPLED_RETURN
     rows = [
         (run, one)

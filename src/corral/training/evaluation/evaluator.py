@@ -20,7 +20,7 @@ from corral.host.envs.masking import mask_usage
 from corral.host.infos.info_numbers import FLAG
 from corral.learning.episodes import info_columns, info_means, mean_and_count, unmarked
 from corral.policy.acting import PopulationPolicy, Weights
-from corral.policy.architecture import quickest_binder
+from corral.policy.architecture import quickest_loader
 from corral.policy.noise import Stream, bits, stream_keys
 from corral.policy.spec import PolicySpec
 from corral.pool.hosts import HOST
@@ -169,7 +169,7 @@ class Evaluator:
         """Make the policy, and find the leaves that it reads."""
         description = self._pool.description
         if not spec.agents:
-            self._policy = PopulationPolicy(spec, quickest_binder(), self._seats)
+            self._policy = PopulationPolicy(spec, quickest_loader(), self._seats)
             self._positions = spec.positions_in(description)
             return
         if not description.get("game"):

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from corral.data import spaces
-from corral.data.games import MOVES, Game, Group, Standing
+from corral.data.games import MOVES, AgentStatus, Game, Group
 from corral.data.masks import carries_mask, without_mask
 from corral.errors import ConfigError
 from corral.policy.acting import Weights
-from corral.policy.architecture import quickest_binder
-from corral.policy.seats import NOBODY, Movers, own_arrays, prefix_of
+from corral.policy.architecture import quickest_loader
+from corral.policy.seats import NOBODY, AgentPolicies, own_arrays, prefix_of
 from corral.policy.spec import PolicySpec
 
 
@@ -33,7 +33,7 @@ class TrainedPlayer:
         """`members` [G] indexes the weights, and `keys` [G] are for the noise of a player that `samples`."""
         self._sources = [_source_of(spec, group) for group in game.groups]
         specs = [spec.groups[source] for source in self._sources]
-        self._movers = Movers(game, self._suited(specs, game), quickest_binder(), keys)
+        self._movers = AgentPolicies(game, self._suited(specs, game), quickest_loader(), keys)
         self._members = members[:, None]
         self._memory = np.zeros((len(members), self._movers.memory_width), np.float32)
         self.begin(samples)
@@ -96,7 +96,7 @@ class FunctionPlayer:
         self._function = function
 
     def move(self, observations: Sequence[np.ndarray], seats: np.ndarray, actions: list[np.ndarray]) -> None:
-        moves = (Standing.within(observations).status & MOVES).astype(bool) & seats
+        moves = (AgentStatus.within(observations).status & MOVES).astype(bool) & seats
         for group in self._game.groups:
             for row, place in np.argwhere(moves[:, group.seats]).tolist():
                 leaves = [leaf[row, place].copy() for leaf in observations[group.observations]]

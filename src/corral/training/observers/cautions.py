@@ -9,7 +9,7 @@ import numpy as np
 
 from corral.config.algorithms import MANY_ROWS
 from corral.config.run import RunSettings
-from corral.data.games import Game, Standing
+from corral.data.games import AgentStatus, Game
 from corral.data.tensors import to_numpy
 from corral.errors import CorralWarning
 from corral.learning.fragment import Fragment
@@ -99,7 +99,7 @@ class _FixedSumCheck:
     def check(self, fragment: Fragment) -> None:
         if self._is_decided:
             return
-        latest = Standing.within(fragment.final_observations).earned[fragment.ended & fragment.valid]
+        latest = AgentStatus.within(fragment.final_observations).earned[fragment.ended & fragment.valid]
         earned = np.concatenate([self._earned, latest])
         self._earned = earned[-_GAMES_TO_SHOW_A_FIXED_SUM:]
         if len(earned) < _GAMES_TO_SHOW_A_FIXED_SUM:

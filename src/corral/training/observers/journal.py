@@ -12,8 +12,8 @@ from corral.learning.learner import Metrics
 from corral.runs.folder import RunFolder
 from corral.runs.metrics import MetricsLog, Row, last_rows
 from corral.training.observers.advance import Advance
+from corral.training.run import RowOfMetrics, Run
 from corral.training.snapshotting import members_are_seeds
-from corral.training.standing import RowOfMetrics, Run
 from corral.training.trackers.sending import Trackers
 from corral.training.trainer import Trainer
 

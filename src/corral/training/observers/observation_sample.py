@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.data.games import MOVES, Game, Standing
+from corral.data.games import MOVES, AgentStatus, Game
 from corral.data.shared import Arrays
 from corral.data.tensors import library_of, to_numpy
 from corral.policy.noise import Stream, generator_at
@@ -52,7 +52,7 @@ class ObservationSample:
         """Each policy's leaves, and along their leading axes where it acted."""
         if self._game is None:
             return [(observations, np.ones(max(tuple(leaf.shape[:3]) for leaf in observations), bool))]
-        moves = (Standing.within(observations).status & MOVES).astype(bool)
+        moves = (AgentStatus.within(observations).status & MOVES).astype(bool)
         return [(observations[group.observations], moves[..., group.seats]) for group in self._game.groups]
 
     def _take_in(

@@ -12,18 +12,18 @@ PER_ENV = "env."
 """Starts the name of an array [P, N] of a learner's state."""
 
 
-class Team:
-    """Processes that each hold a copy of a member and some of its envs. This is a team of one."""
+class ProcessGroup:
+    """Processes that each hold a copy of a member and some of its envs. This is a process group of one."""
 
     size = 1
     rank = 0
 
     def mean(self, values: Any) -> Any:
-        """An array or a tensor, averaged over the team. All its processes must ask in the same order."""
+        """An array or a tensor, averaged over the process group. All its processes must ask in the same order."""
         return values
 
     def pooled(self, size: int, mean: np.ndarray, variance: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
-        """The size, mean and variance of all the team's batches, from those of this process's."""
+        """The size, mean and variance of all the process group's batches, from those of this process's."""
         if self.size == 1:
             return size, mean, variance
         overall = self.mean(mean)
@@ -35,13 +35,13 @@ class Team:
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """The members, and the envs of each, that one process trains."""
 
     members: slice
     envs: slice
     """Of each of those members."""
-    team: Team = field(default_factory=Team)
+    process_group: ProcessGroup = field(default_factory=ProcessGroup)
 
     def within(self, state: Arrays) -> Arrays:
         """Views of this share in the whole population's state."""

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.collection.collector import Policy
+from corral.collection.collector import RowPolicy
 from corral.config.run import RunSettings
 from corral.data.games import Game
 from corral.data.shared import Layout
 from corral.policy import seats
-from corral.policy.acting import PopulationPolicy, Shortcut, Weights, extras_layout
+from corral.policy.acting import NumpyActor, PopulationPolicy, Weights, extras_layout
 from corral.policy.noise import Stream, stream_keys
-from corral.policy.parameters import Binder
+from corral.policy.parameters import NetworkLoader
 from corral.policy.spec import PolicySpec
 
 WeightsFor = Callable[[slice], Any]
@@ -32,7 +32,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seating:
+class EnvAllocation:
     """Deals the rows to the members. A row is one env among all, and member m has `envs` of them from m * envs on."""
 
     members: int
@@ -74,15 +74,15 @@ class Seating:
     def policy(
         self,
         spec: PolicySpec,
-        bind: Binder | None,
+        bind: NetworkLoader | None,
         device: str,
         rows: slice,
-        shortcut: Shortcut | None = None,
-    ) -> Policy:
+        numpy_actor: NumpyActor | None = None,
+    ) -> RowPolicy:
         """The policy of some rows. It loads what `dealt` gives for them."""
         owners = self.owners[rows]
         return PopulationPolicy(
-            spec, bind, owners - owners[0], self.keys(Stream.ACTIONS)[rows], device, shortcut
+            spec, bind, owners - owners[0], self.keys(Stream.ACTIONS)[rows], device, numpy_actor
         )
 
     def extras(self, spec: PolicySpec) -> Layout:
@@ -106,22 +106,22 @@ class Seating:
 
 
 @dataclass(frozen=True)
-class GameSeating(Seating):
-    """Each row is a whole game. Its `Lineup` says who else sits at it, and so from which seats its owner learns."""
+class GameAllocation(EnvAllocation):
+    """Each row is a whole game. Its `Matchup` says who else sits at it, and so from which seats its owner learns."""
 
     game: Game
 
     def policy(
         self,
         spec: PolicySpec,
-        bind: Binder | None,
+        bind: NetworkLoader | None,
         device: str,
         rows: slice,
-        shortcut: Shortcut | None = None,
-    ) -> Policy:
-        assert shortcut is None  # No algorithm that has one takes games.
-        movers = seats.Movers(self.game, spec.groups, bind, self.keys(Stream.ACTIONS)[rows], device)
-        return seats.GamePolicy(self.game, movers, self.owners[rows], self.keys(Stream.LINEUPS)[rows])
+        numpy_actor: NumpyActor | None = None,
+    ) -> RowPolicy:
+        assert numpy_actor is None  # No algorithm that has one takes games.
+        movers = seats.AgentPolicies(self.game, spec.groups, bind, self.keys(Stream.ACTIONS)[rows], device)
+        return seats.GamePolicy(self.game, movers, self.owners[rows], self.keys(Stream.MATCHUPS)[rows])
 
     def extras(self, spec: PolicySpec) -> Layout:
         return seats.game_extras(self.game, spec.groups)
@@ -134,6 +134,10 @@ class GameSeating(Seating):
         return lambda _: weights
 
 
-def seating_for(config: RunSettings, description: Mapping[str, Any]) -> Seating:
+def allocation_for(config: RunSettings, description: Mapping[str, Any]) -> EnvAllocation:
     sizes = (config.population, config.envs_per_member, config.seed)
-    return GameSeating(*sizes, Game(description["game"])) if description.get("game") else Seating(*sizes)
+    return (
+        GameAllocation(*sizes, Game(description["game"]))
+        if description.get("game")
+        else EnvAllocation(*sizes)
+    )

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from corral.collection.allocation import allocation_for
 from corral.collection.curricula import Curricula
 from corral.collection.env_calls import CallLog, EnvCall, reward_weights
 from corral.collection.goal_judge import goal_judge
 from corral.collection.positions import Position, position_at
-from corral.collection.seating import seating_for
-from corral.collection.source import Collected, Order, Source
+from corral.collection.source import Collected, RolloutJob, RolloutSource
 from corral.data.shared import Arrays
 from corral.errors import ConfigError, CorralWarning
 from corral.learning.fragment import Fragment
@@ -24,7 +24,7 @@ from corral.learning.population import Population
 from corral.policy.acting import Weights
 
 
-class Feed:
+class RolloutManager:
     """Gets each fragment from a source and hands it to the population, and makes calls on the envs in between.
 
     Where collection overlaps learning, the workers are a fragment ahead of the population.
@@ -32,9 +32,9 @@ class Feed:
     A snapshot is always of the moment between the two, and a change to the envs takes hold one fragment later.
     """
 
-    def __init__(self, population: Population, source: Source) -> None:
+    def __init__(self, population: Population, source: RolloutSource) -> None:
         self.source = source
-        self.seating = seating_for(population.config, source.pool.description)
+        self.allocation = allocation_for(population.config, source.pool.description)
         self.log = CallLog()
         self.curricula = Curricula(source.pool)
         self.early_weights: Weights = {}
@@ -48,7 +48,7 @@ class Feed:
         self._owed_calls: collections.deque[EnvCall] = collections.deque()
         """Those of a resumed run that its envs have not had yet."""
         self._must_restart = False
-        source.start(self._learner, self.seating)
+        source.start(self._learner, self.allocation)
         if self._learner.hindsight:
             self._learner.hindsight.judge = goal_judge(source.pool, self._minding_restarts)
         if reward_weights(self._learner, 0):
@@ -64,7 +64,7 @@ class Feed:
         if self._owed_calls:
             self._make_idle()
         if not (self._held or source.pending):
-            source.request(self._order(population.fragments, self.early_weights))
+            source.request(self._job(population.fragments, self.early_weights))
         self._next_weights = self._learner.collecting_weights(following) if overlaps else {}
         # Only an idle worker can say where its curriculum stands.
         has_curriculum = source.pool.description.get("has_curriculum")
@@ -72,9 +72,9 @@ class Feed:
         if self._held:
             self._collected, self._held = self._held, None
             if goes_on:
-                source.request(self._order(following, self._next_weights))
+                source.request(self._job(following, self._next_weights))
         elif goes_on:
-            self._collected = source.exchange(self._order(following, self._next_weights))
+            self._collected = source.exchange(self._job(following, self._next_weights))
         else:
             self._collected = source.receive(copy=self._learner.overlaps)
         with self._minding_restarts():
@@ -95,7 +95,7 @@ class Feed:
                 for envs in learned.crashes:
                     population.scores.add_crash(envs)
                 population.scores.forget_episodes(learned.restarted)
-            elif self._collected.order.restart:
+            elif self._collected.job.restart:
                 population.forget_episodes()
             update = learned.update if learned else self._learner.update
             metrics = population.learn(fragment, update)
@@ -105,7 +105,11 @@ class Feed:
 
     def call(self, call: EnvCall) -> list[Any]:
         """Make a call on the envs, and keep it. Returns each env's result."""
-        if call.member is not None and self.seating.members > 1 and self.source.pool.description["batched"]:
+        if (
+            call.member is not None
+            and self.allocation.members > 1
+            and self.source.pool.description["batched"]
+        ):
             raise ConfigError(
                 "A batched simulator is one object for all members, so a call cannot name one member."
             )
@@ -113,7 +117,7 @@ class Feed:
         self._make_idle()
         call = dataclasses.replace(call, fragment=self._population.fragments + bool(self._held))
         with self._minding_restarts():
-            results, call = call.make_first(self.source.pool, self.seating)
+            results, call = call.make_first(self.source.pool, self.allocation)
         self.log.add(call)
         with self._minding_restarts():
             self.curricula.note()
@@ -125,7 +129,7 @@ class Feed:
     @contextlib.contextmanager
     def following_settings(self) -> Iterator[None]:
         """Afterwards, hand the envs any reward weights that have changed."""
-        members = range(self.seating.members)
+        members = range(self.allocation.members)
         before = [reward_weights(self._learner, member) for member in members]
         yield
         changed = [member for member in members if reward_weights(self._learner, member) != before[member]]
@@ -137,7 +141,7 @@ class Feed:
         """Clear these members' recurrent state, since other policies have taken their places in mid-episode."""
         for arrays in (self.source.arrays, self._marked):
             if "memory" in arrays:
-                self.seating.by_member(arrays["memory"])[list(members)] = 0
+                self.allocation.by_member(arrays["memory"])[list(members)] = 0
 
     def position(self) -> Position:
         return (
@@ -202,14 +206,14 @@ class Feed:
         number = self._population.fragments
         if self.early_weights and not self._held:
             if not self.source.pending:
-                self.source.request(self._order(number, self.early_weights))
+                self.source.request(self._job(number, self.early_weights))
             self._held = self.source.receive(copy=True)
         self.source.pause()
         self._make_owed_calls(number + 1, is_repeat=False)  # The envs' stored states do not have these yet.
 
     def _make(self, call: EnvCall, is_repeat: bool = False) -> None:
         with self._minding_restarts():
-            call.make(self.source.pool, self.seating, is_repeat)
+            call.make(self.source.pool, self.allocation, is_repeat)
 
     @contextlib.contextmanager
     def _minding_restarts(self) -> Iterator[None]:
@@ -223,10 +227,10 @@ class Feed:
         finally:
             self._must_restart |= self.source.pool.restarts != restarts
 
-    def _order(self, number: int, early_weights: Weights) -> Order:
+    def _job(self, number: int, early_weights: Weights) -> RolloutJob:
         restart, self._must_restart = self._must_restart, False
-        return Order(
-            weights=self.seating.dealt(early_weights or self._learner.collecting_weights(number)),
+        return RolloutJob(
+            weights=self.allocation.dealt(early_weights or self._learner.collecting_weights(number)),
             number=number,
             version=number - bool(early_weights),
             restart=restart,

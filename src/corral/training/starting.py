@@ -27,7 +27,7 @@ from corral.training.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)
-class Beginning:
+class RunStart:
     folder: RunFolder
     config: Config
     resumed: Snapshot | None = None
@@ -65,18 +65,18 @@ class Beginning:
 
 
 @contextlib.contextmanager
-def begin_new(config: Config, trust: bool, interrupts: Interrupts) -> Iterator[Beginning]:
+def begin_new(config: Config, trust: bool, interrupts: Interrupts) -> Iterator[RunStart]:
     with interrupts.interruptible():
         config, start = starting_agent(config, trust)
     with new_run(config) as folder:
         _warn_of_left_out_arguments(config)
         if not config.workspace:
-            yield Beginning(folder, config, start=start)
+            yield RunStart(folder, config, start=start)
             return
         shared = Path(config.workspace).resolve()
         config = dataclasses.replace(config, workspace=str(shared), seed=claim(shared, config.seed))
         try:
-            yield Beginning(folder, config, start=start)
+            yield RunStart(folder, config, start=start)
         except BaseException:
             if not folder.has_started:
                 Workspace(shared, config.seed).give_up()
@@ -90,11 +90,11 @@ def begin_again(
     changes: Mapping[str, Any],
     trust: bool,
     interrupts: Interrupts,
-) -> Iterator[Beginning]:
+) -> Iterator[RunStart]:
     with folder.locked():
         with interrupts.interruptible():
             config, saved = resuming.starting_point(folder, snapshot, changes, trust)
-        yield Beginning(folder, config, resumed=saved)
+        yield RunStart(folder, config, resumed=saved)
 
 
 def _warn_of_left_out_arguments(config: Config) -> None:
