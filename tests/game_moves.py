@@ -3,9 +3,9 @@
 import collections
 
 import numpy as np
+from insides import bare_trainer
 
 import corral
-from corral.training.trainer import Trainer
 
 Move = collections.namedtuple("Move", "seat time reward next_time ending")
 SMALL = {"hidden": (16,), "epochs": 1, "fragment_steps": 8}
@@ -33,7 +33,7 @@ def moves_of(config, fragments):
 
         return run
 
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         for group, learner in enumerate(trainer.learner.learners):
             learner.update = noting(group, learner.update)
         for _ in range(fragments):

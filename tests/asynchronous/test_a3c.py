@@ -6,11 +6,11 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
+from insides import bare_trainer
 from needs import need_module
 from senses import FindTheSquare, metrics, score, train
 
 import corral
-from corral.training.trainer import Trainer
 
 ACTORS = {"algo": "a3c", "backend": "process", "workers": 2}
 FLAT = {"encoder": "flat", "steps": 8000}
@@ -35,7 +35,7 @@ def test_members_that_straddle_actors_learn_each_by_its_own_settings(tmp_path):
 
 def test_an_actor_goes_on_learning_while_another_is_stopped():
     config = corral.Config(env=FindTheSquare, encoder="flat", **ACTORS)
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         state, stopped = trainer.learner.state, trainer.source.pool.pids[0]
         os.kill(stopped, signal.SIGSTOP)
         while trainer.step < 6000:

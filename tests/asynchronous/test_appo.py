@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 import pytest
+from insides import bare_trainer
 from senses import FindTheSquare, metrics, score, train
 
 import corral
-from corral.training.trainer import Trainer
 
 QUICK = {"fragment_steps": 16, "epochs": 4, "learning_rate": 1e-3}
 
@@ -40,7 +40,7 @@ def test_the_engines_agree(env, tmp_path):
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_steps_that_the_present_policy_is_less_likely_to_take_count_for_less(env):
     own = QUICK | {"gae_lambda": 0, "normalise_rewards": False, "normalise_observations": False}
-    with Trainer(corral.Config(env=env, algo="appo", appo=own, backend="inline")) as trainer:
+    with bare_trainer(corral.Config(env=env, algo="appo", appo=own, backend="inline")) as trainer:
         fragment, learner = trainer.collect(), trainer.learner
     learner.part("critic")[:] = 0
     acted = fragment.extras["log_probability"].ravel().copy()
@@ -60,7 +60,7 @@ def test_steps_that_the_present_policy_is_less_likely_to_take_count_for_less(env
 def test_actors_collect_while_the_learner_is_busy_but_only_one_fragment_ahead(elsewhere, request):
     python = request.getfixturevalue("old_python") if elsewhere else None
     config = corral.Config(env="CartPole-v1", algo="appo", appo=QUICK, workers=2, python=python)
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         first = trainer.collect()
         deadline = time.monotonic() + 60
         while trainer.source.arrays["steps_done"].min() < 16:
@@ -76,7 +76,7 @@ def test_actors_collect_while_the_learner_is_busy_but_only_one_fragment_ahead(el
 
 
 def test_a_quick_actor_goes_one_fragment_past_a_stopped_one_and_no_further():
-    with Trainer(corral.Config(env="CartPole-v1", algo="appo", appo=QUICK, workers=2)) as trainer:
+    with bare_trainer(corral.Config(env="CartPole-v1", algo="appo", appo=QUICK, workers=2)) as trainer:
         pool, seen = trainer.source.pool, []
         os.kill(pool.pids[0], signal.SIGSTOP)
 

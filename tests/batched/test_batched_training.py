@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from batch_toys import ACTION, AGE, CONVENTIONS, ROW, Counting, Robots, Secretive, of_fixed_size
+from insides import bare_trainer
 from needs import need_module
 
 import corral
-from corral.training.trainer import Trainer
 
 
 def config(env=Counting, **settings):
@@ -28,7 +28,7 @@ def transitions(fragment):
 @pytest.mark.parametrize("convention", CONVENTIONS)
 def test_every_convention_gives_the_same_transitions_and_counts_no_reset(convention, tensors):
     options = {**CONVENTIONS[convention], "tensors": tensors}
-    with Trainer(config(env_kwargs=options, ppo={"fragment_steps": 12})) as trainer:
+    with bare_trainer(config(env_kwargs=options, ppo={"fragment_steps": 12})) as trainer:
         fragment = trainer.collect()
         episodes = 3 if convention == "next" else 4
         assert transitions(fragment) == [(0, 1), (1, 2), (2, 3)] * episodes
@@ -38,7 +38,7 @@ def test_every_convention_gives_the_same_transitions_and_counts_no_reset(convent
 
 
 def test_a_memory_is_empty_at_the_first_observation_after_a_reset_step():
-    with Trainer(config(memory="gru", ppo={"fragment_steps": 8, "sequence_steps": 8})) as trainer:
+    with bare_trainer(config(memory="gru", ppo={"fragment_steps": 8, "sequence_steps": 8})) as trainer:
         fragment = trainer.collect()
     ages, memory = fragment.observations[0][0, 0, :-1, AGE], fragment.extras["memory"][0, 0]
     assert not memory[ages == 0].any() and memory[ages == 2].any()
@@ -48,7 +48,7 @@ def test_a_memory_is_empty_at_the_first_observation_after_a_reset_step():
 def test_a_time_limit_bootstraps_from_the_final_observation_or_else_the_one_before(finals, last_age, recwarn):
     options = {"mode": "SameStep", "tensors": "cpu", "finals": finals}
     own = {"fragment_steps": 9, "normalise_observations": False, "normalise_rewards": False, "gamma": 0.5}
-    with Trainer(config(env_kwargs=options, ppo={**own, "hidden": ()})) as trainer:
+    with bare_trainer(config(env_kwargs=options, ppo={**own, "hidden": ()})) as trainer:
         trainer.learner.part("critic")[0] = [0, 10, 0, 0]  # 10 per step of age.
         for _ in range(2):
             fragment = trainer.collect()
@@ -64,7 +64,7 @@ def test_each_member_acts_on_its_own_rows_of_one_simulator(tmp_path):
         "backend": "process",
         "ppo": {"fragment_steps": 6, "hidden": ()},
     }
-    with Trainer(config(env_kwargs={"log": str(tmp_path / "log"), "length": 9}, **settings)) as trainer:
+    with bare_trainer(config(env_kwargs={"log": str(tmp_path / "log"), "length": 9}, **settings)) as trainer:
         actor = trainer.learner.part("actor")
         actor[:] = 0
         actor[:, -1] = [0.1, 0.2, 0.3]  # The bias, as a share of the action's bound.
@@ -80,7 +80,7 @@ def test_each_member_acts_on_its_own_rows_of_one_simulator(tmp_path):
 @pytest.mark.parametrize(("fault", "backend"), [("segfault", "process"), ("garbage", "inline")])
 def test_training_survives_the_simulators_failure_and_learns_nothing_from_it(fault, backend, tmp_path):
     failure = {"fails_at": 2, "fault": fault, "marker": str(tmp_path / "failed"), **CONVENTIONS["disabled"]}
-    trainer = Trainer(config(env_kwargs=failure, backend=backend, ppo={"fragment_steps": 5}))
+    trainer = bare_trainer(config(env_kwargs=failure, backend=backend, ppo={"fragment_steps": 5}))
     with trainer, pytest.warns(corral.CorralWarning, match="SIGSEGV|not finite"):
         assert transitions(trainer.collect()) == [(0, 1), (0, 1), (1, 2), (2, 3)]
 
@@ -138,7 +138,7 @@ def test_each_of_64_robots_gets_a_policy_of_its_own(where, request, monkeypatch,
 
 def test_sac_takes_eight_updates_per_step_of_a_simulator_with_many_rows():
     own = {"hidden": (), "batch": 8, "warm_up_steps": 0, "fragment_steps": 1}
-    with Trainer(config(algo="sac", num_envs=1024, sac=own, steps=10_000)) as trainer:
+    with bare_trainer(config(algo="sac", num_envs=1024, sac=own, steps=10_000)) as trainer:
         for _ in range(5):
             trainer.learn(trainer.collect())
         assert (trainer.step, trainer.learner.read_state()["optimiser_steps"].tolist()) == (5 * 1024, [40])
@@ -163,7 +163,7 @@ NETWORKS = {
 def test_the_critic_reads_the_privileged_group_and_both_engines_agree(algo, loss):
     metrics = {}
     for engine, rounds in (("fused", 60), ("torch", 1)):
-        with Trainer(config(Secretive, num_envs=64, engine=engine, **LEARNERS[algo])) as trainer:
+        with bare_trainer(config(Secretive, num_envs=64, engine=engine, **LEARNERS[algo])) as trainer:
             metrics[engine] = [trainer.learn(trainer.collect()) for _ in range(rounds)]
     assert metrics["fused"][-1][loss] < 0.5  # Blind to the secret, it could not get under 5.
     for name, value in metrics["torch"][0].items():
@@ -202,7 +202,7 @@ def test_inline_observations_never_leave_the_simulators_device_and_give_the_same
     def learn(where):
         chosen = {**NETWORKS[network], **LEARNERS[algo], "engine": "torch", "population": 2, "num_envs": 9}
         chosen["env_kwargs"] = {**chosen.get("env_kwargs", {}), "device": where}
-        with Trainer(config(Secretive, **chosen)) as trainer, Downloads():
+        with bare_trainer(config(Secretive, **chosen)) as trainer, Downloads():
             for _ in range(2):
                 trainer.learn(fragment := trainer.collect())
             return trainer.learner.state["parameters"], fragment
@@ -226,7 +226,7 @@ def test_a_sampler_runs_the_users_policy_on_all_rows_at_once():
 
 def test_unused_rows_and_a3c_are_pointed_out():
     with pytest.warns(corral.CorralWarning, match="8 envs, of which only 2"):
-        Trainer(config(of_fixed_size, num_envs=2)).source.pool.close()
+        bare_trainer(config(of_fixed_size, num_envs=2)).source.pool.close()
     for env in ("isaaclab/Anything", of_fixed_size):
         with pytest.raises(corral.ConfigError, match="Set algo to ppo"):
-            Trainer(corral.Config(env=env, algo="a3c", num_envs=1))
+            bare_trainer(corral.Config(env=env, algo="a3c", num_envs=1))

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from batch_toys import Counting, LosingItsLevel
+from insides import bare_trainer
 from tensor_toys import Aiming, Grouped
 
 import corral
-from corral.training.trainer import Trainer
 
 loops = pytest.mark.parametrize("loop", ["worker", "main"])
 SMALL = {"fragment_steps": 8, "hidden": (8,), "epochs": 1}
@@ -24,7 +24,7 @@ TASK = {
 
 
 def resolved(env=Aiming, **chosen):
-    with Trainer(corral.Config(env=env, backend="inline", **chosen)) as trainer:
+    with bare_trainer(corral.Config(env=env, backend="inline", **chosen)) as trainer:
         return trainer.config, trainer.learner
 
 
@@ -129,7 +129,7 @@ def test_rows_are_interleaved_only_for_a_simulator_that_asks(metadata, mean_rows
 @loops
 def test_first_episodes_start_at_random_ages_and_are_not_scored(loop):
     options = {"has_ages": True, "length": 8}
-    with Trainer(
+    with bare_trainer(
         corral.Config(env=Aiming, env_kwargs=options, num_envs=60, loop=loop, backend="inline", ppo=SMALL)
     ) as trainer:
         scores = trainer.population.scores
@@ -151,7 +151,7 @@ def test_first_episodes_start_at_random_ages_and_are_not_scored(loop):
 
 def test_a_score_covers_every_row_and_a_round_all_its_episodes():
     chosen = {"num_envs": 50, "backend": "inline", "ppo": SMALL, "rank_by": "steps"}
-    with Trainer(corral.Config(env=Aiming, **chosen)) as trainer:
+    with bare_trainer(corral.Config(env=Aiming, **chosen)) as trainer:
         scores = trainer.population.scores
         for fragment in range(3):
             if fragment == 1:
@@ -168,7 +168,7 @@ def test_a_fresh_copy_is_not_scored_on_its_failures_alone():
     options = {"length": 2, "spread": 40}
     own = SMALL | {"fragment_steps": 4}
     chosen = {"num_envs": 40, "backend": "inline", "ppo": own}
-    with Trainer(corral.Config(env=Counting, env_kwargs=options, **chosen)) as trainer:
+    with bare_trainer(corral.Config(env=Counting, env_kwargs=options, **chosen)) as trainer:
         scores = trainer.population.scores
         trainer.learn(trainer.collect())
         scores.forget_member(0)
@@ -220,6 +220,6 @@ def test_mistakes_in_a_tasks_defaults_are_named(tmp_path):
 
 def test_small_weights_are_a_hundredth_of_torchs_in_the_last_layer():
     own = {"hidden": (400,), "initial_weights": "small"}
-    with Trainer(corral.Config(env=Aiming, backend="inline", ppo=own)) as trainer:
+    with bare_trainer(corral.Config(env=Aiming, backend="inline", ppo=own)) as trainer:
         last_layer = trainer.learner.part("actor")[0, 800:]
     assert 0.049 < 100 * abs(last_layer).max() <= 1 / 20

@@ -9,10 +9,10 @@ import pytest
 from batch_toys import CONVENTIONS, Counting, Secretive
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from insides import bare_trainer
 from tensor_toys import Aiming, WithCurriculum, dies_once_in_an_update, nothing
 
 import corral
-from corral.training.trainer import Trainer
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 ON_POLICY = {"fragment_steps": 8, "hidden": (16,), "epochs": 2, "minibatches": 2, "learning_rate": 0.01}
@@ -39,7 +39,7 @@ def trained(fragments, **chosen):
     """The learner's and the scores' state after so many fragments, and what was warned of."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", corral.CorralWarning)
-        with Trainer(corral.Config(**{"backend": "inline", "threads": 1, **chosen})) as trainer:
+        with bare_trainer(corral.Config(**{"backend": "inline", "threads": 1, **chosen})) as trainer:
             for _ in range(fragments):
                 trainer.learn(trainer.collect())
     said = sorted(str(one.message) for one in caught if one.category is corral.CorralWarning)
@@ -144,7 +144,7 @@ def test_a_population_is_steered_selected_and_resumed(algo, device, tmp_path):
 
 
 def test_a_changed_setting_and_a_copied_member_reach_the_worker():
-    with Trainer(
+    with bare_trainer(
         corral.Config(env=Aiming, population=2, num_envs=4, backend="inline", ppo=ON_POLICY)
     ) as trainer:
         learner = trainer.learner
@@ -180,7 +180,7 @@ def test_a_failure_costs_one_fragment_and_keeps_the_weights_and_the_replay(fault
         "updates_per_step": 0.125,
     }
     config = corral.Config(env=Aiming, env_kwargs=options, num_envs=8, algo="sac", sac=own, step_timeout_s=3)
-    with Trainer(config) as trainer, pytest.warns(corral.CorralWarning, match=words):
+    with bare_trainer(config) as trainer, pytest.warns(corral.CorralWarning, match=words):
         values = [trainer.learn(trainer.collect())["value"][0] for _ in range(40)]
     assert (trainer.source.pool.restarts, trainer.learner.state["optimiser_steps"].tolist()) == (1, [160])
     assert trainer.population.scores.state["steps"].tolist() == [40 * 32]
@@ -275,7 +275,7 @@ def test_the_run_says_why_the_loop_is_not_in_the_worker(chosen, reason, tmp_path
 )
 def test_a_loop_that_cannot_go_to_the_worker_is_refused_if_it_was_asked_for(chosen, reason):
     with pytest.raises(corral.ConfigError, match=reason):
-        Trainer(corral.Config(num_envs=3, loop="worker", **chosen))
+        bare_trainer(corral.Config(num_envs=3, loop="worker", **chosen))
 
 
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])

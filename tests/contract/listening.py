@@ -3,8 +3,9 @@
 import contextlib
 import warnings
 
+from insides import bare_trainer
+
 import corral
-from corral.training.trainer import Trainer
 
 
 @contextlib.contextmanager
@@ -20,4 +21,4 @@ def heard(words=""):
 
 def trainer_for(env, steps=8, **settings):
     own = {"ppo": {"fragment_steps": steps}} if "algo" not in settings else {}
-    return Trainer(corral.Config(env=env, **{"num_envs": 3, "backend": "inline", **own, **settings}))
+    return bare_trainer(corral.Config(env=env, **{"num_envs": 3, "backend": "inline", **own, **settings}))

@@ -7,13 +7,13 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from insides import bare_trainer
 from mask_envs import MIXED, Menu
 from needs import missing
 from toys import Sampled
 
 import corral
 from corral import fused
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
 
@@ -67,7 +67,7 @@ def updates_on_both_engines(observation_space, action_space, seed, **settings):
     )
     results, fragment, generator = [], None, np.random.default_rng(seed)
     for engine in ("fused", "torch"):
-        with Trainer(
+        with bare_trainer(
             dataclasses.replace(
                 config, engine=engine, device="cpu", threads=1 + seed % 4 if engine == "fused" else 1
             )

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from curricula import lines
+from insides import bare_trainer
 from needs import need_program
 
 import corral
-from corral.training.trainer import Trainer
 
 SETTINGS = {
     "ppo": {"ppo": {"fragment_steps": 16, "minibatch": 16, "epochs": (1, 2), "hidden": (8,)}},
@@ -29,7 +29,7 @@ def configured(algo, **changes):
 
 def movement(config):
     """How two updates move the parameters, with a change of hyperparameters between them."""
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         start = trainer.learner.state["parameters"].copy()
         trainer.learn(trainer.collect())
         rate = next(name for name in trainer.learner.state if name.endswith("learning_rate"))
@@ -58,7 +58,7 @@ def test_the_users_thread_count_is_left_alone():
 
 def test_a_missing_gpu_is_an_error_and_never_the_cpu():
     with pytest.raises(corral.PlacementError, match="cuda:99"):
-        Trainer(configured("ppo", device="cuda:99"))
+        bare_trainer(configured("ppo", device="cuda:99"))
 
 
 @pytest.mark.gpu
@@ -78,7 +78,7 @@ def test_auto_takes_a_gpu_for_steps_that_are_heavy_for_the_cores(algo, width, se
     config = corral.Config(
         env="Pendulum-v1", algo=algo, backend="inline", **{algo: own, "threads": 1} | settings
     )
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         assert (trainer.learner.engine.name, trainer.learner.engine.device) == expected
 
 
@@ -110,7 +110,7 @@ def test_the_cuda_graph_is_captured_once_and_equals_the_cpu(algo, compile):
 @pytest.mark.gpu
 @pytest.mark.parametrize("algo", SETTINGS)
 def test_an_update_never_waits_for_the_gpu(algo, monkeypatch):
-    with Trainer(configured(algo, device="cuda:0")) as trainer:
+    with bare_trainer(configured(algo, device="cuda:0")) as trainer:
         trainer.learn(trainer.collect())
         run = trainer.learner._optimiser.run
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from game_envs import Careless, Crowds, Cues, Flawed, Higher, Lives, Nim, Script
 from game_moves import SCRIPT, SMALL, assert_repeats, config_for, moves_of
+from insides import bare_trainer
 from needs import need_module
 
 import corral
 from corral.pool.replay import replay
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
 
@@ -48,7 +48,7 @@ def test_agents_die_and_join_in_the_middle_of_a_game():
 def test_padding_counts_in_no_metric_and_a_group_without_moves_learns_nothing():
     """`late` moves only in steps 3 and 4 of each five. The first policy is uniform, over three actions."""
     ppo = SMALL | {"fragment_steps": 1, "learning_rate": 1e-5}
-    with Trainer(config_for(Lives, ppo=ppo, agent_groups={"late": "late"})) as trainer:
+    with bare_trainer(config_for(Lives, ppo=ppo, agent_groups={"late": "late"})) as trainer:
         late = trainer.learner.learners[0]
         for step in range(7):
             before = {name: array.copy() for name, array in late.read_state().items()}
@@ -64,7 +64,7 @@ def test_padding_counts_in_no_metric_and_a_group_without_moves_learns_nothing():
 @pytest.mark.parametrize("fragment_steps", [1, 7])
 def test_padding_does_not_count_in_the_scale_of_rewards(fragment_steps):
     ppo = SMALL | {"fragment_steps": fragment_steps, "gamma": 0.5}
-    with Trainer(config_for(Script, ppo=ppo, limit_outliers=False)) as trainer:
+    with bare_trainer(config_for(Script, ppo=ppo, limit_outliers=False)) as trainer:
         for _ in range(7 // fragment_steps):
             trainer.learn(trainer.collect())
         state = trainer.learner.state
@@ -80,7 +80,7 @@ def test_padding_does_not_make_ordinary_rewards_look_huge():
             observations, rewards, *rest = super().step(actions)
             return observations, dict.fromkeys(rewards, 1e5), *rest
 
-    with Trainer(config_for(Rich, ppo=SMALL | {"fragment_steps": 2})) as trainer:
+    with bare_trainer(config_for(Rich, ppo=SMALL | {"fragment_steps": 2})) as trainer:
         trainer.learn(trainer.collect())
         assert not trainer.learner.learners[0].outliers.reward.any()
 
@@ -160,21 +160,21 @@ def test_one_group_may_see_pictures_and_all_may_remember(tmp_path):
 def test_memory_passes_over_the_turns_of_others_and_the_ends_of_fragments():
     ppo = {"hidden": (8,), "epochs": 1, "fragment_steps": 4, "sequence_steps": 2, "learning_rate": 0}
     config = config_for(Script, memory="lstm", memory_size=4, ppo=ppo | {"normalise_observations": False})
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         trainer.learner.change_members({0: {"parameters": trainer.learner.state["parameters"][0] * 20}})
         assert max(trainer.learn(trainer.collect())["approximate_kl"] for _ in range(6)) < 1e-9
 
 
 @pytest.mark.parametrize("mask_in", ["observation", "info"])
 def test_masks_are_used_without_asking(mask_in):
-    with Trainer(config_for(Nim, env_kwargs={"mask_in": mask_in}, ppo=SMALL, max_restarts=0)) as trainer:
+    with bare_trainer(config_for(Nim, env_kwargs={"mask_in": mask_in}, ppo=SMALL, max_restarts=0)) as trainer:
         assert trainer.learner.policy.masked
         assert all(trainer.learn(trainer.collect())["entropy"] > 0 for _ in range(4))
 
 
 def test_one_group_may_have_masks_in_its_infos_and_another_none():
     chosen = {"env_kwargs": {"flaw": "mask"}, "agent_groups": {"masked": "player_1"}, "max_restarts": 0}
-    with Trainer(config_for(Flawed, ppo=SMALL, **chosen)) as trainer:
+    with bare_trainer(config_for(Flawed, ppo=SMALL, **chosen)) as trainer:
         assert [spec.masked for spec in trainer.learner.policy.groups] == [True, False]
         assert trainer.learn(trainer.collect())["entropy/masked"] == 0
 
@@ -220,7 +220,7 @@ def test_choosing_by_a_mean_return_that_cannot_change_gets_a_warning(env, chosen
 def test_agents_with_bounded_actions_get_the_defaults_for_those():
     need_module("mpe2")
     config = config_for("mpe2.simple_reference_v3:parallel_env", env_kwargs={"continuous_actions": True})
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         assert (
             trainer.config.ppo.initial_deviation
             == trainer.config.ppo.bounded_action_defaults["initial_deviation"]
@@ -246,7 +246,7 @@ def test_agents_with_bounded_actions_get_the_defaults_for_those():
 )
 def test_what_cannot_work_is_refused(env, chosen, message):
     with pytest.raises(corral.ConfigError, match=message):
-        Trainer(config_for(env, **chosen))
+        bare_trainer(config_for(env, **chosen))
 
 
 @pytest.mark.parametrize("env", [Lives, Crowds])
@@ -277,7 +277,7 @@ def test_a_failing_game_is_played_again_from_its_incident(tmp_path):
     config = config_for("game_envs:Script", backend="process", num_envs=1, env_kwargs=kwargs, max_restarts=0)
     with (
         pytest.raises(corral.SimulatorError) as stop,
-        Trainer(replace(config, agent_groups={"last": "c"})) as trainer,
+        bare_trainer(replace(config, agent_groups={"last": "c"})) as trainer,
     ):
         trainer.collect()
     (tmp_path / "crashed").unlink()
@@ -286,7 +286,7 @@ def test_a_failing_game_is_played_again_from_its_incident(tmp_path):
 
 def test_a_new_learning_rate_restarts_every_groups_adapted_one():
     ppo = SMALL | {"learning_rate_schedule": "adaptive", "epochs": 2}
-    with Trainer(config_for(Cues, ppo=ppo, population=2)) as trainer:
+    with bare_trainer(config_for(Cues, ppo=ppo, population=2)) as trainer:
         learner = trainer.learner
         copy = {name: array[0] for name, array in learner.heritable_state().items()}
         learner.change_members({1: copy | {"setting.learning_rate": 0.25}})

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from game_envs import Base, Crowds, Lives, Script
 from game_moves import SCRIPT, SMALL, assert_repeats, config_for, moves_of
+from insides import bare_trainer
 from needs import need_module
 
 import corral
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("error::corral.CorralWarning", "ignore:This env has no time limit")
 
@@ -78,7 +78,7 @@ def test_a_terminated_agents_final_observation_is_kept_if_it_is_sound(last, show
         def observations(self):
             return super().observations() if self.steps < 2 else dict.fromkeys(self.agents, last)
 
-    with Trainer(config_for(lambda: Fading("terminated"), ppo=SMALL, max_restarts=0)) as trainer:
+    with bare_trainer(config_for(lambda: Fading("terminated"), ppo=SMALL, max_restarts=0)) as trainer:
         fragment = trainer.collect()
     assert fragment.valid.all() and fragment.terminated.sum() == 2 * 4
     assert (fragment.final_observations[0][fragment.terminated] == shown).all()
@@ -137,7 +137,7 @@ def test_a_parallel_game_may_have_a_member_named_last(last):
 
 def final_states(env):
     """What the critic is shown of the state at the games' ends, by the agents that are truncated there."""
-    with Trainer(config_for(env, ppo=SMALL, central_critic=True, max_restarts=0)) as trainer:
+    with bare_trainer(config_for(env, ppo=SMALL, central_critic=True, max_restarts=0)) as trainer:
         fragment = trainer.collect()
     return set(fragment.final_observations[1][fragment.ended].max(axis=1).ravel().tolist())
 

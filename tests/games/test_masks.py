@@ -7,13 +7,13 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from insides import bare_trainer
 from mask_envs import MIXED, Forgiving, Greedy, Menu, Menus, unlikeliness
 
 import corral
 from corral.config.simulators import SimulatorConfig
 from corral.doctor.exercise import exercise
 from corral.runs.folder import RunFolder
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit", "ignore:.*Casting input x")
 
@@ -63,7 +63,7 @@ def config_for(env, **chosen):
 
 
 def last_metrics(env, fragments=4, **chosen):
-    with Trainer(config_for(env, **chosen)) as trainer:
+    with bare_trainer(config_for(env, **chosen)) as trainer:
         metrics = [trainer.learn(trainer.collect()) for _ in range(fragments)][-1]
     assert all(np.isfinite(values).all() for values in metrics.values())
     return metrics
@@ -106,7 +106,7 @@ def test_without_masks_a_batch_allows_everything():
 
 def test_warm_up_is_uniform_over_the_legal_actions():
     own = {"fragment_steps": 40, "warm_up_steps": 10**6}
-    with Trainer(config_for(Menus, num_envs=500, algo=Greedy, algo_settings=own)) as trainer:
+    with bare_trainer(config_for(Menus, num_envs=500, algo=Greedy, algo_settings=own)) as trainer:
         fragment = trainer.collect()
     masks, taken = (
         fragment.observations[0][:, :, :-1][fragment.valid],

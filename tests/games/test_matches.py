@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from game_envs import Cues, Flawed, Nim, perfect_nim
+from insides import trainer_in
 from needs import need_module
 
 import corral
@@ -129,7 +130,7 @@ def test_pettingzoos_tic_tac_toe_is_won_by_who_completes_a_line(tmp_path):
     with corral.Training(
         corral.Config(env="pettingzoo.classic.tictactoe_v3:env", **sizes, **USUAL)
     ) as training:
-        training._trainer.learner.change_members({0: {"parameters": 0}})
+        trainer_in(training).learner.change_members({0: {"parameters": 0}})
         training.set(learning_rate=0)
         list(training)
     match = corral.play(tmp_path, lambda agent, observation, mask: mask.argmax(), 2, deterministic=True)

@@ -5,11 +5,11 @@ import pytest
 from game_envs import Hands, Higher, Nim, Script
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from insides import bare_trainer, trainer_in
 
 import corral
 from corral.learning.games import ratings
 from corral.runs.folder import RunFolder
-from corral.training.trainer import Trainer
 
 FROZEN = {"hidden": (4,), "epochs": 1, "fragment_steps": 32, "learning_rate": 0}
 
@@ -29,7 +29,7 @@ def set_habits(trainer, *chances):
 
 def test_a_member_learns_from_all_its_own_moves_and_from_nobody_elses():
     """Each member always says its own number, and the first past self says any."""
-    with Trainer(config_for(Higher, population=2, ppo=FROZEN)) as trainer:
+    with bare_trainer(config_for(Higher, population=2, ppo=FROZEN)) as trainer:
         set_habits(trainer, (1, 0, 0), (0, 1, 0))
         (learner,) = trainer.learner.learners
         given, update = [], learner.update
@@ -49,7 +49,7 @@ def test_a_member_learns_from_all_its_own_moves_and_from_nobody_elses():
 
 def test_ratings_recover_a_known_order_and_harder_opponents_are_met_more_often():
     habits = [(0.2, 0.3, 0.5), (0.7, 0.2, 0.1), (0.05, 0.15, 0.8), (0.4, 0.35, 0.25)]
-    with Trainer(config_for(Higher, population=4, ppo=FROZEN)) as trainer:
+    with bare_trainer(config_for(Higher, population=4, ppo=FROZEN)) as trainer:
         set_habits(trainer, *habits)
         for _ in range(4):
             games = trainer.collect()
@@ -93,7 +93,7 @@ def test_pbt_selects_by_rating_and_a_copy_takes_it_along(tmp_path):
         "out": tmp_path,
     }
     with corral.Training(config_for(Higher, **settings)) as training:
-        trainer = training._trainer
+        trainer = trainer_in(training)
         set_habits(trainer, (0, 1, 0), (1, 0, 0), (0, 0, 1), (0, 1, 0))
         before, after = (run.scores for run in training)
         assert training.config.search["entropy_weight"]["low"] >= 0.05
@@ -107,7 +107,7 @@ def test_a_crash_is_neither_a_win_nor_a_loss(tmp_path):
     kwargs = {"sticks": 5, "crashes_once": str(tmp_path / "crashed")}
     ppo = FROZEN | {"fragment_steps": 2}
     config = config_for("game_envs:Nim", backend="process", workers=1, env_kwargs=kwargs, ppo=ppo)
-    with pytest.warns(corral.CorralWarning, match="replaced"), Trainer(config) as trainer:
+    with pytest.warns(corral.CorralWarning, match="replaced"), bare_trainer(config) as trainer:
         games = trainer.collect()
         assert games.ended[..., 1].all() and games.extras["lineup"][..., 0].any()
         assert np.isnan(trainer.learn(games)["rating"])

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from insides import bare_trainer
 from mask_envs import CUE, MIXED, Greedy, Menu, Workbench, are_legal, choices_of, draw_masks, sizes_of
 from needs import need_module
 from toys import Sampled
 
 import corral
 from corral.cli import main
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit", "ignore:.*Casting input x")
 
@@ -107,7 +107,7 @@ def test_mixed_actions_are_learned(algo, tmp_path):
 def test_the_parts_of_a_mixed_action_are_independent_and_scored_together():
     space = spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.Discrete(2)])
     config = corral.Config(env=lambda: Sampled(CUE, space), backend="inline", ppo={"fragment_steps": 128})
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         fragment = trainer.collect()
         choices, values = fragment.extras["sample"].reshape(-1, 2).T
         recorded = fragment.extras["log_probability"].ravel()

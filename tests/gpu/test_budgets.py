@@ -5,12 +5,12 @@ import warnings
 
 import pytest
 import torch
+from insides import bare_trainer
 from senses import FindTheSquare
 from tensor_toys import Choosing
 from walkers import Walkers
 
 import corral
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
 ROWS = 4096
@@ -39,7 +39,7 @@ def counting():
 
 
 def cost_of_a_fragment(**chosen):
-    with Trainer(corral.Config(**{"backend": "inline", "random_ages": False, **chosen})) as trainer:
+    with bare_trainer(corral.Config(**{"backend": "inline", "random_ages": False, **chosen})) as trainer:
         for _ in range(4):  # Until all graphs are captured.
             trainer.learn(trainer.collect())
         with counting() as counts:

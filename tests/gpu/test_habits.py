@@ -4,13 +4,13 @@ import warnings
 
 import pytest
 import torch
+from insides import bare_trainer
 from own_algorithm import PenalisedGradient
 from senses import FindTheSquare
 from tensor_toys import Aiming
 
 import corral
 from corral.policy.torch.graphs import Graphed
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
 SMALL = {"hidden": (8,), "fragment_steps": 4, "epochs": 2, "minibatches": 2}
@@ -18,7 +18,7 @@ ON_THE_GPU = {"env": Aiming, "env_kwargs": {"device": "cuda:0"}, "num_envs": 4, 
 
 
 def trained(**chosen):
-    with Trainer(corral.Config(**chosen)) as trainer:
+    with bare_trainer(corral.Config(**chosen)) as trainer:
         for _ in range(2):
             trainer.learn(trainer.collect())
     assert trainer.learner.read_state()["optimiser_steps"].min() > 3

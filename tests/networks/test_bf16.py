@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from insides import bare_trainer
 from senses import FindTheSquare, metrics, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -12,7 +13,6 @@ import corral
 from corral.learning import arithmetic
 from corral.policy.parameters import Mlp
 from corral.policy.torch.networks import run
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:precision is bf16")
 
@@ -42,7 +42,7 @@ class Convolutions(TorchDispatchMode):
 )
 def test_every_convolution_of_learning_is_in_bf16_with_the_channels_last(algo, encoder, population):
     settings = {"algo": algo, algo: SETTINGS[algo], "encoder": encoder, "population": population}
-    with Trainer(
+    with bare_trainer(
         corral.Config(env=FindTheSquare, backend="inline", device="cpu", **TINY, **settings)
     ) as trainer:
         fragment = trainer.collect()

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from insides import bare_trainer
 from needs import need_module
 from senses import FindTheSquare, metrics, picture, score, train
 
 import corral
 from corral.config.files import read_settings
-from corral.training.trainer import Trainer
 
 QUICK = {"fragment_steps": 16, "minibatch": 64, "epochs": 2, "learning_rate": 1e-3}
 SMALL = {"channels": (8, 8), "steps": 2048}
@@ -68,11 +68,11 @@ def test_a_sac_population_learns_from_pixels(tmp_path):
 
 def test_frames_stay_bytes_in_fragments_batches_and_replay():
     settings = {"env": FindTheSquare, "env_kwargs": {"reach": 1, "side": 192}, "backend": "inline"}
-    with Trainer(corral.Config(**settings, num_envs=2, ppo={"fragment_steps": 4})) as trainer:
+    with bare_trainer(corral.Config(**settings, num_envs=2, ppo={"fragment_steps": 4})) as trainer:
         fragment = trainer.collect()
         batch = trainer.learner.prepare(fragment)
         assert fragment.observations[0].dtype == batch.tables["raw.0"].dtype == np.uint8
-    with Trainer(corral.Config(**settings, algo="sac", steps=100)) as trainer:
+    with bare_trainer(corral.Config(**settings, algo="sac", steps=100)) as trainer:
         trainer.learn(trainer.collect())
         frames = trainer.learner.replay.tables["raw.0"]
         assert (frames.dtype, frames.shape[1:], int(frames.max())) == (torch.uint8, (64, 64, 3), 255)
@@ -81,7 +81,7 @@ def test_frames_stay_bytes_in_fragments_batches_and_replay():
 def test_replay_keeps_depth_in_millimetres_exactly():
     kwargs = {"reach": 1, "layout": "millimetres"}
     config = corral.Config(env=FindTheSquare, env_kwargs=kwargs, algo="sac", steps=100, backend="inline")
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         trainer.learn(trainer.collect())
         sampled = trainer.learner.sample(range(1))["raw.0"].numpy()
 

@@ -4,12 +4,12 @@ import signal
 import numpy as np
 import pytest
 import torch
+from insides import bare_trainer
 from senses import Recall, metrics, score, train
 
 import corral
 from corral.policy.torch.acting import ActingNetwork
 from corral.policy.torch.memory import Cell
-from corral.training.trainer import Trainer
 
 PPO = {"fragment_steps": 16, "sequence_steps": 8, "minibatch": 128, "epochs": 4, "learning_rate": 3e-3}
 SETTINGS = {"ppo": PPO, "appo": PPO, "a3c": {"learning_rate": 3e-3, "fragment_steps": 10}}
@@ -17,7 +17,7 @@ SETTINGS = {"ppo": PPO, "appo": PPO, "a3c": {"learning_rate": 3e-3, "fragment_st
 
 def trainer_for(memory, **settings):
     usual = {"backend": "inline", "num_envs": 2, "memory_size": 8, "ppo": PPO, "threads": 1, "device": "cpu"}
-    return Trainer(corral.Config(env=Recall, memory=memory, **usual | settings))
+    return bare_trainer(corral.Config(env=Recall, memory=memory, **usual | settings))
 
 
 @pytest.mark.parametrize(("kind", "reference"), [("gru", torch.nn.GRU), ("lstm", torch.nn.LSTM)])
@@ -140,7 +140,7 @@ def test_a_loaded_policy_remembers_until_it_is_reset(tmp_path):
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "FrozenLake-v1", "Blackjack-v1"])
 def test_the_pure_acting_network_agrees_with_plain_policies(env):
-    with Trainer(
+    with bare_trainer(
         corral.Config(env=env, backend="inline", population=2, ppo=PPO, max_episode_steps=50)
     ) as trainer:
         trainer.learn(trainer.collect())

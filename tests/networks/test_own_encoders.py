@@ -4,11 +4,11 @@ import numpy as np
 import own_encoders
 import pytest
 import torch
+from insides import bare_trainer
 from senses import FindTheSquare, Recall, score, train
 
 import corral
 from corral.config.files import read_settings
-from corral.training.trainer import Trainer
 
 QUICK = {"fragment_steps": 16, "minibatch": 64, "epochs": 4, "learning_rate": 3e-3}
 MIRRORED = {"env": FindTheSquare, "env_kwargs": {"mirror": True}, "encoder": own_encoders.Quadrants}
@@ -23,7 +23,7 @@ def test_a_population_learns_with_the_users_encoder_which_is_stored_by_name(tmp_
 
 def test_members_have_their_own_parameters_and_buffers_and_only_parameters_are_trained():
     before = torch.random.get_rng_state()
-    with Trainer(corral.Config(**MIRRORED, population=2, backend="inline", ppo=QUICK)) as trainer:
+    with bare_trainer(corral.Config(**MIRRORED, population=2, backend="inline", ppo=QUICK)) as trainer:
         start = trainer.learner.weights(0)["trunk"]
         trainer.learn(trainer.collect())
         end = trainer.learner.weights(1)["trunk"]
@@ -58,7 +58,7 @@ def test_other_algorithms_train_the_encoder_too(algo, own):
     config = corral.Config(
         env="Pendulum-v1", algo=algo, encoder=own_encoders.linear, backend="inline", **{algo: own}
     )
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         start = trainer.learner.weights(0)["trunk"]
         for _ in range(2):
             trainer.learn(trainer.collect())

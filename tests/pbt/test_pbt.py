@@ -5,12 +5,12 @@ import tomllib
 
 import numpy as np
 import pytest
+from insides import bare_trainer
 from pbt_envs import PPO, check_batched_rounds, events, stopped
 
 import corral
 from corral.pbt.selector import Selector
 from corral.runs.folder import RunFolder
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
 
@@ -39,7 +39,7 @@ def test_a_copy_moves_weights_optimiser_and_normalisers_but_not_scores_or_counte
         **PPO | {"env": "toys:HitTheMark", "ppo": own}, population=2, pbt=True, pbt_steps=1280, search=search
     )
     told = []
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         advance(trainer, 1280)
         before = {name: array.copy() for name, array in trainer.learner.read_state().items()}
         Selector(
@@ -61,7 +61,7 @@ def test_a_copy_moves_weights_optimiser_and_normalisers_but_not_scores_or_counte
 def test_the_update_after_a_copy_uses_the_new_settings(engine):
     new = {"learning_rate": 6e-4, "clip": 0.05, "gae_lambda": 0.5, "epochs": 3}
     settings = {**PPO, "population": 2, "engine": engine, "device": "cpu", "backend": "inline"}
-    with Trainer(corral.Config(**settings)) as trainer:
+    with bare_trainer(corral.Config(**settings)) as trainer:
         advance(trainer, 128)
         donor = {name: array[1].copy() for name, array in trainer.learner.heritable_state().items()}
         trainer.population.replace_members({0: donor | {f"setting.{name}": one for name, one in new.items()}})
@@ -70,7 +70,7 @@ def test_the_update_after_a_copy_uses_the_new_settings(engine):
         trainer.learner.update(fragment, 2)
         results = [trainer.learner.read_state()["parameters"][0].copy()]
         for own in (new, {}):
-            with Trainer(corral.Config(**settings | {"ppo": PPO["ppo"] | own})) as built:
+            with bare_trainer(corral.Config(**settings | {"ppo": PPO["ppo"] | own})) as built:
                 built.learner.write_state({k: v for k, v in state.items() if not k.startswith("setting.")})
                 built.learner.update(fragment, 2)
                 results.append(built.learner.read_state()["parameters"][0])
@@ -80,7 +80,7 @@ def test_the_update_after_a_copy_uses_the_new_settings(engine):
 
 def test_an_episode_that_was_running_at_a_copy_is_not_scored():
     config = corral.Config(**PPO | {"env": "toys:Counter"}, env_kwargs={"length": 20}, population=2)
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         advance(trainer, 64)
         trainer.population.replace_members({0: {}})
         advance(trainer, 128)
@@ -174,7 +174,7 @@ def test_a_copied_sac_member_keeps_its_replay_unless_its_rewards_change():
         pbt_steps=128,
         **SHAPED,
     )
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         advance(trainer, 128)
         with trainer.rollouts.following_settings():
             trainer.population.replace_members(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from curricula import assert_same_run, train_until
+from insides import bare_trainer
 from pbt_envs import PPO, events
 
 import corral
@@ -11,7 +12,6 @@ from corral.config.files import read_settings
 from corral.runs.folder import RunFolder
 from corral.runs.migrations import migrated
 from corral.runs.snapshots import read_details
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
 
@@ -109,7 +109,7 @@ ADAPTIVE = {"env": "CartPole-v1", "num_envs": 1, "ppo": {"learning_rate_schedule
     [(ADAPTIVE, False), (MANY_ROWS, False), (MANY_ROWS | {"search": RATES}, True)],
 )
 def test_a_learning_rate_is_either_searched_or_adapted(settings, is_searched):
-    with Trainer(corral.Config(population=2, pbt=True, backend="inline", **settings)) as trainer:
+    with bare_trainer(corral.Config(population=2, pbt=True, backend="inline", **settings)) as trainer:
         config = trainer.config
 
     assert ("learning_rate" in config.search) == is_searched

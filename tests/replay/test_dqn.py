@@ -10,6 +10,7 @@ import torch
 from curricula import assert_same_run, learned, lines, train_until
 from goal_envs import BitFlipping
 from gymnasium import spaces
+from insides import bare_trainer
 from mask_envs import Menu
 from pbt_envs import events
 from toys import Counter, MatchTheCue, Sampled
@@ -18,7 +19,6 @@ import corral
 from corral.algorithms.dqn.settings import DQNConfig
 from corral.cli import main
 from corral.policy.acting import PopulationPolicy
-from corral.training.trainer import Trainer
 
 SMALL = {"fragment_steps": 8, "batch": 16, "hidden": (16,), "warm_up_steps": 16}
 RAINBOW = {"duelling": True, "prioritised": True, "atoms": 11, "lowest_return": -5, "highest_return": 5}
@@ -87,7 +87,7 @@ def test_values_reach_the_discounted_sum_across_time_limits(own, tmp_path):
 @pytest.mark.parametrize("own", [{}, {"duelling": True, "normalise_layers": False}, RAINBOW])
 def test_exploration_is_epsilon_greedy_among_legal_actions_with_and_without_torch(own):
     own = {**own, "final_epsilon": (0.0, 0.2), "exploration_fraction": 0.5, "warm_up_steps": 0}
-    with Trainer(config(Menu, own, action_mask=True, population=2)) as trainer:
+    with bare_trainer(config(Menu, own, action_mask=True, population=2)) as trainer:
         learner = trainer.learner
     generator = np.random.default_rng(0)
     members = np.repeat([0, 1], 50)
@@ -116,7 +116,7 @@ def test_it_acts_alike_on_both_engines_without_a_mask():
     actions = []
     for engine in ("fused", "torch"):
         own = {"warm_up_steps": 0, "exploration_fraction": 0.01, "final_epsilon": 0.3, "learning_rate": 0}
-        with Trainer(config(MatchTheCue, own, engine=engine)) as trainer:
+        with bare_trainer(config(MatchTheCue, own, engine=engine)) as trainer:
             trainer.learn(trainer.collect())
             actions.append(trainer.collect().actions[0].tolist())
     assert actions[0] == actions[1]
@@ -193,7 +193,7 @@ def test_an_export_acts_as_the_policy_does(name, tmp_path):
 
 def test_pictures_train_its_encoder():
     chosen = {"channels": (4,), "population": 2}
-    with Trainer(config("senses:FindTheSquare", {"warm_up_steps": 0}, **chosen)) as trainer:
+    with bare_trainer(config("senses:FindTheSquare", {"warm_up_steps": 0}, **chosen)) as trainer:
         before = trainer.learner.part("trunk").copy()
         assert np.isfinite(trainer.learn(trainer.collect())["loss"]).all()
         assert (trainer.learner.part("trunk") != before).any(axis=1).all()
@@ -204,7 +204,7 @@ def test_pictures_train_its_encoder():
 )
 def test_other_actions_are_refused(actions):
     with pytest.raises(corral.ConfigError, match="DQN needs Discrete actions"):
-        Trainer(config(lambda: Sampled(Counter.observation_space, actions)))
+        bare_trainer(config(lambda: Sampled(Counter.observation_space, actions)))
 
 
 def test_idle_and_impossible_settings_are_named(tmp_path):
@@ -217,7 +217,7 @@ def test_idle_and_impossible_settings_are_named(tmp_path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_it_trains_in_a_batched_simulators_worker_with_masks_and_priorities(device):
     chosen = {"env_kwargs": {"device": device}, "device": device, "action_mask": True, "max_restarts": 0}
-    with Trainer(config("mask_envs:Menus", RAINBOW, loop="worker", population=2, **chosen)) as trainer:
+    with bare_trainer(config("mask_envs:Menus", RAINBOW, loop="worker", population=2, **chosen)) as trainer:
         metrics = [trainer.learn(trainer.collect()) for _ in range(4)]
     assert np.isfinite(metrics[-1]["loss"]).all()
     assert all(len(np.unique(own)) > 10 for own in trainer.learner.state["env.priorities"][..., :99])

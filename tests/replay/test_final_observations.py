@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from insides import bare_trainer
 from toys import Counter
 
 import corral
 from corral.data.tensors import to_numpy
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 
@@ -74,7 +74,7 @@ class Brightening(Counter):
 
 def pairs_seen(**settings):
     seen.clear()
-    with Trainer(corral.Config(num_envs=2, backend="inline", **settings)) as trainer:
+    with bare_trainer(corral.Config(num_envs=2, backend="inline", **settings)) as trainer:
         for _ in range(2):
             trainer.learn(trainer.collect())
     return {pair for pair in seen if pair[0] == round(pair[0])}
@@ -101,7 +101,7 @@ def test_a_final_picture_is_kept_in_a_ring_that_is_no_larger():
     config = corral.Config(
         env=Brightening, algo="sac", sac=sac, channels=(1,), max_episode_steps=9, backend="inline"
     )
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         for _ in range(5):
             trainer.learn(trainer.collect())
         batch = {name: to_numpy(table)[0, 0] for name, table in trainer.learner.sample(range(1)).items()}

@@ -10,6 +10,7 @@ from goal_envs import Line, LineToTheGoal
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from insides import bare_trainer, trainer_in
 from needs import need_module
 from toys import Counter
 
@@ -17,7 +18,6 @@ import corral
 from corral.data.tensors import to_numpy
 from corral.host.goals import goal_functions as goals
 from corral.policy.normaliser import VALUE_LIMIT, reward_scale
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("error::corral.CorralWarning", "ignore:.*inside its warm-up")
 
@@ -47,7 +47,7 @@ def samples(trainer, member=0):
 
 
 def distinct_after_a_fragment(settings, member=0):
-    with Trainer(settings) as trainer:
+    with bare_trainer(settings) as trainer:
         trainer.learn(trainer.collect())
         return set(map(tuple, samples(trainer, member).tolist()))
 
@@ -76,7 +76,7 @@ def test_without_compute_terminated_only_real_terminations_count_and_the_run_say
 
 def test_the_share_keeps_its_real_goal_and_later_steps_are_equally_likely():
     own = {"fragment_steps": 4, "batch": 40_000}
-    with Trainer(config(own=own, env_kwargs={"length": 4}, hindsight_share=0.8)) as trainer:
+    with bare_trainer(config(own=own, env_kwargs={"length": 4}, hindsight_share=0.8)) as trainer:
         trainer.learn(trainer.collect())
         rows = samples(trainer)
     first_steps = rows[rows[:, 0] == 0]
@@ -92,7 +92,7 @@ def test_a_goal_comes_from_later_in_the_same_episode_however_replay_wraps(
     length, fragment, capacity, envs, steps
 ):
     own = {"fragment_steps": fragment, "replay_steps": capacity, "return_steps": steps, "batch": 100}
-    with Trainer(config(own=own, env_kwargs={"length": length}, num_envs=envs, population=2)) as trainer:
+    with bare_trainer(config(own=own, env_kwargs={"length": length}, num_envs=envs, population=2)) as trainer:
         for number in range(10):
             trainer.rollouts._must_restart = number == 6
             trainer.learn(trainer.collect())
@@ -106,7 +106,7 @@ def test_a_goal_comes_from_later_in_the_same_episode_however_replay_wraps(
 def test_no_goal_crosses_a_crash(crash, where, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     env_kwargs = {"length": 50, "crash": crash, "marker": str(tmp_path / "crashed")}
-    with Trainer(
+    with bare_trainer(
         config(own={"fragment_steps": 4}, env_kwargs=env_kwargs, backend="process", **where)
     ) as trainer:
         with pytest.warns(corral.CorralWarning, match="SIGABRT"):
@@ -129,7 +129,7 @@ def test_each_member_is_judged_by_its_own_env_as_it_is_now(tmp_path):
     )
     with corral.Training(wages) as training:
         next(iter(training))
-        trainer = training._trainer
+        trainer = trainer_in(training)
         assert [samples(trainer, member)[:, 2].min() for member in (0, 1)] == [-2, -20]
         training.call("set_wage", 5, member=0)
         assert [samples(trainer, member)[:, 2].min() for member in (0, 1)] == [-10, -20]
@@ -158,7 +158,7 @@ def test_a_reward_function_may_take_batches_or_single_goals(function, count):
 
 def test_panda_terminates_where_its_step_would():
     need_module("panda_gym")
-    with Trainer(config("PandaReach-v3", {"fragment_steps": 60})) as trainer:
+    with bare_trainer(config("PandaReach-v3", {"fragment_steps": 60})) as trainer:
         trainer.learn(trainer.collect())
         reward, continuing, valid = trainer.learner.sample(range(1))["outcomes"].reshape(-1, 3).T
     assert set(zip(reward[valid == 1], continuing[valid == 1], strict=True)) == {(0, 0), (-1, 1)}
@@ -188,7 +188,7 @@ class EndsAtTheGoal(PaysOnlyAtTheGoal, LineToTheGoal):
 @pytest.mark.parametrize(("env", "returns"), [(PaysOnlyAtTheGoal, [2, 4]), (EndsAtTheGoal, [1, 1])])
 def test_normalised_rewards_leave_room_for_a_success_that_no_real_step_has_had(env, returns):
     own = {"fragment_steps": 4, "normalise_rewards": True, "gamma": (0.5, 0.75)}
-    with Trainer(config(env, own, population=2, num_envs=2)) as trainer:
+    with bare_trainer(config(env, own, population=2, num_envs=2)) as trainer:
         trainer.learn(trainer.collect())
     np.testing.assert_allclose(reward_scale(trainer.learner.state) * returns, VALUE_LIMIT)
 
@@ -201,7 +201,7 @@ class PaysAFortuneAtTheGoal(EndsAtTheGoal):
 @pytest.mark.parametrize(("limits", "largest"), [(True, 100), (False, 1e6)])
 def test_an_absurd_relabelled_reward_is_limited_as_a_real_one_is(limits, largest):
     own = {"fragment_steps": 4, "normalise_rewards": True}
-    with Trainer(config(PaysAFortuneAtTheGoal, own, limit_outliers=limits)) as trainer:
+    with bare_trainer(config(PaysAFortuneAtTheGoal, own, limit_outliers=limits)) as trainer:
         trainer.learn(trainer.collect())
         assert samples(trainer)[:, 2].max() == largest
     np.testing.assert_allclose(reward_scale(trainer.learner.state) * largest, VALUE_LIMIT)
@@ -226,7 +226,7 @@ class NoReward(gymnasium.Env):
 )
 def test_what_is_missing_is_named(env, chosen, words):
     with pytest.raises(corral.ConfigError, match=words):
-        Trainer(config(env, **chosen))
+        bare_trainer(config(env, **chosen))
 
 
 def test_an_algorithm_without_replay_is_refused():
@@ -241,7 +241,7 @@ def test_an_encoder_gets_the_other_goals_too():
         def forward(self, observation):
             return torch.cat(list(observation.values()), dim=-1)
 
-    with Trainer(config(own={"fragment_steps": 3}, encoder=lambda space: Both())) as trainer:
+    with bare_trainer(config(own={"fragment_steps": 3}, encoder=lambda space: Both())) as trainer:
         trainer.learn(trainer.collect())
         batch = trainer.learner.sample(range(1))
     is_valid = batch["outcomes"][..., 2] == 1
@@ -263,7 +263,7 @@ def test_a_million_transitions_of_pandas_size_take_under_400_mb():
     widths = {"achieved_goal": 3, "desired_goal": 3, "observation": 18}
     space = spaces.Dict({key: spaces.Box(-1, 1, (width,)) for key, width in widths.items()})
     env = changed(observation_space=space, action_space=spaces.Box(-1, 1, (3,)))
-    with Trainer(config(env, {"normalise_observations": True})) as trainer:
+    with bare_trainer(config(env, {"normalise_observations": True})) as trainer:
         tables = trainer.learner.replay.tables.values()
     assert all(len(table) > 10**6 for table in tables)
     assert sum(table.nbytes for table in tables) < 140e6

@@ -4,9 +4,9 @@ import tracemalloc
 
 import psutil
 import pytest
+from insides import bare_trainer
 
 import corral
-from corral.training.trainer import Trainer
 
 MB = 10**6
 # A slot of CartPole's takes 32 bytes: 4 features, the action and 3 outcomes.
@@ -27,7 +27,7 @@ def start(monkeypatch):
     def start(available_mb, **settings):
         memory = psutil.virtual_memory()._replace(available=available_mb * MB)
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-        with Trainer(corral.Config(**{"steps": 10**9, "backend": "inline", "num_envs": 2, **settings})):
+        with bare_trainer(corral.Config(**{"steps": 10**9, "backend": "inline", "num_envs": 2, **settings})):
             pass
 
     return start

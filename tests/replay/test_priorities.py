@@ -6,13 +6,13 @@ import torch
 from curricula import tiny
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from insides import bare_trainer
 from own_algorithm import PenalisedGradient
 from torch import nn
 from toys import Counter
 
 import corral
 from corral.data.tensors import to_numpy
-from corral.training.trainer import Trainer
 
 
 class ByObservation(corral.Algorithm):
@@ -35,7 +35,7 @@ class ByObservation(corral.Algorithm):
 
 def trainer_for(own, length=4, **chosen):
     chosen = {"env_kwargs": {"length": length, "ending": "truncated"}, "device": "cpu", **chosen}
-    return Trainer(
+    return bare_trainer(
         corral.Config(env=Counter, algo=ByObservation, algo_settings=own, backend="inline", **chosen)
     )
 
@@ -99,7 +99,7 @@ def test_weights_are_1_without_priorities():
         def prioritise(self, priorities):
             pass
 
-    with Trainer(corral.Config(env=Counter, algo=Uniform, backend="inline", device="cpu")) as trainer:
+    with bare_trainer(corral.Config(env=Counter, algo=Uniform, backend="inline", device="cpu")) as trainer:
         assert trainer.learn(trainer.collect())["weight"].tolist() == [1]
         assert not any("priorit" in name for name in trainer.learner.state)
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from insides import bare_trainer
 from toys import Counter, failing_counter
 
 import corral
 from corral.data.tensors import to_numpy
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 
@@ -24,7 +24,7 @@ class Raises(Counter):
 def sac(env, env_kwargs, own, **chosen):
     own = {"hidden": (), "batch": 500, "warm_up_steps": 10**6, **own}
     chosen = {"backend": "inline", **chosen}
-    return Trainer(corral.Config(env=env, env_kwargs=env_kwargs, algo="sac", sac=own, **chosen))
+    return bare_trainer(corral.Config(env=env, env_kwargs=env_kwargs, algo="sac", sac=own, **chosen))
 
 
 def sampled(trainer, member=0):

@@ -12,6 +12,7 @@ import warnings
 
 import numpy as np
 import pytest
+from insides import bare_trainer
 from needs import need_module
 from pbt_envs import stopped
 from toys import Counter
@@ -95,14 +96,13 @@ class Forgetful(Counter):
 )
 def test_episodes_that_cannot_be_played_again_are_started_anew_with_one_warning(own, tmp_path):
     from corral.training.saving import Saver
-    from corral.training.trainer import Trainer
 
     config = corral.Config(
         env=Forgetful, max_episode_steps=99, backend="inline", log_steps=1, out=tmp_path, **own
     )
     stopped(config, own["steps"] // 2)
     store = RunFolder.open(tmp_path).snapshots
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         with pytest.warns(corral.CorralWarning, match="new episodes") as caught:
             Saver(store, trainer, store.open("last"))
         assert len(caught) == 1

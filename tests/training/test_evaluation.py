@@ -5,11 +5,11 @@ import sys
 
 import numpy as np
 import pytest
+from insides import bare_trainer
 from toys import Counter, HitTheMark, failing_counter
 
 import corral
 from corral.policy.acting import PopulationPolicy
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 
@@ -46,7 +46,7 @@ def test_an_episode_cut_by_a_crash_is_played_again(counting_run, tmp_path):
 def test_a_snapshot_alone_gives_the_trainers_actions_in_a_new_process(tmp_path):
     config = corral.Config(env=HitTheMark, steps=6000, backend="inline", out=tmp_path)
     observations = np.linspace(999, 1001, 5)[:, None]
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         while trainer.step < config.steps:
             trainer.learn(trainer.collect())
         acting = PopulationPolicy(trainer.learner.policy, trainer.learner.engine.acting, np.zeros(5, int))

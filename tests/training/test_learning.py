@@ -4,12 +4,12 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from insides import bare_trainer
 from needs import need_module
 from toys import Counter, HitTheMark, MatchTheCue, Sampled
 
 import corral
 from corral.learning.engines import quickest_loader
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
 both_engines = pytest.mark.parametrize("engine", ["fused", "torch"])
@@ -151,7 +151,7 @@ def test_the_critic_reaches_the_known_value_across_time_limits(engine, algo, end
         "engine": engine,
         algo: own[algo],
     }
-    with Trainer(
+    with bare_trainer(
         corral.Config(algo=algo, steps=64 * 40, backend="inline", threads=1, device="cpu", **settings)
     ) as trainer:
         metrics = [trainer.learn(trainer.collect()) for _ in range(40 if algo == "ppo" else 20)]

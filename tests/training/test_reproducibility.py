@@ -6,10 +6,10 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
+from insides import bare_trainer
 from toys import Counter
 
 import corral
-from corral.training.trainer import Trainer
 
 SMALL = {
     "ppo": {"steps": 600, "num_envs": 5, "ppo": {"fragment_steps": 40, "epochs": 2}},
@@ -109,7 +109,7 @@ def test_warm_up_fills_replay_the_same_way_in_process_and_on_workers():
     config = corral.Config(env="Pendulum-v1", algo="sac", num_envs=4, steps=4000, sac={"hidden": (4,)})
     tables = []
     for changes in ({"backend": "inline"}, {"workers": 2}):
-        with Trainer(dataclasses.replace(config, **changes)) as trainer:
+        with bare_trainer(dataclasses.replace(config, **changes)) as trainer:
             while trainer.step < 4000:
                 assert trainer.learn(trainer.collect()) == {}
             tables.append(trainer.learner.replay.tables)

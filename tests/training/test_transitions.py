@@ -11,10 +11,10 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from insides import bare_trainer
 from toys import Counter, MatchTheCue, failing_counter
 
 import corral
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 WHERE = {"actors": {}, "hosts": {"python": sys.executable}}
@@ -36,7 +36,7 @@ def toys_for_another_python(monkeypatch):
 
 @where_the_policy_runs
 def test_an_episodes_successor_is_its_final_observation_and_the_policy_sees_the_reset(where):
-    with Trainer(
+    with bare_trainer(
         corral.Config(env=Counter, num_envs=1, ppo={"fragment_steps": 7}, **WHERE[where])
     ) as trainer:
         fragment = trainer.collect()
@@ -61,7 +61,7 @@ def test_replay_holds_only_true_transitions_however_it_wraps(length, fragment_st
     config = corral.Config(
         env=Counter, env_kwargs=env_kwargs, algo="sac", backend="inline", num_envs=envs, population=2, sac=own
     )
-    with Trainer(config) as trainer:
+    with bare_trainer(config) as trainer:
         for _ in range(12):
             trainer.learn(trainer.collect())
             batch = trainer.learner.sample(range(1))
@@ -88,7 +88,7 @@ def test_no_transition_spans_a_crash_and_the_cut_episode_counts_as_a_failure(
         "ppo": {"fragment_steps": 10},
         **WHERE[where],
     }
-    with Trainer(corral.Config(env=failing_counter, env_kwargs=failure, **settings)) as trainer:
+    with bare_trainer(corral.Config(env=failing_counter, env_kwargs=failure, **settings)) as trainer:
         pairs = []
         for _ in range(3):
             fragment = trainer.collect()
@@ -135,7 +135,7 @@ def test_a_bad_value_names_its_env_and_never_reaches_the_weights(position, value
             result[position] = value if self.spoils and self.observation[0] == 50 else result[position]
             return result
 
-    with Trainer(corral.Config(env=Spoiling, num_envs=4, backend="inline")) as trainer:
+    with bare_trainer(corral.Config(env=Spoiling, num_envs=4, backend="inline")) as trainer:
         trainer.learn(trainer.collect())
         (incident,) = trainer.source.pool.incidents
         assert (incident.env, words in incident.summary) == (2, True)

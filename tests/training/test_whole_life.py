@@ -14,6 +14,7 @@ import pytest
 from gymnasium import spaces
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from insides import bare_trainer
 from needs import need_module
 from unusual_envs import Drawn
 
@@ -21,7 +22,6 @@ import corral
 from corral.cli import main
 from corral.data.spaces import assemble, describe, leaves, pick
 from corral.policy.trained import Trained
-from corral.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 
@@ -176,7 +176,7 @@ def test_training_loading_and_resuming_agree_on_actions_inside_the_space(setup):
     """The env itself checks every action of training and of evaluation."""
     space, action_space = setup["env"].args
     observations = sampled_leaves(space, 6)
-    with Trainer(corral.Config(**setup)) as trainer:
+    with bare_trainer(corral.Config(**setup)) as trainer:
         while trainer.step < 64:
             trainer.learn(trainer.collect())
         learner = trainer.learner
