@@ -6,6 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from corral.config.adam import USUAL_BETAS
+
+Betas = tuple[float, float]
+
 
 class Trainable(NamedTuple):
     """Parameters with Adam's averages, [P, size] each. The fields have the names of the learner's arrays."""
@@ -15,21 +19,36 @@ class Trainable(NamedTuple):
     second_moments: Tensor
 
 
-def adam(trainable: Trainable, gradient: Tensor, step: Tensor, rate: Tensor, epsilon: float) -> Trainable:
+def adam(
+    trainable: Trainable,
+    gradient: Tensor,
+    step: Tensor,
+    rate: Tensor,
+    epsilon: float,
+    betas: Betas = USUAL_BETAS,
+) -> Trainable:
     """One step. `step` [P] counts from 1, and `rate` is [P]."""
-    first = trainable.first_moments.lerp(gradient, 0.1)
-    second = trainable.second_moments.lerp(gradient * gradient, 0.001)
+    first = trainable.first_moments.lerp(gradient, 1 - betas[0])
+    second = trainable.second_moments.lerp(gradient * gradient, 1 - betas[1])
     count = step.double()[:, None]
-    root = (1 - 0.999**count).sqrt()
-    corrected_rate = (rate[:, None] * root / (1 - 0.9**count)).float()
+    root = (1 - betas[1] ** count).sqrt()
+    corrected_rate = (rate[:, None] * root / (1 - betas[0] ** count)).float()
     movement = corrected_rate * first / (second.sqrt() + (epsilon * root).float())
     return Trainable(trainable.parameters - movement, first, second)
 
 
-def adam_in_place(trainable: Trainable, gradient: Tensor, step: Tensor, rate: Tensor, epsilon: float) -> None:
+def adam_in_place(
+    trainable: Trainable,
+    gradient: Tensor,
+    step: Tensor,
+    rate: Tensor,
+    epsilon: float,
+    betas: Betas = USUAL_BETAS,
+) -> None:
     """The same step, written into `trainable`."""
     if gradient.device.type != "cpu":  # Reading the rates would wait for the device.
-        for array, values in zip(trainable, adam(trainable, gradient, step, rate, epsilon), strict=True):
+        moved = adam(trainable, gradient, step, rate, epsilon, betas)
+        for array, values in zip(trainable, moved, strict=True):
             array.copy_(values)
         return
     # Torch's own kernel makes one pass over the memory where `adam` makes ten, but it takes only one rate.
@@ -51,8 +70,8 @@ def adam_in_place(trainable: Trainable, gradient: Tensor, step: Tensor, rate: Te
         torch._fused_adam_(
             *(parameters, gradients, firsts, seconds, [], steps),
             lr=own_rate,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=betas[0],
+            beta2=betas[1],
             weight_decay=0,
             eps=epsilon,
             amsgrad=False,
