@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from typing import Any, TypeVar
 
-from corral.terminal import redacted
+from corral.terminal import printable, redacted
 
 
 class CorralError(Exception):
@@ -62,7 +62,16 @@ def also(error: Error, *kinds: type[Exception]) -> Error:
     return error
 
 
-def warn(text: str) -> None:
-    """Give a `CorralWarning`, even one that was given before. If stderr is closed or full, it is dropped."""
+def warn(text: str, once: set[str] | None = None, topic: str = "") -> None:
+    """Give a `CorralWarning`, without secrets or escape sequences. If stderr is closed or full, it is dropped.
+
+    Args:
+        once: the topics that the caller has warned of. This one is added, or passed over if it is among them.
+        topic: what the warning is about, where the text may vary.
+    """
+    if once is not None:
+        if (topic or text) in once:
+            return
+        once.add(topic or text)
     with contextlib.suppress(OSError, ValueError):
-        warnings.warn_explicit(redacted(text), CorralWarning, "corral", 0, "corral")
+        warnings.warn_explicit(printable(text), CorralWarning, "corral", 0, "corral")

@@ -149,11 +149,10 @@ def test_habitat_envs_divide_the_scenes_and_play_different_episodes(overrides, s
         assert list(envs.get_attr("scenes")) == scenes and first != second
 
 
-@pytest.mark.parametrize(("conventions", "different"), [(2, 4), (1, 2)])
-def test_habitat_is_evaluated_on_different_episodes(conventions, different, habitat, config):
-    chosen = {"conventions": conventions, "steps": 12, "read_as": {"depth": "ignored"}, **habitat}
+def test_habitat_is_evaluated_on_different_episodes(habitat, config):
+    chosen = {"steps": 12, "read_as": {"depth": "ignored"}, **habitat}
     run = corral.train(config("HabitatPick-v0", **chosen))
-    assert len(set(corral.evaluate(run.folder, 4).returns)) == different
+    assert len(set(corral.evaluate(run.folder, 4).returns)) == 4
 
 
 def test_on_maniskill_a_policy_learns_to_succeed_rather_than_hover(config):
@@ -173,8 +172,6 @@ def test_a_maniskill_success_ends_an_episode_only_outside_learning(config):
         0,
         1,
     ]
-    older = corral.train(config("maniskill/PickCube-v1", env_kwargs={"succeeds_at": 2}, conventions=1))
-    assert older.metrics["length_mean"].item() == 2
 
 
 def test_a_maniskill_failure_terminates_and_a_success_that_is_reset_at_once_keeps_its_value():

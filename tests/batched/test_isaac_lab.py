@@ -164,10 +164,9 @@ def test_a_learner_does_not_bootstrap_past_a_finite_horizon(is_finite):
         assert sampler.fragment().terminated.tolist() == [[False, False, is_finite]]
 
 
-@pytest.mark.parametrize(("conventions", "length"), [(2, 4), (1, 7)])
-def test_a_time_limit_counts_the_steps_that_env_kwargs_have_shortened(conventions, length, config):
-    chosen = {"max_episode_steps": 4, "env_kwargs": {"sim.dt": 0.025}, "conventions": conventions}
-    assert corral.train(config("isaaclab/Isaac-Direct", **chosen)).metrics["length_mean"].tolist() == [length]
+def test_a_time_limit_counts_the_steps_that_env_kwargs_have_shortened(config):
+    chosen = {"max_episode_steps": 4, "env_kwargs": {"sim.dt": 0.025}}
+    assert corral.train(config("isaaclab/Isaac-Direct", **chosen)).metrics["length_mean"].tolist() == [4]
 
 
 @both_families

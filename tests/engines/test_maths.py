@@ -135,7 +135,7 @@ def test_features_by_hand():
     space = spaces.Tuple(
         [spaces.Discrete(3, start=-1), spaces.Box(0, 9, (2, 1)), spaces.MultiDiscrete([2, 2])]
     )
-    features = Features(describe(space), choose_readings(describe(space)), 2, with_privileged=True)
+    features = Features(describe(space), choose_readings(describe(space)), with_privileged=True)
     encoded = features.encode([np.array([1]), np.array([[[4], [5]]]), np.array([[1, 0]])])
     assert encoded.tolist() == [[0, 0, 1, 4, 5, 0, 1, 1, 0]]
 

@@ -69,7 +69,6 @@ def test_a_missing_gpu_is_an_error_and_never_the_cpu():
         (64, {}, ("fused", "cpu")),
         (256, {"threads": 4}, ("fused", "cpu")),
         (256, {"engine": "fused"}, ("fused", "cpu")),
-        (256, {"conventions": 1}, ("fused", "cpu")),
     ],
 )
 @pytest.mark.parametrize("algo", ["sac", "td3"])

@@ -70,7 +70,7 @@ def test_only_what_clearly_is_a_grid_is_taken_for_one(space, encoder, axis, is_d
 
     assert encoder_for([reading]) == encoder
     assert reading.channels_last == (axis == "last")
-    assert bool(reading.doubt) == is_doubtful
+    assert bool(reading.ambiguity) == is_doubtful
 
 
 @pytest.mark.filterwarnings("ignore:.*read as a grid")

@@ -43,7 +43,7 @@ def test_only_what_clearly_is_a_picture_is_taken_for_one(bounds, shape, dtype, e
 
     axis = "last" if reading.channels_last else "first"
     assert (axis if reading.kind == "picture" else reading.kind) == expected
-    assert bool(reading.doubt) == is_doubtful
+    assert bool(reading.ambiguity) == is_doubtful
 
 
 @pytest.mark.filterwarnings("ignore:.*read as an image")

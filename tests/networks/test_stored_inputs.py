@@ -1,4 +1,4 @@
-"""A run stored before the present conventions keeps its CNN, its `critic` inputs and its action ranges."""
+"""A run of format 1 keeps its CNN, its `critic` inputs and its action ranges."""
 
 import json
 import shutil

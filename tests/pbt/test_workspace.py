@@ -107,7 +107,7 @@ def test_a_released_spread_population_opens_with_its_newest_snapshot_damaged(fix
     assert resumed.step == 1408
 
 
-def test_groups_of_format_1_that_have_not_started_keep_their_conventions(tmp_path, monkeypatch):
+def test_groups_of_format_1_that_have_not_started_get_their_settings_migrated(tmp_path, monkeypatch):
     from corral.pbt import spread
 
     folder = shutil.copytree(TESTS / "fixtures/spreads/format-1", tmp_path / "all")
@@ -115,7 +115,7 @@ def test_groups_of_format_1_that_have_not_started_keep_their_conventions(tmp_pat
     monkeypatch.setattr(spread, "_supervise", lambda *_: None)  # It would start Ray.
     for _ in range(2):
         spread.run(folder, {}, print, is_trusted=True)
-        assert "\nconventions = 1\n" in "\n" + (folder / "group-1.toml").read_text()
+        assert "\npbt_episodes = 0\n" in "\n" + (folder / "group-1.toml").read_text()
 
 
 @pytest.mark.parametrize("flags", ["--no-pbt", "--backend ray", "--gpus 0,1", "--device cuda:1"])

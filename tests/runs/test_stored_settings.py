@@ -135,11 +135,10 @@ def test_a_list_of_envs_is_dealt_out_in_turn_and_stored(tmp_path):
         ("seed = 0", "seed = 4", "seed is 4, .* was 0"),
         ("num_envs = 2", "num_envs = 4", "num_envs is 4, .* was 2"),
         ('"tanh"', '"relu"', "ppo.activation is 'relu', .* was 'tanh'"),
-        ("conventions = 1", "conventions = 2", "conventions is 2, .* was 1"),
     ],
 )
 def test_an_edit_of_what_is_learned_is_refused_with_both_sides(old, new, message, stored_format, tmp_path):
-    corral.train(small(tmp_path, conventions=1))
+    corral.train(small(tmp_path))
     if stored_format == 1:
         (tmp_path / "run.json").write_text('{"format": 1, "unsaved": []}')
     edit(tmp_path, old, new)
@@ -160,14 +159,14 @@ def test_a_moved_env_and_a_new_length_are_applied(tmp_path):
 
 
 @pytest.mark.parametrize("killed_between_writes", [False, True])
-def test_a_run_of_format_1_keeps_its_conventions(killed_between_writes, tmp_path):
+def test_a_run_of_format_1_is_rewritten_in_the_present_format(killed_between_writes, tmp_path):
     folder = shutil.copytree(FIXTURES / "format-1/sac", tmp_path / "run")
     step = json.loads((folder / "expected.json").read_text())["step"]
     step = corral.resume(folder, steps=step + 1).step
     if killed_between_writes:
         shutil.copy(FIXTURES / "format-1/sac/run.json", folder)
     corral.resume(folder, steps=step + 1)
-    assert tomllib.loads((folder / "config.toml").read_text())["conventions"] == 1
+    assert "conventions" not in tomllib.loads((folder / "config.toml").read_text())
     assert json.loads((folder / "run.json").read_text())["format"] == 3
 
 

@@ -24,7 +24,7 @@ def test_the_first_deviation_and_the_critics_widths(engine, tmp_path):
 
 @pytest.mark.parametrize(
     ("actions", "bound", "settings", "deviation"),
-    [(6, 2, {}, 0.35), (5, 2, {}, 1), (6, np.inf, {}, 1), (6, 2, {"conventions": 1}, 1)],
+    [(6, 2, {}, 0.35), (5, 2, {}, 1), (6, np.inf, {}, 1)],
 )
 def test_several_bounded_actions_start_with_less_noise(engine, actions, bound, settings, deviation, tmp_path):
     def make():

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from corral.collection.goal_judge import goal_judge
 from corral.collection.positions import Position, position_at
 from corral.collection.source import Collected, RolloutJob, RolloutSource
 from corral.data.shared import Arrays
-from corral.errors import ConfigError, CorralWarning
+from corral.errors import ConfigError, warn
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.learning.population import Population
@@ -172,7 +171,7 @@ class RolloutManager:
             arrays[name][:] = position[name]
         if not is_exact:
             message = "The running episodes could not be played again exactly, so training goes on with new episodes."
-            warnings.warn(message, CorralWarning, stacklevel=2)
+            warn(message)
             self._must_restart = True
             if "env_state" in position and "env_state" in arrays:
                 arrays["env_state"][:] = position["env_state"]

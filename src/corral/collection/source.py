@@ -113,9 +113,13 @@ class RolloutSource(Protocol):
 
 
 def batch_usage(config: RunSettings, envs: int) -> dict[str, Any]:
-    """Tells a batched simulator's host that each member has so many rows. Older runs kept its rows in order."""
-    rows = {"member_rows": envs} if config.conventions > 1 else {}
-    return rows | {"own_policy": True, "follows_task": config.task_defaults, "info_rules": config.info_rules}
+    """Tells a batched simulator's host that each member has so many rows."""
+    return {
+        "member_rows": envs,
+        "own_policy": True,
+        "follows_task": config.task_defaults,
+        "info_rules": config.info_rules,
+    }
 
 
 def kwargs_usage(config: RunSettings, held_out: Iterable[str] = ()) -> dict[str, Any]:

@@ -9,8 +9,6 @@ from corral.config.settings import Settings, checked, setting
 from corral.config.simulators import Source
 from corral.errors import ConfigError
 
-CONVENTIONS = 2
-"""The present version of the rules for observations, actions, rewards and scores. docs/runs.md lists the older ones."""
 READINGS = ("vector", "one-hot", "picture", "channels-first", "channels-last", "privileged", "ignored")
 CNN_CHANNELS = {"cnn": (32, 64, 64), "grid": (16, 16), "residual": (16, 32, 32)}
 """The encoders that are convolutional networks, each with the channels that it has by default."""
@@ -102,11 +100,6 @@ class NetworkConfig(Settings):
     )
     limit_outliers: bool = setting(
         True, values.switch, "Limit a rare reward or observation that is thousands of times the usual size."
-    )
-    conventions: int = setting(
-        CONVENTIONS,
-        values.whole(1, CONVENTIONS),
-        "The version of the rules for observations, actions, rewards and scores. A stored run keeps its own.",
     )
 
     def __post_init__(self) -> None:

@@ -122,7 +122,7 @@ def _readings(description: Description) -> Iterator[str]:
                 "network reads. To train, drop or encode it with a wrapper."
             )
     readings = choose_readings(space)
-    yield from (reading.doubt for reading in readings if reading.doubt)
+    yield from (reading.ambiguity for reading in readings if reading.ambiguity)
     if privileged := [reading.name for reading in readings if reading.privileged]:
         yield (
             f"A `critic` group is privileged, so the policy does not see {', '.join(privileged)}, and only "

@@ -1,7 +1,6 @@
 """What a learner needs of an engine, the fused one, and the choice between it and torch."""
 
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -10,7 +9,7 @@ import numpy as np
 from corral import fused
 from corral.config.run import RunSettings
 from corral.devices.machine import available_memory, has_nvidia_driver, usable_cores
-from corral.errors import ConfigError, CorralWarning
+from corral.errors import ConfigError, warn
 from corral.policy.architecture import bind_torch, quickest_loader
 from corral.policy.parameters import BoundNetwork, NetworkLoader, bind_fused
 
@@ -120,7 +119,7 @@ def require_engine(config: RunSettings, device: str) -> None:
 
 def weighs_gpu(config: RunSettings, engine: Engine) -> bool:
     """Whether the user has left it to `auto` to take a GPU in place of this engine."""
-    return config.engine == config.device == "auto" and config.conventions > 1 and engine.name == "fused"
+    return config.engine == config.device == "auto" and engine.name == "fused"
 
 
 def is_heavy_for(engine: Engine, step_work: int) -> bool:
@@ -146,7 +145,7 @@ def choose_engine(
     if config.engine != "torch" and not (needs_torch or config.needs_torch or device.startswith("cuda")):
         if fused.instruction_set():
             return FusedEngine(threads)
-        warnings.warn(f"Training on the slower torch engine. {_NO_CORE}", CorralWarning, stacklevel=2)
+        warn(f"Training on the slower torch engine. {_NO_CORE}")
     from corral.learning.torch_engine import TorchEngine
 
     acting = bind_torch if config.engine == "torch" else quickest_loader()

@@ -28,7 +28,7 @@ class Goals:
         self._encoder = None
         if self._table == "features":
             reading = dataclasses.replace(spec.readings[self._desired], privileged=False)
-            self._encoder = Features(features.leaves[self._desired].space, [reading], spec.conventions, False)
+            self._encoder = Features(features.leaves[self._desired].space, [reading], False)
         self._desired_dtype = features.leaves[self._desired].dtype
 
     @property

@@ -69,8 +69,12 @@ class Learner(abc.ABC):
         engine: Engine,
         shard: Shard | None = None,
         account: MemoryAccount | None = None,
+        stored: PolicySpec | None = None,
     ) -> None:
-        """With a `shard`, it trains only that part of the population. It reserves its memory in the `account`."""
+        """With a `shard`, it trains only that part of the population. It reserves its memory in the `account`.
+
+        Its networks read and act as those of `stored`, whose weights it is to be given.
+        """
         self.config = config
         self.engine = engine
         self.shard = shard or Shard(slice(0, config.population), slice(0, config.envs_per_member))
@@ -79,7 +83,7 @@ class Learner(abc.ABC):
         self.envs = self.shard.envs.stop - self.shard.envs.start
         self.revision = 0
         """How often something other than an update has changed the trained arrays."""
-        self.policy = self._specify(common_spec(config, observation_space, action_space))
+        self.policy = self._specify(common_spec(config, observation_space, action_space, stored))
         self.architecture = Architecture(self.policy, engine.device)
         self.policy = dataclasses.replace(self.policy, constants=self.architecture.constants)
         self.features = self.architecture.features
@@ -376,18 +380,24 @@ def initial_parameters(
     return network.uniform(generator) if last_gain is None else network.orthogonal(generator, last_gain)
 
 
-def common_spec(config: RunSettings, observation_space: Description, action_space: Description) -> PolicySpec:
-    """The part of a policy's spec that does not depend on the algorithm."""
+def common_spec(
+    config: RunSettings,
+    observation_space: Description,
+    action_space: Description,
+    stored: PolicySpec | None = None,
+) -> PolicySpec:
+    """The part of a policy's spec that does not depend on the algorithm. It reads and acts as `stored` does."""
     encoder = "flat" if config.encoder == "auto" else config.encoder
     masked = carries_mask(observation_space)
     observation_space = without_mask(observation_space)
+    known = stored.readings_for(observation_space) if stored else {}
     return PolicySpec(
         observation_space=observation_space,
-        readings=choose_readings(observation_space, encoder, config.read_as, config.conventions),
+        readings=choose_readings(observation_space, encoder, config.read_as, known),
         action_space=action_space,
         masked=masked,
         action_bound=config.action_bound,
-        conventions=config.conventions,
+        scales_open_actions=stored is None or stored.scales_open_actions,
         encoder=encoder,
         channels=config.cnn_channels,
         memory=config.memory,

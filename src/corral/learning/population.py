@@ -25,13 +25,7 @@ class Population:
     def __init__(self, learner: Learner) -> None:
         config = self.config = learner.config
         self.learner = learner
-        self.scores = Scores(
-            config.population,
-            config.envs_per_member,
-            config.rank_by,
-            config.rank_sign,
-            counts_all=config.conventions > 1,
-        )
+        self.scores = Scores(config.population, config.envs_per_member, config.rank_by, config.rank_sign)
         self.steps_per_fragment = learner.fragment_steps * config.envs_per_member
         self.fragments = 0
         self.changed_at = 0

@@ -29,19 +29,13 @@ class Scores:
     crash cut short is not scored, nor is one that another policy began.
     """
 
-    def __init__(
-        self, members: int, envs: int, wanted_key: str = "return", sign: float = 1, counts_all: bool = True
-    ) -> None:
-        """Members are ranked by `wanted_key` times `sign`. That key is kept however many others there are.
-
-        Without `counts_all`, as in older runs, nothing looks at more than `WINDOW` episodes.
-        """
+    def __init__(self, members: int, envs: int, wanted_key: str = "return", sign: float = 1) -> None:
+        """Members are ranked by `wanted_key` times `sign`. That key is kept however many others there are."""
         self._wanted = score_name(name_of(wanted_key))
         self._sign = sign
-        self._counts_all = counts_all
         self.first_dropped: str | None = None
         """The first key of the infos for which there was no room."""
-        window = max(WINDOW, envs) if counts_all else WINDOW
+        window = max(WINDOW, envs)
         self.state: Arrays = {
             "steps": np.zeros(members, np.int64),
             "episodes": np.zeros(members, np.int64),
@@ -106,7 +100,7 @@ class Scores:
         Until then only its short episodes have had the time to end, and hundreds of those would rank it last.
         """
         inherited = self.state["inherited"]
-        has_many = self._counts_all and inherited.shape[1] > WINDOW
+        has_many = inherited.shape[1] > WINDOW
         is_awaited = inherited & (self.state["running.length"] < LONGEST_USUAL_EPISODE) & has_many
         return np.count_nonzero(is_awaited, axis=1) > 0
 
@@ -182,12 +176,11 @@ class Scores:
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             mean = np.where(count > 1, np.nansum(values, axis=1) / count, np.nan)
             squares = np.nansum((values - mean[:, None]) ** 2, axis=1)
-            if self._counts_all:
-                all_count, all_sum, all_squares = self._sums_of_round()
-                has_more = (all_count > window) & self._has_whole_episode()
-                count = np.where(has_more, all_count, count)
-                mean = np.where(has_more, all_sum / all_count, mean)
-                squares = np.where(has_more, np.maximum(all_squares - all_sum * mean, 0), squares)
+            all_count, all_sum, all_squares = self._sums_of_round()
+            has_more = (all_count > window) & self._has_whole_episode()
+            count = np.where(has_more, all_count, count)
+            mean = np.where(has_more, all_sum / all_count, mean)
+            squares = np.where(has_more, np.maximum(all_squares - all_sum * mean, 0), squares)
             return mean, np.sqrt(squares / (count * (count - 1)))
 
     def mean_of(self, key: str) -> np.ndarray:

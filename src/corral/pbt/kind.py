@@ -1,6 +1,5 @@
 """What the groups of a workspace must share for their scores to be comparable, and their weights to fit."""
 
-import dataclasses
 import json
 from typing import Any
 
@@ -10,8 +9,6 @@ from corral.collection.env_calls import reward_weights
 from corral.data import spaces
 from corral.learning.learner import Learner
 from corral.policy.distributions import DISTRIBUTIONS
-from corral.policy.readings import choose_readings
-from corral.policy.spec import PolicySpec
 from corral.pool.recipes import import_name
 from corral.runs.snapshots import code_names
 
@@ -19,7 +16,7 @@ from corral.runs.snapshots import code_names
 def kind_of(learner: Learner) -> dict[str, Any]:
     """What must be equal in two groups for one to copy the other's members, as a record stores it.
 
-    An entry that format 1 lacks is None wherever a run of that time would agree.
+    An entry that a record lacks counts as None.
     """
     config, policy = learner.config, learner.policy
     assert isinstance(config, Config)
@@ -35,7 +32,7 @@ def kind_of(learner: Learner) -> dict[str, Any]:
         "rank_order": None if config.rank_order == "highest" else config.rank_order,
         "shaping": sorted(reward_weights(learner, 0)),
         "spaces": [str(spaces.signature(one)) for one in (policy.public_space, policy.action_space)],
-        "conventions": _beyond_first_conventions(policy),
+        "meaning": policy.meaning(),
         "networks": [sizes, policy.activation, code["encoder"], policy.memory, shapes],
         "normalise_layers": policy.normalises_layers or None,
         "actor": code.get("actor"),
@@ -45,13 +42,3 @@ def kind_of(learner: Learner) -> dict[str, Any]:
         },
     }
     return json.loads(storage.to_json(kind))
-
-
-def _beyond_first_conventions(policy: PolicySpec) -> dict[str, Any] | None:
-    """What the weights mean, where that is not as in format 1."""
-    encoder = "auto" if policy.channels else policy.encoder
-    readings = choose_readings(policy.public_space, encoder, conventions=1)
-    first = dataclasses.replace(
-        policy, observation_space=policy.public_space, readings=readings, conventions=1
-    )
-    return None if policy.meaning() == first.meaning() else policy.meaning()

@@ -1,13 +1,12 @@
 """A member's settings through all its ancestors, as a config file that trains one agent."""
 
-import warnings
 from pathlib import Path
 
 from corral import storage
 from corral.config.files import to_toml
 from corral.config.population import PopulationConfig
 from corral.config.trust import is_granted, refuse
-from corral.errors import ConfigError, CorralWarning
+from corral.errors import ConfigError, warn
 from corral.runs import edits
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
@@ -54,8 +53,8 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
         message = (
             f"The run's {unsaved} came from Python code, which {file} cannot name. Add that before you train."
         )
-        warnings.warn(message, CorralWarning, stacklevel=2)
+        warn(message)
     if any(not call["is_shaping"] for call in snapshot.details.get("calls", ())):
         message = f"{file} holds only settings. The run also called its envs, which takes the same loop or callbacks."
-        warnings.warn(message, CorralWarning, stacklevel=2)
+        warn(message)
     return len(schedule)

@@ -1,6 +1,5 @@
 """Changes members while a run goes on: by rounds of PBT, or by a schedule."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from corral.collection.rollouts import RolloutManager
 from corral.data.shared import Arrays
-from corral.errors import ConfigError, CorralWarning, SnapshotError
+from corral.errors import ConfigError, SnapshotError, warn
 from corral.learning.episodes import fails_more
 from corral.learning.learner import SETTING
 from corral.learning.population import Population
@@ -20,7 +19,6 @@ from corral.pbt.rules import Standings, select
 from corral.pbt.workspace import Workspace
 from corral.policy.noise import Stream, generator_at
 from corral.runs.snapshots import Snapshot
-from corral.terminal import printable
 
 EVENTS = ("copy", "mutation", "skipped")
 
@@ -83,12 +81,10 @@ class Selector:
         population, config = self._population, self._config
         was_put_off = config.pbt and config.pbt_episodes and population.changed_at
         if was_put_off and not population.scores.state["episodes_before_round"].any():
-            warnings.warn(
+            warn(
                 "PBT held no round, because some member never had the episodes to be judged by: "
                 f"{config.pbt_episodes * config.envs_per_member:,} are needed. "
-                "Raise steps, or lower num_envs or pbt_episodes.",
-                CorralWarning,
-                stacklevel=2,
+                "Raise steps, or lower num_envs or pbt_episodes."
             )
 
     @property
@@ -204,9 +200,7 @@ class Selector:
 
     def _skip(self, reason: str) -> None:
         self._record_event("skipped", self._population.step, reason=reason)
-        if reason not in self._warned:
-            self._warned.add(reason)
-            warnings.warn(printable(f"PBT skips a record. {reason}"), CorralWarning, stacklevel=2)
+        warn(f"PBT skips a record. {reason}", once=self._warned)
 
 
 def _candidates(record: Path | None, details: Mapping[str, Any]) -> list[_Candidate]:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import shlex
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from corral.algorithms.config import Config
 from corral.config import credentials, keyring, trust
 from corral.config.files import from_toml, overlay, read_settings, to_toml
 from corral.config.literals import to_literal
-from corral.errors import ConfigError, CorralError, CorralWarning, PlacementError
+from corral.errors import ConfigError, CorralError, PlacementError, warn
 from corral.host.simulators import says_batched
 from corral.interrupts import Interrupts, Stop
 from corral.pbt.search import round_steps
@@ -68,7 +67,7 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
         message = (
             "The groups leave the cluster's GPUs free. To give each one, set gpus to all or device to cuda."
         )
-        warnings.warn(message, CorralWarning, stacklevel=2)
+        warn(message)
     places = gpus if gpus and _uses_gpus(whole) else nodes
     groups = groups or min(places, whole.population)
     cores = {}
@@ -80,7 +79,6 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
             "population": members.stop - members.start,
             "seed": seed,
             "pbt": True,
-            "conventions": whole.conventions,
             "pbt_episodes": whole.pbt_episodes,
             "pbt_steps": round_steps(whole),
         }
@@ -333,7 +331,7 @@ class _Group:
     def _restart(self, what: str) -> None:
         self.dismiss()
         if self._budget.spend(time.monotonic()):
-            warnings.warn(f"{self.name} {what}. It goes on from its snapshot.", CorralWarning, stacklevel=2)
+            warn(f"{self.name} {what}. It goes on from its snapshot.")
         else:
             self.status = _FAILED
             storage.append(self.log, f"It {what}, and its restarts are used up (max_restarts).\n".encode())

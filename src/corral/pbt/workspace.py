@@ -14,7 +14,7 @@ from corral.data.shared import Arrays
 from corral.errors import ConfigError, SnapshotError
 from corral.policy.spec import changed_constant
 from corral.runs.anchor import Anchor, Inside
-from corral.runs.snapshots import Snapshot, read_details, read_snapshot, write_snapshot
+from corral.runs.snapshots import Snapshot, policy_from_json, read_details, read_snapshot, write_snapshot
 from corral.runs.store import SnapshotStore
 
 NEWEST = 4
@@ -81,9 +81,8 @@ class Workspace:
                 except SnapshotError as problem:
                     on_skip(str(problem))
                     continue
-                if differing := [
-                    key for key in kind if _differ(key, kind[key], details.get("kind", {}).get(key))
-                ]:
+                theirs = details.get("kind", {}) | {"meaning": policy_from_json(details["policy"]).meaning()}
+                if differing := [key for key in kind if _differ(key, kind[key], theirs.get(key))]:
                     on_skip(f"{folder} cannot join this population: it differs in {' and '.join(differing)}.")
                 else:
                     found[path] = details

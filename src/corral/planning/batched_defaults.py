@@ -35,7 +35,7 @@ def suggested(config: Config, description: Mapping[str, Any]) -> Suggested:
         unknown |= {name: value for name, value in wanted.items() if name not in known}
         return Suggested(f"from the task's own {task.get('origin', 'agent')} configuration", known, unknown)
     envs = config.envs_per_member
-    has_many = description["batched"] and envs >= MANY_ROWS and config.conventions > 1
+    has_many = description["batched"] and envs >= MANY_ROWS
     return Suggested(f"for {envs:,} envs", algorithm.for_many_rows(envs) if has_many else {}, unknown)
 
 
@@ -112,7 +112,7 @@ def _group_readings(
 
 
 def _action_bound(config: Config, description: Mapping[str, Any]) -> float | None:
-    actions = Actions(description["action_space"], config.conventions)
+    actions = Actions(description["action_space"])
     if actions.categories or actions.bounded.all() or not isinstance(config.algorithm, ReplayConfig):
         return None
     return min(followed_task(config, description).get("action_clip", ACTION_BOUND), ACTION_BOUND)

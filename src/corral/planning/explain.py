@@ -44,7 +44,7 @@ def assumptions(config: Config, policy: PolicySpec, pool: Pool) -> dict[str, str
 def shows_pictures(config: Config, space: Description) -> bool:
     """Whether the run learns from pictures, be it with the CNN or with the user's own encoder."""
     encoder = config.encoder if config.encoder in ENCODERS else "auto"
-    return has_pictures(choose_readings(space, encoder, config.read_as, config.conventions))
+    return has_pictures(choose_readings(space, encoder, config.read_as))
 
 
 def _observations(config: Config, policy: PolicySpec) -> str:
@@ -89,7 +89,7 @@ def _actions(policy: PolicySpec) -> str:
     if not actions.is_tree:
         return _action_leaf(actions, policy.masked)
     phrases = [
-        f"{leaf.label('action')} is {_action_leaf(Actions(leaf.space, policy.conventions), policy.masked)}"
+        f"{leaf.label('action')} is {_action_leaf(Actions(leaf.space, policy.scales_open_actions), policy.masked)}"
         for leaf in actions.leaves
     ]
     return "; ".join(phrases)
@@ -159,8 +159,9 @@ def _loop(config: Config, pool: Pool) -> str:
         place = (
             f"in this process, since {'loop is main' if config.loop == 'main' else why_in_main(config, pool)}"
         )
-    interleaves = pool.description["differs_by_position"] and config.conventions > 1
-    return place + "; the members' rows take turns" * (interleaves and config.population > len(pool.rows))
+    if pool.description["differs_by_position"] and config.population > len(pool.rows):
+        return f"{place}; the members' rows take turns"
+    return place
 
 
 def _changed_defaults(config: Config, policy: PolicySpec, description: Mapping[str, Any]) -> str:

@@ -14,6 +14,7 @@ from corral.learning.engines import Engine
 from corral.learning.games.learner import GameLearner
 from corral.learning.shards import Shard
 from corral.policy.readings import choose_readings, has_pictures
+from corral.policy.spec import PolicySpec
 
 _PICTURE_ENCODERS = ("cnn", "grid", "residual")
 _SEEDS_APART = 1 << 32
@@ -58,7 +59,11 @@ def space_for_encoder(config: Config, description: Mapping[str, Any]) -> Descrip
 
 
 def game_learner(
-    config: Config, description: Mapping[str, Any], engine: Engine, account: MemoryAccount
+    config: Config,
+    description: Mapping[str, Any],
+    engine: Engine,
+    account: MemoryAccount,
+    stored: PolicySpec | None = None,
 ) -> GameLearner:
     game = Game(description["game"])
     with_pictures = [_has_pictures(config, without_mask(group.observation_space)) for group in game.groups]
@@ -71,7 +76,13 @@ def game_learner(
         shard = Shard(slice(0, config.population), slice(0, rows))
         learners.append(
             config.record.make_learner(
-                own, group.observation_space, group.action_space, engine, shard, account
+                own,
+                group.observation_space,
+                group.action_space,
+                engine,
+                shard,
+                account,
+                stored and stored.groups[number],
             )
         )
     return GameLearner(config, game, learners)
@@ -97,4 +108,4 @@ def _listed(names: Any) -> str:
 
 
 def _has_pictures(config: Config, space: Description) -> bool:
-    return has_pictures(choose_readings(space, "auto", config.read_as, config.conventions))
+    return has_pictures(choose_readings(space, "auto", config.read_as))

@@ -1,14 +1,13 @@
 """From the settings that the user gave to those that a run uses, with every default decided."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from corral.algorithms.config import Config
 from corral.config.algorithms import AlgorithmConfig
 from corral.data.spaces import Description
-from corral.errors import ConfigError, CorralWarning
+from corral.errors import ConfigError, warn
 from corral.pbt import search
 from corral.planning.batched_defaults import with_batched_defaults
 from corral.planning.explain import shows_pictures
@@ -44,15 +43,17 @@ def _with_defaults(config: Config, description: Mapping[str, Any]) -> AlgorithmC
 def _with_encoder(config: Config, space: Description) -> Config:
     """With the encoder that `auto` stands for, and its channels."""
     is_minatar = "MinAtar" in config.env_id and not config.wrappers and len(space.get("shape", ())) == 3
-    if is_minatar and config.encoder in ("auto", "grid") and config.conventions > 1 and not config.read_as:
+    if is_minatar and config.encoder in ("auto", "grid") and not config.read_as:
         # Its shapes do not tell: Seaquest has as many planes as rows.
         config = dataclasses.replace(config, read_as={"observation": "channels-last"})
     if config.encoder == "auto":
-        readings = choose_readings(space, "auto", config.read_as, config.conventions)
+        readings = choose_readings(space, "auto", config.read_as)
         config = dataclasses.replace(config, encoder=encoder_for(readings))
-        if config.encoder == "flat":  # Its readings have no doubts, so no later check would tell of these.
-            for doubt in filter(None, (reading.doubt for reading in readings)):
-                warnings.warn(doubt, CorralWarning, stacklevel=2)
+        if (
+            config.encoder == "flat"
+        ):  # Its readings have no ambiguities, so no later check would tell of these.
+            for ambiguity in filter(None, (reading.ambiguity for reading in readings)):
+                warn(ambiguity)
     return dataclasses.replace(config, channels=config.cnn_channels or config.channels)
 
 
@@ -65,10 +66,8 @@ def _for_batched(config: Config, pool: Pool) -> Config:
     built = pool.description.get("rows", 0)
     used = pool.rows[0].stop
     if built > used:
-        warnings.warn(
+        warn(
             f"The simulator has {built:,} envs, of which only {used:,} are used. Raise population or num_envs, "
-            "or give its factory a num_envs parameter.",
-            CorralWarning,
-            stacklevel=2,
+            "or give its factory a num_envs parameter."
         )
     return with_batched_defaults(config, pool.description)

@@ -24,7 +24,7 @@ def sized_defaults(config: Config, description: Mapping[str, Any]) -> dict[str, 
     if config.preset:
         causes[f"for the preset {config.preset}"] = _of_preset(config.preset, config, policy)
     # A batched simulator's defaults were chosen without these.
-    if config.conventions > 1 and not suggested(config, description).settings:
+    if not suggested(config, description).settings:
         each = [dataclasses.replace(policy, action_space=one["action_space"]).actions() for one in agents]
         if all(map(_are_like_joints, each)):
             causes["for six or more bounded actions"] = _for_bounded_actions(config)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.config.networks import CONVENTIONS
 from corral.data.spaces import CHOICE_KINDS, UNBOUNDED, Description, Leaf, assemble, categories, leaves
 from corral.errors import ConfigError
 
@@ -32,15 +31,16 @@ class Actions:
     A sample is a float32 vector: first each choice, then each continuous value, whose bounds are at -1 and 1.
     """
 
-    def __init__(self, space: Description, conventions: int = CONVENTIONS) -> None:
+    def __init__(self, space: Description, scales_open: bool = True) -> None:
+        """Without `scales_open`, a value that lacks a bound is the sample itself, clipped."""
         self.space = space
         self.leaves = leaves(space)
-        self._conventions = conventions
+        self._scales_open = scales_open
         _require_trainable(self.leaves)
         self._choice_leaves = [leaf for leaf in self.leaves if leaf.space["kind"] in CHOICE_KINDS]
         self._box_leaves = [leaf for leaf in self.leaves if leaf.space["kind"] == "Box"]
         by_path = {leaf.path: _choice_ranges(leaf) for leaf in self._choice_leaves}
-        by_path |= {leaf.path: _box_ranges(leaf, conventions) for leaf in self._box_leaves}
+        by_path |= {leaf.path: _box_ranges(leaf, scales_open) for leaf in self._box_leaves}
         ranges = _Ranges(*map(np.concatenate, zip(*by_path.values(), strict=True)))
 
         self.categories = tuple(size for leaf in self._choice_leaves for size in categories(leaf)[0].tolist())
@@ -102,7 +102,7 @@ class Actions:
 
     def _of(self, some: Sequence[Leaf]) -> "Actions":
         """The `Actions` of some of the leaves alone."""
-        return Actions({"kind": "Tuple", "parts": [leaf.space for leaf in some]}, self._conventions)
+        return Actions({"kind": "Tuple", "parts": [leaf.space for leaf in some]}, self._scales_open)
 
 
 def _require_trainable(action_leaves: Sequence[Leaf]) -> None:
@@ -129,13 +129,13 @@ def _choice_ranges(leaf: Leaf) -> _Ranges:
     )
 
 
-def _box_ranges(leaf: Leaf, conventions: int) -> _Ranges:
+def _box_ranges(leaf: Leaf, scales_open: bool) -> _Ranges:
     low = np.broadcast_to(leaf.space["low"], leaf.shape).ravel().astype(float)
     high = np.broadcast_to(leaf.space["high"], leaf.shape).ravel().astype(float)
     # An open side is still clipped, far out, so that actions are always finite.
     far_below = -UNBOUNDED * np.maximum(-high, 1)
     far_above = UNBOUNDED * np.maximum(low, 1)
-    if conventions == 1:
+    if not scales_open:
         far_below, far_above = np.full_like(low, -UNBOUNDED), np.full_like(high, UNBOUNDED)
     bounded = (low > far_below) & (high < far_above)
     is_whole = np.dtype(leaf.dtype).kind != "f"
@@ -146,7 +146,7 @@ def _box_ranges(leaf: Leaf, conventions: int) -> _Ranges:
     open_radius = np.maximum(_RADIUS_PER_BOUND * np.abs(np.clip(0, low, high)), 1)
     # On or beyond a bound most samples would be clipped to it, and then nothing tells them apart.
     open_centre = np.clip(0, low + open_radius, high - open_radius)
-    if conventions == 1:
+    if not scales_open:
         open_centre, open_radius = np.zeros_like(low), np.ones_like(low)
     return _Ranges(
         low=low,

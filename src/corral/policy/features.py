@@ -52,9 +52,7 @@ class RawLeaf:
 class Features:
     """The flat leaves side by side: first the public ones, then those that only critics read."""
 
-    def __init__(
-        self, space: Description, readings: Sequence[Reading], conventions: int, with_privileged: bool
-    ) -> None:
+    def __init__(self, space: Description, readings: Sequence[Reading], with_privileged: bool) -> None:
         self.leaves = leaves(space)
         self.flat: list[FlatLeaf] = []
         self.raw: list[RawLeaf] = []
@@ -65,7 +63,7 @@ class Features:
             if reading.kind == "encoder":
                 self.raw.append(RawLeaf(position, leaf, None))
             elif reading.kind == "picture":
-                picture = as_picture(leaf, reading, conventions)
+                picture = as_picture(leaf, reading)
                 shrunk = leaf._replace(shape=picture.shape, dtype=picture.dtype)
                 self.raw.append(RawLeaf(position, shrunk, picture))
             elif with_privileged or not reading.privileged:
@@ -80,7 +78,8 @@ class Features:
         self.continuous = np.repeat([part.is_continuous for part in self.flat], widths).astype(bool)
         """[F] which features are worth normalising."""
         is_wide = any(part.is_continuous and not np.can_cast(part.leaf.dtype, "f4") for part in self.flat)
-        self.exact_dtype = np.dtype("f8" if is_wide and conventions > 1 else "f4")
+        is_rounded = any(reading.rounds_to_float32 for reading in readings)
+        self.exact_dtype = np.dtype("f8" if is_wide and not is_rounded else "f4")
         """What holds the features without loss, until their mean has been taken off."""
         self.raw_bytes = sum(
             math.prod(raw.leaf.shape) * np.dtype(raw.leaf.dtype).itemsize for raw in self.raw

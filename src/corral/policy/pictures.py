@@ -46,7 +46,7 @@ class Picture:
         return self.channels * (self.codes or 1)
 
 
-def as_picture(leaf: Leaf, reading: Reading, conventions: int) -> Picture:
+def as_picture(leaf: Leaf, reading: Reading) -> Picture:
     """The `Picture` of a leaf [H, W], [C, H, W] or [H, W, C], or of a stack of those with channels."""
     channels_last = reading.channels_last
     full_height, full_width = sides_of(leaf.shape, channels_last)
@@ -66,16 +66,15 @@ def as_picture(leaf: Leaf, reading: Reading, conventions: int) -> Picture:
     if logarithmic:
         span = math.log1p(largest) if 0 < largest < UNBOUNDED else 1.0
 
-    keeps_every_pixel = conventions > 1
     # Rounding a mean to one of a few levels would lose a lone pixel again.
-    needs_fractions = keeps_every_pixel and factor > 1 and high - low < _FEWEST_ROUNDED_LEVELS
+    needs_fractions = reading.keeps_every_pixel and factor > 1 and high - low < _FEWEST_ROUNDED_LEVELS
     picture = Picture(
         channels=math.prod(leaf.shape) // (full_height * full_width),
         height=height,
         width=width,
         channels_last=channels_last,
         shrink_factor=factor,
-        keeps_every_pixel=keeps_every_pixel,
+        keeps_every_pixel=reading.keeps_every_pixel,
         shape=shape,
         dtype="f4" if needs_fractions else leaf.dtype,
         low=0.0 if logarithmic else low,

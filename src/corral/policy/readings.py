@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corral.config.networks import CONVENTIONS, ENCODERS
+from corral.config.networks import ENCODERS
 from corral.config.settings import suggestion
 from corral.data.spaces import CRITIC, UNBOUNDED, Description, Leaf, leaves
 from corral.errors import ConfigError
@@ -35,10 +35,16 @@ class Reading:
     channels_last: bool = False
     privileged: bool = False
     """Whether the policy does without it. Critics read it, unless it is ignored."""
-    doubt: str = ""
+    ambiguity: str = ""
     """If the shape allows another reading: a sentence that says so, and how to ask for it."""
     is_grid: bool = False
     """Whether a picture is a board or the like, whose cells are neither averaged nor skipped."""
+    keeps_every_pixel: bool = True
+    """Whether a picture is shrunk by averaging, and the CNN's strides reach its last row and column."""
+    rounds_to_float32: bool = False
+    """Whether wider numbers are rounded before their mean is taken off."""
+    cuts_fractions: bool = False
+    """Whether a Box of whole numbers takes fractions, and cuts them off."""
 
 
 def leaf_name(leaf: Leaf) -> str:
@@ -49,18 +55,21 @@ def choose_readings(
     space: Description,
     encoder: object = "auto",
     read_as: Mapping[str, str] = MappingProxyType({}),
-    conventions: int = CONVENTIONS,
+    known: Mapping[str, Reading] = MappingProxyType({}),
 ) -> tuple[Reading, ...]:
-    """One reading for each leaf of the space. The other arguments are the settings of those names."""
+    """One reading for each leaf of the space, by the settings `encoder` and `read_as`.
+
+    The leaves that `known` names keep the readings that it gives them.
+    """
     preferences = _preferences_by_leaf(space, read_as)
     readings = tuple(
-        _choose(leaf, preference, encoder, conventions, _is_in_critic_group(space, leaf, conventions))
+        known.get(leaf_name(leaf)) or _choose(leaf, preference, encoder, _is_in_critic_group(space, leaf))
         for leaf, preference in zip(leaves(space), preferences, strict=True)
     )
     if encoder in ("cnn", "residual") and not has_pictures(readings):
-        readings = _with_doubtful_pictures(space, readings, preferences, encoder)
+        readings = _with_ambiguous_pictures(space, readings, preferences, encoder)
     if encoder == "grid" and not has_pictures(readings):
-        readings = _with_doubtful_grids(space, readings, preferences)
+        readings = _with_ambiguous_grids(space, readings, preferences)
     if all(reading.privileged for reading in readings) and readings:
         raise ConfigError(
             "read_as makes the whole observation privileged. Leave the policy something to read."
@@ -124,10 +133,8 @@ def _preferences_by_leaf(space: Description, read_as: Mapping[str, str]) -> list
     return preferences
 
 
-def _is_in_critic_group(space: Description, leaf: Leaf, conventions: int) -> bool:
+def _is_in_critic_group(space: Description, leaf: Leaf) -> bool:
     """Whether the leaf lies in a `critic` group that has other groups beside it."""
-    if conventions == 1:  # Only a batched simulator's was privileged, and its host marks that.
-        return bool(space.get("privileged")) and leaf.path[0] == CRITIC
     for key in leaf.path:
         if key == CRITIC and len(space["parts"]) > 1:
             return True
@@ -135,9 +142,7 @@ def _is_in_critic_group(space: Description, leaf: Leaf, conventions: int) -> boo
     return False
 
 
-def _choose(
-    leaf: Leaf, preference: str | None, encoder: object, conventions: int, is_for_critics: bool
-) -> Reading:
+def _choose(leaf: Leaf, preference: str | None, encoder: object, is_for_critics: bool) -> Reading:
     """One leaf's reading. `preference` is what `read_as` says of it, and wins over its shape and bounds."""
     is_choice = leaf.space["kind"] in ("Discrete", "MultiDiscrete")
     flat = Reading(leaf_name(leaf), "one-hot" if is_choice else "vector")
@@ -152,25 +157,21 @@ def _choose(
     if preference in ("vector", "one-hot"):
         return replace(flat, kind=preference)
     if preference is not None:
-        is_grid = grids.may_be_grid(leaf) and _preferences_for_grid(leaf, preference, encoder, conventions)
+        is_grid = grids.may_be_grid(leaf) and _preferences_for_grid(leaf, preference, encoder)
         return _as_grid(leaf, preference) if is_grid else _preferred_picture(leaf, preference, encoder)
     if encoder == "flat":
         return flat
-    if conventions == 1 and encoder != "grid":
-        channels_last = _has_shorter_last_axis(leaf.shape)
-        is_picture = _has_picture_shape(leaf, channels_last)
-        return Reading(flat.name, "picture", channels_last) if is_picture else flat
     if encoder in ("auto", "grid") and grids.is_clearly_grid(leaf):
         if encoder == "auto" and grids.layout_of(leaf.shape).is_tied:
-            return replace(flat, doubt=f"{_tied_layout(leaf)} Until then it is flattened.")
+            return replace(flat, ambiguity=f"{_tied_layout(leaf)} Until then it is flattened.")
         return _as_grid(leaf)
     reading = _by_shape_and_bounds(leaf, flat)
     return _as_grid(leaf) if encoder == "grid" and reading.kind == "picture" else reading
 
 
-def _preferences_for_grid(leaf: Leaf, preference: str, encoder: object, conventions: int) -> bool:
+def _preferences_for_grid(leaf: Leaf, preference: str, encoder: object) -> bool:
     """Whether a leaf that `read_as` makes a picture gets the network for grids."""
-    if encoder != "auto" or conventions == 1:
+    if encoder != "auto":
         return encoder == "grid"
     is_small = min(sides_of(leaf.shape, _planes_last(leaf, preference))) < SMALLEST_SIDE
     return is_small or grids.is_clearly_grid(leaf)
@@ -190,7 +191,7 @@ def _as_grid(leaf: Leaf, preference: str = "picture") -> Reading:
         return grid
     if layout.is_tied:
         raise ConfigError(_tied_layout(leaf))
-    return replace(grid, doubt=_doubt_of_axis(leaf, "a grid", grid.channels_last))
+    return replace(grid, ambiguity=_axis_ambiguity(leaf, "a grid", grid.channels_last))
 
 
 def _tied_layout(leaf: Leaf) -> str:
@@ -201,7 +202,7 @@ def _tied_layout(leaf: Leaf) -> str:
     )
 
 
-def _doubt_of_axis(leaf: Leaf, read_as: str, channels_last: bool) -> str:
+def _axis_ambiguity(leaf: Leaf, read_as: str, channels_last: bool) -> str:
     name = leaf_name(leaf)
     taken, other = ("last", "first") if channels_last else ("first", "last")
     return (
@@ -226,30 +227,30 @@ def _preferred_picture(leaf: Leaf, preference: str, encoder: object) -> Reading:
 
 
 def _by_shape_and_bounds(leaf: Leaf, flat: Reading) -> Reading:
-    """Read a leaf as a picture if it looks like one, and else as `flat`. A close call gets a `doubt`."""
+    """Read a leaf as a picture if it looks like one, and else as `flat`. A close call gets an `ambiguity`."""
     channels_last, axis_is_clear = _channel_axis(leaf.shape)
     if not _has_picture_shape(leaf, channels_last):
         return flat
     subject = f"{flat.name} has the shape {leaf.shape}"
     if not _has_picture_values(leaf, channels_last):
-        doubt = f"{subject}, but not the values of an image, so it is read as a table of numbers."
-        return replace(flat, doubt=f"{doubt} For a CNN, set read_as {flat.name}=picture.")
+        ambiguity = f"{subject}, but not the values of an image, so it is read as a table of numbers."
+        return replace(flat, ambiguity=f"{ambiguity} For a CNN, set read_as {flat.name}=picture.")
     if not axis_is_clear:
-        doubt = _doubt_of_axis(leaf, "an image", channels_last)
-        return Reading(flat.name, "picture", channels_last, doubt=doubt)
+        ambiguity = _axis_ambiguity(leaf, "an image", channels_last)
+        return Reading(flat.name, "picture", channels_last, ambiguity=ambiguity)
     height, width = sides_of(leaf.shape, channels_last)
     if np.dtype(leaf.dtype).kind not in "ub" and height != width and min(height, width) < _CAMERA_SIDE:
-        doubt = f"{subject}, which is read as an image. If it is a table, set read_as {flat.name}=vector."
-        return Reading(flat.name, "picture", channels_last, doubt=doubt)
+        ambiguity = f"{subject}, which is read as an image. If it is a table, set read_as {flat.name}=vector."
+        return Reading(flat.name, "picture", channels_last, ambiguity=ambiguity)
     return Reading(flat.name, "picture", channels_last)
 
 
-def _with_doubtful_pictures(
+def _with_ambiguous_pictures(
     space: Description, readings: Sequence[Reading], preferences: Sequence[str | None], encoder: object
 ) -> tuple[Reading, ...]:
     """Read whatever has a picture's shape as one, since the user asks for a CNN and nothing clearly is one."""
     chosen = tuple(
-        _preferred_picture(leaf, "picture", encoder) if reading.doubt and preference is None else reading
+        _preferred_picture(leaf, "picture", encoder) if reading.ambiguity and preference is None else reading
         for leaf, reading, preference in zip(leaves(space), readings, preferences, strict=True)
     )
     if not has_pictures(chosen):
@@ -260,7 +261,7 @@ def _with_doubtful_pictures(
     return chosen
 
 
-def _with_doubtful_grids(
+def _with_ambiguous_grids(
     space: Description, readings: Sequence[Reading], preferences: Sequence[str | None]
 ) -> tuple[Reading, ...]:
     """Read whatever has a grid's axes as one, since the user asks for grids and nothing clearly is one."""
@@ -278,10 +279,6 @@ def _with_doubtful_grids(
             "Leave encoder out, or reshape the board in a wrapper."
         )
     return chosen
-
-
-def _has_shorter_last_axis(shape: Sequence[int]) -> bool:
-    return len(shape) > 2 and shape[-1] < shape[-3]
 
 
 class _ChannelAxis(NamedTuple):

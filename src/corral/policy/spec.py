@@ -1,7 +1,6 @@
 """The shape of a policy, as plain data."""
 
 import math
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -12,7 +11,7 @@ from corral.config.networks import ENCODERS
 from corral.data import games
 from corral.data.masks import without_mask
 from corral.data.spaces import CRITIC, Description, Leaf, bounded, categories, leaves
-from corral.errors import ConfigError, CorralWarning
+from corral.errors import ConfigError, warn
 from corral.policy.actions import Actions
 from corral.policy.factories import find
 from corral.policy.features import Features
@@ -40,7 +39,8 @@ class PolicySpec:
     masked: bool = False
     """Whether it was trained with an action mask, which then follows the observation's leaves as one more."""
     action_bound: float | None = None
-    conventions: int
+    scales_open_actions: bool = True
+    """Whether an action with one bound is centred inside that bound, and scaled to its size."""
     distribution: str = ""
     activation: str = ""
     hidden: Sequence[int] = ()
@@ -99,10 +99,16 @@ class PolicySpec:
         return bool(self.agents) and list(self.observation_space.get("keys", ())) == [games.OWN, CRITIC]
 
     def features(self, with_privileged: bool = False) -> Features:
-        return Features(self.observation_space, self.readings, self.conventions, with_privileged)
+        return Features(self.observation_space, self.readings, with_privileged)
+
+    def readings_for(self, space: Description) -> dict[str, Reading]:
+        """By name, its readings of those leaves that `space` has too, in the same shape."""
+        shapes = {leaf.path: tuple(leaf.shape) for leaf in leaves(space)}
+        own = zip(leaves(self.observation_space), self.readings, strict=True)
+        return {reading.name: reading for leaf, reading in own if shapes.get(leaf.path) == tuple(leaf.shape)}
 
     def actions(self) -> Actions:
-        return Actions(bounded(self.action_space, self.action_bound), self.conventions)
+        return Actions(bounded(self.action_space, self.action_bound), self.scales_open_actions)
 
     @property
     def mask_position(self) -> int:
@@ -157,7 +163,7 @@ class PolicySpec:
         pictures = [raw.picture for raw in self.features().raw if raw.picture]
         actions = self.actions()
         return {
-            "readings": [(each.kind, each.channels_last) for each in self.readings if not each.privileged],
+            "readings": [[each.kind, each.channels_last] for each in self.readings if not each.privileged],
             "averaged": [each.shrink_factor > 1 and each.keeps_every_pixel for each in pictures],
             "actions": [actions.centre.tolist(), actions.radius.tolist()],
         }
@@ -232,7 +238,7 @@ def _require_alike(
             )
             if bound in _CHOICES and (root == "action" or (path in one_hot and _has_new_values(then, now))):
                 raise ConfigError(f"{change} Use the same env, env_kwargs and wrappers.")
-            warnings.warn(f"{change} {outcome}", CorralWarning, stacklevel=2)
+            warn(f"{change} {outcome}")
 
 
 def _has_new_values(then: Leaf, now: Leaf) -> bool:

@@ -173,9 +173,7 @@ class Hosts:
             return steps.in_full(reply) if reply else None
         if "warnings" in reply:
             for text in reply.pop("warnings"):
-                if topic(text) not in self._warned:
-                    self._warned.add(topic(text))
-                    warn(text)
+                warn(text, once=self._warned, topic=topic(text))
         for start, carried in reply.get("carried", ()):
             for name, values in carried.items():
                 for row, value in enumerate(values, self.pool.rows[index].start + start):

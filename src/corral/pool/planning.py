@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from corral.config.networks import CONVENTIONS
 from corral.config.simulators import SimulatorConfig, Source, Variant
 from corral.pool.launches import count_workers, split_rows
 from corral.pool.recipes import make_recipes, plain_source
@@ -67,7 +66,6 @@ def plan_workers(pool_spec: PoolSpec, transport: Transport, batched: bool) -> Pl
             relay=relay,
             first_index=pool_spec.first_index + own.start,
             seed=pool_spec.seed,
-            conventions=getattr(config, "conventions", CONVENTIONS),  # Only a run has that setting.
             learning=pool_spec.learning,
             envs=len(sources),
         )

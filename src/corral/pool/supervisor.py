@@ -7,7 +7,6 @@ import functools
 import os
 import sys
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +19,7 @@ from corral.data.history import history_layout, read_episode
 from corral.data.refusal import FIRST_STEP
 from corral.data.shared import Arrays, Layout, anonymous_file, layout_bytes, map_arrays
 from corral.devices.machine import require_memory, usable_cores
-from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError, also, warn
+from corral.errors import ConfigError, PlacementError, SimulatorError, also, warn
 from corral.host.simulators import says_batched
 from corral.pool import episodes
 from corral.pool.agreement import SpaceRange
@@ -423,7 +422,7 @@ def _cores_for_polling() -> int:
 
 def _warn_once(by_worker: Iterable[Sequence[str]]) -> None:
     for text in dict.fromkeys(text for texts in by_worker for text in texts):
-        warnings.warn(printable(text), CorralWarning, stacklevel=3)
+        warn(text)
 
 
 def _release(

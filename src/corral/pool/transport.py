@@ -34,7 +34,6 @@ class WorkerSpec:
     """The number of this worker's first env among all the copies of a run, evaluation's included."""
     seed: int | None
     """The user's seed, if it is known before the envs are built."""
-    conventions: int
     learning: Mapping[str, Any]
     envs: int
     """How many the whole pool has."""
@@ -103,7 +102,6 @@ def _first_request(launch: Launch, worker_spec: WorkerSpec) -> Request:
         "batch_rows": worker_spec.batch_rows,
         "first_index": worker_spec.first_index,
         "seed": worker_spec.seed,
-        "conventions": worker_spec.conventions,
         "learning": dict(worker_spec.learning),
         "envs": worker_spec.envs,
         "inline": launch.config.backend == "inline",

@@ -1,7 +1,6 @@
 """Finds where a run's settings differ from those it was trained with, and says what becomes of each edit."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from corral.config import credentials
 from corral.config.literals import to_literal
 from corral.config.networks import ENCODERS
 from corral.config.run import RESUMABLE
-from corral.errors import ConfigError, CorralWarning
+from corral.errors import ConfigError, warn
 from corral.runs.snapshots import Snapshot
 from corral.runs.stored_settings import CODE, FROM_PYTHON, as_shown
 from corral.terminal import printable
@@ -23,7 +22,6 @@ _FREE = (*RESUMABLE, "eval_max_episode_steps")
 _BUILT_IN = (*ENCODERS, *ALGORITHMS)
 """The encoders and algorithms that are not the user's code."""
 _SHAPE_EVALUATION = (*({*FROM_PYTHON} - {"critic", "extra_loss"}), "max_episode_steps", "seed", "num_envs")
-_SHAPE_INPUTS = ("conventions", "read_as")
 _MOST_CHARACTERS_SHOWN = 200
 
 
@@ -73,7 +71,6 @@ def shown_by_snapshot(snapshot: Snapshot, now: Config) -> list[Edit]:
     lineages = snapshot.details.get("lineages")
     members, envs = snapshot.groups["scores"]["running.return"].shape
     known: dict[str, Any] = {
-        "conventions": 1,
         "read_as": {},
         "population": members,
         "num_envs": envs,
@@ -114,7 +111,7 @@ def require_evaluable(edits: Sequence[Edit]) -> None:
         [
             edit
             for edit in edits
-            if edit.setting in _SHAPE_INPUTS
+            if edit.setting == "read_as"
             or (edit.key in ("encoder", "actor", "algo") and not edit.may_be_a_move)
         ]
     )
@@ -133,7 +130,7 @@ def _refuse(edits: Sequence[Edit]) -> None:
 def _warn(edits: Sequence[Edit], outcome: str) -> None:
     if edits:
         message = f"config.toml was edited: {'; '.join(map(str, edits))}. {outcome}"
-        warnings.warn(message, CorralWarning, stacklevel=4)
+        warn(message)
 
 
 def _edited_tunables(snapshot: Snapshot, now: Config) -> Iterator[Edit]:

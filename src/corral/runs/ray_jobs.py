@@ -2,10 +2,9 @@
 
 import itertools
 import os
-import warnings
 from pathlib import Path
 
-from corral.errors import ConfigError, CorralWarning
+from corral.errors import ConfigError, warn
 from corral.pool.cluster.connection import is_in_job
 
 _CACHE_FOLDERS = ("runtime_resources", "working_dir_files")
@@ -27,7 +26,7 @@ def default_parent() -> Path:
 def warn_of_default_place(folder: Path) -> None:
     """Say where a run with no `out` has gone, if that is not under `runs`."""
     if is_in_cache(Path("runs")):
-        _warn(
+        warn(
             f"Ray deletes a job's working folder, so the results go to {folder} on this node. "
             "If the node's disk does not last, set out to an absolute path on one that does."
         )
@@ -41,12 +40,8 @@ def require_lasting(folder: Path) -> None:
             "Keep the run at an absolute path outside it."
         )
     if is_in_job() and _STOP_WAIT_VARIABLE not in os.environ:
-        _warn(
+        warn(
             "`ray job stop` kills a job after 3 s. If saving takes longer, the run resumes from an earlier "
             "snapshot. To allow more time, submit the job with: "
             f"""--runtime-env-json '{{"env_vars": {{"{_STOP_WAIT_VARIABLE}": "120"}}}}'"""
         )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, CorralWarning, stacklevel=3)

@@ -15,10 +15,10 @@ from corral import storage
 from corral.data.shared import Arrays
 from corral.data.spaces import Description
 from corral.errors import SnapshotError
-from corral.policy.readings import Reading, choose_readings
+from corral.policy.readings import Reading
 from corral.policy.spec import OWN_CODE, PolicySpec
 from corral.pool.recipes import import_name
-from corral.runs.migrations import policy_of_format_1
+from corral.runs import migrations
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,13 +80,11 @@ def read_snapshot(folder: Path) -> Snapshot:
         group, _, name = key.partition("/")
         groups.setdefault(group, {})[name] = array
     policy = record.pop("policy")
-    if "sizes" in policy:
-        policy, groups = policy_of_format_1(policy, groups)
     return Snapshot(
         step=record.pop("step"),
-        policy=_policy_from_json(policy),
+        policy=policy_from_json(policy),
         best_member=record.pop("best_member"),
-        groups=groups,
+        groups=migrations.arrays(policy, groups),
         details=record,
     )
 
@@ -131,21 +129,18 @@ def _policy_to_json(policy: PolicySpec) -> dict[str, Any]:
     )
 
 
-def _policy_from_json(plain: Mapping[str, Any]) -> PolicySpec:
+def policy_from_json(plain: Mapping[str, Any]) -> PolicySpec:
     fields = dict(plain)
     fields["observation_space"] = _space_from_json(plain["observation_space"])
     fields["action_space"] = _space_from_json(plain["action_space"])
-    if "readings" in plain:
-        fields["readings"] = [Reading(**reading) for reading in plain["readings"]]
-    else:  # Format 1 holds only what the policy reads, and its readings follow from the rules of that time.
-        fields["conventions"] = 1
-        fields["readings"] = choose_readings(fields["observation_space"], plain["encoder"], conventions=1)
+    fields = migrations.policy(fields)
+    fields["readings"] = [Reading(**reading) for reading in fields["readings"]]
     fields["algorithm_settings"] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in plain.get("algorithm_settings", {}).items()
     }
     fields["agents"] = tuple(plain.get("agents", ()))
-    fields["other_groups"] = tuple(map(_policy_from_json, plain.get("other_groups", ())))
+    fields["other_groups"] = tuple(map(policy_from_json, plain.get("other_groups", ())))
     return PolicySpec(**fields)
 
 

@@ -4,11 +4,10 @@ import contextlib
 import os
 import re
 import shutil
-import warnings
 from pathlib import Path
 
 from corral import storage
-from corral.errors import ConfigError, CorralWarning, SnapshotError
+from corral.errors import ConfigError, SnapshotError, warn
 from corral.runs.choice import with_chosen_policies
 from corral.runs.chunks import check_chunks
 from corral.runs.snapshots import Snapshot, read_details, read_snapshot
@@ -59,7 +58,7 @@ class SnapshotStore:
             if problems and self._contents() != before:
                 continue
             if problems:
-                warnings.warn(" ".join(problems), CorralWarning, stacklevel=2)
+                warn(" ".join(problems))
             return with_chosen_policies(snapshot) if choice is None else snapshot
         raise SnapshotError(f"{storage.real_path(self)} changes too quickly to be read. Stop its run first.")
 

@@ -1,14 +1,13 @@
 """`init`: starts every member of a new run from one trained agent."""
 
 import dataclasses
-import warnings
 
 import numpy as np
 
 from corral import storage
 from corral.algorithms.config import Config
 from corral.config.networks import ENCODERS
-from corral.errors import ConfigError, CorralWarning
+from corral.errors import ConfigError, warn
 from corral.learning.feature_scales import as_chosen
 from corral.learning.learner import Learner
 from corral.policy.architecture import Architecture
@@ -77,11 +76,9 @@ def _warn_of_another_reward_scale(agent: Trained, learner: Learner) -> None:
     normalises = "return.count" in learner.state and _scales_rewards(learner)
     has_same_factor = np.allclose(learner.state.get(REWARD_SCALE, 1.0), agent.state.get(REWARD_SCALE, 1.0))
     if normalised != normalises or not has_same_factor:
-        warnings.warn(
+        warn(
             "init learned from rewards on another scale, so its critic's values are wrong until it has learned "
-            "again. To keep them, give this run the same normalise_rewards, reward_scale or huber_delta.",
-            CorralWarning,
-            stacklevel=2,
+            "again. To keep them, give this run the same normalise_rewards, reward_scale or huber_delta."
         )
 
 
@@ -121,8 +118,7 @@ def _require_same_meaning(old: PolicySpec, new: PolicySpec) -> None:
     before, now = old.meaning(), new.meaning()
     if any(before[key] != now[key] for key in ("readings", "averaged")):
         raise ConfigError(
-            "init does not fit this run: it reads the observation in another way. Give this run the same read_as, "
-            f"and conventions={old.conventions}."
+            "init does not fit this run: it reads the observation in another way. Give this run the same read_as."
         )
     old_names, new_names = ([reading.name for reading in spec.readings] for spec in (old, new))
     if moved := [
@@ -134,10 +130,10 @@ def _require_same_meaning(old: PolicySpec, new: PolicySpec) -> None:
         )
     if old_names != new_names:
         message = f"The weights in init read {', '.join(old_names)}, and now get {', '.join(new_names)}, in that order."
-        warnings.warn(message, CorralWarning, stacklevel=2)
+        warn(message)
     if before["actions"] != now["actions"]:
         message = "The action bounds are not those of init, so its actions are stretched onto the new ones."
-        warnings.warn(message, CorralWarning, stacklevel=2)
+        warn(message)
 
 
 def _require_same_normalisation(agent: Trained, learner: Learner) -> None:

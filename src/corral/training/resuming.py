@@ -1,9 +1,7 @@
 """Decides whether a stored run can go on, from which snapshot, and with which settings."""
 
 import dataclasses
-import json
 import shlex
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ from corral.algorithms.config import Config
 from corral.config.literals import LEFT_OUT
 from corral.config.run import RESUMABLE
 from corral.config.settings import suggestion
-from corral.errors import ConfigError, CorralWarning, SnapshotError
+from corral.errors import ConfigError, SnapshotError, warn
 from corral.pbt.workspace import Workspace, claim
 from corral.runs import edits
 from corral.runs.folder import RunFolder, group_names
@@ -57,20 +55,11 @@ def _require_same_env(run: RunFolder, config: Config, changes: Mapping[str, Any]
     unsaved = run.unsaved()
     for edit in edits.between(run.written_config(), config):
         is_supplied = edit.setting in unsaved or edit.trained is LEFT_OUT
-        is_restored = config.conventions == 1 and _was_flattened(edit)
-        if edit.setting in changes and not (is_supplied or is_restored):
+        if edit.setting in changes and not is_supplied:
             raise ConfigError(
                 f"A resumed run cannot change {edit.setting}: {edit}. "
                 "If it has only moved, edit config.toml, and resume with --trust."
             )
-
-
-def _was_flattened(edit: edits.Edit) -> bool:
-    """Format 1 stored tuples as lists, so the original may be passed again."""
-    try:
-        return json.dumps(edit.trained, sort_keys=True) == json.dumps(edit.now, sort_keys=True)
-    except TypeError:
-        return False
 
 
 def _check_steps(config: Config, saved: Snapshot, were_given: bool) -> None:
@@ -80,10 +69,10 @@ def _check_steps(config: Config, saved: Snapshot, were_given: bool) -> None:
         if were_given and config.steps != planned:
             raise ConfigError(message)
         if not saved.details.get("unlogged"):
-            warnings.warn(message, CorralWarning, stacklevel=4)
+            warn(message)
     elif config.steps != planned and getattr(config.algorithm, "learning_rate_schedule", "") == "linear":
         message = f"The learning rate now falls to 0 over {config.steps:,} steps, not {planned:,}."
-        warnings.warn(f"{message} Its schedule is stretched to fit.", CorralWarning, stacklevel=4)
+        warn(f"{message} Its schedule is stretched to fit.")
 
 
 def _in_workspace(config: Config, earlier_workspace: str | None) -> Config:

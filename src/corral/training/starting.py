@@ -3,17 +3,17 @@
 import contextlib
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from corral.algorithms.config import Config
 from corral.config.env_kwargs import left_out, storable
-from corral.errors import CorralWarning
+from corral.errors import warn
 from corral.interrupts import Interrupts
 from corral.pbt import selector
 from corral.pbt.workspace import Workspace, claim
+from corral.policy.spec import PolicySpec
 from corral.policy.trained import Trained
 from corral.runs import provenance
 from corral.runs.folder import RunFolder
@@ -43,6 +43,15 @@ class RunStart:
     def was_unmasked(self) -> bool:
         """Whether a resumed run has trained without action masks."""
         return bool(self.resumed and not any(group.masked for group in self.resumed.policy.groups))
+
+    @property
+    def stored_policy(self) -> PolicySpec | None:
+        """The policy whose way of reading and acting the run keeps. That of `init`, only if no setting gives it."""
+        if self.resumed:
+            return self.resumed.policy
+        if self.start and not all(reading.keeps_every_pixel for reading in self.start.spec.readings):
+            return self.start.spec
+        return None
 
     def record(self, trainer: Trainer, saver: Saver, assumed: Mapping[str, str]) -> None:
         """Bring the folder to where training starts. The event comes last: until then, a start can be undone."""
@@ -99,9 +108,7 @@ def begin_again(
 
 def _warn_of_left_out_arguments(config: Config) -> None:
     for key in left_out(storable(config.env_kwargs)):
-        warnings.warn(
+        warn(
             f"env_kwargs[{key!r}] is not ordinary data of at most 2 MB, so the run folder cannot hold it. "
-            f"To evaluate or resume this run, pass it again from Python: env_kwargs={{{key!r}: ...}}.",
-            CorralWarning,
-            stacklevel=3,
+            f"To evaluate or resume this run, pass it again from Python: env_kwargs={{{key!r}: ...}}."
         )

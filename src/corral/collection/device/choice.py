@@ -37,8 +37,7 @@ def learning_device(config: RunSettings, pool: Pool) -> str:
     `auto` goes to a simulator's GPU, if torch can use that here.
     """
     simulators = pool.description.get("device") or ""
-    may_follow = config.backend == "inline" or (config.conventions > 1 and config.backend != "ray")
-    follows = simulators.startswith("cuda") and may_follow and config.engine != "fused"
+    follows = simulators.startswith("cuda") and config.backend != "ray" and config.engine != "fused"
     if config.device != "auto" or not (follows or config.needs_torch or config.engine == "torch"):
         return config.device
     from corral.learning.torch_engine import preferred_device

@@ -13,6 +13,7 @@ from corral.collection.collector import OUTCOMES, fragment_layout
 from corral.config.run import RunSettings
 from corral.data.shared import COMMON, Arrays, Layout
 from corral.learning.learner import Learner
+from corral.policy.spec import PolicySpec
 
 _STATE = f"{COMMON}state."
 _SEEN = "seen."
@@ -25,6 +26,8 @@ class WorkerAssignment:
     """What one worker is to train."""
 
     config: Any
+    policy: PolicySpec
+    """The run's, which says how the networks read and act."""
     members: slice
     envs: slice
     shaping: list[str]

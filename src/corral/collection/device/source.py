@@ -68,6 +68,7 @@ class DeviceSource:
             shard = self._shards[pool.rows.index(rows)]
             assignment = WorkerAssignment(
                 config=sent,
+                policy=learner.policy,
                 members=shard.members,
                 envs=shard.envs,
                 shaping=shaping,

@@ -163,7 +163,7 @@ def _make_learner(assignment: WorkerAssignment, description: dict[str, Any], dev
     # The run has counted what this worker holds on the host, but does not open its GPU.
     account = MemoryAccount([] if device == "cpu" else [gpu_budget(engine.free_bytes())])
     shard = Shard(assignment.members, envs, process_group)
-    learner: Learner = config.record.make_learner(config, *spaces, engine, shard, account)
+    learner: Learner = config.record.make_learner(config, *spaces, engine, shard, account, assignment.policy)
     learner.overlaps = False
     engine.threads = assignment.threads
     learner.add_shaping(dict.fromkeys(assignment.shaping, 0.0))

@@ -50,8 +50,8 @@ class BatchHolder:
             self.progress.enter(progress.CONSTRUCTION)
             placement = self._recipe["placement"]
             with self.generators:
-                if (seed := generators.construction_seed(placement)) is not None:
-                    self.generators.seed(generators.CONSTRUCTION, seed, placement["first_index"])
+                if placement["seed"] is not None:
+                    self.generators.seed(generators.CONSTRUCTION, placement["seed"], placement["first_index"])
                 self.simulator = self._make(rows)
                 self.notices.env_names.append(build.class_name(self.simulator.env))
                 self.simulator.say = functools.partial(self.notices.add, 0)
@@ -80,7 +80,7 @@ class BatchHolder:
         placement, simulator = self._recipe["placement"], self.simulator
         learning = placement["learning"]
         members, remainder = divmod(rows, learning.get("member_rows") or rows)
-        simulator.is_for_learner = info_format in packing.FOR_LEARNERS and placement["conventions"] > 1
+        simulator.is_for_learner = info_format in packing.FOR_LEARNERS
         if self._mask_preference == masking.USE:
             simulator = self.masked = masked.Masked(simulator, masked.reader_for(simulator, self.notices.env))
         if self.masked:

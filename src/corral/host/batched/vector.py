@@ -35,8 +35,6 @@ class BuildRequest:
     """The user's own module that registers the task, or an empty string."""
     seed: int | None
     """For what the simulator draws while it is built."""
-    conventions: int
-    """The run's setting of that name."""
 
     def require(self, *modules: str) -> Any:
         """Import these in order, and the user's module after them. Returns the first."""

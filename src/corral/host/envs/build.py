@@ -23,7 +23,6 @@ Recipe = Dict[str, Any]
 `placement["arguments"]` maps a simulator family to the constructor arguments for this worker's GPU.
 `placement["batch_rows"]` is the size for a batched simulator: 0 for its own, None if none may be built here.
 `placement["first_index"]` is the number of the worker's first env, and `placement["seed"]` the user's or None.
-`placement["conventions"]` is the run's setting of that name.
 `placement["learning"]` says how a run uses its simulators. `Pool` lists its keys.
 """
 
@@ -75,7 +74,7 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
         raise IsBatched(lambda rows: _adapted(_wrapped(_make_named(recipe, rows), _wrappers(recipe))))
     registered = find_registered(source) if isinstance(source, str) else None
     factory, wrappers = registered or _load(source), _wrappers(recipe)
-    wants_index = recipe["placement"]["conventions"] > 1 and _asks_for_index(factory)
+    wants_index = _asks_for_index(factory)
 
     def arguments(env_index: int) -> dict[str, Any]:
         return {"env_index": env_index, **_kwargs(recipe)} if wants_index else _kwargs(recipe)
@@ -111,7 +110,7 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
             env = _with_time_limit(env, limit)
         else:
             env = _wrapped(_with_time_limit(env, limit), wrappers)
-        if "robosuite" in simulators.packages_of(layers(env)[-1]) and recipe["placement"]["conventions"] > 1:
+        if "robosuite" in simulators.packages_of(layers(env)[-1]):
             env = simulators.load("robosuite").with_horizon_as_limit(env)
         if library_of(env) == "gymnasium":
             return env
@@ -160,10 +159,8 @@ def _make_named(recipe: Recipe, rows: int) -> Any:
     seed = generators.own_seed(recipe["placement"], recipe["placement"]["first_index"])
 
     def make(**own: Any) -> Any:
-        limit, conventions = recipe["max_episode_steps"], recipe["placement"]["conventions"]
-        request = simulators.load("vector").BuildRequest(
-            task, rows, limit, own, planned, module, seed, conventions
-        )
+        limit = recipe["max_episode_steps"]
+        request = simulators.load("vector").BuildRequest(task, rows, limit, own, planned, module, seed)
         return simulators.load(family).make(request)
 
     return _construct(make, kwargs, recipe)

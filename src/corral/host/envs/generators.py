@@ -149,14 +149,9 @@ class BorrowedGenerators(Generators):
             self._unchanged = {}
 
 
-def construction_seed(placement: dict[str, Any]) -> int | None:
-    """A run of conventions 1 goes on building its envs as it did, from generators that nobody seeded."""
-    return placement["seed"] if placement["conventions"] > 1 else None
-
-
 def own_seed(placement: dict[str, Any], env_index: int) -> int | None:
     """For a simulator that takes a seed when it is built. It has 31 bits, and differs from env to env."""
-    seed = construction_seed(placement)
+    seed = placement["seed"]
     return None if seed is None else _seeds(CONSTRUCTION, (seed, env_index))["numpy"] >> 1
 
 

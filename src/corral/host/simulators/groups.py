@@ -20,12 +20,6 @@ def configure(
     if request.seed is not None:
         config.seed = request.seed
 
-    def impose_limit() -> None:
-        if request.limit:  # The steps are counted by rounding up.
-            config.episode_length_s = (request.limit - 0.5) * physics_step_s() * config.decimation
-
-    if request.conventions == 1:  # Such a run keeps the length that its episodes had.
-        impose_limit()
     for name, value in settings.items():
         *path, field = name.split(".")
         try:
@@ -34,8 +28,9 @@ def configure(
         except AttributeError:
             raise build.Refusal(f"env_kwargs has {name!r}, but {request.task} has no such setting.") from None
         setattr(owner, field, value)
-    if request.conventions > 1:  # Last, because the settings may change how long a step is.
-        impose_limit()
+    # Last, because the settings may change how long a step is. The steps are counted by rounding up.
+    if request.limit:
+        config.episode_length_s = (request.limit - 0.5) * physics_step_s() * config.decimation
 
 
 class Adapter(vector.Adapter):

@@ -34,7 +34,7 @@ def with_own_episodes(
     Habitat orders its episodes once, by `habitat.seed`, so envs that share it play the same ones.
     """
     arguments = {**_registered_arguments(source), **kwargs}
-    if placement["conventions"] == 1 or not _is_habitats_own(source) or "cfg_file_path" not in arguments:
+    if not _is_habitats_own(source) or "cfg_file_path" not in arguments:
         return kwargs
     overrides = list(arguments.get("override_options") or [])
     named = {override.partition("=")[0].strip("+~ ") for override in overrides}

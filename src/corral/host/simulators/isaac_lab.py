@@ -77,7 +77,7 @@ def make(request: vector.BuildRequest) -> Any:
         _start_version_3(app, config, launch, draws_with_visualizer)
     env = gymnasium.make(request.task, cfg=config, render_mode=render_mode)
 
-    if chooses_finals and request.conventions > 1 and _keeps_frames(env.unwrapped):
+    if chooses_finals and _keeps_frames(env.unwrapped):
         env.unwrapped.cfg.compute_final_obs = False
         warnings.append(_NO_FINALS)
     if draws_with_visualizer:

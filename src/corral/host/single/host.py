@@ -233,7 +233,7 @@ class Host:
     def _construct(self, index: int) -> Any:
         """An env's seed depends on its number alone, so a replacement builds what the first worker did."""
         recipe = self._recipes[index]
-        seed = generators.construction_seed(self._placement)
+        seed = self._placement["seed"]
         env_index = self._placement["first_index"] + index
         if id(recipe) not in self._builders:
             self.progress.enter(progress.IMPORT, index)

@@ -5,11 +5,10 @@ import importlib.machinery
 import re
 import site
 import sys
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from corral.errors import CorralWarning
+from corral.errors import warn
 from corral.host import own_modules
 
 LIMIT_BYTES = 100 << 20
@@ -62,7 +61,7 @@ def gather(names: Iterable[object]) -> Modules:
             message = (
                 f"{top} is not sent to other nodes: the limit is {LIMIT_BYTES >> 20} MB. Install it there."
             )
-            warnings.warn(message, CorralWarning, stacklevel=2)
+            warn(message)
             continue
         room -= size
         for file in own:

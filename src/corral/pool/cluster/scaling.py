@@ -1,11 +1,10 @@
 """Asks Ray's autoscaler for nodes when a cluster has been scaled to zero, and waits for them."""
 
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from corral.errors import CorralWarning, PlacementError
+from corral.errors import PlacementError, warn
 from corral.pool.cluster import connection
 
 Bundle = Mapping[str, float]
@@ -30,11 +29,7 @@ def scale_from_zero(bundles: Sequence[Bundle], timeout_s: float) -> None:
     lacking = _lacking(resources)
     if not lacking or connection.is_private():
         return
-    warnings.warn(
-        f"The Ray cluster has no {lacking}. Waiting up to {timeout_s:g} s for its autoscaler to add nodes.",
-        CorralWarning,
-        stacklevel=2,
-    )
+    warn(f"The Ray cluster has no {lacking}. Waiting up to {timeout_s:g} s for its autoscaler to add nodes.")
     ray = connection.connect()
     # Placement groups end with this process. Ray's `request_resources` would outlast it, and keep the nodes up.
     # Each bundle has a group of its own, since an autoscaler grants all of a group or none of it.

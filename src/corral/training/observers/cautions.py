@@ -1,7 +1,6 @@
 """Warns of what would otherwise make a run quietly wrong, at its start and as its data arrives."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,12 +10,11 @@ from corral.config.algorithms import MANY_ROWS
 from corral.config.run import RunSettings
 from corral.data.games import AgentStatus, Game
 from corral.data.tensors import to_numpy
-from corral.errors import CorralWarning
+from corral.errors import warn
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
 from corral.learning.outliers import RATIO
 from corral.learning.scores import LONGEST_USUAL_EPISODE
-from corral.terminal import printable
 from corral.training.trainer import Trainer, Update
 
 _LARGEST_RAW_INPUT = 1e5
@@ -31,29 +29,27 @@ def _warn_of_sizes(learner: Learner, description: Mapping[str, Any]) -> None:
     config = learner.config
     envs, prefix = config.envs_per_member, config.algorithm.prefix
     if str(description["device"]).startswith("cuda") and config.num_envs is None:
-        _warn(
+        warn(
             f"The simulator is on a GPU, where {envs} envs for each member leave it idle. Set num_envs, such as 4096."
         )
     if learner.gradient_steps() > _MOST_USUAL_GRADIENT_STEPS:
-        _warn(
+        warn(
             f"Each update takes {learner.gradient_steps():,} gradient steps, where trainers for so many envs take "
             f"about 20. Raise {prefix}minibatch."
         )
     updates = math.ceil(config.steps / (envs * learner.fragment_steps))
     if envs >= MANY_ROWS and updates < _FEWEST_USUAL_UPDATES and config.steps == type(config).usual("steps"):
-        _warn(
-            f"With {envs:,} envs, {config.steps:,} steps make only {updates} updates. Set steps far higher."
-        )
+        warn(f"With {envs:,} envs, {config.steps:,} steps make only {updates} updates. Set steps far higher.")
 
 
 def _warn_of_idle_settings(learner: Learner) -> None:
     config = learner.config
     is_discrete = not any(own.actions.continuous for own in learner.learners)
     for name, reason in config.algorithm.without_effect(is_discrete).items():
-        _warn(f"{config.algorithm.prefix}{name} has no effect, because {reason}.")
+        warn(f"{config.algorithm.prefix}{name} has no effect, because {reason}.")
     for name, overrider in config.algorithm.overridden().items():
         if name in config.search:
-            _warn(
+            warn(
                 f"search has {name}, but {config.algorithm.prefix}{overrider} overrides it within a few updates. "
                 "Take it out of search, or change that setting."
             )
@@ -65,7 +61,7 @@ def _warn_of_emulated_bf16(trainer: Trainer) -> None:
     from corral.learning.arithmetic import has_native_bf16  # It imports torch.
 
     if not has_native_bf16():
-        _warn(
+        warn(
             "precision is bf16, but this processor has no bf16 instructions, so torch emulates them, and learning "
             "is slower than in float32, often many times. Leave precision out, or resume with --precision float32."
         )
@@ -111,7 +107,7 @@ class _FixedSumCheck:
         elif np.ptp(earned, axis=0).max() > rounding:  # Games that all end alike show nothing.
             self._is_decided = True
             mean = means[0] if abs(means[0]) > rounding else 0
-            _warn(
+            warn(
                 f"In every game so far, some agents lost what others won, and their mean return was {mean:g}. "
                 + " ".join(self._uses)
             )
@@ -135,9 +131,9 @@ class Cautions:
         _warn_of_emulated_bf16(trainer)
         for own in learner.learners:
             for reading in own.policy.readings:
-                if reading.doubt:
-                    _warn(reading.doubt)
-        if description["batched"] and learner.config.conventions > 1:
+                if reading.ambiguity:
+                    warn(reading.ambiguity)
+        if description["batched"]:
             _warn_of_sizes(learner, description)
 
     def check(self, update: Update) -> None:
@@ -218,10 +214,4 @@ class Cautions:
                 )
 
     def _once(self, topic: str, message: str) -> None:
-        if topic not in self._given:
-            self._given.add(topic)
-            _warn(message)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(printable(message), CorralWarning, stacklevel=3)
+        warn(message, once=self._given, topic=topic)

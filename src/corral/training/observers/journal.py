@@ -1,13 +1,12 @@
 """Turns a trainer's progress into rows of metrics, events and reports for the user."""
 
 import time
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from corral.errors import ConfigError, CorralError, CorralWarning
+from corral.errors import ConfigError, CorralError, warn
 from corral.learning.learner import Metrics
 from corral.runs.folder import RunFolder
 from corral.runs.metrics import MetricsLog, Row, last_rows
@@ -160,7 +159,7 @@ class Journal:
             self._folder.record_event("diverged", step, member=member)
             if not diverged.all():
                 message = f"Member {member} diverged by step {step:,}: its weights are not finite. The others go on."
-                warnings.warn(message, CorralWarning, stacklevel=2)
+                warn(message)
         self._diverged = diverged
         config = self._trainer.config
         if diverged.all() and (not config.workspace or step >= config.steps):  # Else other groups can help.

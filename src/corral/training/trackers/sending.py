@@ -17,7 +17,6 @@ from corral.errors import ConfigError, SnapshotError, warn
 from corral.learning.learner import Metrics
 from corral.runs.folder import RunFolder
 from corral.runs.stored_settings import as_flat
-from corral.terminal import printable
 from corral.training.trackers.clients import TRACKERS, Client, Introduction, Point
 
 MOST_MEMBERS = 32
@@ -92,7 +91,7 @@ class _Sender(threading.Thread):
 class Trackers:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._senders = [_Sender(name, folder, config) for name in dict.fromkeys(config.log_to)]
-        self._warned: set[tuple[str, str]] = set()
+        self._warned: set[str] = set()
 
     def start(self) -> None:
         """One after the other, since a client may ask for a key on the terminal."""
@@ -128,9 +127,8 @@ class Trackers:
     def _warn(self) -> None:
         for sender in self._senders:
             for problem, cause in list(sender.problems.items()):
-                if (sender.tracker, problem) not in self._warned:
-                    self._warned.add((sender.tracker, problem))
-                    warn(printable(f"{sender.tracker} {problem}. The run folder has all metrics. {cause}"))
+                topic = f"{sender.tracker} {problem}"
+                warn(f"{topic}. The run folder has all metrics. {cause}", once=self._warned, topic=topic)
 
 
 def _silence() -> str:
