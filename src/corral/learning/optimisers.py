@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from corral.config.adam import USUAL_BETAS
+from corral.policy.torch.stacked import is_traced
 
 Betas = tuple[float, float]
 
@@ -44,17 +45,30 @@ def adam_in_place(
     rate: Tensor,
     epsilon: float,
     betas: Betas = USUAL_BETAS,
+    *,
+    decay: Tensor | None = None,
+    moves: Tensor | None = None,
 ) -> None:
-    """The same step, written into `trainable`."""
-    if gradient.device.type != "cpu":  # Reading the rates would wait for the device.
+    """The same step, written into `trainable`.
+
+    `decay` [P, size] is each parameter's weight decay, as in AdamW (Loshchilov and Hutter 2019).
+    Members for which `moves` [P] is false stay exactly as they are.
+    """
+    if moves is not None:
+        rate = rate * moves
+    if decay is not None:
+        trainable.parameters.mul_(1 - rate[:, None] * decay)
+    if gradient.device.type != "cpu" or is_traced():  # Then the rates cannot be read.
         moved = adam(trainable, gradient, step, rate, epsilon, betas)
         for array, values in zip(trainable, moved, strict=True):
-            array.copy_(values)
+            array.copy_(values if moves is None else torch.where(moves[:, None], values, array))
         return
     # Torch's own kernel makes one pass over the memory where `adam` makes ten, but it takes only one rate.
     members_by_rate = collections.defaultdict(list)
+    is_moving = [True] * len(rate) if moves is None else moves.tolist()
     for member, own_rate in enumerate(rate.tolist()):
-        members_by_rate[own_rate].append(member)
+        if is_moving[member]:
+            members_by_rate[own_rate].append(member)
     arrays = (
         trainable.parameters,
         gradient.contiguous(),
