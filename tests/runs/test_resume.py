@@ -97,8 +97,9 @@ def test_episodes_that_cannot_be_played_again_are_started_anew_with_one_warning(
     from corral.training.saving import Saver
     from corral.training.trainer import Trainer
 
+    raw = {"sac": SAC["sac"] | {"normalise_observations": False}} if own is SAC else {}
     config = corral.Config(
-        env=Forgetful, max_episode_steps=99, backend="inline", log_steps=1, out=tmp_path, **own
+        env=Forgetful, max_episode_steps=99, backend="inline", log_steps=1, out=tmp_path, **own | raw
     )
     stopped(config, own["steps"] // 2)
     store = RunFolder.open(tmp_path).snapshots

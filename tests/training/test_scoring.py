@@ -123,7 +123,8 @@ def test_a_member_whose_episodes_all_fail_has_no_score(run, command):
     result = json.loads(command(*words, "--member", "all", "--json"))["results"][0]
     assert (result["mean"], result["missing"], result["non_finite"]) == (None, 3, 12)
     lines = csv.DictReader(io.StringIO(command(*words, "--member", "all", "--csv")))
-    assert [(line["value"], line["non_finite"]) for line in lines] == [("", "4")] * 3
+    of_returns = [line for line in lines if line["measure"] == "eval_return_mean"]
+    assert [(line["value"], line["non_finite"]) for line in of_returns] == [("", "4")] * 3
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,9 @@ def test_replay_holds_only_true_transitions_however_it_wraps(length, fragment_st
 @pytest.mark.parametrize(
     ("fault", "phase", "at"), [("abort", "step", 8), ("hang", "reset", 3), ("exception", "step", 11)]
 )
-def test_no_transition_spans_a_crash_and_the_cut_episode_counts_as_a_failure(where, fault, phase, at, tmp_path):
+def test_no_transition_spans_a_crash_and_the_cut_episode_counts_as_a_failure(
+    where, fault, phase, at, tmp_path
+):
     failure = {"length": 5, "fault": fault, "phase": phase, "at": at, "marker": str(tmp_path / "failed")}
     settings = {
         "num_envs": 2,

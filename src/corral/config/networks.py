@@ -96,7 +96,9 @@ class NetworkConfig(Settings):
     init: Any = setting(None, _start, "Start from the weights and normalisers of this run folder.")
     init_member: int | None = setting(None, values.whole(0), "Which of its members. Default: the best.")
     init_snapshot: str | None = setting(
-        None, str, "Which of its snapshots: last, best, first, or a step. Default: the policy that eval takes."
+        None,
+        str,
+        "Which of its snapshots: last, best, first, or a step. Default: the policy that eval takes.",
     )
     limit_outliers: bool = setting(
         True, values.switch, "Limit a rare reward or observation that is thousands of times the usual size."

@@ -71,9 +71,8 @@ class Dispatcher:
 
             self._entry = BatchedHost(self._progress, self._recipes[0], found.make)
             description = self._entry.build(count)
-        if (
-            count > 1 or "provenance" in description
-        ):  # It was told already, or comes from a host of the entry's.
+        # It was told already, or this is the description or the failure of a host that the entry drives.
+        if count > 1 or not isinstance(description, dict) or "provenance" in description:
             return description
         simulator = getattr(self._entry, "simulator", None)
         envs = [simulator.env] if simulator else getattr(self._entry, "envs", [])

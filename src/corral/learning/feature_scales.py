@@ -66,8 +66,8 @@ class FeatureScales:
 
     def place_origin(self, first: Any) -> None:
         """Before anything is stored: take the origin from the first features [P, N, T, F]."""
-        first = to_numpy(first)
-        if first.dtype == np.float64:
+        if first.dtype == library_of(first).float64:
+            first = to_numpy(first)
             centre = self.team.mean(np.median(first, axis=(1, 2)))
             spread = self.team.mean(np.ptp(first, axis=(1, 2)))
             is_far = np.abs(centre) > _FAR_RATIO * np.minimum(spread, 1)

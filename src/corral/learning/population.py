@@ -1,6 +1,7 @@
 """The members of a run: their learner, their scores and their descent."""
 
 import contextlib
+import difflib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -8,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from corral.config.settings import suggestion
-from corral.errors import warn
+from corral.errors import ConfigError, warn
 from corral.host.envs.info_numbers import name_of
 from corral.learning.episodes import fails_more
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Learner, Metrics
 from corral.learning.scores import Scores
+
+_MISSPELT = 0.8
+"""A missing key that is this like another one is taken for a slip, and not for a rare success."""
 
 Lineage = list[dict[str, Any]]
 """Who held a member's weights from which step on, and with which settings."""
@@ -69,6 +73,10 @@ class Population:
         if not self._has_checked_ranking and self.scores.state["episodes"].any():
             self._has_checked_ranking = True
             if lack := self.lack_of_ranking():
+                if difflib.get_close_matches(
+                    name_of(self.config.rank_by), self.scores.info_keys(), 1, _MISSPELT
+                ):
+                    raise ConfigError(f"{lack} If it is a rare flag, let the env give it as False too.")
                 warn(f"{lack} It counts as false until one has.")
         with np.errstate(all="ignore"):  # A diverged member is reported once, not by every operation.
             metrics = update(fragment, self.fragments)
@@ -143,7 +151,7 @@ class Population:
         return int(np.lexsort((failures, -np.fmax(self.merits(), unscored)))[0])
 
     def lack_of_ranking(self) -> str | None:
-        """Says so if no episode has had what members are ranked by. A misspelt key looks like a rare success."""
+        """Says so if no episode has had what members are ranked by. That may be a rare success."""
         key, known = name_of(self.config.rank_by), self.scores.info_keys()
         if key in ("return", *known) or not self.scores.state["episodes"].any():
             return None

@@ -127,13 +127,6 @@ class Architecture:
             return self.trunk.encoder
         return self.agent.module if self.agent else getattr(self, role)
 
-    def require_rebuildable(self) -> None:
-        """Refuse modules of the user's that would be other networks in a worker, or once they are loaded."""
-        if self.spec.own_code:
-            from corral.policy.torch.rebuilding import require_rebuildable
-
-            require_rebuildable(self.spec, self.constants)
-
     def require_stackable(self, members: int) -> None:
         """Refuse modules of the user's that cannot run for that many members at once."""
         stacked: list[Any] = [self.trunk] if self.trunk and members > 1 else []

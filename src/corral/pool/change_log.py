@@ -122,14 +122,14 @@ class ChangeLog:
         while len(latest) > 1 and (
             len(latest) > _LATEST_ANSWERED or sum(one.size_bytes for one in latest) > _ANSWERED_BYTES
         ):
-            del self._changes[latest.pop(0)]
+            self._changes.pop(latest.pop(0), None)  # An interrupt may have kept it out.
 
     def _add_assignment(self, change: Change, key: Hashable) -> None:
         by_env = self._assignments.setdefault(key, {})
         earlier = set(by_env.values())
         by_env.update(dict.fromkeys(change.envs, change))
         for outdated in earlier - set(by_env.values()):
-            del self._changes[outdated]
+            self._changes.pop(outdated, None)
             self._size_bytes -= outdated.size_bytes
         self._append(change)
         self._latest = None

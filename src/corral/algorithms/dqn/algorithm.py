@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from corral.algorithms.dqn import formulas
-from corral.algorithms.dqn.settings import DQNConfig
+from corral.algorithms.dqn.settings import DQNConfig, return_range
 from corral.algorithms.own.algorithm import Algorithm
 from corral.errors import ConfigError
 
@@ -102,7 +102,7 @@ class DQN(Algorithm):
 
     def _projected(self, returns: Tensor, chances: Tensor) -> Tensor:
         """[batch, atoms] each return's chance, divided between the atoms beside it (Bellemare et al. 2017, eq. 7)."""
-        returns = returns.clamp(*formulas.return_range(self.settings))
+        returns = returns.clamp(*return_range(self.settings))
         distances = (returns[:, :, None] - self._atoms(returns)).abs() / formulas.atom_spacing(self.settings)
         return ((1 - distances).clamp(min=0) * chances[:, :, None]).sum(dim=1)
 

@@ -2,12 +2,11 @@
 
 from typing import Any
 
+from corral.algorithms.dqn.settings import return_range
 from corral.host.data.tensors import library_of
 
 _PRIORITY_FLOOR = 1e-3
 """Is added to each error, so that a transition whose value is right for now still comes up again."""
-_USUAL_RETURN_LIMIT = 100.0
-"""What a reward of 1 at every step adds up to, with the default discount."""
 _HIGHEST_EPSILON = 0.999
 """At 1 no action would be the most likely, which is the one that evaluation and export take."""
 
@@ -29,15 +28,6 @@ def with_state_value(outputs: Any) -> Any:
     advantages = outputs[:, :-1]
     state_value = outputs[:, -1:]
     return state_value + advantages - advantages.mean(1)[:, None]
-
-
-def return_range(settings: Any) -> tuple[float, float]:
-    """The returns of a categorical head's first and last atom."""
-    lowest, highest = settings.lowest_return, settings.highest_return
-    return (
-        -_USUAL_RETURN_LIMIT if lowest is None else lowest,
-        _USUAL_RETURN_LIMIT if highest is None else highest,
-    )
 
 
 def atom_spacing(settings: Any) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from corral.algorithms.dqn import formulas
 from corral.algorithms.dqn.acting import EpsilonGreedy
-from corral.algorithms.dqn.settings import DQNConfig
+from corral.algorithms.dqn.settings import DQNConfig, return_range
 from corral.algorithms.own.kernels import KernelLearner
 from corral.host.data.shared import Arrays
 from corral.learning.engines import FusedEngine
@@ -54,7 +54,7 @@ class DQNLearner(KernelLearner):
         weights = np.ones_like(errors)
         if algorithm.prioritised:
             weights = self._loss_weights(batches["weight"], number)
-        lowest_return, highest_return = formulas.return_range(algorithm)
+        lowest_return, highest_return = return_range(algorithm)
         engine.core.dqn(
             sizes=self._network.sizes,
             normalises_layers=algorithm.normalise_layers,

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from corral.algorithms.dqn import formulas
 from corral.algorithms.own.settings import FromReplayConfig
 from corral.config import values
 from corral.config.algorithms import NORMALISE_OBSERVATIONS_HELP, PerMember, between, tunable, widths
@@ -13,7 +12,18 @@ from corral.config.settings import setting
 from corral.errors import ConfigError
 
 _MOST_ATOMS = 1024
+_USUAL_RETURN_LIMIT = 100.0
+"""What a reward of 1 at every step adds up to, with the default discount."""
 _any_number = values.number(-math.inf)
+
+
+def return_range(settings: Any) -> tuple[float, float]:
+    """The returns of a categorical head's first and last atom."""
+    lowest, highest = settings.lowest_return, settings.highest_return
+    return (
+        -_USUAL_RETURN_LIMIT if lowest is None else lowest,
+        _USUAL_RETURN_LIMIT if highest is None else highest,
+    )
 
 
 def _other_default(name: str, default: Any, explanation: str | None = None) -> Any:
@@ -96,7 +106,7 @@ class DQNConfig(FromReplayConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        lowest, highest = formulas.return_range(self)
+        lowest, highest = return_range(self)
         if lowest >= highest:
             raise ConfigError(
                 f"{self.prefix}lowest_return is {lowest:g}, which is not below highest_return, "
