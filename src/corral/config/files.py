@@ -39,6 +39,7 @@ def from_toml(text: str, file: Path) -> dict[str, Any]:
             f"{file} is not valid TOML: {error}.{_line_at_fault(text, error)} "
             'Write each setting as key = value, with text in plain "quotes".'
         ) from None
+    stored.pop("conventions", None)  # Stored config files have it, and it is no setting.
     return env_kwargs.with_arguments(env_kwargs.decoded(stored), credentials.revealed)
 
 

@@ -192,6 +192,7 @@ class Training:
                     run_start.start,
                     run_start.auto_took_gpu,
                     run_start.was_unmasked,
+                    run_start.stored_policy,
                 )
             )
             self._trainer = trainer

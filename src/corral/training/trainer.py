@@ -25,6 +25,7 @@ from corral.learning.population import Population
 from corral.pbt import search
 from corral.planning.games import game_learner
 from corral.planning.resolving import resolve
+from corral.policy.spec import PolicySpec
 from corral.policy.trained import Trained
 from corral.pool.supervisor import IncidentHandler, warn_of_incident
 from corral.training.fine_tuning import take_over
@@ -51,11 +52,13 @@ class Trainer:
         start: Trained | None = None,
         auto_took_gpu: bool | None = None,
         was_unmasked: bool = False,
+        stored: PolicySpec | None = None,
     ) -> None:
         """Every member begins as a copy of `start`, if there is one. A resumed run gives `auto_took_gpu` back.
 
-        One that `was_unmasked` goes on without masks.
+        One that `was_unmasked` goes on without masks. The networks read and act as those of `stored`.
         """
+        self._stored = stored
         self.auto_took_gpu: bool | None = None
         """Whether `auto` chose a GPU in place of the fused engine. None if it had no such choice."""
         is_batched = says_batched(config.first_env)
@@ -155,9 +158,9 @@ class Trainer:
         in_workers = workers_device(config, description.get("device")) if is_copy else None
         account = open_account(config, pool, engine, in_workers)
         if description.get("game"):
-            return game_learner(config, description, engine, account)
+            return game_learner(config, description, engine, account, self._stored)
         spaces = description["observation_space"], description["action_space"]
-        return config.record.make_learner(config, *spaces, engine, None, account)
+        return config.record.make_learner(config, *spaces, engine, None, account, self._stored)
 
     def __enter__(self) -> Self:
         return self
