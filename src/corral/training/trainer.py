@@ -85,7 +85,10 @@ class Trainer:
             is_copy = bool(device_source) or config.record.learns_in_workers
             self.learner = self._make_learner(is_copy, auto_took_gpu)
             for own in self.learner.learners:
-                own.architecture.require_rebuildable()
+                if own.policy.own_code:
+                    from corral.policy.torch.rebuilding import require_rebuildable
+
+                    require_rebuildable(own.architecture.spec, own.architecture.constants)
             self.source = device_source or suited_to(self.learner, self.source)
             if start:
                 take_over(self.learner, start)
