@@ -83,7 +83,7 @@ def test_replay_keeps_depth_in_millimetres_exactly():
     config = corral.Config(env=FindTheSquare, env_kwargs=kwargs, algo="sac", steps=100, backend="inline")
     with bare_trainer(config) as trainer:
         trainer.learn(trainer.collect())
-        sampled = trainer.learner.sample(range(1))["raw.0"].numpy()
+        sampled = trainer.learner.experience.sample(range(1))["raw.0"].numpy()
 
     assert sampled.dtype == np.uint16 and set(np.unique(sampled)) == {500, 40_000}
 

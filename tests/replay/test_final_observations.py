@@ -104,7 +104,9 @@ def test_a_final_picture_is_kept_in_a_ring_that_is_no_larger():
     with bare_trainer(config) as trainer:
         for _ in range(5):
             trainer.learn(trainer.collect())
-        batch = {name: to_numpy(table)[0, 0] for name, table in trainer.learner.sample(range(1)).items()}
+        batch = {
+            name: to_numpy(table)[0, 0] for name, table in trainer.learner.experience.sample(range(1)).items()
+        }
         assert len(trainer.learner.replay.tables["raw.0"]) == 21
     is_valid = batch["outcomes"][:, 2] == 1
     before, after = (batch[name][is_valid].max(axis=(1, 2, 3)).tolist() for name in ("raw.0", "next_raw.0"))

@@ -36,7 +36,10 @@ def config(env=LineToTheGoal, own=(), **chosen):
 
 def samples(trainer, member=0):
     """Rows of (position, goal, reward, continuing, next position). After a termination the last is -1."""
-    batch = {name: to_numpy(table)[member, 0] for name, table in trainer.learner.sample(range(1)).items()}
+    batch = {
+        name: to_numpy(table)[member, 0]
+        for name, table in trainer.learner.experience.sample(range(1)).items()
+    }
     reward, continuing, valid = batch["outcomes"].T
     position, goal = batch["features"].T
     following, next_goal = batch["next_features"].T
@@ -160,7 +163,7 @@ def test_panda_terminates_where_its_step_would():
     need_module("panda_gym")
     with bare_trainer(config("PandaReach-v3", {"fragment_steps": 60})) as trainer:
         trainer.learn(trainer.collect())
-        reward, continuing, valid = trainer.learner.sample(range(1))["outcomes"].reshape(-1, 3).T
+        reward, continuing, valid = trainer.learner.experience.sample(range(1))["outcomes"].reshape(-1, 3).T
     assert set(zip(reward[valid == 1], continuing[valid == 1], strict=True)) == {(0, 0), (-1, 1)}
 
 
@@ -243,7 +246,7 @@ def test_an_encoder_gets_the_other_goals_too():
 
     with bare_trainer(config(own={"fragment_steps": 3}, encoder=lambda space: Both())) as trainer:
         trainer.learn(trainer.collect())
-        batch = trainer.learner.sample(range(1))
+        batch = trainer.learner.experience.sample(range(1))
     is_valid = batch["outcomes"][..., 2] == 1
     assert set(batch["raw.1"][is_valid].ravel().tolist()) == {1, 2, 3}
     assert (batch["raw.1"] == batch["next_raw.1"])[is_valid].all()

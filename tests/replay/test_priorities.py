@@ -41,7 +41,9 @@ def trainer_for(own, length=4, **chosen):
 
 
 def drawn(trainer, updates):
-    return {name: to_numpy(table) for name, table in trainer.learner.sample(range(updates)).items()}
+    return {
+        name: to_numpy(table) for name, table in trainer.learner.experience.sample(range(updates)).items()
+    }
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -64,7 +66,7 @@ def test_frequencies_follow_each_members_priorities_and_weights_undo_them(device
 def test_a_new_transition_gets_the_highest_priority_so_far():
     with trainer_for({"fragment_steps": 4, "batch": 2000}, length=100) as trainer:
         trainer.learn(trainer.collect())
-        trainer.learner._store(trainer.collect())
+        trainer.learner.experience.store(trainer.collect())
         observations = drawn(trainer, 20)["features"].ravel().astype(int)
     expected = np.array([1, 2, 3, 4, 4, 4, 4, 4]) / 26
     np.testing.assert_allclose(np.bincount(observations) / len(observations), expected, atol=0.01)

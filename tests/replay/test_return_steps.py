@@ -29,7 +29,10 @@ def sac(env, env_kwargs, own, **chosen):
 
 def sampled(trainer, member=0):
     """The set of (observation, reward, continuing, next observation) in a member's batch."""
-    batch = {name: to_numpy(table)[member, 0] for name, table in trainer.learner.sample(range(1)).items()}
+    batch = {
+        name: to_numpy(table)[member, 0]
+        for name, table in trainer.learner.experience.sample(range(1)).items()
+    }
     reward, continuing, valid = batch["outcomes"].T
     rows = np.stack([batch["features"][:, 0], reward, continuing, batch["next_features"][:, 0]], axis=1)
     return set(map(tuple, rows[valid == 1].tolist()))

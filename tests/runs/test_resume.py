@@ -114,7 +114,7 @@ def test_episodes_that_cannot_be_played_again_are_started_anew_with_one_warning(
             == 7
         )
         if own is SAC:
-            batch = trainer.learner.sample(range(200))
+            batch = trainer.learner.experience.sample(range(200))
             assert (batch["next_features"] - batch["features"] == 1)[batch["outcomes"][..., 1] == 1].all()
 
 

@@ -64,7 +64,7 @@ def test_replay_holds_only_true_transitions_however_it_wraps(length, fragment_st
     with bare_trainer(config) as trainer:
         for _ in range(12):
             trainer.learn(trainer.collect())
-            batch = trainer.learner.sample(range(1))
+            batch = trainer.learner.experience.sample(range(1))
             reward, continuing, valid = batch["outcomes"].reshape(-1, 3).T
             before, after = batch["features"].ravel(), batch["next_features"].ravel()
             assert valid.any()

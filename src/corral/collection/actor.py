@@ -40,11 +40,14 @@ def relaying(method: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-class Actor(Host):
-    """A host that also acts. It holds its envs, or with a `launch` drives a host in another Python that does."""
+class Actor:
+    """Acts in envs. It holds their host, or with a `launch` drives a host in another Python that does."""
 
     def __init__(self, tracker: Progress, recipes: Sequence[Recipe], launch: Launch | None = None) -> None:
-        super().__init__(tracker, recipes)
+        self.progress = tracker
+        self.host = Host(tracker, recipes)
+        self.envs = self.host.envs
+        self._recipes = recipes
         self._launch = launch
         self._relayed: RelayedHost | None = None
         self._copied_in: list[tuple[np.ndarray, np.ndarray]] = []
@@ -54,12 +57,17 @@ class Actor(Host):
     @relaying
     def build(self, count: int) -> dict[str, Any]:
         if self._launch is None:
-            return super().build(count)
+            self.description = self.host.build(count)
+            return self.description
         if self._relayed is None:
             self._relayed = RelayedHost(self.progress, self._launch)
             self._relayed.open(HOST, self._recipes)
         self.description = self._relayed.ask(Request("build", (count,)))
         return self.description
+
+    def record_into(self, arrays: Arrays) -> None:
+        self._history = arrays
+        self.host.record_into(arrays)
 
     @relaying
     def attach(self, fragment: Arrays, make_policy: PolicyFactory, rows: slice, info_format: str) -> None:
@@ -85,13 +93,13 @@ class Actor(Host):
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
         if self._relayed:
             return self._ask_host(Request("call", (operation, name, arguments)))
-        return super().call(operation, name, arguments)
+        return self.host.call(operation, name, arguments)
 
     @relaying
     def close(self) -> None:
         if self._relayed:
             self._relayed.close()
-        super().close()
+        self.host.close()
 
     def _simulators(self, fragment: Arrays, info_format: str = "training") -> Simulators:
         description = self.description
@@ -100,8 +108,8 @@ class Actor(Host):
         layout |= {name: (array.shape[1:], array.dtype.str) for name, array in lasting.items()}
         rows = len(self._recipes)
         if self._relayed is None:
-            super().attach(map_arrays(-1, layout, rows) | lasting, same_step=True, info_format=info_format)
-            return _ActorEnvs(self.arrays, self.step, fragment)
+            self.host.attach(map_arrays(-1, layout, rows) | lasting, same_step=True, info_format=info_format)
+            return _ActorEnvs(self.host.arrays, self.host.step, fragment)
 
         arrays = self._relayed.attach(
             layout | history.history_layout(description, rows, 1), rows, True, info_format
@@ -135,10 +143,8 @@ class Actor(Host):
 
 
 def as_host(actor: Actor) -> Host:
-    """A plain host of the actor's envs, for when the policy turns out to act beside the learner."""
-    host = object.__new__(Host)
-    vars(host).update(vars(actor))
-    return host
+    """The host of the actor's envs, for when the policy turns out to act beside the learner."""
+    return actor.host
 
 
 class _ActorEnvs:

@@ -9,8 +9,10 @@ import numpy as np
 from corral.config.algorithms import ActorCriticConfig
 from corral.data.shared import Arrays
 from corral.data.tensors import contiguous, is_tensor, like
-from corral.learning.learner import Metrics, initial_parameters
-from corral.learning.on_policy import OnPolicy
+from corral.learning.fragment import Fragment
+from corral.learning.learner import Metrics
+from corral.learning.on_policy import FromFragments, PreparedFragment
+from corral.learning.policy_learner import PolicyLearner, initial_parameters
 from corral.policy.distributions import SCORED, masked
 from corral.policy.parameters import Mlp, Network
 from corral.policy.spec import PolicySpec
@@ -21,8 +23,15 @@ _SMALL_GAIN = 0.01
 """On raw inputs, a critic's first values could otherwise be far larger than the rewards, and drown the advantages."""
 
 
-class ActorCritic(OnPolicy):
+class ActorCritic(PolicyLearner):
     algorithm: ActorCriticConfig
+    experience: FromFragments
+    corrects_lag = False
+    """Whether targets are V-trace's, for fragments that older weights collected."""
+
+    def prepare(self, fragment: Fragment) -> PreparedFragment:
+        present = self._log_probability if self.corrects_lag else None
+        return self.experience.prepare(fragment, self._values, present)
 
     def _specify(self, common: PolicySpec) -> PolicySpec:
         actions = common.actions()

@@ -1,6 +1,5 @@
 """Learning from replay: fragments are stored, and the updates that are due draw batches from the store."""
 
-import abc
 import functools
 import math
 from typing import Any, NamedTuple
@@ -8,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from corral.config.algorithms import ReplayConfig
-from corral.config.run import RunSettings
-from corral.data.shared import Arrays, Layout
-from corral.devices.memory_account import Need, Use
-from corral.learning.feature_scales import ORIGIN, FeatureScales
+from corral.data.shared import Layout
+from corral.data.tensors import like
+from corral.devices.memory_account import MemoryAccount, Need, Use
+from corral.learning.experience import Experience
+from corral.learning.feature_scales import FeatureScales
 from corral.learning.fragment import Fragment
 from corral.learning.goals import Goals
 from corral.learning.hindsight import Hindsight
@@ -23,6 +23,8 @@ from corral.policy import noise
 from corral.policy.acting import Weights
 from corral.policy.normaliser import normalise, reward_scale
 
+REPLAY_START = "env.replay_start"
+"""Names `Replay.start` in the state of a learner whose reward weights may change."""
 _STEPS_PER_ROUND = 32
 _MOST_DEFAULT_UPDATES = 8
 """For each step of all of a member's envs, since many envs make data cheap."""
@@ -40,18 +42,16 @@ class _Sampling(NamedTuple):
     """[P, 1, 1]"""
 
 
-class OffPolicy(Learner):
-    """A learner that stores each fragment in a replay, and learns from batches drawn from there."""
+class FromReplay(Experience):
+    """Stores each fragment in a replay, and draws batches from there."""
 
-    overlaps = True
-    not_inherited = (*Learner.not_inherited, ORIGIN)
     replay: Replay
-    priorities: Priorities | None = None
 
-    def __init__(self, config: RunSettings, *rest: Any) -> None:
+    def __init__(self, learner: Learner) -> None:
+        super().__init__(learner)
+        config = self.config
         assert isinstance(config.algorithm, ReplayConfig)
         self.algorithm = config.algorithm
-        """Its settings as the run began. For one in which members may differ, ask `setting`."""
         envs = config.envs_per_member
         self.fragment_steps = self.algorithm.fragment_steps or max(1, _STEPS_PER_ROUND // envs)
         self._updates_per_step = self.algorithm.updates_per_step or min(
@@ -61,8 +61,16 @@ class OffPolicy(Learner):
         most_slots = max(math.ceil(self.algorithm.replay_steps / envs), 2 * self.fragment_steps) + 1
         # No run can fill more than two slots per step, so a short one needs no large store.
         self._slots = min(most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
-        super().__init__(config, *rest)
         self.batch = self.process_group.part_of(self.algorithm.batch)
+        self._normalises_returns = getattr(self.algorithm, "normalise_rewards", False)
+
+    def need(self) -> Need:
+        return self._need_by_slot(Use.REPLAY, self._tables().slot_bytes)
+
+    def allocate(self) -> None:
+        super().allocate()
+        if self._normalises_returns:
+            self._returns.add_arrays(self.members, self.envs, keeps_largest=True)
         if self._feature_scales:
             self._feature_scales.add_arrays()
         if self._reward_sizes:
@@ -71,13 +79,12 @@ class OffPolicy(Learner):
         rings = (self.members, self.envs)
         self.replay = Replay(self.engine, rings, self._slots, self.fragment_steps, self._tables())
         if goals := self._goals:
-            keys = self._keys(noise.Stream.HINDSIGHT)
+            keys = self.keys(noise.Stream.HINDSIGHT)
             self.hindsight = Hindsight(
-                goals, self.replay, self.engine, self.state, config.hindsight_share, keys, self.outliers
+                goals, self.replay, self.engine, self.state, self.config.hindsight_share, keys, self.outliers
             )
-            self.overlaps = False  # An update needs the envs.
 
-        self._batch_keys = self.engine.noise_keys(self._keys(noise.Stream.BATCHES))
+        self._batch_keys = self.engine.noise_keys(self.keys(noise.Stream.BATCHES))
         self._sampling: _Sampling | None = None
         sample_bytes = (
             4 * (2 * self.features.size + 3 * self.actions.width + 16) + 2 * self.features.raw_bytes
@@ -85,20 +92,49 @@ class OffPolicy(Learner):
         chunk_bytes = _CHUNK_BYTES if self.engine.device == "cpu" else _GPU_CHUNK_BYTES
         self._chunk_updates = max(1, chunk_bytes // (self.members * self.batch * sample_bytes))
 
-    @abc.abstractmethod
-    def _run_updates(self, chunks: list[range], number: int) -> Metrics:
-        """Make these updates, chunk by chunk, after the `number`th fragment. Returns their metrics."""
+    def store(self, fragment: Fragment) -> None:
+        """Put a fragment into replay, and bring the statistics up to date."""
+        self._sampling = None
+        features = self.features.encode(fragment.observations, self.feature_dtype)
+        ends = fragment.ended & fragment.valid
+        finals = [leaf[ends] for leaf in fragment.final_observations]
+        notes = self.hindsight.notes(fragment) if self.hindsight else {}
+        seen = features[:, :, :-1]
+        self._observe(self.hindsight.as_learned_from(seen, notes) if self.hindsight else seen)
+        final_features = self.features.encode(finals, self.feature_dtype)
+        if scales := self._feature_scales:
+            if not self.replay.written.any():
+                scales.place_origin(seen)
+            if self.config.init is None:  # Else the networks must go on reading what they have learned from.
+                scales.choose(seen)
+            features = scales.for_replay(features, np.arange(self.members))
+            final_features = scales.for_replay(final_features, np.nonzero(ends)[0])
+        rewards = self._rewards(fragment)
+        self._observe_rewards(rewards, fragment)
+        written = self.replay.written.copy()
+        self.replay.add(
+            fragment,
+            rewards=rewards,
+            actions=self._stored_actions(fragment.extras["sample"]),
+            observed={
+                "features": features,
+                **self._raw_tables(fragment.observations),
+                **self._mask_table(fragment.observations),
+            },
+            finally_observed={
+                "features": final_features,
+                **self._raw_tables(finals),
+                **self._mask_table(finals),
+            },
+            notes=notes,
+        )
+        if self.priorities:
+            self.priorities.admit(written)
 
-    def update(self, fragment: Fragment, number: int) -> Metrics:
-        self._store(fragment)
+    def due(self, number: int) -> list[range]:
+        """The updates that are due after the `number`th fragment, in chunks for `sample`."""
         due = range(self._updates_before(number), self._updates_before(number + 1))
-        chunks = [
-            due[start : start + self._chunk_updates] for start in range(0, len(due), self._chunk_updates)
-        ]
-        metrics = self._run_updates(chunks, number) if chunks else {}
-        if self._reward_sizes and "value" in metrics:
-            metrics["value"] = metrics["value"] / reward_scale(self.state)
-        return metrics
+        return [due[start : start + self._chunk_updates] for start in range(0, len(due), self._chunk_updates)]
 
     def sample(self, updates: range) -> dict[str, Any]:
         """The batches of some updates, each table [P, updates, batch, ...] on the engine's device.
@@ -110,7 +146,7 @@ class OffPolicy(Learner):
             if self._feature_scales:
                 normaliser = self._feature_scales.from_replay(normaliser)
             normaliser = {name: self.engine.upload(one[:, None, None]) for name, one in normaliser.items()}
-            gamma = self.engine.upload(self.setting("gamma").astype(np.float32)[:, None, None])
+            gamma = self.engine.upload(self._setting("gamma").astype(np.float32)[:, None, None])
             self._sampling = _Sampling(self.replay.extent(self._batch_keys), normaliser, gamma)
         extent, normaliser, gamma = self._sampling
         first_sample = updates.start * self.batch
@@ -134,25 +170,35 @@ class OffPolicy(Learner):
                 batches[name] = normalise(batches[name], **normaliser)
         return batches
 
-    def weights(self, number: int) -> Weights:
+    @property
+    def return_scale(self) -> np.ndarray | float:
+        """[P] what a loss must multiply the rewards by, if returns are normalised. Replay holds them unscaled."""
+        return self._returns.scale if self._normalises_returns else 1
+
+    def in_env_units(self, metrics: Metrics) -> Metrics:
+        """The metrics, with their `value` no longer in the units of the batches' scaled rewards."""
+        if self._reward_sizes and "value" in metrics:
+            return metrics | {"value": metrics["value"] / reward_scale(self.state)}
+        return metrics
+
+    def acting_weights(self, number: int) -> Weights:
         # An agent that has been trained before collects better first steps than chance does.
-        is_random = self._steps_before(number) < self.algorithm.warm_up_steps and self.config.init is None
-        return super().weights(number) | {"random": np.full((self.members, 1), is_random, np.float32)}
+        is_random = self._steps_after_warm_up(number) < 0 and self.config.init is None
+        return super().acting_weights(number) | {"random": np.full((self.members, 1), is_random, np.float32)}
 
-    def state_to_save(self) -> Arrays:
-        state = super().state_to_save()
-        return state | self.priorities.held() if self.priorities else state
+    def use_priorities(self, account: MemoryAccount) -> None:
+        """Before the first fragment: draw by priority. Each batch's samples must then be assigned new ones."""
+        # Only a trial of an algorithm's loss shows that it needs them. No slot has been written by then.
+        account.reserve([self._need_by_slot(Use.STATE, Priorities.SLOT_BYTES)])
+        self.priorities = Priorities(self.replay, self.state)
+        self._batch_keys = self.keys(noise.Stream.BATCHES)  # Priorities stay on the host.
 
-    def state_from_saved(self, saved: Arrays) -> Arrays:
-        return saved | self.priorities.fitted(saved) if self.priorities else saved
-
-    def step_work(self) -> int:
-        return self.members * self.batch * self.parts.size
-
-    def add_shaping(self, weights: Any) -> None:
-        super().add_shaping(weights)
-        if weights:
-            self.state["env.replay_start"] = self.replay.start
+    def too_empty(self) -> np.ndarray:
+        """[P] whose replay was just emptied. Many updates on so little would overfit it."""
+        if REPLAY_START not in self.state:
+            return np.zeros(self.members, bool)
+        stored = (self.replay.written - self.replay.start).sum(axis=1)
+        return np.asarray(self.process_group.mean(stored) < self.batch)
 
     def forget_rewards(self, members: list[int]) -> None:
         self.replay.forget(members)
@@ -160,6 +206,7 @@ class OffPolicy(Learner):
             self.priorities.forget(members)
 
     def forget_episodes(self) -> None:
+        super().forget_episodes()
         self.replay.cut()
         if self.hindsight:
             self.hindsight.cut()
@@ -193,73 +240,39 @@ class OffPolicy(Learner):
             observed, self.actions.width, Hindsight.notes_layout(self._goals) if self._goals else {}
         )
 
-    def _needs(self) -> list[Need]:
-        return [*super()._needs(), self._need_by_slot(Use.REPLAY, self._tables().slot_bytes)]
-
     def _need_by_slot(self, use: Use, slot_bytes: float) -> Need:
         slots = self.envs * self._slots
         purpose = f"Replay for {self.members:,} x {slots:,} transitions"
         fix = f"Lower {self.algorithm.prefix}replay_steps or population."
         return Need(purpose, use, self.members * slots * slot_bytes, fix)
 
-    def _use_priorities(self) -> None:
-        """Before the first fragment: draw by priority. `_run_updates` must then assign new ones to its samples."""
-        # Only a trial of an algorithm's loss shows that it needs them. No slot has been written by then.
-        self._account.reserve([self._need_by_slot(Use.STATE, Priorities.SLOT_BYTES)])
-        self.priorities = Priorities(self.replay, self.state)
-        self._batch_keys = self._keys(noise.Stream.BATCHES)  # Priorities stay on the host.
-
-    def _too_empty(self) -> np.ndarray:
-        """[P] whose replay was just emptied. Many updates on so little would overfit it."""
-        if "env.replay_start" not in self.state:
-            return np.zeros(self.members, bool)
-        stored = (self.replay.written - self.replay.start).sum(axis=1)
-        return np.asarray(self.process_group.mean(stored) < self.batch)
-
-    def _stored_actions(self, samples: Any) -> Any:
-        return samples
-
-    def _store(self, fragment: Fragment) -> None:
-        self._sampling = None
-        features = self.features.encode(fragment.observations, self.feature_dtype)
-        ends = fragment.ended & fragment.valid
-        finals = [leaf[ends] for leaf in fragment.final_observations]
-        notes = self.hindsight.notes(fragment) if self.hindsight else {}
-        seen = features[:, :, :-1]
-        self._observe(self.hindsight.as_learned_from(seen, notes) if self.hindsight else seen)
-        final_features = self.features.encode(finals, self.feature_dtype)
-        if scales := self._feature_scales:
-            if not self.replay.written.any():
-                scales.place_origin(seen)
-            if self.config.init is None:  # Else the networks must go on reading what they have learned from.
-                scales.choose(seen)
-            features = scales.for_replay(features, np.arange(self.members))
-            final_features = scales.for_replay(final_features, np.nonzero(ends)[0])
-        rewards = self._rewards(fragment)
+    def _observe_rewards(self, rewards: np.ndarray, fragment: Fragment) -> None:
+        """Update the rewards' scale. With hindsight it allows for successes, since real rewards may all be 0."""
+        if self._normalises_returns:
+            gamma = self._setting("gamma")
+            self._returns.observe(rewards, fragment, gamma)
+            if self.hindsight:
+                self._returns.make_room_for(self.hindsight.largest_success(fragment, gamma))
         if self._reward_sizes:
             self._reward_sizes.observe(rewards)
-            if self.hindsight:  # Real rewards may all be 0.
+            if self.hindsight:
                 self._reward_sizes.observe(self.hindsight.largest_success(fragment, np.zeros(self.members)))
-        written = self.replay.written.copy()
-        self.replay.add(
-            fragment,
-            rewards=rewards,
-            actions=self._stored_actions(fragment.extras["sample"]),
-            observed={
-                "features": features,
-                **self._raw_tables(fragment.observations),
-                **self._mask_table(fragment.observations),
-            },
-            finally_observed={
-                "features": final_features,
-                **self._raw_tables(finals),
-                **self._mask_table(finals),
-            },
-            notes=notes,
-        )
-        if self.priorities:
-            self.priorities.admit(written)
+
+    def _stored_actions(self, samples: Any) -> Any:
+        """What the env was given, since that is what a critic should judge."""
+        actions = self.actions
+        if actions.categories or self.policy.distribution == "squashed":
+            return samples
+        radius = np.where(actions.radius > 0, actions.radius, 1)
+        limits = [
+            ((bound - actions.centre) / radius).astype(np.float32) for bound in (actions.low, actions.high)
+        ]
+        return samples.clip(*(like(samples, limit) for limit in limits))
+
+    def _steps_after_warm_up(self, number: int) -> int:
+        """How many steps each member has taken since its warm-up, before the `number`th fragment."""
+        return number * self.fragment_steps * self.config.envs_per_member - self.algorithm.warm_up_steps
 
     def _updates_before(self, number: int) -> int:
         """How many gradient steps are due before the `number`th fragment."""
-        return int(max(self._steps_before(number) - self.algorithm.warm_up_steps, 0) * self._updates_per_step)
+        return int(max(self._steps_after_warm_up(number), 0) * self._updates_per_step)

@@ -1,17 +1,18 @@
 """Learning from fragments: the batch of advantages and targets that a fragment becomes."""
 
-import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from corral.config.algorithms import MOST_EPOCHS, OnPolicyConfig
-from corral.config.run import RunSettings
 from corral.data.shared import Arrays
 from corral.data.tensors import contiguous, copied, is_tensor, library_of, like, to_numpy
 from corral.devices.memory_account import Need, Use
+from corral.errors import ConfigError
 from corral.learning import returns
+from corral.learning.experience import Experience
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
 from corral.policy import noise
@@ -63,60 +64,60 @@ class PreparedFragment:
     """[P] the share of the targets' variance that the critic explained."""
 
 
-class OnPolicy(Learner):
-    """A learner that learns from each fragment once, by its advantages, and then drops it."""
+Values = Callable[[Any, np.ndarray], Any]
+"""A critic: [rows] from its inputs [rows, width] and their members [rows], which are in rising order."""
+LogProbability = Callable[[Any, Any, Any], Any]
+"""[P, N, T] under the present weights, from the networks' inputs, which have one step more, actions and any masks."""
 
-    corrects_lag = False
-    """Whether targets are V-trace's, for fragments that older weights collected."""
 
-    def __init__(self, config: RunSettings, *rest: Any) -> None:
-        assert isinstance(config.algorithm, OnPolicyConfig)
-        self.algorithm = config.algorithm
-        """Its settings as the run began. For one in which members may differ, ask `setting`."""
+class FromFragments(Experience):
+    """Makes each fragment into one batch with advantages, which is learned from and then dropped."""
+
+    normalises_advantages = False
+    """Whether each member's advantages get a mean of 0 and a deviation of 1 over the fragment."""
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__(learner)
+        assert isinstance(self.config.algorithm, OnPolicyConfig)
+        self.algorithm = self.config.algorithm
         self.fragment_steps = self.algorithm.fragment_steps
-        super().__init__(config, *rest)
-        self._returns.add_arrays(self.members, self.envs)
         self.samples = self.envs * self.fragment_steps
         """Of one member in one fragment."""
-        self._order_keys = self.engine.noise_keys(self._keys(noise.Stream.BATCHES))
+        self.keeps_transitions = self.config.extra_loss is not None
+        """Whether batches have the rewards and the next observations, as the user's losses need."""
+        if self.policy.memory_width:
+            self.sequence_steps = self._checked_sequence_steps()
+        self._order_keys = self.engine.noise_keys(self.keys(noise.Stream.BATCHES))
         self._samples_on_device = self.engine.graphed(self._samples)
 
-    @abc.abstractmethod
-    def _values(self, inputs: Any, members: np.ndarray) -> Any:
-        """[rows] from the critic's inputs [rows, width]. `members` [rows] is in rising order."""
+    def allocate(self) -> None:
+        super().allocate()
+        self._returns.add_arrays(self.members, self.envs)
 
-    def _log_probability(self, inputs: Any, samples: Any, mask: Any) -> Any:
-        """[P, N, T] under the present weights, for a learner that `corrects_lag`. `inputs` has one step more."""
-        raise NotImplementedError
+    def prepare(
+        self, fragment: Fragment, critic: Values, present: LogProbability | None = None
+    ) -> PreparedFragment:
+        """Compute advantages with the normaliser as it stands, then bring it up to date.
 
-    def _weigh(self, advantages: Any, valid: Any) -> Any:
-        """The advantages [P, N, T] as the policy's loss takes them."""
-        return advantages
-
-    def forget_episodes(self) -> None:
-        self._returns.forget_episodes()
-
-    def prepare(self, fragment: Fragment) -> PreparedFragment:
-        """Compute advantages with the normaliser as it stands, then bring it up to date."""
-        has_own_losses = self.has_own_losses
+        Given the `present` policy, the targets are V-trace's, for a fragment that older weights collected.
+        """
         # Only a time limit's final observation has a value, but the user's loss may look at any.
-        ends = np.nonzero(fragment.ended & fragment.valid if has_own_losses else fragment.timed_out)
+        ends = np.nonzero(fragment.ended & fragment.valid if self.keeps_transitions else fragment.timed_out)
         tables, inputs, final_inputs = self._read(fragment, ends)
         tables |= self._masks(fragment, ends)
 
         actions = fragment.extras["sample"]  # The batch is made where these are.
         owners = np.repeat(np.arange(self.members), inputs.shape[1] * inputs.shape[2])
-        values = like(actions, self._values(contiguous(inputs).reshape(len(owners), -1), owners))
+        values = like(actions, critic(contiguous(inputs).reshape(len(owners), -1), owners))
         values = values.reshape(inputs.shape[:-1])
         next_values = copied(values[..., 1:])
-        next_values[ends] = like(actions, self._values(final_inputs, ends[0]))
+        next_values[ends] = like(actions, critic(final_inputs, ends[0]))
 
         log_probability = fragment.extras["log_probability"]
         ratio = None
-        if self.corrects_lag:
-            present = self._log_probability(inputs, actions, tables.get("mask"))
-            ratio = library_of(actions).exp(present - log_probability)
-            log_probability = present
+        if present:
+            acted, log_probability = log_probability, present(inputs, actions, tables.get("mask"))
+            ratio = library_of(actions).exp(log_probability - acted)
         rewards = self._scaled_rewards(fragment)
         steps = _Steps(
             reward=like(actions, rewards),
@@ -125,14 +126,14 @@ class OnPolicy(Learner):
             terminated=like(actions, fragment.terminated),
             truncated=like(actions, fragment.truncated),
             valid=like(actions, fragment.valid),
-            gamma=like(actions, self.setting("gamma")),
-            gae_lambda=like(actions, self.setting("gae_lambda")),
+            gamma=like(actions, self._setting("gamma")),
+            gae_lambda=like(actions, self._setting("gae_lambda")),
             ratio=ratio,
         )
         make_samples = self._samples_on_device if is_tensor(actions) else self._samples
         tables["actions"] = actions
         tables["samples"], explained = make_samples(steps, log_probability)
-        if has_own_losses:
+        if self.keeps_transitions:
             tables["next_inputs"] = copied(inputs[:, :, 1:])
             tables["next_inputs"][ends] = like(inputs, final_inputs)
             tables["reward"] = rewards.astype(np.float32)
@@ -141,12 +142,47 @@ class OnPolicy(Learner):
             {name: _by_sample(table) for name, table in tables.items()}, to_numpy(explained).copy()
         )
 
+    def remaining_share(self, steps_before: int) -> float:
+        """What the schedule multiplies the learning rate by."""
+        if self.algorithm.learning_rate_schedule != "linear":
+            return 1
+        return max(1 - steps_before / self.config.steps, 0)
+
+    def shuffled(self, number: int, epochs: int, samples: int) -> Any:
+        """[P, epochs, samples] each epoch's order of the `number`th fragment's samples. Sequences stay whole."""
+        length = self.sequence_steps
+        # Room for the most epochs allowed keeps a member's order independent of the others' settings.
+        order = noise.permutations(self._order_keys, number * MOST_EPOCHS, epochs, samples // length)
+        if length == 1:
+            return order
+        return (order[..., None] * length + like(order, np.arange(length))).reshape(*order.shape[:2], -1)
+
+    def need(self) -> Need:
+        sample_bytes = (
+            24 * self.architecture.critic_inputs + 2 * self.features.raw_bytes + 12 * self.policy.memory_width
+        )
+        sample_bytes += 6 * self.actions.options * self.policy.masked
+        sample_bytes += 32 * int(np.max(getattr(self.algorithm, "epochs", 1)))  # For the samples' orders.
+        batch_bytes = self.members * self.envs * self.fragment_steps * sample_bytes
+        fix = f"Lower population, num_envs or {self.algorithm.prefix}fragment_steps."
+        return Need("One update's batch", Use.UPDATE, batch_bytes, fix)
+
+    def _checked_sequence_steps(self) -> int:
+        prefix = self.algorithm.prefix
+        steps = min(getattr(self.algorithm, "sequence_steps", self.fragment_steps), self.fragment_steps)
+        if self.fragment_steps % steps:
+            raise ConfigError(
+                f"{prefix}fragment_steps is {self.fragment_steps}, which sequences of "
+                f"{steps} steps do not fill. Make it a multiple of {prefix}sequence_steps."
+            )
+        return steps
+
     def _samples(self, steps: _Steps, log_probability: Any) -> tuple[Any, Any]:
         """The table [P, N, T, columns] of `Samples`, and the explained variance [P]."""
         advantages = returns.advantages(**steps._asdict())
         samples = Samples(
             log_probability=log_probability,
-            advantage=self._weigh(advantages, steps.valid),
+            advantage=_normalised(advantages, steps.valid) if self.normalises_advantages else advantages,
             target=advantages + steps.values,
             valid=steps.valid,
             value=steps.values,
@@ -186,7 +222,7 @@ class OnPolicy(Learner):
         inputs, final_inputs = unroll_trunk(
             self.trunk,
             self.engine,
-            self.part("trunk"),
+            self.state["parameters"][:, self.architecture.parts.columns("trunk")],
             observed=list(observed.values()),
             first_memory=memory[:, :, 0],
             starts=starts,
@@ -201,7 +237,7 @@ class OnPolicy(Learner):
         if not self.policy.masked:
             return {}
         masks = self.policy.mask_in(fragment.observations)
-        if not self.has_own_losses:
+        if not self.keeps_transitions:
             return {"mask": masks[:, :, :-1]}
         next_mask = copied(masks[:, :, 1:])
         next_mask[ends] = self.policy.mask_in(fragment.final_observations)[ends]
@@ -212,29 +248,18 @@ class OnPolicy(Learner):
         rewards = self._rewards(fragment)
         if not self.algorithm.normalise_rewards:
             return rewards
-        self._returns.observe(rewards, fragment, self.setting("gamma"))
+        self._returns.observe(rewards, fragment, self._setting("gamma"))
         return np.clip(rewards * self._returns.scale[:, None, None], -LIMIT, LIMIT)
 
-    def _remaining_share(self, steps_before: int) -> float:
-        """What the schedule multiplies the learning rate by."""
-        if self.algorithm.learning_rate_schedule != "linear":
-            return 1
-        return max(1 - steps_before / self.config.steps, 0)
 
-    def _shuffled(self, number: int, epochs: int, count: int) -> Any:
-        """[P, epochs, count] each epoch's order of the `number`th fragment's samples, or of its sequences."""
-        # Room for the most epochs allowed keeps a member's order independent of the others' settings.
-        return noise.permutations(self._order_keys, number * MOST_EPOCHS, epochs, count)
-
-    def _needs(self) -> list[Need]:
-        sample_bytes = (
-            24 * self.architecture.critic_inputs + 2 * self.features.raw_bytes + 12 * self.policy.memory_width
-        )
-        sample_bytes += 6 * self.actions.options * self.policy.masked
-        sample_bytes += 32 * int(np.max(getattr(self.algorithm, "epochs", 1)))  # For the samples' orders.
-        batch_bytes = self.members * self.envs * self.fragment_steps * sample_bytes
-        fix = f"Lower population, num_envs or {self.algorithm.prefix}fragment_steps."
-        return [*super()._needs(), Need("One update's batch", Use.UPDATE, batch_bytes, fix)]
+def _normalised(advantages: Any, valid: Any) -> Any:
+    """Normalise each member's advantages over its valid steps. The others are 0, before and after."""
+    flat = contiguous(advantages).reshape(len(advantages), -1)
+    counted = valid.reshape(flat.shape)
+    count = counted.sum(axis=1, keepdims=True).clip(min=1)
+    centred = (flat - flat.sum(axis=1, keepdims=True) / count) * counted
+    deviation = library_of(flat).sqrt((centred**2).sum(axis=1, keepdims=True) / count)
+    return (centred / (deviation + 1e-8)).reshape(advantages.shape)
 
 
 def _by_sample(table: np.ndarray) -> np.ndarray:

@@ -43,6 +43,11 @@ class Shard:
     """Of each of those members."""
     process_group: ProcessGroup = field(default_factory=ProcessGroup)
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """How many members it has, and how many envs of each."""
+        return self.members.stop - self.members.start, self.envs.stop - self.envs.start
+
     def within(self, state: Arrays) -> Arrays:
         """Views of this share in the whole population's state."""
         return {

@@ -82,7 +82,7 @@ class A3C(ActorCritic):
         gradient, terms = losses.gradient(self._networks, upload(self.state["parameters"]), batch)
 
         lag = shared["optimiser_steps"] - self.state["optimiser_steps"]
-        rate = self.setting("learning_rate") * self._remaining_share(steps_before)
+        rate = self.setting("learning_rate") * self.experience.remaining_share(steps_before)
         shared["optimiser_steps"] += 1
         losses.apply_rmsprop(
             parameters=torch.from_numpy(shared["parameters"]),

@@ -72,7 +72,9 @@ class DQNLearner(KernelLearner):
             settings=np.stack(self._kernel_settings(number), axis=1, dtype=np.float32),
             errors=errors,
             totals=table,
-            threads=engine.threads_for(self.members, self.batch, self._trained_size, beside_actors=True),
+            threads=engine.threads_for(
+                self.members, self.experience.batch, self._trained_size, beside_actors=True
+            ),
         )
         if algorithm.prioritised:
             self._new_priorities.append(formulas.priority(errors, self._per_sample("priority_exponent")))

@@ -30,7 +30,7 @@ class KernelLearner(ReplayLearner):
         """How many parameters a member has, without its target networks."""
 
     def step_work(self) -> int:
-        return self.members * self.batch * self._trained_size
+        return self.members * self.experience.batch * self._trained_size
 
     @abc.abstractmethod
     def _run_kernel(
@@ -52,10 +52,10 @@ class KernelLearner(ReplayLearner):
 
         The second result [P, updates] says which batches have any valid sample.
         """
-        batches = self.sample(updates)
+        batches = self.experience.sample(updates)
         valid = Outcomes.of(batches["outcomes"]).valid > 0
         if not valid.all():
-            places = np.maximum.accumulate(np.where(valid, np.arange(self.batch), -1), axis=-1)
+            places = np.maximum.accumulate(np.where(valid, np.arange(self.experience.batch), -1), axis=-1)
             places = np.where(places < 0, places[..., -1:], places).clip(min=0)
             members, steps, invalid = np.nonzero(~valid)
             for table in batches.values():

@@ -14,14 +14,15 @@ from corral.algorithms.own.settings import FromFragmentsConfig, FromReplayConfig
 from corral.algorithms.own.step import GradientStep
 from corral.config.networks import ENCODERS
 from corral.data.shared import Arrays
-from corral.data.tensors import library_of, like, to_numpy
+from corral.data.tensors import library_of, to_numpy
 from corral.errors import ConfigError
 from corral.learning.batches import FROM_FRAGMENTS, FROM_REPLAY, minibatches, single_batches
 from corral.learning.fragment import Fragment
-from corral.learning.learner import Learner, Metrics
-from corral.learning.off_policy import OffPolicy
-from corral.learning.on_policy import OnPolicy
+from corral.learning.learner import Metrics
+from corral.learning.off_policy import FromReplay
+from corral.learning.on_policy import FromFragments
 from corral.learning.optimisers import Trainable
+from corral.learning.policy_learner import PolicyLearner
 from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture
 from corral.policy.spec import PolicySpec
@@ -32,8 +33,8 @@ _SMALL_UPDATE = 5_000_000
 """In parameters times samples. Such an update gains less from one more thread than the actor beside it loses."""
 
 
-class AgentLearner(Learner):
-    """What the two learners below share. It comes before `OnPolicy` or `OffPolicy` among their bases."""
+class AgentLearner(PolicyLearner):
+    """What the two learners below share."""
 
     batch_fields: tuple[str, ...]
     has_own_losses = True
@@ -163,24 +164,28 @@ class AgentLearner(Learner):
                 )
 
 
-class FragmentsLearner(AgentLearner, OnPolicy):
+class FragmentsLearner(AgentLearner):
     """Runs an algorithm that learns from fragments, in epochs of shuffled minibatches."""
 
     algorithm: FromFragmentsConfig
+    experience: FromFragments
     batch_fields = FROM_FRAGMENTS
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.experience.keeps_transitions = True
         self._number = 0
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         self._number = number
-        batch = self.prepare(fragment)
+        batch = self.experience.prepare(fragment, self._values)
         upload = self.engine.upload
-        order = upload(self._shuffled(number, self.algorithm.epochs, self.samples)).long()
+        order = upload(
+            self.experience.shuffled(number, self.algorithm.epochs, self.experience.samples)
+        ).long()
         tables = {name: upload(table) for name, table in batch.tables.items()}
         minibatch = self.process_group.part_of(self.algorithm.minibatch)
-        share = self._remaining_share(self._steps_before(number))
+        share = self.experience.remaining_share(self._steps_before(number))
         each = minibatches(tables, order, minibatch)
         metrics = self._means(
             self._descend(each, number * self.gradient_steps(), self._constants(number, share))
@@ -190,7 +195,7 @@ class FragmentsLearner(AgentLearner, OnPolicy):
 
     def gradient_steps(self) -> int:
         return self.algorithm.epochs * math.ceil(
-            self.samples / self.process_group.part_of(self.algorithm.minibatch)
+            self.experience.samples / self.process_group.part_of(self.algorithm.minibatch)
         )
 
     def _values(self, inputs: Any, members: np.ndarray) -> Any:
@@ -204,10 +209,11 @@ class FragmentsLearner(AgentLearner, OnPolicy):
             return padding.rows(self._agent.values(parameters, settings, padding.pad(inputs)))
 
 
-class ReplayLearner(AgentLearner, OffPolicy):
+class ReplayLearner(AgentLearner):
     """Runs an algorithm that learns from replay."""
 
     algorithm: FromReplayConfig
+    experience: FromReplay
     batch_fields = (*FROM_REPLAY, "weight")
 
     def __init__(self, *arguments: Any) -> None:
@@ -215,17 +221,24 @@ class ReplayLearner(AgentLearner, OffPolicy):
         if self.members * self.algorithm.batch * self.parts.size < _SMALL_UPDATE and not self.config.threads:
             self.engine.threads = max(self.engine.threads - 1, 1)
         if self._step.prioritises:
-            self._use_priorities()
-            self._step.priorities = torch.zeros(self.members, self.batch, device=self.engine.device)
+            self.experience.use_priorities(self._account)
+            self._step.priorities = torch.zeros(
+                self.members, self.experience.batch, device=self.engine.device
+            )
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         self._new_priorities: list[Any] = []
         """[P, updates, B] each, for the batches of this fragment so far."""
-        metrics = super().update(fragment, number)
-        if self.priorities and self._new_priorities:
+        self.experience.store(fragment)
+        chunks = self.experience.due(number)
+        metrics = self._run_updates(chunks, number) if chunks else {}
+        if self.experience.priorities and self._new_priorities:
             joined = library_of(self._new_priorities[0]).concatenate(self._new_priorities, axis=1)
-            self.priorities.assign(to_numpy(joined))
-        return metrics
+            self.experience.priorities.assign(to_numpy(joined))
+        return self.experience.in_env_units(metrics)
+
+    def step_work(self) -> int:
+        return self.members * self.experience.batch * self.parts.size
 
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
         constants = self._constants(number, self._rate_share(number))
@@ -233,7 +246,7 @@ class ReplayLearner(AgentLearner, OffPolicy):
         return self._means(torch.stack(totals).sum(dim=0))
 
     def _batches(self, updates: range) -> Iterator[Tensors]:
-        for batch in single_batches(self.sample(updates)):
+        for batch in single_batches(self.experience.sample(updates)):
             yield batch
             if self._step.priorities is not None:  # By now the step on that batch has been taken.
                 self._new_priorities.append(self._step.priorities[:, None].clone())
@@ -241,15 +254,4 @@ class ReplayLearner(AgentLearner, OffPolicy):
     def _rate_share(self, number: int) -> np.ndarray:
         """[P] what the learning rates are multiplied by after the `number`th fragment."""
         is_linear = self.algorithm.learning_rate_schedule == "linear"
-        return ~self._too_empty() * (1 - self._progress(number) if is_linear else 1)
-
-    def _stored_actions(self, samples: Any) -> Any:
-        """What the env was given, since that is what a critic should judge."""
-        actions = self.actions
-        if actions.categories:
-            return samples
-        radius = np.where(actions.radius > 0, actions.radius, 1)
-        limits = [
-            ((bound - actions.centre) / radius).astype(np.float32) for bound in (actions.low, actions.high)
-        ]
-        return samples.clip(*(like(samples, limit) for limit in limits))
+        return ~self.experience.too_empty() * (1 - self._progress(number) if is_linear else 1)

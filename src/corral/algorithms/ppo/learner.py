@@ -10,7 +10,6 @@ import numpy as np
 from corral.algorithms.ppo.columns import Settings, Totals
 from corral.algorithms.ppo.settings import PPOConfig, splits_into
 from corral.data.shared import Arrays
-from corral.data.tensors import contiguous, library_of, like
 from corral.errors import ConfigError
 from corral.learning.actor_critic import ActorCritic
 from corral.learning.engines import FusedEngine
@@ -30,16 +29,9 @@ class PPO(ActorCritic):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         algorithm = self.algorithm
-        self.sequence_steps = (
-            min(algorithm.sequence_steps, algorithm.fragment_steps) if self.policy.memory_width else 1
-        )
-        if algorithm.fragment_steps % self.sequence_steps:
-            raise ConfigError(
-                f"{algorithm.prefix}fragment_steps is {algorithm.fragment_steps}, which sequences of "
-                f"{algorithm.sequence_steps} steps do not fill. Make it a multiple of {algorithm.prefix}sequence_steps."
-            )
+        self.experience.normalises_advantages = True
         self._require_even_minibatches()
-        self._fit_to(self.samples)
+        self._fit_to(self.experience.samples)
 
         self._options = {name for name in ("value_clip", "target_kl") if getattr(algorithm, name) is not None}
         if "target_kl" in self._options:
@@ -47,7 +39,7 @@ class PPO(ActorCritic):
         if algorithm.learning_rate_schedule == "adaptive":
             self._options.add("desired_kl")
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
-        has_one_step = self._minibatch >= self.samples and self.setting("epochs").max() == 1
+        has_one_step = self._minibatch >= self.experience.samples and self.setting("epochs").max() == 1
         if has_one_step and self._options & {"target_kl", "desired_kl"}:
             raise ConfigError(
                 "An update has only one gradient step, so there is no KL for target_kl or the adaptive schedule "
@@ -56,16 +48,14 @@ class PPO(ActorCritic):
         if not isinstance(self.engine, FusedEngine):
             from corral.algorithms.ppo import losses
 
-            networks = self._torch_networks(self.sequence_steps)
+            networks = self._torch_networks(self.experience.sequence_steps)
             self._step = functools.partial(losses.step, networks, self.process_group, tuple(self._options))
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
-        self._fit_to(math.prod(fragment.reward.shape[1:]))
+        samples = math.prod(fragment.reward.shape[1:])
+        self._fit_to(samples)
         settings = self._settings(number, fragment.filled)
-        length = self.sequence_steps
-        order = self._shuffled(number, int(settings.epochs.max()), self._sequences)
-        if length > 1:
-            order = (order[..., None] * length + like(order, np.arange(length))).reshape(*order.shape[:2], -1)
+        order = self.experience.shuffled(number, int(settings.epochs.max()), samples)
         batch = self.prepare(fragment)
         table = np.stack(settings, axis=1).astype(np.float32)
         if isinstance(self.engine, FusedEngine):
@@ -85,10 +75,10 @@ class PPO(ActorCritic):
         return metrics | {"explained_variance": batch.explained_variance} | self._deviation_metrics()
 
     def gradient_steps(self) -> int:
-        return int(self.setting("epochs").max()) * math.ceil(self.samples / self._minibatch)
+        return int(self.setting("epochs").max()) * math.ceil(self.experience.samples / self._minibatch)
 
     def step_work(self) -> int:
-        return self.members * min(self._minibatch, self.samples) * self.parts.size
+        return self.members * min(self._minibatch, self.experience.samples) * self.parts.size
 
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
         """A learning rate that follows the KL starts again from a new setting."""
@@ -105,18 +95,19 @@ class PPO(ActorCritic):
     def _fit_to(self, samples: int) -> None:
         """Size the minibatches for so many samples of each member. A game's moves differ in number each time."""
         algorithm = self.algorithm
-        self._sequences = samples // self.sequence_steps
         if algorithm.minibatches is None:
-            sequences = max(self.process_group.part_of(algorithm.minibatch) // self.sequence_steps, 1)
+            sequences = max(
+                self.process_group.part_of(algorithm.minibatch) // self.experience.sequence_steps, 1
+            )
         else:
-            sequences = math.ceil(self._sequences / algorithm.minibatches)
-        self._minibatch = sequences * self.sequence_steps
+            sequences = math.ceil(samples // self.experience.sequence_steps / algorithm.minibatches)
+        self._minibatch = sequences * self.experience.sequence_steps
 
     def _require_even_minibatches(self) -> None:
         algorithm = self.algorithm
-        sequences = self.samples // self.sequence_steps
+        sequences = self.experience.samples // self.experience.sequence_steps
         if algorithm.minibatches is not None and not splits_into(sequences, algorithm.minibatches):
-            unit = "sequences" if self.sequence_steps > 1 else "samples"
+            unit = "sequences" if self.experience.sequence_steps > 1 else "samples"
             raise ConfigError(
                 f"{algorithm.prefix}minibatches is {algorithm.minibatches}, but a member's {sequences:,} {unit} "
                 "do not make that many. Choose a number that divides them."
@@ -133,7 +124,8 @@ class PPO(ActorCritic):
 
         desired_kl = self.algorithm.desired_kl if "desired_kl" in self._options else 0.0
         return Settings(
-            learning_rate=self.setting("learning_rate") * self._remaining_share(self._steps_before(number)),
+            learning_rate=self.setting("learning_rate")
+            * self.experience.remaining_share(self._steps_before(number)),
             clip=self.setting("clip"),
             value_weight=self.setting("value_weight"),
             entropy_weight=self.setting("entropy_weight"),
@@ -192,15 +184,6 @@ class PPO(ActorCritic):
             for index, batch in enumerate(minibatches(on_device, upload(order).long(), self._minibatch))
         )
         return self._finish_on_torch(self._run_on_torch(self._step, batches, number))
-
-    def _weigh(self, advantages: Any, valid: Any) -> Any:
-        """Normalise each member's advantages over its valid steps. The others are 0, before and after."""
-        flat = contiguous(advantages).reshape(self.members, -1)
-        counted = valid.reshape(self.members, -1)
-        count = counted.sum(axis=1, keepdims=True).clip(min=1)
-        centred = (flat - flat.sum(axis=1, keepdims=True) / count) * counted
-        deviation = library_of(flat).sqrt((centred**2).sum(axis=1, keepdims=True) / count)
-        return (centred / (deviation + 1e-8)).reshape(advantages.shape)
 
 
 class APPO(PPO):

@@ -13,8 +13,9 @@ from corral.data.tensors import contiguous
 from corral.errors import ConfigError, warn
 from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
-from corral.learning.learner import Metrics, initial_parameters
-from corral.learning.off_policy import OffPolicy
+from corral.learning.learner import Metrics
+from corral.learning.off_policy import FromReplay
+from corral.learning.policy_learner import PolicyLearner, initial_parameters
 from corral.learning.replay import Outcomes
 from corral.policy import noise
 from corral.policy.normaliser import VALUE_LIMIT
@@ -25,17 +26,16 @@ _SMALLEST_TEMPERATURE = 1e-30
 """Stands for 0, whose logarithm would look like divergence."""
 
 
-class SAC(OffPolicy):
+class SAC(PolicyLearner):
     algorithm: SACConfig
+    experience: FromReplay
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._followed = self.parts.columns("critic", "trunk")
         """What has a target network."""
         self._add_trained(targets=self.state["parameters"][:, self._followed].copy())
-        if self.algorithm.normalise_rewards:
-            self._returns.add_arrays(self.members, self.envs, keeps_largest=True)
-        self._noise_keys = self.engine.noise_keys(self._keys(noise.Stream.UPDATE_NOISE))
+        self._noise_keys = self.engine.noise_keys(self.experience.keys(noise.Stream.UPDATE_NOISE))
         if not isinstance(self.engine, FusedEngine):
             from corral.algorithms.sac.losses import Update
 
@@ -47,12 +47,20 @@ class SAC(OffPolicy):
                 self.algorithm.policy_delay,
             )
 
+    def update(self, fragment: Fragment, number: int) -> Metrics:
+        self.experience.store(fragment)
+        chunks = self.experience.due(number)
+        return self._run_updates(chunks) if chunks else {}
+
+    def step_work(self) -> int:
+        return self.members * self.experience.batch * self.parts.size
+
     def sample(self, updates: range) -> dict[str, Any]:
         """The batches of some updates, with the `noise` and `next_noise` from which the actor draws."""
-        batches = super().sample(updates)
-        shape = (self.members, len(updates), self.batch, self.actions.width)
+        batches = self.experience.sample(updates)
+        shape = (self.members, len(updates), self.experience.batch, self.actions.width)
         unit = noise.normal(
-            self._noise_keys, updates.start, len(updates), 2 * self.batch * self.actions.width
+            self._noise_keys, updates.start, len(updates), 2 * self.experience.batch * self.actions.width
         )
         halves = unit.reshape(*shape[:2], 2, *shape[2:])
         batches["noise"] = self.engine.upload(contiguous(halves[:, :, 0]))
@@ -61,21 +69,6 @@ class SAC(OffPolicy):
 
     def start_from(self, changes: Arrays) -> None:
         super().start_from(changes | {"targets": changes["parameters"][..., self._followed]})
-
-    def forget_episodes(self) -> None:
-        super().forget_episodes()
-        if self.algorithm.normalise_rewards:
-            self._returns.forget_episodes()
-
-    def _rewards(self, fragment: Fragment) -> np.ndarray:
-        """The rewards for replay, unscaled since the scale changes. This also brings the scale up to date."""
-        rewards = super()._rewards(fragment)
-        if self.algorithm.normalise_rewards:
-            gamma = self.setting("gamma")
-            self._returns.observe(rewards, fragment, gamma)
-            if self.hindsight:  # Real returns may all be 0, and then they set no limit to the scale.
-                self._returns.make_room_for(self.hindsight.largest_success(fragment, gamma))
-        return rewards
 
     def _specify(self, common: PolicySpec) -> PolicySpec:
         self.algorithm.require_returns_within_atoms()
@@ -114,7 +107,7 @@ class SAC(OffPolicy):
         log_temperature = np.log([self.algorithm.initial_temperature])
         return {"actor": actor, "critic": np.concatenate(critics), "log_temperature": log_temperature}
 
-    def _run_updates(self, chunks: list[range], number: int) -> Metrics:
+    def _run_updates(self, chunks: list[range]) -> Metrics:
         if self.algorithm.temperature is not None:
             self._fix_temperature()
         engine = self.engine
@@ -152,21 +145,20 @@ class SAC(OffPolicy):
             self.write_state({"parameters": parameters})
 
     def _settings(self) -> Settings:
-        learns = ~self._too_empty()
+        learns = ~self.experience.too_empty()
         critic_rate = self.setting("critic_learning_rate") * learns
         is_scaled_up = (self.setting("reward_scale") > 1).any()  # As PBT may make it.
         if is_scaled_up and self.algorithm.critic_atoms > 1:
             warn(
                 "sac.reward_scale is now over 1, so critics with sac.critic_atoms clip the largest returns. Lower it."
             )
-        running_scale = self._returns.scale if self.algorithm.normalise_rewards else 1
         return Settings(
             actor_rate=self.setting("actor_learning_rate") * learns,
             critic_rate=critic_rate,
             temperature_rate=critic_rate * (self.algorithm.temperature is None),
             gamma=self.setting("gamma"),
             tau=self.setting("tau"),
-            reward_scale=self.setting("reward_scale") * running_scale,
+            reward_scale=self.setting("reward_scale") * self.experience.return_scale,
             target_entropy=self.setting("target_entropy").astype(np.float32) * self.actions.width,
         )
 
@@ -189,7 +181,9 @@ class SAC(OffPolicy):
             **batches,
             settings=settings,
             totals=totals,
-            threads=engine.threads_for(self.members, self.batch, self.parts.size, beside_actors=True),
+            threads=engine.threads_for(
+                self.members, self.experience.batch, self.parts.size, beside_actors=True
+            ),
         )
         return totals
 

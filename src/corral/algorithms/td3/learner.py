@@ -52,7 +52,7 @@ class TD3Learner(KernelLearner):
             policy_delay=delay,
             settings=np.stack(self._kernel_settings(number), axis=1, dtype=np.float32),
             totals=table,
-            threads=engine.threads_for(self.members, self.batch, self._trained_size),
+            threads=engine.threads_for(self.members, self.experience.batch, self._trained_size),
         )
         totals = Totals(*table.T)
         critic_steps = has_data.sum(axis=1)
@@ -71,4 +71,6 @@ class TD3Learner(KernelLearner):
     def _target_noise(self, updates: range) -> np.ndarray:
         """[updates, batch, actions] the very numbers that `TD3.loss` draws, so that the engines agree."""
         with seeded(self._own_code_seed(updates.start), "cpu"):
-            return torch.stack([torch.randn(self.batch, self.actions.width) for _ in updates]).numpy()
+            return torch.stack(
+                [torch.randn(self.experience.batch, self.actions.width) for _ in updates]
+            ).numpy()

@@ -14,10 +14,10 @@ from corral.learning.games import league
 from corral.learning.games.league import League
 from corral.learning.games.moves import GameOutcomes, OwnMoves
 from corral.learning.learner import SETTING, Learner, Metrics
+from corral.learning.policy_learner import PolicyLearner
 from corral.learning.shards import PER_ENV
 from corral.policy.acting import Weights, extras_layout
 from corral.policy.seats import own_arrays, prefix_of
-from corral.policy.spec import PolicySpec
 
 _STEPS_MULTIPLE = 8
 """A fragment of moves is padded to a multiple of this, so that its batches take few shapes."""
@@ -30,10 +30,12 @@ class GameLearner(Learner):
     Whatever asks about one policy, such as `architecture`, is answered for the first group.
     """
 
-    def __init__(self, config: RunSettings, game: Game, learners: Sequence[Learner]) -> None:
+    def __init__(self, config: RunSettings, game: Game, learners: Sequence[PolicyLearner]) -> None:
         first = learners[0]
-        # It builds no networks of its own, so it takes the first group's attributes in place of `Learner.__init__`.
-        vars(self).update(vars(first), config=config, overlaps=first.overlaps)
+        super().__init__(config, first.architecture, first.engine, first.shard)
+        self.fragment_steps = first.fragment_steps
+        self.overlaps = first.overlaps
+        self.fixed_settings = first.fixed_settings
         self.game = game
         self._learners = learners
         specs = [
@@ -62,7 +64,7 @@ class GameLearner(Learner):
             self.state |= self.league.state
 
     @property
-    def learners(self) -> Sequence[Learner]:
+    def learners(self) -> Sequence[PolicyLearner]:
         return self._learners
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
@@ -139,15 +141,9 @@ class GameLearner(Learner):
             learner.forget_episodes()
             moves.forget()
 
-    def _specify(self, common: PolicySpec) -> PolicySpec:
-        raise NotImplementedError("Each group's learner specifies its own policy.")
-
-    def _initial_parts(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
-        raise NotImplementedError("Each group's learner draws its own parameters.")
-
     def _own_moves(self, number: int) -> OwnMoves:
         learner = self.learners[number]
-        multiple = learner.sequence_steps if learner.policy.memory_width else _STEPS_MULTIPLE
+        multiple = learner.experience.sequence_steps if learner.policy.memory_width else _STEPS_MULTIPLE
         shape = (self.members, self.config.envs_per_member)
         return OwnMoves(self.game, number, extras_layout(learner.policy), shape, multiple)
 

@@ -1,0 +1,127 @@
+"""What fragments and replay share as ways of preparing data: the normalisers, and the reading of observations."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from corral.data.shared import Arrays, layout_bytes
+from corral.data.tensors import contiguous, to_numpy
+from corral.devices.memory_account import Need
+from corral.learning import outliers
+from corral.learning.fragment import Fragment
+from corral.learning.hindsight import Hindsight
+from corral.learning.learner import SETTING, Learner
+from corral.learning.outliers import Outliers
+from corral.learning.priorities import Priorities
+from corral.learning.replay import Replay
+from corral.learning.return_statistics import ReturnStatistics
+from corral.policy import noise
+from corral.policy.acting import Weights, extras_layout
+from corral.policy.normaliser import Moments, observation_weights, summarise
+
+
+class Experience(abc.ABC):
+    """Makes a learner's fragments into batches. It keeps its statistics in that learner's state."""
+
+    fragment_steps: int
+    sequence_steps = 1
+    """With memory: how many consecutive steps a gradient reaches through."""
+    replay: Replay | None = None
+    hindsight: Hindsight | None = None
+    priorities: Priorities | None = None
+
+    def __init__(self, learner: Learner) -> None:
+        # It does not keep the learner, since in a cycle its replay would outlive the run.
+        self.config = learner.config
+        self.engine = learner.engine
+        self.state = learner.state
+        self.shard = learner.shard
+        self.process_group = learner.process_group
+        self.members, self.envs = learner.shard.shape
+        self.architecture = learner.architecture
+        self.policy = learner.policy
+        self.features = learner.features
+        self.actions = learner.actions
+        self.trunk = learner.architecture.trunk
+        self._returns = ReturnStatistics(self.state, self.process_group)
+        self._normalises = (
+            self.config.algorithm.normalise_observations is not False and self.features.size > 0
+        )
+        self.feature_dtype = self.features.exact_dtype if self._normalises else np.dtype("f4")
+        """In which features are held until they are normalised."""
+
+    @abc.abstractmethod
+    def need(self) -> Need:
+        """The memory that it will hold, beside the fragments."""
+
+    def allocate(self) -> None:
+        """Make its arrays, once there is known to be room for them."""
+        if self.config.limit_outliers:
+            Outliers.add_to(self.state, self.members)
+        if self._normalises:
+            Moments.add_to(self.state, "observation", self.members, self.features.size)
+
+    def acting_weights(self, number: int) -> Weights:
+        """What the `number`th fragment acts with, beside the networks' parameters."""
+        public = self.features.size - self.features.privileged
+        return {name: contiguous(one[:, :public]) for name, one in self._normaliser().items()}
+
+    def forget_episodes(self) -> None:
+        """The running episodes will not go on."""
+        self._returns.forget_episodes()
+
+    def keys(self, stream: noise.Stream) -> np.ndarray:
+        """[P] each member's random key in a stream. Each process of a process group has its own."""
+        keys = noise.stream_keys(self.config.seed, stream, self.config.population, self.process_group.size)
+        return keys[self.shard.members, self.process_group.rank]
+
+    def fragment_bytes(self) -> int:
+        """The size of one fragment. Each step has room for a final observation too."""
+        if self.features.raw and self.engine.device != "cpu":
+            return 0  # Pictures may stay on the GPU. Their source knows, and checks for room there.
+        observation_bytes = sum(
+            math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in self.features.leaves
+        )
+        observation_bytes += self.actions.options * self.policy.masked
+        rows = self.members * self.envs
+        steps = rows * self.fragment_steps
+        return (2 * steps + rows) * observation_bytes + layout_bytes(extras_layout(self.policy), steps)
+
+    @property
+    def outliers(self) -> Outliers | None:
+        return Outliers.within(self.state) if self.config.limit_outliers else None
+
+    def _setting(self, name: str) -> np.ndarray:
+        return self.state[SETTING + name]
+
+    def _normaliser(self) -> Arrays:
+        return observation_weights(self.state, self.features.continuous, self.feature_dtype)
+
+    def _observe(self, features: np.ndarray) -> None:
+        """Add raw features [P, ..., F] to the normaliser."""
+        if "observation.mean" not in self.state:
+            return
+        moments = Moments.within(self.state, "observation")
+        batch = features.reshape(self.members, -1, self.features.size)
+        mean, variance = summarise(batch)
+        if self.outliers and outliers.may_hold_outliers(batch.shape[1], variance, moments.variance):
+            mean, variance = summarise(self.outliers.limit_features(to_numpy(batch), moments.variance))
+        moments.merge_summary(*self.process_group.pooled(batch.shape[1], mean, variance))
+
+    def _rewards(self, fragment: Fragment) -> np.ndarray:
+        """The rewards [P, N, T] with outliers limited, before any scaling. Call it once per fragment."""
+        if not self.outliers:
+            return fragment.reward
+        return self.outliers.limit_rewards(fragment.reward, fragment.padding, self._returns.bearable_reward)
+
+    def _raw_tables(self, observations: Sequence[Any]) -> dict[str, Any]:
+        """The leaves that the encoder reads, by their names in a batch."""
+        picked = self.trunk.pick(observations) if self.trunk else []
+        return {f"raw.{index}": leaf for index, leaf in enumerate(picked)}
+
+    def _mask_table(self, observations: Sequence[Any]) -> dict[str, Any]:
+        """The observations' action mask [..., options] by its name in a batch. Empty if there is none."""
+        return {"mask": observations[self.policy.mask_position]} if self.policy.masked else {}
