@@ -6,14 +6,14 @@ import numpy as np
 
 from corral.algorithms.dqn import formulas
 from corral.algorithms.dqn.acting import EpsilonGreedy
-from corral.algorithms.dqn.settings import DQNConfig
+from corral.algorithms.dqn.settings import DQNConfig, return_range
 from corral.algorithms.own.kernels import KernelLearner
 from corral.data.shared import Arrays
 from corral.learning.engines import FusedEngine
 from corral.policy.parameters import Mlp
 
 
-class Settings(NamedTuple):
+class KernelSettings(NamedTuple):
     """The columns of a table [P, columns], in the order that the kernel has them."""
 
     rate: Any
@@ -22,7 +22,7 @@ class Settings(NamedTuple):
     huber_delta: Any
 
 
-class Totals(NamedTuple):
+class KernelTotals(NamedTuple):
     """The same for the sums over the updates."""
 
     loss: Any
@@ -50,11 +50,11 @@ class DQNLearner(KernelLearner):
         batches, has_data = self._valid_sample(updates)
         shape = batches["outcomes"].shape[:-1]
         errors = np.zeros(shape, np.float32)
-        table = np.zeros((self.members, len(Totals._fields)), np.float32)
+        table = np.zeros((self.members, len(KernelTotals._fields)), np.float32)
         weights = np.ones_like(errors)
         if algorithm.prioritised:
             weights = self._loss_weights(batches["weight"], number)
-        lowest_return, highest_return = formulas.return_range(algorithm)
+        lowest_return, highest_return = return_range(algorithm)
         engine.core.dqn(
             sizes=self._network.sizes,
             normalises_layers=algorithm.normalise_layers,
@@ -79,11 +79,11 @@ class DQNLearner(KernelLearner):
         if algorithm.prioritised:
             self._new_priorities.append(formulas.priority(errors, self._per_sample("priority_exponent")))
         steps = has_data.sum(axis=1)
-        return {name: (sums, steps) for name, sums in Totals(*table.T)._asdict().items()}
+        return {name: (sums, steps) for name, sums in KernelTotals(*table.T)._asdict().items()}
 
-    def _kernel_settings(self, number: int) -> Settings:
+    def _kernel_settings(self, number: int) -> KernelSettings:
         is_squared = self.algorithm.huber_delta is None
-        return Settings(
+        return KernelSettings(
             rate=self.setting("learning_rate") * self._rate_share(number),
             gamma=self.setting("gamma"),
             tau=self.setting("tau"),

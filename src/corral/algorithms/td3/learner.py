@@ -12,7 +12,7 @@ from corral.learning.engines import FusedEngine
 from corral.policy.torch.stacked import seeded
 
 
-class Settings(NamedTuple):
+class KernelSettings(NamedTuple):
     """The columns of a table [P, columns], in the order that the kernel has them."""
 
     actor_rate: Any
@@ -23,7 +23,7 @@ class Settings(NamedTuple):
     target_noise_clip: Any
 
 
-class Totals(NamedTuple):
+class KernelTotals(NamedTuple):
     """The same for the sums over the updates."""
 
     critic_loss: Any
@@ -41,7 +41,7 @@ class TD3Learner(KernelLearner):
         architecture = self.architecture
         width = self.actions.width
         delay = self.algorithm.policy_delay
-        table = np.zeros((self.members, len(Totals._fields)), np.float32)
+        table = np.zeros((self.members, len(KernelTotals._fields)), np.float32)
         engine.core.td3(
             actor=(architecture.actor_inputs, *self.algorithm.hidden, width),
             critic=(architecture.critic_inputs + width, *self.algorithm.hidden, 1),
@@ -54,7 +54,7 @@ class TD3Learner(KernelLearner):
             totals=table,
             threads=engine.threads_for(self.members, self.experience.batch, self._trained_size),
         )
-        totals = Totals(*table.T)
+        totals = KernelTotals(*table.T)
         critic_steps = has_data.sum(axis=1)
         actor_steps = has_data[:, -updates.start % delay :: delay].sum(axis=1)
         return {
@@ -63,10 +63,10 @@ class TD3Learner(KernelLearner):
             "value": (totals.value, critic_steps),
         }
 
-    def _kernel_settings(self, number: int) -> Settings:
+    def _kernel_settings(self, number: int) -> KernelSettings:
         rate = self.setting("learning_rate") * self._rate_share(number)
         others = {name: self.setting(name) for name in ("gamma", "tau", "target_noise", "target_noise_clip")}
-        return Settings(actor_rate=rate, critic_rate=rate, **others)
+        return KernelSettings(actor_rate=rate, critic_rate=rate, **others)
 
     def _target_noise(self, updates: range) -> np.ndarray:
         """[updates, batch, actions] the very numbers that `TD3.loss` draws, so that the engines agree."""

@@ -72,7 +72,7 @@ struct ActionHeads {
 };
 
 struct DqnTask {
-  // The columns have the order of `Settings` and `Totals` in Python.
+  // The columns have the order of `KernelSettings` and `KernelTotals` in Python.
   enum Setting { kRate, kGamma, kTau, kHuberDelta, kSettings };
   enum Metric { kLoss, kValue, kMetrics };
 

@@ -11,7 +11,7 @@
 namespace corral {
 
 struct PpoTask {
-  // The columns have the order of `Samples`, `Settings` and `Totals` in Python.
+  // The columns have the order of `Samples`, `KernelSettings` and `KernelTotals` in Python.
   enum Sample { kLogProbability, kAdvantage, kTarget, kValid, kValue, kSampleWidth };
   enum Setting {
     kLearningRate,

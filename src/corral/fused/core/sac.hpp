@@ -6,7 +6,7 @@
 namespace corral {
 
 struct SacTask {
-  // The columns have the order of `Settings` and `Totals` in Python.
+  // The columns have the order of `KernelSettings` and `KernelTotals` in Python.
   enum Setting {
     kActorRate,
     kCriticRate,

@@ -6,7 +6,7 @@
 namespace corral {
 
 struct Td3Task {
-  // The columns have the order of `Settings` and `Totals` in Python.
+  // The columns have the order of `KernelSettings` and `KernelTotals` in Python.
   enum Setting { kActorRate, kCriticRate, kGamma, kTau, kTargetNoise, kTargetNoiseClip, kSettings };
   enum Metric { kCriticsLoss, kActorLoss, kValue, kMetrics };
   enum Optimised { kActor, kCritics, kOptimised };
