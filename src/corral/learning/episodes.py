@@ -62,9 +62,10 @@ def false_if_missing(flags: np.ndarray) -> np.ndarray:
 
 def mean_and_count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of those along the last axis that are not NaN. The mean of none is NaN."""
-    count = np.count_nonzero(~np.isnan(values), axis=-1)
+    is_known = ~np.isnan(values)
+    count = is_known.sum(axis=-1)
     with np.errstate(invalid="ignore", over="ignore"):
-        return np.nansum(values, axis=-1) / count, count
+        return np.where(is_known, values, 0).sum(axis=-1) / count, count
 
 
 def fails_more(failures: np.ndarray, episodes: np.ndarray) -> np.ndarray:
@@ -72,6 +73,8 @@ def fails_more(failures: np.ndarray, episodes: np.ndarray) -> np.ndarray:
 
     Such a member is ranked below the others whatever its score, since nobody knows what its failures hide.
     """
+    if not failures.any():
+        return np.zeros(len(failures), bool)
     with np.errstate(invalid="ignore", divide="ignore"):
         shares = failures / episodes
         pooled = np.add.outer(failures, failures) / np.add.outer(episodes, episodes)

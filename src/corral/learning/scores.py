@@ -218,7 +218,7 @@ class Scores:
         columns = {name if "/" in name else f"{name}_mean": means for name, means in self.means().items()}
         _, episodes = self.failures()
         for key in self.info_keys():
-            _, count = mean_and_count(self._values(f"info/{key}"))
+            count = (~np.isnan(self._values(f"info/{key}"))).sum(axis=1)
             if (count < episodes).any():
                 columns[f"info_count/{key}"] = count
         columns |= {"episodes": self.state["episodes"], "transitions": self.state["steps"]}
@@ -228,13 +228,17 @@ class Scores:
 
     def _values(self, name: str) -> np.ndarray:
         """[P, window] a result of the latest episodes. NaN where there is none."""
-        values = self.state.get(f"recent.{name}", np.full(self.state["recent.return"].shape, np.nan))
+        values = self.state.get(f"recent.{name}")
+        if values is None:
+            values = np.full(self.state["recent.return"].shape, np.nan)
         return (
             np.where(self._is_played(), false_if_missing(values), np.nan) if self._is_flag(name) else values
         )
 
     def _scored(self, name: str) -> np.ndarray:
         """The same, with the worst value for the episodes that failed. A member with no others has no score."""
+        if "recent.failed" not in self.state:
+            return self._values(name)
         values = np.where(self._failed(), self._worst(name), self._values(name))
         return np.where(self._has_whole_episode()[:, None], values, np.nan)
 
