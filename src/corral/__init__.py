@@ -77,7 +77,7 @@ _HOMES = {
     "Incident": "pool.incident",
     "Match": "training.evaluation.matches",
     "Policy": "policy.loaded",
-    "Run": "training.standing",
+    "Run": "training.run",
     "Sampler": "collection.sampler",
     "Steps": "collection.sampler",
     "TD3": "algorithms.td3.algorithm",
