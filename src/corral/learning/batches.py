@@ -42,7 +42,8 @@ class Batch:
         vars(self).update(fields)
         # Copies, so that a loss may change one field in place and leave the others alone.
         self.observation = self.critic_observation[:, :observation_size].clone()
-        self.next_observation = self.next_critic_observation[:, :observation_size].clone()
+        if "next_critic_observation" in fields:
+            self.next_observation = self.next_critic_observation[:, :observation_size].clone()
         if not actions.continuous:
             self.action = self.action.long() if actions.shape else self.action.long()[:, 0]
         self._actions = actions
@@ -57,7 +58,9 @@ class Batch:
         """The action mask that goes with one of this batch's own tensors of observations, if the run has masks."""
         if observation is self.observation or observation is self.critic_observation:
             return vars(self).get("mask")
-        if observation is self.next_observation or observation is self.next_critic_observation:
+        if any(
+            observation is vars(self).get(name) for name in ("next_observation", "next_critic_observation")
+        ):
             return vars(self).get("next_mask")
         return None
 
@@ -68,12 +71,12 @@ def fragment_fields(batch: Tensors, inputs: Tensor) -> tuple[Tensors, Tensor]:
     fields = {
         "critic_observation": inputs,
         "action": batch["actions"],
-        "reward": batch["reward"],
-        "continuing": batch["continuing"],
-        "next_critic_observation": batch["next_inputs"],
         **samples._asdict(),
         **_masks_in(batch),
     }
+    if "reward" in batch:  # Only the user's losses get whole transitions.
+        fields |= {name: batch[name] for name in ("reward", "continuing")}
+        fields["next_critic_observation"] = batch["next_inputs"]
     return fields, fields.pop("valid")
 
 
