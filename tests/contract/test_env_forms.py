@@ -47,7 +47,6 @@ def test_a_half_ported_env_works_and_is_told_so_once(name, registered, limit, mo
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("NeverRan", r"no attribute 'age'.*return \(observation, info\)"),
         ("ThreeValues", "terminated, truncated, info"),
         ("FourValuesAtTheEnd", "terminated, truncated, info"),
         ("ResetReturnsNothing", r"return \(observation, info\)"),
@@ -60,6 +59,16 @@ def test_what_cannot_be_mended_is_told_what_to_return(name, words, limit):
         trainer_for(env, max_episode_steps=limit, max_restarts=0) as trainer,
     ):
         trainer.collect()
+
+
+def test_a_half_ported_env_that_fails_in_its_first_step_is_told_of_both():
+    with (
+        heard("The env") as said,
+        pytest.raises(corral.SimulatorError, match="no attribute 'age'"),
+        trainer_for(faulty_envs.NeverRan, max_restarts=0) as trainer,
+    ):
+        trainer.collect()
+    assert "return (observation, info)" in said[0]
 
 
 def test_a_reset_without_a_seed_parameter_is_seeded_all_the_same():

@@ -246,29 +246,16 @@ def mentions(env, **chosen):
     return [str(one.message) for one in caught if "--no-action-mask" in str(one.message)]
 
 
-@pytest.mark.parametrize("env", [Menu, Menus])
+@pytest.mark.parametrize("env", [Menu, Menus, functools.partial(Menus, mode="Disabled", device="cpu")])
 def test_an_unused_mask_is_mentioned_once_though_no_fragment_is_ever_finished(env):
     (said,) = mentions(env, action_mask=None, max_restarts=2)
     assert "info[" in said
 
 
 @pytest.mark.filterwarnings("ignore::corral.CorralWarning")
-@pytest.mark.parametrize(
-    "env",
-    [Menu, Menus, functools.partial(Menus, mode="Disabled", device="cpu")],
-    ids=["single", "batched", "tensors"],
-)
-def test_an_env_that_raises_on_what_its_unused_mask_rules_out_is_restarted_only_once(env):
-    with pytest.raises(
-        corral.ConfigError, match=r"rules out the action .* Start a new one with --action-mask"
-    ):
-        last_metrics(functools.partial(env, actions=MIXED), action_mask=None, max_restarts=1)
-
-
-@pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 @pytest.mark.parametrize("is_batched", [False, True])
 @pytest.mark.parametrize("fatal_steps", [[1], [2, 2, 2], [1, 2, 1]])
-def test_any_other_crash_beside_an_unused_mask_is_survived(fatal_steps, is_batched):
+def test_a_crash_beside_an_unused_mask_is_survived(fatal_steps, is_batched):
     left = list(fatal_steps)
 
     def make():
@@ -279,18 +266,6 @@ def test_any_other_crash_beside_an_unused_mask_is_survived(fatal_steps, is_batch
     assert not left
 
 
-class InvertedMenus(Menus):
-    def _shown(self):
-        observation, info = super()._shown()
-        return observation, {"action_mask": 1 - info["action_mask"]}
-
-
-@pytest.mark.parametrize("env", [functools.partial(Menu, form=np.logical_not), InvertedMenus])
-def test_an_inverted_mask_is_suggested_as_the_cause(env):
-    with pytest.raises(corral.SimulatorError, match=r"first action that its mask allowed.* invert it"):
-        last_metrics(functools.partial(env, actions=spaces.Discrete(30)), ppo=SMALL)
-
-
 def test_only_a_run_that_was_told_nothing_mentions_a_mask():
     assert len(mentions("Taxi-v4", action_mask=None)) == 1
     assert not mentions("Taxi-v4", action_mask=False) and not mentions("CartPole-v1", action_mask=None)
@@ -299,7 +274,7 @@ def test_only_a_run_that_was_told_nothing_mentions_a_mask():
 def test_the_doctor_plays_legal_actions_if_told_to_and_else_mentions_the_mask():
     config = SimulatorConfig(env="mask_envs:Menu")
     outcome = exercise(config, render=False)
-    assert "--action-mask" in outcome["failure"] and "Traceback" not in outcome["output"]
+    assert "an illegal action" in outcome["failure"] and "--action-mask" in outcome["faults"][0]
     outcome = exercise(config, render=False, action_mask=True)
     assert outcome["steps"] > 100 and not outcome["faults"]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .spaces import CHOICE_KINDS, OWN_OBSERVATION, Description, Leaf, categories, leaves, pick
+from .spaces import CHOICE_KINDS, OWN_OBSERVATION, Description, Leaf, categories, leaves
 from .tensors import is_tensor, library_of, like, to_numpy
 
 KEY = "action_mask"
@@ -99,15 +99,6 @@ class MaskForm:
         if is_tensor(legal):
             return library_of(legal).stack([own.any(-1) for own in legal.split(self.sizes, -1)], -1).all(-1)
         return np.logical_or.reduceat(legal, self._starts, axis=-1).all(-1)
-
-    def allows(self, legal: np.ndarray, action: Any) -> np.ndarray:
-        """[...] whether masks [..., options] allow the actions, which are in the env's own form."""
-        choices = [
-            to_numpy(pick(action, leaf.path)).reshape(*legal.shape[:-1], -1) - categories(leaf)[1]
-            for leaf in self.leaves
-        ]
-        options = np.concatenate(choices, axis=-1).astype(int) + self._starts
-        return np.asarray(np.take_along_axis(legal, options, axis=-1).all(-1))
 
     def best(self, scores: np.ndarray) -> dict[tuple, np.ndarray]:
         """By its path, each leaf [..., *shape] of the actions that have the highest scores [..., options]."""

@@ -18,7 +18,6 @@ from ..games import agents
 from ..infos import packing
 from ..infos.episode_infos import BatchEpisodeInfos
 from ..progress import Progress
-from ..single import returns
 from ..single.operations import CALL, CALL_AGAIN, CALLING, SET_AGAIN, require_method
 from . import curricula, layers, masked, reset_trial
 
@@ -117,7 +116,6 @@ class BatchHolder:
             with self.generators:
                 yield
         except Exception as error:
-            returns.refuse_if_half_ported(error)
             self.probation.judge(error)
             raise
 

@@ -9,9 +9,8 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from ...data import masks, spaces
-from ...data.tensors import copied, is_tensor, library_of, like, map_leaves, sent_to, to_numpy
+from ...data.tensors import copied, is_tensor, library_of, like, sent_to, to_numpy
 from ..envs import build, masking
-from ..envs.mask_mistakes import UnusedMask, mention_unused, suspect_inversion
 from ..envs.masking import METHOD, MaskReader, Member
 from .layers import Layer
 from .vector import FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
@@ -53,7 +52,6 @@ class Masked(Layer):
         self._stuck: Any = None
         """[rows] which have had no legal action since the last check."""
         self._everyone = np.ones(inner.rows, bool)
-        self._has_stepped = False
         self.checks_at_once = True
         """Checking a mask on a GPU waits for it. Whoever turns this off calls `require_legal` from time to time."""
         self.use_rows(inner.rows)
@@ -80,13 +78,7 @@ class Masked(Layer):
         return self._with_masks(observation, legal, mask), info
 
     def step(self, actions: Any) -> Any:
-        try:
-            observation, reward, terminated, truncated, info = self._inner.step(self._with_idle_rows(actions))
-        except Exception as error:
-            if not self._has_stepped:
-                suspect_inversion(error)
-            raise
-        self._has_stepped = True
+        observation, reward, terminated, truncated, info = self._inner.step(self._with_idle_rows(actions))
         given = self._reader.given(observation, info)
         # A step that ends every row's episode need not have any.
         legal = self._nothing_legal if given is None else self._reader.read(given, self.checks_at_once)
@@ -161,53 +153,19 @@ class Masked(Layer):
 
 
 class Unmasked(Layer):
-    """In the place of `Masked`, where no mask is declared: it mentions any, and blames it for a failure."""
+    """In the place of `Masked`, where no mask is declared: it mentions any that the first reset shows."""
 
     def __init__(self, inner: Any, name: Callable[[int], str]) -> None:
         super().__init__(inner)
         self._name = name
         self._was_reset = False
-        self._unused: UnusedMask | None = None
-        self._legal: np.ndarray
-        """[rows, options] the latest masks, for as long as they are watched."""
 
     def reset(self, seed: int | None, options: Any) -> Any:
         observation, info = self._inner.reset(seed, options)
         if not self._was_reset:
             self._was_reset = True
-            self._unused = mention_unused(reader_for(self._inner, self._name), info, self.say)
-        if self._unused:
-            self._legal = self._unused.read(info)
+            masking.mention_unused(reader_for(self._inner, self._name), info, self.say)
         return observation, info
-
-    def reset_rows(self, mask: np.ndarray, options: Any) -> Any:
-        observation, info = self._inner.reset_rows(mask, options)
-        if self._unused:
-            self._legal[mask] = self._unused.read(info)[mask]
-        return observation, info
-
-    def step(self, actions: Any) -> Any:
-        if self._unused and self._unused.is_watched:
-            return self._watched_step(self._unused, actions)
-        self._unused = None
-        return self._inner.step(actions)
-
-    def _watched_step(self, unused: UnusedMask, actions: Any) -> Any:
-        illegal_rows = np.flatnonzero(~unused.form.allows(self._legal, actions))
-        try:
-            observation, reward, terminated, truncated, info = self._inner.step(actions)
-        except Exception as error:
-            if len(illegal_rows):
-                row = int(illegal_rows[0])
-                unused.blame(error, self._name(row), map_leaves(lambda leaf: leaf[row].tolist(), actions))
-            raise
-        if len(illegal_rows):
-            self._unused = None
-        else:
-            self._legal = unused.read(info)
-            if self.autoreset != SAME_STEP:  # A row that has ended ignores its next action.
-                self._legal[np.logical_or(to_numpy(terminated), to_numpy(truncated)).reshape(-1)] = True
-        return observation, reward, terminated, truncated, info
 
 
 def _as_objects(rows: list[Any]) -> np.ndarray:

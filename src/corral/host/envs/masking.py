@@ -26,7 +26,7 @@ IN_OBSERVATION = f"observation[{KEY!r}]"
 IN_INFO = f"info[{KEY!r}]"
 FROM_METHOD = f"{METHOD}()"
 NO_LEGAL_ACTION = "leaves no legal action, though the episode goes on"
-IF_INVERTED = "If the mask is true where an action is illegal, invert it."
+_IF_INVERTED = "If the mask is true where an action is illegal, invert it."
 _TURN_OFF = "To train without masks, turn action_mask off."
 _CONVENTIONAL = (IN_OBSERVATION, FROM_METHOD, IN_INFO, f"{METHOD}(agent)")
 """What is found in these places is a mask, or else a mistake."""
@@ -196,7 +196,7 @@ class MaskReader:
 
     def bad_mask(self, problem: str, row: int = 0) -> Refusal:
         if problem == NO_LEGAL_ACTION:
-            fix = f"Where none is legal, end the episode, or add an action that passes. {IF_INVERTED}"
+            fix = f"Where none is legal, end the episode, or add an action that passes. {_IF_INVERTED}"
         else:
             order = f", in this order: {self.form.order}" if self.form.order else ""
             fix = f"Give each agent {self.form.options:,} booleans, true where an action is legal{order}."
@@ -234,6 +234,18 @@ def reader_for(env: Any, name: Callable[[], str]) -> MaskReader:
     own_spaces = spaces.describe(env.observation_space), spaces.describe(env.action_space)
     members = functools.partial(members_of, env)
     return MaskReader(own_spaces, members, lambda _: name(), layers=build.layers(env))
+
+
+def mention_unused(reader: MaskReader, info: Any, say: Callable[[str], None]) -> None:
+    """After the first reset of an env that declares no mask, `say` if it has one."""
+    if not reader.form.options or reader.given(None, info) is None:
+        return
+    if reader.source != FROM_METHOD:  # That one went unused because it is about an inner env's actions.
+        say(
+            f"The env says in {reader.source} which actions are legal. That shows only once a run has begun, so this "
+            "one also tries illegal actions, and learns what the env makes of them. Start it with --action-mask to "
+            "rule them out, or with --no-action-mask to go without this warning."
+        )
 
 
 def late_mask(whose: str) -> Refusal:

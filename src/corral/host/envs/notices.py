@@ -23,12 +23,12 @@ class Notices:
         self.env_names: list[str] = []
         """The class of each env, or of the one batched simulator."""
         self._first_index = first_index
-        self.topics: set[str] = set()
+        self._topics: set[str] = set()
 
     def add(self, row: int, text: str, value: str = "") -> None:
         """Note that the env in this row of the worker has a fault, unless that fault is known."""
-        if text not in self.topics:
-            self.topics.add(text)
+        if text not in self._topics:
+            self._topics.add(text)
             example = f"{self.env(row)}, which gave {value}" if value else self.env(row)
             self.pending.append(f"{text}{_EXAMPLE}{example}.")
 

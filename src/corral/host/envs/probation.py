@@ -9,7 +9,10 @@ from .values import BadValue
 
 _READERS = ("corral.host.", "corral_host.", "gymnasium.vector.", "gymnasium.wrappers.")
 """The packages that take what an env returns apart."""
-_ADVICE = "An env must return an observation that fits its space, one number as reward, two bools and a dict."
+_ADVICE = (
+    "An env's reset() must return (observation, info), and its step() (observation, reward, terminated, truncated, "
+    "info): an observation that fits its space, one number, two bools and a dict."
+)
 
 
 class Probation:

@@ -12,7 +12,6 @@ from ...data.shared import Arrays
 from .. import progress
 from ..envs import build, generators, masking
 from ..envs.blow_ups import BlowUps
-from ..envs.mask_mistakes import UnusedMask, mention_unused, suspect_inversion
 from ..envs.normalisers import refuse_normalisers
 from ..envs.notices import Notices, reply_key
 from ..envs.probation import Probation
@@ -52,7 +51,6 @@ class Host:
         self._were_reset: set[int] = set()
         self._probation = Probation()
         self._mask_preference = masking.preference_in(self._placement)
-        self._unused_mask: UnusedMask | None = None
         self.notices = Notices(self._placement["first_index"])
         self._copies = Copies(self.notices.env)
         rules = self._placement["learning"].get("info_rules")
@@ -108,7 +106,6 @@ class Host:
         self._own_states = OwnStates(arrays) if "env_state" in arrays else None
         self._table_packer = packing.TablePacker(arrays.get(info_table.NAME))
         self._observations: list[Any] = [None] * len(self.envs)
-        self._infos: list[Info] = [{} for _ in self.envs]
         # A memoryview takes single values several times faster than an array does.
         views: list[Any] = [arrays[name].data for name in ("reward", "terminated", "truncated", "valid")]
         self._reward, self._terminated, self._truncated, self._valid = views
@@ -125,23 +122,14 @@ class Host:
             carried: the leaves of the actions that have no fixed size.
             resets: per env, the arguments for a commanded reset.
         """
-        illegal: dict[int, Any] = {}
         try:
             with self._generators:
-                if self._unused_mask and not resets:
-                    illegal = self._illegal_actions(self._unused_mask, carried)
                 reply = self._step(carried, resets)
         except Exception as error:
-            returns.refuse_if_half_ported(error)
-            self._hint_at_mask(error, illegal)
-            if not (resets or self._probation.has_stepped):
-                returns.refuse_unfinished_port(error, sorted(self.notices.topics))
             self._probation.judge(error)
             raise
         if not resets:
             self._probation.has_stepped = True
-        if self._unused_mask and (illegal or not self._unused_mask.is_watched):
-            self._unused_mask = None
         if self.notices.pending:
             return {**steps.in_full(reply), reply_key(self._training): self.notices.take()}
         return reply
@@ -179,7 +167,6 @@ class Host:
                     info = self._reset(index, resets[index] if resets else {}, bool(resets))
             step_infos.append(info)
         words[ENV] = progress.NO_ENV
-        self._infos = step_infos
         if self._info_format == "numbers":
             numbers = self._numbers(step_infos, finals)  # Before a blow-up's reset can change an info.
             return {**(self._conclude_for_training(commands, finals) or {}), "numbers": numbers}
@@ -298,29 +285,10 @@ class Host:
         """The worker's first reset shows whether its envs have a mask."""
         self._mask_preference = None
         reader = self._mask_reader(index, self.envs[index])
-        self._unused_mask = mention_unused(reader, info, functools.partial(self.notices.add, index))
+        masking.mention_unused(reader, info, functools.partial(self.notices.add, index))
 
     def _mask_reader(self, index: int, env: Any) -> masking.MaskReader:
         return masking.reader_for(env, functools.partial(self.notices.env, index))
-
-    def _illegal_actions(self, unused: UnusedMask, carried: dict[str, list] | None) -> dict[int, Any]:
-        """Before a step, by their envs, the actions that the unused mask rules out."""
-        found = {}
-        for index, action in enumerate(self._actions.read(carried)):
-            is_stepped = self._commands[index] == steps.STEP
-            if is_stepped and not unused.form.allows(unused.read(self._infos[index]), action):
-                found[index] = action
-        return found
-
-    def _hint_at_mask(self, error: Exception, illegal: dict[int, Any]) -> None:
-        index = self.progress.words[ENV]
-        if self.progress.words[progress.PHASE] != progress.STEP or index == progress.NO_ENV:
-            return
-        # The envs before this one have survived their actions.
-        if self._unused_mask and index == min(illegal, default=None):
-            self._unused_mask.blame(error, self.notices.env(index), illegal[index])
-        if self._mask_preference == masking.USE and index == 0 and not self._probation.has_stepped:
-            suspect_inversion(error)
 
     def _note_flags(self, index: int, terminated: Any, truncated: Any, reward: Any) -> bool:
         """Store an env's flags, and return whether its episode has ended."""

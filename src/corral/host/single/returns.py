@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
-import traceback
 from collections.abc import Mapping
-from typing import Any, Callable, Iterable
+from typing import Any, Callable
 
 import numpy as np
 
@@ -25,8 +23,6 @@ _FOUR_VALUES = (
     "The env's step() returns four values, as in the old gym. Corral takes `done` for terminated, or for "
     f"truncated where info['TimeLimit.truncated'] is true. {STEP_FORM}"
 )
-_MISUSED_RESULT = re.compile(r"values to unpack|cannot unpack|iteration over a 0-d")
-_UNKNOWN_ARGUMENT = re.compile(r"reset\(\) got an unexpected keyword argument '(seed|options)'")
 
 
 def as_info(info: Any, say: Say) -> dict:
@@ -179,47 +175,6 @@ def mend(layers: list[Any], say: Say) -> None:
                 break
             if not any(base.__name__ == "Wrapper" for base in type(layer).__mro__):
                 break
-
-
-def refuse_unfinished_port(error: Exception, mended: Iterable[str]) -> None:
-    """Raise a `Refusal` for the failure of a first step, if the env's forms were in need of mending.
-
-    Such an env has most likely never run, so no restart helps it.
-    """
-    lacking = [text for text in mended if text.endswith((RESET_FORM, STEP_FORM))]
-    if lacking and not isinstance(error, Refusal):
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise Refusal(
-            f"The env is half-ported, and its first step failed at {place.filename}:{place.lineno} with "
-            f"{type(error).__name__}: {error}. {' '.join(lacking)}"
-        ) from None
-
-
-def refuse_if_half_ported(error: Exception) -> None:
-    """Raise a `Refusal` if a caller of `reset` or `step` failed on its form, where `mend` did not reach."""
-    frames = traceback.extract_tb(error.__traceback__)
-    if isinstance(error, Refusal) or not frames:
-        return
-    last = frames[-1]
-    in_checker = last.name in ("env_reset_passive_checker", "env_step_passive_checker")
-    in_library = "/gymnasium/wrappers/" in last.filename or "/gymnasium/vector/" in last.filename
-    calls_env = _calls_an_env(error)
-    for name, form in (("reset", RESET_FORM), ("step", STEP_FORM)):
-        takes_result = (calls_env and f".{name}(" in (last.line or "")) or (in_library and last.name == name)
-        if (
-            (in_checker and name in last.name)
-            or (takes_result and _MISUSED_RESULT.search(str(error)))
-            or (name == "reset" and calls_env and _UNKNOWN_ARGUMENT.search(str(error)))
-        ):
-            raise Refusal(f"The env's {name}() is not in Gymnasium's form. {form} ({error})") from None
-
-
-def _calls_an_env(error: Exception) -> bool:
-    """Whether it failed in a wrapper or a library. An env's own code may call some other `step`, such as a client's."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    is_wrapper = any(base.__name__.endswith("Wrapper") for base in type(frame.f_locals.get("self")).__mro__)
-    return is_wrapper or package in ("corral", "corral_host", "gymnasium", "gym")
 
 
 def as_flag(name: str, flag: Any, reward: Any) -> bool:
