@@ -239,9 +239,14 @@ class Collector:
             for recorded, current in observations:
                 recorded[step + 1] = current
             np.logical_or(now["terminated"], now["truncated"], out=starts)
-            if b"\1" in starts.tobytes():  # A quick any().
+            if _any(starts):
                 for (recorded, current), rows in zip(finals, final_rows, strict=True):
                     recorded[step][rows] = current[rows]
-                if now["non_finite"].tobytes().strip(b"\0"):  # The same.
+                if _any(now["non_finite"]):
                     non_finite[:, step] += now["non_finite"]
             steps_done.fill(step + 1)
+
+
+def _any(counts: np.ndarray) -> bool:
+    """`counts.any()`, whose fixed cost for a few bools or integers is several times this."""
+    return bool(counts.tobytes().strip(b"\0"))

@@ -23,9 +23,9 @@ from corral.host.batched.host import NO_FINALS, SITTING_OUT
 from corral.host.batched.trees import BatchReader
 from corral.host.batched.vector import DISABLED, FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
 from corral.host.envs.blow_ups import BlowUps
+from corral.host.envs.generators import episode_seed
 from corral.host.envs.values import NonFinite, not_one_per_row
 from corral.host.infos.packing import FAILED
-from corral.host.single.host import episode_seed
 from corral.policy.torch.device_acting import DeviceActing
 from corral.policy.torch.graphs import graphed
 

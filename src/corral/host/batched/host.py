@@ -16,11 +16,11 @@ from ...data.tensors import to_numpy
 from .. import progress
 from ..envs import build
 from ..envs.blow_ups import BlowUps
+from ..envs.generators import episode_seed
 from ..envs.notices import reply_key
 from ..envs.values import NonFiniteRows, is_learnable, non_finite_rows, not_one_per_row
 from ..infos import info_numbers, packing
 from ..progress import Progress
-from ..single.host import episode_seed
 from . import batch_infos, vector
 from .batch_infos import Table
 from .holder import BatchHolder

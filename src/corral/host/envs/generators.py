@@ -149,6 +149,11 @@ class BorrowedGenerators(Generators):
             self._unchanged = {}
 
 
+def episode_seed(key: int, episode: int) -> int:
+    """The seed of an env's episode. It has 31 bits, because some simulators keep their seed in a C int."""
+    return int(np.random.SeedSequence([key, episode]).generate_state(1)[0]) >> 1
+
+
 def own_seed(placement: dict[str, Any], env_index: int) -> int | None:
     """For a simulator that takes a seed when it is built. It has 31 bits, and differs from env to env."""
     seed = placement["seed"]
