@@ -10,7 +10,6 @@ import corral
 from corral.cli import main
 from corral.config.files import read_settings
 from corral.runs.folder import RunFolder
-from corral.runs.migrations import migrated
 from corral.runs.snapshots import read_details
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
@@ -66,9 +65,8 @@ def test_a_run_that_is_stopped_while_a_round_waits_resumes_exactly(tmp_path):
     assert events(tmp_path / "stopped", "copy") == events(tmp_path / "unbroken", "copy") != []
 
 
-def test_a_run_from_before_rounds_waited_still_does_not_wait(tmp_path):
-    old = migrated({"pbt": True}, stored_format=1)["pbt_episodes"]
-    corral.train(labelled(tmp_path, 20, pbt_episodes=old))
+def test_without_pbt_episodes_a_round_does_not_wait(tmp_path):
+    corral.train(labelled(tmp_path, 20, pbt_episodes=0))
 
     assert copy_steps(tmp_path)[:2] == [96, 128]
 

@@ -115,7 +115,7 @@ def test_groups_of_format_1_that_have_not_started_get_their_settings_migrated(tm
     monkeypatch.setattr(spread, "_supervise", lambda *_: None)  # It would start Ray.
     for _ in range(2):
         spread.run(folder, {}, print, is_trusted=True)
-        assert "\npbt_episodes = 0\n" in "\n" + (folder / "group-1.toml").read_text()
+        assert "\nlimit_outliers = false\n" in "\n" + (folder / "group-1.toml").read_text()
 
 
 @pytest.mark.parametrize("flags", ["--no-pbt", "--backend ray", "--gpus 0,1", "--device cuda:1"])

@@ -126,7 +126,6 @@ def test_a_list_of_envs_is_dealt_out_in_turn_and_stored(tmp_path):
     assert corral.resume(tmp_path, steps=80).returns == (8, 8)
 
 
-@pytest.mark.parametrize("stored_format", [1, 2])
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -137,15 +136,13 @@ def test_a_list_of_envs_is_dealt_out_in_turn_and_stored(tmp_path):
         ('"tanh"', '"relu"', "ppo.activation is 'relu', .* was 'tanh'"),
     ],
 )
-def test_an_edit_of_what_is_learned_is_refused_with_both_sides(old, new, message, stored_format, tmp_path):
+def test_an_edit_of_what_is_learned_is_refused_with_both_sides(old, new, message, tmp_path):
     corral.train(small(tmp_path))
-    if stored_format == 1:
-        (tmp_path / "run.json").write_text('{"format": 1, "unsaved": []}')
     edit(tmp_path, old, new)
     with pytest.raises(corral.ConfigError, match=message):
-        corral.resume(tmp_path, steps=80, trust=stored_format == 1)
+        corral.resume(tmp_path, steps=80)
     edit(tmp_path, new, old)
-    assert corral.resume(tmp_path, steps=80, trust=stored_format == 1).step == 80
+    assert corral.resume(tmp_path, steps=80).step == 80
 
 
 def test_a_moved_env_and_a_new_length_are_applied(tmp_path):

@@ -84,8 +84,7 @@ class PopulationConfig(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("pbt_steps", "pbt_episodes", "pbt_fraction", "workspace"):
-            unset = (0, self.usual(name))  # An older run has 0 for pbt_episodes.
-            if not self.pbt and getattr(self, name) not in unset:
+            if not self.pbt and getattr(self, name) != self.usual(name):
                 raise ConfigError(f"{name} has no effect without pbt. Turn pbt on, or leave {name} out.")
         if self.pbt and self.population == 1 and not self.workspace:
             raise ConfigError(

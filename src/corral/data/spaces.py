@@ -105,20 +105,13 @@ def assemble(space: Description, values: Iterator[Any]) -> Any:
 
 
 def with_critic_last(space: Description) -> Description:
-    """Marks the "critic" group of a batched simulator's observation as privileged, and moves it to the end."""
+    """Moves the "critic" group of a batched simulator's observation to the end."""
     keys = space.get("keys", ())
     if CRITIC not in keys or len(keys) == 1:
         return space
     order = sorted(range(len(keys)), key=lambda position: keys[position] == CRITIC)
     moved = {name: [space[name][position] for position in order] for name in ("keys", "parts")}
-    return {**space, **moved, "privileged": True}
-
-
-def for_policy(space: Description) -> Description:
-    """An observation without its privileged group. The other leaves keep their positions."""
-    if not space.get("privileged"):
-        return space
-    return {"kind": "Dict", "keys": space["keys"][:-1], "parts": space["parts"][:-1]}
+    return {**space, **moved}
 
 
 def has_open_side(space: Description) -> bool:

@@ -1,5 +1,6 @@
 """Checks the observations and masks that a user hands to a trained policy, and arranges them as rows."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from corral.data import games
 from corral.data.masks import KEY, BadMask, MaskForm, has_mask_key
 from corral.data.spaces import Leaf, categories, leaves, pick
-from corral.data.tensors import to_numpy
+from corral.data.tensors import is_tensor, to_numpy
 from corral.errors import ConfigError
 from corral.policy.spec import PolicySpec
 
@@ -46,7 +47,7 @@ def as_rows(
             given = pick(observation, leaf.path)
         except (LookupError, TypeError):
             raise _mismatch(leaf, "is missing") from None
-        values = convert(leaf, given)
+        values = convert(leaf, _without_fractions(leaf, given) if reading.cuts_fractions else given)
         shape = tuple(values.shape)
         if batch is None:
             batch = shape[: max(len(shape) - len(leaf.shape), 0)]
@@ -55,6 +56,17 @@ def as_rows(
         arranged.append(values.reshape(math.prod(batch), *leaf.shape))
     assert batch is not None
     return Rows(batch, arranged)
+
+
+def _without_fractions(leaf: Leaf, given: Any) -> Any:
+    """What a Box of whole numbers makes of these values. Anything else stays, to be checked as it is."""
+    if leaf.space["kind"] != "Box" or np.dtype(leaf.dtype).kind == "f":
+        return given
+    with contextlib.suppress(TypeError, ValueError):
+        values = to_numpy(given)
+        if values.dtype.kind == "f" and np.isfinite(values).all() and not is_tensor(given):
+            return values != 0 if np.dtype(leaf.dtype).kind == "b" else np.trunc(values)
+    return given
 
 
 def checked_array(leaf: Leaf, given: Any) -> np.ndarray:

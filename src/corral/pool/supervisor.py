@@ -71,15 +71,17 @@ class Pool(Switchboard):
         keeps_error_types: bool = False,
         learning: Mapping[str, Any] | None = None,
     ) -> None:
-        """With `relay`, an entry that cannot hold its simulator, as one in another Python, drives a host.
+        """Start the workers, and build an env from each of `sources`.
 
-        With `own_size` there is one source, and a batched simulator decides how many envs that makes.
-        With `keeps_error_types`, a `SimulatorError` is also an instance of the exception that the env raised.
-        `learning` says how a run uses a batched simulator: its `member_rows` for each member, the info key that they
-        are `ranked_by`, whether it `follows_task` in clipping actions, whether episodes get `random_ages`, and whether
-        the host `finds_device` by a first reset. For any env, `masks` says what to do about its action mask, and
-        `kwargs_set_by` names the setting behind each of its arguments that did not come from `env_kwargs`, and
-        `own_policy` says that a policy of Corral's plays it, so that what such a policy would misread is refused.
+        Args:
+            relay: an entry that cannot hold its simulator, as one in another Python, drives a host.
+            own_size: there is one source, and a batched simulator decides how many envs that makes.
+            keeps_error_types: a `SimulatorError` is also an instance of the exception that the env raised.
+            learning: how a run uses its envs. `masks` says what to do about an action mask, `kwargs_set_by` names
+                the setting behind each argument that is not from `env_kwargs`, and `own_policy` refuses what a
+                policy of Corral's would misread. For a batched simulator it has the `member_rows` of each member,
+                the info key that they are `ranked_by`, whether it `follows_task` in clipping actions, whether
+                episodes get `random_ages`, and whether the host `finds_device` by a first reset.
         """
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")

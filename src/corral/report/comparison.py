@@ -61,11 +61,6 @@ class RunGroup:
         first, *others = (run.name for run in self.runs)
         return f"{first} and {len(others)} more" if len(others) > 1 else " and ".join([first, *others])
 
-    @property
-    def is_one_population(self) -> bool:
-        """Runs that share a workspace copy from each other, so they are no independent samples."""
-        return bool(self.runs[0].config.workspace)
-
     def value_of(self, key: str) -> Any:
         values = list(dict.fromkeys(run.compared.get(key, _NOT_SET) for run in self.runs))
         return values[0] if len(values) == 1 else ", ".join(map(str, values))

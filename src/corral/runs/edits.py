@@ -1,10 +1,8 @@
 """Finds where a run's settings differ from those it was trained with, and says what becomes of each edit."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from corral.algorithms.config import Config
 from corral.algorithms.registry import ALGORITHMS
@@ -13,7 +11,6 @@ from corral.config.literals import to_literal
 from corral.config.networks import ENCODERS
 from corral.config.run import RESUMABLE
 from corral.errors import ConfigError, warn
-from corral.runs.snapshots import Snapshot
 from corral.runs.stored_settings import CODE, FROM_PYTHON, as_shown
 from corral.terminal import printable
 
@@ -65,40 +62,6 @@ def between(trained: Config, now: Config) -> list[Edit]:
     return [edit for edit in pairs if edit.key not in _FREE and _differ(edit)]
 
 
-def shown_by_snapshot(snapshot: Snapshot, now: Config) -> list[Edit]:
-    """For a folder of format 1, which has no second copy of its settings: the edits that a snapshot gives away."""
-    policy = snapshot.policy
-    lineages = snapshot.details.get("lineages")
-    members, envs = snapshot.groups["scores"]["running.return"].shape
-    known: dict[str, Any] = {
-        "read_as": {},
-        "population": members,
-        "num_envs": envs,
-        "memory": policy.memory,
-        f"{now.algo}.hidden": tuple(policy.hidden),
-        f"{now.algo}.activation": policy.activation,
-    }
-    settings = _by_key(now)
-    if policy.encoder and now.encoder != "auto":
-        known["encoder"] = policy.encoder
-    if policy.encoder == "cnn":
-        known["channels"] = tuple(policy.channels)
-    if policy.memory != "none":
-        known["memory_size"] = policy.memory_size
-    if "mean" in snapshot.groups["weights"]:
-        known[f"{now.algo}.normalise_observations"] = True
-    if lineages:
-        known["seed"] = lineages[0][-1]["group"]
-    if snapshot.step and not now.record.learns_in_workers:  # Those count in reports, each of many fragments.
-        fragment_steps = snapshot.step // snapshot.details["fragments"] // envs
-        usual = max(1, 32 // envs)  # With replay, if none is set.
-        if fragment_steps != settings.get(f"{now.algo}.fragment_steps", usual):
-            known[f"{now.algo}.fragment_steps"] = fragment_steps
-    pairs = [Edit(key, value, settings.get(key, NOT_SET)) for key, value in known.items()]
-    tunables = _edited_tunables(snapshot, now) if members == now.population else ()
-    return [*filter(_differ, pairs), *tunables]
-
-
 def require_trainable(edits: Sequence[Edit]) -> None:
     """Refuse the edits with which training cannot go on, and say which are applied."""
     _refuse([edit for edit in edits if not edit.may_be_a_move])
@@ -131,25 +94,6 @@ def _warn(edits: Sequence[Edit], outcome: str) -> None:
     if edits:
         message = f"config.toml was edited: {'; '.join(map(str, edits))}. {outcome}"
         warn(message)
-
-
-def _edited_tunables(snapshot: Snapshot, now: Config) -> Iterator[Edit]:
-    """The edits of per-member settings, going by the values that the members started with.
-
-    The config holds what members started with, which PBT and a schedule may since have changed.
-    """
-    scheduled = {name for entry in now.schedule for name in entry}
-    lineages = snapshot.details.get("lineages", ())
-    founders = [lineage[0] for lineage in lineages if lineage[0]["group"] == lineage[-1]["group"]]
-    for name, value in now.algorithm.tunables().items():
-        given = np.broadcast_to(value, now.population).tolist()
-        started = list(given)
-        for founder in founders:
-            started[founder["member"]] = founder["settings"].get(name, NOT_SET)
-        if not lineages and f"setting.{name}" in snapshot.groups["learner"]:
-            started = snapshot.groups["learner"][f"setting.{name}"].tolist()
-        if name not in scheduled and started != given:
-            yield Edit(f"{now.algo}.{name}", started[0] if len(set(started)) == 1 else started, value)
 
 
 def _by_key(config: Config) -> dict[str, Any]:

@@ -200,17 +200,14 @@ class RunFolder:
     def trained_config(self) -> Config:
         """The settings as they were when the run last trained, as far as the folder knows."""
         record = self.record()
-        if not self._has_copy(record):
+        if not record["trained_with"]:
             return self.written_config()
         settings = from_toml(record["trained_with"], self.path / "run.json")
         return self._parsed(migrated(settings, record["format"]), "run.json")
 
     def edits(self) -> list[edits.Edit]:
         """How `config.toml` was changed since the run last trained, in what matters to learning."""
-        if self._has_copy(self.record()):
-            return edits.between(self.trained_config(), self.written_config())
-        snapshot = self.snapshots.newest_readable()
-        return edits.shown_by_snapshot(snapshot, self.written_config()) if snapshot else []
+        return edits.between(self.trained_config(), self.written_config())
 
     def config_with(self, changes: Mapping[str, Any], unneeded: Collection[str] = ()) -> Config:
         """What `config.toml` says, with `changes`, which must supply all that it could not hold and is needed."""
@@ -271,10 +268,6 @@ class RunFolder:
         if not is_sound:
             raise SnapshotError(f"{file} is damaged. Undo any edit, or restore it from a backup.")
         return record
-
-    @staticmethod
-    def _has_copy(record: Mapping[str, Any]) -> bool:
-        return record["format"] > 1 and bool(record["trained_with"])
 
     def _parsed(self, settings: Mapping[str, Any], name: str) -> Config:
         try:

@@ -1,4 +1,4 @@
-"""Reads what an older format stored, so that a stored run goes on as it did."""
+"""Puts what an older format stored into the present terms. No other module knows the formats apart."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,38 +11,20 @@ from corral.data.shared import Arrays
 from corral.data.spaces import Leaf, leaves
 from corral.policy.readings import SMALLEST_SIDE, leaf_name, sides_of
 
-ADDED_SETTINGS: Mapping[int, Mapping[str, Any]] = {
-    2: {
-        "limit_outliers": False,
-        "loop": "main",
-        "task_defaults": False,
-        "random_ages": False,
-        "pbt_episodes": 0,
-    },
-}
-"""For each format, the settings that it added, each with the value that runs had before there was a choice.
-
-An algorithm's settings go in a nested table, as in `config.toml`.
-"""
+_OFF_IN_FORMAT_1 = {"limit_outliers": False, "task_defaults": False}
+"""The first would need arrays that its snapshots lack, and the second would clip its actions."""
 
 
-def migrated(settings: Mapping[str, Any], stored_format: int) -> dict[str, Any]:
-    """Settings of `stored_format`, with those added since at their old values.
+def migrated(stored: Mapping[str, Any], stored_format: int) -> dict[str, Any]:
+    """Settings of `stored_format` in the present terms.
 
     Migrating twice changes nothing. So the settings are rewritten first and the record of their format
     second, and a kill between the two does no harm.
     """
-    algorithm = settings.get("algo", "ppo")
-    result = {name: value for name, value in settings.items() if name != "conventions"}
-    for added_in, old_values in ADDED_SETTINGS.items():
-        if stored_format < added_in:
-            relevant = {
-                name: value
-                for name, value in old_values.items()
-                if name == algorithm or not isinstance(value, Mapping)
-            }
-            result = overlay(relevant, result)
-    return result
+    settings = {name: value for name, value in stored.items() if name != "conventions"}
+    if stored_format < 3 and not settings.get("pbt"):
+        settings.pop("pbt_episodes", None)
+    return overlay(_OFF_IN_FORMAT_1, settings) if stored_format == 1 else settings
 
 
 def policy(stored: Mapping[str, Any]) -> dict[str, Any]:
