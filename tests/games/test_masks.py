@@ -246,10 +246,15 @@ def mentions(env, **chosen):
     return [str(one.message) for one in caught if "--no-action-mask" in str(one.message)]
 
 
-@pytest.mark.parametrize("env", [Menu, Menus, functools.partial(Menus, mode="Disabled", device="cpu")])
+@pytest.mark.parametrize("env", [Menu, Menus])
 def test_an_unused_mask_is_mentioned_once_though_no_fragment_is_ever_finished(env):
     (said,) = mentions(env, action_mask=None, max_restarts=2)
     assert "info[" in said
+
+
+def test_a_worker_that_learns_names_an_unused_mask_in_its_failure():
+    with pytest.raises(corral.SimulatorError, match=r"(?s)an illegal action.*Start it with --action-mask"):
+        last_metrics(functools.partial(Menus, device="cpu"), action_mask=None, max_restarts=0)
 
 
 @pytest.mark.filterwarnings("ignore::corral.CorralWarning")

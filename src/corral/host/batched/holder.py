@@ -8,6 +8,7 @@ import pickle
 from typing import Any, Callable, Iterator
 
 from ...data import games, masks, spaces
+from ...data.refusal import Hint, add_hint, hint_of
 from .. import progress, simulators
 from ..envs import build, generators, masking
 from ..envs.call_effects import READ, READING_METHODS, CallWatch
@@ -117,6 +118,8 @@ class BatchHolder:
                 yield
         except Exception as error:
             self.probation.judge(error)
+            if self.notices.pending and not hint_of(error):  # Else they would end with this worker.
+                add_hint(error, Hint("\n".join(self.notices.pending)))
             raise
 
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> tuple[dict[int, Any], Any]:
