@@ -78,6 +78,4 @@ def warn_of_new(board: np.ndarray, topics: set[str]) -> None:
 def warn_once(notices: Iterable[str], topics: set[str]) -> None:
     """Warn of the notices whose topic is not among `topics`, and add it."""
     for notice in notices:
-        if topic(notice) not in topics:
-            topics.add(topic(notice))
-            warn(printable(notice))
+        warn(notice, once=topics, topic=topic(notice))

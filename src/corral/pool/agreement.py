@@ -32,7 +32,7 @@ def check(
         fix = "Give all the widest bounds, or pass observation_mode='different' to corral.make_vec."
         if observation_mode == "same":
             _refuse("observation_space", difference, fix)
-        warn(printable(f"The envs' observations differ: {difference}. Env 0's space stands for all. {fix}"))
+        warn(f"The envs' observations differ: {difference}. Env 0's space stands for all. {fix}")
 
 
 def require_same_arrays(name: str, runs: Sequence[SpaceRange]) -> None:

@@ -35,32 +35,22 @@ class Request:
 REPEAT_REPLY = Request("repeat_reply")
 
 
+@dataclasses.dataclass(eq=False)
 class WorkerFailed(Exception):
-    def __init__(
-        self,
-        incident: Incident,
-        refusal: bool = False,
-        stalled_s: float = 0.0,
-        shared_cause: str | None = None,
-        types: Sequence[tuple[str, str]] = (),
-        is_stop: bool = False,
-        refusal_if_repeated: str | None = None,
-        onset: str | None = None,
-    ) -> None:
-        self.incident = incident
-        self.refusal = refusal
-        """The request was mistaken, so no replacement could do better."""
-        self.stalled_s = stalled_s
-        self.shared_cause = shared_cause
-        """Names what fails several workers at once, such as a lost node. Together they count as one restart."""
-        self.types = types
-        """The module and name of an exception's class, and of its bases."""
-        self.is_stop = is_stop
-        """The worker was ended by a signal that the whole job got, which is no fault of its own."""
-        self.refusal_if_repeated = refusal_if_repeated
-        """Names a mistake that would explain the failure, unless that was chance."""
-        self.onset = onset
-        """If an env returned a bad value early in its worker's life, how early."""
+    incident: Incident
+    refusal: bool = False
+    """The request was mistaken, so no replacement could do better."""
+    stalled_s: float = 0.0
+    shared_cause: str | None = None
+    """Names what fails several workers at once, such as a lost node. Together they count as one restart."""
+    types: Sequence[tuple[str, str]] = ()
+    """The module and name of an exception's class, and of its bases."""
+    is_stop: bool = False
+    """The worker was ended by a signal that the whole job got, which is no fault of its own."""
+    refusal_if_repeated: str | None = None
+    """Names a mistake that would explain the failure, unless that was chance."""
+    onset: str | None = None
+    """If an env returned a bad value early in its worker's life, how early."""
 
     @classmethod
     def described(cls, incident: Incident, failure: Mapping[str, Any]) -> "WorkerFailed":

@@ -5,7 +5,6 @@ from typing import Any
 
 from corral.errors import warn
 from corral.runs.folder import RunFolder
-from corral.terminal import printable
 
 
 def are_alike(first: RunFolder, second: RunFolder) -> bool:
@@ -16,7 +15,7 @@ def are_alike(first: RunFolder, second: RunFolder) -> bool:
 def tell_of_changes(run: RunFolder, description: Mapping[str, Any]) -> None:
     """Warn if the env that a pool has built and described is not the one that the run last trained on."""
     if changes := _differences(run.record()["provenance"], description["provenance"]):
-        warn(printable(f"The env is not the one that {run.path} was trained on: {'; '.join(changes)}."))
+        warn(f"The env is not the one that {run.path} was trained on: {'; '.join(changes)}.")
 
 
 def _differences(then: Mapping[str, Mapping[str, str]], now: Mapping[str, Mapping[str, str]]) -> list[str]:
