@@ -63,10 +63,12 @@ class Config(Sections, RunSettings):
     def _check_algorithm(self) -> None:
         record = self.record
         record.check(self)
-        for name, other in ALGORITHMS.items():
-            if name != self.algo and getattr(self, name) != other.settings():
+        for name in ALGORITHMS:
+            if name != self.algo and getattr(self, name).chosen():
                 fix = f"Set algo to {name}" if self.algo in ALGORITHMS else f"Give them as {OWN_SECTION}"
-                raise ConfigError(f"There are {name} settings, but algo is {self._algo_name}. {fix}.")
+                raise ConfigError(
+                    f"There are {name} settings, but algo is {self._algo_name}. {fix}, or leave them out."
+                )
         if self.algo_settings and self.algo in ALGORITHMS:
             raise ConfigError(f"{OWN_SECTION} is for an algorithm of your own. Give these under {self.algo}.")
         if self.preset and self.preset not in record.settings.presets:

@@ -1,7 +1,7 @@
 """The settings that kinds of algorithm share. A `PerMember` one takes one value for all members, or one for each."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from corral.config import values
@@ -51,7 +51,7 @@ def policy_delay(default: int) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class AlgorithmConfig(Settings):
-    """The base of every algorithm's settings. It knows which values the user chose, so that defaults spare them."""
+    """The base of every algorithm's settings."""
 
     default_num_envs: ClassVar[int]
     default_search: ClassVar[Mapping[str, Any]] = {"gamma": between(0.95, 0.999, "one-minus-log")}
@@ -72,17 +72,9 @@ class AlgorithmConfig(Settings):
     """The settings whose defaults the author of a `corral.Algorithm` chose."""
     shares_of_run: ClassVar[tuple[str, ...]] = ()
     """Per-member settings that end a schedule at a share of the run. A longer resumed run shrinks them to match."""
-    given: ClassVar[frozenset[str]] = frozenset()
-    """The keys that the user wrote. They stay as they are even where they repeat the usual default."""
 
     gamma: PerMember = tunable(0.99, values.fraction, "Discount.")
     normalise_observations: bool | None = setting(True, values.switch, NORMALISE_OBSERVATIONS_HELP)
-
-    @classmethod
-    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
-        settings = super().from_mapping(values)
-        object.__setattr__(settings, "given", frozenset(key.replace("-", "_") for key in values))
-        return settings
 
     @property
     def needs_torch(self) -> bool:
@@ -91,24 +83,12 @@ class AlgorithmConfig(Settings):
 
     def tunables(self) -> dict[str, Any]:
         """The per-member settings that are in use."""
-        own = {field.name: getattr(self, field.name) for field in fields(self) if field.metadata["item"]}
+        own = {field.name: getattr(self, field.name) for field in self._declared() if field.metadata["item"]}
         return {name: value for name, value in own.items() if value is not None}
 
     def overridden(self) -> dict[str, str]:
         """The per-member settings that are only a start, each with the setting that then takes it over."""
         return {}
-
-    def chosen(self) -> dict[str, Any]:
-        """The settings that were not left at their defaults."""
-        usual = vars(type(self)())
-        return {
-            key: getattr(self, key) for key in usual if key in self.given or getattr(self, key) != usual[key]
-        }
-
-    def with_values(self, changes: Mapping[str, Any]) -> Self:
-        changed = replace(self, **changes)
-        object.__setattr__(changed, "given", self.given | changes.keys())
-        return changed
 
     def suited_to(self, images: bool, memory: bool, goals: bool = False) -> Self:
         """These settings with the defaults for such a policy. The result takes no further defaults."""
@@ -136,8 +116,7 @@ class AlgorithmConfig(Settings):
 
     def spelt_out(self) -> Self:
         """With every value counted as chosen, so that a later change of a default cannot change a stored run."""
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
-        return self.with_values({name: value for name, value in own.items() if value is not None})
+        return self.with_values({name: value for name, value in self.as_dict().items() if value is not None})
 
     def without_effect(self, discrete: bool) -> dict[str, str]:
         """The settings that were changed to no purpose, each with the reason."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import itertools
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
@@ -58,8 +59,22 @@ class Settings:
 
     prefix: ClassVar[str] = ""
 
+    given: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    """The names of the settings that were passed, even at their usual values. It is no setting itself."""
+
+    def __new__(cls, *_: Any, **settings: Any) -> Self:
+        """Note which settings are passed.
+
+        `dataclasses.replace` passes its changes, and then all the other fields, of which `given` is the first.
+        """
+        made = super().__new__(cls)
+        if settings:
+            vars(made)["_passed"] = [*itertools.takewhile(lambda name: name != "given", settings)]
+        return made
+
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
+        object.__setattr__(self, "given", tuple(sorted({*self.given, *vars(self).pop("_passed", ())})))
+        for field in self._declared():
             value = getattr(self, field.name)
             if value is None and field.metadata.get("default", ...) is None:
                 continue
@@ -67,11 +82,28 @@ class Settings:
                 self, field.name, checked(self.prefix + field.name, value, field.metadata["parse"])
             )
 
+    def as_dict(self) -> dict[str, Any]:
+        """Every setting's value by its name. A section stays an object."""
+        return {field.name: getattr(self, field.name) for field in self._declared()}
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings that were given, or have other than their usual values. No default changes these."""
+        usual = {one.name: one.metadata["default"] for one in self._declared() if "default" in one.metadata}
+        own = {name: getattr(self, name) for name in usual}
+        return {name: value for name, value in own.items() if name in self.given or value != usual[name]}
+
+    def with_values(self, changes: Mapping[str, Any]) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @classmethod
+    def _declared(cls) -> list[dataclasses.Field]:
+        return [field for field in dataclasses.fields(cls) if field.name != "given"]
+
     @classmethod
     def fields_by_key(cls) -> dict[str, dataclasses.Field]:
         """Every setting by its full key, such as `ppo.clip`."""
         found: dict[str, dataclasses.Field] = {}
-        for field in dataclasses.fields(cls):
+        for field in cls._declared():
             nested = field.metadata.get("section")
             found.update(nested.fields_by_key() if nested else {cls.prefix + field.name: field})
         return found
@@ -85,7 +117,9 @@ class Settings:
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         """Build from keys as users type them: `num-envs` and `num_envs` are the same key."""
         values = {str(key).replace("-", "_"): value for key, value in values.items()}
-        if unknown := values.keys() - {field.name for field in dataclasses.fields(cls)}:
+        # No file or flag can hold a tuple, so such a `given` comes from `dataclasses.asdict`.
+        declared = dataclasses.fields(cls) if isinstance(values.get("given"), tuple) else cls._declared()
+        if unknown := values.keys() - {field.name for field in declared}:
             key = min(unknown)
             nested = [known for known in cls.fields_by_key() if known.endswith(f".{key}")]
             of_algorithm = [known for known in nested if known == f"{values.get('algo')}.{key}"]

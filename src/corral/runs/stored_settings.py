@@ -1,6 +1,5 @@
 """A `Config` as the plain data that a run folder holds."""
 
-import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -104,9 +103,8 @@ class _WithoutAlgorithm(Config):
 
 
 def _as_mapping(settings: Settings) -> dict[str, Any]:
-    fields = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
     return {
         key: _as_mapping(value) if isinstance(value, Settings) else value
-        for key, value in fields.items()
+        for key, value in settings.as_dict().items()
         if value is not None
     }
