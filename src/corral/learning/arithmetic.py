@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from corral.policy.torch.private import onednn_takes_bf16, x86_has_bf16
+
 
 class _Flag(NamedTuple):
     owner: Any
@@ -16,10 +18,9 @@ class _Flag(NamedTuple):
 
 def has_native_bf16() -> bool:
     """Whether the processor multiplies in bf16. Elsewhere torch emulates that, more slowly than float32."""
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        # oneDNN's own answer is yes for any AVX-512, on most of which it emulates.
-        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    # oneDNN's own answer is yes for any AVX-512, on most of which it emulates.
+    return x86_has_bf16() if is_x86 else onednn_takes_bf16()
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from corral.policy.spec import Fingerprint
+from corral.policy.torch.private import own_buffers, own_parameters, tree_leaves
 
 _PROJECTIONS = 4
 _MOST_VALUES = 1 << 16
@@ -38,14 +38,14 @@ def _held_by(module: nn.Module) -> dict[str, Any]:
     libraries = ("torch", "corral", "builtins")
     classes = [kind for kind in type(module).__mro__ if kind.__module__.partition(".")[0] not in libraries]
     if not classes:  # A layer of torch's or of Corral's, whose attributes are no constants of the user's.
-        return dict(module._buffers)
+        return dict(own_buffers(module))
     shared = {name: value for kind in reversed(classes) for name, value in vars(kind).items()}
     for method in filter(inspect.isfunction, [shared.get(name) for name in _ACTING_METHODS]):
         names = [one.argval for one in dis.get_instructions(method) if one.opname == "LOAD_GLOBAL"]
         shared |= {name: method.__globals__.get(name) for name in names}
     arrays = {name: value for name, value in shared.items() if _is_array_of_numbers(value)}
     attributes = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
-    return arrays | attributes | module._parameters | module._buffers
+    return arrays | attributes | own_parameters(module) | own_buffers(module)
 
 
 def _arrays_in(held: Any) -> list[Any]:

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from corral.policy.torch.private import version
+
 _GIVE_VALUES = {
     *(Tensor.__bool__, Tensor.__int__, Tensor.__index__, Tensor.__float__, Tensor.__contains__),
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__),
@@ -57,7 +59,7 @@ class TraceWatch(torch.overrides.TorchFunctionMode):
         given = list(_tensors_in((args, kwargs)))
         if not any(map(self._is_derived, given)):
             return function(*args, **(kwargs or {}))
-        versions = [tensor._version for tensor in given]
+        versions = [version(tensor) for tensor in given]
         result = function(*args, **(kwargs or {}))
         is_selection = id(given[0]) in self._selections
         if function in _GIVE_VALUES or (function is Tensor.__iter__ and is_selection):
@@ -73,8 +75,8 @@ class TraceWatch(torch.overrides.TorchFunctionMode):
         self._derived |= made
         if self._selects(function, args):
             self._selections |= made
-        for tensor, version in zip(given, versions, strict=True):
-            if tensor._version != version:  # Written to, and so are all views of its memory.
+        for tensor, before in zip(given, versions, strict=True):
+            if version(tensor) != before:  # Written to, and so are all views of its memory.
                 memory = tensor.untyped_storage()
                 self._derived[id(memory)] = memory
         return result

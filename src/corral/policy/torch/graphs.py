@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as trees
 
 from corral.errors import warn
+from corral.policy.torch.private import tree_flatten, tree_unflatten
 
 _WARM_UP_CALLS = 2
 """Lazy set-up and compilation must be over before a capture."""
@@ -43,7 +43,7 @@ class Graphed:
     def __call__(self, *arguments: Any) -> Any:
         if self._waits:
             return self._function(*arguments)
-        given, structure = trees.tree_flatten(arguments)
+        given, structure = tree_flatten(arguments)
         kind = tuple((one.shape, one.dtype) if isinstance(one, Tensor) else one for one in given)
         self._calls[kind] += 1
         with torch.cuda.device(self._device):
@@ -114,7 +114,7 @@ class Graphed:
         graph = torch.cuda.CUDAGraph()
         # By default, any other thread that touched the GPU, such as a simulator's, would spoil the capture.
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            result = self._function(*trees.tree_unflatten(inputs, structure))
+            result = self._function(*tree_unflatten(inputs, structure))
         return _Recording(graph, inputs, result)
 
 

@@ -1,0 +1,72 @@
+"""Every use of torch's private API. When a new torch breaks Corral, look here first."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+
+fused_adam = torch._fused_adam_
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, which takes any tensor where `setattr` insists on a Parameter."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, which takes any name where `add_module` refuses that of a method."""
+    return module._modules
+
+
+def version(tensor: Tensor) -> int:
+    """Rises whenever the tensor, or a view of its memory, is changed in place."""
+    return tensor._version
+
+
+def validates_distributions() -> bool:
+    return torch.distributions.Distribution._validate_args
+
+
+def require_batch_norm_input(layer: Any, inputs: Tensor) -> None:
+    layer._check_input_dim(inputs)
+
+
+def is_plain_batch_norm(layer: nn.Module) -> bool:
+    """Whether it is a BatchNorm of any dimension, or a subclass with no `forward` of its own."""
+    return type(layer).forward is nn.modules.batchnorm._BatchNorm.forward
+
+
+def on_whole_stacks(function: Callable[..., Tensor], *operands: Tensor) -> Tensor | None:
+    """Within `vmap`: one call of the function on the operands with their member axis first.
+
+    None if any lacks that axis, or if there is another transform around the call.
+    """
+    functorch = torch._C._functorch
+    are_stacked = all(
+        functorch.is_batchedtensor(one) and functorch.maybe_get_bdim(one) == 0 for one in operands
+    )
+    if not (are_stacked and functorch.current_level() == 1):
+        return None
+    return functorch._add_batch_dim(function(*map(functorch.get_unwrapped, operands)), 0, 1)
+
+
+def compiling_up_to(count: int) -> contextlib.AbstractContextManager[Any]:
+    """Let `torch.compile` compile one function for this many shapes."""
+    return torch._dynamo.config.patch(cache_size_limit=count, accumulated_cache_size_limit=count)
+
+
+def x86_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def onednn_takes_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
