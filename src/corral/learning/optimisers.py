@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from corral.config.adam import USUAL_BETAS
+from corral.policy.torch.private import fused_adam
 from corral.policy.torch.stacked import is_traced
 
 Betas = tuple[float, float]
@@ -81,7 +82,7 @@ def adam_in_place(
         parameters, gradients, firsts, seconds, steps = (
             [each[member] for member in members] for each in rows
         )
-        torch._fused_adam_(
+        fused_adam(
             *(parameters, gradients, firsts, seconds, [], steps),
             lr=own_rate,
             beta1=betas[0],
