@@ -18,7 +18,7 @@ import corral
 from corral.pbt.selector import Selector
 from corral.pbt.workspace import Workspace
 from corral.pool.cluster.mirror import Mirror
-from corral.training.trainer import Trainer
+from corral.training.building import build
 
 ENV = WORKLOADS["ppo"]["env"]
 
@@ -26,7 +26,7 @@ ENV = WORKLOADS["ppo"]["env"]
 def selection(folder: Path | None, groups: int = 32) -> None:
     """Rounds as the default has them in a run of a million steps. Other groups are copies of this one's record."""
     config = corral.Config(env=ENV, population=8, pbt=True, workspace=folder, max_episode_steps=200)
-    with Trainer(config) as trainer:
+    with build(config) as trainer:
         selector, times_s, started = (
             Selector(trainer.population, trainer.rollouts, lambda *_, **__: None),
             [],
@@ -49,7 +49,7 @@ def selection(folder: Path | None, groups: int = 32) -> None:
 
 
 def fragments() -> None:
-    with Trainer(corral.Config(env=ENV, workers=1)) as trainer:
+    with build(corral.Config(env=ENV, workers=1)) as trainer:
         mirror, sizes = Mirror(trainer.source.arrays | trainer.source.pool.history), []
         for _ in range(9):
             trainer.learn(trainer.collect())

@@ -12,7 +12,7 @@ from rounds import Contender, Tick, compare, print_table
 
 import corral
 from corral import fused
-from corral.training.trainer import Trainer
+from corral.training.building import build
 
 BATCH, ACTOR, CRITIC = 256, (17, 256, 256, 12), (23, 256, 256, 1)
 
@@ -38,7 +38,7 @@ def products() -> list[tuple[int, int, int]]:
 
 def whole_update(tick: Tick) -> None:
     own = {"warm_up_steps": 0, "replay_steps": 100_000}
-    with Trainer(corral.Config(env="HalfCheetah-v5", algo="sac", sac=own, threads=1)) as trainer:
+    with build(corral.Config(env="HalfCheetah-v5", algo="sac", sac=own, threads=1)) as trainer:
         fragment = trainer.collect()
         for number in itertools.count():
             trainer.learner.update(fragment, number)

@@ -18,7 +18,7 @@ import torch
 from rounds import Contender, Tick, compare, print_table
 
 import corral
-from corral.training.trainer import Trainer
+from corral.training.building import build
 
 EXAMPLES = str(Path(__file__).parents[1] / "examples")
 VARIABLES = {"PYTHONPATH": os.pathsep.join(filter(None, [EXAMPLES, os.environ.get("PYTHONPATH")]))}
@@ -148,7 +148,7 @@ def print_trainers(rounds: int) -> None:
 
 def update_ms(members: int, updates: int) -> float:
     own = PPO | {"hidden": (64, 64)}
-    with Trainer(corral.Config(env="walkers:Walkers", population=members, num_envs=128, ppo=own)) as trainer:
+    with build(corral.Config(env="walkers:Walkers", population=members, num_envs=128, ppo=own)) as trainer:
         for _ in range(3):
             trainer.learn(trainer.collect())
         before = trainer.learning_s

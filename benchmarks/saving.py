@@ -20,8 +20,8 @@ from gymnasium import spaces
 import corral
 import corral.learning.replay
 from corral.runs.store import SnapshotStore
+from corral.training.building import build
 from corral.training.saving import EPOCH_S, Saver
-from corral.training.trainer import Trainer
 
 FRAME = (4, 84, 84)
 REPLAY_BYTES = 400e6
@@ -51,7 +51,7 @@ def recording(env: str) -> None:
 def saving(new_steps: int = 50_000) -> None:
     """`new_steps` is about twice what SAC with its default networks takes in an epoch."""
     config = corral.Config(env="HalfCheetah-v5", algo="sac", steps=10**7)
-    with tempfile.TemporaryDirectory(dir=".") as folder, Trainer(config) as trainer:
+    with tempfile.TemporaryDirectory(dir=".") as folder, build(config) as trainer:
         saver, replay = Saver(SnapshotStore(Path(folder)), trainer, None), trainer.learner.replay
         times_s = []
         for _ in range(2 * replay.slots // new_steps):

@@ -16,7 +16,7 @@ from rounds import Contender, Results, Tick, compare, print_table
 import corral
 from corral import fused
 from corral.devices.machine import usable_cores
-from corral.training.trainer import Trainer
+from corral.training.building import build
 
 PPO_64 = {"epochs": 10, "minibatch": 64}
 SAC_64 = {"hidden": (64, 64), "batch": 64, "warm_up_steps": 0, "replay_steps": 100_000}
@@ -24,7 +24,7 @@ SAC_64 = {"hidden": (64, 64), "batch": 64, "warm_up_steps": 0, "replay_steps": 1
 
 def population_updates(tick: Tick, algo: str, members: int, graphs: bool = True, **settings: Any) -> None:
     own = {"env": "HalfCheetah-v5", algo: PPO_64} if algo == "ppo" else {"env": "Pendulum-v1", algo: SAC_64}
-    with Trainer(corral.Config(algo=algo, population=members, steps=10**9, **own, **settings)) as trainer:
+    with build(corral.Config(algo=algo, population=members, steps=10**9, **own, **settings)) as trainer:
         fragment = trainer.collect()
         if not graphs:
             trainer.learn(fragment)

@@ -3,12 +3,12 @@
 Every other test uses `corral.train` or `corral.Training`.
 """
 
-from corral.training.trainer import Trainer
+from corral.training.building import build
 
 
 def bare_trainer(config):
     """A population and its simulators with no run folder, to `collect` and `learn` by hand in a `with` block."""
-    return Trainer(config)
+    return build(config)
 
 
 def trainer_in(training):

@@ -63,7 +63,7 @@ class Observant(Aiming):
 
 def test_a_simulators_device_is_found_and_its_arithmetic_is_left_alone():
     chosen = {"env": Observant, "num_envs": 4, "backend": "inline", "loop": "worker", "precision": "tf32"}
-    assert trained(**chosen, ppo=SMALL).source.site.device == "cuda:0"
+    assert trained(**chosen, ppo=SMALL).device == "cuda:0"
     assert Observant.seen == {False}
 
 

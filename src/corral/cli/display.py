@@ -7,6 +7,7 @@ import os
 import shlex
 import sys
 import time
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
@@ -17,6 +18,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from corral.planning.explain import settings_with_causes
+from corral.planning.plan import Plan
 from corral.report import statistics
 from corral.report.results import luck_key
 from corral.report.statistics import number
@@ -103,6 +106,17 @@ class Display:
 
     def _print(self, line: str) -> None:
         print(printable(line), flush=True)
+
+
+def show_plan(plan: Plan, assumed: Mapping[str, str]) -> None:
+    """What a dry run found."""
+    lines = [f"{f'{key} = {value}':<48} ({cause})" for key, value, cause in settings_with_causes(plan)]
+    lines.append(
+        f"It would train {_counted(plan.config.population, 'member')} with the {plan.site.engine} engine on "
+        f"{plan.site.device}. This was a dry run."
+    )
+    lines += [f"  {topic}: {sentence}" for topic, sentence in assumed.items()]
+    print(printable("\n".join(lines)))
 
 
 def _has_seeds(run: Run) -> bool:

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--groups", metavar="N", help="Default: one on each GPU, or if none is used on each node."
     )
-    train.add_arguments(parser)
+    train.add_settings(parser)
     parser.usage = "corral spread ENV --population P [--groups N] [--out DIR] [the flags of corral train]"
 
 

@@ -7,8 +7,9 @@ from typing import Any
 from corral.algorithms.config import Config
 from corral.cli import flags, topics
 from corral.config import values
-from corral.config.files import overlay, read_settings
+from corral.config.files import overlay
 from corral.config.settings import checked
+from corral.config.stored_defaults import read_choices
 
 _FIRST = (
     "algo",
@@ -29,6 +30,13 @@ _EXAMPLES = """examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument(
+        "--dry-run", action="store_true", help="Show every setting and its cause. Train nothing."
+    )
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.usage = "corral train ENV [--algo ALGO] [--steps N] [--population P] [--out DIR] [...]"
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = f"{_EXAMPLES}\n\n{topics.overview(_FIRST)}"
@@ -45,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def settings_of(arguments: argparse.Namespace) -> dict[str, Any]:
     from_file = (
-        read_settings(Path(checked("config", arguments.config, values.path))) if arguments.config else {}
+        read_choices(Path(checked("config", arguments.config, values.path))) if arguments.config else {}
     )
     return overlay(from_file, flags.given_settings(arguments))
 
@@ -53,9 +61,13 @@ def settings_of(arguments: argparse.Namespace) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> int:
     config = Config.from_mapping(settings_of(arguments))
 
-    from corral.cli.display import Display
+    from corral.cli.display import Display, show_plan
+    from corral.training.dry_run import dry_run
     from corral.training.loop import train
 
+    if arguments.dry_run:
+        show_plan(*dry_run(config, arguments.trust))
+        return 0
     with Display() as display:
         result = train(config, display.show, trust=arguments.trust)
     display.conclude(result)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -134,10 +134,6 @@ class GameAllocation(EnvAllocation):
         return lambda _: weights
 
 
-def allocation_for(config: RunSettings, description: Mapping[str, Any]) -> EnvAllocation:
+def allocation_for(config: RunSettings, game: Game | None) -> EnvAllocation:
     sizes = (config.population, config.envs_per_member, config.seed)
-    return (
-        GameAllocation(*sizes, Game(description["game"]))
-        if description.get("game")
-        else EnvAllocation(*sizes)
-    )
+    return GameAllocation(*sizes, game) if game else EnvAllocation(*sizes)

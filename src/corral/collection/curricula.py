@@ -21,7 +21,7 @@ class Curricula:
     def note(self) -> None:
         """Ask the workers where they stand, unless they are collecting."""
         pool = self._pool
-        if not pool.description.get("has_curriculum") or pool.busy:
+        if not pool.task.has_curriculum or pool.busy:
             return
         asking = Request("call", (curricula.GET, _NAME, {0: None}))
         for index, results in self._ask(dict.fromkeys(range(len(pool.rows)), asking)).items():

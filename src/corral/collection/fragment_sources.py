@@ -48,7 +48,7 @@ def open_source(simulation: Simulation, must_overlap: bool = False) -> "Fragment
     if simulation.config.python and not (must_overlap or is_remote):
         return HostSource(simulation.open_pool(HOST, relay=False))
     pool = simulation.open_pool(_ACTOR, relay=True)
-    return HostSource(pool) if pool.description["batched"] and not is_remote else ActorSource(pool)
+    return HostSource(pool) if pool.task.batch and not is_remote else ActorSource(pool)
 
 
 def suited_to(learner: Learner, source: RolloutSource) -> RolloutSource:
@@ -60,7 +60,7 @@ def suited_to(learner: Learner, source: RolloutSource) -> RolloutSource:
     has_pictures = (
         any(raw.picture for raw in learner.features.raw) or learner.features.raw_bytes > _LARGE_INPUT_BYTES
     )
-    if learner.engine.device == "cpu" or not has_pictures or source.pool.description["batched"]:
+    if learner.engine.device == "cpu" or not has_pictures or source.pool.task.batch:
         return source
     if learner.policy.agents:  # A game's seats are sorted out on the host.
         return source
@@ -72,7 +72,7 @@ def suited_to(learner: Learner, source: RolloutSource) -> RolloutSource:
 
 def tensor_device(pool: Pool) -> str | None:
     """Where a simulator in this process keeps its tensors. None if it has none, or is in a worker."""
-    device = pool.description.get("device") if pool.config.backend == "inline" else None
+    device = pool.task.device if pool.config.backend == "inline" else None
     return "cuda:0" if device == "cuda" else device
 
 
@@ -128,7 +128,7 @@ class FragmentSource(abc.ABC):
         infos = self._complete(job)
         self.pending = None
         arrays = {name: copied(array) for name, array in self._by_member.items()} if copy else self._by_member
-        marked = mark(self.arrays, self.pool.history, self.pool.description["batched"])
+        marked = mark(self.arrays, self.pool.history, self.pool.task.batch is not None)
         notice_board.warn_of_new(arrays[notice_board.BOARD], self.pool.warned_topics)
         return Collected(as_fragment(arrays, infos, job.version), marked, job)
 
@@ -289,7 +289,7 @@ class HostSource(FragmentSource):
         engine = learner.engine
         if engine.name == "torch" and engine.device == tensor_device(self.pool):
             self._tensor_device = engine.device
-        is_large_batch = engine.device != "cpu" and self.pool.description["batched"]
+        is_large_batch = engine.device != "cpu" and self.pool.task.batch is not None
         return None if self._tensor_device or is_large_batch else engine.acting, engine.device
 
     def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None:

@@ -33,7 +33,7 @@ class RolloutManager:
 
     def __init__(self, population: Population, source: RolloutSource) -> None:
         self.source = source
-        self.allocation = allocation_for(population.config, source.pool.description)
+        self.allocation = allocation_for(population.config, source.pool.task.game)
         self.log = CallLog()
         self.curricula = Curricula(source.pool)
         self.early_weights: Weights = {}
@@ -66,7 +66,7 @@ class RolloutManager:
             source.request(self._job(population.fragments, self.early_weights))
         self._next_weights = self._learner.collecting_weights(following) if overlaps else {}
         # Only an idle worker can say where its curriculum stands.
-        has_curriculum = source.pool.description.get("has_curriculum")
+        has_curriculum = source.pool.task.has_curriculum
         goes_on = overlaps and end_step < population.config.steps and not has_curriculum
         if self._held:
             self._collected, self._held = self._held, None
@@ -107,7 +107,7 @@ class RolloutManager:
         if (
             call.member is not None
             and self.allocation.members > 1
-            and self.source.pool.description["batched"]
+            and self.source.pool.task.batch is not None
         ):
             raise ConfigError(
                 "A batched simulator is one object for all members, so a call cannot name one member."

@@ -1,6 +1,6 @@
 """What training needs of a source of fragments, however that collects them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +10,6 @@ import numpy as np
 from corral.collection.allocation import EnvAllocation, WeightsFor
 from corral.collection.collector import OUTCOMES
 from corral.collection.positions import Position
-from corral.config.run import RunSettings
 from corral.config.simulators import SimulatorConfig, Source, Variant
 from corral.data.shared import Arrays
 from corral.learning.fragment import Fragment
@@ -86,7 +85,7 @@ class Collected(NamedTuple):
 class RolloutSource(Protocol):
     """Delivers a fragment for each `RolloutJob`.
 
-    Opening one builds the first envs, so `pool.description` is known before a policy is chosen.
+    Opening one builds the first envs, so `pool.task` is known before a policy is chosen.
     """
 
     pool: Pool
@@ -110,28 +109,6 @@ class RolloutSource(Protocol):
 
     def play_to(self, position: Position, stops: Stops) -> bool:
         """Before the first request: whether every env could be brought to its place in its episode."""
-
-
-def batch_usage(config: RunSettings, envs: int) -> dict[str, Any]:
-    """Tells a batched simulator's host that each member has so many rows."""
-    return {
-        "member_rows": envs,
-        "own_policy": True,
-        "follows_task": config.task_defaults,
-        "info_rules": config.info_rules,
-    }
-
-
-def kwargs_usage(config: RunSettings, held_out: Iterable[str] = ()) -> dict[str, Any]:
-    """Tells the hosts which setting to blame for an argument that the env does not take."""
-    own = {key: "member_env_kwargs" for table in config.member_env_kwargs for key in table}
-    return {"kwargs_set_by": own | dict.fromkeys(held_out, "eval_env_kwargs")}
-
-
-def game_usage(config: RunSettings, **changes: Any) -> dict[str, Any]:
-    """Tells the hosts that they may build a game of several agents, and how to seat it."""
-    usage = {name: getattr(config, name) for name in ("agent_groups", "central_critic", "action_mask")}
-    return {"games": usage | changes}
 
 
 def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:

@@ -90,16 +90,6 @@ class AlgorithmConfig(Settings):
         """The per-member settings that are only a start, each with the setting that then takes it over."""
         return {}
 
-    def suited_to(self, images: bool, memory: bool, goals: bool = False) -> Self:
-        """These settings with the defaults for such a policy. The result takes no further defaults."""
-        defaults = {**(self.image_defaults if images else {}), **(self.memory_defaults if memory else {})}
-        defaults |= self.hindsight_defaults if goals else {}
-        return self.with_defaults(defaults)
-
-    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """With these values for the settings that were not chosen."""
-        return self.with_values({key: defaults[key] for key in defaults.keys() - self.chosen().keys()})
-
     def for_many_rows(self, envs: int) -> dict[str, Any]:
         """Defaults for a batched simulator that has `envs` rows for each member."""
         return {}
@@ -109,10 +99,6 @@ class AlgorithmConfig(Settings):
         return {
             name: value for name, value in defaults.items() if name not in {*self.chosen(), *self.authors}
         }
-
-    @property
-    def is_spelt_out(self) -> bool:
-        return self.given == self.spelt_out().given
 
     def spelt_out(self) -> Self:
         """With every value counted as chosen, so that a later change of a default cannot change a stored run."""
@@ -211,12 +197,6 @@ class ReplayConfig(AlgorithmConfig):
     fragment_steps: int | None = setting(
         None, values.whole(1), "Steps that each env takes between rounds of updates. Default: 32 / num_envs."
     )
-
-    def suited_to(self, images: bool, memory: bool, goals: bool = False) -> Self:
-        suited = super().suited_to(images, memory, goals)
-        if goals and suited.normalise_observations is None:  # Even if it was given as None.
-            return suited.with_values({"normalise_observations": True})
-        return suited
 
     @property
     def scales_rewards(self) -> bool:

@@ -17,17 +17,20 @@ _MOST_CHARACTERS_SHOWN = 100
 
 
 def read_settings(file: Path) -> dict[str, Any]:
+    return from_toml(read_text(file), file)
+
+
+def read_text(file: Path) -> str:
     try:
         if file.stat().st_size > _LIMIT_BYTES:
             raise ConfigError(
                 f"{file} is larger than 16 MB, so it is no config file. Name a TOML file of settings."
             )
-        text = file.read_text(encoding="utf-8-sig")
+        return file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    return from_toml(text, file)
 
 
 def from_toml(text: str, file: Path) -> dict[str, Any]:

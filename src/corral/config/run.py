@@ -1,18 +1,19 @@
 """A run's settings, all but those of the algorithms. `corral.Config` adds these."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, Self
 
 from corral.config import values
 from corral.config.algorithms import AlgorithmConfig, ReplayConfig
+from corral.config.envs import EnvsConfig
 from corral.config.games import GamesConfig
 from corral.config.networks import NetworkConfig
 from corral.config.results import ResultsConfig
 from corral.config.saving import SavingConfig
 from corral.config.search import SHAPING, Space, contains, parse_schedule, parse_space
 from corral.config.settings import setting
-from corral.config.simulators import MAX_ENVS, SimulatorConfig, Source, Variant
+from corral.config.simulators import MAX_ENVS, Source, Variant
 from corral.errors import ConfigError
 
 RESUMABLE = (
@@ -26,7 +27,7 @@ RESUMABLE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, SimulatorConfig):
+class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsConfig):
     steps: int = setting(1_000_000, values.whole(1), "Env steps per member, rounded up to whole fragments.")
     num_envs: int | None = setting(
         None, values.whole(1), "Envs per member. Default: 16, or 1 for an algorithm with replay."
@@ -87,9 +88,6 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
     )
 
     def __post_init__(self) -> None:
-        if _is_one_table_per_member(self.env_kwargs):
-            object.__setattr__(self, "member_env_kwargs", self.env_kwargs)
-            object.__setattr__(self, "env_kwargs", {})
         super().__post_init__()
         self._check_algorithm()
         self._check_hindsight()
@@ -152,40 +150,6 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
         asks_for_torch = self.device.startswith("cuda") or self.compile or self.precision == "bf16"
         return has_trunk or has_own_code or asks_for_torch
 
-    @property
-    def env_id(self) -> str:
-        """The first env's name without its module. Empty for a factory."""
-        return self.first_env.rpartition(":")[2] if isinstance(self.first_env, str) else ""
-
-    @property
-    def is_atari(self) -> bool:
-        return self.env_id.startswith("ALE/")
-
-    @property
-    def simulators(self) -> Self:
-        """What the workers build. Atari and MiniGrid get their preprocessing, unless wrappers are given."""
-        adapters = f"{'corral_host' if self.python else 'corral'}.host.simulators"
-        if self.env_id.startswith("MiniGrid-") and not self.wrappers:
-            return replace(self, wrappers=(f"{adapters}.minigrid:preprocess",))
-        if not self.is_atari or self.wrappers or self.env_kwargs.get("obs_type") == "ram":
-            return self
-        if self.env_kwargs.get("frameskip", 1) != 1:
-            raise ConfigError(
-                "Atari's standard preprocessing skips frames by itself. Leave frameskip out, or give wrappers."
-            )
-        wrapper = f"{adapters}.atari:preprocess"
-        return replace(self, env_kwargs={**self.env_kwargs, "frameskip": 1}, wrappers=(wrapper,))
-
-    @property
-    def for_evaluation(self) -> Self:
-        """These settings with the workers on this machine.
-
-        Evaluation takes one step at a time, and should not queue for a cluster.
-        """
-        if self.backend != "ray":
-            return self
-        return replace(self, backend="process", workers=None, gpus=(), gpu_share=None)
-
     def member_sources(self, members: Iterable[int], envs: int) -> list[Source | Variant]:
         """What builds `envs` envs for each of these members, member after member."""
         listed = self.env_sources(self.listed_envs or 1)
@@ -201,7 +165,9 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
 
     def _check_hindsight(self) -> None:
         if self.hindsight and not isinstance(self.algorithm, ReplayConfig):
-            raise ConfigError("hindsight needs an algorithm with replay. Set algo to sac, td3 or dqn.")
+            raise ConfigError(
+                "hindsight needs an algorithm with replay. Set algo to sac, td3 or dqn, or leave it out."
+            )
         if not self.hindsight and self.hindsight_share != type(self).usual("hindsight_share"):
             raise ConfigError("hindsight_share is set, but hindsight is off. Turn it on.")
 
@@ -235,7 +201,13 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
                 f"pbt has nothing to search, since {', '.join(algorithm.default_search)} are all set. "
                 "Leave some out, or give ranges in search."
             )
-        if self.rank_by == "return" and any(name.startswith(SHAPING) for name in self.search):
+        searches_rewards = any(name.startswith(SHAPING) for name in self.search)
+        if searches_rewards and self.self_play:
+            raise ConfigError(
+                "In self_play the rewards decide who wins, so members cannot differ in their weights. "
+                "Leave shaping out of search."
+            )
+        if searches_rewards and self.rank_by == "return":
             raise ConfigError(
                 "search changes the reward's weights, so the member with the largest weights would have the "
                 "best return. Set rank_by to a key of the info that does not depend on them."
@@ -249,14 +221,3 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, Simul
                         f"{algorithm.prefix}{name} is {value:g}, which is outside search.{name}. "
                         "Leave it out, or widen the range."
                     )
-
-
-def with_member_kwargs_apart(settings: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`env_kwargs` with one table for each member is another way to write `member_env_kwargs`."""
-    if not _is_one_table_per_member(settings.get("env_kwargs")):
-        return settings
-    return {("member_env_kwargs" if key == "env_kwargs" else key): value for key, value in settings.items()}
-
-
-def _is_one_table_per_member(env_kwargs: Any) -> bool:
-    return values.is_sequence(env_kwargs) and len(env_kwargs) > 0 and all(map(values.is_table, env_kwargs))

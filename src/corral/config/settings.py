@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import itertools
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -96,11 +97,13 @@ class Settings:
         return dataclasses.replace(self, **changes)
 
     @classmethod
-    def _declared(cls) -> list[dataclasses.Field]:
-        return [field for field in dataclasses.fields(cls) if field.name != "given"]
+    @functools.cache
+    def _declared(cls) -> tuple[dataclasses.Field, ...]:
+        return tuple(field for field in dataclasses.fields(cls) if field.name != "given")
 
     @classmethod
-    def fields_by_key(cls) -> dict[str, dataclasses.Field]:
+    @functools.cache
+    def fields_by_key(cls) -> Mapping[str, dataclasses.Field]:
         """Every setting by its full key, such as `ppo.clip`."""
         found: dict[str, dataclasses.Field] = {}
         for field in cls._declared():

@@ -1,6 +1,5 @@
-"""What a learner needs of an engine, the fused one, and the choice between it and torch."""
+"""What a learner needs of an engine, and the fused one."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,12 +7,12 @@ import numpy as np
 
 from corral import fused
 from corral.config.run import RunSettings
-from corral.devices.machine import available_memory, has_nvidia_driver, usable_cores
-from corral.errors import ConfigError, warn
+from corral.devices.machine import available_memory
+from corral.errors import ConfigError
 from corral.policy.architecture import bind_torch, quickest_loader
 from corral.policy.parameters import BoundNetwork, NetworkLoader, bind_fused
 
-_NO_CORE = (
+NO_CORE = (
     "Corral was installed without its C++ core, which needs a compiler. "
     "Install one (Debian: apt install g++), then reinstall Corral."
 )
@@ -21,8 +20,6 @@ _WORK_PER_THREAD = 1_000_000
 """In parameters times samples of a gradient step. With less, a thread costs more in waiting than it saves."""
 _SAMPLES_PER_THREAD = 8
 """The kernels give a thread at least 16 samples of one of two networks."""
-_MOST_WORK_PER_CORE = 20_000_000
-"""A core needs about 2 ms for this. A gradient step as a CUDA graph is estimated to take half of that."""
 
 
 class Engine(Protocol):
@@ -110,42 +107,16 @@ class FusedEngine:
 def require_engine(config: RunSettings, device: str) -> None:
     """Refuse an engine or a GPU that was asked for and is missing. This is quicker than building simulators."""
     if config.engine == "fused" and not fused.instruction_set():
-        raise ConfigError(f"engine is fused, but {_NO_CORE}")
+        raise ConfigError(f"engine is fused, but {NO_CORE}")
     if device.startswith("cuda"):
         from corral.learning.torch_engine import usable_device
 
         usable_device(device)
 
 
-def weighs_gpu(config: RunSettings, engine: Engine) -> bool:
-    """Whether the user has left it to `auto` to take a GPU in place of this engine."""
-    return config.engine == config.device == "auto" and engine.name == "fused"
-
-
-def is_heavy_for(engine: Engine, step_work: int) -> bool:
-    """Whether a GPU should take such gradient steps more quickly than the engine's cores."""
-    return step_work > _MOST_WORK_PER_CORE * engine.threads
-
-
-def gpu_for_learning(config: RunSettings) -> str | None:
-    """The GPU that `auto` would take, if there is one."""
-    if not ("torch" in sys.modules or has_nvidia_driver()):  # Importing torch takes seconds.
-        return None
-    from corral.learning.torch_engine import preferred_device
-
-    device = preferred_device(config.gpus if config.backend != "ray" and config.gpus else [""])
-    return None if device == "cpu" else device
-
-
-def choose_engine(
-    config: RunSettings, device: str, threads: int | None = None, needs_torch: bool = False
-) -> Engine:
-    """The fused engine where it can serve a resolved config, and else torch on `device`."""
-    threads = threads or config.threads or usable_cores()
-    if config.engine != "torch" and not (needs_torch or config.needs_torch or device.startswith("cuda")):
-        if fused.instruction_set():
-            return FusedEngine(threads)
-        warn(f"Training on the slower torch engine. {_NO_CORE}")
+def make_engine(name: str, device: str, config: RunSettings, threads: int) -> Engine:
+    if name == "fused":
+        return FusedEngine(threads)
     from corral.learning.torch_engine import TorchEngine
 
     acting = bind_torch if config.engine == "torch" else quickest_loader()

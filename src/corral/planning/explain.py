@@ -1,23 +1,22 @@
-"""Says in a few sentences what a run takes for granted about its env."""
+"""Says in a few sentences what a run takes for granted about its env, from its plan."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from corral.algorithms.config import Config
-from corral.collection.device.choice import loops_in_workers, why_in_main
-from corral.config.networks import ENCODERS
 from corral.data.masks import MaskForm
-from corral.data.spaces import Description, Leaf, leaves
-from corral.planning.batched_defaults import followed_task, suggested
-from corral.planning.games import game_assumptions, game_defaults
-from corral.planning.sized_defaults import sized_defaults
+from corral.data.spaces import Leaf, leaves
+from corral.planning.layers import followed, not_offered
+from corral.planning.merging import GIVEN, SEARCHED, USUAL
+from corral.planning.plan import Plan
 from corral.policy.actions import Actions
-from corral.policy.readings import Reading, choose_readings, has_pictures
+from corral.policy.readings import Reading
 from corral.policy.spec import PolicySpec
-from corral.pool.supervisor import Pool
+from corral.pool.task import Task
+from corral.runs.stored_settings import as_flat
 
 _RESET_MODES = {
     "NextStep": "in the step after its end",
@@ -26,25 +25,47 @@ _RESET_MODES = {
 }
 
 
-def assumptions(config: Config, policy: PolicySpec, pool: Pool) -> dict[str, str]:
-    """A sentence for each topic. `config` is the resolved one."""
-    description = pool.description
-    loop = {"loop": _loop(config, pool)} if description["batched"] else {}
+def assumptions(plan: Plan, policy: PolicySpec, workers: int) -> dict[str, str]:
+    """A sentence for each topic."""
+    config, task = plan.config, plan.task
     return {
-        **game_assumptions(config, description),
+        **_agents(config, task),
         "observations": _observations(config, policy),
         "actions": _actions(policy),
         **_mask_order(policy),
-        "episodes": f"{_time_limit(config, description)}; {_resets(config, description)}",
-        "defaults": _changed_defaults(config, policy, description),
-        **loop,
+        "episodes": f"{_time_limit(config, task)}; {_resets(config, task)}",
+        "defaults": _changed_defaults(plan),
+        **({"loop": _loop(plan, workers)} if task.batch else {}),
     }
 
 
-def shows_pictures(config: Config, space: Description) -> bool:
-    """Whether the run learns from pictures, be it with the CNN or with the user's own encoder."""
-    encoder = config.encoder if config.encoder in ENCODERS else "auto"
-    return has_pictures(choose_readings(space, encoder, config.read_as))
+def settings_with_causes(plan: Plan) -> list[tuple[str, str, str]]:
+    """Every setting's key, its value as a flag takes it, and its cause. Secrets are hidden."""
+    values = as_flat(plan.config) | ({"out": plan.config.out} if plan.config.out else {})
+    tables = {key.partition(".")[0] for key in values if "." in key}
+    unset = {key: "not set" for key in plan.causes if key not in {*values, *tables, "algo_settings"}}
+    return [
+        (key, _shown(value), plan.cause_of(key))
+        for key, value in sorted((values | unset).items(), key=lambda item: ("." in item[0], item[0]))
+    ]
+
+
+def _agents(config: Config, task: Task) -> dict[str, str]:
+    """A sentence on who learns what. Empty for a single agent."""
+    if not task.game:
+        return {}
+    phrases = [f"the policy {group.name} plays {_listed(group.agents)}" for group in task.groups]
+    if len(task.groups) > 1:
+        phrases.append(f"what follows is said of {task.groups[0].name}")
+    if config.self_play:
+        phrases.append(
+            f"the sides are {_listed(task.game.sides)}, and the one that earns more for each agent wins"
+        )
+    return {"agents": "; ".join(phrases)}
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= 4 else f"{names[0]}, {names[1]} and {len(names) - 2} more"
 
 
 def _observations(config: Config, policy: PolicySpec) -> str:
@@ -65,9 +86,9 @@ def _observations(config: Config, policy: PolicySpec) -> str:
             phrase = f"a {kind} of {picture.height}x{picture.width} with {channels}{shrunk}{codes}"
         else:
             phrase = _flat_reading(config, leaf, reading)
-        phrases.append(
-            f"{reading.name} is {phrase}" + ", privileged: only critics read it" * reading.privileged
-        )
+        if reading.privileged:
+            phrase += ", privileged: only critics read it"
+        phrases.append(f"{reading.name} is {phrase}")
     return "; ".join(phrases)
 
 
@@ -110,7 +131,7 @@ def _action_leaf(actions: Actions, is_masked: bool) -> str:
             if actions.width == 1
             else f"{actions.width} choices of {sizes} values each"
         )
-        return choices + ", as far as the env's mask allows" * is_masked
+        return f"{choices}, as far as the env's mask allows" if is_masked else choices
     bounded = actions.bounded
     phrases = []
     if bounded.any():
@@ -123,75 +144,61 @@ def _action_leaf(actions: Actions, is_masked: bool) -> str:
             f"{(~bounded).sum()} continuous with an open side, starting around {_span(actions.centre[~bounded])} "
             f"with a deviation of {_span(actions.radius[~bounded])}"
         )
-    return "; ".join(phrases) + ", and rounded" * bool(actions.rounded.any())
+    sentence = "; ".join(phrases)
+    return f"{sentence}, and rounded" if actions.rounded.any() else sentence
 
 
 def _span(values: np.ndarray) -> str:
     return f"{values.min():g}" if values.min() == values.max() else f"{values.min():g} to {values.max():g}"
 
 
-def _time_limit(config: Config, description: Mapping[str, Any]) -> str:
-    if description["time_limit"] is None:
+def _time_limit(config: Config, task: Task) -> str:
+    if task.time_limit is None:
         return "no time limit is declared, so the env must end them itself"
     origin = "max_episode_steps" if config.max_episode_steps else "the env's own limit"
-    return f"at most {description['time_limit']:,} steps ({origin})"
+    return f"at most {task.time_limit:,} steps ({origin})"
 
 
-def _resets(config: Config, description: Mapping[str, Any]) -> str:
-    if not description["batched"]:
+def _resets(config: Config, task: Task) -> str:
+    if not task.batch:
         return "Corral resets an env as soon as its episode ends"
-    mode = description["autoreset"]
-    has_ages = config.random_ages and description["has_ages"]
+    mode = task.batch.autoreset
+    has_ages = config.random_ages and task.batch.has_ages
     ages = "; first episodes start at random ages, and scores begin after them" if has_ages else ""
     return f"the simulator resets an episode {_RESET_MODES[mode]} ({mode}){ages}"
 
 
-def _loop(config: Config, pool: Pool) -> str:
-    if loops_in_workers(config, pool):
-        workers = len(pool.rows)
-        where = (
-            "in the simulator's worker"
-            if workers == 1
-            else f"in {workers} workers, each beside its simulator"
-        )
-        place = where + ", which average their gradients" * (workers > config.population)
+def _loop(plan: Plan, workers: int) -> str:
+    members, batch = plan.config.population, plan.task.batch
+    if plan.site.loop == "main":
+        place = f"in this process, since {plan.site.why}"
+    elif workers == 1:
+        place = "in the simulator's worker"
     else:
-        place = (
-            f"in this process, since {'loop is main' if config.loop == 'main' else why_in_main(config, pool)}"
-        )
-    if pool.description["differs_by_position"] and config.population > len(pool.rows):
+        place = f"in {workers} workers, each beside its simulator"
+        if workers > members:
+            place += ", which average their gradients"
+    if batch and batch.differs_by_position and members > workers:
         return f"{place}; the members' rows take turns"
     return place
 
 
-def _changed_defaults(config: Config, policy: PolicySpec, description: Mapping[str, Any]) -> str:
-    algorithm = config.algorithm
-    usual = type(algorithm)()
-    batched = suggested(config, description)
-    causes = {
-        "for pictures": algorithm.image_defaults if shows_pictures(config, policy.observation_space) else {},
-        "for memory": algorithm.memory_defaults if policy.memory_width else {},
-        **game_defaults(config, description),
-        "for hindsight": algorithm.hindsight_defaults if config.hindsight else {},
-        batched.cause: {
-            name: getattr(type(algorithm)(**{name: one}), name) for name, one in batched.settings.items()
-        },
-    }
-    causes |= sized_defaults(config, description)
-    phrases = []
-    for cause, defaults in causes.items():
-        changed = [
-            f"{algorithm.prefix}{name}={_shown(value)}"
-            for name, value in defaults.items()
-            if getattr(algorithm, name) == value != getattr(usual, name)
-        ]
-        if changed:
-            phrases.append(f"{cause}, {', '.join(changed)}")
+def _changed_defaults(plan: Plan) -> str:
+    config, algorithm = plan.config, plan.config.algorithm
+    values = {key: getattr(config, key) for key in ("memory", "memory_size")}
+    values |= {algorithm.prefix + name: value for name, value in algorithm.as_dict().items()}
+    declared = {**Config.fields_by_key(), **algorithm.fields_by_key()}
+    changed: dict[str, list[str]] = {}
+    for key, cause in plan.causes.items():
+        is_default = key in values and cause not in (GIVEN, USUAL, SEARCHED)
+        if is_default and values[key] != declared[key].metadata["default"]:
+            changed.setdefault(cause, []).append(f"{key}={_shown(values[key])}")
+    phrases = [f"{cause}, {', '.join(settings)}" for cause, settings in changed.items()]
     phrases += [
         f"Corral has no {name}={_shown(value)}, which the task asks for"
-        for name, value in batched.unknown.items()
+        for name, value in not_offered(config, plan.task).items()
     ]
-    if clip := followed_task(config, description).get("action_clip"):
+    if clip := followed(config, plan.task).action_clip:
         phrases.append(f"actions are clipped to {clip:g}, as the task asks")
     if config.simulators is not config:
         phrases.append(
@@ -206,4 +213,6 @@ def _shown(value: Any) -> str:
     """As a flag takes it."""
     if isinstance(value, tuple):
         return ",".join(map(str, value))
-    return f"{value:g}" if isinstance(value, float) else str(value).lower()
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)

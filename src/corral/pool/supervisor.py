@@ -33,6 +33,7 @@ from corral.pool.recipes import plain_source, written_down
 from corral.pool.shield import Shield
 from corral.pool.survey import SPACES, Survey, require_one_simulator
 from corral.pool.switchboard import Switchboard
+from corral.pool.task import Task
 from corral.pool.transport import LocalTransport, Transport
 from corral.pool.worker import EXIT_TIMEOUT_S, Request, Worker, WorkerFailed, known_types, sendable
 from corral.terminal import printable
@@ -139,7 +140,8 @@ class Pool(Switchboard):
             finally:  # Only the plan that stands is warned of.
                 _warn_once(self._transport.warnings.values())
             self.description = self._survey.common_description()
-            if self.description["batched"]:
+            self.task = Task.of(self.description)
+            if self.task.batch:
                 self._accept_batch()
 
     def attach(self, layout: Layout, arguments: Callable[[slice], tuple]) -> Arrays:

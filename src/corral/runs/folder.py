@@ -5,7 +5,7 @@ import fcntl
 import math
 import re
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,9 +13,10 @@ from corral import storage
 from corral.algorithms.config import Config
 from corral.config import credentials, trust
 from corral.config.env_kwargs import left_out
+from corral.config.envs import with_member_kwargs_apart
 from corral.config.files import from_toml, overlay, read_settings, to_toml
 from corral.config.population import checked_member
-from corral.config.run import with_member_kwargs_apart
+from corral.config.stored_defaults import with_note
 from corral.errors import ConfigError, SnapshotError
 from corral.pool.incident import Incident
 from corral.runs import edits, ray_jobs
@@ -144,15 +145,17 @@ class RunFolder:
         config: Config,
         assumed: Mapping[str, str] | None = None,
         provenance: Mapping[str, Any] | None = None,
+        is_default: Callable[[str], bool] = lambda _: False,
     ) -> None:
         """Write `config.toml`, and a copy of it in `run.json` by which later edits are found.
 
         Every setting is written, so a later change of a default cannot change this run. `provenance` is that
-        of the env's description.
+        of the env's description. `is_default` tells by a setting's full key whether Corral chose its value.
         """
         settings = as_written(config)
         unsaved = [key for key, value in settings.items() if value is None]
         contents = to_toml({key: value for key, value in settings.items() if key not in unsaved})
+        contents = with_note(contents, is_default)
         as_tables = {"member_env_kwargs": config.member_env_kwargs, "eval_env_kwargs": config.eval_env_kwargs}
         risks = trust.risks_in(settings | as_tables)
         record = {

@@ -1,13 +1,15 @@
 """`init`: starts every member of a new run from one trained agent."""
 
 import dataclasses
+import re
+from pathlib import Path
 
 import numpy as np
 
 from corral import storage
 from corral.algorithms.config import Config
 from corral.config.networks import ENCODERS
-from corral.errors import ConfigError, warn
+from corral.errors import ConfigError, SnapshotError, warn
 from corral.learning.feature_scales import as_chosen
 from corral.learning.learner import Learner
 from corral.policy.architecture import Architecture
@@ -25,14 +27,28 @@ def starting_agent(config: Config, trust: bool) -> tuple[Config, Trained | None]
         return config, None
     if not isinstance(config.init, str):
         return config, config.init.as_policy().trained
+    named = Path(config.init)
+    if named.parent.name == "snapshots" and storage.is_file(named / "snapshot.json"):
+        config = config.with_values(
+            {"init": named.parent.parent, "init_snapshot": config.init_snapshot or named.name}
+        )
     try:
         run = RunFolder.open(config.init)
         saved = run.snapshots.open(config.init_snapshot)
         code = {role: getattr(config, role) for role in ("encoder", "actor", "critic", "algo")}
         require_for_policy(run, saved, trust, **code)
         member = run.chosen_member(saved, config.init_member)
-    except ConfigError as error:
-        raise ConfigError(f"Cannot start from init. {error}") from None
+    except (ConfigError, SnapshotError) as error:
+        text = re.sub(
+            r"(?<= )snapshot=", "init_snapshot=", str(error).replace("--snapshot ", "--init-snapshot ")
+        )
+        raise type(error)(f"Cannot start from init. {text}") from None
+    if saved.policy.other_groups:
+        names = ", ".join(group.group for group in saved.policy.groups)
+        raise ConfigError(
+            f"init holds a policy for each of {names}, and a run starts from one. Choose it in Python, with "
+            f"init=corral.load(folder, agent={saved.policy.group!r}), or leave init out."
+        )
     agent = Trained.of_member(saved.policy, saved.groups["weights"], saved.groups["learner"], member)
     return dataclasses.replace(config, init=str(storage.real_path(run.path)), init_member=member), agent
 

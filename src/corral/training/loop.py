@@ -14,13 +14,13 @@ from corral.config.population import checked_member
 from corral.errors import ConfigError
 from corral.interrupts import Interrupts
 from corral.pbt.selector import Selector
-from corral.planning.explain import assumptions
 from corral.policy.loaded import Policy
 from corral.policy.trained import Trained
 from corral.pool.incident import Incident
 from corral.pool.supervisor import warn_of_incident
 from corral.terminal import forgiving_output
 from corral.training import resuming, steering
+from corral.training.building import build
 from corral.training.ending import Ending
 from corral.training.evaluation.evaluator import Evaluation
 from corral.training.observers.advance import Advance
@@ -184,24 +184,14 @@ class Training:
         with self._interrupts.interruptible():
             require_clients(run_start.config.log_to)
             callbacks = [steering.find_callback(source) for source in run_start.config.callbacks]
-            trainer = stack.enter_context(
-                Trainer(
-                    run_start.config,
-                    folder.logs,
-                    on_incident,
-                    run_start.start,
-                    run_start.auto_took_gpu,
-                    run_start.was_unmasked,
-                    run_start.stored_policy,
-                )
-            )
+            trainer = stack.enter_context(build(run_start.config, run_start.origin, folder.logs, on_incident))
             self._trainer = trainer
             cautions = Cautions(trainer)
-            self._saver = Saver(folder.snapshots, trainer, run_start.resumed)
+            self._saver = Saver(folder.snapshots, trainer, run_start.origin.resumed)
             self._evaluation = stack.enter_context(LiveEvaluation(trainer, on_incident, self._interrupts))
             self._videos = stack.enter_context(Videos(folder, trainer, on_incident, self._interrupts))
         self.state = from_literal(self._saver.user_state)
-        assumed = assumptions(trainer.config, trainer.learner.policy, trainer.source.pool)
+        assumed = run_start.assumptions(trainer)
         run_start.record(trainer, self._saver, assumed)
         trackers = stack.enter_context(Trackers(folder, trainer.config))  # The run is saved before it waits.
         self._ending = stack.enter_context(Ending(folder, trainer, self._saver, self._interrupts))

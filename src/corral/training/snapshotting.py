@@ -35,7 +35,7 @@ def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
             "lineages": list(population.lineages),
             "varied": sorted(population.varied),
             "members_are_seeds": members_are_seeds(trainer),
-            "auto_took_gpu": trainer.auto_took_gpu,
+            "auto_took_gpu": trainer.device != "cpu" if trainer.plan.site.weighs_gpu else None,
             "calls": rollouts.log.stored(),
             **population.details(),
             **details,

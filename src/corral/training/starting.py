@@ -3,24 +3,26 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from corral.algorithms.config import Config
 from corral.config.env_kwargs import left_out, storable
+from corral.config.stored_defaults import defaults_in
 from corral.errors import warn
 from corral.interrupts import Interrupts
 from corral.pbt import selector
 from corral.pbt.workspace import Workspace, claim
-from corral.policy.spec import PolicySpec
-from corral.policy.trained import Trained
+from corral.planning import explain
+from corral.planning.merging import GIVEN
+from corral.planning.plan import Plan
 from corral.runs import provenance
 from corral.runs.folder import RunFolder
 from corral.runs.rewinding import rewind
-from corral.runs.snapshots import Snapshot
 from corral.runs.starting import new_run
 from corral.training import resuming
+from corral.training.building import Origin
 from corral.training.fine_tuning import starting_agent
 from corral.training.saving import Saver
 from corral.training.trainer import Trainer
@@ -30,47 +32,39 @@ from corral.training.trainer import Trainer
 class RunStart:
     folder: RunFolder
     config: Config
-    resumed: Snapshot | None = None
-    start: Trained | None = None
-    """The agent that `init` names."""
+    origin: Origin
+    stored_defaults: Collection[str] = ()
+    """The settings that Corral chose when a resumed run began, and that have not been changed since."""
 
-    @property
-    def auto_took_gpu(self) -> bool | None:
-        """What a resumed run's `auto` chose before."""
-        return self.resumed.details.get("auto_took_gpu") if self.resumed else None
-
-    @property
-    def was_unmasked(self) -> bool:
-        """Whether a resumed run has trained without action masks."""
-        return bool(self.resumed and not any(group.masked for group in self.resumed.policy.groups))
-
-    @property
-    def stored_policy(self) -> PolicySpec | None:
-        """The policy whose way of reading and acting the run keeps. That of `init`, only if no setting gives it."""
-        if self.resumed:
-            return self.resumed.policy
-        if self.start and not all(reading.keeps_every_pixel for reading in self.start.spec.readings):
-            return self.start.spec
-        return None
+    def assumptions(self, trainer: Trainer) -> dict[str, str]:
+        """What the run takes for granted. A resumed one's defaults are those that it started with."""
+        assumed = explain.assumptions(trainer.plan, trainer.learner.policy, len(trainer.source.pool.rows))
+        earlier = self.folder.assumed().get("defaults") if self.origin.resumed else None
+        return assumed | {"defaults": str(earlier)} if earlier else assumed
 
     def record(self, trainer: Trainer, saver: Saver, assumed: Mapping[str, str]) -> None:
         """Bring the folder to where training starts. The event comes last: until then, a start can be undone."""
-        description = trainer.source.pool.description
-        if self.resumed:
-            step, unlogged = self.resumed.step, saver.unlogged
+        plan, resumed = trainer.plan, self.origin.resumed
+        if resumed:
+            step, unlogged = resumed.step, saver.unlogged
             last_round = dict.fromkeys(selector.EVENTS, trainer.population.changed_at)
             by_kind = {"incident": math.inf, **last_round}  # Incidents did happen.
             rewind(self.folder, step, unlogged.previous_step if unlogged else step, by_kind)
-            provenance.tell_of_changes(self.folder, description)
-        self.folder.write_config(trainer.config, assumed, description["provenance"])
+            provenance.tell_of_changes(self.folder, trainer.source.pool.description)
+        self.folder.write_config(trainer.config, assumed, plan.task.provenance, self._is_default(plan))
         saver.save_now()
         self.folder.record_event(
-            "resume" if self.resumed else "start",
+            "resume" if resumed else "start",
             trainer.step,
-            engine=trainer.site.engine,
-            device=trainer.site.device,
+            engine=plan.site.engine,
+            device=trainer.device,
             workers=trainer.source.pool.placements,
         )
+
+    def _is_default(self, plan: Plan) -> Callable[[str], bool]:
+        if self.origin.resumed:
+            return self.stored_defaults.__contains__
+        return lambda key: plan.cause_of(key) != GIVEN
 
 
 @contextlib.contextmanager
@@ -80,12 +74,12 @@ def begin_new(config: Config, trust: bool, interrupts: Interrupts) -> Iterator[R
     with new_run(config) as folder:
         _warn_of_left_out_arguments(config)
         if not config.workspace:
-            yield RunStart(folder, config, start=start)
+            yield RunStart(folder, config, Origin(agent=start))
             return
         shared = Path(config.workspace).resolve()
         config = dataclasses.replace(config, workspace=str(shared), seed=claim(shared, config.seed))
         try:
-            yield RunStart(folder, config, start=start)
+            yield RunStart(folder, config, Origin(agent=start))
         except BaseException:
             if not folder.has_started:
                 Workspace(shared, config.seed).give_up()
@@ -103,7 +97,8 @@ def begin_again(
     with folder.locked():
         with interrupts.interruptible():
             config, saved = resuming.starting_point(folder, snapshot, changes, trust)
-        yield RunStart(folder, config, resumed=saved)
+        defaults = defaults_in(Path(folder, "config.toml")) - changes.keys()
+        yield RunStart(folder, config, Origin(resumed=saved), defaults)
 
 
 def _warn_of_left_out_arguments(config: Config) -> None:

@@ -11,7 +11,7 @@ from corral.devices.machine import usable_cores
 from corral.host.simulators import says_batched
 from corral.pool.hosts import HOST
 from corral.pool.supervisor import Pool
-from corral.training.trainer import Trainer
+from corral.training.building import build
 from corral.vector.env import CorralVectorEnv
 
 _NOISE = 0.05
@@ -41,7 +41,7 @@ def candidates(config: Config) -> Iterator[Config]:
 
 
 def time_training(config: Config, seconds: float) -> TuningTrial:
-    with Trainer(config.with_algorithm(config.algorithm.past_warm_up())) as trainer:
+    with build(config.with_algorithm(config.algorithm.past_warm_up())) as trainer:
         rate = _rate(lambda: trainer.learn(trainer.collect()), seconds) * trainer.learner.fragment_steps
         return TuningTrial(
             config.envs_per_member, len(trainer.source.pool.rows), rate * trainer.source.pool.size

@@ -32,16 +32,10 @@ class WorkerAssignment:
     envs: slice
     shaping: list[str]
     """The names of the reward weights among the settings."""
+    engine: str
     threads: int
     has_own_gpu: bool
     """Whether no other worker shares it."""
-
-
-class Site(NamedTuple):
-    """Where learning runs."""
-
-    engine: str
-    device: str
 
 
 class RolloutReport(NamedTuple):
@@ -57,6 +51,12 @@ class ProcessGroupBroken(NamedTuple):
     """A worker's answer when it could not finish an update, because it lost touch with its process group."""
 
     cause: str
+
+
+def for_workers(config: RunSettings) -> Any:
+    """The config without what only the user's process needs. Learning asks only whether there is an `init`."""
+    init = None if config.init is None else "given"
+    return dataclasses.replace(config, callbacks=(), init=init, init_member=None, init_snapshot=None)
 
 
 def workers_device(config: RunSettings, simulators: str | None) -> str:

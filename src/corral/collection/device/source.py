@@ -12,8 +12,7 @@ import numpy as np
 from corral.collection.allocation import EnvAllocation
 from corral.collection.collector import OUTCOMES, at_fault
 from corral.collection.device import exchange
-from corral.collection.device.choice import for_workers
-from corral.collection.device.exchange import ProcessGroupBroken, RolloutReport, Site, WorkerAssignment
+from corral.collection.device.exchange import ProcessGroupBroken, RolloutReport, WorkerAssignment
 from corral.collection.notice_board import warn_once
 from corral.collection.positions import Position, mark
 from corral.collection.source import Collected, Learned, RolloutJob, Stops
@@ -38,10 +37,12 @@ class DeviceSource:
     A worker that fails is replaced, starts from the last whole update, and collects its fragment again.
     """
 
-    site: Site
+    device: str
+    """Where the first worker learns, once it has started."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, engine: str) -> None:
         self.pool = pool
+        self._engine = engine
         self.pending: RolloutJob | None = None
         self._meetings: dict[int, str] = {}
         """By member: the file through which the workers that train it together find each other."""
@@ -58,7 +59,7 @@ class DeviceSource:
             self._meeting_folder = Path(tempfile.mkdtemp(prefix="corral-"))
             weakref.finalize(self, shutil.rmtree, self._meeting_folder, ignore_errors=True)
 
-        sent = for_workers(config)
+        sent = exchange.for_workers(config)
         shaping = [name.removeprefix(SETTING) for name in learner.state if name.startswith(SETTING + SHAPING)]
         threads = config.threads or max(usable_cores() // len(pool.rows), 1)
 
@@ -72,6 +73,7 @@ class DeviceSource:
                 members=shard.members,
                 envs=shard.envs,
                 shaping=shaping,
+                engine=self._engine,
                 threads=threads,
                 has_own_gpu=len(cards) == len(pool.rows),
             )
@@ -82,9 +84,9 @@ class DeviceSource:
         self.arrays["seed_key"][:] = allocation.keys(Stream.EPISODES)
         self._shared_state = exchange.state_in(self.arrays)
         self._shared_revision = learner.revision
-        while isinstance(site := pool.ask({0: Request("site")})[0], WorkerFailed):
-            pool.replace(0, site)
-        self.site = site
+        while isinstance(device := pool.ask({0: Request("device")})[0], WorkerFailed):
+            pool.replace(0, device)
+        self.device = device
 
     def request(self, job: RolloutJob) -> None:
         self.pending = job

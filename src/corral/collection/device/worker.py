@@ -9,7 +9,7 @@ import torch
 
 from corral.collection.collector import OUTCOMES
 from corral.collection.device import exchange
-from corral.collection.device.exchange import ProcessGroupBroken, RolloutReport, Site, WorkerAssignment
+from corral.collection.device.exchange import ProcessGroupBroken, RolloutReport, WorkerAssignment
 from corral.collection.device.rollout import Rollout
 from corral.data.shared import Arrays
 from corral.data.tensors import to_numpy
@@ -19,7 +19,7 @@ from corral.host import progress
 from corral.host.batched.holder import BatchHolder
 from corral.host.envs.build import Refusal
 from corral.learning.distributed import DistributedProcessGroup, ProcessGroupLost
-from corral.learning.engines import choose_engine
+from corral.learning.engines import make_engine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner, Metrics
 from corral.learning.shards import PER_ENV, ProcessGroup, Shard
@@ -58,8 +58,8 @@ class LearningWorker:
         )
         self._rollout = Rollout(host, arrays, extras_layout(learner.policy), device)
 
-    def site(self) -> Site:
-        return Site(self._learner.engine.name, self._learner.engine.device)
+    def device(self) -> str:
+        return self._learner.engine.device
 
     def load_replay(self, chunk: Arrays) -> None:
         self._host.progress.enter(progress.UPDATE)
@@ -157,8 +157,7 @@ def _make_learner(assignment: WorkerAssignment, description: dict[str, Any], dev
     process_group = (
         DistributedProcessGroup(size, rank, device, assignment.has_own_gpu) if size > 1 else ProcessGroup()
     )
-    # Only the torch engine can average its gradients with a process group's.
-    engine = choose_engine(config, device, assignment.threads, needs_torch=size > 1)
+    engine = make_engine(assignment.engine, device, config, assignment.threads)
     spaces = (description["observation_space"], description["action_space"])
     # The run has counted what this worker holds on the host, but does not open its GPU.
     account = MemoryAccount([] if device == "cpu" else [gpu_budget(engine.free_bytes())])

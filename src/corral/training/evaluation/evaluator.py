@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from corral.algorithms.config import Config
-from corral.collection.source import batch_usage, game_usage, kwargs_usage
 from corral.collection.supervised import Supervised
+from corral.collection.usage import batch_usage, game_usage, kwargs_usage
 from corral.config import values
 from corral.config.files import overlay
 from corral.config.settings import checked, suggestion
@@ -167,14 +167,14 @@ class Evaluator:
 
     def _seat(self, spec: PolicySpec, seed: int) -> None:
         """Make the policy, and find the leaves that it reads."""
-        description = self._pool.description
+        description, game = self._pool.description, self._pool.task.game
         if not spec.agents:
             self._policy = PopulationPolicy(spec, quickest_loader(), self._seats)
             self._positions = spec.positions_in(description)
             return
-        if not description.get("game"):
+        if not game:
             raise ConfigError("This run was trained on an env with several agents, and this env has one.")
-        self._policy = self._table(Game(description["game"]), spec, seed)
+        self._policy = self._table(game, spec, seed)
         self._positions = list(range(len(description["observation_space"]["parts"])))
 
     def _game_usage(self, config: Config, spec: PolicySpec) -> dict[str, Any]:
@@ -189,13 +189,13 @@ class Evaluator:
         self, on_frame: Callable[[np.ndarray], object] | None, deterministic: bool = True
     ) -> list[list[Episode]]:
         """Each row's episodes."""
-        arrays, description = self._simulators.arrays, self._pool.description
+        arrays, task = self._simulators.arrays, self._pool.task
         observations = [arrays.get(f"obs.{position}") for position in self._positions]
         arrays["episode"][:] = 0
         self._policy.forget(slice(None))
         self._simulators.reset()
-        cap = np.inf if description["time_limit"] else STEP_CAP
-        tally = Tally(arrays, self._shares, cap, can_rewind=not description["batched"])
+        cap = np.inf if task.time_limit else STEP_CAP
+        tally = Tally(arrays, self._shares, cap, can_rewind=not task.batch)
         while not tally.is_done:
             if on_frame and not tally.finished[0]:
                 on_frame(self._render())
@@ -220,7 +220,7 @@ class Evaluator:
         """Those in which the step in hand crashed. If a worker cannot tell which, all of its rows."""
         rows: set[int] = set()
         for incident in self._incidents:
-            if incident.env is None or self._pool.description["batched"]:
+            if incident.env is None or self._pool.task.batch:
                 rows.update(range(self._pool.size)[self._pool.rows[incident.worker]])
             else:
                 rows.add(incident.env)

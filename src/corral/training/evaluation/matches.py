@@ -11,7 +11,7 @@ import numpy as np
 
 from corral import storage
 from corral.algorithms.config import Config
-from corral.collection.source import game_usage
+from corral.collection.usage import game_usage
 from corral.config import values
 from corral.config.settings import checked
 from corral.data.games import EARNED, Game

@@ -1,7 +1,7 @@
 """Warns of what would otherwise make a run quietly wrong, at its start and as its data arrives."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
 from corral.learning.outliers import RATIO
 from corral.learning.scores import LONGEST_USUAL_EPISODE
+from corral.pool.task import Task
 from corral.training.trainer import Trainer, Update
 
 _LARGEST_RAW_INPUT = 1e5
@@ -24,11 +25,11 @@ _FEWEST_USUAL_UPDATES = 50
 _GAMES_TO_SHOW_A_FIXED_SUM = 16
 
 
-def _warn_of_sizes(learner: Learner, description: Mapping[str, Any]) -> None:
+def _warn_of_sizes(learner: Learner, task: Task) -> None:
     """Settings that suit a few envs go badly wrong with thousands, and the other way round."""
     config = learner.config
     envs, prefix = config.envs_per_member, config.algorithm.prefix
-    if str(description["device"]).startswith("cuda") and config.num_envs is None:
+    if str(task.device).startswith("cuda") and config.num_envs is None:
         warn(
             f"The simulator is on a GPU, where {envs} envs for each member leave it idle. Set num_envs, such as 4096."
         )
@@ -56,7 +57,7 @@ def _warn_of_idle_settings(learner: Learner) -> None:
 
 
 def _warn_of_emulated_bf16(trainer: Trainer) -> None:
-    if trainer.config.precision != "bf16" or trainer.site.device != "cpu":
+    if trainer.config.precision != "bf16" or trainer.device != "cpu":
         return
     from corral.learning.arithmetic import has_native_bf16  # It imports torch.
 
@@ -117,14 +118,14 @@ class Cautions:
     """Gives each warning once in a run."""
 
     def __init__(self, trainer: Trainer) -> None:
-        learner, description = trainer.learner, trainer.source.pool.description
+        learner, task = trainer.learner, trainer.plan.task
         self._learner = learner
-        game = Game(description["game"]) if description.get("game") else None
+        game = task.game
         self._fixed_sum = _FixedSumCheck(learner.config, game) if game else None
         self._leaves = [group.observations for group in game.groups] if game else [slice(None)]
         """Which of an observation's leaves each of its `learners` reads."""
         self._scores = trainer.population.scores
-        self._has_time_limit = description["time_limit"] is not None
+        self._has_time_limit = task.time_limit is not None
         self._given: set[str] = set()
         self._fragments = 0
         _warn_of_idle_settings(learner)
@@ -133,8 +134,8 @@ class Cautions:
             for reading in own.policy.readings:
                 if reading.ambiguity:
                     warn(reading.ambiguity)
-        if description["batched"]:
-            _warn_of_sizes(learner, description)
+        if task.batch:
+            _warn_of_sizes(learner, task)
 
     def check(self, update: Update) -> None:
         fragment, step = update.fragment, update.step

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.data.games import MOVES, AgentStatus, Game
+from corral.data.games import MOVES, AgentStatus
 from corral.data.shared import Arrays
 from corral.data.tensors import library_of, to_numpy
 from corral.policy.noise import Stream, generator_at
@@ -28,8 +28,7 @@ class ObservationSample:
         self.arrays: Arrays = {}
         """Each leaf [rows, *shape] and any mask by its position, after the `prefix_of` its group."""
         self._trainer = trainer
-        described = trainer.source.pool.description.get("game")
-        self._game = Game(described) if described else None
+        self._game = trainer.plan.task.game
 
     def observe(self, update: Update) -> None:
         fragments = self._trainer.population.fragments

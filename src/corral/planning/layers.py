@@ -1,0 +1,175 @@
+"""The defaults that follow from a task, as one ordered list in which each value keeps its cause."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from corral.algorithms.config import Config
+from corral.config.algorithms import MANY_ROWS, ReplayConfig
+from corral.config.networks import ENCODERS
+from corral.config.presets import TaskSize
+from corral.data.masks import without_mask
+from corral.data.spaces import CRITIC
+from corral.errors import ConfigError
+from corral.learning.learner import common_spec
+from corral.planning.encoders import for_group, leading_group
+from corral.policy.actions import Actions
+from corral.policy.readings import choose_readings, has_pictures
+from corral.policy.spec import PolicySpec
+from corral.pool.task import Task, TaskDefaults
+
+ACTION_BOUND = 3.0
+"""For open actions, which tasks scale for a standard normal policy. Squashing into wider bounds explores wildly."""
+_FEWEST_JOINTS = 6
+"""The defaults for bounded actions help with this many. They cost Pendulum, with one, and Hopper, with three."""
+
+
+class Layer(NamedTuple):
+    """Values of settings that have one cause."""
+
+    cause: str
+    values: Mapping[str, Any]
+    starts_search: bool = False
+    """Whether the first member starts at these values where they are searched."""
+
+
+def merged(layers: Iterable[Layer]) -> dict[str, Layer]:
+    """For each setting, the layer that decides it. Later ones win."""
+    return {name: layer for layer in layers for name in layer.values}
+
+
+def followed(config: Config, task: Task) -> TaskDefaults:
+    """The task's own defaults, or none if the run ignores them."""
+    return task.batch.defaults if task.batch and config.task_defaults else TaskDefaults()
+
+
+def policy_layers(config: Config, task: Task) -> list[Layer]:
+    """What the task says of the policy, whose shape the algorithm's defaults then follow.
+
+    Each part of the observation is a setting of its own, as `read_as.NAME`.
+    """
+    own = followed(config, task)
+    return [
+        Layer("for MinAtar", _minatar_readings(config, task)),
+        Layer("for open actions with replay", _action_bound(config, task)),
+        Layer(_from_task(own), _group_readings(own, task)),
+        Layer(_from_task(own), own.memory if config.algorithm.task_section in own.sections else {}),
+    ]
+
+
+def algorithm_layers(config: Config, task: Task) -> list[Layer]:
+    """The algorithm's defaults for this task and policy, weakest first."""
+    algorithm, leading = config.algorithm, leading_group(config, task)
+    group = task.groups[leading]
+    policy = common_spec(for_group(config, task, leading), group.observation_space, group.action_space)
+    batched = _for_batched(config, task)
+    # A batched simulator's defaults were chosen without those for bounded actions.
+    has_joints = not batched.values and _has_joints(policy, task)
+    return [
+        Layer("for six or more bounded actions", _for_joints(config) if has_joints else {}),
+        Layer(for_preset(config), _of_preset(config, policy)),
+        Layer("for pictures", algorithm.image_defaults if _shows_pictures(config, policy) else {}),
+        Layer("for memory", algorithm.memory_defaults if config.memory != "none" else {}),
+        Layer("for hindsight", algorithm.hindsight_defaults if config.hindsight else {}),
+        Layer("for several agents", algorithm.game_defaults if task.game else {}),
+        Layer("for self-play", algorithm.self_play_defaults if config.self_play else {}),
+        batched,
+    ]
+
+
+def not_offered(config: Config, task: Task) -> dict[str, Any]:
+    """What the task asks for, and Corral does not have."""
+    own = followed(config, task)
+    wanted = own.sections.get(config.algorithm.task_section, {})
+    return {**own.unknown, **{name: one for name, one in wanted.items() if not _takes(config, name, one)}}
+
+
+def for_preset(config: Config) -> str:
+    return f"for the preset {config.preset}"
+
+
+def _from_task(own: TaskDefaults) -> str:
+    return f"from the task's own {own.origin} configuration"
+
+
+def _minatar_readings(config: Config, task: Task) -> dict[str, str]:
+    """Its shapes do not tell: Seaquest has as many planes as rows."""
+    shape = without_mask(task.groups[0].observation_space).get("shape", ())
+    is_minatar = "MinAtar" in config.env_id and not config.wrappers and len(shape) == 3
+    return (
+        {"read_as.observation": "channels-last"} if is_minatar and config.encoder in ("auto", "grid") else {}
+    )
+
+
+def _action_bound(config: Config, task: Task) -> dict[str, float]:
+    if not (task.batch and isinstance(config.algorithm, ReplayConfig)):
+        return {}
+    actions = Actions(task.groups[0].action_space)
+    if actions.categories or actions.bounded.all():
+        return {}
+    return {"action_bound": min(followed(config, task).action_clip or ACTION_BOUND, ACTION_BOUND)}
+
+
+def _group_readings(own: TaskDefaults, task: Task) -> dict[str, str]:
+    """A part of the observation that the task's actor does not read is for the critic, or for nobody."""
+    keys = observation_keys(task)
+    if not own.actor_groups or not {*own.actor_groups} <= {*keys}:
+        return {}
+    unread = [key for key in keys if key not in own.actor_groups]
+    readings = {key: "privileged" if key in own.critic_groups else "ignored" for key in unread}
+    return {f"read_as.{key}": one for key, one in readings.items() if (key, one) != (CRITIC, "privileged")}
+
+
+def observation_keys(task: Task) -> list[str]:
+    """Those of the env's Dict, which a task's own configuration calls groups. A game has none."""
+    return [] if task.game else without_mask(task.groups[0].observation_space).get("keys", [])
+
+
+def _for_batched(config: Config, task: Task) -> Layer:
+    algorithm, own, envs = config.algorithm, followed(config, task), config.envs_per_member
+    if algorithm.task_section in own.sections:
+        wanted = own.sections[algorithm.task_section]
+        known = {name: value for name, value in wanted.items() if _takes(config, name, value)}
+        return Layer(_from_task(own), known, starts_search=True)
+    has_many = task.batch and envs >= MANY_ROWS
+    return Layer(f"for {envs:,} envs", algorithm.for_many_rows(envs) if has_many else {}, starts_search=True)
+
+
+def _takes(config: Config, name: str, value: Any) -> bool:
+    try:
+        config.algorithm.from_mapping({name: value})
+    except ConfigError:
+        return False
+    return True
+
+
+def _has_joints(policy: PolicySpec, task: Task) -> bool:
+    each = [dataclasses.replace(policy, action_space=group.action_space).actions() for group in task.groups]
+    return all(not one.categories and one.width >= _FEWEST_JOINTS and one.bounded.all() for one in each)
+
+
+def _for_joints(config: Config) -> dict[str, Any]:
+    defaults = dict(config.algorithm.bounded_action_defaults)
+    if config.init is not None:  # A trained agent brings its own deviation.
+        defaults.pop("initial_deviation", None)
+    return defaults
+
+
+def _of_preset(config: Config, policy: PolicySpec) -> Mapping[str, Any]:
+    if not config.preset:
+        return {}
+    features = policy.features()
+    size = TaskSize(
+        features=features.size,
+        has_pictures=bool(features.raw),
+        actions=policy.actions().width,
+        envs=config.envs_per_member,
+    )
+    return config.algorithm.presets[config.preset].settings(size)
+
+
+def _shows_pictures(config: Config, policy: PolicySpec) -> bool:
+    """Whether the run learns from pictures, be it with the CNN or with the user's own encoder."""
+    if config.encoder in ENCODERS:
+        return has_pictures(policy.readings)
+    return has_pictures(choose_readings(policy.observation_space, "auto", config.read_as))

@@ -1,0 +1,63 @@
+"""Refuses the settings that do not suit a task. Each refusal names a way on."""
+
+from collections.abc import Sequence
+
+from corral.algorithms.config import Config
+from corral.errors import ConfigError
+from corral.planning.layers import Layer, followed, for_preset, observation_keys
+from corral.pool.task import Task
+from corral.terminal import printable
+
+
+def check(config: Config, task: Task) -> None:
+    _check_game(config, task)
+    if task.batch:
+        config.record.check_batched()
+        if config.hindsight:
+            raise ConfigError(
+                "hindsight cannot ask a batched simulator for rewards. Use single envs, or leave it out."
+            )
+
+
+def check_task_groups(config: Config, task: Task) -> None:
+    """The task's own configuration must fit its observation, or the user must say how that is read."""
+    keys = observation_keys(task)
+    lacking = [key for key in followed(config, task).actor_groups if key not in keys]
+    if keys and lacking and not config.read_as:
+        message = (
+            f"The task's actor is to read {', '.join(lacking)}, but the observation's groups are "
+            f"{', '.join(keys)}. Some of those may hold what only a critic should see. "
+            "Correct the task's groups, or say with read_as how each is read."
+        )
+        raise ConfigError(printable(message))
+
+
+def check_preset(config: Config, layers: Sequence[Layer]) -> None:
+    """Under another run's full settings, a preset would fill in only those that are usually not set."""
+    algorithm = config.algorithm
+    preset = next(layer for layer in layers if layer.cause == for_preset(config))
+    left = [name for name in preset.values if name not in algorithm.chosen()]
+    if left and all(algorithm.usual(algorithm.prefix + name) is None for name in left):
+        raise ConfigError(
+            f"The preset {config.preset} would decide only {', '.join(left)}, since all its other settings are "
+            f"given. Leave preset out, or keep under {config.section} only the settings that you chose."
+        )
+
+
+def _check_game(config: Config, task: Task) -> None:
+    if not task.game:
+        if config.game_settings:
+            raise ConfigError(
+                f"{config.game_settings[0]} is for an env with several agents, such as PettingZoo's, and this one "
+                "has a single agent. Leave it out."
+            )
+        return
+    if config.self_play and len(task.game.sides) < 2:
+        raise ConfigError(
+            f"self_play needs an opponent, but {task.game.agents[0]} is the only agent. Leave it out."
+        )
+    if config.init is not None and len(task.groups) > 1:
+        raise ConfigError(
+            f"init holds one policy, but this game has {len(task.groups)} groups of agents. Leave it out, or go on "
+            "with that run by resuming it."
+        )

@@ -1,0 +1,82 @@
+"""`Task`: what an env is, as planning and training read it. It is made once, from a host's plain description."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from corral.data.games import Game, Group
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskDefaults:
+    """The agent configuration that a batched simulator's task ships, in Corral's names."""
+
+    origin: str = "agent"
+    """The trainer for which it was written."""
+    sections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Settings of algorithms, by their `task_section`."""
+    actor_groups: Sequence[str] = ()
+    critic_groups: Sequence[str] = ()
+    """The keys of the observation that each reads."""
+    memory: Mapping[str, Any] = field(default_factory=dict)
+    """`memory` and `memory_size`, as far as it has them."""
+    action_clip: float | None = None
+    unknown: Mapping[str, Any] = field(default_factory=dict)
+    """What it asks for, and Corral does not offer."""
+
+    @classmethod
+    def of(cls, described: Mapping[str, Any]) -> Self:
+        rest = dict(described)
+
+        def take(*names: str) -> dict[str, Any]:
+            return {name: rest.pop(name) for name in names if name in rest}
+
+        plain = take("origin", "actor_groups", "critic_groups", "action_clip")
+        return cls(**plain, sections=take("ppo"), memory=take("memory", "memory_size"), unknown=rest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchFacts:
+    """What only a batched simulator has."""
+
+    rows: int
+    """How many envs the first worker's simulator holds."""
+    autoreset: str
+    """One of Gymnasium's modes, by its value."""
+    has_ages: bool
+    """Whether its first episodes can start at random ages."""
+    differs_by_position: bool
+    defaults: TaskDefaults
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    groups: tuple[Group, ...]
+    """The agents that share a policy, with their spaces. A lone agent is one group."""
+    game: Game | None
+    batch: BatchFacts | None
+    device: str | None
+    """Where the simulator keeps its tensors. None if it gives none."""
+    time_limit: int | None
+    has_curriculum: bool
+    provenance: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, description: Mapping[str, Any]) -> Self:
+        game = Game(description["game"]) if description.get("game") else None
+        spaces = {name: description[name] for name in ("observation_space", "action_space")}
+        return cls(
+            groups=tuple((game or Game([{"name": "", "agents": ("",), **spaces}])).groups),
+            game=game,
+            batch=_batch_facts(description) if description["batched"] else None,
+            device=description.get("device"),
+            time_limit=description["time_limit"],
+            has_curriculum=description.get("has_curriculum", False),
+            provenance=description["provenance"],
+        )
+
+
+def _batch_facts(description: Mapping[str, Any]) -> BatchFacts:
+    plain = ("rows", "autoreset", "has_ages", "differs_by_position")
+    defaults = TaskDefaults.of(description["task_defaults"])
+    return BatchFacts(**{name: description[name] for name in plain}, defaults=defaults)

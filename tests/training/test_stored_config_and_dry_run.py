@@ -1,0 +1,77 @@
+"""Starting from a run's `config.toml` or one of its snapshots, and planning a run without training it."""
+
+import re
+import tomllib
+
+import gymnasium as gym
+import pytest
+
+import corral
+from corral.cli import main
+
+SMALL = {"steps": 16, "num_envs": 2, "backend": "inline"}
+BUILT = []
+
+
+def counted(**_):
+    BUILT.append(1)
+    return gym.make("Pendulum-v1")
+
+
+def dry_run(capsys, *words):
+    """Each setting's value and cause, and all that was printed."""
+    assert main(["train", *map(str, words), "--dry-run"]) == 0
+    text = capsys.readouterr().out
+    return {
+        key: (value, cause) for key, value, cause in re.findall(r"(?m)^(\S+) = (.*?) +\((.*)\)$", text)
+    }, text
+
+
+def stored(folder):
+    return tomllib.loads((folder / "config.toml").read_text())
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    out = tmp_path_factory.mktemp("first") / "run"
+    corral.train(corral.Config(env="Pendulum-v1", algo="sac", sac={"tau": 0.005}, out=out, **SMALL))
+    return corral.resume(out, steps=64).folder
+
+
+def test_a_dry_run_builds_one_env_shows_every_setting_and_leaves_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    BUILT.clear()
+    words = ["--backend", "inline", "--memory", "gru", "--ppo.epochs", "10", "--out", "here"]
+    shown, text = dry_run(capsys, f"{__name__}:counted", *words, "--env-kwargs", "api_key=hunter2hunter2")
+    assert shown["ppo.epochs"] == ("10", "given")
+    assert shown["ppo.minibatch"] == ("256", "for memory")
+    assert shown["ppo.clip"] == ("0.2", "the usual default")
+    others = ("appo.", "sac.", "a3c.", "td3.", "dqn.", "algo_settings", "env_kwargs")
+    assert {key for key in corral.Config.fields_by_key() if not key.startswith(others)} <= shown.keys()
+    assert "env_kwargs.api_key" in shown and "hunter2" not in text
+    assert "torch engine" in text and len(BUILT) == 1 and not any(tmp_path.iterdir())
+
+
+def test_a_dry_run_refuses_what_training_would(capsys):
+    assert main(["train", "CartPole-v1", "--algo", "sac", "--backend", "inline", "--dry-run"]) == 2
+    assert "SAC" in capsys.readouterr().err
+
+
+def test_a_stored_config_gives_the_same_run_again(first, tmp_path):
+    assert main(["train", "--config", str(first / "config.toml"), "--out", str(tmp_path / "again")]) == 0
+    assert (tmp_path / "again/config.toml").read_text() == (first / "config.toml").read_text()
+
+
+def test_a_stored_config_keeps_choices_and_edits_but_not_defaults(first, tmp_path, capsys):
+    edited = tmp_path / "copy.toml"
+    edited.write_text((first / "config.toml").read_text().replace("batch = 256", "batch = 32"))
+    shown, _ = dry_run(capsys, "--config", edited, "--preset", "fast")
+    assert (shown["sac.tau"], shown["sac.batch"]) == (("0.005", "given"), ("32", "given"))
+    assert shown["sac.critic_atoms"] == ("48", "for the preset fast")
+
+
+def test_init_takes_a_snapshots_folder(first, tmp_path):
+    snapshot = next((first / "snapshots").glob("step-*"))
+    config = corral.Config(env="Pendulum-v1", algo="sac", init=snapshot, out=tmp_path / "run", **SMALL)
+    settings = stored(corral.train(config).folder)
+    assert (settings["init"], settings["init_snapshot"]) == (str(first), snapshot.name)
