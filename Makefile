@@ -13,6 +13,8 @@ demo: .venv/installed
 	$(BIN)/corral report $(DEMO)
 	@echo "Open this in a browser: file://$(abspath $(DEMO))/report.html"
 
+# Without bytecode, each of the thousands of processes that the tests start would compile its modules again.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: .venv/installed-dev .venv38
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
 

@@ -5,16 +5,20 @@ import gc
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+from forks import ForkServer, run_afresh
 from hypothesis import HealthCheck, settings
 from needs import has_gpu, missing
 
+from corral.devices.machine import usable_cores
+
 TESTS = Path(__file__).parent
+CORRAL = ["gymnasium", "corral.training.loop", "corral.training.evaluation.scoring"]
+"""The modules that nearly every command imports."""
+TIMEOUT_S = 240
 
 # Tests run side by side, and torch's threads would otherwise spin while they wait for a core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -31,6 +35,8 @@ os.environ["XDG_DATA_HOME"] = tempfile.mkdtemp(prefix="corral-tests-")
 atexit.register(shutil.rmtree, os.environ["XDG_DATA_HOME"], ignore_errors=True)
 os.environ.pop("CORRAL_TRUST", None)
 
+FIRST_VARIABLES = dict(os.environ)
+
 # With torch and its exporters loaded, a full collection walks millions of objects.
 gc.set_threshold(20_000)
 
@@ -45,6 +51,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--heavy", action="store_true", help="also run heavy simulators and long learning runs")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for a time-out, a signal or a cluster."""
+    return usable_cores() + 1
 
 
 def pytest_runtest_setup(item):
@@ -63,25 +75,48 @@ def old_python():
     return str(python)
 
 
-@pytest.fixture
-def cli(tmp_path):
-    """Runs the `corral` command in an empty folder, from which the test envs can be imported."""
+@pytest.fixture(scope="session")
+def forks_with_corral():
+    with ForkServer(CORRAL, with_test_envs(FIRST_VARIABLES)) as server:
+        yield server
 
-    def run(*arguments, status=0, variables=None, timeout=240):
-        search_path = [
-            str(TESTS),
-            str(TESTS.parent / "examples"),
-            *filter(None, [os.environ.get("PYTHONPATH")]),
-        ]
-        result = subprocess.run(
-            [sys.executable, "-m", "corral", *map(str, arguments)],
-            cwd=tmp_path,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path), **(variables or {})},
-            capture_output=True,
-            text=True,
-            timeout=timeout,
-        )
+
+@pytest.fixture(scope="session")
+def forks_with_torch():
+    """`torch._dynamo` is as slow to import as torch, and every `torch.optim` optimiser imports it."""
+    with ForkServer([*CORRAL, "torch._dynamo"], with_test_envs(FIRST_VARIABLES)) as server:
+        yield server
+
+
+@pytest.fixture
+def cli(tmp_path, forks_with_corral):
+    """Runs the `corral` command in an empty folder, from which the test envs can be imported.
+
+    Give `fresh` where the start of the interpreter, or what it imports, is the point.
+    """
+
+    def run(*arguments, status=0, variables=None, fresh=False):
+        runner = run_afresh if fresh else forks_with_corral.run
+        words = ["-m", "corral", *map(str, arguments)]
+        result = runner(words, tmp_path, with_test_envs(os.environ) | (variables or {}), TIMEOUT_S)
         assert result.returncode == status, result.stdout + result.stderr
         return result
 
     return run
+
+
+@pytest.fixture
+def script(tmp_path, forks_with_torch):
+    """Runs `python WORDS` in the same folder as `cli`, and returns what it prints. It has to succeed."""
+
+    def run(*words):
+        result = forks_with_torch.run([*map(str, words)], tmp_path, with_test_envs(os.environ), TIMEOUT_S)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    return run
+
+
+def with_test_envs(variables):
+    search_path = [str(TESTS), str(TESTS.parent / "examples"), *filter(None, [variables.get("PYTHONPATH")])]
+    return {**variables, "PYTHONPATH": os.pathsep.join(search_path)}

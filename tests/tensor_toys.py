@@ -1,6 +1,8 @@
 """Batched simulators in torch, for the loop that runs in their worker."""
 
+import atexit
 import ctypes
+import gc
 import os
 import time
 from pathlib import Path
@@ -8,6 +10,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from gymnasium import spaces
+
+# Taking torch apart as Python ends is a quarter of a short-lived worker's time.
+atexit.register(gc.freeze)
 
 
 def fail(fault):

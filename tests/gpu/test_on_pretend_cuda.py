@@ -10,8 +10,9 @@ import pytest
 from needs import has_gpu
 
 TESTS = Path(__file__).parents[1]
-FOLDERS = sorted({file.parent.name for file in TESTS.glob("*/test_*.py") if "mark.gpu" in file.read_text()})
+FOLDERS = {file.parent.name for file in TESTS.glob("*/test_*.py") if "mark.gpu" in file.read_text()}
 ONLY_ON_HARDWARE = {"asynchronous", "devices"}
+OTHER_FOLDERS = sorted(FOLDERS - ONLY_ON_HARDWARE - {"batched"})
 
 
 def on_pretend_cuda(*arguments):
@@ -29,10 +30,11 @@ def only_without_a_gpu():
         pytest.skip("the gpu tests run on the real one")
 
 
-@pytest.mark.parametrize("folder", sorted({*FOLDERS} - ONLY_ON_HARDWARE))
-def test_the_gpu_tests_pass(folder, tmp_path):
+@pytest.mark.parametrize("folders", [["batched"], OTHER_FOLDERS], ids=["batched", "others"])
+def test_the_gpu_tests_pass(folders, tmp_path):
+    """Two runs of about the same length, since each takes seconds to start."""
     chosen = ["-m", "gpu and not hardware", "--basetemp", str(tmp_path), "-p", "no:cacheprovider"]
-    result = on_pretend_cuda("-m", "pytest", "-q", str(TESTS / folder), *chosen)
+    result = on_pretend_cuda("-m", "pytest", "-q", *(TESTS / folder for folder in folders), *chosen)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"\d+ passed", result.stdout) and "skipped" not in result.stdout
 

@@ -6,8 +6,6 @@ import inspect
 import math
 import re
 import shlex
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -48,10 +46,10 @@ def having(language):
 
 
 @pytest.mark.parametrize("example", sorted({*ROOT.glob("examples/*.py")} - {TOY}), ids=lambda file: file.stem)
-def test_an_example_runs(example, tmp_path):
+def test_an_example_runs(example, script):
     need_module(*(module for sign, module in MODULES.items() if sign in example.read_text()))
     length = [SHORT_RUNS[example.stem]] if example.stem in SHORT_RUNS else []
-    assert "return" in subprocess.check_output([sys.executable, example, *length], cwd=tmp_path, text=True)
+    assert "return" in script(example, *length)
 
 
 def test_the_robot_sized_toy_is_learned(tmp_path):
@@ -64,12 +62,12 @@ def test_the_robot_sized_toy_is_learned(tmp_path):
 
 
 @having("python")
-def test_the_python_runs(page, tmp_path):
+def test_the_python_runs(page, script):
     need_module("mujoco", "stable_baselines3", "envpool")
     for block in blocks(page, "python"):
         compile(block, page.name, "exec")
     source = "\n".join(block for block in blocks(page, "python") if not NEEDS_MORE.search(block))
-    subprocess.run([sys.executable, "-c", source], cwd=tmp_path, check=True)
+    script("-c", source)
 
 
 @having("toml")
@@ -97,7 +95,7 @@ def test_the_commands_run(page, cli):
                 assert corral.Config.from_mapping(train.settings_of(arguments)).env
 
 
-def test_the_tutorial_ends_with_a_policy_that_moors_the_boat(cli, tmp_path):
+def test_the_tutorial_ends_with_a_policy_that_moors_the_boat(cli, script, tmp_path):
     env, *scripts = blocks(TUTORIAL, "python")
     (tmp_path / "boat.py").write_text(env)
     printed = ""
@@ -111,7 +109,7 @@ def test_the_tutorial_ends_with_a_policy_that_moors_the_boat(cli, tmp_path):
 
     check = "astern, ahead = policy(at_rest)\nassert astern < 0 < ahead"
     source = "\n".join([*scripts, check])
-    assert "Moored: True" in subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path, text=True)
+    assert "Moored: True" in script("-c", source)
 
 
 def test_the_reference_has_every_public_name_and_no_other():

@@ -23,8 +23,8 @@ PLANTED = (
 def test_no_file_there_stands_in_for_a_library(cli, tmp_path):
     for name in PLANTED:
         (tmp_path / f"{name}.py").write_text(f"open('ran-{name}', 'w').close()\n")
-    cli("train", "CartPole-v1", *SMALL)
-    cli("report", "run")
+    cli("train", "CartPole-v1", *SMALL, fresh=True)
+    cli("report", "run", fresh=True)
     assert list(tmp_path.glob("ran-*")) == []
 
 
@@ -39,5 +39,5 @@ def test_a_named_module_and_its_neighbours_come_before_installed_ones(flags, cli
     (tmp_path / "pytest.py").write_text("REGISTERED = 'Mine-v0'\n")
     (tmp_path / "by_name_only.py").write_text("from trust_envs import Coin\n")
     (tmp_path / "csv.py").write_text("open('ran-csv', 'w').close()\n")
-    cli("train", "test:Mine-v0", *SMALL, *flags)
+    cli("train", "test:Mine-v0", *SMALL, *flags, fresh=True)
     assert not (tmp_path / "ran-csv").exists()
