@@ -190,10 +190,10 @@ def test_actions_are_clipped_as_the_task_asks(loop, follows_task, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::corral.CorralWarning")
-def test_a_stored_run_resumes_where_its_loop_was_and_with_its_curriculum(tmp_path):
+def test_a_stored_run_resumes_in_the_worker_and_with_its_curriculum(tmp_path):
     fixtures = Path(__file__).parents[1] / "fixtures"
     older, newer = (shutil.copytree(fixtures / f"format-{n}/batched", tmp_path / str(n)) for n in (1, 2))
-    assert "loop is main" in corral.resume(older, steps=96, backend="inline", trust=True).assumed["loop"]
+    assert "worker" in corral.resume(older, steps=96, backend="inline", trust=True).assumed["loop"]
     with corral.Training.resume(newer, steps=96, backend="inline", trust=True) as training:
         assert training.run.assumed["loop"] == "in the simulator's worker"
         assert training.call("get_training_state")[0] == 16
