@@ -8,6 +8,7 @@ import pytest
 from batch_toys import ACTION, AGE, CONVENTIONS, ROW, Counting, Robots, Secretive, of_fixed_size
 from insides import bare_trainer
 from needs import need_module
+from short_runs import started
 
 import corral
 
@@ -226,7 +227,7 @@ def test_a_sampler_runs_the_users_policy_on_all_rows_at_once():
 
 def test_unused_rows_and_a3c_are_pointed_out():
     with pytest.warns(corral.CorralWarning, match="8 envs, of which only 2"):
-        bare_trainer(config(of_fixed_size, num_envs=2)).source.pool.close()
+        started(config(of_fixed_size, num_envs=2))
     for env in ("isaaclab/Anything", of_fixed_size):
         with pytest.raises(corral.ConfigError, match="Set algo to ppo"):
-            bare_trainer(corral.Config(env=env, algo="a3c", num_envs=1))
+            started(corral.Config(env=env, algo="a3c", num_envs=1))

@@ -10,6 +10,7 @@ from batch_toys import CONVENTIONS, Counting, Secretive
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from insides import bare_trainer
+from short_runs import started
 from tensor_toys import Aiming, WithCurriculum, dies_once_in_an_update, nothing
 
 import corral
@@ -275,7 +276,7 @@ def test_the_run_says_why_the_loop_is_not_in_the_worker(chosen, reason, tmp_path
 )
 def test_a_loop_that_cannot_go_to_the_worker_is_refused_if_it_was_asked_for(chosen, reason):
     with pytest.raises(corral.ConfigError, match=reason):
-        bare_trainer(corral.Config(num_envs=3, loop="worker", **chosen))
+        started(corral.Config(num_envs=3, loop="worker", **chosen))
 
 
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])

@@ -4,6 +4,7 @@ import contextlib
 import warnings
 
 from insides import bare_trainer
+from short_runs import updates
 
 import corral
 
@@ -19,6 +20,14 @@ def heard(words=""):
     texts[:] = [text for text in texts if words in text]
 
 
-def trainer_for(env, steps=8, **settings):
+def config_for(env, steps=8, **settings):
     own = {"ppo": {"fragment_steps": steps}} if "algo" not in settings else {}
-    return bare_trainer(corral.Config(env=env, **{"num_envs": 3, "backend": "inline", **own, **settings}))
+    return corral.Config(env=env, **{"num_envs": 3, "backend": "inline", **own, **settings})
+
+
+def trainer_for(env, steps=8, **settings):
+    return bare_trainer(config_for(env, steps, **settings))
+
+
+def first_updates(env, steps=8, count=1, **settings):
+    return updates(config_for(env, steps, **settings), count)

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from faulty_envs import Classless, FourValues, NoSeed, Numbered, Porting, Undeclared
-from listening import heard, trainer_for
+from listening import first_updates, heard, trainer_for
 
 import corral
 from corral.config.simulators import SimulatorConfig
@@ -56,18 +56,16 @@ def test_what_cannot_be_mended_is_told_what_to_return(name, words, limit):
     env = getattr(faulty_envs, name)
     with (
         pytest.raises(corral.CorralError, match=words),
-        trainer_for(env, max_episode_steps=limit, max_restarts=0) as trainer,
     ):
-        trainer.collect()
+        first_updates(env, max_episode_steps=limit, max_restarts=0)
 
 
 def test_a_half_ported_env_that_fails_in_its_first_step_is_told_of_both():
     with (
         heard("The env") as said,
         pytest.raises(corral.SimulatorError, match="no attribute 'age'"),
-        trainer_for(faulty_envs.NeverRan, max_restarts=0) as trainer,
     ):
-        trainer.collect()
+        first_updates(faulty_envs.NeverRan, max_restarts=0)
     assert "return (observation, info)" in said[0]
 
 
@@ -110,9 +108,8 @@ def test_a_batched_env_with_four_values_is_told_what_to_return():
     with (
         heard(),
         pytest.raises(corral.CorralError, match="terminated, truncated, info"),
-        trainer_for(Undeclared, env_kwargs={"four_values": True}, max_restarts=0) as trainer,
     ):
-        trainer.collect()
+        first_updates(Undeclared, env_kwargs={"four_values": True}, max_restarts=0)
 
 
 def test_an_old_librarys_vector_env_is_known_to_reset_in_the_same_step(old_python, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from faulty_envs import MISFITS, BlowsUp, Misfit, NoInfo, batch_of
-from listening import heard, trainer_for
+from listening import first_updates, heard, trainer_for
 
 import corral
 
@@ -42,9 +42,8 @@ def test_a_value_that_a_policy_would_misread_stops_training(kind, age, door):
 def test_a_final_observation_at_a_time_limit_is_read_and_so_must_fit():
     with (
         pytest.raises(corral.ConfigError, match="gave 4"),
-        trainer_for(Misfit, max_episode_steps=2) as trainer,
     ):
-        trainer.collect()
+        first_updates(Misfit, max_episode_steps=2)
 
 
 class Uncast:
@@ -82,9 +81,8 @@ class UncastTensors(Uncast):
 @pytest.mark.parametrize("where", [{}, {"python": sys.executable}, {"algo": "a3c"}], ids=str)
 def test_a_fault_of_every_worker_reaches_the_user_as_one_warning(where, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    with heard("its info") as said, trainer_for(NoInfo, backend="process", workers=2, **where) as trainer:
-        for _ in range(3):
-            trainer.learn(trainer.collect())
+    with heard("its info") as said:
+        first_updates(NoInfo, backend="process", workers=2, count=3, **where)
     assert len(said) == 1
 
 
@@ -191,6 +189,5 @@ def test_only_a_flood_is_a_failure(env, age):
     with (
         heard(),
         pytest.raises(corral.SimulatorError, match=r"observation is not finite .* more than 1 in 4 .* env 1"),
-        trainer_for(env, 200, env_kwargs={"age": age, "times": 10**6}) as trainer,
     ):
-        trainer.collect()
+        first_updates(env, 200, env_kwargs={"age": age, "times": 10**6})

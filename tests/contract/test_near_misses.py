@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from faulty_envs import Sound
 from gymnasium import spaces
-from listening import heard, trainer_for
+from listening import first_updates, heard, trainer_for
 from stored_envs import small
 from unusual_envs import Drawn, Guess
 
@@ -54,7 +54,7 @@ def test_a_false_flag_in_another_form_ends_no_episode(flag):
 @pytest.mark.parametrize("flag", [[False, False], "no"])
 def test_a_flag_that_is_no_single_value_is_refused(flag):
     with pytest.raises(corral.ConfigError, match="as terminated, which must be one bool"):
-        trainer_for(Flagged, env_kwargs={"flag": flag}).collect()
+        first_updates(Flagged, env_kwargs={"flag": flag})
 
 
 @pytest.mark.parametrize(("spike_at", "is_drowned"), [([70], False), (range(70, 2000, 50), True)])

@@ -6,7 +6,8 @@ import pytest
 from faulty_envs import Sound
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from listening import heard, trainer_for
+from listening import config_for, heard, trainer_for
+from short_runs import started
 
 import corral
 
@@ -56,12 +57,16 @@ def frozen():
 )
 def test_training_refuses_one_wherever_it_is(env, setting):
     with pytest.raises(corral.ConfigError, match=setting):
-        trainer_for(env)
+        started(config_for(env))
 
 
 def test_one_in_the_processes_of_a_vector_env_is_found():
     with pytest.raises(corral.ConfigError, match=OBSERVATIONS):
-        trainer_for(lambda num_envs: AsyncVectorEnv([normalised] * num_envs), num_envs=1, backend="process")
+        started(
+            config_for(
+                lambda num_envs: AsyncVectorEnv([normalised] * num_envs), num_envs=1, backend="process"
+            )
+        )
 
 
 @pytest.mark.parametrize("env", [frozen, lambda: NormalizeObservation(Sound())])

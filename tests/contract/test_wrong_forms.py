@@ -5,7 +5,7 @@ import pytest
 import torch
 from faulty_envs import Sound
 from gymnasium.vector import SyncVectorEnv
-from listening import heard, trainer_for
+from listening import first_updates, heard, trainer_for
 
 import corral
 
@@ -48,8 +48,8 @@ WRONG = [
 @pytest.mark.parametrize(("position", "value", "advice"), WRONG)
 def test_a_first_step_of_the_wrong_form_stops_at_once(position, value, advice):
     env = spoiling(position, value)
-    with pytest.raises(corral.CorralError, match=advice), trainer_for(env, num_envs=1) as trainer:
-        trainer.collect()
+    with pytest.raises(corral.CorralError, match=advice):
+        first_updates(env, num_envs=1)
     with pytest.raises(corral.CorralError, match=advice), corral.make_vec(env, backend="inline") as envs:
         envs.reset()
         envs.step([0])
@@ -75,9 +75,8 @@ def test_a_batched_simulators_vector_reward_stops_at_once(loop):
 
     with (
         pytest.raises(corral.SimulatorError, match="LinearReward"),
-        trainer_for(Objectives, loop=loop) as trainer,
     ):
-        trainer.collect()
+        first_updates(Objectives, loop=loop)
     assert Objectives.built == 1
 
 
@@ -85,9 +84,8 @@ def test_so_does_a_value_that_gymnasiums_vector_env_cannot_take():
     env = spoiling(REWARD, np.ones(2))
     with (
         pytest.raises(corral.SimulatorError, match="one number as reward"),
-        trainer_for(lambda num_envs: SyncVectorEnv([env] * num_envs), num_envs=1) as trainer,
     ):
-        trainer.collect()
+        first_updates(lambda num_envs: SyncVectorEnv([env] * num_envs), num_envs=1)
     assert env.steps == 1
 
 
@@ -96,9 +94,8 @@ def test_a_wrong_form_at_every_episodes_end_costs_one_restart():
     with (
         heard(),
         pytest.raises(corral.SimulatorError, match="not cured"),
-        trainer_for(env, 64, num_envs=1) as trainer,
     ):
-        trainer.collect()
+        first_updates(env, 64, num_envs=1)
     assert env.built == 2
 
 

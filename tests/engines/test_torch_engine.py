@@ -9,6 +9,7 @@ import torch
 from curricula import lines
 from insides import bare_trainer
 from needs import need_program
+from short_runs import started
 
 import corral
 
@@ -58,7 +59,7 @@ def test_the_users_thread_count_is_left_alone():
 
 def test_a_missing_gpu_is_an_error_and_never_the_cpu():
     with pytest.raises(corral.PlacementError, match="cuda:99"):
-        bare_trainer(configured("ppo", device="cuda:99"))
+        started(configured("ppo", device="cuda:99"))
 
 
 @pytest.mark.gpu

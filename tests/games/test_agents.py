@@ -10,6 +10,7 @@ from game_envs import Careless, Crowds, Cues, Flawed, Higher, Lives, Nim, Script
 from game_moves import SCRIPT, SMALL, assert_repeats, config_for, moves_of
 from insides import bare_trainer
 from needs import need_module
+from short_runs import started, updates
 
 import corral
 from corral.pool.replay import replay
@@ -220,11 +221,8 @@ def test_choosing_by_a_mean_return_that_cannot_change_gets_a_warning(env, chosen
 def test_agents_with_bounded_actions_get_the_defaults_for_those():
     need_module("mpe2")
     config = config_for("mpe2.simple_reference_v3:parallel_env", env_kwargs={"continuous_actions": True})
-    with bare_trainer(config) as trainer:
-        assert (
-            trainer.config.ppo.initial_deviation
-            == trainer.config.ppo.bounded_action_defaults["initial_deviation"]
-        )
+    ppo = started(config).ppo
+    assert ppo.initial_deviation == ppo.bounded_action_defaults["initial_deviation"]
 
 
 @pytest.mark.parametrize(
@@ -246,7 +244,7 @@ def test_agents_with_bounded_actions_get_the_defaults_for_those():
 )
 def test_what_cannot_work_is_refused(env, chosen, message):
     with pytest.raises(corral.ConfigError, match=message):
-        bare_trainer(config_for(env, **chosen))
+        started(config_for(env, **chosen))
 
 
 @pytest.mark.parametrize("env", [Lives, Crowds])
@@ -275,11 +273,8 @@ def test_pettingzoos_own_games_train(env, agents, tmp_path):
 def test_a_failing_game_is_played_again_from_its_incident(tmp_path):
     kwargs = {"crashes_once": str(tmp_path / "crashed")}
     config = config_for("game_envs:Script", backend="process", num_envs=1, env_kwargs=kwargs, max_restarts=0)
-    with (
-        pytest.raises(corral.SimulatorError) as stop,
-        bare_trainer(replace(config, agent_groups={"last": "c"})) as trainer,
-    ):
-        trainer.collect()
+    with pytest.raises(corral.SimulatorError) as stop:
+        updates(replace(config, agent_groups={"last": "c"}))
     (tmp_path / "crashed").unlink()
     assert replay(stop.value.incident, {}).incident.summary == stop.value.incident.summary
 

@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 from insides import bare_trainer
 from mask_envs import MIXED, Forgiving, Greedy, Menu, Menus, unlikeliness
+from short_runs import updates
 
 import corral
 from corral.config.simulators import SimulatorConfig
@@ -63,10 +64,14 @@ def config_for(env, **chosen):
 
 
 def last_metrics(env, fragments=4, **chosen):
-    with bare_trainer(config_for(env, **chosen)) as trainer:
-        metrics = [trainer.learn(trainer.collect()) for _ in range(fragments)][-1]
-    assert all(np.isfinite(values).all() for values in metrics.values())
+    metrics = updates(config_for(env, **chosen), fragments)[-1].metrics
+    # The scores have no value until an episode has ended.
+    assert all(np.isfinite(values).all() for name, values in metrics.items() if not is_a_score(name))
     return metrics
+
+
+def is_a_score(name):
+    return name.startswith(("return", "length", "info/"))
 
 
 def test_no_illegal_action_in_a_million_steps():

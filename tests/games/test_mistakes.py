@@ -4,18 +4,15 @@ import numpy as np
 import pytest
 from game_envs import Lives, Nim, Script
 from gymnasium import spaces
-from insides import bare_trainer
 from needs import need_module
+from short_runs import updates
 
 import corral
 
 
 def play(env, **chosen):
     settings = {"backend": "inline", "threads": 1, "num_envs": 1, "max_restarts": 0, **chosen}
-    with bare_trainer(
-        corral.Config(env=env, ppo={"hidden": (4,), "fragment_steps": 16}, **settings)
-    ) as trainer:
-        trainer.collect()
+    updates(corral.Config(env=env, ppo={"hidden": (4,), "fragment_steps": 16}, **settings))
 
 
 def changed(base, **members):

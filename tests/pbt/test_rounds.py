@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from curricula import assert_same_run, train_until
-from insides import bare_trainer
 from pbt_envs import PPO, events
+from short_runs import started
 
 import corral
 from corral.cli import main
@@ -107,8 +107,7 @@ ADAPTIVE = {"env": "CartPole-v1", "num_envs": 1, "ppo": {"learning_rate_schedule
     [(ADAPTIVE, False), (MANY_ROWS, False), (MANY_ROWS | {"search": RATES}, True)],
 )
 def test_a_learning_rate_is_either_searched_or_adapted(settings, is_searched):
-    with bare_trainer(corral.Config(population=2, pbt=True, backend="inline", **settings)) as trainer:
-        config = trainer.config
+    config = started(corral.Config(population=2, pbt=True, backend="inline", **settings))
 
     assert ("learning_rate" in config.search) == is_searched
     assert (config.ppo.learning_rate_schedule == "adaptive") != is_searched

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from insides import bare_trainer
 from mask_envs import Menu
 from pbt_envs import events
+from short_runs import started
 from toys import Counter, MatchTheCue, Sampled
 
 import corral
@@ -204,7 +205,7 @@ def test_pictures_train_its_encoder():
 )
 def test_other_actions_are_refused(actions):
     with pytest.raises(corral.ConfigError, match="DQN needs Discrete actions"):
-        bare_trainer(config(lambda: Sampled(Counter.observation_space, actions)))
+        started(config(lambda: Sampled(Counter.observation_space, actions)))
 
 
 def test_idle_and_impossible_settings_are_named(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from insides import bare_trainer
+from short_runs import updates
 from toys import Counter
 
 import corral
@@ -74,9 +75,7 @@ class Brightening(Counter):
 
 def pairs_seen(**settings):
     seen.clear()
-    with bare_trainer(corral.Config(num_envs=2, backend="inline", **settings)) as trainer:
-        for _ in range(2):
-            trainer.learn(trainer.collect())
+    updates(corral.Config(num_envs=2, backend="inline", **settings), 2)
     return {pair for pair in seen if pair[0] == round(pair[0])}
 
 

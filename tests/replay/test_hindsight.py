@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from insides import bare_trainer, trainer_in
 from needs import need_module
+from short_runs import started
 from toys import Counter
 
 import corral
@@ -229,7 +230,7 @@ class NoReward(gymnasium.Env):
 )
 def test_what_is_missing_is_named(env, chosen, words):
     with pytest.raises(corral.ConfigError, match=words):
-        bare_trainer(config(env, **chosen))
+        started(config(env, **chosen))
 
 
 def test_an_algorithm_without_replay_is_refused():

@@ -4,7 +4,7 @@ import tracemalloc
 
 import psutil
 import pytest
-from insides import bare_trainer
+from short_runs import started
 
 import corral
 
@@ -27,8 +27,7 @@ def start(monkeypatch):
     def start(available_mb, **settings):
         memory = psutil.virtual_memory()._replace(available=available_mb * MB)
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-        with bare_trainer(corral.Config(**{"steps": 10**9, "backend": "inline", "num_envs": 2, **settings})):
-            pass
+        started(corral.Config(**{"steps": 10**9, "backend": "inline", "num_envs": 2, **settings}))
 
     return start
 

@@ -14,14 +14,12 @@ import pytest
 from gymnasium import spaces
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from insides import bare_trainer
 from needs import need_module
 from unusual_envs import Drawn
 
 import corral
 from corral.cli import main
 from corral.data.spaces import assemble, describe, leaves, pick
-from corral.policy.trained import Trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 
@@ -176,14 +174,11 @@ def test_training_loading_and_resuming_agree_on_actions_inside_the_space(setup):
     """The env itself checks every action of training and of evaluation."""
     space, action_space = setup["env"].args
     observations = sampled_leaves(space, 6)
-    with bare_trainer(corral.Config(**setup)) as trainer:
-        while trainer.step < 64:
-            trainer.learn(trainer.collect())
-        learner = trainer.learner
-        weights = learner.weights(trainer.population.fragments)
-        live = corral.Policy(Trained.of_member(learner.policy, weights, learner.read_state(), 0), 0)
     with tempfile.TemporaryDirectory() as folder:
-        whole = corral.train(corral.Config(**setup, out=Path(folder, "whole"))).folder
+        whole = Path(folder, "whole")
+        with corral.Training(corral.Config(**setup, out=whole)) as training:
+            for _ in training:
+                live = training.policy(0)
         stored = [corral.load(whole, member=0)]
         if setup["algo"] != "a3c":  # A resumed A3C run starts new episodes.
             halves = corral.train(corral.Config(**setup | {"steps": 32}, out=Path(folder, "halves"))).folder
