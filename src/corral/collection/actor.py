@@ -106,6 +106,8 @@ class Actor:
         layout = steps.step_layout(description["observation_space"], description["action_space"])
         lasting = {name: fragment[name] for name in LASTING if name in fragment}
         layout |= {name: (array.shape[1:], array.dtype.str) for name, array in lasting.items()}
+        for key, array in steps.infos_in(fragment).items():
+            layout |= steps.info_layout([key], array.shape[2:])
         rows = len(self._recipes)
         if self._relayed is None:
             self.host.attach(map_arrays(-1, layout, rows) | lasting, same_step=True, info_format=info_format)

@@ -10,6 +10,7 @@ from corral.collection.info_log import InfoLog
 from corral.collection.positions import Playback, Position
 from corral.collection.simulators import Simulators
 from corral.data import steps
+from corral.data.games import Game
 from corral.data.shared import Arrays, Layout
 from corral.host import progress
 from corral.host.infos.packing import FAILED, SUSPECT
@@ -92,13 +93,20 @@ PolicyFactory = Callable[[slice], RowPolicy]
 """Builds the policy for some of the pool's rows. It travels to the actors."""
 
 
-def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout, memory: int = 0) -> Layout:
+def fragment_layout(
+    description: Mapping[str, Any],
+    length: int,
+    extras: Layout,
+    memory: int = 0,
+    info_keys: Sequence[str] = (),
+) -> Layout:
     """The shared arrays of a fragment. They outlive an actor, so its crash loses only the step in hand.
 
     With `memory`, the policy's recurrent state is among them, where it stays between fragments.
     """
     observation_space, action_space = description["observation_space"], description["action_space"]
     per_step = steps.step_layout(observation_space, action_space) | steps.state_layout(description)
+    seats = (len(Game(description["game"]).agents),) if description.get("game") else ()
     return {
         **steps.tree_layout("obs", observation_space, (length + 1,)),
         **steps.tree_layout("final_obs", observation_space, (length,)),
@@ -106,10 +114,18 @@ def fragment_layout(description: Mapping[str, Any], length: int, extras: Layout,
         **{f"extra.{name}": ((length, *shape), dtype) for name, (shape, dtype) in extras.items()},
         **{name: ((length,), per_step[name][1]) for name in OUTCOMES},
         "non_finite": ((length,), per_step["non_finite"][1]),
+        **steps.info_layout(info_keys, (length, *seats)),
         "steps_done": ((), "i8"),
         **{name: per_step[name] for name in LASTING if name in per_step},
         **notice_board.LAYOUT,
         **({"memory": ((memory,), "f4")} if memory else {}),
+    }
+
+
+def infos_of_a_step(layout: Layout) -> Layout:
+    """The step arrays that go with the numbers of the infos in a fragment's layout."""
+    return {
+        name: (shape[1:], dtype) for name, (shape, dtype) in layout.items() if name.startswith(steps.INFO)
     }
 
 
@@ -135,7 +151,8 @@ def as_fragment(arrays: Arrays, infos: Infos, version: int) -> Fragment:
         non_finite=arrays["non_finite"].sum(axis=-1, dtype=np.int64),
         final_infos=finals,
         final_columns={},
-        infos={key: values.reshape(arrays["reward"].shape) for key, values in infos.by_step.items()},
+        infos=steps.infos_in(arrays)
+        | {key: one.reshape(arrays["reward"].shape) for key, one in infos.by_step.items()},
         version=version,
     )
 
@@ -203,7 +220,7 @@ class Collector:
         observations = pairs("obs.")
         finals = pairs("final_obs.")
         actions = pairs("action.")
-        outcomes = pairs("action.", *OUTCOMES)
+        outcomes = pairs("action.", steps.INFO, *OUTCOMES)
         seen = [current for _, current in observations]
         starts = self._starts
         # Tensors are copied whole, because a mask would wait for the GPU.

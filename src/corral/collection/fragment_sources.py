@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from corral.collection.collector import (
     PolicyFactory,
     as_fragment,
     fragment_layout,
+    infos_of_a_step,
     infos_until_crash,
     joined_infos,
 )
@@ -98,6 +99,7 @@ class FragmentSource(abc.ABC):
             allocation.extras(spec),
             learner.fragment_steps,
             allocation.memory_width(spec),
+            info_keys=learner.info_keys,
         )
 
     def start_policy(
@@ -108,14 +110,14 @@ class FragmentSource(abc.ABC):
         length: int,
         memory_width: int = 0,
         info_format: str = "training",
+        info_keys: Sequence[str] = (),
     ) -> None:
         """As `start`, for any policy. `extras` is what it records at each of a fragment's `length` steps."""
         self._allocation = allocation
         self._length = length
         self.pool.spare_steps = 2 * length
-        self._attach(
-            make_policy, fragment_layout(self.pool.description, length, extras, memory_width), info_format
-        )
+        layout = fragment_layout(self.pool.description, length, extras, memory_width, info_keys)
+        self._attach(make_policy, layout, info_format)
         self.arrays["seed_key"][:] = allocation.keys(Stream.EPISODES)
         self._by_member = {name: allocation.by_member(array) for name, array in self.arrays.items()}
 
@@ -296,7 +298,7 @@ class HostSource(FragmentSource):
         require_memory(
             layout_bytes(layout, self.pool.size), "A fragment", "Use fewer envs or shorter fragments."
         )
-        simulators = Supervised(self.pool, info_format)
+        simulators = Supervised(self.pool, info_format, infos_of_a_step(layout))
         self._hosts = simulators.hosts
         self.arrays = map_arrays(-1, layout, self.pool.size)
         self.arrays.update({name: simulators.arrays[name] for name in LASTING if name in layout})
@@ -335,7 +337,7 @@ class GpuSource(FragmentSource):
         return None, learner.engine.device
 
     def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None:
-        device, simulators = self._engine.device, Supervised(self.pool, info_format)
+        device, simulators = self._engine.device, Supervised(self.pool, info_format, infos_of_a_step(layout))
         observed = {name: one for name, one in layout.items() if name.startswith(("obs.", "final_obs."))}
         advice = "Use fewer envs or shorter fragments."
         require_memory(

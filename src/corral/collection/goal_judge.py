@@ -1,13 +1,15 @@
 """Lets hindsight reach the envs' own reward functions, in their workers."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from corral.errors import ConfigError
-from corral.host.goals.goal_functions import JUDGE, REWARD_FUNCTION
+from corral.host.goals.goal_functions import JUDGE, REWARD_FUNCTION, GoalFunctions
 from corral.host.goals.goal_watch import WATCH
-from corral.learning.hindsight import Judge
+from corral.learning.hindsight import Judge, Verdict
 from corral.pool import calls
 from corral.pool.supervisor import Pool
 
@@ -26,8 +28,27 @@ def goal_judge(pool: Pool, minding_restarts: Callable[[], contextlib.AbstractCon
             "has none. Add it, or leave hindsight out."
         ) from None
 
-    def judge(goals_by_row: Mapping[int, Any]) -> list[Any]:
+    answering = np.arange(pool.size)  # A batched simulator's first row answers for all of them.
+    for own in pool.rows if pool.task.batch else ():
+        answering[own] = own.start
+
+    def judge(rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> Verdict:
+        asked = answering[rows]
+        order = np.argsort(asked, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(asked[order])) + 1)
+        goals = {int(asked[pairs[0]]): (achieved[pairs], desired[pairs]) for pairs in groups}
         with minding_restarts():
-            return calls.call(pool, JUDGE, REWARD_FUNCTION, goals_by_row, pool.replace)
+            answers = calls.call(pool, JUDGE, REWARD_FUNCTION, goals, pool.replace)
+        verdict = Verdict.blank(len(rows))
+        for pairs, answer in zip(groups, answers, strict=True):
+            verdict.enter(pairs, *answer)
+        return verdict
 
     return judge
+
+
+def judge_here(simulator: Any, rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> Verdict:
+    """Given a batched simulator in this process, the `Judge` that asks it."""
+    verdict = Verdict.blank(len(rows))
+    verdict.enter(slice(None), *GoalFunctions.of_simulator(simulator)(achieved, desired))
+    return verdict

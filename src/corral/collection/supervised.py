@@ -9,7 +9,7 @@ import numpy as np
 from corral.collection.collector import at_fault
 from corral.collection.notice_board import warn_once
 from corral.data import steps
-from corral.data.shared import Arrays
+from corral.data.shared import Arrays, Layout
 from corral.data.tensors import sent_to
 from corral.pool.hosts import Hosts, Reply
 from corral.pool.supervisor import Pool
@@ -18,8 +18,8 @@ from corral.pool.supervisor import Pool
 class Supervised:
     """A pool of hosts, or some of them, as the collector's `Simulators`."""
 
-    def __init__(self, pool: Pool, info_format: str = "training") -> None:
-        self.hosts = Hosts(pool, same_step=True, info_format=info_format)
+    def __init__(self, pool: Pool, info_format: str = "training", infos: Layout | None = None) -> None:
+        self.hosts = Hosts(pool, same_step=True, info_format=info_format, infos=infos)
         self.numbers: Arrays = {}
         self.rows = slice(0, pool.size)
         self.arrays = self.hosts.arrays

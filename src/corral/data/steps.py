@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Mapping, Union
+from typing import Any, Dict, Iterable, Mapping, Union
 
-from .shared import Layout
+from .shared import Arrays, Layout
 from .spaces import Description, Leaf, leaves
 
 # STEP and RESET are 0 and 1, so "reset the envs that are done" is the done flags themselves.
@@ -13,6 +13,9 @@ STEP, RESET, SKIP = range(3)
 MOST_STATE_BYTES = 32 << 10
 AT_RESET, LATEST = range(2)
 """The two copies of an env's own state: from before its running episode's reset, and from after any later call."""
+
+INFO = "info."
+"""Starts the name of an array for one number of every step's info. A host fills those that it is given."""
 
 Reply = Union[Dict[str, Any], bytes, None]
 """What a step gives beside the arrays. The two usual replies are short, since they need no pickling: None for
@@ -42,6 +45,16 @@ def state_layout(description: Mapping[str, Any]) -> Layout:
         "env_state": ((2, MOST_STATE_BYTES + 1), "u1"),  # JSON, ended by a zero.
         "env_state_is_given": ((), "?"),  # Whether the env is to get the latest copy before its next reset.
     }
+
+
+def info_layout(keys: Iterable[str], shape: tuple[int, ...]) -> Layout:
+    """The arrays for these numbers of the infos. In a game, the `shape` ends with the seats."""
+    return {INFO + key: (shape, "f4") for key in keys}
+
+
+def infos_in(arrays: Arrays) -> Arrays:
+    """The arrays of an `info_layout` among these, by their keys."""
+    return {name[len(INFO) :]: array for name, array in arrays.items() if name.startswith(INFO)}
 
 
 def step_layout(observation_space: Description, action_space: Description) -> Layout:

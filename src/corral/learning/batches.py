@@ -1,13 +1,19 @@
 """Minibatches on the torch engine, and the form in which the user's own losses get them."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from corral.learning.on_policy import Samples
+from corral.data import spaces, steps
+from corral.data.tensors import torch_dtype
+from corral.errors import ConfigError
+from corral.learning.on_policy import COST_FIELDS, Samples
 from corral.learning.replay import Outcomes
+from corral.learning.requests import OBSERVED, Requests
 from corral.policy.actions import Actions
 from corral.policy.architecture import Architecture
 from corral.policy.torch.agent import allowing_all
@@ -18,6 +24,10 @@ FROM_FRAGMENTS = (*FROM_REPLAY, "log_probability", "advantage", "target", "value
 """The fields that a `Batch` is made from."""
 _MASKS = ("mask", "next_mask")
 """Two more fields, in a run with action masks."""
+_REQUESTED = (steps.INFO, OBSERVED)
+_READ_LATE = (
+    "Your code reads batch.{} only later in the run. Read it in gradient step 0 or 1 too, so that it is kept."
+)
 
 
 class Batch:
@@ -37,9 +47,17 @@ class Batch:
     mask: Tensor
     next_mask: Tensor
     weight: Tensor
+    cost: Tensor
+    cost_advantage: Tensor
+    cost_target: Tensor
 
-    def __init__(self, fields: Tensors, actions: Actions, observation_size: int) -> None:
-        vars(self).update(fields)
+    def __init__(
+        self, fields: Tensors, actions: Actions, observation_size: int, requests: Requests | None = None
+    ) -> None:
+        vars(self).update({name: field for name, field in fields.items() if not name.startswith(_REQUESTED)})
+        self._fields = fields
+        self._requests = requests
+        self.info = _Info(fields, requests)
         # Copies, so that a loss may change one field in place and leave the others alone.
         self.observation = self.critic_observation[:, :observation_size].clone()
         if "next_critic_observation" in fields:
@@ -48,10 +66,28 @@ class Batch:
             self.action = self.action.long() if actions.shape else self.action.long()[:, 0]
         self._actions = actions
 
+    @functools.cached_property
+    def raw_observation(self) -> Any:
+        """In the env's own structure and units."""
+        requests = self._requests
+        requests.raw_observation |= requests.is_open
+        if not requests.raw_observation:
+            raise ConfigError(_READ_LATE.format("raw_observation"))
+        space = requests.observation_space
+        leaves = [
+            self._fields[name] if name in self._fields else _made_up(self.observation, leaf, dtype)
+            for leaf, (name, (_, dtype)) in zip(
+                spaces.leaves(space), requests.observed_layout().items(), strict=True
+            )
+        ]
+        return spaces.assemble(space, iter(leaves))
+
     def __getattr__(self, name: str) -> Any:
         if name in _MASKS:
             return allowing_all(self._actions, self.observation)
-        fields = sorted({*_MASKS, *(field for field in vars(self) if not field.startswith("_"))})
+        fields = sorted(
+            {*_MASKS, "raw_observation", *(field for field in vars(self) if not field.startswith("_"))}
+        )
         raise AttributeError(f"the batch has no {name!r}. It has {', '.join(fields)}")
 
     def mask_of(self, observation: Tensor) -> Tensor | None:
@@ -65,18 +101,48 @@ class Batch:
         return None
 
 
-def fragment_fields(batch: Tensors, inputs: Tensor) -> tuple[Tensors, Tensor]:
-    """The fields [P, B, ...] of a minibatch of a fragment, and which samples are valid [P, B]."""
-    samples = Samples(*batch["samples"].unbind(-1))
-    fields = {
-        "critic_observation": inputs,
-        "action": batch["actions"],
-        **samples._asdict(),
-        **_masks_in(batch),
-    }
+class _Info:
+    """`batch.info`. In a trial it notes which keys are read, and makes their numbers up."""
+
+    def __init__(self, fields: Tensors, requests: Requests) -> None:
+        self._fields = fields
+        self._requests = requests
+
+    def __getitem__(self, key: str) -> Tensor:
+        requests = self._requests
+        if not isinstance(key, str):  # As `in` and `for` ask.
+            raise ConfigError(
+                "batch.info cannot be searched. Read a number by its key, as in batch.info['cost']."
+            )
+        if steps.INFO + key in self._fields:
+            return self._fields[steps.INFO + key]
+        if not requests.is_open:
+            raise ConfigError(_READ_LATE.format(f"info[{key!r}]"))
+        if key not in requests.info_keys:
+            requests.info_keys.append(key)
+        return torch.ones_like(self._fields["continuing"])
+
+
+def _made_up(observation: Tensor, leaf: spaces.Leaf, dtype: str) -> Tensor:
+    """A leaf of raw observations for a trial, within its space."""
+    space = leaf.space
+    value = np.clip(space.get("start", 0), space.get("low", -np.inf), space.get("high", np.inf))
+    zeros = observation.new_zeros((len(observation), *leaf.shape))
+    return (zeros + torch.as_tensor(value, device=zeros.device)).to(torch_dtype(dtype))
+
+
+def transition_fields(batch: Tensors, inputs: Tensor) -> Tensors:
+    """The fields [P, B, ...] of a fragment's samples that need no advantages."""
+    fields = {"critic_observation": inputs, "action": batch["actions"], **_optional_in(batch)}
     if "reward" in batch:  # Only the user's losses get whole transitions.
         fields |= {name: batch[name] for name in ("reward", "continuing")}
         fields["next_critic_observation"] = batch["next_inputs"]
+    return fields
+
+
+def fragment_fields(batch: Tensors, inputs: Tensor) -> tuple[Tensors, Tensor]:
+    """The fields [P, B, ...] of a minibatch of a fragment, and which samples are valid [P, B]."""
+    fields = transition_fields(batch, inputs) | Samples(*batch["samples"].unbind(-1))._asdict()
     return fields, fields.pop("valid")
 
 
@@ -89,13 +155,18 @@ def replay_fields(batch: Tensors, inputs: Tensor, next_inputs: Tensor) -> tuple[
         "reward": outcomes.reward,
         "continuing": outcomes.continuing,
         "next_critic_observation": next_inputs,
-        **_masks_in(batch),
+        **_optional_in(batch),
     }
     return fields, outcomes.valid
 
 
-def _masks_in(batch: Tensors) -> Tensors:
-    return {name: batch[name] for name in _MASKS if name in batch}
+def _optional_in(batch: Tensors) -> Tensors:
+    """The tables that are fields as they are."""
+    return {
+        name: table
+        for name, table in batch.items()
+        if name in (*_MASKS, *COST_FIELDS) or name.startswith(_REQUESTED)
+    }
 
 
 def trial_fields(architecture: Architecture, names: tuple[str, ...], members: int) -> Tensors:

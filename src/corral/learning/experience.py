@@ -9,7 +9,7 @@ import numpy as np
 
 from corral.data.shared import Arrays, layout_bytes
 from corral.data.tensors import contiguous, to_numpy
-from corral.devices.memory_account import Need
+from corral.devices.memory_account import MemoryAccount, Need
 from corral.learning import outliers
 from corral.learning.fragment import Fragment
 from corral.learning.hindsight import Hindsight
@@ -17,6 +17,7 @@ from corral.learning.learner import SETTING, Learner
 from corral.learning.outliers import Outliers
 from corral.learning.priorities import Priorities
 from corral.learning.replay import Replay
+from corral.learning.requests import Requests
 from corral.learning.return_statistics import ReturnStatistics
 from corral.policy import noise
 from corral.policy.acting import Weights, extras_layout
@@ -46,6 +47,7 @@ class Experience(abc.ABC):
         self.features = learner.features
         self.actions = learner.actions
         self.trunk = learner.architecture.trunk
+        self.requests = Requests(self.policy.observation_space)
         self._returns = ReturnStatistics(self.state, self.process_group)
         self._normalises = (
             self.config.algorithm.normalise_observations is not False and self.features.size > 0
@@ -63,6 +65,10 @@ class Experience(abc.ABC):
             Outliers.add_to(self.state, self.members)
         if self._normalises:
             Moments.add_to(self.state, "observation", self.members, self.features.size)
+
+    def serve_requests(self, account: MemoryAccount) -> None:
+        """Once the user's code has been tried: make room for what it reads."""
+        self.requests.is_open = False
 
     def acting_weights(self, number: int) -> Weights:
         """What the `number`th fragment acts with, beside the networks' parameters."""

@@ -36,7 +36,10 @@ class Fragment:
     final_columns: Mapping[str, np.ndarray]
     """In place of those, from a source with thousands of episodes: by key, a value for each step that `ended`."""
     infos: Arrays
-    """The numbers in every step's info, by key, with NaN where one was missing. Empty unless they were asked for."""
+    """The numbers in every step's info, by key, with NaN where one was missing. Only those that were asked for.
+
+    In a fragment of games they have a last axis of seats.
+    """
     version: int
     """How many updates the weights that acted had behind them."""
     filled: np.ndarray | float = 1.0

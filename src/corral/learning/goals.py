@@ -10,6 +10,7 @@ from corral.data.tensors import to_numpy
 from corral.errors import ConfigError
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
+from corral.learning.requests import OBSERVED
 from corral.policy.features import Features
 from corral.policy.spec import PolicySpec
 
@@ -60,6 +61,8 @@ class Goals:
         for name in (self._table, f"next_{self._table}"):
             table = batches[name].reshape(-1, *batches[name].shape[3:])
             engine.put(table[:, self._columns] if self._encoder else table, rows, values)
+        if (raw := batches.get(f"{OBSERVED}{self._desired}")) is not None:
+            engine.put(raw.flatten(0, 2), rows, engine.upload(goals).to(raw.dtype))
 
 
 def _positions(leaves: list[Leaf]) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 Goals are drawn afresh for every batch, so replay holds nothing twice. The envs say what the steps earn under them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,21 +19,33 @@ from corral.learning.replay import Outcomes, Places, Replay
 from corral.learning.shards import PER_ENV
 from corral.policy import noise
 
-Judge = Callable[[Mapping[int, tuple[np.ndarray, np.ndarray]]], list[tuple[np.ndarray, np.ndarray | None]]]
-"""Gives some envs, by row, their achieved and desired goals. Returns their rewards, and terminations or None."""
-
 _EPISODE = f"{PER_ENV}hindsight_episode"
 _NO_EPISODE = 0
 _LONGEST_HORIZON = 1000
 """Stands for 1 / (1 - gamma) as gamma nears 1."""
 
 
-class _Verdict(NamedTuple):
+class Verdict(NamedTuple):
     """The envs' answer for n pairs of goals. Each is [n]."""
 
     reward: np.ndarray
     terminated: np.ndarray
     knows_terminations: np.ndarray
+
+    @classmethod
+    def blank(cls, pairs: int) -> "Verdict":
+        return cls(np.zeros(pairs, np.float32), *np.zeros((2, pairs), bool))
+
+    def enter(self, pairs: Any, rewards: np.ndarray, terminated: np.ndarray | None) -> None:
+        """Take an env's answer for some of the pairs."""
+        self.reward[pairs] = rewards
+        if terminated is not None:
+            self.terminated[pairs] = terminated
+            self.knows_terminations[pairs] = True
+
+
+Judge = Callable[[np.ndarray, np.ndarray, np.ndarray], Verdict]
+"""Asks the envs in some rows [n] what their achieved and desired goals [n, ...] earn."""
 
 
 class Hindsight:
@@ -62,6 +74,8 @@ class Hindsight:
         self._episodes = state[_EPISODE] = np.full(replay.written.shape, _NO_EPISODE + 1, np.int32)
         """[P, N] the number of each env's running episode."""
         self._has_terminated = False
+        self.warn: Callable[[str], None] = warn
+        """A worker that learns has another way to reach the user."""
 
     @staticmethod
     def notes_layout(goals: Goals) -> Layout:
@@ -157,7 +171,7 @@ class Hindsight:
             steps += stride * lasts(steps + stride)
         return steps
 
-    def _ask_for_learning(self, rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> _Verdict:
+    def _ask_for_learning(self, rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> Verdict:
         """As `_ask`, with outlying rewards limited as real ones are."""
         verdict = self._ask(rows, achieved, desired)
         if self._outliers:
@@ -165,20 +179,9 @@ class Hindsight:
             verdict.reward[:] = self._outliers.limit_relabelled(verdict.reward, members)
         return verdict
 
-    def _ask(self, rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> _Verdict:
+    def _ask(self, rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> Verdict:
         """Ask what each pair of goals earns, of the env whose step it was."""
-        verdict = _Verdict(np.zeros(len(rows), np.float32), *np.zeros((2, len(rows)), bool))
-        if not len(rows):
-            return verdict
-        order = np.argsort(rows, kind="stable")
-        groups = np.split(order, np.flatnonzero(np.diff(rows[order])) + 1)
-        answers = self.judge({int(rows[pairs[0]]): (achieved[pairs], desired[pairs]) for pairs in groups})
-        for pairs, (rewards, terminated) in zip(groups, answers, strict=True):
-            verdict.reward[pairs] = rewards
-            if terminated is not None:
-                verdict.terminated[pairs] = terminated
-                verdict.knows_terminations[pairs] = True
-        return verdict
+        return self.judge(rows, achieved, desired) if len(rows) else Verdict.blank(0)
 
     def _check_for_terminations(self, fragment: Fragment, reached: np.ndarray) -> None:
         """At the first real termination, warn if the env cannot say whether a goal ends an episode."""
@@ -189,7 +192,7 @@ class Hindsight:
         self._has_terminated = True
         goals = reached[is_sound][terminated]
         if not self._ask(rows[terminated], goals, self._goals.as_desired(goals)).knows_terminations.all():
-            warn(
+            self.warn(
                 "This env terminates episodes, but has no compute_terminated(achieved_goal, desired_goal, info). "
                 "So a relabelled step terminates only if the real one did. Add it, if a goal ends an episode."
             )

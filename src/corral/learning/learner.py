@@ -40,6 +40,8 @@ class Learner(abc.ABC):
     fragment_steps: int
     replay: Replay | None = None
     hindsight: Hindsight | None = None
+    info_keys: Sequence[str] = ()
+    """The numbers of every step's info that its fragments must have."""
     numpy_actor: NumpyActor | None = None
     """Only on the fused engine."""
     overlaps = False

@@ -17,7 +17,7 @@ from corral.learning.goals import Goals
 from corral.learning.hindsight import Hindsight
 from corral.learning.learner import Learner, Metrics
 from corral.learning.priorities import Priorities
-from corral.learning.replay import Extent, Outcomes, Replay, Tables
+from corral.learning.replay import Extent, Outcomes, Replay, Tables, slot_bytes
 from corral.learning.reward_sizes import RewardSizes
 from corral.policy import noise
 from corral.policy.acting import Weights
@@ -86,11 +86,16 @@ class FromReplay(Experience):
 
         self._batch_keys = self.engine.noise_keys(self.keys(noise.Stream.BATCHES))
         self._sampling: _Sampling | None = None
-        sample_bytes = (
+        self._sample_bytes = (
             4 * (2 * self.features.size + 3 * self.actions.width + 16) + 2 * self.features.raw_bytes
         )
-        chunk_bytes = _CHUNK_BYTES if self.engine.device == "cpu" else _GPU_CHUNK_BYTES
-        self._chunk_updates = max(1, chunk_bytes // (self.members * self.batch * sample_bytes))
+
+    def serve_requests(self, account: MemoryAccount) -> None:
+        super().serve_requests(account)
+        if layout := self.requests.layout():
+            account.reserve([self._need_by_slot(Use.REPLAY, slot_bytes(layout))])
+            self.replay.add_tables(layout)
+            self._sample_bytes += slot_bytes(layout)
 
     def store(self, fragment: Fragment) -> None:
         """Put a fragment into replay, and bring the statistics up to date."""
@@ -126,7 +131,7 @@ class FromReplay(Experience):
                 **self._raw_tables(finals),
                 **self._mask_table(finals),
             },
-            notes=notes,
+            notes=notes | self.requests.tables(fragment),
         )
         if self.priorities:
             self.priorities.admit(written)
@@ -134,7 +139,9 @@ class FromReplay(Experience):
     def due(self, number: int) -> list[range]:
         """The updates that are due after the `number`th fragment, in chunks for `sample`."""
         due = range(self._updates_before(number), self._updates_before(number + 1))
-        return [due[start : start + self._chunk_updates] for start in range(0, len(due), self._chunk_updates)]
+        chunk_bytes = _CHUNK_BYTES if self.engine.device == "cpu" else _GPU_CHUNK_BYTES
+        size = max(1, chunk_bytes // (self.members * self.batch * self._sample_bytes))
+        return [due[start : start + size] for start in range(0, len(due), size)]
 
     def sample(self, updates: range) -> dict[str, Any]:
         """The batches of some updates, each table [P, updates, batch, ...] on the engine's device.
@@ -240,11 +247,11 @@ class FromReplay(Experience):
             observed, self.actions.width, Hindsight.notes_layout(self._goals) if self._goals else {}
         )
 
-    def _need_by_slot(self, use: Use, slot_bytes: float) -> Need:
+    def _need_by_slot(self, use: Use, each_bytes: float) -> Need:
         slots = self.envs * self._slots
         purpose = f"Replay for {self.members:,} x {slots:,} transitions"
         fix = f"Lower {self.algorithm.prefix}replay_steps or population."
-        return Need(purpose, use, self.members * slots * slot_bytes, fix)
+        return Need(purpose, use, self.members * slots * each_bytes, fix)
 
     def _observe_rewards(self, rewards: np.ndarray, fragment: Fragment) -> None:
         """Update the rewards' scale. With hindsight it allows for successes, since real rewards may all be 0."""

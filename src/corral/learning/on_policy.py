@@ -18,6 +18,9 @@ from corral.learning.learner import Learner
 from corral.policy import noise
 from corral.policy.normaliser import LIMIT, normalise
 
+COST_FIELDS = ("cost", "cost_advantage", "cost_target")
+"""The tables of a batch that come of an algorithm's `costs`."""
+
 
 class Samples(NamedTuple):
     """The columns of a batch's `samples` table, in the order that the kernels read them."""
@@ -57,7 +60,8 @@ class PreparedFragment:
     """Each member's n samples, env after env, as [P, n, ...]: normalised `features`, `actions` and `samples`.
 
     A trunk adds the leaves `raw.<i>` in their own dtype, the `memory` before each step, and where an episode `starts`.
-    The user's own losses add each step's `reward`, whether it is `continuing`, and the `next_inputs` that it led to.
+    The user's own losses add each step's `reward`, whether it is `continuing`, and the `next_inputs` that it led to,
+    and all that they have requested.
     Action masks add `mask`, and for those losses `next_mask`.
     """
     explained_variance: np.ndarray
@@ -68,6 +72,18 @@ Values = Callable[[Any, np.ndarray], Any]
 """A critic: [rows] from its inputs [rows, width] and their members [rows], which are in rising order."""
 LogProbability = Callable[[Any, Any, Any], Any]
 """[P, N, T] under the present weights, from the networks' inputs, which have one step more, actions and any masks."""
+Signal = Callable[[Arrays], Any]
+"""A number for each transition [P, n], from a `PreparedFragment`'s tables with the networks' `inputs` and `valid`."""
+
+
+class Signals(NamedTuple):
+    """What an algorithm makes of a fragment before its advantages are estimated. Each is optional."""
+
+    rewards: Signal | None = None
+    """In place of the env's, and in the same units."""
+    costs: Signal | None = None
+    """A second signal, which gets advantages of its own."""
+    cost_critic: Values | None = None
 
 
 class FromFragments(Experience):
@@ -95,34 +111,44 @@ class FromFragments(Experience):
         self._returns.add_arrays(self.members, self.envs)
 
     def prepare(
-        self, fragment: Fragment, critic: Values, present: LogProbability | None = None
+        self,
+        fragment: Fragment,
+        critic: Values,
+        present: LogProbability | None = None,
+        signals: Signals | None = None,
     ) -> PreparedFragment:
         """Compute advantages with the normaliser as it stands, then bring it up to date.
 
         Given the `present` policy, the targets are V-trace's, for a fragment that older weights collected.
         """
+        signals = signals or Signals()
         # Only a time limit's final observation has a value, but the user's loss may look at any.
         ends = np.nonzero(fragment.ended & fragment.valid if self.keeps_transitions else fragment.timed_out)
         tables, inputs, final_inputs = self._read(fragment, ends)
         tables |= self._masks(fragment, ends)
 
         actions = fragment.extras["sample"]  # The batch is made where these are.
-        owners = np.repeat(np.arange(self.members), inputs.shape[1] * inputs.shape[2])
-        values = like(actions, critic(contiguous(inputs).reshape(len(owners), -1), owners))
-        values = values.reshape(inputs.shape[:-1])
-        next_values = copied(values[..., 1:])
-        next_values[ends] = like(actions, critic(final_inputs, ends[0]))
+        rewards = self._rewards(fragment)
+        tables["actions"] = actions
+        if self.keeps_transitions:
+            tables["next_inputs"] = copied(inputs[:, :, 1:])
+            tables["next_inputs"][ends] = like(inputs, final_inputs)
+            tables["reward"] = rewards.astype(np.float32)
+            tables["continuing"] = (~fragment.terminated).astype(np.float32)
+            tables |= self.requests.tables(fragment)
+        transitions = tables | {"inputs": inputs[:, :, :-1], "valid": fragment.valid}
+        if signals.rewards:
+            rewards = _for_each_step(signals.rewards, transitions)
+        rewards = self._scaled(rewards, fragment)
 
         log_probability = fragment.extras["log_probability"]
         ratio = None
         if present:
             acted, log_probability = log_probability, present(inputs, actions, tables.get("mask"))
             ratio = library_of(actions).exp(log_probability - acted)
-        rewards = self._scaled_rewards(fragment)
         steps = _Steps(
             reward=like(actions, rewards),
-            values=values[..., :-1],
-            next_values=next_values,
+            **_values(critic, inputs, final_inputs, ends, actions),
             terminated=like(actions, fragment.terminated),
             truncated=like(actions, fragment.truncated),
             valid=like(actions, fragment.valid),
@@ -131,13 +157,13 @@ class FromFragments(Experience):
             ratio=ratio,
         )
         make_samples = self._samples_on_device if is_tensor(actions) else self._samples
-        tables["actions"] = actions
         tables["samples"], explained = make_samples(steps, log_probability)
         if self.keeps_transitions:
-            tables["next_inputs"] = copied(inputs[:, :, 1:])
-            tables["next_inputs"][ends] = like(inputs, final_inputs)
             tables["reward"] = rewards.astype(np.float32)
-            tables["continuing"] = (~fragment.terminated).astype(np.float32)
+        if signals.costs:
+            costs = like(actions, _for_each_step(signals.costs, transitions))
+            values = _values(signals.cost_critic or no_critic, inputs, final_inputs, ends, actions)
+            tables |= _cost_tables(steps._replace(reward=costs, **values))
         return PreparedFragment(
             {name: _by_sample(table) for name, table in tables.items()}, to_numpy(explained).copy()
         )
@@ -243,13 +269,41 @@ class FromFragments(Experience):
         next_mask[ends] = self.policy.mask_in(fragment.final_observations)[ends]
         return {"mask": masks[:, :, :-1], "next_mask": next_mask}
 
-    def _scaled_rewards(self, fragment: Fragment) -> np.ndarray:
+    def _scaled(self, rewards: np.ndarray, fragment: Fragment) -> np.ndarray:
         """Rewards over the running deviation of the discounted return."""
-        rewards = self._rewards(fragment)
         if not self.algorithm.normalise_rewards:
             return rewards
         self._returns.observe(rewards, fragment, self._setting("gamma"))
         return np.clip(rewards * self._returns.scale[:, None, None], -LIMIT, LIMIT)
+
+
+def no_critic(inputs: Any, members: np.ndarray) -> np.ndarray:
+    return np.zeros(len(members), np.float32)
+
+
+def _values(
+    critic: Values, inputs: Any, final_inputs: Any, ends: tuple[np.ndarray, ...], template: Any
+) -> Arrays:
+    """The `values` and `next_values` of `_Steps`, like the template, from the inputs that `_read` gives."""
+    owners = np.repeat(np.arange(len(inputs)), inputs.shape[1] * inputs.shape[2])
+    values = like(template, critic(contiguous(inputs).reshape(len(owners), -1), owners))
+    values = values.reshape(inputs.shape[:-1])
+    next_values = copied(values[..., 1:])
+    next_values[ends] = like(template, critic(final_inputs, ends[0]))
+    return {"values": values[..., :-1], "next_values": next_values}
+
+
+def _for_each_step(signal: Signal, transitions: Arrays) -> np.ndarray:
+    """[P, N, T] with 0 for a step that was no transition."""
+    valid = transitions["valid"]
+    numbers = signal({name: _by_sample(table) for name, table in transitions.items()})
+    return np.where(valid, to_numpy(numbers).reshape(valid.shape), 0).astype(float)
+
+
+def _cost_tables(steps: _Steps) -> Arrays:
+    advantages = returns.advantages(**steps._asdict())
+    tables = dict(zip(COST_FIELDS, (steps.reward, advantages, advantages + steps.values), strict=True))
+    return {name: one.float() if is_tensor(one) else one.astype(np.float32) for name, one in tables.items()}
 
 
 def _normalised(advantages: Any, valid: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from corral.data.shared import Arrays, Layout
 from corral.data.tensors import library_of, like
+from corral.errors import ConfigError
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
 from corral.learning.shards import Shard
@@ -55,7 +56,11 @@ class Tables(NamedTuple):
 
     @property
     def slot_bytes(self) -> int:
-        return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.layout.values())
+        return slot_bytes(self.layout)
+
+
+def slot_bytes(layout: Layout) -> int:
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values())
 
 
 class Span(NamedTuple):
@@ -116,20 +121,22 @@ class Replay:
         self._observed = list(tables.observed)
         self._batched = [name for name in tables.layout if name not in tables.notes]
         self._first_slots = np.arange(members * envs).reshape(rings) * slots
-        self.slot_bytes = tables.slot_bytes
-        self.piece_slots = max(PIECE_BYTES // self.slot_bytes, 1)
         self.fragment_slots = 2 * fragment_steps + 2
         """The most that a fragment changes of one ring: two for a step, a restart's, and the latest observation's."""
-        self.layout = tables.layout
         self.slots = slots
-        self.tables = {
-            name: engine.zeros((members * envs * slots, *shape), dtype)
-            for name, (shape, dtype) in self.layout.items()
-        }
+        self.layout: Layout = {}
+        self.tables: dict[str, Any] = {}
+        self._allocate(tables.layout)
         self.written = np.zeros((members, envs), np.int64)
         """How many slots each env has ever filled. The next one holds only its latest observation."""
         self.start = np.zeros_like(self.written)
         """Slots filled before this count are not sampled."""
+
+    def add_tables(self, layout: Layout) -> None:
+        """Before the first fragment: keep more `notes` of each step, which batches have too."""
+        self._allocate(layout)
+        self._notes = self._notes | layout
+        self._batched += layout
 
     def add(
         self,
@@ -267,6 +274,10 @@ class Replay:
 
     def load(self, chunk: Arrays) -> None:
         """Store a chunk that `copy_out` or `pieces` gave."""
+        if lacking := [name for name in self.tables if TABLE + name not in chunk]:
+            raise ConfigError(
+                f"The stored replay has no {lacking[0]}, which your code now reads. Start a new run, with init."
+            )
         tables = {name: chunk[TABLE + name] for name in self.tables}
         offset = int(chunk[OFFSET][0]) if OFFSET in chunk else 0
         span = Span(chunk["first"], chunk["last"])
@@ -289,6 +300,15 @@ class Replay:
     def forget(self, members: list[int]) -> None:
         """Never sample what these members have stored so far."""
         self.start[members] = self.written[members]
+
+    def _allocate(self, layout: Layout) -> None:
+        size = self._first_slots.size * self.slots
+        self.tables |= {
+            name: self._engine.zeros((size, *shape), dtype) for name, (shape, dtype) in layout.items()
+        }
+        self.layout |= layout
+        self.slot_bytes = slot_bytes(self.layout)
+        self.piece_slots = max(PIECE_BYTES // self.slot_bytes, 1)
 
     def _advanced(self, places: Places, steps: Any) -> Places:
         """The places 0 or 1 `steps` later. This is quicker than `later`."""

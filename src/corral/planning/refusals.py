@@ -13,10 +13,6 @@ def check(config: Config, task: Task) -> None:
     _check_game(config, task)
     if task.batch:
         config.record.check_batched()
-        if config.hindsight:
-            raise ConfigError(
-                "hindsight cannot ask a batched simulator for rewards. Use single envs, or leave it out."
-            )
 
 
 def check_task_groups(config: Config, task: Task) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from corral.data import info_table, steps
-from corral.data.shared import Arrays
+from corral.data.shared import Arrays, Layout
 from corral.data.tensors import copied
 from corral.errors import ConfigError, warn
 from corral.host.envs.notices import topic
@@ -40,12 +40,13 @@ class Hosts:
     one leaves half done is trusted: steps are refused until `reset` has settled the pool.
     """
 
-    def __init__(self, pool: Pool, same_step: bool, info_format: str) -> None:
-        """`pool` has `HOST` as its entry. The other arguments are those of `Host.attach`."""
+    def __init__(self, pool: Pool, same_step: bool, info_format: str, infos: Layout | None = None) -> None:
+        """`pool` has `HOST` as its entry, and `infos` is a `steps.info_layout`. The rest is for `Host.attach`."""
         self.pool, self.same_step = pool, same_step
         pool.checks_values = info_format in ("training", "numbers")
         observation_space, action_space = (pool.description[f"{n}_space"] for n in ("observation", "action"))
         layout = steps.step_layout(observation_space, action_space) | steps.state_layout(pool.description)
+        layout |= infos or {}
         if info_format == "columns" and not pool.description["batched"]:
             layout |= info_table.LAYOUT
         self.arrays = pool.attach(layout, lambda _: (same_step, info_format))

@@ -3,7 +3,7 @@
 A step waits for the device only if the simulator has to be told which rows to reset.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,13 +25,16 @@ from corral.host.batched.vector import DISABLED, FINAL_OBSERVATION_KEYS, SAME_ST
 from corral.host.envs.blow_ups import BlowUps
 from corral.host.envs.generators import episode_seed
 from corral.host.envs.values import NonFinite, not_one_per_row
+from corral.host.infos import step_numbers
 from corral.host.infos.packing import FAILED
 from corral.policy.torch.device_acting import DeviceActing
 from corral.policy.torch.graphs import graphed
 
 
 class Rollout:
-    def __init__(self, host: BatchHolder, arrays: Arrays, extras: Layout, device: str) -> None:
+    def __init__(
+        self, host: BatchHolder, arrays: Arrays, extras: Layout, device: str, info_keys: Iterable[str] = ()
+    ) -> None:
         """Rewards and flags go to the shared `arrays` [rows, T]. All else stays in the tensors here."""
         self._host = host
         self._arrays = arrays
@@ -52,6 +55,7 @@ class Rollout:
         self.observations = [self._zeros((steps + 1, *leaf.shape), leaf.dtype) for leaf in leaves]
         self.finals = [self._zeros((steps, *leaf.shape), leaf.dtype) for leaf in leaves]
         self.extras = {name: self._zeros((steps, *shape), dtype) for name, (shape, dtype) in extras.items()}
+        self.infos = {key: self._zeros((steps,), "f4") for key in info_keys}
         self._outcomes = self._zeros((steps, len(judging.StepColumns._fields)), "f8")
         self._step_sums = self._zeros((steps, 1 + len(leaves)), "f4")
         self._start_sums = self._zeros((steps + 1, len(leaves)), "f4")
@@ -111,6 +115,9 @@ class Rollout:
         )
         ended = given.terminated.logical_or(given.truncated) if host.imposed_limit else None
         numbers.add(step, info, ended)
+        if self.infos:
+            columns = {key: table[:, step] for key, table in self.infos.items()}
+            step_numbers.write_batch(columns, info, given.terminated.logical_or(given.truncated), simulator)
         judged = self._judge(self._rows, given, simulator.autoreset, host.imposed_limit)
         if self._checks:
             self._checks.note_step(given, simulator.autoreset)

@@ -1,6 +1,7 @@
 """The entry object of a worker that holds a batched simulator and trains beside it, on its device."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from corral.collection.collector import OUTCOMES
 from corral.collection.device import exchange
 from corral.collection.device.exchange import ProcessGroupBroken, RolloutReport, WorkerAssignment
 from corral.collection.device.rollout import Rollout
+from corral.collection.goal_judge import judge_here
 from corral.data.shared import Arrays
 from corral.data.tensors import to_numpy
 from corral.devices.memory_account import MemoryAccount, gpu_budget
@@ -56,7 +58,10 @@ class LearningWorker:
         self._acting = DeviceActing(
             learner.architecture, own_keys, self._torch.in_arithmetic, learner.never_waits
         )
-        self._rollout = Rollout(host, arrays, extras_layout(learner.policy), device)
+        self._rollout = Rollout(host, arrays, extras_layout(learner.policy), device, learner.info_keys)
+        if learner.hindsight:
+            learner.hindsight.judge = functools.partial(judge_here, host.simulator)
+            learner.hindsight.warn = functools.partial(host.notices.add, 0)
 
     def device(self) -> str:
         return self._learner.engine.device
@@ -141,7 +146,7 @@ class LearningWorker:
             non_finite=self._by_member(self._arrays["non_finite"].sum(axis=1)),
             final_infos={},
             final_columns={},
-            infos={},
+            infos={key: self._by_member(to_numpy(numbers)) for key, numbers in rollout.infos.items()},
             version=number,
         )
 

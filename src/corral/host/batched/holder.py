@@ -16,6 +16,9 @@ from ..envs.normalisers import refuse_normalisers
 from ..envs.notices import Notices
 from ..envs.probation import Probation
 from ..games import agents
+from ..goals.batched import BatchGoalWatch
+from ..goals.goal_functions import JUDGE, GoalFunctions
+from ..goals.goal_watch import WATCH
 from ..infos import packing
 from ..infos.episode_infos import BatchEpisodeInfos
 from ..progress import Progress
@@ -131,6 +134,12 @@ class BatchHolder:
                 if operation == curricula.SET:
                     curricula.restore(self.simulator, arguments[0])
                     return {}, None
+                if operation == WATCH:
+                    self.simulator = BatchGoalWatch(self.simulator)
+                    return dict.fromkeys(arguments), None
+                if operation == JUDGE:
+                    functions = GoalFunctions.of_simulator(self.simulator)
+                    return {row: functions(*goals) for row, goals in arguments.items()}, None
                 if operation == CALL_AS_SENT:
                     _, (_, _, sent) = pickle.loads(arguments[0])
                     operation, arguments = CALL_AGAIN, {0: (*next(iter(sent.values()))[:2], True)}

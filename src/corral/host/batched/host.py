@@ -19,7 +19,7 @@ from ..envs.blow_ups import BlowUps
 from ..envs.generators import episode_seed
 from ..envs.notices import reply_key
 from ..envs.values import NonFiniteRows, is_learnable, non_finite_rows, not_one_per_row
-from ..infos import info_numbers, packing
+from ..infos import info_numbers, packing, step_numbers
 from ..progress import Progress
 from . import batch_infos, vector
 from .batch_infos import Table
@@ -69,6 +69,7 @@ class BatchedHost(BatchHolder):
         self._reader = BatchReader(self._leaves, self.notices, self._training, self.has_own_policy)
         self._blow_ups = BlowUps(arrays, self.notices, self.progress, strict=False)
         self._actions = [array for name, array in arrays.items() if name.startswith("action.")]
+        self._wanted_numbers = steps.infos_in(arrays)
         self.observe_into(arrays)
         self._rows = np.arange(rows)
         self._nobody = np.zeros(rows, bool)
@@ -155,6 +156,8 @@ class BatchedHost(BatchHolder):
         valid = _but_not(np.logical_not(commands), absent)  # The command to step is 0.
         reward = np.where(valid, self._per_row("reward", reward), 0)
         done = np.logical_or(terminated, truncated)
+        if self._wanted_numbers:
+            step_numbers.write_batch(self._wanted_numbers, info, done, simulator)
         if simulator.autoreset == SAME_STEP:
             self._fresh, self._waiting = done, self._nobody
         else:

@@ -65,7 +65,7 @@ class Agents(Layer):
         self._game = Game(self.corral_groups)
         self._keys = self._game.observation_space()["keys"]
         self._by_agent = bool(usage.get("by_agent"))
-        self._agent_of_seat = np.array([names.index(agent) for agent in self._game.agents])
+        self.agent_of_seat = np.array([names.index(agent) for agent in self._game.agents])
         self._shape = (inner.rows, len(names))
         self._earned = np.zeros(self._shape)
         self._has_ended = np.zeros(inner.rows, bool)
@@ -118,7 +118,7 @@ class Agents(Layer):
     def _as_simulator_takes(self, actions: Mapping[str, np.ndarray]) -> Any:
         given = list(actions.values())
         by_leaf = zip(*(given[group.actions] for group in self._game.groups))
-        seat_of_agent = np.argsort(self._agent_of_seat)
+        seat_of_agent = np.argsort(self.agent_of_seat)
         return spaces.assemble(
             self._action_space, (np.concatenate(own, 1)[:, seat_of_agent] for own in by_leaf)
         )
@@ -140,7 +140,7 @@ class Agents(Layer):
             return self._read(given)
         for leaf, values in zip(self._leaves, before):
             for row in np.flatnonzero(ended):
-                values[row] = to_numpy(spaces.pick(given[row], leaf.path))[self._agent_of_seat]
+                values[row] = to_numpy(spaces.pick(given[row], leaf.path))[self.agent_of_seat]
         return before
 
     def _joint(
@@ -161,7 +161,7 @@ class Agents(Layer):
             raise BadValue(
                 f"{label} has shape {array.shape}, but with possible_agents it should have {expected}"
             )
-        return array[:, self._agent_of_seat]
+        return array[:, self.agent_of_seat]
 
     def _per_env(self, label: str, values: Any) -> np.ndarray:
         array = to_numpy(values).astype(bool)

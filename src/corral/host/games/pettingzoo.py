@@ -16,6 +16,7 @@ from ..envs import build, masking
 from ..envs.notices import Notices
 from ..envs.values import BadValue, WholeNumberCheck, cast, lone_number, whole_number_check
 from ..infos.episode_infos import AgentInfos
+from ..infos.info_numbers import AS_GIVEN
 from ..single import returns
 from .masks import GameMasks
 from .mistakes import require_seed_parameter, require_space_methods
@@ -64,6 +65,8 @@ class GameEnv:
         if self._state:
             self._moves.at_truncation = self._state.note_final
         self.agent_infos = AgentInfos()
+        self.passes_on_infos = False
+        """Whether each step's info holds the agents' own, by their seats."""
         self._masks = GameMasks(env, {agents[name]: own for name, own in own_spaces.items()})
         self.corral_groups = [
             self._described(name, [agents[one] for one in members], own_spaces[members[0]], first_news)
@@ -119,8 +122,9 @@ class GameEnv:
         news = self._moves.step(actions, is_last)
         observation, standing = self._observed(news, is_last)
         reward = sum(standing.reward.tolist()) / len(self._seats)
+        info = {AS_GIVEN: self._infos_by_seat(news)} if self.passes_on_infos else {}
         if self._movers:
-            return observation, reward, False, False, {}
+            return observation, reward, False, False, info
         if not is_last:
             _require_nobody_waits(news)
         if complaint := self._moves.complaint:
@@ -129,7 +133,7 @@ class GameEnv:
             self._notices.add(self._rows[0], complaint)  # It might have paid, had it gone on.
         truncated = bool((standing.status & TRUNCATED).any())
         earned = games.returns_in_info(self._game, self._earned, bool(self._usage.get("by_agent")))
-        return observation, reward, not truncated, truncated, {**self.agent_infos.means(), **earned}
+        return observation, reward, not truncated, truncated, {**self.agent_infos.means(), **earned, **info}
 
     def render(self) -> Any:
         return self.env.render()
@@ -235,6 +239,10 @@ class GameEnv:
         self._earned += standing.reward
         standing.earned[:] = self._earned
         return dict(zip(self.observation_space["keys"], leaves)), standing
+
+    def _infos_by_seat(self, news: list[News]) -> dict[int, Any]:
+        """Of an agent that ends and joins again in one step, the first counts, which answers its move."""
+        return {self._seats[one.agent].number: one.info for one in reversed(news)}
 
     def _note_info(self, agent: Any, info: Any, status: int) -> None:
         """An agent's infos count from after its first move to its end, however often the env repeats that end."""

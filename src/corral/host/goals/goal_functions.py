@@ -7,8 +7,10 @@ from typing import Any, Callable
 import numpy as np
 
 from ...data.refusal import Refusal
+from ...data.tensors import to_numpy
 from .. import simulators
 from ..envs import build
+from ..infos.info_numbers import without_bfloat16
 from .stand_ins import stand_in
 
 JUDGE = "judge goals"
@@ -21,15 +23,28 @@ GoalFunction = Callable[[Any, Any, Any], Any]
 
 
 def judge(env: Any, _: str, goals: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
-    return GoalFunctions(env)(*goals)
+    return GoalFunctions.of_env(env)(*goals)
 
 
 class GoalFunctions:
     """An env's goal functions, on a stand-in for it: one may move the goal, as that of AntMaze-v3 does."""
 
-    def __init__(self, env: Any) -> None:
-        self._reward = stand_in(env).get_wrapper_attr(REWARD_FUNCTION)
-        self._terminates = _termination_function(env)
+    def __init__(self, reward: GoalFunction, terminates: GoalFunction | None) -> None:
+        self._reward = reward
+        self._terminates = terminates
+
+    @classmethod
+    def of_env(cls, env: Any) -> GoalFunctions:
+        """Raises AttributeError if the env has no reward function."""
+        return cls(stand_in(env).get_wrapper_attr(REWARD_FUNCTION), _termination_function(env))
+
+    @classmethod
+    def of_simulator(cls, simulator: Any) -> GoalFunctions:
+        """Those of a batched simulator. One that only holds single envs is judged by the first of them."""
+        if simulator.find(REWARD_FUNCTION, None) is None and (envs := simulator.find("envs", None)):
+            return cls.of_env(envs[0])
+        reward, terminates = simulator.find(REWARD_FUNCTION), simulator.find(_TERMINATION_FUNCTION, None)
+        return cls(_on_device(simulator, reward), terminates and _on_device(simulator, terminates))
 
     def __call__(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """For goals [n, ...]: the rewards [n], and the terminations [n] if the env can tell."""
@@ -46,6 +61,16 @@ class GoalFunctions:
             return rewards, None
         terminated = _for_each(self._terminates, _TERMINATION_FUNCTION, achieved, desired)
         return rewards, None if terminated is None else np.nan_to_num(terminated) != 0
+
+
+def _on_device(simulator: Any, method: GoalFunction) -> GoalFunction:
+    """A stand-in for a simulator's method that takes and gives arrays, even if the method works on tensors."""
+    method = stand_in(method)
+
+    def on_arrays(achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
+        return to_numpy(without_bfloat16(method(*simulator.on_device((achieved, desired)), info)))
+
+    return on_arrays
 
 
 def _termination_function(env: Any) -> GoalFunction | None:

@@ -5,12 +5,14 @@ Each step is tried as it is taken. Later the env's rules may have changed, and s
 
 from __future__ import annotations
 
-import math
-from typing import Any
+import functools
+import itertools
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
 from ...data.refusal import Refusal
+from ...data.tensors import to_numpy
 from ..envs import masking
 from .goal_functions import GoalFunctions
 
@@ -30,67 +32,99 @@ class GoalWatch:
     """Takes the place of one env's `step` and `reset`. Raises AttributeError if the env has no reward function."""
 
     def __init__(self, env: Any) -> None:
-        self._env = env
-        self._functions = GoalFunctions(env)
-        """As they were when last renewed: at a reset, or when they seemed wrong."""
-        self._goal: np.ndarray | None = None
-        self._suspicion: str | None = None
-        """What was wrong with the last step. It is void if the next observation shows that the goal had moved."""
-        self._shows_goals_late = False
-        """Whether one has been void. After a time limit there is no next observation to tell."""
+        self._check = GoalCheck(functools.partial(GoalFunctions.of_env, env))
         self._step, self._reset = env.step, env.reset
         env.step, env.reset = self.step, self.reset
 
     def reset(self, **arguments: Any) -> Any:
         result = self._reset(**arguments)
-        achieved, goal = _goals_in(result[0])
-        self._goal, self._suspicion = goal, None
-        self._functions = GoalFunctions(self._env)
-        if _are_finite(achieved, goal):
-            self._functions(
-                achieved[None], goal[None]
-            )  # A stand-in copies the rules when it first reads them.
+        achieved, desired = (goal[None] for goal in goals_in(result[0]))
+        self._check.begin(np.ones(1, bool), desired)
+        self._check.note_rules(achieved, desired)
         return result
 
     def step(self, action: Any) -> Any:
         result = observation, reward, terminated, truncated, _ = self._step(action)
-        achieved, goal = _goals_in(observation)
-        has_moved = self._goal is not None and not np.array_equal(goal, self._goal)
-        if self._suspicion and not has_moved:
-            raise Refusal(self._suspicion)
-        self._shows_goals_late |= bool(self._suspicion)
-        goals = [goal, self._goal] if has_moved else [goal]
-        self._goal = goal
-        self._suspicion = self._fault(achieved, goals, np.asarray(reward, float), bool(terminated))
-        if self._suspicion and (terminated or has_moved or (truncated and not self._shows_goals_late)):
-            raise Refusal(self._suspicion)
+        # The host deals with a reward that is not one finite number.
+        earned = np.asarray(reward, float).item() if np.size(reward) == 1 else np.nan
+        outcomes = np.array([earned]), np.array([bool(terminated)]), np.array([bool(truncated)])
+        self._check.check(GoalSteps(*(goal[None] for goal in goals_in(observation)), *outcomes))
         return result
 
-    def _fault(
-        self, achieved: np.ndarray, goals: list[Any], reward: np.ndarray, terminated: bool
-    ) -> str | None:
-        """What is wrong with a step under all of these goals, by the rules both before and after it."""
-        if reward.size != 1 or not _are_finite(reward, achieved, *goals):
-            return None  # The host deals with such a step.
-        outcome = reward.item(), terminated
-        if not _difference(self._functions, achieved, goals[0], *outcome):
-            return None
-        earlier, self._functions = self._functions, GoalFunctions(self._env)
-        differences = [
-            _difference(functions, nearby, goal, *outcome)
-            for functions in (self._functions, earlier)
-            for goal in goals
-            for nearby in _roundings(achieved, goal)
-        ]
-        return differences[0] if all(differences) else None
+
+class GoalSteps(NamedTuple):
+    """A step of each of some envs, as [rows, ...]. One with a value that is not finite is not tried."""
+
+    achieved: np.ndarray
+    desired: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
 
 
-def _goals_in(observation: Any) -> tuple[np.ndarray, np.ndarray]:
-    return np.array(observation["achieved_goal"]), np.array(observation["desired_goal"])
+class GoalCheck:
+    """Compares the steps of some envs with their goal functions, and raises a `Refusal` if they differ."""
+
+    def __init__(self, present_functions: Callable[[], GoalFunctions]) -> None:
+        self._present_functions = present_functions
+        self._functions = present_functions()
+        """As they were when last noted, or when they seemed wrong."""
+        self._goals: np.ndarray | None = None
+        self._suspicions: dict[int, str] = {}
+        """By row, what was wrong with the last step. It is void if the next shows that the goal had moved."""
+        self._shows_goals_late = False
+        """Whether one has been void. After a time limit there is no next observation to tell."""
+
+    def begin(self, mask: np.ndarray, desired: np.ndarray) -> None:
+        """New episodes begin in the rows of a mask, with these goals [rows, ...]."""
+        self._goals = desired.copy() if self._goals is None else self._goals
+        self._goals[mask] = desired[mask]
+        self._suspicions = {row: text for row, text in self._suspicions.items() if not mask[row]}
+
+    def note_rules(self, achieved: np.ndarray, desired: np.ndarray) -> None:
+        """Keep the functions as they are now. A stand-in copies the rules when it first reads them, so try a pair."""
+        self._functions = self._present_functions()
+        for row in np.flatnonzero(_are_finite(achieved, desired))[:1]:
+            self._functions(achieved[row][None], desired[row][None])
+
+    def check(self, steps: GoalSteps) -> None:
+        before = steps.desired if self._goals is None else self._goals
+        self._goals = steps.desired
+        has_moved = (steps.desired != before).reshape(len(before), -1).any(axis=1)
+        for row, suspicion in self._suspicions.items():
+            if not has_moved[row]:
+                raise Refusal(suspicion)
+            self._shows_goals_late = True
+        self._suspicions = self._faults(steps, before)
+        is_certain = steps.terminated | has_moved | (steps.truncated & (not self._shows_goals_late))
+        for row, suspicion in self._suspicions.items():
+            if is_certain[row]:
+                raise Refusal(suspicion)
+
+    def _faults(self, steps: GoalSteps, before: np.ndarray) -> dict[int, str]:
+        """By row, what is wrong with a step under its goals and the rules, both before and after it."""
+        rows = np.flatnonzero(_are_finite(steps.reward, steps.achieved, steps.desired, before))
+        if not _differences(self._functions, steps, rows):
+            return {}
+        earlier, self._functions = self._functions, self._present_functions()
+        faults = _differences(self._functions, steps, rows)
+        for functions, goals in itertools.product((self._functions, earlier), (steps.desired, before)):
+            for nearby in _roundings(steps.achieved, goals):
+                other = steps._replace(achieved=nearby, desired=goals)
+                faults = {
+                    row: faults[row] for row in _differences(functions, other, np.array([*faults], int))
+                }
+        return faults
 
 
-def _are_finite(*arrays: np.ndarray) -> bool:
-    return all(np.isfinite(one).all() for one in arrays)
+def goals_in(observation: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Copies of the achieved and the desired goal."""
+    return to_numpy(observation["achieved_goal"]).copy(), to_numpy(observation["desired_goal"]).copy()
+
+
+def _are_finite(*arrays: np.ndarray) -> np.ndarray:
+    """[rows] from arrays [rows, ...]."""
+    return np.isfinite(np.hstack([one.reshape(len(one), -1) for one in arrays])).all(axis=1)
 
 
 def _roundings(achieved: np.ndarray, desired: np.ndarray) -> list[np.ndarray]:
@@ -100,21 +134,27 @@ def _roundings(achieved: np.ndarray, desired: np.ndarray) -> list[np.ndarray]:
     return [achieved, achieved + shift, achieved - shift]
 
 
-def _difference(
-    functions: GoalFunctions, achieved: np.ndarray, desired: np.ndarray, reward: float, terminated: bool
-) -> str | None:
-    """How the functions differ from a step, if they do. A step may terminate for other causes than its goal."""
-    rewards, terminations = functions(achieved[None], desired[None])
-    if not math.isclose(rewards[0], reward, rel_tol=_REWARD_TOLERANCE, abs_tol=_REWARD_TOLERANCE):
-        return (
-            f"A step earned {reward:g}, but compute_reward gives {rewards[0]:g} for its achieved goal {achieved} "
-            f"and its desired goal {desired}. So hindsight would teach another task than the real one. Let "
-            "compute_reward give the whole reward from the goals alone, in any wrapper that changes it too, "
-            "or leave hindsight out."
+def _differences(functions: GoalFunctions, steps: GoalSteps, rows: np.ndarray) -> dict[int, str]:
+    """For those of the rows in which the functions differ from the step, how they do.
+
+    A step may terminate for other causes than its goal.
+    """
+    if not len(rows):
+        return {}
+    achieved, desired, earned, terminated, _ = (array[rows] for array in steps)
+    rewards, terminations = functions(achieved, desired)
+    found = {}
+    for place in () if terminations is None else np.flatnonzero(terminations & ~terminated):
+        found[rows[place]] = (
+            f"compute_terminated is true for the achieved goal {achieved[place]} and the desired goal "
+            f"{desired[place]} of a step that did not terminate. So relabelled episodes would end where real ones "
+            "go on. Make the two agree."
         )
-    if terminations is not None and terminations[0] and not terminated:
-        return (
-            f"compute_terminated is true for the achieved goal {achieved} and the desired goal {desired} of a step "
-            "that did not terminate. So relabelled episodes would end where real ones go on. Make the two agree."
+    for place in np.flatnonzero(abs(rewards - earned) > _REWARD_TOLERANCE * np.maximum(abs(earned), 1)):
+        found[rows[place]] = (
+            f"A step earned {earned[place]:g}, but compute_reward gives {rewards[place]:g} for its achieved goal "
+            f"{achieved[place]} and its desired goal {desired[place]}. So hindsight would teach another task than "
+            "the real one. Let compute_reward give the whole reward from the goals alone, in any wrapper that "
+            "changes it too, or leave hindsight out."
         )
-    return None
+    return found

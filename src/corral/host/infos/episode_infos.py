@@ -12,7 +12,7 @@ from ...data.tensors import is_tensor, to_numpy
 from ..batched.layers import Layer
 from ..batched.vector import NEXT_STEP
 from . import info_numbers
-from .info_numbers import Number, beside, filled
+from .info_numbers import AS_GIVEN, Number, beside, filled
 from .summaries import Rules, Summary
 
 
@@ -40,7 +40,7 @@ class EpisodeInfos:
         self._summary.add(info_numbers.of_one(own, self._rules.summary_of))
         if terminated or truncated:
             self._rules.check_patterns()
-            info = _with_results(own, self._summary.results())
+            info = {**_with_results(own, self._summary.results()), AS_GIVEN: own}
         return observation, reward, terminated, truncated, info
 
 
@@ -119,7 +119,7 @@ class BatchEpisodeInfos(Layer):
             results = self._of_games(info, ended, results) if ended.any() else {}
         if results:
             final_info = info_numbers.final_info_of(info)
-            info = _with_results(info, results)
+            info = {**_with_results(info, results), AS_GIVEN: info}
             if final_info is not None:
                 info["final_info"] = _with_results(final_info, results)
         return observation, reward, terminated, truncated, info

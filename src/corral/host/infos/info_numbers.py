@@ -15,7 +15,10 @@ import numpy as np
 
 from ...data.tensors import is_tensor, library_of, like, loaded_torch, sent_to
 
-FINAL_KEYS = ("final_obs", "final_observation", "final_info")
+AS_GIVEN = "corral/as given"
+"""Holds what the env itself gave, in an info whose numbers Corral has replaced by an episode's or a game's."""
+FINAL_KEYS = ("final_obs", "final_observation", "final_info", AS_GIVEN)
+"""The keys of an info that hold no numbers of the step itself."""
 FLAG = "corral/flag/"
 """A flag travels under its name with this in front, since its value becomes a float, or a mean over agents."""
 _USUAL = frozenset((float, np.float64, np.float32, int))

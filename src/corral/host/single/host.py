@@ -15,7 +15,7 @@ from ..envs.blow_ups import BlowUps
 from ..envs.notices import reply_key
 from ..envs.probation import Probation
 from ..envs.values import FLOAT32_MAX, NonFinite, lone_number, non_finite_rows
-from ..infos import info_numbers, packing
+from ..infos import info_numbers, packing, step_numbers
 from ..infos.packing import Info
 from ..progress import ENV, Progress
 from . import returns
@@ -62,6 +62,9 @@ class Host(EnvHolder):
         self._recorder = history.Recorder(self._history, arrays)
         self._own_states = OwnStates(arrays) if "env_state" in arrays else None
         self._table_packer = packing.TablePacker(arrays.get(info_table.NAME))
+        self._wanted_numbers = steps.infos_in(arrays)
+        for env in self.envs if self.description["game"] else ():
+            env.passes_on_infos = bool(self._wanted_numbers)
         self._observations: list[Any] = [None] * len(self.envs)
         # A memoryview takes single values several times faster than an array does.
         views: list[Any] = [arrays[name].data for name in ("reward", "terminated", "truncated", "valid")]
@@ -124,6 +127,11 @@ class Host(EnvHolder):
                     info = self._reset(index, resets[index] if resets else {}, bool(resets))
             step_infos.append(info)
         words[ENV] = progress.NO_ENV
+        if self._wanted_numbers:
+            for index, info in enumerate(step_infos):
+                step_numbers.write_one(
+                    self._wanted_numbers, index, finals[index][0] if index in finals else info
+                )
         if self._info_format == "numbers":
             numbers = self._numbers(step_infos, finals)  # Before a blow-up's reset can change an info.
             return {**(self._conclude_for_training(commands, finals) or {}), "numbers": numbers}

@@ -36,6 +36,7 @@ class GameLearner(Learner):
         self.fragment_steps = first.fragment_steps
         self.overlaps = first.overlaps
         self.fixed_settings = first.fixed_settings
+        self.info_keys = list(dict.fromkeys(key for learner in learners for key in learner.info_keys))
         self.game = game
         self._learners = learners
         specs = [
@@ -72,6 +73,7 @@ class GameLearner(Learner):
         metrics: Metrics = {}
         for group, learner, moves in zip(self.game.groups, self.learners, self._moves, strict=True):
             suffix = f"/{group.name}" if len(self.learners) > 1 else ""
+            learner.experience.requests.require_infos(fragment)  # It is enough that any agent has a key.
             own = _learn(learner, moves.take(fragment, outcomes), number)
             metrics |= {name + suffix: values for name, values in own.items()}
         if self.league:

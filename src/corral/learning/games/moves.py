@@ -120,7 +120,7 @@ class OwnMoves:
         over = moves.pick(moves.is_over)
         last_step = over.last_column - 1
         is_cut = over.ends_episode & outcomes.is_cut[over.member, over.game, last_step]
-        status = outcomes.standing.status[..., self._group.seats][over.at(last_step)]
+        status = self._answers(outcomes.standing.status, over)
         terminated = over.ends_episode & ~is_cut & (status & TERMINATED).astype(bool)
         ends = moves.is_over & moves.ends_episode
         counts = np.bincount(over.member[~is_cut], minlength=members)
@@ -138,7 +138,7 @@ class OwnMoves:
             non_finite=games.non_finite.repeat(self._seats[2], axis=1),
             final_infos={},
             final_columns={},
-            infos={},
+            infos={key: as_table(self._answers(table, over)) for key, table in games.infos.items()},
             version=games.version,
             filled=np.maximum(counts, 1) / (math.prod(self._seats[1:]) * length),
             padding=~as_table(over.is_over),
@@ -210,6 +210,10 @@ class OwnMoves:
         was_kept = moves.column == 0
         values[was_kept] = self.kept[name][moves.pick(was_kept).seats]
         return values
+
+    def _answers(self, table: np.ndarray, over: _Moves) -> np.ndarray:
+        """For moves that are over, what a table [P, N, T, all seats] has at the step in which each ended."""
+        return table[..., self._group.seats][over.at(over.last_column - 1)]
 
     def _finals(self, games: Fragment, moves: _Moves) -> list[np.ndarray]:
         """The last observations of the episodes that these moves ended. An agent's may end before its game."""
