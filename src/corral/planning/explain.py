@@ -40,12 +40,12 @@ def assumptions(plan: Plan, policy: PolicySpec, workers: int) -> dict[str, str]:
 
 
 def settings_with_causes(plan: Plan) -> list[tuple[str, str, str]]:
-    """Every setting's key, its value as a flag takes it, and its cause. Secrets are hidden."""
+    """Every setting's key, its value, and its cause. Secrets are hidden."""
     values = as_flat(plan.config) | ({"out": plan.config.out} if plan.config.out else {})
     tables = {key.partition(".")[0] for key in values if "." in key}
     unset = {key: "not set" for key in plan.causes if key not in {*values, *tables, "algo_settings"}}
     return [
-        (key, _shown(value), plan.cause_of(key))
+        (key, str(value) if isinstance(value, float) else _shown(value), plan.cause_of(key))
         for key, value in sorted((values | unset).items(), key=lambda item: ("." in item[0], item[0]))
     ]
 
