@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from corral.algorithms.config import Config
     from corral.algorithms.dqn.algorithm import DQN
     from corral.algorithms.own.algorithm import Algorithm
+    from corral.algorithms.ppo.algorithm import PPO
     from corral.algorithms.td3.algorithm import TD3
     from corral.collection.sampler import Sampler, Steps
     from corral.errors import (
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "DQN",
+    "PPO",
     "TD3",
     "Algorithm",
     "Config",
@@ -76,6 +78,7 @@ _HOMES = {
     "Evaluation": "training.evaluation.evaluator",
     "Incident": "pool.incident",
     "Match": "training.evaluation.matches",
+    "PPO": "algorithms.ppo.algorithm",
     "Policy": "policy.loaded",
     "Run": "training.run",
     "Sampler": "collection.sampler",

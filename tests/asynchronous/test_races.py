@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from corral.algorithms.a3c.losses import apply_rmsprop
+from corral.algorithms.a3c.rmsprop import apply_rmsprop
 from corral.policy.normaliser import Moments
 
 

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.algorithms.a3c.losses import apply_rmsprop
+from corral.algorithms.a3c.rmsprop import apply_rmsprop
 from corral.learning import returns
 
 REWARDS, VALUES = [1.0, 2.0, 3.0], [4.0, 2.0, 6.0, 8.0]

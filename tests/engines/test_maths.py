@@ -1,6 +1,7 @@
 """The pure maths against known answers."""
 
 import math
+import types
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.algorithms.ppo import losses as ppo
+from corral import PPO
 from corral.data.spaces import describe
 from corral.learning import optimisers as adam
 from corral.learning import returns
@@ -45,17 +46,24 @@ def test_the_step_before_a_crash_bootstraps_from_the_last_good_observation():
     assert advantages([1, 0, 5], [0, 10, 0], [10, 99, 0], [0, 0, 0], [0, 1, 0], [1, 0, 1]) == [10, 0, 5]
 
 
+def ppo_with(**settings):
+    agent = PPO()
+    agent.settings = types.SimpleNamespace(**{name: torch.tensor(one) for name, one in settings.items()})
+    return agent
+
+
 def test_the_clipped_objective_by_hand():
-    ratio, advantage = torch.tensor([[1.5, 0.5, 1.5, 0.5]]), torch.tensor([[2.0, 2.0, -2.0, -2.0]])
-    assert ppo.clipped_objective(ratio, advantage, torch.tensor([0.25])).tolist() == [[2.5, 1, -3, -1.5]]
+    ratio, advantage = torch.tensor([1.5, 0.5, 1.5, 0.5]), torch.tensor([2.0, 2.0, -2.0, -2.0])
+    assert ppo_with(clip=0.25).objective(ratio, advantage).tolist() == [2.5, 1, -3, -1.5]
 
 
 def test_the_clipped_value_error_by_hand():
     # From 0, with a target of 2: a step within the clip, one beyond it, and one away from the target.
-    value = torch.tensor([[0.25, 1.0, -1.0]], requires_grad=True)
-    error = ppo.clipped_value_error(value, torch.zeros(1, 3), torch.full((1, 3), 2.0), torch.tensor([0.5]))
-    assert error.tolist() == [[1.75**2, 1.5**2, 9]]
-    assert torch.autograd.grad(error.sum(), value)[0].tolist() == [[-3.5, 0, -6]]
+    value = torch.tensor([0.25, 1.0, -1.0], requires_grad=True)
+    batch = types.SimpleNamespace(value=torch.zeros(3), target=torch.full((3,), 2.0))
+    error = ppo_with(value_clip=0.5).value_error(value, batch)
+    assert error.tolist() == [1.75**2, 1.5**2, 9]
+    assert torch.autograd.grad(error.sum(), value)[0].tolist() == [-3.5, 0, -6]
 
 
 def test_densities_equal_torchs_distributions():

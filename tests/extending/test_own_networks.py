@@ -63,9 +63,8 @@ def test_the_batch_holds_real_transitions(algo, tmp_path):
 
     settings = {"env": "toys:Counter", "population": 1, "backend": "inline"}
     corral.train(tiny(tmp_path, algo, {"normalise_observations": False}, extra_loss=record, **settings))
-    transitions = {
-        tuple(row) for row in torch.cat(seen[1:]).tolist()
-    }  # The first is a trial on made-up values.
+    real = torch.cat([batch for batch in seen if len(batch) != 7])  # Those are trials on made-up values.
+    transitions = {tuple(row) for row in real.tolist()}
     assert {(0, 1, 1), (1, 2, 1)} < transitions
     assert {(before, continuing) for before, _, continuing in transitions} == {(0, 1), (1, 1), (2, 0)}
 

@@ -1,5 +1,6 @@
 """What the weights of an earlier format mean is kept, by facts in their spec."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from unusual_envs import reread
 import corral
 from corral.cli import main
 from corral.runs import migrations
+from corral.runs.snapshots import read_snapshot, write_snapshot
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -60,3 +62,25 @@ def test_scores_of_32_episodes_keep_their_order_beside_more_envs():
     stored = {"episodes": np.array([45]), "running.return": np.zeros((1, 40)), "recent.return": recent}
     (widened,) = migrations.arrays({}, {"scores": stored})["scores"]["recent.return"]
     np.testing.assert_array_equal(widened, [*range(40, 45), *[np.nan] * 8, *range(13, 40)])
+
+
+@pytest.mark.parametrize(("algo", "backend"), [("ppo", "inline"), ("a3c", "process")])
+def test_a_resumed_run_does_not_scale_the_actions_that_its_stored_policy_did_not(algo, backend, tmp_path):
+    class PaidAboveItsFloor(gymnasium.Env):
+        observation_space = gymnasium.spaces.Box(0, 1)
+        action_space = gymnasium.spaces.Box(5000, np.inf)
+
+        def reset(self, *, seed=None, options=None):
+            return np.zeros(1, "f4"), {}
+
+        def step(self, action):
+            return np.zeros(1, "f4"), float(action[0] - 5000), True, False, {}
+
+    settings = {"algo": algo, "backend": backend, "num_envs": 1, "steps": 1, algo: {"fragment_steps": 32}}
+    run = corral.train(corral.Config(env=PaidAboveItsFloor, out=tmp_path, **settings))
+    assert run.returns[0] > 1
+    folder = tmp_path / f"snapshots/step-{run.step}"
+    saved = read_snapshot(folder)
+    unscaled = dataclasses.replace(saved.policy, scales_open_actions=False)
+    write_snapshot(folder, dataclasses.replace(saved, policy=unscaled))
+    assert corral.resume(tmp_path, steps=3 * run.step, env=PaidAboveItsFloor).returns == (0,)

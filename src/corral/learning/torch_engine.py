@@ -11,19 +11,20 @@ from torch import Tensor
 from corral.data.shared import Arrays
 from corral.data.tensors import torch_dtype
 from corral.devices.machine import available_memory
-from corral.errors import PlacementError
+from corral.errors import ConfigError, PlacementError
 from corral.learning.arithmetic import gpu_arithmetic
 from corral.policy import noise
 from corral.policy.parameters import BoundNetwork, NetworkLoader
 from corral.policy.torch import networks
 from corral.policy.torch.graphs import graphed
 from corral.policy.torch.networks import Tensors, signed
+from corral.policy.torch.private import compiling_up_to
 from corral.policy.torch.stacked import seeded
 
 Step = Callable[[Tensors, dict[str, Any]], tuple[Tensors, Tensor]]
 """From the state and one batch, what is to change in the state, and metrics [P, M].
 
-Unless it is compiled, it may also make its changes in place.
+It may also make its changes in place.
 
 Hyperparameters are tensors in the batch. Any other value in it must be hashable, and gets a CUDA graph of its own.
 """
@@ -208,15 +209,41 @@ class Optimiser:
 
 
 def _compiled(step: Step) -> Step:
-    """The step through `torch.compile`, with torch's limit on recompiling lifted.
+    """The step through `torch.compile`, once for each kind of batch.
 
-    Every run in a process compiles the same function for its own shapes, and torch allows only a few.
+    Its operations on tensors are recorded first, since the compiler cannot follow an algorithm's Python.
     """
-    compiled = torch.compile(step, fullgraph=True, dynamic=False)
-    limits = dict.fromkeys(("cache_size_limit", "accumulated_cache_size_limit"), _MOST_COMPILATIONS)
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    programs: dict[tuple, Callable[..., Any]] = {}
 
     def run(state: Tensors, batch: dict[str, Any]) -> tuple[Tensors, Tensor]:
-        with torch._dynamo.config.patch(limits):
-            return compiled(state, batch)
+        tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
+        others = {name: value for name, value in batch.items() if name not in tensors}
+        kind = (*(tensor.shape for tensor in tensors.values()), *others.values())
+        if kind not in programs:
+            copies = {name: tensor.clone() for name, tensor in state.items()}
+            with _recording():
+                graph = make_fx(lambda state, tensors: step(state, tensors | others))(copies, tensors)
+            programs[kind] = torch.compile(graph, fullgraph=True, dynamic=False)
+        # The recording holds any casts to bf16 already.
+        device = next(iter(state.values())).device.type
+        # Every run in a process compiles for its own shapes, and torch allows only a few.
+        with compiling_up_to(_MOST_COMPILATIONS), torch.autocast(device, enabled=False), torch.no_grad():
+            return programs[kind](state, tensors)
 
     return run
+
+
+@contextlib.contextmanager
+def _recording() -> Iterator[None]:
+    """Let `is_traced` say yes, as it does in an export, and refuse code that cannot be recorded."""
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    except RuntimeError as error:
+        raise ConfigError(
+            f"compile cannot record this update: {error}\nAvoid .item() and branches on values, or leave compile out."
+        ) from error
+    finally:
+        torch.compiler._is_compiling_flag = False

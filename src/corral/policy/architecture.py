@@ -1,4 +1,4 @@
-"""Builds the networks that a policy's spec describes. Torch is imported only for those that need it."""
+"""What a policy's parameters are, and which of them acting needs."""
 
 import functools
 from typing import TYPE_CHECKING, Any
@@ -6,37 +6,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from corral import fused
+from corral.policy.declared import DeclaredNetworks
 from corral.policy.distributions import DISTRIBUTIONS
-from corral.policy.parameters import BoundNetwork, Mlp, Network, NetworkLoader, Parts, Shapes, bind_fused
-from corral.policy.spec import Fingerprint, PolicySpec
+from corral.policy.parameters import BoundNetwork, Network, NetworkLoader, Parts, bind_fused
+from corral.policy.spec import Fingerprint
 
 if TYPE_CHECKING:
     from corral.policy.torch.agent import StackedAgent
     from corral.policy.torch.stacked import StackedModule
-    from corral.policy.torch.trunk import Trunk
 
 
-class Architecture:
-    """An optional trunk, and after it either an actor and its critics, or the agent of a `corral.Algorithm`.
-
-    Each network is built when it is first used, so acting never builds a critic.
-    """
-
-    def __init__(self, spec: PolicySpec, device: str = "cpu") -> None:
-        self.spec = spec
-        self.device = device
-        self.features = spec.features(with_privileged=True)
-        self.actions = spec.actions()
-
-    @functools.cached_property
-    def trunk(self) -> "Trunk | None":
-        if not self.spec.has_trunk:
-            return None
-        from corral.policy.torch.trunk import Trunk
-
-        trunk = Trunk(self.spec, self.device)
-        self.spec.require_constants(trunk.encoder.constants)
-        return trunk
+class Architecture(DeclaredNetworks):
+    """A policy's networks: those that its spec declares, or after the trunk the agent of a `corral.Algorithm`."""
 
     @property
     def has_log_std(self) -> bool:
@@ -47,49 +28,22 @@ class Architecture:
         """How many log standard deviations follow the actor's parameters."""
         return self.actions.continuous if self.has_log_std else 0
 
-    @property
-    def actor_inputs(self) -> int:
-        return self.trunk.width if self.trunk else self.features.size - self.features.privileged
-
-    @property
-    def critic_inputs(self) -> int:
-        """The actor's inputs, and after them the privileged features."""
-        return self.actor_inputs + self.features.privileged
-
-    @functools.cached_property
-    def actor(self) -> Network:
-        outputs = DISTRIBUTIONS[self.spec.distribution].outputs(self.actions)
-        return self._network("actor", (self.actor_inputs, *self.spec.hidden, outputs))
-
-    @functools.cached_property
-    def critic(self) -> Network:
-        inputs = self.critic_inputs + (self.actions.width if self.spec.critics_read_action else 0)
-        return self._network("critic", (inputs, *self.spec.critic_hidden, self.spec.critic_outputs))
-
     @functools.cached_property
     def agent(self) -> "StackedAgent | None":
         if self.spec.algorithm is None:
             return None
         from corral.policy.torch.agent import StackedAgent
 
-        agent = StackedAgent(self.spec, self.actor_inputs, self.critic_inputs, self.device)
+        agent = StackedAgent(self)
         self.spec.require_constants(agent.module.constants)
         return agent
 
     @functools.cached_property
     def parts(self) -> Parts:
         """What lies where in a member's flat vector. A part that the policy lacks is empty."""
-        trunk = {"trunk": self.trunk.shapes if self.trunk else {}}
         if self.agent:
-            return Parts({**self.agent.parts.shapes, **trunk})
-        critics: Shapes = {
-            f"{copy}.{name}" if self.spec.critics > 1 else name: shape
-            for copy in range(self.spec.critics)
-            for name, shape in self.critic.shapes.items()
-        }
-        log_std: Shapes = {"": (self.deviations,)} if self.has_log_std else {}
-        scalars: dict[str, Shapes] = {name: {"": (1,)} for name in self.spec.scalars}
-        return Parts({"actor": self.actor.shapes, "log_std": log_std, "critic": critics, **trunk, **scalars})
+            return Parts({**self.agent.parts.shapes, "trunk": self.trunk.shapes if self.trunk else {}})
+        return self.declared_parts
 
     @property
     def frozen(self) -> set[str]:
@@ -125,14 +79,7 @@ class Architecture:
         """The user's module in one of the roles of the spec's `own_code`."""
         if role == "encoder" and self.trunk:
             return self.trunk.encoder
-        return self.agent.module if self.agent else getattr(self, role)
-
-    def require_rebuildable(self) -> None:
-        """Refuse modules of the user's that would be other networks in a worker, or once they are loaded."""
-        if self.spec.own_code:
-            from corral.policy.torch.rebuilding import require_rebuildable
-
-            require_rebuildable(self.spec, self.constants)
+        return self.agent.module if role == "algorithm" and self.agent else getattr(self, role)
 
     def require_stackable(self, members: int) -> None:
         """Refuse modules of the user's that cannot run for that many members at once."""
@@ -143,16 +90,6 @@ class Architecture:
             stacked.append(self.critic)
         for network in stacked:
             network.require_stackable()
-
-    def _network(self, role: str, sizes: tuple[int, ...]) -> Network:
-        factory = getattr(self.spec, role)
-        if factory is None:
-            return Mlp(sizes, self.spec.activation, self.spec.normalises_layers)
-        from corral.policy.torch.networks import OwnNetwork
-
-        network = OwnNetwork(role, factory, sizes[0], sizes[-1], self.device)
-        self.spec.require_constants(network.constants)
-        return network
 
 
 def quickest_loader() -> NetworkLoader:

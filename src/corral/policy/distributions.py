@@ -222,11 +222,12 @@ class Mixed(Distribution):
     """A `Categorical` for the choices, and independent of it a `Gaussian` for the rest. The logits come first."""
 
     has_log_std = True
+    _values: type[Distribution] = Gaussian
 
     def __init__(self, actions: Actions, log_std: np.ndarray, draws: Draws) -> None:
         self._actions = actions
         self._choices = Categorical(actions.only_choices, log_std, draws)
-        self._continuous = Gaussian(actions.only_continuous, log_std, draws.others())
+        self._continuous = self._values(actions.only_continuous, log_std, draws.others())
 
     def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
         logits, means = _split(outputs, self._actions.options)
@@ -244,7 +245,7 @@ class Mixed(Distribution):
         logits, means = _split(outputs, actions.options)
         gumbel, unit = _split(noise, actions.options)
         choices, of_choices = Categorical.sample_with(actions.only_choices, logits, log_std, gumbel)
-        values, of_values = Gaussian.sample_with(actions.only_continuous, means, log_std, unit)
+        values, of_values = cls._values.sample_with(actions.only_continuous, means, log_std, unit)
         return _joined(choices, values), of_choices + of_values
 
     @staticmethod
@@ -254,7 +255,7 @@ class Mixed(Distribution):
     @classmethod
     def mode(cls, actions: Actions, outputs: Any) -> Any:
         logits, means = _split(outputs, actions.options)
-        return _joined(Categorical.mode(actions.only_choices, logits), means)
+        return _joined(Categorical.mode(actions.only_choices, logits), means[..., : actions.continuous])
 
     @classmethod
     def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
@@ -262,7 +263,7 @@ class Mixed(Distribution):
 
         logits, means = _split(outputs, actions.options)
         choices = Categorical.to_torch(actions.only_choices, logits, log_std)
-        return Joint(choices, Gaussian.to_torch(actions.only_continuous, means, log_std))
+        return Joint(choices, cls._values.to_torch(actions.only_continuous, means, log_std))
 
     @classmethod
     def in_env_units(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
@@ -270,7 +271,7 @@ class Mixed(Distribution):
 
         logits, means = _split(outputs, actions.options)
         choices = Categorical.in_env_units(actions.only_choices, logits, log_std)
-        return Joint(choices, Gaussian.in_env_units(actions.only_continuous, means, log_std))
+        return Joint(choices, cls._values.in_env_units(actions.only_continuous, means, log_std))
 
     @staticmethod
     def log_probability(
@@ -321,6 +322,17 @@ class Normal(Distribution):
     @classmethod
     def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
         return _independent_normal(*outputs.chunk(2, dim=-1))
+
+
+class MixedNormal(Mixed):
+    """As `Mixed`, with a `Normal` for the continuous values."""
+
+    has_log_std = False
+    _values = Normal
+
+    @staticmethod
+    def outputs(actions: Actions) -> int:
+        return actions.options + 2 * actions.continuous
 
 
 class TanhNormal(Normal):
@@ -388,6 +400,7 @@ DISTRIBUTIONS: dict[str, type[Distribution]] = {
     "gaussian": Gaussian,
     "categorical": Categorical,
     "mixed": Mixed,
+    "mixed-normal": MixedNormal,
     "normal": Normal,
     "tanh-normal": TanhNormal,
     "squashed": SquashedGaussian,
@@ -399,6 +412,13 @@ SCORED: dict[str, type[Gaussian | Categorical | Mixed]] = {
     "mixed": Mixed,
 }
 """Those that can `score` recorded samples, as an actor-critic needs."""
+
+
+def scored_for(actions: Actions) -> str:
+    """The name of the one in `SCORED` that suits these actions."""
+    if actions.is_mixed:
+        return "mixed"
+    return "categorical" if actions.categories else "gaussian"
 
 
 def masked(outputs: Any, mask: Any, illegal: float = _ILLEGAL_LOGIT) -> Any:

@@ -56,7 +56,7 @@ class PolicySpec:
     critic: Any = None
     """The user's factories, which take the place of the MLPs."""
     algorithm: Any = None
-    """A subclass of `corral.Algorithm`, which takes the place of both actor and critics."""
+    """The subclass of `corral.Algorithm` whose `act` acts. None where the declared actor does."""
     algorithm_settings: Mapping[str, Any] = field(default_factory=dict)
     member_settings: Sequence[str] = ()
     """Those of its settings in which members may differ, in the order of their table."""
@@ -128,6 +128,11 @@ class PolicySpec:
     def has_trunk(self) -> bool:
         """Whether anything comes before the actor."""
         return self.encoder != "flat" or self.memory != "none"
+
+    @property
+    def declares_networks(self) -> bool:
+        """Whether it describes an actor and critics, as for PPO, A3C, SAC and their subclasses."""
+        return bool(self.activation)
 
     @property
     def acts_with_plain_mlp(self) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from corral.algorithms.a3c.learner import A3C
+from corral.algorithms.a3c.learner import A3CLearner
 from corral.collection.actor import Actor, relaying
 from corral.collection.allocation import EnvAllocation
 from corral.collection.collector import LASTING, Collector, Infos, as_fragment, fragment_layout
@@ -18,6 +18,7 @@ from corral.learning.shards import Shard
 from corral.learning.torch_engine import TorchEngine
 from corral.policy.acting import extras_layout
 from corral.policy.architecture import bind_torch, quickest_loader
+from corral.policy.spec import PolicySpec
 
 _PRIVATE = ("parameters", "optimiser_steps")
 
@@ -27,22 +28,32 @@ class LearningActor(Actor):
 
     @relaying
     def attach(
-        self, report: Arrays, config: RunSettings, device: str, allocation: EnvAllocation, rows: slice
+        self,
+        report: Arrays,
+        config: RunSettings,
+        device: str,
+        allocation: EnvAllocation,
+        rows: slice,
+        spec: PolicySpec,
     ) -> None:
-        """`report` has the population's state, and this actor's rows of what the supervisor is told."""
+        """`report` has the population's state, and this actor's rows of what the supervisor is told.
+
+        The learners read and act as the run's `spec` says.
+        """
         acting = bind_torch if config.engine == "torch" else quickest_loader()
         try:
-            engine = TorchEngine(device, threads=1, compile=False, acting=acting)
+            engine = TorchEngine(device, threads=1, compile=False, acting=acting, precision=config.precision)
         except PlacementError as error:
             raise Refusal(str(error)) from None
         spaces = self.description["observation_space"], self.description["action_space"]
         state = {
             name.removeprefix(COMMON): array for name, array in report.items() if name.startswith(COMMON)
         }
-        self._groups: list[tuple[A3C, Arrays, slice]] = []
+        self._groups: list[tuple[A3CLearner, Arrays, slice]] = []
         for members, envs, own_rows in allocation.blocks(rows):
             shared = Shard(members, envs).within(state)
-            learner = A3C(_resized(config, *shared["env.steps"].shape), *spaces, engine)
+            resized = _resized(config, *shared["env.steps"].shape)
+            learner = A3CLearner(resized, *spaces, engine, None, None, spec)
             learner.keep_state_in({name: array for name, array in shared.items() if name not in _PRIVATE})
             self._groups.append((learner, shared, own_rows))
         self._report = report

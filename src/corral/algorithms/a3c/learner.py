@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from corral.algorithms.a3c import losses
+from corral.algorithms.a3c.rmsprop import apply_rmsprop
+from corral.algorithms.own.actor_critic import ActorCriticLearner
+from corral.algorithms.own.losses import ALL
 from corral.config.run import RunSettings
 from corral.data.shared import Arrays
-from corral.learning.actor_critic import ActorCritic
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 
@@ -28,13 +29,14 @@ class Totals(NamedTuple):
     updates: Any
 
 
-class A3C(ActorCritic):
+class A3CLearner(ActorCriticLearner):
     """The trainer's instance owns the state and reports. An actor has one for its own envs, which learns."""
 
-    not_inherited = (*ActorCritic.not_inherited, "metric_totals")
+    built_in = "corral.algorithms.a3c.algorithm:A3C"
+    not_inherited = (*ActorCriticLearner.not_inherited, "metric_totals")
 
     def __init__(self, config: RunSettings, *rest: Any) -> None:
-        super().__init__(config, *rest)
+        super().__init__(None, config, *rest)
         self.update_steps = self.algorithm.fragment_steps
         self.fragment_steps = max(_STEPS_PER_REPORT // self.update_steps, 1) * self.update_steps
         """An actor reports its rewards after several updates."""
@@ -42,7 +44,10 @@ class A3C(ActorCritic):
         self.state["env.steps"] = np.zeros((self.members, config.envs_per_member), np.int64)
         self.state["metric_totals"] = np.zeros((self.members, len(Totals._fields)))
         self._reported = self.state["metric_totals"].copy()
-        self._networks = self._torch_networks(self.update_steps)
+        self._parameters: dict[str, torch.Tensor] = {}
+
+    def gradient_steps(self) -> int:
+        return 0
 
     def keep_state_in(self, arrays: Arrays) -> None:
         """Keep the state in these arrays from now on."""
@@ -74,23 +79,26 @@ class A3C(ActorCritic):
     def contribute(self, shared: Arrays, fragment: Fragment, steps_before: int) -> None:
         """In an actor: apply this fragment's gradient to the shared parameters, wherever they have moved to."""
         upload = self.engine.upload
-        names = ("value_weight", "entropy_weight", "max_gradient_norm")
-        tables = self.prepare(fragment).tables | {
-            name: self.setting(name).astype(np.float32) for name in names
-        }
-        batch = {name: upload(table) for name, table in tables.items()}
-        gradient, terms = losses.gradient(self._networks, upload(self.state["parameters"]), batch)
+        batch = {name: upload(table) for name, table in self.prepare(fragment).tables.items()}
+        batch["settings"] = upload(self._settings_table(0))
+        batch["limit"] = upload(self.setting("max_gradient_norm").astype(np.float32))
+        # Always the same tensor, so that the losses keep their views of it.
+        parameters = self._parameters.setdefault("parameters", upload(self.state["parameters"]))
+        parameters.copy_(torch.from_numpy(self.state["parameters"]))
+        with self.engine.in_precision():
+            (found,) = self._step.losses.each(self._parameters, batch, number=0)
 
         lag = shared["optimiser_steps"] - self.state["optimiser_steps"]
         rate = self.setting("learning_rate") * self.experience.remaining_share(steps_before)
         shared["optimiser_steps"] += 1
-        losses.apply_rmsprop(
+        apply_rmsprop(
             parameters=torch.from_numpy(shared["parameters"]),
             squares=torch.from_numpy(shared["second_moments"]),
-            gradient=gradient.cpu(),
+            gradient=found.by_network[ALL].cpu(),
             steps=torch.tensor(shared["optimiser_steps"]),
             rate=torch.from_numpy(rate),
         )
-        measured = {name: self.engine.download(term) for name, term in terms._asdict().items()}
+        terms = found.result.logged | {"gradient_norm": found.norm}
+        measured = {name: self.engine.download(terms[name]) for name in Totals._fields if name in terms}
         totals = Totals(**measured, policy_lag=lag, learning_rate=rate, updates=np.ones_like(lag))
         shared["metric_totals"] += np.column_stack(totals)

@@ -9,9 +9,9 @@ from corral.errors import ConfigError
 
 
 def _make_learner(*arguments: Any) -> Any:
-    from corral.algorithms.a3c.learner import A3C
+    from corral.algorithms.a3c.learner import A3CLearner
 
-    return A3C(*arguments)
+    return A3CLearner(*arguments)
 
 
 def _open_source(simulation: Any) -> Any:

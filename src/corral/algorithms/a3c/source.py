@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.algorithms.a3c.learner import A3C
+from corral.algorithms.a3c.learner import A3CLearner
 from corral.collection import info_log, notice_board
 from corral.collection.allocation import EnvAllocation
 from corral.collection.collector import LASTING, Infos, as_fragment, fragment_layout, infos_until_crash
@@ -36,7 +36,7 @@ class ReportSource:
         self.pending: RolloutJob | None = None
         self._owed_restarts: set[int] = set()
 
-    def start(self, learner: A3C, allocation: EnvAllocation) -> None:
+    def start(self, learner: A3CLearner, allocation: EnvAllocation) -> None:
         """Move the learner's state into memory that the actors share."""
         config = learner.config
         self._allocation = allocation
@@ -55,7 +55,7 @@ class ReportSource:
         layout |= {COMMON + name: (array.shape, array.dtype.str) for name, array in learner.state.items()}
         plain = _for_actors(config)
         device = config.device if config.gpus else "cpu"  # A worker that was given a GPU sees only that one.
-        self.arrays = self.pool.attach(layout, lambda rows: (plain, device, allocation, rows))
+        self.arrays = self.pool.attach(layout, lambda rows: (plain, device, allocation, rows, learner.policy))
         logs = self.arrays.pop(info_log.NAME)
         self._logs = [info_log.InfoLog(logs[rows]) for rows in self.pool.rows]
         self.arrays["seed_key"][:] = allocation.keys(Stream.EPISODES)

@@ -1,6 +1,6 @@
 """`corral.Algorithm`: what a researcher subclasses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -22,6 +22,9 @@ class Algorithm(torch.nn.Module):
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Its own settings, and other defaults for Corral's. Members may differ in those that are floats."""
 
+    loss_order: ClassVar[tuple[str, ...]] = ("loss",)
+    """The methods that make up a gradient step. Each is as `loss`, and meets the networks that the one before moved."""
+
     settings: Any
     """The settings as attributes. Outside `build` each float is this member's, as a tensor."""
     observation_size: int
@@ -31,6 +34,10 @@ class Algorithm(torch.nn.Module):
     """How many continuous values an action has, or how many options a choice."""
     action_shape: tuple[int, ...]
     """Of one action in a batch. It is () only for a Discrete space."""
+    action_outputs: int
+    """How many outputs `action_distribution` takes: a logit for each option, and then each continuous value's mean."""
+    continuous_size: int
+    """How many of an action's values are continuous."""
     discrete: bool
     bounded: bool
     """Whether every continuous value has both bounds, which are then at -1 and 1."""
@@ -40,7 +47,9 @@ class Algorithm(torch.nn.Module):
         raise NotImplementedError
 
     def act(self, observation: Tensor) -> torch.distributions.Distribution:
-        """The distribution of actions for observations [batch, observation_size]: a Normal or a Categorical.
+        """The distribution of actions for observations [batch, observation_size].
+
+        That is a Normal, a Categorical, or what `action_distribution` gives.
 
         Training samples from it. Evaluation and export take its most likely action.
         With action masks, Corral rules out the illegal options. To see them too, add a parameter `mask`.
@@ -50,6 +59,15 @@ class Algorithm(torch.nn.Module):
     def loss(self, batch: Any) -> Tensor | Mapping[str, Tensor]:
         """What one gradient step lowers: one number for all networks, or by a network's name one for each."""
         raise NotImplementedError
+
+    def action_distribution(
+        self, outputs: Tensor, log_std: Tensor | None
+    ) -> torch.distributions.Distribution:
+        """The distribution of whole actions, for any action space, from a network's outputs [batch, action_outputs].
+
+        `log_std` has the logarithms of the continuous values' deviations: [continuous_size], or that for each sample.
+        """
+        return self._to_distribution(outputs, log_std)
 
     def every(self, steps: int) -> bool:
         """In `loss`: whether this gradient step's number, counted from 0, is a multiple of `steps`."""
@@ -78,6 +96,9 @@ class Algorithm(torch.nn.Module):
                 raise ConfigError(
                     f"log takes tensors, but {name} is a {type(value).__name__}. Leave out .item()."
                 )
-            self._notes.logged[name] = value.detach().float().mean()
+            self._notes.logged[name] = value.detach().float().mean() if value.ndim else value.detach().float()
 
     _notes: Any
+    _to_distribution: Callable[..., Any]
+    _declared: Callable[[str], Any]
+    """In the `build` of PPO and SAC: a network or a parameter, by name, as the run's settings describe it."""

@@ -1,67 +1,118 @@
-"""The learners that run a `corral.Algorithm`: one on fragments, and one on replay."""
+"""The learners that run a `corral.Algorithm`: one on fragments, and one on replay. Importing them needs no torch."""
 
 import dataclasses
 import difflib
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
-from corral.algorithms.own.settings import FromFragmentsConfig, FromReplayConfig
-from corral.algorithms.own.step import GradientStep
+from corral.config.algorithms import ReplayConfig
 from corral.config.networks import ENCODERS
 from corral.data.shared import Arrays
-from corral.data.tensors import library_of, to_numpy
+from corral.data.tensors import library_of, loaded_torch, to_numpy
 from corral.errors import ConfigError
-from corral.learning.batches import FROM_FRAGMENTS, FROM_REPLAY, minibatches, single_batches
+from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.learning.off_policy import FromReplay
-from corral.learning.on_policy import FromFragments
-from corral.learning.optimisers import Trainable
+from corral.learning.on_policy import FromFragments, PreparedFragment
 from corral.learning.policy_learner import PolicyLearner
 from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture
 from corral.policy.spec import PolicySpec
-from corral.policy.torch.agent import StackedAgent
-from corral.policy.torch.networks import Padding, Tensors
 
+if TYPE_CHECKING:
+    from corral.algorithms.own.step import GradientStep
+    from corral.policy.torch.agent import StackedAgent
+
+_ADAMS_ARRAYS = ("parameters", "first_moments", "second_moments")
 _SMALL_UPDATE = 5_000_000
 """In parameters times samples. Such an update gains less from one more thread than the actor beside it loses."""
 
 
 class AgentLearner(PolicyLearner):
-    """What the two learners below share."""
+    """What the two learners below share.
 
-    batch_fields: tuple[str, ...]
-    has_own_losses = True
+    A learner with a `built_in` class declares its networks in the spec. Given no class, it runs that one, and its
+    policy is the declared networks, which act, and on the fused engine also learn, without torch.
+    """
+
+    built_in = ""
+    """The import name of the class whose networks `_declare` describes."""
+    joins_networks = False
+    """Whether the `built_in` class's networks are one to the optimiser, as they are to its kernel."""
 
     def __init__(self, algorithm: Any, *arguments: Any) -> None:
         self._algorithm_class = algorithm
+        self.is_built_in = algorithm is None
+        self.joins_networks = self.joins_networks and self.is_built_in
         super().__init__(*arguments)
-        upload = functools.partial(torch.as_tensor, device=self.engine.device)
-        self.fixed_settings = frozenset(self._agent.read_in_build & {*self.policy.member_settings})
+        if self.is_built_in and isinstance(self.engine, FusedEngine):
+            return
+        learned = self.architecture
+        if self.is_built_in:
+            learned = Architecture(self._with_class(self.policy, self.built_in), self.engine.device)
+        assert learned.agent is not None
+        self._agent: StackedAgent = learned.agent
+        self.fixed_settings = frozenset(self._agent.read_in_build & {*self._member_settings})
         self._require_alike_in_build()
-        settings = upload(self._settings_table(0))
-        self._step = GradientStep(
-            self.architecture,
-            self.batch_fields,
-            settings,
-            upload(self.state["parameters"]),
+        self._step = self._make_step(learned)
+        if not self.is_built_in:
+            self._add_trained(optimiser_steps=np.zeros((self.members, len(self._step.trained)), np.int64))
+            self._refuse_misspelt_rates()
+
+    def _declare(self, common: PolicySpec) -> PolicySpec:
+        """Add the `built_in` class's networks and distribution to what all policies have."""
+        return common
+
+    def _declared_values(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
+        """One member's first parameters for the declared parts."""
+        return {}
+
+    def _batch_fields(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def _step_class(self) -> "type[GradientStep]":
+        from corral.algorithms.own.step import GradientStep
+
+        return GradientStep
+
+    def _make_step(self, learned: Architecture) -> "GradientStep":
+        from corral.algorithms.own.losses import Losses
+
+        losses = Losses(
+            learned,
             self.process_group,
+            sequence_steps=self.experience.sequence_steps,
+            extra_loss=self.config.extra_loss,
+            is_built_in=self.is_built_in,
+            joins_networks=self.joins_networks,
         )
-        self._add_trained(optimiser_steps=np.zeros((self.members, len(self._step.trained)), np.int64))
-        self._refuse_misspelt_rates()
+        first = (self._settings_table(0), self._first_parameters(learned))
+        settings, parameters = (loaded_torch().as_tensor(one, device=self.engine.device) for one in first)
+        return self._step_class()(losses, self._batch_fields(), settings, parameters)
+
+    def _first_parameters(self, learned: Architecture) -> np.ndarray:
+        """[P, size] in the layout of the class's own networks, for the trial. One that the state lacks is zeros."""
+        parts = [
+            self.part(name) if name in self.parts.sizes else np.zeros((self.members, size), np.float32)
+            for name, size in learned.parts.sizes.items()
+        ]
+        return np.concatenate(parts, axis=1)
+
+    @functools.cached_property
+    def _member_settings(self) -> tuple[str, ...]:
+        return tuple(self.algorithm.tunables())
 
     def _refuse_misspelt_rates(self) -> None:
         """Refuse a setting `NAME_learning_rate` whose NAME is nearly, but not quite, a network's.
 
         A rate that is far from every network's name may be for the algorithm's own use.
         """
-        for name in self.policy.member_settings:
+        for name in self._member_settings:
             network, suffix, _ = name.partition("_learning_rate")
             is_unknown = suffix and network not in self._agent.parts.sizes
             if is_unknown and (nearest := difflib.get_close_matches(network, self._step.trained, 1, 0.75)):
@@ -71,52 +122,68 @@ class AgentLearner(PolicyLearner):
                 )
 
     @property
-    def _agent(self) -> StackedAgent:
-        assert self.architecture.agent is not None
-        return self.architecture.agent
+    def has_own_losses(self) -> bool:
+        return not self.is_built_in or super().has_own_losses
 
     @property
     def never_waits(self) -> bool:
-        return self._step.is_stackable and self.policy.encoder in ENCODERS
+        if self.is_built_in:
+            return super().never_waits
+        return self._step.findings.is_stackable and self.policy.encoder in ENCODERS
 
     def weights(self, number: int) -> Weights:
-        return super().weights(number) | {"settings": self._settings_table(number)}
+        settings = {} if self.is_built_in else {"settings": self._settings_table(number)}
+        return super().weights(number) | settings
 
     def start_from(self, changes: Arrays) -> None:
         parameters = changes["parameters"].copy()
-        for target, network in self._step.followed.items():
+        for target, network in ({} if self.is_built_in else self._step.findings.followed).items():
             parameters[..., self.parts.columns(target)] = parameters[..., self.parts.columns(network)]
         super().start_from(changes | {"parameters": parameters})
 
     def _specify(self, common: PolicySpec) -> PolicySpec:
-        algorithm = self.config.algorithm
-        tunables = algorithm.tunables()
-        shared = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
-        spec = dataclasses.replace(
-            common,
-            algorithm=self._algorithm_class,
-            algorithm_settings=shared | {name: float(np.ravel(value)[0]) for name, value in tunables.items()},
-            member_settings=tuple(tunables),
-            narrow_pictures=self._algorithm_class.learns_from == "replay" and not common.actions().categories,
-        )
+        is_narrow = isinstance(self.algorithm, ReplayConfig) and not common.actions().categories
+        declared = self._declare(dataclasses.replace(common, narrow_pictures=is_narrow))
+        if self.is_built_in:
+            return declared
+        spec = self._with_class(declared, self._algorithm_class)
         agent = Architecture(spec, self.engine.device).agent
         assert agent is not None
         return dataclasses.replace(spec, distribution=agent.distribution_name())
 
+    def _with_class(self, spec: PolicySpec, algorithm: Any) -> PolicySpec:
+        shared = self.algorithm.as_dict()
+        first = {name: float(np.ravel(shared[name])[0]) for name in self._member_settings}
+        return dataclasses.replace(
+            spec,
+            algorithm=algorithm,
+            algorithm_settings=shared | first,
+            member_settings=self._member_settings,
+        )
+
     def _initial_parts(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
-        flat, parts = self._agent.initial(generator), self._agent.parts
-        return {name: flat[parts.columns(name)] for name in parts.sizes}
+        declared = self._declared_values(generator)
+        agent = self.architecture.agent
+        if agent is None:
+            return declared
+        if declared:  # Then the trunk gets the numbers that it would get with the built-in class.
+            generator = np.random.Generator(generator.bit_generator.jumped())  # type: ignore[attr-defined]
+        flat = agent.initial(generator, declared)
+        return {name: flat[agent.parts.columns(name)] for name in agent.parts.sizes}
 
     def _optimised(self) -> Arrays:
-        """Each network is a view of its own, so that a step touches only those that it changes."""
+        """Unless they are joined, each network is a view of its own, so that a step touches only those it changes."""
+        if self.joins_networks:
+            return self.trained
         views = {
             f"{name}.{array}": self.state[array][:, self.parts.columns(name)]
             for name in self.parts.sizes
-            for array in (Trainable._fields if name in self._step.trained else ("parameters",))
+            for array in (_ADAMS_ARRAYS if name in self._step.trained else ("parameters",))
         }
         for column, name in enumerate(self._step.trained):
             views[f"{name}.optimiser_steps"] = self.state["optimiser_steps"][:, column]
-        return views
+        whole = {*_ADAMS_ARRAYS, "optimiser_steps"}
+        return views | {name: array for name, array in self.trained.items() if name not in whole}
 
     def _progress(self, number: int) -> float:
         """The share of the run that is done before the `number`th fragment."""
@@ -125,11 +192,11 @@ class AgentLearner(PolicyLearner):
     def _settings_table(self, number: int) -> np.ndarray:
         """[P, settings + 1] for the `number`th fragment. The last column is the run's progress."""
         progress = np.full(self.members, self._progress(number))
-        return np.stack([*map(self.setting, self.policy.member_settings), progress], axis=1, dtype=np.float32)
+        return np.stack([*map(self.setting, self._member_settings), progress], axis=1, dtype=np.float32)
 
-    def _constants(self, number: int, rate_share: Any) -> Tensors:
+    def _constants(self, number: int, rate_share: Any) -> Arrays:
         """What all batches after the `number`th fragment share, with the learning rates times `rate_share`."""
-        known = self.policy.member_settings
+        known = self._member_settings
         names = [f"{network}_learning_rate" for network in self._step.trained]
         rates = [self.setting(name if name in known else "learning_rate") * rate_share for name in names]
         constants = {
@@ -140,7 +207,7 @@ class AgentLearner(PolicyLearner):
             constants["limit"] = self.setting("max_gradient_norm").astype(np.float32)
         return {name: self.engine.upload(table) for name, table in constants.items()}
 
-    def _descend(self, batches: Iterable[Tensors], first_step: int, constants: Tensors) -> torch.Tensor:
+    def _descend(self, batches: Iterable[Arrays], first_step: int, constants: Arrays) -> Any:
         """Take a gradient step on each batch. Returns the summed metrics."""
         whole = (
             {**batch, **constants, "turn": self._step.turn(step)}
@@ -148,9 +215,15 @@ class AgentLearner(PolicyLearner):
         )
         return self._run_on_torch(self._step, whole, first_step)
 
-    def _means(self, totals: torch.Tensor) -> Metrics:
-        sums, counts = np.split(self._finish_on_torch(totals).astype(float), 2, axis=1)
-        return dict(zip(self._step.metric_names, (sums / counts).T, strict=True))
+    def _sums_and_counts(self, totals: Any) -> tuple[Metrics, Metrics]:
+        """From the summed metrics: each one's sum, and how many gradient steps that is over."""
+        halves = np.split(self._finish_on_torch(totals).astype(float), 2, axis=1)
+        sums, counts = (dict(zip(self._step.metric_names, half.T, strict=True)) for half in halves)
+        return sums, counts
+
+    def _means(self, totals: Any) -> Metrics:
+        sums, counts = self._sums_and_counts(totals)
+        return {name: sums[name] / counts[name] for name in sums}
 
     def _require_alike_in_build(self) -> None:
         """Refuse members that differ, now or later, in a setting that `build` has read."""
@@ -167,62 +240,93 @@ class AgentLearner(PolicyLearner):
 class FragmentsLearner(AgentLearner):
     """Runs an algorithm that learns from fragments, in epochs of shuffled minibatches."""
 
-    algorithm: FromFragmentsConfig
     experience: FromFragments
-    batch_fields = FROM_FRAGMENTS
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.experience.keeps_transitions = True
+        self.experience.keeps_transitions = self.has_own_losses
         self._number = 0
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         self._number = number
-        batch = self.experience.prepare(fragment, self._values)
-        upload = self.engine.upload
-        order = upload(
-            self.experience.shuffled(number, self.algorithm.epochs, self.experience.samples)
-        ).long()
-        tables = {name: upload(table) for name, table in batch.tables.items()}
-        minibatch = self.process_group.part_of(self.algorithm.minibatch)
-        share = self.experience.remaining_share(self._steps_before(number))
-        each = minibatches(tables, order, minibatch)
-        metrics = self._means(
-            self._descend(each, number * self.gradient_steps(), self._constants(number, share))
-        )
-        metrics["learning_rate"] = self.setting("learning_rate") * share
-        return metrics | ({"explained_variance": batch.explained_variance} if self._agent.has_value else {})
+        samples = math.prod(fragment.reward.shape[1:])
+        order = self.experience.shuffled(number, self._epochs(), samples)
+        batch = self.prepare(fragment)
+        metrics = {"learning_rate": self.setting("learning_rate") * self._rate_share(number)}
+        metrics |= self._optimise(batch.tables, order, number, fragment.filled)
+        has_value = self.is_built_in or self._agent.has_value
+        return metrics | ({"explained_variance": batch.explained_variance} if has_value else {})
+
+    def prepare(self, fragment: Fragment) -> PreparedFragment:
+        return self.experience.prepare(fragment, self._values)
 
     def gradient_steps(self) -> int:
-        return self.algorithm.epochs * math.ceil(
-            self.experience.samples / self.process_group.part_of(self.algorithm.minibatch)
-        )
+        samples = self.experience.samples
+        return self._epochs() * math.ceil(samples / self._minibatch(samples))
+
+    def _epochs(self) -> int:
+        return self.algorithm.epochs
+
+    def _minibatch(self, samples: int) -> int:
+        """The size of a minibatch, out of so many samples. It is whole sequences."""
+        steps = self.experience.sequence_steps
+        return max(self.process_group.part_of(self.algorithm.minibatch) // steps, 1) * steps
+
+    def _rate_share(self, number: int) -> float:
+        """What the learning rates are multiplied by after the `number`th fragment."""
+        return self.experience.remaining_share(self._steps_before(number))
+
+    def _batch_fields(self) -> tuple[str, ...]:
+        from corral.learning.batches import FROM_FRAGMENTS
+
+        return FROM_FRAGMENTS
+
+    def _optimise(self, tables: Arrays, order: Any, number: int, filled: Any) -> Metrics:
+        """Take a gradient step on each minibatch. A share of the samples is `filled`, and the rest are padding."""
+        return self._means(self._descend_on(self._minibatches(tables, order), number))
+
+    def _minibatches(self, tables: Arrays, order: Any) -> Iterator[Arrays]:
+        """Of the tables [P, n, ...], in `order` [P, epochs, n], on the device."""
+        from corral.learning.batches import minibatches
+
+        upload = self.engine.upload
+        on_device = {name: upload(table) for name, table in tables.items()}
+        return minibatches(on_device, upload(order).long(), self._minibatch(order.shape[-1]))
+
+    def _descend_on(self, batches: Iterable[Arrays], number: int) -> Any:
+        constants = self._constants(number, self._rate_share(number))
+        return self._descend(batches, number * self.gradient_steps(), constants)
 
     def _values(self, inputs: Any, members: np.ndarray) -> Any:
+        """[rows] from the critic's inputs [rows, width]. `members` [rows] is in rising order."""
+        if self.is_built_in:
+            return self.engine.run(self.architecture.critic, self.part("critic"), members, inputs)[:, 0]
         if not (self._agent.has_value and len(members)):
             return np.zeros(len(members), np.float32)
+        from corral.policy.torch.networks import Padding
+
         upload = self.engine.upload
         padding = Padding(members, self.members, self.engine.device)
         parameters = upload(self.state["parameters"][:, self.architecture.acting_columns])
         settings = upload(self._settings_table(self._number))
-        with torch.no_grad():
+        with loaded_torch().no_grad():
             return padding.rows(self._agent.values(parameters, settings, padding.pad(inputs)))
 
 
 class ReplayLearner(AgentLearner):
     """Runs an algorithm that learns from replay."""
 
-    algorithm: FromReplayConfig
     experience: FromReplay
-    batch_fields = (*FROM_REPLAY, "weight")
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        if self.is_built_in:
+            return
         if self.members * self.algorithm.batch * self.parts.size < _SMALL_UPDATE and not self.config.threads:
             self.engine.threads = max(self.engine.threads - 1, 1)
-        if self._step.prioritises:
+        if self._step.findings.prioritises:
             self.experience.use_priorities(self._account)
-            self._step.priorities = torch.zeros(
+            self._step.priorities = loaded_torch().zeros(
                 self.members, self.experience.batch, device=self.engine.device
             )
 
@@ -243,9 +347,16 @@ class ReplayLearner(AgentLearner):
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
         constants = self._constants(number, self._rate_share(number))
         totals = [self._descend(self._batches(one), one.start, constants) for one in chunks]
-        return self._means(torch.stack(totals).sum(dim=0))
+        return self._means(loaded_torch().stack(totals).sum(dim=0))
 
-    def _batches(self, updates: range) -> Iterator[Tensors]:
+    def _batch_fields(self) -> tuple[str, ...]:
+        from corral.learning.batches import FROM_REPLAY
+
+        return (*FROM_REPLAY, "weight")
+
+    def _batches(self, updates: range) -> Iterator[Arrays]:
+        from corral.learning.batches import single_batches
+
         for batch in single_batches(self.experience.sample(updates)):
             yield batch
             if self._step.priorities is not None:  # By now the step on that batch has been taken.

@@ -10,14 +10,14 @@ from corral.config.algorithms import AlgorithmConfig
 from corral.errors import ConfigError
 
 _BASES: dict[str, type[AlgorithmConfig]] = {"fragments": FromFragmentsConfig, "replay": FromReplayConfig}
-_PARAMETERS = {"build": (), "act": ("observation",), "loss": ("batch",), "value": ("critic_observation",)}
+_PARAMETERS = {"build": (), "act": ("observation",), "value": ("critic_observation",)}
 
 
 def make_learner(algorithm: Any, *arguments: Any) -> Any:
     from corral.algorithms.own.learners import FragmentsLearner, ReplayLearner
 
     learner_class = FragmentsLearner if algorithm.learns_from == "fragments" else ReplayLearner
-    return learner_class(algorithm, *arguments)
+    return getattr(algorithm, "_learner_class", learner_class)(algorithm, *arguments)
 
 
 def own_record(source: Any) -> AlgorithmRecord:
@@ -42,6 +42,10 @@ def _record(algorithm: Any) -> AlgorithmRecord:
         title=algorithm.__name__,
         settings=with_defaults(base, defaults, algorithm.__name__),
         make_learner=functools.partial(make_learner, algorithm),
+        takes_memory=algorithm.learns_from == "fragments",
+        takes_games=algorithm.learns_from == "fragments",
+        takes_own_networks=hasattr(algorithm, "_learner_class"),
+        compiles=True,
     )
 
 
@@ -59,12 +63,12 @@ def _require_sound(algorithm: Any) -> None:
         raise ConfigError(
             f"{name}.__init__ runs before the sizes are known. Create the networks in build(self)."
         )
-    for method, parameters in _PARAMETERS.items():
+    for method, parameters in (_PARAMETERS | dict.fromkeys(algorithm.loss_order, ("batch",))).items():
         function = getattr(algorithm, method, None)
         wanted = f"{method}({', '.join(['self', *parameters])})"
-        if function is None:
+        if function is None and method == "value":
             continue
-        if function is getattr(Algorithm, method, None):
+        if function is None or function is getattr(Algorithm, method, None):
             raise ConfigError(f"{name}.{method} is missing. Write the method {wanted}.")
         try:
             signature = inspect.signature(function)

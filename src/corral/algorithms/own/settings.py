@@ -23,6 +23,10 @@ from corral.errors import ConfigError
 PREFIX = "algo_settings."
 
 
+def sequence_steps() -> Any:
+    return setting(16, values.whole(1), "With memory: how many steps gradients reach back.")
+
+
 def _gradient_limit() -> Any:
     return tunable(None, values.positive, "Each loss's gradient is clipped to this. Default: it is not.")
 
@@ -33,6 +37,7 @@ class FromFragmentsConfig(OnPolicyConfig):
 
     epochs: int = setting(1, values.whole(1, MOST_EPOCHS), "Passes over each fragment.")
     minibatch: int = setting(256, values.whole(1), "Samples per gradient step.")
+    sequence_steps: int = sequence_steps()
     max_gradient_norm: PerMember | None = _gradient_limit()
 
     def for_many_rows(self, envs: int) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 
-class Settings(NamedTuple):
+class KernelSettings(NamedTuple):
     learning_rate: Any
     clip: Any
     value_weight: Any
@@ -17,7 +17,7 @@ class Settings(NamedTuple):
     """0 unless the learning rate follows the KL."""
 
 
-class Totals(NamedTuple):
+class KernelTotals(NamedTuple):
     """Sums over an update's minibatches."""
 
     policy_loss: Any

@@ -1,21 +1,26 @@
 """PPO and APPO for a population: epochs of minibatches over a fragment, on either engine."""
 
-import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from corral.algorithms.ppo.columns import Settings, Totals
+from corral.algorithms.own.actor_critic import ActorCriticLearner
+from corral.algorithms.ppo.columns import KernelSettings, KernelTotals
 from corral.algorithms.ppo.settings import PPOConfig, splits_into
 from corral.data.shared import Arrays
+from corral.data.tensors import contiguous, is_tensor, like
 from corral.errors import ConfigError
-from corral.learning.actor_critic import ActorCritic
 from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Metrics
+from corral.learning.on_policy import PreparedFragment
+from corral.policy.distributions import SCORED, masked
 from corral.policy.parameters import Mlp
+
+if TYPE_CHECKING:
+    from corral.algorithms.own.step import GradientStep
 
 _KL_TOLERANCE = 1.5
 """A minibatch's KL is noisy, so an update ends only at this many times `target_kl`."""
@@ -23,15 +28,15 @@ _MEANS_OVER_SAMPLES = ("policy_loss", "value_loss", "entropy", "approximate_kl",
 """The engines count padding as 0 in these."""
 
 
-class PPO(ActorCritic):
+class PPOLearner(ActorCriticLearner):
     algorithm: PPOConfig
+    built_in = "corral:PPO"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         algorithm = self.algorithm
         self.experience.normalises_advantages = True
         self._require_even_minibatches()
-        self._fit_to(self.experience.samples)
 
         self._options = {name for name in ("value_clip", "target_kl") if getattr(algorithm, name) is not None}
         if "target_kl" in self._options:
@@ -39,46 +44,24 @@ class PPO(ActorCritic):
         if algorithm.learning_rate_schedule == "adaptive":
             self._options.add("desired_kl")
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
-        has_one_step = self._minibatch >= self.experience.samples and self.setting("epochs").max() == 1
+        has_one_step = self.gradient_steps() == 1
         if has_one_step and self._options & {"target_kl", "desired_kl"}:
             raise ConfigError(
                 "An update has only one gradient step, so there is no KL for target_kl or the adaptive schedule "
                 f"to go by. Raise {algorithm.prefix}epochs or {algorithm.prefix}minibatches."
             )
-        if not isinstance(self.engine, FusedEngine):
-            from corral.algorithms.ppo import losses
-
-            networks = self._torch_networks(self.experience.sequence_steps)
-            self._step = functools.partial(losses.step, networks, self.process_group, tuple(self._options))
+        if self._options & {"target_kl", "desired_kl"} and not self.is_built_in:
+            self._require_kl()
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
-        samples = math.prod(fragment.reward.shape[1:])
-        self._fit_to(samples)
-        settings = self._settings(number, fragment.filled)
-        order = self.experience.shuffled(number, int(settings.epochs.max()), samples)
-        batch = self.prepare(fragment)
-        table = np.stack(settings, axis=1).astype(np.float32)
-        if isinstance(self.engine, FusedEngine):
-            totals = self._optimise_fused(self.engine, batch.tables, order, table)
-        else:
-            totals = self._optimise_on_torch(batch.tables, order, table, number)
-
-        metrics = Totals(*totals.T.astype(float))._asdict()
-        minibatches = metrics.pop("minibatches")
-        if not self.has_own_losses:
-            del metrics["extra_loss"]
-        metrics = {name: total / minibatches for name, total in metrics.items()}
-        metrics |= {name: metrics[name] / fragment.filled for name in _MEANS_OVER_SAMPLES}
-        if "target_kl" in self._options:
-            metrics["minibatches"] = minibatches
-        metrics["learning_rate"] = self.state.get("adapted_rate", settings.learning_rate).copy()
-        return metrics | {"explained_variance": batch.explained_variance} | self._deviation_metrics()
-
-    def gradient_steps(self) -> int:
-        return int(self.setting("epochs").max()) * math.ceil(self.experience.samples / self._minibatch)
+        metrics = super().update(fragment, number) | self._deviation_metrics()
+        if "desired_kl" in self._options:
+            metrics["learning_rate"] = self.state["adapted_rate"].copy()
+        return metrics
 
     def step_work(self) -> int:
-        return self.members * min(self._minibatch, self.experience.samples) * self.parts.size
+        samples = self.experience.samples
+        return self.members * min(self._minibatch(samples), samples) * self.parts.size
 
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
         """A learning rate that follows the KL starts again from a new setting."""
@@ -92,16 +75,28 @@ class PPO(ActorCritic):
             changes = {**changes, **restarted}
         super().change_members(changes)
 
-    def _fit_to(self, samples: int) -> None:
-        """Size the minibatches for so many samples of each member. A game's moves differ in number each time."""
-        algorithm = self.algorithm
-        if algorithm.minibatches is None:
-            sequences = max(
-                self.process_group.part_of(algorithm.minibatch) // self.experience.sequence_steps, 1
+    def _step_class(self) -> "type[GradientStep]":
+        from corral.algorithms.ppo.step import PacedStep
+
+        return PacedStep
+
+    def _epochs(self) -> int:
+        return int(self.setting("epochs").max())
+
+    def _minibatch(self, samples: int) -> int:
+        """A game's moves differ in number each time, and then so may this."""
+        if self.algorithm.minibatches is None:
+            return super()._minibatch(samples)
+        steps = self.experience.sequence_steps
+        return math.ceil(samples // steps / self.algorithm.minibatches) * steps
+
+    def _require_kl(self) -> None:
+        if "approximate_kl" not in self._step.metric_names:
+            raise self._agent.mistake(
+                "loss",
+                "logs no approximate_kl, which target_kl and the adaptive schedule go by. Log it, as "
+                "PPO.policy_loss does, or leave target_kl out and set learning_rate_schedule to linear",
             )
-        else:
-            sequences = math.ceil(samples // self.experience.sequence_steps / algorithm.minibatches)
-        self._minibatch = sequences * self.experience.sequence_steps
 
     def _require_even_minibatches(self) -> None:
         algorithm = self.algorithm
@@ -113,7 +108,7 @@ class PPO(ActorCritic):
                 "do not make that many. Choose a number that divides them."
             )
 
-    def _settings(self, number: int, filled: np.ndarray | float) -> Settings:
+    def _settings(self, number: int, filled: np.ndarray | float) -> KernelSettings:
         """The members' settings for the `number`th update.
 
         Padding thins a minibatch's KL out to the share that is `filled`, so the limits on it follow.
@@ -123,9 +118,8 @@ class PPO(ActorCritic):
             return self.setting(name) if name in self._options else np.full(self.members, np.inf)
 
         desired_kl = self.algorithm.desired_kl if "desired_kl" in self._options else 0.0
-        return Settings(
-            learning_rate=self.setting("learning_rate")
-            * self.experience.remaining_share(self._steps_before(number)),
+        return KernelSettings(
+            learning_rate=self.setting("learning_rate") * self._rate_share(number),
             clip=self.setting("clip"),
             value_weight=self.setting("value_weight"),
             entropy_weight=self.setting("entropy_weight"),
@@ -136,14 +130,29 @@ class PPO(ActorCritic):
             desired_kl=np.full(self.members, desired_kl) * filled,
         )
 
+    def _optimise(self, tables: Arrays, order: Any, number: int, filled: Any) -> Metrics:
+        settings = self._settings(number, filled)
+        if isinstance(self.engine, FusedEngine):
+            table = self._optimise_fused(
+                self.engine, tables, order, np.stack(settings, axis=1, dtype=np.float32)
+            )
+            totals = KernelTotals(*table.T.astype(float))._asdict()
+            minibatches = totals.pop("minibatches")
+            metrics = {name: total / minibatches for name, total in totals.items() if name != "extra_loss"}
+        else:
+            metrics, minibatches = self._optimise_on_torch(tables, order, settings, number)
+        metrics |= {name: metrics[name] / filled for name in _MEANS_OVER_SAMPLES if name in metrics}
+        return metrics | ({"minibatches": minibatches} if "target_kl" in self._options else {})
+
     def _optimise_fused(
         self, engine: FusedEngine, tables: Arrays, order: np.ndarray, settings: np.ndarray
     ) -> np.ndarray:
-        """One gradient step per minibatch of `order` [P, epochs, n]. Returns the `Totals` as a table."""
+        """One gradient step per minibatch of `order` [P, epochs, n]. Returns the `KernelTotals` as a table."""
         actor, critic = self.architecture.actor, self.architecture.critic
         assert isinstance(actor, Mlp) and isinstance(critic, Mlp)
-        totals = np.zeros((self.members, len(Totals._fields)), np.float32)
-        threads = engine.threads_for(self.members, self._minibatch, self.parts.size)
+        totals = np.zeros((self.members, len(KernelTotals._fields)), np.float32)
+        minibatch = self._minibatch(order.shape[-1])
+        threads = engine.threads_for(self.members, minibatch, self.parts.size)
         engine.core.ppo(
             actor=actor.sizes,
             critic=critic.sizes,
@@ -159,7 +168,7 @@ class PPO(ActorCritic):
             masks=tables["mask"].astype(np.float32) if "mask" in tables else None,
             samples=tables["samples"],
             order=order,
-            minibatch=self._minibatch,
+            minibatch=minibatch,
             settings=settings,
             totals=totals,
             # A member's threads wait for each other, which is slow while actors hold the cores.
@@ -168,25 +177,26 @@ class PPO(ActorCritic):
         return totals
 
     def _optimise_on_torch(
-        self, tables: Arrays, order: np.ndarray, settings: np.ndarray, number: int
-    ) -> np.ndarray:
-        """The same on the torch engine."""
-        from corral.learning.batches import minibatches
-
+        self, tables: Arrays, order: Any, settings: KernelSettings, number: int
+    ) -> tuple[Metrics, np.ndarray]:
+        """The same on the torch engine. Returns the metrics, and how many minibatches each member looked at."""
         if "target_kl" in self._options and self.state["stopped"].any():
             self.write_state({"stopped": np.zeros(self.members, bool)})
         upload = self.engine.upload
-        on_device = {name: upload(table) for name, table in tables.items()}
-        constants = {"settings": upload(settings)}
+        limits = {
+            name: upload(getattr(settings, name).astype(np.float32))
+            for name in ("epochs", "kl_limit", "desired_kl")
+        }
         yes, no = upload(np.array([True, False])).split(1)
         batches = (
-            batch | constants | {"is_first": no if index else yes}
-            for index, batch in enumerate(minibatches(on_device, upload(order).long(), self._minibatch))
+            batch | limits | {"is_first": no if index else yes}
+            for index, batch in enumerate(self._minibatches(tables, order))
         )
-        return self._finish_on_torch(self._run_on_torch(self._step, batches, number))
+        sums, counts = self._sums_and_counts(self._descend_on(batches, number))
+        return {name: sums[name] / counts[name] for name in sums if name != "loss"}, counts["gradient_norm"]
 
 
-class APPO(PPO):
+class APPOLearner(PPOLearner):
     """PPO on fragments collected during the update before.
 
     V-trace corrects the targets and advantages for the lag. The ratio is then clipped around the weights that
@@ -194,8 +204,24 @@ class APPO(PPO):
     """
 
     overlaps = True
-    corrects_lag = True
+
+    def prepare(self, fragment: Fragment) -> PreparedFragment:
+        return self.experience.prepare(fragment, self._values, self._log_probability)
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         lag = np.full(self.members, number - fragment.version)
         return {**super().update(fragment, number), "policy_lag": lag}
+
+    def _log_probability(self, inputs: Any, samples: Any, mask: Any) -> Any:
+        """[P, N, T] under the present weights. `inputs` has one step more."""
+        actor = self.architecture.actor
+        owners = np.repeat(np.arange(self.members), inputs.shape[1] * inputs.shape[2])
+        rows = contiguous(inputs[..., : actor.inputs]).reshape(len(owners), -1)
+        outputs = like(samples, self.engine.run(actor, self.part("actor"), owners, rows))
+        outputs = outputs.reshape(*inputs.shape[:-1], -1)[:, :, :-1]
+        outputs = masked(outputs, None if mask is None else like(outputs, mask))
+        distribution = SCORED[self.policy.distribution]
+        log_std = like(samples, self.part("log_std"))
+        if is_tensor(samples):
+            return distribution.score(self.actions, outputs, log_std[:, None], samples)[0]
+        return distribution.log_probability(self.actions, outputs, log_std[:, None, None], samples)

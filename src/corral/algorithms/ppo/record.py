@@ -8,15 +8,15 @@ from corral.algorithms.record import AlgorithmRecord
 
 
 def _make_ppo(*arguments: Any) -> Any:
-    from corral.algorithms.ppo.learner import PPO
+    from corral.algorithms.ppo.learner import PPOLearner
 
-    return PPO(*arguments)
+    return PPOLearner(None, *arguments)
 
 
 def _make_appo(*arguments: Any) -> Any:
-    from corral.algorithms.ppo.learner import APPO
+    from corral.algorithms.ppo.learner import APPOLearner
 
-    return APPO(*arguments)
+    return APPOLearner(None, *arguments)
 
 
 def _open_unattended_source(simulation: Any) -> Any:

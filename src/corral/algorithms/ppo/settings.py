@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from corral.algorithms.own.settings import sequence_steps
 from corral.config import values
 from corral.config.algorithms import MOST_EPOCHS, ActorCriticConfig, PerMember, between, tunable
 from corral.config.settings import setting
@@ -58,7 +59,7 @@ class PPOConfig(ActorCriticConfig):
         "linear lowers the learning rate to 0; constant keeps it; adaptive holds the KL near desired_kl.",
     )
     desired_kl: float = setting(0.01, values.positive, "The KL that the adaptive schedule aims at.")
-    sequence_steps: int = setting(16, values.whole(1), "With memory: how many steps gradients reach back.")
+    sequence_steps: int = sequence_steps()
 
     def without_effect(self, discrete: bool) -> dict[str, str]:
         idle = super().without_effect(discrete)

@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, distributions, nn
-from torch.utils._pytree import tree_map_only
 
 from corral.data.tensors import map_leaves
 from corral.errors import ConfigError
 from corral.policy.actions import Actions
-from corral.policy.distributions import masked
+from corral.policy.declared import DeclaredNetworks
+from corral.policy.distributions import SCORED, scored_for
 from corral.policy.factories import find
 from corral.policy.parameters import Parts, Shapes
-from corral.policy.spec import PolicySpec
+from corral.policy.torch.declared import declared_part
 from corral.policy.torch.networks import Tensors
+from corral.policy.torch.outputs import as_outputs, only_legal
+from corral.policy.torch.private import tree_map, tree_map_only, validates_distributions
 from corral.policy.torch.stacked import (
     StackedModule,
     blaming,
@@ -40,15 +42,18 @@ _RESERVED_NAMES = ("trunk", "normaliser")
 class SettingValues:
     """What an algorithm sees as `self.settings`. It notes which names are read."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], columns: Mapping[str, int] = {}, row: Any = None) -> None:
+        """Those that have `columns` are read from a member's `row` of the settings' table."""
         self._values = values
+        self._columns = columns
+        self._row = row
         self._read: set[str] = set()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._values:
+        if name.startswith("_") or not (name in self._columns or name in self._values):
             raise AttributeError(f"there is no setting {name!r}. Add it to `defaults`")
         self._read.add(name)
-        return self._values[name]
+        return self._row[self._columns[name]] if name in self._columns else self._values[name]
 
 
 class StackedAgent:
@@ -57,23 +62,18 @@ class StackedAgent:
     A member's parameters are its networks, which are the agent's attributes, one after another.
     """
 
-    def __init__(
-        self, spec: PolicySpec, observation_size: int, critic_observation_size: int, device: str
-    ) -> None:
-        self._spec = spec
-        self._actions = spec.actions()
-        self._observation_size = observation_size
-        self._device = device
-        self.algorithm = find(spec.algorithm, "algorithm")
-        if self._actions.is_mixed:
-            raise ConfigError(
-                f"This env's actions mix choices and continuous values, which {self.algorithm.__name__} cannot "
-                "learn. Set algo to ppo or appo."
-            )
+    def __init__(self, architecture: DeclaredNetworks) -> None:
+        self._architecture = architecture
+        self._spec = architecture.spec
+        self._actions = architecture.actions
+        self._observation_size = architecture.actor_inputs
+        self._device = architecture.device
+        self._first_values: Mapping[str, np.ndarray] = {}
+        self._columns = {name: column for column, name in enumerate((*self._spec.member_settings, PROGRESS))}
+        self.algorithm = find(self._spec.algorithm, "algorithm")
         self._act_takes_mask = "mask" in inspect.signature(self.algorithm.act).parameters
-        build = functools.partial(self._build, critic_observation_size)
         with self.blaming("build"):
-            self.module = StackedModule("algorithm", build, device)
+            self.module = StackedModule("algorithm", self._build, self._device)
         self.template: Any = self.module.template
         self._has_stacked_layers = False
         self._viewed: tuple[Tensor, Tensors] | None = None
@@ -84,18 +84,27 @@ class StackedAgent:
         for name, shape in self.module.shapes.items():
             network, _, rest = name.partition(".")
             networks.setdefault(network, {})[rest] = shape
-        self.parts = Parts(networks)
+        declared = architecture.declared_parts.shapes if self._spec.declares_networks else {}
+        # What is declared keeps its place, and if it is unchanged the order of its tensors too.
+        in_place = {
+            name: shapes if networks.get(name) == shapes else networks.get(name, {})
+            for name, shapes in declared.items()
+            if name != "trunk"
+        }
+        self.parts = Parts(in_place | {name: networks[name] for name in networks if name not in in_place})
         self.frozen = self.module.frozen
         self.trained = [
             network
-            for network, shapes in networks.items()
-            if any(f"{network}.{name}".rstrip(".") not in self.frozen for name in shapes)
+            for network, shapes in self.parts.shapes.items()
+            if self.parts.sizes[network]
+            and any(f"{network}.{name}".rstrip(".") not in self.frozen for name in shapes)
         ]
         """The networks that have anything to learn. Target networks do not."""
-        self._distribution_name = self._call_first(critic_observation_size)
+        self._distribution_name = self._call_first(architecture.critic_inputs)
 
-    def initial(self, generator: np.random.Generator) -> np.ndarray:
-        """One member's flat parameters."""
+    def initial(self, generator: np.random.Generator, declared: Mapping[str, np.ndarray] = {}) -> np.ndarray:
+        """One member's flat parameters. `declared` has the first values of any declared parts."""
+        self._first_values = declared
         flat = self.module.initial(generator)
         sizes = [math.prod(shape) for shape in self.module.shapes.values()]
         pieces = dict(zip(self.module.shapes, np.split(flat, np.cumsum(sizes)[:-1]), strict=True))
@@ -105,6 +114,8 @@ class StackedAgent:
         """Views [P, *shape] by full name, of each network's parameters [P, size]. A lone member's have no P."""
         tensors = {}
         for network, shapes in self.parts.shapes.items():
+            if not shapes:
+                continue
             flat = networks[network]
             members = (len(flat),) if len(flat) > 1 else ()
             pieces = flat.split([math.prod(shape) for shape in shapes.values()], dim=1)
@@ -114,13 +125,21 @@ class StackedAgent:
                 tensors[full_name] = view.detach() if full_name in self.frozen else view
         return tensors
 
-    def call(self, function: Callable[..., Any], tensors: Tensors, settings: Tensor, inputs: Any) -> Any:
+    def call(
+        self,
+        function: Callable[..., Any],
+        tensors: Tensors,
+        settings: Tensor,
+        inputs: Any,
+        copies: bool = True,
+    ) -> Any:
         """`function(agent, inputs)` for each member, with that member's `tensors` and settings in the agent.
 
         `settings` is [P, settings], and `inputs` a tensor [P, ...] or a dict of them. The result is a tree of such.
-        The function gets copies of both, since it may work in place.
+        A function that may work in place needs `copies` of both.
         """
-        settings, inputs = settings.clone(), map_leaves(torch.clone, inputs)
+        if copies:
+            settings, inputs = settings.clone(), map_leaves(torch.clone, inputs)
 
         def for_one(own_tensors: Tensors, own_settings: Tensor, own_inputs: Any) -> Any:
             self._put_in(own_tensors, own_settings)
@@ -133,7 +152,7 @@ class StackedAgent:
                     self._has_stacked_layers = True
                 return torch.func.vmap(for_one, randomness="same")(tensors, settings, inputs)
             result = for_one(tensors, settings[0], map_leaves(lambda tensor: tensor[0], inputs))
-            return torch.utils._pytree.tree_map(lambda tensor: tensor[None], result)
+            return tree_map(lambda tensor: tensor[None], result)
 
     def outputs(
         self, parameters: Tensor, settings: Tensor, observations: Tensor, mask: Tensor | None = None
@@ -213,7 +232,7 @@ class StackedAgent:
         def act(observation: Tensor, *rest: Any, **keywords: Any) -> Any:
             given = on_copies("act", observation, *rest, **keywords)
             mask = mask_of(observation)
-            return given if mask is None else self._masked(given, mask)
+            return given if mask is None else only_legal(self._actions, given, mask)
 
         methods: dict[str, Any] = {"act": act}
         if inspect.isfunction(getattr(self.algorithm, "value", None)):  # It may also be a network's name.
@@ -264,30 +283,32 @@ class StackedAgent:
             return agent.act(observation)
         return agent.act(observation, mask=allowing_all(self._actions, observation) if mask is None else mask)
 
-    def _masked(self, given: Any, mask: Tensor) -> Any:
-        """What `act` returned, in the same form, with no chance left for what is illegal."""
-        if isinstance(given, distributions.Independent):
-            return distributions.Independent(
-                self._masked(given.base_dist, mask), given.reinterpreted_batch_ndims
-            )
-        if self._actions.shape:
-            sizes = self._actions.categories
-            padded = [
-                nn.functional.pad(own, (0, max(sizes) - own.shape[1])) for own in mask.split(sizes, dim=1)
-            ]
-            mask = torch.stack(padded, dim=1)
-        return distributions.Categorical(logits=masked(given.logits, mask))
-
-    def _build(self, critic_observation_size: int) -> nn.Module:
+    def _build(self) -> nn.Module:
+        architecture, actions = self._architecture, self._actions
         agent = self.algorithm()
         agent.settings = SettingValues(self._spec.algorithm_settings)
         agent.observation_size = self._observation_size
-        agent.critic_observation_size = critic_observation_size
-        agent.discrete = bool(self._actions.categories)
-        agent.action_size = max(self._actions.categories, default=self._actions.width)
-        agent.action_shape = (self._actions.width,) if self._actions.shape or not agent.discrete else ()
-        agent.bounded = not agent.discrete and bool(self._actions.bounded.all())
+        agent.critic_observation_size = architecture.critic_inputs
+        agent.discrete = not actions.continuous
+        agent.action_size = max(actions.categories) if agent.discrete else actions.width
+        agent.action_shape = (actions.width,) if actions.shape or not agent.discrete else ()
+        agent.action_outputs = actions.options + actions.continuous
+        agent.continuous_size = actions.continuous
+        agent.bounded = not actions.categories and bool(actions.bounded.all())
+        agent._to_distribution = lambda *outputs: SCORED[scored_for(actions)].to_torch(actions, *outputs)
+        taken = []
+
+        def declared(name: str) -> Any:
+            taken.append(name)
+            return declared_part(architecture, self._first_values, name)
+
+        agent._declared = declared
         agent.build()
+        for role in ("actor", "critic"):
+            if role in self._spec.own_code and role not in taken:
+                raise self.mistake(
+                    "build", f"makes its own networks. Leave {role} out, or call super().build()"
+                )
         if problem := unregistered_layers(agent):
             raise self.mistake("build", problem)
         if not any(parameter.requires_grad for parameter in agent.parameters()):
@@ -309,40 +330,12 @@ class StackedAgent:
         """Put one member's tensors into the template."""
         for name, tensor in tensors.items():
             self.module.put_in(name, tensor)
-        own = dict(zip((*self._spec.member_settings, PROGRESS), settings.unbind(), strict=True))
-        vars(self.template)["settings"] = SettingValues({**self._spec.algorithm_settings, **own})
+        vars(self.template)["settings"] = SettingValues(
+            self._spec.algorithm_settings, self._columns, settings
+        )
 
     def _as_outputs(self, given: Any, batch: int) -> tuple[str, Tensor]:
-        """The name of the distribution that `act` returned, and its outputs [B, outputs]."""
-        actions, name = self._actions, "normal"
-        while isinstance(given, distributions.Independent | distributions.TransformedDistribution):
-            if transforms := getattr(given, "transforms", None):
-                if name != "normal" or [type(one) for one in transforms] != [distributions.TanhTransform]:
-                    raise self.mistake(
-                        "act", "transforms its distribution. Only one TanhTransform is supported"
-                    )
-                name = "tanh-normal"
-            given = given.base_dist
-        if actions.categories:
-            if not isinstance(given, distributions.Categorical):
-                raise self.mistake("act", f"returned {form_of(given)}. Discrete actions need a Categorical")
-            several = (actions.width,) if actions.shape else ()
-            self._require_shape("logits", given.logits, (batch, *several, max(actions.categories)))
-            each = given.logits.unbind(1) if several else [given.logits]
-            logits = [own[:, :size] for own, size in zip(each, actions.categories, strict=True)]
-            return "categorical", torch.cat(logits, dim=-1).clamp(min=torch.finfo(torch.float32).min)
-        if not isinstance(given, distributions.Normal):
-            raise self.mistake(
-                "act", f"returned {form_of(given)}. Continuous actions need a torch.distributions.Normal"
-            )
-        self._require_shape("means", given.loc, (batch, actions.width))
-        return name, torch.cat([given.loc, given.scale], dim=-1)
-
-    def _require_shape(self, what: str, tensor: Tensor, expected: tuple[int, ...]) -> None:
-        if tensor.shape != expected:
-            raise self.mistake(
-                "act", f"gave {what} of {form_of(tensor)} for a batch of {expected[0]}, not {expected}"
-            )
+        return as_outputs(self._actions, given, batch, functools.partial(self.mistake, "act"))
 
 
 def allowing_all(actions: Actions, observation: Tensor) -> Tensor:
@@ -356,7 +349,7 @@ def without_validation() -> Iterator[None]:
 
     They branch on values, which `vmap` and CUDA graphs cannot follow.
     """
-    before = distributions.Distribution._validate_args
+    before = validates_distributions()
     distributions.Distribution.set_default_validate_args(False)
     try:
         yield

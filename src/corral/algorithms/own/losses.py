@@ -1,0 +1,292 @@
+"""Calls an algorithm's losses on a minibatch, for all members at once, and finds their gradients."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from corral.algorithms.own.extra_loss import extra_loss_of
+from corral.config.settings import suggestion
+from corral.errors import ConfigError
+from corral.learning.batches import Batch, fragment_fields, only_valid, raw_leaves, replay_fields
+from corral.learning.shards import ProcessGroup
+from corral.policy.architecture import Architecture
+from corral.policy.factories import find
+from corral.policy.torch.networks import Tensors
+from corral.policy.torch.stacked import blaming, form_of, is_traced
+
+ALL = ""
+"""The name of a loss that trains every network, and of all networks where they are joined."""
+NOISES = ("noise", "next_noise")
+"""Tables [P, B, actions] that a learner may add to a batch, so that a loss draws the numbers that its kernel does."""
+
+
+class LossEffects:
+    """What a call of `loss` asks for beside its result."""
+
+    def __init__(self, number: int, periods: set[int], samples: int) -> None:
+        self._samples = samples
+        self._number = number
+        self._periods = periods
+        self.follows: dict[tuple[str, str], Tensor] = {}
+        self.logged: Tensors = {}
+        self.priorities: tuple[Tensor, ...] = ()
+
+    def prioritise(self, priorities: Any) -> None:
+        if not isinstance(priorities, Tensor) or priorities.shape != (self._samples,):
+            raise ConfigError(f"prioritise takes a tensor of shape (batch,), not {form_of(priorities)}.")
+        self.priorities = (priorities.detach().float(),)
+
+    def is_due(self, period: int) -> bool:
+        self._periods.add(period)
+        return self._number % period == 0
+
+
+class LossResult(NamedTuple):
+    """What one call of `loss` gave and asked for, with a tensor [P] for each entry."""
+
+    losses: Tensors
+    follows: dict[tuple[str, str], Tensor]
+    logged: Tensors
+    priorities: tuple[Tensor, ...]
+    """Empty, or one tensor [P, B]. `vmap` cannot return a None."""
+
+    @property
+    def metrics(self) -> Tensors:
+        named = {f"{name}_loss".removeprefix("_"): loss.detach() for name, loss in self.losses.items()}
+        return named | self.logged
+
+
+class Leaves(NamedTuple):
+    """Views of the parameters from which autograd starts. They are made once, since optimisers write in place."""
+
+    tensors: Tensors
+    trunk: Tensor
+    by_network: dict[str, list[Tensor]]
+
+
+class Gradients(NamedTuple):
+    """What one of the methods in an algorithm's `loss_order` came to."""
+
+    result: LossResult
+    by_network: Tensors
+    """[P, size] each, averaged over the process group, and clipped."""
+    norm: Tensor | None
+    """[P] that of the first loss's gradient before it was clipped, if it was."""
+    has_data: Tensor
+    """[P] 1, or 0 for a member with no valid sample."""
+
+
+class Losses:
+    """An algorithm's losses, as functions of a state that has `<network>.parameters` for each network."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        process_group: ProcessGroup,
+        *,
+        sequence_steps: int,
+        extra_loss: Any,
+        is_built_in: bool,
+        joins_networks: bool,
+    ) -> None:
+        """With memory, a minibatch is whole sequences of `sequence_steps`, each from the memory that acting recorded.
+
+        A loss that `is_built_in` changes none of its inputs, and weighs each sample by whether it is valid.
+        Where it `joins_networks`, they count as one, and the state has only `parameters`.
+        """
+        assert architecture.agent is not None
+        self.architecture = architecture
+        self.agent = architecture.agent
+        self.process_group = process_group
+        self.periods: set[int] = set()
+        """Those that `every` has been asked about."""
+        self._trunk = architecture.trunk
+        self._sequence_steps = sequence_steps
+        self._extra_loss = extra_loss and find(extra_loss, "extra_loss")
+        self.is_built_in = is_built_in
+        self.runs_own_code = bool(extra_loss) or not is_built_in
+        self._joins_networks = joins_networks
+        self._trains_trunk = bool(self._trunk and self._trunk.size)
+        separate = [*self.agent.trained, *(["trunk"] if self._trains_trunk else [])]
+        self.trained = [ALL] if joins_networks else separate
+        """The networks that get gradients."""
+        self._state: Tensors | None = None
+
+    def each(self, state: Tensors, batch: dict[str, Any], number: int) -> Iterator[Gradients]:
+        """The gradients of the `number`th step, for each method in turn. Move the networks before asking for more."""
+        if state is not self._state:
+            self._state, self._leaves = state, self.leaves_of(state)
+        with torch.enable_grad():
+            fields = self._fields(state, batch)
+        has_data = fields["valid"].amax(dim=1)
+        trains_trunk = True  # Only the first loss does, so a critic's should come first.
+        for method in self.agent.algorithm.loss_order:
+            with torch.enable_grad():
+                result = self.call(method, self._leaves, batch["settings"], fields, number)
+            gradients: Tensors = {}
+            norms = []
+            for name, loss in result.losses.items():
+                local = self.gradients(self._leaves, name, loss, has_data, trains_trunk)
+                trains_trunk = False
+                own = {network: self.process_group.mean(gradient) for network, gradient in local.items()}
+                if "limit" in batch:
+                    own, norm = _clipped(own, batch["limit"])
+                    norms.append(norm)
+                gradients |= own
+            yield Gradients(result, gradients, norms[0] if norms else None, has_data)
+
+    def leaves_of(self, state: Tensors) -> Leaves:
+        parts = self.architecture.parts
+        if "parameters" in state:
+            networks = parts.split(state["parameters"])
+        else:
+            networks = {name: state[f"{name}.parameters"] for name in parts.sizes}
+        tensors = {
+            name: view.detach().requires_grad_(name not in self.agent.frozen)
+            for name, view in self.agent.tensors(networks).items()
+        }
+        trunk = networks["trunk"].detach().requires_grad_(self._trains_trunk)
+        if self._joins_networks:
+            return Leaves(
+                tensors, trunk, {ALL: [*tensors.values(), *([trunk] if self._trains_trunk else [])]}
+            )
+        by_network: dict[str, list[Tensor]] = {"trunk": [trunk]}
+        for name, tensor in tensors.items():
+            by_network.setdefault(name.partition(".")[0], []).append(tensor)
+        return Leaves(tensors, trunk, by_network)
+
+    def call(
+        self,
+        method: str,
+        leaves: Leaves,
+        settings: Tensor,
+        fields: Tensors,
+        number: int,
+        is_trial: bool = False,
+    ) -> LossResult:
+        """Call one of the algorithm's losses for each member, on the `fields` [P, B, ...] of a `Batch`."""
+        is_guarded = self.runs_own_code or "mask" in fields
+        members = len(settings)
+
+        def for_one(agent: Any, own_fields: Tensors) -> LossResult:
+            notes = vars(agent)["_notes"] = LossEffects(number, self.periods, own_fields["valid"].shape[0])
+            batch = self._batch(own_fields)
+            with contextlib.ExitStack() as guards:
+                if is_guarded:
+                    guards.enter_context(self.agent.masking(agent, batch.mask_of))
+                if is_trial and members == 1:
+                    guards.enter_context(self.agent.forbidding_changes(method, agent))
+                losses = self._checked_losses(method, getattr(agent, method)(batch))
+            name = "actor" if "actor" in losses else ALL
+            if self._extra_loss and name in losses:
+                copies = self._batch({name: field.clone() for name, field in own_fields.items()})
+                with (
+                    blaming("extra_loss(networks, batch)", members) if is_trial else contextlib.nullcontext()
+                ):
+                    extra = extra_loss_of(self._extra_loss, self.architecture, agent, copies)
+                if is_trial and members == 1 and not extra.requires_grad:
+                    raise ConfigError(
+                        "extra_loss does not depend on the networks, so it would change nothing."
+                    )
+                notes.logged = {"extra_loss": extra.detach(), **notes.logged}
+                if name != ALL:
+                    notes.logged["actor_loss"] = losses[name].detach()
+                losses[name] = losses[name] + extra
+            return LossResult(losses, notes.follows, notes.logged, notes.priorities)
+
+        return self.agent.call(for_one, leaves.tensors, settings, fields, copies=self.runs_own_code)
+
+    def gradients(
+        self, leaves: Leaves, name: str, loss: Tensor, has_data: Tensor, trains_trunk: bool
+    ) -> Tensors:
+        """The gradient [P, size] of the loss [P] of that name, for each network that it reaches."""
+        names = self.agent.trained if name == ALL else [name]
+        if self._joins_networks:
+            names = [ALL]
+        elif trains_trunk and self._trains_trunk:
+            names = [*names, "trunk"]
+        if not loss.requires_grad:
+            raise self.agent.mistake("loss", "returned a loss that depends on no network")
+        wanted = [tensor for one in names for tensor in leaves.by_network[one] if tensor.requires_grad]
+        found = iter(torch.autograd.grad(loss, wanted, has_data, retain_graph=True, allow_unused=True))
+        members = len(has_data)
+        gradients = {}
+        for network in names:
+            pairs = [(one, next(found) if one.requires_grad else None) for one in leaves.by_network[network]]
+            if any(gradient is not None for _, gradient in pairs):
+                pieces = [torch.zeros_like(one) if gradient is None else gradient for one, gradient in pairs]
+                gradients[network] = torch.cat([piece.reshape(members, -1) for piece in pieces], dim=1)
+        return gradients
+
+    def _batch(self, fields: Tensors) -> Batch:
+        return Batch(fields, self.architecture.actions, self.architecture.actor_inputs)
+
+    def _fields(self, state: Tensors, batch: Tensors) -> Tensors:
+        """The fields [P, B, ...] of a `Batch`, from a minibatch's tables."""
+        trunk = self._leaves.trunk
+        inputs = self._inputs(trunk, batch)
+        if "samples" in batch:
+            fields, valid = fragment_fields(batch, inputs)
+            return (_evenly_filled(fields, valid) if self.runs_own_code else fields) | {"valid": valid}
+        fields, valid = replay_fields(batch, inputs, self._inputs(trunk.detach(), batch, "next_"))
+        if "target_trunk.parameters" in state:
+            fields["target_observation"] = self._inputs(state["target_trunk.parameters"], batch, "next_")
+        fields |= {name: batch[name] for name in NOISES if name in batch}
+        if self.runs_own_code:
+            fields["weight"] = batch["weight"] if "weight" in batch else torch.ones_like(valid)
+            fields = only_valid(fields, valid)
+        return fields | {"valid": valid}
+
+    def _inputs(self, trunk_parameters: Tensor, batch: Tensors, prefix: str = "") -> Tensor:
+        """[P, B, width] what the networks get."""
+        inputs = batch[f"{prefix}features"]
+        if self._trunk is None:
+            return inputs
+        inputs = self._trunk.encode(trunk_parameters, inputs, raw_leaves(batch, prefix))
+        if not self.architecture.spec.memory_width:
+            return inputs
+        steps = self._sequence_steps
+        starts = batch["starts"].unflatten(1, (-1, steps))
+        return self._trunk.remember(trunk_parameters, inputs, batch["memory"][:, ::steps], starts)[0]
+
+    def _checked_losses(self, method: str, result: Any) -> Tensors:
+        losses = dict(result) if isinstance(result, Mapping) else {ALL: result}
+        for name, loss in losses.items():
+            if name != ALL and name not in self.agent.trained:
+                known = self.agent.trained
+                problem = f"returned a loss for {name!r}, which is no network that learns."
+                problem += f"{suggestion(str(name), known)}"
+                raise self.agent.mistake(method, f"{problem} Those are: {', '.join(known)}")
+            if not isinstance(loss, Tensor) or loss.ndim:
+                raise self.agent.mistake(
+                    method, f"returned {form_of(loss)}. A loss is one number, such as a mean"
+                )
+        return losses
+
+
+def _evenly_filled(fields: Tensors, valid: Tensor) -> Tensors:
+    """The fields with the valid samples taking turns in the places of the others, so that a plain mean is right.
+
+    A game's padding comes in long runs, so a neighbour in each place would count an episode's last move many times.
+    """
+    if valid.device.type == "cpu" and not is_traced() and bool(valid.all()):
+        return fields
+    is_invalid = (valid == 0).long()
+    valid_first = is_invalid.argsort(dim=1, stable=True)
+    turns = (is_invalid.cumsum(dim=1) - 1) % valid.sum(dim=1, keepdim=True).long().clamp(min=1)
+    positions = torch.arange(valid.shape[1], device=valid.device)
+    places = torch.where(valid > 0, positions, valid_first.gather(1, turns))
+    members = torch.arange(len(valid), device=valid.device)[:, None]
+    return {name: field[members, places] for name, field in fields.items()}
+
+
+def _clipped(gradients: Tensors, limit: Tensor) -> tuple[Tensors, Tensor]:
+    """One loss's gradients [P, size], scaled down together to each member's `limit` [P], and their norm before."""
+    norm, *others = (torch.linalg.vector_norm(gradient, dim=1) for gradient in gradients.values())
+    for other in others:
+        norm = norm.hypot(other)
+    scale = (limit / (norm + 1e-6)).clamp(max=1)[:, None]
+    return {name: gradient * scale for name, gradient in gradients.items()}, norm

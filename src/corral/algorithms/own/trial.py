@@ -1,0 +1,119 @@
+"""Tries an algorithm on a made-up batch at the start of a run, to refuse its mistakes and learn what it asks for."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from corral.algorithms.own.losses import NOISES, Leaves, Losses, LossResult
+from corral.errors import ConfigError
+from corral.learning.batches import trial_fields
+from corral.policy.torch.agent import StackedAgent
+from corral.policy.torch.stacked import seeded
+
+_LOGGED_BY_CORRAL = {
+    "step",
+    "member",
+    "time",
+    "steps_per_s",
+    "simulation_share",
+    "learning_share",
+    "episodes",
+    "transitions",
+    "return_mean",
+    "length_mean",
+    "eval_return_mean",
+    "non_finite",
+    "learning_rate",
+    "explained_variance",
+}
+_SHAPED_LIKE = {**dict.fromkeys(NOISES, "action"), "target_observation": "next_critic_observation"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    metric_names: list[str]
+    followed: dict[str, str]
+    """For each target network, the network that it follows."""
+    prioritises: bool
+    is_stackable: bool
+    """Whether it never branches on a value. A population needs that, and so does a CUDA graph."""
+
+
+def try_out(losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> Findings:
+    """`names` are the batch's fields, and `settings` and `parameters` the members' first ones."""
+    agent = losses.agent
+    leaves, steps = _two_steps(losses, names, settings[:1], parameters[:1].clone())
+    results = [result for step in steps for result in step]
+    prioritises = any(result.priorities for result in steps[0])
+    if prioritises and "weight" not in names:
+        raise agent.mistake("loss", 'calls prioritise, which needs learns_from = "replay"')
+    require_steady_priorities(agent, steps[1], prioritises)
+    metric_names = list(dict.fromkeys(name for result in results for name in result.metrics))
+    if taken := sorted(_LOGGED_BY_CORRAL.intersection(metric_names)):
+        raise agent.mistake("loss", f"logs {taken[0]}, which Corral logs itself. Choose another name")
+    followed = dict(pair for result in results for pair in result.follows)
+    _require_fitting_targets(agent, followed)
+
+    reached = set(followed)
+    with agent.blaming("loss"):
+        for name, loss in (pair for result in results for pair in result.losses.items()):
+            reached |= losses.gradients(leaves, name, loss, torch.ones_like(loss), trains_trunk=False).keys()
+    if idle := [name for name in losses.trained if name not in {*reached, "trunk"}]:
+        raise agent.mistake(
+            "loss", f"gives {idle[0]} no gradient. Train it, or in build call requires_grad_(False) on it"
+        )
+    return Findings(metric_names, followed, prioritises, _is_stackable(losses, names, settings, parameters))
+
+
+def require_steady_priorities(agent: StackedAgent, step: list[LossResult], prioritises: bool) -> None:
+    if any(result.priorities for result in step) != prioritises:
+        raise agent.mistake("loss", "calls prioritise on some steps only. Call it on all or on none")
+
+
+def _require_fitting_targets(agent: StackedAgent, followed: dict[str, str]) -> None:
+    shapes = agent.parts.shapes
+    for target, network in followed.items():
+        if list(shapes[target].values()) != list(shapes[network].values()):
+            raise agent.mistake("loss", f"lets {target} follow {network}, which has other shapes")
+        if target in agent.trained:
+            problem = f"lets {target} follow {network}, but would train it too"
+            raise agent.mistake("loss", f"{problem}. In build, call requires_grad_(False) on it")
+
+
+def _two_steps(
+    losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor
+) -> tuple[Leaves, list[list[LossResult]]]:
+    """Try `act`, `value` and the losses: as step 0, where `every` says yes, and as step 1."""
+    architecture, agent, members = losses.architecture, losses.agent, len(settings)
+    fields = trial_fields(architecture, names, members)
+    fields |= {name: fields[like].clone() for name, like in _SHAPED_LIKE.items() if name in names}
+    fields["valid"] = torch.ones_like(fields["action"][..., 0])
+    flat = parameters[:, architecture.acting_columns]
+    leaves = losses.leaves_of({"parameters": parameters})
+
+    def call(method: str, number: int) -> LossResult:
+        with agent.blaming(method, members):
+            return losses.call(method, leaves, settings, fields, number, is_trial=True)
+
+    with seeded(0, architecture.device), torch.enable_grad():
+        if not losses.is_built_in:
+            with agent.blaming("act", members):
+                agent.require_repeatable_acting(flat, settings, fields["critic_observation"])
+        if agent.has_value:
+            with agent.blaming("value", members):
+                agent.values(flat, settings, fields["critic_observation"])
+        return leaves, [[call(method, number) for method in agent.algorithm.loss_order] for number in (0, 1)]
+
+
+def _is_stackable(losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> bool:
+    members = len(settings)
+    if members == 1 and losses.architecture.device == "cpu":
+        return False
+    try:
+        _two_steps(losses, names, settings[:1].repeat(2, 1), parameters[:1].repeat(2, 1))
+    except ConfigError:
+        if members > 1:
+            raise
+        return False
+    return True

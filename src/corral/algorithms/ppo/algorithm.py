@@ -1,0 +1,77 @@
+"""PPO, for one agent. The torch engine runs this loss, and the tests hold the fused kernel to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corral.algorithms.own.algorithm import Algorithm
+from corral.algorithms.ppo.learner import PPOLearner
+from corral.algorithms.ppo.settings import PPOConfig
+
+_LARGEST_LOG_RATIO = 88
+"""Its exponential still fits float32."""
+
+
+class PPO(Algorithm):
+    """Proximal policy optimisation (Schulman et al. 2017). Subclass it, and override what you want to change."""
+
+    __module__ = "corral"  # Snapshots store the class by its import name, so it must be the public one.
+    _settings_class = PPOConfig
+    _learner_class = PPOLearner
+    learns_from = "fragments"
+
+    def build(self) -> None:
+        """The MLPs that the settings describe, or else the run's own `actor` and `critic`."""
+        self.actor = self._declared("actor")
+        self.log_std = self._declared("log_std")
+        self.critic = self._declared("critic")
+
+    def act(self, observation: Tensor) -> torch.distributions.Distribution:
+        return self.action_distribution(self.actor(observation), self.log_std)
+
+    def value(self, critic_observation: Tensor) -> Tensor:
+        return self.critic(critic_observation).squeeze(-1)
+
+    def loss(self, batch: Any) -> Tensor:
+        distribution = self.act(batch.observation)
+        policy_loss = self.policy_loss(distribution.log_prob(batch.action), batch)
+        value_loss = _mean(self.value_error(self.value(batch.critic_observation), batch), batch)
+        entropy = _mean(distribution.entropy(), batch)
+        self.log(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
+        return policy_loss + self.settings.value_weight * value_loss - self.settings.entropy_weight * entropy
+
+    def policy_loss(self, log_probability: Tensor, batch: Any) -> Tensor:
+        """One number, from the log-probabilities [batch] that the batch's actions have now."""
+        log_ratio = torch.where(batch.valid > 0, log_probability - batch.log_probability, 0)
+        log_ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO)
+        ratio = log_ratio.exp()
+        with torch.no_grad():
+            change = ratio - 1
+            is_clipped = change.abs() > self.settings.clip
+            self.log(approximate_kl=change - log_ratio, clip_fraction=is_clipped)
+        return -_mean(self.objective(ratio, self.advantage(batch)), batch)
+
+    def advantage(self, batch: Any) -> Tensor:
+        """[batch] how much better each action was than expected, standardised over the fragment."""
+        return batch.advantage
+
+    def objective(self, ratio: Tensor, advantage: Tensor) -> Tensor:
+        """[batch] what the actor raises: the clipped surrogate (eq. 7) of the ratio of new to old probabilities."""
+        clip = self.settings.clip
+        return torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+    def value_error(self, value: Tensor, batch: Any) -> Tensor:
+        """[batch] the squared error, which stops falling once a value has moved by `value_clip`, if that is set."""
+        clip = self.settings.value_clip
+        if clip is not None:
+            moved = value - batch.value
+            nearest = (batch.value + moved.clamp(-clip, clip)).detach()
+            is_worse = (nearest - batch.target).abs() > (value - batch.target).abs()
+            value = torch.where((moved.abs() > clip) & is_worse, nearest, value)
+        return (value - batch.target).square()
+
+
+def _mean(term: Tensor, batch: Any) -> Tensor:
+    """Samples that are no steps, such as a game's padding, count as 0."""
+    return (term * batch.valid).mean()

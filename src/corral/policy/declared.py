@@ -1,0 +1,78 @@
+"""Builds the networks that a policy's spec declares. Torch is imported only for those that need it."""
+
+import functools
+from typing import TYPE_CHECKING
+
+from corral.policy.distributions import DISTRIBUTIONS, Distribution, scored_for
+from corral.policy.parameters import Mlp, Network, Parts, Shapes
+from corral.policy.spec import PolicySpec
+
+if TYPE_CHECKING:
+    from corral.policy.torch.trunk import Trunk
+
+
+class DeclaredNetworks:
+    """An optional trunk, an actor and its critics. Each is built when first used, so acting never builds a critic."""
+
+    def __init__(self, spec: PolicySpec, device: str = "cpu") -> None:
+        self.spec = spec
+        self.device = device
+        self.features = spec.features(with_privileged=True)
+        self.actions = spec.actions()
+
+    @functools.cached_property
+    def trunk(self) -> "Trunk | None":
+        if not self.spec.has_trunk:
+            return None
+        from corral.policy.torch.trunk import Trunk
+
+        trunk = Trunk(self.spec, self.device)
+        self.spec.require_constants(trunk.encoder.constants)
+        return trunk
+
+    @property
+    def actor_inputs(self) -> int:
+        return self.trunk.width if self.trunk else self.features.size - self.features.privileged
+
+    @property
+    def critic_inputs(self) -> int:
+        """The actor's inputs, and after them the privileged features."""
+        return self.actor_inputs + self.features.privileged
+
+    @functools.cached_property
+    def actor(self) -> Network:
+        outputs = self.declared_kind.outputs(self.actions)
+        return self._network("actor", (self.actor_inputs, *self.spec.hidden, outputs))
+
+    @functools.cached_property
+    def critic(self) -> Network:
+        inputs = self.critic_inputs + (self.actions.width if self.spec.critics_read_action else 0)
+        return self._network("critic", (inputs, *self.spec.critic_hidden, self.spec.critic_outputs))
+
+    @functools.cached_property
+    def declared_kind(self) -> type[Distribution]:
+        """The distribution that reads the declared actor's outputs."""
+        return DISTRIBUTIONS["squashed" if self.spec.critics_read_action else scored_for(self.actions)]
+
+    @functools.cached_property
+    def declared_parts(self) -> Parts:
+        """The layout of the networks that the spec declares, which the kernels know."""
+        trunk = {"trunk": self.trunk.shapes if self.trunk else {}}
+        critics: Shapes = {
+            f"{copy}.{name}" if self.spec.critics > 1 else name: shape
+            for copy in range(self.spec.critics)
+            for name, shape in self.critic.shapes.items()
+        }
+        log_std: Shapes = {"": (self.actions.continuous,)} if self.declared_kind.has_log_std else {}
+        scalars: dict[str, Shapes] = {name: {"": (1,)} for name in self.spec.scalars}
+        return Parts({"actor": self.actor.shapes, "log_std": log_std, "critic": critics, **trunk, **scalars})
+
+    def _network(self, role: str, sizes: tuple[int, ...]) -> Network:
+        factory = getattr(self.spec, role)
+        if factory is None:
+            return Mlp(sizes, self.spec.activation, self.spec.normalises_layers)
+        from corral.policy.torch.networks import OwnNetwork
+
+        network = OwnNetwork(role, factory, sizes[0], sizes[-1], self.device)
+        self.spec.require_constants(network.constants)
+        return network
