@@ -48,7 +48,7 @@ def test_only_what_clearly_is_a_picture_is_taken_for_one(bounds, shape, dtype, e
 
 @pytest.mark.filterwarnings("ignore:.*read as an image")
 @pytest.mark.parametrize(
-    ("shape", "high", "wish"),
+    ("shape", "high", "preference"),
     [
         ((19, 19, 3), 1, {}),
         ((2, 21, 18), 1, {}),
@@ -118,7 +118,7 @@ def test_asking_for_a_cnn_makes_a_table_a_picture(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("wishes", "message"),
+    ("preferences", "message"),
     [
         ({"bord": "picture"}, "Did you mean board"),
         ({"board": "image"}, "one of vector"),

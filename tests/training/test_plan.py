@@ -249,3 +249,16 @@ def test_self_play_with_searched_reward_weights_gets_advice_that_can_be_followed
     settings = {"env": "Unbuilt-v0", "self_play": True, "population": 2}
     with pytest.raises(corral.ConfigError, match="Leave shaping out of search"):
         corral.Config(**settings, search={"shaping.speed": {"low": 0, "high": 1}})
+
+
+def test_a_reading_goes_to_the_groups_that_it_fits():
+    task = game(VECTOR, spaces.Dict(depth=spaces.Box(-np.inf, np.inf, (20, 20))))
+    assert [one.encoder for one in planned(task, read_as={"depth": "picture"}).groups] == ["flat", "cnn"]
+    with pytest.raises(corral.ConfigError, match="read_as names 'dept'"):
+        planned(task, read_as={"dept": "picture"})
+
+
+def test_no_default_takes_over_a_learning_rate_that_the_user_has_scheduled():
+    assert planned(ROBOT).config.ppo.learning_rate_schedule == "adaptive"
+    scheduled = planned(ROBOT, schedule=[{"step": 100, "learning_rate": 1e-4}])
+    assert scheduled.config.ppo.learning_rate_schedule != "adaptive"

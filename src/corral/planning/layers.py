@@ -61,14 +61,15 @@ def algorithm_layers(config: Config, task: Task) -> list[Layer]:
     """The algorithm's defaults for this task and policy, weakest first."""
     algorithm, leading = config.algorithm, leading_group(config, task)
     group = task.groups[leading]
-    policy = common_spec(for_group(config, task, leading), group.observation_space, group.action_space)
+    own = for_group(config, task, leading)
+    policy = common_spec(own, group.observation_space, group.action_space)
     batched = _for_batched(config, task)
     # A batched simulator's defaults were chosen without those for bounded actions.
     has_joints = not batched.values and _has_joints(policy, task)
     return [
         Layer("for six or more bounded actions", _for_joints(config) if has_joints else {}),
         Layer(for_preset(config), _of_preset(config, policy)),
-        Layer("for pictures", algorithm.image_defaults if _shows_pictures(config, policy) else {}),
+        Layer("for pictures", algorithm.image_defaults if _shows_pictures(own, policy) else {}),
         Layer("for memory", algorithm.memory_defaults if config.memory != "none" else {}),
         Layer("for hindsight", algorithm.hindsight_defaults if config.hindsight else {}),
         Layer("for several agents", algorithm.game_defaults if task.game else {}),

@@ -88,10 +88,11 @@ def _choices(config: Config) -> list[str]:
 
 
 def _fitting(config: Config, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the defaults that go with the user's values and search."""
+    """Those of the defaults that go with the user's values, search and schedule."""
     algorithm, envs, has_memory = config.algorithm, config.envs_per_member, config.memory != "none"
     overridden = algorithm.with_values(algorithm.fitting(defaults, envs, has_memory)).overridden()
-    in_the_way = [overrider for name, overrider in overridden.items() if name in config.search]
+    varied = {*config.search, *(name for entry in config.schedule for name in entry)}
+    in_the_way = [overrider for name, overrider in overridden.items() if name in varied]
     kept = {name: value for name, value in defaults.items() if name not in in_the_way}
     return algorithm.fitting(kept, envs, has_memory)
 
