@@ -334,9 +334,10 @@ def test_a_resumed_run_equals_an_unbroken_one(algorithm, actions, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::corral.CorralWarning")
-def test_a_run_that_forgot_its_mask_is_not_told_to_resume(tmp_path):
+def test_a_run_whose_first_mask_is_refused_is_not_told_to_resume(tmp_path):
+    env = functools.partial(Menu, form=np.zeros_like)
     with pytest.raises(corral.ConfigError, match="Nothing was learned") as refusal:
-        corral.train(corral.Config(env=Menu, backend="inline", out=tmp_path))
+        corral.train(corral.Config(env=env, action_mask=True, backend="inline", out=tmp_path))
     assert "corral resume" not in "".join(refusal.value.__notes__)
 
 

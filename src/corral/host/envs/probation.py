@@ -11,7 +11,7 @@ _READERS = ("corral.host.", "corral_host.", "gymnasium.vector.", "gymnasium.wrap
 """The packages that take what an env returns apart."""
 _ADVICE = (
     "An env's reset() must return (observation, info), and its step() (observation, reward, terminated, truncated, "
-    "info): an observation that fits its space, one number, two bools and a dict."
+    "info): an observation that fits its space, one number as reward, two bools and a dict."
 )
 
 
