@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from corral.algorithms.dqn.algorithm import DQN
     from corral.algorithms.own.algorithm import Algorithm
     from corral.algorithms.ppo.algorithm import PPO
+    from corral.algorithms.sac.algorithm import SAC
     from corral.algorithms.td3.algorithm import TD3
     from corral.collection.sampler import Sampler, Steps
     from corral.errors import (
@@ -45,6 +46,7 @@ __version__ = VERSION
 __all__ = [
     "DQN",
     "PPO",
+    "SAC",
     "TD3",
     "Algorithm",
     "Config",
@@ -81,6 +83,7 @@ _HOMES = {
     "PPO": "algorithms.ppo.algorithm",
     "Policy": "policy.loaded",
     "Run": "training.run",
+    "SAC": "algorithms.sac.algorithm",
     "Sampler": "collection.sampler",
     "Steps": "collection.sampler",
     "TD3": "algorithms.td3.algorithm",

@@ -73,7 +73,9 @@ def test_densities_equal_torchs_distributions():
     log_probability, entropy = Gaussian.score(None, mean, unbounded[:, 0], unit)
     torch.testing.assert_close(log_probability, normal.log_prob(unit).sum(-1))
     torch.testing.assert_close(entropy, normal.entropy().sum(-1)[:, :1])
-    actions, log_probability = SquashedGaussian.draw(torch.cat([mean, unbounded], -1), unit / 2)
+    actions, log_probability = SquashedGaussian.draw(
+        *SquashedGaussian.mean_and_log_std(torch.cat([mean, unbounded], -1)), unit / 2
+    )
     normal = torch.distributions.Normal(mean, (-1.5 + 3.5 * unbounded.tanh()).exp())
     squashed = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
     torch.testing.assert_close(log_probability, squashed.log_prob(actions).sum(-1))

@@ -108,8 +108,8 @@ class Config(Sections, RunSettings):
         if self.engine == "fused" and self.needs_torch:
             raise ConfigError(
                 f"The fused engine trains plain MLPs with {_those_that('has_kernel')}. Images, memory, your own "
-                "networks or loss, a limit on TD3's or DQN's gradient, and other algorithms need torch: "
-                "leave engine out."
+                "networks or loss, adam_betas, weight_decay, a limit on TD3's or DQN's gradient, and other "
+                "algorithms need torch: leave engine out."
             )
 
     @property

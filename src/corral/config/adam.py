@@ -20,6 +20,8 @@ def _betas(value: Any) -> tuple[float, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class AdamConfig(AlgorithmConfig):
+    """It comes last among a class's bases, so that the others' defaults hold."""
+
     adam_betas: tuple[float, float] = setting(
         USUAL_BETAS, _betas, "Decay of Adam's averages of the gradient and of its square.", many=True
     )

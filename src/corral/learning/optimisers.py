@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba 2015) and gradient clipping in torch, with nothing shared between members."""
+"""Adam (Kingma and Ba 2015) in torch, with nothing shared between members."""
 
 import collections
 from typing import NamedTuple
@@ -92,9 +92,3 @@ def adam_in_place(
             amsgrad=False,
             maximize=False,
         )
-
-
-def clip_norm(gradient: Tensor, limit: Tensor) -> tuple[Tensor, Tensor]:
-    """Each member's gradient [P, size] scaled down to its `limit` [P], and its norm [P] before that."""
-    norm = torch.linalg.vector_norm(gradient, dim=1)
-    return gradient * (limit / (norm + 1e-6)).clamp(max=1)[:, None], norm

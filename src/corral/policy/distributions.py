@@ -372,26 +372,25 @@ class SquashedGaussian(TanhNormal):
 
     @classmethod
     def sample_with(cls, actions: Actions, outputs: Any, log_std: Any, noise: Any) -> tuple[Any, Any]:
-        return cls.draw(outputs, noise)
+        return cls.draw(*cls.mean_and_log_std(outputs), noise)
 
     @classmethod
     def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
-        mean, log_std = cls._mean_and_log_std(outputs)
+        mean, log_std = cls.mean_and_log_std(outputs)
         return super().to_torch(actions, loaded_torch().cat([mean, log_std.exp()], dim=-1), log_std)
 
-    @classmethod
-    def draw(cls, outputs: Any, unit: Any) -> tuple[Any, Any]:
-        """Samples [P, B, width] and log-probabilities [P, B] from standard normal noise, with gradients.
+    @staticmethod
+    def draw(mean: Any, log_std: Any, unit: Any) -> tuple[Any, Any]:
+        """Samples [..., width] and log-probabilities [...] from standard normal noise, with gradients.
 
         This is equation 21 of Haarnoja et al. (2018).
         """
-        mean, log_std = cls._mean_and_log_std(outputs)
         raw = mean + log_std.exp() * unit
         log_slope = _log_slope_of_tanh(raw)
         return raw.tanh(), -(0.5 * unit**2 + log_std + HALF_LOG_2PI + log_slope).sum(-1)
 
     @staticmethod
-    def _mean_and_log_std(outputs: Any) -> tuple[Any, Any]:
+    def mean_and_log_std(outputs: Any) -> tuple[Any, Any]:
         mean, unbounded = outputs.chunk(2, dim=-1)
         return mean, _LOG_STD_CENTRE + _LOG_STD_RADIUS * unbounded.tanh()
 

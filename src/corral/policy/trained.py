@@ -54,8 +54,8 @@ class Trained:
     def reward_scale(self) -> float:
         """What rewards were multiplied by before the critics learned from them."""
         running = reward_scale(self.state).item() if "return.count" in self.state else 1.0
-        # A `corral.Algorithm` may have a setting of that name, but then its `value` answers for it.
-        is_scaled = REWARD_SCALE in self.state and self.spec.algorithm is None
+        # Another algorithm than SAC may have a setting of that name, but then its `value` answers for it.
+        is_scaled = REWARD_SCALE in self.state and self.spec.critics_read_action
         return running * (self.state[REWARD_SCALE].item() if is_scaled else 1.0)
 
     def require_size(self, built: int) -> None:

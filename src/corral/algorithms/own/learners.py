@@ -180,10 +180,11 @@ class AgentLearner(PolicyLearner):
             for name in self.parts.sizes
             for array in (_ADAMS_ARRAYS if name in self._step.trained else ("parameters",))
         }
-        for column, name in enumerate(self._step.trained):
-            views[f"{name}.optimiser_steps"] = self.state["optimiser_steps"][:, column]
-        whole = {*_ADAMS_ARRAYS, "optimiser_steps"}
-        return views | {name: array for name, array in self.trained.items() if name not in whole}
+        views |= {name: array for name, array in self.trained.items() if name not in _ADAMS_ARRAYS}
+        if not self.is_built_in:
+            counts = zip(self._step.trained, views.pop("optimiser_steps").T, strict=True)
+            views |= {f"{name}.optimiser_steps": count for name, count in counts}
+        return views
 
     def _progress(self, number: int) -> float:
         """The share of the run that is done before the `number`th fragment."""
@@ -196,16 +197,20 @@ class AgentLearner(PolicyLearner):
 
     def _constants(self, number: int, rate_share: Any) -> Arrays:
         """What all batches after the `number`th fragment share, with the learning rates times `rate_share`."""
-        known = self._member_settings
-        names = [f"{network}_learning_rate" for network in self._step.trained]
-        rates = [self.setting(name if name in known else "learning_rate") * rate_share for name in names]
+        rates = [self._rate(network) * rate_share for network in self._step.trained]
         constants = {
             "settings": self._settings_table(number),
             "rates": np.stack(rates, axis=1, dtype=np.float32),
         }
-        if "max_gradient_norm" in known:
-            constants["limit"] = self.setting("max_gradient_norm").astype(np.float32)
+        for name, setting in (("limit", "max_gradient_norm"), ("decay", "weight_decay")):
+            if setting in self._member_settings:
+                constants[name] = self.setting(setting).astype(np.float32)
         return {name: self.engine.upload(table) for name, table in constants.items()}
+
+    def _rate(self, network: str) -> np.ndarray:
+        """[P] a network's learning rate, before any schedule."""
+        name = f"{network}_learning_rate"
+        return self.setting(name if name in self._member_settings else "learning_rate")
 
     def _descend(self, batches: Iterable[Arrays], first_step: int, constants: Arrays) -> Any:
         """Take a gradient step on each batch. Returns the summed metrics."""
@@ -345,9 +350,15 @@ class ReplayLearner(AgentLearner):
         return self.members * self.experience.batch * self.parts.size
 
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
+        return self._means(self._descend_on(chunks, number))
+
+    def _descend_on(self, chunks: list[range], number: int) -> Any:
         constants = self._constants(number, self._rate_share(number))
         totals = [self._descend(self._batches(one), one.start, constants) for one in chunks]
-        return self._means(loaded_torch().stack(totals).sum(dim=0))
+        return loaded_torch().stack(totals).sum(dim=0)
+
+    def _sample(self, updates: range) -> Arrays:
+        return self.experience.sample(updates)
 
     def _batch_fields(self) -> tuple[str, ...]:
         from corral.learning.batches import FROM_REPLAY
@@ -357,7 +368,7 @@ class ReplayLearner(AgentLearner):
     def _batches(self, updates: range) -> Iterator[Arrays]:
         from corral.learning.batches import single_batches
 
-        for batch in single_batches(self.experience.sample(updates)):
+        for batch in single_batches(self._sample(updates)):
             yield batch
             if self._step.priorities is not None:  # By now the step on that batch has been taken.
                 self._new_priorities.append(self._step.priorities[:, None].clone())

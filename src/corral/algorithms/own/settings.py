@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from corral.config import values
+from corral.config.adam import AdamConfig
 from corral.config.algorithms import (
     MOST_EPOCHS,
     AlgorithmConfig,
@@ -32,7 +33,7 @@ def _gradient_limit() -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FromFragmentsConfig(OnPolicyConfig):
+class FromFragmentsConfig(OnPolicyConfig, AdamConfig):
     prefix: ClassVar[str] = PREFIX
 
     epochs: int = setting(1, values.whole(1, MOST_EPOCHS), "Passes over each fragment.")
@@ -45,7 +46,7 @@ class FromFragmentsConfig(OnPolicyConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FromReplayConfig(ReplayConfig):
+class FromReplayConfig(ReplayConfig, AdamConfig):
     prefix: ClassVar[str] = PREFIX
     default_search: ClassVar[Mapping[str, Any]] = {
         **ReplayConfig.default_search,
@@ -58,14 +59,14 @@ class FromReplayConfig(ReplayConfig):
 
     @property
     def needs_torch(self) -> bool:
-        return self.max_gradient_norm is not None
+        return super().needs_torch or self.max_gradient_norm is not None
 
 
 def with_defaults(
     base: type[AlgorithmConfig], defaults: Mapping[str, Any], owner: str
 ) -> type[AlgorithmConfig]:
     """A subclass of `base` with these defaults. A name that it does not have becomes a new setting."""
-    known = {field.name: field.metadata for field in dataclasses.fields(base)}
+    known = {field.name: field.metadata for field in base._declared()}
     fields = []
     for name, default in defaults.items():
         label = f"{owner}.defaults[{name!r}]"
@@ -81,10 +82,6 @@ def with_defaults(
             field = _new_setting(label, default)
         fields.append((name, Any, field))
     namespace: dict[str, Any] = {"prefix": PREFIX, "authors": frozenset(defaults)}
-    for table in ("image_defaults", "hindsight_defaults"):
-        namespace[table] = {
-            name: value for name, value in getattr(base, table).items() if name not in defaults
-        }
     return dataclasses.make_dataclass(
         owner, fields, bases=(base,), namespace=namespace, frozen=True, kw_only=True
     )

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corral.algorithms.own.losses import Gradients, Losses, LossResult
+from corral.algorithms.own.losses import ALL, Gradients, Losses, LossResult
 from corral.algorithms.own.trial import require_steady_priorities, try_out
+from corral.config.adam import USUAL_BETAS
 from corral.learning.optimisers import Trainable, adam_in_place
+from corral.policy.architecture import Architecture
 from corral.policy.torch.networks import Tensors
 
 
@@ -45,6 +47,9 @@ class GradientStep:
         self.metric_names = list(self.findings.metric_names)
         self.priorities: Tensor | None = None
         """[P, B] those that the latest step gave. Every step writes to this one tensor, as a CUDA graph needs."""
+        shared = losses.architecture.spec.algorithm_settings
+        self._betas = shared.get("adam_betas", USUAL_BETAS)
+        self._decays = {} if shared.get("weight_decay") is None else _what_decays(losses.architecture)
 
     def turn(self, number: int) -> Turn:
         return Turn(number, tuple((period, number % period == 0) for period in sorted(self.losses.periods)))
@@ -59,7 +64,7 @@ class GradientStep:
         for gradients in self.losses.each(state, batch, batch["turn"].number):
             if not results:
                 pace = self._pace(state, batch, gradients)
-            self._descend(state, gradients.by_network, pace)
+            self._descend(state, gradients.by_network, pace, batch.get("decay"))
             results.append(gradients.result)
             metrics |= self._metrics(gradients)
         self._keep_priorities(results)
@@ -72,13 +77,22 @@ class GradientStep:
     def _metrics(self, gradients: Gradients) -> Tensors:
         return gradients.result.metrics
 
-    def _descend(self, state: Tensors, gradients: Tensors, pace: Pace) -> None:
+    def _descend(self, state: Tensors, gradients: Tensors, pace: Pace, decay: Tensor | None) -> None:
         for name, gradient in gradients.items():
-            prefix = f"{name}.".lstrip(".")
-            count = state[f"{prefix}optimiser_steps"].add_(1 if pace.moves is None else pace.moves)
-            trainable = Trainable(*(state[prefix + array] for array in Trainable._fields))
-            rate = pace.rates[:, self.trained.index(name)]
-            adam_in_place(trainable, gradient, count, rate, self.adam_epsilon, moves=pace.moves)
+            adam_in_place(
+                Trainable(*(_array(state, name, array) for array in Trainable._fields)),
+                gradient,
+                self._count(state, name, pace),
+                pace.rates[:, self.trained.index(name)],
+                self.adam_epsilon,
+                self._betas,
+                decay=None if decay is None else decay[:, None] * self._decays[name],
+                moves=pace.moves,
+            )
+
+    def _count(self, state: Tensors, network: str, pace: Pace) -> Tensor:
+        """Count a network's step. Returns [P] how many it has then taken."""
+        return _array(state, network, "optimiser_steps").add_(1 if pace.moves is None else pace.moves)
 
     def _follow(self, state: Tensors, results: list[LossResult], pace: Pace) -> None:
         """Move the target networks. A target of the trunk goes at the pace of the first."""
@@ -104,3 +118,20 @@ class GradientStep:
         values = [metrics.get(name, zeros) for name in self.metric_names]
         present = [counts if name in metrics else zeros for name in self.metric_names]
         return torch.stack(values + present, dim=1) * counts[:, None]
+
+
+def _array(state: Tensors, network: str, name: str) -> Tensor:
+    return state[name if network == ALL else f"{network}.{name}"]
+
+
+def _what_decays(architecture: Architecture) -> Tensors:
+    """By network, [size] whether weight decay shrinks a parameter.
+
+    It spares what does not learn, and PPO's deviations and SAC's temperature, which are no weights.
+    """
+    parts, spec = architecture.parts, architecture.spec
+    spared = architecture.frozen | ({"log_std", *spec.scalars} if spec.declares_networks else set())
+    decays = torch.zeros(parts.size, dtype=torch.bool, device=architecture.device)
+    for name, _, columns in parts.tensors():
+        decays[columns] = name not in spared
+    return {ALL: decays} | {network: decays[parts.columns(network)] for network in parts.sizes}

@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 
 from corral.algorithms.own.settings import sequence_steps
 from corral.config import values
+from corral.config.adam import AdamConfig
 from corral.config.algorithms import MOST_EPOCHS, ActorCriticConfig, PerMember, between, tunable
 from corral.config.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(ActorCriticConfig):
+class PPOConfig(ActorCriticConfig, AdamConfig):
     prefix: ClassVar[str] = "ppo."
     default_search: ClassVar[Mapping[str, Any]] = {
         **ActorCriticConfig.default_search,

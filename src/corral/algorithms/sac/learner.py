@@ -1,76 +1,72 @@
-"""SAC for a population, on either engine."""
+"""SAC for a population: its networks, its noise and its targets, and its updates on either engine."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from corral.algorithms.sac.columns import Settings, Totals
+from corral.algorithms.own.learners import ReplayLearner
 from corral.algorithms.sac.settings import SACConfig
 from corral.data.shared import Arrays
 from corral.data.spaces import leaves
-from corral.data.tensors import contiguous
+from corral.data.tensors import contiguous, library_of, to_numpy
 from corral.errors import ConfigError, warn
 from corral.learning.engines import FusedEngine
-from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
-from corral.learning.off_policy import FromReplay
-from corral.learning.policy_learner import PolicyLearner, initial_parameters
+from corral.learning.policy_learner import initial_parameters
 from corral.learning.replay import Outcomes
 from corral.policy import noise
 from corral.policy.normaliser import VALUE_LIMIT
 from corral.policy.parameters import Mlp
 from corral.policy.spec import PolicySpec
 
+if TYPE_CHECKING:
+    from corral.algorithms.own.step import GradientStep
+
 _SMALLEST_TEMPERATURE = 1e-30
 """Stands for 0, whose logarithm would look like divergence."""
 
 
-class SAC(PolicyLearner):
+class KernelSettings(NamedTuple):
+    """The columns of a table [P, columns], in the order that the kernel has them."""
+
+    actor_rate: Any
+    critic_rate: Any
+    temperature_rate: Any
+    gamma: Any
+    tau: Any
+    reward_scale: Any
+    target_entropy: Any
+    """Of all action dimensions together."""
+
+
+class KernelTotals(NamedTuple):
+    """The same for the sums over the updates. Both engines count a sample that is no step as 0 in these."""
+
+    critic_loss: Any
+    actor_loss: Any
+    entropy: Any
+    value: Any
+    extra_loss: Any
+
+
+class SACLearner(ReplayLearner):
+    """Only the critics' loss trains the trunk (Yarats et al. 2021), and it has a target as they do."""
+
     algorithm: SACConfig
-    experience: FromReplay
+    built_in = "corral:SAC"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._followed = self.parts.columns("critic", "trunk")
-        """What has a target network."""
+        self._followed = self.parts.columns("critic" if self.is_built_in else "trunk", "trunk")
+        """What `targets` follows. A subclass has its target critics among its own networks."""
         self._add_trained(targets=self.state["parameters"][:, self._followed].copy())
         self._noise_keys = self.engine.noise_keys(self.experience.keys(noise.Stream.UPDATE_NOISE))
-        if not isinstance(self.engine, FusedEngine):
-            from corral.algorithms.sac.losses import Update
-
-            self._step = Update(
-                self.architecture,
-                self.config.extra_loss,
-                self.members,
-                self.process_group,
-                self.algorithm.policy_delay,
-            )
-
-    def update(self, fragment: Fragment, number: int) -> Metrics:
-        self.experience.store(fragment)
-        chunks = self.experience.due(number)
-        return self._run_updates(chunks) if chunks else {}
-
-    def step_work(self) -> int:
-        return self.members * self.experience.batch * self.parts.size
-
-    def sample(self, updates: range) -> dict[str, Any]:
-        """The batches of some updates, with the `noise` and `next_noise` from which the actor draws."""
-        batches = self.experience.sample(updates)
-        shape = (self.members, len(updates), self.experience.batch, self.actions.width)
-        unit = noise.normal(
-            self._noise_keys, updates.start, len(updates), 2 * self.experience.batch * self.actions.width
-        )
-        halves = unit.reshape(*shape[:2], 2, *shape[2:])
-        batches["noise"] = self.engine.upload(contiguous(halves[:, :, 0]))
-        batches["next_noise"] = self.engine.upload(contiguous(halves[:, :, 1]))
-        return batches
 
     def start_from(self, changes: Arrays) -> None:
         super().start_from(changes | {"targets": changes["parameters"][..., self._followed]})
 
-    def _specify(self, common: PolicySpec) -> PolicySpec:
+    def _declare(self, common: PolicySpec) -> PolicySpec:
         self.algorithm.require_returns_within_atoms()
         actions = common.actions()
         if actions.categories:
@@ -95,11 +91,10 @@ class SAC(PolicyLearner):
             critics=2,
             critic_outputs=self.algorithm.critic_atoms,
             critics_read_action=True,
-            narrow_pictures=True,
             scalars=("log_temperature",),
         )
 
-    def _initial_parts(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
+    def _declared_values(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
         actor = initial_parameters(self.architecture.actor, generator, None)
         critics = [
             initial_parameters(self.architecture.critic, generator, None) for _ in range(self.policy.critics)
@@ -107,35 +102,94 @@ class SAC(PolicyLearner):
         log_temperature = np.log([self.algorithm.initial_temperature])
         return {"actor": actor, "critic": np.concatenate(critics), "log_temperature": log_temperature}
 
-    def _run_updates(self, chunks: list[range]) -> Metrics:
-        if self.algorithm.temperature is not None:
+    def _batch_fields(self) -> tuple[str, ...]:
+        return (*super()._batch_fields(), "noise", "next_noise", "target_observation")
+
+    def _step_class(self) -> "type[GradientStep]":
+        from corral.algorithms.sac.step import SharedCountStep
+
+        return SharedCountStep if self.is_built_in else super()._step_class()
+
+    def _optimised(self) -> Arrays:
+        views = super()._optimised()
+        targets = views.pop("targets")
+        critics, trunk = np.split(targets, [targets.shape[1] - self.parts.sizes["trunk"]], axis=1)
+        return {"target_critic.parameters": critics, "target_trunk.parameters": trunk} | views
+
+    def _sample(self, updates: range) -> Arrays:
+        """With the `noise` and `next_noise` from which the actor draws."""
+        batches = super()._sample(updates)
+        self._valid_shares.append(Outcomes.of(batches["outcomes"]).valid.mean(-1))
+        batch, width = self.experience.batch, self.actions.width
+        unit = noise.normal(self._noise_keys, updates.start, len(updates), 2 * batch * width)
+        halves = unit.reshape(self.members, len(updates), 2, batch, width)
+        batches["noise"] = self.engine.upload(contiguous(halves[:, :, 0]))
+        batches["next_noise"] = self.engine.upload(contiguous(halves[:, :, 1]))
+        return batches
+
+    def _rate_share(self, number: int) -> np.ndarray:
+        return ~self.experience.too_empty()
+
+    def _rate(self, network: str) -> np.ndarray:
+        """A network with no rate of its own has the critics'."""
+        if network == "log_temperature" and self.algorithm.temperature is not None:
+            return np.zeros(self.members)
+        name = f"{network}_learning_rate"
+        return self.setting(name if name in self._member_settings else "critic_learning_rate")
+
+    def _constants(self, number: int, rate_share: Any) -> Arrays:
+        """In a loss, `reward_scale` includes the running scale of `normalise_rewards`."""
+        table = self._settings_table(number)
+        table[:, self._member_settings.index("reward_scale")] = self._reward_scale()
+        return super()._constants(number, rate_share) | {"settings": self.engine.upload(table)}
+
+    def _reward_scale(self) -> np.ndarray:
+        scale, prefix = self.setting("reward_scale"), self.algorithm.prefix
+        if self.algorithm.critic_atoms > 1 and (scale > 1).any():  # As PBT may make it.
+            warn(
+                f"{prefix}reward_scale is now over 1, so critics with {prefix}critic_atoms clip the largest "
+                "returns. Lower it."
+            )
+        return scale * self.experience.return_scale
+
+    def _run_updates(self, chunks: list[range], number: int) -> Metrics:
+        has_temperature = self.parts.sizes["log_temperature"] == 1
+        if has_temperature and self.algorithm.temperature is not None:
             self._fix_temperature()
-        engine = self.engine
-        delay = self.algorithm.policy_delay
-        settings = engine.upload(np.stack(self._settings(), axis=1, dtype=np.float32))
-        totals = engine.zeros((self.members, len(Totals._fields)), "f8")
-        # One table, so that it leaves the device at once. An update counts by its share of valid samples.
-        valid_updates = engine.zeros((self.members, 2), "f8")
-        critic_updates, actor_updates = valid_updates.T
-        for updates in chunks:
-            batches = self.sample(updates)
-            if isinstance(engine, FusedEngine):
-                totals += self._optimise_fused(engine, batches, settings, updates.start)
-            else:
-                totals += self._optimise_on_torch(batches, settings, updates.start)
-            valid = Outcomes.of(batches["outcomes"]).valid.mean(-1)
-            critic_updates += valid.sum(-1)
-            actor_updates += valid[:, -updates.start % delay :: delay].sum(-1)
-        if not isinstance(engine, FusedEngine):
-            totals = self._finish_on_torch(totals)
-            critic_updates, actor_updates = engine.download(self.process_group.mean(valid_updates)).T
-        sums = Totals(*totals.T)._asdict()
-        if not self.has_own_losses:
+        self._valid_shares: list[Any] = []
+        """[P, updates] each: how much of every batch so far is valid."""
+        if isinstance(self.engine, FusedEngine):
+            settings = np.stack(self._kernel_settings(number), axis=1, dtype=np.float32)
+            each = [self._optimise_fused(self.engine, updates, settings) for updates in chunks]
+            sums = KernelTotals(*np.sum(each, axis=0, dtype=float).T)._asdict()
             del sums["extra_loss"]
-        metrics = {"critic_loss": sums.pop("critic_loss") / critic_updates}
-        if actor_updates.any():
-            metrics |= {name: total / actor_updates for name, total in sums.items()}
-        return metrics | {"temperature": np.exp(self.part("log_temperature")[:, 0])}
+            counts = None
+        else:
+            sums, counts = self._sums_and_counts(self._descend_on(chunks, number))
+            sums.pop("log_temperature_loss", None)
+        metrics = self._means_of_steps(sums, counts, chunks[0].start)
+        if has_temperature:
+            metrics["temperature"] = np.exp(self.part("log_temperature")[:, 0])
+        return metrics
+
+    def _means_of_steps(self, sums: Metrics, counts: Metrics | None, first_update: int) -> Metrics:
+        """Each metric's mean over the valid samples. One that none of these updates had is left out.
+
+        `counts` says how many updates each of the `sums` is over. The kernel's are as `policy_delay` has it.
+        """
+        shares = library_of(self._valid_shares[0]).concatenate(self._valid_shares, axis=1)
+        of_critics = to_numpy(self.process_group.mean(shares)).astype(float)
+        delay = self.algorithm.policy_delay
+        of_actor = of_critics[:, -first_update % delay :: delay]
+        metrics = {}
+        for name, total in sums.items():
+            own = of_critics if name == "critic_loss" else of_actor
+            usual_count = np.count_nonzero(own, axis=1)
+            count = usual_count if counts is None else counts[name]
+            filled = own.sum(axis=1) / usual_count if name in KernelTotals._fields and own.size else 1
+            if count.any():
+                metrics[name] = total / (count * filled)
+        return metrics
 
     def _fix_temperature(self) -> None:
         wanted = np.log(np.maximum(self.setting("temperature"), _SMALLEST_TEMPERATURE)).astype(np.float32)
@@ -144,41 +198,33 @@ class SAC(PolicyLearner):
             parameters[:, self.parts.columns("log_temperature")] = wanted[:, None]
             self.write_state({"parameters": parameters})
 
-    def _settings(self) -> Settings:
-        learns = ~self.experience.too_empty()
-        critic_rate = self.setting("critic_learning_rate") * learns
-        is_scaled_up = (self.setting("reward_scale") > 1).any()  # As PBT may make it.
-        if is_scaled_up and self.algorithm.critic_atoms > 1:
-            warn(
-                "sac.reward_scale is now over 1, so critics with sac.critic_atoms clip the largest returns. Lower it."
-            )
-        return Settings(
-            actor_rate=self.setting("actor_learning_rate") * learns,
-            critic_rate=critic_rate,
-            temperature_rate=critic_rate * (self.algorithm.temperature is None),
+    def _kernel_settings(self, number: int) -> KernelSettings:
+        share = self._rate_share(number)
+        return KernelSettings(
+            actor_rate=self._rate("actor") * share,
+            critic_rate=self._rate("critic") * share,
+            temperature_rate=self._rate("log_temperature") * share,
             gamma=self.setting("gamma"),
             tau=self.setting("tau"),
-            reward_scale=self.setting("reward_scale") * self.experience.return_scale,
+            reward_scale=self._reward_scale(),
             target_entropy=self.setting("target_entropy").astype(np.float32) * self.actions.width,
         )
 
-    def _optimise_fused(
-        self, engine: FusedEngine, batches: Arrays, settings: np.ndarray, first_update: int
-    ) -> np.ndarray:
-        """One update of critics, actor and temperature per batch. Returns the `Totals` as a table."""
+    def _optimise_fused(self, engine: FusedEngine, updates: range, settings: np.ndarray) -> np.ndarray:
+        """One update of critics, actor and temperature per batch. Returns the `KernelTotals` as a table."""
         actor, critic = self.architecture.actor, self.architecture.critic
         assert isinstance(actor, Mlp) and isinstance(critic, Mlp)
-        totals = np.zeros((self.members, len(Totals._fields)), np.float32)
+        totals = np.zeros((self.members, len(KernelTotals._fields)), np.float32)
         engine.core.sac(
             actor=actor.sizes,
             critic=critic.sizes,
             activation=actor.activation,
             normalises_layers=actor.normalises_layers,
             value_limit=VALUE_LIMIT,
-            first_update=first_update,
+            first_update=updates.start,
             policy_delay=self.algorithm.policy_delay,
             **self.trained,
-            **batches,
+            **self._sample(updates),
             settings=settings,
             totals=totals,
             threads=engine.threads_for(
@@ -186,13 +232,3 @@ class SAC(PolicyLearner):
             ),
         )
         return totals
-
-    def _optimise_on_torch(self, batches: dict[str, Any], settings: Any, first_update: int) -> Any:
-        """The same on the torch engine."""
-        from corral.learning.batches import single_batches
-
-        each = (
-            batch | {"settings": settings, "trains_actor": number % self.algorithm.policy_delay == 0}
-            for number, batch in enumerate(single_batches(batches), first_update)
-        )
-        return self._run_on_torch(self._step, each, first_update)

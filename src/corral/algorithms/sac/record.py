@@ -7,9 +7,9 @@ from corral.algorithms.sac.settings import SACConfig
 
 
 def _make_learner(*arguments: Any) -> Any:
-    from corral.algorithms.sac.learner import SAC
+    from corral.algorithms.sac.learner import SACLearner
 
-    return SAC(*arguments)
+    return SACLearner(None, *arguments)
 
 
 SAC_RECORD = AlgorithmRecord(

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from corral.algorithms.sac.presets import PRESETS
 from corral.config import values
+from corral.config.adam import AdamConfig
 from corral.config.algorithms import (
     PerMember,
     ReplayConfig,
@@ -23,7 +24,7 @@ from corral.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACConfig(ReplayConfig):
+class SACConfig(ReplayConfig, AdamConfig):
     prefix: ClassVar[str] = "sac."
     default_search: ClassVar[Mapping[str, Any]] = {
         **ReplayConfig.default_search,
@@ -72,6 +73,7 @@ class SACConfig(ReplayConfig):
         largest_scale = max(values.listed(float)(self.reward_scale))
         if self.critic_atoms > 1 and (largest_scale > 1 or not self.normalise_rewards):
             raise ConfigError(
-                "With sac.critic_atoms, critics can only tell returns from -5 to 5. Turn sac.normalise_rewards on "
-                "and keep sac.reward_scale at 1 or less, or set sac.critic_atoms to 1."
+                f"With {self.prefix}critic_atoms, critics can only tell returns from -5 to 5. "
+                f"Turn {self.prefix}normalise_rewards on and keep {self.prefix}reward_scale at 1 or less, "
+                f"or set {self.prefix}critic_atoms to 1."
             )

@@ -1,4 +1,4 @@
-// SAC's updates. The losses are those of corral/algorithms/sac/losses.py, differentiated by hand.
+// SAC's updates. The losses are those of corral/algorithms/sac/algorithm.py, differentiated by hand.
 #pragma once
 
 #include "critics.hpp"
