@@ -171,7 +171,7 @@ class FromReplay(Experience):
         if weights is not None:
             batches["weight"] = self.engine.upload(weights)
         if self._reward_sizes:
-            self._reward_sizes.scale(Outcomes.of(batches["outcomes"]).reward, self.engine)
+            Outcomes.of(batches["outcomes"]).reward[:] *= self.batch_reward_scale()[..., None]
         if normaliser:
             for name in ("features", "next_features"):
                 batches[name] = normalise(batches[name], **normaliser)
@@ -181,6 +181,11 @@ class FromReplay(Experience):
     def return_scale(self) -> np.ndarray | float:
         """[P] what a loss must multiply the rewards by, if returns are normalised. Replay holds them unscaled."""
         return self._returns.scale if self._normalises_returns else 1
+
+    def batch_reward_scale(self) -> Any:
+        """[P, 1] on the device: what the rewards in its batches have been multiplied by."""
+        scale = reward_scale(self.state) if self._reward_sizes else np.ones(self.members)
+        return self.engine.upload(scale.astype(np.float32)[:, None])
 
     def in_env_units(self, metrics: Metrics) -> Metrics:
         """The metrics, with their `value` no longer in the units of the batches' scaled rewards."""

@@ -114,14 +114,13 @@ class FromFragments(Experience):
         self,
         fragment: Fragment,
         critic: Values,
+        signals: Signals,
         present: LogProbability | None = None,
-        signals: Signals | None = None,
     ) -> PreparedFragment:
         """Compute advantages with the normaliser as it stands, then bring it up to date.
 
         Given the `present` policy, the targets are V-trace's, for a fragment that older weights collected.
         """
-        signals = signals or Signals()
         # Only a time limit's final observation has a value, but the user's loss may look at any.
         ends = np.nonzero(fragment.ended & fragment.valid if self.keeps_transitions else fragment.timed_out)
         tables, inputs, final_inputs = self._read(fragment, ends)
@@ -160,9 +159,9 @@ class FromFragments(Experience):
         tables["samples"], explained = make_samples(steps, log_probability)
         if self.keeps_transitions:
             tables["reward"] = rewards.astype(np.float32)
-        if signals.costs:
+        if signals.costs and signals.cost_critic:
             costs = like(actions, _for_each_step(signals.costs, transitions))
-            values = _values(signals.cost_critic or no_critic, inputs, final_inputs, ends, actions)
+            values = _values(signals.cost_critic, inputs, final_inputs, ends, actions)
             tables |= _cost_tables(steps._replace(reward=costs, **values))
         return PreparedFragment(
             {name: _by_sample(table) for name, table in tables.items()}, to_numpy(explained).copy()
@@ -275,10 +274,6 @@ class FromFragments(Experience):
             return rewards
         self._returns.observe(rewards, fragment, self._setting("gamma"))
         return np.clip(rewards * self._returns.scale[:, None, None], -LIMIT, LIMIT)
-
-
-def no_critic(inputs: Any, members: np.ndarray) -> np.ndarray:
-    return np.zeros(len(members), np.float32)
 
 
 def _values(

@@ -1,14 +1,12 @@
 """The running size of each member's rewards, by which DQN's are divided."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from corral.data.shared import Arrays
-from corral.learning.engines import Engine
 from corral.learning.shards import ProcessGroup
-from corral.policy.normaliser import REWARD_SQUARE, reward_scale
+from corral.policy.normaliser import REWARD_SQUARE
 
 _COUNT = "return.count"
 
@@ -34,7 +32,3 @@ class RewardSizes:
         count, mean_square = self.state[_COUNT], self.state[REWARD_SQUARE]
         np.divide(count * mean_square + total, count + added, out=mean_square, where=added > 0)
         count += added
-
-    def scale(self, rewards: Any, engine: Engine) -> None:
-        """Divide a batch's rewards [P, updates, B] by the size, in place."""
-        rewards *= engine.upload(reward_scale(self.state).astype(np.float32)[:, None, None])

@@ -61,7 +61,9 @@ class LearningActor(Actor):
         self._length = learner.update_steps
         self._engine = engine
         self._steps = state["env.steps"].reshape(-1)[rows]
-        layout = fragment_layout(self.description, self._length, extras_layout(learner.policy))
+        layout = fragment_layout(
+            self.description, self._length, extras_layout(learner.policy), info_keys=learner.info_keys
+        )
         del layout[BOARD]  # Notices go straight into the report.
         self._recorded = [
             name

@@ -41,7 +41,9 @@ class ReportSource:
         config = learner.config
         self._allocation = allocation
         self._length = learner.fragment_steps
-        layout = fragment_layout(self.pool.description, self._length, {}, learner.policy.memory_width)
+        layout = fragment_layout(
+            self.pool.description, self._length, {}, learner.policy.memory_width, learner.info_keys
+        )
         latest = {
             f"seen.{name}": ((1, *shape[1:]), dtype)
             for name, (shape, dtype) in layout.items()

@@ -12,9 +12,12 @@ from corral.errors import ConfigError
 class Algorithm(torch.nn.Module):
     """An RL algorithm for one agent, in plain torch. Corral runs it for a whole population.
 
-    A subclass says what it `learns_from`, and writes `build`, `act` and `loss`. It may also write
-    `value(critic_observation)`, which returns a tensor [batch]: Corral estimates advantages with it, and a loaded
-    policy offers it. docs/extending.md is the guide.
+    A subclass says what it `learns_from`, and writes `build`, `act` and `loss`. docs/extending.md is the guide.
+    It may also write these, which each return a tensor [batch]:
+
+    - `value(critic_observation)`: Corral estimates advantages with it, and a loaded policy offers it.
+    - `rewards(batch)`: the rewards to learn from, in the env's units.
+    - `costs(batch)` and `cost_value(critic_observation)`: a second signal, which gets advantages of its own.
     """
 
     learns_from: ClassVar[str]

@@ -18,7 +18,7 @@ from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.learning.off_policy import FromReplay
-from corral.learning.on_policy import FromFragments, PreparedFragment
+from corral.learning.on_policy import COST_FIELDS, FromFragments, PreparedFragment, Signals
 from corral.learning.policy_learner import PolicyLearner
 from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture
@@ -60,6 +60,8 @@ class AgentLearner(PolicyLearner):
         self.fixed_settings = frozenset(self._agent.read_in_build & {*self._member_settings})
         self._require_alike_in_build()
         self._step = self._make_step(learned)
+        self.experience.serve_requests(self._account)
+        self.info_keys = self.experience.requests.info_keys
         if not self.is_built_in:
             self._add_trained(optimiser_steps=np.zeros((self.members, len(self._step.trained)), np.int64))
             self._refuse_misspelt_rates()
@@ -86,6 +88,7 @@ class AgentLearner(PolicyLearner):
         losses = Losses(
             learned,
             self.process_group,
+            self.experience.requests,
             sequence_steps=self.experience.sequence_steps,
             extra_loss=self.config.extra_loss,
             is_built_in=self.is_built_in,
@@ -263,7 +266,7 @@ class FragmentsLearner(AgentLearner):
         return metrics | ({"explained_variance": batch.explained_variance} if has_value else {})
 
     def prepare(self, fragment: Fragment) -> PreparedFragment:
-        return self.experience.prepare(fragment, self._values)
+        return self.experience.prepare(fragment, self._values, self._signals())
 
     def gradient_steps(self) -> int:
         samples = self.experience.samples
@@ -284,7 +287,7 @@ class FragmentsLearner(AgentLearner):
     def _batch_fields(self) -> tuple[str, ...]:
         from corral.learning.batches import FROM_FRAGMENTS
 
-        return FROM_FRAGMENTS
+        return FROM_FRAGMENTS + (COST_FIELDS if self._agent.has_method("costs") else ())
 
     def _optimise(self, tables: Arrays, order: Any, number: int, filled: Any) -> Metrics:
         """Take a gradient step on each minibatch. A share of the samples is `filled`, and the rest are padding."""
@@ -302,20 +305,40 @@ class FragmentsLearner(AgentLearner):
         constants = self._constants(number, self._rate_share(number))
         return self._descend(batches, number * self.gradient_steps(), constants)
 
-    def _values(self, inputs: Any, members: np.ndarray) -> Any:
+    def _values(self, inputs: Any, members: np.ndarray, method: str = "value") -> Any:
         """[rows] from the critic's inputs [rows, width]. `members` [rows] is in rising order."""
         if self.is_built_in:
             return self.engine.run(self.architecture.critic, self.part("critic"), members, inputs)[:, 0]
-        if not (self._agent.has_value and len(members)):
+        if not (hasattr(self._agent.template, method) and len(members)):
             return np.zeros(len(members), np.float32)
         from corral.policy.torch.networks import Padding
 
-        upload = self.engine.upload
         padding = Padding(members, self.members, self.engine.device)
-        parameters = upload(self.state["parameters"][:, self.architecture.acting_columns])
-        settings = upload(self._settings_table(self._number))
         with loaded_torch().no_grad():
-            return padding.rows(self._agent.values(parameters, settings, padding.pad(inputs)))
+            return padding.rows(
+                self._agent.values(*self._present_agent(), padding.pad(inputs), method=method)
+            )
+
+    def _signals(self) -> Signals:
+        if self.is_built_in:
+            return Signals()
+        rewards, costs = (
+            functools.partial(self._signal, name) if self._agent.has_method(name) else None
+            for name in ("rewards", "costs")
+        )
+        return Signals(rewards, costs, functools.partial(self._values, method="cost_value"))
+
+    def _signal(self, method: str, tables: Arrays) -> Any:
+        from corral.policy.torch.stacked import seeded
+
+        on_device = {name: self.engine.upload(table) for name, table in tables.items()}
+        with seeded(self._own_code_seed(self._number * self.gradient_steps()) + 1, self.engine.device):
+            return self._step.losses.fragment_signal(method, *self._present_agent(), on_device)
+
+    def _present_agent(self) -> tuple[Any, Any]:
+        """The agent's flat parameters and its settings, on the device."""
+        parameters = self.state["parameters"][:, self.architecture.acting_columns]
+        return self.engine.upload(parameters), self.engine.upload(self._settings_table(self._number))
 
 
 class ReplayLearner(AgentLearner):
@@ -354,6 +377,7 @@ class ReplayLearner(AgentLearner):
 
     def _descend_on(self, chunks: list[range], number: int) -> Any:
         constants = self._constants(number, self._rate_share(number))
+        constants["reward_scale"] = self.experience.batch_reward_scale()
         totals = [self._descend(self._batches(one), one.start, constants) for one in chunks]
         return loaded_torch().stack(totals).sum(dim=0)
 

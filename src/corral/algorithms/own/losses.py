@@ -10,7 +10,15 @@ from torch import Tensor
 from corral.algorithms.own.extra_loss import extra_loss_of
 from corral.config.settings import suggestion
 from corral.errors import ConfigError
-from corral.learning.batches import Batch, fragment_fields, only_valid, raw_leaves, replay_fields
+from corral.learning.batches import (
+    Batch,
+    fragment_fields,
+    only_valid,
+    raw_leaves,
+    replay_fields,
+    transition_fields,
+)
+from corral.learning.requests import Requests
 from corral.learning.shards import ProcessGroup
 from corral.policy.architecture import Architecture
 from corral.policy.factories import find
@@ -42,6 +50,13 @@ class LossEffects:
     def is_due(self, period: int) -> bool:
         self._periods.add(period)
         return self._number % period == 0
+
+
+class _OutsideLoss:
+    """Takes the place of `LossEffects` where there can be none."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError("only a loss can call log, every, follow or prioritise")
 
 
 class LossResult(NamedTuple):
@@ -86,6 +101,7 @@ class Losses:
         self,
         architecture: Architecture,
         process_group: ProcessGroup,
+        requests: Requests,
         *,
         sequence_steps: int,
         extra_loss: Any,
@@ -103,6 +119,7 @@ class Losses:
         self.process_group = process_group
         self.periods: set[int] = set()
         """Those that `every` has been asked about."""
+        self._requests = requests
         self._trunk = architecture.trunk
         self._sequence_steps = sequence_steps
         self._extra_loss = extra_loss and find(extra_loss, "extra_loss")
@@ -199,6 +216,28 @@ class Losses:
 
         return self.agent.call(for_one, leaves.tensors, settings, fields, copies=self.runs_own_code)
 
+    def signal(self, method: str, tensors: Tensors, settings: Tensor, fields: Tensors) -> Tensor:
+        """[P, B] what the algorithm's `rewards` or `costs` gives for the `fields` of a `Batch`."""
+
+        def for_one(agent: Any, own_fields: Tensors) -> Tensor:
+            vars(agent)["_notes"] = _OutsideLoss()
+            batch = self._batch(own_fields)
+            with self.agent.masking(agent, batch.mask_of):
+                result = getattr(agent, method)(batch)
+            if not isinstance(result, Tensor) or result.shape != own_fields["reward"].shape:
+                raise self.agent.mistake(
+                    method, f"returned {form_of(result)}. Return a tensor of shape (batch,)"
+                )
+            return result.detach().float()
+
+        with torch.no_grad():
+            return self.agent.call(for_one, tensors, settings, fields)
+
+    def fragment_signal(self, method: str, parameters: Tensor, settings: Tensor, tables: Tensors) -> Tensor:
+        """The same from the agent's flat `parameters`, and the tables that a `Signal` gets."""
+        fields = _evenly_filled(transition_fields(tables, tables["inputs"]), tables["valid"].float())
+        return self.signal(method, self.agent.tensors(self.agent.parts.split(parameters)), settings, fields)
+
     def gradients(
         self, leaves: Leaves, name: str, loss: Tensor, has_data: Tensor, trains_trunk: bool
     ) -> Tensors:
@@ -222,7 +261,7 @@ class Losses:
         return gradients
 
     def _batch(self, fields: Tensors) -> Batch:
-        return Batch(fields, self.architecture.actions, self.architecture.actor_inputs)
+        return Batch(fields, self.architecture.actions, self.architecture.actor_inputs, self._requests)
 
     def _fields(self, state: Tensors, batch: Tensors) -> Tensors:
         """The fields [P, B, ...] of a `Batch`, from a minibatch's tables."""
@@ -238,6 +277,12 @@ class Losses:
         if self.runs_own_code:
             fields["weight"] = batch["weight"] if "weight" in batch else torch.ones_like(valid)
             fields = only_valid(fields, valid)
+        if self.agent.has_method("rewards"):
+            scale = batch["reward_scale"]
+            unscaled = fields | {"reward": fields["reward"] / scale}
+            fields["reward"] = scale * self.signal(
+                "rewards", self._leaves.tensors, batch["settings"], unscaled
+            )
         return fields | {"valid": valid}
 
     def _inputs(self, trunk_parameters: Tensor, batch: Tensors, prefix: str = "") -> Tensor:

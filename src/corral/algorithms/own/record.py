@@ -10,7 +10,11 @@ from corral.config.algorithms import AlgorithmConfig
 from corral.errors import ConfigError
 
 _BASES: dict[str, type[AlgorithmConfig]] = {"fragments": FromFragmentsConfig, "replay": FromReplayConfig}
-_PARAMETERS = {"build": (), "act": ("observation",), "value": ("critic_observation",)}
+_OPTIONAL = {
+    **dict.fromkeys(("value", "cost_value"), ("critic_observation",)),
+    **dict.fromkeys(("rewards", "costs"), ("batch",)),
+}
+_PARAMETERS = {"build": (), "act": ("observation",), **_OPTIONAL}
 
 
 def make_learner(algorithm: Any, *arguments: Any) -> Any:
@@ -63,10 +67,16 @@ def _require_sound(algorithm: Any) -> None:
         raise ConfigError(
             f"{name}.__init__ runs before the sizes are known. Create the networks in build(self)."
         )
+    if hasattr(algorithm, "cost_value") and not hasattr(algorithm, "costs"):
+        raise ConfigError(f"{name} has a cost_value, but has no costs. Write the method costs(self, batch).")
+    if hasattr(algorithm, "costs") and algorithm.learns_from != "fragments":
+        raise ConfigError(
+            f'{name}.costs is for advantages, so it needs learns_from = "fragments". Read batch.info in the loss.'
+        )
     for method, parameters in (_PARAMETERS | dict.fromkeys(algorithm.loss_order, ("batch",))).items():
         function = getattr(algorithm, method, None)
         wanted = f"{method}({', '.join(['self', *parameters])})"
-        if function is None and method == "value":
+        if function is None and method in _OPTIONAL:
             continue
         if function is None or function is getattr(Algorithm, method, None):
             raise ConfigError(f"{name}.{method} is missing. Write the method {wanted}.")

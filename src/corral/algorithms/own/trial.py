@@ -8,6 +8,7 @@ from torch import Tensor
 from corral.algorithms.own.losses import NOISES, Leaves, Losses, LossResult
 from corral.errors import ConfigError
 from corral.learning.batches import trial_fields
+from corral.learning.on_policy import COST_FIELDS, Samples
 from corral.policy.torch.agent import StackedAgent
 from corral.policy.torch.stacked import seeded
 
@@ -84,11 +85,14 @@ def _require_fitting_targets(agent: StackedAgent, followed: dict[str, str]) -> N
 def _two_steps(
     losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor
 ) -> tuple[Leaves, list[list[LossResult]]]:
-    """Try `act`, `value` and the losses: as step 0, where `every` says yes, and as step 1."""
+    """Try each method, and the losses twice: as step 0, where `every` says yes, and as step 1."""
     architecture, agent, members = losses.architecture, losses.agent, len(settings)
     fields = trial_fields(architecture, names, members)
     fields |= {name: fields[like].clone() for name, like in _SHAPED_LIKE.items() if name in names}
     fields["valid"] = torch.ones_like(fields["action"][..., 0])
+    transitions = {
+        name: field for name, field in fields.items() if name not in (*Samples._fields, *COST_FIELDS)
+    }
     flat = parameters[:, architecture.acting_columns]
     leaves = losses.leaves_of({"parameters": parameters})
 
@@ -100,9 +104,13 @@ def _two_steps(
         if not losses.is_built_in:
             with agent.blaming("act", members):
                 agent.require_repeatable_acting(flat, settings, fields["critic_observation"])
-        if agent.has_value:
-            with agent.blaming("value", members):
-                agent.values(flat, settings, fields["critic_observation"])
+        for method in ("value", "cost_value"):
+            if hasattr(agent.template, method):
+                with agent.blaming(method, members):
+                    agent.values(flat, settings, fields["critic_observation"], method=method)
+        for method in filter(agent.has_method, ("rewards", "costs")):
+            with agent.blaming(method, members):
+                losses.signal(method, leaves.tensors, settings, transitions)
         return leaves, [[call(method, number) for method in agent.algorithm.loss_order] for number in (0, 1)]
 
 

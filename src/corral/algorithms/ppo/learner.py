@@ -206,7 +206,7 @@ class APPOLearner(PPOLearner):
     overlaps = True
 
     def prepare(self, fragment: Fragment) -> PreparedFragment:
-        return self.experience.prepare(fragment, self._values, self._log_probability)
+        return self.experience.prepare(fragment, self._values, self._signals(), self._log_probability)
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         lag = np.full(self.members, number - fragment.version)

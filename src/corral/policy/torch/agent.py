@@ -167,6 +167,9 @@ class StackedAgent:
             inputs["mask"] = mask
         return self.call(act, self._acting_tensors(parameters), settings, inputs)
 
+    def has_method(self, name: str) -> bool:
+        return callable(getattr(self.algorithm, name, None))
+
     @property
     def has_value(self) -> bool:
         return hasattr(self.template, "value")
@@ -176,7 +179,12 @@ class StackedAgent:
         return self.has_value and "mask" in inspect.signature(self.algorithm.value).parameters
 
     def values(
-        self, parameters: Tensor, settings: Tensor, observations: Tensor, mask: Tensor | None = None
+        self,
+        parameters: Tensor,
+        settings: Tensor,
+        observations: Tensor,
+        mask: Tensor | None = None,
+        method: str = "value",
     ) -> Tensor:
         """[P, B] from the critics' observations. A `value` that asks for the `mask` [P, B, options] gets it."""
 
@@ -184,9 +192,9 @@ class StackedAgent:
             observation = own.pop("observation")
             if self.value_takes_mask and not own:
                 own["mask"] = allowing_all(self._actions, observation)
-            result = agent.value(observation, **own)
+            result = getattr(agent, method)(observation, **own)
             if not isinstance(result, Tensor) or result.ndim != 1:
-                raise self.mistake("value", f"returned {form_of(result)}. Return a tensor of shape (batch,)")
+                raise self.mistake(method, f"returned {form_of(result)}. Return a tensor of shape (batch,)")
             return result
 
         inputs = {"observation": observations} | ({} if mask is None else {"mask": mask})
@@ -235,8 +243,11 @@ class StackedAgent:
             return given if mask is None else only_legal(self._actions, given, mask)
 
         methods: dict[str, Any] = {"act": act}
-        if inspect.isfunction(getattr(self.algorithm, "value", None)):  # It may also be a network's name.
-            methods["value"] = functools.partial(on_copies, "value")
+        methods |= {
+            name: functools.partial(on_copies, name)
+            for name in ("value", "cost_value")
+            if self.has_method(name)
+        }
         vars(agent).update(methods)
         try:
             yield
