@@ -73,6 +73,11 @@ def _require_sound(algorithm: Any) -> None:
         raise ConfigError(
             f'{name}.costs is for advantages, so it needs learns_from = "fragments". Read batch.info in the loss.'
         )
+    if "loss" not in algorithm.loss_order and algorithm.loss is not Algorithm.loss:
+        raise ConfigError(
+            f"{name}.loss would never be called. Write {' or '.join(algorithm.loss_order)} instead, "
+            'or add "loss" to loss_order.'
+        )
     for method, parameters in (_PARAMETERS | dict.fromkeys(algorithm.loss_order, ("batch",))).items():
         function = getattr(algorithm, method, None)
         wanted = f"{method}({', '.join(['self', *parameters])})"
