@@ -151,7 +151,7 @@ class ReadsAGlobal(Encoder):
 class RunningMean(Encoder):
     def __init__(self, *_):
         super().__init__()
-        self.register_buffer("mean", torch.zeros(3))
+        self.mean = torch.zeros(3)
 
     def forward(self, seen):
         self.mean.lerp_(seen.mean(dim=0), 0.1)

@@ -18,8 +18,8 @@ from corral.policy.parameters import BoundNetwork, NetworkLoader
 from corral.policy.torch import networks
 from corral.policy.torch.graphs import graphed
 from corral.policy.torch.networks import Tensors, signed
-from corral.policy.torch.private import compiling_up_to
-from corral.policy.torch.stacked import seeded
+from corral.policy.torch.private import compiling_up_to, set_compiling
+from corral.policy.torch.seeding import seeded
 
 Step = Callable[[Tensors, dict[str, Any]], tuple[Tensors, Tensor]]
 """From the state and one batch, what is to change in the state, and metrics [P, M].
@@ -166,7 +166,7 @@ class Optimiser:
     def __init__(self, engine: Any, step: Step, state: Arrays, graphs: bool) -> None:
         self._engine: TorchEngine = engine
         self._arrays = state
-        self._state = {name: engine.upload(array) for name, array in state.items()}
+        self.state = {name: engine.upload(array) for name, array in state.items()}
         self._stale: set[str] = set()
         """The arrays that the device is ahead of."""
         self._step = _compiled(step) if engine.compile else step
@@ -175,7 +175,7 @@ class Optimiser:
     def run(self, batches: Iterable[dict[str, Any]], seed: int | None = None) -> Tensor:
         """The sum of the metrics, still on the device. `seed` is for a step that draws random numbers."""
         device = self._engine.device
-        self._stale = set(self._state)
+        self._stale = set(self.state)
         with self._engine.active(), contextlib.nullcontext() if seed is None else seeded(seed, device):
             total = torch.zeros((), device=device)
             for batch in batches:
@@ -184,7 +184,7 @@ class Optimiser:
 
     def push(self) -> None:
         """Bring the device up to date with the arrays. On the CPU they are the same memory."""
-        for name, tensor in self._state.items():
+        for name, tensor in self.state.items():
             tensor.copy_(torch.from_numpy(self._arrays[name]))
 
     def pull(self) -> None:
@@ -197,14 +197,14 @@ class Optimiser:
 
     def _pull(self, names: list[str]) -> None:
         for name in names:
-            torch.from_numpy(self._arrays[name]).copy_(self._state[name])
+            torch.from_numpy(self._arrays[name]).copy_(self.state[name])
             self._stale.remove(name)
 
     def _apply(self, batch: dict[str, Any]) -> Tensor:
         with self._engine.in_precision():
-            changed, metrics = self._step(self._state, batch)
+            changed, metrics = self._step(self.state, batch)
         for name, value in changed.items():
-            self._state[name].copy_(value)
+            self.state[name].copy_(value)
         return metrics
 
 
@@ -238,7 +238,7 @@ def _compiled(step: Step) -> Step:
 @contextlib.contextmanager
 def _recording() -> Iterator[None]:
     """Let `is_traced` say yes, as it does in an export, and refuse code that cannot be recorded."""
-    torch.compiler._is_compiling_flag = True
+    set_compiling(True)
     try:
         yield
     except RuntimeError as error:
@@ -246,4 +246,4 @@ def _recording() -> Iterator[None]:
             f"compile cannot record this update: {error}\nAvoid .item() and branches on values, or leave compile out."
         ) from error
     finally:
-        torch.compiler._is_compiling_flag = False
+        set_compiling(False)

@@ -1,6 +1,8 @@
 """What a policy's parameters are, and which of them acting needs."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from corral import fused
 from corral.policy.declared import DeclaredNetworks
 from corral.policy.distributions import DISTRIBUTIONS
-from corral.policy.parameters import BoundNetwork, Network, NetworkLoader, Parts, bind_fused
+from corral.policy.parameters import BoundNetwork, Mlp, Network, NetworkLoader, Parts, bind_fused
 from corral.policy.spec import Fingerprint
 
 if TYPE_CHECKING:
@@ -48,21 +50,37 @@ class Architecture(DeclaredNetworks):
     @property
     def frozen(self) -> set[str]:
         """The full names of the tensors that no gradient changes, such as a module's buffers."""
+        return {prefix + name for prefix, module in self._modules.items() for name in module.frozen}
+
+    @property
+    def buffers(self) -> set[str]:
+        """Those among them that a module may change by itself."""
+        return {prefix + name for prefix, module in self._modules.items() for name in module.state.buffers}
+
+    @property
+    def counters(self) -> dict[str, Any]:
+        """Those buffers that are not floating-point, with their dtypes."""
+        modules = self._modules.items()
+        return {prefix + name: dtype for prefix, one in modules for name, dtype in one.state.counters.items()}
+
+    @contextlib.contextmanager
+    def learning(self) -> Iterator[None]:
+        """Calls within run in training mode, and write the buffers that they change into the parameters."""
+        with contextlib.ExitStack() as stack:
+            for module in self._modules.values():
+                stack.enter_context(module.state.learning())
+            yield
+
+    @functools.cached_property
+    def _modules(self) -> dict[str, Any]:
+        """Each `StackedModule`, by what comes before its tensors' names in their full names."""
+        trunk = {"trunk.encoder.": self.trunk.encoder} if self.trunk else {}
         if self.agent:
-            frozen = set(self.agent.frozen)
-        else:
-            copies = (
-                [f"critic.{copy}" for copy in range(self.spec.critics)]
-                if self.spec.critics > 1
-                else ["critic"]
-            )
-            networks = {"actor": self.actor, **dict.fromkeys(copies, self.critic)}
-            frozen = {
-                f"{part}.{name}"
-                for part, network in networks.items()
-                for name in getattr(network, "frozen", ())
-            }
-        return frozen | {f"trunk.{name}" for name in (self.trunk.frozen if self.trunk else ())}
+            return {"": self.agent.module, **trunk}
+        copies = self.spec.critics
+        critics = [f"critic.{copy}." for copy in range(copies)] if copies > 1 else ["critic."]
+        networks = {"actor.": self.actor, **dict.fromkeys(critics, self.critic)}
+        return {prefix: one for prefix, one in networks.items() if not isinstance(one, Mlp)} | trunk
 
     @property
     def acting_columns(self) -> slice:

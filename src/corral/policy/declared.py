@@ -73,6 +73,6 @@ class DeclaredNetworks:
             return Mlp(sizes, self.spec.activation, self.spec.normalises_layers)
         from corral.policy.torch.networks import OwnNetwork
 
-        network = OwnNetwork(role, factory, sizes[0], sizes[-1], self.device)
+        network = OwnNetwork(role, factory, sizes[0], sizes[-1], self.spec, self.device)
         self.spec.require_constants(network.constants)
         return network

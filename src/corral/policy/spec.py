@@ -69,6 +69,10 @@ class PolicySpec:
     memory_size: int = 0
     constants: Mapping[str, Fingerprint] = field(default_factory=dict)
     """Of the arrays in the user's networks that are not saved but built again, by names such as `encoder.table`."""
+    saves_counters: bool = False
+    """Whether integer buffers that count are among the parameters. If not, a module that has any stays in eval mode."""
+    zeroes_padded_tokens: bool = True
+    """Whether torch's TransformerEncoder acts by its fast path, which gives zeros for padding, as learning does not."""
     group: str = ""
     agents: Sequence[str] = ()
     """In a game: the name of the first group, which all the above is about, and the agents that share its policy."""

@@ -98,6 +98,11 @@ class A3CLearner(ActorCriticLearner):
             steps=torch.tensor(shared["optimiser_steps"]),
             rate=torch.from_numpy(rate),
         )
+        # The latest statistics win. A sum of all actors' changes would overshoot.
+        is_buffer = self._step.losses.buffers.is_buffer
+        if is_buffer.any():
+            is_kept = is_buffer & (self.engine.download(found.has_data) > 0)[:, None]
+            np.copyto(shared["parameters"], self.engine.download(parameters), where=is_kept)
         terms = found.result.logged | {"gradient_norm": found.norm}
         measured = {name: self.engine.download(terms[name]) for name in Totals._fields if name in terms}
         totals = Totals(**measured, policy_lag=lag, learning_rate=rate, updates=np.ones_like(lag))

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -221,7 +222,13 @@ class AgentLearner(PolicyLearner):
             {**batch, **constants, "turn": self._step.turn(step)}
             for step, batch in enumerate(batches, first_step)
         )
-        return self._run_on_torch(self._step, whole, first_step)
+        return self._run_on_torch(self._step, whole if first_step else self._warming_up(whole), first_step)
+
+    def _warming_up(self, batches: Iterator[Arrays]) -> Iterator[Arrays]:
+        for first in itertools.islice(batches, 1):
+            self._step.losses.warm_up(self._optimiser.state, first)
+            yield first
+        yield from batches
 
     def _sums_and_counts(self, totals: Any) -> tuple[Metrics, Metrics]:
         """From the summed metrics: each one's sum, and how many gradient steps that is over."""
@@ -329,7 +336,7 @@ class FragmentsLearner(AgentLearner):
         return Signals(rewards, costs, functools.partial(self._values, method="cost_value"))
 
     def _signal(self, method: str, tables: Arrays) -> Any:
-        from corral.policy.torch.stacked import seeded
+        from corral.policy.torch.seeding import seeded
 
         on_device = {name: self.engine.upload(table) for name, table in tables.items()}
         with seeded(self._own_code_seed(self._number * self.gradient_steps()) + 1, self.engine.device):

@@ -18,11 +18,14 @@ from corral.learning.batches import (
     replay_fields,
     transition_fields,
 )
+from corral.learning.buffers import Buffers
+from corral.learning.on_policy import Samples
+from corral.learning.replay import Outcomes
 from corral.learning.requests import Requests
 from corral.learning.shards import ProcessGroup
 from corral.policy.architecture import Architecture
 from corral.policy.factories import find
-from corral.policy.torch.networks import Tensors
+from corral.policy.torch.networks import Tensors, signed
 from corral.policy.torch.stacked import blaming, form_of, is_traced
 
 ALL = ""
@@ -117,6 +120,7 @@ class Losses:
         self.architecture = architecture
         self.agent = architecture.agent
         self.process_group = process_group
+        self.buffers = Buffers(architecture, process_group)
         self.periods: set[int] = set()
         """Those that `every` has been asked about."""
         self._requests = requests
@@ -125,6 +129,7 @@ class Losses:
         self._extra_loss = extra_loss and find(extra_loss, "extra_loss")
         self.is_built_in = is_built_in
         self.runs_own_code = bool(extra_loss) or not is_built_in
+        self._fills_invalid = self.runs_own_code or self.agent.module.state.mixes_samples
         self._joins_networks = joins_networks
         self._trains_trunk = bool(self._trunk and self._trunk.size)
         separate = [*self.agent.trained, *(["trunk"] if self._trains_trunk else [])]
@@ -134,14 +139,12 @@ class Losses:
 
     def each(self, state: Tensors, batch: dict[str, Any], number: int) -> Iterator[Gradients]:
         """The gradients of the `number`th step, for each method in turn. Move the networks before asking for more."""
-        if state is not self._state:
-            self._state, self._leaves = state, self.leaves_of(state)
-        with torch.enable_grad():
+        with torch.enable_grad(), self.architecture.learning():
             fields = self._fields(state, batch)
         has_data = fields["valid"].amax(dim=1)
         trains_trunk = True  # Only the first loss does, so a critic's should come first.
         for method in self.agent.algorithm.loss_order:
-            with torch.enable_grad():
+            with torch.enable_grad(), self.architecture.learning():
                 result = self.call(method, self._leaves, batch["settings"], fields, number)
             gradients: Tensors = {}
             norms = []
@@ -154,6 +157,17 @@ class Losses:
                     norms.append(norm)
                 gradients |= own
             yield Gradients(result, gradients, norms[0] if norms else None, has_data)
+
+    def logged_in_eval_mode(self, state: Tensors, batch: dict[str, Any], number: int) -> Tensors:
+        """What the first method logs [P] if the networks are as they act."""
+        with torch.no_grad():
+            fields, method = self._fields(state, batch), self.agent.algorithm.loss_order[0]
+            return self.call(method, self._leaves, batch["settings"], fields, number).logged
+
+    def warm_up(self, state: Tensors, batch: Tensors) -> None:
+        """Call it with a run's first batch."""
+        if self._trunk and self._trunk.encoder.state.buffers:
+            self.buffers.warm_up_encoder(state, self._raw_leaves(batch), _validity(batch).amax(dim=1))
 
     def leaves_of(self, state: Tensors) -> Leaves:
         parts = self.architecture.parts
@@ -265,16 +279,18 @@ class Losses:
 
     def _fields(self, state: Tensors, batch: Tensors) -> Tensors:
         """The fields [P, B, ...] of a `Batch`, from a minibatch's tables."""
+        if state is not self._state:
+            self._state, self._leaves = state, self.leaves_of(state)
         trunk = self._leaves.trunk
         inputs = self._inputs(trunk, batch)
         if "samples" in batch:
             fields, valid = fragment_fields(batch, inputs)
-            return (_evenly_filled(fields, valid) if self.runs_own_code else fields) | {"valid": valid}
+            return (_evenly_filled(fields, valid) if self._fills_invalid else fields) | {"valid": valid}
         fields, valid = replay_fields(batch, inputs, self._inputs(trunk.detach(), batch, "next_"))
         if "target_trunk.parameters" in state:
             fields["target_observation"] = self._inputs(state["target_trunk.parameters"], batch, "next_")
         fields |= {name: batch[name] for name in NOISES if name in batch}
-        if self.runs_own_code:
+        if self._fills_invalid:
             fields["weight"] = batch["weight"] if "weight" in batch else torch.ones_like(valid)
             fields = only_valid(fields, valid)
         if self.agent.has_method("rewards"):
@@ -290,12 +306,22 @@ class Losses:
         inputs = batch[f"{prefix}features"]
         if self._trunk is None:
             return inputs
-        inputs = self._trunk.encode(trunk_parameters, inputs, raw_leaves(batch, prefix))
+        inputs = self._trunk.encode(trunk_parameters, inputs, self._raw_leaves(batch, prefix))
         if not self.architecture.spec.memory_width:
             return inputs
         steps = self._sequence_steps
         starts = batch["starts"].unflatten(1, (-1, steps))
         return self._trunk.remember(trunk_parameters, inputs, batch["memory"][:, ::steps], starts)[0]
+
+    def _raw_leaves(self, batch: Tensors, prefix: str = "") -> list[Tensor]:
+        """An encoder that takes statistics gets no invalid sample, such as padding."""
+        leaves = raw_leaves(batch, prefix)
+        if not (self._trunk and self._trunk.encoder.state.mixes_samples):
+            return leaves
+        filled = _evenly_filled(
+            {str(index): signed(leaf) for index, leaf in enumerate(leaves)}, _validity(batch)
+        )
+        return [one.view(leaf.dtype) for one, leaf in zip(filled.values(), leaves, strict=True)]
 
     def _checked_losses(self, method: str, result: Any) -> Tensors:
         losses = dict(result) if isinstance(result, Mapping) else {ALL: result}
@@ -310,6 +336,13 @@ class Losses:
                     method, f"returned {form_of(loss)}. A loss is one number, such as a mean"
                 )
         return losses
+
+
+def _validity(batch: Tensors) -> Tensor:
+    """[P, B] 1, or 0 for a sample that is no transition."""
+    if "samples" in batch:
+        return Samples(*batch["samples"].unbind(-1)).valid
+    return Outcomes(*batch["outcomes"].unbind(-1)).valid
 
 
 def _evenly_filled(fields: Tensors, valid: Tensor) -> Tensors:

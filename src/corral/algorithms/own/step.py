@@ -61,6 +61,7 @@ class GradientStep:
         """
         results: list[LossResult] = []
         metrics: Tensors = {}
+        buffers = self.losses.buffers.read(state)
         for gradients in self.losses.each(state, batch, batch["turn"].number):
             if not results:
                 pace = self._pace(state, batch, gradients)
@@ -68,6 +69,7 @@ class GradientStep:
             results.append(gradients.result)
             metrics |= self._metrics(gradients)
         self._keep_priorities(results)
+        self.losses.buffers.settle(state, buffers, gradients.has_data, pace.moves)
         self._follow(state, results, pace)
         return {}, self._metrics_table(metrics, pace.counts)
 

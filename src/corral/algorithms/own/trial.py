@@ -10,7 +10,7 @@ from corral.errors import ConfigError
 from corral.learning.batches import trial_fields
 from corral.learning.on_policy import COST_FIELDS, Samples
 from corral.policy.torch.agent import StackedAgent
-from corral.policy.torch.stacked import seeded
+from corral.policy.torch.seeding import seeded
 
 _LOGGED_BY_CORRAL = {
     "step",
@@ -38,7 +38,7 @@ class Findings:
     """For each target network, the network that it follows."""
     prioritises: bool
     is_stackable: bool
-    """Whether it never branches on a value. A population needs that, and so does a CUDA graph."""
+    """Whether `vmap` runs it, so that it never branches on a value. A CUDA graph needs that."""
 
 
 def try_out(losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> Findings:
@@ -97,7 +97,7 @@ def _two_steps(
     leaves = losses.leaves_of({"parameters": parameters})
 
     def call(method: str, number: int) -> LossResult:
-        with agent.blaming(method, members):
+        with agent.blaming(method, members), agent.module.state.learning(keeps_changes=False):
             return losses.call(method, leaves, settings, fields, number, is_trial=True)
 
     with seeded(0, architecture.device), torch.enable_grad():
@@ -124,4 +124,4 @@ def _is_stackable(losses: Losses, names: tuple[str, ...], settings: Tensor, para
         if members > 1:
             raise
         return False
-    return True
+    return not losses.agent.module.takes_turns

@@ -8,6 +8,7 @@ from torch import Tensor
 from corral.algorithms.own.losses import Gradients
 from corral.algorithms.own.step import GradientStep, Pace
 from corral.policy.torch.networks import Tensors
+from corral.policy.torch.rebuilding import depends_on_mode
 
 _RATE_FACTOR = 1.5
 _LOWEST_RATE = 1e-5
@@ -22,13 +23,22 @@ class PacedStep(GradientStep):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.metric_names = list(dict.fromkeys([*self.metric_names, "gradient_norm"]))
-        settings = self.losses.architecture.spec.member_settings
-        self._has_own_rate = [f"{network}_learning_rate" in settings for network in self.trained]
+        spec = self.losses.architecture.spec
+        self._has_own_rate = [f"{network}_learning_rate" in spec.member_settings for network in self.trained]
+        settings = spec.algorithm_settings
+        goes_by_kl = settings.get("target_kl") is not None or settings["learning_rate_schedule"] == "adaptive"
+        self._measures_apart = goes_by_kl and depends_on_mode(spec)
+        """Whether the KL needs a pass in eval mode. Dropout's noise would pass for a change of policy."""
+
+    def __call__(self, state: Tensors, batch: dict[str, Any]) -> tuple[Tensors, Tensor]:
+        if self._measures_apart:
+            batch = batch | {"logged": self.losses.logged_in_eval_mode(state, batch, batch["turn"].number)}
+        return super().__call__(state, batch)
 
     def _pace(self, state: Tensors, batch: dict[str, Any], first: Gradients) -> Pace:
         counts = moves = batch["epoch"] < batch["epochs"]
         rates = batch["rates"]
-        kl = first.result.logged.get("approximate_kl")
+        kl = batch.get("logged", first.result.logged).get("approximate_kl")
         if kl is None or not state.keys() & {"stopped", "adapted_rate"}:
             return Pace(rates, counts.float(), moves)
         kl = self.losses.process_group.mean(kl)

@@ -19,19 +19,14 @@ from corral.policy.distributions import SCORED, scored_for
 from corral.policy.factories import find
 from corral.policy.parameters import Parts, Shapes
 from corral.policy.torch.declared import declared_part
+from corral.policy.torch.lazy import size_lazy_layers
+from corral.policy.torch.members import stack_linear_layers
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.outputs import as_outputs, only_legal
-from corral.policy.torch.private import tree_map, tree_map_only, validates_distributions
-from corral.policy.torch.stacked import (
-    StackedModule,
-    blaming,
-    first_call,
-    float_tensors,
-    form_of,
-    is_traced,
-    stack_linear_layers,
-    unregistered_layers,
-)
+from corral.policy.torch.private import tree_map, tree_map_only, validates_distributions, version
+from corral.policy.torch.seeding import first_call
+from corral.policy.torch.stacked import StackedModule, blaming, form_of, is_traced, unregistered_layers
+from corral.policy.torch.state import KEEP_IN_A_BUFFER
 
 PROGRESS = "progress"
 """Comes after the per-member settings in their table: the share of the run that is done."""
@@ -73,7 +68,9 @@ class StackedAgent:
         self.algorithm = find(self._spec.algorithm, "algorithm")
         self._act_takes_mask = "mask" in inspect.signature(self.algorithm.act).parameters
         with self.blaming("build"):
-            self.module = StackedModule("algorithm", self._build, self._device)
+            self.module = StackedModule(
+                "algorithm", self._build, self._call_on_blanks, self._spec, self._device
+            )
         self.template: Any = self.module.template
         self._has_stacked_layers = False
         self._viewed: tuple[Tensor, Tensors] | None = None
@@ -143,16 +140,19 @@ class StackedAgent:
 
         def for_one(own_tensors: Tensors, own_settings: Tensor, own_inputs: Any) -> Any:
             self._put_in(own_tensors, own_settings)
-            return function(self.template, own_inputs)
+            return function(self.template, own_inputs), self.module.state.returned(self.template, own_tensors)
 
         with without_validation():
             if settings.shape[0] > 1:
                 if not self._has_stacked_layers:
                     stack_linear_layers(self.template)
                     self._has_stacked_layers = True
-                return torch.func.vmap(for_one, randomness="same")(tensors, settings, inputs)
-            result = for_one(tensors, settings[0], map_leaves(lambda tensor: tensor[0], inputs))
-            return tree_map(lambda tensor: tensor[None], result)
+                result, buffers = self.module.over_members(for_one, tensors, settings, inputs)
+            else:
+                result, buffers = for_one(tensors, settings[0], map_leaves(lambda tensor: tensor[0], inputs))
+                result = tree_map(lambda tensor: tensor[None], result)
+        self.module.state.keep(buffers, tensors)
+        return result
 
     def outputs(
         self, parameters: Tensor, settings: Tensor, observations: Tensor, mask: Tensor | None = None
@@ -206,7 +206,7 @@ class StackedAgent:
 
     @contextlib.contextmanager
     def forbidding_changes(self, method: str, agent: Any) -> Iterator[None]:
-        """Refuse a method that changes the agent.
+        """Refuse a method that changes anything in the agent but its buffers and modes.
 
         For a trial within `call`. What a method stored in the agent would be lost, or shared by all members.
         """
@@ -214,17 +214,16 @@ class StackedAgent:
         def contents() -> dict[str, Any]:
             plain = {name: value for name, value in vars(agent).items() if not name.startswith("_")}
             held = plain | dict(agent.named_buffers()) | dict(agent.named_parameters())
-            return {name: (value, getattr(value, "_version", 0)) for name, value in held.items()}
+            unsaved = sorted(held.keys() - {"training", *self.module.state.buffers})
+            return {
+                name: (held[name], isinstance(held[name], Tensor) and version(held[name])) for name in unsaved
+            }
 
         before = contents()
         yield
-        for name, (value, version) in contents().items():
-            if name not in before or before[name][0] is not value or before[name][1] != version:
-                raise self.mistake(
-                    method,
-                    f"changes self.{name}, but only gradients and `follow` can change an agent. "
-                    "Make it a parameter with a loss of its own, or a local variable",
-                )
+        for name, (value, changes) in contents().items():
+            if name not in before or before[name][0] is not value or before[name][1] != changes:
+                raise self.mistake(method, f"changes self.{name}, which would be lost. {KEEP_IN_A_BUFFER}")
 
     @contextlib.contextmanager
     def masking(self, agent: Any, mask_of: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
@@ -275,7 +274,8 @@ class StackedAgent:
         """Make the template's `first_call` of `act` and of any `value`. Returns the name of the distribution."""
         zeros = functools.partial(torch.zeros, device=self._device)
         own = {
-            name: tensor.detach().float().flatten() for name, tensor in float_tensors(self.template).items()
+            name: one.detach().float().flatten()
+            for name, one in self.module.stored_tensors(self.template).items()
         }
         flat = torch.cat([own[name] for name, _, _ in self.parts.tensors()])[None]
         values = [self._spec.algorithm_settings[name] for name in self._spec.member_settings]
@@ -288,6 +288,14 @@ class StackedAgent:
                 with self.blaming("value"):
                     self.values(flat, settings, zeros(1, 3, critic_observation_size))
         return name
+
+    def _call_on_blanks(self, agent: Any) -> None:
+        values = self._spec.algorithm_settings
+        row = torch.tensor([*(values[name] for name in self._spec.member_settings), 0.0])
+        as_in_build, agent.settings = agent.settings, SettingValues(values, self._columns, row)
+        with without_validation():
+            size_lazy_layers(agent, self._spec)
+        agent.settings = as_in_build
 
     def _act(self, agent: Any, observation: Tensor, mask: Tensor | None = None) -> Any:
         if not self._act_takes_mask:
@@ -339,8 +347,7 @@ class StackedAgent:
 
     def _put_in(self, tensors: Tensors, settings: Tensor) -> None:
         """Put one member's tensors into the template."""
-        for name, tensor in tensors.items():
-            self.module.put_in(name, tensor)
+        self.module.put_in(tensors)
         vars(self.template)["settings"] = SettingValues(
             self._spec.algorithm_settings, self._columns, settings
         )

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from corral.policy.declared import DeclaredNetworks
 from corral.policy.parameters import Mlp, Network, Parts
-from corral.policy.torch.networks import _ACTIVATIONS, OwnNetwork
+from corral.policy.torch.networks import ACTIVATIONS, OwnNetwork
 from corral.policy.torch.private import on_whole_stacks
-from corral.policy.torch.stacked import float_tensors
+from corral.policy.torch.stacked import named_tensors
 
 
 class Layer(nn.Module):
@@ -34,7 +34,7 @@ class MlpModule(nn.ModuleList):
 
     def __init__(self, mlp: Mlp) -> None:
         super().__init__(Layer(*shape) for shape in mlp.layers)
-        self._activation = _ACTIVATIONS[mlp.activation]
+        self._activation = ACTIVATIONS[mlp.activation]
         self._normalises_layers = mlp.normalises_layers
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -72,11 +72,11 @@ def declared_part(
     else:
         return None
     if name in first:
-        tensors = float_tensors(part) if isinstance(part, nn.Module) else {"": part}
+        tensors = dict(named_tensors(part)) if isinstance(part, nn.Module) else {"": part}
         layout = Parts({name: shapes})
         values = torch.tensor(np.broadcast_to(first[name], layout.size))
         for key, (_, shape, columns) in zip(shapes, layout.tensors(), strict=True):
-            if key in tensors:
+            if key in tensors and tensors[key].is_floating_point():
                 tensors[key].detach().copy_(values[columns].view(shape))
     return part
 
@@ -85,7 +85,9 @@ def _module(architecture: DeclaredNetworks, network: Network, role: str) -> nn.M
     if isinstance(network, Mlp):
         return MlpModule(network)
     factory = getattr(architecture.spec, role)
-    module = OwnNetwork(role, factory, network.inputs, network.outputs, architecture.device).template
+    own = OwnNetwork(role, factory, network.inputs, network.outputs, architecture.spec, architecture.device)
+    own.state.set_mode(learns=True)
+    module = own.template
     # The user's module may work in place, and under autocast it may answer in bf16.
     module.register_forward_pre_hook(lambda _, inputs: tuple(map(torch.clone, inputs)))
     module.register_forward_hook(lambda _, inputs, outputs: outputs.float())

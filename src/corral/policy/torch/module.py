@@ -1,7 +1,8 @@
 """What `Policy.module()` gives: one agent as an ordinary torch module, for the user to train further."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from corral.policy.inputs import Rows, as_rows, checked_array, with_mask
 from corral.policy.normaliser import Moments, observation_weights, summarise
 from corral.policy.torch.acting import ActingNetwork, Reader, env_actions
 from corral.policy.torch.networks import Tensors, run
+from corral.policy.torch.private import own_children
+from corral.policy.torch.state import from_digits, to_digits
 from corral.policy.torch.transforms import as_action
 from corral.policy.torch.values import action_values
 from corral.policy.trained import Trained
@@ -32,6 +35,8 @@ class PolicyModule(nn.Module):
 
     With memory, every method also takes the `memory` [batch, width] before this step, which is zeros by default,
     and `forward` returns the next one beside the actions. A `mask` is as for a `corral.Policy`.
+
+    It comes in eval mode, in which it acts as its policy does. After `train()`, dropout is on and buffers change.
     """
 
     def __init__(self, trained: Trained, make_policy: Callable[[Trained], Any]) -> None:
@@ -41,12 +46,14 @@ class PolicyModule(nn.Module):
         architecture = self._architecture
         trained.require_size(architecture.parts.size)
         frozen = architecture.frozen
-        for name, shape, columns in architecture.parts.tensors():
-            self._register(name, torch.tensor(trained.parameters[columns]).reshape(shape), name in frozen)
+        self._counters = architecture.counters
+        for name, tensor in self._tensors_in(torch.tensor(trained.parameters)).items():
+            self._register(name, tensor.clone(), name in frozen)
         if "observation.mean" in trained.state:
             self.normaliser = nn.Module()
             for name, array in vars(Moments.within(trained.state, "observation")).items():
                 self.normaliser.register_buffer(name, torch.tensor(array))
+        self.eval()
 
     def forward(self, observation: Any, memory: Tensor | None = None, mask: Any = None) -> Any:
         """Continuous actions are within their bounds, and have the gradient that they would have without them."""
@@ -102,11 +109,16 @@ class PolicyModule(nn.Module):
         )
 
     def value_of_rows(self, rows: Rows, memory: Any) -> Tensor:
-        architecture, flat = self._architecture, self._flat()
+        architecture = self._architecture
         if architecture.agent and not architecture.agent.has_value:
             raise ConfigError(
                 f"{architecture.agent.algorithm.__name__} has no method value, so this policy has no values."
             )
+        with self._flat_in_mode() as flat:
+            return self._values(flat, rows, memory)
+
+    def _values(self, flat: Tensor, rows: Rows, memory: Any) -> Tensor:
+        architecture = self._architecture
         weights = self._weights(flat, for_critic=True)
         leaves = self._by_position(rows)
         inputs, _ = self._critic_reader(weights, leaves, self._memory(rows, memory))
@@ -146,8 +158,8 @@ class PolicyModule(nn.Module):
         *path, last = name.split(".")
         holder: nn.Module = self
         for part in path:
-            # Not `add_module`, which refuses an algorithm's network that is named like a method, such as `value`.
-            holder = holder._modules.setdefault(part, nn.Module())  # type: ignore[assignment]
+            # An algorithm's network may be named like a method, such as `value`.
+            holder = own_children(holder).setdefault(part, nn.Module())
         if is_frozen:
             holder.register_buffer(last, tensor)
         else:
@@ -156,8 +168,29 @@ class PolicyModule(nn.Module):
     def _flat(self) -> Tensor:
         """[1, size] all networks' parameters, as training keeps them."""
         tensors = dict(self.named_parameters()) | dict(self.named_buffers())
+        tensors |= {name: to_digits(tensors[name]) for name in self._counters}
         flat = torch.cat([tensors[name].flatten() for name in self._architecture.parts.all_shapes()])
         return flat[None].float()
+
+    def _tensors_in(self, flat: Tensor) -> Tensors:
+        """By name, from all networks' parameters [size]."""
+        tensors = {
+            name: flat[columns].reshape(shape) for name, shape, columns in self._architecture.parts.tensors()
+        }
+        return tensors | {name: from_digits(tensors[name], dtype) for name, dtype in self._counters.items()}
+
+    @contextlib.contextmanager
+    def _flat_in_mode(self) -> Iterator[Tensor]:
+        """`_flat` for a call in this module's mode. In training mode it keeps what the call changes in buffers."""
+        flat = self._flat()
+        if not self.training:
+            yield flat
+            return
+        with self._architecture.learning():
+            yield flat
+        changed = self._tensors_in(flat.detach()[0])
+        for name, buffer in self.named_buffers():
+            buffer.copy_(changed.get(name, buffer))
 
     def _statistics(self) -> dict[str, np.ndarray]:
         if "observation.mean" not in self._trained.state:
@@ -183,9 +216,10 @@ class PolicyModule(nn.Module):
         return weights
 
     def _outputs(self, rows: Rows, memory: Tensor | None) -> tuple[Tensor, Tensor]:
-        outputs, next_memory = self._acting(
-            self._weights(self._flat()), self._by_position(rows), self._memory(rows, memory)
-        )
+        with self._flat_in_mode() as flat:
+            outputs, next_memory = self._acting(
+                self._weights(flat), self._by_position(rows), self._memory(rows, memory)
+            )
         return outputs[0], next_memory[0]
 
     def _rows(self, observation: Any, for_critic: bool = False) -> Rows:

@@ -12,24 +12,27 @@ from corral.data.tensors import sent_to
 from corral.errors import ConfigError
 from corral.policy.factories import find
 from corral.policy.parameters import BoundNetwork, Mlp, Network
-from corral.policy.torch.stacked import StackedModule, blaming, first_call, form_of, unregistered_layers
+from corral.policy.spec import PolicySpec
+from corral.policy.torch.seeding import first_call
+from corral.policy.torch.stacked import StackedModule, blaming, form_of, unregistered_layers
 
 Tensors = dict[str, Tensor]
 
-_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu, "silu": nn.functional.silu}
+ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu, "silu": nn.functional.silu}
 
 
 class OwnNetwork(StackedModule):
     """The module that the user's `factory(inputs, outputs)` builds."""
 
-    def __init__(self, role: str, factory: Any, inputs: int, outputs: int, device: str) -> None:
+    def __init__(
+        self, role: str, factory: Any, inputs: int, outputs: int, spec: PolicySpec, device: str
+    ) -> None:
         self.inputs = inputs
         self.outputs = outputs
         self._device = device
         with blaming(f"The factory {role}(inputs, outputs)"):
-            super().__init__(
-                role, functools.partial(_built, role, find(factory, role), inputs, outputs), device
-            )
+            build = functools.partial(_built, role, find(factory, role), inputs, outputs)
+            super().__init__(role, build, lambda module: module(torch.zeros(2, inputs)), spec, device)
         with blaming(f"The {role}, given a batch of shape (2, {inputs}),"), first_call(device):
             result = self.template(torch.zeros(2, inputs, device=device))
         if not isinstance(result, Tensor) or result.shape != (2, outputs):
@@ -38,9 +41,9 @@ class OwnNetwork(StackedModule):
                 f"Return one tensor of shape (batch, {outputs})."
             )
 
-    def __call__(self, parameters: Tensor, *inputs: Tensor) -> Tensor:
+    def _call_one(self, parameters: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensors]:
         """The module gets a copy of its input, since it may work in place."""
-        return super().__call__(parameters, *map(torch.clone, inputs))
+        return super()._call_one(parameters, *map(torch.clone, inputs))
 
     def require_stackable(self) -> None:
         zeros = functools.partial(torch.zeros, device=self._device)
@@ -69,7 +72,7 @@ def run(network: Network, parameters: Tensor, inputs: Tensor) -> Tensor:
     assert isinstance(network, Mlp)
     # One split has one cheap backward step; a slice per layer would each fill a gradient of full size.
     pieces = iter(parameters.split([math.prod(shape) for shape in network.shapes.values()], dim=1))
-    activation = _ACTIVATIONS[network.activation]
+    activation = ACTIVATIONS[network.activation]
     for index, shape in enumerate(network.layers):
         weights = next(pieces).unflatten(1, shape)
         biases = next(pieces)[:, None]

@@ -64,6 +64,11 @@ def compiling_up_to(count: int) -> contextlib.AbstractContextManager[Any]:
     return torch._dynamo.config.patch(cache_size_limit=count, accumulated_cache_size_limit=count)
 
 
+def set_compiling(is_on: bool) -> None:
+    """Set what `torch.compiler.is_compiling` answers."""
+    torch.compiler._is_compiling_flag = is_on
+
+
 def x86_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 

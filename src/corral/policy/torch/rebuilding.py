@@ -17,7 +17,9 @@ from corral.policy.architecture import Architecture
 from corral.policy.spec import Fingerprint, PolicySpec, changed_constant
 from corral.policy.torch.constants import fingerprints
 from corral.policy.torch.export_inputs import within_range
-from corral.policy.torch.stacked import all_seeded, unregistered_layers
+from corral.policy.torch.seeding import all_seeded
+from corral.policy.torch.stacked import unregistered_layers
+from corral.policy.torch.state import KEEP_IN_A_BUFFER
 
 _ROWS = 8
 _REBUILDS = 2
@@ -44,20 +46,37 @@ def require_rebuildable(spec: PolicySpec, constants: Mapping[str, Fingerprint]) 
         raise ConfigError(f"{name} holds other values in each process, as a draw on import does. {_FIX}")
 
 
+def depends_on_mode(spec: PolicySpec) -> bool:
+    """Whether any of the user's networks answers otherwise when it learns than when it acts."""
+    architecture = Architecture(spec)
+    for role in spec.own_code:
+        try:
+            answer = _answer(architecture, role, _made_up_parameters(architecture, role), seed=0)
+        except Exception:  # The user's code need not take what its env never gives.
+            return True
+        if not _are_close(*answer.chunk(2)):
+            return True
+    return False
+
+
+def _made_up_parameters(architecture: Architecture, role: str) -> Tensor:
+    generator, agent = np.random.default_rng(0), architecture.agent
+    initial = (agent if role == "algorithm" and agent else architecture.own_module(role)).initial(generator)
+    # A layer that starts at zero would hide all that comes before it.
+    return torch.tensor(initial + 0.1 * generator.random(len(initial)), dtype=torch.float32)[None]
+
+
 def _require_same_answers(role: str, first: Architecture, others: list[Architecture]) -> None:
     """This also finds what has no fingerprint, such as a plain number or a closure."""
-    module, generator = first.own_module(role), np.random.default_rng(0)
-    initial = (
-        first.agent.initial(generator) if role == "algorithm" and first.agent else module.initial(generator)
-    )
-    # A layer that starts at zero would hide all that comes before it.
-    parameters = torch.tensor(initial + 0.1 * generator.random(len(initial)), dtype=torch.float32)[None]
+    parameters = _made_up_parameters(first, role)
     try:
         rebuilt = [_answer(other, role, parameters.clone(), seed=0) for other in others]
         answer = _answer(first, role, parameters, seed=0)
         before = _state(first, role, parameters)
         _answer(first, role, parameters, seed=1)
         again = _answer(first, role, parameters, seed=0)
+    except ConfigError:
+        raise
     except Exception:  # The user's code need not take what its env never gives.
         return
     if _are_close(answer, again):
@@ -67,14 +86,19 @@ def _require_same_answers(role: str, first: Architecture, others: list[Architect
             )
     elif before != _state(first, role, parameters):  # Else it only draws noise.
         raise ConfigError(
-            f"The {role} changes itself when it is called, as with a running mean or a counter, so the workers "
-            "and a loaded policy would not have the network that is trained. Keep nothing from one call to the "
-            "next: scale observations by fixed numbers, and to remember earlier steps, set memory."
+            f"The {role} changes itself when it is called, in something that is not saved. So the workers and a "
+            f"loaded policy would not have the network that is trained. {KEEP_IN_A_BUFFER}."
         )
 
 
 def _answer(architecture: Architecture, role: str, parameters: Tensor, seed: int) -> Tensor:
-    """The outputs of one of the user's networks, for made-up inputs."""
+    """The outputs of one of the user's networks for made-up inputs, when it acts and when it learns."""
+    acting = _outputs(architecture, role, parameters, seed)
+    with architecture.own_module(role).state.learning(keeps_changes=False):
+        return torch.cat([acting, _outputs(architecture, role, parameters, seed)])
+
+
+def _outputs(architecture: Architecture, role: str, parameters: Tensor, seed: int) -> Tensor:
     spec, generator = architecture.spec, np.random.default_rng(seed)
     module = architecture.own_module(role)
 
@@ -86,7 +110,7 @@ def _answer(architecture: Architecture, role: str, parameters: Tensor, seed: int
             leaves = [raw.leaf for raw in architecture.features.raw]
             arrays = [within_range(leaf, generator.random((1, _ROWS, *leaf.shape)), 1) for leaf in leaves]
             return module(parameters, *map(torch.from_numpy, arrays))
-        if not (agent := architecture.agent):
+        if role != "algorithm" or not (agent := architecture.agent):
             return module(parameters, features(getattr(architecture, role).inputs))
         settings = torch.tensor([[*(spec.algorithm_settings[name] for name in spec.member_settings), 0.5]])
         inputs = (parameters, settings, features(architecture.critic_inputs))
@@ -96,10 +120,12 @@ def _answer(architecture: Architecture, role: str, parameters: Tensor, seed: int
 
 def _state(architecture: Architecture, role: str, parameters: Tensor) -> list:
     """Every number that one of the user's networks holds."""
-    template = architecture.own_module(role).template
+    module = architecture.own_module(role)
+    template = module.template
     attributes = [value for inner in template.modules() for value in vars(inner).values()]
     numbers = [value for value in attributes if isinstance(value, int | float | np.number)]
-    return [parameters.numpy().tobytes(), fingerprints(template, role), numbers]
+    unsaved = [one.tolist() for name, one in template.named_buffers() if name not in module.shapes]
+    return [parameters.numpy().tobytes(), fingerprints(template, role), numbers, unsaved]
 
 
 def _are_close(one: Tensor, other: Tensor) -> bool:

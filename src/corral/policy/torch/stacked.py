@@ -1,10 +1,8 @@
 """Runs a torch module that was written for one agent on the parameters of many."""
 
 import contextlib
-import functools
 import itertools
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,74 +11,132 @@ from torch import Tensor, nn
 
 from corral.errors import ConfigError
 from corral.policy.parameters import Shapes
+from corral.policy.spec import PolicySpec
 from corral.policy.torch.constants import fingerprints
+from corral.policy.torch.members import OverMembers
+from corral.policy.torch.private import own_buffers, own_parameters, tree_leaves
+from corral.policy.torch.seeding import all_seeded
+from corral.policy.torch.seeding import seeded as seeded
+from corral.policy.torch.state import ModuleState, to_digits
 
 
 class StackedModule:
-    """A torch module as a pure function of flat parameters [P, size].
+    """A torch module as a function of flat parameters [P, size].
 
-    The module is only a template, in `eval` mode. Its floating-point buffers and frozen parameters are a member's
-    own too. All else that it holds is a constant, which members share.
+    The module is only a template. Its floating-point buffers, counters and frozen parameters are a member's own too.
+    All else that it holds is a constant, which members share.
     """
 
-    def __init__(self, role: str, build: Callable[[], nn.Module], device: str) -> None:
+    def __init__(
+        self,
+        role: str,
+        build: Callable[[], nn.Module],
+        call_once: Callable[[Any], Any],
+        spec: PolicySpec,
+        device: str,
+    ) -> None:
+        """`call_once(module)` calls it on made-up inputs on the CPU, from which lazy layers take their sizes."""
         self.role = role
         self._build = build
+        self._call_once = call_once
         # One seed makes whatever stays in the template the same in every process.
         template = self._seeded(0)
         self.constants = fingerprints(template, role)
         self.template = template.to(device)
-        tensors = float_tensors(self.template)
+        self.state = ModuleState(role, self.template, spec.saves_counters)
+        for layer in self.template.modules():
+            if isinstance(layer, nn.TransformerEncoder) and not spec.zeroes_padded_tokens:
+                layer.use_nested_tensor = False
+        tensors = self.stored_tensors(self.template)
         self.shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self.frozen = {name for name, tensor in tensors.items() if not tensor.requires_grad}
         self._sizes = [tensor.numel() for tensor in tensors.values()]
         self.size = sum(self._sizes)
-        self._places = _places(self.template)
+        self._places = _places(self.template, self.shapes)
+        self._acting, self._learning = (
+            OverMembers(draws_noise=role == "algorithm"),
+            OverMembers(draws_noise=True),
+        )
+
+    def built(self) -> nn.Module:
+        """A new module, drawn from the global generators, whose lazy layers have their sizes."""
+        module = self._build()
+        if lazy_tensors(module):
+            self._size_lazy_layers(module)
+        return module
+
+    def stored_tensors(self, module: nn.Module) -> dict[str, Tensor]:
+        """What is saved of such a module, in the order of the flat parameters."""
+        counters = self.state.counters
+        return {
+            name: to_digits(tensor) if name in counters else tensor
+            for name, tensor in named_tensors(module)
+            if tensor.is_floating_point() or name in counters
+        }
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         """One member's flat parameters, as the module's own constructor makes them."""
         module = self._seeded(int(generator.integers(2**63)))
-        tensors = float_tensors(module)
+        tensors = self.stored_tensors(module)
         if fingerprints(module, self.role) != self.constants:
             # Its constants are drawn at random, and a buffer may have been made to go with them.
-            tensors |= {name: buffer for name, buffer in self._seeded(0).named_buffers() if name in tensors}
+            of_template = self.stored_tensors(self._seeded(0))
+            tensors |= {name: of_template[name] for name in self.state.buffers}
         arrays = [tensor.detach().float().cpu().numpy().ravel() for tensor in tensors.values()]
         return np.concatenate([np.zeros(0), *arrays])
 
     def __call__(self, parameters: Tensor, *inputs: Tensor) -> Tensor:
         """[P, ...] from parameters [P, size] and inputs [P, ...]."""
-        return over_members(self._call_one, parameters, *inputs)
+        outputs, buffers = self.over_members(self._call_one, parameters, *inputs)
+        if buffers:
+            self.state.keep(buffers, self._split(parameters))
+        return outputs
 
-    def put_in(self, name: str, tensor: Tensor) -> None:
-        """Make a tensor the template's own, until the next one. This costs far less than `functional_call`."""
-        for holder, key in self._places[name]:
-            holder[key] = tensor
+    @property
+    def over_members(self) -> OverMembers:
+        return self._learning if self.state.is_learning else self._acting
 
-    def _call_one(self, parameters: Tensor, *inputs: Tensor) -> Tensor:
-        pieces = parameters.split(self._sizes) if self._sizes else ()
+    @property
+    def takes_turns(self) -> bool:
+        return self._acting.takes_turns or self._learning.takes_turns
+
+    def put_in(self, tensors: Mapping[str, Tensor]) -> None:
+        """Make one member's tensors the template's own, for one call. This costs far less than `functional_call`."""
+        self.state.set_mode(self.state.is_learning)
+        for name, tensor in {**tensors, **self.state.lent(tensors)}.items():
+            for holder, key in self._places[name]:
+                holder[key] = tensor
+
+    def _call_one(self, parameters: Tensor, *inputs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         tensors = {
-            name: (piece.detach() if name in self.frozen else piece).reshape(shape)
-            for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
+            name: (piece.detach() if name in self.frozen else piece).reshape(self.shapes[name])
+            for name, piece in self._split(parameters).items()
         }
-        if not torch.jit.is_tracing():  # type: ignore[attr-defined]
-            return torch.func.functional_call(self.template, tensors, inputs)
-        for name, tensor in tensors.items():  # TorchScript's tracer refuses `functional_call`.
-            self.put_in(name, tensor)
-        return self.template(*inputs)
+        self.put_in(tensors)
+        return self.template(*inputs), self.state.returned(self.template, tensors)
+
+    def _split(self, parameters: Tensor) -> dict[str, Tensor]:
+        pieces = parameters.split(self._sizes, dim=-1) if self._sizes else ()
+        return dict(zip(self.shapes, pieces, strict=True))
 
     def _seeded(self, seed: int) -> nn.Module:
         with all_seeded(seed):
-            return self._build().eval()
+            return self.built()
 
-
-def over_members(function: Callable[..., Any], *arguments: Any, draws_noise: bool = False) -> Any:
-    """Apply a function of one member to trees of tensors [P, ...]. With `draws_noise`, all get the same draws."""
-    tree_map = torch.utils._pytree.tree_map
-    members = torch.utils._pytree.tree_leaves(arguments)[0].shape[0]
-    if members == 1:  # Quicker, and open to what `vmap` cannot batch.
-        result = function(*tree_map(lambda tensor: tensor.squeeze(0), arguments))
-        return tree_map(lambda tensor: tensor.unsqueeze(0), result)
-    return torch.func.vmap(function, randomness="same" if draws_noise else "error")(*arguments)
+    def _size_lazy_layers(self, module: nn.Module) -> None:
+        """The made-up inputs leave no trace in its modes or buffers."""
+        modes = {layer: layer.training for layer in module.modules()}
+        buffers = {name: one.clone() for name, one in module.named_buffers() if not nn.parameter.is_lazy(one)}
+        with torch.no_grad():
+            self._call_once(module.eval())
+        module.load_state_dict(buffers, strict=False)
+        for layer, mode in modes.items():
+            layer.training = mode
+        if unsized := lazy_tensors(module):
+            raise ConfigError(
+                f"The {self.role} does not call the lazy layer of {unsized[0]} in eval mode, so its size is unknown. "
+                "Give that layer its number of inputs."
+            )
 
 
 def is_traced() -> bool:
@@ -88,29 +144,12 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
-def stack_linear_layers(module: nn.Module) -> None:
-    """Let `vmap` run each plain linear layer as one batched product. Its own rule takes four passes."""
-    for layer in module.modules():
-        if type(layer) is nn.Linear and layer.bias is not None:
-            layer.forward = functools.partial(_stacked_linear, layer)  # type: ignore[method-assign]
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return itertools.chain(module.named_parameters(), module.named_buffers())
 
 
-def _stacked_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    functorch = torch._C._functorch
-    operands = (layer.bias, inputs, layer.weight)
-    are_stacked = all(
-        functorch.is_batchedtensor(one) and functorch.maybe_get_bdim(one) == 0 for one in operands
-    )
-    # The user's code may have a transform of its own around this layer.
-    if not (are_stacked and inputs.ndim == 2 and functorch.current_level() == 1):
-        return nn.functional.linear(inputs, layer.weight, layer.bias)
-    bias, stacked_inputs, weight = map(functorch.get_unwrapped, operands)
-    return functorch._add_batch_dim(torch.baddbmm(bias[:, None], stacked_inputs, weight.mT), 0, 1)
-
-
-def float_tensors(module: nn.Module) -> dict[str, Tensor]:
-    named = itertools.chain(module.named_parameters(), module.named_buffers())
-    return {name: tensor for name, tensor in named if tensor.is_floating_point()}
+def lazy_tensors(module: nn.Module) -> list[str]:
+    return [name for name, tensor in named_tensors(module) if nn.parameter.is_lazy(tensor)]
 
 
 def unregistered_layers(module: nn.Module) -> str | None:
@@ -118,7 +157,7 @@ def unregistered_layers(module: nn.Module) -> str | None:
     registered = {id(parameter) for parameter in module.parameters()}
     for path, inner in module.named_modules():
         for name, held in vars(inner).items():
-            leaves = torch.utils._pytree.tree_leaves(held)
+            leaves = tree_leaves(held)
             parameters = [one for one in leaves if isinstance(one, nn.Parameter)]
             parameters += [one for leaf in leaves if isinstance(leaf, nn.Module) for one in leaf.parameters()]
             if any(one.requires_grad and id(one) not in registered for one in parameters):
@@ -130,47 +169,16 @@ def unregistered_layers(module: nn.Module) -> str | None:
     return None
 
 
-def _places(module: nn.Module) -> dict[str, list[tuple[dict, str]]]:
+def _places(module: nn.Module, saved: Collection[str]) -> dict[str, list[tuple[dict, str]]]:
     """For each tensor, where the module holds it. A tensor that networks share has several such places."""
-    names = {id(tensor): name for name, tensor in float_tensors(module).items()}
+    names = {id(tensor): name for name, tensor in named_tensors(module) if name in saved}
     places: dict[str, list[tuple[dict, str]]] = {name: [] for name in names.values()}
     for inner in module.modules():
-        for holder in (inner._parameters, inner._buffers):
+        for holder in (own_parameters(inner), own_buffers(inner)):
             for key, tensor in holder.items():
                 if id(tensor) in names:
                     places[names[id(tensor)]].append((holder, key))
     return places
-
-
-@contextlib.contextmanager
-def seeded(seed: int, device: str = "cpu") -> Iterator[None]:
-    """Seed torch's generators for the CPU and the device, and afterwards put the user's back."""
-    gpus = [] if device == "cpu" else [torch.device(device).index or 0]
-    with torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
-        yield
-
-
-@contextlib.contextmanager
-def all_seeded(seed: int, device: str = "cpu") -> Iterator[None]:
-    """As `seeded`, and the same for the global generators of NumPy and Python."""
-    of_numpy, of_python = np.random.get_state(legacy=False), random.getstate()
-    try:
-        np.random.seed(seed % 2**32)
-        random.seed(seed)
-        with seeded(seed, device):
-            yield
-    finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
-
-
-def first_call(device: str) -> contextlib.AbstractContextManager[None]:
-    """For a template's first call, in which it may draw the constants whose sizes it did not know before."""
-    return all_seeded(1, device)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,8 @@ from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.encoders import build_encoder, is_cpu_bf16, shrink
 from corral.policy.torch.memory import Cell
-from corral.policy.torch.stacked import StackedModule, blaming, first_call, form_of, is_traced
+from corral.policy.torch.seeding import first_call
+from corral.policy.torch.stacked import StackedModule, blaming, form_of, is_traced
 
 _SHRUNK_AT_ONCE = 64
 """Bounds the memory that large pictures take as floats."""
@@ -27,9 +28,9 @@ class Trunk:
     def __init__(self, spec: PolicySpec, device: str = "cpu") -> None:
         self._features = spec.features()
         self._device = device
-        self.encoder = StackedModule(
-            "encoder", functools.partial(build_encoder, spec, self._features), device
-        )
+        build = functools.partial(build_encoder, spec, self._features)
+        call_once = functools.partial(self._encode_blanks, device="cpu")
+        self.encoder = StackedModule("encoder", build, call_once, spec, device)
         self._encoded_width = self._features.size + (self._encoder_width() if self._features.raw else 0)
         self._cell = (
             None if spec.memory == "none" else Cell(spec.memory, self._encoded_width, spec.memory_size)
@@ -39,7 +40,6 @@ class Trunk:
         )
         self.shapes = self._parts.all_shapes()
         self.size = self._parts.size
-        self.frozen = {f"encoder.{name}" for name in self.encoder.frozen}
         self.width = self._encoded_width + (self._cell.units if self._cell else 0)
         """How many inputs the actor gets."""
 
@@ -105,9 +105,12 @@ class Trunk:
         return [torch.from_numpy(array).to(self._device) for array in arrays]
 
     def _encoder_width(self) -> int:
+        with first_call(self._device):
+            return self._encode_blanks(self.encoder.template, self._device).shape[1]
+
+    def _encode_blanks(self, encoder: torch.nn.Module, device: str) -> Tensor:
         try:
-            with first_call(self._device):
-                outputs = self.encoder.template(*self.blank((2,)))
+            outputs = encoder(*(leaf.to(device) for leaf in self.blank((2,))))
         except (RuntimeError, LookupError, TypeError, AttributeError) as error:
             raise ConfigError(
                 f"The encoder failed on a batch of 2 from the observation space: {error!r}. "
@@ -118,7 +121,7 @@ class Trunk:
                 f"The encoder turned a batch of 2 observations into {form_of(outputs)}. "
                 "Return one tensor [batch, features]."
             )
-        return outputs.shape[1]
+        return outputs
 
 
 def _shrunk(picture: Picture, leaf: Any) -> Any:
