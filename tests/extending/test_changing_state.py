@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 
 import gymnasium
 import numpy as np
@@ -243,6 +244,31 @@ def test_a_target_follows_buffers_and_modes_that_the_user_sets_hold(tmp_path):
     assert_buffers(tensors_of(policy, "target."), after(fragments(3)))
 
 
+class Curious(Agent):
+    def build(self):
+        super().build()
+        self.novelty = Statistics(2, 1).requires_grad_(False)
+
+    def rewards(self, batch):
+        return batch.reward + self.novelty(batch.observation)[:, 0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_rewards_change_buffers_once_a_fragment(device, tmp_path):
+    corral.train(config(tmp_path, own={"epochs": 2}, population=2, algo=Curious, device=device))
+    assert_buffers(tensors_of(corral.load(tmp_path), "novelty."), after(fragments(3)))
+
+
+class InAnObject(Curious):
+    def build(self):
+        super().build()
+        self.scale = types.SimpleNamespace(mean=0.0)
+
+    def rewards(self, batch):
+        self.scale.mean = 0.9 * self.scale.mean + 0.1 * batch.reward.mean()
+        return batch.reward - self.scale.mean
+
+
 class InAnAttribute(nn.Module):
     def __init__(self, space):
         super().__init__()
@@ -261,7 +287,14 @@ class Growing(Peak):
         return seen
 
 
-@pytest.mark.parametrize(("encoder", "cause"), [(InAnAttribute, "in a buffer"), (Growing, "its full shape")])
-def test_a_state_that_cannot_be_saved_is_refused(encoder, cause, tmp_path):
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ({"encoder": InAnAttribute}, "in a buffer"),
+        ({"algo": InAnObject}, "changes self.scale.mean"),
+        ({"encoder": Growing}, "its full shape"),
+    ],
+)
+def test_a_state_that_cannot_be_saved_is_refused(code, cause, tmp_path):
     with pytest.raises(corral.ConfigError, match=cause):
-        corral.train(config(tmp_path, encoder=encoder))
+        corral.train(config(tmp_path, **code))

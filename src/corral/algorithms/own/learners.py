@@ -321,10 +321,10 @@ class FragmentsLearner(AgentLearner):
         from corral.policy.torch.networks import Padding
 
         padding = Padding(members, self.members, self.engine.device)
+        parameters = self.engine.upload(self.state["parameters"][:, self.architecture.acting_columns])
+        settings = self.engine.upload(self._settings_table(self._number))
         with loaded_torch().no_grad():
-            return padding.rows(
-                self._agent.values(*self._present_agent(), padding.pad(inputs), method=method)
-            )
+            return padding.rows(self._agent.values(parameters, settings, padding.pad(inputs), method=method))
 
     def _signals(self) -> Signals:
         if self.is_built_in:
@@ -339,13 +339,13 @@ class FragmentsLearner(AgentLearner):
         from corral.policy.torch.seeding import seeded
 
         on_device = {name: self.engine.upload(table) for name, table in tables.items()}
+        parameters = self.engine.upload(self.state["parameters"])
+        settings = self.engine.upload(self._settings_table(self._number))
         with seeded(self._own_code_seed(self._number * self.gradient_steps()) + 1, self.engine.device):
-            return self._step.losses.fragment_signal(method, *self._present_agent(), on_device)
-
-    def _present_agent(self) -> tuple[Any, Any]:
-        """The agent's flat parameters and its settings, on the device."""
-        parameters = self.state["parameters"][:, self.architecture.acting_columns]
-        return self.engine.upload(parameters), self.engine.upload(self._settings_table(self._number))
+            result = self._step.losses.fragment_signal(method, parameters, settings, on_device)
+        if self._agent.module.state.buffers:
+            self.write_state({"parameters": self.engine.download(parameters)})
+        return result
 
 
 class ReplayLearner(AgentLearner):

@@ -230,13 +230,19 @@ class Losses:
 
         return self.agent.call(for_one, leaves.tensors, settings, fields, copies=self.runs_own_code)
 
-    def signal(self, method: str, tensors: Tensors, settings: Tensor, fields: Tensors) -> Tensor:
+    def signal(
+        self, method: str, tensors: Tensors, settings: Tensor, fields: Tensors, is_trial: bool = False
+    ) -> Tensor:
         """[P, B] what the algorithm's `rewards` or `costs` gives for the `fields` of a `Batch`."""
 
         def for_one(agent: Any, own_fields: Tensors) -> Tensor:
             vars(agent)["_notes"] = _OutsideLoss()
             batch = self._batch(own_fields)
-            with self.agent.masking(agent, batch.mask_of):
+            is_checked = is_trial and len(settings) == 1
+            with (
+                self.agent.masking(agent, batch.mask_of),
+                self.agent.forbidding_changes(method, agent) if is_checked else contextlib.nullcontext(),
+            ):
                 result = getattr(agent, method)(batch)
             if not isinstance(result, Tensor) or result.shape != own_fields["reward"].shape:
                 raise self.agent.mistake(
@@ -248,9 +254,17 @@ class Losses:
             return self.agent.call(for_one, tensors, settings, fields)
 
     def fragment_signal(self, method: str, parameters: Tensor, settings: Tensor, tables: Tensors) -> Tensor:
-        """The same from the agent's flat `parameters`, and the tables that a `Signal` gets."""
-        fields = _evenly_filled(transition_fields(tables, tables["inputs"]), tables["valid"].float())
-        return self.signal(method, self.agent.tensors(self.agent.parts.split(parameters)), settings, fields)
+        """The same from the tables that a `Signal` gets. It writes changed buffers into all networks' `parameters`."""
+        valid, state = tables["valid"].float(), {"parameters": parameters}
+        fields = _evenly_filled(transition_fields(tables, tables["inputs"]), valid)
+        tensors, buffers = (
+            self.agent.tensors(self.architecture.parts.split(parameters)),
+            self.buffers.read(state),
+        )
+        with self.architecture.learning():
+            result = self.signal(method, tensors, settings, fields)
+        self.buffers.settle(state, buffers, valid.amax(dim=1))
+        return result
 
     def gradients(
         self, leaves: Leaves, name: str, loss: Tensor, has_data: Tensor, trains_trunk: bool

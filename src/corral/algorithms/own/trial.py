@@ -109,8 +109,8 @@ def _two_steps(
                 with agent.blaming(method, members):
                     agent.values(flat, settings, fields["critic_observation"], method=method)
         for method in filter(agent.has_method, ("rewards", "costs")):
-            with agent.blaming(method, members):
-                losses.signal(method, leaves.tensors, settings, transitions)
+            with agent.blaming(method, members), agent.module.state.learning(keeps_changes=False):
+                losses.signal(method, leaves.tensors, settings, transitions, is_trial=True)
         return leaves, [[call(method, number) for method in agent.algorithm.loss_order] for number in (0, 1)]
 
 

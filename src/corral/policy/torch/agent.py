@@ -213,7 +213,13 @@ class StackedAgent:
 
         def contents() -> dict[str, Any]:
             plain = {name: value for name, value in vars(agent).items() if not name.startswith("_")}
-            held = plain | dict(agent.named_buffers()) | dict(agent.named_parameters())
+            within = {
+                f"{name}.{key}": value
+                for name, one in plain.items()
+                for key, value in getattr(one, "__dict__", {}).items()
+                if isinstance(value, float | np.ndarray | Tensor)
+            }
+            held = plain | within | dict(agent.named_buffers()) | dict(agent.named_parameters())
             unsaved = sorted(held.keys() - {"training", *self.module.state.buffers})
             return {
                 name: (held[name], isinstance(held[name], Tensor) and version(held[name])) for name in unsaved
