@@ -35,6 +35,8 @@ class AlgorithmRecord:
     takes_own_networks: bool = False
     """Whether `actor`, `critic` and `extra_loss` apply."""
     compiles: bool = False
+    maximises_return: bool = True
+    """False if it may give up some of the env's return on purpose, for rewards or costs of its own."""
     learns_in_workers: bool = False
     """Then `device` is for the workers, and the trainer's process needs no GPU."""
     check: Callable[[RunSettings], None] = _accept

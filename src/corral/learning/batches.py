@@ -51,9 +51,7 @@ class Batch:
     cost_advantage: Tensor
     cost_target: Tensor
 
-    def __init__(
-        self, fields: Tensors, actions: Actions, observation_size: int, requests: Requests | None = None
-    ) -> None:
+    def __init__(self, fields: Tensors, actions: Actions, observation_size: int, requests: Requests) -> None:
         vars(self).update({name: field for name, field in fields.items() if not name.startswith(_REQUESTED)})
         self._fields = fields
         self._requests = requests

@@ -1,5 +1,7 @@
 """What the user's code reads of a batch beyond its usual fields. Only that is collected and stored."""
 
+from typing import Any
+
 import numpy as np
 
 from corral.config.settings import suggestion
@@ -53,7 +55,7 @@ class Requests:
             for (name, (_, dtype)), leaf in zip(
                 self.observed_layout().items(), fragment.observations, strict=False
             ):
-                before = leaf[:, :, :-1]
+                before: Any = leaf[:, :, :-1]
                 tables[name] = before.to(torch_dtype(dtype)) if is_tensor(before) else before.astype(dtype)
         return tables
 

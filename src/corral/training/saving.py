@@ -149,7 +149,10 @@ class Saver:
         if evaluated:
             self._best.note_evaluation(evaluated)
         self._best.note_training()
-        if not self._trainer.config.self_play:  # A rating says nothing of how an earlier policy would do now.
+        config = self._trainer.config
+        wants_best_score = config.record.maximises_return or config.rank_by != "return"
+        # A rating says nothing of how an earlier policy would do now.
+        if wants_best_score and not config.self_play:
             self.candidates.note()
 
     def _hold(self) -> Held:

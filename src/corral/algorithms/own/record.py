@@ -50,6 +50,7 @@ def _record(algorithm: Any) -> AlgorithmRecord:
         takes_games=algorithm.learns_from == "fragments",
         takes_own_networks=hasattr(algorithm, "_learner_class"),
         compiles=True,
+        maximises_return=not (hasattr(algorithm, "rewards") or hasattr(algorithm, "costs")),
     )
 
 

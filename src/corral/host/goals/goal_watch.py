@@ -48,7 +48,8 @@ class GoalWatch:
         # The host deals with a reward that is not one finite number.
         earned = np.asarray(reward, float).item() if np.size(reward) == 1 else np.nan
         outcomes = np.array([earned]), np.array([bool(terminated)]), np.array([bool(truncated)])
-        self._check.check(GoalSteps(*(goal[None] for goal in goals_in(observation)), *outcomes))
+        achieved, desired = goals_in(observation)
+        self._check.check(GoalSteps(achieved[None], desired[None], *outcomes))
         return result
 
 

@@ -25,7 +25,7 @@ def write_one(arrays: Arrays, row: int, info: Any) -> None:
                 arrays[key][place] = number.value
 
 
-def write_batch(arrays: Arrays, info: Mapping, ended: Any, simulator: Any) -> None:
+def write_batch(arrays: Mapping[str, Any], info: Mapping, ended: Any, simulator: Any) -> None:
     """The same for all rows of a batched simulator. The arrays may be tensors, and then `ended` [rows] is one too."""
     shape = tuple(next(iter(arrays.values())).shape)
     is_game = len(shape) > 1
