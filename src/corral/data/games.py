@@ -123,7 +123,8 @@ def usage_in(placement: Mapping[str, Any]) -> Mapping[str, Any]:
     usage = placement.get("learning", {}).get("games")
     if usage is None:
         raise Refusal(
-            "This env has several agents, which only training with algo ppo or appo takes, and eval after that. "
+            "This env has several agents, which only training with algo ppo or appo takes, or with a "
+            "corral.Algorithm that learns from fragments, and eval after that. "
             "Other algorithms, make_vec, Sampler and tune need one agent for each env: for those, give "
             "wrappers that play the other agents and leave a Gymnasium env."
         )
