@@ -14,7 +14,7 @@ from corral.learning.feature_scales import as_chosen
 from corral.learning.learner import Learner
 from corral.policy.architecture import Architecture
 from corral.policy.normaliser import IS_SCALED
-from corral.policy.parameters import Shapes
+from corral.policy.parameters import Parts, Shapes
 from corral.policy.spec import OWN_CODE, PolicySpec
 from corral.policy.trained import REWARD_SCALE, STATISTICS, Trained
 from corral.runs.folder import RunFolder
@@ -58,15 +58,19 @@ def take_over(learner: Learner, agent: Trained) -> None:
     new = learner.policy
     # This run's code stands in for the agent's, which may have no import name, or one that is not to be trusted.
     old = agent.spec.with_code(**{role: getattr(new, role) for role in OWN_CODE})
-    old_parts = Architecture(old).parts
+    old_parts = _parts_of(old)
     agent.require_size(old_parts.size)
-    old_columns = {name: columns for name, _, columns in old_parts.tensors()}
     _require_same_kind(old, new)
-    _require_same_layers(old_parts.all_shapes(), learner.parts.all_shapes())
+    old.require_constants(new.constants)
+    _require_same_layers(old_parts, learner.parts, may_differ=new.declares_networks)
     _require_same_meaning(old, new)
     _require_same_normalisation(agent, learner)
 
-    parameters = np.concatenate([agent.parameters[old_columns[name]] for name in learner.parts.all_shapes()])
+    parameters = learner.state["parameters"].copy()
+    old_columns = {name: columns for name, _, columns in old_parts.tensors()}
+    for name, _, columns in learner.parts.tensors():
+        if name in old_columns:
+            parameters[:, columns] = agent.parameters[old_columns[name]]
     if not np.isfinite(parameters).all():
         raise ConfigError("The weights in init hold a NaN or an infinity.")
     statistics = {
@@ -78,8 +82,14 @@ def take_over(learner: Learner, agent: Trained) -> None:
         statistics = as_chosen(statistics, learner.features.continuous)
     if not _scales_rewards(learner):
         statistics = {name: array for name, array in statistics.items() if not name.startswith("return.")}
-    learner.start_from({"parameters": parameters[None], **statistics})
+    learner.start_from({"parameters": parameters, **statistics})
     _warn_of_another_reward_scale(agent, learner)
+
+
+def _parts_of(spec: PolicySpec) -> Parts:
+    if not spec.layers:
+        return Architecture(spec).parts
+    return Parts({part: {name: tuple(shape) for name, shape in layers} for part, layers in spec.layers})
 
 
 def _scales_rewards(learner: Learner) -> bool:
@@ -99,7 +109,7 @@ def _warn_of_another_reward_scale(agent: Trained, learner: Learner) -> None:
 
 
 def _require_same_kind(old: PolicySpec, new: PolicySpec) -> None:
-    if (old.algorithm is None, old.critics_read_action) != (new.algorithm is None, new.critics_read_action):
+    if (old.declares_networks, old.critics_read_action) != (new.declares_networks, new.critics_read_action):
         raise ConfigError(
             "init was trained by another kind of algorithm, whose networks mean other things. Use the same algo, "
             "or clone the agent into an untrained policy's module and pass that."
@@ -111,9 +121,12 @@ def _require_same_kind(old: PolicySpec, new: PolicySpec) -> None:
         )
 
 
-def _require_same_layers(old: Shapes, new: Shapes) -> None:
+def _require_same_layers(old_parts: Parts, new_parts: Parts, may_differ: bool) -> None:
+    """Where they `may_differ`, as subclasses of one built-in algorithm do, either may have networks of its own."""
+    shared = old_parts.sizes.keys() & new_parts.sizes.keys()
+    old, new = old_parts.all_shapes(), new_parts.all_shapes()
     for name in old | new:
-        if old.get(name) != new.get(name):
+        if old.get(name) != new.get(name) and (name.partition(".")[0] in shared or not may_differ):
             raise ConfigError(
                 f"init does not fit this run: the layer {name} is {_shown(old, name)} there, and {_shown(new, name)} "
                 "here. Use the same sizes of observations and actions, and the same networks."
@@ -125,7 +138,8 @@ def _shown(shapes: Shapes, name: str) -> str:
 
 
 def _require_same_meaning(old: PolicySpec, new: PolicySpec) -> None:
-    for name in ("activation", "distribution", "normalises_layers"):
+    # A subclass of a built-in algorithm gives the same distribution in another form.
+    for name in ("activation", "normalises_layers") if new.declares_networks else ("distribution",):
         if getattr(old, name) != getattr(new, name):
             raise ConfigError(
                 f"init does not fit this run: its {name} is {getattr(old, name)}, "
