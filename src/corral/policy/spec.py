@@ -60,6 +60,8 @@ class PolicySpec:
     algorithm_settings: Mapping[str, Any] = field(default_factory=dict)
     member_settings: Sequence[str] = ()
     """Those of its settings in which members may differ, in the order of their table."""
+    layers: Sequence[Any] = ()
+    """For a subclass of PPO or SAC: each part's tensors with their shapes, so that `init` can do without the class."""
     encoder: str | Callable = "flat"
     """flat, cnn, grid, residual, or the user's factory."""
     channels: Sequence[int] = ()

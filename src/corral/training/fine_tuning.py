@@ -62,7 +62,7 @@ def take_over(learner: Learner, agent: Trained) -> None:
     agent.require_size(old_parts.size)
     _require_same_kind(old, new)
     old.require_constants(new.constants)
-    _require_same_layers(old_parts, learner.parts, may_differ=new.declares_networks)
+    _require_same_layers(old_parts, learner.architecture)
     _require_same_meaning(old, new)
     _require_same_normalisation(agent, learner)
 
@@ -121,12 +121,14 @@ def _require_same_kind(old: PolicySpec, new: PolicySpec) -> None:
         )
 
 
-def _require_same_layers(old_parts: Parts, new_parts: Parts, may_differ: bool) -> None:
-    """Where they `may_differ`, as subclasses of one built-in algorithm do, either may have networks of its own."""
-    shared = old_parts.sizes.keys() & new_parts.sizes.keys()
-    old, new = old_parts.all_shapes(), new_parts.all_shapes()
+def _require_same_layers(old_parts: Parts, architecture: Architecture) -> None:
+    """Subclasses of one built-in algorithm may each have networks of their own. An older policy has no counters."""
+    old, new = old_parts.all_shapes(), architecture.parts.all_shapes()
+    unshared = old_parts.sizes.keys() ^ architecture.parts.sizes.keys()
     for name in old | new:
-        if old.get(name) != new.get(name) and (name.partition(".")[0] in shared or not may_differ):
+        is_own = architecture.spec.declares_networks and name.partition(".")[0] in unshared
+        is_new_counter = name in architecture.counters and name not in old
+        if old.get(name) != new.get(name) and not (is_own or is_new_counter):
             raise ConfigError(
                 f"init does not fit this run: the layer {name} is {_shown(old, name)} there, and {_shown(new, name)} "
                 "here. Use the same sizes of observations and actions, and the same networks."

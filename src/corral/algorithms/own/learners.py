@@ -151,9 +151,10 @@ class AgentLearner(PolicyLearner):
         if self.is_built_in:
             return declared
         spec = self._with_class(declared, self._algorithm_class)
-        agent = Architecture(spec, self.engine.device).agent
-        assert agent is not None
-        return dataclasses.replace(spec, distribution=agent.distribution_name())
+        built = Architecture(spec, self.engine.device)
+        assert built.agent is not None
+        layers = [(part, list(own.items())) for part, own in built.parts.shapes.items() if self.built_in]
+        return dataclasses.replace(spec, distribution=built.agent.distribution_name(), layers=layers)
 
     def _with_class(self, spec: PolicySpec, algorithm: Any) -> PolicySpec:
         shared = self.algorithm.as_dict()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Normal
 
-from corral.policy.torch.private import on_whole_stacks, tree_leaves, tree_map
+from corral.policy.torch.private import map_tensors, on_whole_stacks, tree_leaves, tree_map, vmap
 from corral.policy.torch.seeding import seeded
 
 _LACKS_A_RULE = re.compile(
@@ -29,14 +29,14 @@ class OverMembers:
         """Whether members run one after another, since `vmap` has lacked a rule. A CUDA graph cannot record that."""
 
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        members = tree_leaves(arguments)[0].shape[0]
+        members = next(one for one in arguments if isinstance(one, Tensor)).shape[0]
         if members == 1:  # Quicker, and open to what `vmap` cannot batch.
-            result = function(*tree_map(lambda tensor: tensor.squeeze(0), arguments))
-            return tree_map(lambda tensor: tensor.unsqueeze(0), result)
+            result = function(*map_tensors(lambda tensor: tensor.squeeze(0), arguments))
+            return map_tensors(lambda tensor: tensor.unsqueeze(0), result)
         if not self.takes_turns:
             try:
                 with _batchable():
-                    return torch.func.vmap(function, randomness=self._randomness)(*arguments)
+                    return vmap(function, arguments, members, self._randomness)
             except RuntimeError as error:
                 if not _LACKS_A_RULE.search(str(error)):
                     raise

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import vmap as torch_vmap
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
@@ -43,6 +44,26 @@ def require_batch_norm_input(layer: Any, inputs: Tensor) -> None:
 def is_plain_batch_norm(layer: nn.Module) -> bool:
     """Whether it is a BatchNorm of any dimension, or a subclass with no `forward` of its own."""
     return type(layer).forward is nn.modules.batchnorm._BatchNorm.forward
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """As `tree_map`, and several times as quick, for the dicts and tuples of a gradient step."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) is dict:
+        return {key: map_tensors(function, part) for key, part in tree.items()}
+    if isinstance(tree, tuple):
+        return getattr(tree, "_make", tuple)([map_tensors(function, part) for part in tree])
+    return tree_map(function, tree)
+
+
+def vmap(function: Callable[..., Any], arguments: tuple, members: int, randomness: str) -> Any:
+    """`torch.func.vmap` over each tensor's first axis. Torch's own checks take a tenth of a small gradient step."""
+    functorch = torch._C._functorch
+    torch_vmap.lazy_load_decompositions()
+    with torch_vmap.vmap_increment_nesting(members, randomness) as level:
+        result = function(*map_tensors(lambda tensor: functorch._add_batch_dim(tensor, 0, level), arguments))
+        return map_tensors(lambda tensor: functorch._remove_batch_dim(tensor, level, members, 0), result)
 
 
 def on_whole_stacks(function: Callable[..., Tensor], *operands: Tensor) -> Tensor | None:
