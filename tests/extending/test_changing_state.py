@@ -244,6 +244,21 @@ def test_a_target_follows_buffers_and_modes_that_the_user_sets_hold(tmp_path):
     assert_buffers(tensors_of(policy, "target."), after(fragments(3)))
 
 
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_each_of_sacs_critics_has_statistics_of_its_own(precision, tmp_path):
+    def critic(inputs, outputs):
+        return nn.Sequential(nn.Linear(inputs, 4), nn.BatchNorm1d(4, momentum=None), nn.Linear(4, outputs))
+
+    sac = {"warm_up_steps": 8, "batch": 8, "hidden": (8,), "updates_per_step": 0.25}
+    settings = {"num_envs": 1, "population": 2, "backend": "inline", "precision": precision, "sac": sac}
+    corral.train(
+        corral.Config(env="Pendulum-v1", algo="sac", critic=critic, steps=32, out=tmp_path, **settings)
+    )
+    tensors = tensors_of(corral.load(tmp_path, critic=critic), "critic.")
+    assert tensors["0.1.num_batches_tracked"] == tensors["1.1.num_batches_tracked"] > 0
+    assert not torch.allclose(tensors["0.1.running_mean"], tensors["1.1.running_mean"])
+
+
 class Curious(Agent):
     def build(self):
         super().build()

@@ -82,13 +82,14 @@ class StackedAgent:
             network, _, rest = name.partition(".")
             networks.setdefault(network, {})[rest] = shape
         declared = architecture.declared_parts.shapes if self._spec.declares_networks else {}
-        # What is declared keeps its place, and if it is unchanged the order of its tensors too.
-        in_place = {
-            name: shapes if networks.get(name) == shapes else networks.get(name, {})
-            for name, shapes in declared.items()
-            if name != "trunk"
-        }
-        self.parts = Parts(in_place | {name: networks[name] for name in networks if name not in in_place})
+        # What is declared keeps its place. If it is unchanged it keeps the order of its tensors, as do its copies.
+        networks = {name: {} for name in declared if name != "trunk"} | networks
+        self.parts = Parts(
+            {
+                name: next((one for one in declared.values() if one == own), own)
+                for name, own in networks.items()
+            }
+        )
         self.frozen = self.module.frozen
         self.trained = [
             network

@@ -130,6 +130,8 @@ def _batch_norm(layer: Any, inputs: Tensor) -> Tensor:
 
     It also takes a batch of one, which has no statistics, and so goes by the running ones.
     """
+    if inputs.dtype == torch.bfloat16:  # `vmap` does not mix that with statistics in float32.
+        inputs = inputs.float()
     if not (layer.training and layer.track_running_stats):
         return type(layer).forward(layer, inputs)
     require_batch_norm_input(layer, inputs)
