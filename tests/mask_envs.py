@@ -1,14 +1,10 @@
-"""Envs that raise on an illegal action, envs with Dict actions, and algorithms that learn from masks."""
+"""Envs that raise on an illegal action, and envs with Dict actions. Their workers need no torch."""
 
 from pathlib import Path
 
 import gymnasium
 import numpy as np
-import torch
 from gymnasium import spaces
-from torch import nn
-
-import corral
 
 MIXED = spaces.Dict(
     {
@@ -36,7 +32,7 @@ def choices_of(space, action):
         keys = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
         own = [choices_of(space[key], action[key]) for key in keys if sizes_of(space[key])]
         return np.concatenate(own, axis=-1)
-    values = np.asarray(action.cpu() if torch.is_tensor(action) else action) - space.start
+    values = np.asarray(action.cpu() if hasattr(action, "cpu") else action) - space.start
     return values if space.shape else values[..., None]
 
 
@@ -173,7 +169,11 @@ class Menus:
         return observation, {"action_mask": mask} if self.source == "info" else {}
 
     def _out(self, array):
-        return array.copy() if self.device is None else torch.tensor(array, device=self.device)
+        if self.device is None:
+            return array.copy()
+        import torch
+
+        return torch.tensor(array, device=self.device)
 
 
 class Workbench(gymnasium.Env):
@@ -193,38 +193,3 @@ class Workbench(gymnasium.Env):
         misses = np.abs(action["aim"] - [1 + first / 2, 2 * second]) / [1, 4]
         hits = int(action["gear"][0] == first) + int(action["tools"][1] == 2 + second)
         return self.cue, float(hits + (1 - misses).sum()), True, False, {}
-
-
-class Greedy(corral.Algorithm):
-    """Q-learning that explores with a fixed chance. It logs what tests need to know of its batches."""
-
-    learns_from = "replay"
-    defaults = {
-        "batch": 32,
-        "warm_up_steps": 100,
-        "updates_per_step": 0.25,
-        "learning_rate": 0.02,
-        "gamma": 0.5,
-    }
-
-    def build(self):
-        self.values = nn.Linear(self.observation_size, self.action_size)
-
-    def act(self, observation, mask):
-        values = self.values(observation).masked_fill(~mask, -torch.inf)
-        return torch.distributions.Categorical((values == values.amax(-1, keepdim=True)) + 0.1)
-
-    def loss(self, batch):
-        following = self.values(batch.next_observation).masked_fill(~batch.next_mask, -torch.inf).amax(-1)
-        target = batch.reward + self.settings.gamma * batch.continuing * following.detach()
-        self.log(legal=batch.mask.gather(1, batch.action[:, None]), allowed=batch.mask)
-        if self.observation_size == self.action_size:  # It observes its mask.
-            is_other = (batch.next_mask != batch.next_observation.bool()).any(-1)
-            self.log(other_next_mask=is_other * batch.continuing)
-        return ((self.values(batch.observation).gather(1, batch.action[:, None])[:, 0] - target) ** 2).mean()
-
-
-def unlikeliness(networks, batch):
-    """An extra loss that is 0 while the weights are those that acted, if its distribution is masked as theirs was."""
-    present = networks.distribution(batch.observation).log_prob(batch.action)
-    return (present - batch.log_probability).abs().mean()

@@ -6,7 +6,6 @@ import time
 
 import gymnasium
 import numpy as np
-import pytest
 from batch_toys import Counting
 from toys import Counter, Failing, MatchTheCue
 
@@ -71,6 +70,8 @@ class SlowCue(MatchTheCue):
 
 
 def stopped(config, at):
+    import pytest  # Here, since workers import this module for its envs.
+
     def interrupt(run):
         if run.step >= at:
             signal.raise_signal(signal.SIGINT)

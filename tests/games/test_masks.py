@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from insides import bare_trainer
-from mask_envs import MIXED, Forgiving, Greedy, Menu, Menus, unlikeliness
+from mask_envs import MIXED, Forgiving, Menu, Menus
+from mask_learners import Greedy, unlikeliness
 from short_runs import updates
 
 import corral

@@ -7,7 +7,8 @@ import pytest
 import torch
 from gymnasium import spaces
 from insides import bare_trainer
-from mask_envs import CUE, MIXED, Greedy, Menu, Workbench, are_legal, choices_of, draw_masks, sizes_of
+from mask_envs import CUE, MIXED, Menu, Workbench, are_legal, choices_of, draw_masks, sizes_of
+from mask_learners import Greedy
 from needs import need_module
 from toys import Sampled
 

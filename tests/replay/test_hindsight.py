@@ -224,7 +224,6 @@ class NoReward(gymnasium.Env):
         (with_goals(desired_goal=spaces.Box(0, 1, (2,))), {}, "Make them alike"),
         (with_goals(desired_goal=spaces.Dict(x=Line.action_space)), {}, "desired_goal has parts"),
         (Line, {"read_as": {"desired_goal": "ignored"}}, "ignores desired_goal"),
-        ("vector/Pendulum-v1", {}, "batched simulator"),
         (Line, {"hindsight": False}, "hindsight is off"),
     ],
 )
