@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from tensor_toys import Aiming
 from torch import nn
 
 import corral
@@ -257,6 +258,32 @@ def test_each_of_sacs_critics_has_statistics_of_its_own(precision, tmp_path):
     tensors = tensors_of(corral.load(tmp_path, critic=critic), "critic.")
     assert tensors["0.1.num_batches_tracked"] == tensors["1.1.num_batches_tracked"] > 0
     assert not torch.allclose(tensors["0.1.running_mean"], tensors["1.1.running_mean"])
+
+
+class Shifted(Aiming):
+    """The second worker's envs show cues that are larger by 10."""
+
+    def __init__(self, num_envs, env_index=0):
+        super().__init__(num_envs, env_index)
+        self._shift = 10 * (env_index > 0)
+        self.single_observation_space = gymnasium.spaces.Box(-20, 20, (1,), np.float32)
+
+    def _draw(self):
+        return super()._draw() + self._shift
+
+
+def plain_average(space):
+    return nn.BatchNorm1d(1, momentum=None)
+
+
+def test_processes_that_train_one_member_average_their_statistics(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    ppo = {"fragment_steps": 8, "minibatches": 2, "epochs": 1}
+    shared = {"num_envs": 8, "workers": 2, "loop": "worker", "steps": 128, "ppo": ppo}
+    corral.train(corral.Config(env=Shifted, encoder=plain_average, out=tmp_path, **shared))
+    tensors = tensors_of(corral.load(tmp_path), PREFIXES["encoder"])
+    assert tensors["running_mean"].item() == pytest.approx(5, abs=0.5)
+    assert tensors["num_batches_tracked"] == 4
 
 
 class Curious(Agent):
