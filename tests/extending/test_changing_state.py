@@ -237,7 +237,7 @@ class WithTarget(Agent):
 
 
 def test_a_target_follows_buffers_and_modes_that_the_user_sets_hold(tmp_path):
-    corral.train(config(tmp_path, population=2, algo=WithTarget))
+    corral.train(config(tmp_path, population=2, algo=WithTarget, own={"weight_decay": 0.5}))
     policy, reference = corral.load(tmp_path), nn.BatchNorm1d(2, affine=False)
     for batch in fragments(3):
         reference(batch)

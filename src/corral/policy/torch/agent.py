@@ -221,10 +221,9 @@ class StackedAgent:
                 if isinstance(value, float | np.ndarray | Tensor)
             }
             held = plain | within | dict(agent.named_buffers()) | dict(agent.named_parameters())
-            unsaved = sorted(held.keys() - {"training", *self.module.state.buffers})
-            return {
-                name: (held[name], isinstance(held[name], Tensor) and version(held[name])) for name in unsaved
-            }
+            saved = {"training", *self.module.state.buffers}
+            unsaved = {name: one for name, one in held.items() if name not in saved}
+            return {name: (one, isinstance(one, Tensor) and version(one)) for name, one in unsaved.items()}
 
         before = contents()
         yield

@@ -41,7 +41,7 @@ class ModuleState:
         self._modes = _modes(template, can_train=counters == self.counters)
         batch_norms = list(filter(is_plain_batch_norm, layers))
         for layer in batch_norms:
-            layer.forward = functools.partial(_batch_norm, layer)  # type: ignore[method-assign]
+            layer.forward = functools.partial(_batch_norm, layer)
         self.mixes_samples = bool(self.buffers or batch_norms)
         """Whether one sample of a batch may bear on the others, or on the buffers."""
 
