@@ -29,7 +29,7 @@ class Bowl(corral.Algorithm):
 
 class FreshBowl(Bowl):
     learns_from = "fragments"
-    defaults = {"learning_rate_schedule": "constant", "fragment_steps": 4, "epochs": 4}
+    defaults = {"learning_rate_schedule": "constant", "epochs": 8}
 
 
 def networks(training, member):
