@@ -9,7 +9,7 @@ from corral.algorithms.own.kernels import KernelLearner
 from corral.algorithms.td3.settings import TD3Config
 from corral.data.shared import Arrays
 from corral.learning.engines import FusedEngine
-from corral.policy.torch.stacked import seeded
+from corral.policy.torch.seeding import seeded
 
 
 class KernelSettings(NamedTuple):

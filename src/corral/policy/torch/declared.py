@@ -1,5 +1,6 @@
 """The networks that a policy's spec declares, as torch modules for an algorithm's `build`."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,52 +9,34 @@ from torch import Tensor, nn
 
 from corral.policy.declared import DeclaredNetworks
 from corral.policy.parameters import Mlp, Network, Parts
-from corral.policy.torch.networks import ACTIVATIONS, OwnNetwork
+from corral.policy.torch.networks import OwnNetwork, run_layers
 from corral.policy.torch.private import on_whole_stacks
 from corral.policy.torch.stacked import named_tensors
 
 
 class Layer(nn.Module):
-    """A linear layer whose weights are [inputs, outputs], as the kernels have them."""
+    """The parameters of a linear layer. Its weights are [inputs, outputs], as the kernels have them."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(inputs, outputs))
         self.bias = nn.Parameter(torch.zeros(outputs))
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.ndim != 2:
-            return self.bias + inputs @ self.weight
-        operands = (self.bias, inputs, self.weight)
-        stacked = on_whole_stacks(_stacked_affine, *operands)
-        return torch.addmm(*operands) if stacked is None else stacked
-
 
 class MlpModule(nn.ModuleList):
-    """An `Mlp` for one member. Its items are the linear layers."""
+    """An `Mlp` for one member. Its items hold the layers' parameters."""
 
     def __init__(self, mlp: Mlp) -> None:
         super().__init__(Layer(*shape) for shape in mlp.layers)
-        self._activation = ACTIVATIONS[mlp.activation]
-        self._normalises_layers = mlp.normalises_layers
+        self._run = functools.partial(run_layers, mlp)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        *hidden, last = self
-        for layer in hidden:
-            inputs = layer(inputs)
-            if self._normalises_layers:
-                inputs = nn.functional.layer_norm(inputs, inputs.shape[-1:])
-            inputs = self._activation(inputs)
-        if not torch.is_autocast_enabled(inputs.device.type):
-            return last(inputs)
-        # In bf16, a value near 1,000 could only move in steps of 4.
-        with torch.autocast(inputs.device.type, enabled=False):
-            return last(inputs.float())
-
-
-def _stacked_affine(biases: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:
-    """One batched product for all members, where the rule of `vmap` takes four passes."""
-    return torch.baddbmm(biases.unsqueeze(1), inputs, weights)
+        if inputs.ndim != 2:
+            return self.forward(inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], -1)
+        tensors = [tensor for layer in self for tensor in (layer.weight, layer.bias)]
+        # One batched product for all members, where the rule of `vmap` takes four passes.
+        stacked = on_whole_stacks(self._run, inputs, *tensors)
+        return self._run(inputs, *tensors) if stacked is None else stacked
 
 
 def declared_part(

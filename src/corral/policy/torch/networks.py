@@ -18,7 +18,7 @@ from corral.policy.torch.stacked import StackedModule, blaming, form_of, unregis
 
 Tensors = dict[str, Tensor]
 
-ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu, "silu": nn.functional.silu}
+_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu_, "elu": nn.functional.elu, "silu": nn.functional.silu}
 
 
 class OwnNetwork(StackedModule):
@@ -71,27 +71,31 @@ def run(network: Network, parameters: Tensor, inputs: Tensor) -> Tensor:
         return _without_bf16(network(parameters, inputs))
     assert isinstance(network, Mlp)
     # One split has one cheap backward step; a slice per layer would each fill a gradient of full size.
-    pieces = iter(parameters.split([math.prod(shape) for shape in network.shapes.values()], dim=1))
-    activation = ACTIVATIONS[network.activation]
-    for index, shape in enumerate(network.layers):
-        weights = next(pieces).unflatten(1, shape)
-        biases = next(pieces)[:, None]
-        if index and network.normalises_layers:
-            inputs = nn.functional.layer_norm(inputs, inputs.shape[-1:])
-        product = _in_float32 if index == len(network.layers) - 1 else torch.baddbmm
-        inputs = product(biases, activation(inputs) if index else inputs, weights)
-    return _without_bf16(inputs)
+    shapes = network.shapes.values()
+    pieces = parameters.split([math.prod(shape) for shape in shapes], dim=1)
+    tensors = [piece.unflatten(1, shape) for piece, shape in zip(pieces, shapes, strict=True)]
+    return run_layers(network, inputs, *tensors)
 
 
-def _in_float32(biases: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:
-    """A linear layer that stays in float32 under autocast, for the last one, which is cheap.
-
-    In bf16, a value near 1,000 could only move in steps of 4.
-    """
+def run_layers(mlp: Mlp, inputs: Tensor, *tensors: Tensor) -> Tensor:
+    """The outputs for inputs [B, inputs], from each layer's weights and biases. All may have a first axis P."""
+    *hidden, last = zip(tensors[::2], tensors[1::2], strict=True)
+    for weights, biases in hidden:
+        inputs = _affine(inputs, weights, biases)
+        if mlp.normalises_layers:
+            inputs = torch.layer_norm(inputs, inputs.shape[-1:])
+        inputs = _ACTIVATIONS[mlp.activation](inputs)
     if inputs.dtype != torch.bfloat16 and not torch.is_autocast_enabled(inputs.device.type):
-        return torch.baddbmm(biases, inputs, weights)
+        return _affine(inputs, *last)
+    # The last layer is cheap, and in bf16 a value near 1,000 could only move in steps of 4.
     with torch.autocast(inputs.device.type, enabled=False):
-        return torch.baddbmm(biases, inputs.float(), weights)
+        return _affine(inputs.float(), *last)
+
+
+def _affine(inputs: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
+    if inputs.ndim == 2:
+        return torch.addmm(biases, inputs, weights)
+    return torch.baddbmm(biases.unsqueeze(1), inputs, weights)
 
 
 def _without_bf16(outputs: Tensor) -> Tensor:
