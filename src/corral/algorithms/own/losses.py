@@ -136,6 +136,8 @@ class Losses:
         self.trained = [ALL] if joins_networks else separate
         """The networks that get gradients."""
         self._state: Tensors | None = None
+        self._idle: set[tuple] = set()
+        """The built-in methods that do nothing on some steps, each with what `every` answers on those."""
 
     def each(self, state: Tensors, batch: dict[str, Any], number: int) -> Iterator[Gradients]:
         """The gradients of the `number`th step, for each method in turn. Move the networks before asking for more."""
@@ -144,8 +146,13 @@ class Losses:
         has_data = fields["valid"].amax(dim=1)
         trains_trunk = True  # Only the first loss does, so a critic's should come first.
         for method in self.agent.algorithm.loss_order:
+            occasion = (method, *(number % period == 0 for period in self.periods))
+            if occasion in self._idle:
+                continue
             with torch.enable_grad(), self.architecture.learning():
                 result = self.call(method, self._leaves, batch["settings"], fields, number)
+            if self.is_built_in and not any(result):
+                self._idle.add(occasion)
             gradients: Tensors = {}
             norms = []
             for name, loss in result.losses.items():

@@ -10,7 +10,7 @@ from corral.algorithms.own.algorithm import Algorithm
 from corral.algorithms.sac.learner import SACLearner
 from corral.algorithms.sac.settings import SACConfig
 from corral.policy.distributions import SquashedGaussian
-from corral.policy.torch.values import value_loss, value_of
+from corral.policy.torch.values import lowest, value_loss, value_of
 
 
 class SAC(Algorithm):
@@ -76,8 +76,7 @@ class SAC(Algorithm):
     def target(self, critic_observation: Tensor, action: Tensor) -> Tensor:
         """[batch, outputs] those of whichever target critic gives a sample the lowest value."""
         outputs = _outputs(self.target_critic, critic_observation, action)
-        lowest = value_of(outputs).min(dim=0, keepdim=True).indices
-        return outputs.take_along_dim(lowest[..., None], dim=0)[0]
+        return lowest(outputs)
 
     def actor_loss(self, batch: Any) -> dict[str, Tensor]:
         """It meets the critics after their step."""
