@@ -37,10 +37,6 @@ class CrossQ(corral.SAC):
         )
         return {"critic": (batch.valid * (values - target.detach()) ** 2).mean()}
 
-    def actor_loss(self, batch: Any) -> dict[str, Tensor]:
-        self.critic.eval()  # The actor is judged with the running statistics, and leaves them alone.
-        return super().actor_loss(batch)
-
 
 def normalised_mlp(*sizes: int) -> nn.Module:
     """An MLP with one output, and batch normalisation before each linear layer."""

@@ -122,3 +122,15 @@ def test_a_subclass_resumes_exactly(algo, tmp_path):
     train_until(configured(tmp_path / "cut", algo, **settings), 32)
     corral.resume(tmp_path / "cut")
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
+
+
+def batch_normalised(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 32), nn.ReLU(), nn.BatchNorm1d(32), nn.Linear(32, outputs))
+
+
+def test_the_actor_learns_from_critics_that_end_in_batch_normalisation(tmp_path):
+    own = {"batch": 64, "updates_per_step": 0.5, "temperature": 0.01, "warm_up_steps": 200}
+    own |= dict.fromkeys(("actor_learning_rate", "critic_learning_rate"), 0.01)
+    task = {"env": "toys:HitTheMark", "population": 1, "steps": 800}
+    corral.train(configured(tmp_path, "sac", own, critic=batch_normalised, **task))
+    np.testing.assert_allclose(corral.load(tmp_path)([[999.5], [1000.5]]), [[3], [4]], atol=0.2)

@@ -29,7 +29,7 @@ class SAC(Algorithm):
         self.actor = self._declared("actor")
         self.critic = self.build_critics()
         self.log_temperature = self._declared("log_temperature")
-        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False).eval()
 
     def build_critics(self) -> nn.ModuleList:
         """Two of the MLP that the settings describe, or else of the run's own `critic`."""
@@ -75,13 +75,13 @@ class SAC(Algorithm):
 
     def target(self, critic_observation: Tensor, action: Tensor) -> Tensor:
         """[batch, outputs] those of whichever target critic gives a sample the lowest value."""
-        outputs = _outputs(self.target_critic, critic_observation, action)
-        return lowest(outputs)
+        return lowest(_outputs(self.target_critic, critic_observation, action))
 
     def actor_loss(self, batch: Any) -> dict[str, Tensor]:
         """It meets the critics after their step."""
         if not self.every(self.settings.policy_delay):
             return {}
+        self.critic.eval()  # Normalised over this batch, the values would have one mean whatever the actions.
         action, log_probability = self.sample(batch.observation, batch.noise)
         value = _mean(self.action_value(batch.critic_observation, action), batch)
         entropy = -_mean(log_probability, batch)

@@ -177,19 +177,24 @@ class SACLearner(ReplayLearner):
 
         `counts` says how many updates each of the `sums` is over. The kernel's are as `policy_delay` has it.
         """
-        shares = library_of(self._valid_shares[0]).concatenate(self._valid_shares, axis=1)
-        of_critics = to_numpy(self.process_group.mean(shares)).astype(float)
-        delay = self.algorithm.policy_delay
-        of_actor = of_critics[:, -first_update % delay :: delay]
+        of_critics, of_actor = self._valid_updates(first_update)
         metrics = {}
         for name, total in sums.items():
-            own = of_critics if name == "critic_loss" else of_actor
-            usual_count = np.count_nonzero(own, axis=1)
-            count = usual_count if counts is None else counts[name]
-            filled = own.sum(axis=1) / usual_count if name in KernelTotals._fields and own.size else 1
+            valid, with_data = of_critics if name == "critic_loss" else of_actor
+            count = with_data if counts is None else counts[name]
             if count.any():
+                filled = valid / with_data if name in KernelTotals._fields and with_data.any() else 1
                 metrics[name] = total / (count * filled)
         return metrics
+
+    def _valid_updates(self, first_update: int) -> np.ndarray:
+        """[2, 2, P] for the critics and the actor: their updates' summed valid shares, and how many had any."""
+        library, delay = library_of(self._valid_shares[0]), self.algorithm.policy_delay
+        shares = library.concatenate(self._valid_shares, axis=1)
+        both = library.stack([shares, library.sign(shares)])
+        # One table, so that it leaves the device at once.
+        table = library.stack([both.sum(-1), both[..., -first_update % delay :: delay].sum(-1)])
+        return to_numpy(self.process_group.mean(table)).astype(float)
 
     def _fix_temperature(self) -> None:
         wanted = np.log(np.maximum(self.setting("temperature"), _SMALLEST_TEMPERATURE)).astype(np.float32)

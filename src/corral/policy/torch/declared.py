@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 import torch
@@ -29,6 +30,10 @@ class MlpModule(nn.ModuleList):
     def __init__(self, mlp: Mlp) -> None:
         super().__init__(Layer(*shape) for shape in mlp.layers)
         self._run = functools.partial(run_layers, mlp)
+
+    def train(self, mode: bool = True) -> Self:
+        """It has no modes, and setting them would slow a small gradient step."""
+        return self
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.ndim != 2:
