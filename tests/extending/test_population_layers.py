@@ -35,14 +35,26 @@ def no_new_process(monkeypatch):
 class Attending(nn.Module):
     def __init__(self, inputs, outputs=4):
         super().__init__()
-        self.block = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+        self.block = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 1)
+        self.register_buffer("causal", nn.Transformer.generate_square_subsequent_mask(2))
         self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
         self.head = nn.Linear(8, outputs)
 
     def forward(self, seen):
-        tokens = self.block(seen.reshape(-1, 2, 4))
+        tokens = self.block(seen.reshape(-1, 2, 4), mask=self.causal)
         tokens = self.attention(tokens, tokens, tokens)[0][:, None]
         return self.head(nn.functional.scaled_dot_product_attention(tokens, tokens, tokens).flatten(1))
+
+
+class Padded(Attending):
+    def forward(self, seen):
+        is_padding = torch.stack([seen[:, 0] > 2, seen[:, 1] > 0], dim=1)
+        return self.block(seen.reshape(-1, 2, 4), src_key_padding_mask=is_padding).flatten(1)
+
+
+def test_padded_tokens_are_the_same_when_it_acts_as_when_it_learns(tmp_path):
+    policy = trained(tmp_path, encoder=Padded)
+    np.testing.assert_allclose(policy(SEEN), policy.module().train()(SEEN).detach(), atol=1e-6)
 
 
 class Recurrent(nn.Module):

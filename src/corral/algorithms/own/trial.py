@@ -118,6 +118,10 @@ def _is_stackable(losses: Losses, names: tuple[str, ...], settings: Tensor, para
     members = len(settings)
     if members == 1 and losses.architecture.device == "cpu":
         return False
+    if (
+        members > 1 and losses.architecture.trunk
+    ):  # So it is known before the first draw if members take turns.
+        losses.architecture.trunk.require_stackable()
     try:
         _two_steps(losses, names, settings[:1].repeat(2, 1), parameters[:1].repeat(2, 1))
     except ConfigError:

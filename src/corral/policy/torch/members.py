@@ -15,7 +15,7 @@ from corral.policy.torch.private import map_tensors, on_whole_stacks, tree_leave
 from corral.policy.torch.seeding import seeded
 
 _LACKS_A_RULE = re.compile(
-    "same randomness with a batched|setup_context|not yet support aten|Batching rule not implemented|`data` under vmap"
+    "same randomness with a batched|setup_context|not yet support aten|Batching rule not implemented|data` under vmap"
 )
 """What `vmap` says of an operation that it cannot batch, such as a Beta's `sample` or an LSTM."""
 

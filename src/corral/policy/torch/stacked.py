@@ -67,12 +67,11 @@ class StackedModule:
 
     def stored_tensors(self, module: nn.Module) -> dict[str, Tensor]:
         """What is saved of such a module, in the order of the flat parameters."""
-        counters = self.state.counters
-        return {
-            name: to_digits(tensor) if name in counters else tensor
-            for name, tensor in named_tensors(module)
-            if tensor.is_floating_point() or name in counters
+        tensors: dict[str, Tensor] = {
+            name: one for name, one in module.named_parameters() if one.is_floating_point()
         }
+        tensors |= {name: module.get_buffer(name) for name in self.state.buffers}
+        return tensors | {name: to_digits(tensors[name]) for name in self.state.counters}
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         """One member's flat parameters, as the module's own constructor makes them."""

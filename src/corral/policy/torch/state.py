@@ -15,7 +15,7 @@ from corral.errors import ConfigError
 from corral.policy.torch.private import is_plain_batch_norm, require_batch_norm_input
 
 KEEP_IN_A_BUFFER = (
-    "Keep what changes in a buffer that the constructor registers: of floats, "
+    "Keep what changes in a buffer that the constructor registers: of finite floats, "
     "or of integers that all start at 0 or 1"
 )
 _COUNTER_BASE = 1 << 24
@@ -34,8 +34,9 @@ class ModuleState:
         counters = {name: one.dtype for name, one in template.named_buffers() if _is_counter(name, one)}
         self.counters = counters if saves_counters else {}
         self.buffers = [
-            name for name, one in template.named_buffers() if one.is_floating_point() or name in self.counters
+            name for name, one in template.named_buffers() if _has_finite_floats(one) or name in self.counters
         ]
+        """The names of those that are saved."""
         self.is_learning = self._keeps_changes = False
         layers = list(template.modules())
         self._modes = _modes(template, can_train=counters == self.counters)
@@ -103,6 +104,11 @@ def to_digits(counter: Tensor) -> Tensor:
 def from_digits(digits: Tensor, dtype: torch.dtype) -> Tensor:
     low, high = digits.double().unbind(-1)
     return (low + high * _COUNTER_BASE).round().to(dtype)
+
+
+def _has_finite_floats(buffer: Tensor) -> bool:
+    """An infinity, as in attention's mask, would pass for a member that has diverged."""
+    return buffer.is_floating_point() and bool(buffer.isfinite().all())
 
 
 def _is_counter(name: str, buffer: Tensor) -> bool:

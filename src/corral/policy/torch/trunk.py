@@ -15,7 +15,7 @@ from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.encoders import build_encoder, is_cpu_bf16, shrink
 from corral.policy.torch.memory import Cell
-from corral.policy.torch.seeding import first_call
+from corral.policy.torch.seeding import first_call, seeded
 from corral.policy.torch.stacked import StackedModule, blaming, form_of, is_traced
 
 _SHRUNK_AT_ONCE = 64
@@ -94,9 +94,13 @@ class Trunk:
         return inputs, states[:, :, 0]
 
     def require_stackable(self) -> None:
+        """Try the encoder for two members, as it acts and as it learns."""
         zeros = functools.partial(torch.zeros, device=self._device)
-        with blaming("The encoder", members=2):
-            self.encode(zeros(2, self.size), zeros(2, 1, self._features.size), self.blank((2, 1)))
+        inputs = zeros(2, self.size), zeros(2, 2, self._features.size), self.blank((2, 2))
+        with blaming("The encoder", members=2), seeded(0, self._device):
+            self.encode(*inputs)
+            with self.encoder.state.learning(keeps_changes=False):
+                self.encode(*inputs)
 
     def blank(self, batch: tuple[int, ...]) -> list[Tensor]:
         """Raw leaves of zeros, or of each choice's first value."""
