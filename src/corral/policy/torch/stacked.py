@@ -16,7 +16,6 @@ from corral.policy.torch.constants import fingerprints
 from corral.policy.torch.members import OverMembers
 from corral.policy.torch.private import own_buffers, own_parameters, tree_leaves
 from corral.policy.torch.seeding import all_seeded
-from corral.policy.torch.seeding import seeded as seeded
 from corral.policy.torch.state import ModuleState, to_digits
 
 
