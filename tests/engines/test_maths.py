@@ -70,9 +70,12 @@ def test_densities_equal_torchs_distributions():
     torch.manual_seed(0)
     mean, unbounded, unit = torch.randn(3, 1, 5, 2, dtype=torch.float64)
     normal = torch.distributions.Normal(mean, unbounded[:, :1].exp())
-    log_probability, entropy = Gaussian.score(None, mean, unbounded[:, 0], unit)
+    log_probability = Gaussian.log_probability(None, mean, unbounded[:, :1], unit)
+    for log_std in (unbounded[0, 0], unbounded[0, 0, :1], unbounded):
+        ours, torchs = Gaussian.to_torch(None, mean, log_std), torch.distributions.Normal(mean, log_std.exp())
+        torch.testing.assert_close(ours.log_prob(unit), torchs.log_prob(unit).sum(-1))
+        torch.testing.assert_close(ours.entropy(), torchs.entropy().sum(-1))
     torch.testing.assert_close(log_probability, normal.log_prob(unit).sum(-1))
-    torch.testing.assert_close(entropy, normal.entropy().sum(-1)[:, :1])
     actions, log_probability = SquashedGaussian.draw(
         *SquashedGaussian.mean_and_log_std(torch.cat([mean, unbounded], -1)), unit / 2
     )

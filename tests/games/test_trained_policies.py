@@ -137,7 +137,7 @@ def test_a_dict_of_boxes_suits_sac(tmp_path):
     assert trained(tmp_path, lambda: Sampled(CUE, space), algo="sac", sac=own)(CUES[0]) in space
 
 
-@pytest.mark.parametrize("algo", ["sac", "td3", "own_algorithm:PenalisedGradient"])
-def test_other_algorithms_refuse_mixed_actions(algo, tmp_path):
+@pytest.mark.parametrize("algo", ["sac", "td3", "dqn"])
+def test_algorithms_that_learn_from_replay_refuse_mixed_actions(algo, tmp_path):
     with pytest.raises(corral.ConfigError, match="Set algo to ppo"):
         trained(tmp_path, Workbench, algo=algo)

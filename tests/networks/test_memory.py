@@ -10,6 +10,7 @@ from senses import Recall, metrics, score, train
 import corral
 from corral.policy.torch.acting import ActingNetwork
 from corral.policy.torch.memory import Cell
+from corral.policy.torch.networks import run as run_network
 
 PPO = {"fragment_steps": 16, "sequence_steps": 8, "minibatch": 128, "epochs": 4, "learning_rate": 3e-3}
 SETTINGS = {"ppo": PPO, "appo": PPO, "a3c": {"learning_rate": 3e-3, "fragment_steps": 10}}
@@ -75,11 +76,16 @@ def test_replaying_a_fragment_reproduces_its_log_probabilities(memory, image):
         batch = learner.prepare(trainer.collect())
 
     tables = {name: torch.from_numpy(table) for name, table in batch.tables.items()}
-    replay = learner._torch_networks(sequence_steps=8)
-    parameters, sampled = torch.from_numpy(learner.state["parameters"]), tables["samples"][..., 0]
-    torch.testing.assert_close(replay(parameters, tables)[0], sampled, atol=2e-5, rtol=0)
+
+    def replay(tables):
+        inputs = learner._step.losses._inputs(torch.from_numpy(learner.part("trunk")), tables)
+        logits = run_network(learner.architecture.actor, torch.from_numpy(learner.part("actor")), inputs)
+        return torch.distributions.Categorical(logits=logits).log_prob(tables["actions"][..., 0])
+
+    sampled = tables["samples"][..., 0]
+    torch.testing.assert_close(replay(tables), sampled, atol=2e-5, rtol=0)
     for forgotten in ("memory", "starts"):
-        spoiled = replay(parameters, tables | {forgotten: torch.zeros_like(tables[forgotten])})[0]
+        spoiled = replay(tables | {forgotten: torch.zeros_like(tables[forgotten])})
         assert (spoiled - sampled).abs().max() > 5e-4
 
 
@@ -97,13 +103,10 @@ def test_a_time_limit_continues_from_the_memory_of_the_episode_that_it_ends():
 
     step = int(np.argmax(fragment.timed_out[0, 1]))
     seen = [*fragment.observations[0][0, 1, : step + 1], fragment.final_observations[0][0, 1, step]]
-    episode = {
-        "features": torch.tensor(np.array(seen))[None],
-        "actions": torch.zeros(1, len(seen), 1),
-        "memory": torch.zeros(1, len(seen), 8),
-        "starts": torch.zeros(1, len(seen), dtype=torch.bool),
-    }
-    values = learner._torch_networks(len(seen))(torch.from_numpy(learner.state["parameters"]), episode)[2]
+    trunk, critic = (torch.from_numpy(learner.part(name)) for name in ("trunk", "critic"))
+    never = torch.zeros(1, 1, len(seen), dtype=torch.bool)
+    inputs, _ = learner.trunk.remember(trunk, torch.tensor(np.array(seen))[None], torch.zeros(1, 1, 8), never)
+    values = run_network(learner.architecture.critic, critic, inputs)
     assert targets[1, step] == pytest.approx(
         fragment.reward[0, 1, step] + 0.99 * values[0, -1].item(), abs=1e-5
     )

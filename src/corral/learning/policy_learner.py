@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from corral.config.algorithms import ReplayConfig
-from corral.config.networks import ENCODERS
 from corral.config.run import RunSettings
 from corral.data.shared import Arrays
 from corral.data.spaces import Description
@@ -90,17 +89,12 @@ class PolicyLearner(Learner):
     @property
     def has_own_losses(self) -> bool:
         """Whether a loss of the user's reads the batches."""
-        return self.config.extra_loss is not None
+        return self.config.extra_loss is not None or self.policy.algorithm is not None
 
     @property
     def has_own_code(self) -> bool:
         """Whether an update runs any code of the user's."""
-        policy = self.policy
-        return self.has_own_losses or policy.encoder not in ENCODERS or bool(policy.actor or policy.critic)
-
-    @property
-    def never_waits(self) -> bool:
-        return not self.has_own_code
+        return self.has_own_losses or bool(self.policy.own_code)
 
     def diverged(self) -> np.ndarray:
         return np.asarray(~np.isfinite(self.state["parameters"]).all(axis=1))
@@ -212,9 +206,9 @@ class PolicyLearner(Learner):
             self.engine, step, self._optimised(), graphs=self.never_waits and self.process_group.size == 1
         )
 
+    @abc.abstractmethod
     def _optimised(self) -> Arrays:
         """The state of a gradient step on the torch engine: views of the trained arrays."""
-        return self.trained
 
 
 def initial_parameters(

@@ -112,21 +112,14 @@ class Gaussian(Distribution):
 
     @classmethod
     def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
-        return _independent_normal(outputs, log_std.exp())
+        from corral.policy.torch.transforms import DiagonalNormal
+
+        return DiagonalNormal(outputs, log_std)
 
     @staticmethod
-    def log_probability(
-        actions: Actions, outputs: np.ndarray, log_std: np.ndarray, samples: np.ndarray
-    ) -> np.ndarray:
-        """[...] the log-probability of recorded samples, in NumPy."""
-        return _normal_log_density((samples - outputs) * np.exp(-log_std), log_std)
-
-    @staticmethod
-    def score(actions: Actions, outputs: Any, log_std: Any, samples: Any) -> tuple[Any, Any]:
-        """The log-probability [P, B] of samples and the entropy [P, 1], on tensors. `log_std` is [P, width]."""
-        log_std = log_std[:, None]
-        log_density = -0.5 * ((samples - outputs) * (-log_std).exp()) ** 2 - log_std - HALF_LOG_2PI
-        return log_density.sum(-1), (log_std + HALF_LOG_2PI + 0.5).sum(-1)
+    def log_probability(actions: Actions, outputs: Any, log_std: Any, samples: Any) -> Any:
+        """[...] the log-probability of recorded samples, on arrays or tensors."""
+        return _normal_log_density((samples - outputs) * library_of(log_std).exp(-log_std), log_std)
 
 
 class Categorical(Distribution):
@@ -152,7 +145,7 @@ class Categorical(Distribution):
     @classmethod
     def sample_with(cls, actions: Actions, outputs: Any, log_std: Any, noise: Any) -> tuple[Any, Any]:
         choices = cls.mode(actions, outputs + noise).float()
-        return choices, cls.score(actions, outputs, log_std, choices)[0]
+        return choices, cls.log_probability(actions, outputs, log_std, choices)
 
     @staticmethod
     def outputs(actions: Actions) -> int:
@@ -198,24 +191,13 @@ class Categorical(Distribution):
         return loaded_torch().distributions.Independent(each, 1, validate_args=False)
 
     @staticmethod
-    def log_probability(
-        actions: Actions, outputs: np.ndarray, log_std: np.ndarray, samples: np.ndarray
-    ) -> np.ndarray:
-        """[...] the log-probability of recorded samples, in NumPy."""
+    def log_probability(actions: Actions, outputs: Any, log_std: Any, samples: Any) -> Any:
+        if is_tensor(outputs):
+            each = zip(outputs.split(list(actions.categories), -1), samples.long().split(1, -1), strict=True)
+            return sum(logits.log_softmax(-1).gather(-1, choice)[..., 0] for logits, choice in each)
         starts = _first_logits(actions)
         taken = np.take_along_axis(outputs, samples.astype(np.int64) + starts, axis=-1)
         return (taken - np.logaddexp.reduceat(outputs, starts, axis=-1)).sum(-1)
-
-    @staticmethod
-    def score(actions: Actions, outputs: Any, log_std: Any, samples: Any) -> tuple[Any, Any]:
-        """The log-probability of samples and the entropy, [P, B] each, on tensors."""
-        torch = loaded_torch()
-        log_shares = [logits.log_softmax(-1) for logits in outputs.split(list(actions.categories), dim=-1)]
-        taken = [
-            choice.gather(-1, samples[..., index, None].long()) for index, choice in enumerate(log_shares)
-        ]
-        joined = torch.cat(log_shares, dim=-1)
-        return torch.cat(taken, dim=-1).sum(-1), -(joined.exp() * joined).sum(-1)
 
 
 class Mixed(Distribution):
@@ -274,23 +256,11 @@ class Mixed(Distribution):
         return Joint(choices, cls._values.in_env_units(actions.only_continuous, means, log_std))
 
     @staticmethod
-    def log_probability(
-        actions: Actions, outputs: np.ndarray, log_std: np.ndarray, samples: np.ndarray
-    ) -> np.ndarray:
-        """[...] the log-probability of recorded samples, in NumPy."""
+    def log_probability(actions: Actions, outputs: Any, log_std: Any, samples: Any) -> Any:
         logits, means = _split(outputs, actions.options)
         choices, values = _split(samples, len(actions.categories))
         of_choices = Categorical.log_probability(actions.only_choices, logits, log_std, choices)
         return of_choices + Gaussian.log_probability(actions.only_continuous, means, log_std, values)
-
-    @staticmethod
-    def score(actions: Actions, outputs: Any, log_std: Any, samples: Any) -> tuple[Any, Any]:
-        """The log-probability of samples and the entropy, [P, B] each, on tensors."""
-        logits, means = _split(outputs, actions.options)
-        choices, values = _split(samples, len(actions.categories))
-        of_choices, choice_entropy = Categorical.score(actions.only_choices, logits, log_std, choices)
-        of_values, value_entropy = Gaussian.score(actions.only_continuous, means, log_std, values)
-        return of_choices + of_values, choice_entropy + value_entropy
 
 
 class Normal(Distribution):
@@ -410,7 +380,7 @@ SCORED: dict[str, type[Gaussian | Categorical | Mixed]] = {
     "categorical": Categorical,
     "mixed": Mixed,
 }
-"""Those that can `score` recorded samples, as an actor-critic needs."""
+"""Those that give the `log_probability` of recorded samples, as an actor-critic needs."""
 
 
 def scored_for(actions: Actions) -> str:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from corral.config.algorithms import ReplayConfig
-from corral.config.networks import ENCODERS
 from corral.data.shared import Arrays
 from corral.data.tensors import library_of, loaded_torch, to_numpy
 from corral.errors import ConfigError
@@ -55,7 +54,9 @@ class AgentLearner(PolicyLearner):
             return
         learned = self.architecture
         if self.is_built_in:
-            learned = Architecture(self._with_class(self.policy, self.built_in), self.engine.device)
+            learned = Architecture(
+                self._with_class(self.architecture.spec, self.built_in), self.engine.device
+            )
         assert learned.agent is not None
         self._agent: StackedAgent = learned.agent
         self.fixed_settings = frozenset(self._agent.read_in_build & {*self._member_settings})
@@ -126,14 +127,11 @@ class AgentLearner(PolicyLearner):
                 )
 
     @property
-    def has_own_losses(self) -> bool:
-        return not self.is_built_in or super().has_own_losses
-
-    @property
     def never_waits(self) -> bool:
         if self.is_built_in:
-            return super().never_waits
-        return self._step.findings.is_stackable and self.policy.encoder in ENCODERS
+            return not self.has_own_code
+        has_own_networks = {"encoder", "actor", "critic"} & {*self.policy.own_code}
+        return self._step.findings.is_stackable and not has_own_networks
 
     def weights(self, number: int) -> Weights:
         settings = {} if self.is_built_in else {"settings": self._settings_table(number)}
@@ -225,7 +223,7 @@ class AgentLearner(PolicyLearner):
         )
         return self._run_on_torch(self._step, whole if first_step else self._warming_up(whole), first_step)
 
-    def _warming_up(self, batches: Iterator[Arrays]) -> Iterator[Arrays]:
+    def _warming_up(self, batches: Iterator[Any]) -> Iterator[Any]:
         for first in itertools.islice(batches, 1):
             self._step.losses.warm_up(self._optimiser.state, first)
             yield first
@@ -386,7 +384,7 @@ class ReplayLearner(AgentLearner):
     def _descend_on(self, chunks: list[range], number: int) -> Any:
         constants = self._constants(number, self._rate_share(number))
         constants["reward_scale"] = self.experience.batch_reward_scale()
-        totals = [self._descend(self._batches(one), one.start, constants) for one in chunks]
+        totals = [self._descend(self._batches(self._sample(one)), one.start, constants) for one in chunks]
         return loaded_torch().stack(totals).sum(dim=0)
 
     def _sample(self, updates: range) -> Arrays:
@@ -397,10 +395,10 @@ class ReplayLearner(AgentLearner):
 
         return (*FROM_REPLAY, "weight")
 
-    def _batches(self, updates: range) -> Iterator[Arrays]:
+    def _batches(self, sampled: Arrays) -> Iterator[Arrays]:
         from corral.learning.batches import single_batches
 
-        for batch in single_batches(self._sample(updates)):
+        for batch in single_batches(sampled):
             yield batch
             if self._step.priorities is not None:  # By now the step on that batch has been taken.
                 self._new_priorities.append(self._step.priorities[:, None].clone())

@@ -10,7 +10,7 @@ from corral.algorithms.own.actor_critic import ActorCriticLearner
 from corral.algorithms.ppo.columns import KernelSettings, KernelTotals
 from corral.algorithms.ppo.settings import PPOConfig, splits_into
 from corral.data.shared import Arrays
-from corral.data.tensors import contiguous, is_tensor, like
+from corral.data.tensors import contiguous, like
 from corral.errors import ConfigError
 from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
@@ -220,8 +220,5 @@ class APPOLearner(PPOLearner):
         outputs = like(samples, self.engine.run(actor, self.part("actor"), owners, rows))
         outputs = outputs.reshape(*inputs.shape[:-1], -1)[:, :, :-1]
         outputs = masked(outputs, None if mask is None else like(outputs, mask))
-        distribution = SCORED[self.policy.distribution]
-        log_std = like(samples, self.part("log_std"))
-        if is_tensor(samples):
-            return distribution.score(self.actions, outputs, log_std[:, None], samples)[0]
-        return distribution.log_probability(self.actions, outputs, log_std[:, None, None], samples)
+        log_std = like(samples, self.part("log_std"))[:, None, None]
+        return SCORED[self.policy.distribution].log_probability(self.actions, outputs, log_std, samples)

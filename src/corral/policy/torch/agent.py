@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, distributions, nn
 
-from corral.data.tensors import map_leaves
 from corral.errors import ConfigError
 from corral.policy.actions import Actions
 from corral.policy.declared import DeclaredNetworks
@@ -23,7 +22,7 @@ from corral.policy.torch.lazy import size_lazy_layers
 from corral.policy.torch.members import stack_linear_layers
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.outputs import as_outputs, only_legal
-from corral.policy.torch.private import tree_map, tree_map_only, validates_distributions, version
+from corral.policy.torch.private import map_tensors, tree_map_only, validates_distributions, version
 from corral.policy.torch.seeding import first_call
 from corral.policy.torch.stacked import StackedModule, blaming, form_of, is_traced, unregistered_layers
 from corral.policy.torch.state import KEEP_IN_A_BUFFER
@@ -66,6 +65,11 @@ class StackedAgent:
         self._first_values: Mapping[str, np.ndarray] = {}
         self._columns = {name: column for column, name in enumerate((*self._spec.member_settings, PROGRESS))}
         self.algorithm = find(self._spec.algorithm, "algorithm")
+        if self._actions.is_mixed and self.algorithm.learns_from == "replay":
+            raise ConfigError(
+                f"This env's actions mix choices and continuous values, which {self.algorithm.__name__} cannot "
+                "learn from replay. Set algo to ppo, or to one that learns from fragments."
+            )
         self._act_takes_mask = "mask" in inspect.signature(self.algorithm.act).parameters
         with self.blaming("build"):
             self.module = StackedModule(
@@ -137,7 +141,7 @@ class StackedAgent:
         A function that may work in place needs `copies` of both.
         """
         if copies:
-            settings, inputs = settings.clone(), map_leaves(torch.clone, inputs)
+            settings, inputs = settings.clone(), map_tensors(torch.clone, inputs)
 
         def for_one(own_tensors: Tensors, own_settings: Tensor, own_inputs: Any) -> Any:
             self._put_in(own_tensors, own_settings)
@@ -150,8 +154,8 @@ class StackedAgent:
                     self._has_stacked_layers = True
                 result, buffers = self.module.over_members(for_one, tensors, settings, inputs)
             else:
-                result, buffers = for_one(tensors, settings[0], map_leaves(lambda tensor: tensor[0], inputs))
-                result = tree_map(lambda tensor: tensor[None], result)
+                result, buffers = for_one(tensors, settings[0], map_tensors(lambda tensor: tensor[0], inputs))
+                result = map_tensors(lambda tensor: tensor[None], result)
         self.module.state.keep(buffers, tensors)
         return result
 

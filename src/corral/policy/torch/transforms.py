@@ -1,5 +1,6 @@
 """What `torch.distributions` lacks for giving actions in the env's units."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,6 +11,24 @@ from corral.data.spaces import CHOICE_KINDS, pick
 from corral.policy.actions import Actions
 
 _NEAREST_TO_BOUND = 1 - 1e-6
+
+
+class DiagonalNormal(torch.distributions.Independent):
+    """Independent normals. Knowing the log deviations, it takes fewer operations than torch's own."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self._log_width = log_std + math.log(2 * math.pi) / 2
+        self._std = log_std.exp()
+        super().__init__(torch.distributions.Normal(mean, self._std, validate_args=False), 1, False)
+        if log_std.shape[-1:] != mean.shape[-1:]:
+            self._log_width = self._log_width.expand_as(mean)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        unit = (value - self.mean) / self._std
+        return -torch.addcmul(self._log_width, unit, unit, value=0.5).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self._log_width + 0.5).sum(-1).expand(self.batch_shape)
 
 
 class SafeTanh(torch.distributions.TanhTransform):
