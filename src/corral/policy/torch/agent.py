@@ -225,7 +225,7 @@ class StackedAgent:
                 if isinstance(value, float | np.ndarray | Tensor)
             }
             held = plain | within | dict(agent.named_buffers()) | dict(agent.named_parameters())
-            saved = {"training", *self.module.state.buffers}
+            saved = {"training", "settings._row", *self.module.state.buffers}
             unsaved = {name: one for name, one in held.items() if name not in saved}
             return {name: (one, isinstance(one, Tensor) and version(one)) for name, one in unsaved.items()}
 
