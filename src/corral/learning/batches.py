@@ -57,9 +57,9 @@ class Batch:
         self._requests = requests
         self.info = _Info(fields, requests)
         # Copies, so that a loss may change one field in place and leave the others alone.
-        self.observation = self.critic_observation[:, :observation_size].clone()
+        self.observation = self.critic_observation[..., :observation_size].clone()
         if "next_critic_observation" in fields:
-            self.next_observation = self.next_critic_observation[:, :observation_size].clone()
+            self.next_observation = self.next_critic_observation[..., :observation_size].clone()
         if not actions.continuous:
             self.action = self.action.long() if actions.shape else self.action.long()[:, 0]
         self._actions = actions

@@ -99,8 +99,10 @@ class Algorithm(torch.nn.Module):
                 raise ConfigError(
                     f"log takes tensors, but {name} is a {type(value).__name__}. Leave out .item()."
                 )
-            self._notes.logged[name] = value.detach().float().mean() if value.ndim else value.detach().float()
+            self._notes.log(name, value.detach().float())
 
+    _broadcasts: ClassVar[bool] = False
+    """Whether a built-in class's losses also take all members at once, along a first axis of every tensor."""
     _notes: Any
     _to_distribution: Callable[..., Any]
     _declared: Callable[[str], Any]

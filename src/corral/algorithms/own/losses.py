@@ -37,16 +37,24 @@ NOISES = ("noise", "next_noise")
 class LossEffects:
     """What a call of `loss` asks for beside its result."""
 
-    def __init__(self, number: int, periods: set[int], samples: int) -> None:
-        self._samples = samples
+    def __init__(self, number: int, periods: set[int], shape: torch.Size) -> None:
+        """The batch has the `shape` [B], or [P, B] in a call for all members."""
+        self._shape = shape
         self._number = number
         self._periods = periods
         self.follows: dict[tuple[str, str], Tensor] = {}
         self.logged: Tensors = {}
         self.priorities: tuple[Tensor, ...] = ()
 
+    def log(self, name: str, value: Tensor) -> None:
+        if value.shape == self._shape:
+            value = value.mean(dim=-1)
+        elif value.ndim:
+            value = value.mean()
+        self.logged[name] = value
+
     def prioritise(self, priorities: Any) -> None:
-        if not isinstance(priorities, Tensor) or priorities.shape != (self._samples,):
+        if not isinstance(priorities, Tensor) or priorities.shape != self._shape:
             raise ConfigError(f"prioritise takes a tensor of shape (batch,), not {form_of(priorities)}.")
         self.priorities = (priorities.detach().float(),)
 
@@ -130,6 +138,8 @@ class Losses:
         self.is_built_in = is_built_in
         self.runs_own_code = bool(extra_loss) or not is_built_in
         self._fills_invalid = self.runs_own_code or self.agent.module.state.mixes_samples
+        has_own_networks = bool(architecture.spec.actor or architecture.spec.critic)
+        self._broadcasts = self.agent.algorithm._broadcasts and not (self.runs_own_code or has_own_networks)
         self._joins_networks = joins_networks
         self._trains_trunk = bool(self._trunk and self._trunk.size)
         separate = [*self.agent.trained, *(["trunk"] if self._trains_trunk else [])]
@@ -208,9 +218,11 @@ class Losses:
         """Call one of the algorithm's losses for each member, on the `fields` [P, B, ...] of a `Batch`."""
         is_guarded = self.runs_own_code or "mask" in fields
         members = len(settings)
+        if self._broadcasts and members > 1 and not is_trial:
+            return self._call_for_all(method, leaves, settings, fields, number)
 
         def for_one(agent: Any, own_fields: Tensors) -> LossResult:
-            notes = vars(agent)["_notes"] = LossEffects(number, self.periods, own_fields["valid"].shape[0])
+            notes = vars(agent)["_notes"] = LossEffects(number, self.periods, own_fields["valid"].shape)
             batch = self._batch(own_fields)
             with contextlib.ExitStack() as guards:
                 if is_guarded:
@@ -236,6 +248,17 @@ class Losses:
             return LossResult(losses, notes.follows, notes.logged, notes.priorities)
 
         return self.agent.call(for_one, leaves.tensors, settings, fields, copies=self.runs_own_code)
+
+    def _call_for_all(
+        self, method: str, leaves: Leaves, settings: Tensor, fields: Tensors, number: int
+    ) -> LossResult:
+        """The same as one call with no `vmap`, which would add a fifth to a small step. Each setting is [P, 1]."""
+        agent = self.agent.template
+        self.agent.put_in(leaves.tensors, settings.T[..., None])
+        notes = vars(agent)["_notes"] = LossEffects(number, self.periods, fields["valid"].shape)
+        losses = getattr(agent, method)(self._batch(fields))
+        follows = {pair: share[:, 0] for pair, share in notes.follows.items()}
+        return LossResult(losses, follows, notes.logged, notes.priorities)
 
     def signal(
         self, method: str, tensors: Tensors, settings: Tensor, fields: Tensors, is_trial: bool = False

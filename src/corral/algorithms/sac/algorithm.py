@@ -22,6 +22,7 @@ class SAC(Algorithm):
     __module__ = "corral"  # Snapshots store the class by its import name, so it must be the public one.
     _settings_class = SACConfig
     _learner_class = SACLearner
+    _broadcasts = True
     learns_from = "replay"
     loss_order = ("critic_loss", "actor_loss")
 
@@ -58,7 +59,7 @@ class SAC(Algorithm):
 
     def temperature(self) -> Tensor:
         """The weight of the entropy, as a constant. If the setting `temperature` is given, Corral holds it there."""
-        return self.log_temperature.detach()[0].exp()
+        return self.log_temperature.detach().exp()
 
     def critic_loss(self, batch: Any) -> dict[str, Tensor]:
         settings = self.settings
@@ -83,18 +84,17 @@ class SAC(Algorithm):
             return {}
         self.critic.eval()  # Normalised over this batch, the values would have one mean whatever the actions.
         action, log_probability = self.sample(batch.observation, batch.noise)
-        value = _mean(self.action_value(batch.critic_observation, action), batch)
-        entropy = -_mean(log_probability, batch)
-        self.log(value=value, entropy=entropy)
+        value = self.action_value(batch.critic_observation, action)
+        self.log(value=value * batch.valid, entropy=-log_probability * batch.valid)
         return {
-            "actor": -(value + self.temperature() * entropy),
-            "log_temperature": self.temperature_loss(entropy.detach(), batch),
+            "actor": _mean(self.temperature() * log_probability - value, batch),
+            "log_temperature": self.temperature_loss(log_probability.detach(), batch),
         }
 
-    def temperature_loss(self, entropy: Tensor, batch: Any) -> Tensor:
-        """Raises the temperature while the batch's mean entropy is below its target, and else lowers it."""
-        target = _mean(self.settings.target_entropy * self.action_size, batch)
-        return self.log_temperature[0] * (entropy - target)
+    def temperature_loss(self, log_probability: Tensor, batch: Any) -> Tensor:
+        """Raises the temperature while the entropy is below its target, and else lowers it."""
+        target_entropy = self.settings.target_entropy * self.action_size
+        return _mean(self.log_temperature * (-log_probability - target_entropy), batch)
 
 
 def _outputs(critics: nn.ModuleList, observation: Tensor, action: Tensor) -> Tensor:
@@ -105,4 +105,4 @@ def _outputs(critics: nn.ModuleList, observation: Tensor, action: Tensor) -> Ten
 
 def _mean(term: Tensor, batch: Any) -> Tensor:
     """Samples that are no steps, such as the slot of an episode's final observation, count as 0."""
-    return (term * batch.valid).mean()
+    return (term * batch.valid).mean(dim=-1)

@@ -144,7 +144,7 @@ class StackedAgent:
             settings, inputs = settings.clone(), map_tensors(torch.clone, inputs)
 
         def for_one(own_tensors: Tensors, own_settings: Tensor, own_inputs: Any) -> Any:
-            self._put_in(own_tensors, own_settings)
+            self.put_in(own_tensors, own_settings)
             return function(self.template, own_inputs), self.module.state.returned(self.template, own_tensors)
 
         with without_validation():
@@ -290,7 +290,7 @@ class StackedAgent:
         flat = torch.cat([own[name] for name, _, _ in self.parts.tensors()])[None]
         values = [self._spec.algorithm_settings[name] for name in self._spec.member_settings]
         settings = torch.tensor([[*values, 0.0]], device=self._device)
-        self._put_in(self.tensors(self.parts.split(flat)), settings[0].clone())
+        self.put_in(self.tensors(self.parts.split(flat)), settings[0].clone())
         with without_validation(), torch.no_grad(), first_call(self._device):
             with self.blaming("act"):
                 name, _ = self._as_outputs(self._act(self.template, zeros(3, self._observation_size)), 3)
@@ -355,7 +355,7 @@ class StackedAgent:
             self._viewed = parameters, self.tensors(self.parts.split(parameters))
         return self._viewed[1]
 
-    def _put_in(self, tensors: Tensors, settings: Tensor) -> None:
+    def put_in(self, tensors: Tensors, settings: Tensor) -> None:
         """Put one member's tensors into the template."""
         self.module.put_in(tensors)
         vars(self.template)["settings"] = SettingValues(

@@ -36,9 +36,9 @@ class MlpModule(nn.ModuleList):
         return self
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.ndim != 2:
-            return self.forward(inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], -1)
         tensors = [tensor for layer in self for tensor in (layer.weight, layer.bias)]
+        if inputs.ndim != tensors[0].ndim:
+            return self.forward(inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], -1)
         # One batched product for all members, where the rule of `vmap` takes four passes.
         stacked = on_whole_stacks(self._run, inputs, *tensors)
         return self._run(inputs, *tensors) if stacked is None else stacked

@@ -14,7 +14,7 @@ from corral.policy.factories import find
 from corral.policy.parameters import BoundNetwork, Mlp, Network
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.seeding import first_call
-from corral.policy.torch.stacked import StackedModule, blaming, form_of, unregistered_layers
+from corral.policy.torch.stacked import StackedModule, blaming, form_of, is_traced, unregistered_layers
 
 Tensors = dict[str, Tensor]
 
@@ -83,7 +83,7 @@ def run_layers(mlp: Mlp, inputs: Tensor, *tensors: Tensor) -> Tensor:
     for weights, biases in hidden:
         inputs = _affine(inputs, weights, biases)
         if mlp.normalises_layers:
-            inputs = torch.layer_norm(inputs, inputs.shape[-1:])
+            inputs = _normalised(inputs)
         inputs = _ACTIVATIONS[mlp.activation](inputs)
     if inputs.dtype != torch.bfloat16 and not torch.is_autocast_enabled(inputs.device.type):
         return _affine(inputs, *last)
@@ -96,6 +96,14 @@ def _affine(inputs: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
     if inputs.ndim == 2:
         return torch.addmm(biases, inputs, weights)
     return torch.baddbmm(biases.unsqueeze(1), inputs, weights)
+
+
+def _normalised(inputs: Tensor) -> Tensor:
+    """Layer normalisation with no gain or shift. On the CPU it takes half the time if it is given some."""
+    shape = inputs.shape[-1:]
+    if inputs.is_cpu and not is_traced():
+        return torch.layer_norm(inputs, shape, inputs.new_ones(shape), inputs.new_zeros(shape))
+    return torch.layer_norm(inputs, shape)
 
 
 def _without_bf16(outputs: Tensor) -> Tensor:

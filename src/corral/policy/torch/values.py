@@ -32,11 +32,11 @@ def value_of(outputs: Tensor) -> Tensor:
 
 
 def lowest(outputs: Tensor) -> Tensor:
-    """[B, outputs] for each sample, those among outputs [critics, B, outputs] that stand for the lowest value."""
+    """[..., outputs] for each sample, those among outputs [critics, ..., outputs] that stand for the lowest value."""
     if outputs.shape[-1] == 1:
         return outputs.amin(dim=0)
     critics = value_of(outputs).min(dim=0).indices
-    return outputs.gather(0, critics[None, :, None].expand(1, *outputs.shape[1:]))[0]
+    return outputs.gather(0, critics[None, ..., None].expand(1, *outputs.shape[1:]))[0]
 
 
 def value_loss(outputs: Tensor, shift: Tensor, discount: Tensor, next_outputs: Tensor) -> Tensor:
@@ -54,10 +54,10 @@ def projected(returns: Tensor, probabilities: Tensor) -> Tensor:
     """[..., atoms] each of as many `returns` divides its probability between the two atoms beside it."""
     last = returns.shape[-1] - 1
     position = ((returns + VALUE_LIMIT) * (last / (2 * VALUE_LIMIT))).clamp(0, last)
-    below = position.long().clamp(0, last - 1)  # A diverged member's NaN becomes any number.
+    below = position.nan_to_num().floor().clamp(max=last - 1)
     upper = probabilities * (position - below)
-    shares = torch.zeros_like(upper).scatter_add(-1, below, probabilities - upper)
-    return shares.scatter_add(-1, below + 1, upper)
+    shares = torch.zeros_like(upper).scatter_add(-1, below.long(), probabilities - upper)
+    return shares.scatter_add(-1, below.long() + 1, upper)
 
 
 def _atoms(outputs: Tensor) -> Tensor:
