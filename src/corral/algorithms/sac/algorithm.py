@@ -17,6 +17,7 @@ class SAC(Algorithm):
     """Soft actor-critic (Haarnoja et al. 2018). Subclass it, and override what you want to change.
 
     A critic has one output, which is the value, or with `critic_atoms` the logits of that many returns.
+    A subclass writes for one member, though the losses here also broadcast over a first axis of members.
     """
 
     __module__ = "corral"  # Snapshots store the class by its import name, so it must be the public one.

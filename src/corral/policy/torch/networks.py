@@ -102,8 +102,14 @@ def _normalised(inputs: Tensor) -> Tensor:
     """Layer normalisation with no gain or shift. On the CPU it takes half the time if it is given some."""
     shape = inputs.shape[-1:]
     if inputs.is_cpu and not is_traced():
-        return torch.layer_norm(inputs, shape, inputs.new_ones(shape), inputs.new_zeros(shape))
+        return torch.layer_norm(inputs, shape, *_no_gain_or_shift(shape, inputs.dtype))
     return torch.layer_norm(inputs, shape)
+
+
+@functools.cache
+def _no_gain_or_shift(shape: torch.Size, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    with torch.inference_mode(False):  # They outlive this call, and the next may need gradients.
+        return torch.ones(shape, dtype=dtype, device="cpu"), torch.zeros(shape, dtype=dtype, device="cpu")
 
 
 def _without_bf16(outputs: Tensor) -> Tensor:
