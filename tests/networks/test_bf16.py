@@ -54,6 +54,13 @@ def test_every_convolution_of_learning_is_in_bf16_with_the_channels_last(algo, e
     }
 
 
+def test_it_reaches_a3cs_actors():
+    config = corral.Config(env=FindTheSquare, algo="a3c", backend="inline", threads=1, workers=1, **TINY)
+    with bare_trainer(config) as trainer, Convolutions() as convolutions:
+        trainer.collect()
+    assert {dtype for name, dtype, _ in convolutions.seen if name.endswith("backward")} == {torch.bfloat16}
+
+
 def test_it_has_float32s_gradients_and_leaves_ppos_ratios_at_one(tmp_path):
     ppo = {"fragment_steps": 32, "epochs": 1, "learning_rate": 0, "initial_deviation": 0.1, "clip": 0.02}
     settings = TINY | {"ppo": ppo, "population": 2, "steps": 64}

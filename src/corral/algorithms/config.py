@@ -88,11 +88,6 @@ class Config(Sections, RunSettings):
                 f"{self.game_settings[0]} is for an env with several agents, which {record.title} cannot train. "
                 f"Set algo to {_those_that('takes_games')}."
             )
-        if self.compile and not record.compiles:
-            raise ConfigError(
-                f"{record.title}'s updates are not compiled. "
-                f"Leave compile out, or set algo to {_those_that('compiles')}."
-            )
         given = [name for name in ("actor", "critic", "extra_loss") if getattr(self, name) is not None]
         if given and not record.takes_own_networks:
             raise ConfigError(

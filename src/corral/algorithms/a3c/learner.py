@@ -32,6 +32,7 @@ class Totals(NamedTuple):
 class A3CLearner(ActorCriticLearner):
     """The trainer's instance owns the state and reports. An actor has one for its own envs, which learns."""
 
+    engine: Any
     built_in = "corral.algorithms.a3c.algorithm:A3C"
     not_inherited = (*ActorCriticLearner.not_inherited, "metric_totals")
 

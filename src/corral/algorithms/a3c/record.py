@@ -21,6 +21,8 @@ def _open_source(simulation: Any) -> Any:
 
 
 def _check(config: RunSettings) -> None:
+    if config.compile:
+        raise ConfigError("A3C's updates are not compiled. Leave compile out, or set algo to appo.")
     if config.backend == "ray":
         raise ConfigError(
             "A3C shares memory, so it runs on one machine. Leave backend out, or set algo to appo."

@@ -266,8 +266,8 @@ class FragmentsLearner(AgentLearner):
         samples = math.prod(fragment.reward.shape[1:])
         order = self.experience.shuffled(number, self._epochs(), samples)
         batch = self.prepare(fragment)
-        metrics = {"learning_rate": self.setting("learning_rate") * self._rate_share(number)}
-        metrics |= self._optimise(batch.tables, order, number, fragment.filled)
+        metrics = self._optimise(batch.tables, order, number, fragment.filled)
+        metrics["learning_rate"] = self.setting("learning_rate") * self._rate_share(number)
         has_value = self.is_built_in or self._agent.has_value
         return metrics | ({"explained_variance": batch.explained_variance} if has_value else {})
 
@@ -299,7 +299,7 @@ class FragmentsLearner(AgentLearner):
         """Take a gradient step on each minibatch. A share of the samples is `filled`, and the rest are padding."""
         return self._means(self._descend_on(self._minibatches(tables, order), number))
 
-    def _minibatches(self, tables: Arrays, order: Any) -> Iterator[Arrays]:
+    def _minibatches(self, tables: Arrays, order: Any) -> Iterator[Any]:
         """Of the tables [P, n, ...], in `order` [P, epochs, n], on the device."""
         from corral.learning.batches import minibatches
 
@@ -395,7 +395,7 @@ class ReplayLearner(AgentLearner):
 
         return (*FROM_REPLAY, "weight")
 
-    def _batches(self, sampled: Arrays) -> Iterator[Arrays]:
+    def _batches(self, sampled: Any) -> Iterator[Any]:
         from corral.learning.batches import single_batches
 
         for batch in single_batches(sampled):

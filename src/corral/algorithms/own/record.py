@@ -49,7 +49,6 @@ def _record(algorithm: Any) -> AlgorithmRecord:
         takes_memory=algorithm.learns_from == "fragments",
         takes_games=algorithm.learns_from == "fragments",
         takes_own_networks=hasattr(algorithm, "_learner_class"),
-        compiles=True,
         maximises_return=not (hasattr(algorithm, "rewards") or hasattr(algorithm, "costs")),
     )
 

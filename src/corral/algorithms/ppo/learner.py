@@ -193,7 +193,8 @@ class PPOLearner(ActorCriticLearner):
             for index, batch in enumerate(self._minibatches(tables, order))
         )
         sums, counts = self._sums_and_counts(self._descend_on(batches, number))
-        return {name: sums[name] / counts[name] for name in sums if name != "loss"}, counts["gradient_norm"]
+        names = [name for name in (*KernelTotals._fields, *sums) if name in sums and name != "loss"]
+        return {name: sums[name] / counts[name] for name in names}, counts["gradient_norm"]
 
 
 class APPOLearner(PPOLearner):

@@ -33,7 +33,6 @@ PPO_RECORD = AlgorithmRecord(
     takes_memory=True,
     takes_games=True,
     takes_own_networks=True,
-    compiles=True,
 )
 APPO_RECORD = dataclasses.replace(
     PPO_RECORD,

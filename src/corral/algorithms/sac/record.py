@@ -18,5 +18,4 @@ SAC_RECORD = AlgorithmRecord(
     make_learner=_make_learner,
     has_kernel=True,
     takes_own_networks=True,
-    compiles=True,
 )

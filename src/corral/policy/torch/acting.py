@@ -16,6 +16,7 @@ from corral.policy.normaliser import LIMIT, normalise
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.networks import Padding, Tensors, run
 from corral.policy.torch.trunk import Trunk
+from corral.policy.torch.values import action_values
 
 
 class Reader:
@@ -61,11 +62,36 @@ class Reader:
         return self._trunk.step(weights["trunk"], inputs, self._trunk.pick(observations), memory)
 
 
+class DeclaredAgent:
+    """Stands in for the `StackedAgent` of PPO, A3C or SAC, with the declared networks and no `vmap`."""
+
+    has_value = True
+    value_takes_mask = False
+
+    def __init__(self, networks: Architecture) -> None:
+        self._networks = networks
+
+    def outputs(self, parameters: Tensor, settings: Any, inputs: Tensor, mask: Any) -> Tensor:
+        actor = self._networks.actor
+        return run(actor, parameters[:, : actor.size], inputs)
+
+    def values(self, parameters: Tensor, settings: Any, inputs: Tensor, mask: Any) -> Tensor:
+        networks = self._networks
+        critics = parameters[:, networks.parts.columns("critic")]
+        if not networks.spec.critics_read_action:
+            return run(networks.critic, critics, inputs)[..., 0]
+        action = networks.declared_kind.mode(
+            networks.actions, self.outputs(parameters, settings, inputs, mask)
+        )
+        return action_values(networks.critic, critics, inputs, action).amin(dim=1)
+
+
 class ActingNetwork:
     """Any policy as one pure function, from raw observations to the outputs that its distribution reads."""
 
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = architecture
+        self.agent: Any = architecture.agent or DeclaredAgent(architecture)
         self.reader = Reader(architecture.spec.features(), architecture.trunk, architecture.device)
 
     def __call__(
@@ -74,11 +100,7 @@ class ActingNetwork:
         """Outputs [P, B, outputs] and the next memory. The arguments are those of a `Reader`, with any mask."""
         inputs, memory = self.reader(weights, observations, memory)
         mask = observations.get(self._architecture.spec.mask_position)
-        if agent := self._architecture.agent:
-            outputs = agent.outputs(weights["parameters"], weights["settings"], inputs, mask)
-        else:
-            actor = self._architecture.actor
-            outputs = run(actor, weights["parameters"][:, : actor.size], inputs)
+        outputs = self.agent.outputs(weights["parameters"], weights.get("settings"), inputs, mask)
         return masked(outputs, mask), memory
 
     def needed(self, observations: Sequence[Any]) -> dict[int, Any]:

@@ -13,15 +13,14 @@ from corral.data.spaces import Leaf
 from corral.data.tensors import to_numpy
 from corral.errors import ConfigError
 from corral.policy.architecture import Architecture
-from corral.policy.distributions import DISTRIBUTIONS, for_users
+from corral.policy.distributions import for_users
 from corral.policy.inputs import Rows, as_rows, checked_array, with_mask
 from corral.policy.normaliser import Moments, observation_weights, summarise
 from corral.policy.torch.acting import ActingNetwork, Reader, env_actions
-from corral.policy.torch.networks import Tensors, run
+from corral.policy.torch.networks import Tensors
 from corral.policy.torch.private import own_children
 from corral.policy.torch.state import from_digits, to_digits
 from corral.policy.torch.transforms import as_action
-from corral.policy.torch.values import action_values
 from corral.policy.trained import Trained
 
 _SETTLED_COUNT = 1e6
@@ -101,18 +100,14 @@ class PolicyModule(nn.Module):
 
     def for_value(self, rows: Rows, observation: Any, mask: Any) -> Rows:
         """The rows, with their mask if the value depends on it, as that of the best legal action does."""
-        agent = self._architecture.agent
-        return (
-            with_mask(self._trained.spec, rows, observation, mask)
-            if agent and agent.value_takes_mask
-            else rows
-        )
+        takes_mask = self._acting.agent.value_takes_mask
+        return with_mask(self._trained.spec, rows, observation, mask) if takes_mask else rows
 
     def value_of_rows(self, rows: Rows, memory: Any) -> Tensor:
-        architecture = self._architecture
-        if architecture.agent and not architecture.agent.has_value:
+        agent = self._acting.agent
+        if not agent.has_value:
             raise ConfigError(
-                f"{architecture.agent.algorithm.__name__} has no method value, so this policy has no values."
+                f"{agent.algorithm.__name__} has no method value, so this policy has no values."
             )
         with self._flat_in_mode() as flat:
             return self._values(flat, rows, memory)
@@ -122,16 +117,9 @@ class PolicyModule(nn.Module):
         weights = self._weights(flat, for_critic=True)
         leaves = self._by_position(rows)
         inputs, _ = self._critic_reader(weights, leaves, self._memory(rows, memory))
-        parts = architecture.parts.split(flat)
-        if architecture.agent:
-            mask = leaves.get(architecture.spec.mask_position)
-            values = architecture.agent.values(weights["parameters"], weights["settings"], inputs, mask)
-        elif architecture.spec.critics_read_action:
-            kind = DISTRIBUTIONS[architecture.spec.distribution]
-            action = kind.mode(architecture.actions, run(architecture.actor, parts["actor"], inputs))
-            values = action_values(architecture.critic, parts["critic"], inputs, action).amin(dim=1)
-        else:
-            values = run(architecture.critic, parts["critic"], inputs)
+        mask = leaves.get(architecture.spec.mask_position)
+        networks = flat[:, : architecture.parts.columns("trunk").start]
+        values = self._acting.agent.values(networks, weights.get("settings"), inputs, mask)
         return values.reshape(rows.batch) / self._trained.reward_scale
 
     def __getstate__(self) -> dict[str, Any]:

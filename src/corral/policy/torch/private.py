@@ -60,7 +60,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
 def vmap(function: Callable[..., Any], arguments: tuple, members: int, randomness: str) -> Any:
     """`torch.func.vmap` over each tensor's first axis. Torch's own checks take a tenth of a small gradient step."""
     functorch = torch._C._functorch
-    torch_vmap.lazy_load_decompositions()
+    torch_vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
     with torch_vmap.vmap_increment_nesting(members, randomness) as level:
         result = function(*map_tensors(lambda tensor: functorch._add_batch_dim(tensor, 0, level), arguments))
         return map_tensors(lambda tensor: functorch._remove_batch_dim(tensor, level, members, 0), result)
