@@ -24,7 +24,7 @@ class Bowl(corral.Algorithm):
         return torch.distributions.Normal(self.network(observation), 0.1)
 
     def loss(self, batch):
-        return (self.network(self.network.goal.new_ones(2)) - self.network.goal).square().sum()
+        return (self.network(self.network.goal.new_ones(1, 2)) - self.network.goal).square().sum()
 
 
 class FreshBowl(Bowl):
