@@ -1,11 +1,12 @@
 """CrossQ (Bhatt et al. 2024): SAC with no target networks, whose critics have batch normalisation.
 
-    python examples/crossq.py
+    python examples/crossq.py [STEPS]
     corral train Pendulum-v1 --algo crossq:CrossQ --steps 10000   # From examples/.
 
 The paper's critics are far wider, and use batch renormalisation. These are sized for a small task.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -49,18 +50,18 @@ def normalised_mlp(*sizes: int) -> nn.Module:
 QUICK = {
     "actor_learning_rate": 3e-3,
     "critic_learning_rate": 3e-3,
-    "batch": 128,
-    "gamma": 0.97,
-    "return_steps": 3,
-    "initial_temperature": 0.1,
-    "updates_per_step": 0.25,
-    "warm_up_steps": 500,
+    "batch": 64,
+    "gamma": 0.95,
+    "return_steps": 2,
+    "updates_per_step": 0.4,
+    "warm_up_steps": 1500,
 }
 """Settings that swing a pendulum up in seconds."""
 
 if __name__ == "__main__":
+    steps = int(sys.argv[1]) if sys.argv[1:] else 8000
     config = corral.Config(
-        env="Pendulum-v1", algo="crossq:CrossQ", algo_settings=QUICK, population=2, num_envs=4, steps=6000
+        env="Pendulum-v1", algo="crossq:CrossQ", algo_settings=QUICK, population=2, num_envs=4, steps=steps
     )
     run = corral.train(config)
     for member in range(config.population):

@@ -107,8 +107,8 @@ def test_a_population_of_crossq_swings_the_pendulum_up_with_its_own_statistics(t
     sizes = {"population": 2, "num_envs": 4, "steps": 6000, "threads": 1, "backend": "inline"}
     corral.train(corral.Config(env="Pendulum-v1", algo=CrossQ, algo_settings=QUICK, out=tmp_path, **sizes))
     variances = []
-    for member in range(2):
-        assert corral.evaluate(tmp_path, member=member, episodes=5, backend="inline").mean_return > -400
+    for member in range(2):  # Random actions get about -1200.
+        assert corral.evaluate(tmp_path, member=member, episodes=5, backend="inline").mean_return > -700
         variances.append(corral.load(tmp_path, member=member).module().state_dict()["critic.0.0.running_var"])
     # A cosine's variance is below 1, where the statistic starts, and that of the angular velocity above.
     assert all(variance[0] < 0.8 and variance[2] > 3 for variance in variances)

@@ -31,7 +31,7 @@ MODULES = {
     "stable_baselines3": "stable_baselines3",
 }
 """What an example needs, by a word in it."""
-SHORT_RUNS = {"fine_tuning": "8192", "optuna_study": "3", "sac_panda": "1100"}
+SHORT_RUNS = {"crossq": "1600", "fine_tuning": "8192", "optuna_study": "3", "sac_panda": "1100"}
 """The examples that take their length as an argument."""
 
 

@@ -21,10 +21,8 @@ from corral.policy.torch.networks import Tensors, signed
 from corral.policy.torch.private import compiling_up_to, set_compiling
 from corral.policy.torch.seeding import seeded
 
-Step = Callable[[Tensors, dict[str, Any]], tuple[Tensors, Tensor]]
-"""From the state and one batch, what is to change in the state, and metrics [P, M].
-
-It may also make its changes in place.
+Step = Callable[[Tensors, dict[str, Any]], Tensor]
+"""Takes the state and one batch, changes the state in place, and returns metrics [P, M].
 
 Hyperparameters are tensors in the batch. Any other value in it must be hashable, and gets a CUDA graph of its own.
 """
@@ -192,8 +190,10 @@ class Optimiser:
         self._pull(list(self._stale))
 
     def pull_for_acting(self) -> None:
-        """As `pull`, but without Adam's averages and the target networks, which only a snapshot needs."""
-        self._pull([name for name in self._stale if not name.endswith(("_moments", "targets"))])
+        """As `pull`, but without Adam's averages and the trunk's target, which only a snapshot needs."""
+        self._pull(
+            [name for name in self._stale if not name.endswith(("_moments", "target_trunk.parameters"))]
+        )
 
     def _pull(self, names: list[str]) -> None:
         for name in names:
@@ -202,10 +202,7 @@ class Optimiser:
 
     def _apply(self, batch: dict[str, Any]) -> Tensor:
         with self._engine.in_precision():
-            changed, metrics = self._step(self.state, batch)
-        for name, value in changed.items():
-            self.state[name].copy_(value)
-        return metrics
+            return self._step(self.state, batch)
 
 
 def _compiled(step: Step) -> Step:
@@ -217,7 +214,7 @@ def _compiled(step: Step) -> Step:
 
     programs: dict[tuple, Callable[..., Any]] = {}
 
-    def run(state: Tensors, batch: dict[str, Any]) -> tuple[Tensors, Tensor]:
+    def run(state: Tensors, batch: dict[str, Any]) -> Tensor:
         tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
         others = {name: value for name, value in batch.items() if name not in tensors}
         kind = (*(tensor.shape for tensor in tensors.values()), *others.values())

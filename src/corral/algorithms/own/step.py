@@ -54,7 +54,7 @@ class GradientStep:
     def turn(self, number: int) -> Turn:
         return Turn(number, tuple((period, number % period == 0) for period in sorted(self.losses.periods)))
 
-    def __call__(self, state: Tensors, batch: dict[str, Any]) -> tuple[Tensors, Tensor]:
+    def __call__(self, state: Tensors, batch: dict[str, Any]) -> Tensor:
         """Take one gradient step, which changes the state in place.
 
         The metrics are [P, 2 * names]: each one's value, and then whether this step had it.
@@ -71,7 +71,7 @@ class GradientStep:
         self._keep_priorities(results)
         self.losses.buffers.settle(state, buffers, gradients.has_data, pace.moves)
         self._follow(state, results, pace)
-        return {}, self._metrics_table(metrics, pace.counts)
+        return self._metrics_table(metrics, pace.counts)
 
     def _pace(self, state: Tensors, batch: dict[str, Any], first: Gradients) -> Pace:
         return Pace(batch["rates"], first.has_data)
