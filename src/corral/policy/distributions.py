@@ -166,15 +166,17 @@ class Categorical(Distribution):
     @classmethod
     def to_torch(cls, actions: Actions, outputs: Any, log_std: Any) -> Any:
         """As a torch `Categorical`. A lone choice has no axis of its own, as in a Discrete space."""
+        from corral.policy.torch.private import categorical
+
         torch = loaded_torch()
         if not actions.shape:
-            return torch.distributions.Categorical(logits=outputs, validate_args=False)
+            return categorical(outputs)
         most = max(actions.categories)
         padded = [
             torch.nn.functional.pad(logits, (0, most - logits.shape[-1]), value=-math.inf)
             for logits in outputs.split(list(actions.categories), -1)
         ]
-        each = torch.distributions.Categorical(logits=torch.stack(padded, -2), validate_args=False)
+        each = categorical(torch.stack(padded, -2))
         return torch.distributions.Independent(each, 1, validate_args=False)
 
     @classmethod

@@ -11,8 +11,10 @@ from corral.algorithms.own.actor_critic import ActorCriticLearner
 from corral.algorithms.own.losses import ALL
 from corral.config.run import RunSettings
 from corral.data.shared import Arrays
+from corral.data.tensors import contiguous
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
+from corral.policy.parameters import Mlp
 
 _STEPS_PER_REPORT = 100
 
@@ -108,3 +110,10 @@ class A3CLearner(ActorCriticLearner):
         measured = {name: self.engine.download(terms[name]) for name in Totals._fields if name in terms}
         totals = Totals(**measured, policy_lag=lag, learning_rate=rate, updates=np.ones_like(lag))
         shared["metric_totals"] += np.column_stack(totals)
+
+    def _values(self, inputs: Any, members: np.ndarray, method: str = "value") -> Any:
+        """For so few samples, the engine that acts is far quicker than torch."""
+        critic, engine = self.architecture.critic, self.engine
+        if not isinstance(critic, Mlp) or (engine.device, engine.precision) != ("cpu", "float32"):
+            return super()._values(inputs, members, method)
+        return engine.acting(critic, self.part("critic"), members)(contiguous(inputs))[:, 0]

@@ -22,7 +22,7 @@ from corral.policy.torch.lazy import size_lazy_layers
 from corral.policy.torch.members import stack_linear_layers
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.outputs import as_outputs, only_legal
-from corral.policy.torch.private import map_tensors, tree_map_only, validates_distributions, version
+from corral.policy.torch.private import map_tensors, validates_distributions, version
 from corral.policy.torch.seeding import first_call
 from corral.policy.torch.stacked import StackedModule, blaming, form_of, is_traced, unregistered_layers
 from corral.policy.torch.state import KEEP_IN_A_BUFFER
@@ -243,7 +243,7 @@ class StackedAgent:
         """
 
         def on_copies(method: str, *arguments: Any, **keywords: Any) -> Any:
-            arguments, keywords = tree_map_only(Tensor, torch.clone, (arguments, keywords))
+            arguments, keywords = map_tensors(torch.clone, (arguments, keywords))
             return getattr(self.algorithm, method)(agent, *arguments, **keywords)
 
         def act(observation: Tensor, *rest: Any, **keywords: Any) -> Any:

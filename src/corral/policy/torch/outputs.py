@@ -8,6 +8,7 @@ from torch import Tensor, distributions, nn
 
 from corral.policy.actions import Actions
 from corral.policy.distributions import masked
+from corral.policy.torch.private import categorical
 from corral.policy.torch.stacked import form_of
 from corral.policy.torch.transforms import Joint
 
@@ -59,7 +60,7 @@ def only_legal(actions: Actions, given: Any, mask: Tensor) -> Any:
         sizes = actions.categories
         padded = [nn.functional.pad(own, (0, max(sizes) - own.shape[1])) for own in mask.split(sizes, dim=1)]
         mask = torch.stack(padded, dim=1)
-    return distributions.Categorical(logits=masked(given.logits, mask))
+    return categorical(masked(given.logits, mask))
 
 
 def _require_shape(what: str, tensor: Tensor, expected: tuple[int, ...], mistake: Mistake) -> None:

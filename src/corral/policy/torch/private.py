@@ -37,6 +37,15 @@ def validates_distributions() -> bool:
     return torch.distributions.Distribution._validate_args
 
 
+def categorical(logits: Tensor) -> torch.distributions.Categorical:
+    """As `Categorical(logits=logits)`, which normalises them in many operations where this takes one."""
+    made = torch.distributions.Categorical.__new__(torch.distributions.Categorical)
+    made.logits = made._param = logits.log_softmax(-1)
+    made._num_events = logits.shape[-1]
+    torch.distributions.Distribution.__init__(made, logits.shape[:-1], validate_args=False)
+    return made
+
+
 def require_batch_norm_input(layer: Any, inputs: Tensor) -> None:
     layer._check_input_dim(inputs)
 
@@ -54,7 +63,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
         return {key: map_tensors(function, part) for key, part in tree.items()}
     if isinstance(tree, tuple):
         return getattr(tree, "_make", tuple)([map_tensors(function, part) for part in tree])
-    return tree_map(function, tree)
+    return tree_map_only(Tensor, function, tree)
 
 
 def vmap(function: Callable[..., Any], arguments: tuple, members: int, randomness: str) -> Any:
