@@ -30,7 +30,7 @@ class PacedStep(GradientStep):
         self._measures_apart = goes_by_kl and depends_on_mode(spec)
         """Whether the KL needs a pass in eval mode. Dropout's noise would pass for a change of policy."""
 
-    def __call__(self, state: Tensors, batch: dict[str, Any]) -> tuple[Tensors, Tensor]:
+    def __call__(self, state: Tensors, batch: dict[str, Any]) -> Tensor:
         if self._measures_apart:
             batch = batch | {"logged": self.losses.logged_in_eval_mode(state, batch, batch["turn"].number)}
         return super().__call__(state, batch)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ class MlpModule(nn.ModuleList):
         return self
 
     def forward(self, inputs: Tensor) -> Tensor:
-        tensors = [tensor for layer in self for tensor in (layer.weight, layer.bias)]
+        tensors: list[Any] = [tensor for layer in self for tensor in (layer.weight, layer.bias)]
         if inputs.ndim != tensors[0].ndim:
             return self.forward(inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], -1)
         # One batched product for all members, where the rule of `vmap` takes four passes.
