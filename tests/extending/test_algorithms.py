@@ -91,8 +91,8 @@ def test_a_member_learns_as_it_would_alone(algo, tmp_path):
 @pytest.mark.parametrize("env", ["toys:MatchTheCue", "senses:FindTheSquare"])
 def test_the_example_takes_choices_and_pictures(env, tmp_path):
     own = {"fragment_steps": 32, "minibatch": 64, "learning_rate": 3e-3}
-    steps = 2560 if "Cue" in env else 128
-    corral.train(tiny(tmp_path, OWN, own, env=env, channels=(4,), num_envs=4, steps=steps, backend="inline"))
+    sizes = {"steps": 2560} if "Cue" in env else {"steps": 128, "channels": (4,)}
+    corral.train(tiny(tmp_path, OWN, own, env=env, num_envs=4, backend="inline", **sizes))
     assert "ratio_distance" in lines(tmp_path)[-1]
     score = corral.evaluate(tmp_path, 8).mean_return
     assert score == 4 if "Cue" in env else np.isfinite(score)

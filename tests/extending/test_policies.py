@@ -23,7 +23,7 @@ PICTURE = spaces.Box(0, 255, (16, 16, 3), np.uint8)
 
 def trained(out, algo="ppo", observations=VECTOR, actions=BOX, own=None, **settings):
     env = lambda: Sampled(copy.deepcopy(observations), actions)  # noqa: E731
-    corral.train(tiny(out, algo, own, env=env, channels=(4,), steps=48, backend="inline", **settings))
+    corral.train(tiny(out, algo, own, env=env, steps=48, backend="inline", **settings))
     return corral.load(out)
 
 
@@ -111,7 +111,7 @@ KINDS = {
     "td3": {"algo": "td3"},
     "own actor": {"actor": Residual, "critic": Residual},
     "choices": {"observations": spaces.Discrete(5, start=2), "actions": spaces.Discrete(3, start=-1)},
-    "dict": {"observations": spaces.Dict(seen=PICTURE, arm=VECTOR, critic=VECTOR)},
+    "dict": {"observations": spaces.Dict(seen=PICTURE, arm=VECTOR, critic=VECTOR), "channels": (4,)},
     "nested": {"observations": spaces.Tuple([VECTOR, spaces.Dict(flags=spaces.MultiBinary(2))])},
     "memory": {"memory": "lstm", "memory_size": 4, "own": {"sequence_steps": 4}},
 }

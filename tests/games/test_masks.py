@@ -258,6 +258,14 @@ def test_an_unused_mask_is_mentioned_once_though_no_fragment_is_ever_finished(en
     assert "info[" in said
 
 
+@pytest.mark.filterwarnings("ignore::corral.CorralWarning")
+@pytest.mark.parametrize("env", [Menu, Menus, functools.partial(Menus, device="cpu")])
+def test_a_run_that_fails_without_its_mask_is_advised_to_start_anew(env, tmp_path):
+    with pytest.raises(corral.SimulatorError) as failure:
+        corral.train(corral.Config(env=env, backend="inline", max_restarts=1, ppo=SMALL, out=tmp_path))
+    assert "start a new run with --action-mask" in "".join(failure.value.__notes__)
+
+
 def test_a_worker_that_learns_names_an_unused_mask_in_its_failure():
     with pytest.raises(corral.SimulatorError, match=r"(?s)an illegal action.*Start it with --action-mask"):
         last_metrics(functools.partial(Menus, device="cpu"), action_mask=None, max_restarts=0)

@@ -12,7 +12,7 @@ import corral
 from corral.data.spaces import describe
 from corral.policy.readings import choose_readings
 
-ONE_UPDATE = {"steps": 8, "num_envs": 2, "channels": (8, 8, 8), "ppo": {"fragment_steps": 4, "epochs": 1}}
+ONE_UPDATE = {"steps": 8, "num_envs": 2, "ppo": {"fragment_steps": 4, "epochs": 1}}
 PIXELS = (0, 255)
 OPEN = (-np.inf, np.inf)
 
@@ -65,7 +65,8 @@ def test_every_row_and_column_of_a_picture_reaches_the_output(shape, high, prefe
         lambda: Drawn(space),
         read_as=preference,
         encoder="cnn",
-        **ONE_UPDATE | {"channels": (32, 32, 32)},
+        channels=(32, 32, 32),
+        **ONE_UPDATE,
     )
     first = shape[0] == 2
     height, width = shape[1:] if first else shape[:2]

@@ -262,3 +262,42 @@ def test_no_default_takes_over_a_learning_rate_that_the_user_has_scheduled():
     assert planned(ROBOT).config.ppo.learning_rate_schedule == "adaptive"
     scheduled = planned(ROBOT, schedule=[{"step": 100, "learning_rate": 1e-4}])
     assert scheduled.config.ppo.learning_rate_schedule != "adaptive"
+
+
+@pytest.mark.parametrize(
+    ("size", "layer_off", "task"),
+    [
+        ({"memory_size": 4}, {"memory": "none"}, ROBOT),
+        ({"channels": (4,)}, {"encoder": "flat"}, task_of(CAMERA)),
+    ],
+)
+def test_a_size_is_refused_without_its_layer_unless_that_is_turned_off_by_name(size, layer_off, task):
+    (name,) = size
+    with pytest.raises(corral.ConfigError, match=f"leave {name} out"):
+        planned(task_of(), **size)
+    assert not planned(task, **size).warnings
+    (said,) = planned(task, **size, **layer_off).warnings
+    assert said.startswith(f"{name} has no effect")
+
+
+def test_the_usual_sizes_of_an_old_stored_config_start_a_run_without_a_warning():
+    assert not planned(
+        task_of(), memory="none", memory_size=128, encoder="flat", channels=(32, 64, 64)
+    ).warnings
+
+
+def test_a_resumed_run_is_not_warned_of_settings_that_it_cannot_change():
+    new = planned(task_of(action=spaces.Discrete(2)), algo="dqn", dqn={"lowest_return": -100.0})
+    resumed = plan(Given(new.config, is_resumed=True), new.task, machine_for(new.config))
+    assert (len(new.warnings), len(resumed.warnings)) == (1, 0)
+
+
+def test_the_repr_of_a_config_hides_secrets():
+    config = corral.Config(
+        env="Unbuilt-v0",
+        env_kwargs={"password": "first-of-three", "size": 7},
+        member_env_kwargs=[{"api_key": "second-of-three"}],
+        eval_env_kwargs={"url": "https://me:third-of-three@localhost"},
+        eval_steps=100,
+    )
+    assert "-of-three" not in repr(config) and "'size': 7" in repr(config)

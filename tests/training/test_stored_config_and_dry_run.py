@@ -8,6 +8,7 @@ import pytest
 
 import corral
 from corral.cli import main
+from corral.training import dry_run as planning
 
 SMALL = {"steps": 16, "num_envs": 2, "backend": "inline"}
 BUILT = []
@@ -16,6 +17,11 @@ BUILT = []
 def counted(**_):
     BUILT.append(1)
     return gym.make("Pendulum-v1")
+
+
+def batch(num_envs):
+    BUILT.append(num_envs)
+    return gym.make_vec("CartPole-v1", num_envs)
 
 
 def dry_run(capsys, *words):
@@ -75,3 +81,33 @@ def test_init_takes_a_snapshots_folder(first, tmp_path):
     config = corral.Config(env="Pendulum-v1", algo="sac", init=snapshot, out=tmp_path / "run", **SMALL)
     settings = stored(corral.train(config).folder)
     assert (settings["init"], settings["init_snapshot"]) == (str(first), snapshot.name)
+
+
+def test_an_edit_of_the_stored_search_leaves_its_other_ranges_as_they_stand(tmp_path, capsys):
+    run = corral.train(
+        corral.Config(env="CartPole-v1", pbt=True, population=2, out=tmp_path / "run", **SMALL)
+    )
+    text, edited = (run.folder / "config.toml").read_text(), tmp_path / "copy.toml"
+
+    def search_of(contents):
+        edited.write_text(contents)
+        shown, _ = dry_run(capsys, "--config", edited)
+        return {
+            key.removeprefix("search."): one[1] for key, one in shown.items() if key.startswith("search.")
+        }
+
+    names = stored(run.folder)["search"].keys()
+    assert search_of(text) == dict.fromkeys(names, "the usual default")
+    assert search_of(text.replace("high = 0.4", "high = 0.5")) == dict.fromkeys(names, "given")
+    assert search_of(re.sub(r"(?s)\[search\.clip\].*?\n\n", "", text)).keys() == names - {"clip"}
+
+
+def test_a_dry_run_warns_of_a_setting_that_has_no_effect(capsys):
+    assert main(["train", "CartPole-v1", "--ppo.desired-kl", "0.5", "--backend", "inline", "--dry-run"]) == 0
+    assert "ppo.desired_kl has no effect" in capsys.readouterr().err
+
+
+def test_a_dry_run_builds_no_larger_batch_than_training_would():
+    BUILT.clear()
+    planning.dry_run(corral.Config(env=batch, backend="inline", workers=2, num_envs=8), trust=False)
+    assert BUILT == [4, 4]

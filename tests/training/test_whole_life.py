@@ -20,6 +20,7 @@ from unusual_envs import Drawn
 import corral
 from corral.cli import main
 from corral.data.spaces import assemble, describe, leaves, pick
+from corral.policy.readings import choose_readings, encoder_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 
@@ -111,17 +112,18 @@ def setups(draw, names=tuple(ALGORITHMS), continuous=False):
     if name in WITH_MEMORY:
         actions |= open_actions if continuous else open_actions | discrete_actions
     memory = draw(st.sampled_from(["none", "none", "gru", "lstm"])) if name in WITH_MEMORY else "none"
+    observations = draw(observation_spaces)
+    has_cnn = encoder_for(choose_readings(describe(observations), "auto", {})) != "flat"
     return {
-        "env": functools.partial(fresh_env, draw(observation_spaces), draw(actions)),
+        "env": functools.partial(fresh_env, observations, draw(actions)),
         **ALGORITHMS[name],
-        "memory": memory,
-        "memory_size": 4,
+        **({} if memory == "none" else {"memory": memory, "memory_size": 4}),
+        "channels": (32, 32) if has_cnn else None,
         "population": draw(st.integers(1, 2)),
         "seed": draw(st.integers(0, 99)),
         **{
             "num_envs": 4,
             "steps": 64,
-            "channels": (32, 32),
             "backend": "inline",
             "threads": 1,
             "device": "cpu",

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from corral.config import values
+from corral.config import credentials, values
 from corral.config.env_kwargs import left_out
 from corral.config.settings import Settings, setting
 from corral.errors import ConfigError
+from corral.terminal import redacted
 
 Source = str | Callable[..., Any]
 MAX_ENVS = 1 << 20
@@ -104,6 +105,16 @@ class SimulatorConfig(Settings):
             raise ConfigError(
                 "backend=inline runs in this process, so it cannot use python=. Drop one of them."
             )
+
+    def __init_subclass__(cls) -> None:
+        cls.__repr__ = SimulatorConfig.__repr__  # type: ignore[method-assign]  # Else `dataclass` adds one.
+
+    def __repr__(self) -> str:
+        """With stars for the secrets among the env's arguments."""
+        settings = self.as_dict()
+        credentials.note([settings.get(name) for name in credentials.ARGUMENTS])
+        shown = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+        return redacted(f"{type(self).__name__}({shown})")
 
     @property
     def listed_envs(self) -> int:

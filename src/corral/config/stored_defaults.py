@@ -55,8 +55,9 @@ def _noted(settings: Mapping[str, Any], text: str) -> set[str]:
 
 
 def _entries(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """`search` counts as one value, since any range of the user's replaces all of the default's."""
     for name, value in settings.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and name != "search":
             yield from ((f"{name}.{key}", one) for key, one in value.items())
         else:
             yield name, value

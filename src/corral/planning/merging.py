@@ -71,20 +71,16 @@ def with_algorithm_layers(config: Config, layers: Sequence[Layer]) -> tuple[Conf
     return config, {algorithm.prefix + name: cause for name, cause in causes.items()}
 
 
-def _choices(config: Config) -> list[str]:
-    """The full keys of the settings that the user chose. Outside an algorithm's, None leaves the choice to Corral."""
+def _choices(config: Config) -> set[str]:
+    """The full keys of the settings that the user chose. Outside an algorithm's, None or {} leaves it to Corral."""
     algorithm = config.algorithm
-    # The time-out's default follows from the env's name, so it is never the usual one.
-    chosen = {
-        name: one
-        for name, one in config.chosen().items()
-        if name != "start_timeout_s" or name in config.given
-    }
-    return [
-        *(name for name, value in chosen.items() if value is not None and name != "read_as"),
-        *(f"read_as.{name}" for name in config.read_as),
-        *(algorithm.prefix + name for name in algorithm.chosen()),
-    ]
+    keys = {name for name, value in config.chosen().items() if value not in (None, {})} - {"read_as"}
+    if (
+        "start_timeout_s" not in config.given
+    ):  # Its default follows from the env's name, so it is never usual.
+        keys.discard("start_timeout_s")
+    keys |= {f"read_as.{name}" for name in config.read_as}
+    return keys | {algorithm.prefix + name for name in algorithm.chosen()}
 
 
 def _fitting(config: Config, defaults: Mapping[str, Any]) -> dict[str, Any]:

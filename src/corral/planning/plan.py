@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from corral.algorithms.config import Config
+from corral.config.networks import CNN_CHANNELS
 from corral.learning.engines import NO_CORE
 from corral.planning import encoders, layers, merging, refusals
 from corral.planning.site import Machine, Site, choose_site
+from corral.policy.actions import Actions
 from corral.pool.task import Task
 
 
@@ -49,7 +51,7 @@ def plan(given: Given, task: Task, machine: Machine) -> Plan:
         groups=groups,
         task=task,
         site=choose_site(config, needs_torch, task, machine),
-        warnings=tuple(_warnings(given.config, config, needs_torch, task, machine)),
+        warnings=tuple(_warnings(given, config, needs_torch, task, machine)),
     )
 
 
@@ -58,6 +60,7 @@ def _with_defaults(given: Config, task: Task) -> tuple[Config, merging.Causes]:
     refusals.check_task_groups(given, task)
     config, of_policy = merging.with_policy_layers(given, layers.policy_layers(given, task))
     config, of_encoder = merging.with_encoder(config, task)
+    refusals.check_sizes(given, config)
     defaults = layers.algorithm_layers(config, task)
     refusals.check_preset(config, defaults)
     config, of_algorithm = merging.with_algorithm_layers(config, defaults)
@@ -66,15 +69,33 @@ def _with_defaults(given: Config, task: Task) -> tuple[Config, merging.Causes]:
     return config, others | decided
 
 
-def _warnings(
-    given: Config, config: Config, needs_torch: bool, task: Task, machine: Machine
-) -> Iterator[str]:
+def _warnings(given: Given, config: Config, needs_torch: bool, task: Task, machine: Machine) -> Iterator[str]:
     if task.batch and task.batch.rows > machine.rows[0].stop:
         yield (
             f"The simulator has {task.batch.rows:,} envs, of which only {machine.rows[0].stop:,} are used. "
             "Raise population or num_envs, or give its factory a num_envs parameter."
         )
-    if given.encoder == "auto":
+    if not given.is_resumed:  # That could not change them.
+        yield from _idle_settings(config, task)
+    if given.config.encoder == "auto":
         yield from encoders.ambiguities(config, task)
     if not (machine.has_core or needs_torch or config.engine == "torch"):
         yield f"Training on the slower torch engine. {NO_CORE}"
+
+
+def _idle_settings(config: Config, task: Task) -> Iterator[str]:
+    algorithm = config.algorithm
+    if config.memory == "none" and config.memory_size != config.usual("memory_size"):
+        yield "memory_size has no effect, because memory is none."
+    has_cnn = config.encoder in ("auto", *CNN_CHANNELS)
+    if not has_cnn and config.channels not in (None, *CNN_CHANNELS.values()):
+        yield "channels has no effect, because the encoder is none of Corral's CNNs."
+    is_discrete = not any(Actions(group.action_space).continuous for group in task.groups)
+    for name, reason in algorithm.without_effect(is_discrete).items():
+        yield f"{algorithm.prefix}{name} has no effect, because {reason}."
+    for name, overrider in algorithm.overridden().items():
+        if name in config.search:
+            yield (
+                f"search has {name}, but {algorithm.prefix}{overrider} overrides it within a few updates. "
+                "Take it out of search, or change that setting."
+            )

@@ -28,6 +28,20 @@ def check_task_groups(config: Config, task: Task) -> None:
         raise ConfigError(printable(message))
 
 
+def check_sizes(given: Config, config: Config) -> None:
+    """A size needs its layer, unless the user has turned that off by name, as every stored config does."""
+    chosen = given.chosen()
+    if config.memory == "none" and "memory_size" in chosen and "memory" not in chosen:
+        raise ConfigError(
+            "memory_size is set, but the policy has no memory. Set memory to gru or lstm, or leave memory_size out."
+        )
+    if given.channels and given.encoder == "auto" and config.encoder == "flat":
+        raise ConfigError(
+            "channels is for a CNN, but no part of the observation is read as a picture or a grid. "
+            "Name such a part in read_as, or leave channels out."
+        )
+
+
 def check_preset(config: Config, layers: Sequence[Layer]) -> None:
     """Under another run's full settings, a preset would fill in only those that are usually not set."""
     algorithm = config.algorithm

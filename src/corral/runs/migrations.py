@@ -21,7 +21,7 @@ def migrated(stored: Mapping[str, Any], stored_format: int) -> dict[str, Any]:
     Migrating twice changes nothing. So the settings are rewritten first and the record of their format
     second, and a kill between the two does no harm.
     """
-    settings = {name: value for name, value in stored.items() if name != "conventions"}
+    settings = dict(stored)
     if stored_format < 3 and not settings.get("pbt"):
         settings.pop("pbt_episodes", None)
     return overlay(_OFF_IN_FORMAT_1, settings) if stored_format == 1 else settings

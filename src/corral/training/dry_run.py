@@ -1,6 +1,7 @@
 """Plans a run as training would, and trains nothing."""
 
 from corral.algorithms.config import Config
+from corral.host.simulators import says_batched
 from corral.planning.explain import assumptions
 from corral.planning.plan import Plan
 from corral.pool.supervisor import Pool, warn_of_incident
@@ -24,8 +25,9 @@ def dry_run(config: Config, trust: bool) -> tuple[Plan, dict[str, str]]:
 
 def _open_pool(config: Config, origin: Origin) -> Pool:
     """With one worker, which builds one env. But where a batched simulator learns depends on all its workers."""
-    pool = open_source(config.with_values({"workers": 1}), origin, None, warn_of_incident).pool
-    if not (pool.task.batch and (config.workers not in (None, 1) or config.gpus)):
-        return pool
-    pool.close()
+    if not says_batched(config.first_env):
+        pool = open_source(config.with_values({"workers": 1}), origin, None, warn_of_incident).pool
+        if not (pool.task.batch and (config.workers not in (None, 1) or config.gpus)):
+            return pool
+        pool.close()
     return open_source(config, origin, None, warn_of_incident).pool

@@ -5,7 +5,8 @@ import shlex
 from typing import Self
 
 from corral.config.algorithms import ReplayConfig
-from corral.errors import ConfigError, CorralError, SnapshotError, warn
+from corral.errors import ConfigError, CorralError, SimulatorError, SnapshotError, warn
+from corral.host.envs import masking
 from corral.interrupts import Interrupts, SecondInterrupt, Stop, time_limit
 from corral.runs.choice import Choice
 from corral.runs.folder import RunFolder
@@ -154,6 +155,16 @@ class Ending:
                 f"Step {trainer.step:,} could not be saved from the GPU ({problem}). The last snapshot stands."
             )
             return False
-        command = f"corral resume {shlex.quote(str(self._folder.path))}"
-        reason.add_note(f"Saved at step {trainer.step:,}. To go on: {command}")
+        reason.add_note(f"Saved at step {trainer.step:,}. {self._way_on(reason)}")
         return True
+
+    def _way_on(self, reason: BaseException) -> str:
+        command = f"corral resume {shlex.quote(str(self._folder.path))}"
+        told = [*self._trainer.source.pool.warned_topics, str(reason)]
+        ignores_mask = any(masking.UNUSED in text for text in told)
+        if ignores_mask and isinstance(reason, SimulatorError):
+            return (
+                "This run ignores the env's action mask, and would again if resumed. If the env fails on an "
+                f"illegal action, start a new run with --action-mask. If not, go on with: {command}"
+            )
+        return f"To go on: {command}"

@@ -27,6 +27,10 @@ IN_INFO = f"info[{KEY!r}]"
 FROM_METHOD = f"{METHOD}()"
 NO_LEGAL_ACTION = "leaves no legal action, though the episode goes on"
 _IF_INVERTED = "If the mask is true where an action is illegal, invert it."
+UNUSED = (
+    "That shows only once a run has begun, so this one also tries illegal actions, and learns what the env makes of "
+    "them. Start it with --action-mask to rule them out, or with --no-action-mask to go without this warning."
+)
 _TURN_OFF = "To train without masks, turn action_mask off."
 _CONVENTIONAL = (IN_OBSERVATION, FROM_METHOD, IN_INFO, f"{METHOD}(agent)")
 """What is found in these places is a mask, or else a mistake."""
@@ -241,11 +245,7 @@ def mention_unused(reader: MaskReader, info: Any, say: Callable[[str], None]) ->
     if not reader.form.options or reader.given(None, info) is None:
         return
     if reader.source != FROM_METHOD:  # That one went unused because it is about an inner env's actions.
-        say(
-            f"The env says in {reader.source} which actions are legal. That shows only once a run has begun, so this "
-            "one also tries illegal actions, and learns what the env makes of them. Start it with --action-mask to "
-            "rule them out, or with --no-action-mask to go without this warning."
-        )
+        say(f"The env says in {reader.source} which actions are legal. {UNUSED}")
 
 
 def late_mask(whose: str) -> Refusal:

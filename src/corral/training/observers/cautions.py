@@ -43,19 +43,6 @@ def _warn_of_sizes(learner: Learner, task: Task) -> None:
         warn(f"With {envs:,} envs, {config.steps:,} steps make only {updates} updates. Set steps far higher.")
 
 
-def _warn_of_idle_settings(learner: Learner) -> None:
-    config = learner.config
-    is_discrete = not any(own.actions.continuous for own in learner.learners)
-    for name, reason in config.algorithm.without_effect(is_discrete).items():
-        warn(f"{config.algorithm.prefix}{name} has no effect, because {reason}.")
-    for name, overrider in config.algorithm.overridden().items():
-        if name in config.search:
-            warn(
-                f"search has {name}, but {config.algorithm.prefix}{overrider} overrides it within a few updates. "
-                "Take it out of search, or change that setting."
-            )
-
-
 def _warn_of_emulated_bf16(trainer: Trainer) -> None:
     if trainer.config.precision != "bf16" or trainer.device != "cpu":
         return
@@ -128,7 +115,6 @@ class Cautions:
         self._has_time_limit = task.time_limit is not None
         self._given: set[str] = set()
         self._fragments = 0
-        _warn_of_idle_settings(learner)
         _warn_of_emulated_bf16(trainer)
         for own in learner.learners:
             for reading in own.policy.readings:
