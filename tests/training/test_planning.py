@@ -1,6 +1,7 @@
 """Planning, with no simulator: the user's values, the order of the defaults, and where a run learns."""
 
 import dataclasses
+import json
 import random
 
 import numpy as np
@@ -167,6 +168,12 @@ def test_a_copy_knows_what_was_given_to_it_and_to_its_original():
         4,
     )  # The copy passed these on, but nobody chose them.
     assert corral.Config(**dataclasses.asdict(copy)).given == corral.Config(**vars(copy)).given == copy.given
+
+
+def test_a_config_comes_back_from_json_with_sorted_keys():
+    config = corral.Config(env="Unbuilt-v0", ppo={"epochs": 10})
+    copy = corral.Config(**json.loads(json.dumps(dataclasses.asdict(config), sort_keys=True)))
+    assert copy == config and copy.ppo.chosen() == {"epochs": 10}
 
 
 def test_another_algorithms_setting_is_refused_even_at_its_usual_value():

@@ -120,13 +120,13 @@ class Settings:
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         """Build from keys as users type them: `num-envs` and `num_envs` are the same key."""
         values = {str(key).replace("-", "_"): value for key, value in values.items()}
-        # No file or flag can hold a tuple, so such a `given` comes from `dataclasses.asdict`.
-        declared = dataclasses.fields(cls) if isinstance(values.get("given"), tuple) else cls._declared()
-        if unknown := values.keys() - {field.name for field in declared}:
+        # `dataclasses.asdict` includes `given`, which may since have been through JSON or YAML.
+        was_given = values.pop("given") if isinstance(values.get("given"), tuple | list) else None
+        if unknown := values.keys() - {field.name for field in cls._declared()}:
             key = min(unknown)
             nested = [known for known in cls.fields_by_key() if known.endswith(f".{key}")]
             of_algorithm = [known for known in nested if known == f"{values.get('algo')}.{key}"]
             known = of_algorithm or nested[:1] or cls.fields_by_key()
             hint = suggestion(cls.prefix + key, known) or " See `corral train --help-all`."
             raise ConfigError(f"There is no setting {cls.prefix + key!r}.{hint}")
-        return cls(**values)
+        return cls(**values) if was_given is None else cls(given=tuple(map(str, was_given)), **values)

@@ -3,7 +3,6 @@
 The file ends in a comment with a checksum of each default. So a value that is edited becomes a choice.
 """
 
-import re
 import textwrap
 import tomllib
 import zlib
@@ -30,13 +29,12 @@ def with_note(contents: bytes, is_default: Callable[[str], bool]) -> bytes:
 
 def defaults_in(file: Path) -> set[str]:
     """The full keys of the settings that still have the values that Corral chose."""
-    return _noted(*_read(file))
+    return _read(file)[1]
 
 
 def read_choices(file: Path) -> dict[str, Any]:
     """The settings in a config file, without the defaults of the run that wrote it."""
-    settings, text = _read(file)
-    defaults = _noted(settings, text)
+    settings, defaults = _read(file)
     choices = {key: value for key, value in settings.items() if key not in defaults}
     for name, table in choices.items():
         if isinstance(table, Mapping):
@@ -44,14 +42,11 @@ def read_choices(file: Path) -> dict[str, Any]:
     return choices
 
 
-def _read(file: Path) -> tuple[dict[str, Any], str]:
+def _read(file: Path) -> tuple[dict[str, Any], set[str]]:
+    """All the settings, and the full keys of the defaults among them."""
     text = read_text(file)
-    return from_toml(text, file), text
-
-
-def _noted(settings: Mapping[str, Any], text: str) -> set[str]:
-    checksums = re.findall(r"\b[0-9a-f]{8}\b", text.partition(_HEADING)[2])
-    return {key for key, value in _entries(settings) if checksums and _checksum(key, value) in checksums}
+    settings, noted = from_toml(text, file), text.partition(_HEADING)[2].split()
+    return settings, {key for key, value in _entries(settings) if noted and _checksum(key, value) in noted}
 
 
 def _entries(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,7 @@
 """The defaults that follow from a task, as one ordered list in which each value keeps its cause."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from corral.algorithms.config import Config
@@ -25,17 +25,12 @@ _FEWEST_JOINTS = 6
 
 
 class Layer(NamedTuple):
-    """Values of settings that have one cause."""
+    """Values of settings that have one cause. In a list of layers, later ones win."""
 
     cause: str
     values: Mapping[str, Any]
     starts_search: bool = False
     """Whether the first member starts at these values where they are searched."""
-
-
-def merged(layers: Iterable[Layer]) -> dict[str, Layer]:
-    """For each setting, the layer that decides it. Later ones win."""
-    return {name: layer for layer in layers for name in layer.values}
 
 
 def followed(config: Config, task: Task) -> TaskDefaults:

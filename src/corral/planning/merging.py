@@ -8,7 +8,7 @@ from corral.config.networks import CNN_CHANNELS
 from corral.config.search import SHAPING, contains
 from corral.pbt import search
 from corral.planning.encoders import automatic_encoder
-from corral.planning.layers import Layer, for_preset, merged
+from corral.planning.layers import Layer, for_preset
 from corral.pool.task import Task
 
 GIVEN = "given"
@@ -32,7 +32,7 @@ def given_causes(config: Config) -> Causes:
 
 def with_policy_layers(config: Config, layers: Sequence[Layer]) -> tuple[Config, Causes]:
     chosen = _choices(config)
-    deciding = {key: layer for key, layer in merged(layers).items() if key not in chosen}
+    deciding = {key: layer for layer in layers for key in layer.values if key not in chosen}
     values = {key: layer.values[key] for key, layer in deciding.items()}
     readings = {key.partition(".")[2]: values.pop(key) for key in deciding if key.startswith("read_as.")}
     config = config.with_values(values | {"read_as": readings | dict(config.read_as)})
@@ -50,7 +50,8 @@ def with_encoder(config: Config, task: Task) -> tuple[Config, Causes]:
 
 def with_algorithm_layers(config: Config, layers: Sequence[Layer]) -> tuple[Config, Causes]:
     """With the algorithm's defaults, the search, and each member's first settings."""
-    algorithm, deciding = config.algorithm, merged(layers)
+    algorithm = config.algorithm
+    deciding = {name: layer for layer in layers for name in layer.values}
     defaults = _fitting(config, {name: layer.values[name] for name, layer in deciding.items()})
     if config.hindsight and algorithm.normalise_observations is None:  # Even if it was given as None.
         defaults["normalise_observations"] = True

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from corral.algorithms.config import Config
+from corral.data.games import Game
 from corral.errors import ConfigError
 from corral.planning.layers import Layer, followed, for_preset, observation_keys
 from corral.pool.task import Task
@@ -10,7 +11,13 @@ from corral.terminal import printable
 
 
 def check(config: Config, task: Task) -> None:
-    _check_game(config, task)
+    if task.game:
+        _check_game(config, task.game)
+    elif config.game_settings:
+        raise ConfigError(
+            f"{config.game_settings[0]} is for an env with several agents, such as PettingZoo's, and this one "
+            "has a single agent. Leave it out."
+        )
     if task.batch:
         config.record.check_batched()
 
@@ -54,20 +61,13 @@ def check_preset(config: Config, layers: Sequence[Layer]) -> None:
         )
 
 
-def _check_game(config: Config, task: Task) -> None:
-    if not task.game:
-        if config.game_settings:
-            raise ConfigError(
-                f"{config.game_settings[0]} is for an env with several agents, such as PettingZoo's, and this one "
-                "has a single agent. Leave it out."
-            )
-        return
-    if config.self_play and len(task.game.sides) < 2:
+def _check_game(config: Config, game: Game) -> None:
+    if config.self_play and len(game.sides) < 2:
         raise ConfigError(
-            f"self_play needs an opponent, but {task.game.agents[0]} is the only agent. Leave it out."
+            f"self_play needs an opponent, but {game.agents[0]} is the only agent. Leave it out."
         )
-    if config.init is not None and len(task.groups) > 1:
+    if config.init is not None and len(game.groups) > 1:
         raise ConfigError(
-            f"init holds one policy, but this game has {len(task.groups)} groups of agents. Leave it out, or go on "
+            f"init holds one policy, but this game has {len(game.groups)} groups of agents. Leave it out, or go on "
             "with that run by resuming it."
         )
