@@ -151,7 +151,15 @@ def test_both_work_in_a_simulators_worker(device):
         ({"rewards": lambda self, batch: batch.advantage}, "the batch has no 'advantage'"),
         ({"rewards": lambda self: 0}, r"Write it as rewards\(self, batch\)"),
         ({"rewards": lambda self, batch: self.log(a=batch.reward) or batch.reward}, "only a loss"),
-        ({"cost_value": Costly.cost_value}, "has no costs"),
+        ({"cost_value": Costly.cost_value, "fields": ("cost_target",)}, "has no 'cost_target'"),
+        (
+            {
+                "rewards": Taxed.rewards,
+                "defaults": {"tax": 1.0},
+                "loss": lambda self, batch: self.rewards(batch),
+            },
+            "calls rewards.*another name",
+        ),
         ({"costs": Costly.costs, "learns_from": "replay", "defaults": {}}, "needs learns_from"),
     ],
 )

@@ -191,3 +191,9 @@ def test_without_a_home_to_write_in_the_temporary_folder_serves(home, tmp_path, 
     (tmp_path / f"corral-user-{os.geteuid()}").chmod(0o777)  # Anyone could now have put a key there.
     with pytest.raises(corral.ConfigError, match="--trust"):
         corral.evaluate(folder, 1)
+
+
+def test_corrals_own_classes_need_no_trust():
+    with as_stranger():
+        folder = train(algo=corral.PPO, ppo={}, algo_settings=SMALL["ppo"])
+    assert corral.load(folder)([0.0] * 4) in (0, 1)

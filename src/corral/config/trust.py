@@ -16,8 +16,7 @@ VARIABLE = "CORRAL_TRUST"
 _IMPORTED = ("env", "wrappers", "encoder", "actor", "critic", "extra_loss", "algo", "callbacks")
 _REACH_OUT = ("python", "workspace", "log_to")
 _SHIPPED = (
-    "corral:TD3",
-    "corral:DQN",
+    *("corral:PPO", "corral:SAC", "corral:TD3", "corral:DQN"),
     *(
         f"{package}.host.simulators.{adapter}:preprocess"
         for package in ("corral", "corral_host")

@@ -1,7 +1,7 @@
 """Minibatches on the torch engine, and the form in which the user's own losses get them."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,17 @@ from corral.policy.actions import Actions
 from corral.policy.architecture import Architecture
 from corral.policy.torch.agent import allowing_all
 from corral.policy.torch.networks import Tensors
+from corral.policy.torch.stacked import is_traced
 
 FROM_REPLAY = ("critic_observation", "action", "reward", "continuing", "next_critic_observation")
-FROM_FRAGMENTS = (*FROM_REPLAY, "log_probability", "advantage", "target", "value")
+ESTIMATES = ("log_probability", "advantage", "target", "value")
+FROM_FRAGMENTS = (*FROM_REPLAY, *ESTIMATES)
 """The fields that a `Batch` is made from."""
 _MASKS = ("mask", "next_mask")
 """Two more fields, in a run with action masks."""
+NOISES = ("noise", "next_noise")
+"""Tables [P, B, actions] that a learner may add to a batch, so that a loss draws the numbers that its kernel does."""
+_AS_THEY_ARE = ("reward", "continuing", *_MASKS, *COST_FIELDS, *NOISES)
 _REQUESTED = (steps.INFO, OBSERVED)
 _READ_LATE = (
     "Your code reads batch.{} only later in the run. Read it in gradient step 0 or 1 too, so that it is kept."
@@ -46,6 +51,7 @@ class Batch:
     value: Tensor
     mask: Tensor
     next_mask: Tensor
+    valid: Tensor
     weight: Tensor
     cost: Tensor
     cost_advantage: Tensor
@@ -130,41 +136,37 @@ def _made_up(observation: Tensor, leaf: spaces.Leaf, dtype: str) -> Tensor:
 
 
 def transition_fields(batch: Tensors, inputs: Tensor) -> Tensors:
-    """The fields [P, B, ...] of a fragment's samples that need no advantages."""
-    fields = {"critic_observation": inputs, "action": batch["actions"], **_optional_in(batch)}
-    if "reward" in batch:  # Only the user's losses get whole transitions.
-        fields |= {name: batch[name] for name in ("reward", "continuing")}
+    """The fields [P, B, ...] that a minibatch has tables of."""
+    fields = {
+        name: table for name, table in batch.items() if name in _AS_THEY_ARE or name.startswith(_REQUESTED)
+    }
+    fields |= {"critic_observation": inputs, "action": batch["actions"]}
+    if "next_inputs" in batch:  # Only the user's losses get whole transitions of a fragment.
         fields["next_critic_observation"] = batch["next_inputs"]
     return fields
 
 
-def fragment_fields(batch: Tensors, inputs: Tensor) -> tuple[Tensors, Tensor]:
-    """The fields [P, B, ...] of a minibatch of a fragment, and which samples are valid [P, B]."""
-    fields = transition_fields(batch, inputs) | Samples(*batch["samples"].unbind(-1))._asdict()
-    return fields, fields.pop("valid")
+def fragment_fields(batch: Tensors, inputs: Tensor) -> Tensors:
+    """The fields [P, B, ...] of a minibatch of a fragment."""
+    return transition_fields(batch, inputs) | Samples(*batch["samples"].unbind(-1))._asdict()
 
 
-def replay_fields(batch: Tensors, inputs: Tensor, next_inputs: Tensor) -> tuple[Tensors, Tensor]:
+def replay_fields(batch: Tensors, inputs: Tensor, next_inputs: Tensor) -> Tensors:
     """The same for a minibatch from replay."""
     outcomes = Outcomes(*batch["outcomes"].unbind(-1))
-    fields = {
-        "critic_observation": inputs,
-        "action": batch["actions"],
+    return transition_fields(batch, inputs) | {
         "reward": outcomes.reward,
         "continuing": outcomes.continuing,
         "next_critic_observation": next_inputs,
-        **_optional_in(batch),
+        "valid": outcomes.valid,
     }
-    return fields, outcomes.valid
 
 
-def _optional_in(batch: Tensors) -> Tensors:
-    """The tables that are fields as they are."""
-    return {
-        name: table
-        for name, table in batch.items()
-        if name in (*_MASKS, *COST_FIELDS) or name.startswith(_REQUESTED)
-    }
+def validity(batch: Tensors) -> Tensor:
+    """[P, B] 1, or 0 for a sample that is no transition."""
+    if "samples" in batch:
+        return Samples(*batch["samples"].unbind(-1)).valid
+    return Outcomes(*batch["outcomes"].unbind(-1)).valid
 
 
 def trial_fields(architecture: Architecture, names: tuple[str, ...], members: int) -> Tensors:
@@ -184,16 +186,31 @@ def trial_fields(architecture: Architecture, names: tuple[str, ...], members: in
     return {name: field.to(architecture.device) for name, field in fields.items()}
 
 
-def only_valid(fields: Tensors, valid: Tensor) -> Tensors:
-    """The fields with each invalid sample replaced by a valid neighbour, so that a plain mean is right."""
-    if valid.device.type == "cpu" and not torch.compiler.is_compiling() and bool(valid.all()):
-        return fields
+def filled(fields: Tensors, valid: Tensor, stand_ins: Callable[[Tensor], Tensor]) -> Tensors:
+    """The fields with valid samples in the places of the others, so that a plain mean is right.
+
+    `stand_ins(valid)` says for each place [P, B] which sample comes there.
+    """
+    if valid.is_cpu and not is_traced() and bool(valid.all()):
+        return fields | {"valid": valid}
+    members, places = torch.arange(len(valid), device=valid.device)[:, None], stand_ins(valid)
+    return {name: field[members, places] for name, field in fields.items()} | {"valid": valid}
+
+
+def neighbours(valid: Tensor) -> Tensor:
+    """Each place gets the latest valid sample, and those before the first get the last."""
     positions = torch.arange(valid.shape[1], device=valid.device)
     latest_valid = torch.where(valid > 0, positions, -1).cummax(dim=1).values
-    # Those before the first valid sample take the last one.
-    places = torch.where(latest_valid < 0, latest_valid[:, -1:], latest_valid).clamp(min=0)
-    members = torch.arange(len(valid), device=valid.device)[:, None]
-    return {name: field[members, places] for name, field in fields.items()}
+    return torch.where(latest_valid < 0, latest_valid[:, -1:], latest_valid).clamp(min=0)
+
+
+def in_turns(valid: Tensor) -> Tensor:
+    """The valid samples take turns. A game's padding comes in long runs, where a neighbour would count many times."""
+    is_invalid = (valid == 0).long()
+    valid_first = is_invalid.argsort(dim=1, stable=True)
+    turns = (is_invalid.cumsum(dim=1) - 1) % valid.sum(dim=1, keepdim=True).long().clamp(min=1)
+    positions = torch.arange(valid.shape[1], device=valid.device)
+    return torch.where(valid > 0, positions, valid_first.gather(1, turns))
 
 
 def raw_leaves(batch: Tensors, prefix: str = "") -> list[Tensor]:

@@ -16,13 +16,12 @@ from corral.learning.fragment import Fragment
 from corral.learning.goals import Goals
 from corral.learning.outliers import Outliers
 from corral.learning.replay import Outcomes, Places, Replay
+from corral.learning.returns import horizon
 from corral.learning.shards import PER_ENV
 from corral.policy import noise
 
 _EPISODE = f"{PER_ENV}hindsight_episode"
 _NO_EPISODE = 0
-_LONGEST_HORIZON = 1000
-"""Stands for 1 / (1 - gamma) as gamma nears 1."""
 
 
 class Verdict(NamedTuple):
@@ -116,10 +115,9 @@ class Hindsight:
         is_sound, rows = _sound_steps(fragment)
         reached = self._goals.reached(fragment)[is_sound]
         verdict = self._ask_for_learning(rows, reached, self._goals.as_desired(reached))
-        horizons = 1 / np.maximum(1 - gamma, 1 / _LONGEST_HORIZON)
         members = rows // is_sound.shape[1]
         returns = np.zeros(is_sound.shape)
-        returns[is_sound] = verdict.reward * np.where(verdict.terminated, 1, horizons[members])
+        returns[is_sound] = verdict.reward * np.where(verdict.terminated, 1, horizon(gamma)[members])
         return np.asarray(np.abs(returns).max(axis=(1, 2)))
 
     def gather(self, places: Places, first_sample: int, return_steps: int, gamma: Any) -> dict[str, Any]:

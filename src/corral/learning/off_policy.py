@@ -18,6 +18,7 @@ from corral.learning.hindsight import Hindsight
 from corral.learning.learner import Learner, Metrics
 from corral.learning.priorities import Priorities
 from corral.learning.replay import Extent, Outcomes, Replay, Tables, slot_bytes
+from corral.learning.returns import horizon
 from corral.learning.reward_sizes import RewardSizes
 from corral.policy import noise
 from corral.policy.acting import Weights
@@ -62,14 +63,14 @@ class FromReplay(Experience):
         # No run can fill more than two slots per step, so a short one needs no large store.
         self._slots = min(most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
         self.batch = self.process_group.part_of(self.algorithm.batch)
-        self._normalises_returns = getattr(self.algorithm, "normalise_rewards", False)
+        self.normalises_returns = getattr(self.algorithm, "normalise_rewards", False)
 
     def need(self) -> Need:
         return self._need_by_slot(Use.REPLAY, self._tables().slot_bytes)
 
     def allocate(self) -> None:
         super().allocate()
-        if self._normalises_returns:
+        if self.normalises_returns:
             self._returns.add_arrays(self.members, self.envs, keeps_largest=True)
         if self._feature_scales:
             self._feature_scales.add_arrays()
@@ -180,7 +181,11 @@ class FromReplay(Experience):
     @property
     def return_scale(self) -> np.ndarray | float:
         """[P] what a loss must multiply the rewards by, if returns are normalised. Replay holds them unscaled."""
-        return self._returns.scale if self._normalises_returns else 1
+        return self._returns.scale if self.normalises_returns else 1
+
+    def allow_for_rewards(self, sizes: np.ndarray) -> None:
+        """Keep `return_scale` low enough for rewards of these sizes [P] on every step."""
+        self._returns.make_room_for(sizes * horizon(self._setting("gamma")))
 
     def batch_reward_scale(self) -> Any:
         """[P, 1] on the device: what the rewards in its batches have been multiplied by."""
@@ -260,7 +265,7 @@ class FromReplay(Experience):
 
     def _observe_rewards(self, rewards: np.ndarray, fragment: Fragment) -> None:
         """Update the rewards' scale. With hindsight it allows for successes, since real rewards may all be 0."""
-        if self._normalises_returns:
+        if self.normalises_returns:
             gamma = self._setting("gamma")
             self._returns.observe(rewards, fragment, gamma)
             if self.hindsight:

@@ -99,7 +99,7 @@ class FromFragments(Experience):
         self.fragment_steps = self.algorithm.fragment_steps
         self.samples = self.envs * self.fragment_steps
         """Of one member in one fragment."""
-        self.keeps_transitions = self.config.extra_loss is not None
+        self.keeps_transitions = self.config.extra_loss is not None or self.policy.algorithm is not None
         """Whether batches have the rewards and the next observations, as the user's losses need."""
         if self.policy.memory_width:
             self.sequence_steps = self._checked_sequence_steps()

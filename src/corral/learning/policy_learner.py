@@ -32,6 +32,8 @@ class PolicyLearner(Learner):
     not_inherited = (*Learner.not_inherited, ORIGIN)
     experience: FromFragments | FromReplay
     """Makes batches of the fragments."""
+    _step: Any
+    """The torch engine's `Step`."""
 
     def __init__(
         self,
@@ -87,14 +89,9 @@ class PolicyLearner(Learner):
         return weights | self.experience.acting_weights(number)
 
     @property
-    def has_own_losses(self) -> bool:
-        """Whether a loss of the user's reads the batches."""
-        return self.config.extra_loss is not None or self.policy.algorithm is not None
-
-    @property
     def has_own_code(self) -> bool:
         """Whether an update runs any code of the user's."""
-        return self.has_own_losses or bool(self.policy.own_code)
+        return self.config.extra_loss is not None or bool(self.policy.own_code)
 
     def diverged(self) -> np.ndarray:
         return np.asarray(~np.isfinite(self.state["parameters"]).all(axis=1))
@@ -180,15 +177,13 @@ class PolicyLearner(Learner):
         self.trained.update(arrays)
         self.state.update(arrays)
 
-    def _run_on_torch(self, step: Any, batches: Any, noise_number: int) -> Any:
-        """Apply a `Step` to each batch on the torch engine, and return the summed metrics, on the device.
+    def _run_on_torch(self, batches: Any, noise_number: int) -> Any:
+        """Apply the `Step` to each batch on the torch engine, and return the summed metrics, on the device.
 
         Any random numbers that the user's code draws follow from the seed and `noise_number`.
         """
-        self._optimiser = self._optimiser or self._make_optimiser(step)
-        if not self.has_own_code:
-            return self._optimiser.run(batches)
-        return self._optimiser.run(batches, seed=self._own_code_seed(noise_number))
+        seed = self._own_code_seed(noise_number) if self.has_own_code else None
+        return self._torch_optimiser().run(batches, seed)
 
     def _own_code_seed(self, noise_number: int) -> int:
         generator = noise.generator_at(self.config.seed, noise.Stream.OWN_CODE, noise_number)
@@ -199,12 +194,13 @@ class PolicyLearner(Learner):
         self._optimiser.pull_for_acting()
         return self.engine.download(self.process_group.mean(metrics))
 
-    def _make_optimiser(self, step: Any) -> Any:
+    def _torch_optimiser(self) -> Any:
         from corral.learning.torch_engine import Optimiser
 
-        return Optimiser(
-            self.engine, step, self._optimised(), graphs=self.never_waits and self.process_group.size == 1
-        )
+        if self._optimiser is None:
+            graphs = self.never_waits and self.process_group.size == 1
+            self._optimiser = Optimiser(self.engine, self._step, self._optimised(), graphs)
+        return self._optimiser
 
     @abc.abstractmethod
     def _optimised(self) -> Arrays:

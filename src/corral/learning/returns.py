@@ -6,6 +6,13 @@ import numpy as np
 
 from corral.data.tensors import contiguous, copied, library_of
 
+_LONGEST_HORIZON = 1000
+
+
+def horizon(gamma: np.ndarray) -> np.ndarray:
+    """The discounted return of a reward of 1 on every step. It stays finite as `gamma` nears 1."""
+    return 1 / np.maximum(1 - gamma, 1 / _LONGEST_HORIZON)
+
 
 def decayed_sums(values: Any, decay: Any, initial: Any = 0.0) -> Any:
     """sums[t] = values[t] + decay[t] * sums[t - 1], where sums[-1] is `initial`."""

@@ -23,14 +23,7 @@ class ActorCriticLearner(FragmentsLearner):
     joins_networks = True
 
     def _declare(self, common: PolicySpec) -> PolicySpec:
-        critic_hidden = self.algorithm.critic_hidden
-        return dataclasses.replace(
-            common,
-            distribution=scored_for(common.actions()),
-            hidden=self.algorithm.hidden,
-            critic_hidden=self.algorithm.hidden if critic_hidden is None else critic_hidden,
-            activation=self.algorithm.activation,
-        )
+        return dataclasses.replace(common, distribution=scored_for(common.actions()))
 
     def _declared_values(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
         return {

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -61,7 +62,7 @@ class AgentLearner(PolicyLearner):
         self._agent: StackedAgent = learned.agent
         self.fixed_settings = frozenset(self._agent.read_in_build & {*self._member_settings})
         self._require_alike_in_build()
-        self._step = self._make_step(learned)
+        self._step: GradientStep = self._make_step(learned)
         self.experience.serve_requests(self._account)
         self.info_keys = self.experience.requests.info_keys
         if not self.is_built_in:
@@ -69,8 +70,8 @@ class AgentLearner(PolicyLearner):
             self._refuse_misspelt_rates()
 
     def _declare(self, common: PolicySpec) -> PolicySpec:
-        """Add the `built_in` class's networks and distribution to what all policies have."""
-        return common
+        """Add the `built_in` class's distribution, and the form of its networks, to what all policies have."""
+        raise NotImplementedError
 
     def _declared_values(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
         """One member's first parameters for the declared parts."""
@@ -145,14 +146,22 @@ class AgentLearner(PolicyLearner):
 
     def _specify(self, common: PolicySpec) -> PolicySpec:
         is_narrow = isinstance(self.algorithm, ReplayConfig) and not common.actions().categories
-        declared = self._declare(dataclasses.replace(common, narrow_pictures=is_narrow))
+        declared = dataclasses.replace(common, narrow_pictures=is_narrow)
+        if self.built_in:
+            hidden, critic_hidden = self.algorithm.hidden, self.algorithm.critic_hidden
+            declared = dataclasses.replace(
+                self._declare(declared),
+                hidden=hidden,
+                critic_hidden=hidden if critic_hidden is None else critic_hidden,
+                activation=self.algorithm.activation,
+            )
         if self.is_built_in:
             return declared
         spec = self._with_class(declared, self._algorithm_class)
         built = Architecture(spec, self.engine.device)
         assert built.agent is not None
         layers = [(part, list(own.items())) for part, own in built.parts.shapes.items() if self.built_in]
-        return dataclasses.replace(spec, distribution=built.agent.distribution_name(), layers=layers)
+        return dataclasses.replace(spec, distribution=built.agent.distribution_name, layers=layers)
 
     def _with_class(self, spec: PolicySpec, algorithm: Any) -> PolicySpec:
         shared = self.algorithm.as_dict()
@@ -221,13 +230,19 @@ class AgentLearner(PolicyLearner):
             {**batch, **constants, "turn": self._step.turn(step)}
             for step, batch in enumerate(batches, first_step)
         )
-        return self._run_on_torch(self._step, whole if first_step else self._warming_up(whole), first_step)
+        return self._run_on_torch(whole if first_step else self._warming_up(whole), first_step)
 
     def _warming_up(self, batches: Iterator[Any]) -> Iterator[Any]:
         for first in itertools.islice(batches, 1):
-            self._step.losses.warm_up(self._optimiser.state, first)
+            self._step.losses.warm_up(self._torch_optimiser().state, first)
             yield first
         yield from batches
+
+    def _seeded_for_signals(self, noise_number: int) -> AbstractContextManager[None]:
+        """For `rewards` and `costs` outside a gradient step."""
+        from corral.policy.torch.seeding import seeded
+
+        return seeded(self._own_code_seed(noise_number) + 1, self.engine.device)
 
     def _sums_and_counts(self, totals: Any) -> tuple[Metrics, Metrics]:
         """From the summed metrics: each one's sum, and how many gradient steps that is over."""
@@ -255,11 +270,8 @@ class FragmentsLearner(AgentLearner):
     """Runs an algorithm that learns from fragments, in epochs of shuffled minibatches."""
 
     experience: FromFragments
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.experience.keeps_transitions = self.has_own_losses
-        self._number = 0
+    _number = 0
+    """Of the fragment that it is learning from."""
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         self._number = number
@@ -335,12 +347,10 @@ class FragmentsLearner(AgentLearner):
         return Signals(rewards, costs, functools.partial(self._values, method="cost_value"))
 
     def _signal(self, method: str, tables: Arrays) -> Any:
-        from corral.policy.torch.seeding import seeded
-
         on_device = {name: self.engine.upload(table) for name, table in tables.items()}
         parameters = self.engine.upload(self.state["parameters"])
         settings = self.engine.upload(self._settings_table(self._number))
-        with seeded(self._own_code_seed(self._number * self.gradient_steps()) + 1, self.engine.device):
+        with self._seeded_for_signals(self._number * self.gradient_steps()):
             result = self._step.losses.fragment_signal(method, parameters, settings, on_device)
         if self._agent.module.state.buffers:
             self.write_state({"parameters": self.engine.download(parameters)})
@@ -382,10 +392,26 @@ class ReplayLearner(AgentLearner):
         return self._means(self._descend_on(chunks, number))
 
     def _descend_on(self, chunks: list[range], number: int) -> Any:
-        constants = self._constants(number, self._rate_share(number))
-        constants["reward_scale"] = self.experience.batch_reward_scale()
-        totals = [self._descend(self._batches(self._sample(one)), one.start, constants) for one in chunks]
+        totals: list[Any] = []
+        for chunk in chunks:
+            sampled = self._sample(chunk)
+            if not totals:
+                self._allow_for_own_rewards(sampled, number)
+                constants = self._constants(number, self._rate_share(number))
+            totals.append(self._descend(self._batches(sampled), chunk.start, constants))
         return loaded_torch().stack(totals).sum(dim=0)
+
+    def _allow_for_own_rewards(self, sampled: Any, number: int) -> None:
+        """A scale that followed the env's rewards alone would be huge where those are all 0, as in a sparse task."""
+        if not (self.experience.normalises_returns and self._agent.has_method("rewards")):
+            return
+        batch: Any = {name: table[:, 0] for name, table in sampled.items()} | self._constants(number, 1)
+        with self._seeded_for_signals(number):
+            change = self._step.losses.reward_change(self._torch_optimiser().state, batch)
+        self.experience.allow_for_rewards(self.engine.download(change))
+
+    def _constants(self, number: int, rate_share: Any) -> Arrays:
+        return super()._constants(number, rate_share) | {"reward_scale": self.experience.batch_reward_scale()}
 
     def _sample(self, updates: range) -> Arrays:
         return self.experience.sample(updates)

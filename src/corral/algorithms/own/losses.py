@@ -7,31 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corral.algorithms.own.extra_loss import extra_loss_of
+from corral.algorithms.own.extra_loss import Networks
 from corral.config.settings import suggestion
 from corral.errors import ConfigError
-from corral.learning.batches import (
-    Batch,
-    fragment_fields,
-    only_valid,
-    raw_leaves,
-    replay_fields,
-    transition_fields,
-)
+from corral.learning import batches
+from corral.learning.batches import Batch, filled, in_turns, validity
 from corral.learning.buffers import Buffers
-from corral.learning.on_policy import Samples
 from corral.learning.replay import Outcomes
 from corral.learning.requests import Requests
 from corral.learning.shards import ProcessGroup
 from corral.policy.architecture import Architecture
 from corral.policy.factories import find
 from corral.policy.torch.networks import Tensors, signed
-from corral.policy.torch.stacked import blaming, form_of, is_traced
+from corral.policy.torch.stacked import blaming, form_of
 
 ALL = ""
 """The name of a loss that trains every network, and of all networks where they are joined."""
-NOISES = ("noise", "next_noise")
-"""Tables [P, B, actions] that a learner may add to a batch, so that a loss draws the numbers that its kernel does."""
 
 
 class LossEffects:
@@ -134,7 +125,7 @@ class Losses:
         self._requests = requests
         self._trunk = architecture.trunk
         self._sequence_steps = sequence_steps
-        self._extra_loss = extra_loss and find(extra_loss, "extra_loss")
+        self.extra_loss = extra_loss and find(extra_loss, "extra_loss")
         self.is_built_in = is_built_in
         self.runs_own_code = bool(extra_loss) or not is_built_in
         self._fills_invalid = self.runs_own_code or self.agent.module.state.mixes_samples
@@ -181,10 +172,16 @@ class Losses:
             fields, method = self._fields(state, batch), self.agent.algorithm.loss_order[0]
             return self.call(method, self._leaves, batch["settings"], fields, number).logged
 
+    def reward_change(self, state: Tensors, batch: Tensors) -> Tensor:
+        """[P] how far, on average, the algorithm's `rewards` are from the env's in a batch from replay."""
+        with torch.no_grad():
+            change = self._fields(state, batch)["reward"] - Outcomes(*batch["outcomes"].unbind(-1)).reward
+        return (change.abs() * validity(batch)).mean(dim=1)
+
     def warm_up(self, state: Tensors, batch: Tensors) -> None:
         """Call it with a run's first batch."""
         if self._trunk and self._trunk.encoder.state.buffers:
-            self.buffers.warm_up_encoder(state, self._raw_leaves(batch), _validity(batch).amax(dim=1))
+            self.buffers.warm_up_encoder(state, self._raw_leaves(batch), validity(batch).amax(dim=1))
 
     def leaves_of(self, state: Tensors) -> Leaves:
         parts = self.architecture.parts
@@ -231,16 +228,8 @@ class Losses:
                     guards.enter_context(self.agent.forbidding_changes(method, agent))
                 losses = self._checked_losses(method, getattr(agent, method)(batch))
             name = "actor" if "actor" in losses else ALL
-            if self._extra_loss and name in losses:
-                copies = self._batch({name: field.clone() for name, field in own_fields.items()})
-                with (
-                    blaming("extra_loss(networks, batch)", members) if is_trial else contextlib.nullcontext()
-                ):
-                    extra = extra_loss_of(self._extra_loss, self.architecture, agent, copies)
-                if is_trial and members == 1 and not extra.requires_grad:
-                    raise ConfigError(
-                        "extra_loss does not depend on the networks, so it would change nothing."
-                    )
+            if self.extra_loss and name in losses:
+                extra = self._extra(own_fields, members, is_trial)
                 notes.logged = {"extra_loss": extra.detach(), **notes.logged}
                 if name != ALL:
                     notes.logged["actor_loss"] = losses[name].detach()
@@ -248,6 +237,19 @@ class Losses:
             return LossResult(losses, notes.follows, notes.logged, notes.priorities)
 
         return self.agent.call(for_one, leaves.tensors, settings, fields, copies=self.runs_own_code)
+
+    def _extra(self, fields: Tensors, members: int, is_trial: bool) -> Tensor:
+        """The user's `extra_loss`, for the member that is in the agent."""
+        batch = self._batch({name: field.clone() for name, field in fields.items()})
+        with blaming("extra_loss(networks, batch)", members) if is_trial else contextlib.nullcontext():
+            loss = self.extra_loss(Networks(self.agent, self.architecture.actions, batch), batch)
+        if not isinstance(loss, Tensor) or loss.ndim:
+            raise ConfigError(
+                f"extra_loss returned {form_of(loss)}. Return one number as a tensor, such as a mean."
+            )
+        if is_trial and members == 1 and not loss.requires_grad:
+            raise ConfigError("extra_loss does not depend on the networks, so it would change nothing.")
+        return loss
 
     def _call_for_all(
         self, method: str, leaves: Leaves, settings: Tensor, fields: Tensors, number: int
@@ -286,11 +288,9 @@ class Losses:
     def fragment_signal(self, method: str, parameters: Tensor, settings: Tensor, tables: Tensors) -> Tensor:
         """The same from the tables that a `Signal` gets. It writes changed buffers into all networks' `parameters`."""
         valid, state = tables["valid"].float(), {"parameters": parameters}
-        fields = _evenly_filled(transition_fields(tables, tables["inputs"]), valid)
-        tensors, buffers = (
-            self.agent.tensors(self.architecture.parts.split(parameters)),
-            self.buffers.read(state),
-        )
+        fields = filled(batches.transition_fields(tables, tables["inputs"]), valid, in_turns)
+        tensors = self.agent.tensors(self.architecture.parts.split(parameters))
+        buffers = self.buffers.read(state)
         with self.architecture.learning():
             result = self.signal(method, tensors, settings, fields)
         self.buffers.settle(state, buffers, valid.amax(dim=1))
@@ -328,22 +328,21 @@ class Losses:
         trunk = self._leaves.trunk
         inputs = self._inputs(trunk, batch)
         if "samples" in batch:
-            fields, valid = fragment_fields(batch, inputs)
-            return (_evenly_filled(fields, valid) if self._fills_invalid else fields) | {"valid": valid}
-        fields, valid = replay_fields(batch, inputs, self._inputs(trunk.detach(), batch, "next_"))
+            fields = batches.fragment_fields(batch, inputs)
+            return filled(fields, fields["valid"], in_turns) if self._fills_invalid else fields
+        fields = batches.replay_fields(batch, inputs, self._inputs(trunk.detach(), batch, "next_"))
         if "target_trunk.parameters" in state:
             fields["target_observation"] = self._inputs(state["target_trunk.parameters"], batch, "next_")
-        fields |= {name: batch[name] for name in NOISES if name in batch}
         if self._fills_invalid:
-            fields["weight"] = batch["weight"] if "weight" in batch else torch.ones_like(valid)
-            fields = only_valid(fields, valid)
+            fields["weight"] = batch["weight"] if "weight" in batch else torch.ones_like(fields["valid"])
+            fields = filled(fields, fields["valid"], batches.neighbours)
         if self.agent.has_method("rewards"):
             scale = batch["reward_scale"]
             unscaled = fields | {"reward": fields["reward"] / scale}
             fields["reward"] = scale * self.signal(
                 "rewards", self._leaves.tensors, batch["settings"], unscaled
             )
-        return fields | {"valid": valid}
+        return fields
 
     def _inputs(self, trunk_parameters: Tensor, batch: Tensors, prefix: str = "") -> Tensor:
         """[P, B, width] what the networks get."""
@@ -359,13 +358,11 @@ class Losses:
 
     def _raw_leaves(self, batch: Tensors, prefix: str = "") -> list[Tensor]:
         """An encoder that takes statistics gets no invalid sample, such as padding."""
-        leaves = raw_leaves(batch, prefix)
+        leaves = batches.raw_leaves(batch, prefix)
         if not (self._trunk and self._trunk.encoder.state.mixes_samples):
             return leaves
-        filled = _evenly_filled(
-            {str(index): signed(leaf) for index, leaf in enumerate(leaves)}, _validity(batch)
-        )
-        return [one.view(leaf.dtype) for one, leaf in zip(filled.values(), leaves, strict=True)]
+        valid = validity(batch)
+        return [filled({"leaf": signed(leaf)}, valid, in_turns)["leaf"].view(leaf.dtype) for leaf in leaves]
 
     def _checked_losses(self, method: str, result: Any) -> Tensors:
         losses = dict(result) if isinstance(result, Mapping) else {ALL: result}
@@ -380,29 +377,6 @@ class Losses:
                     method, f"returned {form_of(loss)}. A loss is one number, such as a mean"
                 )
         return losses
-
-
-def _validity(batch: Tensors) -> Tensor:
-    """[P, B] 1, or 0 for a sample that is no transition."""
-    if "samples" in batch:
-        return Samples(*batch["samples"].unbind(-1)).valid
-    return Outcomes(*batch["outcomes"].unbind(-1)).valid
-
-
-def _evenly_filled(fields: Tensors, valid: Tensor) -> Tensors:
-    """The fields with the valid samples taking turns in the places of the others, so that a plain mean is right.
-
-    A game's padding comes in long runs, so a neighbour in each place would count an episode's last move many times.
-    """
-    if valid.device.type == "cpu" and not is_traced() and bool(valid.all()):
-        return fields
-    is_invalid = (valid == 0).long()
-    valid_first = is_invalid.argsort(dim=1, stable=True)
-    turns = (is_invalid.cumsum(dim=1) - 1) % valid.sum(dim=1, keepdim=True).long().clamp(min=1)
-    positions = torch.arange(valid.shape[1], device=valid.device)
-    places = torch.where(valid > 0, positions, valid_first.gather(1, turns))
-    members = torch.arange(len(valid), device=valid.device)[:, None]
-    return {name: field[members, places] for name, field in fields.items()}
 
 
 def _clipped(gradients: Tensors, limit: Tensor) -> tuple[Tensors, Tensor]:

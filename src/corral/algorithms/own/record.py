@@ -10,16 +10,12 @@ from corral.config.algorithms import AlgorithmConfig
 from corral.errors import ConfigError
 
 _BASES: dict[str, type[AlgorithmConfig]] = {"fragments": FromFragmentsConfig, "replay": FromReplayConfig}
-_OPTIONAL = {
-    **dict.fromkeys(("value", "cost_value"), ("critic_observation",)),
-    **dict.fromkeys(("rewards", "costs"), ("batch",)),
-}
-_PARAMETERS = {"build": (), "act": ("observation",), **_OPTIONAL}
 
 
 def make_learner(algorithm: Any, *arguments: Any) -> Any:
     from corral.algorithms.own.learners import FragmentsLearner, ReplayLearner
 
+    _require_sound_signals(algorithm)
     learner_class = FragmentsLearner if algorithm.learns_from == "fragments" else ReplayLearner
     return getattr(algorithm, "_learner_class", learner_class)(algorithm, *arguments)
 
@@ -49,8 +45,12 @@ def _record(algorithm: Any) -> AlgorithmRecord:
         takes_memory=algorithm.learns_from == "fragments",
         takes_games=algorithm.learns_from == "fragments",
         takes_own_networks=hasattr(algorithm, "_learner_class"),
-        maximises_return=not (hasattr(algorithm, "rewards") or hasattr(algorithm, "costs")),
+        maximises_return=not _signals(algorithm),
     )
+
+
+def _signals(algorithm: Any) -> list[str]:
+    return [method for method in ("rewards", "costs") if callable(getattr(algorithm, method, None))]
 
 
 def _require_sound(algorithm: Any) -> None:
@@ -67,28 +67,43 @@ def _require_sound(algorithm: Any) -> None:
         raise ConfigError(
             f"{name}.__init__ runs before the sizes are known. Create the networks in build(self)."
         )
-    if hasattr(algorithm, "cost_value") and not hasattr(algorithm, "costs"):
-        raise ConfigError(f"{name} has a cost_value, but has no costs. Write the method costs(self, batch).")
-    if hasattr(algorithm, "costs") and algorithm.learns_from != "fragments":
-        raise ConfigError(
-            f'{name}.costs is for advantages, so it needs learns_from = "fragments". Read batch.info in the loss.'
-        )
     if "loss" not in algorithm.loss_order and algorithm.loss is not Algorithm.loss:
         raise ConfigError(
             f"{name}.loss would never be called. Write {' or '.join(algorithm.loss_order)} instead, "
             'or add "loss" to loss_order.'
         )
-    for method, parameters in (_PARAMETERS | dict.fromkeys(algorithm.loss_order, ("batch",))).items():
+    methods = {"build": (), "act": ("observation",), **dict.fromkeys(algorithm.loss_order, ("batch",))}
+    if hasattr(algorithm, "value"):
+        methods["value"] = ("critic_observation",)
+    for method, parameters in methods.items():
         function = getattr(algorithm, method, None)
         wanted = f"{method}({', '.join(['self', *parameters])})"
-        if function is None and method in _OPTIONAL:
-            continue
         if function is None or function is getattr(Algorithm, method, None):
             raise ConfigError(f"{name}.{method} is missing. Write the method {wanted}.")
-        try:
-            signature = inspect.signature(function)
-            may_take_mask = method == "act" or (method == "value" and algorithm.learns_from == "replay")
-            takes_mask = may_take_mask and "mask" in signature.parameters
-            signature.bind("self", *parameters, **({"mask": None} if takes_mask else {}))
-        except TypeError:
-            raise ConfigError(f"{name}.{method} has the wrong parameters. Write it as {wanted}.") from None
+        may_take_mask = method == "act" or (method == "value" and algorithm.learns_from == "replay")
+        if not _takes(function, parameters, may_take_mask):
+            raise ConfigError(f"{name}.{method} has the wrong parameters. Write it as {wanted}.")
+
+
+def _require_sound_signals(algorithm: Any) -> None:
+    """Only training calls these, so a stored policy is evaluated whatever they are."""
+    for method in _signals(algorithm):
+        if method == "costs" and algorithm.learns_from != "fragments":
+            problem = 'is for advantages, so it needs learns_from = "fragments". Read batch.info in the loss'
+        elif not _takes(getattr(algorithm, method), ("batch",)):
+            problem = f"has the wrong parameters. Write it as {method}(self, batch)"
+        else:
+            continue
+        raise ConfigError(
+            f"{algorithm.__name__}.{method} {problem}. If it is only a helper, give it another name."
+        )
+
+
+def _takes(function: Any, parameters: tuple[str, ...], may_take_mask: bool = False) -> bool:
+    try:
+        signature = inspect.signature(function)
+        mask = {"mask": None} if may_take_mask and "mask" in signature.parameters else {}
+        signature.bind("self", *parameters, **mask)
+    except TypeError:
+        return False
+    return True

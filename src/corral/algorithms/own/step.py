@@ -49,7 +49,11 @@ class GradientStep:
         """[P, B] those that the latest step gave. Every step writes to this one tensor, as a CUDA graph needs."""
         shared = losses.architecture.spec.algorithm_settings
         self._betas = shared.get("adam_betas", USUAL_BETAS)
-        self._decays = {} if shared.get("weight_decay") is None else _what_decays(losses.architecture)
+        # An algorithm that reads the setting applies it in its own way.
+        is_own = "weight_decay" in losses.agent.read_settings | losses.agent.read_in_build
+        self._decays = (
+            {} if is_own or shared.get("weight_decay") is None else _what_decays(losses.architecture)
+        )
 
     def turn(self, number: int) -> Turn:
         return Turn(number, tuple((period, number % period == 0) for period in sorted(self.losses.periods)))
@@ -65,7 +69,7 @@ class GradientStep:
         for gradients in self.losses.each(state, batch, batch["turn"].number):
             if not results:
                 pace = self._pace(state, batch, gradients)
-            self._descend(state, gradients.by_network, pace, batch.get("decay"))
+            self._descend(state, gradients.by_network, pace, batch)
             results.append(gradients.result)
             metrics |= self._metrics(gradients)
         self._keep_priorities(results)
@@ -79,7 +83,7 @@ class GradientStep:
     def _metrics(self, gradients: Gradients) -> Tensors:
         return gradients.result.metrics
 
-    def _descend(self, state: Tensors, gradients: Tensors, pace: Pace, decay: Tensor | None) -> None:
+    def _descend(self, state: Tensors, gradients: Tensors, pace: Pace, batch: Tensors) -> None:
         for name, gradient in gradients.items():
             adam_in_place(
                 Trainable(*(_array(state, name, array) for array in Trainable._fields)),
@@ -88,7 +92,7 @@ class GradientStep:
                 pace.rates[:, self.trained.index(name)],
                 self.adam_epsilon,
                 self._betas,
-                decay=None if decay is None else decay[:, None] * self._decays[name],
+                decay=batch["decay"][:, None] * self._decays[name] if self._decays else None,
                 moves=pace.moves,
             )
 

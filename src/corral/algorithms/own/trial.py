@@ -1,15 +1,16 @@
 """Tries an algorithm on a made-up batch at the start of a run, to refuse its mistakes and learn what it asks for."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from corral.algorithms.own.losses import NOISES, Leaves, Losses, LossResult
+from corral.algorithms.own.losses import Leaves, Losses, LossResult
 from corral.errors import ConfigError
-from corral.learning.batches import trial_fields
-from corral.learning.on_policy import COST_FIELDS, Samples
-from corral.policy.torch.agent import StackedAgent
+from corral.learning.batches import ESTIMATES, NOISES, trial_fields
+from corral.learning.on_policy import COST_FIELDS
+from corral.policy.torch.agent import StackedAgent, overriding
 from corral.policy.torch.seeding import seeded
 
 _LOGGED_BY_CORRAL = {
@@ -53,6 +54,10 @@ def try_out(losses: Losses, names: tuple[str, ...], settings: Tensor, parameters
     metric_names = list(dict.fromkeys(name for result in results for name in result.metrics))
     if taken := sorted(_LOGGED_BY_CORRAL.intersection(metric_names)):
         raise agent.mistake("loss", f"logs {taken[0]}, which Corral logs itself. Choose another name")
+    if losses.extra_loss and "extra_loss" not in metric_names:
+        raise agent.mistake(
+            "loss", 'returns no loss for "actor", to which extra_loss is added. Leave that out'
+        )
     followed = dict(pair for result in results for pair in result.follows)
     _require_fitting_targets(agent, followed)
 
@@ -90,21 +95,31 @@ def _two_steps(
     fields = trial_fields(architecture, names, members)
     fields |= {name: fields[like].clone() for name, like in _SHAPED_LIKE.items() if name in names}
     fields["valid"] = torch.ones_like(fields["action"][..., 0])
-    transitions = {
-        name: field for name, field in fields.items() if name not in (*Samples._fields, *COST_FIELDS)
-    }
+    transitions = {name: field for name, field in fields.items() if name not in (*ESTIMATES, *COST_FIELDS)}
     flat = parameters[:, architecture.acting_columns]
     leaves = losses.leaves_of({"parameters": parameters})
 
+    def refuse_rewards(*_: Any, **__: Any) -> None:
+        problem = "calls rewards, whose result Corral has already put in batch.reward"
+        raise agent.mistake("loss", f"{problem}. Read that, or give the method another name")
+
+    # Outside PPO and SAC, it may well be a helper that only happens to have that name.
+    is_guarded = agent.has_method("rewards") and not architecture.spec.declares_networks
+    guards = {"rewards": refuse_rewards} if is_guarded else {}
+
     def call(method: str, number: int) -> LossResult:
-        with agent.blaming(method, members), agent.module.state.learning(keeps_changes=False):
+        with (
+            agent.blaming(method, members),
+            agent.module.state.learning(keeps_changes=False),
+            overriding(agent.template, guards),
+        ):
             return losses.call(method, leaves, settings, fields, number, is_trial=True)
 
     with seeded(0, architecture.device), torch.enable_grad():
         if not losses.is_built_in:
             with agent.blaming("act", members):
                 agent.require_repeatable_acting(flat, settings, fields["critic_observation"])
-        for method in ("value", "cost_value"):
+        for method in ("value", "cost_value") if agent.has_method("costs") else ("value",):
             if hasattr(agent.template, method):
                 with agent.blaming(method, members):
                     agent.values(flat, settings, fields["critic_observation"], method=method)

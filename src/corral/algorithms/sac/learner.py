@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 _SMALLEST_TEMPERATURE = 1e-30
 """Stands for 0, whose logarithm would look like divergence."""
+_MEANS_OVER_SAMPLES = ("critic_loss", "actor_loss", "entropy", "value")
+"""The engines count a sample that is no step as 0 in these."""
 
 
 class KernelSettings(NamedTuple):
@@ -41,7 +43,7 @@ class KernelSettings(NamedTuple):
 
 
 class KernelTotals(NamedTuple):
-    """The same for the sums over the updates. Both engines count a sample that is no step as 0 in these."""
+    """The same for the sums over the updates."""
 
     critic_loss: Any
     actor_loss: Any
@@ -80,13 +82,9 @@ class SACLearner(ReplayLearner):
             raise ConfigError(
                 f"SAC needs finite action bounds, and action[{entry}] lacks one. Set action_bound, or set algo to ppo."
             )
-        critic_hidden = self.algorithm.critic_hidden
         return dataclasses.replace(
             common,
             distribution="squashed",
-            hidden=self.algorithm.hidden,
-            critic_hidden=self.algorithm.hidden if critic_hidden is None else critic_hidden,
-            activation=self.algorithm.activation,
             normalises_layers=self.algorithm.normalise_layers,
             critics=2,
             critic_outputs=self.algorithm.critic_atoms,
@@ -183,7 +181,7 @@ class SACLearner(ReplayLearner):
             valid, with_data = of_critics if name == "critic_loss" else of_actor
             count = with_data if counts is None else counts[name]
             if count.any():
-                filled = valid / with_data if name in KernelTotals._fields and with_data.any() else 1
+                filled = valid / with_data if name in _MEANS_OVER_SAMPLES and with_data.any() else 1
                 metrics[name] = total / (count * filled)
         return metrics
 

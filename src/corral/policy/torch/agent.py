@@ -34,14 +34,16 @@ _RESERVED_NAMES = ("trunk", "normaliser")
 
 
 class SettingValues:
-    """What an algorithm sees as `self.settings`. It notes which names are read."""
+    """What an algorithm sees as `self.settings`. It notes in `read` which names are read."""
 
-    def __init__(self, values: Mapping[str, Any], columns: Mapping[str, int] = {}, row: Any = None) -> None:
+    def __init__(
+        self, values: Mapping[str, Any], read: set[str], columns: Mapping[str, int] = {}, row: Any = None
+    ) -> None:
         """Those that have `columns` are read from a member's `row` of the settings' table."""
         self._values = values
         self._columns = columns
         self._row = row
-        self._read: set[str] = set()
+        self._read = read
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not (name in self._columns or name in self._values):
@@ -71,6 +73,10 @@ class StackedAgent:
                 "learn from replay. Set algo to ppo, or to one that learns from fragments."
             )
         self._act_takes_mask = "mask" in inspect.signature(self.algorithm.act).parameters
+        self.read_settings: set[str] = set()
+        """Those that the algorithm's code has read so far, outside `build`."""
+        first = [self._spec.algorithm_settings[name] for name in self._spec.member_settings]
+        self._first_settings = torch.tensor([*first, 0.0])
         with self.blaming("build"):
             self.module = StackedModule(
                 "algorithm", self._build, self._call_on_blanks, self._spec, self._device
@@ -78,7 +84,7 @@ class StackedAgent:
         self.template: Any = self.module.template
         self._has_stacked_layers = False
         self._viewed: tuple[Tensor, Tensors] | None = None
-        self.read_in_build: set[str] = set(vars(self.template)["settings"]._read)
+        self.read_in_build: set[str] = vars(self.template)["settings"]._read
         """Settings that are baked into the networks, so that members cannot differ in them."""
 
         networks: dict[str, Shapes] = {}
@@ -102,7 +108,8 @@ class StackedAgent:
             and any(f"{network}.{name}".rstrip(".") not in self.frozen for name in shapes)
         ]
         """The networks that have anything to learn. Target networks do not."""
-        self._distribution_name = self._call_first(architecture.critic_inputs)
+        self.distribution_name = self._call_first()
+        """Which of Corral's distributions `act` gives."""
 
     def initial(self, generator: np.random.Generator, declared: Mapping[str, np.ndarray] = {}) -> np.ndarray:
         """One member's flat parameters. `declared` has the first values of any declared parts."""
@@ -165,7 +172,7 @@ class StackedAgent:
         """[P, B, outputs] for the spec's distribution. An `act` that asks for the `mask` [P, B, options] gets it."""
 
         def act(agent: Any, own: Tensors) -> Tensor:
-            return self._as_outputs(self._act(agent, **own), own["observation"].shape[0])[1]
+            return self._as_outputs(self.act(agent, **own), own["observation"].shape[0])[1]
 
         inputs = {"observation": observations[..., : self._observation_size]}
         if mask is not None:
@@ -205,10 +212,6 @@ class StackedAgent:
         inputs = {"observation": observations} | ({} if mask is None else {"mask": mask})
         return self.call(value, self.tensors(self.parts.split(parameters)), settings, inputs)
 
-    def distribution_name(self) -> str:
-        """Which of Corral's distributions `act` gives."""
-        return self._distribution_name
-
     @contextlib.contextmanager
     def forbidding_changes(self, method: str, agent: Any) -> Iterator[None]:
         """Refuse a method that changes anything in the agent but its buffers and modes.
@@ -235,8 +238,9 @@ class StackedAgent:
             if name not in before or before[name][0] is not value or before[name][1] != changes:
                 raise self.mistake(method, f"changes self.{name}, which would be lost. {KEEP_IN_A_BUFFER}")
 
-    @contextlib.contextmanager
-    def masking(self, agent: Any, mask_of: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+    def masking(
+        self, agent: Any, mask_of: Callable[[Tensor], Tensor | None]
+    ) -> contextlib.AbstractContextManager[None]:
         """For `loss` within `call`: the agent's `act` and `value` work as they do when Corral calls them.
 
         They get copies of their arguments, and `act` is masked for observations whose mask is known.
@@ -251,18 +255,10 @@ class StackedAgent:
             mask = mask_of(observation)
             return given if mask is None else only_legal(self._actions, given, mask)
 
-        methods: dict[str, Any] = {"act": act}
-        methods |= {
-            name: functools.partial(on_copies, name)
-            for name in ("value", "cost_value")
-            if self.has_method(name)
-        }
-        vars(agent).update(methods)
-        try:
-            yield
-        finally:
-            for name in methods:
-                del vars(agent)[name]
+        critics = filter(self.has_method, ("value", "cost_value"))
+        return overriding(
+            agent, {"act": act} | {name: functools.partial(on_copies, name) for name in critics}
+        )
 
     def require_repeatable_acting(self, parameters: Tensor, settings: Tensor, observations: Tensor) -> None:
         """Refuse an `act` that draws random numbers, or answers the same observations differently."""
@@ -280,7 +276,7 @@ class StackedAgent:
         """An error that names the method of the user's class that has this problem."""
         return ConfigError(f"{self.algorithm.__name__}.{method} {problem}.")
 
-    def _call_first(self, critic_observation_size: int) -> str:
+    def _call_first(self) -> str:
         """Make the template's `first_call` of `act` and of any `value`. Returns the name of the distribution."""
         zeros = functools.partial(torch.zeros, device=self._device)
         own = {
@@ -288,26 +284,24 @@ class StackedAgent:
             for name, one in self.module.stored_tensors(self.template).items()
         }
         flat = torch.cat([own[name] for name, _, _ in self.parts.tensors()])[None]
-        values = [self._spec.algorithm_settings[name] for name in self._spec.member_settings]
-        settings = torch.tensor([[*values, 0.0]], device=self._device)
+        settings = self._first_settings.to(self._device)[None]
         self.put_in(self.tensors(self.parts.split(flat)), settings[0].clone())
         with without_validation(), torch.no_grad(), first_call(self._device):
             with self.blaming("act"):
-                name, _ = self._as_outputs(self._act(self.template, zeros(3, self._observation_size)), 3)
+                name, _ = self._as_outputs(self.act(self.template, zeros(3, self._observation_size)), 3)
             if self.has_value:
                 with self.blaming("value"):
-                    self.values(flat, settings, zeros(1, 3, critic_observation_size))
+                    self.values(flat, settings, zeros(1, 3, self._architecture.critic_inputs))
         return name
 
     def _call_on_blanks(self, agent: Any) -> None:
-        values = self._spec.algorithm_settings
-        row = torch.tensor([*(values[name] for name in self._spec.member_settings), 0.0])
-        as_in_build, agent.settings = agent.settings, SettingValues(values, self._columns, row)
+        as_in_build, agent.settings = agent.settings, self._settings_in(self._first_settings.clone())
         with without_validation():
             size_lazy_layers(agent, self._spec)
         agent.settings = as_in_build
 
-    def _act(self, agent: Any, observation: Tensor, mask: Tensor | None = None) -> Any:
+    def act(self, agent: Any, observation: Tensor, mask: Tensor | None = None) -> Any:
+        """Within `call`: the agent's own distribution, which Corral has not yet masked."""
         if not self._act_takes_mask:
             return agent.act(observation)
         return agent.act(observation, mask=allowing_all(self._actions, observation) if mask is None else mask)
@@ -315,7 +309,7 @@ class StackedAgent:
     def _build(self) -> nn.Module:
         architecture, actions = self._architecture, self._actions
         agent = self.algorithm()
-        agent.settings = SettingValues(self._spec.algorithm_settings)
+        agent.settings = SettingValues(self._spec.algorithm_settings, set())
         agent.observation_size = self._observation_size
         agent.critic_observation_size = architecture.critic_inputs
         agent.discrete = not actions.continuous
@@ -358,9 +352,10 @@ class StackedAgent:
     def put_in(self, tensors: Tensors, settings: Tensor) -> None:
         """Put one member's tensors into the template."""
         self.module.put_in(tensors)
-        vars(self.template)["settings"] = SettingValues(
-            self._spec.algorithm_settings, self._columns, settings
-        )
+        vars(self.template)["settings"] = self._settings_in(settings)
+
+    def _settings_in(self, row: Tensor) -> SettingValues:
+        return SettingValues(self._spec.algorithm_settings, self.read_settings, self._columns, row)
 
     def _as_outputs(self, given: Any, batch: int) -> tuple[str, Tensor]:
         return as_outputs(self._actions, given, batch, functools.partial(self.mistake, "act"))
@@ -369,6 +364,17 @@ class StackedAgent:
 def allowing_all(actions: Actions, observation: Tensor) -> Tensor:
     """[B, options] the mask of a run that has none, for observations [B, ...]."""
     return torch.ones(observation.shape[0], actions.options, dtype=torch.bool, device=observation.device)
+
+
+@contextlib.contextmanager
+def overriding(agent: Any, methods: Mapping[str, Any]) -> Iterator[None]:
+    """For a while, these functions take the place of the agent's methods."""
+    vars(agent).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del vars(agent)[name]
 
 
 @contextlib.contextmanager

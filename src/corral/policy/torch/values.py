@@ -12,16 +12,12 @@ from corral.policy.parameters import Network
 from corral.policy.torch.networks import run
 
 
-def critic_outputs(critic: Network, parameters: Tensor, features: Tensor, actions: Tensor) -> Tensor:
-    """[P, critics, B, outputs] from all critics' parameters [P, critics * size], as one batched pass."""
+def action_values(critic: Network, parameters: Tensor, features: Tensor, actions: Tensor) -> Tensor:
+    """[P, critics, B] from all critics' parameters [P, critics * size], as one batched pass."""
     critics = parameters.shape[1] // critic.size
     inputs = torch.cat([features, actions], dim=-1)[:, None].expand(-1, critics, -1, -1).flatten(0, 1)
-    return run(critic, parameters.reshape(-1, critic.size), inputs).unflatten(0, (len(parameters), critics))
-
-
-def action_values(critic: Network, parameters: Tensor, features: Tensor, actions: Tensor) -> Tensor:
-    """[P, critics, B] the values that `critic_outputs` stand for."""
-    return value_of(critic_outputs(critic, parameters, features, actions))
+    outputs = run(critic, parameters.reshape(-1, critic.size), inputs)
+    return value_of(outputs).unflatten(0, (len(parameters), critics))
 
 
 def value_of(outputs: Tensor) -> Tensor:
