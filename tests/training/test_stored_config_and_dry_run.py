@@ -111,3 +111,35 @@ def test_a_dry_run_builds_no_larger_batch_than_training_would():
     BUILT.clear()
     planning.dry_run(corral.Config(env=batch, backend="inline", workers=2, num_envs=8), trust=False)
     assert BUILT == [4, 4]
+
+
+def test_a_dry_run_refuses_a_folder_that_is_taken(first, capsys):
+    assert main(["train", "CartPole-v1", "--out", str(first), "--dry-run"]) == 2
+    assert "is not an empty folder" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore::corral.CorralWarning")
+def test_code_that_a_stored_config_could_not_name_must_be_given_again(tmp_path, capsys):
+    run = corral.train(
+        corral.Config(env="CartPole-v1", wrappers=[lambda env: env], out=tmp_path / "run", **SMALL)
+    )
+    own, copy = run.folder / "config.toml", tmp_path / "copy.toml"
+    copy.write_text(own.read_text())
+    own.write_text(own.read_text().partition("#")[0])  # As earlier releases wrote it.
+    for file in (own, copy):
+        assert main(["train", "--config", str(file), "--dry-run"]) == 2
+        assert "give --wrappers" in capsys.readouterr().err
+        dry_run(capsys, "--config", file, "--wrappers", "gymnasium:Wrapper")
+
+
+@pytest.mark.parametrize(
+    ("words", "ending"),
+    [
+        ("train CartPole-v1 --algo ppo --weight-decay 0.1", "Did you mean --ppo.weight-decay?"),
+        ("train CartPole-v1 --algo corral:PPO --algo-settings lr=1", "See `corral train --help-all`."),
+        ("resume run --algo-settings clip=1", "See `corral resume --help`."),
+    ],
+)
+def test_an_unknown_setting_gets_no_misleading_suggestion(words, ending, capsys):
+    assert main(words.split()) == 2
+    assert capsys.readouterr().err.strip().endswith(ending)

@@ -87,7 +87,7 @@ def _dispatch(words: list[str]) -> int:
     try:
         if unknown:
             raise ConfigError(
-                f"{unknown[0]!r} is not an argument of {subparser.prog}.{_hint(unknown[0], subparser)}"
+                f"{unknown[0]!r} is not an argument of {subparser.prog}.{_hint(unknown[0], subparser, arguments)}"
             )
         with _own_modules_first(), warnings.catch_warnings():
             warnings.simplefilter("always", CorralWarning)
@@ -118,13 +118,16 @@ def _headline(interrupt: KeyboardInterrupt) -> str:
     return "Interrupted." if name == "SIGINT" else f"Interrupted by {name}."
 
 
-def _hint(word: str, command: argparse.ArgumentParser) -> str:
+def _hint(word: str, command: argparse.ArgumentParser, arguments: argparse.Namespace) -> str:
     """A sentence on what to write in place of an unknown argument."""
     flag = word.partition("=")[0]
     known = command._option_string_actions
     if flag.endswith("seeds") and "--population" in known:  # The nearest flag, --seed, would train only one.
         return " To train N seeds, give --population N."
-    return suggestion(flag, known) or f" See `{command.prog} --help`."
+    of_algorithm = f"--{getattr(arguments, 'algo', None) or 'ppo'}.{flag.lstrip('-')}"
+    if of_algorithm in known:
+        return f" Did you mean {of_algorithm}?"
+    return suggestion(flag.removeprefix("--"), known, "--") or f" See `{command.prog} --help`."
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

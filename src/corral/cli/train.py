@@ -7,9 +7,11 @@ from typing import Any
 from corral.algorithms.config import Config
 from corral.cli import flags, topics
 from corral.config import values
-from corral.config.files import overlay
+from corral.config.files import overlay, read_text
 from corral.config.settings import checked
-from corral.config.stored_defaults import read_choices
+from corral.config.stored_defaults import choices_in, unsaved_in
+from corral.errors import ConfigError
+from corral.terminal import printable
 
 _FIRST = (
     "algo",
@@ -52,10 +54,31 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    from_file = (
-        read_choices(Path(checked("config", arguments.config, values.path))) if arguments.config else {}
-    )
-    return overlay(from_file, flags.given_settings(arguments))
+    typed = flags.given_settings(arguments)
+    if not arguments.config:
+        return typed
+    file = Path(checked("config", arguments.config, values.path))
+    text = read_text(file)
+    settings = overlay(choices_in(text, file), typed)
+    written = {key.replace("-", "_") for key in settings}
+    if missing := [key for key in unsaved_in(text) or _unsaved_by_run(file) if key not in written]:
+        raise ConfigError(
+            printable(
+                f"The run that wrote {file} got its {' and '.join(missing)} from Python, which the file cannot "
+                f"hold. Put such code in a module, and give {' and '.join(map(flags.flag_of, missing))}. "
+                "To train without, use a copy of the file that lacks the comment on it."
+            )
+        )
+    return settings
+
+
+def _unsaved_by_run(file: Path) -> list[str]:
+    """What the run's folder says, since an older file has no comment on it."""
+    if file.name != "config.toml" or not file.with_name("run.json").is_file():
+        return []
+    from corral.runs.folder import RunFolder
+
+    return [key for key in RunFolder(file.parent).unsaved() if "." not in key]
 
 
 def run(arguments: argparse.Namespace) -> int:

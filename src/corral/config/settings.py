@@ -48,10 +48,10 @@ def checked(name: str, value: Any, parse: Parser) -> Any:
         raise ConfigError(f"{name} is {_SHORT.repr(value)}. Use {expected}.") from None
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word, or nothing."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that names the nearest known word, or nothing. A `prefix` that all have is not compared."""
+    nearest = difflib.get_close_matches(word, [one.removeprefix(prefix) for one in known], n=1)
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -127,6 +127,6 @@ class Settings:
             nested = [known for known in cls.fields_by_key() if known.endswith(f".{key}")]
             of_algorithm = [known for known in nested if known == f"{values.get('algo')}.{key}"]
             known = of_algorithm or nested[:1] or cls.fields_by_key()
-            hint = suggestion(cls.prefix + key, known) or " See `corral train --help-all`."
+            hint = suggestion(key, known, cls.prefix) or " See `corral train --help-all`."
             raise ConfigError(f"There is no setting {cls.prefix + key!r}.{hint}")
         return cls(**values) if was_given is None else cls(given=tuple(map(str, was_given)), **values)

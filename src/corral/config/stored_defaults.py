@@ -1,12 +1,13 @@
 """Tells the values in a run's `config.toml` that Corral chose from those that the user did.
 
 The file ends in a comment with a checksum of each default. So a value that is edited becomes a choice.
+Another comment names the settings that could not be written down.
 """
 
 import textwrap
 import tomllib
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,13 @@ _HEADING = (
     f"# Checksums of the values that Corral {VERSION} chose. A new run from this file chooses them anew."
 )
 """Another release may have other defaults, so it takes all the values as they stand."""
+_UNSAVED = "# Given from Python, and not written down:"
 
 
-def with_note(contents: bytes, is_default: Callable[[str], bool]) -> bytes:
-    """The contents of a config file, with a note of the settings whose full keys are `is_default`."""
+def with_note(contents: bytes, is_default: Callable[[str], bool], unsaved: Sequence[str]) -> bytes:
+    """The contents of a config file, with a note of the `unsaved` settings and those that are `is_default`."""
+    if unsaved:
+        contents += f"\n{_UNSAVED} {' '.join(unsaved)}\n".encode()
     entries = _entries(tomllib.loads(contents.decode()))
     checksums = " ".join(_checksum(key, value) for key, value in entries if is_default(key))
     lines = textwrap.wrap(checksums, 110, initial_indent="# ", subsequent_indent="# ")
@@ -29,24 +33,28 @@ def with_note(contents: bytes, is_default: Callable[[str], bool]) -> bytes:
 
 def defaults_in(file: Path) -> set[str]:
     """The full keys of the settings that still have the values that Corral chose."""
-    return _read(file)[1]
+    return _defaults(read_text(file), file)
 
 
-def read_choices(file: Path) -> dict[str, Any]:
-    """The settings in a config file, without the defaults of the run that wrote it."""
-    settings, defaults = _read(file)
-    choices = {key: value for key, value in settings.items() if key not in defaults}
+def choices_in(text: str, file: Path) -> dict[str, Any]:
+    """The settings in the text of a config file, without the defaults of the run that wrote it."""
+    defaults = _defaults(text, file)
+    choices = {key: value for key, value in from_toml(text, file).items() if key not in defaults}
     for name, table in choices.items():
         if isinstance(table, Mapping):
             choices[name] = {key: value for key, value in table.items() if f"{name}.{key}" not in defaults}
     return choices
 
 
-def _read(file: Path) -> tuple[dict[str, Any], set[str]]:
-    """All the settings, and the full keys of the defaults among them."""
-    text = read_text(file)
-    settings, noted = from_toml(text, file), text.partition(_HEADING)[2].split()
-    return settings, {key for key, value in _entries(settings) if noted and _checksum(key, value) in noted}
+def unsaved_in(text: str) -> list[str]:
+    """The settings that the run which wrote this config file had, and could not write down."""
+    return text.partition(_UNSAVED)[2].partition("\n")[0].split()
+
+
+def _defaults(text: str, file: Path) -> set[str]:
+    noted = text.partition(_HEADING)[2].split()
+    entries = _entries(from_toml(text, file)) if noted else ()
+    return {key for key, value in entries if _checksum(key, value) in noted}
 
 
 def _entries(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

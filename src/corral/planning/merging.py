@@ -24,7 +24,7 @@ def given_causes(config: Config) -> Causes:
     algorithm = config.algorithm
     usual = [key for key in Config.fields_by_key() if "." not in key] + [*algorithm.fields_by_key()]
     causes = dict.fromkeys(usual, USUAL)
-    causes |= {algorithm.prefix + name: f"from {config.record.title}.defaults" for name in algorithm.authors}
+    causes |= {algorithm.prefix + name: f"the default of {config.record.title}" for name in algorithm.authors}
     if config.preset:
         causes["num_envs"] = for_preset(config)
     return causes | dict.fromkeys(_choices(config), GIVEN)

@@ -13,7 +13,10 @@ def find(source: Any, role: str) -> Any:
         return source
     if not source:
         keyword = "algo" if role == "algorithm" else role
-        raise ConfigError(f"This run's {role} had no import name. Pass it again, as {keyword}=...")
+        raise ConfigError(
+            f"This run's {role} had no import name. Pass it again, as {keyword}=... in Python. "
+            "For the commands, define it in a module of its own before you train."
+        )
     try:
         return look_up(source)
     except Refusal as refusal:

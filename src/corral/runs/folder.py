@@ -155,7 +155,7 @@ class RunFolder:
         settings = as_written(config)
         unsaved = [key for key, value in settings.items() if value is None]
         contents = to_toml({key: value for key, value in settings.items() if key not in unsaved})
-        contents = with_note(contents, is_default)
+        contents = with_note(contents, is_default, unsaved)
         as_tables = {"member_env_kwargs": config.member_env_kwargs, "eval_env_kwargs": config.eval_env_kwargs}
         risks = trust.risks_in(settings | as_tables)
         record = {

@@ -53,14 +53,24 @@ def new_folder(config: Config) -> Path:
     except (FileExistsError, NotADirectoryError):
         if not config.out and path.is_dir():  # Commands that start in the same second choose the same name.
             return new_folder(config)
-        raise ConfigError(
-            f"{path} is not an empty folder, and is never overwritten. Remove it, or choose another out."
-        ) from None
+        raise _taken(path) from None
     except OSError as error:
         raise ConfigError(f"Cannot create {path}: {error.strerror}. Choose another out.") from None
     if not config.out:
         ray_jobs.warn_of_default_place(path)
     return path
+
+
+def require_free(path: Path) -> None:
+    """Refuse an `out` that `new_folder` would refuse as taken, and change nothing."""
+    if path.is_file() or (path.is_dir() and _entries(path) and not _holds_failed_start(path)):
+        raise _taken(path)
+
+
+def _taken(path: Path) -> ConfigError:
+    return ConfigError(
+        f"{path} is not an empty folder, and is never overwritten. Remove it, or choose another out."
+    )
 
 
 def set_aside(entries: list[Path], folder: Path) -> None:

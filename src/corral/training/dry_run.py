@@ -1,10 +1,13 @@
 """Plans a run as training would, and trains nothing."""
 
+from pathlib import Path
+
 from corral.algorithms.config import Config
 from corral.host.simulators import says_batched
 from corral.planning.explain import assumptions
 from corral.planning.plan import Plan
 from corral.pool.supervisor import Pool, warn_of_incident
+from corral.runs.starting import require_free
 from corral.training import steering
 from corral.training.building import Origin, open_source, planned_learner
 from corral.training.fine_tuning import starting_agent
@@ -14,6 +17,8 @@ from corral.training.trackers.sending import require_clients
 def dry_run(config: Config, trust: bool) -> tuple[Plan, dict[str, str]]:
     """The plan, and what the run would take for granted about its env. Nothing is written."""
     config, agent = starting_agent(config, trust)
+    if config.out:
+        require_free(Path(config.out))
     require_clients(config.log_to)
     for source in config.callbacks:
         steering.find_callback(source)
