@@ -51,7 +51,9 @@ def test_a_vector_of_single_envs_is_judged_by_their_functions():
         return gymnasium.vector.SyncVectorEnv([LineToTheGoal] * num_envs)
 
     found = relabelled(config(vector))
-    assert {row for row in found if row[1] <= 3} == BY_HAND - {(0, 3, -1, 1)} | {(0, 3, -2, 1)}  # By distance.
+    assert {row for row in found if row[1] <= 3} == BY_HAND - {(0, 3, -1, 1)} | {
+        (0, 3, -2, 1)
+    }  # By distance.
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

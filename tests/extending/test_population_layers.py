@@ -106,7 +106,7 @@ class LazyAgent(Agent):
         {"algo": Agent},
         {"algo": LazyAgent},
     ],
-    ids=str,
+    ids="+".join,
 )
 def test_a_member_learns_as_it_would_alone(code, tmp_path):
     alone, member = (trained(tmp_path / str(size), population=size, **code) for size in (1, 2))
