@@ -30,8 +30,8 @@ class CrossQ(corral.SAC):
         next_action, next_log_probability = self.sample(batch.next_observation, batch.next_noise)
         # Both steps go through the critics as one batch, so that the statistics are those of their mixture.
         observations = torch.cat([batch.critic_observation, batch.next_critic_observation])
-        inputs = torch.cat([observations, torch.cat([batch.action, next_action.detach()])], dim=1)
-        values, next_values = torch.stack([critic(inputs)[:, 0] for critic in self.critic]).chunk(2, dim=1)
+        actions = torch.cat([batch.action, next_action.detach()])
+        values, next_values = self.critic_values(observations, actions).chunk(2, dim=1)
         soft_value = next_values.amin(dim=0) - self.temperature() * next_log_probability
         target = (
             self.settings.reward_scale * batch.reward + self.settings.gamma * batch.continuing * soft_value

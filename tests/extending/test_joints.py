@@ -142,3 +142,76 @@ def test_sacs_reward_scale_allows_for_a_bonus_where_the_env_pays_nothing():
             return super().critic_loss(batch)
 
     assert 1 < first_metrics(Curious, env=Unpaid)["endless_return"][0] < 20
+
+
+def with_methods(base, **methods):
+    return type("Mine", (base,), methods)
+
+
+def reinforce(self, batch):
+    return -(batch.advantage * self.act(batch.observation).log_prob(batch.action)).mean()
+
+
+@pytest.mark.parametrize(
+    ("algo", "words"),
+    [
+        (with_methods(Plain, loss=reinforce), r"pairs each sample with every other"),
+        (
+            with_methods(SteadyPPO, advantage=lambda self, batch: batch.advantage[:, None]),
+            "Mine.advantage returned",
+        ),
+        (
+            with_methods(SteadySAC, action_value=lambda self, seen, action: action),
+            "value returned shape",
+        ),
+        (with_methods(SteadyPPO, advantages=lambda self, batch: 0), "Did you mean advantage"),
+        (with_methods(SteadyPPO, reward=lambda self, batch: 0), "Did you mean rewards"),
+        (
+            with_methods(SteadyPPO, rewards=lambda self, batch: batch.info.get("cost")),
+            "Read a number by its key",
+        ),
+    ],
+)
+def test_a_mistake_that_would_train_the_wrong_thing_is_refused(algo, words):
+    with pytest.raises(corral.ConfigError, match=words):
+        first_metrics(algo)
+
+
+def test_code_that_only_looks_like_such_a_mistake_runs():
+    class Careful(SteadyPPO):
+        def cost(self, batch):
+            seven_joints = torch.ones(7) * batch.reward[:, None]
+            all_pairs = batch.reward[:, None] - batch.reward[None]
+            return seven_joints.mean() + all_pairs.mean()
+
+        def loss(self, batch):
+            self.log(entropy=torch.tensor(77.0))
+            return super().loss(batch) + sum(self.cost(batch) for _ in range(2))
+
+    assert first_metrics(Careful)["entropy"] == [77]
+
+
+def test_a_fraction_for_a_whole_default_says_how_to_get_a_float():
+    with pytest.raises(corral.ConfigError, match="default with a point"):
+        first_metrics(with_methods(Plain, defaults={"bonus": 0}), algo_settings={"bonus": 0.05})
+
+
+class AlwaysDropping(nn.Linear):
+    def __init__(self, space):
+        super().__init__(1, 16)
+
+    def forward(self, observation):
+        return nn.functional.dropout(super().forward(observation["count"]))
+
+
+def test_an_encoder_that_draws_when_it_acts_is_named(tmp_path):
+    config = corral.Config(
+        env=Tolls, algo=Plain, encoder=AlwaysDropping, steps=6, backend="inline", out=tmp_path
+    )
+    with pytest.warns(corral.CorralWarning, match="The encoder draws random numbers when it acts"):
+        corral.train(config)
+
+
+def test_an_encoders_factory_that_fails_is_named():
+    with pytest.raises(corral.ConfigError, match=r"The factory encoder\(space\)"):
+        first_metrics(Plain, encoder=lambda: nn.Identity())

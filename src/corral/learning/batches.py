@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -114,10 +114,6 @@ class _Info:
 
     def __getitem__(self, key: str) -> Tensor:
         requests = self._requests
-        if not isinstance(key, str):  # As `in` and `for` ask.
-            raise ConfigError(
-                "batch.info cannot be searched. Read a number by its key, as in batch.info['cost']."
-            )
         if steps.INFO + key in self._fields:
             return self._fields[steps.INFO + key]
         if not requests.is_open:
@@ -125,6 +121,14 @@ class _Info:
         if key not in requests.info_keys:
             requests.info_keys.append(key)
         return torch.ones_like(self._fields["continuing"])
+
+    def get(self, *_: Any) -> NoReturn:
+        raise ConfigError(
+            "batch.info cannot be searched. Read a number by its key, as in batch.info['cost']. "
+            "It is 0 where a step lacks it."
+        )
+
+    __contains__ = __iter__ = get
 
 
 def _made_up(observation: Tensor, leaf: spaces.Leaf, dtype: str) -> Tensor:
@@ -169,9 +173,8 @@ def validity(batch: Tensors) -> Tensor:
     return Outcomes(*batch["outcomes"].unbind(-1)).valid
 
 
-def trial_fields(architecture: Architecture, names: tuple[str, ...], members: int) -> Tensors:
+def trial_fields(architecture: Architecture, names: tuple[str, ...], members: int, size: int) -> Tensors:
     """Made-up fields [P, B, ...], on which the user's code is tried before any simulator runs."""
-    size = 7  # Unlike any usual width, so that axes which are mixed up do not fit by chance.
     widths = {
         "critic_observation": (architecture.critic_inputs,),
         "next_critic_observation": (architecture.critic_inputs,),

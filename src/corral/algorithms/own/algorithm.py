@@ -101,6 +101,12 @@ class Algorithm(torch.nn.Module):
                 )
             self._notes.log(name, value.detach().float())
 
+    def _log_usual(self, **values: Tensor) -> None:
+        """As `log`, for a built-in class. What a subclass has logged under the same name stays."""
+        self.log(**{name: value for name, value in values.items() if name not in self._notes.logged})
+
+    _per_sample: ClassVar[tuple[str, ...]] = ()
+    """A built-in class's methods that return [batch]. The trial holds a subclass to that."""
     _broadcasts: ClassVar[bool] = False
     """Whether a built-in class's losses also take all members at once, along a first axis of every tensor."""
     _notes: Any

@@ -1,7 +1,9 @@
 """The registry's record for a subclass of `corral.Algorithm`."""
 
+import difflib
 import functools
 import inspect
+from types import CodeType
 from typing import Any
 
 from corral.algorithms.own.settings import FromFragmentsConfig, FromReplayConfig, with_defaults
@@ -10,12 +12,16 @@ from corral.config.algorithms import AlgorithmConfig
 from corral.errors import ConfigError
 
 _BASES: dict[str, type[AlgorithmConfig]] = {"fragments": FromFragmentsConfig, "replay": FromReplayConfig}
+_MISSPELT = 0.88
+"""How alike two names must be. `cost` and `costs` just are."""
 
 
 def make_learner(algorithm: Any, *arguments: Any) -> Any:
     from corral.algorithms.own.learners import FragmentsLearner, ReplayLearner
 
     _require_sound_signals(algorithm)
+    if hasattr(algorithm, "_learner_class"):
+        _refuse_misspelt_overrides(algorithm)
     learner_class = FragmentsLearner if algorithm.learns_from == "fragments" else ReplayLearner
     return getattr(algorithm, "_learner_class", learner_class)(algorithm, *arguments)
 
@@ -97,6 +103,25 @@ def _require_sound_signals(algorithm: Any) -> None:
         raise ConfigError(
             f"{algorithm.__name__}.{method} {problem}. If it is only a helper, give it another name."
         )
+
+
+def _refuse_misspelt_overrides(algorithm: Any) -> None:
+    """Refuse a method of a subclass of PPO or SAC that no method uses, and whose name is nearly one of Corral's."""
+    depth = next(depth for depth, one in enumerate(algorithm.__mro__) if "_learner_class" in vars(one))
+    held = [pair for ancestor in algorithm.__mro__[:depth] for pair in vars(ancestor).items()]
+    own = {name for name, _ in held}
+    used = {name for _, one in held if inspect.isfunction(one) for name in _names_in(one.__code__)}
+    known = {*vars(algorithm.__mro__[depth]), "rewards", "costs", "cost_value"}
+    for name in sorted(own - used - known):
+        if nearest := difflib.get_close_matches(name, known - own, 1, _MISSPELT):
+            raise ConfigError(
+                f"{algorithm.__name__}.{name} would never be called. Did you mean {nearest[0]}? If not, rename it."
+            )
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = [one for one in code.co_consts if isinstance(one, CodeType)]
+    return set(code.co_names).union(*map(_names_in, inner))
 
 
 def _takes(function: Any, parameters: tuple[str, ...], may_take_mask: bool = False) -> bool:

@@ -92,10 +92,19 @@ def _new_setting(label: str, default: Any) -> Any:
         return tunable(checked(label, default, _any_number), _any_number, "")
     if isinstance(default, tuple | list) and all(isinstance(one, int) for one in default):
         return setting(tuple(default), values.listed(_any_whole_number, commas=True), "", many=True)
-    parsers: dict[type, values.Parser] = {bool: values.switch, int: _any_whole_number, str: str}
+    parsers: dict[type, values.Parser] = {bool: values.switch, int: _int_as_its_default, str: str}
     if type(default) not in parsers:
         raise ConfigError(f"{label} is {default!r}. Use a float, an int, a bool, text, or a tuple of ints.")
     return setting(default, parsers[type(default)], "")
+
+
+def _int_as_its_default(value: Any) -> int:
+    try:
+        return _any_whole_number(value)
+    except ValueError:
+        raise ValueError(
+            "a whole number, as its default is. For a float, write the default with a point"
+        ) from None
 
 
 _any_number = values.number(-math.inf)

@@ -1,10 +1,13 @@
 """Tries an algorithm on a made-up batch at the start of a run, to refuse its mistakes and learn what it asks for."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from corral.algorithms.own.losses import Leaves, Losses, LossResult
 from corral.errors import ConfigError
@@ -12,6 +15,7 @@ from corral.learning.batches import ESTIMATES, NOISES, trial_fields
 from corral.learning.on_policy import COST_FIELDS
 from corral.policy.torch.agent import StackedAgent, overriding
 from corral.policy.torch.seeding import seeded
+from corral.policy.torch.stacked import form_of
 
 _LOGGED_BY_CORRAL = {
     "step",
@@ -29,6 +33,9 @@ _LOGGED_BY_CORRAL = {
     "learning_rate",
     "explained_variance",
 }
+_ROWS = 7
+"""Unlike any usual width, so that axes which are mixed up do not fit by chance."""
+_OTHER_ROWS = 59
 _SHAPED_LIKE = {**dict.fromkeys(NOISES, "action"), "target_observation": "next_critic_observation"}
 
 
@@ -45,7 +52,10 @@ class Findings:
 def try_out(losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> Findings:
     """`names` are the batch's fields, and `settings` and `parameters` the members' first ones."""
     agent = losses.agent
-    leaves, steps = _two_steps(losses, names, settings[:1], parameters[:1].clone())
+    with _Pairings(_ROWS) as pairings:
+        leaves, steps = _two_steps(losses, names, settings[:1], parameters[:1].clone())
+    if pairings.found:  # It may only have been an arm's seven joints.
+        _refuse_pairings(losses, names, settings[:1], parameters[:1].clone())
     results = [result for step in steps for result in step]
     prioritises = any(result.priorities for result in steps[0])
     if prioritises and "weight" not in names:
@@ -88,30 +98,22 @@ def _require_fitting_targets(agent: StackedAgent, followed: dict[str, str]) -> N
 
 
 def _two_steps(
-    losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor
+    losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor, rows: int = _ROWS
 ) -> tuple[Leaves, list[list[LossResult]]]:
     """Try each method, and the losses twice: as step 0, where `every` says yes, and as step 1."""
     architecture, agent, members = losses.architecture, losses.agent, len(settings)
-    fields = trial_fields(architecture, names, members)
+    fields = trial_fields(architecture, names, members, rows)
     fields |= {name: fields[like].clone() for name, like in _SHAPED_LIKE.items() if name in names}
     fields["valid"] = torch.ones_like(fields["action"][..., 0])
     transitions = {name: field for name, field in fields.items() if name not in (*ESTIMATES, *COST_FIELDS)}
     flat = parameters[:, architecture.acting_columns]
     leaves = losses.leaves_of({"parameters": parameters})
 
-    def refuse_rewards(*_: Any, **__: Any) -> None:
-        problem = "calls rewards, whose result Corral has already put in batch.reward"
-        raise agent.mistake("loss", f"{problem}. Read that, or give the method another name")
-
-    # Outside PPO and SAC, it may well be a helper that only happens to have that name.
-    is_guarded = agent.has_method("rewards") and not architecture.spec.declares_networks
-    guards = {"rewards": refuse_rewards} if is_guarded else {}
-
     def call(method: str, number: int) -> LossResult:
         with (
             agent.blaming(method, members),
             agent.module.state.learning(keeps_changes=False),
-            overriding(agent.template, guards),
+            overriding(agent.template, _guards(agent)),
         ):
             return losses.call(method, leaves, settings, fields, number, is_trial=True)
 
@@ -127,6 +129,51 @@ def _two_steps(
             with agent.blaming(method, members), agent.module.state.learning(keeps_changes=False):
                 losses.signal(method, leaves.tensors, settings, transitions, is_trial=True)
         return leaves, [[call(method, number) for method in agent.algorithm.loss_order] for number in (0, 1)]
+
+
+def _guards(agent: StackedAgent) -> dict[str, Callable[..., Any]]:
+    """What takes the place of some of the agent's methods while a loss is tried."""
+
+    def per_sample(method: str, *arguments: Any, **keywords: Any) -> Tensor:
+        result = getattr(agent.algorithm, method)(agent.template, *arguments, **keywords)
+        if not isinstance(result, Tensor) or result.ndim != 1:
+            raise agent.mistake(method, f"returned {form_of(result)}. Return a tensor of shape (batch,)")
+        return result
+
+    def refuse_rewards(*_: Any, **__: Any) -> None:
+        problem = "calls rewards, whose result Corral has already put in batch.reward"
+        raise agent.mistake("loss", f"{problem}. Read that, or give the method another name")
+
+    if methods := agent.algorithm._per_sample:
+        return {method: functools.partial(per_sample, method) for method in methods}
+    # Outside PPO and SAC, it may well be a helper that only happens to have that name.
+    return {"rewards": refuse_rewards} if agent.has_method("rewards") else {}
+
+
+class _Pairings(TorchFunctionMode):
+    """Notes the operations that broadcast [rows] against [rows, 1], and so pair each sample with every other."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self.found: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, rows = func(*args, **kwargs or {}), self._rows
+        mixes = {(rows,), (rows, 1)} <= {one.shape for one in args if isinstance(one, Tensor)}
+        if mixes and (func.__name__.endswith("_loss") or getattr(result, "shape", ()) == (rows, rows)):
+            self.found.append(func.__name__)
+        return result
+
+
+def _refuse_pairings(losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> None:
+    with _Pairings(_OTHER_ROWS) as pairings:
+        _two_steps(losses, names, settings, parameters, _OTHER_ROWS)
+    if pairings.found:
+        raise ConfigError(
+            f"In your code, {pairings.found[0]} gets the shapes (batch,) and (batch, 1), and so pairs each sample with "
+            "every other. Sum or squeeze the last axis, as a Normal's log_prob needs. For all pairs, write "
+            "x[:, None] - y[None]."
+        )
 
 
 def _is_stackable(losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> bool:

@@ -19,6 +19,7 @@ class PPO(Algorithm):
     __module__ = "corral"  # Snapshots store the class by its import name, so it must be the public one.
     _settings_class = PPOConfig
     _learner_class = PPOLearner
+    _per_sample = ("advantage", "objective", "value_error")
     learns_from = "fragments"
 
     def build(self) -> None:
@@ -38,7 +39,7 @@ class PPO(Algorithm):
         policy_loss = self.policy_loss(distribution.log_prob(batch.action), batch)
         value_loss = _mean(self.value_error(self.value(batch.critic_observation), batch), batch)
         entropy = _mean(distribution.entropy(), batch)
-        self.log(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
+        self._log_usual(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
         return policy_loss + self.settings.value_weight * value_loss - self.settings.entropy_weight * entropy
 
     def policy_loss(self, log_probability: Tensor, batch: Any) -> Tensor:
@@ -49,7 +50,7 @@ class PPO(Algorithm):
         with torch.no_grad():
             change = ratio - 1
             is_clipped = change.abs() > self.settings.clip
-            self.log(approximate_kl=change - log_ratio, clip_fraction=is_clipped)
+            self._log_usual(approximate_kl=change - log_ratio, clip_fraction=is_clipped)
         return -_mean(self.objective(ratio, self.advantage(batch)), batch)
 
     def advantage(self, batch: Any) -> Tensor:

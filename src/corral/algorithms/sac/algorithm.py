@@ -24,6 +24,7 @@ class SAC(Algorithm):
     _settings_class = SACConfig
     _learner_class = SACLearner
     _broadcasts = True
+    _per_sample = ("action_value",)
     learns_from = "replay"
     loss_order = ("critic_loss", "actor_loss")
 
@@ -54,9 +55,13 @@ class SAC(Algorithm):
         mean, _ = self.gaussian(critic_observation[:, : self.observation_size])
         return self.action_value(critic_observation, mean.tanh())
 
+    def critic_values(self, critic_observation: Tensor, action: Tensor) -> Tensor:
+        """[critics, batch] each critic's value, whatever its number of outputs."""
+        return value_of(_outputs(self.critic, critic_observation, action))
+
     def action_value(self, critic_observation: Tensor, action: Tensor) -> Tensor:
         """[batch] the lowest of the critics' values."""
-        return value_of(_outputs(self.critic, critic_observation, action)).amin(dim=0)
+        return self.critic_values(critic_observation, action).amin(dim=0)
 
     def temperature(self) -> Tensor:
         """The weight of the entropy, as a constant. If the setting `temperature` is given, Corral holds it there."""
@@ -86,7 +91,7 @@ class SAC(Algorithm):
         self.critic.eval()  # Normalised over this batch, the values would have one mean whatever the actions.
         action, log_probability = self.sample(batch.observation, batch.noise)
         value = self.action_value(batch.critic_observation, action)
-        self.log(value=value * batch.valid, entropy=-log_probability * batch.valid)
+        self._log_usual(value=value * batch.valid, entropy=-log_probability * batch.valid)
         return {
             "actor": _mean(self.temperature() * log_probability - value, batch),
             "log_temperature": self.temperature_loss(log_probability.detach(), batch),

@@ -17,6 +17,7 @@ from corral.policy.features import Features
 from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.convolutions import build_network
+from corral.policy.torch.stacked import blaming
 
 
 def build_encoder(spec: PolicySpec, features: Features) -> nn.Module:
@@ -51,7 +52,8 @@ class OwnEncoder(nn.Module):
         from corral.vector.spaces import rebuild  # Only this needs Gymnasium.
 
         self._space = space
-        self.module = find(factory, "encoder")(rebuild(_in_full(space)))
+        with blaming("The factory encoder(space)"):
+            self.module = find(factory, "encoder")(rebuild(_in_full(space)))
         self._are_choices = [leaf.space["kind"].endswith("Discrete") for leaf in spaces.leaves(space)]
         if not isinstance(self.module, nn.Module):
             raise ConfigError(

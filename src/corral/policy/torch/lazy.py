@@ -42,7 +42,7 @@ def size_lazy_layers(agent: Any, spec: PolicySpec) -> None:
     """Call one method after another, until no layer is lazy. What a loss asks of its gradient step is ignored."""
     batch = _BlankBatch(agent, spec)
     agent._notes = types.SimpleNamespace(
-        follows={}, log=lambda *_: None, prioritise=lambda _: None, is_due=lambda _: True
+        follows={}, logged={}, log=lambda *_: None, prioritise=lambda _: None, is_due=lambda _: True
     )
     inputs = {"act": batch.observation, "value": batch.critic_observation}
     for name, given in (inputs | dict.fromkeys((*agent.loss_order, "rewards"), batch)).items():

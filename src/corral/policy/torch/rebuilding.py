@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from corral.errors import ConfigError
+from corral.errors import ConfigError, warn
 from corral.policy.architecture import Architecture
 from corral.policy.spec import Fingerprint, PolicySpec, changed_constant
 from corral.policy.torch.constants import fingerprints
@@ -75,6 +75,7 @@ def _require_same_answers(role: str, first: Architecture, others: list[Architect
         before = _state(first, role, parameters)
         _answer(first, role, parameters, seed=1)
         again = _answer(first, role, parameters, seed=0)
+        acting = [_outputs(first, role, parameters, seed=0, noise=noise) for noise in (0, 1)]
     except ConfigError:
         raise
     except Exception:  # The user's code need not take what its env never gives.
@@ -83,6 +84,11 @@ def _require_same_answers(role: str, first: Architecture, others: list[Architect
         if not all(_are_close(answer, other) for other in rebuilt):
             raise ConfigError(
                 f"The {role} gives other outputs each time it is built, with equal weights. {_FIX}"
+            )
+        if not _are_close(*acting):
+            warn(
+                f"The {role} draws random numbers when it acts, so evaluation and a loaded policy are random too. "
+                "Draw only if self.training, as in F.dropout(x, training=self.training)."
             )
     elif before != _state(first, role, parameters):  # Else it only draws noise.
         raise ConfigError(
@@ -98,14 +104,15 @@ def _answer(architecture: Architecture, role: str, parameters: Tensor, seed: int
         return torch.cat([acting, _outputs(architecture, role, parameters, seed)])
 
 
-def _outputs(architecture: Architecture, role: str, parameters: Tensor, seed: int) -> Tensor:
+def _outputs(architecture: Architecture, role: str, parameters: Tensor, seed: int, noise: int = 0) -> Tensor:
+    """With another `noise`, the network draws other numbers for the same inputs."""
     spec, generator = architecture.spec, np.random.default_rng(seed)
     module = architecture.own_module(role)
 
     def features(width: int) -> Tensor:
         return torch.from_numpy(generator.standard_normal((1, _ROWS, width), np.float32))
 
-    with torch.no_grad(), all_seeded(seed):
+    with torch.no_grad(), all_seeded(seed + noise):
         if role == "encoder":
             leaves = [raw.leaf for raw in architecture.features.raw]
             arrays = [within_range(leaf, generator.random((1, _ROWS, *leaf.shape)), 1) for leaf in leaves]
