@@ -44,13 +44,7 @@ class PPOLearner(ActorCriticLearner):
         if algorithm.learning_rate_schedule == "adaptive":
             self._options.add("desired_kl")
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
-        has_one_step = self.gradient_steps() == 1
-        if has_one_step and self._options & {"target_kl", "desired_kl"}:
-            raise ConfigError(
-                "An update has only one gradient step, so there is no KL for target_kl or the adaptive schedule "
-                f"to go by. Raise {algorithm.prefix}epochs or {algorithm.prefix}minibatches."
-            )
-        if self._options & {"target_kl", "desired_kl"} and not self.is_built_in:
+        if self._options & {"target_kl", "desired_kl"}:
             self._require_kl()
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
@@ -91,7 +85,12 @@ class PPOLearner(ActorCriticLearner):
         return math.ceil(samples // steps / self.algorithm.minibatches) * steps
 
     def _require_kl(self) -> None:
-        if "approximate_kl" not in self._step.metric_names:
+        if self.gradient_steps() == 1:
+            raise ConfigError(
+                "An update has only one gradient step, so there is no KL for target_kl or the adaptive schedule "
+                f"to go by. Raise {self.algorithm.prefix}epochs or {self.algorithm.prefix}minibatches."
+            )
+        if not self.is_built_in and "approximate_kl" not in self._step.metric_names:
             raise self._agent.mistake(
                 "loss",
                 "logs no approximate_kl, which target_kl and the adaptive schedule go by. Log it, as "
