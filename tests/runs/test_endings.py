@@ -13,7 +13,6 @@ from stored_envs import last_event, small, steps_saved
 
 import corral
 from corral.cli import main
-from corral.training import loop
 
 VARIABLES = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
 
@@ -143,7 +142,7 @@ corral.train(stored_envs.small("run"))
 
 
 def test_what_was_assumed_is_printed_stored_and_reported(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(loop, "assumptions", lambda *_: {"weather": "It is <dry>."})
+    monkeypatch.setattr("corral.planning.explain.assumptions", lambda *_: {"weather": "It is <dry>."})
     assert corral.train(small(tmp_path)).assumed["weather"] == "It is <dry>."
     assert json.loads((tmp_path / "run.json").read_text())["assumed"]["weather"] == "It is <dry>."
     assert main(["resume", str(tmp_path), "--steps", "80"]) == main(["report", str(tmp_path)]) == 0

@@ -81,9 +81,12 @@ class SnapshotStore:
             if path.is_symlink():
                 path.unlink()
                 return
+            place = path.with_name(f"left-in-{path.name}")
+            while os.path.lexists(place):  # A rewound run passes the same step again.
+                place = place.with_name(f"{place.name}-again")
             for entry in path.iterdir():
                 if entry.name not in _FILES:
-                    os.renames(entry, path.with_name(f"left-in-{path.name}") / entry.name)
+                    os.renames(entry, place / entry.name)
             path.rename(doomed)
             shutil.rmtree(doomed)
 
