@@ -139,7 +139,8 @@ def time_ppo(rounds: int, _: str) -> None:
         corral.train(config("ppo", steps=PPO_STEPS, out=f"{folder}/run"))
         seconds = time.perf_counter() - started
         scores = [
-            corral.evaluate(f"{folder}/run", 20, member=member).mean_return for member in range(MEMBERS)
+            corral.evaluate(f"{folder}/run", 20, member=member, snapshot="last").mean_return
+            for member in range(MEMBERS)
         ]
     peers = [Contender(peer_ppo, {"threads": threads}) for threads in sorted({1, usable_cores()})]
     results = compare({"corral": [Contender(corral_training, {"algo": "ppo"})], "peer": peers}, rounds, 1.0)

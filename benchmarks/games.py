@@ -195,7 +195,7 @@ def assigned_moves(observations: dict) -> dict:
 
 
 def score_spread(folder: Path, quick: bool) -> Figures:
-    policy, generator = corral.load(folder), np.random.default_rng(0)
+    policy, generator = corral.load(folder, snapshot="last"), np.random.default_rng(0)
     players = {
         "Random": lambda observations: {agent: generator.integers(5) for agent in observations},
         "Scripted": assigned_moves,

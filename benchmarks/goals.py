@@ -39,7 +39,8 @@ def main() -> None:
             arguments.out / env, env=env, algo="sac", hindsight=True, steps=steps, population=seeds
         )
         rates = sorted(
-            corral.evaluate(folder, EPISODES, member=member).info["is_success"] for member in range(seeds)
+            corral.evaluate(folder, EPISODES, member=member, snapshot="last").info["is_success"]
+            for member in range(seeds)
         )
         rows.append(
             [env, f"{steps:,}", f"**{np.median(rates):.0%}** ({', '.join(f'{one:.0%}' for one in rates)})"]

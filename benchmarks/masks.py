@@ -67,7 +67,7 @@ def train_corral(name: str, steps: int, seed: int) -> Act:
         config = corral.Config(
             env=ENVS[name], action_mask=True, steps=steps, seed=seed, workers=1, threads=1, out=out
         )
-        policy = corral.load(corral.train(config).folder)
+        policy = corral.load(corral.train(config).folder, snapshot="last")
     return lambda observation, mask: policy(observation, mask=mask)
 
 

@@ -66,7 +66,8 @@ def soak(folder: str, seconds: float, generator: random.Random) -> None:
     finally:
         process.terminate()
         process.wait()
-    log, fresh = Log(RunFolder.open(Path(folder, "run")), "run"), corral.evaluate(Path(folder, "run"), 20)
+    log = Log(RunFolder.open(Path(folder, "run")), "run")
+    fresh = corral.evaluate(Path(folder, "run"), 20, snapshot="last")
     causes = collections.Counter(
         (re.findall("SIG[A-Z]+", one["summary"]) or ["hang"])[0] for one in log.incidents
     )

@@ -21,5 +21,5 @@ def finished(folder: Path, **settings: Any) -> Path:
 
 
 def fresh_return(folder: Path, member: int | None = None) -> float:
-    """Of the deterministic policy, on episodes that training never saw."""
-    return corral.evaluate(folder, EPISODES, member=member).mean_return
+    """Of the newest policy's most likely actions, on episodes that training never saw."""
+    return corral.evaluate(folder, EPISODES, member=member, snapshot="last").mean_return

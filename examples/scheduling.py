@@ -1,7 +1,7 @@
 """Learns in which order a machine should do its jobs. Most actions are illegal most of the time, so it uses a mask.
 
 python examples/scheduling.py
-corral train scheduling:Scheduling --action-mask   # From examples/.
+corral train scheduling:Scheduling   # From examples/.
 """
 
 from typing import Any
@@ -75,7 +75,7 @@ class Scheduling(gymnasium.Env):
 
 
 if __name__ == "__main__":
-    config = corral.Config(env="scheduling:Scheduling", action_mask=True, steps=30_000)
+    config = corral.Config(env="scheduling:Scheduling", steps=30_000)
     policy = corral.load(corral.train(config).folder)
 
     env = Scheduling()
