@@ -77,14 +77,8 @@ def tensor_device(pool: Pool) -> str | None:
     return "cuda:0" if device == "cuda" else device
 
 
-class FragmentSource(abc.ABC):
+class FragmentSource(RolloutSource):
     """A `RolloutSource` in which every env takes the same number of steps for each fragment."""
-
-    arrays: Arrays
-
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
-        self.pending: RolloutJob | None = None
 
     def start(self, learner: Learner, allocation: EnvAllocation) -> None:
         spec, numpy_actor = learner.policy, learner.numpy_actor
@@ -121,9 +115,6 @@ class FragmentSource(abc.ABC):
         self.arrays["seed_key"][:] = allocation.keys(Stream.EPISODES)
         self._by_member = {name: allocation.by_member(array) for name, array in self.arrays.items()}
 
-    def request(self, job: RolloutJob) -> None:
-        self.pending = job
-
     def receive(self, copy: bool) -> Collected:
         job = self.pending
         assert job is not None
@@ -133,14 +124,6 @@ class FragmentSource(abc.ABC):
         marked = mark(self.arrays, self.pool.history, self.pool.task.batch is not None)
         notice_board.warn_of_new(arrays[notice_board.BOARD], self.pool.warned_topics)
         return Collected(as_fragment(arrays, infos, job.version), marked, job)
-
-    def exchange(self, following: RolloutJob) -> Collected:
-        collected = self.receive(copy=True)
-        self.request(following)
-        return collected
-
-    def pause(self) -> None:  # noqa: B027  (its workers are idle between fragments)
-        pass
 
     def abandon(self) -> None:
         """After an interrupt: drop the fragment under way. The next order must be one with `restart`."""

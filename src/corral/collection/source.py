@@ -1,9 +1,10 @@
 """What training needs of a source of fragments, however that collects them."""
 
+import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -82,33 +83,42 @@ class Collected(NamedTuple):
     learned: Learned | None = None
 
 
-class RolloutSource(Protocol):
+class RolloutSource(abc.ABC):
     """Delivers a fragment for each `RolloutJob`.
 
     Opening one builds the first envs, so `pool.task` is known before a policy is chosen.
     """
 
-    pool: Pool
     arrays: Arrays
     """Its shared arrays [rows, ...], with those that last from one fragment to the next."""
-    pending: RolloutJob | None
 
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.pending: RolloutJob | None = None
+
+    @abc.abstractmethod
     def start(self, learner: Any, allocation: EnvAllocation) -> None:
         """Build the other envs, and give the workers the learner's policy."""
 
-    def request(self, job: RolloutJob) -> None: ...
+    def request(self, job: RolloutJob) -> None:
+        self.pending = job
 
+    @abc.abstractmethod
     def receive(self, copy: bool) -> Collected:
         """Wait for the pending fragment. Only a copy stays valid after the next request."""
 
     def exchange(self, following: RolloutJob) -> Collected:
         """Receive a copy, and request the following fragment as early as can be."""
+        collected = self.receive(copy=True)
+        self.request(following)
+        return collected
 
-    def pause(self) -> None:
-        """With no fragment pending: return once every worker is idle."""
+    def pause(self) -> None:  # noqa: B027
+        """With no fragment pending: return once every worker is idle. Unless they run ahead, they are already."""
 
     def play_to(self, position: Position, stops: Stops) -> bool:
         """Before the first request: whether every env could be brought to its place in its episode."""
+        return False
 
 
 def mark_crash(arrays: Arrays, rows: slice, steps_done: int) -> int:

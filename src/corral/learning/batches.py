@@ -20,12 +20,8 @@ from corral.policy.torch.agent import allowing_all
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.stacked import is_traced
 
-FROM_REPLAY = ("critic_observation", "action", "reward", "continuing", "next_critic_observation")
-ESTIMATES = ("log_probability", "advantage", "target", "value")
-FROM_FRAGMENTS = (*FROM_REPLAY, *ESTIMATES)
-"""The fields that a `Batch` is made from."""
 _MASKS = ("mask", "next_mask")
-"""Two more fields, in a run with action masks."""
+"""The fields of a `Batch` that only a run with action masks has."""
 NOISES = ("noise", "next_noise")
 """Tables [P, B, actions] that a learner may add to a batch, so that a loss draws the numbers that its kernel does."""
 _AS_THEY_ARE = ("reward", "continuing", *_MASKS, *COST_FIELDS, *NOISES)

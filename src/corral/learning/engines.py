@@ -10,7 +10,7 @@ from corral.config.run import RunSettings
 from corral.devices.machine import available_memory
 from corral.errors import ConfigError
 from corral.policy.architecture import bind_torch, quickest_loader
-from corral.policy.parameters import BoundNetwork, NetworkLoader, bind_fused
+from corral.policy.parameters import NetworkLoader, bind_fused
 
 NO_CORE = (
     "Corral was installed without its C++ core, which needs a compiler. "
@@ -31,10 +31,8 @@ class Engine(Protocol):
     acting: NetworkLoader
     """How actors run the policy."""
 
-    def bind(self, network: Any, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork: ...
-
     def run(self, network: Any, parameters: np.ndarray, members: np.ndarray, inputs: Any) -> Any:
-        """A bound network's outputs, which stay on the device."""
+        """The outputs for rows of these `members`, as a `NetworkLoader` would give them, but left on the device."""
 
     def graphed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A pure function of uploaded arrays, made quick to repeat. A result lasts until the next call."""
@@ -73,11 +71,8 @@ class FusedEngine:
         spares_a_core = beside_actors and members * work < 1.5 * _WORK_PER_THREAD
         return max(min(self.threads - spares_a_core, members * 2 * pairs), 1)
 
-    def bind(self, network: Any, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
-        return bind_fused(network, parameters, members, self.threads)
-
     def run(self, network: Any, parameters: np.ndarray, members: np.ndarray, inputs: Any) -> np.ndarray:
-        return self.bind(network, parameters, members)(inputs)
+        return bind_fused(network, parameters, members, self.threads)(inputs)
 
     def graphed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function

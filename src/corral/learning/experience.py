@@ -23,6 +23,9 @@ from corral.policy import noise
 from corral.policy.acting import Weights, extras_layout
 from corral.policy.normaliser import Moments, observation_weights, summarise
 
+TRANSITION_FIELDS = ("critic_observation", "action", "reward", "continuing", "next_critic_observation")
+"""The fields that every `Batch` is made from."""
+
 
 class Experience(abc.ABC):
     """Makes a learner's fragments into batches. It keeps its statistics in that learner's state."""
@@ -127,7 +130,3 @@ class Experience(abc.ABC):
         """The leaves that the encoder reads, by their names in a batch."""
         picked = self.trunk.pick(observations) if self.trunk else []
         return {f"raw.{index}": leaf for index, leaf in enumerate(picked)}
-
-    def _mask_table(self, observations: Sequence[Any]) -> dict[str, Any]:
-        """The observations' action mask [..., options] by its name in a batch. Empty if there is none."""
-        return {"mask": observations[self.policy.mask_position]} if self.policy.masked else {}

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,16 +123,8 @@ class FromReplay(Experience):
             fragment,
             rewards=rewards,
             actions=self._stored_actions(fragment.extras["sample"]),
-            observed={
-                "features": features,
-                **self._raw_tables(fragment.observations),
-                **self._mask_table(fragment.observations),
-            },
-            finally_observed={
-                "features": final_features,
-                **self._raw_tables(finals),
-                **self._mask_table(finals),
-            },
+            observed=self._observed_tables(features, fragment.observations),
+            finally_observed=self._observed_tables(final_features, finals),
             notes=notes | self.requests.tables(fragment),
         )
         if self.priorities:
@@ -256,6 +249,11 @@ class FromReplay(Experience):
         return Tables(
             observed, self.actions.width, Hindsight.notes_layout(self._goals) if self._goals else {}
         )
+
+    def _observed_tables(self, features: Any, observations: Sequence[Any]) -> dict[str, Any]:
+        """All that replay keeps of some observations, by its names in a batch."""
+        mask = {"mask": observations[self.policy.mask_position]} if self.policy.masked else {}
+        return {"features": features, **self._raw_tables(observations), **mask}
 
     def _need_by_slot(self, use: Use, each_bytes: float) -> Need:
         slots = self.envs * self._slots

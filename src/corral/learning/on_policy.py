@@ -18,6 +18,8 @@ from corral.learning.learner import Learner
 from corral.policy import noise
 from corral.policy.normaliser import LIMIT, normalise
 
+ESTIMATES = ("log_probability", "advantage", "target", "value")
+"""The fields that a `Batch` has only from fragments."""
 COST_FIELDS = ("cost", "cost_advantage", "cost_target")
 """The tables of a batch that come of an algorithm's `costs`."""
 

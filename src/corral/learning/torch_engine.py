@@ -14,7 +14,7 @@ from corral.devices.machine import available_memory
 from corral.errors import ConfigError, PlacementError
 from corral.learning.arithmetic import gpu_arithmetic
 from corral.policy import noise
-from corral.policy.parameters import BoundNetwork, NetworkLoader
+from corral.policy.parameters import NetworkLoader
 from corral.policy.torch import networks
 from corral.policy.torch.graphs import graphed
 from corral.policy.torch.networks import Tensors, signed
@@ -77,9 +77,6 @@ class TorchEngine:
         self.acting = acting
         self.precision = precision
         _keep_freed_memory()
-
-    def bind(self, network: Any, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
-        return networks.bind(network, parameters, members, self.device)
 
     def run(self, network: Any, parameters: np.ndarray, members: np.ndarray, inputs: Any) -> Tensor:
         padding = networks.Padding(members, len(parameters), self.device)

@@ -117,4 +117,4 @@ def quickest_loader() -> NetworkLoader:
 def bind_torch(network: Network, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
     from corral.policy.torch.networks import bind
 
-    return bind(network, parameters, members, "cpu")
+    return bind(network, parameters, members)

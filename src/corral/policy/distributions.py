@@ -367,22 +367,20 @@ class SquashedGaussian(TanhNormal):
         return mean, _LOG_STD_CENTRE + _LOG_STD_RADIUS * unbounded.tanh()
 
 
-DISTRIBUTIONS: dict[str, type[Distribution]] = {
-    "gaussian": Gaussian,
-    "categorical": Categorical,
-    "mixed": Mixed,
-    "mixed-normal": MixedNormal,
-    "normal": Normal,
-    "tanh-normal": TanhNormal,
-    "squashed": SquashedGaussian,
-}
-"""By the names that snapshots keep."""
 SCORED: dict[str, type[Gaussian | Categorical | Mixed]] = {
     "gaussian": Gaussian,
     "categorical": Categorical,
     "mixed": Mixed,
 }
 """Those that give the `log_probability` of recorded samples, as an actor-critic needs."""
+DISTRIBUTIONS: dict[str, type[Distribution]] = {
+    **SCORED,
+    "mixed-normal": MixedNormal,
+    "normal": Normal,
+    "tanh-normal": TanhNormal,
+    "squashed": SquashedGaussian,
+}
+"""By the names that snapshots keep."""
 
 
 def scored_for(actions: Actions) -> str:

@@ -1,6 +1,7 @@
 """The entry object of an A3C actor: it collects a few steps, applies their gradient, and goes on."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,9 @@ from corral.data.shared import COMMON, Arrays, map_arrays
 from corral.errors import PlacementError
 from corral.host import progress
 from corral.host.envs.build import Refusal
+from corral.learning.engines import make_engine
 from corral.learning.shards import Shard
-from corral.learning.torch_engine import TorchEngine
 from corral.policy.acting import extras_layout
-from corral.policy.architecture import bind_torch, quickest_loader
 from corral.policy.spec import PolicySpec
 
 _PRIVATE = ("parameters", "optimiser_steps")
@@ -40,9 +40,8 @@ class LearningActor(Actor):
 
         The learners read and act as the run's `spec` says.
         """
-        acting = bind_torch if config.engine == "torch" else quickest_loader()
         try:
-            engine = TorchEngine(device, threads=1, compile=False, acting=acting, precision=config.precision)
+            engine: Any = make_engine("torch", device, config, threads=1)
         except PlacementError as error:
             raise Refusal(str(error)) from None
         spaces = self.description["observation_space"], self.description["action_space"]

@@ -10,8 +10,8 @@ from corral.algorithms.a3c.learner import A3CLearner
 from corral.collection import info_log, notice_board
 from corral.collection.allocation import EnvAllocation
 from corral.collection.collector import LASTING, Infos, as_fragment, fragment_layout, infos_until_crash
-from corral.collection.positions import Position, mark
-from corral.collection.source import Collected, RolloutJob, Simulation, Stops, mark_crash
+from corral.collection.positions import mark
+from corral.collection.source import Collected, RolloutJob, RolloutSource, Simulation, mark_crash
 from corral.config.population import PopulationConfig
 from corral.config.run import RunSettings
 from corral.data.shared import COMMON, Arrays
@@ -22,18 +22,17 @@ from corral.pool.worker import Request, WorkerFailed
 _LEARNING_ACTOR = "corral.algorithms.a3c.actor:LearningActor"
 
 
-class ReportSource:
+class ReportSource(RolloutSource):
     """Keeps A3C's actors going, and joins their reports of rewards and endings into fragments.
 
     An actor that reports is sent on at once. A fragment is the reports that bring every member to its step.
 
     So a fragment has only each env's latest observation, its length varies, and slower actors' rows end in
-    invalid steps.
+    invalid steps. The actors never stand still together, so there is no one place to bring the envs back to.
     """
 
     def __init__(self, simulation: Simulation) -> None:
-        self.pool = simulation.open_pool(_LEARNING_ACTOR, relay=True)
-        self.pending: RolloutJob | None = None
+        super().__init__(simulation.open_pool(_LEARNING_ACTOR, relay=True))
         self._owed_restarts: set[int] = set()
 
     def start(self, learner: A3CLearner, allocation: EnvAllocation) -> None:
@@ -75,7 +74,7 @@ class ReportSource:
 
     def request(self, job: RolloutJob) -> None:
         """The actors read the shared parameters, and need no weights."""
-        self.pending = job
+        super().request(job)
         if not self._reported.any():
             self._reported[:] = job.number * self._length * self._allocation.envs
         if job.restart:
@@ -96,18 +95,9 @@ class ReportSource:
                 return Collected(self._join(job.version), mark(self.arrays, self.pool.history), job)
             self._wait()
 
-    def exchange(self, following: RolloutJob) -> Collected:
-        collected = self.receive(copy=True)
-        self.request(following)
-        return collected
-
     def pause(self) -> None:
         while self.pool.busy:
             self._wait()
-
-    def play_to(self, position: Position, stops: Stops) -> bool:
-        """The actors never stand still together, so there is no one place to bring the envs back to."""
-        return False
 
     def _wait(self) -> None:
         for index, outcome in self.pool.wait().items():

@@ -16,10 +16,11 @@ from corral.data.shared import Arrays
 from corral.data.tensors import library_of, loaded_torch, to_numpy
 from corral.errors import ConfigError
 from corral.learning.engines import FusedEngine
+from corral.learning.experience import TRANSITION_FIELDS
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.learning.off_policy import FromReplay
-from corral.learning.on_policy import COST_FIELDS, FromFragments, PreparedFragment, Signals
+from corral.learning.on_policy import COST_FIELDS, ESTIMATES, FromFragments, PreparedFragment, Signals
 from corral.learning.policy_learner import PolicyLearner
 from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture
@@ -45,6 +46,8 @@ class AgentLearner(PolicyLearner):
     """The import name of the class whose networks `_declare` describes."""
     joins_networks = False
     """Whether the `built_in` class's networks are one to the optimiser, as they are to its kernel."""
+    batch_fields: tuple[str, ...]
+    """Those that the trial makes up for its `Batch`, beside any of `costs`."""
 
     def __init__(self, algorithm: Any, *arguments: Any) -> None:
         self._algorithm_class = algorithm
@@ -77,9 +80,6 @@ class AgentLearner(PolicyLearner):
         """One member's first parameters for the declared parts."""
         return {}
 
-    def _batch_fields(self) -> tuple[str, ...]:
-        raise NotImplementedError
-
     def _step_class(self) -> "type[GradientStep]":
         from corral.algorithms.own.step import GradientStep
 
@@ -99,7 +99,8 @@ class AgentLearner(PolicyLearner):
         )
         first = (self._settings_table(0), self._first_parameters(learned))
         settings, parameters = (loaded_torch().as_tensor(one, device=self.engine.device) for one in first)
-        return self._step_class()(losses, self._batch_fields(), settings, parameters)
+        fields = self.batch_fields + (COST_FIELDS if self._agent.has_method("costs") else ())
+        return self._step_class()(losses, fields, settings, parameters)
 
     def _first_parameters(self, learned: Architecture) -> np.ndarray:
         """[P, size] in the layout of the class's own networks, for the trial. One that the state lacks is zeros."""
@@ -270,6 +271,7 @@ class FragmentsLearner(AgentLearner):
     """Runs an algorithm that learns from fragments, in epochs of shuffled minibatches."""
 
     experience: FromFragments
+    batch_fields = (*TRANSITION_FIELDS, *ESTIMATES)
     _number = 0
     """Of the fragment that it is learning from."""
 
@@ -301,11 +303,6 @@ class FragmentsLearner(AgentLearner):
     def _rate_share(self, number: int) -> float:
         """What the learning rates are multiplied by after the `number`th fragment."""
         return self.experience.remaining_share(self._steps_before(number))
-
-    def _batch_fields(self) -> tuple[str, ...]:
-        from corral.learning.batches import FROM_FRAGMENTS
-
-        return FROM_FRAGMENTS + (COST_FIELDS if self._agent.has_method("costs") else ())
 
     def _optimise(self, tables: Arrays, order: Any, number: int, filled: Any) -> Metrics:
         """Take a gradient step on each minibatch. A share of the samples is `filled`, and the rest are padding."""
@@ -361,6 +358,7 @@ class ReplayLearner(AgentLearner):
     """Runs an algorithm that learns from replay."""
 
     experience: FromReplay
+    batch_fields: tuple[str, ...] = (*TRANSITION_FIELDS, "weight")
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -415,11 +413,6 @@ class ReplayLearner(AgentLearner):
 
     def _sample(self, updates: range) -> Arrays:
         return self.experience.sample(updates)
-
-    def _batch_fields(self) -> tuple[str, ...]:
-        from corral.learning.batches import FROM_REPLAY
-
-        return (*FROM_REPLAY, "weight")
 
     def _batches(self, sampled: Any) -> Iterator[Any]:
         from corral.learning.batches import single_batches

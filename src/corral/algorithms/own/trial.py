@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from corral.algorithms.own.losses import Leaves, Losses, LossResult
 from corral.errors import ConfigError
-from corral.learning.batches import ESTIMATES, NOISES, trial_fields
-from corral.learning.on_policy import COST_FIELDS
+from corral.learning.batches import NOISES, trial_fields
+from corral.learning.on_policy import COST_FIELDS, ESTIMATES
 from corral.policy.torch.agent import StackedAgent, overriding
 from corral.policy.torch.seeding import seeded
 from corral.policy.torch.stacked import form_of

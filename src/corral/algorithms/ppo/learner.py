@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from corral.algorithms.own.actor_critic import ActorCriticLearner
-from corral.algorithms.ppo.columns import KernelSettings, KernelTotals
 from corral.algorithms.ppo.settings import PPOConfig, splits_into
 from corral.data.shared import Arrays
 from corral.data.tensors import contiguous, like
@@ -26,6 +25,36 @@ _KL_TOLERANCE = 1.5
 """A minibatch's KL is noisy, so an update ends only at this many times `target_kl`."""
 _MEANS_OVER_SAMPLES = ("policy_loss", "value_loss", "entropy", "approximate_kl", "clip_fraction")
 """The engines count padding as 0 in these."""
+
+
+class KernelSettings(NamedTuple):
+    """The columns of a table [P, columns], in the order that the kernel has them."""
+
+    learning_rate: Any
+    clip: Any
+    value_weight: Any
+    entropy_weight: Any
+    max_gradient_norm: Any
+    epochs: Any
+    value_clip: Any
+    kl_limit: Any
+    """A minibatch whose KL passes it ends the update. This and `value_clip` may be infinite."""
+    desired_kl: Any
+    """0 unless the learning rate follows the KL."""
+
+
+class KernelTotals(NamedTuple):
+    """The same for the sums over an update's minibatches."""
+
+    policy_loss: Any
+    value_loss: Any
+    entropy: Any
+    approximate_kl: Any
+    clip_fraction: Any
+    gradient_norm: Any
+    extra_loss: Any
+    minibatches: Any
+    """How many were looked at."""
 
 
 class PPOLearner(ActorCriticLearner):

@@ -57,6 +57,7 @@ class SACLearner(ReplayLearner):
 
     algorithm: SACConfig
     built_in = "corral:SAC"
+    batch_fields = (*ReplayLearner.batch_fields, "noise", "next_noise", "target_observation")
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -99,9 +100,6 @@ class SACLearner(ReplayLearner):
         ]
         log_temperature = np.log([self.algorithm.initial_temperature])
         return {"actor": actor, "critic": np.concatenate(critics), "log_temperature": log_temperature}
-
-    def _batch_fields(self) -> tuple[str, ...]:
-        return (*super()._batch_fields(), "noise", "next_noise", "target_observation")
 
     def _step_class(self) -> "type[GradientStep]":
         from corral.algorithms.sac.step import SharedCountStep

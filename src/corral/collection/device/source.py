@@ -14,8 +14,8 @@ from corral.collection.collector import OUTCOMES, at_fault
 from corral.collection.device import exchange
 from corral.collection.device.exchange import ProcessGroupBroken, RolloutReport, WorkerAssignment
 from corral.collection.notice_board import warn_once
-from corral.collection.positions import Position, mark
-from corral.collection.source import Collected, Learned, RolloutJob, Stops
+from corral.collection.positions import mark
+from corral.collection.source import Collected, Learned, RolloutJob, RolloutSource
 from corral.config.search import SHAPING
 from corral.data.shared import Arrays
 from corral.devices.machine import usable_cores
@@ -31,7 +31,7 @@ from corral.pool.worker import Request, WorkerFailed
 _WORKER = "corral.collection.device.worker:LearningWorker"
 
 
-class DeviceSource:
+class DeviceSource(RolloutSource):
     """Lets the workers collect and learn, and takes each whole update into the run's learner.
 
     A worker that fails is replaced, starts from the last whole update, and collects its fragment again.
@@ -41,9 +41,8 @@ class DeviceSource:
     """Where the first worker learns, once it has started."""
 
     def __init__(self, pool: Pool, engine: str) -> None:
-        self.pool = pool
+        super().__init__(pool)
         self._engine = engine
-        self.pending: RolloutJob | None = None
         self._meetings: dict[int, str] = {}
         """By member: the file through which the workers that train it together find each other."""
 
@@ -88,9 +87,6 @@ class DeviceSource:
             pool.replace(0, device)
         self.device = device
 
-    def request(self, job: RolloutJob) -> None:
-        self.pending = job
-
     def receive(self, copy: bool) -> Collected:
         job = self.pending
         assert job is not None
@@ -114,17 +110,6 @@ class DeviceSource:
             crashes=crashes,
         )
         return Collected(self._fragment(job, reports), mark(self.arrays, self.pool.history), job, learned)
-
-    def exchange(self, following: RolloutJob) -> Collected:
-        collected = self.receive(copy=True)
-        self.request(following)
-        return collected
-
-    def pause(self) -> None:
-        """Its workers are idle between fragments."""
-
-    def play_to(self, position: Position, stops: Stops) -> bool:
-        return False
 
     def _share_changes(self) -> None:
         """Hand the workers what PBT, a schedule or the user has changed in the learner since the last update."""

@@ -150,8 +150,8 @@ class Padding:
         return self.rows(padded).cpu().numpy()
 
 
-def bind(network: Network, parameters: np.ndarray, members: np.ndarray, device: str) -> BoundNetwork:
+def bind(network: Network, parameters: np.ndarray, members: np.ndarray) -> BoundNetwork:
     """The torch engine's `NetworkLoader`."""
-    own = torch.tensor(parameters, device=device)
-    padding = Padding(members, len(parameters), device)
+    own = torch.tensor(parameters, device="cpu")
+    padding = Padding(members, len(parameters), "cpu")
     return lambda features: padding.unpad(run(network, own, padding.pad(features)))
