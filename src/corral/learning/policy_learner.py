@@ -1,4 +1,4 @@
-"""A learner of one policy: its parameters, its experience, and its gradient steps on the torch engine."""
+"""A learner of one policy: its parameters, its state and its experience."""
 
 import abc
 import functools
@@ -32,8 +32,6 @@ class PolicyLearner(Learner):
     not_inherited = (*Learner.not_inherited, ORIGIN)
     experience: FromFragments | FromReplay
     """Makes batches of the fragments."""
-    _step: Any
-    """The torch engine's `Step`."""
 
     def __init__(
         self,
@@ -57,6 +55,7 @@ class PolicyLearner(Learner):
         super().__init__(config, Architecture(spec, engine.device), engine, shard)
         self.trunk = self.architecture.trunk
         self._optimiser: Any = None
+        """On the torch engine, once a subclass has made it: what holds the trained arrays on the device."""
 
         kind = FromReplay if isinstance(config.algorithm, ReplayConfig) else FromFragments
         self.experience = kind(self)
@@ -87,11 +86,6 @@ class PolicyLearner(Learner):
         finite = np.all([np.isfinite(one).all(axis=1, keepdims=True) for one in weights.values()], axis=0)
         weights = {name: np.where(finite, one, np.float32(0)) for name, one in weights.items()}
         return weights | self.experience.acting_weights(number)
-
-    @property
-    def has_own_code(self) -> bool:
-        """Whether an update runs any code of the user's."""
-        return self.config.extra_loss is not None or bool(self.policy.own_code)
 
     def diverged(self) -> np.ndarray:
         return np.asarray(~np.isfinite(self.state["parameters"]).all(axis=1))
@@ -176,35 +170,6 @@ class PolicyLearner(Learner):
     def _add_trained(self, **arrays: np.ndarray) -> None:
         self.trained.update(arrays)
         self.state.update(arrays)
-
-    def _run_on_torch(self, batches: Any, noise_number: int) -> Any:
-        """Apply the `Step` to each batch on the torch engine, and return the summed metrics, on the device.
-
-        Any random numbers that the user's code draws follow from the seed and `noise_number`.
-        """
-        seed = self._own_code_seed(noise_number) if self.has_own_code else None
-        return self._torch_optimiser().run(batches, seed)
-
-    def _own_code_seed(self, noise_number: int) -> int:
-        generator = noise.generator_at(self.config.seed, noise.Stream.OWN_CODE, noise_number)
-        return int(generator.integers(2**63)) + self.process_group.rank
-
-    def _finish_on_torch(self, metrics: Any) -> np.ndarray:
-        """After an update's last gradient step: fetch what acting needs, and the process group's metrics."""
-        self._optimiser.pull_for_acting()
-        return self.engine.download(self.process_group.mean(metrics))
-
-    def _torch_optimiser(self) -> Any:
-        from corral.learning.torch_engine import Optimiser
-
-        if self._optimiser is None:
-            graphs = self.never_waits and self.process_group.size == 1
-            self._optimiser = Optimiser(self.engine, self._step, self._optimised(), graphs)
-        return self._optimiser
-
-    @abc.abstractmethod
-    def _optimised(self) -> Arrays:
-        """The state of a gradient step on the torch engine: views of the trained arrays."""
 
 
 def initial_parameters(

@@ -22,6 +22,7 @@ from corral.learning.learner import Metrics
 from corral.learning.off_policy import FromReplay
 from corral.learning.on_policy import COST_FIELDS, ESTIMATES, FromFragments, PreparedFragment, Signals
 from corral.learning.policy_learner import PolicyLearner
+from corral.policy import noise
 from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture
 from corral.policy.spec import PolicySpec
@@ -131,7 +132,7 @@ class AgentLearner(PolicyLearner):
     @property
     def never_waits(self) -> bool:
         if self.is_built_in:
-            return not self.has_own_code
+            return not self._has_own_code
         has_own_networks = {"encoder", "actor", "critic"} & {*self.policy.own_code}
         return self._step.findings.is_stackable and not has_own_networks
 
@@ -185,7 +186,10 @@ class AgentLearner(PolicyLearner):
         return {name: flat[agent.parts.columns(name)] for name in agent.parts.sizes}
 
     def _optimised(self) -> Arrays:
-        """Unless they are joined, each network is a view of its own, so that a step touches only those it changes."""
+        """The state of a gradient step on the torch engine: views of the trained arrays.
+
+        Unless they are joined, each network is a view of its own, so that a step touches only those it changes.
+        """
         if self.joins_networks:
             return self.trained
         views = {
@@ -226,12 +230,31 @@ class AgentLearner(PolicyLearner):
         return self.setting(name if name in self._member_settings else "learning_rate")
 
     def _descend(self, batches: Iterable[Arrays], first_step: int, constants: Arrays) -> Any:
-        """Take a gradient step on each batch. Returns the summed metrics."""
+        """Take a gradient step on each batch. Returns the summed metrics, on the device."""
         whole = (
             {**batch, **constants, "turn": self._step.turn(step)}
             for step, batch in enumerate(batches, first_step)
         )
-        return self._run_on_torch(whole if first_step else self._warming_up(whole), first_step)
+        seed = self._own_code_seed(first_step) if self._has_own_code else None
+        return self._torch_optimiser().run(whole if first_step else self._warming_up(whole), seed)
+
+    def _torch_optimiser(self) -> Any:
+        from corral.learning.torch_engine import Optimiser
+
+        if self._optimiser is None:
+            graphs = self.never_waits and self.process_group.size == 1
+            self._optimiser = Optimiser(self.engine, self._step, self._optimised(), graphs)
+        return self._optimiser
+
+    @property
+    def _has_own_code(self) -> bool:
+        """Whether an update runs any code of the user's."""
+        return self.config.extra_loss is not None or bool(self.policy.own_code)
+
+    def _own_code_seed(self, noise_number: int) -> int:
+        """Any random numbers that the user's code draws follow from the run's seed and `noise_number`."""
+        generator = noise.generator_at(self.config.seed, noise.Stream.OWN_CODE, noise_number)
+        return int(generator.integers(2**63)) + self.process_group.rank
 
     def _warming_up(self, batches: Iterator[Any]) -> Iterator[Any]:
         for first in itertools.islice(batches, 1):
@@ -246,8 +269,10 @@ class AgentLearner(PolicyLearner):
         return seeded(self._own_code_seed(noise_number) + 1, self.engine.device)
 
     def _sums_and_counts(self, totals: Any) -> tuple[Metrics, Metrics]:
-        """From the summed metrics: each one's sum, and how many gradient steps that is over."""
-        halves = np.split(self._finish_on_torch(totals).astype(float), 2, axis=1)
+        """End an update. From its summed metrics: each one's sum, and how many gradient steps that is over."""
+        self._optimiser.pull_for_acting()
+        table = self.engine.download(self.process_group.mean(totals))
+        halves = np.split(table.astype(float), 2, axis=1)
         sums, counts = (dict(zip(self._step.metric_names, half.T, strict=True)) for half in halves)
         return sums, counts
 
