@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from corral.algorithms.a3c.rmsprop import apply_rmsprop
-from corral.policy.normaliser import Moments
+from corral.policy.normaliser import Moments, summarise
 
 
 def with_a_stop_at(line, function, work, meanwhile):
@@ -38,13 +38,17 @@ def test_a_step_stays_small_however_far_the_shared_average_has_decayed():
     assert line > 3
 
 
+def merge(moments, batch):
+    moments.merge_summary(batch.shape[1], *summarise(batch))
+
+
 def test_a_stale_first_batch_never_passes_for_all_the_data():
     others = np.random.default_rng(0).normal(5, 2, (1, 100_000, 1))
     for line in itertools.count():
         moments = Moments.add_to({}, "return", 1, 1)
-        first, meanwhile = (lambda: moments.merge(np.zeros((1, 40, 1)))), (lambda: moments.merge(others))  # noqa: B023
+        first, meanwhile = (lambda: merge(moments, np.zeros((1, 40, 1)))), (lambda: merge(moments, others))  # noqa: B023
         if not with_a_stop_at(line, Moments.merge_summary, first, meanwhile):
             break
-        moments.merge(others[:, :4000])
+        merge(moments, others[:, :4000])
         assert (moments.mean.item(), moments.variance.item()) == pytest.approx((5, 4), rel=0.1)
     assert line > 5

@@ -18,7 +18,7 @@ from corral.policy import noise
 from corral.policy.actions import Actions
 from corral.policy.distributions import Categorical, Gaussian, SquashedGaussian
 from corral.policy.features import Features
-from corral.policy.normaliser import Moments
+from corral.policy.normaliser import Moments, summarise
 from corral.policy.readings import choose_readings
 
 
@@ -104,7 +104,7 @@ def test_merged_moments_equal_those_of_all_the_data(sizes, centre):
     ]
     moments = Moments.add_to({}, "x", 2, 3)
     for batch in batches:
-        moments.merge(batch)
+        moments.merge_summary(batch.shape[1], *summarise(batch))
     np.testing.assert_allclose(moments.mean, np.concatenate(batches, 1).mean(1), atol=1e-9)
     np.testing.assert_allclose(moments.variance, np.concatenate(batches, 1).var(1), atol=1e-9)
 

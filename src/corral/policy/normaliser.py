@@ -39,10 +39,6 @@ class Moments:
     def within(cls, state: Arrays, name: str) -> Self:
         return cls(*(state[f"{name}.{part}"] for part in ("count", "mean", "variance")))
 
-    def merge(self, batch: Any) -> None:
-        """Take in a batch [P, n, F]."""
-        self.merge_summary(batch.shape[1], *summarise(batch))
-
     def merge_summary(self, size: int | np.ndarray, mean: np.ndarray, variance: np.ndarray) -> None:
         """Take in the mean and variance [P, F] of `size` values, by the formula of Chan et al. (1979).
 
