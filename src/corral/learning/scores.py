@@ -326,9 +326,12 @@ def _episode_totals(running: np.ndarray, values: np.ndarray, ends: tuple[np.ndar
     member, env, _ = ends
     sums = running[..., None] + values.cumsum(axis=-1)
     at_ends = sums[ends]
-    rows = member * running.shape[1] + env
-    follows = np.diff(rows, prepend=-1) == 0
-    is_last = np.diff(rows, append=-1) != 0
     running[:] = sums[..., -1]
+    if len(member) == 0:
+        return at_ends
+    rows = member * running.shape[1] + env
+    follows = rows[1:] == rows[:-1]
+    is_last = np.append(~follows, True)
     running[member[is_last], env[is_last]] -= at_ends[is_last]
-    return at_ends - np.where(follows, np.roll(at_ends, 1), 0)
+    at_ends[1:] -= np.where(follows, at_ends[:-1], 0)
+    return at_ends
