@@ -63,7 +63,7 @@ class Batch:
         if "next_critic_observation" in fields:
             self.next_observation = self.next_critic_observation[..., :observation_size].clone()
         if not actions.continuous:
-            self.action = self.action.long() if actions.shape else self.action.long()[:, 0]
+            self.action = self.action.long() if actions.shape else self.action.long()[..., 0]
         self._actions = actions
 
     @functools.cached_property
