@@ -11,7 +11,7 @@ class A3C(PPO):
     """Algorithm S3 of Mnih et al. (2016). It has PPO's networks, and clips neither ratios nor values."""
 
     def policy_loss(self, log_probability: Tensor, batch: Any) -> Tensor:
-        return -(log_probability * batch.advantage * batch.valid).mean()
+        return -(log_probability * batch.advantage * batch.valid).mean(dim=-1)
 
     def value_error(self, value: Tensor, batch: Any) -> Tensor:
         return (value - batch.target).square()

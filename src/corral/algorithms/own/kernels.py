@@ -58,17 +58,26 @@ class KernelLearner(ReplayLearner):
             places = np.maximum.accumulate(np.where(valid, np.arange(self.experience.batch), -1), axis=-1)
             places = np.where(places < 0, places[..., -1:], places).clip(min=0)
             members, steps, invalid = np.nonzero(~valid)
+            neighbours = places[members, steps, invalid]
             for table in batches.values():
-                table[members, steps, invalid] = table[members, steps, places[members, steps, invalid]]
+                table[members, steps, invalid] = table[members, steps, neighbours]
         return batches, valid.any(axis=-1)
 
     @contextlib.contextmanager
     def _in_kernel_order(self) -> Iterator[Arrays]:
         """Give copies of the trained arrays in the kernels' order, and write them back afterwards."""
-        arranged = {name: self.state[name].take(self._to_kernel, axis=1) for name in Trainable._fields}
+        arranged = {}
+        for name in Trainable._fields:
+            arranged[name] = np.zeros_like(self.state[name])
+            self._rearrange(name, self.state[name], arranged[name], self._to_kernel)
         yield arranged | {"optimiser_steps": self.state["optimiser_steps"]}
         for name, array in arranged.items():
-            array.take(self._from_kernel, axis=1, out=self.state[name], mode="clip")  # "raise" would buffer.
+            self._rearrange(name, array, self.state[name], self._from_kernel)
+
+    def _rearrange(self, name: str, source: np.ndarray, target: np.ndarray, order: np.ndarray) -> None:
+        """The target networks come last, and their moments stay 0."""
+        size = len(order) if name == "parameters" else self._trained_size
+        source.take(order[:size], axis=1, out=target[:, :size], mode="clip")  # "raise" would buffer.
 
 
 def _transposing_order(parts: Parts) -> np.ndarray:

@@ -40,7 +40,7 @@ class LossEffects:
     def log(self, name: str, value: Tensor) -> None:
         if value.shape == self._shape:
             value = value.mean(dim=-1)
-        elif value.ndim:
+        elif value.ndim >= len(self._shape):
             value = value.mean()
         self.logged[name] = value
 
@@ -215,7 +215,7 @@ class Losses:
         """Call one of the algorithm's losses for each member, on the `fields` [P, B, ...] of a `Batch`."""
         is_guarded = self.runs_own_code or "mask" in fields
         members = len(settings)
-        if self._broadcasts and members > 1 and not is_trial:
+        if self._broadcasts and members > 1 and not (is_guarded or is_trial):
             return self._call_for_all(method, leaves, settings, fields, number)
 
         def for_one(agent: Any, own_fields: Tensors) -> LossResult:
@@ -256,9 +256,12 @@ class Losses:
     ) -> LossResult:
         """The same as one call with no `vmap`, which would add a fifth to a small step. Each setting is [P, 1]."""
         agent = self.agent.template
-        self.agent.put_in(leaves.tensors, settings.T[..., None])
+        # The deviations are the same for all of a member's samples.
+        tensors = {name: one[:, None] if name == "log_std" else one for name, one in leaves.tensors.items()}
+        self.agent.put_in(tensors, settings.T[..., None])
         notes = vars(agent)["_notes"] = LossEffects(number, self.periods, fields["valid"].shape)
-        losses = getattr(agent, method)(self._batch(fields))
+        result = getattr(agent, method)(self._batch(fields))
+        losses = {ALL: result} if isinstance(result, Tensor) else result
         follows = {pair: share[:, 0] for pair, share in notes.follows.items()}
         return LossResult(losses, follows, notes.logged, notes.priorities)
 

@@ -14,12 +14,16 @@ _LARGEST_LOG_RATIO = 88
 
 
 class PPO(Algorithm):
-    """Proximal policy optimisation (Schulman et al. 2017). Subclass it, and override what you want to change."""
+    """Proximal policy optimisation (Schulman et al. 2017). Subclass it, and override what you want to change.
+
+    A subclass writes for one member, though the loss here also broadcasts over a first axis of members.
+    """
 
     __module__ = "corral"  # Snapshots store the class by its import name, so it must be the public one.
     _settings_class = PPOConfig
     _learner_class = PPOLearner
     _per_sample = ("advantage", "objective", "value_error")
+    _broadcasts = True
     learns_from = "fragments"
 
     def build(self) -> None:
@@ -37,10 +41,11 @@ class PPO(Algorithm):
     def loss(self, batch: Any) -> Tensor:
         distribution = self.act(batch.observation)
         policy_loss = self.policy_loss(distribution.log_prob(batch.action), batch)
-        value_loss = _mean(self.value_error(self.value(batch.critic_observation), batch), batch)
-        entropy = _mean(distribution.entropy(), batch)
-        self._log_usual(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
-        return policy_loss + self.settings.value_weight * value_loss - self.settings.entropy_weight * entropy
+        value_error = self.value_error(self.value(batch.critic_observation), batch) * batch.valid
+        entropy = distribution.entropy() * batch.valid
+        self.log(policy_loss=policy_loss, value_loss=value_error, entropy=entropy)
+        others = self.settings.value_weight * value_error - self.settings.entropy_weight * entropy
+        return policy_loss + others.mean(dim=-1)
 
     def policy_loss(self, log_probability: Tensor, batch: Any) -> Tensor:
         """One number, from the log-probabilities [batch] that the batch's actions have now."""
@@ -51,7 +56,10 @@ class PPO(Algorithm):
             change = ratio - 1
             is_clipped = change.abs() > self.settings.clip
             self._log_usual(approximate_kl=change - log_ratio, clip_fraction=is_clipped)
-        return -_mean(self.objective(ratio, self.advantage(batch)), batch)
+        objective = self.objective(ratio, self.advantage(batch))
+        return -(objective * batch.valid).mean(
+            dim=-1
+        )  # What is no step, such as a game's padding, counts as 0.
 
     def advantage(self, batch: Any) -> Tensor:
         """[batch] how much better each action was than expected, standardised over the fragment."""
@@ -71,8 +79,3 @@ class PPO(Algorithm):
             is_worse = (nearest - batch.target).abs() > (value - batch.target).abs()
             value = torch.where((moved.abs() > clip) & is_worse, nearest, value)
         return (value - batch.target).square()
-
-
-def _mean(term: Tensor, batch: Any) -> Tensor:
-    """Samples that are no steps, such as a game's padding, count as 0."""
-    return (term * batch.valid).mean()
