@@ -43,7 +43,7 @@ class PPO(Algorithm):
         policy_loss = self.policy_loss(distribution.log_prob(batch.action), batch)
         value_error = self.value_error(self.value(batch.critic_observation), batch) * batch.valid
         entropy = distribution.entropy() * batch.valid
-        self.log(policy_loss=policy_loss, value_loss=value_error, entropy=entropy)
+        self._log_usual(policy_loss=policy_loss, value_loss=value_error, entropy=entropy)
         others = self.settings.value_weight * value_error - self.settings.entropy_weight * entropy
         return policy_loss + others.mean(dim=-1)
 
@@ -57,9 +57,8 @@ class PPO(Algorithm):
             is_clipped = change.abs() > self.settings.clip
             self._log_usual(approximate_kl=change - log_ratio, clip_fraction=is_clipped)
         objective = self.objective(ratio, self.advantage(batch))
-        return -(objective * batch.valid).mean(
-            dim=-1
-        )  # What is no step, such as a game's padding, counts as 0.
+        # What is no step, such as a game's padding, counts as 0.
+        return -(objective * batch.valid).mean(dim=-1)
 
     def advantage(self, batch: Any) -> Tensor:
         """[batch] how much better each action was than expected, standardised over the fragment."""
