@@ -51,7 +51,7 @@ def valid_calls(generator, samples=None):
             "minibatch": samples or int(generator.integers(1, 200)),
             "adapted_rate": floats(members),
             "settings": 2 * floats(members, 9),
-            "totals": floats(members, 8),
+            "totals": floats(members, 7),
         }
         yield "ppo", {"actor": actor, "critic": critic, "categories": categories, **arguments, **common}
     actor, critic = [inputs, *hidden, 2 * width], [inputs + width, *hidden, int(generator.choice([1, 2, 21]))]
@@ -62,7 +62,7 @@ def valid_calls(generator, samples=None):
         **{name: floats(members, 2, count, columns) for name, columns in widths.items()},
         "targets": floats(members, 2 * size_of(critic)),
         "settings": floats(members, 7),
-        "totals": floats(members, 5),
+        "totals": floats(members, 4),
     }
     common |= {"first_update": int(generator.integers(9)), "policy_delay": 2}
     yield "sac", {"actor": actor, "critic": critic, "value_limit": 0.5, **arguments, **common, **normalised}

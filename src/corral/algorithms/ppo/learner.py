@@ -52,7 +52,6 @@ class KernelTotals(NamedTuple):
     approximate_kl: Any
     clip_fraction: Any
     gradient_norm: Any
-    extra_loss: Any
     minibatches: Any
     """How many were looked at."""
 
@@ -166,7 +165,7 @@ class PPOLearner(ActorCriticLearner):
             )
             totals = KernelTotals(*table.T.astype(float))._asdict()
             minibatches = totals.pop("minibatches")
-            metrics = {name: total / minibatches for name, total in totals.items() if name != "extra_loss"}
+            metrics = {name: total / minibatches for name, total in totals.items()}
         else:
             metrics, minibatches = self._optimise_on_torch(tables, order, settings, number)
         metrics |= {name: metrics[name] / filled for name in _MEANS_OVER_SAMPLES if name in metrics}

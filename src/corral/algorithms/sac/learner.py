@@ -49,7 +49,6 @@ class KernelTotals(NamedTuple):
     actor_loss: Any
     entropy: Any
     value: Any
-    extra_loss: Any
 
 
 class SACLearner(ReplayLearner):
@@ -158,7 +157,6 @@ class SACLearner(ReplayLearner):
             settings = np.stack(self._kernel_settings(number), axis=1, dtype=np.float32)
             each = [self._optimise_fused(self.engine, updates, settings) for updates in chunks]
             sums = KernelTotals(*np.sum(each, axis=0, dtype=float).T)._asdict()
-            del sums["extra_loss"]
             counts = None
         else:
             sums, counts = self._sums_and_counts(self._descend_on(chunks, number))

@@ -32,7 +32,6 @@ struct PpoTask {
     kKl,
     kClipFraction,
     kGradientNorm,
-    kExtraLoss,
     kMinibatches,
     kMetrics
   };

@@ -17,7 +17,7 @@ struct SacTask {
     kTargetEntropy,
     kSettings
   };
-  enum Metric { kCriticLoss, kActorLoss, kEntropy, kValue, kExtraLoss, kMetrics };
+  enum Metric { kCriticLoss, kActorLoss, kEntropy, kValue, kMetrics };
 
   Mlp actor, critic;  // The actor reads the first features. Any others are privileged.
   ValueHead head;
