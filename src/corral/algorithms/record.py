@@ -36,6 +36,8 @@ class AlgorithmRecord:
     """Whether `actor`, `critic` and `extra_loss` apply."""
     maximises_return: bool = True
     """False if it may give up some of the env's return on purpose, for rewards or costs of its own."""
+    needs_finals: bool = True
+    """False if it only estimates values from final observations, for which the one before may stand in."""
     learns_in_workers: bool = False
     """Then `device` is for the workers, and the trainer's process needs no GPU."""
     check: Callable[[RunSettings], None] = _accept

@@ -94,6 +94,7 @@ def open_source(
         record.check_batched()
     envs = config.member_sources(range(config.population), config.envs_per_member)
     usage = training_usage(config, False if origin.was_unmasked else config.action_mask, record.takes_games)
+    usage["needs_finals"] = record.needs_finals or config.extra_loss is not None
     return record.open_source(
         Simulation(config.simulators, envs, config.seed, log_folder, on_incident, usage)
     )

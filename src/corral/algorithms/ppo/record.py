@@ -33,6 +33,7 @@ PPO_RECORD = AlgorithmRecord(
     takes_memory=True,
     takes_games=True,
     takes_own_networks=True,
+    needs_finals=False,
 )
 APPO_RECORD = dataclasses.replace(
     PPO_RECORD,

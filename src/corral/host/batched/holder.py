@@ -84,6 +84,7 @@ class BatchHolder:
         learning = placement["learning"]
         members, remainder = divmod(rows, learning.get("member_rows") or rows)
         simulator.is_for_learner = info_format in packing.FOR_LEARNERS
+        simulator.needs_finals = learning.get("needs_finals", True)
         if self._mask_preference == masking.USE:
             simulator = self.masked = masked.Masked(simulator, masked.reader_for(simulator, self.notices.env))
         if self.masked:

@@ -64,6 +64,10 @@ class Adapter:
     """The attribute in which it counts each row's steps towards its time limit."""
     is_for_learner = False
     """Set by the host. An adapter then ends episodes as the simulator's own trainers do."""
+    needs_finals = True
+    """Set by the host. False for a learner that only estimates values from final observations."""
+    omits_finals = False
+    """Whether it saves such a learner their cost on purpose, as the simulator's own trainer does."""
 
     def __init__(self, env: Any) -> None:
         self.env = env

@@ -11,6 +11,8 @@ from ...data.spaces import Description, assemble, describe, leaves
 from ..batched import curricula, vector
 from ..envs import build
 
+FINALS = "final_obs"
+
 
 def configure(
     config: Any, request: vector.BuildRequest, settings: dict[str, Any], physics_step_s: Callable[[], float]
@@ -33,19 +35,35 @@ def configure(
         config.episode_length_s = (request.limit - 0.5) * physics_step_s() * config.decimation
 
 
+def call_before(owner: Any, name: str, function: Callable[[], None]) -> None:
+    """From now on, call `function` whenever this method of this one object is entered."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def preceded(*arguments: Any, **keywords: Any) -> Any:
+        function()
+        return method(*arguments, **keywords)
+
+    setattr(owner, name, preceded)
+
+
 class Adapter(vector.Adapter):
     differs_by_position = True
 
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.task = build.layers(env)[-1]
+        """The env inside all wrappers."""
+
     def warm_up(self) -> None:
         """Warp compiles its kernels on first use. That takes minutes, which only `start_timeout_s` allows."""
-        task = build.layers(self.env)[-1]
-        counted = task.common_step_counter
+        counted = self.task.common_step_counter
         _, space = self.spaces()
         zeros = (np.zeros((self.rows, *leaf.shape), leaf.dtype) for leaf in leaves(space))
         with curricula.held_still(self.env):
             self.reset(None, None)
             self.step(assemble(space, zeros))
-        task.common_step_counter = counted
+        self.task.common_step_counter = counted
 
     def spaces(self) -> tuple[Description, Description]:
         return _describe(self.find("single_observation_space")), _describe(self.find("single_action_space"))
@@ -64,7 +82,7 @@ class Adapter(vector.Adapter):
 
     def reset_rows(self, mask: np.ndarray, options: Any) -> tuple[Any, dict]:
         # Gymnasium's wrappers do not pass `env_ids` on.
-        return self.env.unwrapped.reset(env_ids=self.on_device(np.flatnonzero(mask)))
+        return self.task.reset(env_ids=self.on_device(np.flatnonzero(mask)))
 
 
 def _describe(space: Any) -> Description:
