@@ -107,7 +107,7 @@ class Experience(abc.ABC):
         return self.state[SETTING + name]
 
     def _normaliser(self) -> Arrays:
-        return observation_weights(self.state, self.features.continuous, self.feature_dtype)
+        return observation_weights(self.state, self.policy, self.features)
 
     def _observe(self, features: np.ndarray) -> None:
         """Add raw features [P, ..., F] to the normaliser."""

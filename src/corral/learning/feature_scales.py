@@ -11,7 +11,9 @@ import numpy as np
 from corral.data.shared import Arrays
 from corral.data.tensors import is_tensor, library_of, like, to_numpy
 from corral.learning.shards import ProcessGroup
-from corral.policy.normaliser import IS_SCALED, ROUNDING, Moments
+from corral.policy.features import Features
+from corral.policy.normaliser import IS_SCALED, ROUNDING, Moments, observation_weights
+from corral.policy.spec import PolicySpec
 
 ORIGIN = "replay_origin"
 """[P, F] what replay takes off the features, so that float32 keeps the last digits of a float64 far from 0."""
@@ -92,10 +94,11 @@ class FeatureScales:
         return Moments.within(self.state, "observation")
 
 
-def as_chosen(statistics: Arrays, continuous: np.ndarray) -> Arrays:
+def as_chosen(statistics: Arrays, spec: PolicySpec, features: Features) -> Arrays:
     """Statistics that normalise all features, as a choice of them that gives the networks the same inputs."""
-    variance = 1 / Moments.within(statistics, "observation").scale ** 2
-    return statistics | {IS_SCALED: continuous[None], "observation.variance": variance}
+    scale = observation_weights(statistics, spec, features)["scale"].astype(float)
+    variance = np.divide(1, scale**2, out=np.zeros_like(scale), where=scale > 0)
+    return statistics | {IS_SCALED: features.continuous[None], "observation.variance": variance}
 
 
 def _is_badly_scaled(moments: Moments, reach: np.ndarray) -> np.ndarray:

@@ -191,6 +191,7 @@ def common_spec(
         masked=masked,
         action_bound=config.action_bound,
         scales_open_actions=stored is None or stored.scales_open_actions,
+        ignores_constants=stored is None or stored.ignores_constants,
         saves_counters=stored is None or stored.saves_counters,
         zeroes_padded_tokens=stored is not None and stored.zeroes_padded_tokens,
         encoder=encoder,

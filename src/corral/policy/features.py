@@ -77,9 +77,11 @@ class Features:
         """How many of the features only a critic may read."""
         self.continuous = np.repeat([part.is_continuous for part in self.flat], widths).astype(bool)
         """[F] which features are worth normalising."""
-        is_wide = any(part.is_continuous and not np.can_cast(part.leaf.dtype, "f4") for part in self.flat)
+        are_wide = [not np.can_cast(part.leaf.dtype, "f4") for part in self.flat]
+        self.is_wide = self.continuous & np.repeat(are_wide, widths).astype(bool)
+        """[F] which of those the env gives with more digits than float32 holds."""
         is_rounded = any(reading.rounds_to_float32 for reading in readings)
-        self.exact_dtype = np.dtype("f8" if is_wide and not is_rounded else "f4")
+        self.exact_dtype = np.dtype("f8" if self.is_wide.any() and not is_rounded else "f4")
         """What holds the features without loss, until their mean has been taken off."""
         self.raw_bytes = sum(
             math.prod(raw.leaf.shape) * np.dtype(raw.leaf.dtype).itemsize for raw in self.raw

@@ -7,6 +7,8 @@ import numpy as np
 
 from corral.data.shared import Arrays
 from corral.data.tensors import is_tensor, like, to_numpy
+from corral.policy.features import Features
+from corral.policy.spec import PolicySpec
 
 LIMIT = 10.0
 """Normalised values are clipped to this many deviations."""
@@ -18,6 +20,10 @@ IS_SCALED = "observation.is_scaled"
 """[P, F] in a state that normalises only some features: which ones."""
 ROUNDING = 1e-12
 """A feature that moves by less than this, or than this share of its size, counts as constant."""
+_FLOAT32_ROUNDING = 2 * float(np.finfo(np.float32).eps)
+"""That share, for a feature that the env gives in float32."""
+_FAINTEST = 1e-6
+"""`Moments.scale` leaves a smaller deviation under a hundredth of the usual size, which no network learns from."""
 _NO_LIMIT = np.finfo(np.float32).max
 
 
@@ -61,26 +67,30 @@ class Moments:
         return 1 / np.sqrt(self.variance + 1e-8)
 
 
-def observation_weights(state: Arrays, continuous: np.ndarray, dtype: Any) -> Arrays:
-    """The `mean` and `scale` [P, F] of a learner's state, which leave all but the `continuous` features alone.
+def observation_weights(state: Arrays, spec: PolicySpec, features: Features) -> Arrays:
+    """The `mean` and `scale` [P, F] of a learner's state, which leave all but the continuous features alone.
 
     If it normalises only some features, there is also each one's `limit`, so that the others are not clipped.
+    A feature that has not varied gets a scale of 0: the networks have not learned what to make of a change in it.
     """
     if "observation.mean" not in state:
         return {}
     moments = Moments.within(state, "observation")
-    if IS_SCALED not in state:
-        return _for_features(continuous, moments.mean, moments.scale, dtype)
-    is_scaled = state[IS_SCALED]
-    scale = 1 / np.maximum(np.sqrt(moments.variance), ROUNDING * np.maximum(np.abs(moments.mean), 1))
-    limit = np.where(is_scaled, LIMIT, _NO_LIMIT).astype(np.float32)
-    return _for_features(is_scaled, moments.mean, scale, dtype) | {"limit": limit}
-
-
-def _for_features(chosen: np.ndarray, mean: np.ndarray, scale: np.ndarray, dtype: Any) -> Arrays:
+    deviation, size = np.sqrt(moments.variance), np.abs(moments.mean)
+    limits = {}
+    if IS_SCALED in state:
+        chosen, faintest = state[IS_SCALED], ROUNDING
+        scale = 1 / np.maximum(deviation, ROUNDING * np.maximum(size, 1))
+        limits["limit"] = np.where(chosen, LIMIT, _NO_LIMIT).astype(np.float32)
+    else:
+        chosen, faintest, scale = features.continuous, _FAINTEST, moments.scale
+    if spec.ignores_constants:
+        rounding = size * np.where(features.is_wide, ROUNDING, _FLOAT32_ROUNDING)
+        scale = np.where(deviation > np.maximum(rounding, faintest), scale, 0)
     return {
-        "mean": np.where(chosen, mean, 0).astype(dtype),
+        "mean": np.where(chosen, moments.mean, 0).astype(features.exact_dtype),
         "scale": np.where(chosen, scale, 1).astype(np.float32),
+        **limits,
     }
 
 

@@ -41,6 +41,8 @@ class PolicySpec:
     action_bound: float | None = None
     scales_open_actions: bool = True
     """Whether an action with one bound is centred inside that bound, and scaled to its size."""
+    ignores_constants: bool = False
+    """Whether the normaliser gives 0 for a feature that has not varied in training, whatever its value."""
     distribution: str = ""
     activation: str = ""
     hidden: Sequence[int] = ()

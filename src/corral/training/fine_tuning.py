@@ -79,7 +79,7 @@ def take_over(learner: Learner, agent: Trained) -> None:
         if name.startswith(STATISTICS) and name in learner.state
     }
     if IS_SCALED in learner.state and IS_SCALED not in statistics and "observation.mean" in statistics:
-        statistics = as_chosen(statistics, learner.features.continuous)
+        statistics = as_chosen(statistics, new, learner.features)
     if not _scales_rewards(learner):
         statistics = {name: array for name, array in statistics.items() if not name.startswith("return.")}
     learner.start_from({"parameters": parameters, **statistics})

@@ -193,7 +193,7 @@ class PolicyModule(nn.Module):
         features = architecture.features
         width = features.size if for_critic else features.size - features.privileged
         state = self._trained.state | self._statistics()
-        normaliser = observation_weights(state, features.continuous, features.exact_dtype)
+        normaliser = observation_weights(state, self._trained.spec, features)
         constants = {name: array[:, :width] for name, array in normaliser.items()}
         if "settings" in stored:
             constants["settings"] = stored["settings"]
