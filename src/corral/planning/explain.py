@@ -9,9 +9,9 @@ import numpy as np
 from corral.algorithms.config import Config
 from corral.data.masks import MaskForm
 from corral.data.spaces import Leaf, leaves
-from corral.planning.layers import followed, not_offered
 from corral.planning.merging import GIVEN, SEARCHED, USUAL
 from corral.planning.plan import Plan
+from corral.planning.task_layers import RUN_SETTINGS, followed, from_task, not_taken
 from corral.policy.actions import Actions
 from corral.policy.readings import Reading
 from corral.policy.spec import PolicySpec
@@ -184,21 +184,23 @@ def _loop(plan: Plan, workers: int) -> str:
 
 
 def _changed_defaults(plan: Plan) -> str:
-    config, algorithm = plan.config, plan.config.algorithm
-    values = {key: getattr(config, key) for key in ("memory", "memory_size")}
+    config, algorithm, own = plan.config, plan.config.algorithm, followed(plan.config, plan.task)
+    values = {key: getattr(config, key) for key in RUN_SETTINGS if hasattr(config, key)}
     values |= {algorithm.prefix + name: value for name, value in algorithm.as_dict().items()}
     declared = {**Config.fields_by_key(), **algorithm.fields_by_key()}
     changed: dict[str, list[str]] = {}
     for key, cause in plan.causes.items():
         is_default = key in values and cause not in (GIVEN, USUAL, SEARCHED)
+        if key in RUN_SETTINGS and key not in ("memory", "memory_size") and cause != from_task(own):
+            continue  # The sentence on the observations tells of a usual CNN.
         if is_default and values[key] != declared[key].metadata["default"]:
-            changed.setdefault(cause, []).append(f"{key}={_shown(values[key])}")
+            changed.setdefault(cause, []).append(f"{key}={_shown(values[key])}{_source(plan, key)}")
     phrases = [f"{cause}, {', '.join(settings)}" for cause, settings in changed.items()]
-    phrases += [
-        f"Corral has no {name}={_shown(value)}, which the task asks for"
-        for name, value in not_offered(config, plan.task).items()
-    ]
-    if clip := followed(config, plan.task).action_clip:
+    if lacking := [f"{key}={_shown(value)}" for key, value in not_taken(config, plan.task).items()]:
+        phrases.append(f"Corral has no {', '.join(lacking)}, which the task asks for")
+    if own.sections and algorithm.task_section not in own.sections:
+        phrases.append(f"the task's {own.origin} settings and networks are for PPO, so they are not taken")
+    if clip := own.action_clip:
         phrases.append(f"actions are clipped to {clip:g}, as the task asks")
     if config.simulators is not config:
         phrases.append(
@@ -209,9 +211,18 @@ def _changed_defaults(plan: Plan) -> str:
     return "; ".join(phrases) or "none changed by this env"
 
 
+def _source(plan: Plan, key: str) -> str:
+    """In brackets, the key of the task's configuration from which a setting comes, if its name is another."""
+    own, algorithm = followed(plan.config, plan.task), plan.config.algorithm
+    name = key.removeprefix(algorithm.prefix)
+    source = own.sources.get(key if name == key else f"{algorithm.task_section}.{name}", name)
+    their_name = source.rpartition(".")[2]
+    return f" [{their_name}]" if plan.causes[key] == from_task(own) and their_name != name else ""
+
+
 def _shown(value: Any) -> str:
     """As a flag takes it."""
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return ",".join(map(str, value))
     if isinstance(value, bool):
         return str(value).lower()

@@ -9,14 +9,14 @@ from corral.config.algorithms import MANY_ROWS, ReplayConfig
 from corral.config.networks import ENCODERS
 from corral.config.presets import TaskSize
 from corral.data.masks import without_mask
-from corral.data.spaces import CRITIC
-from corral.errors import ConfigError
 from corral.learning.learner import common_spec
+from corral.planning import task_layers
 from corral.planning.encoders import for_group, leading_group
+from corral.planning.task_layers import followed
 from corral.policy.actions import Actions
 from corral.policy.readings import choose_readings, has_pictures
 from corral.policy.spec import PolicySpec
-from corral.pool.task import Task, TaskDefaults
+from corral.pool.task import Task
 
 ACTION_BOUND = 3.0
 """For open actions, which tasks scale for a standard normal policy. Squashing into wider bounds explores wildly."""
@@ -33,22 +33,18 @@ class Layer(NamedTuple):
     """Whether the first member starts at these values where they are searched."""
 
 
-def followed(config: Config, task: Task) -> TaskDefaults:
-    """The task's own defaults, or none if the run ignores them."""
-    return task.batch.defaults if task.batch and config.task_defaults else TaskDefaults()
-
-
 def policy_layers(config: Config, task: Task) -> list[Layer]:
     """What the task says of the policy, whose shape the algorithm's defaults then follow.
 
     Each part of the observation is a setting of its own, as `read_as.NAME`.
     """
-    own = followed(config, task)
+    from_task = task_layers.from_task(followed(config, task))
+    readings = task_layers.readings(config, task)
     return [
         Layer("for MinAtar", _minatar_readings(config, task)),
         Layer("for open actions with replay", _action_bound(config, task)),
-        Layer(_from_task(own), _group_readings(own, task)),
-        Layer(_from_task(own), own.memory if config.algorithm.task_section in own.sections else {}),
+        Layer(from_task, {f"read_as.{key}": reading for key, reading in readings.items()}),
+        Layer(from_task, task_layers.run_values(config, task)),
     ]
 
 
@@ -58,9 +54,10 @@ def algorithm_layers(config: Config, task: Task) -> list[Layer]:
     group = task.groups[leading]
     own = for_group(config, task, leading)
     policy = common_spec(own, group.observation_space, group.action_space)
-    batched = _for_batched(config, task)
+    many_rows = _for_many_rows(config, task)
+    of_task = task_layers.algorithm_values(config, task)
     # A batched simulator's defaults were chosen without those for bounded actions.
-    has_joints = not batched.values and _has_joints(policy, task)
+    has_joints = not (many_rows or of_task) and _has_joints(policy, task)
     return [
         Layer("for six or more bounded actions", _for_joints(config) if has_joints else {}),
         Layer(for_preset(config), _of_preset(config, policy)),
@@ -69,23 +66,13 @@ def algorithm_layers(config: Config, task: Task) -> list[Layer]:
         Layer("for hindsight", algorithm.hindsight_defaults if config.hindsight else {}),
         Layer("for several agents", algorithm.game_defaults if task.game else {}),
         Layer("for self-play", algorithm.self_play_defaults if config.self_play else {}),
-        batched,
+        Layer(f"for {config.envs_per_member:,} envs", many_rows, starts_search=True),
+        Layer(task_layers.from_task(followed(config, task)), of_task, starts_search=True),
     ]
-
-
-def not_offered(config: Config, task: Task) -> dict[str, Any]:
-    """What the task asks for, and Corral does not have."""
-    own = followed(config, task)
-    wanted = own.sections.get(config.algorithm.task_section, {})
-    return {**own.unknown, **{name: one for name, one in wanted.items() if not _takes(config, name, one)}}
 
 
 def for_preset(config: Config) -> str:
     return f"for the preset {config.preset}"
-
-
-def _from_task(own: TaskDefaults) -> str:
-    return f"from the task's own {own.origin} configuration"
 
 
 def _minatar_readings(config: Config, task: Task) -> dict[str, str]:
@@ -106,37 +93,16 @@ def _action_bound(config: Config, task: Task) -> dict[str, float]:
     return {"action_bound": min(followed(config, task).action_clip or ACTION_BOUND, ACTION_BOUND)}
 
 
-def _group_readings(own: TaskDefaults, task: Task) -> dict[str, str]:
-    """A part of the observation that the task's actor does not read is for the critic, or for nobody."""
-    keys = observation_keys(task)
-    if not own.actor_groups or not {*own.actor_groups} <= {*keys}:
+def _for_many_rows(config: Config, task: Task) -> dict[str, Any]:
+    """A task's values are laid over these. Its `minibatch` and its `learning_rate` each displace a rival."""
+    algorithm, envs = config.algorithm, config.envs_per_member
+    if not task.batch or envs < MANY_ROWS:
         return {}
-    unread = [key for key in keys if key not in own.actor_groups]
-    readings = {key: "privileged" if key in own.critic_groups else "ignored" for key in unread}
-    return {f"read_as.{key}": one for key, one in readings.items() if (key, one) != (CRITIC, "privileged")}
-
-
-def observation_keys(task: Task) -> list[str]:
-    """Those of the env's Dict, which a task's own configuration calls groups. A game has none."""
-    return [] if task.game else without_mask(task.groups[0].observation_space).get("keys", [])
-
-
-def _for_batched(config: Config, task: Task) -> Layer:
-    algorithm, own, envs = config.algorithm, followed(config, task), config.envs_per_member
-    if algorithm.task_section in own.sections:
-        wanted = own.sections[algorithm.task_section]
-        known = {name: value for name, value in wanted.items() if _takes(config, name, value)}
-        return Layer(_from_task(own), known, starts_search=True)
-    has_many = task.batch and envs >= MANY_ROWS
-    return Layer(f"for {envs:,} envs", algorithm.for_many_rows(envs) if has_many else {}, starts_search=True)
-
-
-def _takes(config: Config, name: str, value: Any) -> bool:
-    try:
-        config.algorithm.from_mapping({name: value})
-    except ConfigError:
-        return False
-    return True
+    of_task = task_layers.algorithm_values(config, task)
+    rivals = {"minibatches": "minibatch", "learning_rate_schedule": "learning_rate"}
+    return {
+        name: one for name, one in algorithm.for_many_rows(envs).items() if rivals.get(name) not in of_task
+    }
 
 
 def _has_joints(policy: PolicySpec, task: Task) -> bool:

@@ -57,6 +57,7 @@ def plan(given: Given, task: Task, machine: Machine) -> Plan:
 
 def _with_defaults(given: Config, task: Task) -> tuple[Config, merging.Causes]:
     """The policy comes first, since the algorithm's defaults follow it."""
+    refusals.check_task_algorithm(given, task)
     refusals.check_task_groups(given, task)
     config, of_policy = merging.with_policy_layers(given, layers.policy_layers(given, task))
     config, of_encoder = merging.with_encoder(config, task)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from corral.algorithms.config import Config
 from corral.data.games import Game
 from corral.errors import ConfigError
-from corral.planning.layers import Layer, followed, for_preset, observation_keys
+from corral.planning.layers import Layer, for_preset
+from corral.planning.task_layers import followed, observation_keys
 from corral.pool.task import Task
 from corral.terminal import printable
 
@@ -20,6 +21,19 @@ def check(config: Config, task: Task) -> None:
         )
     if task.batch:
         config.record.check_batched()
+
+
+def check_task_algorithm(config: Config, task: Task) -> None:
+    """A task that is trained by imitating motions, say, has a reward that teaches nothing by itself."""
+    own = followed(config, task)
+    if own.lacking_algorithm and config.record.maximises_return:
+        message = (
+            f"The task's own {own.origin} configuration trains it with {own.lacking_algorithm}, which Corral lacks, "
+            "and the env's reward may teach nothing without that. Add the missing reward in the method `rewards` "
+            "of a subclass of corral.PPO, or use --algo imitate. With --no-task-defaults, the env's reward is used "
+            "as it is."
+        )
+        raise ConfigError(printable(message))
 
 
 def check_task_groups(config: Config, task: Task) -> None:

@@ -18,21 +18,27 @@ class TaskDefaults:
     actor_groups: Sequence[str] = ()
     critic_groups: Sequence[str] = ()
     """The keys of the observation that each reads."""
-    memory: Mapping[str, Any] = field(default_factory=dict)
-    """`memory` and `memory_size`, as far as it has them."""
     action_clip: float | None = None
-    unknown: Mapping[str, Any] = field(default_factory=dict)
-    """What it asks for, and Corral does not offer."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Those of the run, such as `memory`."""
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """The trainer's key from which a setting comes."""
+    not_taken: Mapping[str, Any] = field(default_factory=dict)
+    """The trainer's keys that have no counterpart in Corral."""
+    lacking_algorithm: str | None = None
+    """The one that it names, if Corral has nothing like it."""
 
     @classmethod
     def of(cls, described: Mapping[str, Any]) -> Self:
         rest = dict(described)
+        rest.pop("random_ages", None)  # The host sees to that.
 
         def take(*names: str) -> dict[str, Any]:
             return {name: rest.pop(name) for name in names if name in rest}
 
         plain = take("origin", "actor_groups", "critic_groups", "action_clip")
-        return cls(**plain, sections=take("ppo"), memory=take("memory", "memory_size"), unknown=rest)
+        translation = take("sources", "not_taken", "lacking_algorithm")
+        return cls(**plain, **translation, sections=take("ppo"), settings=rest)
 
 
 @dataclass(frozen=True, kw_only=True)

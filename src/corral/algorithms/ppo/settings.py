@@ -80,11 +80,13 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
         chosen, kept = self.chosen(), super().fitting(defaults, envs, memory)
         if "minibatch" in chosen:
             kept.pop("minibatches", None)
-        if memory and kept.get("fragment_steps", 0) % self.sequence_steps:
+        fragment_steps = kept.get("fragment_steps", self.fragment_steps)
+        is_uneven = fragment_steps % kept.get("sequence_steps", self.sequence_steps)
+        if memory and is_uneven and kept.keys() & {"fragment_steps", "sequence_steps"}:
             if "sequence_steps" in chosen:
                 del kept["fragment_steps"]
             else:
-                kept["sequence_steps"] = kept["fragment_steps"]
+                kept["sequence_steps"] = fragment_steps
 
         merged = self.with_values(kept)
         samples = envs * merged.fragment_steps

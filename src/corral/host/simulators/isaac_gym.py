@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import re
 from pathlib import Path
 from typing import Any
 
@@ -41,36 +39,11 @@ def make(request: vector.BuildRequest) -> Any:
         generators.Generators().seed(generators.CONSTRUCTION, kwargs["seed"])
     package = request.require("isaacgymenvs")
     env = package.make(task=request.task, num_envs=request.rows, **kwargs)
-    env.task_defaults = _task_defaults(Path(package.__file__).with_name("cfg"), request.task)
+    files = Path(package.__file__).with_name("cfg")
+    env.task_defaults = task_defaults.of_isaac_gym(files, request.task, f"{request.task}PPO")
     if request.limit:
         env.max_episode_length = request.limit + 1  # Tasks end an episode one step before it.
     return env
-
-
-def _task_defaults(folder: Path, task: str) -> dict[str, Any]:
-    training = _composed(folder / "train", f"{task}PPO")
-    own = _composed(folder / "task", task)
-    # The count is written as ${resolve_default:4096,${...num_envs}}.
-    rows = re.search(r"\d+", str(own.get("env", {}).get("numEnvs")))
-    return (
-        task_defaults.of_rl_games(training["params"], int(rows[0])) if rows and "params" in training else {}
-    )
-
-
-def _composed(folder: Path, name: str) -> dict[str, Any]:
-    """A Hydra file, laid over the files of the same folder that its `defaults` name. Empty if there is none."""
-    file = folder / f"{name}.yaml"
-    own = build.import_module("yaml").safe_load(file.read_text()) if file.is_file() else {}
-    # An entry may also be `_self_`, a table that chooses from a group, or a schema, whose name starts with a slash.
-    names = [base for base in own.pop("defaults", []) if isinstance(base, str) and base[0] not in "_/"]
-    bases = [_composed(folder, base) for base in names]
-    return functools.reduce(_merged, [*bases, own])
-
-
-def _merged(base: Any, own: Any) -> Any:
-    if not isinstance(base, dict) or not isinstance(own, dict):
-        return own
-    return {**base, **{key: _merged(base.get(key), value) for key, value in own.items()}}
 
 
 class _ReadBack:
