@@ -29,7 +29,7 @@ def go1(**changes):
 
     config = load_env_cfg(TASK)
     config.scene.num_envs, config.seed, config.episode_length_s = ROWS, 1, (LIMIT - 0.5) * 0.02
-    config.terminations["fell_over"].params["limit_angle"] = math.radians(3)
+    config.terminations["fell_over"].params["limit_angle"] = math.radians(8)
     terms = config.observations["actor"].terms
     terms["joint_pos"] = dataclasses.replace(terms["joint_pos"], history_length=3, delay_max_lag=2)
     vars(config).update(changes)
@@ -53,6 +53,8 @@ class Recorded:
 
     def reset(self, seed=None, options=None):
         result = self.env.reset(seed=seed)
+        # No reset clears these, so they would still show the step in which Corral has the kernels compiled.
+        self.env.reward_manager.get_term_cfg("foot_swing_height").func.peak_heights.zero_()
         self.first_seed, self.actions, self.forward_passes = seed, [], 0
         return result
 

@@ -195,7 +195,13 @@ def _wrapped(env: Any, wrappers: list[Callable[[Any], Any]]) -> Any:
 def layers(env: Any) -> list[Any]:
     """The env and every env that it wraps, outermost first."""
     inner = vars(env).get("env", vars(env).get("aec_env"))  # PettingZoo's conversions use the second name.
+    if inner is None and hasattr(type(env), "__getattr__"):  # It forwards to an env under another name.
+        inner = next((part for part in vars(env).values() if _is_batched_env(part)), None)
     return [env] if inner is None or not hasattr(inner, "__dict__") else [env, *layers(inner)]
+
+
+def _is_batched_env(value: Any) -> bool:
+    return callable(getattr(type(value), "step", None)) and hasattr(value, "num_envs")
 
 
 def class_name(env: Any) -> str:

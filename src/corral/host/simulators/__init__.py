@@ -54,10 +54,12 @@ def packages_of(env: Any) -> list[str]:
 
 def adapter_for(layers: list[Any]) -> str | None:
     """The adapter for a built env, given with the envs that it wraps. None if it is a single env."""
-    for layer in layers:
+    for position, layer in enumerate(layers):
         if named := vars(type(layer)).get("corral_adapter"):
             return str(named)
-        family = next((_BY_PACKAGE[name] for name in packages_of(layer) if name in _BY_PACKAGE), None)
+        family = _family_of(layer)
+        if family is None and _keeps_conventions(layer, layers[position + 1 :]):
+            continue
         is_sized = hasattr(layer, "num_envs") or family == "envpool"  # Before 1.2.2 it has no such attribute.
         if is_sized and (family in ("isaac_gym", "envpool") or hasattr(layer, "single_action_space")):
             outer_space = layer is not layers[0] and family == "maniskill" and layers[0].observation_space
@@ -65,6 +67,22 @@ def adapter_for(layers: list[Any]) -> str | None:
             unbatched = outer_space is not False and outer_space == layer.single_observation_space
             return None if unbatched else family or "vector"
     return None
+
+
+def _family_of(env: Any) -> str | None:
+    return next((_BY_PACKAGE[name] for name in packages_of(env) if name in _BY_PACKAGE), None)
+
+
+def _keeps_conventions(layer: Any, inner: list[Any]) -> bool:
+    """Whether it only wraps these envs, and is no adapter of the user's own, whose conventions may be others."""
+    if not any(hasattr(env, "num_envs") for env in inner):
+        return False
+    metadata = getattr(layer, "metadata", None) or {}
+    if "autoreset_mode" in metadata and metadata != getattr(inner[0], "metadata", None):
+        return False
+    is_forwarded = inspect.getattr_static(layer, "single_action_space", None) is None
+    # These two have Gymnasium's interface already, so there is nothing to adapt.
+    return is_forwarded or _family_of(inner[-1]) in ("mjlab", "isaac_lab")
 
 
 def is_rsl_rl(env: Any) -> bool:
