@@ -10,6 +10,7 @@ import numpy as np
 from ...data.spaces import Description, assemble, describe, leaves
 from ..batched import curricula, vector
 from ..envs import build
+from . import env_settings, shaping
 
 FINALS = "final_obs"
 
@@ -21,18 +22,18 @@ def configure(
     config.scene.num_envs = request.rows
     if request.seed is not None:
         config.seed = request.seed
-
-    for name, value in settings.items():
-        *path, field = name.split(".")
-        try:
-            owner = functools.reduce(getattr, path, config)
-            getattr(owner, field)
-        except AttributeError:
-            raise build.Refusal(f"env_kwargs has {name!r}, but {request.task} has no such setting.") from None
-        setattr(owner, field, value)
+    env_settings.apply(config, settings, request.task)
     # Last, because the settings may change how long a step is. The steps are counted by rounding up.
     if request.limit:
         config.episode_length_s = (request.limit - 0.5) * physics_step_s() * config.decimation
+
+
+def asks_for_play(settings: dict[str, Any]) -> bool:
+    """Take out the setting that asks for the task's configuration for showing a policy, which has less noise."""
+    play = settings.pop("play", False)
+    if play not in (True, False):
+        raise build.Refusal(f"env_kwargs has play={play!r}. Use true or false.")
+    return bool(play)
 
 
 def call_before(owner: Any, name: str, function: Callable[[], None]) -> None:
@@ -54,6 +55,7 @@ class Adapter(vector.Adapter):
         super().__init__(env)
         self.task = build.layers(env)[-1]
         """The env inside all wrappers."""
+        self._shaped: shaping.ShapedReward | None = None
 
     def warm_up(self) -> None:
         """Warp compiles its kernels on first use. That takes minutes, which only `start_timeout_s` allows."""
@@ -83,6 +85,13 @@ class Adapter(vector.Adapter):
     def reset_rows(self, mask: np.ndarray, options: Any) -> tuple[Any, dict]:
         # Gymnasium's wrappers do not pass `env_ids` on.
         return self.task.reset(env_ids=self.on_device(np.flatnonzero(mask)))
+
+    def _call_each(self, name: str, rows: list[dict[str, float]]) -> None:
+        if name != shaping.METHOD or shaping.reward_terms(self.env) is None:
+            super()._call_each(name, rows)
+            return
+        self._shaped = self._shaped or shaping.ShapedReward(self.task.reward_manager)
+        self._shaped.set_factors(rows)
 
 
 def _describe(space: Any) -> Description:

@@ -10,8 +10,9 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import re
 import signal
-from typing import Any, Iterator
+from typing import Any, Container, Iterator
 
 from ..batched import vector
 from ..envs import build
@@ -19,8 +20,8 @@ from . import groups, task_defaults
 
 _LAUNCHER_KEYS = ("device", "enable_cameras", "experience", "headless", "kit_args", "multi_gpu")
 _PRESET_KEYS = ("physics", "renderer", "presets")
-_RSL_RL = "rsl_rl_cfg_entry_point"
-_RL_GAMES = "rl_games_cfg_entry_point"
+_ENTRY = "_cfg_entry_point"
+_RSL_RL, _RL_GAMES = f"rsl_rl{_ENTRY}", f"rl_games{_ENTRY}"
 _FINALS = "compute_final_obs"
 _TAKEN_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGINT, signal.SIGTERM)
 _SIGACTION_BYTES = 256
@@ -59,14 +60,21 @@ def make(request: vector.BuildRequest) -> Any:
     gymnasium = request.require("gymnasium", "isaaclab_tasks")
     build.require_known(request.task, list(gymnasium.registry), "Isaac Lab")
     tasks = build.import_module("isaaclab_tasks.utils")
+    plays = groups.asks_for_play(settings)
+    name = _play_task(request.task, gymnasium.registry) if plays and is_version_2 else request.task
     warnings: list[str] = []
-    entry, agent = _agent_configuration(tasks, request.task, gymnasium.spec(request.task).kwargs, warnings)
+    registered = gymnasium.spec(name).kwargs
+    entry, agent = _agent_configuration(tasks, name, registered, warnings)
     if is_version_2:
-        config = tasks.parse_env_cfg(request.task, device=launch["device"])
+        config = tasks.parse_env_cfg(name, device=launch["device"])
     else:
-        config, agent = _resolve(tasks, request.task, entry, presets)
+        config, agent = _resolve(tasks, name, entry, presets)
         config.sim.device = launch["device"]
-    defaults = _task_defaults(entry, agent, config.scene.num_envs)
+    defaults = (
+        agent_defaults(entry, agent, config.scene.num_envs) if entry else other_defaults(registered, config)
+    )
+    if plays and not is_version_2:
+        config.play_mode()
 
     chooses_finals = hasattr(config, _FINALS) and _FINALS not in settings
     if chooses_finals:
@@ -75,7 +83,7 @@ def make(request: vector.BuildRequest) -> Any:
     draws_with_visualizer = render_mode == "rgb_array" and not is_version_2
     if not is_version_2:
         _start_version_3(app, config, launch, draws_with_visualizer)
-    env = gymnasium.make(request.task, cfg=config, render_mode=render_mode)
+    env = gymnasium.make(name, cfg=config, render_mode=render_mode)
 
     if chooses_finals and _keeps_frames(env.unwrapped):
         env.unwrapped.cfg.compute_final_obs = False
@@ -90,6 +98,14 @@ def make(request: vector.BuildRequest) -> Any:
 def _preset(key: str, names: Any) -> str:
     """As Isaac Lab's command line has it."""
     return f"{key}={names if isinstance(names, str) else ','.join(map(str, names))}"
+
+
+def _play_task(task: str, registry: Container[str]) -> str:
+    """Version 2 registers a task's play configuration as a task of its own."""
+    name = re.sub(r"(-Play)?(-v\d+)?$", r"-Play\2", task, count=1)
+    if name not in registry:
+        raise build.Refusal(f"env_kwargs has play, but Isaac Lab has no {name}. Leave it out.")
+    return name
 
 
 def _start_version_2(app: Any, launch: dict[str, Any], presets: list[str]) -> None:
@@ -156,10 +172,22 @@ def _resolve(tasks: Any, task: str, entry: str | None, presets: list[str]) -> tu
         raise build.Refusal(f"{task} does not take {' '.join(presets)}. {error}") from None
 
 
-def _task_defaults(entry: str | None, agent: Any, task_rows: int) -> dict[str, Any]:
-    if entry == _RL_GAMES:
+def agent_defaults(entry: str, agent: Any, task_rows: int) -> dict[str, Any]:
+    """From the configuration that is registered under this entry, for rl_games or for rsl_rl."""
+    if entry.startswith("rl_games"):
         return task_defaults.of_rl_games(agent["params"], task_rows)
-    return task_defaults.of_rsl_rl(agent) if entry == _RSL_RL else {}
+    return task_defaults.of_rsl_rl(agent, precision="tf32")
+
+
+def other_defaults(registered: dict[str, Any], config: Any) -> dict[str, Any]:
+    """For a task that ships configurations only for trainers whose files Corral does not read."""
+    entries = [key for key in registered if key.endswith(_ENTRY) and registered[key]]
+    others = {key: str(registered[key]) for key in entries if key not in (f"env{_ENTRY}", _RSL_RL, _RL_GAMES)}
+    if f"skrl_amp{_ENTRY}" in others:
+        return {"origin": "skrl", "lacking_algorithm": "AMP"}
+    if f"robomimic_bc{_ENTRY}" in others and getattr(config, "rewards", True) is None:
+        return {"origin": "robomimic", "lacking_algorithm": "robomimic's behaviour cloning"}
+    return {"not_taken": others} if others else {}
 
 
 def _add_visualizer(sim_config: Any, has_isaac_sim: bool) -> None:

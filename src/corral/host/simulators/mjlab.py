@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,26 @@ def make(request: vector.BuildRequest) -> Any:
     registry = request.require("mjlab.tasks.registry", "mjlab.tasks")
     build.require_known(request.task, registry.list_tasks(), "mjlab")
     config, settings = registry.load_env_cfg(request.task), {**request.planned, **request.kwargs}
+    if groups.asks_for_play(settings):
+        length_s, config = config.episode_length_s, registry.load_env_cfg(request.task, play=True)
+        config.episode_length_s = length_s  # Else an episode would never end.
     device = settings.pop("device", "cuda:0" if request.require("torch").cuda.is_available() else "cpu")
     render_mode = settings.pop("render_mode", None)
     groups.configure(config, request, settings, lambda: config.sim.mujoco.timestep)
+    _require_motions(config, request.task)
     env = request.require("mjlab.envs").ManagerBasedRlEnv(config, device=device, render_mode=render_mode)
-    env.task_defaults = task_defaults.of_rsl_rl(registry.load_rl_cfg(request.task))
+    env.task_defaults = task_defaults.of_rsl_rl(registry.load_rl_cfg(request.task), precision="tf32")
     return env
+
+
+def _require_motions(config: Any, task: str) -> None:
+    for name, command in getattr(config, "commands", {}).items():
+        if hasattr(command, "motion_file") and not Path(command.motion_file or "").is_file():
+            problem = f"{command.motion_file} is no file" if command.motion_file else "it ships none"
+            raise build.Refusal(
+                f"{task} tracks a recorded motion, but {problem}. Give an .npz file from mjlab's csv_to_npz script "
+                f"with --env-kwargs commands.{name}.motion_file=PATH."
+            )
 
 
 class Adapter(groups.Adapter):

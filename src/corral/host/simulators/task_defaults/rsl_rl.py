@@ -33,8 +33,9 @@ _STEPS = ("num_steps_per_env", "runner.num_steps_per_env")
 _USUAL_MEMORY_SIZE = 256
 
 
-def of_rsl_rl(runner: Any) -> dict[str, Any]:
-    if runner is None:
+def of_rsl_rl(runner: Any, precision: str | None = None) -> dict[str, Any]:
+    """`precision` is what the simulator's training script sets."""
+    if not runner:
         return {}
     keys = Translation("rsl_rl", runner)
     algorithm = str(keys.peek("algorithm.class_name", "runner.algorithm_class_name") or "PPO")
@@ -42,6 +43,7 @@ def of_rsl_rl(runner: Any) -> dict[str, Any]:
     if "PPO" not in algorithm or "AMP" in algorithm:
         return {"origin": "rsl_rl", "lacking_algorithm": algorithm}
     keys.skip(*_NOT_LEARNING, *(f"runner.{key}" for key in _NOT_LEARNING))
+    keys.set("precision", precision)
     keys.agree("*class_name", *_USUAL_CLASSES)
     for part in (_env, _update, _networks, _cnn, _memory, _extensions):
         part(keys)
