@@ -1,0 +1,48 @@
+"""Brax's own envs. Its automatic reset repeats one first state and loses the final observation, so it is left off."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ..batched import vector
+from ..envs import build
+from . import jax_envs, jax_interfaces
+
+
+def make(request: vector.BuildRequest) -> Any:
+    jax_envs.import_jax()
+    envs = request.require("brax.envs")
+    build.require_known(request.task, list(envs._envs), "Brax")
+    settings = dict(request.kwargs)
+    repeat, render_mode = settings.pop("action_repeat", 1), settings.pop("render_mode", None)
+    limit = settings.pop("episode_length", jax_interfaces.BRAX_LIMIT) // repeat
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Brax System")  # That it is no longer maintained.
+        task = envs.get_environment(request.task, **settings)
+    functions = jax_interfaces.of_brax(task, request.limit or limit, repeat)
+    if render_mode:
+        functions = functions._replace(render=lambda state: task.render(state.pipeline_state))
+    mend_model_check()
+    return jax_envs.JaxEnv(functions, request.rows, request.seed)
+
+
+@functools.lru_cache(maxsize=None)
+def mend_model_check() -> None:
+    """At each reset, Brax 0.14 checks that a model's `geom_solmix` is uniform. MuJoCo 4 no longer has the field."""
+    mjcf = build.import_module("brax.io.mjcf")
+    check = mjcf.validate_model
+    mjcf.validate_model = lambda model: check(model if hasattr(model, "geom_solmix") else _WithSolmix(model))
+
+
+class _WithSolmix:
+    geom_solmix = np.ones(1)
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
