@@ -1,6 +1,7 @@
 """The loop in a batched simulator's worker: it learns what the main loop does, on one device, and survives."""
 
 import os
+import signal
 import threading
 import warnings
 
@@ -232,6 +233,18 @@ def test_two_workers_train_one_agent_on_the_mean_gradient_and_survive_a_death_in
     policy = corral.load(run.folder)
     # Either worker alone would be 0.6 off.
     assert [policy([cue])[0] for cue in (-0.5, 0.5)] == pytest.approx([-0.5, 0.5], abs=0.3)
+
+
+def test_a_death_between_updates_replaces_all_workers_of_that_agent():
+    """A survivor would have to leave its process group, which can hang under NCCL."""
+    config = corral.Config(env=Aiming, num_envs=4, workers=2, loop="worker", device="cpu", ppo=ON_POLICY)
+    with bare_trainer(config) as trainer, pytest.warns(corral.CorralWarning, match="SIGKILL"):
+        trainer.learn(trainer.collect())
+        first = trainer.source.pool.pids
+        os.kill(first[1], signal.SIGKILL)
+        trainer.learn(trainer.collect())
+        assert not set(trainer.source.pool.pids) & set(first) and trainer.source.pool.restarts == 1
+    assert trainer.learner.read_state()["optimiser_steps"] == 2 * 4
 
 
 @pytest.mark.parametrize("loop", ["worker", "main"])

@@ -35,9 +35,10 @@ class DistributedProcessGroup(ProcessGroup):
 
     @_raising_process_group_lost()
     def meet(self, file: str, timeout_s: float) -> None:
-        """Wait for the others, who name the same new file. After any was replaced, all must meet again."""
-        if distributed.is_initialized():
-            distributed.destroy_process_group()
+        """Wait for the others, who name the same new file.
+
+        A process meets only once, since leaving a group that has lost a process can hang under NCCL.
+        """
         loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
         for library in (
             "GLOO",

@@ -105,12 +105,13 @@ class Pool(Switchboard):
         self.warned_topics: set[str] = set()
         """Of the envs' notices that the user has been given. The pools of one run share this set."""
         self.restarts = 0
+        self.latest_failure: WorkerFailed | None = None
+        """The last one that was counted as a restart."""
         self.changes = ChangeLog()
         self._keeps_error_types = keeps_error_types
         self._replacing: dict[int, WorkerFailed] = {}
         """The failures whose replacements are not ready yet."""
         self._last_failures: dict[int, WorkerFailed] = {}
-        self._counted: WorkerFailed | None = None
         self._first_requests: dict[int, Request] = {}
         self._on_incident = on_incident
         self._pool_spec = PoolSpec(
@@ -210,7 +211,7 @@ class Pool(Switchboard):
     def replace(self, index: int, failure: WorkerFailed) -> None:
         """Put a new worker, with its envs built but not reset, in a failed one's place. Or close and raise.
 
-        It may also be a busy one that waits for the failed one. Given the same `failure`, it is not counted again.
+        It may also be one that depends on the failed one. Given the same `failure`, it is not counted again.
         """
         if index in self.busy:
             self._settle(index)
@@ -341,7 +342,7 @@ class Pool(Switchboard):
 
     def _count_restart(self, index: int, failure: WorkerFailed) -> None:
         """Report a failure and charge it to the budget, once. If that is spent, close and raise."""
-        is_new = failure is not self._counted
+        is_new = failure is not self.latest_failure
         if (
             is_new
             and not failure.is_stop
@@ -350,7 +351,7 @@ class Pool(Switchboard):
             spent = f"{self.config.max_restarts} restarts within an hour are used up"
             reason = spent if self.config.max_restarts else "restarts are off"
             self._stop(index, failure, f"{reason} (max_restarts)")
-        self._counted = failure
+        self.latest_failure = failure
         self.restarts += is_new
         if failure.is_stop:
             warn(

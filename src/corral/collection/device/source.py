@@ -1,5 +1,6 @@
 """The source whose workers also learn. The run's own learner is then a copy, which follows theirs."""
 
+import itertools
 import shutil
 import tempfile
 import time
@@ -34,7 +35,8 @@ _WORKER = "corral.collection.device.worker:LearningWorker"
 class DeviceSource(RolloutSource):
     """Lets the workers collect and learn, and takes each whole update into the run's learner.
 
-    A worker that fails is replaced, starts from the last whole update, and collects its fragment again.
+    A worker that fails is replaced, starts from the last whole update, and collects its fragment again. So do the
+    others of its process group.
     """
 
     device: str
@@ -45,6 +47,8 @@ class DeviceSource(RolloutSource):
         self._engine = engine
         self._meetings: dict[int, str] = {}
         """By member: the file through which the workers that train it together find each other."""
+        self._grouped: dict[int, int | None] = {}
+        """By worker: the id of the last process in its place that joined a process group."""
 
     def start(self, learner: Learner, allocation: EnvAllocation) -> None:
         pool, config = self.pool, learner.config
@@ -123,18 +127,29 @@ class DeviceSource(RolloutSource):
         """Fill in the missing reports, and add to `crashes` the envs that each failure of a simulator cuts."""
         request = Request("collect", (job.number, job.restart, self._learner.revision))
         while missing := [index for index in range(len(self._shards)) if index not in reports]:
-            for index, outcome in self.pool.ask(dict.fromkeys(missing, request)).items():
+            outcomes = self.pool.ask(dict.fromkeys(missing, request))
+            for index, outcome in outcomes.items():
                 if isinstance(outcome, WorkerFailed):
                     self.pool.replace(index, outcome)
                     rows = self.pool.rows[index]
                     cut = np.zeros(self.pool.size, bool)
                     cut[rows] = bool(at_fault(outcome.incident, rows))
                     crashes.append(self._allocation.by_member(cut))
-                elif outcome is None:
-                    self._supply(index, with_replay=True)
-                else:
+                elif outcome is not None:
                     reports[index] = outcome
                     warn_once(outcome.notices, self.pool.warned_topics)
+            for new in [index for index, outcome in outcomes.items() if outcome is None]:
+                for survivor in self._survivors(new):
+                    assert self.pool.latest_failure
+                    self.pool.replace(survivor, self.pool.latest_failure)
+                    reports.pop(survivor, None)
+                self._supply(new)
+
+    def _survivors(self, new: int) -> list[int]:
+        """The workers that are still in the process group of the one that `new` replaced, which they cannot leave."""
+        pids = self.pool.pids
+        own_group = (index for index in self._grouped if self._member(index) == self._member(new))
+        return [index for index in own_group if pids[index] == self._grouped[index]]
 
     def _learn(self, job: RolloutJob, reports: dict[int, RolloutReport], metrics: dict[int, Metrics]) -> None:
         """Try to fill in the missing metrics. A worker that fails loses its report, and its group their update."""
@@ -142,8 +157,10 @@ class DeviceSource(RolloutSource):
         learning = [index for index in range(len(self._shards)) if index not in metrics]
         for index in learning:
             pool.submit(index, Request("learn", (job.number, self._meetings.get(self._member(index)))))
-        failed: list[int] = []
-        broken: list[ProcessGroupBroken] = []
+        if self._has_process_groups:
+            self._grouped |= {index: pool.pids[index] for index in learning}
+        failed: set[int] = set()
+        broken: dict[int, ProcessGroupBroken] = {}
         while pool.busy:
             for index, outcome in pool.wait().items():
                 if isinstance(outcome, WorkerFailed):
@@ -151,22 +168,22 @@ class DeviceSource(RolloutSource):
                     waiting = [other for other in pool.busy if self._member(other) == self._member(index)]
                     for lost in (index, *waiting):
                         pool.replace(lost, outcome)
-                        failed.append(lost)
                         del reports[lost]
+                    failed.add(self._member(index))
                 elif isinstance(outcome, ProcessGroupBroken):
-                    broken.append(outcome)
+                    broken[self._member(index)] = outcome
                 else:
                     metrics[index] = outcome
-        if broken and not failed:
-            raise SimulatorError(f"The workers that train one agent together lost touch: {broken[0].cause}")
+        for member in broken.keys() - failed:
+            raise SimulatorError(
+                f"The workers that train one agent together lost touch: {broken[member].cause}"
+            )
         for index in learning:
-            if index not in failed and self._member(index) in map(self._member, failed):
+            if self._member(index) in failed:
                 metrics.pop(index, None)
-                if not self._supply(index, with_replay=False):
-                    del reports[index]
 
-    def _supply(self, index: int, with_replay: bool) -> bool:
-        """Bring a worker to the last whole update. Returns False if it failed, and has been replaced."""
+    def _supply(self, index: int) -> None:
+        """Bring a new worker to the last whole update. If it fails, its replacement will ask again."""
         learner, shard = self._learner, self._shards[index]
         shared = shard.within(self._shared_state)
         for name, array in shard.within(learner.state).items():
@@ -174,17 +191,14 @@ class DeviceSource(RolloutSource):
         if self._has_process_groups:
             self._meetings[self._member(index)] = str(self._meeting_folder / uuid.uuid4().hex)
         replay = learner.replay.within(shard) if learner.replay else None
-        has_slots = replay and with_replay and replay.written.any()
+        has_slots = replay and replay.written.any()
         chunks = replay.pieces(replay.span(np.zeros_like(replay.written))) if replay and has_slots else ()
-        requests = (Request("load_replay", (chunk,)) for chunk in chunks)
+        loads = (Request("load_replay", (chunk,)) for chunk in chunks)
         last = Request("take_state", (learner.revision, replay.written.copy() if replay else None))
-        return all(self._tell(index, request) for request in requests) and self._tell(index, last)
-
-    def _tell(self, index: int, request: Request) -> bool:
-        outcome = self.pool.ask({index: request})[index]
-        if isinstance(outcome, WorkerFailed):
-            self.pool.replace(index, outcome)
-        return not isinstance(outcome, WorkerFailed)
+        for request in itertools.chain(loads, [last]):
+            if isinstance(outcome := self.pool.ask({index: request})[index], WorkerFailed):
+                self.pool.replace(index, outcome)
+                return
 
     def _take_update(self, metrics: dict[int, Metrics]) -> Metrics:
         learner = self._learner

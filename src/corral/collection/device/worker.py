@@ -38,7 +38,7 @@ class LearningWorker:
         self._revision: int | None = None
         """Of the run's learner, when this one last took its trained arrays. None until it has."""
         self._has_collected = False
-        self._meeting: str | None = None
+        self._has_met = False
         self.call = host.call
         self.close = host.close
 
@@ -108,17 +108,17 @@ class LearningWorker:
         return RolloutReport(final_columns, self._host.notices.take(), self._restarted)
 
     def learn(self, number: int, meeting: str | None) -> Metrics | ProcessGroupBroken:
-        """Learn from that fragment, and share the result. Its group meets again if `meeting` names another file."""
+        """Learn from that fragment, and share the result. A process group first meets at the file `meeting`."""
         learner, replay = self._learner, self._learner.replay
         self._host.progress.enter(progress.UPDATE)
         written = replay.written.copy() if replay else None
         if self._restarted:
             learner.forget_episodes()
         try:
-            if meeting and meeting != self._meeting:
+            if meeting and not self._has_met:
                 assert isinstance(learner.process_group, DistributedProcessGroup)
                 learner.process_group.meet(meeting, learner.config.start_timeout_s / 2)
-                self._meeting = meeting
+                self._has_met = True
             with self._torch.active(), np.errstate(all="ignore"), _refusing():
                 metrics = learner.update(self._fragment(number), number)
         except ProcessGroupLost as error:
