@@ -3,17 +3,11 @@
 import contextlib
 import platform
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from corral.policy.torch.private import onednn_takes_bf16, x86_has_bf16
-
-
-class _Flag(NamedTuple):
-    owner: Any
-    name: str
-    value: bool | str
 
 
 def has_native_bf16() -> bool:
@@ -29,24 +23,41 @@ def gpu_arithmetic(device: str, precision: str) -> Iterator[None]:
 
     Left alone, cuDNN rounds to TF32 and picks kernels whose results differ from run to run.
     """
-    flags = [] if device == "cpu" else _flags(allows_tf32=precision != "float32")
-    with contextlib.ExitStack() as stack:
-        for owner, name, value in flags:
-            if (before := getattr(owner, name)) != value:
-                stack.callback(setattr, owner, name, before)
-                setattr(owner, name, value)
+    with contextlib.ExitStack() as undo:
+        if device != "cpu":
+            _set(undo, torch.backends.cudnn, "deterministic", True)
+            _set(undo, torch.backends.cudnn, "benchmark", False)
+            _set_tf32(undo, precision != "float32")
         yield
 
 
-def _flags(allows_tf32: bool) -> list[_Flag]:
-    cudnn: Any = torch.backends.cudnn
-    products = torch.backends.cuda.matmul
-    flags = [_Flag(cudnn, "deterministic", True), _Flag(cudnn, "benchmark", False)]
-    for owner in (products, cudnn):
-        try:
-            _ = owner.allow_tf32
-            flags.append(_Flag(owner, "allow_tf32", allows_tf32))
-        except RuntimeError:  # torch refuses the older flag once anyone has used the newer one.
-            parts = (cudnn.conv, cudnn.rnn) if owner is cudnn else (products,)
-            flags += [_Flag(part, "fp32_precision", "tf32" if allows_tf32 else "ieee") for part in parts]
-    return flags
+def _set_tf32(undo: contextlib.ExitStack, is_allowed: bool) -> None:
+    """Set the flags that torch has since 2.9, and keep the older ones in step.
+
+    Reading an older flag raises while the two kinds disagree, and torch's own compiler reads them. Setting one also
+    sets newer ones, which are therefore put back last.
+    """
+    backends: Any = torch.backends
+    has_newer = hasattr(backends, "fp32_precision")
+    on_gpu = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn] if has_newer else []
+    for operation in [*on_gpu, backends.mkldnn.matmul] if has_newer else []:
+        undo.callback(_put_back, operation, operation.fp32_precision)
+    with contextlib.suppress(RuntimeError):  # They disagree already.
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high" if is_allowed else "highest")
+    with contextlib.suppress(RuntimeError):
+        _set(undo, backends.cudnn, "allow_tf32", is_allowed)
+    for operation in on_gpu:
+        operation.fp32_precision = "tf32" if is_allowed else "ieee"
+
+
+def _set(undo: contextlib.ExitStack, owner: Any, name: str, value: bool) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _put_back(operation: Any, precision: str) -> None:
+    """An operation that may have had its precision from a wider flag goes on following that one."""
+    operation.fp32_precision = "none"
+    if operation.fp32_precision != precision:
+        operation.fp32_precision = precision
