@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from insides import bare_trainer
@@ -82,3 +83,85 @@ def test_depth_pictures_of_sixteen_bits_are_learned_from():
     chosen = {"env": FindTheSquare, "env_kwargs": {"layout": "millimetres"}, "channels": (4,), "num_envs": 3}
     trainer = trained(**chosen, population=2, workers=2, backend="inline", ppo=SMALL)
     assert trainer.learner.engine.device == "cuda:0"
+
+
+DISTRIBUTIONAL = {
+    "hidden": (8,),
+    "fragment_steps": 4,
+    "batch": 8,
+    "warm_up_steps": 0,
+    "critic_atoms": 51,
+    "normalise_rewards": True,
+}
+
+
+def state_after(**chosen):
+    return trained(**chosen, threads=1).learner.read_state()
+
+
+def test_a_distributional_critic_learns_the_same_bits_twice():
+    chosen = {**ON_THE_GPU, "algo": "sac", "sac": DISTRIBUTIONAL | {"updates_per_step": 0.25}}
+    np.testing.assert_equal(state_after(**chosen), state_after(**chosen))
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        {
+            **ON_THE_GPU,
+            "env_kwargs": {"device": "cuda:0", "camera": True},
+            "channels": (4,),
+            "population": 2,
+            "ppo": SMALL,
+        },
+        {
+            **ON_THE_GPU,
+            "algo": "td3",
+            "td3": {
+                "hidden": (8,),
+                "fragment_steps": 4,
+                "batch": 8,
+                "warm_up_steps": 0,
+                "updates_per_step": 0.25,
+            },
+        },
+        {
+            "env": FindTheSquare,
+            "channels": (4,),
+            "num_envs": 2,
+            "backend": "inline",
+            "device": "cpu",
+            "ppo": SMALL,
+        },
+    ],
+    ids=["pictures", "replay", "on the CPU"],
+)
+def test_a_gpu_as_torchs_default_device_changes_nothing(chosen):
+    """Genesis makes it so."""
+    usual = state_after(**chosen)
+    torch.set_default_device("cuda")
+    try:
+        np.testing.assert_equal(state_after(**chosen), usual)
+    finally:
+        torch.set_default_device(None)
+
+
+class CountingPasses(torch.nn.Module):
+    passes = 0
+
+    def __init__(self, space):
+        super().__init__()
+
+    def forward(self, pictures):
+        CountingPasses.passes += 1
+        return pictures[:, 0, 0] / 255
+
+
+def test_a_gpu_encodes_thousands_of_pictures_in_the_passes_that_a_few_take():
+    def passes(rows):
+        before = CountingPasses.passes
+        chosen = {**ON_THE_GPU, "env_kwargs": {"device": "cuda:0", "camera": True}, "num_envs": rows}
+        trained(**chosen, encoder=CountingPasses, ppo=SMALL)
+        return CountingPasses.passes - before
+
+    assert passes(1024) == passes(64)

@@ -40,10 +40,15 @@ def test_the_gpu_tests_pass(folders, tmp_path):
 
 
 MISTAKES = """
-import torch
+import gc, torch
 gpu, cpu = torch.ones(3, device="cuda"), torch.ones(3)
 
+def with_the_collector():
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        pass
+
 def in_a_capture():
+    gc.disable()
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         gpu.sum().item()
 
@@ -51,7 +56,8 @@ def when_forbidden():
     torch.cuda.set_sync_debug_mode("error")
     gpu[gpu > 0]
 
-for mistake in (lambda: gpu + cpu, lambda: gpu + gpu.to("cuda:1"), gpu.numpy, in_a_capture, when_forbidden):
+mixtures = (lambda: gpu + cpu, lambda: gpu + gpu.to("cuda:1"), gpu.numpy)
+for mistake in (*mixtures, with_the_collector, in_a_capture, when_forbidden):
     try:
         mistake()
     except (RuntimeError, TypeError) as error:
@@ -61,5 +67,5 @@ for mistake in (lambda: gpu + cpu, lambda: gpu + gpu.to("cuda:1"), gpu.numpy, in
 
 def test_it_refuses_what_cuda_refuses():
     refusals = on_pretend_cuda("-c", MISTAKES).stdout.splitlines()
-    words = ["same device", "same device", "to numpy", "capturing", "synchronizing"]
+    words = ["same device", "same device", "to numpy", "garbage collector", "capturing", "synchronizing"]
     assert len(refusals) == len(words) and all(map(str.__contains__, refusals, words))

@@ -22,6 +22,7 @@ from corral.config.settings import checked
 from corral.config.simulators import MAX_ENVS, Source
 from corral.data.shared import Arrays, Layout
 from corral.data.spaces import assemble, leaves
+from corral.data.tensors import tensor_of, to_numpy
 from corral.devices.machine import usable_cores
 from corral.errors import ConfigError, also, warn
 from corral.learning.fragment import Fragment
@@ -336,7 +337,7 @@ def _state_arrays(initial_state: Any) -> tuple[np.ndarray, ...]:
         return ()
     parts = initial_state if isinstance(initial_state, tuple) else (initial_state,)
     try:
-        return tuple(torch.as_tensor(part).detach().cpu().numpy() for part in parts)
+        return tuple(to_numpy(tensor_of(part)) for part in parts)
     except (TypeError, ValueError, RuntimeError):
         raise ConfigError(
             f"initial_state is {initial_state!r}. Use one env's state: a tensor, or a tuple of tensors."

@@ -81,7 +81,7 @@ class UserPolicy:
             state[starts] = initial
         observation = assemble(self._interface.observation_space, map(as_tensor, observations))
         result = self._call(
-            observation, self._interface.state([torch.tensor(state) for state in self._states])
+            observation, self._interface.state([torch.tensor(state, device="cpu") for state in self._states])
         )
         if not isinstance(result, tuple) or len(result) != 3 or not isinstance(result[1], Mapping | None):
             raise ValueError("it must return (action, extras, state), where extras is a dict")
@@ -117,7 +117,7 @@ class UserPolicy:
             torch.set_rng_state(users_state)
 
     def _rowwise(self, name: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
-        tensor = torch.as_tensor(value)
+        tensor = torch.as_tensor(value, device="cpu")
         array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy().copy()
         expected = (self._count, *(array.shape[1:] if shape is None else shape))
         if array.shape != expected:

@@ -39,12 +39,17 @@ def to_tensor(value: Any, device: Any) -> Any:
     return sys.modules["torch"].as_tensor(value, device=device)
 
 
+def tensor_of(value: Any) -> Any:
+    """A tensor as it is, and all else as one on the host, whatever torch's default device."""
+    return value if is_tensor(value) else to_tensor(value, "cpu")
+
+
 def sent_to(device: Any, value: Any) -> Any:
     """As `to_tensor`, but it does not wait for a GPU to finish its work."""
     torch = sys.modules["torch"]
     if is_tensor(value) or torch.device(device).type != "cuda":
         return torch.as_tensor(value, device=device)
-    return torch.as_tensor(value).pin_memory().to(device, non_blocking=True)
+    return tensor_of(value).pin_memory().to(device, non_blocking=True)
 
 
 def like(template: Any, value: Any) -> Any:

@@ -177,10 +177,13 @@ def trial_fields(architecture: Architecture, names: tuple[str, ...], members: in
         "action": (architecture.actions.width,),
     }
     generator = torch.Generator().manual_seed(0)
-    fields = {name: torch.rand(members, size, *widths.get(name, ()), generator=generator) for name in names}
+    fields = {
+        name: torch.rand(members, size, *widths.get(name, ()), generator=generator, device="cpu")
+        for name in names
+    }
     if architecture.spec.masked:
         fields |= dict.fromkeys(
-            _MASKS, torch.ones(members, size, architecture.actions.options, dtype=torch.bool)
+            _MASKS, torch.ones(members, size, architecture.actions.options, dtype=torch.bool, device="cpu")
         )
     return {name: field.to(architecture.device) for name, field in fields.items()}
 

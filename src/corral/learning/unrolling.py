@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from corral.data.tensors import like
+from corral.data.tensors import like, tensor_of
 from corral.policy.torch.networks import Padding
-from corral.policy.torch.trunk import Trunk
+from corral.policy.torch.trunk import Trunk, pictures_at_once
 
 _ENCODED_AT_ONCE = 256
-"""Bounds the memory that a fragment's pictures take as floats."""
+"""On the CPU. Bounds the memory that a fragment's pictures take as floats."""
 
 
 def unroll_trunk(
@@ -38,14 +38,15 @@ def unroll_trunk(
     members = len(parameters)
 
     def encode(tables: Sequence[Tensor]) -> Tensor:
-        per_chunk = max(_ENCODED_AT_ONCE // members, 1)
+        values_each = sum(table.shape[2:].numel() for table in tables)
+        per_chunk = max(pictures_at_once(engine.device, values_each, _ENCODED_AT_ONCE) // members, 1)
         chunks = zip(*(table.split(per_chunk, dim=1) for table in tables), strict=True)
         uploaded = ([table.to(engine.device) for table in chunk] for chunk in chunks)
         return torch.cat([trunk.encode(on_device, features, raw) for features, *raw in uploaded], dim=1)
 
     with engine.active(), engine.in_precision(), torch.no_grad():
         on_device = engine.upload(parameters)
-        encoded = encode([torch.as_tensor(table).flatten(1, 2) for table in observed])
+        encoded = encode([tensor_of(table).flatten(1, 2) for table in observed])
         inputs, states = trunk.remember(
             on_device, encoded, engine.upload(first_memory), engine.upload(starts)
         )

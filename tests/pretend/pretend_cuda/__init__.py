@@ -1,7 +1,8 @@
 """Two pretend GPUs for a CPU build of torch. The CPU computes, and each storage remembers where it is meant to be.
 
-It refuses what CUDA refuses: mixed devices, NumPy views, and waiting during a capture. It keeps a `ledger` of waits and
-of bytes moved. It knows nothing of real streams, kernels, memory or torch.compile.
+It refuses what CUDA refuses: mixed devices, NumPy views, and waits or garbage collection during a capture. It adds
+scattered values in no fixed order, and keeps a `ledger` of waits and of bytes moved. It knows nothing of real streams,
+kernels, memory or torch.compile.
 """
 
 import contextlib

@@ -1,6 +1,7 @@
 """CUDA graphs: a capture runs nothing, and a replay runs the same operators on the same memory."""
 
 import contextlib
+import gc
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -44,6 +45,8 @@ class Graph:
 
 @contextlib.contextmanager
 def capturing(graph, **_):
+    if gc.isenabled():  # CUDA only fails in the captures in which that happens.
+        raise RuntimeError("CUDA error: the garbage collector may free another graph during this capture")
     card.capture = graph
     try:
         yield

@@ -1,5 +1,7 @@
 """Checks the devices of every operator's arguments, and places its results."""
 
+import random
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -17,6 +19,9 @@ _WAITING = {
 }
 _CHECKING = {aten.normal.Tensor_Tensor, aten.normal.float_Tensor}
 """These read a tensor on the host, to check it."""
+_UNORDERED = {aten.scatter_add, aten.scatter_add_, aten.index_add, aten.index_add_}
+"""These add in whatever order the GPU's threads arrive."""
+_ARRIVALS = random.Random(0)
 
 
 class Operators(TorchDispatchMode):
@@ -38,6 +43,8 @@ def _run(operator, arguments, keywords):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
     if place is not HOST and (operator.overloadpacket in _WAITING or operator in _CHECKING):
         ledger.wait(operator)
+    if place is not HOST and operator.overloadpacket in _UNORDERED and not card.capture:
+        arguments = _shuffled(*arguments)
     if place is not HOST and card.capture:
         results = card.capture.record(operator, arguments, keywords)
     else:
@@ -46,6 +53,13 @@ def _run(operator, arguments, keywords):
         for result in tensors_in(results):
             storage_of(result).pretend_place = place
     return results
+
+
+def _shuffled(table, axis, index, values):
+    index_axis = axis if index.ndim > 1 else 0
+    count = index.shape[index_axis]
+    order = torch.tensor(_ARRIVALS.sample(range(count), count), dtype=torch.int64)
+    return table, axis, index.index_select(index_axis, order), values.index_select(axis, order)
 
 
 def _place(operator, arguments, keywords):

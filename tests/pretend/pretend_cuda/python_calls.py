@@ -2,6 +2,7 @@
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device
 from torch.utils._python_dispatch import _disable_current_modes
 
 from pretend_cuda.places import HOST, card, index_of, is_pinned, ledger, place_of, storage_of, tensors_in
@@ -20,6 +21,13 @@ class PythonCalls(TorchFunctionMode):
         if keywords.pop("pin_memory", False):
             return _pinned(None, function(*arguments, **keywords))
 
+        # Torch's own mode for `set_default_device` lies below this one, and would ask for a real GPU.
+        if (
+            _device.CURRENT_DEVICE
+            and function in _device._device_constructors()
+            and keywords.get("device") is None
+        ):
+            keywords["device"] = _device.CURRENT_DEVICE
         places = [place for place in map(place_of, tensors_in(arguments)) if place is not HOST]
         place = places[0] if places else HOST
         is_told = keywords.get("device") is not None and str(keywords["device"]) != "meta"

@@ -98,7 +98,7 @@ class A3CLearner(ActorCriticLearner):
             parameters=torch.from_numpy(shared["parameters"]),
             squares=torch.from_numpy(shared["second_moments"]),
             gradient=found.by_network[ALL].cpu(),
-            steps=torch.tensor(shared["optimiser_steps"]),
+            steps=torch.tensor(shared["optimiser_steps"], device="cpu"),
             rate=torch.from_numpy(rate),
         )
         # The latest statistics win. A sum of all actors' changes would overshoot.

@@ -72,5 +72,5 @@ class TD3Learner(KernelLearner):
         """[updates, batch, actions] the very numbers that `TD3.loss` draws, so that the engines agree."""
         with seeded(self._own_code_seed(updates.start), "cpu"):
             return torch.stack(
-                [torch.randn(self.experience.batch, self.actions.width) for _ in updates]
+                [torch.randn(self.experience.batch, self.actions.width, device="cpu") for _ in updates]
             ).numpy()

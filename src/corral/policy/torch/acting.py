@@ -144,7 +144,8 @@ def _inner_bound(bound: np.ndarray, towards: np.ndarray, dtype: torch.dtype) -> 
     """The bound in `dtype`, rounded towards the other one."""
     rounded = bound.astype(np.float32 if dtype == torch.float32 else np.float64)
     is_outside = np.sign(rounded - bound) * np.sign(towards - bound) < 0
-    return torch.tensor(np.where(is_outside, np.nextafter(rounded, towards.astype(rounded.dtype)), rounded))
+    inner = np.where(is_outside, np.nextafter(rounded, towards.astype(rounded.dtype)), rounded)
+    return torch.tensor(inner, device="cpu")
 
 
 def _require_size(role: str, built: int, stored: int) -> None:

@@ -76,7 +76,7 @@ class StackedAgent:
         self.read_settings: set[str] = set()
         """Those that the algorithm's code has read so far, outside `build`."""
         first = [self._spec.algorithm_settings[name] for name in self._spec.member_settings]
-        self._first_settings = torch.tensor([*first, 0.0])
+        self._first_settings = torch.tensor([*first, 0.0], device="cpu")
         with self.blaming("build"):
             self.module = StackedModule(
                 "algorithm", self._build, self._call_on_blanks, self._spec, self._device

@@ -20,8 +20,8 @@ class Layer(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(inputs, outputs))
-        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.weight = nn.Parameter(torch.zeros(inputs, outputs, device="cpu"))
+        self.bias = nn.Parameter(torch.zeros(outputs, device="cpu"))
 
 
 class MlpModule(nn.ModuleList):
@@ -56,13 +56,13 @@ def declared_part(
     elif name in ("actor", "critic"):
         part = _module(architecture, getattr(architecture, name), name)
     elif shapes:
-        part = nn.Parameter(torch.zeros(shapes[""]))
+        part = nn.Parameter(torch.zeros(shapes[""], device="cpu"))
     else:
         return None
     if name in first:
         tensors = dict(named_tensors(part)) if isinstance(part, nn.Module) else {"": part}
         layout = Parts({name: shapes})
-        values = torch.tensor(np.broadcast_to(first[name], layout.size))
+        values = torch.tensor(np.broadcast_to(first[name], layout.size), device="cpu")
         for key, (_, shape, columns) in zip(shapes, layout.tensors(), strict=True):
             if key in tensors and tensors[key].is_floating_point():
                 tensors[key].detach().copy_(values[columns].view(shape))

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -113,9 +114,22 @@ class Graphed:
         inputs = [one.contiguous().clone() if isinstance(one, Tensor) else one for one in given]
         graph = torch.cuda.CUDAGraph()
         # By default, any other thread that touched the GPU, such as a simulator's, would spoil the capture.
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
+        with _without_garbage_collection(), capturing:
             result = self._function(*tree_unflatten(inputs, structure))
         return _Recording(graph, inputs, result)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """An earlier run's graphs may be garbage in a reference cycle, and freeing one spoils a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def graphed(function: Callable[..., Any], device: str) -> Callable[..., Any]:

@@ -21,13 +21,13 @@ class _BlankBatch:
     """Stands in for a loss's batch. Any field that is not named here has one number for each sample."""
 
     def __init__(self, agent: Any, spec: PolicySpec) -> None:
-        zeros = functools.partial(torch.zeros, _ROWS)
+        zeros = functools.partial(torch.zeros, _ROWS, device="cpu")
         self.observation = self.next_observation = zeros(agent.observation_size)
         self.critic_observation = zeros(agent.critic_observation_size)
         self.next_critic_observation = self.target_observation = self.critic_observation
         self.action = zeros(*agent.action_shape, dtype=torch.int64 if agent.discrete else None)
         self.noise = self.next_noise = self.action
-        self.mask = self.next_mask = torch.ones(_ROWS, spec.actions().options, dtype=torch.bool)
+        self.mask = self.next_mask = torch.ones(_ROWS, spec.actions().options, dtype=torch.bool, device="cpu")
         self.info: dict[str, Tensor] = collections.defaultdict(zeros)
         leaves = (
             zeros(*one.shape, dtype=torch_dtype(one.dtype)) for one in spaces.leaves(spec.observation_space)
@@ -35,7 +35,7 @@ class _BlankBatch:
         self.raw_observation = spaces.assemble(spec.observation_space, leaves)
 
     def __getattr__(self, name: str) -> Tensor:
-        return torch.ones(_ROWS)
+        return torch.ones(_ROWS, device="cpu")
 
 
 def size_lazy_layers(agent: Any, spec: PolicySpec) -> None:

@@ -45,7 +45,7 @@ class OverMembers:
 
     def _in_turns(self, function: Callable[..., Any], arguments: Any, members: int) -> Any:
         device = str(tree_leaves(arguments)[0].device)
-        seed = int(torch.randint(2**62, ())) if self._randomness == "same" else 0
+        seed = int(torch.randint(2**62, (), device="cpu")) if self._randomness == "same" else 0
         results = []
         for member in range(members):
             with seeded(seed, device):

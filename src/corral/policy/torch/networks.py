@@ -32,7 +32,9 @@ class OwnNetwork(StackedModule):
         self._device = device
         with blaming(f"The factory {role}(inputs, outputs)"):
             build = functools.partial(_built, role, find(factory, role), inputs, outputs)
-            super().__init__(role, build, lambda module: module(torch.zeros(2, inputs)), spec, device)
+            super().__init__(
+                role, build, lambda module: module(torch.zeros(2, inputs, device="cpu")), spec, device
+            )
         with blaming(f"The {role}, given a batch of shape (2, {inputs}),"), first_call(device):
             result = self.template(torch.zeros(2, inputs, device=device))
         if not isinstance(result, Tensor) or result.shape != (2, outputs):

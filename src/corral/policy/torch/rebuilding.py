@@ -63,7 +63,9 @@ def _made_up_parameters(architecture: Architecture, role: str) -> Tensor:
     generator, agent = np.random.default_rng(0), architecture.agent
     initial = (agent if role == "algorithm" and agent else architecture.own_module(role)).initial(generator)
     # A layer that starts at zero would hide all that comes before it.
-    return torch.tensor(initial + 0.1 * generator.random(len(initial)), dtype=torch.float32)[None]
+    return torch.tensor(initial + 0.1 * generator.random(len(initial)), dtype=torch.float32, device="cpu")[
+        None
+    ]
 
 
 def _require_same_answers(role: str, first: Architecture, others: list[Architecture]) -> None:
@@ -119,7 +121,8 @@ def _outputs(architecture: Architecture, role: str, parameters: Tensor, seed: in
             return module(parameters, *map(torch.from_numpy, arrays))
         if role != "algorithm" or not (agent := architecture.agent):
             return module(parameters, features(getattr(architecture, role).inputs))
-        settings = torch.tensor([[*(spec.algorithm_settings[name] for name in spec.member_settings), 0.5]])
+        values_of_settings = [spec.algorithm_settings[name] for name in spec.member_settings]
+        settings = torch.tensor([[*values_of_settings, 0.5]], device="cpu")
         inputs = (parameters, settings, features(architecture.critic_inputs))
         values = [agent.values(*inputs)[..., None]] if agent.has_value else []
         return torch.cat([agent.outputs(*inputs), *values], dim=-1)

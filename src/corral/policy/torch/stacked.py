@@ -58,10 +58,11 @@ class StackedModule:
         )
 
     def built(self) -> nn.Module:
-        """A new module, drawn from the global generators, whose lazy layers have their sizes."""
-        module = self._build()
-        if lazy_tensors(module):
-            self._size_lazy_layers(module)
+        """A new module on the CPU, drawn from the global generators, whose lazy layers have their sizes."""
+        with torch.device("cpu"):  # A simulator may have made a GPU the default, which draws other numbers.
+            module = self._build()
+            if lazy_tensors(module):
+                self._size_lazy_layers(module)
         return module
 
     def stored_tensors(self, module: nn.Module) -> dict[str, Tensor]:

@@ -111,7 +111,7 @@ class OverTrees(Distribution):
         actions = self._actions
         pieces = {}
         for leaf, columns in zip(actions.leaves, actions.columns, strict=True):
-            own = torch.as_tensor(pick(value, leaf.path)).to(self._device, torch.float32)
+            own = torch.as_tensor(pick(value, leaf.path), dtype=torch.float32, device=self._device)
             pieces[columns.start, columns.stop] = own.reshape(*own.shape[: own.ndim - len(leaf.shape)], -1)
         return self.flat.log_prob(torch.cat([pieces[place] for place in sorted(pieces)], dim=-1))
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from corral.data.tensors import like
+from corral.data.tensors import like, tensor_of
 from corral.errors import ConfigError
 from corral.policy.parameters import Parts
 from corral.policy.pictures import Picture
@@ -19,7 +19,11 @@ from corral.policy.torch.seeding import first_call, seeded
 from corral.policy.torch.stacked import StackedModule, blaming, form_of, is_traced
 
 _SHRUNK_AT_ONCE = 64
-"""Bounds the memory that large pictures take as floats."""
+"""On the CPU. Bounds the memory that large pictures take as floats."""
+_MOST_VALUES_ON_A_GPU = 1 << 26
+"""256 MB as floats."""
+_MOST_PICTURES_ON_A_GPU = 8192
+"""Small pictures have activations that are many times their size."""
 
 
 class Trunk:
@@ -128,12 +132,20 @@ class Trunk:
         return outputs
 
 
+def pictures_at_once(device: str | torch.device, values_each: int, on_cpu: int) -> int:
+    """How many pictures to work on in one pass. A GPU takes more, since a small pass costs it as much as a large."""
+    if torch.device(device).type == "cpu":
+        return on_cpu
+    return max(on_cpu, min(_MOST_VALUES_ON_A_GPU // max(values_each, 1), _MOST_PICTURES_ON_A_GPU))
+
+
 def _shrunk(picture: Picture, leaf: Any) -> Any:
-    tensor = torch.as_tensor(leaf)
+    tensor = tensor_of(leaf)
     # In an export the batch has no fixed size.
     if is_traced() or not picture.keeps_every_pixel:
         return like(leaf, shrink(picture, tensor))
     batch_axes = tensor.ndim - len(picture.shape)
-    chunks = tensor.flatten(0, batch_axes - 1).split(_SHRUNK_AT_ONCE)
+    pictures = tensor.flatten(0, batch_axes - 1)
+    chunks = pictures.split(pictures_at_once(tensor.device, pictures.shape[1:].numel(), _SHRUNK_AT_ONCE))
     shrunk = torch.cat([shrink(picture, chunk) for chunk in chunks])
     return like(leaf, shrunk.reshape(*tensor.shape[:batch_axes], *picture.shape))

@@ -6,6 +6,7 @@ One output is the value itself. More are the logits of a distribution of returns
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from corral.policy.normaliser import VALUE_LIMIT
 from corral.policy.parameters import Network
@@ -47,13 +48,19 @@ def value_loss(outputs: Tensor, shift: Tensor, discount: Tensor, next_outputs: T
 
 
 def projected(returns: Tensor, probabilities: Tensor) -> Tensor:
-    """[..., atoms] each of as many `returns` divides its probability between the two atoms beside it."""
+    """[..., atoms] each of as many rising `returns` divides its probability between the two atoms beside it."""
     last = returns.shape[-1] - 1
     position = ((returns + VALUE_LIMIT) * (last / (2 * VALUE_LIMIT))).clamp(0, last)
     below = position.nan_to_num().floor().clamp(max=last - 1)
     upper = probabilities * (position - below)
-    shares = torch.zeros_like(upper).scatter_add(-1, below.long(), probabilities - upper)
-    return shares.scatter_add(-1, below.long() + 1, upper)
+    # A GPU's `scatter_add` sums in any order. But each atom's returns are neighbours, so running sums will do.
+    atoms = torch.zeros_like(below) + torch.arange(last + 1, device=below.device)
+    firsts = torch.searchsorted(below, atoms)
+    to_below, to_above = (
+        pad(shares.cumsum(dim=-1), (1, 0)).gather(-1, firsts).diff(dim=-1)
+        for shares in (probabilities - upper, upper)
+    )
+    return pad(to_below, (0, 1)) + pad(to_above, (1, 0))
 
 
 def _atoms(outputs: Tensor) -> Tensor:
