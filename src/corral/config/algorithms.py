@@ -58,7 +58,9 @@ class AlgorithmConfig(Settings):
     image_defaults: ClassVar[Mapping[str, Any]] = {}
     memory_defaults: ClassVar[Mapping[str, Any]] = {}
     hindsight_defaults: ClassVar[Mapping[str, Any]] = {}
-    """The defaults that differ for a policy with images, with memory, or with hindsight."""
+    demonstration_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The defaults that differ for a policy with images, with memory, with hindsight, or with demonstrations."""
+    takes_demonstrations: ClassVar[bool] = False
     game_defaults: ClassVar[Mapping[str, Any]] = {}
     self_play_defaults: ClassVar[Mapping[str, Any]] = {}
     self_play_search: ClassVar[Mapping[str, Any]] = {}
@@ -165,6 +167,7 @@ class ActorCriticConfig(OnPolicyConfig):
 @dataclass(frozen=True, kw_only=True)
 class ReplayConfig(AlgorithmConfig):
     default_num_envs: ClassVar[int] = 1
+    takes_demonstrations: ClassVar[bool] = True
     usual_updates_per_step: ClassVar[float] = 1
     normalises_all_features: ClassVar[bool] = False
     """Where `normalise_observations` is not set."""

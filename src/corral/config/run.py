@@ -19,11 +19,11 @@ from corral.errors import ConfigError
 RESUMABLE = (
     *("steps", "workers", "threads", "backend", "engine", "device", "compile", "gpus", "python", "log_steps"),
     *("max_restarts", "step_timeout_s", "start_timeout_s", "gpu_share", "workspace", "callbacks"),
-    *("loop", "precision"),
+    *("loop", "precision", "demonstrations"),
     *SavingConfig.fields_by_key(),
     *(key for key in ResultsConfig.fields_by_key() if key != "info_metrics"),  # It decides the ranks.
 )
-"""What a resumed run may change: its length, its callbacks, and where and how it executes and is saved."""
+"""What a resumed run may change: its length, its callbacks, where its dataset is, and how it executes and is saved."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,12 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         False, values.switch, "Also learn from replayed steps as if the goal had been what they led to."
     )
     hindsight_share: float = setting(0.8, values.fraction, "The share of a batch that gets such a goal.")
+    demonstrations: str | None = setting(
+        None, values.path, "A Minari dataset to learn from too: its folder, or the id of a local one."
+    )
+    demonstration_share: float = setting(
+        0.5, values.number(0, 0.99, above=True), "With replay, the share of a batch that is drawn from it."
+    )
     engine: str = setting(
         "auto",
         values.choice("auto", "fused", "torch"),
@@ -95,6 +101,7 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         if self.best_by and self.snapshot_mode == "none":
             raise ConfigError("best_by chooses a snapshot, but snapshot_mode is none. Drop one of them.")
         self._check_search()
+        self._check_demonstrations()
 
     @property
     def algorithm(self) -> AlgorithmConfig:
@@ -170,6 +177,23 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
             )
         if not self.hindsight and self.hindsight_share != type(self).usual("hindsight_share"):
             raise ConfigError("hindsight_share is set, but hindsight is off. Turn it on.")
+
+    def _check_demonstrations(self) -> None:
+        has_replay = isinstance(self.algorithm, ReplayConfig)
+        if self.demonstrations and not self.algorithm.takes_demonstrations:
+            raise ConfigError(
+                "demonstrations need an algorithm with replay, or imitation. Set algo to sac, td3 or dqn. For PPO, "
+                "learn from them with algo imitate, and start from that run with init."
+            )
+        is_beside_replay = bool(self.demonstrations) and has_replay
+        if not is_beside_replay and self.demonstration_share != type(self).usual("demonstration_share"):
+            raise ConfigError("demonstration_share is for demonstrations beside a replay. Leave it out.")
+        varied = {*self.search, *(name for entry in self.schedule for name in entry)}
+        if is_beside_replay and any(name.startswith(SHAPING) for name in varied):
+            raise ConfigError(
+                "The rewards in demonstrations cannot follow reward weights that change. "
+                "Leave shaping out of search and schedule, or leave demonstrations out."
+            )
 
     def _check_sizes(self) -> None:
         envs = self.population * self.envs_per_member

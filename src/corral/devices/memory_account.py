@@ -17,6 +17,8 @@ class Use(enum.Enum):
     STATE = enum.auto()
     """The rest of a learner's state, which stays on the host."""
     REPLAY = enum.auto()
+    DEMONSTRATIONS = enum.auto()
+    """Every learner holds all of them."""
     UPDATE = enum.auto()
     """Fragments, batches and gradients."""
     ACTING = enum.auto()
@@ -71,7 +73,9 @@ class MemoryAccount:
 
 def gpu_budget(available_bytes: float) -> Budget:
     """For the GPU on which a learner runs."""
-    return Budget("the GPU's memory", available_bytes, {Use.NETWORKS: 1, Use.REPLAY: 1})
+    return Budget(
+        "the GPU's memory", available_bytes, {Use.NETWORKS: 1, Use.REPLAY: 1, Use.DEMONSTRATIONS: 1}
+    )
 
 
 def _gigabytes(size_bytes: float) -> str:

@@ -1,6 +1,7 @@
 """Finds the goals in an observation, and puts other goals in their place in a batch."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,10 @@ class Goals:
         ended = fragment.ended
         reached[ended] = to_numpy(fragment.final_observations[self._achieved])[ended]
         return reached
+
+    def among(self, observations: Sequence[Any]) -> tuple[Any, Any]:
+        """The achieved and the desired goals among an observation's leaves."""
+        return observations[self._achieved], observations[self._desired]
 
     def as_desired(self, achieved: np.ndarray) -> np.ndarray:
         return achieved.astype(self._desired_dtype, copy=False)

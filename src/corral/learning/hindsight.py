@@ -56,21 +56,20 @@ class Hindsight:
     def __init__(
         self,
         goals: Goals,
-        replay: Replay,
+        rings: tuple[int, int],
         engine: Engine,
         state: Arrays,
         share: float,
         keys: np.ndarray,
         outliers: Outliers | None,
     ) -> None:
-        """`replay` must have the `notes_layout`. `share` of the samples get another goal. `keys` is [P]."""
+        """`rings` is (members, envs). `share` of the samples get another goal. `keys` is [P]."""
         self._goals = goals
-        self._replay = replay
         self._engine = engine
         self._share = share
         self._keys = keys
         self._outliers = outliers
-        self._episodes = state[_EPISODE] = np.full(replay.written.shape, _NO_EPISODE + 1, np.int32)
+        self._episodes = state[_EPISODE] = np.full(rings, _NO_EPISODE + 1, np.int32)
         """[P, N] the number of each env's running episode."""
         self._has_terminated = False
         self.warn: Callable[[str], None] = warn
@@ -78,7 +77,7 @@ class Hindsight:
 
     @staticmethod
     def notes_layout(goals: Goals) -> Layout:
-        """The tables that replay must keep beside its own.
+        """The tables that a replay must keep beside its own.
 
         Each step keeps the goal that it reached, and the number of its episode.
         """
@@ -120,54 +119,43 @@ class Hindsight:
         returns[is_sound] = verdict.reward * np.where(verdict.terminated, 1, horizon(gamma)[members])
         return np.asarray(np.abs(returns).max(axis=(1, 2)))
 
-    def gather(self, places: Places, first_sample: int, return_steps: int, gamma: Any) -> dict[str, Any]:
-        """As `Replay.gather`, with other goals. `first_sample` is how many each member has drawn before."""
+    def words(self, first_sample: int, samples: int) -> np.ndarray:
+        """[P, samples] random words for `gather`. `first_sample` is how many each member has drawn before."""
+        return np.asarray(noise.bits(self._keys, first_sample, samples))
+
+    def gather(
+        self, replay: Replay, places: Places, words: np.ndarray, return_steps: int, gamma: Any
+    ) -> dict[str, Any]:
+        """As `replay.gather`, with other goals. `words` [P, updates, B] has one for each place."""
         shape = tuple(places.slots.shape)
         flat = Places(*(np.broadcast_to(to_numpy(part), shape).ravel() for part in places))
-        words = noise.bits(self._keys, first_sample, shape[1] * shape[2]).ravel()
-        for_choice, for_goal = noise.halves(words)
-        is_real_step = self._replay.read("episode", flat) != _NO_EPISODE
+        for_choice, for_goal = noise.halves(words.ravel())
+        is_real_step = replay.read("episode", flat) != _NO_EPISODE
         samples = np.flatnonzero(is_real_step & (for_choice < self._share * 2**32))
         chosen = flat.pick(samples)
 
-        later_steps = self._later_steps(chosen)
+        later_steps = _later_steps(replay, chosen)
         distance = for_goal[samples] * (later_steps + 1) >> 32
-        goals = self._goals.as_desired(self._replay.read("reached", self._replay.later(chosen, distance)))
+        goals = self._goals.as_desired(replay.read("reached", replay.later(chosen, distance)))
 
         steps = np.arange(return_steps)[:, None]
-        outcomes = self._replay.read("outcomes", self._replay.later(flat, steps))
+        outcomes = replay.read("outcomes", replay.later(flat, steps))
         # Each pair is one step of one sample's transition.
         step, sample = np.nonzero(steps <= later_steps)
-        paired = self._replay.later(chosen.pick(sample), step)
-        rows = paired.rings // self._replay.slots
-        verdict = self._ask_for_learning(rows, self._replay.read("reached", paired), goals[sample])
+        paired = replay.later(chosen.pick(sample), step)
+        # A ring that all members share, as that of demonstrations, is judged by each one's first env.
+        envs = self._episodes.shape[1]
+        rows = samples[sample] // words[0].size * envs + paired.rings // replay.slots % envs
+        verdict = self._ask_for_learning(rows, replay.read("reached", paired), goals[sample])
         reward, continuing, _ = Outcomes.of(outcomes)
         reward[step, samples[sample]] = verdict.reward
         # A real termination stands, since it may have a cause other than the goal, and nothing after it is stored.
         continuing[step, samples[sample]] *= ~verdict.terminated
 
         relabelled = self._engine.upload(outcomes.reshape(return_steps, *shape, -1))
-        batches = self._replay.gather(places, return_steps, gamma, relabelled)
+        batches = replay.gather(places, return_steps, gamma, relabelled)
         self._goals.put_in(batches, samples, goals, self._engine)
         return batches
-
-    def _later_steps(self, places: Places) -> np.ndarray:
-        """How many steps of its episode are stored after each place. It is a binary search, for all at once."""
-        replay = self._replay
-        episodes = replay.read("episode", places)
-        room = replay.steps_to_newest(places)
-
-        def lasts(steps: Any) -> np.ndarray:
-            found = replay.read("episode", replay.later(places, np.minimum(steps, room)))
-            return np.asarray(found == episodes)  # The newest slot belongs to no episode.
-
-        stride = 1
-        while lasts(stride).any():
-            stride *= 2
-        steps = np.zeros_like(room)
-        while stride := stride // 2:
-            steps += stride * lasts(steps + stride)
-        return steps
 
     def _ask_for_learning(self, rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> Verdict:
         """As `_ask`, with outlying rewards limited as real ones are."""
@@ -194,6 +182,24 @@ class Hindsight:
                 "This env terminates episodes, but has no compute_terminated(achieved_goal, desired_goal, info). "
                 "So a relabelled step terminates only if the real one did. Add it, if a goal ends an episode."
             )
+
+
+def _later_steps(replay: Replay, places: Places) -> np.ndarray:
+    """How many steps of its episode are stored after each place. It is a binary search, for all at once."""
+    episodes = replay.read("episode", places)
+    room = replay.steps_to_newest(places)
+
+    def lasts(steps: Any) -> np.ndarray:
+        found = replay.read("episode", replay.later(places, np.minimum(steps, room)))
+        return np.asarray(found == episodes)  # The newest slot belongs to no episode.
+
+    stride = 1
+    while lasts(stride).any():
+        stride *= 2
+    steps = np.zeros_like(room)
+    while stride := stride // 2:
+        steps += stride * lasts(steps + stride)
+    return steps
 
 
 def _sound_steps(fragment: Fragment) -> tuple[np.ndarray, np.ndarray]:

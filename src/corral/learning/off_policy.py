@@ -9,8 +9,10 @@ import numpy as np
 
 from corral.config.algorithms import ReplayConfig
 from corral.data.shared import Layout
-from corral.data.tensors import like
+from corral.data.tensors import library_of, like, to_numpy
 from corral.devices.memory_account import MemoryAccount, Need, Use
+from corral.learning.datasets import Dataset
+from corral.learning.demonstrations import Demonstrations
 from corral.learning.experience import Experience
 from corral.learning.feature_scales import FeatureScales
 from corral.learning.fragment import Fragment
@@ -18,7 +20,7 @@ from corral.learning.goals import Goals
 from corral.learning.hindsight import Hindsight
 from corral.learning.learner import Learner, Metrics
 from corral.learning.priorities import Priorities
-from corral.learning.replay import Extent, Outcomes, Replay, Tables, slot_bytes
+from corral.learning.replay import Extent, Outcomes, Places, Replay, Tables, slot_bytes
 from corral.learning.returns import horizon
 from corral.learning.reward_sizes import RewardSizes
 from corral.policy import noise
@@ -48,6 +50,7 @@ class FromReplay(Experience):
     """Stores each fragment in a replay, and draws batches from there."""
 
     replay: Replay
+    demonstrations: Demonstrations | None = None
 
     def __init__(self, learner: Learner) -> None:
         super().__init__(learner)
@@ -64,6 +67,8 @@ class FromReplay(Experience):
         # No run can fill more than two slots per step, so a short one needs no large store.
         self._slots = min(most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
         self.batch = self.process_group.part_of(self.algorithm.batch)
+        self._replayed = self.batch
+        """How many samples of a batch are the member's own. Any others are demonstrations."""
         self.normalises_returns = getattr(self.algorithm, "normalise_rewards", False)
 
     def need(self) -> Need:
@@ -83,7 +88,7 @@ class FromReplay(Experience):
         if goals := self._goals:
             keys = self.keys(noise.Stream.HINDSIGHT)
             self.hindsight = Hindsight(
-                goals, self.replay, self.engine, self.state, self.config.hindsight_share, keys, self.outliers
+                goals, rings, self.engine, self.state, self.config.hindsight_share, keys, self.outliers
             )
 
         self._batch_keys = self.engine.noise_keys(self.keys(noise.Stream.BATCHES))
@@ -98,6 +103,19 @@ class FromReplay(Experience):
             account.reserve([self._need_by_slot(Use.REPLAY, slot_bytes(layout))])
             self.replay.add_tables(layout)
             self._sample_bytes += slot_bytes(layout)
+            if self.demonstrations:
+                account.reserve([self.demonstrations.need(slot_bytes(layout))])
+                self._read_demonstrations(self.demonstrations)
+
+    def use_demonstrations(self, account: MemoryAccount) -> None:
+        """Before the first fragment: draw the end of each batch from the run's dataset."""
+        dataset = Dataset(str(self.config.demonstrations), self.policy)
+        self.demonstrations = Demonstrations(dataset, self.engine, self._goals)
+        account.reserve([self.demonstrations.need(self._tables(self.feature_dtype.str).slot_bytes)])
+        self._read_demonstrations(self.demonstrations)
+        self._demonstration_keys = self.engine.noise_keys(self.keys(noise.Stream.DEMONSTRATIONS))
+        demonstrated = round(self.config.demonstration_share * self.batch)
+        self._replayed = self.batch - min(max(demonstrated, 1), self.batch - 1)
 
     def store(self, fragment: Fragment) -> None:
         """Put a fragment into replay, and bring the statistics up to date."""
@@ -107,7 +125,10 @@ class FromReplay(Experience):
         finals = [leaf[ends] for leaf in fragment.final_observations]
         notes = self.hindsight.notes(fragment) if self.hindsight else {}
         seen = features[:, :, :-1]
-        self._observe(self.hindsight.as_learned_from(seen, notes) if self.hindsight else seen)
+        learned = self.hindsight.as_learned_from(seen, notes) if self.hindsight else seen
+        if self.demonstrations:
+            learned = seen = self._with_demonstrated(learned, fragment, self.demonstrations)
+        self._observe(learned)
         final_features = self.features.encode(finals, self.feature_dtype)
         if scales := self._feature_scales:
             if not self.replay.written.any():
@@ -140,7 +161,7 @@ class FromReplay(Experience):
     def sample(self, updates: range) -> dict[str, Any]:
         """The batches of some updates, each table [P, updates, batch, ...] on the engine's device.
 
-        With priorities, they have each sample's importance `weight` too.
+        With priorities, they have each sample's importance `weight` too. Any demonstrations come last in each.
         """
         if self._sampling is None:
             normaliser = self._normaliser()
@@ -150,20 +171,22 @@ class FromReplay(Experience):
             gamma = self.engine.upload(self._setting("gamma").astype(np.float32)[:, None, None])
             self._sampling = _Sampling(self.replay.extent(self._batch_keys), normaliser, gamma)
         extent, normaliser, gamma = self._sampling
-        first_sample = updates.start * self.batch
-        words = noise.bits(self._batch_keys, first_sample, len(updates) * self.batch)
+        words = noise.bits(self._batch_keys, updates.start * self.batch, len(updates) * self.batch)
         words = words.reshape(self.members, len(updates), self.batch)
+        own, rest = slice(None, self._replayed), slice(self._replayed, None)
         weights = None
         if self.priorities:
-            places, weights = self.priorities.choose(words)
+            places, weights = self.priorities.choose(words[..., own])
         else:
-            places = self.replay.choose(words, extent)
-        if self.hindsight:
-            batches = self.hindsight.gather(places, first_sample, self.algorithm.return_steps, gamma)
-        else:
-            batches = self.replay.gather(places, self.algorithm.return_steps, gamma)
+            places = self.replay.choose(words[..., own], extent)
+        batches = self._gather(self.replay, places, updates, own, gamma)
         if weights is not None:
             batches["weight"] = self.engine.upload(weights)
+        if self.demonstrations:
+            places = self.demonstrations.choose(words[..., rest])
+            batches = self._joined(
+                batches, self._gather(self.demonstrations.replay, places, updates, rest, gamma)
+            )
         if self._reward_sizes:
             Outcomes.of(batches["outcomes"]).reward[:] *= self.batch_reward_scale()[..., None]
         if normaliser:
@@ -230,6 +253,8 @@ class FromReplay(Experience):
         if not self._normalises or self.algorithm.normalise_observations:
             return None
         warm_up_steps, chooses_all = self.algorithm.warm_up_steps, self.algorithm.normalises_all_features
+        if self.config.demonstrations:  # The statistics count one of theirs with each step.
+            warm_up_steps *= 2
         return FeatureScales(
             self.state, self.process_group, self.features.continuous, warm_up_steps, chooses_all
         )
@@ -238,8 +263,55 @@ class FromReplay(Experience):
     def _reward_sizes(self) -> RewardSizes | None:
         return RewardSizes(self.state, self.process_group) if self.algorithm.scales_rewards else None
 
-    def _tables(self) -> Tables:
-        dtype = "f4" if self._feature_scales else self.feature_dtype.str
+    def _gather(
+        self, replay: Replay, places: Places, updates: range, part: slice, gamma: Any
+    ) -> dict[str, Any]:
+        """A `part` of the batches of some updates."""
+        if not self.hindsight:
+            return replay.gather(places, self.algorithm.return_steps, gamma)
+        words = self.hindsight.words(updates.start * self.batch, len(updates) * self.batch)
+        words = words.reshape(self.members, len(updates), self.batch)[..., part]
+        return self.hindsight.gather(replay, places, words, self.algorithm.return_steps, gamma)
+
+    def _joined(self, own: dict[str, Any], demonstrated: dict[str, Any]) -> dict[str, Any]:
+        library = library_of(own["outcomes"])
+        if self._feature_scales:  # Each member has an origin of its own.
+            for name in ("features", "next_features"):
+                demonstrated[name] = self._feature_scales.for_replay(
+                    demonstrated[name], np.arange(self.members)
+                )
+        if self.priorities:
+            demonstrated["weight"] = library.ones_like(Outcomes.of(demonstrated["outcomes"]).valid)
+        return {name: library.concatenate([table, demonstrated[name]], axis=2) for name, table in own.items()}
+
+    def _read_demonstrations(self, demonstrations: Demonstrations) -> None:
+        def observed(observations: Sequence[Any]) -> dict[str, Any]:
+            return self._observed_tables(self.features.encode(observations, self.feature_dtype), observations)
+
+        demonstrations.fill(self._tables(self.feature_dtype.str), observed, self.requests)
+        demonstrations.dataset.add_checksum(self.state)
+
+    def _with_demonstrated(self, features: Any, fragment: Fragment, demonstrations: Demonstrations) -> Any:
+        """Features [P, N, T, F] for the normaliser, with as many demonstrated ones, whose rewards are observed.
+
+        So the statistics are of what the batches hold, whatever the size of the dataset.
+        """
+        shape = fragment.reward.shape
+        steps = shape[1] * shape[2]
+        words = noise.bits(self._demonstration_keys, fragment.version * steps, steps).reshape(shape)
+        drawn = demonstrations.draw(words, ("features", "outcomes", *(["reached"] if self.hindsight else [])))
+        shown = drawn["features"]
+        if self.hindsight:
+            demonstrations.require_rewards_of(self.hindsight.judge)
+            shown = self.hindsight.as_learned_from(shown, {"reached": to_numpy(drawn["reached"])})
+        if self.normalises_returns:
+            self._returns.make_room_for(demonstrations.largest_return(self._setting("gamma")))
+        if self._reward_sizes:
+            self._reward_sizes.observe(to_numpy(Outcomes.of(drawn["outcomes"]).reward))
+        return library_of(features).concatenate([features, like(features, shown)], axis=2)
+
+    def _tables(self, dtype: str | None = None) -> Tables:
+        dtype = dtype or ("f4" if self._feature_scales else self.feature_dtype.str)
         observed: Layout = {"features": ((self.features.size,), dtype)}
         observed |= {
             f"raw.{index}": (raw.leaf.shape, raw.leaf.dtype) for index, raw in enumerate(self.features.raw)

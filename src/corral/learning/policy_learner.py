@@ -12,6 +12,7 @@ from corral.config.run import RunSettings
 from corral.data.shared import Arrays
 from corral.data.spaces import Description
 from corral.devices.memory_account import MemoryAccount, Need, Use
+from corral.learning.datasets import CHECKSUM, require_same_dataset
 from corral.learning.engines import Engine
 from corral.learning.feature_scales import ORIGIN
 from corral.learning.games import league
@@ -29,7 +30,7 @@ from corral.policy.spec import PolicySpec
 class PolicyLearner(Learner):
     """Trains one policy for each member. A subclass says what the networks are, and makes the updates."""
 
-    not_inherited = (*Learner.not_inherited, ORIGIN)
+    not_inherited = (*Learner.not_inherited, ORIGIN, CHECKSUM)
     experience: FromFragments | FromReplay
     """Makes batches of the fragments."""
 
@@ -66,6 +67,8 @@ class PolicyLearner(Learner):
         self.architecture.require_stackable(self.members)
         self._create_state()
         self.experience.allocate()
+        if isinstance(self.experience, FromReplay) and config.demonstrations:
+            self.experience.use_demonstrations(self._account)
         self.replay, self.hindsight = self.experience.replay, self.experience.hindsight
         if self.hindsight:
             self.overlaps = False  # An update needs the envs.
@@ -104,6 +107,7 @@ class PolicyLearner(Learner):
         return saved | (priorities.fitted(saved) if priorities else {})
 
     def write_state(self, changes: Arrays) -> None:
+        require_same_dataset(self.state, changes, self.config.demonstrations)
         self._overwrite((name, slice(None), values) for name, values in changes.items())
 
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:

@@ -100,8 +100,12 @@ class Priorities:
         return Places(rows * self._replay.slots, slots), weights.reshape(words.shape)
 
     def assign(self, priorities: np.ndarray) -> None:
-        """New priorities [P, updates, B] for all that was chosen since the last fragment. A NaN changes nothing."""
+        """New priorities [P, updates, B] for all that was chosen since the last fragment. A NaN changes nothing.
+
+        What was chosen comes first in each batch. Any further samples have no priority.
+        """
         index = np.concatenate(self._drawn, axis=1)
+        priorities = priorities[..., : index.shape[-1]]
         self._drawn.clear()
         changes = (self._values[index] > 0) & ~np.isnan(priorities)
         priorities = np.where(changes, priorities.clip(_SMALLEST, _LARGEST), 0)

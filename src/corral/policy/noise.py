@@ -34,6 +34,7 @@ class Stream(enum.IntEnum):
     OWN_CODE = 8
     """Seeds torch's generator for the user's networks and losses."""
     HINDSIGHT = 9
+    DEMONSTRATIONS = 10
     OBSERVATION_SAMPLE = 17
     MATCHUPS = 20
     LEAGUE = 21

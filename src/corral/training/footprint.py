@@ -34,10 +34,11 @@ def open_account(plan: Plan, pool: Pool, engine: Engine, env_bytes: float) -> Me
         copies[Use.NETWORKS] += 1 + workers_per_member
         copies[Use.STATE] += 2
         copies[Use.REPLAY] += are_on_cpu
+        copies[Use.DEMONSTRATIONS] += are_on_cpu * local_workers
         copies[Use.UPDATE] = are_on_cpu
     gpus = []
     if engine.device != "cpu":
-        copies[Use.REPLAY] = 0
+        copies[Use.REPLAY] = copies[Use.DEMONSTRATIONS] = 0
         gpus.append(gpu_budget(engine.free_bytes()))
 
     envs = Need(f"{pool.size:,} envs", Use.ENVS, env_bytes, "Use fewer envs or members.")

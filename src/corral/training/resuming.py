@@ -11,6 +11,7 @@ from corral.config.literals import LEFT_OUT
 from corral.config.run import RESUMABLE
 from corral.config.settings import suggestion
 from corral.errors import ConfigError, SnapshotError, warn
+from corral.learning.datasets import CHECKSUM
 from corral.pbt.workspace import Workspace, claim
 from corral.runs import edits
 from corral.runs.folder import RunFolder, group_names
@@ -40,6 +41,11 @@ def starting_point(
     config = run.config_with(changes)
     _require_same_env(run, config, changes)
     edits.require_trainable(run.edits())
+    if bool(config.demonstrations) != (CHECKSUM in saved.groups["learner"]):
+        raise ConfigError(
+            "A resumed run may be told where its demonstrations have moved, but cannot take up or drop any. "
+            "Start a new run from it, with init."
+        )
     if all(saved.details["diverged"]) and not config.workspace:  # Else other groups can help.
         raise SnapshotError(
             f"Every member had diverged by step {saved.step:,}. {run.snapshots.advice_after_divergence()}"

@@ -12,6 +12,7 @@ from corral.config.env_kwargs import left_out, storable
 from corral.config.stored_defaults import defaults_in
 from corral.errors import warn
 from corral.interrupts import Interrupts
+from corral.learning.datasets import find_dataset
 from corral.pbt import selector
 from corral.pbt.workspace import Workspace, claim
 from corral.planning import explain
@@ -70,7 +71,7 @@ class RunStart:
 @contextlib.contextmanager
 def begin_new(config: Config, trust: bool, interrupts: Interrupts) -> Iterator[RunStart]:
     with interrupts.interruptible():
-        config, start = starting_agent(config, trust)
+        config, start = starting_agent(_with_dataset_found(config), trust)
     with new_run(config) as folder:
         _warn_of_left_out_arguments(config)
         if not config.workspace:
@@ -98,7 +99,14 @@ def begin_again(
         with interrupts.interruptible():
             config, saved = resuming.starting_point(folder, snapshot, changes, trust)
         defaults = defaults_in(Path(folder, "config.toml")) - changes.keys()
-        yield RunStart(folder, config, Origin(resumed=saved), defaults)
+        yield RunStart(folder, _with_dataset_found(config), Origin(resumed=saved), defaults)
+
+
+def _with_dataset_found(config: Config) -> Config:
+    """The stored path must hold from any folder, and whatever Minari's root is later."""
+    if config.demonstrations is None:
+        return config
+    return dataclasses.replace(config, demonstrations=str(find_dataset(config.demonstrations)))
 
 
 def _warn_of_left_out_arguments(config: Config) -> None:
