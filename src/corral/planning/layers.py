@@ -64,6 +64,7 @@ def algorithm_layers(config: Config, task: Task) -> list[Layer]:
         Layer("for pictures", algorithm.image_defaults if _shows_pictures(own, policy) else {}),
         Layer("for memory", algorithm.memory_defaults if config.memory != "none" else {}),
         Layer("for hindsight", algorithm.hindsight_defaults if config.hindsight else {}),
+        Layer("for demonstrations", _for_demonstrations(config)),
         Layer("for several agents", algorithm.game_defaults if task.game else {}),
         Layer("for self-play", algorithm.self_play_defaults if config.self_play else {}),
         Layer(f"for {config.envs_per_member:,} envs", many_rows, starts_search=True),
@@ -114,6 +115,13 @@ def _for_joints(config: Config) -> dict[str, Any]:
     defaults = dict(config.algorithm.bounded_action_defaults)
     if config.init is not None:  # A trained agent brings its own deviation.
         defaults.pop("initial_deviation", None)
+    return defaults
+
+
+def _for_demonstrations(config: Config) -> dict[str, Any]:
+    defaults = dict(config.algorithm.demonstration_defaults) if config.demonstrations else {}
+    if config.init is not None:  # A trained agent brings its own layers.
+        defaults.pop("normalise_layers", None)
     return defaults
 
 

@@ -76,6 +76,10 @@ def check_preset(config: Config, layers: Sequence[Layer]) -> None:
 
 
 def _check_game(config: Config, game: Game) -> None:
+    if config.demonstrations:
+        raise ConfigError(
+            "A Minari dataset holds the steps of one agent, and this env has several. Leave demonstrations out."
+        )
     if config.self_play and len(game.sides) < 2:
         raise ConfigError(
             f"self_play needs an opponent, but {game.agents[0]} is the only agent. Leave it out."
