@@ -1,0 +1,1 @@
+"""`--algo imitate`: a student learns to act as a teacher does, or as demonstrations show."""
