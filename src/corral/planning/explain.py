@@ -34,7 +34,7 @@ def assumptions(plan: Plan, policy: PolicySpec, workers: int) -> dict[str, str]:
         "actions": _actions(policy),
         **_mask_order(policy),
         "episodes": f"{_time_limit(config, task)}; {_resets(config, task)}",
-        "defaults": _changed_defaults(plan),
+        "defaults": changed_defaults(plan),
         **({"loop": _loop(plan, workers)} if task.batch else {}),
     }
 
@@ -183,7 +183,7 @@ def _loop(plan: Plan, workers: int) -> str:
     return place
 
 
-def _changed_defaults(plan: Plan) -> str:
+def changed_defaults(plan: Plan) -> str:
     config, algorithm, own = plan.config, plan.config.algorithm, followed(plan.config, plan.task)
     values = {key: getattr(config, key) for key in RUN_SETTINGS if hasattr(config, key)}
     values |= {algorithm.prefix + name: value for name, value in algorithm.as_dict().items()}

@@ -39,8 +39,7 @@ def make(request: vector.BuildRequest) -> Any:
         generators.Generators().seed(generators.CONSTRUCTION, kwargs["seed"])
     package = request.require("isaacgymenvs")
     env = package.make(task=request.task, num_envs=request.rows, **kwargs)
-    files = Path(package.__file__).with_name("cfg")
-    env.task_defaults = task_defaults.of_isaac_gym(files, request.task, f"{request.task}PPO")
+    env.task_defaults = task_defaults.of_isaac_gym(Path(package.__file__).with_name("cfg"), request.task)
     if request.limit:
         env.max_episode_length = request.limit + 1  # Tasks end an episode one step before it.
     return env

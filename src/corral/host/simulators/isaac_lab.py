@@ -71,7 +71,7 @@ def make(request: vector.BuildRequest) -> Any:
         config, agent = _resolve(tasks, name, entry, presets)
         config.sim.device = launch["device"]
     defaults = (
-        agent_defaults(entry, agent, config.scene.num_envs) if entry else other_defaults(registered, config)
+        _agent_defaults(entry, agent, config.scene.num_envs) if entry else other_defaults(registered, config)
     )
     if plays and not is_version_2:
         config.play_mode()
@@ -172,7 +172,7 @@ def _resolve(tasks: Any, task: str, entry: str | None, presets: list[str]) -> tu
         raise build.Refusal(f"{task} does not take {' '.join(presets)}. {error}") from None
 
 
-def agent_defaults(entry: str, agent: Any, task_rows: int) -> dict[str, Any]:
+def _agent_defaults(entry: str, agent: Any, task_rows: int) -> dict[str, Any]:
     """From the configuration that is registered under this entry, for rl_games or for rsl_rl."""
     if entry.startswith("rl_games"):
         return task_defaults.of_rl_games(agent["params"], task_rows)

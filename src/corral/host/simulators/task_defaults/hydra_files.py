@@ -14,13 +14,17 @@ _DEFAULT = re.compile(r"\$\{resolve_default:([^,]*),.*\}")
 _REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
 
 
-def of_isaac_gym(folder: Path, task: str, training: str) -> dict[str, Any]:
-    """From the files of these names under `folder`, the package's `cfg`. Empty if there are none."""
+def of_isaac_gym(folder: Path, task: str) -> dict[str, Any]:
+    """`folder` is the package's `cfg`. The result is empty if it has no files for this task."""
+    parameters, rows = read(folder, task, f"{task}PPO")
+    return of_rl_games(parameters, rows) if parameters else {}
+
+
+def read(folder: Path, task: str, training: str) -> tuple[dict[str, Any], Any]:
+    """The `params` of a training file, and the number of envs in a task's file."""
     files = {"task": _composed(folder / "task", task), "train": _composed(folder / "train", training)}
     resolved = _resolved(files, files, ())
-    rows = resolved["task"].get("env", {}).get("numEnvs")
-    parameters = resolved["train"].get("params")
-    return of_rl_games(parameters, rows) if parameters and isinstance(rows, int) else {}
+    return resolved["train"].get("params", {}), resolved["task"].get("env", {}).get("numEnvs")
 
 
 def _composed(folder: Path, name: str) -> dict[str, Any]:

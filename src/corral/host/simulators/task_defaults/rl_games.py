@@ -39,6 +39,8 @@ _NUMBERS = {
     "entropy_weight": "entropy_coef",
     "max_gradient_norm": "grad_norm",
 }
+_SCHEDULES = {"adaptive": "adaptive", "linear": "linear"}
+_SCHEDULES.update(dict.fromkeys(("fixed", "constant", "None"), "constant"))
 _CRITIC = "config.central_value_config"
 """A critic with inputs, a network and an optimiser of its own."""
 
@@ -56,6 +58,8 @@ def of_rl_games(parameters: Mapping[str, Any], task_rows: int) -> dict[str, Any]
     if algorithm != "sac":
         _update(keys, task_rows)
         _networks(keys)
+        _cnn(keys)
+        _memory(keys)
     return keys.result()
 
 
@@ -87,11 +91,7 @@ def _update(keys: Translation, task_rows: int) -> None:
     take("normalise_observations", "normalize_input", bool)
 
     keys.set("ppo.learning_rate_schedule", "constant")
-    take(
-        "learning_rate_schedule",
-        "lr_schedule",
-        lambda kind: kind if kind in ("adaptive", "linear") else "constant",
-    )
+    take("learning_rate_schedule", "lr_schedule", _SCHEDULES.__getitem__)
     if keys.peek("config.lr_schedule") == "adaptive":
         take("desired_kl", "kl_threshold")
     keys.skip("config.kl_threshold")
@@ -115,6 +115,20 @@ def _networks(keys: Translation) -> None:
         keys.skip("network.separate")
     keys.agree("network.separate", True)
 
+
+def _cnn(keys: Translation) -> None:
+    layers = keys.peek("network.cnn.convs")
+    if not layers or any(layer.get("padding") for layer in layers):
+        return
+    keys.set("encoder", "cnn")
+    for name, key in (("channels", "filters"), ("kernel_sizes", "kernel_size"), ("strides", "strides")):
+        keys.set(name, [layer.get(key) for layer in layers])
+    keys.skip("network.cnn.convs")
+    keys.agree("network.cnn.type", "conv2d")
+    keys.agree("network.cnn.activation", "relu")
+
+
+def _memory(keys: Translation) -> None:
     sequence = ("config.seq_length", "config.seq_len")
     if not keys.peek("network.rnn.name"):
         keys.skip(*sequence)

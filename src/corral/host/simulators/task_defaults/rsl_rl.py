@@ -102,7 +102,7 @@ def _networks(keys: Translation) -> None:
     keys.agree("*.learn_std", True)
     keys.agree("actor.distribution_cfg.std_range", [1e-6, 1e6])
     keys.agree("actor.stochastic", True)
-    keys.skip("critic.noise_std_type", "critic.init_noise_std")
+    keys.skip("critic.noise_std_type")
     if keys.peek("actor.distribution_cfg.*") is not None:
         keys.skip("actor.noise_std_type")  # Isaac Lab keeps the older key, with its default.
 
