@@ -20,6 +20,11 @@ def first_shaping(config: Config) -> dict[str, Any]:
     return {name: value for name, value in starts.items() if name.startswith(SHAPING)}
 
 
+def shaped_terms(config: Config) -> list[str]:
+    """The names of the reward weights that the run sets."""
+    return [name.removeprefix(SHAPING) for name in first_shaping(config)]
+
+
 def spread_over(ranges: Space, config: Config) -> dict[str, list[float]]:
     """A first value for each member, from each range."""
     generator = generator_at(config.seed, Stream.SELECTION, 0)

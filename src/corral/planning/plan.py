@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from corral.algorithms.config import Config
 from corral.config.networks import CNN_CHANNELS
+from corral.config.search import SHAPING
 from corral.learning.engines import NO_CORE
+from corral.pbt.search import shaped_terms
 from corral.planning import encoders, layers, merging, refusals
 from corral.planning.site import Machine, Site, choose_site
 from corral.policy.actions import Actions
@@ -94,6 +96,13 @@ def _idle_settings(config: Config, task: Task) -> Iterator[str]:
     is_discrete = not any(Actions(group.action_space).continuous for group in task.groups)
     for name, reason in algorithm.without_effect(is_discrete).items():
         yield f"{algorithm.prefix}{name} has no effect, because {reason}."
+    weights = (task.batch and task.batch.reward_terms) or {}
+    for name in shaped_terms(config):
+        if weights.get(name) == 0:
+            yield (
+                f"{SHAPING}{name} is a factor on the task's own weight, so it has no effect while that is 0. "
+                f"Set one with --env-kwargs rewards.{name}.weight=X."
+            )
     for name, overrider in algorithm.overridden().items():
         if name in config.search:
             yield (

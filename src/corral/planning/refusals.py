@@ -1,10 +1,13 @@
 """Refuses the settings that do not suit a task. Each refusal names a way on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from corral.algorithms.config import Config
+from corral.config.search import SHAPING
+from corral.config.settings import suggestion
 from corral.data.games import Game
 from corral.errors import ConfigError
+from corral.pbt.search import shaped_terms
 from corral.planning.layers import Layer, for_preset
 from corral.planning.task_layers import followed, observation_keys
 from corral.pool.task import Task
@@ -21,6 +24,7 @@ def check(config: Config, task: Task) -> None:
         )
     if task.batch:
         config.record.check_batched()
+        _check_reward_terms(config, task.batch.reward_terms)
 
 
 def check_task_algorithm(config: Config, task: Task) -> None:
@@ -73,6 +77,13 @@ def check_preset(config: Config, layers: Sequence[Layer]) -> None:
             f"The preset {config.preset} would decide only {', '.join(left)}, since all its other settings are "
             f"given. Leave preset out, or keep under {config.section} only the settings that you chose."
         )
+
+
+def _check_reward_terms(config: Config, terms: Mapping[str, float] | None) -> None:
+    for name in shaped_terms(config):
+        if terms is not None and name not in terms:
+            hint = suggestion(name, terms, SHAPING) or f" It has {', '.join(terms) or 'none'}."
+            raise ConfigError(printable(f"{SHAPING}{name} names no term of the task's reward.{hint}"))
 
 
 def _check_game(config: Config, game: Game) -> None:

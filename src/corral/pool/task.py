@@ -19,6 +19,8 @@ class TaskDefaults:
     critic_groups: Sequence[str] = ()
     """The keys of the observation that each reads."""
     action_clip: float | None = None
+    minibatch_rows: int | None = None
+    """How many rows' steps a minibatch is meant to hold. A member that has too few rows makes fewer minibatches."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Those of the run, such as `memory`."""
     sources: Mapping[str, str] = field(default_factory=dict)
@@ -36,7 +38,7 @@ class TaskDefaults:
         def take(*names: str) -> dict[str, Any]:
             return {name: rest.pop(name) for name in names if name in rest}
 
-        plain = take("origin", "actor_groups", "critic_groups", "action_clip")
+        plain = take("origin", "actor_groups", "critic_groups", "action_clip", "minibatch_rows")
         translation = take("sources", "not_taken", "lacking_algorithm")
         return cls(**plain, **translation, sections=take("ppo"), settings=rest)
 
@@ -53,6 +55,8 @@ class BatchFacts:
     """Whether its first episodes can start at random ages."""
     differs_by_position: bool
     defaults: TaskDefaults
+    reward_terms: Mapping[str, float] | None
+    """The weights of its reward manager, if Corral is the one to shape those."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,4 +89,8 @@ class Task:
 def _batch_facts(description: Mapping[str, Any]) -> BatchFacts:
     plain = ("rows", "autoreset", "has_ages", "differs_by_position")
     defaults = TaskDefaults.of(description["task_defaults"])
-    return BatchFacts(**{name: description[name] for name in plain}, defaults=defaults)
+    return BatchFacts(
+        **{name: description[name] for name in plain},
+        defaults=defaults,
+        reward_terms=description.get("reward_terms"),
+    )
