@@ -9,6 +9,8 @@ import sys
 
 import numpy as np
 
+_PPO_SWITCHES = ("clips_apart", "steps_deviations", "adapts_at_once", "holds_actor")
+
 
 def size_of(sizes):
     return sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(sizes))
@@ -42,11 +44,19 @@ def valid_calls(generator, samples=None):
     )
     for categories, is_masked in (([], False), ([1, width - 1], False), ([width // 2, 1], True)):
         continuous = width - sum(categories)
-        widths = {"features": inputs, "actions": len(categories) + continuous, "samples": 5}
+        widths = {
+            "features": inputs,
+            "critic_features": inputs,
+            "actions": len(categories) + continuous,
+            "samples": 5,
+        }
         arguments = {
             **state(size_of(actor) + size_of(critic) + continuous),
             **{name: floats(members, count, columns) for name, columns in widths.items()},
             "masks": floats(members, count, sum(categories)).round() if is_masked else None,
+            "old_normals": None if categories else floats(members, count, 2 * width),
+            **{name: bool(generator.integers(2)) for name in _PPO_SWITCHES},
+            "adam_epsilon": 2.0**-17,
             "order": generator.integers(count, size=(members, 2, count), dtype=np.uint32),
             "minibatch": samples or int(generator.integers(1, 200)),
             "adapted_rate": floats(members),

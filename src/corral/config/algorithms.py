@@ -83,6 +83,11 @@ class AlgorithmConfig(Settings):
         """Whether these settings ask for something that the algorithm's kernel lacks."""
         return False
 
+    @property
+    def follows_rsl_rl(self) -> bool:
+        """Whether it is to compute what rsl_rl's PPO does, wherever that differs from Corral's usual way."""
+        return False
+
     def tunables(self) -> dict[str, Any]:
         """The per-member settings that are in use."""
         own = {field.name: getattr(self, field.name) for field in self._declared() if field.metadata["item"]}
@@ -146,6 +151,12 @@ class ActorCriticConfig(OnPolicyConfig):
     max_gradient_norm: PerMember = tunable(0.5, values.positive, "A member's gradient is clipped to this.")
     hidden: tuple[int, ...] = widths(64, 64)
     critic_hidden: tuple[int, ...] | None = critic_widths()
+    critic_ignores: tuple[str, ...] = setting(
+        (),
+        values.listed(values.matching(".+", "a key of the observation"), commas=True),
+        "Keys of the observation that only the actor reads. With init, that agent's hold.",
+        many=True,
+    )
     activation: str = activation("tanh")
     initial_weights: str = setting(
         "orthogonal",

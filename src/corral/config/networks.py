@@ -10,10 +10,12 @@ from corral.config.simulators import Source
 from corral.errors import ConfigError
 
 READINGS = ("vector", "one-hot", "picture", "channels-first", "channels-last", "privileged", "ignored")
-CNN_CHANNELS = {"cnn": (32, 64, 64), "grid": (16, 16), "residual": (16, 32, 32)}
+CNN_CHANNELS = {"cnn": (32, 64, 64), "grid": (16, 16), "residual": (16, 32, 32), "spatial-softmax": (16, 32)}
 """The encoders that are convolutional networks, each with the channels that it has by default."""
 ENCODERS = ("auto", "flat", *CNN_CHANNELS)
 """Those that are not the user's code."""
+WITH_WINDOWS = ("cnn", "spatial-softmax")
+"""Those that take `kernel_sizes` and `strides`."""
 
 
 def _encoder(value: Any) -> Source:
@@ -50,8 +52,8 @@ class NetworkConfig(Settings):
     encoder: Source = setting(
         "auto",
         _encoder,
-        "cnn or the deeper residual for images, grid for boards, flat to flatten them, module:factory for your own, "
-        "or auto: cnn, grid or flat, by the observation. "
+        "cnn, the deeper residual or spatial-softmax for images, grid for boards, flat to flatten them, "
+        "module:factory for your own, or auto: cnn, grid or flat, by the observation. "
         "Images, grids and memory change some defaults of the algorithms.",
     )
     read_as: Mapping[str, str] = setting(
@@ -75,13 +77,26 @@ class NetworkConfig(Settings):
     channels: tuple[int, ...] | None = setting(
         None,
         values.listed(values.whole(1, 4096), commas=True),
-        "Channels of the CNN's layers. Default: 32 64 64 for cnn, 16 16 for grid, and stages of 16 32 32 for residual.",
+        "Channels of the CNN's layers. Default: 32 64 64 for cnn, 16 16 for grid, 16 32 for spatial-softmax, "
+        "and stages of 16 32 32 for residual.",
         many=True,
+    )
+    kernel_sizes: tuple[int, ...] = setting(
+        (),
+        values.listed(values.whole(1, 64), commas=True),
+        "Of the layers of cnn or spatial-softmax. The last holds for all further ones. Default: the encoder's own.",
+        many=True,
+    )
+    strides: tuple[int, ...] = setting(
+        (), values.listed(values.whole(1, 64), commas=True), "The same for their strides.", many=True
     )
     memory: str = setting(
         "none", values.choice("none", "gru", "lstm"), "A recurrent layer: none, gru or lstm."
     )
-    memory_size: int = setting(128, values.whole(1, 1 << 14), "Units of the recurrent layer.")
+    memory_size: int = setting(128, values.whole(1, 1 << 14), "Units of each recurrent layer.")
+    memory_layers: int = setting(
+        1, values.whole(1, 16), "Recurrent layers, of which each reads the one before."
+    )
     actor: Source | None = setting(
         None,
         values.function,

@@ -10,6 +10,16 @@ from corral.config.settings import checked, suggestion
 from corral.errors import ConfigError
 
 SCALES = ("linear", "log", "one-minus-log", "integer", "choice")
+_SHAPES = (
+    "num_envs",
+    "memory",
+    "memory_size",
+    "memory_layers",
+    "encoder",
+    "channels",
+    "kernel_sizes",
+    "strides",
+)
 SHAPING = "shaping."
 """The start of a name that is one of the env's reward weights, and not one of the algorithm's settings."""
 
@@ -72,7 +82,7 @@ def _by_name(
         if name not in known and not name.startswith(SHAPING):
             if field and field.metadata["item"]:
                 problem = f"is off. Give {algorithm.prefix}{name} a first value."
-            elif field or name in ("num_envs", "memory_size", "channels", "memory", "encoder"):
+            elif field or name in _SHAPES:
                 problem = (
                     "is the same for all members, since they share the shapes of their networks and batches."
                 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from corral.config.networks import WITH_WINDOWS
 from corral.config.run import RunSettings
 from corral.data.masks import carries_mask, without_mask
 from corral.data.shared import Arrays
@@ -20,6 +21,7 @@ from corral.learning.replay import Replay
 from corral.learning.shards import PER_ENV, Shard
 from corral.policy.acting import NumpyActor, Weights
 from corral.policy.architecture import Architecture
+from corral.policy.normaliser import RSL_RL_MARGIN
 from corral.policy.readings import choose_readings
 from corral.policy.spec import PolicySpec
 
@@ -184,9 +186,11 @@ def common_spec(
     masked = carries_mask(observation_space)
     observation_space = without_mask(observation_space)
     known = stored.readings_for(observation_space) if stored else {}
+    critic_ignores = getattr(config.algorithm, "critic_ignores", ())
+    follows_rsl_rl = config.algorithm.follows_rsl_rl
     return PolicySpec(
         observation_space=observation_space,
-        readings=choose_readings(observation_space, encoder, config.read_as, known),
+        readings=choose_readings(observation_space, encoder, config.read_as, known, critic_ignores),
         action_space=action_space,
         masked=masked,
         action_bound=config.action_bound,
@@ -196,7 +200,12 @@ def common_spec(
         zeroes_padded_tokens=stored is not None and stored.zeroes_padded_tokens,
         encoder=encoder,
         channels=config.cnn_channels,
+        kernel_sizes=config.kernel_sizes if encoder in WITH_WINDOWS else (),
+        strides=config.strides if encoder in WITH_WINDOWS else (),
+        critic_has_cnn=stored.critic_has_cnn if stored else follows_rsl_rl and bool(config.cnn_channels),
+        normaliser_margin=stored.normaliser_margin if stored else RSL_RL_MARGIN * follows_rsl_rl,
         memory=config.memory,
+        memory_layers=1 if config.memory == "none" else config.memory_layers,
         memory_size=0 if config.memory == "none" else config.memory_size,
         actor=config.actor,
         critic=config.critic,

@@ -22,6 +22,9 @@ ESTIMATES = ("log_probability", "advantage", "target", "value")
 """The fields that a `Batch` has only from fragments."""
 COST_FIELDS = ("cost", "cost_advantage", "cost_target")
 """The tables of a batch that come of an algorithm's `costs`."""
+OLD_NORMAL = "old_normal"
+"""The table of the policy's means and then its deviations before the update, from which an exact KL is found."""
+_EVERY_STEP = np.s_[:, None, None]
 
 
 class Samples(NamedTuple):
@@ -118,10 +121,12 @@ class FromFragments(Experience):
         critic: Values,
         signals: Signals,
         present: LogProbability | None = None,
+        normal: Callable[[Any], Any] | None = None,
     ) -> PreparedFragment:
         """Compute advantages with the normaliser as it stands, then bring it up to date.
 
         Given the `present` policy, the targets are V-trace's, for a fragment that older weights collected.
+        `normal` makes the table `OLD_NORMAL` from the networks' inputs [P, N, T, width].
         """
         # Only a time limit's final observation has a value, but the user's loss may look at any.
         ends = np.nonzero(fragment.ended & fragment.valid if self.keeps_transitions else fragment.timed_out)
@@ -131,6 +136,8 @@ class FromFragments(Experience):
         actions = fragment.extras["sample"]  # The batch is made where these are.
         rewards = self._rewards(fragment)
         tables["actions"] = actions
+        if normal:
+            tables[OLD_NORMAL] = normal(inputs[:, :, :-1])
         if self.keeps_transitions:
             tables["next_inputs"] = copied(inputs[:, :, 1:])
             tables["next_inputs"][ends] = like(inputs, final_inputs)
@@ -165,6 +172,10 @@ class FromFragments(Experience):
             costs = like(actions, _for_each_step(signals.costs, transitions))
             values = _values(signals.cost_critic, inputs, final_inputs, ends, actions)
             tables |= _cost_tables(steps._replace(reward=costs, **values))
+        if self.algorithm.follows_rsl_rl and self._normalises:
+            # It learns through the statistics that the next fragment acts with.
+            features = self.features.encode(fragment.observations, self.feature_dtype)
+            tables["features"] = _normalised(features, self._normaliser(), _EVERY_STEP)[:, :, :-1]
         return PreparedFragment(
             {name: _by_sample(table) for name, table in tables.items()}, to_numpy(explained).copy()
         )
@@ -179,7 +190,10 @@ class FromFragments(Experience):
         """[P, epochs, samples] each epoch's order of the `number`th fragment's samples. Sequences stay whole."""
         length = self.sequence_steps
         # Room for the most epochs allowed keeps a member's order independent of the others' settings.
-        order = noise.permutations(self._order_keys, number * MOST_EPOCHS, epochs, samples // length)
+        drawn = 1 if self.algorithm.follows_rsl_rl else epochs
+        order = noise.permutations(self._order_keys, number * MOST_EPOCHS, drawn, samples // length)
+        if drawn < epochs:
+            order = library_of(order).tile(order, (1, epochs, 1))
         if length == 1:
             return order
         return (order[..., None] * length + like(order, np.arange(length))).reshape(*order.shape[:2], -1)
@@ -206,10 +220,16 @@ class FromFragments(Experience):
 
     def _samples(self, steps: _Steps, log_probability: Any) -> tuple[Any, Any]:
         """The table [P, N, T, columns] of `Samples`, and the explained variance [P]."""
-        advantages = returns.advantages(**steps._asdict())
+        follows_rsl_rl = self.algorithm.follows_rsl_rl
+        if follows_rsl_rl:  # At a time limit, it takes the last step's own value for that of the next.
+            next_values = library_of(steps.values).where(steps.truncated, steps.values, steps.next_values)
+            steps = steps._replace(next_values=next_values, terminated=steps.terminated & ~steps.truncated)
+        advantages = standardised = returns.advantages(**steps._asdict())
+        if self.normalises_advantages:
+            standardised = _standardised(advantages, steps.valid, is_unbiased=follows_rsl_rl)
         samples = Samples(
             log_probability=log_probability,
-            advantage=_normalised(advantages, steps.valid) if self.normalises_advantages else advantages,
+            advantage=standardised,
             target=advantages + steps.values,
             valid=steps.valid,
             value=steps.values,
@@ -229,13 +249,12 @@ class FromFragments(Experience):
         """
         normaliser = self._normaliser()
         features = self.features.encode(fragment.observations, self.feature_dtype)
-        self._observe(features[:, :, :-1])
+        self._observe(features[:, :, 1:] if self.algorithm.follows_rsl_rl else features[:, :, :-1])
         final_leaves = [leaf[ends] for leaf in fragment.final_observations]
         final_features = self.features.encode(final_leaves, self.feature_dtype)
         if normaliser:
-            mean, scale = like(features, normaliser["mean"]), like(features, normaliser["scale"])
-            features = normalise(features, mean[:, None, None], scale[:, None, None])
-            final_features = normalise(final_features, mean[ends[0]], scale[ends[0]])
+            features = _normalised(features, normaliser, _EVERY_STEP)
+            final_features = _normalised(final_features, normaliser, ends[0])
         if self.trunk is None:
             return {"features": features[:, :, :-1]}, features, final_features
 
@@ -303,13 +322,19 @@ def _cost_tables(steps: _Steps) -> Arrays:
     return {name: one.float() if is_tensor(one) else one.astype(np.float32) for name, one in tables.items()}
 
 
-def _normalised(advantages: Any, valid: Any) -> Any:
-    """Normalise each member's advantages over its valid steps. The others are 0, before and after."""
+def _normalised(features: Any, normaliser: Arrays, members: Any) -> Any:
+    """It overwrites the features. `members` is the index that lines the normaliser's arrays [P, F] up with them."""
+    return normalise(features, **{name: like(features, array)[members] for name, array in normaliser.items()})
+
+
+def _standardised(advantages: Any, valid: Any, is_unbiased: bool) -> Any:
+    """Standardise each member's advantages over its valid steps. The others are 0, before and after."""
     flat = contiguous(advantages).reshape(len(advantages), -1)
     counted = valid.reshape(flat.shape)
     count = counted.sum(axis=1, keepdims=True).clip(min=1)
     centred = (flat - flat.sum(axis=1, keepdims=True) / count) * counted
-    deviation = library_of(flat).sqrt((centred**2).sum(axis=1, keepdims=True) / count)
+    divisor = (count - 1).clip(min=1) if is_unbiased else count
+    deviation = library_of(flat).sqrt((centred**2).sum(axis=1, keepdims=True) / divisor)
     return (centred / (deviation + 1e-8)).reshape(advantages.shape)
 
 

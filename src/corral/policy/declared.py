@@ -1,8 +1,11 @@
 """Builds the networks that a policy's spec declares. Torch is imported only for those that need it."""
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from corral.data.tensors import is_tensor, loaded_torch
 from corral.policy.distributions import DISTRIBUTIONS, Distribution, scored_for
 from corral.policy.parameters import Mlp, Network, Parts, Shapes
 from corral.policy.spec import PolicySpec
@@ -36,8 +39,35 @@ class DeclaredNetworks:
 
     @property
     def critic_inputs(self) -> int:
-        """The actor's inputs, and after them the privileged features."""
-        return self.actor_inputs + self.features.privileged
+        """The actor's inputs, the privileged features, and the outputs of any encoder of the critic's own."""
+        return self.actor_inputs + self.features.privileged + (self.trunk.critic_width if self.trunk else 0)
+
+    @functools.cached_property
+    def critic_columns(self) -> list[slice]:
+        """Those of the `critic_inputs` that the declared critic reads. Empty if it reads all."""
+        stretches = [
+            (part.width, not self.spec.readings[part.position].actor_only) for part in self.features.flat
+        ]
+        if trunk := self.trunk:
+            reads_encoder = not all(self.spec.readings[raw.position].actor_only for raw in self.features.raw)
+            shared = [
+                (trunk.memory_outputs, True),
+                (trunk.encoder_width, reads_encoder and not trunk.critic_width),
+            ]
+            stretches = [*shared, *stretches, (trunk.critic_width, True)]
+        widths, are_read = zip(*stretches, strict=True)
+        is_read = np.repeat(are_read, widths)
+        if is_read.all() or self.spec.critics_read_action:
+            return []
+        edges = np.flatnonzero(np.diff(is_read, prepend=False, append=False)).tolist()
+        return list(map(slice, edges[::2], edges[1::2]))
+
+    def for_critic(self, inputs: Any) -> Any:
+        """What the declared critic reads of an array or tensor [..., critic_inputs]."""
+        if not self.critic_columns:
+            return inputs
+        pieces = [inputs[..., columns] for columns in self.critic_columns]
+        return loaded_torch().cat(pieces, dim=-1) if is_tensor(inputs) else np.concatenate(pieces, axis=-1)
 
     @functools.cached_property
     def actor(self) -> Network:
@@ -46,7 +76,8 @@ class DeclaredNetworks:
 
     @functools.cached_property
     def critic(self) -> Network:
-        inputs = self.critic_inputs + (self.actions.width if self.spec.critics_read_action else 0)
+        read = sum(columns.stop - columns.start for columns in self.critic_columns) or self.critic_inputs
+        inputs = read + (self.actions.width if self.spec.critics_read_action else 0)
         return self._network("critic", (inputs, *self.spec.critic_hidden, self.spec.critic_outputs))
 
     @functools.cached_property

@@ -12,6 +12,8 @@ from corral.policy.spec import PolicySpec
 
 LIMIT = 10.0
 """Normalised values are clipped to this many deviations."""
+RSL_RL_MARGIN = 0.01
+"""What rsl_rl adds to each deviation."""
 VALUE_LIMIT = 5.0
 """A categorical critic's atoms reach this far to both sides of 0, in scaled rewards."""
 LARGEST_RETURN = "return.largest"
@@ -70,7 +72,7 @@ class Moments:
 def observation_weights(state: Arrays, spec: PolicySpec, features: Features) -> Arrays:
     """The `mean` and `scale` [P, F] of a learner's state, which leave all but the continuous features alone.
 
-    If it normalises only some features, there is also each one's `limit`, so that the others are not clipped.
+    If any features are not to be clipped, there is also each one's `limit`.
     A feature that has not varied gets a scale of 0: the networks have not learned what to make of a change in it.
     """
     if "observation.mean" not in state:
@@ -82,6 +84,9 @@ def observation_weights(state: Arrays, spec: PolicySpec, features: Features) -> 
         chosen, faintest = state[IS_SCALED], ROUNDING
         scale = 1 / np.maximum(deviation, ROUNDING * np.maximum(size, 1))
         limits["limit"] = np.where(chosen, LIMIT, _NO_LIMIT).astype(np.float32)
+    elif spec.normaliser_margin:
+        chosen, faintest, scale = features.continuous, ROUNDING, 1 / (deviation + spec.normaliser_margin)
+        limits["limit"] = np.full(deviation.shape, _NO_LIMIT, np.float32)
     else:
         chosen, faintest, scale = features.continuous, _FAINTEST, moments.scale
     if spec.ignores_constants:

@@ -45,6 +45,8 @@ class Reading:
     """Whether wider numbers are rounded before their mean is taken off."""
     cuts_fractions: bool = False
     """Whether a Box of whole numbers takes fractions, and cuts them off."""
+    actor_only: bool = False
+    """Whether the critic of PPO does without it."""
 
 
 def leaf_name(leaf: Leaf) -> str:
@@ -56,8 +58,9 @@ def choose_readings(
     encoder: object = "auto",
     read_as: Mapping[str, str] = MappingProxyType({}),
     known: Mapping[str, Reading] = MappingProxyType({}),
+    critic_ignores: Sequence[str] = (),
 ) -> tuple[Reading, ...]:
-    """One reading for each leaf of the space, by the settings `encoder` and `read_as`.
+    """One reading for each leaf of the space, by the settings `encoder`, `read_as` and `critic_ignores`.
 
     The leaves that `known` names keep the readings that it gives them.
     """
@@ -66,7 +69,7 @@ def choose_readings(
         known.get(leaf_name(leaf)) or _choose(leaf, preference, encoder, _is_in_critic_group(space, leaf))
         for leaf, preference in zip(leaves(space), preferences, strict=True)
     )
-    if encoder in ("cnn", "residual") and not has_pictures(readings):
+    if encoder in ("cnn", "residual", "spatial-softmax") and not has_pictures(readings):
         readings = _with_ambiguous_pictures(space, readings, preferences, encoder)
     if encoder == "grid" and not has_pictures(readings):
         readings = _with_ambiguous_grids(space, readings, preferences)
@@ -74,7 +77,7 @@ def choose_readings(
         raise ConfigError(
             "read_as makes the whole observation privileged. Leave the policy something to read."
         )
-    return readings
+    return _without_critic(space, readings, critic_ignores, known) if critic_ignores else readings
 
 
 def has_pictures(readings: Sequence[Reading]) -> bool:
@@ -105,6 +108,25 @@ def public_space(space: Description, readings: Sequence[Reading]) -> Description
         return {"kind": part["kind"], **keys, "parts": list(kept.values())}
 
     return pruned(space, ()) if hidden else space
+
+
+def _without_critic(
+    space: Description, readings: Sequence[Reading], keys: Sequence[str], known: Mapping[str, Reading]
+) -> tuple[Reading, ...]:
+    """The readings, with those under these keys of the observation left to the actor."""
+    present = space.get("keys", [])
+    if lacking := [key for key in keys if key not in present]:
+        raise ConfigError(
+            f"critic_ignores names {lacking[0]!r}, which is no key of the observation."
+            f"{suggestion(lacking[0], present)} It has: {', '.join(present) or 'none'}."
+        )
+    marked = tuple(
+        replace(reading, actor_only=True) if leaf.path[0] in keys and reading.name not in known else reading
+        for leaf, reading in zip(leaves(space), readings, strict=True)
+    )
+    if all(reading.actor_only or reading.kind == "ignored" for reading in marked):
+        raise ConfigError("critic_ignores leaves the critic nothing to read. Take a key out of it.")
+    return marked
 
 
 def _preferences_by_leaf(space: Description, read_as: Mapping[str, str]) -> list[str | None]:

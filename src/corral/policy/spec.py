@@ -54,6 +54,8 @@ class PolicySpec:
     critics_read_action: bool = False
     scalars: Sequence[str] = ()
     """The names of single parameters beside the networks, such as a temperature."""
+    is_student: bool = False
+    """Whether `--algo imitate` trained it. A run that starts from it then takes care not to undo that."""
     actor: Any = None
     critic: Any = None
     """The user's factories, which take the place of the MLPs."""
@@ -67,10 +69,18 @@ class PolicySpec:
     encoder: str | Callable = "flat"
     """flat, cnn, grid, residual, or the user's factory."""
     channels: Sequence[int] = ()
+    kernel_sizes: Sequence[int] = ()
+    strides: Sequence[int] = ()
+    """Empty for the encoder's own. The last of each holds for all further layers."""
+    critic_has_cnn: bool = False
+    """Whether the critic reads pictures through a CNN of its own, and not through the actor's."""
     narrow_pictures: bool = False
     """Whether the CNN ends in few features, beside which a critic still notices an action."""
     memory: str = "none"
     memory_size: int = 0
+    memory_layers: int = 1
+    normaliser_margin: float = 0.0
+    """If not 0, it is added to each feature's deviation, and normalised features are not clipped."""
     constants: Mapping[str, Fingerprint] = field(default_factory=dict)
     """Of the arrays in the user's networks that are not saved but built again, by names such as `encoder.table`."""
     saves_counters: bool = False
@@ -178,12 +188,14 @@ class PolicySpec:
         return {
             "readings": [[each.kind, each.channels_last] for each in self.readings if not each.privileged],
             "averaged": [each.shrink_factor > 1 and each.keeps_every_pixel for each in pictures],
+            "strides": list(self.strides),
+            "normaliser_margin": self.normaliser_margin,
             "actions": [actions.centre.tolist(), actions.radius.tolist()],
         }
 
     @property
     def memory_width(self) -> int:
-        return {"none": 0, "gru": 1, "lstm": 2}[self.memory] * self.memory_size
+        return {"none": 0, "gru": 1, "lstm": 2}[self.memory] * self.memory_size * self.memory_layers
 
     def positions_in(
         self, description: Mapping[str, Any], goes_on_training: bool = False

@@ -152,6 +152,8 @@ def _require_same_meaning(old: PolicySpec, new: PolicySpec) -> None:
         raise ConfigError(
             "init does not fit this run: it reads the observation in another way. Give this run the same read_as."
         )
+    if before["strides"] != now["strides"]:
+        raise ConfigError("init does not fit this run: its CNN has other strides. Give this run the same.")
     old_names, new_names = ([reading.name for reading in spec.readings] for spec in (old, new))
     if moved := [
         name for name in old_names if name in new_names and new_names.index(name) != old_names.index(name)

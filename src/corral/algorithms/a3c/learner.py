@@ -116,4 +116,6 @@ class A3CLearner(ActorCriticLearner):
         critic, engine = self.architecture.critic, self.engine
         if not isinstance(critic, Mlp) or (engine.device, engine.precision) != ("cpu", "float32"):
             return super()._values(inputs, members, method)
-        return engine.acting(critic, self.part("critic"), members)(contiguous(inputs))[:, 0]
+        return engine.acting(critic, self.part("critic"), members)(
+            contiguous(self.architecture.for_critic(inputs))
+        )[:, 0]

@@ -348,7 +348,8 @@ class FragmentsLearner(AgentLearner):
     def _values(self, inputs: Any, members: np.ndarray, method: str = "value") -> Any:
         """[rows] from the critic's inputs [rows, width]. `members` [rows] is in rising order."""
         if self.is_built_in:
-            return self.engine.run(self.architecture.critic, self.part("critic"), members, inputs)[:, 0]
+            read = self.architecture.for_critic(inputs)
+            return self.engine.run(self.architecture.critic, self.part("critic"), members, read)[:, 0]
         if not (hasattr(self._agent.template, method) and len(members)):
             return np.zeros(len(members), np.float32)
         from corral.policy.torch.networks import Padding

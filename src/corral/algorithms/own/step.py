@@ -1,6 +1,7 @@
 """One gradient step of a `corral.Algorithm` with Adam, for all members at once."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +67,7 @@ class GradientStep:
         results: list[LossResult] = []
         metrics: Tensors = {}
         buffers = self.losses.buffers.read(state)
-        for gradients in self.losses.each(state, batch, batch["turn"].number):
+        for gradients in self._gradients(state, batch):
             if not results:
                 pace = self._pace(state, batch, gradients)
             self._descend(state, gradients.by_network, pace, batch)
@@ -76,6 +77,9 @@ class GradientStep:
         self.losses.buffers.settle(state, buffers, gradients.has_data, pace.moves)
         self._follow(state, results, pace)
         return self._metrics_table(metrics, pace.counts)
+
+    def _gradients(self, state: Tensors, batch: dict[str, Any]) -> Iterator[Gradients]:
+        return self.losses.each(state, batch, batch["turn"].number)
 
     def _pace(self, state: Tensors, batch: dict[str, Any], first: Gradients) -> Pace:
         return Pace(batch["rates"], first.has_data)

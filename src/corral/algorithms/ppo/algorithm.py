@@ -8,6 +8,7 @@ from torch import Tensor
 from corral.algorithms.own.algorithm import Algorithm
 from corral.algorithms.ppo.learner import PPOLearner
 from corral.algorithms.ppo.settings import PPOConfig
+from corral.learning.on_policy import OLD_NORMAL
 
 _LARGEST_LOG_RATIO = 88
 """Its exponential still fits float32."""
@@ -40,6 +41,8 @@ class PPO(Algorithm):
 
     def loss(self, batch: Any) -> Tensor:
         distribution = self.act(batch.observation)
+        if hasattr(batch, OLD_NORMAL):
+            self._log_usual(approximate_kl=_exact_kl(getattr(batch, OLD_NORMAL), distribution) * batch.valid)
         policy_loss = self.policy_loss(distribution.log_prob(batch.action), batch)
         value_error = self.value_error(self.value(batch.critic_observation), batch) * batch.valid
         entropy = distribution.entropy() * batch.valid
@@ -78,3 +81,12 @@ class PPO(Algorithm):
             is_worse = (nearest - batch.target).abs() > (value - batch.target).abs()
             value = torch.where((moved.abs() > clip) & is_worse, nearest, value)
         return (value - batch.target).square()
+
+
+@torch.no_grad()
+def _exact_kl(old: Tensor, present: torch.distributions.Distribution) -> Tensor:
+    """[batch] from the normal distributions whose means and deviations are side by side in `old`."""
+    mean, deviation = old.chunk(2, dim=-1)
+    distance = (mean - present.mean) / present.stddev
+    ratio = deviation / present.stddev
+    return (0.5 * (ratio.square() - 1 + distance.square()) - ratio.log()).sum(dim=-1)

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from corral.algorithms.own.actor_critic import ActorCriticLearner
-from corral.algorithms.ppo.settings import PPOConfig, splits_into
+from corral.algorithms.ppo.settings import ADAM_EPSILONS, PPOConfig, splits_into
 from corral.data.shared import Arrays
-from corral.data.tensors import contiguous, like
+from corral.data.tensors import contiguous, library_of, like, loaded_torch
 from corral.errors import ConfigError
 from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Metrics
-from corral.learning.on_policy import PreparedFragment
+from corral.learning.on_policy import OLD_NORMAL, PreparedFragment
 from corral.policy.distributions import SCORED, masked
 from corral.policy.parameters import Mlp
 
@@ -74,6 +74,18 @@ class PPOLearner(ActorCriticLearner):
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
         if self._options & {"target_kl", "desired_kl"}:
             self._require_kl()
+        self._first_kl_counts = algorithm.follows_rsl_rl and "observation.mean" in self.state
+        """The first minibatch's KL is 0, whatever the rate, unless the normaliser has moved since acting."""
+
+    def prepare(self, fragment: Fragment) -> PreparedFragment:
+        has_exact_kl = self.algorithm.follows_rsl_rl and self.policy.distribution in ("gaussian", "normal")
+        return self.experience.prepare(
+            fragment,
+            self._values,
+            self._signals(),
+            present=self._log_probability if self.overlaps else None,
+            normal=self._normal if has_exact_kl else None,
+        )
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         metrics = super().update(fragment, number) | self._deviation_metrics()
@@ -101,6 +113,33 @@ class PPOLearner(ActorCriticLearner):
         from corral.algorithms.ppo.step import PacedStep
 
         return PacedStep
+
+    def _actor_outputs(self, inputs: Any) -> Any:
+        """[P, N, T, outputs] of the declared actor, under the present weights."""
+        actor = self.architecture.actor
+        owners = np.repeat(np.arange(self.members), inputs.shape[1] * inputs.shape[2])
+        rows = contiguous(inputs[..., : actor.inputs]).reshape(len(owners), -1)
+        return self.engine.run(actor, self.part("actor"), owners, rows).reshape(*inputs.shape[:-1], -1)
+
+    def _log_probability(self, inputs: Any, samples: Any, mask: Any) -> Any:
+        """[P, N, T] under the present weights. `inputs` has one step more."""
+        outputs = like(samples, self._actor_outputs(inputs))[:, :, :-1]
+        outputs = masked(outputs, None if mask is None else like(outputs, mask))
+        log_std = like(samples, self.part("log_std"))[:, None, None]
+        return SCORED[self.policy.distribution].log_probability(self.actions, outputs, log_std, samples)
+
+    def _normal(self, inputs: Any) -> Any:
+        """[P, N, T, 2 * actions] the policy's means and then its deviations, under the present weights."""
+        if self.is_built_in:
+            means = self._actor_outputs(inputs)
+            library, deviations = library_of(means), like(means, np.exp(self.part("log_std"))[:, None, None])
+            return library.concatenate([means, library.broadcast_to(deviations, means.shape)], axis=-1)
+        upload = self.engine.upload
+        parameters = upload(self.state["parameters"][:, self.architecture.acting_columns])
+        settings = upload(self._settings_table(self._number))
+        with loaded_torch().no_grad():
+            outputs = self._agent.outputs(parameters, settings, upload(inputs).flatten(1, 2))
+        return outputs.unflatten(1, inputs.shape[1:3])
 
     def _epochs(self) -> int:
         return int(self.setting("epochs").max())
@@ -191,12 +230,19 @@ class PPOLearner(ActorCriticLearner):
             optimiser_steps=self.state["optimiser_steps"],
             adapted_rate=self.state.get("adapted_rate", np.zeros(self.members, np.float32)),
             features=tables["features"],
+            critic_features=self.architecture.for_critic(tables["features"]),
             actions=tables["actions"],
             masks=tables["mask"].astype(np.float32) if "mask" in tables else None,
+            old_normals=tables.get(OLD_NORMAL),
             samples=tables["samples"],
             order=order,
             minibatch=minibatch,
             settings=settings,
+            adam_epsilon=np.float32(ADAM_EPSILONS[self.algorithm.variant]).item(),  # The core never rounds.
+            clips_apart=self.algorithm.follows_rsl_rl,
+            steps_deviations=self.algorithm.deviation_type == "scalar",
+            adapts_at_once=self._first_kl_counts,
+            holds_actor=False,
             totals=totals,
             # A member's threads wait for each other, which is slow while actors hold the cores.
             threads=min(threads, self.members) if self.overlaps else threads,
@@ -216,7 +262,7 @@ class PPOLearner(ActorCriticLearner):
         }
         yes, no = upload(np.array([True, False])).split(1)
         batches = (
-            batch | limits | {"is_first": no if index else yes}
+            batch | limits | {"has_kl": yes if index or self._first_kl_counts else no}
             for index, batch in enumerate(self._minibatches(tables, order))
         )
         sums, counts = self._sums_and_counts(self._descend_on(batches, number))
@@ -233,20 +279,6 @@ class APPOLearner(PPOLearner):
 
     overlaps = True
 
-    def prepare(self, fragment: Fragment) -> PreparedFragment:
-        return self.experience.prepare(fragment, self._values, self._signals(), self._log_probability)
-
     def update(self, fragment: Fragment, number: int) -> Metrics:
         lag = np.full(self.members, number - fragment.version)
         return {**super().update(fragment, number), "policy_lag": lag}
-
-    def _log_probability(self, inputs: Any, samples: Any, mask: Any) -> Any:
-        """[P, N, T] under the present weights. `inputs` has one step more."""
-        actor = self.architecture.actor
-        owners = np.repeat(np.arange(self.members), inputs.shape[1] * inputs.shape[2])
-        rows = contiguous(inputs[..., : actor.inputs]).reshape(len(owners), -1)
-        outputs = like(samples, self.engine.run(actor, self.part("actor"), owners, rows))
-        outputs = outputs.reshape(*inputs.shape[:-1], -1)[:, :, :-1]
-        outputs = masked(outputs, None if mask is None else like(outputs, mask))
-        log_std = like(samples, self.part("log_std"))[:, None, None]
-        return SCORED[self.policy.distribution].log_probability(self.actions, outputs, log_std, samples)

@@ -11,6 +11,9 @@ from corral.config.adam import AdamConfig
 from corral.config.algorithms import MOST_EPOCHS, ActorCriticConfig, PerMember, between, tunable
 from corral.config.settings import setting
 
+ADAM_EPSILONS = {"standard": 1e-5, "rsl_rl": 1e-8}
+"""By `variant`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(ActorCriticConfig, AdamConfig):
@@ -61,6 +64,20 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
     )
     desired_kl: float = setting(0.01, values.positive, "The KL that the adaptive schedule aims at.")
     sequence_steps: int = sequence_steps()
+    variant: str = setting(
+        "standard",
+        values.choice("standard", "rsl_rl"),
+        "rsl_rl makes that library's update: its clipping of gradients, KL, normaliser and time limits.",
+    )
+    deviation_type: str = setting(
+        "log",
+        values.choice("log", "scalar"),
+        "What Adam moves: the log of the actions' deviations, or with scalar the deviations themselves.",
+    )
+
+    @property
+    def follows_rsl_rl(self) -> bool:
+        return self.variant == "rsl_rl"
 
     def without_effect(self, discrete: bool) -> dict[str, str]:
         idle = super().without_effect(discrete)

@@ -1,24 +1,26 @@
 """PPO's gradient step on the torch engine: Adam, at a pace that the epochs and the KL set for each member."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from corral.algorithms.own.losses import Gradients
+from corral.algorithms.own.losses import ALL, Gradients
 from corral.algorithms.own.step import GradientStep, Pace
+from corral.algorithms.ppo.settings import ADAM_EPSILONS
+from corral.policy.architecture import Architecture
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.rebuilding import depends_on_mode
 
 _RATE_FACTOR = 1.5
 _LOWEST_RATE = 1e-5
 _HIGHEST_RATE = 1e-2
+_SMALLEST_DEVIATION = 1e-6
 
 
 class PacedStep(GradientStep):
     """A member stays as it is once it is past its own number of epochs, or its KL has passed the limit."""
-
-    adam_epsilon = 1e-5
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -29,11 +31,59 @@ class PacedStep(GradientStep):
         goes_by_kl = settings.get("target_kl") is not None or settings["learning_rate_schedule"] == "adaptive"
         self._measures_apart = goes_by_kl and depends_on_mode(spec)
         """Whether the KL needs a pass in eval mode. Dropout's noise would pass for a change of policy."""
+        self.adam_epsilon = ADAM_EPSILONS[settings["variant"]]
+        self._clips_apart = settings["variant"] == "rsl_rl"
+        self._is_critics = _critics_columns(self.losses.architecture, self._clips_apart)
+        parts = self.losses.architecture.parts
+        self._steps_deviations = settings["deviation_type"] == "scalar" and "" in parts.shapes["log_std"]
+        is_joined = self.trained == [ALL]
+        self._log_std = (ALL, parts.columns("log_std")) if is_joined else ("log_std", slice(None))
+        """The network that holds the log deviations, and their columns in it."""
 
     def __call__(self, state: Tensors, batch: dict[str, Any]) -> Tensor:
         if self._measures_apart:
             batch = batch | {"logged": self.losses.logged_in_eval_mode(state, batch, batch["turn"].number)}
         return super().__call__(state, batch)
+
+    def _gradients(self, state: Tensors, batch: dict[str, Any]) -> Iterator[Gradients]:
+        if not (self._clips_apart or self._steps_deviations):
+            yield from super()._gradients(state, batch)
+            return
+        unlimited = {name: value for name, value in batch.items() if name != "limit"}
+        network, columns = self._log_std
+        for found in super()._gradients(state, unlimited):
+            if self._steps_deviations and network in found.by_network:
+                found.by_network[network][:, columns] /= self._log_deviations(state).exp()
+            yield self._clipped(found, batch["limit"])
+
+    def _clipped(self, found: Gradients, limit: Tensor) -> Gradients:
+        """The critic's columns and all others, each scaled down to the member's `limit`."""
+        if not found.by_network:
+            return found
+        gradient = torch.cat(list(found.by_network.values()), dim=1)
+        is_critics = torch.cat([self._is_critics[name] for name in found.by_network])
+        norms = torch.stack([(gradient * own).norm(dim=1) for own in (~is_critics, is_critics)], dim=1)
+        of_actor, of_critic = (limit[:, None] / (norms + 1e-6)).clamp(max=1).split(1, dim=1)
+        by_network = {
+            name: own * torch.where(self._is_critics[name], of_critic, of_actor)
+            for name, own in found.by_network.items()
+        }
+        return found._replace(by_network=by_network, norm=norms.norm(dim=1))
+
+    def _descend(self, state: Tensors, gradients: Tensors, pace: Pace, batch: Tensors) -> None:
+        """The state always holds logarithms. Where Adam moves the deviations themselves, they stand in for one step."""
+        if not (self._steps_deviations and self._log_std[0] in gradients):
+            super()._descend(state, gradients, pace, batch)
+            return
+        held = self._log_deviations(state)
+        logarithms, before = held.clone(), held.exp()
+        held.copy_(before)
+        super()._descend(state, gradients, pace, batch)
+        held.copy_(torch.where(held == before, logarithms, held.clamp(min=_SMALLEST_DEVIATION).log()))
+
+    def _log_deviations(self, state: Tensors) -> Tensor:
+        network, columns = self._log_std
+        return state[f"{network}.parameters".lstrip(".")][:, columns]
 
     def _pace(self, state: Tensors, batch: dict[str, Any], first: Gradients) -> Pace:
         counts = moves = batch["epoch"] < batch["epochs"]
@@ -47,7 +97,7 @@ class PacedStep(GradientStep):
             moves = counts & ~state["stopped"].logical_or_(counts & (kl > batch["kl_limit"]))
         if "adapted_rate" in state:
             rate = state["adapted_rate"]
-            adapts = moves & ~batch["is_first"]  # The first minibatch's KL is 0, whatever the rate.
+            adapts = moves & batch["has_kl"]
             rate.copy_(torch.where(adapts, adapted_rate(rate, kl, batch["desired_kl"]), rate))
             columns = zip(rates.unbind(1), self._has_own_rate, strict=True)
             rates = torch.stack([own if is_own else rate for own, is_own in columns], dim=1)
@@ -56,6 +106,15 @@ class PacedStep(GradientStep):
     def _metrics(self, gradients: Gradients) -> Tensors:
         norm = {} if gradients.norm is None else {"gradient_norm": gradients.norm}
         return gradients.result.metrics | norm
+
+
+def _critics_columns(architecture: Architecture, clips_apart: bool) -> Tensors:
+    """By network, [size] whether a parameter is clipped with the critic, and not with the actor."""
+    parts = architecture.parts
+    is_critics = torch.zeros(parts.size, dtype=torch.bool, device=architecture.device)
+    for name, _, columns in parts.tensors():
+        is_critics[columns] = clips_apart and name.startswith(("critic.", "trunk.critic_encoder."))
+    return {ALL: is_critics} | {network: is_critics[parts.columns(network)] for network in parts.sizes}
 
 
 def adapted_rate(rate: Tensor, kl: Tensor, desired_kl: Tensor) -> Tensor:

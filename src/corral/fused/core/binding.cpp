@@ -111,14 +111,14 @@ void forward(const Sizes& sizes, const std::string& activation, bool normalises_
 
 void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation, const Sizes& categories,
          Output parameters, Output first, Output second, Array<int64_t> steps, Output adapted_rate,
-         Input features, Input actions, Input masks, Input samples, Array<const uint32_t> order,
-         size_t minibatch, Input settings, Output totals, size_t threads) {
+         Input features, Input critic_features, Input actions, Input masks, Input old_normals, Input samples,
+         Array<const uint32_t> order, size_t minibatch, Input settings, float adam_epsilon, bool clips_apart,
+         bool steps_deviations, bool adapts_at_once, bool holds_actor, Output totals, size_t threads) {
   PpoTask task{};
   task.actor = checked_mlp(actor, activation);
   task.critic = checked_mlp(critic, activation);
   task.categories = categories;
-  require(task.critic.inputs() >= task.actor.inputs() && task.critic.outputs() == 1,
-          "the critic must take the actor's inputs and give one value");
+  require(task.critic.outputs() == 1, "the critic must give one value");
   for (size_t size : categories)
     require(size >= 1 && size <= kLargestSize, "a choice's size is out of range");
   require(task.logits() <= task.actor.outputs(), "the actor must give one logit per category");
@@ -128,12 +128,24 @@ void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation,
   task.steps = checked(steps, "optimiser_steps", {members});
   task.epochs = extent(order, 1);
   task.minibatch = std::min(minibatch, count);
-  task.features = checked(features, "features", {members, count, task.critic.inputs()});
+  task.feature_width = extent(features, 2);
+  require(task.feature_width >= task.actor.inputs(), "features must hold the actor's inputs");
+  task.features = checked(features, "features", {members, count, task.feature_width});
+  task.critic_features = checked(critic_features, "critic_features", {members, count, task.critic.inputs()});
+  if (old_normals.is_valid()) {
+    require(categories.empty(), "old_normals is for continuous actions alone");
+    task.old_normals = checked(old_normals, "old_normals", {members, count, 2 * task.deviations()});
+  }
   task.actions = checked(actions, "actions", {members, count, task.action_width()});
   task.masks = masks.is_valid() ? checked(masks, "masks", {members, count, task.logits()}) : nullptr;
   task.samples = checked(samples, "samples", {members, count, PpoTask::kSampleWidth});
   task.order = checked(order, "order", {members, task.epochs, count});
   task.settings = checked(settings, "settings", {members, PpoTask::kSettings});
+  task.adam_epsilon = adam_epsilon;
+  task.clips_apart = clips_apart;
+  task.steps_deviations = steps_deviations;
+  task.adapts_at_once = adapts_at_once;
+  task.holds_actor = holds_actor;
   task.adapted_rates = checked(adapted_rate, "adapted_rate", {members});
   task.metrics = checked(totals, "totals", {members, PpoTask::kMetrics});
   require(order.size() == 0 || *std::max_element(task.order, task.order + order.size()) < count,
@@ -255,8 +267,10 @@ CORRAL_DEFINE_MODULE(CORRAL_MODULE, module) {
   corral::define(module, "forward", &corral::forward, "sizes", "activation", "normalises_layers",
                  "parameters", "members", "features", "outputs", "threads");
   corral::define(module, "ppo", &corral::ppo, "actor", "critic", "activation", "categories", "parameters",
-                 "first_moments", "second_moments", "optimiser_steps", "adapted_rate", "features", "actions",
-                 "masks", "samples", "order", "minibatch", "settings", "totals", "threads");
+                 "first_moments", "second_moments", "optimiser_steps", "adapted_rate", "features",
+                 "critic_features", "actions", "masks", "old_normals", "samples", "order", "minibatch",
+                 "settings", "adam_epsilon", "clips_apart", "steps_deviations", "adapts_at_once",
+                 "holds_actor", "totals", "threads");
   corral::define(module, "sac", &corral::sac, "actor", "critic", "activation", "normalises_layers",
                  "value_limit", "parameters", "first_moments", "second_moments", "optimiser_steps", "targets",
                  "features", "next_features", "actions", "outcomes", "noise", "next_noise", "first_update",

@@ -1,5 +1,5 @@
-// PPO's epochs of minibatch updates. The losses are those of corral/algorithms/ppo/losses.py, differentiated
-// by hand. One half of a team trains the actor and the other the critic.
+// PPO's epochs of minibatch updates. The losses are those of corral/algorithms/ppo/algorithm.py,
+// differentiated by hand. One half of a team trains the actor and the other the critic.
 #pragma once
 
 #include <numeric>
@@ -41,7 +41,11 @@ struct PpoTask {
   Population population;           // Each member: actor, a log standard deviation for each mean, critic.
   int64_t* steps;                  // [members]
   size_t count, epochs, minibatch;
-  const float* features;  // [members, count, critic.inputs()]. The actor reads the first of them.
+  size_t feature_width;
+  const float* features;         // [members, count, feature_width]. The actor reads the first of them.
+  const float* critic_features;  // [members, count, critic.inputs()]
+  const float*
+      old_normals;  // [members, count, 2 * deviations()]: means, then deviations. Null for an estimated KL.
   const float* actions;   // [members, count, action_width()]: the choices, then the continuous values.
   const float* masks;     // [members, count, logits()], with 0 for an illegal option. Null if there are none.
   const float* samples;   // [members, count, kSampleWidth]
@@ -49,6 +53,11 @@ struct PpoTask {
   const float* settings;  // [members, kSettings]
   float* adapted_rates;   // [members], used where a KL is desired.
   float* metrics;         // [members, kMetrics], summed over the updates.
+  float adam_epsilon;
+  bool clips_apart;       // Whether the actor's and the critic's gradients each have a norm of their own.
+  bool steps_deviations;  // Whether Adam moves the deviations themselves, and not their logarithms.
+  bool adapts_at_once;    // Whether the first minibatch's KL counts. It is 0 unless the normaliser has moved.
+  bool holds_actor;       // Whether only the critic learns. The KL then counts for nothing.
 
   size_t logits() const { return std::accumulate(categories.begin(), categories.end(), size_t{0}); }
   size_t deviations() const { return actor.outputs() - logits(); }
@@ -66,6 +75,7 @@ class PpoRunner {
                {task.critic, task.policy_size(), task.minibatch, Team::larger_half(team_size)}},
         actions_(task.action_width(), Team::wave(team_size)),
         masks_(task.masks ? task.logits() : 0, Team::wave(team_size)),
+        old_normals_(task.old_normals ? 2 * task.deviations() : 0, Team::wave(team_size)),
         entropies_(task.categories.size(), Team::wave(team_size)),
         by_log_std_(task.deviations(), task.minibatch),
         kl_(1, task.minibatch),
@@ -85,16 +95,21 @@ class PpoRunner {
                               task_.order + (member * task_.epochs + epoch) * task_.count + start,
                               std::min(task_.minibatch, task_.count - start)};
         team.both([&](int side, Team half) { differentiate(side, half, batch); });
-        const float norm = gradient_norm(), kl = kl_.sum(0, batch.size);
+        const float squares[2] = {squared_norm(kActor), squared_norm(kCritic)};
+        const float norm = std::sqrt(squared_norm(kCritic, squares[kActor])), kl = kl_.sum(0, batch.size);
         norms += norm;
         minibatches += 1;
-        stopped = kl > settings[Task::kKlLimit];
+        stopped = !task_.holds_actor && kl > settings[Task::kKlLimit];
         if (!stopped) ++step;
-        const bool is_first = epoch == 0 && start == 0;  // Its KL is 0, whatever the rate.
-        if (!stopped && adapts && !is_first) rate = adapted_rate(rate, kl, settings[Task::kDesiredKl]);
-        const float scale = settings[Task::kMaxGradientNorm] / (norm + 1e-6f);
-        const Adam adam(step, rate, 1e-5f, scale > 1.f ? 1.f : scale);
-        team.both([&](int side, Team half) { descend(side, half, trainable, stopped ? nullptr : &adam); });
+        const bool has_kl = !task_.holds_actor && (epoch > 0 || start > 0 || task_.adapts_at_once);
+        if (!stopped && adapts && has_kl) rate = adapted_rate(rate, kl, settings[Task::kDesiredKl]);
+        team.both([&](int side, Team half) {
+          const float own_norm = task_.clips_apart ? std::sqrt(squares[side]) : norm;
+          const float scale = settings[Task::kMaxGradientNorm] / (own_norm + 1e-6f);
+          const Adam adam(step, rate, task_.adam_epsilon, scale > 1.f ? 1.f : scale);
+          const bool stays = stopped || (task_.holds_actor && side == kActor);
+          descend(side, half, trainable, stays ? nullptr : &adam);
+        });
       }
     }
     team.once([&] {
@@ -157,12 +172,16 @@ class PpoRunner {
     const Network& network = own.network;
     const float* parameters = batch.parameters + own.offset;
     auto loss = [&](Span span) {
-      gather(own.inputs, task_.features, task_.critic.inputs(), network.forward.mlp.inputs(), batch, span);
+      const size_t inputs = network.forward.mlp.inputs(), normal_width = 2 * task_.deviations();
+      if (side == kActor) gather(own.inputs, task_.features, task_.feature_width, inputs, batch, span);
+      if (side == kCritic) gather(own.inputs, task_.critic_features, inputs, inputs, batch, span);
       gather(own.samples, task_.samples, Task::kSampleWidth, Task::kSampleWidth, batch, span);
       if (side == kActor)
         gather(actions_, task_.actions, task_.action_width(), task_.action_width(), batch, span);
       if (side == kActor && task_.masks)
         gather(masks_, task_.masks, task_.logits(), task_.logits(), batch, span);
+      if (side == kActor && task_.old_normals)
+        gather(old_normals_, task_.old_normals, normal_width, normal_width, batch, span);
       network.forward.run(parameters, own.inputs, span);
       span.each_vector(
           [&](size_t sample) { side == kActor ? policy_loss(batch, sample) : value_loss(batch, sample); });
@@ -171,8 +190,10 @@ class PpoRunner {
       float squared_norm = sum_of_squares(network.gradient(tile), tile.size);
       if (has_log_std(side, tile)) {
         float* gradient = log_std_gradient_.data();
-        for (size_t row = 0; row < task_.deviations(); ++row)
+        for (size_t row = 0; row < task_.deviations(); ++row) {
           gradient[row] = by_log_std_.sum(row, batch.size);
+          if (task_.steps_deviations) gradient[row] /= std::exp(parameters[task_.actor.size() + row]);
+        }
         squared_norm += sum_of_squares(gradient, task_.deviations());
       }
       own.squared_norms.data()[tile.number] = squared_norm;
@@ -182,12 +203,11 @@ class PpoRunner {
   // The log standard deviations go with the actor's first tile.
   static bool has_log_std(int side, const Tile& tile) { return side == kActor && tile.number == 0; }
 
-  float gradient_norm() const {
-    float total = 0;
-    for (const Side& side : sides_) {
-      for (const Tile& tile : side.network.tiles) total += side.squared_norms.data()[tile.number];
-    }
-    return std::sqrt(total);
+  // Of one side's gradient, added to `total`.
+  float squared_norm(int side, float total = 0) const {
+    for (const Tile& tile : sides_[side].network.tiles)
+      total += sides_[side].squared_norms.data()[tile.number];
+    return total;
   }
 
   // Without `adam`, the gradient is dropped.
@@ -196,9 +216,20 @@ class PpoRunner {
     team.each_stretch(own.network.tiles, [&](const Tile& tile) {
       if (!adam) return void(std::fill_n(own.network.gradient(tile), tile.size, 0.f));
       adam->apply(trainable.from(own.offset + tile.offset), tile.size, own.network.gradient(tile));
-      if (!has_log_std(side, tile)) return;
-      adam->apply(trainable.from(task_.actor.size()), task_.deviations(), log_std_gradient_.data());
+      if (has_log_std(side, tile)) move_deviations(*adam, trainable.from(task_.actor.size()));
     });
+  }
+
+  void move_deviations(const Adam& adam, Trainable log_std) const {
+    constexpr float kSmallestDeviation = 1e-6f;
+    float* gradient = log_std_gradient_.data();
+    if (!task_.steps_deviations) return adam.apply(log_std, task_.deviations(), gradient);
+    for (size_t row = 0; row < task_.deviations(); ++row) {
+      const float before = std::exp(log_std.parameters[row]);
+      float deviation = before;
+      adam.apply({&deviation, log_std.first_moments + row, log_std.second_moments + row}, 1, gradient + row);
+      if (deviation != before) log_std.parameters[row] = std::log(std::max(deviation, kSmallestDeviation));
+    }
   }
 
   void take_metrics(float* totals) const {
@@ -252,14 +283,29 @@ class PpoRunner {
     const Integers clipped = bounded * advantage < ratio * advantage;
     metrics[Task::kPolicyLoss] -= weight * advantage * (clipped ? bounded : ratio);
     metrics[Task::kEntropy] += weight * score.entropy;
-    metrics[Task::kKl] += kl_.at(sample)[0] = weight * (ratio - 1.f - log_ratio);
+    const Vector kl = task_.old_normals ? exact_kl(batch, sample) : ratio - 1.f - log_ratio;
+    metrics[Task::kKl] += kl_.at(sample)[0] = weight > 0.f ? weight * kl : Vector{};
     metrics[Task::kClipFraction] += bounded != ratio ? weight : Vector{};
     return {clipped ? Vector{} : -weight * advantage * ratio, -weight * batch.settings[Task::kEntropyWeight]};
   }
 
+  // From the old normal distribution to the present one. All actions are continuous.
+  Vector exact_kl(const Minibatch& batch, size_t sample) const {
+    const GaussianHead head{task_.deviations(), batch.parameters + task_.actor.size()};
+    const Strip means = sides_[kActor].network.forward.outputs().at(sample), old = old_normals_.at(sample);
+    Vector total{};
+    for (size_t index = 0; index < head.width; ++index) {
+      const Vector precision = head.precision(index);
+      const Vector distance = (old[index] - means[index]) * precision,
+                   ratio = old[head.width + index] * precision;
+      total += 0.5f * (ratio * ratio - 1.f + distance * distance) - log(ratio);
+    }
+    return total;
+  }
+
   const Task& task_;
   const Side sides_[2];
-  const Panel actions_, masks_, entropies_;
+  const Panel actions_, masks_, old_normals_, entropies_;
   const Panel by_log_std_, kl_;  // Each sample's share in the latest minibatch.
   const Buffer log_std_gradient_;
 };

@@ -22,7 +22,10 @@ from corral.policy.torch.values import action_values
 class Reader:
     """Raw observations to the inputs of an actor, or of a critic: features, normaliser, trunk."""
 
-    def __init__(self, features: Features, trunk: Trunk | None, device: str) -> None:
+    def __init__(
+        self, features: Features, trunk: Trunk | None, device: str, for_critic: bool = False
+    ) -> None:
+        self._for_critic = for_critic
         self._features = features
         self._trunk = trunk
         self._one_hots = {
@@ -59,7 +62,9 @@ class Reader:
             inputs = normalise(inputs, weights["mean"][:, None], weights["scale"][:, None], limit)
         if self._trunk is None:
             return inputs, memory
-        return self._trunk.step(weights["trunk"], inputs, self._trunk.pick(observations), memory)
+        return self._trunk.step(
+            weights["trunk"], inputs, self._trunk.pick(observations), memory, self._for_critic
+        )
 
 
 class DeclaredAgent:
@@ -79,7 +84,7 @@ class DeclaredAgent:
         networks = self._networks
         critics = parameters[:, networks.parts.columns("critic")]
         if not networks.spec.critics_read_action:
-            return run(networks.critic, critics, inputs)[..., 0]
+            return run(networks.critic, critics, networks.for_critic(inputs))[..., 0]
         action = networks.declared_kind.mode(
             networks.actions, self.outputs(parameters, settings, inputs, mask)
         )

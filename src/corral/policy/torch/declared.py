@@ -55,6 +55,8 @@ def declared_part(
         part = nn.ModuleList(_module(architecture, architecture.critic, name) for _ in copies)
     elif name in ("actor", "critic"):
         part = _module(architecture, getattr(architecture, name), name)
+        if name == "critic" and architecture.critic_columns:
+            part.register_forward_pre_hook(lambda _, inputs: architecture.for_critic(*inputs))
     elif shapes:
         part = nn.Parameter(torch.zeros(shapes[""], device="cpu"))
     else:

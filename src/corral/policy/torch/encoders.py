@@ -1,6 +1,7 @@
 """Encoders, as torch modules that map a batch of raw leaves [B, *shape] to [B, outputs]."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,8 @@ class Convolutions(nn.Module):
 
     def __init__(self, images: Sequence[Picture], spec: PolicySpec) -> None:
         super().__init__()
-        self._images = images
-        self.networks = nn.ModuleList(
-            build_network(str(spec.encoder), image, spec.channels, spec.narrow_pictures) for image in images
-        )
+        self._images = list(map(_as_it_is, images)) if spec.encoder == "spatial-softmax" else images
+        self.networks = nn.ModuleList(build_network(spec, image) for image in images)
 
     def forward(self, *leaves: Tensor) -> Tensor:
         parts = zip(self.networks, self._images, leaves, strict=True)
@@ -67,6 +66,12 @@ class OwnEncoder(nn.Module):
             leaf.to(torch.int64 if is_choice else torch.float32, copy=True) for leaf, is_choice in pairs
         ]
         return self.module(spaces.assemble(self._space, iter(converted)))
+
+
+def _as_it_is(image: Picture) -> Picture:
+    """Without bounds to scale them by, a camera's floats stay as they are, since a task has scaled them itself."""
+    is_open = image.logarithmic and image.scale == 1 and np.dtype(image.dtype).kind == "f"
+    return replace(image, logarithmic=False) if is_open else image
 
 
 def _in_full(space: Description) -> Description:

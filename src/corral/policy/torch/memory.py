@@ -19,6 +19,7 @@ class Cell:
         gates = 3 if kind == "gru" else 4
         self._layers = [Mlp((width, gates * units), "tanh") for width in (inputs, units)]
         self.units = units
+        self.size = sum(layer.size for layer in self._layers)
         self.shapes: Shapes = {
             name.replace("0", role): shape
             for role, layer in zip(("on_inputs", "on_state"), self._layers, strict=True)
@@ -50,6 +51,33 @@ class Cell:
             state = self._step(drive, torch.baddbmm(biases, state[..., : self.units], weights), state)
             states.append(state)
         return torch.stack(states, dim=2)
+
+
+class Cells:
+    """Stacked cells, of which each reads the outputs of the one before. Parameters and states lie in that order."""
+
+    def __init__(self, kind: str, inputs: int, units: int, layers: int) -> None:
+        self._cells = [Cell(kind, units if layer else inputs, units) for layer in range(layers)]
+        self.shapes: Shapes = {
+            f"{layer}.{name}" if layer else name: shape
+            for layer, cell in enumerate(self._cells)
+            for name, shape in cell.shapes.items()
+        }
+
+    def initial(self, generator: np.random.Generator) -> np.ndarray:
+        return np.concatenate([cell.initial(generator) for cell in self._cells])
+
+    def unroll(
+        self, parameters: Tensor, inputs: Tensor, state: Tensor, starts: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As `Cell.unroll`, but first the last cell's outputs [P, S, L, units], and then the states."""
+        by_cell = parameters.split([cell.size for cell in self._cells], dim=1)
+        width = state.shape[-1] // len(self._cells)
+        states = []
+        for cell, own, before in zip(self._cells, by_cell, state.split(width, dim=-1), strict=True):
+            states.append(cell.unroll(own, inputs, before, starts))
+            inputs = states[-1][..., : cell.units]
+        return inputs, torch.cat(states, dim=-1) if len(states) > 1 else states[0]
 
 
 def _gru(drive: Tensor, feedback: Tensor, state: Tensor) -> Tensor:

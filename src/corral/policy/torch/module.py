@@ -136,7 +136,7 @@ class PolicyModule(nn.Module):
 
     @functools.cached_property
     def _critic_reader(self) -> Reader:
-        return Reader(self._architecture.features, self._architecture.trunk, "cpu")
+        return Reader(self._architecture.features, self._architecture.trunk, "cpu", for_critic=True)
 
     @property
     def _device(self) -> torch.device:

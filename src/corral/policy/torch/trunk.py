@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from corral.errors import ConfigError
 from corral.policy.parameters import Parts
 from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
-from corral.policy.torch.encoders import build_encoder, is_cpu_bf16, shrink
-from corral.policy.torch.memory import Cell
+from corral.policy.torch.encoders import Convolutions, build_encoder, is_cpu_bf16, shrink
+from corral.policy.torch.memory import Cells
 from corral.policy.torch.seeding import first_call, seeded
 from corral.policy.torch.stacked import StackedModule, blaming, form_of, is_traced
 
@@ -27,7 +28,10 @@ _MOST_PICTURES_ON_A_GPU = 8192
 
 
 class Trunk:
-    """The encoder and the recurrent cell, as pure functions of parameters [P, size] that lie in that order."""
+    """The encoder, the recurrent cells and any CNN of the critic's own.
+
+    They are pure functions of parameters [P, size] that lie in that order.
+    """
 
     def __init__(self, spec: PolicySpec, device: str = "cpu") -> None:
         self._features = spec.features()
@@ -35,22 +39,37 @@ class Trunk:
         build = functools.partial(build_encoder, spec, self._features)
         call_once = functools.partial(self._encode_blanks, device="cpu")
         self.encoder = StackedModule("encoder", build, call_once, spec, device)
-        self._encoded_width = self._features.size + (self._encoder_width() if self._features.raw else 0)
-        self._cell = (
-            None if spec.memory == "none" else Cell(spec.memory, self._encoded_width, spec.memory_size)
-        )
-        self._parts = Parts(
-            {"encoder": self.encoder.shapes, "memory": self._cell.shapes if self._cell else {}}
-        )
+        self.encoder_width = self._encoder_width() if self._features.raw else 0
+        self._encoded_width = self._features.size + self.encoder_width
+        self._cells = None
+        if spec.memory != "none":
+            self._cells = Cells(spec.memory, self._encoded_width, spec.memory_size, spec.memory_layers)
+        self.memory_outputs = spec.memory_size if self._cells else 0
+
+        self._are_for_critic = [not spec.readings[raw.position].actor_only for raw in self._features.raw]
+        pictures = [raw.picture for raw in compress(self._features.raw, self._are_for_critic) if raw.picture]
+        self._critic_encoder = None
+        self.critic_width = 0
+        """How many outputs the critic's own CNN has."""
+        if spec.critic_has_cnn and pictures:
+            build = functools.partial(Convolutions, pictures, spec)
+            self._critic_encoder = StackedModule("encoder", build, call_once, spec, device)
+            # Every picture's CNN has as many outputs.
+            self.critic_width = self.encoder_width // len(self._features.raw) * len(pictures)
+
+        self._networks = {
+            "encoder": self.encoder,
+            "memory": self._cells,
+            "critic_encoder": self._critic_encoder,
+        }
+        self._parts = Parts({name: one.shapes for name, one in self._networks.items() if one})
         self.shapes = self._parts.all_shapes()
         self.size = self._parts.size
-        self.width = self._encoded_width + (self._cell.units if self._cell else 0)
+        self.width = self._encoded_width + self.memory_outputs
         """How many inputs the actor gets."""
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
-        return np.concatenate(
-            [self.encoder.initial(generator), self._cell.initial(generator) if self._cell else []]
-        )
+        return np.concatenate([one.initial(generator) for one in self._networks.values() if one])
 
     def pick(self, observations: Any) -> list[Any]:
         """The raw leaves that the encoder reads, from arrays or tensors [..., *shape] by position."""
@@ -62,16 +81,21 @@ class Trunk:
             picked.append(given)
         return picked
 
-    def encode(self, parameters: Tensor, features: Tensor, raw: Sequence[Tensor]) -> Tensor:
-        """[P, B, E] from normalised `features` [P, B, F] and the raw leaves [P, B, *shape]."""
+    def encode(
+        self, parameters: Tensor, features: Tensor, raw: Sequence[Tensor], for_critic: bool = True
+    ) -> Tensor:
+        """[P, B, E] from normalised `features` [P, B, F] and the raw leaves [P, B, *shape].
+
+        The outputs of the critic's own CNN come last, if they are wanted `for_critic`.
+        """
         if not raw:
             return features
-        own = self._parts.split(parameters)["encoder"] if self._cell else parameters
-        if len(own) == 1 or not is_cpu_bf16(own):
-            return torch.cat([self.encoder(own, *raw), features], dim=-1)
-        # Stacked convolutions escape the CPU's autocast, and lose the channels-last layout that oneDNN wants.
-        by_member = zip(*(tensor.split(1) for tensor in (own, *raw)), strict=True)
-        return torch.cat([torch.cat([self.encoder(*member) for member in by_member]), features], dim=-1)
+        own = self._parts.split(parameters) if len(self._parts.sizes) > 1 else {"encoder": parameters}
+        pieces = [_encoded(self.encoder, own["encoder"], raw), features]
+        if for_critic and self._critic_encoder:
+            pictures = list(compress(raw, self._are_for_critic))
+            pieces.append(_encoded(self._critic_encoder, own["critic_encoder"], pictures))
+        return torch.cat(pieces, dim=-1)
 
     def remember(
         self, parameters: Tensor, encoded: Tensor, memory: Tensor, starts: Tensor
@@ -82,19 +106,27 @@ class Trunk:
         cleared where `starts` [P, S, L] is set. The networks see the encoding too, so that only what must be
         remembered has to pass through the memory.
         """
-        if self._cell is None:
+        if self._cells is None:
             return encoded, memory[:, :, None]
         public = encoded[..., : self._encoded_width]  # Privileged features only pass through.
         sequences = public.unflatten(1, (-1, starts.shape[2]))
-        states = self._cell.unroll(self._parts.split(parameters)["memory"], sequences, memory, starts)
-        return torch.cat([states[..., : self._cell.units].flatten(1, 2), encoded], dim=-1), states
+        outputs, states = self._cells.unroll(
+            self._parts.split(parameters)["memory"], sequences, memory, starts
+        )
+        return torch.cat([outputs.flatten(1, 2), encoded], dim=-1), states
 
     def step(
-        self, parameters: Tensor, features: Tensor, raw: Sequence[Tensor], memory: Tensor
+        self,
+        parameters: Tensor,
+        features: Tensor,
+        raw: Sequence[Tensor],
+        memory: Tensor,
+        for_critic: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """One step of B envs: the networks' inputs [P, B, width], and the next memory [P, B, M]."""
         starts = torch.zeros_like(memory[..., :1], dtype=torch.bool)
-        inputs, states = self.remember(parameters, self.encode(parameters, features, raw), memory, starts)
+        encoded = self.encode(parameters, features, raw, for_critic)
+        inputs, states = self.remember(parameters, encoded, memory, starts)
         return inputs, states[:, :, 0]
 
     def require_stackable(self) -> None:
@@ -137,6 +169,14 @@ def pictures_at_once(device: str | torch.device, values_each: int, on_cpu: int) 
     if torch.device(device).type == "cpu":
         return on_cpu
     return max(on_cpu, min(_MOST_VALUES_ON_A_GPU // max(values_each, 1), _MOST_PICTURES_ON_A_GPU))
+
+
+def _encoded(encoder: StackedModule, parameters: Tensor, raw: Sequence[Tensor]) -> Tensor:
+    if len(parameters) == 1 or not is_cpu_bf16(parameters):
+        return encoder(parameters, *raw)
+    # Stacked convolutions escape the CPU's autocast, and lose the channels-last layout that oneDNN wants.
+    by_member = zip(*(tensor.split(1) for tensor in (parameters, *raw)), strict=True)
+    return torch.cat([encoder(*member) for member in by_member])
 
 
 def _shrunk(picture: Picture, leaf: Any) -> Any:
