@@ -83,6 +83,10 @@ class Config(Sections, RunSettings):
             raise ConfigError(
                 f"{record.title} has no memory. Set algo to {others}, or stack frames with a wrapper."
             )
+        if self.teacher is not None and not record.takes_teacher:
+            raise ConfigError(
+                f"{record.title} takes no teacher. Set algo to imitate, or start from the agent's weights with init."
+            )
         if self.game_settings and not record.takes_games:
             raise ConfigError(
                 f"{self.game_settings[0]} is for an env with several agents, which {record.title} cannot train. "

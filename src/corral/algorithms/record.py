@@ -34,6 +34,7 @@ class AlgorithmRecord:
     """Whether its learner takes a `Share`, and fragments of any length, as an env with several agents needs."""
     takes_own_networks: bool = False
     """Whether `actor`, `critic` and `extra_loss` apply."""
+    takes_teacher: bool = False
     maximises_return: bool = True
     """False if it may give up some of the env's return on purpose, for rewards or costs of its own."""
     needs_finals: bool = True

@@ -7,6 +7,8 @@ from corral.algorithms.a3c.record import A3C_RECORD
 from corral.algorithms.a3c.settings import A3CConfig
 from corral.algorithms.dqn.record import DQN_RECORD
 from corral.algorithms.dqn.settings import DQNConfig
+from corral.algorithms.imitate.record import IMITATE_RECORD
+from corral.algorithms.imitate.settings import ImitateConfig
 from corral.algorithms.own.record import own_record
 from corral.algorithms.ppo.record import APPO_RECORD, PPO_RECORD
 from corral.algorithms.ppo.settings import APPOConfig, PPOConfig
@@ -24,6 +26,7 @@ ALGORITHMS = {
     "a3c": A3C_RECORD,
     "td3": TD3_RECORD,
     "dqn": DQN_RECORD,
+    "imitate": IMITATE_RECORD,
 }
 
 
@@ -37,6 +40,7 @@ class Sections(Settings):
     a3c: A3CConfig = section(A3CConfig)
     td3: TD3Config = section(TD3Config)
     dqn: DQNConfig = section(DQNConfig)
+    imitate: ImitateConfig = section(ImitateConfig)
 
 
 def record_of(algo: Any) -> AlgorithmRecord:

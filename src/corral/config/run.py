@@ -9,6 +9,7 @@ from corral.config.algorithms import AlgorithmConfig, ReplayConfig
 from corral.config.envs import EnvsConfig
 from corral.config.games import GamesConfig
 from corral.config.networks import NetworkConfig
+from corral.config.networks import _start as agent_source
 from corral.config.results import ResultsConfig
 from corral.config.saving import SavingConfig
 from corral.config.search import SHAPING, Space, contains, parse_schedule, parse_space
@@ -49,6 +50,11 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         False, values.switch, "Also learn from replayed steps as if the goal had been what they led to."
     )
     hindsight_share: float = setting(0.8, values.fraction, "The share of a batch that gets such a goal.")
+    teacher: Any = setting(
+        None,
+        agent_source,
+        "With algo imitate: the run folder of the agent that shows the student what to do.",
+    )
     demonstrations: str | None = setting(
         None, values.path, "A Minari dataset to learn from too: its folder, or the id of a local one."
     )

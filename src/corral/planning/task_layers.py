@@ -60,7 +60,7 @@ def algorithm_values(config: Config, task: Task) -> dict[str, Any]:
     own = followed(config, task)
     if config.algorithm.task_section not in own.sections:
         return {}
-    wanted = {**_critic_ignores(config, task), **own.sections[config.algorithm.task_section]}
+    wanted = {**_critic_ignores(config, task), **_section(config, own)}
     return _taken(config.algorithm, wanted)
 
 
@@ -72,11 +72,22 @@ def not_taken(config: Config, task: Task) -> dict[str, Any]:
     lacking = {}
     for prefix, settings, wanted in (
         ("", config, own.settings),
-        (f"{section}.", config.algorithm, own.sections.get(section, {})),
+        (f"{section}.", config.algorithm, _section(config, own)),
     ):
         for name in wanted.keys() - _taken(settings, wanted).keys():
             lacking[own.sources.get(prefix + name, name)] = wanted[name]
     return dict(sorted(lacking.items())) | dict(own.not_taken)
+
+
+def _section(config: Config, own: TaskDefaults) -> dict[str, Any]:
+    """The task's values that concern the run's algorithm. A trained agent brings its own deviation."""
+    algorithm = config.algorithm
+    return {
+        name: value
+        for name, value in own.sections.get(algorithm.task_section, {}).items()
+        if name in (getattr(algorithm, "task_settings", None) or {name})
+        and (config.init is None or name != "initial_deviation")
+    }
 
 
 def _taken(settings: Settings, wanted: Mapping[str, Any]) -> dict[str, Any]:

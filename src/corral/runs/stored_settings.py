@@ -32,8 +32,11 @@ def as_written(config: Config) -> dict[str, Any]:
     settings["member_env_kwargs"] = as_literals(config.member_env_kwargs)
     if config.eval_env_kwargs:
         settings["eval_env_kwargs"] = to_literal(config.eval_env_kwargs)
-    if not isinstance(config.init, str | None):  # A resumed run needs to know only that there was one.
-        settings["init"] = _GIVEN
+    for key in ("init", "teacher"):
+        if not isinstance(
+            getattr(config, key), str | None
+        ):  # A resumed run needs to know only that there was one.
+            settings[key] = _GIVEN
     unused = {"out", OWN_SECTION, *ALGORITHMS} - {config.section}
     return {key: value for key, value in settings.items() if key not in unused}
 

@@ -24,6 +24,7 @@ from corral.learning.shards import Shard
 from corral.pbt import search
 from corral.planning.plan import Given, Plan, plan
 from corral.planning.site import Machine, quicker_site
+from corral.policy.loaded import Policy
 from corral.policy.spec import PolicySpec
 from corral.policy.trained import Trained
 from corral.pool.supervisor import IncidentHandler, Pool, warn_of_incident
@@ -41,6 +42,7 @@ class Origin:
     resumed: Snapshot | None = None
     agent: Trained | None = None
     """The one that `init` names. Every member begins as a copy of it."""
+    teacher: Trained | None = None
 
     @property
     def took_gpu(self) -> bool | None:
@@ -106,7 +108,7 @@ def planned_learner(config: Config, origin: Origin, pool: Pool, env_bytes: float
     planned = plan(Given(config, is_resumed=origin.resumed is not None), pool.task, machine)
     for text in planned.warnings:
         warn(text)
-    make = functools.partial(_make_learner, stored=origin.policy, pool=pool, env_bytes=env_bytes)
+    make = functools.partial(_make_learner, origin=origin, pool=pool, env_bytes=env_bytes)
     learner = make(planned)
     # Only a learner knows how much work its gradient steps are.
     site = quicker_site(planned.site, planned.config, machine, learner.step_work(), origin.took_gpu)
@@ -129,17 +131,19 @@ def planned_learner(config: Config, origin: Origin, pool: Pool, env_bytes: float
     return planned, learner
 
 
-def _make_learner(planned: Plan, stored: PolicySpec | None, pool: Pool, env_bytes: float) -> Learner:
+def _make_learner(planned: Plan, origin: Origin, pool: Pool, env_bytes: float) -> Learner:
     """Where workers learn, this one only holds the state, on the CPU."""
     config, task, site = planned.config, planned.task, planned.site
     name, device = (site.copy_engine, "cpu") if site.copy_engine else (site.engine, site.device)
     engine = make_engine(name, device, config, config.threads or usable_cores())
     account = open_account(planned, pool, engine, env_bytes)
-    kept = dict(enumerate(stored.groups)) if stored else {}
+    kept = dict(enumerate(origin.policy.groups)) if origin.policy else {}
     learners = []
     for number, (group, own) in enumerate(zip(task.groups, planned.groups, strict=True)):
         shard = Shard(slice(0, config.population), slice(0, config.envs_per_member * len(group.agents)))
         spaces = group.observation_space, group.action_space
+        if origin.teacher:  # A worker that learns gets it with these settings, and needs no folder.
+            own = own.with_values({"teacher": Policy(origin.teacher, member=0)})
         learners.append(config.record.make_learner(own, *spaces, engine, shard, account, kept.get(number)))
     return GameLearner(config, task.game, learners) if task.game else learners[0]
 

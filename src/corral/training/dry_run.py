@@ -11,18 +11,20 @@ from corral.runs.starting import require_free
 from corral.training import steering
 from corral.training.building import Origin, open_source, planned_learner
 from corral.training.fine_tuning import starting_agent
+from corral.training.teachers import named_teacher
 from corral.training.trackers.sending import require_clients
 
 
 def dry_run(config: Config, trust: bool) -> tuple[Plan, dict[str, str]]:
     """The plan, and what the run would take for granted about its env. Nothing is written."""
     config, agent = starting_agent(config, trust)
+    config, teacher = named_teacher(config, trust)
     if config.out:
         require_free(Path(config.out))
     require_clients(config.log_to)
     for source in config.callbacks:
         steering.find_callback(source)
-    origin = Origin(agent=agent)
+    origin = Origin(agent=agent, teacher=teacher)
     with _open_pool(config, origin) as pool:
         plan, learner = planned_learner(config, origin, pool, env_bytes=0)
         return plan, assumptions(plan, learner.policy, len(pool.rows))

@@ -26,6 +26,7 @@ from corral.training import resuming
 from corral.training.building import Origin
 from corral.training.fine_tuning import starting_agent
 from corral.training.saving import Saver
+from corral.training.teachers import keep_teacher, kept_teacher, named_teacher
 from corral.training.trainer import Trainer
 
 
@@ -52,6 +53,8 @@ class RunStart:
             by_kind = {"incident": math.inf, **last_round}  # Incidents did happen.
             rewind(self.folder, step, unlogged.previous_step if unlogged else step, by_kind)
             provenance.tell_of_changes(self.folder, trainer.source.pool.description)
+        elif self.origin.teacher:
+            keep_teacher(self.folder, self.origin.teacher)
         self.folder.write_config(trainer.config, assumed, plan.task.provenance, self._is_default(plan))
         saver.save_now()
         self.folder.record_event(
@@ -72,15 +75,17 @@ class RunStart:
 def begin_new(config: Config, trust: bool, interrupts: Interrupts) -> Iterator[RunStart]:
     with interrupts.interruptible():
         config, start = starting_agent(_with_dataset_found(config), trust)
+        config, teacher = named_teacher(config, trust)
+    origin = Origin(agent=start, teacher=teacher)
     with new_run(config) as folder:
         _warn_of_left_out_arguments(config)
         if not config.workspace:
-            yield RunStart(folder, config, Origin(agent=start))
+            yield RunStart(folder, config, origin)
             return
         shared = Path(config.workspace).resolve()
         config = dataclasses.replace(config, workspace=str(shared), seed=claim(shared, config.seed))
         try:
-            yield RunStart(folder, config, Origin(agent=start))
+            yield RunStart(folder, config, origin)
         except BaseException:
             if not folder.has_started:
                 Workspace(shared, config.seed).give_up()
@@ -98,8 +103,9 @@ def begin_again(
     with folder.locked():
         with interrupts.interruptible():
             config, saved = resuming.starting_point(folder, snapshot, changes, trust)
+            teacher = None if config.teacher is None else kept_teacher(folder, trust)
         defaults = defaults_in(Path(folder, "config.toml")) - changes.keys()
-        yield RunStart(folder, _with_dataset_found(config), Origin(resumed=saved), defaults)
+        yield RunStart(folder, _with_dataset_found(config), Origin(resumed=saved, teacher=teacher), defaults)
 
 
 def _with_dataset_found(config: Config) -> Config:

@@ -9,7 +9,7 @@ from corral.policy.trained import Trained
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot, read_snapshot, write_snapshot
 from corral.runs.trust import require_for_policy, signed
-from corral.training.fine_tuning import stored_agent
+from corral.training.stored_agents import stored_agent
 
 _COPY = "teacher"
 
@@ -26,7 +26,9 @@ def named_teacher(config: Config, trust: bool) -> tuple[Config, Trained | None]:
 
 def keep_teacher(run: RunFolder, teacher: Trained) -> None:
     """Only what acts is kept."""
-    copy = Snapshot(step=0, policy=teacher.spec, best_member=0, groups={"weights": teacher.weights}, details={})
+    copy = Snapshot(
+        step=0, policy=teacher.spec, best_member=0, groups={"weights": teacher.weights}, details={}
+    )
     write_snapshot(Path(run, _COPY), signed(copy))
 
 

@@ -11,7 +11,8 @@ from corral.devices.machine import usable_cores
 from corral.host.simulators import says_batched
 from corral.pool.hosts import HOST
 from corral.pool.supervisor import Pool
-from corral.training.building import build
+from corral.training.building import Origin, build
+from corral.training.teachers import named_teacher
 from corral.vector.env import CorralVectorEnv
 
 _NOISE = 0.05
@@ -41,7 +42,8 @@ def candidates(config: Config) -> Iterator[Config]:
 
 
 def time_training(config: Config, seconds: float) -> TuningTrial:
-    with build(config.with_algorithm(config.algorithm.past_warm_up())) as trainer:
+    config, teacher = named_teacher(config, trust=False)
+    with build(config.with_algorithm(config.algorithm.past_warm_up()), Origin(teacher=teacher)) as trainer:
         rate = _rate(lambda: trainer.learn(trainer.collect()), seconds) * trainer.learner.fragment_steps
         return TuningTrial(
             config.envs_per_member, len(trainer.source.pool.rows), rate * trainer.source.pool.size

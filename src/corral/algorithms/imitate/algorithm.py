@@ -21,7 +21,9 @@ class Imitation(PPO):
         if isinstance(distribution, Joint):
             choices, values = action[..., : -self.continuous_size], action[..., -self.continuous_size :]
             imitation_loss = self.choice_loss(distribution.choices, choices.long(), batch)
-            imitation_loss = imitation_loss + self.continuous_loss(distribution.continuous.mean, values, batch)
+            imitation_loss = imitation_loss + self.continuous_loss(
+                distribution.continuous.mean, values, batch
+            )
         elif self.discrete:
             imitation_loss = self.choice_loss(distribution, action, batch)
         else:

@@ -1,6 +1,7 @@
 """Demonstrations as fragments: each env gets a place in the dataset, from which it reads on."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -16,65 +17,86 @@ from corral.policy import noise
 from corral.policy.acting import Weights
 
 _MEMORY = f"{PER_ENV}demonstration_memory"
+_OUTCOMES = ("reward", "terminated", "truncated")
 _GOLDEN_SHARE = 0.618034
 """Jumps by this share of a dataset spread evenly over it."""
 
 
 class Demonstrations:
-    """All episodes lie one after another, and after the last comes the first."""
+    """All episodes lie one after another on the engine's device, and after the last comes the first."""
 
     def __init__(self, name: str, learner: Learner, account: MemoryAccount) -> None:
         spec, config = learner.policy, learner.config
+        engine = self._engine = learner.engine
         dataset = Dataset(name, spec, needs_privileged=False)
-        step_bytes = sum(int(np.prod(one.shape)) * np.dtype(one.dtype).itemsize for one in learner.features.leaves)
-        step_bytes += 4 * learner.actions.width + learner.actions.options + 16
-        # Joining the episodes makes a copy.
-        account.reserve([Need("The demonstrations", Use.STATE, 2 * dataset.steps * step_bytes, dataset.fix)])
+        account.reserve([_need(dataset, learner)])
         episodes = list(dataset.read(learner.info_keys))
         dataset.add_checksum(learner.state)
 
-        self._leaves = [np.concatenate(leaf) for leaf in zip(*(one.observations for one in episodes), strict=True)]
-        self._samples = np.concatenate([one.samples for one in episodes])
-        self._outcomes = {
-            name: np.concatenate([getattr(one, name) for one in episodes])
-            for name in ("reward", "terminated", "truncated")
-        }
+        by_leaf = zip(*(one.observations for one in episodes), strict=True)
+        self._leaves = [engine.upload(np.concatenate(leaf)) for leaf in by_leaf]
+        self._samples = engine.upload(np.concatenate([one.samples for one in episodes]))
+        self._outcomes = {key: np.concatenate([getattr(one, key) for one in episodes]) for key in _OUTCOMES}
         self._infos = {key: np.concatenate([one.infos[key] for one in episodes]) for key in learner.info_keys}
-        steps = len(self._samples)
-        self._rows = np.arange(steps) + np.repeat(np.arange(len(episodes)), [len(one.reward) for one in episodes])
+        lengths = [len(one.reward) for one in episodes]
+        steps = sum(lengths)
+        self._rows = np.arange(steps) + np.repeat(np.arange(len(episodes)), lengths)
         """Where each step's observation is in the leaves, which also hold each episode's last."""
-        hidden = [position for position, reading in enumerate(spec.readings) if reading.privileged]
-        self._lacking = [] if dataset.has_privileged else hidden
+        privileged = [position for position, reading in enumerate(spec.readings) if reading.privileged]
+        self._lacking = [] if dataset.has_privileged else privileged
 
         keys = noise.stream_keys(config.seed, noise.Stream.BATCHES, config.population, config.envs_per_member)
-        self._starts = ((keys >> np.uint64(1)).astype(int) % steps)[learner.shard.members, learner.shard.envs]
-        self._stride = learner.fragment_steps if spec.memory_width else int(_GOLDEN_SHARE * steps) | 1
-        self._playback = Playback(learner.architecture, learner.engine) if spec.memory_width else None
+        self._starts = (keys >> np.uint64(1)).astype(int)[learner.shard.members, learner.shard.envs] % steps
+        # A memory has to follow whole episodes. Without one, each fragment can come from other places.
+        self._stride = learner.fragment_steps if spec.memory_width else _stride_through(steps)
+        self._playback = Playback(learner.architecture, engine) if spec.memory_width else None
         if self._playback:
             self._memory = learner.state[_MEMORY] = np.zeros((*self._starts.shape, spec.memory_width), "f4")
 
     def lesson(self, fragment: Fragment, number: int, weights: Weights) -> Fragment:
-        """The `number`th fragment of the dataset, in the shape of the student's own, who has these `weights`."""
+        """The dataset's `number`th fragment, in the shape of the student's own. The student has these `weights`."""
+        upload, take = self._engine.upload, self._engine.take
         offsets = number * self._stride + np.arange(fragment.reward.shape[2] + 1)
-        with_next = (self._starts[..., None] + offsets) % len(self._samples)
-        steps = with_next[..., :-1]
-        observations = [leaf[self._rows[with_next]] for leaf in self._leaves]
-        finals = [leaf[self._rows[steps] + 1] for leaf in self._leaves]
+        with_next = (self._starts[..., None] + offsets) % len(self._rows)
+        steps, rows = with_next[..., :-1], upload(self._rows[with_next])
+        observations = [take(leaf, rows) for leaf in self._leaves]
+        finals = [take(leaf, rows[..., :-1] + 1) for leaf in self._leaves]
         for position in self._lacking:  # The student's own tell the normaliser their size.
-            observations[position] = to_numpy(fragment.observations[position])
+            observations[position] = upload(fragment.observations[position])
             finals[position] = observations[position][:, :, 1:]
-        lesson = dataclasses.replace(
+        extras = {
+            "sample": take(self._samples, upload(steps)),
+            "log_probability": self._engine.zeros(steps.shape, "f4"),
+        }
+        outcomes: dict[str, Any] = {name: table[steps] for name, table in self._outcomes.items()}
+        if self._playback:
+            seen = self._playback.network.needed([leaf[:, :, :-1] for leaf in observations])
+            _, memories = self._playback(
+                weights, seen, outcomes["terminated"] | outcomes["truncated"], self._memory
+            )
+            extras["memory"], self._memory[:] = memories[:, :, :-1], to_numpy(memories[:, :, -1])
+        return dataclasses.replace(
             fragment,
             observations=observations,
             final_observations=finals,
-            extras={"sample": self._samples[steps], "log_probability": np.zeros(steps.shape, np.float32)},
+            extras=extras,
             valid=np.ones(steps.shape, bool),
             infos={key: numbers[steps] for key, numbers in self._infos.items()},
-            **{name: table[steps] for name, table in self._outcomes.items()},
+            **outcomes,
         )
-        if not self._playback:
-            return lesson
-        seen: Any = self._playback.network.needed([leaf[:, :, :-1] for leaf in observations])
-        memories = to_numpy(self._playback(weights, seen, lesson.ended, self._memory)[1])
-        self._memory[:] = memories[:, :, -1]
-        return dataclasses.replace(lesson, extras=lesson.extras | {"memory": memories[:, :, :-1]})
+
+
+def _stride_through(steps: int) -> int:
+    """A long jump, which reaches every one of so many steps in time."""
+    return next(
+        stride for stride in range(int(_GOLDEN_SHARE * steps), steps + 1) if math.gcd(stride, steps) == 1
+    )
+
+
+def _need(dataset: Dataset, learner: Learner) -> Need:
+    """Twice its size, since joining the episodes copies them."""
+    leaves, actions = learner.features.leaves, learner.actions
+    row_bytes = sum(math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in leaves)
+    row_bytes += actions.options + 4 * (actions.width + len(learner.info_keys)) + 16
+    size_bytes = 2 * (dataset.steps + dataset.episodes) * row_bytes
+    return Need("The demonstrations", Use.DEMONSTRATIONS, size_bytes, dataset.fix)

@@ -12,7 +12,6 @@ from corral.config.algorithms import (
     activation,
     between,
     critic_widths,
-    initial_weights,
     tunable,
     widths,
 )
@@ -42,7 +41,7 @@ class ImitateConfig(FromFragmentsConfig):
     hidden: tuple[int, ...] = widths(64, 64)
     critic_hidden: tuple[int, ...] | None = critic_widths()
     activation: str = activation("tanh")
-    initial_weights: str = initial_weights()
+    initial_weights: str = setting("orthogonal", values.choice("orthogonal", "small"), "As for PPO.")
     initial_deviation: float = setting(
         _DEVIATION,
         values.positive,

@@ -1,6 +1,7 @@
 """A teacher says what it would have done in each step that the student took (Ross et al. 2011)."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ _MEMORY = f"{PER_ENV}teacher_memory"
 
 
 class Teacher:
-    """It reads the env's raw observations in its own way, and has a memory of its own for each of the learner's envs."""
+    """It reads the env's raw observations in its own way, and has its own memory for each of the learner's envs."""
 
     def __init__(self, agent: Trained, learner: Learner) -> None:
         spec, student = agent.spec, learner.policy
@@ -44,9 +45,11 @@ class Teacher:
         """The fragment with the teacher's most likely actions in the place of the student's."""
 
         def as_one_member(table: Any) -> Any:
-            return table.reshape(1, -1, *table.shape[2:])
+            return table.reshape(1, math.prod(table.shape[:2]), *table.shape[2:])
 
-        read = {own: as_one_member(fragment.observations[at][:, :, :-1]) for own, at in self._positions.items()}
+        read = {
+            own: as_one_member(fragment.observations[at][:, :, :-1]) for own, at in self._positions.items()
+        }
         memory = as_one_member(self._memory)
         outputs, memories = self._playback(self._weights, read, as_one_member(fragment.ended), memory)
         if memory.size:

@@ -67,4 +67,6 @@ def _inverse_of_tanh(activation: str) -> np.ndarray:
     # An error counts by how far it would move the action.
     weights = np.sqrt(1 - actions**2)
     rows = np.column_stack([units, np.ones_like(outputs)]) * weights[:, None]
-    return np.linalg.solve(rows.T @ rows + _RIDGE * np.eye(rows.shape[1]), rows.T @ (weights * np.arctanh(actions)))
+    return np.linalg.solve(
+        rows.T @ rows + _RIDGE * np.eye(rows.shape[1]), rows.T @ (weights * np.arctanh(actions))
+    )
