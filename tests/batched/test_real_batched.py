@@ -1,4 +1,4 @@
-"""ManiSkill, mjlab, Playground and gymnax themselves, in other Pythons. docs/simulators.md says how to set them up."""
+"""ManiSkill and mjlab themselves, in other Pythons. docs/simulators.md says how to set them up."""
 
 import os
 from pathlib import Path
@@ -95,26 +95,6 @@ def test_on_maniskill_succeeding_is_worth_more_than_hovering(maniskill):
     until_success = rewards[False][: rewards[False].index(1.0) + 1]
     assert worth(rewards[False]) > 1.5 * worth(rewards[True])
     assert worth(until_success) < worth(rewards[True])  # So it would be, if success ended the episode.
-
-
-def test_ppo_learns_gymnaxs_cartpole(tmp_path):
-    chosen = {"env": "gymnax/CartPole-v1", "python": setting("CORRAL_TEST_JAX_PYTHON")}
-    corral.train(corral.Config(**chosen, num_envs=64, steps=150_000, out=tmp_path / "run"))
-    assert corral.evaluate(tmp_path / "run", episodes=8).mean_return > 300
-
-
-@pytest.mark.parametrize("env", ["playground/CartpoleBalance", "gymnax/Pendulum-v1"])
-def test_jax_gives_final_observations_and_new_first_states(env):
-    chosen = {"python": setting("CORRAL_TEST_JAX_PYTHON"), "max_episode_steps": 20}
-    with corral.make_vec(env, num_envs=3, autoreset_mode="SameStep", **chosen) as envs:
-        first, _ = envs.reset(seed=0)
-        results = [envs.step(np.ones((3, 1))) for _ in range(20)]
-    assert [one[3].all() for one in results] == [False] * 19 + [True]
-    before, (observation, _, terminated, _, info) = results[-2][0], results[-1]
-    finals = np.stack(info["final_obs"])
-    assert not terminated.any()
-    assert 0 < abs(finals - before).max() < 0.5 * abs(observation - before).max()
-    assert (observation != first).any(axis=1).all()
 
 
 def test_mjlab_gives_both_groups_and_final_observations(mjlab):

@@ -23,7 +23,7 @@ FAMILIES = {
     "dm_control": Family(r"dm_control|dm-control", "egl"),
     "robosuite": Family(r"robosuite|libero", "egl"),
     "mjlab": Family(r"mjlab", "egl"),
-    "mujoco": Family(r"mujoco", "egl"),
+    "mujoco": Family(r"mujoco|\b(brax|playground)/", "egl"),
     "pybullet": Family(r"pybullet|panda_gym", "egl"),
     "pyrender": Family(r"pyrender", "egl"),
     "habitat": Family(r"habitat", "egl", always_renders=True),

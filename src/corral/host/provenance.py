@@ -17,7 +17,7 @@ Provenance = Dict[str, Dict[str, str]]
 _ENGINES = (
     *("gymnasium", "gym", "pettingzoo", "mujoco", "mujoco_warp", "dm_control", "pybullet", "Box2D", "ale_py"),
     *("sapien", "mani_skill", "envpool", "mjlab", "isaaclab", "isaacgymenvs", "mujoco_playground", "gymnax"),
-    *("habitat_sim", "vizdoom"),
+    *("brax", "habitat_sim", "vizdoom"),
 )
 """Packages that decide what an env does, even where no class of the env comes from them."""
 _NOT_THE_ENVS = ("corral", "corral_host", "__main__", "builtins", "typing", "abc", "functools")

@@ -66,7 +66,8 @@ def plan_launches(
     """Each worker's variables, folder and log. `names` is the env's `origin`."""
     # The other libraries' variables outrank OpenMP's, so they must repeat a value that the user gave it.
     threads = dict.fromkeys(_THREAD_VARIABLES, os.environ.get("OMP_NUM_THREADS", "1"))
-    inherited = {**threads, **os.environ}
+    # JAX would take most of a GPU's memory as soon as an env's module makes an array.
+    inherited = {**threads, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
     folder = Path.cwd()
     if config.python and os.sep in config.python:
         # As if that Python's environment were activated: Isaac Gym runs ninja at its import.

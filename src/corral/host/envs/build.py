@@ -71,7 +71,7 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
         importlib.import_module("gymnasium").registry[spec.id] = spec
     source, limit = recipe["source"], recipe["max_episode_steps"]
     if isinstance(source, str) and simulators.says_batched(source):
-        raise IsBatched(lambda rows: _adapted(_wrapped(_make_named(recipe, rows), _wrappers(recipe))))
+        raise IsBatched(lambda rows: _as_batched(_make_named(recipe, rows), recipe, rows))
     registered = find_registered(source) if isinstance(source, str) else None
     factory, wrappers = registered or _load(source), _wrappers(recipe)
     wants_index = _asks_for_index(factory)
@@ -84,7 +84,7 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
         def make(rows: int) -> Any:
             own = {"num_envs": rows or 1} if rows or size.default is size.empty else {}
             kwargs = {**own, **arguments(recipe["placement"]["first_index"])}
-            return _adapted(_wrapped(_construct(factory, kwargs, recipe), wrappers))
+            return _as_batched(_construct(factory, kwargs, recipe), recipe, rows)
 
         raise IsBatched(make)
 
@@ -96,6 +96,8 @@ def prepare(recipe: Recipe) -> Callable[[int], Any]:
                 source, kwargs, recipe["placement"], env_index
             )
         env = _construct(factory, kwargs, recipe)
+        if simulators.is_functional(env):
+            raise IsBatched(functools.partial(_as_batched, env, recipe))
         if simulators.is_pettingzoo(env):
             env = _wrapped(env, wrappers)
             if simulators.is_pettingzoo(env):
@@ -156,14 +158,25 @@ def _make_named(recipe: Recipe, rows: int) -> Any:
     assert family is not None
     kwargs, planned = _kwargs(recipe), _planned(recipe, family)
     rows = kwargs.pop("num_envs", rows or 1)
-    seed = generators.own_seed(recipe["placement"], recipe["placement"]["first_index"])
 
     def make(**own: Any) -> Any:
-        limit = recipe["max_episode_steps"]
+        limit, seed = recipe["max_episode_steps"], _own_seed(recipe)
         request = simulators.load("vector").BuildRequest(task, rows, limit, own, planned, module, seed)
         return simulators.load(family).make(request)
 
     return _construct(make, kwargs, recipe)
+
+
+def _own_seed(recipe: Recipe) -> int | None:
+    return generators.own_seed(recipe["placement"], recipe["placement"]["first_index"])
+
+
+def _as_batched(env: Any, recipe: Recipe, rows: int) -> Any:
+    """In its wrappers and its adapter. Only an env of pure functions has no size yet."""
+    if simulators.is_functional(env):
+        limit, seed = recipe["max_episode_steps"], _own_seed(recipe)
+        env = simulators.load("jax_interfaces").as_simulator(env, rows or 1, limit, seed)
+    return _adapted(_wrapped(env, _wrappers(recipe)))
 
 
 def _adapted(env: Any) -> Any:
@@ -262,7 +275,10 @@ def _construct(factory: Callable[..., Any], kwargs: dict[str, Any], recipe: Reci
         raise
     if simulators.is_rsl_rl(env):
         return simulators.load("rsl_rl").VecEnvAsVector(env)
-    for needed in ("observation_space", "action_space", "reset", "step"):
+    if "pufferlib" in simulators.packages_of(env):
+        return simulators.load("pufferlib").converted(env)
+    spaces = () if simulators.is_functional(env) else ("observation_space", "action_space")
+    for needed in (*spaces, "reset", "step"):
         if not hasattr(env, needed) and not hasattr(env, f"single_{needed}"):
             raise Refusal(
                 f"The factory returned a {type(env).__name__}, which has no {needed}. Return an env."

@@ -15,6 +15,7 @@ BATCHED = {
     "isaacgym": "isaac_gym",
     "playground": "playground",
     "gymnax": "gymnax",
+    "brax": "brax",
 }
 """The start of a name such as `envpool/Pong-v5`, and the module here that has its `make`."""
 
@@ -92,6 +93,15 @@ def is_rsl_rl(env: Any) -> bool:
     return inherits or (
         all(hasattr(env, name) for name in is_own) and not hasattr(env, "single_action_space")
     )
+
+
+def is_functional(env: Any) -> bool:
+    """Whether it is made of pure JAX functions. Its reset then takes a random key, where others take a seed."""
+    try:
+        first, *_ = inspect.signature(env.reset).parameters.values()
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return first.name.endswith(("key", "rng")) and first.default is first.empty
 
 
 def is_pettingzoo(env: Any) -> bool:

@@ -120,7 +120,9 @@ class JaxEnv:
     def _stepped(self, key: Any, state: Any, actions: Any, ages: Any, spares: Any, used: Any) -> tuple:
         key, keys = self._split(key)
         with self._full_precision():
-            observation, state, reward, terminated, truncated, info = self._functions.step(keys, state, actions)
+            observation, state, reward, terminated, truncated, info = self._functions.step(
+                keys, state, actions
+            )
         if reward.shape != ages.shape:
             raise build.Refusal(
                 f"This JAX env's reward has the shape {reward.shape[1:]}, and must be one number. For a Jumanji "
@@ -180,5 +182,8 @@ def _space_of(observation: Any) -> Any:
     if isinstance(observation, (tuple, list)):
         return spaces.Tuple(map(_space_of, observation))
     dtype = observation[:0].cpu().numpy().dtype
-    low, high = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(dtype.kind) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(dtype.kind) or (
+        np.iinfo(dtype).min,
+        np.iinfo(dtype).max,
+    )
     return spaces.Box(low, high, tuple(observation.shape[1:]), dtype)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import sys
 from typing import Any
 
 import numpy as np
 
+from .. import simulators
 from ..envs import build
 from .jax_envs import Functions, JaxEnv, import_jax
 
@@ -25,6 +27,8 @@ def as_simulator(env: Any, rows: int, limit: int | None, seed: int | None) -> Ja
     if hasattr(env, "action_spec"):
         functions = of_jumanji(env, limit)
     elif hasattr(env, "action_size"):
+        if "brax.io.mjcf" in sys.modules:
+            simulators.load("brax").mend_model_check()
         own = getattr(env, "_config", {})  # Playground's.
         repeat = own.get("action_repeat", 1)
         functions = of_brax(env, limit or own.get("episode_length", BRAX_LIMIT) // repeat, repeat)
@@ -43,7 +47,9 @@ def as_simulator(env: Any, rows: int, limit: int | None, seed: int | None) -> Ja
 def of_brax(task: Any, limit: int, action_repeat: int = 1, batched: Any = None) -> Functions:
     """One state holds the observation, the reward and the end. `batched` stands for the task under `vmap`."""
     jax = import_jax()
-    reset_rows, step_rows = (batched.reset, batched.step) if batched else map(jax.vmap, (task.reset, task.step))
+    reset_rows, step_rows = (
+        (batched.reset, batched.step) if batched else map(jax.vmap, (task.reset, task.step))
+    )
 
     def reset(keys: Any) -> Any:
         state = reset_rows(keys)

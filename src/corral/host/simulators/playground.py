@@ -2,93 +2,78 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from typing import Any
-
-import numpy as np
 
 from ..batched import vector
 from ..envs import build
-from . import jax_envs, task_defaults
+from . import jax_envs, jax_interfaces, task_defaults
 
 _SUITES = ("dm_control_suite", "locomotion", "manipulation")
-_STEPS_PER_DRAW = 16
-"""Drawing first states for all rows costs as much as a step, so each row keeps one ready for this long."""
 
 
 def make(request: vector.BuildRequest) -> Any:
     jax_envs.import_jax()
     playground = request.require("mujoco_playground")
-    build.require_known(request.task, list(playground.registry.ALL_ENVS), "MuJoCo Playground")
-    config = playground.registry.get_default_config(request.task)
-    for name in request.kwargs:
+    registry = playground.registry
+    suites = {task: suite for suite in _SUITES for task in getattr(playground, suite).ALL_ENVS}
+    build.require_known(request.task, list(suites), "MuJoCo Playground")
+    settings = dict(request.kwargs)
+    render_mode = settings.pop("render_mode", None)
+    randomiser = _randomiser(registry, request.task) if settings.pop("domain_randomization", False) else None
+
+    config = _configured(registry.get_default_config(request.task), settings, request)
+    task = registry.load(request.task, config)
+    batched = randomiser and _randomised(playground, task, randomiser, request)
+    limit = config.episode_length // config.action_repeat
+    functions = jax_interfaces.of_brax(task, limit, config.action_repeat, batched)
+    if render_mode:
+        functions = functions._replace(render=task.render)
+    env = jax_envs.JaxEnv(functions, request.rows, request.seed)
+    env.task_defaults = _task_defaults(suites[request.task], request.task, config)
+    return env
+
+
+def _configured(config: Any, settings: dict[str, Any], request: vector.BuildRequest) -> Any:
+    for name in settings:
         try:
             config[name]
         except (KeyError, TypeError):
             raise build.Refusal(f"env_kwargs has {name!r}, but {request.task} has no such setting.") from None
-    config.update_from_flattened_dict({"impl": "jax", **request.kwargs})
-    limit = request.limit or config.episode_length // config.action_repeat
-    env = Playground(request, playground.registry.load(request.task, config), limit, config.action_repeat)
-    suite = next(name for name in _SUITES if request.task in getattr(playground, name).ALL_ENVS)
-    with contextlib.suppress(ValueError):  # A task that the user registered has no such configuration.
-        trainer = build.import_module(f"mujoco_playground.config.{suite}_params").brax_ppo_config(
-            request.task
+    # Playground's trainer also chooses JAX, though the configurations name Warp. Only Warp has cameras.
+    for_cameras = {"impl": "warp", "vision_config.nworld": request.rows}
+    try:
+        config.update_from_flattened_dict(
+            {**(for_cameras if settings.get("vision") else {"impl": "jax"}), **settings}
         )
-        env.task_defaults = task_defaults.of_brax(trainer.to_dict(), request.rows)
-    return env
+    except TypeError as error:
+        raise build.Refusal(f"{request.task} does not take these env_kwargs: {error}") from None
+    if request.limit:  # Some tasks read it.
+        config.episode_length = request.limit * config.action_repeat
+    return config
 
 
-class Playground(jax_envs.JaxEnv):
-    task_defaults: dict[str, Any]
+def _randomiser(registry: Any, name: str) -> Any:
+    randomiser = registry.get_domain_randomizer(name)
+    if randomiser is None:
+        raise build.Refusal(f"Playground has no domain randomisation for {name}. Take it out of env_kwargs.")
+    return randomiser
 
-    def __init__(self, request: vector.BuildRequest, task: Any, limit: int, action_repeat: int) -> None:
-        super().__init__(request, limit)
-        jax = self._jax
-        self._task = task
-        self._action_repeat = action_repeat
-        self._draw = jax.jit(lambda key: jax.vmap(task.reset)(jax.random.split(key, request.rows)))
-        self._step = jax.jit(self._step_and_reset)
-        self.episode_length_buf = self._torch.zeros(request.rows, dtype=self._torch.int64, device=self.device)
 
-        spaces = build.import_module("gymnasium.spaces", "gymnasium")
-        boxes = jax.tree.map(
-            lambda leaf: spaces.Box(-np.inf, np.inf, leaf.shape[1:]), self.start(self.next_key())
-        )
-        self.single_observation_space = spaces.Dict(boxes) if isinstance(boxes, dict) else boxes
-        self.single_action_space = spaces.Box(-1, 1, (task.action_size,))
-        self.warm_up()
+def _randomised(playground: Any, task: Any, randomiser: Any, request: vector.BuildRequest) -> Any:
+    """The task as a batch in which each row has a model of its own, for as long as the simulator lives."""
+    random = jax_envs.import_jax().random
+    keys = random.split(random.fold_in(random.PRNGKey(request.seed or 0), 1), request.rows)
+    return playground.wrapper.BraxDomainRandomizationVmapWrapper(
+        task, functools.partial(randomiser, rng=keys)
+    )
 
-    def start(self, key: Any) -> Any:
-        # A step's state has other weak types than a first one, and each kind would be compiled.
-        self._state = self._jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), self._draw(key))
-        self._steps = 0
-        self.episode_length_buf[:] = 0
-        return self._state.obs
 
-    def advance(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        if self._steps % _STEPS_PER_DRAW == 0:
-            self._first_states = self._draw(self.next_key())
-        self._steps += 1
-        self.episode_length_buf += 1
-        timed_out = self.episode_length_buf >= self.max_episode_steps
-        self._state, outcome = self._step(self._state, actions, self.as_array(timed_out), self._first_states)
-        observation, reward, terminated, info = self.as_tensors((self._state.obs, *outcome))
-        self.episode_length_buf *= ~(terminated | timed_out)
-        return observation, reward, terminated, timed_out, info
-
-    def _step_and_reset(self, state: Any, actions: Any, timed_out: Any, first_states: Any) -> Any:
-        jax = self._jax
-        reward = 0
-        for _ in range(self._action_repeat):
-            state = jax.vmap(self._task.step)(state, actions)
-            reward += state.reward
-        terminated = state.done > 0
-        ended = terminated | timed_out
-
-        def renewed(first: Any, present: Any) -> Any:
-            if present.shape[:1] != ended.shape:  # Warp's contacts are shared by all rows.
-                return present
-            return jax.numpy.where(ended.reshape(-1, *[1] * (present.ndim - 1)), first, present)
-
-        info = {**state.metrics, "final_obs": state.obs}
-        return jax.tree.map(renewed, first_states, state), (reward, terminated, info)
+def _task_defaults(suite: str, name: str, config: Any) -> dict[str, Any]:
+    trainers = build.import_module(f"mujoco_playground.config.{suite}_params")
+    read = trainers.brax_vision_ppo_config if config.get("vision") else trainers.brax_ppo_config
+    try:
+        trainer = read(name, config.impl)
+    except (ValueError, NotImplementedError):  # A task that the user registered has no such configuration.
+        return {}
+    return task_defaults.of_brax(trainer.to_dict(), config.action_repeat)

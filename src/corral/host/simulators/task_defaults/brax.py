@@ -7,8 +7,9 @@ from typing import Any
 
 from .translation import Translation
 
-_NOT_LEARNING = ("num_timesteps", "num_envs", "num_evals", "num_eval_envs", "seed")
-_OF_THE_ENV = ("episode_length", "action_repeat")
+_NOT_LEARNING = ("num_timesteps", "num_envs", "num_evals", "num_eval_envs", "seed", "episode_length")
+_DONE_OTHERWISE = ("reward_scaling", "num_resets_per_eval")
+"""Corral scales rewards by their spread, and gives every episode a new first state."""
 _USUAL = {
     "learning_rate_schedule": "constant",
     "gae_lambda": 0.95,
@@ -20,32 +21,32 @@ _USUAL = {
 }
 _PPO = {
     "fragment_steps": "unroll_length",
+    "minibatches": "num_minibatches",
     "epochs": "num_updates_per_batch",
     "learning_rate": "learning_rate",
     "gamma": "discounting",
     "gae_lambda": "gae_lambda",
     "clip": "clipping_epsilon",
+    "value_clip": "clipping_epsilon_value",
     "entropy_weight": "entropy_cost",
     "max_gradient_norm": "max_grad_norm",
     "hidden": "network_factory.policy_hidden_layer_sizes",
     "critic_hidden": "network_factory.value_hidden_layer_sizes",
     "normalise_observations": "normalize_observations",
 }
-_FEWEST_MINIBATCHES = 4
 
 
-def of_brax(config: Mapping[str, Any], rows: int) -> dict[str, Any]:
+def of_brax(config: Mapping[str, Any], action_repeat: int) -> dict[str, Any]:
+    """`action_repeat` is the one with which the env was built."""
     keys = Translation("Brax", config)
-    keys.skip(*_NOT_LEARNING, *_OF_THE_ENV)
-    keys.skip("reward_scaling")  # Rewards are scaled by Corral's rule.
+    keys.skip(*_NOT_LEARNING, *_DONE_OTHERWISE)
+    keys.agree("action_repeat", action_repeat)
     for name, value in _USUAL.items():
         keys.set(f"ppo.{name}", value)
     for name, key in _PPO.items():
         keys.take(f"ppo.{name}", key)
-    # Brax collects until it has its count of minibatches. With fewer rows, Corral makes fewer instead.
-    most = max(rows // config["batch_size"], _FEWEST_MINIBATCHES)
-    keys.take("ppo.minibatches", "num_minibatches", convert=lambda count: min(most, count))
-    keys.skip("batch_size")
+    keys.take("ppo.value_weight", "vf_loss_coefficient", convert=lambda weight: weight / 2)
+    keys.take("minibatch_rows", "batch_size")
     for name, role in (("actor_groups", "policy"), ("critic_groups", "value")):
         keys.set(name, ["state"])
         keys.take(name, f"network_factory.{role}_obs_key", convert=lambda key: [key])
