@@ -1,11 +1,12 @@
 """Goes through every task that a simulator ships, and exits with 1 if any fails.
 
-    python benchmarks/shipped_tasks.py mjlab [--only TEXT]
+    python benchmarks/shipped_tasks.py mjlab|brax|playground [--only TEXT]
     python benchmarks/shipped_tasks.py isaaclab|isaacgym [--path FOLDER] [--only TEXT]
 
 A task of a simulator that runs here starts with few envs, makes two updates and is evaluated. For Isaac Lab and Isaac
 Gym nothing is simulated: shipped_agents.py plans a run from each agent configuration. `--path` is the folder that
-holds their packages, if those are not installed.
+holds their packages, if those are not installed. Playground's robots are left out unless their models have been
+downloaded. JAX compiles several times faster with XLA_FLAGS=--xla_backend_optimization_level=0.
 """
 
 import argparse
@@ -58,7 +59,25 @@ def save_standing_motion(robot: Any, file: Path, frames: int = 100) -> None:
     np.savez(file, **{name: np.stack([values] * frames) for name, values in pose.items()})
 
 
-FAMILIES: dict[str, Callable[[Path], Tasks]] = {"mjlab": mjlab_tasks}
+def brax_tasks(_: Path) -> Tasks:
+    from brax import envs
+
+    return ((f"brax/{task}", {}) for task in envs._envs)
+
+
+def playground_tasks(_: Path) -> Tasks:
+    from mujoco_playground import dm_control_suite, registry
+    from mujoco_playground._src.mjx_env import MENAGERIE_PATH
+
+    tasks = (registry if MENAGERIE_PATH.exists() else dm_control_suite).ALL_ENVS
+    return ((f"playground/{task}", {}) for task in tasks)
+
+
+FAMILIES: dict[str, Callable[[Path], Tasks]] = {
+    "mjlab": mjlab_tasks,
+    "brax": brax_tasks,
+    "playground": playground_tasks,
+}
 
 
 def train_and_evaluate(env: str, settings: dict[str, Any], out: Path) -> str:

@@ -12,6 +12,15 @@ from ..batched import vector
 from ..envs import build
 from . import jax_envs, jax_interfaces
 
+_DISCOUNTS = {
+    **dict.fromkeys(
+        ("ant", "humanoid", "humanoidstandup", "inverted_pendulum", "inverted_double_pendulum"), 0.97
+    ),
+    **dict.fromkeys(("halfcheetah", "pusher", "reacher"), 0.95),
+}
+"""Those of the tasks that Brax's tutorial trains with PPO."""
+_MANY_JOINTS = 6
+
 
 def make(request: vector.BuildRequest) -> Any:
     jax_envs.import_jax()
@@ -27,7 +36,15 @@ def make(request: vector.BuildRequest) -> Any:
     if render_mode:
         functions = functions._replace(render=lambda state: task.render(state.pipeline_state))
     mend_model_check()
-    return jax_envs.JaxEnv(functions, request.rows, request.seed)
+    env = jax_envs.JaxEnv(functions, request.rows, request.seed)
+    env.task_defaults = _task_defaults(request.task, task.action_size)
+    return env
+
+
+def _task_defaults(name: str, actions: int) -> dict[str, Any]:
+    """Brax ships no configuration. With wider noise, Ant's actions cost more than living earns, so it learns to fall."""
+    ppo = {"gamma": _DISCOUNTS.get(name), "initial_deviation": 0.35 if actions >= _MANY_JOINTS else None}
+    return {"origin": "Brax", "ppo": {key: value for key, value in ppo.items() if value}}
 
 
 @functools.lru_cache(maxsize=None)
