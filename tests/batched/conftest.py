@@ -38,6 +38,20 @@ def new_process(monkeypatch):
 
 
 @pytest.fixture
+def new_isaac_gym(new_process):
+    """Call it to import a fresh Isaac Gym into this process, past its check that torch comes later."""
+
+    def start():
+        new_process()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delitem(sys.modules, "torch", raising=False)
+            __import__("isaacgym")
+
+    start()
+    return start
+
+
+@pytest.fixture
 def config(tmp_path_factory):
     """Makes the settings of a short run in this process."""
 

@@ -130,7 +130,7 @@ def _cnn(keys: Translation) -> None:
     keys.agree(named("flatten"), True)
     keys.agree(named("activation"), "elu" if has_keypoints else "relu")
     keys.agree(named("padding"), "zeros" if has_keypoints else "none")
-    keys.agree("algorithm.share_cnn_encoders", not has_keypoints)
+    keys.agree("algorithm.share_cnn_encoders", False)
     if has_keypoints:
         keys.agree(("actor.class_name", "critic.class_name"), keys.peek("actor.class_name"))
         keys.agree(named("spatial_softmax*"), 1)

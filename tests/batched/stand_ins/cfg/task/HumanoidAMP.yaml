@@ -1,0 +1,2 @@
+env:
+  numEnvs: ${resolve_default:1024,${...num_envs}}

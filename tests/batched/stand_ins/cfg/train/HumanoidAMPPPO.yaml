@@ -1,0 +1,6 @@
+defaults:
+  - CartpolePPO
+  - _self_
+params:
+  algo:
+    name: amp_continuous
