@@ -189,23 +189,33 @@ class Evaluator:
         self, on_frame: Callable[[np.ndarray], object] | None, deterministic: bool = True
     ) -> list[list[Episode]]:
         """Each row's episodes."""
+        tally = self._begin()
+        while not tally.is_done:
+            if on_frame and not tally.finished[0]:
+                on_frame(self._render())
+            self._advance(tally, deterministic)
+        return tally.finished
+
+    def _begin(self) -> Tally:
         arrays, task = self._simulators.arrays, self._pool.task
-        observations = [arrays.get(f"obs.{position}") for position in self._positions]
         arrays["episode"][:] = 0
         self._policy.forget(slice(None))
         self._simulators.reset()
         cap = np.inf if task.time_limit else STEP_CAP
-        tally = Tally(arrays, self._shares, cap, can_rewind=not task.batch)
-        while not tally.is_done:
-            if on_frame and not tally.finished[0]:
-                on_frame(self._render())
-            for position, leaf in enumerate(self._actions(observations, tally, deterministic)):
-                arrays[f"action.{position}"][:] = leaf
-            self._incidents.clear()
-            final_infos = self._simulators.step(tally.commands)
-            tally.add_step(final_infos, self._rows_at_fault())
-            self._policy.forget(arrays["terminated"] | arrays["truncated"] | ~arrays["valid"])
-        return tally.finished
+        return Tally(arrays, self._shares, cap, can_rewind=not task.batch)
+
+    def _advance(self, tally: Tally, deterministic: bool) -> list[np.ndarray]:
+        """Take one step in all rows. Returns the leaves of their actions."""
+        arrays = self._simulators.arrays
+        observations = [arrays.get(f"obs.{position}") for position in self._positions]
+        actions = self._actions(observations, tally, deterministic)
+        for position, leaf in enumerate(actions):
+            arrays[f"action.{position}"][:] = leaf
+        self._incidents.clear()
+        final_infos = self._simulators.step(tally.commands)
+        tally.add_step(final_infos, self._rows_at_fault())
+        self._policy.forget(arrays["terminated"] | arrays["truncated"] | ~arrays["valid"])
+        return actions
 
     def _actions(self, observations: list[Any], tally: Tally, deterministic: bool) -> list[np.ndarray]:
         policy = self._policy
