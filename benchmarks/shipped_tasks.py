@@ -88,8 +88,8 @@ def train_and_evaluate(env: str, settings: dict[str, Any], out: Path) -> str:
         for _ in zip(range(2), training, strict=False):
             pass
     result = corral.evaluate(out, episodes=ENVS, backend="inline")
-    if not math.isfinite(result.mean):
-        raise ValueError(f"The evaluation gave {result.mean}.")
+    if result.non_finite or not math.isfinite(result.mean_return):
+        raise ValueError(f"The evaluation gave {result}.")
     return shipped_agents.listed_in(training.run.assumed["defaults"])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
+import enum
 import inspect
 import numbers
 from collections.abc import Iterator, Mapping
@@ -105,7 +106,8 @@ def _found(owner: Any, path: str) -> Any:
 
 def _is_object(value: Any) -> bool:
     """Whether it keeps settings as attributes."""
-    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, (Mapping, str))
+    is_value = callable(value) or hasattr(value, "shape") or isinstance(value, (Mapping, str, enum.Enum))
+    return hasattr(value, "__dict__") and not is_value
 
 
 def _arguments_of(term: Any) -> list[str]:
