@@ -27,7 +27,7 @@ COMMANDS = {
     "resume": ("resume", "Go on with a run from its latest snapshot."),
     "eval": ("evaluate", "Score a trained agent on fresh episodes."),
     "report": ("report", "Write one HTML page about some runs."),
-    "export": ("export", "Write a trained policy as ONNX or TorchScript, or its PBT schedule as TOML."),
+    "export": ("export", "Write a trained policy as ONNX, TorchScript or C, or its PBT schedule as TOML."),
     "doctor": ("doctor", "Check GPUs and drivers, or find the fix for a failing env or script."),
     "replay": ("replay", "Play the episode of a recorded crash again."),
     "tune": ("tune", "Find the fastest numbers of workers and envs."),

@@ -1,6 +1,7 @@
 """`corral export`."""
 
 import argparse
+import functools
 import shlex
 
 from corral.cli import flags
@@ -13,10 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="file",
         metavar="FILE",
         required=True,
-        help="FILE.onnx or FILE.pt (TorchScript) for the policy, or FILE.toml for its schedule of settings.",
+        help="FILE.onnx, FILE.pt (TorchScript) or FILE.h (C) for the policy, or FILE.toml for its schedule.",
     )
     parser.add_argument("--agent", metavar="NAME", help="In a game with several policies: whose to write.")
     parser.add_argument("--float32", action="store_true", help="For ONNX: take every input as float32.")
+    parser.add_argument(
+        "--opset", type=int, metavar="N", help="For ONNX: the version of its operators. Default: 18."
+    )
     flags.add_trust(parser)
 
 
@@ -26,14 +30,17 @@ def run(arguments: argparse.Namespace) -> int:
     from corral.pbt.schedule import export_schedule
     from corral.policy.trained import Trained
     from corral.runs import choice
+    from corral.runs.deployment import read_deployment
     from corral.runs.folder import RunFolder
     from corral.runs.trust import require_for_policy
     from corral.terminal import printable
     from corral.training.observers.observation_sample import seen_by
 
-    file = storage.output_file(arguments.file, ".onnx", ".pt", ".toml")
-    if arguments.float32 and file.suffix != ".onnx":
-        raise ConfigError("--float32 is for FILE.onnx. TorchScript takes any dtype as it is.")
+    file = storage.output_file(arguments.file, ".onnx", ".pt", ".h", ".toml")
+    if file.suffix != ".onnx" and (arguments.float32 or arguments.opset is not None):
+        raise ConfigError(
+            f"{'--float32' if arguments.float32 else '--opset'} is for FILE.onnx. Leave it out."
+        )
     folder = RunFolder.open(arguments.folder)
     snapshot = folder.snapshots.open(arguments.snapshot)
     member = folder.chosen_member(snapshot, arguments.member)
@@ -48,20 +55,28 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
 
     require_for_policy(folder, snapshot, arguments.trust)
-    from corral.policy.torch.export import export_onnx, export_torchscript
-
     weights, state = snapshot.groups["weights"], snapshot.groups["learner"]
     trained = Trained.of_member(snapshot.policy, weights, state, member, arguments.agent)
     seen = seen_by(snapshot, arguments.agent)
     if file.suffix == ".pt":
-        agreement = export_torchscript(trained, file, seen)
+        from corral.policy.torch.export.torchscript import export_torchscript as export
+    elif file.suffix == ".h":
+        from corral.policy.torch.export.header import export_header as export
     else:
-        agreement = export_onnx(trained, file, seen, arguments.float32)
+        from corral.policy.torch.export.onnx import export_onnx
+
+        options = {
+            "float32": arguments.float32,
+            "opset": arguments.opset,
+            "deployment": read_deployment(folder),
+        }
+        export = functools.partial(export_onnx, **options)
+    agreement, usage = export(trained, file, seen)
     print(printable(f"Wrote member {member} at step {choice.step_of(snapshot, member):,} to {file}."))
     if reason := choice.reason(snapshot, member):
         print(printable(reason))
-    if width := trained.spec.memory_width:
-        print(f"Its memory has the shape [batch, {width}]. Pass zeros at an episode's start.")
+    if usage:
+        print(printable(usage))
     real = f"{agreement.real_rows} observations that the run saw, and on " if agreement.real_rows else ""
     print(f"It agrees with corral.load to {agreement.error:.1e}, on {real}made-up observations.")
     return 0

@@ -17,6 +17,7 @@ from ..data.shared import COMMON, Layout, map_arrays
 from .envs.build import IsBatched, Refusal, look_up
 from .progress import IDLE, IMPORT, PHASE, Progress
 from .provenance import provenance_of
+from .simulators.deployment import deployment_of
 from .waiting import Vigil
 
 _OWN_MODULES = ("corral.", "corral_host.")
@@ -76,7 +77,8 @@ class Dispatcher:
             return description
         simulator = getattr(self._entry, "simulator", None)
         envs = [simulator.env] if simulator else getattr(self._entry, "envs", [])
-        return {**description, "provenance": provenance_of(self._recipes, envs)}
+        deployment = deployment_of(simulator.env) if simulator else None
+        return {**description, "provenance": provenance_of(self._recipes, envs), "deployment": deployment}
 
     def _once(self, token: str, method: str, arguments: tuple) -> Any:
         """Run a request, unless it is a repeat by a sender who could not tell whether it had arrived."""

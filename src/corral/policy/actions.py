@@ -31,8 +31,8 @@ class Actions:
     A sample is a float32 vector: first each choice, then each continuous value, whose bounds are at -1 and 1.
     """
 
-    def __init__(self, space: Description, scales_open: bool = True) -> None:
-        """Without `scales_open`, a value that lacks a bound is the sample itself, clipped."""
+    def __init__(self, space: Description, scales_open: bool = True, clip: float | None = None) -> None:
+        """Without `scales_open`, a value that lacks a bound is the sample itself. None passes -`clip` or `clip`."""
         self.space = space
         self.leaves = leaves(space)
         self._scales_open = scales_open
@@ -50,8 +50,9 @@ class Actions:
         self.width = len(ranges.centre)
         self.continuous = self.width - len(self.categories)
         """How many of a sample's values are no choices."""
-        self.low = ranges.low
-        self.high = ranges.high
+        reach = np.repeat([np.inf, clip or np.inf], [len(self.categories), self.continuous])
+        self.low = ranges.low.clip(-reach, reach)
+        self.high = ranges.high.clip(-reach, reach)
         self.centre = ranges.centre
         self.radius = ranges.radius
         self.rounded = ranges.rounded

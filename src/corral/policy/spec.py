@@ -39,6 +39,8 @@ class PolicySpec:
     masked: bool = False
     """Whether it was trained with an action mask, which then follows the observation's leaves as one more."""
     action_bound: float | None = None
+    action_clip: float | None = None
+    """How far from 0 the task let continuous actions go in training. It scales nothing."""
     scales_open_actions: bool = True
     """Whether an action with one bound is centred inside that bound, and scaled to its size."""
     ignores_constants: bool = False
@@ -126,7 +128,9 @@ class PolicySpec:
         return {reading.name: reading for leaf, reading in own if shapes.get(leaf.path) == tuple(leaf.shape)}
 
     def actions(self) -> Actions:
-        return Actions(bounded(self.action_space, self.action_bound), self.scales_open_actions)
+        return Actions(
+            bounded(self.action_space, self.action_bound), self.scales_open_actions, self.action_clip
+        )
 
     @property
     def mask_position(self) -> int:

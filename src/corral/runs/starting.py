@@ -18,7 +18,7 @@ from corral.runs.folder import SPREAD_RECORD, FolderInUse, RunFolder
 _EARLIER_TRY = re.compile(r"failed-start-\d+")
 _MADE_BY_A_START = re.compile(
     r"logs|lock|snapshots|incidents|events\.jsonl|config\.toml|run\.json|\..*\.partial"
-    r"|spread\.json|workspace|group-\d+(\.toml)?"
+    r"|deployment\.json|motion\.safetensors|teacher|spread\.json|workspace|group-\d+(\.toml)?"
 )
 
 

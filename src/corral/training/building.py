@@ -24,6 +24,7 @@ from corral.learning.shards import Shard
 from corral.pbt import search
 from corral.planning.plan import Given, Plan, plan
 from corral.planning.site import Machine, quicker_site
+from corral.planning.task_layers import followed
 from corral.policy.loaded import Policy
 from corral.policy.spec import PolicySpec
 from corral.policy.trained import Trained
@@ -145,6 +146,9 @@ def _make_learner(planned: Plan, origin: Origin, pool: Pool, env_bytes: float) -
         if origin.teacher:  # A worker that learns gets it with these settings, and needs no folder.
             own = own.with_values({"teacher": Policy(origin.teacher, member=0)})
         learners.append(config.record.make_learner(own, *spaces, engine, shard, account, kept.get(number)))
+        # The simulator's host clips in training. With this, a loaded or exported policy does so itself.
+        clip = (origin.resumed.policy if origin.resumed else followed(config, task)).action_clip
+        learners[-1].policy = dataclasses.replace(learners[-1].policy, action_clip=clip)
     return GameLearner(config, task.game, learners) if task.game else learners[0]
 
 

@@ -18,7 +18,9 @@ from corral.pbt.workspace import Workspace, claim
 from corral.planning import explain
 from corral.planning.merging import GIVEN
 from corral.planning.plan import Plan
+from corral.policy.deployment import Deployment
 from corral.runs import provenance
+from corral.runs.deployment import write_deployment
 from corral.runs.folder import RunFolder
 from corral.runs.rewinding import rewind
 from corral.runs.starting import new_run
@@ -55,6 +57,9 @@ class RunStart:
             provenance.tell_of_changes(self.folder, trainer.source.pool.description)
         elif self.origin.teacher:
             keep_teacher(self.folder, self.origin.teacher)
+        if described := trainer.source.pool.description.get("deployment"):
+            groups = plan.task.batch.defaults.actor_groups if plan.task.batch else ()
+            write_deployment(self.folder, Deployment(actor_groups=groups, **described))
         self.folder.write_config(trainer.config, assumed, plan.task.provenance, self._is_default(plan))
         saver.save_now()
         self.folder.record_event(

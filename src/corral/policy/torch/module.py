@@ -46,12 +46,12 @@ class PolicyModule(nn.Module):
         trained.require_size(architecture.parts.size)
         frozen = architecture.frozen
         self._counters = architecture.counters
-        for name, tensor in self._tensors_in(torch.tensor(trained.parameters)).items():
+        for name, tensor in self._tensors_in(torch.tensor(trained.parameters, device="cpu")).items():
             self._register(name, tensor.clone(), name in frozen)
         if "observation.mean" in trained.state:
             self.normaliser = nn.Module()
             for name, array in vars(Moments.within(trained.state, "observation")).items():
-                self.normaliser.register_buffer(name, torch.tensor(array))
+                self.normaliser.register_buffer(name, torch.tensor(array, device="cpu"))
         self.eval()
 
     def forward(self, observation: Any, memory: Tensor | None = None, mask: Any = None) -> Any:
@@ -224,7 +224,7 @@ class PolicyModule(nn.Module):
 
     def _memory(self, rows: Rows, given: Any) -> Tensor:
         shape = (rows.size, self._trained.spec.memory_width)
-        memory = torch.as_tensor(torch.zeros(shape) if given is None else given, device=self._device)
+        memory = torch.as_tensor(np.zeros(shape, np.float32) if given is None else given, device=self._device)
         if memory.shape != shape:
             raise ConfigError(
                 f"memory has shape {tuple(memory.shape)}. For these observations it must be {shape}."

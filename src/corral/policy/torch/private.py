@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._functorch import vmap as torch_vmap
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+__all__ = ["DispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
 fused_adam = torch._fused_adam_
 
@@ -31,6 +32,14 @@ def own_children(module: nn.Module) -> dict[str, Any]:
 def version(tensor: Tensor) -> int:
     """Rises whenever the tensor, or a view of its memory, is changed in place."""
     return tensor._version
+
+
+def arguments_by_name(operation: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of a call of an ATen operation in their order, with the defaults of those that are left out."""
+    return {
+        argument.name: args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
+        for index, argument in enumerate(operation._schema.arguments)
+    }
 
 
 def validates_distributions() -> bool:

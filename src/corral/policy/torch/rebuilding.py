@@ -16,7 +16,7 @@ from corral.errors import ConfigError, warn
 from corral.policy.architecture import Architecture
 from corral.policy.spec import Fingerprint, PolicySpec, changed_constant
 from corral.policy.torch.constants import fingerprints
-from corral.policy.torch.export_inputs import within_range
+from corral.policy.torch.export.inputs import within_range
 from corral.policy.torch.seeding import all_seeded
 from corral.policy.torch.stacked import unregistered_layers
 from corral.policy.torch.state import KEEP_IN_A_BUFFER

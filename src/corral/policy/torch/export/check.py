@@ -1,6 +1,10 @@
-"""Holds an export to the policy that it was made from."""
+"""Holds an export to the policy that it was made from, and says why one is refused."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +14,9 @@ from corral.errors import CorralError
 from corral.policy.acting import PopulationPolicy, Weights
 from corral.policy.architecture import quickest_loader
 from corral.policy.inputs import as_rows, with_mask
-from corral.policy.torch.export_inputs import Inputs, Seen, checked_batches, takes_mask
+from corral.policy.spec import PolicySpec
+from corral.policy.torch.export.freezing import Escape
+from corral.policy.torch.export.inputs import Inputs, Seen, checked_batches, takes_mask
 from corral.policy.trained import Trained
 
 Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
@@ -19,6 +25,11 @@ Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
 It gives the action's leaves, any next memory, and for discrete actions the probabilities.
 """
 
+_FOR_OWN_CODE = (
+    "An export holds only operations on tensors. In your networks, use torch.where or a mask in place of a branch, "
+    "a loop or a length that depends on the observations or their number, and draw no random numbers. "
+    "If the layers stay the same, you need not train again."
+)
 _TOLERANCE = 1e-3
 _NUDGES = 24
 _WEIGHT_NUDGE = 1e-5
@@ -39,9 +50,17 @@ class Agreement(NamedTuple):
     """How many observations from training were among those checked."""
 
 
-def require_agreement(trained: Trained, run: Runner, seen: Seen, advice: str) -> Agreement:
-    """Refuse an export that answers otherwise than the policy, and give the `advice`."""
-    reference = _Reference(trained)
+class Written(NamedTuple):
+    agreement: Agreement
+    usage: str
+    """What a caller must know of its inputs and outputs, if anything."""
+
+
+def require_agreement(
+    trained: Trained, run: Runner, seen: Seen, remedy: str, has_probabilities: bool = True
+) -> Agreement:
+    """Refuse an export that answers otherwise than the policy, and give the `remedy`."""
+    reference = _Reference(trained, has_probabilities)
     errors: list[float] = []
     real_rows = 0
     for inputs in checked_batches(trained.spec, seen):
@@ -53,13 +72,44 @@ def require_agreement(trained: Trained, run: Runner, seen: Seen, advice: str) ->
                 if inputs.is_real:
                     raise
                 break  # The user's code need not take what its env never gives.
-            errors.append(_checked_error(reference, run, inputs, memory, expected, advice))
+            errors.append(_checked_error(reference, run, inputs, memory, expected, remedy))
             if inputs.is_real and not real_rows:  # The first batch has the whole sample.
                 real_rows = inputs.rows
             memory = np.roll(np.nan_to_num(expected.memory), 1, axis=0)
     if not errors:
         raise NotExportable("It fails on every made-up observation, so an export cannot be checked.")
     return Agreement(max(errors), real_rows)
+
+
+def freezes(escape: Escape) -> NotExportable:
+    return NotExportable(
+        "This line takes a value that depends on the observation out of its tensor, and an export would keep "
+        f"that value for ever:\n  {escape.line}\n{_FOR_OWN_CODE}"
+    )
+
+
+def advice(spec: PolicySpec, *sentences: str) -> str:
+    """What to do about a refusal: these sentences, and one about any code of the user's."""
+    return " ".join([*sentences, _FOR_OWN_CODE] if spec.own_code else sentences)
+
+
+@contextlib.contextmanager
+def refusing(form: str, spec: PolicySpec) -> Iterator[None]:
+    """Keep the exporter quiet, and turn its errors into a few lines. It prints its stages and whole graphs."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            yield
+    except CorralError:
+        raise
+    except Exception as error:
+        raise NotExportable(f"As {form} it fails with {summary(error)}\n{advice(spec)}") from error
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def summary(error: BaseException) -> str:
@@ -81,7 +131,8 @@ class _Answer(NamedTuple):
 class _Reference:
     """Acts as a loaded policy does, for any batch and memory."""
 
-    def __init__(self, trained: Trained) -> None:
+    def __init__(self, trained: Trained, has_probabilities: bool) -> None:
+        self._has_probabilities = has_probabilities
         self._spec = trained.spec
         self._weights = trained.weights
         self._acting = PopulationPolicy(trained.spec, quickest_loader(), np.zeros(1, int))
@@ -101,7 +152,9 @@ class _Reference:
                 :-1
             ]
             shares = [np.exp(own - own.max(axis=1, keepdims=True)) for own in logits]
-            probabilities = [own / own.sum(axis=1, keepdims=True) for own in shares]
+            probabilities = [
+                own / own.sum(axis=1, keepdims=True) for own in shares if self._has_probabilities
+            ]
             table = _side_by_side([*acting.best_actions(outputs), acting.memory, *probabilities])
         return _Answer(table, acting.memory, np.isfinite(outputs).all(axis=1))
 
@@ -123,16 +176,16 @@ class _Reference:
 
 
 def _checked_error(
-    reference: _Reference, run: Runner, inputs: Inputs, memory: np.ndarray, expected: _Answer, advice: str
+    reference: _Reference, run: Runner, inputs: Inputs, memory: np.ndarray, expected: _Answer, remedy: str
 ) -> float:
     origin = "that the run saw" if inputs.is_real else "from within the observation space"
     batch = f"a batch of {inputs.rows:,} observations {origin}"
     try:
         found = _side_by_side(run([*inputs.arrays, memory] if memory.size else inputs.arrays))
     except Exception as error:
-        raise NotExportable(f"The export fails on {batch}, with {summary(error)}\n{advice}") from error
+        raise NotExportable(f"The export fails on {batch}, with {summary(error)}\n{remedy}") from error
     if found.shape != expected.table.shape:
-        raise NotExportable(f"The export gives {len(found):,} actions for {batch}.\n{advice}")
+        raise NotExportable(f"The export gives {len(found):,} actions for {batch}.\n{remedy}")
 
     with np.errstate(invalid="ignore"):
         errors = np.abs(found - expected.table) / (1 + np.abs(expected.table))
@@ -140,10 +193,10 @@ def _checked_error(
     agrees = errors <= _TOLERANCE
     if not agrees.all():
         if not np.array_equal(reference.answer(inputs.arrays, memory).table, expected.table, equal_nan=True):
-            raise NotExportable(f"It answers the same observations differently each time.\n{advice}")
+            raise NotExportable(f"It answers the same observations differently each time.\n{remedy}")
         low, high = reference.rounding_range(inputs.arrays, memory)
         if wrong := np.count_nonzero(~(agrees | ((low <= found) & (found <= high))).all(axis=1)):
-            raise NotExportable(f"The export differs from the policy on {wrong:,} of {batch}.\n{advice}")
+            raise NotExportable(f"The export differs from the policy on {wrong:,} of {batch}.\n{remedy}")
     return float(errors[agrees].max(initial=0))
 
 

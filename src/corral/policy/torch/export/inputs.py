@@ -1,7 +1,7 @@
 """The inputs of an exported policy, and the batches of them on which it is traced and checked."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from corral.policy.spec import PolicySpec
 Seen = Mapping[int, np.ndarray]
 """Observations from training: some or all of the leaves [rows, *shape] and any mask, by their positions."""
 
+PROBABILITIES = "probabilities"
 _SMALL_SIZES = (1, 1, 1, 1, 2, 7)
 _USUAL_ROWS = 64
 _MOST_ROWS = 4097
@@ -51,10 +52,19 @@ def takes_mask(spec: PolicySpec) -> bool:
     return spec.masked and not mask_leaves(spec)
 
 
-def example(spec: PolicySpec, seen: Seen) -> list[np.ndarray]:
+def about_memory(spec: PolicySpec) -> str:
+    width = spec.memory_width
+    return f"Its memory has the shape [batch, {width}]. Pass zeros at an episode's start." if width else ""
+
+
+def names_of(root: str, tree_leaves: Sequence[Leaf]) -> list[str]:
+    """Such as `observation.arm.0`."""
+    return [".".join([root, *map(str, leaf.path)]) for leaf in tree_leaves]
+
+
+def example(spec: PolicySpec, seen: Seen, rows: int = 3) -> list[np.ndarray]:
     """All inputs for a small batch at an episode's start."""
-    rows = 3
-    inputs = next(_pools(spec, seen, rows, np.random.default_rng(0))).taken(np.arange(rows))
+    inputs = next(_pools(spec, seen, _FEWEST_ROWS, np.random.default_rng(0))).taken(np.arange(rows))
     memory = [np.zeros((rows, spec.memory_width), np.float32)] if spec.memory_width else []
     return [*inputs.arrays, *memory]
 
