@@ -30,7 +30,7 @@ assert corral.fused.instruction_set(), "the C++ core was not built"
 print(platform.machine(), "Python", platform.python_version(), "torch", importlib.metadata.version("torch"))
 """
 
-# Between them, these use every dependency and every extra.
+# Between them, these use every dependency, and every extra but `minari`.
 PACKAGE_TESTS = [
     "cluster/test_ray.py::test_ray_gives_what_process_gives",
     "devices/test_doctor.py::test_a_healthy_machine_passes_without_importing_torch",
@@ -76,7 +76,8 @@ def lowest(prefix):
     pins = prefix / "pins.txt"
     pins.write_text("".join(f"{name}=={version}\n" for name, version in bounds.items()))
     pip_install(prefix, "--constraint", pins, *BUILD_TOOLS)
-    pip_install(prefix, "--constraint", pins, "--no-build-isolation", f".[{','.join(EXTRAS)}]", *TEST_TOOLS)
+    extras = ",".join(name for name in EXTRAS if name != "minari")  # It needs NumPy 2.
+    pip_install(prefix, "--constraint", pins, "--no-build-isolation", f".[{extras}]", *TEST_TOOLS)
     return PACKAGE_TESTS
 
 
@@ -87,7 +88,7 @@ def newest(prefix):
     minor = max(map(int, re.findall(r"cpu_\w+_py3(\d+)_", builds)))
     create(prefix, f"python=3.{minor}", "pytorch-cpu")
     pip_install(prefix, f".[{','.join(EXTRAS)}]", *TEST_TOOLS)
-    return PACKAGE_TESTS
+    return [*PACKAGE_TESTS, "runs/test_record.py"]
 
 
 def aarch64(prefix):

@@ -11,11 +11,13 @@ from goal_envs import LineToTheGoal
 from insides import bare_trainer
 from minari_files import played, write_dataset, write_episodes
 from needs import need_module
+from senses import FindTheSquare
 from short_runs import started, updates
 
 import corral
 from corral.data.tensors import to_numpy
 from corral.policy.normaliser import VALUE_LIMIT, reward_scale
+from corral.report.comparison import Entry, grouped
 from corral.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("error::corral.CorralWarning", "ignore:.*inside its warm-up")
@@ -204,6 +206,22 @@ def test_a_resume_is_exact_follows_a_move_and_notices_other_episodes(tmp_path, m
     assert corral.load(".")(np.float32([0])).shape == (1,)
     with pytest.raises(corral.ConfigError, match="needs Minari"):
         started(config(tmp_path / "upstairs-v0"))
+
+
+@pytest.mark.parametrize("side", [36, 200])
+def test_pictures_reach_the_encoder_as_the_envs_own_do(side, tmp_path):
+    env = FindTheSquare(side=side)
+    dataset = write_dataset(tmp_path / "squares-v0", env, lambda _: env.answer, 1, jpeg_encoding=False)
+    batch, _ = batches_after(config(dataset, "dqn", env=FindTheSquare, env_kwargs={"side": side}))
+    own, shown = np.split(batch["raw.0"][0], 2)
+    assert (own == shown[0]).all(axis=(1, 2, 3)).any()
+
+
+def test_runs_with_and_without_them_are_not_seeds_of_one_experiment(tmp_path):
+    for seed, dataset in enumerate((None, upstairs(tmp_path))):
+        corral.train(config(dataset, seed=seed, steps=1, out=tmp_path / str(seed)))
+    runs = [Entry(RunFolder.open(tmp_path / name), name) for name in "01"]
+    assert [list(group.differences) for group in grouped(runs)] == [["demonstrations"]] * 2
 
 
 @pytest.mark.parametrize(

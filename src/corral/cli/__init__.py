@@ -26,6 +26,7 @@ COMMANDS = {
     "spread": ("spread", "Train one population with PBT across a Ray cluster."),
     "resume": ("resume", "Go on with a run from its latest snapshot."),
     "eval": ("evaluate", "Score a trained agent on fresh episodes."),
+    "record": ("record", "Write a trained agent's episodes as a Minari dataset."),
     "report": ("report", "Write one HTML page about some runs."),
     "export": ("export", "Write a trained policy as ONNX, TorchScript or C, or its PBT schedule as TOML."),
     "doctor": ("doctor", "Check GPUs and drivers, or find the fix for a failing env or script."),

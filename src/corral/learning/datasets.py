@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -104,7 +105,7 @@ class Dataset:
         state[CHECKSUM] = np.tile(np.frombuffer(self._checksum, np.uint8), (len(state["parameters"]), 1))
 
     def _open(self) -> Any:
-        require_minari("demonstrations")
+        require_minari("Reading demonstrations", "PIL")
         from minari.dataset.minari_storage import MinariStorage
 
         data = self.folder / "data" if _has_metadata(self.folder / "data") else self.folder
@@ -236,9 +237,10 @@ def datasets_root() -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH", os.path.expanduser("~/.minari/datasets")))  # noqa: PTH111
 
 
-def require_minari(purpose: str) -> None:
+def require_minari(purpose: str, *others: str) -> None:
     try:
-        import minari  # noqa: F401
+        for module in ("minari", *others):
+            importlib.import_module(module)
     except ImportError:
         raise ConfigError(f"{purpose} needs Minari. Run: pip install 'minari[hdf5]' pillow") from None
 

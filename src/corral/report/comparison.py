@@ -17,7 +17,10 @@ from corral.runs.snapshots import read_details
 from corral.runs.stored_settings import as_flat
 from corral.terminal import printable
 
-_SHAPE_RESULTS = ("steps", "workspace", "callbacks", "precision", "eval_env_kwargs", "best_by", "best_order")
+_SHAPE_RESULTS = (
+    *("steps", "workspace", "callbacks", "precision", "demonstrations"),
+    *("eval_env_kwargs", "best_by", "best_order"),
+)
 _BESIDE_THE_POINT = {"seed", *RESUMABLE} - {*_SHAPE_RESULTS}
 _NOT_SET = "not set"
 

@@ -74,7 +74,8 @@ class LearningWorker:
     def take_state(self, revision: int, written: np.ndarray | None) -> None:
         """Begin from the shared state, with the replay as it was when it had `written` so many slots."""
         self._host.progress.enter(progress.UPDATE)
-        self._learner.write_state(self._shared_state)
+        with _refusing():  # Its dataset may have changed since the run began.
+            self._learner.write_state(self._shared_state)
         self._revision = revision
         if self._learner.replay and written is not None:
             self._learner.replay.written[:] = written
