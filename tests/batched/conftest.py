@@ -29,7 +29,8 @@ def new_process(monkeypatch):
         _take_modules()
         isaac_lab._runtimes.clear()
         for name in set(gymnasium.registry) - real_ids:
-            if str(gymnasium.registry[name].entry_point).partition(":")[0] in _PACKAGES:
+            spec = gymnasium.registry[name]
+            if str(spec.entry_point or spec.vector_entry_point).partition(":")[0] in _PACKAGES:
                 del gymnasium.registry[name]
 
     yield forget

@@ -1,5 +1,6 @@
 """Which simulator to build, and the workers that run it."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -26,6 +27,12 @@ def _usual_start_timeout_s(env: Source) -> float:
     """Isaac Lab's first start downloads extensions and compiles shaders, which can take over ten minutes."""
     is_isaac_lab = isinstance(env, str) and env.rpartition(":")[2].startswith("isaaclab/")
     return 1800.0 if is_isaac_lab else 600.0
+
+
+def _with_tasks_listed(env: Any) -> Any:
+    """Meta-World's multi-task benchmarks stand for the list of their tasks."""
+    benchmark = isinstance(env, str) and re.fullmatch(r"(?:metaworld:)?Meta-World/MT(10|25|50)", env)
+    return tuple(f"{env}/{number}" for number in range(int(benchmark[1]))) if benchmark else env
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +91,7 @@ class SimulatorConfig(Settings):
         super().__post_init__()
         if self.env is None and self.needs_env:
             raise ConfigError("No env is given. Name one, such as CartPole-v1.")
+        object.__setattr__(self, "env", _with_tasks_listed(self.env))
         if self.start_timeout_s is None:
             object.__setattr__(self, "start_timeout_s", _usual_start_timeout_s(self.first_env))
         if missing := left_out(self.env_kwargs):

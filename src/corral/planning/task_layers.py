@@ -15,6 +15,7 @@ _MEMORY = ("memory", "memory_size", "memory_layers")
 _CNN = ("encoder", "channels", "kernel_sizes", "strides")
 RUN_SETTINGS = (*_MEMORY, *_CNN, "precision")
 """What a task may set, besides its algorithm's settings."""
+_FEWEST_MINIBATCHES = 4
 
 
 def followed(config: Config, task: Task) -> TaskDefaults:
@@ -61,6 +62,9 @@ def algorithm_values(config: Config, task: Task) -> dict[str, Any]:
     if config.algorithm.task_section not in own.sections:
         return {}
     wanted = {**_critic_ignores(config, task), **_section(config, own)}
+    if own.minibatch_rows and "minibatches" in wanted:
+        most = max(config.envs_per_member // own.minibatch_rows, _FEWEST_MINIBATCHES)
+        wanted["minibatches"] = min(wanted["minibatches"], most)
     return _taken(config.algorithm, wanted)
 
 

@@ -1,4 +1,9 @@
-"""Stands in for ManiSkill 3: success ends an episode, and only a seeded reset leaves torch's generator alone."""
+"""Stands in for ManiSkill 3: success ends an episode, and only a seeded reset leaves torch's generator alone.
+
+Its objects come from a fixed seed, until a reset reconfigures it.
+"""
+
+from types import SimpleNamespace
 
 import download_asset
 import gymnasium
@@ -22,22 +27,33 @@ class BaseEnv(gymnasium.Env):
         self.num_envs, self._succeeds_at, self._fails_at = num_envs, succeeds_at, fails_at
         self.observation_space = gymnasium.vector.utils.batch_space(self.single_observation_space, num_envs)
         self.elapsed_steps, self._goals = torch.zeros(num_envs), torch.zeros(num_envs)
+        self._reconfigure(2022)
 
     def reset(self, seed=None, options=None):
         rows = (options or {}).get("env_idx", torch.arange(self.num_envs))
+        if (options or {}).get("reconfigure"):
+            assert len(rows) == self.num_envs
+            self._reconfigure(seed)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         self.elapsed_steps[rows], self._goals[rows] = 0, torch.rand(len(rows), generator=generator)
-        return self._observe(), {"success": torch.zeros(self.num_envs, dtype=bool)}
+        return self._observe(), {
+            "success": torch.zeros(self.num_envs, dtype=bool),
+            "object_size": self._sizes,
+        }
 
     def step(self, action):
         self.elapsed_steps += 1
         success = self.elapsed_steps == self._succeeds_at if self._succeeds_at else action[:, 0] > 0
         info = {
             "success": success,
+            "object_size": self._sizes,
             **({"fail": self.elapsed_steps == self._fails_at} if self._fails_at else {}),
         }
         terminated = success | info.get("fail", False)
         return self._observe(), torch.where(success, 1.0, 0.6), terminated, terminated & False, info
+
+    def _reconfigure(self, seed):
+        self._sizes = torch.rand(self.num_envs, generator=torch.Generator().manual_seed(seed))
 
     def _observe(self):
         return torch.stack([self.elapsed_steps, self._goals], dim=1)
@@ -78,5 +94,14 @@ class ManiSkillVectorEnv:
         return observation, reward, terminated, truncated, info
 
 
-gymnasium.register("PickCube-v1", "mani_skill:limited", disable_env_checker=True)
+def made(num_envs):
+    return gymnasium.make("PickCube-v1", num_envs=num_envs)
+
+
+LIMITS = {"PickCube-v1": 8, "Walk-v1": 1000}
+for name in LIMITS:
+    gymnasium.register(name, "mani_skill:limited", disable_env_checker=True)
 submodule("mani_skill.envs")
+submodule("mani_skill.utils")
+specs = {name: SimpleNamespace(uid=name, max_episode_steps=limit) for name, limit in LIMITS.items()}
+submodule("mani_skill.utils.registration", REGISTERED_ENVS=specs)

@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import inspect
 import pickle
+import re
 import sys
 from typing import Any, Callable, Dict, Iterable
 
@@ -31,6 +32,7 @@ _REGISTRARS = {
     "ALE/": ("ale_py", "ale-py"),
     "BabyAI": ("minigrid", "minigrid"),
     "Habitat": ("habitat.gym", "habitat-lab"),
+    "Meta-World/": ("metaworld", "metaworld"),
     "MinAtar/": ("minatar.gym:register_envs", "minatar"),
     "MiniGrid": ("minigrid", "minigrid"),
     "Panda": ("panda_gym", "panda-gym"),
@@ -304,6 +306,8 @@ def find_registered(name: str) -> Callable[..., Any] | None:
     if module_name:
         own_modules.allow(module_name)
         import_module(module_name)
+    if numbers := re.fullmatch(r"Meta-World/MT(10|25|50)/(\d+)", env_id):
+        return functools.partial(simulators.load("meta_world").make, *map(int, numbers.groups()))
     for start, (registrar, package) in _REGISTRARS.items():
         if env_id.startswith(start) and not module_name and env_id not in _registered_ids():
             _register(registrar, package)
@@ -312,6 +316,8 @@ def find_registered(name: str) -> Callable[..., Any] | None:
         if library in sys.modules or (not module_name and importlib.util.find_spec(library)):
             make = importlib.import_module(library).make
             if env_id in _registered_ids(library):
+                if sys.modules[library].spec(env_id).entry_point is None:
+                    return functools.partial(_refuse_as_single, module_name, env_id)
                 return functools.partial(make, env_id)
     if module_name:
         return None
@@ -324,6 +330,11 @@ def find_registered(name: str) -> Callable[..., Any] | None:
         "For the class or function Maze in the file maze.py, write maze:Maze. "
         "If a package registers the env on import, write package:Id."
     )
+
+
+def _refuse_as_single(module_name: str, env_id: str, /, **_: Any) -> None:
+    name = f"{module_name}:vector/{env_id}".lstrip(":")
+    raise Refusal(f"{env_id} is registered only as a vector env. Name it {name}.")
 
 
 def _register(registrar: str, package: str) -> None:

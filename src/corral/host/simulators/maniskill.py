@@ -9,6 +9,7 @@ import numpy as np
 from ...data.tensors import library_of
 from ..batched import vector
 from ..envs import build
+from . import task_defaults
 
 
 def make(request: vector.BuildRequest) -> Any:
@@ -24,6 +25,8 @@ def make(request: vector.BuildRequest) -> Any:
 
 
 class Adapter(vector.Adapter):
+    rebuilds_at_seed = True
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         # Only a factory can have put ManiSkillVectorEnv around it.
@@ -32,13 +35,18 @@ class Adapter(vector.Adapter):
         self._has_limit = self.time_limit() is not None
         self._succeeded: Any = None
         """[rows] whether the running episode has had a success."""
+        registered = build.import_module("mani_skill.utils.registration").REGISTERED_ENVS
+        spec = registered.get(getattr(self.find("spec", None), "id", None))
+        if spec and not self.find("task_defaults", None):
+            env.task_defaults = task_defaults.of_maniskill(spec.uid, spec.max_episode_steps)
 
     def time_limit(self) -> int | None:
         return build.time_limit(vars(self.env).get("_env", self.env))
 
     def reset(self, seed: int | None, options: Any) -> tuple[Any, dict]:
+        """ManiSkill builds its scenes from fixed seeds, and draws other objects only when it is reconfigured."""
         self._succeeded = None
-        return super().reset(seed, options)
+        return super().reset(seed, options if seed is None else {"reconfigure": True, **(options or {})})
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         """For a learner, a success does not terminate the episode, as it does in ManiSkill.
