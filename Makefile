@@ -26,7 +26,7 @@ lint: .venv/installed-dev
 	$(BIN)/clang-format --dry-run --Werror $(shell find src tests -name '*.[ch]' -o -name '*.[ch]pp')
 
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py
+	$(PYTHON) benchmarks/gpu_check.py $(PARTS) $(if $(WHEELS),--wheels $(WHEELS)) $(if $(REHEARSE),--rehearse)
 
 release-check:
 	$(PYTHON) tests/release/release_check.py $(if $(PARTS),--parts $(PARTS)) $(if $(TESTS),--tests $(TESTS))

@@ -103,6 +103,7 @@ def peer_training(
     processes: bool,
     width: int = 64,
     shape: dict[str, int] | None = None,
+    device: str = "cpu",
 ) -> None:
     import torch
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
@@ -126,7 +127,7 @@ def peer_training(
     if pixels:  # Corral's network and settings for images.
         settings |= {"policy": "CnnPolicy", "ent_coef": 0.01}
         settings["policy_kwargs"]["features_extractor_kwargs"] = {"features_dim": 256}
-    model = trainer(env=envs, device="cpu", **settings)
+    model = trainer(env=envs, device=device, **settings)
     model.learn(10**8, callback=ticking_callback(tick))
 
 

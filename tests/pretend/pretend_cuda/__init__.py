@@ -18,6 +18,8 @@ from pretend_cuda.python_calls import PythonCalls
 
 FREE_BYTES = 16 << 30
 _REAL_CUDA = dict(vars(torch.cuda))
+_MODES = (PythonCalls(), Operators())
+"""Torch 2.10 crashes when it sets aside a mode that nothing else refers to."""
 
 
 class Stream:
@@ -101,5 +103,5 @@ def install():
         setattr(torch.cuda, name, replacement)
     torch.autocast = Autocast
     torch.cuda.is_pretend = True
-    PythonCalls().__enter__()
-    Operators().__enter__()
+    for mode in _MODES:
+        mode.__enter__()
