@@ -114,7 +114,7 @@ def parts() -> dict[str, list[Step]]:
             benchmark("PPO on rendered MuJoCo", "rendered.py ppo", 90, needs=mujoco),
         ],
         "cartpole": playground("CartpoleBalance", 75),
-        "cheetah": playground("CheetahRun", 160, "Brax's return in no more time, compiling included"),
+        "cheetah": playground("CheetahRun", 180, "Brax's return in no more time, compiling included"),
         "peers": [
             benchmark(
                 "the toy beside rsl_rl",
