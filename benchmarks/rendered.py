@@ -78,7 +78,8 @@ class Fetch(gymnasium.Env):
         from OpenGL import GL
 
         self._picture()  # Makes its context the current one.
-        return f"{os.environ.get('MUJOCO_GL')} on {GL.glGetString(GL.GL_RENDERER).decode()}"
+        vendor, card = (GL.glGetString(name).decode() for name in (GL.GL_VENDOR, GL.GL_RENDERER))
+        return f"{os.environ.get('MUJOCO_GL')} on {vendor}'s {card}"
 
     def close(self) -> None:
         self._renderer.close()
