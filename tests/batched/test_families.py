@@ -243,25 +243,3 @@ def test_the_terrain_levels_of_a_task_for_rsl_rl_survive_a_resume(config):
     with corral.Training.resume(run.folder, steps=36) as training:
         list(training)
         assert training.call("progress")[0] == {"counter": 18, "levels": [9, 6]}
-
-
-def test_a_task_for_rsl_rl_that_gives_no_time_outs_is_warned_of():
-    import torch
-
-    class Task:
-        num_envs, num_actions, device, max_episode_length = 2, 1, "cpu", 2
-
-        def reset(self):
-            pass
-
-        def get_observations(self):
-            return torch.zeros(2, 1)
-
-        def step(self, actions):
-            return self.get_observations(), torch.zeros(2), torch.zeros(2), {}
-
-    with corral.make_vec(lambda num_envs: Task(), 2, backend="inline") as envs:
-        envs.reset()
-        with pytest.warns(corral.CorralWarning, match="no extras"):
-            for _ in range(3):
-                envs.step(np.zeros((2, 1)))

@@ -85,10 +85,11 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
     task_defaults: bool = setting(
         True, values.switch, "Start from the settings that a batched simulator's task ships for its agent."
     )
-    random_ages: bool = setting(
-        True,
+    random_ages: bool | None = setting(
+        None,
         values.switch,
-        "Start a batched simulator's first episodes at random ages, so that they end apart.",
+        "Start a batched simulator's first episodes at random ages, so that they end apart. "
+        "Default: as the task's own trainer does, and else on.",
     )
     compile: bool = setting(False, values.switch, "Run the torch engine's update through torch.compile.")
     threads: int | None = setting(

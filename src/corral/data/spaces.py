@@ -14,6 +14,8 @@ Description = Dict[str, Any]
 CRITIC = "critic"
 OWN_OBSERVATION = "corral/observation"
 """The key of the env's own observation, in one that also carries an action mask."""
+AS_PREPARED = "is_prepared_image"
+"""Is true in a Box's description if the simulator has scaled it for a CNN already, whatever its bounds say."""
 CHOICE_KINDS = ("Discrete", "MultiDiscrete", "MultiBinary")
 UNBOUNDED = 1e9
 """A bound this large stands for "none"."""

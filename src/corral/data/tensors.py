@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager
 
 import numpy as np
 
@@ -16,6 +17,10 @@ def is_tensor(value: Any) -> bool:
 def loaded_torch() -> Any:
     """The torch module, for code that has been handed a tensor."""
     return sys.modules["torch"]
+
+
+def without_gradients() -> ContextManager[Any]:
+    return loaded_torch().no_grad() if "torch" in sys.modules else contextlib.nullcontext()
 
 
 def library_of(value: Any) -> Any:

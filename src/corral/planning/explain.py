@@ -163,7 +163,7 @@ def _resets(config: Config, task: Task) -> str:
     if not task.batch:
         return "Corral resets an env as soon as its episode ends"
     mode = task.batch.autoreset
-    has_ages = config.random_ages and task.batch.has_ages
+    has_ages = config.random_ages is not False and task.batch.has_ages
     ages = "; first episodes start at random ages, and scores begin after them" if has_ages else ""
     return f"the simulator resets an episode {_RESET_MODES[mode]} ({mode}){ages}"
 

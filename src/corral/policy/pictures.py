@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from corral.data.spaces import UNBOUNDED, Leaf
+from corral.data.spaces import AS_PREPARED, UNBOUNDED, Leaf
 from corral.policy.grids import count_codes, value_range
 from corral.policy.readings import Reading, sides_of
 
@@ -59,7 +59,7 @@ def as_picture(leaf: Leaf, reading: Reading) -> Picture:
         else (*leaf.shape[:-2], height, width)
     )
 
-    low, high = value_range(leaf)
+    low, high = (0.0, 1.0) if AS_PREPARED in leaf.space else value_range(leaf)
     logarithmic = not 0 < high - low <= _WIDEST_LINEAR_RANGE
     largest = max(abs(low), abs(high))
     span = high - low

@@ -10,7 +10,7 @@ import numpy as np
 
 from corral.config.networks import ENCODERS
 from corral.config.settings import suggestion
-from corral.data.spaces import CRITIC, UNBOUNDED, Description, Leaf, leaves
+from corral.data.spaces import AS_PREPARED, CRITIC, UNBOUNDED, Description, Leaf, leaves
 from corral.errors import ConfigError
 from corral.policy import grids
 
@@ -261,7 +261,7 @@ def _by_shape_and_bounds(leaf: Leaf, flat: Reading) -> Reading:
         ambiguity = _axis_ambiguity(leaf, "an image", channels_last)
         return Reading(flat.name, "picture", channels_last, ambiguity=ambiguity)
     height, width = sides_of(leaf.shape, channels_last)
-    if np.dtype(leaf.dtype).kind not in "ub" and height != width and min(height, width) < _CAMERA_SIDE:
+    if not _holds_pixels(leaf) and height != width and min(height, width) < _CAMERA_SIDE:
         ambiguity = f"{subject}, which is read as an image. If it is a table, set read_as {flat.name}=vector."
         return Reading(flat.name, "picture", channels_last, ambiguity=ambiguity)
     return Reading(flat.name, "picture", channels_last)
@@ -336,13 +336,17 @@ def _has_picture_values(leaf: Leaf, channels_last: bool) -> bool:
     low, high = (np.broadcast_to(leaf.space[end], leaf.shape) for end in ("low", "high"))
     if any((bound.min(picture_axes) != bound.max(picture_axes)).any() for bound in (low, high)):
         return False  # Each of a table's columns has a range of its own.
-    if np.dtype(leaf.dtype).kind in "ub":
+    if _holds_pixels(leaf):
         return True
     is_large = min(height, width) >= _LARGE_SIDE
     has_floor = float(low.min()) > -UNBOUNDED
     if len(leaf.shape) == 2:
         return is_large and float(low.min()) == 0 and math.isfinite(float(high.max()))
     return has_floor or (is_large and height == width)
+
+
+def _holds_pixels(leaf: Leaf) -> bool:
+    return np.dtype(leaf.dtype).kind in "ub" or AS_PREPARED in leaf.space
 
 
 def sides_of(shape: Sequence[int], channels_last: bool) -> tuple[int, int]:

@@ -52,7 +52,7 @@ class BatchFacts:
     autoreset: str
     """One of Gymnasium's modes, by its value."""
     has_ages: bool
-    """Whether its first episodes can start at random ages."""
+    """Whether its first episodes start at random ages."""
     differs_by_position: bool
     defaults: TaskDefaults
     reward_terms: Mapping[str, float] | None

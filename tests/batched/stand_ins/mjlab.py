@@ -4,26 +4,70 @@ from types import SimpleNamespace
 
 import isaaclab
 import isaaclab_tasks
+import managers
+import torch
 from submodules import submodule
 
 
+class ObservationManager:
+    """The group `camera` is a history of two ages. Every computation draws noise, of which it keeps a trace."""
+
+    def __init__(self, env):
+        self._env, self.noise = env, []
+        self._group_obs_class_term_cfgs, self._group_obs_term_delay_buffer = {"policy": []}, {}
+        self._group_obs_term_history_buffer = {"camera": isaaclab.CameraFrameStack(env.num_envs)}
+
+    def compute(self, update_history):
+        assert self._env.sensed.equal(self._env.episode_length_buf), "The sensors show an earlier state."
+        self.noise.append(float(torch.rand(())))
+        return isaaclab.DirectRLEnv._observe(self._env)
+
+
 class ManagerBasedRlEnv(isaaclab.ManagerBasedRLEnv):
-    def __init__(self, cfg, device, render_mode=None):
+    """It gives no final observations. Its `reset` also adds to the metrics of the rows that it leaves alone."""
+
+    command_class = managers.SummingCommand
+
+    def __init__(self, cfg, device, render_mode=None, **options):
         cfg.sim.dt = cfg.sim.mujoco.timestep
-        super().__init__(cfg, render_mode)
+        super().__init__(cfg, render_mode, **options)
+        self.observation_manager, self.metrics_manager = (
+            ObservationManager(self),
+            managers.MetricsManager(self),
+        )
+        self.sim.sense, self.passes = self._sense, 0
+
+    def reset(self, *, seed=None, env_ids=None, options=None):
+        if seed is not None:
+            torch.manual_seed(seed)
+        self._reset_idx(slice(None) if env_ids is None else env_ids)
+        return self._result()[0], self.extras
 
     def step(self, action):
-        assert not self.cfg.auto_reset and not self.timed_out.any()
+        assert (self.episode_length_buf < self.max_episode_length).all(), "An ended row was not reset."
         self._walk(action)
-        observation, reward, terminated, truncated, info = self._result()
-        return observation, reward, terminated, truncated.clone(), info
+        self.metrics_manager.compute()
+        if self.cfg.auto_reset and len(ended := (self.timed_out | self.fell).nonzero()[:, 0]):
+            self._reset_idx(ended)
+        return self._result()
+
+    def _sense(self):
+        self.sensed = self.episode_length_buf.clone()
+        self.passes += 1
+
+    def _observe(self):
+        self.sim.sense()
+        return self.observation_manager.compute(update_history=True)
+
+    def _stacked(self, frame):
+        return self.observation_manager._group_obs_term_history_buffer["camera"](frame)
 
     def _running_launch(self):
         return None
 
     def _reset_idx(self, rows):
         super()._reset_idx(rows)
-        self.timed_out[rows] = False
+        self.metrics_manager.reset(rows)
 
 
 def load_env_cfg(task):

@@ -4,12 +4,13 @@ The rules are those of `BatchedHost`, with masks where that has branches.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from corral.host.batched.vector import SAME_STEP
+from corral.policy.torch.networks import signed
 
 
 class RowStates(NamedTuple):
@@ -57,6 +58,15 @@ class StepColumns(NamedTuple):
     terminated: Tensor
     truncated: Tensor
     valid: Tensor
+
+
+def in_order(given: Given, order: Tensor) -> Given:
+    """Row i of the result is row `order[i]`."""
+
+    def sort(tensors: Sequence[Any]) -> list[Tensor]:
+        return [signed(tensor)[order].view(tensor.dtype) for tensor in tensors]
+
+    return Given(sort(given.observations), given.finals and sort(given.finals), *sort(given[2:]))
 
 
 def judge(before: RowStates, given: Given, autoreset: str, imposed_limit: int | None) -> Judged:

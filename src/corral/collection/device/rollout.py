@@ -20,6 +20,7 @@ from corral.data.tensors import map_leaves, to_numpy, to_tensor, torch_dtype
 from corral.host import progress
 from corral.host.batched.holder import BatchHolder
 from corral.host.batched.host import NO_FINALS, SITTING_OUT
+from corral.host.batched.layers import Interleaved
 from corral.host.batched.trees import BatchReader
 from corral.host.batched.vector import DISABLED, FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
 from corral.host.envs.blow_ups import BlowUps
@@ -29,6 +30,7 @@ from corral.host.infos import step_numbers
 from corral.host.infos.packing import FAILED
 from corral.policy.torch.device_acting import DeviceActing
 from corral.policy.torch.graphs import graphed
+from corral.policy.torch.networks import signed
 
 
 class Rollout:
@@ -46,8 +48,11 @@ class Rollout:
         self._counts = np.zeros(self._size, np.uint8)
         counters = {"non_finite": self._counts, "flood_level": arrays["flood_level"]}
         self._blow_ups = BlowUps(counters, host.notices, host.progress, strict=False)
-        self._judge = graphed(judging.judge, device)
-        self._after_reset = graphed(judging.after_reset, device)
+        self._take_step_quickly = graphed(self._take_step, device)
+        self._take_reset_quickly = graphed(self._take_reset, device)
+        self._own_rows: Any = host.simulator.own_rows() if self._sorts_rows else None
+        """For each row, the simulator's, if those differ."""
+        self._order = None if self._own_rows is None else to_tensor(self._own_rows, device)
         if host.masked:
             host.masked.checks_at_once = device == "cpu"
 
@@ -60,10 +65,11 @@ class Rollout:
         self._step_sums = self._zeros((steps, 1 + len(leaves)), "f4")
         self._start_sums = self._zeros((steps + 1, len(leaves)), "f4")
 
-        nobody = self._zeros((), "?")
         first = [self._zeros(leaf.shape, leaf.dtype) for leaf in leaves]
-        self._rows = judging.RowStates(first, waiting=nobody, sitting_out=nobody, ages=self._zeros((), "i8"))
-        self._starts = nobody
+        self._rows = judging.RowStates(first, *(self._zeros((), dtype) for dtype in ("?", "?", "i8")))
+        self._starts = self._zeros((), "?")
+        self._now: Any = 0 if device == "cpu" else torch.zeros(1, dtype=torch.long, device=device)
+        """The step of the fragment. On a GPU the graphs count it themselves, and write straight into the tables."""
         self._phase = progress.NEW_POLICY
         self._due = np.ones(self._size, bool)
         """The rows to reset before the next fragment."""
@@ -83,9 +89,10 @@ class Rollout:
         numbers = InfoNumbers(self._size)
         self._lacks_finals = np.zeros(self._length, bool)
         self._start_sums.zero_()
+        self._now *= 0
+        self._record_observations()
         if self._due.any():
             self._reset(self._due, to_tensor(self._due.copy(), self._device), 0)
-        self._record_observations(0)
         for step in range(self._length):
             self._host.progress.enter(self._phase)
             choice = acting.act(self._rows.observations, self._starts, step)
@@ -93,19 +100,26 @@ class Rollout:
             for name, values in choice.extras.items():
                 self.extras[name][:, step] = values.flatten(0, 1)
             self._step(map_leaves(torch.clone, choice.action), step, numbers)  # The simulator may keep it.
-            self._record_observations(step + 1)
             self._host.probation.has_stepped = True
         self._conclude()
         arrays = self._arrays
         ends = np.nonzero(arrays["terminated"] | arrays["truncated"])
         failed = {FAILED: blown_up(arrays)[ends].astype(float)} if arrays["non_finite"].any() else {}
-        return numbers.at(*ends) | failed
+        rows, steps = ends
+        return numbers.at(self._own_rows[rows] if self._sorts_rows else rows, steps) | failed
+
+    @property
+    def _sorts_rows(self) -> bool:
+        """Whether steps come in the simulator's order, to be sorted in the graph and not by a kernel for each array."""
+        return isinstance(self._host.simulator, Interleaved)
 
     def _step(self, action: Any, step: int, numbers: InfoNumbers) -> None:
         host, simulator = self._host, self._host.simulator
+        order = self._order if self._sorts_rows else None
         host.progress.enter(progress.STEP)
         with host.simulating():
-            observation, reward, terminated, truncated, info = simulator.step(action)
+            result = simulator.step(action) if order is None else simulator.step_in_own_order(action)
+        observation, reward, terminated, truncated, info = result
         given = judging.Given(
             observations=self._reader.leaves_of(observation, self._rows.observations),
             finals=self._finals_in(info, step) if simulator.autoreset == SAME_STEP else None,
@@ -118,18 +132,27 @@ class Rollout:
         if self.infos:
             columns = {key: table[:, step] for key, table in self.infos.items()}
             step_numbers.write_batch(columns, info, given.terminated.logical_or(given.truncated), simulator)
-        judged = self._judge(self._rows, given, simulator.autoreset, host.imposed_limit)
+            for column in columns.values() if order is not None else ():
+                column[:] = column[order]
         if self._checks:
-            self._checks.note_step(given, simulator.autoreset)
-        self._rows = judged.rows
-        self._starts = judged.ended
-        self._outcomes[:, step] = judged.outcomes
-        self._step_sums[:, step] = judged.step_sums
-        self._start_sums[:, step + 1] = judged.start_sums
+            self._checks.note_step(given, simulator.autoreset, order)
+        due = self._take_step_quickly(given, simulator.autoreset, order is not None)
+        if (simulator.autoreset == DISABLED or host.imposed_limit) and (mask := to_numpy(due)).any():
+            self._reset(mask, due, step + 1)
+
+    def _take_step(self, given: judging.Given, autoreset: str, sorts: bool) -> Tensor:
+        """Judge a step and record it. Returns the rows that are due for a reset."""
+        if sorts:
+            given = judging.in_order(given, self._order)
+        judged = judging.judge(self._rows, given, autoreset, self._host.imposed_limit)
+        self._record(self._outcomes, judged.outcomes)
+        self._record(self._step_sums, judged.step_sums)
         for table, leaf in zip(self.finals, judged.finals, strict=True):
-            table[:, step] = leaf
-        if (simulator.autoreset == DISABLED or host.imposed_limit) and (due := to_numpy(judged.due)).any():
-            self._reset(due, judged.due, step + 1)
+            self._record(table, leaf)
+        self._now += 1
+        self._record(self._start_sums, judged.start_sums)
+        self._move_on(judged.rows, judged.ended)
+        return judged.due
 
     def _reset(self, mask: np.ndarray, on_device: Tensor, next_step: int) -> None:
         host, arrays = self._host, self._arrays
@@ -143,9 +166,21 @@ class Rollout:
                 observation, _ = host.simulator.reset_rows(mask, None)
         leaves = self._reader.leaves_of(observation, self._rows.observations)
         self._checks.note(leaves, on_device, None)
-        self._rows, sums = self._after_reset(self._rows, leaves, on_device)
-        self._start_sums[:, next_step] += sums
-        self._starts = self._starts | on_device
+        self._start_sums[:, next_step] += self._take_reset_quickly(leaves, on_device)
+
+    def _take_reset(self, observations: list[Tensor], mask: Tensor) -> Tensor:
+        rows, sums = judging.after_reset(self._rows, observations, mask)
+        self._move_on(rows, self._starts | mask)
+        return sums
+
+    def _move_on(self, rows: judging.RowStates, starts: Tensor) -> None:
+        if self._device == "cpu":
+            self._rows, self._starts = rows, starts
+        else:  # In place, because the graphs read these tensors.
+            kept = (*self._rows.observations, *self._rows[1:], self._starts)
+            for target, values in zip(kept, (*rows.observations, *rows[1:], starts), strict=True):
+                target.copy_(values)
+        self._record_observations()
 
     def _finals_in(self, info: Mapping[str, Any], step: int) -> list[Tensor] | None:
         given = next((info[key] for key in FINAL_OBSERVATION_KEYS if key in info), None)
@@ -158,9 +193,15 @@ class Rollout:
         rows = np.flatnonzero([final is not None for final in given])
         return self._reader.read_each(given, shown, rows)[0] if len(rows) else None
 
-    def _record_observations(self, step: int) -> None:
+    def _record_observations(self) -> None:
         for table, leaf in zip(self.observations, self._rows.observations, strict=True):
-            table[:, step] = leaf
+            self._record(table, leaf)
+
+    def _record(self, table: Tensor, values: Tensor) -> None:
+        if self._device == "cpu":
+            table[:, self._now] = values
+        else:
+            signed(table).index_copy_(1, self._now, signed(values)[:, None])
 
     def _conclude(self) -> None:
         """Fetch the rewards and flags, and deal with all that no single step could wait to see."""

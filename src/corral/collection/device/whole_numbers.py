@@ -26,13 +26,19 @@ class DeferredChecks:
     def __bool__(self) -> bool:
         return bool(self._checks)
 
-    def note_step(self, given: Given, autoreset: str) -> None:
-        self.note(given.observations, None, None if autoreset == SAME_STEP else given.terminated)
+    def note_step(self, given: Given, autoreset: str, order: Tensor | None) -> None:
+        self.note(given.observations, None, None if autoreset == SAME_STEP else given.terminated, order)
         if given.finals:
-            self.note(given.finals, (given.terminated != 0) | (given.truncated != 0), given.terminated)
+            self.note(given.finals, given.terminated.logical_or(given.truncated), given.terminated, order)
 
-    def note(self, leaves: Sequence[Tensor], is_given: Tensor | None, is_terminal: Tensor | None) -> None:
-        """`is_given` [rows] says which rows hold an observation, if not all do."""
+    def note(
+        self,
+        leaves: Sequence[Tensor],
+        is_given: Tensor | None,
+        is_terminal: Tensor | None,
+        order: Tensor | None = None,
+    ) -> None:
+        """`is_given` [rows] says which rows hold an observation, if not all do. `order` sorts them into the host's."""
         for position, check in self._checks.items():
             given = leaves[position]
             is_wrong = check.misfits(given, given.to(self._dtypes[position]), is_terminal)
@@ -40,6 +46,8 @@ class DeferredChecks:
                 continue
             if is_given is not None:
                 is_wrong = is_wrong & is_given.reshape(-1, *[1] * (given.ndim - 1))
+            if order is not None:
+                is_wrong, given = is_wrong[order], given[order]
             was_wrong, kept = self._kept.get(position, (is_wrong, given))
             self._kept[position] = (was_wrong | is_wrong, torch.where(is_wrong, given, kept))
 

@@ -18,6 +18,7 @@ Table = Dict[Any, Tuple[np.ndarray, Any]]
 def table(info: Mapping, rows: int) -> Table:
     """`_key` is Gymnasium's mask for `key`. What has no row axis is about the whole simulator: every row gets it."""
     found: Table = {}
+    info = info_numbers.with_tables_spread(info, to_numpy)
     masks = info_numbers.mask_keys(info)
     for key, value in info.items():
         if key in masks or key in info_numbers.FINAL_KEYS:

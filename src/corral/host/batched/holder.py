@@ -22,8 +22,10 @@ from ..goals.goal_watch import WATCH
 from ..infos import packing
 from ..infos.episode_infos import BatchEpisodeInfos
 from ..progress import Progress
+from ..simulators import logs, shaping
 from ..single.operations import CALL, CALL_AGAIN, CALLING, SET_AGAIN, require_method
-from . import curricula, layers, masked, reset_trial
+from . import ages, curricula, layers, masked, reset_trial
+from .with_logs import WithLogs
 
 CALL_AS_SENT = "call as sent"
 """The operation that repeats a call on a shared simulator. Its argument is the message that a part sent."""
@@ -62,7 +64,8 @@ class BatchHolder:
                     refuse_normalisers(self.simulator.env)
                 if self.simulator.autoreset is None:
                     on_step = functools.partial(self.progress.enter, progress.CONSTRUCTION)
-                    self.simulator.autoreset = reset_trial.find_mode(self.simulator, on_step)
+                    with self.simulator.stepping():
+                        self.simulator.autoreset = reset_trial.find_mode(self.simulator, on_step)
                 if placement["learning"].get("finds_device"):
                     self.simulator.find_device()
                 if agents.are_declared(self.simulator.env):
@@ -92,14 +95,15 @@ class BatchHolder:
         if self._mask_preference == masking.IF_DECLARED:
             simulator = masked.Unmasked(simulator, self.notices.env)
         if info_format in packing.FOR_TRAINING:
-            simulator = layers.WithLogs(simulator, learning.get("ranked_by") if members > 1 else None)
+            ranked_by = learning.get("ranked_by") if members > 1 else None
+            simulator = WithLogs(simulator, ranked_by, bool(self.imposed_limit))
         rules = learning.get("info_rules") or ()
         if rules or (self.description["game"] and info_format in packing.FOR_TRAINING):
             simulator = BatchEpisodeInfos(simulator, rules)
         if learning.get("follows_task") and (clip := self.description["task_defaults"].get("action_clip")):
             simulator = layers.ClippedActions(simulator, clip)
-        if learning.get("random_ages") and self.description["has_ages"]:
-            simulator = layers.RandomAges(simulator, self.description["time_limit"])
+        if self.description["has_ages"]:
+            simulator = ages.RandomAges(simulator, self.description["time_limit"])
         if rows < simulator.rows:
             simulator = layers.FirstRows(simulator, rows)
         if simulator.differs_by_position and members > 1 and not remainder:
@@ -109,7 +113,7 @@ class BatchHolder:
     def reset_all(self, seed: int | None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None:
             self.generators.seed(generators.EPISODES, seed)
-        with curricula.held_still(self.simulator.env):
+        with curricula.held_still(self.simulator.env), self.simulator.stepping():
             observation, info = self.simulator.reset(seed, options)
         self._was_reset = True
         return observation, info
@@ -118,7 +122,7 @@ class BatchHolder:
     def simulating(self) -> Iterator[None]:
         """The context of every step and reset."""
         try:
-            with self.generators:
+            with self.generators, self.simulator.stepping():
                 yield
         except Exception as error:
             self.probation.judge(error)
@@ -201,6 +205,9 @@ class BatchHolder:
         observation_space = spaces.with_critic_last(observation_space)
         if self._mask_preference == masking.USE:
             observation_space = masks.with_mask(observation_space, masks.MaskForm(action_space).options)
+        learning = self._recipe["placement"]["learning"]
+        if learning.get("ranked_by") and (task := logs.task_with_managers(simulator.env)) is not None:
+            logs.refuse_summed_error(task, learning["ranked_by"])
         has_own_limit = bool(own) and not self.imposed_limit
         return {
             "batched": True,
@@ -214,8 +221,9 @@ class BatchHolder:
             "device": simulator.device and str(simulator.device),
             "warnings": simulator.warnings,
             "has_curriculum": curricula.has_curriculum(simulator.env),
-            "has_ages": has_own_limit and simulator.find(simulator.ages, None) is not None,
+            "has_ages": has_own_limit and ages.are_random(simulator, learning.get("random_ages", False)),
             "differs_by_position": simulator.differs_by_position,
             "task_defaults": simulator.find("task_defaults", None) or {},
+            "reward_terms": shaping.reward_terms(simulator.env),
             "autoreset": simulator.autoreset,
         }

@@ -7,16 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...data.refusal import Refusal
-from ...data.tensors import copied, is_tensor, like, map_leaves, sent_to, to_numpy
-from ..infos.packing import UNSCORED
-from ..simulators import logs
+from ...data.tensors import map_leaves, to_numpy
 from .vector import DISABLED
-
-_SHARED_SCORE = (
-    "rank_by is {!r}, which this simulator logs as one number for all its envs, so it cannot tell members apart. "
-    "Rank by return, or by a number that it gives for each env."
-)
 
 
 class Layer:
@@ -84,7 +76,15 @@ class Interleaved(Layer):
         return self._outwards(self._inner.reset_rows(self._inwards(mask), options))
 
     def step(self, actions: Any) -> Any:
-        return self._outwards(self._inner.step(self._inwards(actions)))
+        return self._outwards(self.step_in_own_order(actions))
+
+    def step_in_own_order(self, actions: Any) -> Any:
+        """The result has the simulator's order, for a caller that copies it anyway."""
+        return self._inner.step(self._inwards(actions))
+
+    def own_rows(self) -> np.ndarray:
+        """For each of the host's rows, the simulator's."""
+        return self._outwards(np.arange(self.rows))
 
     def call(self, operation: str, name: str, arguments: dict[int, Any]) -> dict[int, Any]:
         hosts_rows = self._inwards(np.arange(self.rows)).tolist()
@@ -107,81 +107,7 @@ class Interleaved(Layer):
         return leaf.reshape(groups, size, *leaf.shape[1:]).swapaxes(0, 1).reshape(leaf.shape)
 
 
-class RandomAges(Layer):
-    """After a reset of all rows, each is some way into its episode. Else they would reach their limit together.
-
-    No episode is scored until all those are over, since only the short ones could have ended by then.
-    """
-
-    def __init__(self, inner: Any, limit: int) -> None:
-        super().__init__(inner)
-        self._limit = limit
-        self._steps_left = 0
-        """Until every first episode is over."""
-
-    def reset(self, seed: int | None, options: Any) -> Any:
-        result = self._inner.reset(seed, options)
-        ages = self._inner.find(self._inner.ages)
-        ages[:] = like(ages, np.random.default_rng(seed).integers(self._limit, size=len(ages)))
-        self._is_first: Any = np.ones(len(ages), bool)
-        self._steps_left = self._limit + 1
-        return result
-
-    def step(self, actions: Any) -> Any:
-        result = self._inner.step(actions)
-        if not self._steps_left:
-            return result
-        observation, reward, terminated, truncated, info = result
-        self._steps_left -= 1
-        ended = (terminated != 0) | (truncated != 0)
-        is_first = sent_to(ended.device, self._is_first) if is_tensor(ended) else self._is_first
-        self._is_first = is_first & ~ended.reshape(-1)
-        unscored = is_first | is_first.any()
-        return observation, reward, terminated, truncated, _with_numbers(info, {UNSCORED: unscored})
-
-
-class WithLogs(Layer):
-    """What the simulator logs becomes numbers of its info: for each row where it can, and else for all."""
-
-    def __init__(self, inner: Any, ranked_by: str | None) -> None:
-        """`ranked_by` is the key by which several members are compared."""
-        super().__init__(inner)
-        self._ranked_by = ranked_by
-        self._at_reset: dict[str, Any] = {}
-        self._logged_at_reset: dict[str, Any] = {}
-        self._task = logs.task_with_managers(inner.env)
-        if self._task is not None and inner.autoreset != DISABLED:
-            self._note_before_resets(self._task)
-
-    def reset_rows(self, mask: np.ndarray, options: Any) -> Any:
-        observation, info = self._inner.reset_rows(mask, options)
-        self._logged_at_reset = logs.logged(info)
-        return observation, info
-
-    def step(self, actions: Any) -> Any:
-        result = self._inner.step(actions)
-        observation, reward, terminated, truncated, info = result
-        is_before_reset = self._task is not None and self._inner.autoreset == DISABLED
-        by_row = logs.by_row(self._task) if is_before_reset else self._at_reset
-        numbers = {**self._logged_at_reset, **logs.logged(info), **by_row}
-        if not numbers:
-            return result
-        if self._ranked_by in numbers and getattr(numbers[self._ranked_by], "shape", ()) != (self.rows,):
-            raise Refusal(_SHARED_SCORE.format(self._ranked_by))
-        rest = {key: value for key, value in info.items() if key != logs.LOG}
-        return observation, reward, terminated, truncated, _with_numbers(rest, numbers)
-
-    def _note_before_resets(self, task: Any) -> None:
-        reset = task._reset_idx
-
-        def note_and_reset(*arguments: Any, **keywords: Any) -> Any:
-            self._at_reset = {name: copied(values) for name, values in logs.by_row(task).items()}
-            return reset(*arguments, **keywords)
-
-        task._reset_idx = note_and_reset
-
-
-def _with_numbers(info: Mapping[str, Any], numbers: Mapping[str, Any]) -> dict[str, Any]:
+def with_numbers(info: Mapping[str, Any], numbers: Mapping[str, Any]) -> dict[str, Any]:
     joined = {**numbers, **info}
     if isinstance(info.get("final_info"), Mapping):
         joined["final_info"] = {**numbers, **info["final_info"]}

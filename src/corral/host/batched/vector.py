@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import sys
-from typing import Any
+from typing import Any, ContextManager
 
 import numpy as np
 
 from ...data.spaces import Description, describe, leaves, pick
-from ...data.tensors import is_tensor, map_leaves, sent_to, to_numpy
+from ...data.tensors import is_tensor, map_leaves, sent_to, to_numpy, without_gradients
 from .. import own_modules
 from ..envs import build
 from ..single import returns
@@ -66,8 +67,8 @@ class Adapter:
     """Set by the host. An adapter then ends episodes as the simulator's own trainers do."""
     needs_finals = True
     """Set by the host. False for a learner that only estimates values from final observations."""
-    omits_finals = False
-    """Whether it saves such a learner their cost on purpose, as the simulator's own trainer does."""
+    trains_without_finals = False
+    """Whether the simulator's own trainer lets the observation before stand in for them."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -94,6 +95,11 @@ class Adapter:
         self.say: returns.Say = self.warnings.append
         """Takes the warnings of resets and steps. The host puts its own here."""
 
+    @property
+    def omits_finals(self) -> bool:
+        """Whether it is as it should be that a step has no final observations."""
+        return self.trains_without_finals and not self.needs_finals
+
     def find(self, name: str, *default: Any) -> Any:
         """An attribute of the outermost layer that has it."""
         return getattr(self._owner(name), name, *default)
@@ -104,7 +110,12 @@ class Adapter:
     def find_device(self) -> None:
         """Only an observation shows whether an unknown simulator gives tensors, and where."""
         if type(self) is Adapter and "torch" in sys.modules and type(self.env).__name__ not in _HONOUR_MASKS:
-            self.reset(0, None)
+            with self.stepping():
+                self.reset(0, None)
+
+    def stepping(self) -> ContextManager[Any]:
+        """Turns autograd off, as the simulators' own trainers do. Single envs in a vector env keep it, as elsewhere."""
+        return contextlib.nullcontext() if type(self.env).__name__ in _HONOUR_MASKS else without_gradients()
 
     def spaces(self) -> tuple[Description, Description]:
         """One row's observation space and action space."""

@@ -154,5 +154,6 @@ def _over_agents(number: Number) -> Number:
 def _with_results(info: Mapping, results: Mapping[str, Number]) -> dict[str, Any]:
     """The results take the place of the step's own values, and of Gymnasium's masks for those."""
     replaced = {*results, *(f"_{name}" for name in results)}
+    info = info_numbers.with_tables_spread(info)
     kept = {key: value for key, value in info.items() if info_numbers.name_of(key) not in replaced}
     return {**kept, **info_numbers.marked(results)}

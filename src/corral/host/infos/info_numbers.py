@@ -21,6 +21,8 @@ FINAL_KEYS = ("final_obs", "final_observation", "final_info", AS_GIVEN)
 """The keys of an info that hold no numbers of the step itself."""
 FLAG = "corral/flag/"
 """A flag travels under its name with this in front, since its value becomes a float, or a mean over agents."""
+TABLES = "corral/tables"
+"""In a batch's info, maps tuples of names to tables [rows, names] that nobody overwrites. Each column is an entry."""
 _USUAL = frozenset((float, np.float64, np.float32, int))
 """These types skip the slower checks."""
 
@@ -54,11 +56,22 @@ def mask_keys(info: Mapping) -> set[str]:
     return {key for key in candidates & {f"_{key}" for key in info} if _holds_flags(info[key])}
 
 
+def with_tables_spread(info: Mapping, convert: Callable[[Any], Any] = lambda table: table) -> Mapping:
+    """The info with each column of its `TABLES` under its own name. Each table is converted first."""
+    if TABLES not in info:
+        return info
+    columns = {
+        name: values for names, table in info[TABLES].items() for name, values in zip(names, convert(table).T)
+    }
+    return {**columns, **{key: value for key, value in info.items() if key != TABLES}}
+
+
 def entries(info: Mapping, nested: bool = False) -> Iterator[tuple[str, Any, tuple]]:
     """Each name, its value, and Gymnasium's masks for it and for the dicts that it is in.
 
     What is about the episode before is left out. With `nested`, the keys of dicts are joined by a slash.
     """
+    info = with_tables_spread(info)
     own_masks = mask_keys(info)
     for key, value in info.items():
         if key in own_masks or key in FINAL_KEYS:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, Callable
 
 import numpy as np
 
-from ...data.spaces import Description, assemble, describe, leaves
+from ...data.spaces import AS_PREPARED, Description, Leaf, assemble, describe, has_open_side, leaves, pick
+from ...data.tensors import loaded_torch, map_leaves
 from ..batched import curricula, vector
 from ..envs import build
 from . import env_settings, shaping
@@ -56,19 +58,29 @@ class Adapter(vector.Adapter):
         self.task = build.layers(env)[-1]
         """The env inside all wrappers."""
         self._shaped: shaping.ShapedReward | None = None
+        self._example: Any = None
+        """A real observation."""
+        self._tasks_own: tuple[Any, Any] | None = None
+        """With wrappers: the last step's observation and final observation, as the task itself gave them."""
+        if self.task is not env:
+            self._keep_own_observations()
 
     def warm_up(self) -> None:
         """Warp compiles its kernels on first use. That takes minutes, which only `start_timeout_s` allows."""
         counted = self.task.common_step_counter
         _, space = self.spaces()
         zeros = (np.zeros((self.rows, *leaf.shape), leaf.dtype) for leaf in leaves(space))
-        with curricula.held_still(self.env):
+        with curricula.held_still(self.env), self.stepping():
             self.reset(None, None)
-            self.step(assemble(space, zeros))
+            self._example = self.step(assemble(space, zeros))[0]
         self.task.common_step_counter = counted
 
     def spaces(self) -> tuple[Description, Description]:
-        return _describe(self.find("single_observation_space")), _describe(self.find("single_action_space"))
+        observation = _describe(self.find("single_observation_space"))
+        for leaf in leaves(observation):
+            with contextlib.suppress(LookupError, TypeError):  # The host says what does not fit.
+                _fit(leaf, pick(self._example, leaf.path))
+        return observation, _describe(self.find("single_action_space"))
 
     def time_limit(self) -> int | None:
         return int(self.find("max_episode_length"))
@@ -78,6 +90,11 @@ class Adapter(vector.Adapter):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         observation, reward, terminated, truncated, info = super().step(actions)
+        if self._tasks_own and not _is_same(observation, self._tasks_own[0]):
+            # A wrapper changes observations. It would miss the first of a row that is reset on request.
+            self.partial_reset &= self.autoreset == vector.DISABLED
+            if _is_same(info.get(FINALS), self._tasks_own[1]):
+                info = {key: value for key, value in info.items() if key != FINALS}
         if self.is_for_learner and getattr(self.find("cfg"), "is_finite_horizon", False):
             terminated = terminated | truncated  # Nothing follows the end of such a task.
         return observation, reward, terminated, truncated, info
@@ -86,12 +103,40 @@ class Adapter(vector.Adapter):
         # Gymnasium's wrappers do not pass `env_ids` on.
         return self.task.reset(env_ids=self.on_device(np.flatnonzero(mask)))
 
+    def _keep_own_observations(self) -> None:
+        step = self.task.step
+
+        def step_and_keep(action: Any) -> Any:
+            result = step(action)
+            self._tasks_own = map_leaves(lambda leaf: leaf, (result[0], result[-1].get(FINALS)))
+            return result
+
+        self.task.step = step_and_keep
+
     def _call_each(self, name: str, rows: list[dict[str, float]]) -> None:
         if name != shaping.METHOD or shaping.reward_terms(self.env) is None:
             super()._call_each(name, rows)
             return
         self._shaped = self._shaped or shaping.ShapedReward(self.task.reward_manager)
         self._shaped.set_factors(rows)
+
+
+def _is_same(tree: Any, other: Any) -> bool:
+    """Whether both hold the very same tensors."""
+    if isinstance(tree, dict) and isinstance(other, dict):
+        return tree.keys() == other.keys() and all(_is_same(tree[key], other[key]) for key in tree)
+    return tree is other
+
+
+def _fit(leaf: Leaf, example: Any) -> None:
+    """These tasks declare every observation as open floats, whether it holds a camera's bytes or its scaled images."""
+    if leaf.space["kind"] != "Box":
+        return
+    if getattr(example, "dtype", None) is loaded_torch().uint8:
+        bounds = {side: leaf.space[side].clip(0, 255).astype(np.uint8) for side in ("low", "high")}
+        leaf.space.update(bounds, dtype=np.dtype(np.uint8).str)
+    elif len(leaf.shape) >= 3 and has_open_side(leaf.space):
+        leaf.space[AS_PREPARED] = True
 
 
 def _describe(space: Any) -> Description:

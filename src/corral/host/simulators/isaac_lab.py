@@ -240,7 +240,7 @@ def _has_history(task: Any) -> bool:
 class Adapter(groups.Adapter):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        task = env.unwrapped
+        task = self.task
         keeps_frames = _keeps_frames(task)
         self.autoreset = vector.SAME_STEP
         # Only manager-based envs can reset some rows, and that adds a frame to every row's history.

@@ -44,6 +44,8 @@ def _require_motions(config: Any, task: str) -> None:
 
 
 class Adapter(groups.Adapter):
+    trains_without_finals = True
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         task = self.task
@@ -57,11 +59,9 @@ class Adapter(groups.Adapter):
             groups.call_before(task, "_reset_idx", self._keep_finals)
         self.warm_up()
 
-    @property
-    def omits_finals(self) -> bool:  # type: ignore[override]
-        return not self.needs_finals
-
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        if not self.needs_finals:
+            getattr(self.task, "extras", {}).pop(groups.FINALS, None)  # The warm-up may have left one.
         self._is_stepping = True
         try:
             return super().step(actions)
