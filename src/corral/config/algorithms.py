@@ -13,6 +13,8 @@ MOST_EPOCHS = 1000
 MOST_RETURN_STEPS = 100
 MANY_ROWS = 64
 """From so many envs for each member, a batched simulator gets other defaults."""
+_MOST_DEFAULT_UPDATES = 8
+"""For each step of all of a member's envs, since many envs make data cheap."""
 NORMALISE_OBSERVATIONS_HELP = "Scale observations by their running mean and deviation."
 
 _widths = values.listed(values.whole(1, 1 << 16), commas=True)
@@ -38,6 +40,32 @@ def critic_widths() -> Any:
 
 def activation(default: str) -> Any:
     return setting(default, values.choice("tanh", "relu", "elu", "silu"), "tanh, relu, elu or silu.")
+
+
+def critic_ignores() -> Any:
+    return setting(
+        (),
+        values.listed(values.matching(".+", "a key of the observation"), commas=True),
+        "Keys of the observation that only the actor reads. With init, that agent's hold.",
+        many=True,
+    )
+
+
+def initial_weights() -> Any:
+    return setting(
+        "orthogonal",
+        values.choice("orthogonal", "small"),
+        "Of the MLPs: orthogonal, or small, for raw inputs: torch's own, and a hundredth of that in last layers.",
+    )
+
+
+def critic_warm_up_steps() -> Any:
+    return setting(
+        0,
+        values.whole(0),
+        "Steps in which only the critic learns. The actor's rate then rises over as many again. "
+        "Default: 0, unless init is a student of imitate.",
+    )
 
 
 def rate_schedule(default: str) -> Any:
@@ -70,6 +98,8 @@ class AlgorithmConfig(Settings):
     presets: ClassVar[Mapping[str, Preset]] = {}
     task_section: ClassVar[str] = ""
     """The part of a task's own agent configuration that holds these settings, if any does."""
+    task_settings: ClassVar[frozenset[str] | None] = None
+    """Those of that part's values that concern it. None stands for all."""
     authors: ClassVar[frozenset[str]] = frozenset()
     """The settings whose defaults the author of a `corral.Algorithm` chose."""
     shares_of_run: ClassVar[tuple[str, ...]] = ()
@@ -100,6 +130,14 @@ class AlgorithmConfig(Settings):
     def for_many_rows(self, envs: int) -> dict[str, Any]:
         """Defaults for a batched simulator that has `envs` rows for each member."""
         return {}
+
+    def for_student(self, envs: int) -> dict[str, Any]:
+        """Defaults for a start from a student of imitation, under which it keeps what it has learned."""
+        return {}
+
+    def student_widths(self, hidden: tuple[int, ...], actions: int) -> tuple[int, ...]:
+        """The hidden layers with which its actor can act as a student that has these."""
+        return hidden
 
     def fitting(self, defaults: Mapping[str, Any], envs: int, memory: bool) -> dict[str, Any]:
         """Those of the defaults that go with what the user has chosen, adjusted to the size of a fragment."""
@@ -151,18 +189,9 @@ class ActorCriticConfig(OnPolicyConfig):
     max_gradient_norm: PerMember = tunable(0.5, values.positive, "A member's gradient is clipped to this.")
     hidden: tuple[int, ...] = widths(64, 64)
     critic_hidden: tuple[int, ...] | None = critic_widths()
-    critic_ignores: tuple[str, ...] = setting(
-        (),
-        values.listed(values.matching(".+", "a key of the observation"), commas=True),
-        "Keys of the observation that only the actor reads. With init, that agent's hold.",
-        many=True,
-    )
+    critic_ignores: tuple[str, ...] = critic_ignores()
     activation: str = activation("tanh")
-    initial_weights: str = setting(
-        "orthogonal",
-        values.choice("orthogonal", "small"),
-        "Of the MLPs: orthogonal, or small, for raw inputs: torch's own, and a hundredth of that in last layers.",
-    )
+    initial_weights: str = initial_weights()
     initial_deviation: float | None = setting(
         None,
         values.positive,
@@ -216,6 +245,10 @@ class ReplayConfig(AlgorithmConfig):
     def scales_rewards(self) -> bool:
         """Whether the rewards in a batch are divided by their running size."""
         return False
+
+    def updates_for_each_step(self, envs: int) -> float:
+        """`updates_per_step`, or its default for a member with so many envs."""
+        return self.updates_per_step or min(self.usual_updates_per_step, _MOST_DEFAULT_UPDATES / envs)
 
     def past_warm_up(self) -> Self:
         return self.with_values({"warm_up_steps": 0})

@@ -33,6 +33,8 @@ class Experience(abc.ABC):
     fragment_steps: int
     sequence_steps = 1
     """With memory: how many consecutive steps a gradient reaches through."""
+    holds_normaliser = False
+    """Whether the observations' statistics stay as they are for now."""
     replay: Replay | None = None
     hindsight: Hindsight | None = None
     priorities: Priorities | None = None
@@ -111,7 +113,7 @@ class Experience(abc.ABC):
 
     def _observe(self, features: np.ndarray) -> None:
         """Add raw features [P, ..., F] to the normaliser."""
-        if "observation.mean" not in self.state:
+        if "observation.mean" not in self.state or self.holds_normaliser:
             return
         moments = Moments.within(self.state, "observation")
         batch = features.reshape(self.members, -1, self.features.size)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from corral.config.algorithms import ReplayConfig
 from corral.config.networks import WITH_WINDOWS
 from corral.config.run import RunSettings
 from corral.data.masks import carries_mask, without_mask
@@ -20,6 +21,7 @@ from corral.learning.outliers import Outliers
 from corral.learning.replay import Replay
 from corral.learning.shards import PER_ENV, Shard
 from corral.policy.acting import NumpyActor, Weights
+from corral.policy.actions import Actions
 from corral.policy.architecture import Architecture
 from corral.policy.normaliser import RSL_RL_MARGIN
 from corral.policy.readings import choose_readings
@@ -157,6 +159,10 @@ class Learner(abc.ABC):
         """Before the first fragment: take over another agent's parameters and statistics."""
         self.write_state(changes)
 
+    def from_student(self, student: PolicySpec, tensors: Arrays) -> Arrays:
+        """A student's tensors, by their full names, in the form in which this learner's actor acts as it does."""
+        return tensors
+
     def add_settings(self, settings: Mapping[str, Any]) -> None:
         """Keep these as per-member settings, so that they are saved and searched. One value serves for all."""
         for name, value in settings.items():
@@ -188,6 +194,7 @@ def common_spec(
     known = stored.readings_for(observation_space) if stored else {}
     critic_ignores = getattr(config.algorithm, "critic_ignores", ())
     follows_rsl_rl = config.algorithm.follows_rsl_rl
+    is_narrow = isinstance(config.algorithm, ReplayConfig) and not Actions(action_space).categories
     return PolicySpec(
         observation_space=observation_space,
         readings=choose_readings(observation_space, encoder, config.read_as, known, critic_ignores),
@@ -204,6 +211,7 @@ def common_spec(
         strides=config.strides if encoder in WITH_WINDOWS else (),
         critic_has_cnn=stored.critic_has_cnn if stored else follows_rsl_rl and bool(config.cnn_channels),
         normaliser_margin=stored.normaliser_margin if stored else RSL_RL_MARGIN * follows_rsl_rl,
+        narrow_pictures=stored.narrow_pictures if stored else is_narrow,
         memory=config.memory,
         memory_layers=1 if config.memory == "none" else config.memory_layers,
         memory_size=0 if config.memory == "none" else config.memory_size,

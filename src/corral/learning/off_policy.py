@@ -30,8 +30,6 @@ from corral.policy.normaliser import normalise, reward_scale
 REPLAY_START = "env.replay_start"
 """Names `Replay.start` in the state of a learner whose reward weights may change."""
 _STEPS_PER_ROUND = 32
-_MOST_DEFAULT_UPDATES = 8
-"""For each step of all of a member's envs, since many envs make data cheap."""
 _CHUNK_BYTES = 8 << 20
 """Batches are sampled for many updates at once, but at most this much, which fits in the processor's cache."""
 _GPU_CHUNK_BYTES = 128 << 20
@@ -59,9 +57,7 @@ class FromReplay(Experience):
         self.algorithm = config.algorithm
         envs = config.envs_per_member
         self.fragment_steps = self.algorithm.fragment_steps or max(1, _STEPS_PER_ROUND // envs)
-        self._updates_per_step = self.algorithm.updates_per_step or min(
-            self.algorithm.usual_updates_per_step, _MOST_DEFAULT_UPDATES / envs
-        )
+        self._updates_per_step = self.algorithm.updates_for_each_step(envs)
         # One fragment must fit even if each of its steps ends an episode.
         most_slots = max(math.ceil(self.algorithm.replay_steps / envs), 2 * self.fragment_steps) + 1
         # No run can fill more than two slots per step, so a short one needs no large store.

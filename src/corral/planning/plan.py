@@ -8,9 +8,10 @@ from corral.config.networks import CNN_CHANNELS
 from corral.config.search import SHAPING
 from corral.learning.engines import NO_CORE
 from corral.pbt.search import shaped_terms
-from corral.planning import encoders, layers, merging, refusals
+from corral.planning import encoders, layers, merging, refusals, students
 from corral.planning.site import Machine, Site, choose_site
 from corral.policy.actions import Actions
+from corral.policy.trained import Trained
 from corral.pool.task import Task
 
 
@@ -19,6 +20,8 @@ class Given:
     config: Config
     is_resumed: bool = False
     """A resumed run has its stored values, and takes no defaults."""
+    student: Trained | None = None
+    """The agent that `init` names, if it has learned by imitation."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +47,7 @@ def plan(given: Given, task: Task, machine: Machine) -> Plan:
     if given.is_resumed:
         config, causes = given.config, dict.fromkeys(merging.given_causes(given.config), merging.STORED)
     else:
-        config, causes = _with_defaults(given.config, task)
+        config, causes = _with_defaults(given.config, task, given.student)
     groups = tuple(encoders.for_group(config, task, number) for number in range(len(task.groups)))
     needs_torch = any(own.needs_torch for own in groups)
     return Plan(
@@ -57,14 +60,20 @@ def plan(given: Given, task: Task, machine: Machine) -> Plan:
     )
 
 
-def _with_defaults(given: Config, task: Task) -> tuple[Config, merging.Causes]:
+def _with_defaults(given: Config, task: Task, student: Trained | None) -> tuple[Config, merging.Causes]:
     """The policy comes first, since the algorithm's defaults follow it."""
     refusals.check_task_algorithm(given, task)
     refusals.check_task_groups(given, task)
-    config, of_policy = merging.with_policy_layers(given, layers.policy_layers(given, task))
+    for_policy = layers.policy_layers(given, task)
+    if student:
+        given = students.with_fitting_widths(given, student)
+        for_policy.append(students.policy_layer(given, task, student, for_policy))
+    config, of_policy = merging.with_policy_layers(given, for_policy)
     config, of_encoder = merging.with_encoder(config, task)
     refusals.check_sizes(given, config)
     defaults = layers.algorithm_layers(config, task)
+    if student:
+        defaults += students.algorithm_layers(config, student, defaults)
     refusals.check_preset(config, defaults)
     config, of_algorithm = merging.with_algorithm_layers(config, defaults)
     decided = of_policy | of_encoder | of_algorithm

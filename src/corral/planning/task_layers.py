@@ -89,7 +89,7 @@ def _section(config: Config, own: TaskDefaults) -> dict[str, Any]:
     return {
         name: value
         for name, value in own.sections.get(algorithm.task_section, {}).items()
-        if name in (getattr(algorithm, "task_settings", None) or {name})
+        if name in (algorithm.task_settings or {name})
         and (config.init is None or name != "initial_deviation")
     }
 

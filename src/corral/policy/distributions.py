@@ -19,8 +19,8 @@ from corral.policy.noise import Draws
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _SMALLEST_RADIUS = 1e-6
 """Stands for that of a dimension whose bounds are equal, so that densities stay finite."""
-_LOG_STD_CENTRE = -1.5
-_LOG_STD_RADIUS = 3.5
+LOG_STD_CENTRE = -1.5
+LOG_STD_RADIUS = 3.5
 """A squashed Gaussian's log standard deviation lies in (-5, 2)."""
 _LOWEST_LEGAL_LOGIT = -1e30
 _ILLEGAL_LOGIT = -1e35
@@ -339,7 +339,7 @@ class SquashedGaussian(TanhNormal):
 
     def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, float]:
         """A sample, and 0 for its log-probability: only learners from replay use it, and they need none."""
-        deviation = np.exp(_LOG_STD_CENTRE + _LOG_STD_RADIUS * np.tanh(outputs[:, self._width :]))
+        deviation = np.exp(LOG_STD_CENTRE + LOG_STD_RADIUS * np.tanh(outputs[:, self._width :]))
         return np.tanh(outputs[:, : self._width] + deviation * self._unit[:, step]), 0.0
 
     @classmethod
@@ -364,7 +364,7 @@ class SquashedGaussian(TanhNormal):
     @staticmethod
     def mean_and_log_std(outputs: Any) -> tuple[Any, Any]:
         mean, unbounded = outputs.chunk(2, dim=-1)
-        return mean, _LOG_STD_CENTRE + _LOG_STD_RADIUS * unbounded.tanh()
+        return mean, LOG_STD_CENTRE + LOG_STD_RADIUS * unbounded.tanh()
 
 
 SCORED: dict[str, type[Gaussian | Categorical | Mixed]] = {

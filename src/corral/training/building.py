@@ -51,15 +51,21 @@ class Origin:
         return self.resumed.details.get("auto_took_gpu") if self.resumed else None
 
     @property
+    def student(self) -> Trained | None:
+        return self.agent if self.agent and self.agent.spec.is_student else None
+
+    @property
     def was_unmasked(self) -> bool:
         """Whether a resumed run has trained without action masks, and so goes on without."""
         return bool(self.resumed and not any(group.masked for group in self.resumed.policy.groups))
 
     @property
     def policy(self) -> PolicySpec | None:
-        """The policy whose way of reading and acting the run keeps. That of `init`, only if no setting gives it."""
+        """The policy whose way of reading and acting the run keeps. That of `init`, if no setting could give it."""
         if self.resumed:
             return self.resumed.policy
+        if self.student:
+            return self.student.spec
         if self.agent and not all(reading.keeps_every_pixel for reading in self.agent.spec.readings):
             return self.agent.spec
         return None
@@ -106,7 +112,7 @@ def open_source(
 def planned_learner(config: Config, origin: Origin, pool: Pool, env_bytes: float) -> tuple[Plan, Learner]:
     """The plan for the simulators in this pool, which take `env_bytes`, and its learner."""
     machine = _machine_of(pool)
-    planned = plan(Given(config, is_resumed=origin.resumed is not None), pool.task, machine)
+    planned = plan(Given(config, origin.resumed is not None, origin.student), pool.task, machine)
     for text in planned.warnings:
         warn(text)
     make = functools.partial(_make_learner, origin=origin, pool=pool, env_bytes=env_bytes)

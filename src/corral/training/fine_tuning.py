@@ -1,15 +1,13 @@
 """`init`: starts every member of a new run from one trained agent."""
 
 import dataclasses
-import re
-from pathlib import Path
 
 import numpy as np
 
-from corral import storage
 from corral.algorithms.config import Config
 from corral.config.networks import ENCODERS
-from corral.errors import ConfigError, SnapshotError, warn
+from corral.data.shared import Arrays
+from corral.errors import ConfigError, warn
 from corral.learning.feature_scales import as_chosen
 from corral.learning.learner import Learner
 from corral.policy.architecture import Architecture
@@ -17,8 +15,10 @@ from corral.policy.normaliser import IS_SCALED
 from corral.policy.parameters import Parts, Shapes
 from corral.policy.spec import OWN_CODE, PolicySpec
 from corral.policy.trained import REWARD_SCALE, STATISTICS, Trained
-from corral.runs.folder import RunFolder
-from corral.runs.trust import require_for_policy
+from corral.training.stored_agents import stored_agent
+
+_FEWEST_OBSERVATIONS = 1e6
+"""A student's normaliser counts as at least so many, and as the new run's steps, so that it moves slowly."""
 
 
 def starting_agent(config: Config, trust: bool) -> tuple[Config, Trained | None]:
@@ -27,30 +27,11 @@ def starting_agent(config: Config, trust: bool) -> tuple[Config, Trained | None]
         return config, None
     if not isinstance(config.init, str):
         return config, config.init.as_policy().trained
-    named = Path(config.init)
-    if named.parent.name == "snapshots" and storage.is_file(named / "snapshot.json"):
-        config = config.with_values(
-            {"init": named.parent.parent, "init_snapshot": config.init_snapshot or named.name}
-        )
-    try:
-        run = RunFolder.open(config.init)
-        saved = run.snapshots.open(config.init_snapshot)
-        code = {role: getattr(config, role) for role in ("encoder", "actor", "critic", "algo")}
-        require_for_policy(run, saved, trust, **code)
-        member = run.chosen_member(saved, config.init_member)
-    except (ConfigError, SnapshotError) as error:
-        text = re.sub(
-            r"(?<= )snapshot=", "init_snapshot=", str(error).replace("--snapshot ", "--init-snapshot ")
-        )
-        raise type(error)(f"Cannot start from init. {text}") from None
-    if saved.policy.other_groups:
-        names = ", ".join(group.group for group in saved.policy.groups)
-        raise ConfigError(
-            f"init holds a policy for each of {names}, and a run starts from one. Choose it in Python, with "
-            f"init=corral.load(folder, agent={saved.policy.group!r}), or leave init out."
-        )
-    agent = Trained.of_member(saved.policy, saved.groups["weights"], saved.groups["learner"], member)
-    return dataclasses.replace(config, init=str(storage.real_path(run.path)), init_member=member), agent
+    code = {role: getattr(config, role) for role in ("encoder", "actor", "critic", "algo")}
+    agent, folder, snapshot, member = stored_agent(
+        "init", config.init, trust, config.init_snapshot, config.init_member, code
+    )
+    return dataclasses.replace(config, init=folder, init_snapshot=snapshot, init_member=member), agent
 
 
 def take_over(learner: Learner, agent: Trained) -> None:
@@ -62,15 +43,21 @@ def take_over(learner: Learner, agent: Trained) -> None:
     agent.require_size(old_parts.size)
     _require_same_kind(old, new)
     old.require_constants(new.constants)
-    _require_same_layers(old_parts, learner.architecture)
+    tensors = {name: agent.parameters[columns].reshape(shape) for name, shape, columns in old_parts.tensors()}
+    unshared = old_parts.sizes.keys() ^ learner.parts.sizes.keys()
+    if old.is_student:
+        tensors = learner.from_student(old, tensors)
+        if not _fits_critic(tensors, learner):  # It has a warm-up in which to learn.
+            tensors = {name: one for name, one in tensors.items() if not name.startswith("critic.")}
+            unshared.add("critic")
+    _require_same_layers({name: one.shape for name, one in tensors.items()}, unshared, learner.architecture)
     _require_same_meaning(old, new)
     _require_same_normalisation(agent, learner)
 
     parameters = learner.state["parameters"].copy()
-    old_columns = {name: columns for name, _, columns in old_parts.tensors()}
     for name, _, columns in learner.parts.tensors():
-        if name in old_columns:
-            parameters[:, columns] = agent.parameters[old_columns[name]]
+        if name in tensors:
+            parameters[:, columns] = tensors[name].ravel()
     if not np.isfinite(parameters).all():
         raise ConfigError("The weights in init hold a NaN or an infinity.")
     statistics = {
@@ -82,8 +69,17 @@ def take_over(learner: Learner, agent: Trained) -> None:
         statistics = as_chosen(statistics, new, learner.features)
     if not _scales_rewards(learner):
         statistics = {name: array for name, array in statistics.items() if not name.startswith("return.")}
+    if old.is_student and "observation.count" in statistics:
+        fewest = max(_FEWEST_OBSERVATIONS, learner.config.steps)
+        statistics["observation.count"] = np.maximum(statistics["observation.count"], fewest)
     learner.start_from({"parameters": parameters, **statistics})
-    _warn_of_another_reward_scale(agent, learner)
+    if not getattr(learner.config.algorithm, "critic_warm_up_steps", 0):
+        _warn_of_another_reward_scale(agent, learner)
+
+
+def _fits_critic(tensors: Arrays, learner: Learner) -> bool:
+    shapes = {name: one.shape for name, one in tensors.items() if name.startswith("critic.")}
+    return shapes == {f"critic.{name}": shape for name, shape in learner.parts.shapes["critic"].items()}
 
 
 def _parts_of(spec: PolicySpec) -> Parts:
@@ -109,7 +105,8 @@ def _warn_of_another_reward_scale(agent: Trained, learner: Learner) -> None:
 
 
 def _require_same_kind(old: PolicySpec, new: PolicySpec) -> None:
-    if (old.declares_networks, old.critics_read_action) != (new.declares_networks, new.critics_read_action):
+    has_other_critics = old.critics_read_action != new.critics_read_action and not old.is_student
+    if old.declares_networks != new.declares_networks or has_other_critics:
         raise ConfigError(
             "init was trained by another kind of algorithm, whose networks mean other things. Use the same algo, "
             "or clone the agent into an untrained policy's module and pass that."
@@ -121,10 +118,9 @@ def _require_same_kind(old: PolicySpec, new: PolicySpec) -> None:
         )
 
 
-def _require_same_layers(old_parts: Parts, architecture: Architecture) -> None:
+def _require_same_layers(old: Shapes, unshared: set[str], architecture: Architecture) -> None:
     """Subclasses of one built-in algorithm may each have networks of their own. An older policy has no counters."""
-    old, new = old_parts.all_shapes(), architecture.parts.all_shapes()
-    unshared = old_parts.sizes.keys() ^ architecture.parts.sizes.keys()
+    new = architecture.parts.all_shapes()
     for name in old | new:
         is_own = architecture.spec.declares_networks and name.partition(".")[0] in unshared
         is_new_counter = name in architecture.counters and name not in old
@@ -165,7 +161,7 @@ def _require_same_meaning(old: PolicySpec, new: PolicySpec) -> None:
     if old_names != new_names:
         message = f"The weights in init read {', '.join(old_names)}, and now get {', '.join(new_names)}, in that order."
         warn(message)
-    if before["actions"] != now["actions"]:
+    if before["actions"] != now["actions"] and old.critics_read_action == new.critics_read_action:
         message = "The action bounds are not those of init, so its actions are stretched onto the new ones."
         warn(message)
 

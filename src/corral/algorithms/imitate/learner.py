@@ -1,5 +1,6 @@
 """Imitation for a population: each fragment is turned into a lesson, which is learned in epochs of minibatches."""
 
+import dataclasses
 from typing import Any
 
 from corral.algorithms.imitate.demonstrations import Demonstrations
@@ -7,6 +8,7 @@ from corral.algorithms.imitate.teacher import Teacher
 from corral.algorithms.own.actor_critic import ActorCriticLearner
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
+from corral.policy.spec import PolicySpec
 
 
 class ImitationLearner(ActorCriticLearner):
@@ -32,3 +34,6 @@ class ImitationLearner(ActorCriticLearner):
         if self._teacher:  # The demonstrations' episodes go on.
             super().forget_episodes()
             self._teacher.forget_episodes()
+
+    def _declare(self, common: PolicySpec) -> PolicySpec:
+        return dataclasses.replace(super()._declare(common), is_student=True)

@@ -11,7 +11,9 @@ from corral.config.algorithms import (
     PerMember,
     activation,
     between,
+    critic_ignores,
     critic_widths,
+    initial_weights,
     tunable,
     widths,
 )
@@ -31,7 +33,14 @@ class ImitateConfig(FromFragmentsConfig):
     takes_demonstrations: ClassVar[bool] = True
     task_section: ClassVar[str] = "ppo"
     task_settings: ClassVar[frozenset[str] | None] = frozenset(
-        {"hidden", "critic_hidden", "activation", "initial_weights", "normalise_observations"}
+        {
+            "hidden",
+            "critic_hidden",
+            "critic_ignores",
+            "activation",
+            "initial_weights",
+            "normalise_observations",
+        }
         | {"fragment_steps", "gamma", "gae_lambda", "normalise_rewards"}
     )
 
@@ -40,8 +49,9 @@ class ImitateConfig(FromFragmentsConfig):
     epochs: int = setting(4, values.whole(1, MOST_EPOCHS), "Passes over each fragment.")
     hidden: tuple[int, ...] = widths(64, 64)
     critic_hidden: tuple[int, ...] | None = critic_widths()
+    critic_ignores: tuple[str, ...] = critic_ignores()
     activation: str = activation("tanh")
-    initial_weights: str = setting("orthogonal", values.choice("orthogonal", "small"), "As for PPO.")
+    initial_weights: str = initial_weights()
     initial_deviation: float = setting(
         _DEVIATION,
         values.positive,

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from corral.config.algorithms import ReplayConfig
 from corral.data.shared import Arrays
 from corral.data.tensors import library_of, loaded_torch, to_numpy
 from corral.errors import ConfigError
@@ -147,12 +146,11 @@ class AgentLearner(PolicyLearner):
         super().start_from(changes | {"parameters": parameters})
 
     def _specify(self, common: PolicySpec) -> PolicySpec:
-        is_narrow = isinstance(self.algorithm, ReplayConfig) and not common.actions().categories
-        declared = dataclasses.replace(common, narrow_pictures=is_narrow)
+        declared = common
         if self.built_in:
             hidden, critic_hidden = self.algorithm.hidden, self.algorithm.critic_hidden
             declared = dataclasses.replace(
-                self._declare(declared),
+                self._declare(common),
                 hidden=hidden,
                 critic_hidden=hidden if critic_hidden is None else critic_hidden,
                 activation=self.algorithm.activation,

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from corral.algorithms.own.actor_critic import ActorCriticLearner
-from corral.algorithms.ppo.settings import ADAM_EPSILONS, PPOConfig, splits_into
+from corral.algorithms.ppo.settings import ADAM_EPSILONS, LOWEST_ADAPTED_RATE, PPOConfig, splits_into
 from corral.data.shared import Arrays
 from corral.data.tensors import contiguous, library_of, like, loaded_torch
 from corral.errors import ConfigError
+from corral.learning.critic_warm_up import actor_share
 from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Metrics
@@ -59,6 +60,8 @@ class KernelTotals(NamedTuple):
 class PPOLearner(ActorCriticLearner):
     algorithm: PPOConfig
     built_in = "corral:PPO"
+    _holds_actor = False
+    """Whether only the critic learns from the present fragment."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -88,6 +91,12 @@ class PPOLearner(ActorCriticLearner):
         )
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
+        self._holds_actor = self.experience.holds_normaliser = self._actor_share(number) == 0
+        if "desired_kl" in self._options and self._actor_share(number - 1) == 0 < self._actor_share(number):
+            # The critic's pace may be far too quick for the actor. The rate finds its own way up.
+            self.write_state(
+                {"adapted_rate": np.minimum(self.read_state()["adapted_rate"], LOWEST_ADAPTED_RATE)}
+            )
         metrics = super().update(fragment, number) | self._deviation_metrics()
         if "desired_kl" in self._options:
             metrics["learning_rate"] = self.state["adapted_rate"].copy()
@@ -140,6 +149,14 @@ class PPOLearner(ActorCriticLearner):
         with loaded_torch().no_grad():
             outputs = self._agent.outputs(parameters, settings, upload(inputs).flatten(1, 2))
         return outputs.unflatten(1, inputs.shape[1:3])
+
+    def _actor_share(self, number: int) -> float:
+        return actor_share(
+            self._steps_before(number), self._steps_before(1), self.algorithm.critic_warm_up_steps
+        )
+
+    def _rate_share(self, number: int) -> float:
+        return super()._rate_share(number) * (self._actor_share(number) or 1)
 
     def _epochs(self) -> int:
         return int(self.setting("epochs").max())
@@ -242,7 +259,7 @@ class PPOLearner(ActorCriticLearner):
             clips_apart=self.algorithm.follows_rsl_rl,
             steps_deviations=self.algorithm.deviation_type == "scalar",
             adapts_at_once=self._first_kl_counts,
-            holds_actor=False,
+            holds_actor=self._holds_actor,
             totals=totals,
             # A member's threads wait for each other, which is slow while actors hold the cores.
             threads=min(threads, self.members) if self.overlaps else threads,
@@ -262,7 +279,9 @@ class PPOLearner(ActorCriticLearner):
         }
         yes, no = upload(np.array([True, False])).split(1)
         batches = (
-            batch | limits | {"has_kl": yes if index or self._first_kl_counts else no}
+            batch
+            | limits
+            | {"has_kl": yes if index or self._first_kl_counts else no, "holds_actor": self._holds_actor}
             for index, batch in enumerate(self._minibatches(tables, order))
         )
         sums, counts = self._sums_and_counts(self._descend_on(batches, number))

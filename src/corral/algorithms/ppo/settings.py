@@ -8,11 +8,20 @@ from typing import Any, ClassVar
 from corral.algorithms.own.settings import sequence_steps
 from corral.config import values
 from corral.config.adam import AdamConfig
-from corral.config.algorithms import MOST_EPOCHS, ActorCriticConfig, PerMember, between, tunable
+from corral.config.algorithms import (
+    MOST_EPOCHS,
+    ActorCriticConfig,
+    PerMember,
+    between,
+    critic_warm_up_steps,
+    tunable,
+)
 from corral.config.settings import setting
 
 ADAM_EPSILONS = {"standard": 1e-5, "rsl_rl": 1e-8}
 """By `variant`."""
+LOWEST_ADAPTED_RATE = 1e-5
+_WARM_UP_UPDATES = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +73,7 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
     )
     desired_kl: float = setting(0.01, values.positive, "The KL that the adaptive schedule aims at.")
     sequence_steps: int = sequence_steps()
+    critic_warm_up_steps: int = critic_warm_up_steps()
     variant: str = setting(
         "standard",
         values.choice("standard", "rsl_rl"),
@@ -92,6 +102,9 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
     def for_many_rows(self, envs: int) -> dict[str, Any]:
         adaptive = {"learning_rate": 1e-3, "learning_rate_schedule": "adaptive"}
         return super().for_many_rows(envs) | adaptive | {"epochs": 5, "minibatches": 4}
+
+    def for_student(self, envs: int) -> dict[str, Any]:
+        return {"critic_warm_up_steps": _WARM_UP_UPDATES * envs * self.fragment_steps}
 
     def fitting(self, defaults: Mapping[str, Any], envs: int, memory: bool) -> dict[str, Any]:
         chosen, kept = self.chosen(), super().fitting(defaults, envs, memory)

@@ -1,6 +1,6 @@
 """PPO's gradient step on the torch engine: Adam, at a pace that the epochs and the KL set for each member."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,15 +8,15 @@ from torch import Tensor
 
 from corral.algorithms.own.losses import ALL, Gradients
 from corral.algorithms.own.step import GradientStep, Pace
-from corral.algorithms.ppo.settings import ADAM_EPSILONS
+from corral.algorithms.ppo.settings import ADAM_EPSILONS, LOWEST_ADAPTED_RATE
 from corral.policy.architecture import Architecture
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.rebuilding import depends_on_mode
 
 _RATE_FACTOR = 1.5
-_LOWEST_RATE = 1e-5
 _HIGHEST_RATE = 1e-2
 _SMALLEST_DEVIATION = 1e-6
+_CRITICS_CNN = "trunk.critic_encoder."
 
 
 class PacedStep(GradientStep):
@@ -34,6 +34,7 @@ class PacedStep(GradientStep):
         self.adam_epsilon = ADAM_EPSILONS[settings["variant"]]
         self._clips_apart = settings["variant"] == "rsl_rl"
         self._is_critics = _critics_columns(self.losses.architecture, self._clips_apart)
+        self._is_policys = _policys_columns(self.losses.architecture)
         parts = self.losses.architecture.parts
         self._steps_deviations = settings["deviation_type"] == "scalar" and "" in parts.shapes["log_std"]
         is_joined = self.trained == [ALL]
@@ -72,6 +73,9 @@ class PacedStep(GradientStep):
 
     def _descend(self, state: Tensors, gradients: Tensors, pace: Pace, batch: Tensors) -> None:
         """The state always holds logarithms. Where Adam moves the deviations themselves, they stand in for one step."""
+        if batch["holds_actor"]:  # It comes first in a run, so Adam's averages for these are 0, and stay so.
+            gradients = {name: one.masked_fill(self._is_policys[name], 0) for name, one in gradients.items()}
+            batch = batch | ({"decay": 0 * batch["decay"]} if "decay" in batch else {})
         if not (self._steps_deviations and self._log_std[0] in gradients):
             super()._descend(state, gradients, pace, batch)
             return
@@ -89,7 +93,7 @@ class PacedStep(GradientStep):
         counts = moves = batch["epoch"] < batch["epochs"]
         rates = batch["rates"]
         kl = batch.get("logged", first.result.logged).get("approximate_kl")
-        if kl is None or not state.keys() & {"stopped", "adapted_rate"}:
+        if kl is None or batch["holds_actor"] or not state.keys() & {"stopped", "adapted_rate"}:
             return Pace(rates, counts.float(), moves)
         kl = self.losses.process_group.mean(kl)
         if "stopped" in state:
@@ -110,15 +114,29 @@ class PacedStep(GradientStep):
 
 def _critics_columns(architecture: Architecture, clips_apart: bool) -> Tensors:
     """By network, [size] whether a parameter is clipped with the critic, and not with the actor."""
+    return _columns(architecture, lambda name: clips_apart and name.startswith(("critic.", _CRITICS_CNN)))
+
+
+def _policys_columns(architecture: Architecture) -> Tensors:
+    """The same for whether it acts."""
+    return _columns(
+        architecture,
+        lambda name: (
+            name.partition(".")[0] in ("actor", "log_std", "trunk") and not name.startswith(_CRITICS_CNN)
+        ),
+    )
+
+
+def _columns(architecture: Architecture, is_chosen: Callable[[str], bool]) -> Tensors:
     parts = architecture.parts
-    is_critics = torch.zeros(parts.size, dtype=torch.bool, device=architecture.device)
+    chosen = torch.zeros(parts.size, dtype=torch.bool, device=architecture.device)
     for name, _, columns in parts.tensors():
-        is_critics[columns] = clips_apart and name.startswith(("critic.", "trunk.critic_encoder."))
-    return {ALL: is_critics} | {network: is_critics[parts.columns(network)] for network in parts.sizes}
+        chosen[columns] = is_chosen(name)
+    return {ALL: chosen} | {network: chosen[parts.columns(network)] for network in parts.sizes}
 
 
 def adapted_rate(rate: Tensor, kl: Tensor, desired_kl: Tensor) -> Tensor:
     """[P] lower if the KL is over twice the desired one, and higher if it is under half. A rate of 0 stays."""
-    lower = torch.minimum(rate, (rate / _RATE_FACTOR).clamp(min=_LOWEST_RATE))
+    lower = torch.minimum(rate, (rate / _RATE_FACTOR).clamp(min=LOWEST_ADAPTED_RATE))
     higher = torch.maximum(rate, (rate * _RATE_FACTOR).clamp(max=_HIGHEST_RATE))
     return torch.where(kl > 2 * desired_kl, lower, torch.where(kl < desired_kl / 2, higher, rate))

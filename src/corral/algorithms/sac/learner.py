@@ -7,11 +7,14 @@ import numpy as np
 
 from corral.algorithms.own.learners import ReplayLearner
 from corral.algorithms.sac.settings import SACConfig
+from corral.algorithms.sac.students import squashed_actor
 from corral.data.shared import Arrays
 from corral.data.spaces import leaves
 from corral.data.tensors import contiguous, library_of, to_numpy
 from corral.errors import ConfigError, warn
+from corral.learning.critic_warm_up import actor_share
 from corral.learning.engines import FusedEngine
+from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.learning.policy_learner import initial_parameters
 from corral.learning.replay import Outcomes
@@ -57,6 +60,8 @@ class SACLearner(ReplayLearner):
     algorithm: SACConfig
     built_in = "corral:SAC"
     batch_fields = (*ReplayLearner.batch_fields, "noise", "next_noise", "target_observation")
+    _actor_share = 1.0
+    """Of their rates, for the present fragment: that of the actor, and of the trunk and temperature that go with it."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -64,6 +69,15 @@ class SACLearner(ReplayLearner):
         """What `targets` follows. A subclass has its target critics among its own networks."""
         self._add_trained(targets=self.state["parameters"][:, self._followed].copy())
         self._noise_keys = self.engine.noise_keys(self.experience.keys(noise.Stream.UPDATE_NOISE))
+
+    def update(self, fragment: Fragment, number: int) -> Metrics:
+        steps = self._steps_before(number) - self.algorithm.warm_up_steps
+        self._actor_share = actor_share(steps, self._steps_before(1), self.algorithm.critic_warm_up_steps)
+        self.experience.holds_normaliser = self._actor_share == 0
+        return super().update(fragment, number)
+
+    def from_student(self, student: PolicySpec, tensors: Arrays) -> Arrays:
+        return squashed_actor(student, tensors, self.policy)
 
     def start_from(self, changes: Arrays) -> None:
         super().start_from(changes | {"targets": changes["parameters"][..., self._followed]})
@@ -130,7 +144,8 @@ class SACLearner(ReplayLearner):
         if network == "log_temperature" and self.algorithm.temperature is not None:
             return np.zeros(self.members)
         name = f"{network}_learning_rate"
-        return self.setting(name if name in self._member_settings else "critic_learning_rate")
+        rate = self.setting(name if name in self._member_settings else "critic_learning_rate")
+        return rate * self._actor_share if network in ("actor", "trunk", "log_temperature") else rate
 
     def _constants(self, number: int, rate_share: Any) -> Arrays:
         """In a loss, `reward_scale` includes the running scale of `normalise_rewards`."""

@@ -13,6 +13,7 @@ from corral.config.algorithms import (
     ReplayConfig,
     activation,
     between,
+    critic_warm_up_steps,
     critic_widths,
     policy_delay,
     tunable,
@@ -21,6 +22,10 @@ from corral.config.algorithms import (
 from corral.config.presets import Preset
 from corral.config.settings import setting
 from corral.errors import ConfigError
+
+BENDS_PER_ACTION = 16
+"""Units of the layer that lets a squashed actor act as a student does."""
+_WARM_UP_UPDATES = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +58,7 @@ class SACConfig(ReplayConfig, AdamConfig):
     )
     initial_temperature: float = setting(1.0, values.positive, "Where a learned temperature starts.")
     policy_delay: int = policy_delay(1)
+    critic_warm_up_steps: int = critic_warm_up_steps()
     normalise_rewards: bool = setting(
         False,
         values.switch,
@@ -67,6 +73,17 @@ class SACConfig(ReplayConfig, AdamConfig):
     hidden: tuple[int, ...] = widths(256, 256)
     critic_hidden: tuple[int, ...] | None = critic_widths()
     activation: str = activation("relu")
+
+    def for_student(self, envs: int) -> dict[str, Any]:
+        """A student has no critics of this kind. The usual first temperature would blur its actions away."""
+        return {
+            "critic_warm_up_steps": int(_WARM_UP_UPDATES / self.updates_for_each_step(envs)),
+            "critic_hidden": self.critic_hidden or self.hidden,
+            "initial_temperature": min(self.initial_temperature, 0.01),
+        }
+
+    def student_widths(self, hidden: tuple[int, ...], actions: int) -> tuple[int, ...]:
+        return (*hidden, BENDS_PER_ACTION * actions)
 
     def require_returns_within_atoms(self) -> None:
         """For resolved settings: a categorical critic would clip larger returns in silence."""

@@ -1,19 +1,20 @@
 """Makes a student's actor into one of SAC's that acts the same.
 
-A student's action is its output, clipped, and SAC's is the tanh of its output. So SAC's actor gets one more hidden layer,
-which bends each of the student's outputs by the inverse of tanh.
+A student's action is its output, clipped, and SAC's is the tanh of its output. So SAC's actor gets one more
+hidden layer, which bends each of the student's outputs by the inverse of tanh.
 """
 
 import math
 
 import numpy as np
 
+from corral.algorithms.sac.settings import BENDS_PER_ACTION
 from corral.data.shared import Arrays
 from corral.errors import ConfigError
 from corral.policy.distributions import LOG_STD_CENTRE, LOG_STD_RADIUS
 from corral.policy.spec import PolicySpec
 
-_KNOTS = np.sin(np.linspace(-1, 1, 16) * math.pi / 2)
+_KNOTS = np.sin(np.linspace(-1, 1, BENDS_PER_ACTION) * math.pi / 2)
 """Where the units for one action bend. They crowd towards the bounds, where the inverse is steep."""
 _SLOPE = 6.0
 _NEAREST_TO_BOUND = 0.995
@@ -26,10 +27,6 @@ _ACTIVATIONS = {
     "elu": lambda inputs: np.where(inputs > 0, inputs, np.expm1(np.minimum(inputs, 0))),
     "silu": lambda inputs: inputs * (1 + np.tanh(inputs / 2)) / 2,
 }
-
-
-def hidden_for(student: PolicySpec) -> tuple[int, ...]:
-    return (*student.hidden, len(_KNOTS) * student.actions().width)
 
 
 def squashed_actor(student: PolicySpec, tensors: Arrays, spec: PolicySpec) -> Arrays:
