@@ -73,7 +73,7 @@ def test_mixed_actions_are_learned_from_demonstrations_and_then_taught(imitate, 
     def best(cue):
         first, second = cue.astype(int)
         aim = np.float32([1 + first / 2, 2 * second])
-        return {"aim": aim, "gear": (first, np.int16(3)), "tools": np.array([0, 2 + second])}
+        return {"aim": aim, "gear": (first, np.array(3, "i2")), "tools": np.array([0, 2 + second])}
 
     dataset = write_dataset(tmp_path / "bench-v0", Workbench(), best, 24)
     first = imitate(tmp_path / "first", Workbench, demonstrations=dataset, steps=2000, imitate=QUICK)

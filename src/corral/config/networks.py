@@ -27,7 +27,7 @@ def _encoder(value: Any) -> Source:
         ) from None
 
 
-def _start(value: Any) -> Any:
+def agent(value: Any) -> Any:
     if hasattr(value, "as_policy"):
         return value
     try:
@@ -106,7 +106,7 @@ class NetworkConfig(Settings):
     extra_loss: Source | None = setting(
         None, values.function, "module:function. function(networks, batch) is added to the actor's loss."
     )
-    init: Any = setting(None, _start, "Start from the weights and normalisers of this run folder.")
+    init: Any = setting(None, agent, "Start from the weights and normalisers of this run folder.")
     init_member: int | None = setting(None, values.whole(0), "Which of its members. Default: the best.")
     init_snapshot: str | None = setting(
         None,

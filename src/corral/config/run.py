@@ -8,8 +8,7 @@ from corral.config import values
 from corral.config.algorithms import AlgorithmConfig, ReplayConfig
 from corral.config.envs import EnvsConfig
 from corral.config.games import GamesConfig
-from corral.config.networks import NetworkConfig
-from corral.config.networks import _start as agent_source
+from corral.config.networks import NetworkConfig, agent
 from corral.config.results import ResultsConfig
 from corral.config.saving import SavingConfig
 from corral.config.search import SHAPING, Space, contains, parse_schedule, parse_space
@@ -52,7 +51,7 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
     hindsight_share: float = setting(0.8, values.fraction, "The share of a batch that gets such a goal.")
     teacher: Any = setting(
         None,
-        agent_source,
+        agent,
         "With algo imitate: the run folder of the agent that shows the student what to do.",
     )
     demonstrations: str | None = setting(

@@ -29,8 +29,9 @@ class ImitateConfig(FromFragmentsConfig):
     """The networks have PPO's defaults, and those of a task's PPO. The discounts and the rewards are for the critic."""
 
     prefix: ClassVar[str] = "imitate."
-    default_search: ClassVar[Mapping[str, Any]] = {"learning_rate": between(2e-4, 5e-3, "log")}
+    default_search: ClassVar[Mapping[str, Any]] = {"learning_rate": between(3e-4, 1e-2, "log")}
     takes_demonstrations: ClassVar[bool] = True
+    image_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-3}
     task_section: ClassVar[str] = "ppo"
     task_settings: ClassVar[frozenset[str] | None] = frozenset(
         {
@@ -44,7 +45,7 @@ class ImitateConfig(FromFragmentsConfig):
         | {"fragment_steps", "gamma", "gae_lambda", "normalise_rewards"}
     )
 
-    learning_rate: PerMember = tunable(1e-3, values.number(0), "Adam's step size at the start.")
+    learning_rate: PerMember = tunable(3e-3, values.number(0), "Adam's step size at the start.")
     fragment_steps: int = setting(32, values.whole(1), "Steps that each env takes between updates.")
     epochs: int = setting(4, values.whole(1, MOST_EPOCHS), "Passes over each fragment.")
     hidden: tuple[int, ...] = widths(64, 64)
@@ -63,7 +64,7 @@ class ImitateConfig(FromFragmentsConfig):
         return {"initial_deviation": "the actions are discrete"} if is_idle else {}
 
     def for_many_rows(self, envs: int) -> dict[str, Any]:
-        return {"minibatch": envs * self.fragment_steps // _MINIBATCHES}
+        return {"learning_rate": 1e-3, "minibatch": envs * self.fragment_steps // _MINIBATCHES}
 
     def fitting(self, defaults: Mapping[str, Any], envs: int, memory: bool) -> dict[str, Any]:
         kept = super().fitting(defaults, envs, memory)
