@@ -87,8 +87,8 @@ class RslRlInterface(nn.Module):
             f"As the task's own export does, it takes one row of {', '.join(self.input_names)}, "
             f"and gives {', '.join(self.output_names)}."
         )
-        # mjlab's terms are those of the task's actor, and would mislead about a policy that reads other groups.
-        is_as_described = {leaf.path[:1] for leaf in self._leaves} == set(ranks)
+        # mjlab lists the terms of its group "actor", which would mislead about an `obs` that holds anything else.
+        is_as_described = {self._leaves[index].path[:1] for index in self._vectors} == {("actor",)}
         self.metadata = {
             key: text
             for key, text in deployment.metadata.items()
