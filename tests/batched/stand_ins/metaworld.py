@@ -27,12 +27,13 @@ class SawyerXYZEnv(gymnasium.Env):
         return self._observation, self._number, False, True, {}
 
 
-def make_mt_envs(name, seed=None, num_tasks=None, env_id=None, use_one_hot=False):
-    return SawyerXYZEnv(int(name.split("-")[1]), np.eye(num_tasks)[env_id] if use_one_hot else [])
+def one_task(env_name, seed=None, num_tasks=None, env_id=None, use_one_hot=False):
+    return SawyerXYZEnv(int(env_name.split("-")[1]), np.eye(num_tasks)[env_id] if use_one_hot else [])
 
 
 def three_copies(num_envs):
     return gymnasium.make_vec("CartPole-v1", 3)
 
 
+gymnasium.register("Meta-World/MT1", "metaworld:one_task")
 gymnasium.register("Meta-World/ML10-train", vector_entry_point="metaworld:three_copies")

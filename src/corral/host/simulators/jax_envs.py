@@ -52,8 +52,8 @@ class JaxEnv:
         self.metadata = {"autoreset_mode": vector.SAME_STEP, "partial_reset": True}
         self.render_mode = "rgb_array" if functions.render else None
         self.task_defaults: dict[str, Any] = {}
-        self._key = jax.random.PRNGKey(seed or 0)
-        self._nobody = jax.numpy.zeros(rows, bool)
+        self._key = self._placed(jax.random.PRNGKey(seed or 0))
+        self._nobody = self._placed(np.zeros(rows, bool))
         self.device = self._as_tensors(self._nobody).device
         self.episode_length_buf = self._torch.zeros(rows, dtype=self._torch.int32, device=self.device)
         self._draw, self._step, self._renew = map(jax.jit, (self._drawn, self._stepped, self._renewed))
@@ -66,13 +66,13 @@ class JaxEnv:
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         mask = (options or {}).get("reset_mask")
         if seed is not None:
-            self._key = self._jax.random.PRNGKey(seed)
+            self._key = self._placed(self._jax.random.PRNGKey(seed))
         if mask is None:
             self._draw_spares()
             self._present, self._used = self._spares, ~self._nobody
             self.episode_length_buf[:] = 0
         else:
-            self._begin_afresh(self._jax.numpy.asarray(mask))
+            self._begin_afresh(self._placed(mask.copy()))
             self.episode_length_buf *= self._torch.as_tensor(~mask, device=self.device)
         return self._as_tensors(self._present[0]), {}
 
@@ -164,6 +164,10 @@ class JaxEnv:
         return self._jax.tree.map(
             lambda leaf: leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf, tree
         )
+
+    def _placed(self, array: Any) -> Any:
+        """Tied to its device, as arrays from torch are. Each mixture of tied and loose ones would be compiled."""
+        return self._jax.device_put(array, self._jax.numpy.zeros(()).device)
 
     def _as_array(self, tensor: Any) -> Any:
         # JAX reads its arguments later, so it must not get a buffer that is used again.

@@ -15,10 +15,9 @@ def make(tasks: int, number: int, /, **kwargs: Any) -> Any:
     names = list(getattr(metaworld.env_dict, f"MT{tasks}_V3"))
     if number >= len(names):
         raise build.Refusal(f"MT{tasks}'s tasks have the numbers 0 to {len(names) - 1}, so not {number}.")
-    usual = {"use_one_hot": True, "seed": int(np.random.randint(2**31))}
-    return Seeded(
-        metaworld.make_mt_envs(names[number], num_tasks=tasks, env_id=number, **{**usual, **kwargs})
-    )
+    usual = {"use_one_hot": True, "seed": int(np.random.randint(2**31)), "disable_env_checker": True}
+    task = {"env_name": names[number], "env_id": number, "num_tasks": tasks}
+    return Seeded(gymnasium.make("Meta-World/MT1", **task, **{**usual, **kwargs}))
 
 
 class Seeded(gymnasium.Wrapper):
