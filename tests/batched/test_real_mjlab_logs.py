@@ -135,3 +135,34 @@ def test_a_final_observation_is_the_one_that_mjlab_gives_without_its_reset():
         assert info["final_obs"][row]["critic"][~is_command] == pytest.approx(
             expected[row, ~is_command], abs=1e-5
         )
+
+
+class Scripted(Recorded):
+    """Member 0, in the even rows, stands still. Member 1 throws itself on its side."""
+
+    def step(self, action):
+        scripted = torch.zeros_like(action)
+        scripted[1::2] = torch.tensor([4.0, -2.0, 6.0, 4.0, 4.0, -6.0] * 2)
+        return self.env.step(scripted)
+
+
+def test_the_tracking_reward_ranks_a_robot_that_falls_last_whatever_its_shaping(tmp_path):
+    chosen = {"population": 2, "num_envs": 4, "steps": 4 * 60, "max_episode_steps": 60, "random_ages": False}
+    chosen |= {
+        "env": f"mjlab/{TASK}",
+        "wrappers": [Scripted],
+        "backend": "inline",
+        "ppo": {"fragment_steps": 60},
+    }
+    chosen["search"] = {"shaping.track_linear_velocity": {"low": 1, "high": 1000}}
+    with pytest.raises(corral.ConfigError, match="Episode_Reward/track_linear_velocity"):
+        corral.train(corral.Config(**chosen, rank_by="Metrics/twist/error_vel_xy", out=tmp_path / "refused"))
+
+    config = corral.Config(**chosen, rank_by="Episode_Reward/track_linear_velocity", out=tmp_path / "run")
+    with corral.Training(config) as training:
+        for member, factor in enumerate((1, 1000)):
+            training.set(member=member, **{"shaping.track_linear_velocity": factor})
+        *_, run = training
+    assert run.metrics["info/Episode_Termination/fell_over"].tolist() == [0, 1]
+    assert run.metrics["info/Metrics/twist/error_vel_xy"].argmin() == run.metrics["return_mean"].argmax() == 1
+    assert run.best_member == 0
