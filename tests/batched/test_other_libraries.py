@@ -1,4 +1,4 @@
-"""PufferLib, Meta-World, and the defaults for ManiSkill and for Brax's PPO, on stand-ins."""
+"""PufferLib, Meta-World, Isaac Lab's games, and the defaults for ManiSkill and for Brax's PPO, on stand-ins."""
 
 import tomllib
 
@@ -33,12 +33,22 @@ def test_an_env_that_pufferlib_emulates_is_taken_out_of_its_wrapper():
     [
         ("pufferlib:Serial", "name the env's own class"),
         ("Meta-World/ML10-train", "only as a vector env. Name it vector/Meta-World/ML10-train"),
+        ("isaaclab_agents:unjoined", "return isaaclab.envs.multi_agent_to_single_agent"),
         ("Meta-World/MT10/10", "numbers 0 to 9"),
     ],
 )
 def test_a_refusal_names_its_cause(env, words):
     with pytest.raises(corral.ConfigError, match=words):
         corral.make_vec(env, 4, backend="inline")
+
+
+def test_one_policy_acts_for_all_agents_of_an_isaac_lab_task():
+    name = "isaaclab_agents:isaaclab/Isaac-Pair"
+    with corral.make_vec(name, 2, backend="inline", autoreset_mode="SameStep") as envs:
+        envs.reset()
+        observation, reward, _, truncated, info = [envs.step(np.zeros((2, 2))) for _ in range(3)][-1]
+    assert (observation["policy"].tolist(), reward.tolist()) == ([[0, 0]] * 2, [2, 2])
+    assert truncated.all() and info["final_obs"][0]["policy"].tolist() == [3, -3]
 
 
 def test_mt10_shows_each_env_its_task_and_follows_the_seed():

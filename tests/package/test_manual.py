@@ -21,7 +21,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 TOY = ROOT / "examples/walkers.py"
 NEEDS_MORE = re.compile(
-    r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/|mjlab/|playground/|connect_four|--log-to"
+    r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/|mjlab/|playground/|brax/|Meta-World/|connect_four|--log-to"
 )
 """Marks an example that needs one's own env, a GPU, a cluster, a tracker or a slow simulator. It is only parsed."""
 MODULES = {

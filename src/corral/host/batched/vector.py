@@ -63,6 +63,8 @@ class Adapter:
     """Whether neighbouring rows are alike and distant ones are not, as with terrains."""
     ages = "episode_length_buf"
     """The attribute in which it counts each row's steps towards its time limit."""
+    rebuilds_at_seed = False
+    """Whether a seeded reset builds its scenes again, which may take as long as its construction."""
     is_for_learner = False
     """Set by the host. An adapter then ends episodes as the simulator's own trainers do."""
     needs_finals = True

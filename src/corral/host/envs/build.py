@@ -279,6 +279,11 @@ def _construct(factory: Callable[..., Any], kwargs: dict[str, Any], recipe: Reci
         return simulators.load("rsl_rl").VecEnvAsVector(env)
     if "pufferlib" in simulators.packages_of(env):
         return simulators.load("pufferlib").converted(env)
+    if any(base.__name__ == "DirectMARLEnv" for base in type(getattr(env, "unwrapped", env)).__mro__):
+        raise Refusal(
+            "Isaac Lab's DirectMARLEnv is a batch of games, with a dict entry for each agent. Name the task as "
+            "isaaclab/TASK, or return isaaclab.envs.multi_agent_to_single_agent(env)."
+        )
     spaces = () if simulators.is_functional(env) else ("observation_space", "action_space")
     for needed in (*spaces, "reset", "step"):
         if not hasattr(env, needed) and not hasattr(env, f"single_{needed}"):

@@ -88,8 +88,11 @@ def make(request: vector.BuildRequest) -> Any:
     if chooses_finals and _keeps_frames(env.unwrapped):
         env.unwrapped.cfg.compute_final_obs = False
         warnings.append(_NO_FINALS)
+    sim = env.unwrapped.sim
+    if _is_a(env.unwrapped, "DirectMARLEnv"):  # One policy acts for all agents, as under rsl_rl and rl_games.
+        env = build.import_module("isaaclab.envs").multi_agent_to_single_agent(env)
     if draws_with_visualizer:
-        env.render = functools.partial(_frame, env.unwrapped.sim)
+        env.render = functools.partial(_frame, sim)
     env.task_defaults = defaults
     env.construction_warnings = warnings
     return env
