@@ -143,6 +143,11 @@ def test_references_are_resolved_and_what_is_left_open_suits_many_rows(config, n
     assert listed == {"config.mini_epochs", "config.bounds_loss_coef", "config.normalize_advantage"}
 
 
+def test_an_isaac_lab_task_for_amp_is_refused(config, new_process):
+    with pytest.raises(corral.ConfigError, match="skrl configuration trains it with AMP"):
+        started(config("isaaclab/Isaac-Dance"))
+
+
 @pytest.mark.parametrize("fix", [{"task_defaults": False}, {"algo": Styled, "ppo": {}}])
 def test_a_task_whose_algorithm_corral_lacks_is_refused_with_fixes_that_work(fix, config, new_isaac_gym):
     need_module("yaml")

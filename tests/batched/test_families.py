@@ -33,20 +33,6 @@ def fragment(env, steps, num_envs=1, **env_kwargs):
         return sampler.fragment()
 
 
-@pytest.fixture
-def new_isaac_gym(new_process):
-    """Call it to import a fresh Isaac Gym into this process, past its check that torch comes later."""
-
-    def start():
-        new_process()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delitem(sys.modules, "torch")
-            __import__("isaacgym")
-
-    start()
-    return start
-
-
 def test_isaac_gym_finds_the_ninja_beside_its_python(tmp_path, monkeypatch):
     monkeypatch.chdir(STAND_INS)
     monkeypatch.setenv("STAND_IN_NINJA", "its-own-ninja")

@@ -1,6 +1,6 @@
 """Stands in for Isaac Lab's tasks, their presets and their agent configurations.
 
-Isaac-Lift is configured for rsl_rl, Isaac-Factory for rl_games, and the others for nothing.
+Isaac-Lift is configured for rsl_rl, Isaac-Factory for rl_games, Isaac-Dance for AMP, and the others for nothing.
 """
 
 from dataclasses import MISSING
@@ -8,6 +8,7 @@ from types import SimpleNamespace as Fields
 
 import gymnasium
 import isaaclab
+import managers
 from submodules import submodule
 
 if isaaclab.VERSION == 2 and not isaaclab.launches:
@@ -21,7 +22,10 @@ TASKS = {
     "Isaac-Direct-Camera": ("DirectRLEnv", ["camera"], []),
     "Isaac-Lift": ("ManagerBasedRLEnv", ["perception", "policy", "privileged"], [RL_GAMES, RSL_RL]),
     "Isaac-Factory": ("DirectRLEnv", ["perception", "policy", "privileged"], [RL_GAMES]),
+    "Isaac-Dance": ("DirectRLEnv", ["policy"], ["skrl_amp_cfg_entry_point"]),
 }
+if isaaclab.VERSION == 2:
+    TASKS["Isaac-Managed-Play"] = TASKS["Isaac-Managed"]
 PRESETS = {"physics": ("newton_mjwarp", "isaacsim_physx"), "presets": ("state", "small")}
 
 for name, (kind, _, entries) in TASKS.items():
@@ -29,14 +33,22 @@ for name, (kind, _, entries) in TASKS.items():
     gymnasium.register(name, f"isaaclab:{kind}", disable_env_checker=True, kwargs=agents)
 
 
+class Configuration(Fields):
+    def play_mode(self):
+        self.rewards.alive.weight = 10
+
+
 def task_configuration(task):
-    return Fields(
+    return Configuration(
         scene=Fields(num_envs=4096),
         sim=Fields(device="cuda:0", dt=0.05, physics="newton_mjwarp", visualizer_cfgs=[]),
         decimation=2,
         episode_length_s=0.3,
         is_finite_horizon=False,
         seed=None,
+        rewards=Fields(**managers.reward_terms()),
+        scale_rewards_by_dt=False,
+        alive_weight_later=None,
         groups=TASKS[task][1],
         trace=None,
         crash_at=None,
@@ -103,6 +115,8 @@ def load_cfg_from_registry(task, entry):
 def parse_env_cfg(task, device="cuda:0"):
     config = task_configuration(task)
     config.sim.device = device
+    if task.endswith("-Play"):
+        config.play_mode()
     return config
 
 

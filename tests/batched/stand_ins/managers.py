@@ -5,26 +5,38 @@ from types import SimpleNamespace as Fields
 import torch
 
 
-class RewardManager:
-    """Each step earns 1 for being `alive`. The other terms are there to be many."""
+def earnings(env, amount, by_joint, bonus=0):
+    return amount * by_joint[".*_hip"] + bonus
 
-    _scale_by_dt = False
+
+def reward_terms():
+    """Each step earns 1 for being `alive`. The other terms are there to be many, and share its parameters."""
+    weights = {"alive": 1.0, "track_velocity": 0.0} | {f"spare_{number}": 0.0 for number in range(12)}
+    parameters = {"amount": 1, "by_joint": {".*_hip": 1}}
+    return {name: Fields(func=earnings, params=parameters, weight=one) for name, one in weights.items()}
+
+
+class RewardManager:
+    """mjlab has its terms in a dict, and Isaac Lab in an object. A curriculum may change `alive` at each reset."""
 
     def __init__(self, env):
-        self._env = env
-        weights = {"alive": 1.0, "track_velocity": 0.0} | {f"spare_{number}": 0.0 for number in range(12)}
-        self._terms = {name: Fields(weight=weight) for name, weight in weights.items()}
-        self.active_terms, self.get_term_cfg = list(weights), self._terms.__getitem__
-        self._step_reward = env.zeros(len(weights))
-        self._episode_sums = {name: env.zeros() for name in weights}
+        self._env, self._scale_by_dt = env, env.cfg.scale_rewards_by_dt
+        self._terms = env.cfg.rewards if isinstance(env.cfg.rewards, dict) else vars(env.cfg.rewards)
+        self.active_terms, self.get_term_cfg = list(self._terms), self._terms.__getitem__
+        self._step_reward = env.zeros(len(self._terms))
+        self._episode_sums = {name: env.zeros() for name in self._terms}
 
     def compute(self, dt):
+        scale = dt if self._scale_by_dt else 1
         for column, (name, term) in enumerate(self._terms.items()):
-            self._step_reward[:, column].fill_(term.weight)
-            self._episode_sums[name] += term.weight
-        return self._step_reward.sum(dim=1)
+            rate = term.weight * term.func(self._env, **term.params)
+            self._step_reward[:, column].fill_(rate)
+            self._episode_sums[name] += rate * scale
+        return self._step_reward.sum(dim=1) * scale
 
     def reset(self, rows):
+        if self._env.cfg.alive_weight_later:
+            self._terms["alive"].weight = self._env.cfg.alive_weight_later
         means = _taken(self._episode_sums, rows)
         return {
             f"Episode_Reward/{name}": mean / self._env.max_episode_length_s for name, mean in means.items()

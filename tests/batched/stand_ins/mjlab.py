@@ -70,9 +70,14 @@ class ManagerBasedRlEnv(isaaclab.ManagerBasedRLEnv):
         self.metrics_manager.reset(rows)
 
 
-def load_env_cfg(task):
+def load_env_cfg(task, play=False):
     config = isaaclab_tasks.task_configuration("Isaac-Managed")
+    if play:
+        config.play_mode()
+        config.episode_length_s = int(1e9)
     config.sim.mujoco, config.auto_reset = SimpleNamespace(timestep=0.05), True
+    config.rewards = vars(config.rewards)
+    config.commands = {"motion": SimpleNamespace(motion_file="")} if "Tracking" in task else {}
     return config
 
 
@@ -80,7 +85,7 @@ submodule("mjlab.envs", ManagerBasedRlEnv=ManagerBasedRlEnv)
 submodule("mjlab.tasks")
 submodule(
     "mjlab.tasks.registry",
-    list_tasks=lambda: ["Mjlab-Managed"],
+    list_tasks=lambda: ["Mjlab-Managed", "Mjlab-Tracking"],
     load_env_cfg=load_env_cfg,
     load_rl_cfg=lambda task: None,
 )
