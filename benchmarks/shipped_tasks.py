@@ -83,7 +83,7 @@ FAMILIES: dict[str, Callable[[Path], Tasks]] = {
 def train_and_evaluate(env: str, settings: dict[str, Any], out: Path) -> str:
     """Returns what the run says that it did not take."""
     usual = {"num_envs": ENVS, "max_episode_steps": EPISODE_STEPS, "backend": "inline", "threads": 1}
-    config = corral.Config(env=env, out=out, **usual | settings)
+    config = corral.Config(env=env, out=out, log_steps=1, **usual | settings)
     with corral.Training(config) as training:
         for _ in zip(range(2), training, strict=False):
             pass
