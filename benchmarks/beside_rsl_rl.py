@@ -119,8 +119,7 @@ def record(trainer: str, job: Job, folder: Path) -> None:
             torch.save(policy(), folder / f"policy-{update}.pt")
 
     folder.mkdir(parents=True)
-    with contextlib.redirect_stdout(io.StringIO()):
-        TRAINERS[trainer](job, folder / "run", mark)
+    TRAINERS[trainer](job, folder / "run", mark)
 
 
 def seconds_per_update(folder: Path) -> float:
@@ -132,8 +131,7 @@ def seconds_per_update(folder: Path) -> float:
 @torch.no_grad()
 def scores(task: str, files: list[Path]) -> list[float]:
     policies = [torch.load(file, map_location=DEVICE, weights_only=False) for file in files]
-    with contextlib.redirect_stdout(io.StringIO()):
-        env = make_env(task, EPISODES * len(policies), seed=1000)
+    env = make_env(task, EPISODES * len(policies), seed=1000)
     groups, _ = env.reset()
     returns = torch.zeros(env.num_envs, device=DEVICE)
     running = torch.ones_like(returns, dtype=torch.bool)
@@ -147,9 +145,14 @@ def scores(task: str, files: list[Path]) -> list[float]:
     return [returns[part].mean().item() for part in parts]
 
 
+def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return function(*arguments)
+
+
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        return pool.submit(quietly, function, *arguments).result()
 
 
 def learning(chosen: argparse.Namespace, out: Path) -> None:

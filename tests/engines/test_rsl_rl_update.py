@@ -80,12 +80,12 @@ def on_noise(agent, **settings):
 
 def steps_of(learner, fragment, number, member):
     def by_step(array):
-        return torch.as_tensor(array[member]).transpose(0, 1).clone()
+        return torch.as_tensor(array[member]).cpu().transpose(0, 1).clone()
 
     names = [reading.name for reading in learner.policy.readings]
     groups = zip(*map(by_step, fragment.observations), strict=True)
     rows, length = fragment.reward.shape[1:]
-    order = torch.as_tensor(learner.experience.shuffled(number, 1, rows * length)[member, 0].astype(int))
+    order = torch.tensor(learner.experience.shuffled(number, 1, rows * length)[member, 0].tolist())
     return Steps(
         [dict(zip(names, leaves, strict=True)) for leaves in groups],
         actions=by_step(fragment.extras["sample"]),
@@ -114,7 +114,7 @@ def in_rsl_rls_form(learner, member):
     return named
 
 
-def assert_same_updates(config, agent, kind, updates=3):
+def assert_same_updates(config, agent, kind, updates=3, tolerance=1e-3):
     """The last member and the reference start alike, and then each goes on from its own weights."""
     member = config.population - 1
     with bare_trainer(dataclasses.replace(config, backend="inline", loop="main", threads=1)) as trainer:
@@ -133,7 +133,7 @@ def assert_same_updates(config, agent, kind, updates=3):
             assert metrics["learning_rate"][member] == pytest.approx(reference.rate, rel=1e-5)
             for name, expected in reference.networks.named_parameters():
                 error, moved = ((expected - one[name]).norm().item() for one in (after, before))
-                assert error < 1e-3 * moved, f"{name} in update {number}"
+                assert error < tolerance * moved, f"{name} in update {number}"
 
 
 class Unchanged(corral.PPO):
@@ -159,12 +159,19 @@ def test_updates_give_rsl_rls_weights(kind, std_type, normalises, way):
     assert_same_updates(on_noise(agent, **WAYS[way]), agent, kind)
 
 
+@pytest.mark.gpu
+def test_so_do_those_on_a_gpu():
+    agent = agent_config()
+    assert_same_updates(on_noise(agent, device="cuda", population=2), agent, Plain)
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("population", [1, 2])
 def test_so_do_those_of_mjlabs_camera_model(population):
     need_module("mjlab.rl")
     agent = agent_config(has_camera=True)
-    assert_same_updates(on_noise(agent, population=population), agent, Real)
+    # A softmax hardly notices the last biases, so rounding is a larger share of their gradient.
+    assert_same_updates(on_noise(agent, population=population), agent, Real, tolerance=1e-2)
 
 
 @pytest.mark.heavy
@@ -175,6 +182,40 @@ def test_so_do_those_of_real_go1(engine):
 
     config = corral.Config(env=f"mjlab/{GO1}", num_envs=16, engine=engine)
     assert_same_updates(config, dataclasses.asdict(load_rl_cfg(GO1)), Real, updates=1)
+
+
+@pytest.mark.parametrize("loop", ["worker", "main"])
+def test_a_camera_and_stacked_memories_go_through_a_runs_whole_life(loop, tmp_path):
+    agent = agent_config(has_camera=True)
+    for role in ("actor", "critic"):
+        agent[role] = agent[role] | {"rnn_type": "lstm", "rnn_hidden_dim": 4, "rnn_num_layers": 2}
+    usual = {"backend": "inline", "loop": loop, "population": 2, "steps": 96}
+    run = corral.train(on_noise(agent, out=tmp_path / "first", **usual))
+    assert (
+        "encoder=spatial-softmax" in run.assumed["defaults"] and "memory_layers=2" in run.assumed["defaults"]
+    )
+
+    # Another update would have another normaliser and critic, but the weights keep theirs.
+    still = {"learning_rate": 0, "variant": "standard", "critic_ignores": (), "normalise_observations": True}
+    corral.train(on_noise(agent, out=tmp_path / "second", init=tmp_path / "first", ppo=still, **usual))
+    first, started = corral.load(tmp_path / "first"), corral.load(tmp_path / "second", snapshot="first")
+    task = Noise(3, agent)
+    for _ in range(3):
+        seen = {name: group.numpy() for name, group in task.get_observations().items()}
+        np.testing.assert_array_equal(first.value(seen), started.value(seen))
+        np.testing.assert_array_equal(first(seen), started(seen))
+
+
+@pytest.mark.filterwarnings("error::corral.CorralWarning")
+def test_an_agent_of_the_standard_update_can_start_a_run_with_the_tasks_defaults(tmp_path):
+    usual = {"backend": "inline", "steps": 96}
+    standard = {"variant": "standard", "critic_ignores": ()}
+    corral.train(on_noise(agent_config(), out=tmp_path / "first", ppo=standard, **usual))
+    corral.train(on_noise(agent_config(), out=tmp_path / "second", init=tmp_path / "first", **usual))
+    first, started = corral.load(tmp_path / "first"), corral.load(tmp_path / "second", snapshot="first")
+    seen = {name: group.numpy() for name, group in Noise(3, agent_config()).get_observations().items()}
+    np.testing.assert_array_equal(first.value(seen), started.value(seen))
+    np.testing.assert_array_equal(first(seen), started(seen))
 
 
 def test_a_loaded_policy_acts_as_it_learned_and_its_critic_reads_only_its_own_groups(tmp_path):

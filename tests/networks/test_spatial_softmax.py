@@ -24,6 +24,7 @@ def last_layer(module, inputs):
     return (inputs @ module.get_parameter("actor.0.weight") + module.get_parameter("actor.0.bias")).detach()
 
 
+@pytest.mark.filterwarnings("ignore:.*is read as an image")
 def test_the_actor_gets_where_each_map_is_strongest(tmp_path):
     trained(tmp_path, (2, 16, 24), encoder="spatial-softmax", channels=(3,), kernel_sizes=(3,), strides=(1,))
     policy = corral.load(tmp_path)

@@ -88,6 +88,8 @@ def _observations(config: Config, policy: PolicySpec) -> str:
             phrase = _flat_reading(config, leaf, reading)
         if reading.privileged:
             phrase += ", privileged: only critics read it"
+        elif reading.actor_only:
+            phrase += ", for the actor alone"
         phrases.append(f"{reading.name} is {phrase}")
     return "; ".join(phrases)
 

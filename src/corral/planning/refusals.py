@@ -56,10 +56,11 @@ def check_task_groups(config: Config, task: Task) -> None:
 def check_sizes(given: Config, config: Config) -> None:
     """A size needs its layer, unless the user has turned that off by name, as every stored config does."""
     chosen = given.chosen()
-    if config.memory == "none" and "memory_size" in chosen and "memory" not in chosen:
-        raise ConfigError(
-            "memory_size is set, but the policy has no memory. Set memory to gru or lstm, or leave memory_size out."
-        )
+    for name in ("memory_size", "memory_layers"):
+        if config.memory == "none" and name in chosen and "memory" not in chosen:
+            raise ConfigError(
+                f"{name} is set, but the policy has no memory. Set memory to gru or lstm, or leave {name} out."
+            )
     if given.channels and given.encoder == "auto" and config.encoder == "flat":
         raise ConfigError(
             "channels is for a CNN, but no part of the observation is read as a picture or a grid. "

@@ -14,6 +14,7 @@ from corral.collection.device.source import DeviceSource
 from corral.collection.fragment_sources import suited_to
 from corral.collection.source import RolloutSource, Simulation
 from corral.collection.usage import training_usage
+from corral.config.algorithms import AlgorithmConfig
 from corral.devices.machine import has_nvidia_driver, usable_cores
 from corral.errors import ConfigError, PlacementError, warn
 from corral.host.simulators import says_batched
@@ -59,16 +60,22 @@ class Origin:
         """Whether a resumed run has trained without action masks, and so goes on without."""
         return bool(self.resumed and not any(group.masked for group in self.resumed.policy.groups))
 
-    @property
-    def policy(self) -> PolicySpec | None:
-        """The policy whose way of reading and acting the run keeps. That of `init`, if no setting could give it."""
+    def policy(self, algorithm: AlgorithmConfig) -> PolicySpec | None:
+        """The policy whose way of reading and acting the run keeps.
+
+        That of `init`, if no setting could give it, or if PPO's `variant` or `critic_ignores` would give another.
+        """
         if self.resumed:
             return self.resumed.policy
         if self.student:
             return self.student.spec
-        if self.agent and not all(reading.keeps_every_pixel for reading in self.agent.spec.readings):
-            return self.agent.spec
-        return None
+        if self.agent is None:
+            return None
+        spec = self.agent.spec
+        is_older = not all(reading.keeps_every_pixel for reading in spec.readings)
+        was_unusual = spec.normaliser_margin or any(reading.actor_only for reading in spec.readings)
+        is_unusual = algorithm.follows_rsl_rl or getattr(algorithm, "critic_ignores", ())
+        return spec if is_older or was_unusual or is_unusual else None
 
 
 _NEW = Origin()
@@ -144,7 +151,8 @@ def _make_learner(planned: Plan, origin: Origin, pool: Pool, env_bytes: float) -
     name, device = (site.copy_engine, "cpu") if site.copy_engine else (site.engine, site.device)
     engine = make_engine(name, device, config, config.threads or usable_cores())
     account = open_account(planned, pool, engine, env_bytes)
-    kept = dict(enumerate(origin.policy.groups)) if origin.policy else {}
+    policy = origin.policy(config.algorithm)
+    kept = dict(enumerate(policy.groups)) if policy else {}
     learners = []
     for number, (group, own) in enumerate(zip(task.groups, planned.groups, strict=True)):
         shard = Shard(slice(0, config.population), slice(0, config.envs_per_member * len(group.agents)))

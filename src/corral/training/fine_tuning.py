@@ -94,8 +94,9 @@ def _scales_rewards(learner: Learner) -> bool:
 
 
 def _warn_of_another_reward_scale(agent: Trained, learner: Learner) -> None:
-    normalised = "return.count" in agent.state
     normalises = "return.count" in learner.state and _scales_rewards(learner)
+    # With nothing counted, the agent has either not scaled its rewards or not learned yet.
+    normalised = "return.count" in agent.state and bool(agent.state["return.count"].any() or normalises)
     has_same_factor = np.allclose(learner.state.get(REWARD_SCALE, 1.0), agent.state.get(REWARD_SCALE, 1.0))
     if normalised != normalises or not has_same_factor:
         warn(
