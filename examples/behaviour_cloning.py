@@ -1,45 +1,50 @@
-"""Clones a Stable-Baselines3 teacher, and then improves on it with PPO. Needs the extra `sb3`.
+"""Clones a Stable-Baselines3 agent from its episodes, and then improves on it with PPO.
 
 python examples/behaviour_cloning.py
+
+It needs the extras `sb3` and `minari`. A teacher that Corral trained needs no dataset: give its folder as `teacher`.
 """
 
-import dataclasses
+import os
+import tempfile
 
+import gymnasium
+import minari
 import numpy as np
 import stable_baselines3
-import torch
+from minari.data_collector import EpisodeBuffer
 
 import corral
 
 ENV = "CartPole-v1"
 
+
+def episode(env, teacher, seed):
+    """The teacher's sampled actions are taken, so that its mistakes show how it recovers. Its best are stored."""
+    observations, actions, outcomes = [env.reset(seed=seed)[0]], [], []
+    while not (outcomes and any(outcomes[-1][1:])):
+        actions.append(teacher.predict(observations[-1], deterministic=True)[0])
+        observation, *outcome, _ = env.step(teacher.predict(observations[-1])[0])
+        observations.append(observation)
+        outcomes.append(outcome)
+    rewards, terminations, truncations = map(list, zip(*outcomes, strict=True))
+    return EpisodeBuffer(
+        observations=np.array(observations),
+        actions=np.array(actions),
+        rewards=rewards,
+        terminations=terminations,
+        truncations=truncations,
+    )
+
+
 teacher = stable_baselines3.PPO("MlpPolicy", ENV, n_steps=512, seed=0, device="cpu").learn(4096)
+with gymnasium.make(ENV) as env, tempfile.TemporaryDirectory() as datasets:
+    os.environ["MINARI_DATASETS_PATH"] = datasets
+    minari.create_dataset_from_buffers(
+        "cloned-v0", [episode(env, teacher, seed) for seed in range(20)], env=env
+    )
+    clone = corral.train(corral.Config(env=ENV, algo="imitate", demonstrations="cloned-v0", steps=20_000))
+print(f"The clone's return is {corral.evaluate(clone.folder).mean_return:.0f}.")
 
-seen, chosen = [], []
-with corral.make_vec(ENV, num_envs=16) as envs:
-    observation, _ = envs.reset(seed=0)
-    for _ in range(300):
-        seen.append(observation)
-        chosen.append(teacher.predict(observation, deterministic=True)[0])
-        observation, *_ = envs.step(teacher.predict(observation)[0])  # Its own mistakes show how it recovers.
-observations = torch.from_numpy(np.concatenate(seen))
-actions = torch.from_numpy(np.concatenate(chosen))
-
-config = corral.Config(env=ENV, steps=30_000)
-with corral.Training(config) as untrained:
-    student = untrained.policy().module()
-
-student.fit_normaliser(observations)
-optimiser = torch.optim.Adam(student.parameters(), 1e-3)
-for _ in range(300):
-    batch = torch.randint(len(actions), (256,))
-    loss = -student.distribution(observations[batch]).log_prob(actions[batch]).mean()
-    optimiser.zero_grad()
-    loss.backward()
-    optimiser.step()
-
-with corral.Training(dataclasses.replace(config, init=student)) as training:
-    print(f"The clone's return is {training.evaluate().mean_return:.0f}.")
-    for _ in training:
-        pass
-    print(f"After PPO the return is {training.evaluate().mean_return:.0f}, of at most 500.")
+tuned = corral.train(corral.Config(env=ENV, init=clone.folder, steps=30_000))
+print(f"After PPO the return is {corral.evaluate(tuned.folder).mean_return:.0f}, of at most 500.")
