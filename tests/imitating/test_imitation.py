@@ -118,7 +118,7 @@ def test_a_student_learns_beside_a_batched_simulator_with_its_tasks_networks(
         "activation": "elu",
         "fragment_steps": 6,
         "initial_deviation": 1.0,
-        "epochs": 9,
+        "clip": 0.3,
     }
     settings = {"env": "tensor_toys:Grouped", "env_kwargs": {"device": device, "task": task}, "num_envs": 64}
     settings |= {"device": device, "loop": "worker"}
@@ -139,7 +139,7 @@ def test_a_student_learns_beside_a_batched_simulator_with_its_tasks_networks(
         seen = {"a": np.float32([0.5])}
         assert tuned.policy()(seen) == corral.load(student)(seen)
         assert tuned.policy().distribution(seen).stddev.item() == pytest.approx(0.15)
-        assert (tuned.config.ppo.epochs, tuned.config.ppo.hidden) == (9, (8,))
+        assert (tuned.config.ppo.clip, tuned.config.ppo.hidden) == (0.3, (8,))
 
 
 @pytest.mark.parametrize("source", ["teacher", "demonstrations"])

@@ -32,6 +32,7 @@ class ImitateConfig(FromFragmentsConfig):
     default_search: ClassVar[Mapping[str, Any]] = {"learning_rate": between(3e-4, 1e-2, "log")}
     takes_demonstrations: ClassVar[bool] = True
     image_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-3}
+    memory_defaults: ClassVar[Mapping[str, Any]] = {"minibatch": 256}
     task_section: ClassVar[str] = "ppo"
     task_settings: ClassVar[frozenset[str] | None] = frozenset(
         {
@@ -48,6 +49,7 @@ class ImitateConfig(FromFragmentsConfig):
     learning_rate: PerMember = tunable(3e-3, values.number(0), "Adam's step size at the start.")
     fragment_steps: int = setting(32, values.whole(1), "Steps that each env takes between updates.")
     epochs: int = setting(4, values.whole(1, MOST_EPOCHS), "Passes over each fragment.")
+    minibatch: int = setting(64, values.whole(1), "Samples per gradient step.")
     hidden: tuple[int, ...] = widths(64, 64)
     critic_hidden: tuple[int, ...] | None = critic_widths()
     critic_ignores: tuple[str, ...] = critic_ignores()
