@@ -60,9 +60,14 @@ def valid_calls(generator, samples=None):
             "order": generator.integers(count, size=(members, 2, count), dtype=np.uint32),
             "minibatch": samples or int(generator.integers(1, 200)),
             "adapted_rate": floats(members),
-            "settings": 2 * floats(members, 9),
-            "totals": floats(members, 7),
+            "settings": 2 * floats(members, 10),
+            "totals": floats(members, 8),
+            **dict.fromkeys(("mirror_sources", "mirror_signs", "mirror_offsets")),
         }
+        if count % 2 == 0:
+            arguments["minibatch"] += arguments["minibatch"] % 2
+            arguments["mirror_sources"] = generator.permutation(width)
+            arguments |= {"mirror_signs": floats(width), "mirror_offsets": floats(width)}
         yield "ppo", {"actor": actor, "critic": critic, "categories": categories, **arguments, **common}
     actor, critic = [inputs, *hidden, 2 * width], [inputs + width, *hidden, int(generator.choice([1, 2, 21]))]
     widths = {"features": inputs, "next_features": inputs, "outcomes": 3}

@@ -145,6 +145,26 @@ def test_ppo_gradient_with_masks_and_mixed_actions(instruction_set, actions, is_
     )
 
 
+def turned_round(observation, action):
+    """For `MIXED`: an aim and the gears turn round, and the options of the tools go backwards."""
+    aim, (gear, speed), tools = action["aim"], action["gear"], action["tools"]
+    aim[:, 1] *= -1
+    return observation.flip(1), {
+        "aim": aim,
+        "gear": (-gear, 9 - speed),
+        "tools": tools.new_tensor([1, 3]) - tools,
+    }
+
+
+@pytest.mark.filterwarnings("ignore:.*Casting input x")
+@settings(max_examples=5)
+@given(st.booleans(), networks, batch_sizes.filter(lambda size: size > 5), st.integers(0, 99))
+def test_ppo_gradient_with_symmetry(instruction_set, is_masked, network, size, seed):
+    own = {**PPO, **network, "fragment_steps": size, "minibatch": size, "epochs": 1, "mirror_weight": (1, 30)}
+    run = {"ppo": own, "action_mask": is_masked, "symmetry": turned_round}
+    assert_same_gradient(*updates_on_both_engines(spaces.Box(-1, 2, (3,)), MIXED, seed, **run))
+
+
 @settings(max_examples=10)
 @given(boxes, boxes | choices, networks, batch_sizes, st.integers(0, 99))
 def test_ppo_parameters_after_several_updates(instruction_set, observations, actions, network, size, seed):

@@ -89,6 +89,7 @@ class AlgorithmConfig(Settings):
     demonstration_defaults: ClassVar[Mapping[str, Any]] = {}
     """The defaults that differ for a policy with images, with memory, with hindsight, or with demonstrations."""
     takes_demonstrations: ClassVar[bool] = False
+    symmetry_defaults: ClassVar[Mapping[str, Any]] = {}
     game_defaults: ClassVar[Mapping[str, Any]] = {}
     self_play_defaults: ClassVar[Mapping[str, Any]] = {}
     self_play_search: ClassVar[Mapping[str, Any]] = {}

@@ -7,6 +7,7 @@ from typing import Any
 from corral.config import values
 from corral.config.settings import Settings, checked, setting
 from corral.config.simulators import Source
+from corral.data.reordering import TaskMirrors
 from corral.errors import ConfigError
 
 READINGS = ("vector", "one-hot", "picture", "channels-first", "channels-last", "privileged", "ignored")
@@ -16,6 +17,7 @@ ENCODERS = ("auto", "flat", *CNN_CHANNELS)
 """Those that are not the user's code."""
 WITH_WINDOWS = ("cnn", "spatial-softmax")
 """Those that take `kernel_sizes` and `strides`."""
+TASK_SYMMETRY = "task"
 
 
 def _encoder(value: Any) -> Source:
@@ -25,6 +27,17 @@ def _encoder(value: Any) -> Source:
         raise ValueError(
             f"{', '.join(ENCODERS)}, module:name, or a function that takes the space and builds the module"
         ) from None
+
+
+def _symmetry(value: Any) -> Any:
+    try:
+        return (
+            value
+            if isinstance(value, TaskMirrors) or value in ("none", TASK_SYMMETRY)
+            else values.function(value)
+        )
+    except ValueError:
+        raise ValueError(f"a function or its name as module:name, {TASK_SYMMETRY}, or none") from None
 
 
 def agent(value: Any) -> Any:
@@ -106,6 +119,12 @@ class NetworkConfig(Settings):
     extra_loss: Source | None = setting(
         None, values.function, "module:function. function(networks, batch) is added to the actor's loss."
     )
+    symmetry: Any = setting(
+        None,
+        _symmetry,
+        "Also learn from mirror images, as module:function. function(observation, action) returns both mirrored. "
+        "Default: for PPO the task's own symmetry_cfg, which is called task, or else none.",
+    )
     init: Any = setting(None, agent, "Start from the weights and normalisers of this run folder.")
     init_member: int | None = setting(None, values.whole(0), "Which of its members. Default: the best.")
     init_snapshot: str | None = setting(
@@ -126,6 +145,10 @@ class NetworkConfig(Settings):
                 )
         if self.channels == ():
             raise ConfigError("channels is empty. Give the CNN at least one layer, or set encoder to flat.")
+
+    @property
+    def has_symmetry(self) -> bool:
+        return self.symmetry not in (None, "none")
 
     @property
     def cnn_channels(self) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from corral.config.saving import SavingConfig
 from corral.config.search import SHAPING, Space, contains, parse_schedule, parse_space
 from corral.config.settings import setting
 from corral.config.simulators import MAX_ENVS, Source, Variant
+from corral.data.reordering import TaskMirrors
 from corral.errors import ConfigError
 
 RESUMABLE = (
@@ -161,7 +162,8 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         has_trunk = self.encoder not in ("auto", "flat") or self.memory != "none"
         has_own_code = any(source is not None for source in (self.actor, self.critic, self.extra_loss))
         asks_for_torch = self.device.startswith("cuda") or self.compile or self.precision == "bf16"
-        return has_trunk or has_own_code or asks_for_torch
+        has_several_mirrors = isinstance(self.symmetry, TaskMirrors) and len(self.symmetry.each) > 1
+        return has_trunk or has_own_code or asks_for_torch or has_several_mirrors
 
     def member_sources(self, members: Iterable[int], envs: int) -> list[Source | Variant]:
         """What builds `envs` envs for each of these members, member after member."""

@@ -13,7 +13,7 @@ from corral.errors import ConfigError
 from corral.terminal import printable, redacted
 
 VARIABLE = "CORRAL_TRUST"
-_IMPORTED = ("env", "wrappers", "encoder", "actor", "critic", "extra_loss", "algo", "callbacks")
+_IMPORTED = ("env", "wrappers", "encoder", "actor", "critic", "extra_loss", "symmetry", "algo", "callbacks")
 _REACH_OUT = ("python", "workspace", "log_to")
 _SHIPPED = (
     *("corral:PPO", "corral:SAC", "corral:TD3", "corral:DQN"),

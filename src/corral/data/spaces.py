@@ -91,6 +91,12 @@ def categories(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     return sizes.astype(np.int64), starts.astype(np.int64)
 
 
+def inside(leaf: Leaf) -> np.ndarray:
+    """A value within a leaf's space: its first choice, or the nearest to 0."""
+    space = leaf.space
+    return np.clip(space.get("start", 0), space.get("low", -np.inf), space.get("high", np.inf))
+
+
 def pick(tree: Any, path: Sequence[Any]) -> Any:
     for key in path:
         tree = tree[key]

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from corral.data import spaces, steps
 from corral.data.tensors import torch_dtype
 from corral.errors import ConfigError
+from corral.learning.mirror_loss import MirroredPairs
 from corral.learning.on_policy import COST_FIELDS, OLD_NORMAL, Samples
 from corral.learning.replay import Outcomes
 from corral.learning.requests import OBSERVED, Requests
@@ -53,7 +53,16 @@ class Batch:
     cost_advantage: Tensor
     cost_target: Tensor
 
-    def __init__(self, fields: Tensors, actions: Actions, observation_size: int, requests: Requests) -> None:
+    def __init__(
+        self,
+        fields: Tensors,
+        actions: Actions,
+        observation_size: int,
+        requests: Requests,
+        pairs: MirroredPairs | None,
+    ) -> None:
+        """`pairs` says which samples of a fragment's minibatch are mirror images of which."""
+        self._pairs = pairs
         vars(self).update({name: field for name, field in fields.items() if not name.startswith(_REQUESTED)})
         self._fields = fields
         self._requests = requests
@@ -129,10 +138,8 @@ class _Info:
 
 def _made_up(observation: Tensor, leaf: spaces.Leaf, dtype: str) -> Tensor:
     """A leaf of raw observations for a trial, within its space."""
-    space = leaf.space
-    value = np.clip(space.get("start", 0), space.get("low", -np.inf), space.get("high", np.inf))
     zeros = observation.new_zeros((len(observation), *leaf.shape))
-    return (zeros + torch.as_tensor(value, device=zeros.device)).to(torch_dtype(dtype))
+    return (zeros + torch.as_tensor(spaces.inside(leaf), device=zeros.device)).to(torch_dtype(dtype))
 
 
 def transition_fields(batch: Tensors, inputs: Tensor) -> Tensors:

@@ -19,6 +19,7 @@ from corral.learning.priorities import Priorities
 from corral.learning.replay import Replay
 from corral.learning.requests import Requests
 from corral.learning.return_statistics import ReturnStatistics
+from corral.learning.symmetry import mirrors_of
 from corral.policy import noise
 from corral.policy.acting import Weights, extras_layout
 from corral.policy.normaliser import Moments, observation_weights, summarise
@@ -53,6 +54,7 @@ class Experience(abc.ABC):
         self.actions = learner.actions
         self.trunk = learner.architecture.trunk
         self.requests = Requests(self.policy.observation_space)
+        self.mirrors = mirrors_of(self.config, self.policy, self.engine.device)
         self._returns = ReturnStatistics(self.state, self.process_group)
         self._normalises = (
             self.config.algorithm.normalise_observations is not False and self.features.size > 0

@@ -14,7 +14,7 @@ from corral.devices.memory_account import MemoryAccount, Need, Use
 from corral.learning.datasets import Dataset
 from corral.learning.demonstrations import Demonstrations
 from corral.learning.experience import Experience
-from corral.learning.feature_scales import FeatureScales
+from corral.learning.feature_scales import ORIGIN, FeatureScales
 from corral.learning.fragment import Fragment
 from corral.learning.goals import Goals
 from corral.learning.hindsight import Hindsight
@@ -23,6 +23,7 @@ from corral.learning.priorities import Priorities
 from corral.learning.replay import Extent, Outcomes, Places, Replay, Tables, slot_bytes
 from corral.learning.returns import horizon
 from corral.learning.reward_sizes import RewardSizes
+from corral.learning.symmetry import ReplayedImages
 from corral.policy import noise
 from corral.policy.acting import Weights
 from corral.policy.normaliser import normalise, reward_scale
@@ -42,6 +43,8 @@ class _Sampling(NamedTuple):
     normaliser: dict[str, Any]
     gamma: Any
     """[P, 1, 1]"""
+    origin: Any
+    """[P, 1, 1, F] what replay has taken off the features, or None."""
 
 
 class FromReplay(Experience):
@@ -65,6 +68,9 @@ class FromReplay(Experience):
         self.batch = self.process_group.part_of(self.algorithm.batch)
         self._replayed = self.batch
         """How many samples of a batch are the member's own. Any others are demonstrations."""
+        self._images = (
+            ReplayedImages(self.mirrors[0], self.features, self.feature_dtype) if self.mirrors else None
+        )
         self.normalises_returns = getattr(self.algorithm, "normalise_rewards", False)
 
     def need(self) -> Need:
@@ -124,6 +130,9 @@ class FromReplay(Experience):
         learned = self.hindsight.as_learned_from(seen, notes) if self.hindsight else seen
         if self.demonstrations:
             learned = seen = self._with_demonstrated(learned, fragment, self.demonstrations)
+        if self._images:
+            self.mirrors[0].check(fragment.observations)
+            learned = seen = self._images.with_images(learned)
         self._observe(learned)
         final_features = self.features.encode(finals, self.feature_dtype)
         if scales := self._feature_scales:
@@ -165,8 +174,10 @@ class FromReplay(Experience):
                 normaliser = self._feature_scales.from_replay(normaliser)
             normaliser = {name: self.engine.upload(one[:, None, None]) for name, one in normaliser.items()}
             gamma = self.engine.upload(self._setting("gamma").astype(np.float32)[:, None, None])
-            self._sampling = _Sampling(self.replay.extent(self._batch_keys), normaliser, gamma)
-        extent, normaliser, gamma = self._sampling
+            has_origin = ORIGIN in self.state and self.state[ORIGIN].any()
+            origin = self.engine.upload(self.state[ORIGIN][:, None, None]) if has_origin else None
+            self._sampling = _Sampling(self.replay.extent(self._batch_keys), normaliser, gamma, origin)
+        extent, normaliser, gamma, origin = self._sampling
         words = noise.bits(self._batch_keys, updates.start * self.batch, len(updates) * self.batch)
         words = words.reshape(self.members, len(updates), self.batch)
         own, rest = slice(None, self._replayed), slice(self._replayed, None)
@@ -183,6 +194,8 @@ class FromReplay(Experience):
             batches = self._joined(
                 batches, self._gather(self.demonstrations.replay, places, updates, rest, gamma)
             )
+        if self._images:
+            self._images.mirror_half(batches, origin)
         if self._reward_sizes:
             Outcomes.of(batches["outcomes"]).reward[:] *= self.batch_reward_scale()[..., None]
         if normaliser:
@@ -249,8 +262,8 @@ class FromReplay(Experience):
         if not self._normalises or self.algorithm.normalise_observations:
             return None
         warm_up_steps, chooses_all = self.algorithm.warm_up_steps, self.algorithm.normalises_all_features
-        if self.config.demonstrations:  # The statistics count one of theirs with each step.
-            warm_up_steps *= 2
+        # With each step, the statistics also count a demonstrated one, and the images of both.
+        warm_up_steps *= (1 + bool(self.config.demonstrations)) * (1 + len(self.mirrors))
         return FeatureScales(
             self.state, self.process_group, self.features.continuous, warm_up_steps, chooses_all
         )

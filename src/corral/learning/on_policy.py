@@ -11,7 +11,7 @@ from corral.data.shared import Arrays
 from corral.data.tensors import contiguous, copied, is_tensor, library_of, like, to_numpy
 from corral.devices.memory_account import Need, Use
 from corral.errors import ConfigError
-from corral.learning import returns
+from corral.learning import returns, symmetry
 from corral.learning.experience import Experience
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
@@ -104,6 +104,8 @@ class FromFragments(Experience):
         self.fragment_steps = self.algorithm.fragment_steps
         self.samples = self.envs * self.fragment_steps
         """Of one member in one fragment."""
+        self.copies = 1 + len(self.mirrors)
+        """How many samples each of those becomes, with its mirror images."""
         self.keeps_transitions = self.config.extra_loss is not None or self.policy.algorithm is not None
         """Whether batches have the rewards and the next observations, as the user's losses need."""
         if self.policy.memory_width:
@@ -114,6 +116,9 @@ class FromFragments(Experience):
     def allocate(self) -> None:
         super().allocate()
         self._returns.add_arrays(self.members, self.envs)
+        if self.mirrors and self.policy.memory_width:
+            shape = (self.members, self.envs, len(self.mirrors), self.policy.memory_width)
+            self.state[symmetry.MEMORY] = np.zeros(shape, np.float32)
 
     def prepare(
         self,
@@ -128,13 +133,14 @@ class FromFragments(Experience):
         Given the `present` policy, the targets are V-trace's, for a fragment that older weights collected.
         `normal` makes the table `OLD_NORMAL` from the networks' inputs [P, N, T, width].
         """
+        played, fragment = fragment, symmetry.with_images(fragment, self.mirrors, self.state)
         # Only a time limit's final observation has a value, but the user's loss may look at any.
         ends = np.nonzero(fragment.ended & fragment.valid if self.keeps_transitions else fragment.timed_out)
         tables, inputs, final_inputs = self._read(fragment, ends)
         tables |= self._masks(fragment, ends)
 
         actions = fragment.extras["sample"]  # The batch is made where these are.
-        rewards = self._rewards(fragment)
+        rewards = symmetry.repeated(self._rewards(played), self.copies)
         tables["actions"] = actions
         if normal:
             tables[OLD_NORMAL] = normal(inputs[:, :, :-1])
@@ -147,7 +153,7 @@ class FromFragments(Experience):
         transitions = tables | {"inputs": inputs[:, :, :-1], "valid": fragment.valid}
         if signals.rewards:
             rewards = _for_each_step(signals.rewards, transitions)
-        rewards = self._scaled(rewards, fragment)
+        rewards = self._scaled(rewards, played)
 
         log_probability = fragment.extras["log_probability"]
         ratio = None
@@ -156,7 +162,7 @@ class FromFragments(Experience):
             ratio = library_of(actions).exp(log_probability - acted)
         steps = _Steps(
             reward=like(actions, rewards),
-            **_values(critic, inputs, final_inputs, ends, actions),
+            **_values(critic, inputs, final_inputs, ends, actions, self.copies),
             terminated=like(actions, fragment.terminated),
             truncated=like(actions, fragment.truncated),
             valid=like(actions, fragment.valid),
@@ -170,7 +176,7 @@ class FromFragments(Experience):
             tables["reward"] = rewards.astype(np.float32)
         if signals.costs and signals.cost_critic:
             costs = like(actions, _for_each_step(signals.costs, transitions))
-            values = _values(signals.cost_critic, inputs, final_inputs, ends, actions)
+            values = _values(signals.cost_critic, inputs, final_inputs, ends, actions, self.copies)
             tables |= _cost_tables(steps._replace(reward=costs, **values))
         if self.algorithm.follows_rsl_rl and self._normalises:
             # It learns through the statistics that the next fragment acts with.
@@ -187,16 +193,22 @@ class FromFragments(Experience):
         return max(1 - steps_before / self.config.steps, 0)
 
     def shuffled(self, number: int, epochs: int, samples: int) -> Any:
-        """[P, epochs, samples] each epoch's order of the `number`th fragment's samples. Sequences stay whole."""
+        """[P, epochs, copies * samples] each epoch's order of the `number`th fragment's samples.
+
+        Sequences stay whole, and each is followed by its mirror images.
+        """
         length = self.sequence_steps
         # Room for the most epochs allowed keeps a member's order independent of the others' settings.
         drawn = 1 if self.algorithm.follows_rsl_rl else epochs
         order = noise.permutations(self._order_keys, number * MOST_EPOCHS, drawn, samples // length)
         if drawn < epochs:
             order = library_of(order).tile(order, (1, epochs, 1))
-        if length == 1:
+        if length == self.copies == 1:
             return order
-        return (order[..., None] * length + like(order, np.arange(length))).reshape(*order.shape[:2], -1)
+        within = np.add.outer(np.arange(self.copies) * samples, np.arange(length)).ravel()
+        if not is_tensor(order):
+            within = within.astype(order.dtype)
+        return (order[..., None] * length + like(order, within)).reshape(*order.shape[:2], -1)
 
     def need(self) -> Need:
         sample_bytes = (
@@ -204,7 +216,9 @@ class FromFragments(Experience):
         )
         sample_bytes += 6 * self.actions.options * self.policy.masked
         sample_bytes += 32 * int(np.max(getattr(self.algorithm, "epochs", 1)))  # For the samples' orders.
-        batch_bytes = self.members * self.envs * self.fragment_steps * sample_bytes
+        batch_bytes = self.members * self.copies * self.samples * sample_bytes
+        if self.mirrors:  # The fragment is copied, to lie beside its images.
+            batch_bytes += self.copies * self.fragment_bytes()
         fix = f"Lower population, num_envs or {self.algorithm.prefix}fragment_steps."
         return Need("One update's batch", Use.UPDATE, batch_bytes, fix)
 
@@ -265,7 +279,7 @@ class FromFragments(Experience):
             observed = {name: self.engine.upload(table) for name, table in observed.items()}
         starts = np.concatenate([np.zeros_like(fragment.ended[..., :1]), fragment.ended], axis=-1)
         memory = fragment.extras.get("memory", np.zeros((*fragment.ended.shape, 0), np.float32))
-        inputs, final_inputs = unroll_trunk(
+        inputs, final_inputs, unrolled = unroll_trunk(
             self.trunk,
             self.engine,
             self.state["parameters"][:, self.architecture.parts.columns("trunk")],
@@ -275,6 +289,8 @@ class FromFragments(Experience):
             finally_observed=[final_features, *self._raw_tables(final_leaves).values()],
             ends=ends,
         )
+        if symmetry.MEMORY in self.state:
+            symmetry.remember_images(memory, unrolled, fragment, self.state)
         tables = {name: table[:, :, :-1] for name, table in observed.items()}
         return tables | {"memory": memory, "starts": starts[..., :-1]}, inputs, final_inputs
 
@@ -293,12 +309,12 @@ class FromFragments(Experience):
         """Rewards over the running deviation of the discounted return."""
         if not self.algorithm.normalise_rewards:
             return rewards
-        self._returns.observe(rewards, fragment, self._setting("gamma"))
+        self._returns.observe(rewards[:, : fragment.reward.shape[1]], fragment, self._setting("gamma"))
         return np.clip(rewards * self._returns.scale[:, None, None], -LIMIT, LIMIT)
 
 
 def _values(
-    critic: Values, inputs: Any, final_inputs: Any, ends: tuple[np.ndarray, ...], template: Any
+    critic: Values, inputs: Any, final_inputs: Any, ends: tuple[np.ndarray, ...], template: Any, copies: int
 ) -> Arrays:
     """The `values` and `next_values` of `_Steps`, like the template, from the inputs that `_read` gives."""
     owners = np.repeat(np.arange(len(inputs)), inputs.shape[1] * inputs.shape[2])
@@ -306,7 +322,8 @@ def _values(
     values = values.reshape(inputs.shape[:-1])
     next_values = copied(values[..., 1:])
     next_values[ends] = like(template, critic(final_inputs, ends[0]))
-    return {"values": values[..., :-1], "next_values": next_values}
+    both = {"values": values[..., :-1], "next_values": next_values}
+    return {name: symmetry.shared_with_images(table, copies) for name, table in both.items()}
 
 
 def _for_each_step(signal: Signal, transitions: Arrays) -> np.ndarray:

@@ -18,6 +18,11 @@ _PATIENCE_STEPS = 1000
 """An env that has taken this many steps without giving a key of the info is taken not to have it."""
 
 
+def computable(dtype: str) -> str:
+    """Torch cannot compute with unsigned types other than bytes, so those are widened."""
+    return "i8" if np.dtype(dtype).kind == "u" and np.dtype(dtype).itemsize > 1 else dtype
+
+
 class Requests:
     """The trial of the user's code fills it in, and then it is closed."""
 
@@ -31,12 +36,9 @@ class Requests:
         self._steps: int | None = None
 
     def observed_layout(self) -> Layout:
-        """Of one raw observation. Torch cannot compute with unsigned types other than bytes, so those are widened."""
+        """Of one raw observation."""
         leaves = steps.tree_layout(OBSERVED.rstrip("."), self.observation_space)
-        return {
-            name: (shape, "i8" if np.dtype(dtype).kind == "u" and np.dtype(dtype).itemsize > 1 else dtype)
-            for name, (shape, dtype) in leaves.items()
-        }
+        return {name: (shape, computable(dtype)) for name, (shape, dtype) in leaves.items()}
 
     def layout(self) -> Layout:
         """What each step needs room for."""

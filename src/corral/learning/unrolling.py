@@ -25,8 +25,10 @@ def unroll_trunk(
     starts: np.ndarray,
     finally_observed: Sequence[np.ndarray],
     ends: tuple[np.ndarray, ...],
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, Tensor]:
     """The networks' inputs for a fragment [P, N, T + 1, width], and for its K final observations [K, width].
+
+    Last comes the memory after each observation [P, N, T + 1, M].
 
     Args:
         observed: the features and then the raw leaves, [P, N, T + 1, ...].
@@ -59,4 +61,5 @@ def unroll_trunk(
             encoded = encode([padding.pad(table) for table in finally_observed])
             final_inputs = padding.rows(trunk.remember(on_device, encoded, memory, never)[0])
         features = observed[0]
-        return like(features, inputs.float()).reshape(*starts.shape, -1), like(features, final_inputs.float())
+        inputs = like(features, inputs.float()).reshape(*starts.shape, -1)
+        return inputs, like(features, final_inputs.float()), states.float()

@@ -65,6 +65,7 @@ def algorithm_layers(config: Config, task: Task) -> list[Layer]:
         Layer("for memory", algorithm.memory_defaults if config.memory != "none" else {}),
         Layer("for hindsight", algorithm.hindsight_defaults if config.hindsight else {}),
         Layer("for demonstrations", _for_demonstrations(config)),
+        Layer("for symmetry", algorithm.symmetry_defaults if config.has_symmetry else {}),
         Layer("for several agents", algorithm.game_defaults if task.game else {}),
         Layer("for self-play", algorithm.self_play_defaults if config.self_play else {}),
         Layer(f"for {config.envs_per_member:,} envs", many_rows, starts_search=True),

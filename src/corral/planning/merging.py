@@ -55,6 +55,9 @@ def with_algorithm_layers(config: Config, layers: Sequence[Layer]) -> tuple[Conf
     defaults = _fitting(config, {name: layer.values[name] for name, layer in deciding.items()})
     if config.hindsight and algorithm.normalise_observations is None:  # Even if it was given as None.
         defaults["normalise_observations"] = True
+    if config.has_symmetry:  # Likewise.
+        unset = [name for name in algorithm.symmetry_defaults if getattr(algorithm, name) is None]
+        defaults = {name: deciding[name].values[name] for name in unset} | defaults
     settings = algorithm.with_values(defaults)
     # What a default does by itself, PBT does not search, unless the user asks for that.
     overridden = settings.overridden().keys() - config.search.keys()

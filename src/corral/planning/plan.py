@@ -8,7 +8,7 @@ from corral.config.networks import CNN_CHANNELS
 from corral.config.search import SHAPING
 from corral.learning.engines import NO_CORE
 from corral.pbt.search import shaped_terms
-from corral.planning import encoders, layers, merging, refusals, students
+from corral.planning import encoders, layers, merging, refusals, students, symmetry
 from corral.planning.site import Machine, Site, choose_site
 from corral.policy.actions import Actions
 from corral.policy.trained import Trained
@@ -48,7 +48,8 @@ def plan(given: Given, task: Task, machine: Machine) -> Plan:
         config, causes = given.config, dict.fromkeys(merging.given_causes(given.config), merging.STORED)
     else:
         config, causes = _with_defaults(given.config, task, given.student)
-    groups = tuple(encoders.for_group(config, task, number) for number in range(len(task.groups)))
+    by_group = (encoders.for_group(config, task, number) for number in range(len(task.groups)))
+    groups = tuple(symmetry.resolved(own, task) for own in by_group)
     needs_torch = any(own.needs_torch for own in groups)
     return Plan(
         config=config,
@@ -99,6 +100,8 @@ def _idle_settings(config: Config, task: Task) -> Iterator[str]:
     algorithm = config.algorithm
     if config.memory == "none" and config.memory_size != config.usual("memory_size"):
         yield "memory_size has no effect, because memory is none."
+    if "mirror_weight" in algorithm.tunables() and not config.has_symmetry:
+        yield f"{algorithm.prefix}mirror_weight has no effect, because there is no symmetry."
     has_cnn = config.encoder in ("auto", *CNN_CHANNELS)
     if not has_cnn and config.channels not in (None, *CNN_CHANNELS.values()):
         yield "channels has no effect, because the encoder is none of Corral's CNNs."

@@ -13,7 +13,7 @@ from corral.pool.task import Task, TaskDefaults
 
 _MEMORY = ("memory", "memory_size", "memory_layers")
 _CNN = ("encoder", "channels", "kernel_sizes", "strides")
-RUN_SETTINGS = (*_MEMORY, *_CNN, "precision")
+RUN_SETTINGS = (*_MEMORY, *_CNN, "precision", "symmetry")
 """What a task may set, besides its algorithm's settings."""
 _FEWEST_MINIBATCHES = 4
 
@@ -54,6 +54,8 @@ def run_values(config: Config, task: Task) -> dict[str, Any]:
         unfit |= {*_CNN}
     if not (task.device or "").startswith("cuda") or config.device == "cpu":
         unfit.add("precision")
+    if not config.algorithm.symmetry_defaults:  # It is a part of the task's PPO.
+        unfit.add("symmetry")
     return {name: value for name, value in _taken(config, own.settings).items() if name not in unfit}
 
 
@@ -62,6 +64,8 @@ def algorithm_values(config: Config, task: Task) -> dict[str, Any]:
     if config.algorithm.task_section not in own.sections:
         return {}
     wanted = {**_critic_ignores(config, task), **_section(config, own)}
+    if not config.has_symmetry:
+        wanted.pop("mirror_weight", None)
     if own.minibatch_rows and "minibatches" in wanted:
         most = max(config.envs_per_member // own.minibatch_rows, _FEWEST_MINIBATCHES)
         wanted["minibatches"] = min(wanted["minibatches"], most)

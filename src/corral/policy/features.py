@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from corral.data.spaces import Description, Leaf, categories, leaves
-from corral.data.tensors import like, loaded_torch, torch_dtype
+from corral.data.spaces import Description, Leaf, categories, inside, leaves
+from corral.data.tensors import library_of, like, loaded_torch, torch_dtype
 from corral.errors import ConfigError
 from corral.policy.pictures import Picture, as_picture
 from corral.policy.readings import Reading
@@ -110,6 +110,23 @@ class Features:
         joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=-1, dtype=dtype)
         return joined.astype(dtype, order="C")
 
+    def decode(self, features: Any, raw: Sequence[Any] = ()) -> list[Any]:
+        """The leaves [..., *shape] that gave features [..., F], and the `raw` ones. All others are made up."""
+        batch = tuple(features.shape[:-1])
+        found = {leaf.position: values for leaf, values in zip(self.raw, raw, strict=False)}
+        start = 0
+        for part in self.flat:
+            values = features[..., start : start + part.width]
+            start += part.width
+            found[part.position] = (_chosen(part, values) if part.one_hot else values).reshape(
+                *batch, *part.leaf.shape
+            )
+        for position, leaf in enumerate(self.leaves):
+            if position not in found:
+                made_up = like(features, np.full(leaf.shape, inside(leaf), leaf.dtype))
+                found[position] = library_of(features).tile(made_up, (*batch, *[1] * len(leaf.shape)))
+        return [found[position] for position in range(len(self.leaves))]
+
     def label(self, feature: int) -> str:
         """Where a feature comes from, such as observation['arm'][3]."""
         for part in self.flat:
@@ -128,6 +145,15 @@ def _require_fixed_size(leaf: Leaf) -> None:
     raise ConfigError(
         f"{leaf.label('observation')} is a {leaf.space['kind']} space, which no network here can read. {fix}"
     )
+
+
+def _chosen(part: FlatLeaf, one_hot: Any) -> Any:
+    """The values [..., choices] that one-hot features [..., width] show."""
+    sizes, starts = categories(part.leaf)
+    positions = np.concatenate([np.arange(size) for size in sizes])
+    totals = (one_hot * like(one_hot, positions)).cumsum(-1)[..., like(one_hot, sizes.cumsum() - 1)]
+    totals[..., 1:] = totals[..., 1:] - totals[..., :-1]
+    return totals + like(one_hot, starts)
 
 
 def _one_hot(leaf: Leaf) -> OneHot:

@@ -21,6 +21,8 @@ class TaskDefaults:
     action_clip: float | None = None
     minibatch_rows: int | None = None
     """How many rows' steps a minibatch is meant to hold. A member that has too few rows makes fewer minibatches."""
+    mirrors: Sequence[Mapping[str, Any]] | str | None = None
+    """The tables of its own symmetry, or why there can be none."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Those of the run, such as `memory`."""
     sources: Mapping[str, str] = field(default_factory=dict)
@@ -38,7 +40,7 @@ class TaskDefaults:
         def take(*names: str) -> dict[str, Any]:
             return {name: rest.pop(name) for name in names if name in rest}
 
-        plain = take("origin", "actor_groups", "critic_groups", "action_clip", "minibatch_rows")
+        plain = take("origin", "actor_groups", "critic_groups", "action_clip", "minibatch_rows", "mirrors")
         translation = take("sources", "not_taken", "lacking_algorithm")
         return cls(**plain, **translation, sections=take("ppo"), settings=rest)
 

@@ -18,7 +18,12 @@ _FREE = (*RESUMABLE, "eval_max_episode_steps")
 """Settings that do not touch what a run learns."""
 _BUILT_IN = (*ENCODERS, *ALGORITHMS)
 """The encoders and algorithms that are not the user's code."""
-_SHAPE_EVALUATION = (*({*FROM_PYTHON} - {"critic", "extra_loss"}), "max_episode_steps", "seed", "num_envs")
+_SHAPE_EVALUATION = (
+    *({*FROM_PYTHON} - {"critic", "extra_loss", "symmetry"}),
+    "max_episode_steps",
+    "seed",
+    "num_envs",
+)
 _MOST_CHARACTERS_SHOWN = 200
 
 

@@ -227,7 +227,7 @@ class RunFolder:
 
     def read_config(self, changes: Mapping[str, Any]) -> Config:
         """The settings for an evaluation. An edit of `config.toml` is refused, or named in a warning."""
-        config = self.config_with(changes, unneeded=("callbacks", "critic", "extra_loss"))
+        config = self.config_with(changes, unneeded=("callbacks", "critic", "extra_loss", "symmetry"))
         edits.require_evaluable([edit for edit in self.edits() if edit.key not in changes])
         return config
 

@@ -15,7 +15,7 @@ from corral.config.literals import LEFT_OUT, to_literal
 from corral.config.settings import Settings, checked
 from corral.pool.recipes import import_name, import_names, written_down
 
-CODE = ("encoder", "actor", "critic", "extra_loss", "algo")
+CODE = ("encoder", "actor", "critic", "extra_loss", "symmetry", "algo")
 """The settings that may each hold one piece of the user's code."""
 FROM_PYTHON = ("env", "env_kwargs", "member_env_kwargs", "wrappers", *CODE)
 """What a run folder may be unable to write down, beside the callbacks."""

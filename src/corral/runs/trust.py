@@ -13,7 +13,7 @@ from corral.config.trust import FOLDER, Risk, is_granted, refuse, risks_in, sign
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot, code_names
 
-_ONLY_IN_TRAINING = dict.fromkeys(("callbacks", "extra_loss", "workspace", "log_to", "backend"))
+_ONLY_IN_TRAINING = dict.fromkeys(("callbacks", "extra_loss", "symmetry", "workspace", "log_to", "backend"))
 
 
 def require_for_policy(run: RunFolder, saved: Snapshot, trust: bool, **given: Any) -> None:

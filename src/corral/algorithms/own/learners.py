@@ -96,6 +96,7 @@ class AgentLearner(PolicyLearner):
             extra_loss=self.config.extra_loss,
             is_built_in=self.is_built_in,
             joins_networks=self.joins_networks,
+            mirrors=self.experience.mirrors if isinstance(self.experience, FromFragments) else (),
         )
         first = (self._settings_table(0), self._first_parameters(learned))
         settings, parameters = (loaded_torch().as_tensor(one, device=self.engine.device) for one in first)
@@ -323,6 +324,11 @@ class FragmentsLearner(AgentLearner):
         steps = self.experience.sequence_steps
         return max(self.process_group.part_of(self.algorithm.minibatch) // steps, 1) * steps
 
+    def _minibatch_in(self, order: Any) -> int:
+        """How many entries of an `order` make a minibatch, mirror images included."""
+        copies = self.experience.copies
+        return copies * self._minibatch(order.shape[-1] // copies)
+
     def _rate_share(self, number: int) -> float:
         """What the learning rates are multiplied by after the `number`th fragment."""
         return self.experience.remaining_share(self._steps_before(number))
@@ -337,7 +343,7 @@ class FragmentsLearner(AgentLearner):
 
         upload = self.engine.upload
         on_device = {name: upload(table) for name, table in tables.items()}
-        return minibatches(on_device, upload(order).long(), self._minibatch(order.shape[-1]))
+        return minibatches(on_device, upload(order).long(), self._minibatch_in(order))
 
     def _descend_on(self, batches: Iterable[Arrays], number: int) -> Any:
         constants = self._constants(number, self._rate_share(number))

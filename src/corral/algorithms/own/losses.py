@@ -1,7 +1,7 @@
 """Calls an algorithm's losses on a minibatch, for all members at once, and finds their gradients."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from corral.errors import ConfigError
 from corral.learning import batches
 from corral.learning.batches import Batch, filled, in_turns, validity
 from corral.learning.buffers import Buffers
+from corral.learning.mirror import Mirror
+from corral.learning.mirror_loss import MirroredPairs
 from corral.learning.replay import Outcomes
 from corral.learning.requests import Requests
 from corral.learning.shards import ProcessGroup
@@ -109,6 +111,7 @@ class Losses:
         extra_loss: Any,
         is_built_in: bool,
         joins_networks: bool,
+        mirrors: Sequence[Mirror],
     ) -> None:
         """With memory, a minibatch is whole sequences of `sequence_steps`, each from the memory that acting recorded.
 
@@ -125,6 +128,11 @@ class Losses:
         self._requests = requests
         self._trunk = architecture.trunk
         self._sequence_steps = sequence_steps
+        self._pairs = (
+            MirroredPairs(mirrors, architecture.actions, sequence_steps, architecture.device)
+            if mirrors
+            else None
+        )
         self.extra_loss = extra_loss and find(extra_loss, "extra_loss")
         self.is_built_in = is_built_in
         self.runs_own_code = bool(extra_loss) or not is_built_in
@@ -322,7 +330,9 @@ class Losses:
         return gradients
 
     def _batch(self, fields: Tensors) -> Batch:
-        return Batch(fields, self.architecture.actions, self.architecture.actor_inputs, self._requests)
+        return Batch(
+            fields, self.architecture.actions, self.architecture.actor_inputs, self._requests, self._pairs
+        )
 
     def _fields(self, state: Tensors, batch: Tensors) -> Tensors:
         """The fields [P, B, ...] of a `Batch`, from a minibatch's tables."""

@@ -42,13 +42,23 @@ class PPO(Algorithm):
     def loss(self, batch: Any) -> Tensor:
         distribution = self.act(batch.observation)
         if hasattr(batch, OLD_NORMAL):
-            self._log_usual(approximate_kl=_exact_kl(getattr(batch, OLD_NORMAL), distribution) * batch.valid)
+            kl = _exact_kl(getattr(batch, OLD_NORMAL), distribution) * batch.valid
+            self._log_usual(approximate_kl=_of_played(kl, batch))
         policy_loss = self.policy_loss(distribution.log_prob(batch.action), batch)
         value_error = self.value_error(self.value(batch.critic_observation), batch) * batch.valid
         entropy = distribution.entropy() * batch.valid
         self._log_usual(policy_loss=policy_loss, value_loss=value_error, entropy=entropy)
         others = self.settings.value_weight * value_error - self.settings.entropy_weight * entropy
-        return policy_loss + others.mean(dim=-1)
+        loss = policy_loss + others.mean(dim=-1)
+        return loss if batch._pairs is None else loss + self.mirror_loss(distribution, batch)
+
+    def mirror_loss(self, distribution: torch.distributions.Distribution, batch: Any) -> Tensor:
+        """One number, with its weight: how unlike the policy acts in a step and in its image. 0 without symmetry."""
+        if batch._pairs is None:
+            return batch.valid.new_zeros(())
+        errors = batch._pairs.errors(distribution, batch.valid)
+        self._log_usual(mirror_loss=errors)
+        return (self.settings.mirror_weight * errors).mean(dim=-1)
 
     def policy_loss(self, log_probability: Tensor, batch: Any) -> Tensor:
         """One number, from the log-probabilities [batch] that the batch's actions have now."""
@@ -58,7 +68,7 @@ class PPO(Algorithm):
         with torch.no_grad():
             change = ratio - 1
             is_clipped = change.abs() > self.settings.clip
-            self._log_usual(approximate_kl=change - log_ratio, clip_fraction=is_clipped)
+            self._log_usual(approximate_kl=_of_played(change - log_ratio, batch), clip_fraction=is_clipped)
         objective = self.objective(ratio, self.advantage(batch))
         # What is no step, such as a game's padding, counts as 0.
         return -(objective * batch.valid).mean(dim=-1)
@@ -81,6 +91,11 @@ class PPO(Algorithm):
             is_worse = (nearest - batch.target).abs() > (value - batch.target).abs()
             value = torch.where((moved.abs() > clip) & is_worse, nearest, value)
         return (value - batch.target).square()
+
+
+def _of_played(kl: Tensor, batch: Any) -> Tensor:
+    """A mirror image would count the policy's asymmetry as a change of policy."""
+    return kl if batch._pairs is None else batch._pairs.of_played(kl)
 
 
 @torch.no_grad()

@@ -24,7 +24,14 @@ if TYPE_CHECKING:
 
 _KL_TOLERANCE = 1.5
 """A minibatch's KL is noisy, so an update ends only at this many times `target_kl`."""
-_MEANS_OVER_SAMPLES = ("policy_loss", "value_loss", "entropy", "approximate_kl", "clip_fraction")
+_MEANS_OVER_SAMPLES = (
+    "policy_loss",
+    "value_loss",
+    "entropy",
+    "approximate_kl",
+    "clip_fraction",
+    "mirror_loss",
+)
 """The engines count padding as 0 in these."""
 
 
@@ -42,6 +49,7 @@ class KernelSettings(NamedTuple):
     """A minibatch whose KL passes it ends the update. This and `value_clip` may be infinite."""
     desired_kl: Any
     """0 unless the learning rate follows the KL."""
+    mirror_weight: Any
 
 
 class KernelTotals(NamedTuple):
@@ -52,6 +60,7 @@ class KernelTotals(NamedTuple):
     entropy: Any
     approximate_kl: Any
     clip_fraction: Any
+    mirror_loss: Any
     gradient_norm: Any
     minibatches: Any
     """How many were looked at."""
@@ -77,6 +86,8 @@ class PPOLearner(ActorCriticLearner):
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
         if self._options & {"target_kl", "desired_kl"}:
             self._require_kl()
+        if self.experience.mirrors and not self.is_built_in:
+            self._require_mirror_loss()
         self._first_kl_counts = algorithm.follows_rsl_rl and "observation.mean" in self.state
         """The first minibatch's KL is 0, whatever the rate, unless the normaliser has moved since acting."""
 
@@ -104,7 +115,9 @@ class PPOLearner(ActorCriticLearner):
 
     def step_work(self) -> int:
         samples = self.experience.samples
-        return self.members * min(self._minibatch(samples), samples) * self.parts.size
+        return (
+            self.members * self.experience.copies * min(self._minibatch(samples), samples) * self.parts.size
+        )
 
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
         """A learning rate that follows the KL starts again from a new setting."""
@@ -181,6 +194,14 @@ class PPOLearner(ActorCriticLearner):
                 "PPO.policy_loss does, or leave target_kl out and set learning_rate_schedule to linear",
             )
 
+    def _require_mirror_loss(self) -> None:
+        if self.setting("mirror_weight").any() and "mirror_loss" not in self._step.metric_names:
+            raise self._agent.mistake(
+                "loss",
+                "leaves out the mirror loss. Add self.mirror_loss(distribution, batch) to it, "
+                "or set mirror_weight to 0",
+            )
+
     def _require_even_minibatches(self) -> None:
         algorithm = self.algorithm
         sequences = self.experience.samples // self.experience.sequence_steps
@@ -211,6 +232,9 @@ class PPOLearner(ActorCriticLearner):
             value_clip=optional("value_clip"),
             kl_limit=_KL_TOLERANCE * optional("target_kl") * filled,
             desired_kl=np.full(self.members, desired_kl) * filled,
+            mirror_weight=self.setting("mirror_weight")
+            if self.experience.mirrors
+            else np.zeros(self.members),
         )
 
     def _optimise(self, tables: Arrays, order: Any, number: int, filled: Any) -> Metrics:
@@ -221,6 +245,8 @@ class PPOLearner(ActorCriticLearner):
             )
             totals = KernelTotals(*table.T.astype(float))._asdict()
             minibatches = totals.pop("minibatches")
+            if not self.experience.mirrors:
+                del totals["mirror_loss"]
             metrics = {name: total / minibatches for name, total in totals.items()}
         else:
             metrics, minibatches = self._optimise_on_torch(tables, order, settings, number)
@@ -234,8 +260,10 @@ class PPOLearner(ActorCriticLearner):
         actor, critic = self.architecture.actor, self.architecture.critic
         assert isinstance(actor, Mlp) and isinstance(critic, Mlp)
         totals = np.zeros((self.members, len(KernelTotals._fields)), np.float32)
-        minibatch = self._minibatch(order.shape[-1])
+        minibatch = self._minibatch_in(order)
         threads = engine.threads_for(self.members, minibatch, self.parts.size)
+        mirrors = self.experience.mirrors
+        sources, signs, offsets = mirrors[0].actions.outputs if mirrors else (None, None, None)
         engine.core.ppo(
             actor=actor.sizes,
             critic=critic.sizes,
@@ -252,6 +280,9 @@ class PPOLearner(ActorCriticLearner):
             masks=tables["mask"].astype(np.float32) if "mask" in tables else None,
             old_normals=tables.get(OLD_NORMAL),
             samples=tables["samples"],
+            mirror_sources=sources,
+            mirror_signs=signs,
+            mirror_offsets=offsets,
             order=order,
             minibatch=minibatch,
             settings=settings,

@@ -50,6 +50,7 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
         "minibatch": 256,
         "gae_lambda": 0.9,
     }
+    symmetry_defaults: ClassVar[Mapping[str, Any]] = {"mirror_weight": 1.0}
     task_section: ClassVar[str] = "ppo"
 
     clip: PerMember = tunable(0.2, values.positive, "How far the probability ratio may move from 1.")
@@ -61,6 +62,9 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
     epochs: PerMember = tunable(10, values.whole(1, MOST_EPOCHS), "Passes over each fragment.")
     target_kl: PerMember | None = tunable(
         None, values.positive, "End an update once a minibatch's KL passes 1.5 times this. Default: never."
+    )
+    mirror_weight: PerMember | None = tunable(
+        None, values.number(0), "With symmetry, the weight of the mirror loss. Default: 1."
     )
     minibatch: int = setting(64, values.whole(1), "Samples per gradient step.")
     minibatches: int | None = setting(

@@ -109,9 +109,19 @@ void forward(const Sizes& sizes, const std::string& activation, bool normalises_
   launch<InferenceRunner>(task, jobs, std::min(threads, std::max<size_t>(jobs, 1)));  // A job takes no team.
 }
 
+Mirror checked_mirror(const PpoTask& task, Array<const int64_t> sources, Input signs, Input offsets) {
+  const size_t width = task.actor.outputs();
+  const int64_t* own = checked(sources, "mirror_sources", {width});
+  require(task.count % 2 == 0 && task.minibatch % 2 == 0, "mirrored samples must come in pairs");
+  require(std::all_of(own, own + width, [=](size_t source) { return source < width; }),
+          "mirror_sources has an index out of range");
+  return {own, checked(signs, "mirror_signs", {width}), checked(offsets, "mirror_offsets", {width})};
+}
+
 void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation, const Sizes& categories,
          Output parameters, Output first, Output second, Array<int64_t> steps, Output adapted_rate,
          Input features, Input critic_features, Input actions, Input masks, Input old_normals, Input samples,
+         Array<const int64_t> mirror_sources, Input mirror_signs, Input mirror_offsets,
          Array<const uint32_t> order, size_t minibatch, Input settings, float adam_epsilon, bool clips_apart,
          bool steps_deviations, bool adapts_at_once, bool holds_actor, Output totals, size_t threads) {
   PpoTask task{};
@@ -139,6 +149,8 @@ void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation,
   task.actions = checked(actions, "actions", {members, count, task.action_width()});
   task.masks = masks.is_valid() ? checked(masks, "masks", {members, count, task.logits()}) : nullptr;
   task.samples = checked(samples, "samples", {members, count, PpoTask::kSampleWidth});
+  if (mirror_sources.is_valid())
+    task.mirror = checked_mirror(task, mirror_sources, mirror_signs, mirror_offsets);
   task.order = checked(order, "order", {members, task.epochs, count});
   task.settings = checked(settings, "settings", {members, PpoTask::kSettings});
   task.adam_epsilon = adam_epsilon;
@@ -268,9 +280,9 @@ CORRAL_DEFINE_MODULE(CORRAL_MODULE, module) {
                  "parameters", "members", "features", "outputs", "threads");
   corral::define(module, "ppo", &corral::ppo, "actor", "critic", "activation", "categories", "parameters",
                  "first_moments", "second_moments", "optimiser_steps", "adapted_rate", "features",
-                 "critic_features", "actions", "masks", "old_normals", "samples", "order", "minibatch",
-                 "settings", "adam_epsilon", "clips_apart", "steps_deviations", "adapts_at_once",
-                 "holds_actor", "totals", "threads");
+                 "critic_features", "actions", "masks", "old_normals", "samples", "mirror_sources",
+                 "mirror_signs", "mirror_offsets", "order", "minibatch", "settings", "adam_epsilon",
+                 "clips_apart", "steps_deviations", "adapts_at_once", "holds_actor", "totals", "threads");
   corral::define(module, "sac", &corral::sac, "actor", "critic", "activation", "normalises_layers",
                  "value_limit", "parameters", "first_moments", "second_moments", "optimiser_steps", "targets",
                  "features", "next_features", "actions", "outcomes", "noise", "next_noise", "first_update",

@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "mirror_loss.hpp"
 #include "network.hpp"
 #include "optimiser.hpp"
 #include "policy_heads.hpp"
@@ -23,6 +24,7 @@ struct PpoTask {
     kValueClip,
     kKlLimit,
     kDesiredKl,
+    kMirrorWeight,
     kSettings
   };
   enum Metric {
@@ -31,6 +33,7 @@ struct PpoTask {
     kEntropy,
     kKl,
     kClipFraction,
+    kMirrorLoss,
     kGradientNorm,
     kMinibatches,
     kMetrics
@@ -39,7 +42,8 @@ struct PpoTask {
   Mlp actor, critic;
   std::vector<size_t> categories;  // The sizes of independent choices. Outputs after their logits are means.
   Population population;           // Each member: actor, a log standard deviation for each mean, critic.
-  int64_t* steps;                  // [members]
+  Mirror mirror;
+  int64_t* steps;  // [members]
   size_t count, epochs, minibatch;
   size_t feature_width;
   const float* features;         // [members, count, feature_width]. The actor reads the first of them.
@@ -77,6 +81,7 @@ class PpoRunner {
         masks_(task.masks ? task.logits() : 0, Team::wave(team_size)),
         old_normals_(task.old_normals ? 2 * task.deviations() : 0, Team::wave(team_size)),
         entropies_(task.categories.size(), Team::wave(team_size)),
+        by_mirror_loss_(task.mirror.sources ? task.actor.outputs() : 0, Team::wave(team_size)),
         by_log_std_(task.deviations(), task.minibatch),
         kl_(1, task.minibatch),
         log_std_gradient_(task.deviations()) {}
@@ -269,8 +274,23 @@ class PpoRunner {
     const Score of_values = values.score(outputs.from_row(logits), actions.from_row(task_.categories.size()),
                                          gradient.from_row(logits));
     const Score slopes = clipped_loss(batch, sample, of_choices + of_values);
+    const Vector mirror_weight = task_.mirror.sources ? mirror_loss(batch, sample, choices) : Vector{};
     choices.differentiate(slopes, actions, gradient, entropies);
     values.differentiate(slopes, gradient.from_row(logits), by_log_std_.at(sample));
+    for (size_t row = 0; task_.mirror.sources && row < task_.actor.outputs(); ++row)
+      gradient[row] += mirror_weight * by_mirror_loss_.at(sample)[row];
+  }
+
+  // Returns the weight of each sample's derivatives, which it leaves in `by_mirror_loss_`.
+  Vector mirror_loss(const Minibatch& batch, size_t sample, const CategoricalHead& choices) const {
+    const Side& own = sides_[kActor];
+    const Vector counts = own.samples.at(sample)[Task::kValid] * (1.f - task_.mirror.played());
+    const Vector weight = counts / float(batch.size / 2 * task_.action_width());
+    const Vector loss = task_.mirror.loss(choices, own.network.backward.by_outputs().at(sample),
+                                          own.network.forward.outputs().at(sample), task_.logits(),
+                                          task_.actor.outputs(), by_mirror_loss_.at(sample));
+    own.metrics.at(sample)[Task::kMirrorLoss] += weight * loss;
+    return weight * batch.settings[Task::kMirrorWeight];
   }
 
   // Returns the loss's derivatives by the score.
@@ -284,7 +304,8 @@ class PpoRunner {
     metrics[Task::kPolicyLoss] -= weight * advantage * (clipped ? bounded : ratio);
     metrics[Task::kEntropy] += weight * score.entropy;
     const Vector kl = task_.old_normals ? exact_kl(batch, sample) : ratio - 1.f - log_ratio;
-    metrics[Task::kKl] += kl_.at(sample)[0] = weight > 0.f ? weight * kl : Vector{};
+    const Vector share = task_.mirror.sources ? 2.f * weight * task_.mirror.played() : weight;
+    metrics[Task::kKl] += kl_.at(sample)[0] = share > 0.f ? share * kl : Vector{};
     metrics[Task::kClipFraction] += bounded != ratio ? weight : Vector{};
     return {clipped ? Vector{} : -weight * advantage * ratio, -weight * batch.settings[Task::kEntropyWeight]};
   }
@@ -305,7 +326,7 @@ class PpoRunner {
 
   const Task& task_;
   const Side sides_[2];
-  const Panel actions_, masks_, old_normals_, entropies_;
+  const Panel actions_, masks_, old_normals_, entropies_, by_mirror_loss_;
   const Panel by_log_std_, kl_;  // Each sample's share in the latest minibatch.
   const Buffer log_std_gradient_;
 };

@@ -22,7 +22,7 @@ from ..goals.goal_watch import WATCH
 from ..infos import packing
 from ..infos.episode_infos import BatchEpisodeInfos
 from ..progress import Progress
-from ..simulators import logs, shaping
+from ..simulators import logs, shaping, symmetry
 from ..single.operations import CALL, CALL_AGAIN, CALLING, SET_AGAIN, require_method
 from . import ages, curricula, layers, masked, reset_trial
 from .with_logs import WithLogs
@@ -223,7 +223,7 @@ class BatchHolder:
             "has_curriculum": curricula.has_curriculum(simulator.env),
             "has_ages": has_own_limit and ages.are_random(simulator, learning.get("random_ages", False)),
             "differs_by_position": simulator.differs_by_position,
-            "task_defaults": simulator.find("task_defaults", None) or {},
+            "task_defaults": symmetry.described_defaults(simulator),
             "reward_terms": shaping.reward_terms(simulator.env),
             "autoreset": simulator.autoreset,
         }

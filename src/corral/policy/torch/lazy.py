@@ -20,6 +20,8 @@ _ROWS = 3
 class _BlankBatch:
     """Stands in for a loss's batch. Any field that is not named here has one number for each sample."""
 
+    _pairs = None
+
     def __init__(self, agent: Any, spec: PolicySpec) -> None:
         zeros = functools.partial(torch.zeros, _ROWS, device="cpu")
         self.observation = self.next_observation = zeros(agent.observation_size)

@@ -45,7 +45,7 @@ def of_rsl_rl(runner: Any, precision: str | None = None) -> dict[str, Any]:
     keys.skip(*_NOT_LEARNING, *(f"runner.{key}" for key in _NOT_LEARNING))
     keys.set("precision", precision)
     keys.agree("*class_name", *_USUAL_CLASSES)
-    for part in (_env, _update, _networks, _cnn, _memory, _extensions):
+    for part in (_env, _update, _networks, _cnn, _memory, _rnd, _symmetry):
         part(keys)
     return keys.result()
 
@@ -152,10 +152,27 @@ def _memory(keys: Translation) -> None:
     keys.set("ppo.sequence_steps", keys.peek(*_STEPS))
 
 
-def _extensions(keys: Translation) -> None:
-    """Each has a table, which may be there and yet be off."""
+def _rnd(keys: Translation) -> None:
+    """Its table may be there and yet be off."""
     if keys.peek("algorithm.rnd_cfg.weight") == 0 and not keys.names_in("algorithm.rnd_cfg.weight_schedule"):
         keys.skip("algorithm.rnd_cfg")
-    symmetry = "algorithm.symmetry_cfg"
-    if not (keys.peek(f"{symmetry}.use_data_augmentation") or keys.peek(f"{symmetry}.use_mirror_loss")):
-        keys.skip(symmetry)
+
+
+def _symmetry(keys: Translation) -> None:
+    """Corral has no mirror loss without mirrored data. The host makes tables of the function."""
+    table = "algorithm.symmetry_cfg"
+    has_data, has_loss, function = (
+        f"{table}.{key}" for key in ("use_data_augmentation", "use_mirror_loss", "data_augmentation_func")
+    )
+    if not (keys.peek(has_data) or keys.peek(has_loss)):
+        keys.skip(table)
+        return
+    if not keys.peek(function):
+        return
+    keys.set("symmetry", "task")
+    keys.set("mirrors", keys.original(function))
+    keys.set("ppo.mirror_weight", 0.0)
+    if keys.peek(has_loss):
+        keys.take("ppo.mirror_weight", f"{table}.mirror_loss_coeff")
+    keys.agree(has_data, True)
+    keys.skip(function, has_loss, f"{table}.mirror_loss_coeff", f"{table}.env")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 import inspect
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,6 +22,7 @@ class Translation:
     """
 
     def __init__(self, origin: str, config: Any) -> None:
+        self._config = config
         self._given = dict(_entries(config, ()))
         self._left = dict(self._given)
         self._disagreed: set[str] = set()
@@ -30,6 +32,12 @@ class Translation:
     def peek(self, *keys: str) -> Any:
         """The value of the first of these keys that is set, or None. It is not taken by that."""
         return next((self._given[key] for key in _matching(self._given, keys)), None)
+
+    def original(self, key: str) -> Any:
+        """A key's value as the configuration holds it, such as a function."""
+        return functools.reduce(
+            lambda table, name: (_fields(table) or {})[name], key.split("."), self._config
+        )
 
     def names_in(self, table: str) -> list[str]:
         """The keys of a table."""
