@@ -31,7 +31,7 @@ class Real:
         from rsl_rl.algorithms import PPO
 
         config = copy.deepcopy(config) | {"multi_gpu": None}
-        config["algorithm"] |= {"rnd_cfg": None, "symmetry_cfg": None}
+        config["algorithm"] = {"symmetry_cfg": None} | config["algorithm"] | {"rnd_cfg": None}
         for role in ("actor", "critic"):
             unused = ("rnn_type", "rnn_hidden_dim", "rnn_num_layers")
             config[role] = {
