@@ -1,9 +1,13 @@
 """An export holds the actor's weights by name and no others, in a form that old runtimes load."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from needs import need_module
+from toys import Sampled
 
 import corral
 from corral.cli import main
@@ -62,3 +66,18 @@ def test_an_opset_that_cannot_be_had_is_refused(run, name, opset, capsys):
     need_module("onnxruntime", "onnxscript")
     assert export(run, name, "--opset", opset) == 2
     assert "--opset" in capsys.readouterr().err
+
+
+def test_an_old_opset_holds_pictures_and_memory(tmp_path):
+    need_module("onnxruntime", "onnxscript")
+    import onnxruntime
+
+    camera = spaces.Box(0, 255, (24, 24, 3), np.uint8, seed=0)
+    env = functools.partial(Sampled, camera, spaces.Discrete(3))
+    small = {"memory": "lstm", "memory_size": 2, "num_envs": 2, "ppo": {"fragment_steps": 4, "hidden": (4,)}}
+    corral.train(corral.Config(env=env, steps=8, backend="inline", out=tmp_path, **small))
+    assert export(tmp_path, "policy.onnx", "--opset", "11") == 0
+    pictures = np.stack([camera.sample() for _ in range(5)])
+    inputs = {"observation": pictures, "memory": np.zeros((5, 4), np.float32)}
+    (found,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["probabilities"], inputs)
+    np.testing.assert_allclose(found, corral.load(tmp_path).distribution(pictures).probs, atol=1e-6)

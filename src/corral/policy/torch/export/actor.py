@@ -79,7 +79,7 @@ class Actor(torch.nn.Module):
 
 
 class _PlainOperations(torch.overrides.TorchFunctionMode):
-    """Replaces operations with plainer ones that give the same, and that torch 2.6 can export."""
+    """Replaces operations with plainer ones that give the same, and that all of torch's exporters take."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.baddbmm and not kwargs:  # It needs a batch of fixed size.
@@ -88,6 +88,14 @@ class _PlainOperations(torch.overrides.TorchFunctionMode):
                 type(size) is int and size == 1 for size in (weights.shape[0], *bias.shape[:2])
             )
             return inputs @ weights[0] + bias[0, 0] if is_one_layer else bias + torch.bmm(inputs, weights)
+        if function is Tensor.unflatten and len(args) == 3:  # The older exporter fixes the batch's size.
+            tensor, axis, sizes = args
+            axis %= tensor.ndim
+            return tensor.reshape(*tensor.shape[:axis], *sizes, *tensor.shape[axis + 1 :])
+        if (
+            function is Tensor.movedim and len(args) == 3
+        ):  # It also mistakes an axis that counts from the end.
+            return function(args[0], *(np.mod(axes, args[0].ndim).tolist() for axes in args[1:]))
         result = function(*args, **(kwargs or {}))
         if function in (Tensor.to, Tensor.float):  # Their result cannot be written to.
             return result.clone()

@@ -1,7 +1,9 @@
 """The policy as ONNX."""
 
+import contextlib
 import functools
 import io
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -72,7 +74,8 @@ def _recorded(interface: Interface, trained: Trained, seen: Seen, opset: int) ->
             raise freezes(frozen)
         batched = [*interface.input_names, *interface.output_names] if interface.takes_batches else []
         stream = io.BytesIO()
-        export(stream, dynamo=False, dynamic_axes={name: {0: "batch"} for name in batched})
+        with _silenced():
+            export(stream, dynamo=False, dynamic_axes={name: {0: "batch"} for name in batched})
         return onnx.load_from_string(stream.getvalue())
 
     # With no bound, torch 2.6 fixes the size at the example's.
@@ -84,6 +87,19 @@ def _recorded(interface: Interface, trained: Trained, seen: Seen, opset: int) ->
         except Exception as error:
             raise freezes(frozen) from error
     return export(dynamo=True, dynamic_shapes=shapes, optimize=True).model_proto
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """When the older exporter fails, its C++ prints the whole graph."""
+    standard_output = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(standard_output, 1)
+        os.close(standard_output)
 
 
 def _make_plain(model: Any, opset: int) -> None:
