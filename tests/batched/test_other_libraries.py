@@ -34,6 +34,7 @@ def test_an_env_that_pufferlib_emulates_is_taken_out_of_its_wrapper():
         ("pufferlib:Serial", "name the env's own class"),
         ("Meta-World/ML10-train", "only as a vector env. Name it vector/Meta-World/ML10-train"),
         ("isaaclab_agents:unjoined", "return isaaclab.envs.multi_agent_to_single_agent"),
+        ("vector/Meta-World/ML10-train", "has 3 envs, but 4 are needed. It ignores the size"),
         ("Meta-World/MT10/10", "numbers 0 to 9"),
     ],
 )

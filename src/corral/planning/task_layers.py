@@ -24,7 +24,7 @@ def followed(config: Config, task: Task) -> TaskDefaults:
 
 
 def from_task(own: TaskDefaults) -> str:
-    return f"from the task's own {own.origin} configuration"
+    return own.cause or f"from the task's own {own.origin} configuration"
 
 
 def observation_keys(task: Task) -> list[str]:

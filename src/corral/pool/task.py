@@ -13,6 +13,8 @@ class TaskDefaults:
 
     origin: str = "agent"
     """The trainer for which it was written."""
+    cause: str | None = None
+    """What a run says of these settings, if they are not from a configuration that the task ships."""
     sections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Settings of algorithms, by their `task_section`."""
     actor_groups: Sequence[str] = ()
@@ -40,7 +42,9 @@ class TaskDefaults:
         def take(*names: str) -> dict[str, Any]:
             return {name: rest.pop(name) for name in names if name in rest}
 
-        plain = take("origin", "actor_groups", "critic_groups", "action_clip", "minibatch_rows", "mirrors")
+        plain = take(
+            "origin", "cause", "actor_groups", "critic_groups", "action_clip", "minibatch_rows", "mirrors"
+        )
         translation = take("sources", "not_taken", "lacking_algorithm")
         return cls(**plain, **translation, sections=take("ppo"), settings=rest)
 

@@ -29,6 +29,7 @@ from .with_logs import WithLogs
 
 CALL_AS_SENT = "call as sent"
 """The operation that repeats a call on a shared simulator. Its argument is the message that a part sent."""
+_LET_IT_BE_SIZED = "Give its factory a num_envs parameter, or name it as family/task, and Corral builds it at the right size."
 
 
 class BatchHolder:
@@ -113,6 +114,8 @@ class BatchHolder:
     def reset_all(self, seed: int | None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None:
             self.generators.seed(generators.EPISODES, seed)
+            if self.simulator.rebuilds_at_seed:
+                self.progress.enter(progress.CONSTRUCTION)
         with curricula.held_still(self.simulator.env), self.simulator.stepping():
             observation, info = self.simulator.reset(seed, options)
         self._was_reset = True
@@ -176,14 +179,18 @@ class BatchHolder:
 
     def _describe(self, rows: int) -> dict[str, Any]:
         simulator, asked = self.simulator, self._recipe["max_episode_steps"]
-        if simulator.rows < rows:
-            raise build.Refusal(
-                f"This batched simulator has {simulator.rows:,} envs, but {rows:,} are needed. Give its factory "
-                "a num_envs parameter, or name it as family/task, and Corral builds it at the right size."
-            )
         source = self._recipe["source"]
-        was_given = asked and isinstance(source, str) and simulators.says_batched(source)
-        own = asked if was_given else simulator.time_limit()
+        is_named = isinstance(source, str) and simulators.says_batched(source)
+        if simulator.rows < rows:
+            fix = (
+                "It ignores the size that it is asked for, so lower num_envs."
+                if is_named
+                else _LET_IT_BE_SIZED
+            )
+            raise build.Refusal(
+                f"This batched simulator has {simulator.rows:,} envs, but {rows:,} are needed. {fix}"
+            )
+        own = asked if asked and is_named else simulator.time_limit()
         self.imposed_limit = None if asked == own else asked
         """A time limit that the host counts towards, since the simulator does not have it."""
         if self.imposed_limit and (not simulator.partial_reset or (own and own < asked)):

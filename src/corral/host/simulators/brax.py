@@ -44,7 +44,11 @@ def make(request: vector.BuildRequest) -> Any:
 def _task_defaults(name: str, actions: int) -> dict[str, Any]:
     """Brax ships no configuration. With wider noise, Ant's actions cost more than living earns, so it learns to fall."""
     ppo = {"gamma": _DISCOUNTS.get(name), "initial_deviation": 0.35 if actions >= _MANY_JOINTS else None}
-    return {"origin": "Brax", "ppo": {key: value for key, value in ppo.items() if value}}
+    return {
+        "origin": "Brax",
+        "cause": f"for Brax's {name}",
+        "ppo": {key: value for key, value in ppo.items() if value},
+    }
 
 
 @functools.lru_cache(maxsize=None)

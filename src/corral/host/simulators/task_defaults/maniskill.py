@@ -35,4 +35,9 @@ def of_maniskill(task: str, own_limit: int | None) -> dict[str, Any]:
     is_short = own_limit is not None and own_limit <= _SHORT_EPISODE_STEPS
     named = (values for starts, values in _BY_NAME.items() if task.startswith(starts))
     horizon = next(named, _NEAR_SIGHTED if is_short else _FAR_SIGHTED)
-    return {"origin": "ManiSkill", "ppo": {**_SHARED, **horizon}, "minibatch_rows": 16}
+    return {
+        "origin": "ManiSkill",
+        "cause": "from ManiSkill's baselines",
+        "ppo": {**_SHARED, **horizon},
+        "minibatch_rows": 16,
+    }
