@@ -86,6 +86,7 @@ def steps_of(learner, fragment, number, member):
     groups = zip(*map(by_step, fragment.observations), strict=True)
     rows, length = fragment.reward.shape[1:]
     order = torch.tensor(learner.experience.shuffled(number, 1, rows * length)[member, 0].tolist())
+    order = order[order < rows * length]  # The others are mirror images.
     return Steps(
         [dict(zip(names, leaves, strict=True)) for leaves in groups],
         actions=by_step(fragment.extras["sample"]),
@@ -163,6 +164,29 @@ def test_updates_give_rsl_rls_weights(kind, std_type, normalises, way):
 def test_so_do_those_on_a_gpu():
     agent = agent_config()
     assert_same_updates(on_noise(agent, device="cuda", population=2), agent, Plain)
+
+
+def with_mirrors(copies):
+    """A function for `symmetry_cfg`. Like those that Isaac Lab ships, it leaves the critic's group alone."""
+    signs = torch.tensor([[1.0, 1, 1], [1, -1, 1], [1, 1, -1], [1, -1, -1]])[:copies, None]
+
+    def augment(env, obs=None, actions=None):
+        if obs is not None:
+            own, obs = obs["actor"], obs.repeat(copies)
+            obs["actor"] = torch.cat([own, own.flip(1), -own, -own.flip(1)][:copies])
+        return obs, None if actions is None else (actions * signs).flatten(0, 1)
+
+    return augment
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("way", "copies"), [("fused", 2), ("torch-population", 4), ("subclass", 4)])
+def test_so_do_those_with_a_tasks_symmetry(way, copies):
+    need_module("rsl_rl")
+    agent = agent_config(normalises=False)
+    symmetry = {"use_data_augmentation": True, "use_mirror_loss": True, "mirror_loss_coeff": 3.0}
+    agent["algorithm"]["symmetry_cfg"] = symmetry | {"data_augmentation_func": with_mirrors(copies)}
+    assert_same_updates(on_noise(agent, **WAYS[way]), agent, Real)
 
 
 @pytest.mark.heavy

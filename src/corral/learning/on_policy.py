@@ -240,7 +240,7 @@ class FromFragments(Experience):
             steps = steps._replace(next_values=next_values, terminated=steps.terminated & ~steps.truncated)
         advantages = standardised = returns.advantages(**steps._asdict())
         if self.normalises_advantages:
-            standardised = _standardised(advantages, steps.valid, is_unbiased=follows_rsl_rl)
+            standardised = _standardised(advantages, steps.valid, correction=self.copies * follows_rsl_rl)
         samples = Samples(
             log_probability=log_probability,
             advantage=standardised,
@@ -344,13 +344,13 @@ def _normalised(features: Any, normaliser: Arrays, members: Any) -> Any:
     return normalise(features, **{name: like(features, array)[members] for name, array in normaliser.items()})
 
 
-def _standardised(advantages: Any, valid: Any, is_unbiased: bool) -> Any:
+def _standardised(advantages: Any, valid: Any, correction: int) -> Any:
     """Standardise each member's advantages over its valid steps. The others are 0, before and after."""
     flat = contiguous(advantages).reshape(len(advantages), -1)
     counted = valid.reshape(flat.shape)
     count = counted.sum(axis=1, keepdims=True).clip(min=1)
     centred = (flat - flat.sum(axis=1, keepdims=True) / count) * counted
-    divisor = (count - 1).clip(min=1) if is_unbiased else count
+    divisor = (count - correction).clip(min=1)
     deviation = library_of(flat).sqrt((centred**2).sum(axis=1, keepdims=True) / divisor)
     return (centred / (deviation + 1e-8)).reshape(advantages.shape)
 
