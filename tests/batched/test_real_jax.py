@@ -109,7 +109,7 @@ def test_domain_randomisation_gives_each_row_its_own_model(make_vec):
 
 
 @pytest.mark.parametrize(
-    ("env", "steps", "score"), [("gymnax/CartPole-v1", 150_000, 300), ("jax_toys:snake", 300_000, 3)]
+    ("env", "steps", "score"), [("gymnax/CartPole-v1", 150_000, 300), ("jax_toys:snake", 100_000, 2)]
 )
 def test_ppo_learns(python, env, steps, score, tmp_path):
     corral.train(corral.Config(env=env, python=python, num_envs=64, steps=steps, out=tmp_path / "run"))

@@ -28,11 +28,16 @@ def make(request: vector.BuildRequest) -> Any:
     build.require_known(request.task, list(envs._envs), "Brax")
     settings = dict(request.kwargs)
     repeat, render_mode = settings.pop("action_repeat", 1), settings.pop("render_mode", None)
-    limit = settings.pop("episode_length", jax_interfaces.BRAX_LIMIT) // repeat
+    length = settings.pop("episode_length", jax_interfaces.BRAX_LIMIT)
+    if not (type(repeat) is type(length) is int and 1 <= repeat <= length):
+        raise build.Refusal(
+            f"action_repeat is {repeat!r} and episode_length {length!r}. Use whole numbers from 1, of which "
+            "episode_length is no smaller."
+        )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Brax System")  # That it is no longer maintained.
         task = envs.get_environment(request.task, **settings)
-    functions = jax_interfaces.of_brax(task, request.limit or limit, repeat)
+    functions = jax_interfaces.of_brax(task, request.limit or length // repeat, repeat)
     if render_mode:
         functions = functions._replace(render=lambda state: task.render(state.pipeline_state))
     mend_model_check()
@@ -42,7 +47,7 @@ def make(request: vector.BuildRequest) -> Any:
 
 
 def _task_defaults(name: str, actions: int) -> dict[str, Any]:
-    """Brax ships no configuration. With wider noise, Ant's actions cost more than living earns, so it learns to fall."""
+    """Brax ships no configuration. With wider noise, Ant's actions would cost more than living earns."""
     ppo = {"gamma": _DISCOUNTS.get(name), "initial_deviation": 0.35 if actions >= _MANY_JOINTS else None}
     return {
         "origin": "Brax",

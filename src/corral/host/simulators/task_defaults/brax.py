@@ -8,8 +8,6 @@ from typing import Any
 from .translation import Translation
 
 _NOT_LEARNING = ("num_timesteps", "num_envs", "num_evals", "num_eval_envs", "seed", "episode_length")
-_DONE_OTHERWISE = ("reward_scaling", "num_resets_per_eval")
-"""Corral scales rewards by their spread, and gives every episode a new first state."""
 _USUAL = {
     "learning_rate_schedule": "constant",
     "gae_lambda": 0.95,
@@ -39,7 +37,9 @@ _PPO = {
 def of_brax(config: Mapping[str, Any], action_repeat: int) -> dict[str, Any]:
     """`action_repeat` is the one with which the env was built."""
     keys = Translation("Brax", config)
-    keys.skip(*_NOT_LEARNING, *_DONE_OTHERWISE)
+    keys.skip(*_NOT_LEARNING)
+    keys.skip("num_resets_per_eval")  # That is how Brax gets new first states, which here every episode has.
+    keys.agree("reward_scaling", 1)
     keys.agree("action_repeat", action_repeat)
     for name, value in _USUAL.items():
         keys.set(f"ppo.{name}", value)
