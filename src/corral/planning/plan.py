@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from corral.algorithms.config import Config
-from corral.config.networks import CNN_CHANNELS
+from corral.config.networks import CNN_CHANNELS, WITH_WINDOWS
 from corral.config.search import SHAPING
 from corral.learning.engines import NO_CORE
 from corral.pbt.search import shaped_terms
@@ -98,10 +98,14 @@ def _warnings(given: Given, config: Config, needs_torch: bool, task: Task, machi
 
 def _idle_settings(config: Config, task: Task) -> Iterator[str]:
     algorithm = config.algorithm
-    if config.memory == "none" and config.memory_size != config.usual("memory_size"):
-        yield "memory_size has no effect, because memory is none."
     if "mirror_weight" in algorithm.tunables() and not config.has_symmetry:
         yield f"{algorithm.prefix}mirror_weight has no effect, because there is no symmetry."
+    for name in ("memory_size", "memory_layers"):
+        if config.memory == "none" and getattr(config, name) != config.usual(name):
+            yield f"{name} has no effect, because memory is none."
+    for name in ("kernel_sizes", "strides"):
+        if getattr(config, name) and config.encoder not in ("auto", *WITH_WINDOWS):
+            yield f"{name} has no effect, because the encoder is neither {' nor '.join(WITH_WINDOWS)}."
     has_cnn = config.encoder in ("auto", *CNN_CHANNELS)
     if not has_cnn and config.channels not in (None, *CNN_CHANNELS.values()):
         yield "channels has no effect, because the encoder is none of Corral's CNNs."

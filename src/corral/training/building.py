@@ -74,7 +74,7 @@ class Origin:
         spec = self.agent.spec
         is_older = not all(reading.keeps_every_pixel for reading in spec.readings)
         was_unusual = spec.normaliser_margin or any(reading.actor_only for reading in spec.readings)
-        is_unusual = algorithm.follows_rsl_rl or getattr(algorithm, "critic_ignores", ())
+        is_unusual = algorithm.follows_rsl_rl or bool(getattr(algorithm, "critic_ignores", None))
         return spec if is_older or was_unusual or is_unusual else None
 
 

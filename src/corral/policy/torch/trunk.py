@@ -52,8 +52,8 @@ class Trunk:
         self.critic_width = 0
         """How many outputs the critic's own CNN has."""
         if spec.critic_has_cnn and pictures:
-            build = functools.partial(Convolutions, pictures, spec)
-            self._critic_encoder = StackedModule("encoder", build, call_once, spec, device)
+            build_own = functools.partial(Convolutions, pictures, spec)
+            self._critic_encoder = StackedModule("encoder", build_own, call_once, spec, device)
             # Every picture's CNN has as many outputs.
             self.critic_width = self.encoder_width // len(self._features.raw) * len(pictures)
 
