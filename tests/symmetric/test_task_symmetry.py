@@ -104,6 +104,11 @@ def test_it_can_be_left_out(changes):
     assert not started(dataclasses.replace(CORNER, **changes)).has_symmetry
 
 
+def test_replay_needs_a_function_that_mirrors_everything():
+    with pytest.raises(corral.ConfigError, match="written for PPO"):
+        started(dataclasses.replace(CORNER, algo="sac", symmetry="task"))
+
+
 def quarter_turn(env, obs, actions, obs_type):
     return torch.cat([obs, obs.flip(1) * TURNS[1]]), actions.repeat(2, 1)
 

@@ -1,6 +1,7 @@
 """What a run's `symmetry` needs of its task, and what `task` stands for."""
 
 from corral.algorithms.config import Config
+from corral.config.algorithms import ReplayConfig
 from corral.config.networks import TASK_SYMMETRY
 from corral.data.reordering import Reordering, TabulatedMirror, TaskMirrors
 from corral.errors import ConfigError
@@ -17,6 +18,11 @@ def resolved(config: Config, task: Task) -> Config:
         )
     if config.symmetry != TASK_SYMMETRY:
         return config
+    if isinstance(config.algorithm, ReplayConfig):
+        raise ConfigError(
+            "A task's symmetry_cfg is written for PPO, and may leave the critic's groups as they are, which would "
+            f"mislead {config.record.title}'s critics. Set symmetry to a function of your own."
+        )
     mirrors = task.batch.defaults.mirrors if task.batch else None
     if mirrors is None or isinstance(mirrors, str):
         problem = f"cannot be used. {mirrors}" if mirrors else "is missing, or off."
