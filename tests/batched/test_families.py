@@ -57,6 +57,18 @@ def test_isaac_gym_is_built_from_the_runs_seed_or_the_one_in_env_kwargs(config, 
     assert made(1) == made(1) != made(2)
 
 
+@pytest.mark.filterwarnings("ignore:random_ages is left out")
+@pytest.mark.parametrize(
+    ("task", "wanted", "is_random"),
+    [("Cartpole", None, False), ("Cartpole", True, True), ("Factory", True, False)],
+)
+def test_isaac_gym_has_random_ages_only_on_request_and_never_in_assembly(
+    task, wanted, is_random, config, new_isaac_gym
+):
+    run = corral.train(config(f"isaacgym/{task}", random_ages=wanted, num_envs=8, steps=48))
+    assert ("random ages" in run.assumed["episodes"]) == is_random
+
+
 def test_an_isaac_gym_task_with_named_groups_trains_as_its_files_say(config, new_isaac_gym):
     need_module("yaml")
     with corral.Training(config("isaacgym/Dextreme", ppo={})) as training:

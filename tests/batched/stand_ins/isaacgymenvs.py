@@ -101,9 +101,20 @@ class Terrain(Task):
         self.progress_buf[ended] = self.walked[ended] = 0
 
 
+class FactoryBase(Task):
+    """Its rows all go by the age of the first."""
+
+    def _reset_before_judging(self):
+        assert len(self.progress_buf.unique()) == 1
+        super()._reset_before_judging()
+
+    def _reset_after_judging(self):
+        self.reset_buf[:] = self.reset_buf[0].clone()
+
+
 def make(
     seed, task, num_envs, sim_device, rl_device, graphics_device_id=-1, headless=False, force_render=True
 ):
     assert headless and not force_render
-    kind = Terrain if task == "Terrain" else Task
+    kind = {"Terrain": Terrain, "Factory": FactoryBase}.get(task, Task)
     return kind(task, num_envs, {"sim_device": sim_device, "graphics_device_id": graphics_device_id})

@@ -52,7 +52,7 @@ class Rollout:
         self._take_reset_quickly = graphed(self._take_reset, device)
         self._own_rows: Any = host.simulator.own_rows() if self._sorts_rows else None
         """For each row, the simulator's, if those differ."""
-        self._order = None if self._own_rows is None else to_tensor(self._own_rows, device)
+        self._order: Any = None if self._own_rows is None else to_tensor(self._own_rows, device)
         if host.masked:
             host.masked.checks_at_once = device == "cpu"
 
@@ -132,8 +132,9 @@ class Rollout:
         if self.infos:
             columns = {key: table[:, step] for key, table in self.infos.items()}
             step_numbers.write_batch(columns, info, given.terminated.logical_or(given.truncated), simulator)
-            for column in columns.values() if order is not None else ():
-                column[:] = column[order]
+            if order is not None:
+                for column in columns.values():
+                    column[:] = column[order]
         if self._checks:
             self._checks.note_step(given, simulator.autoreset, order)
         due = self._take_step_quickly(given, simulator.autoreset, order is not None)

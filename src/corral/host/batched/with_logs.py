@@ -60,4 +60,6 @@ class WithLogs(Layer):
             return ended
         was_reset = (terminated | truncated)[:, None]
         running = self._row_logs.of_running_episodes(log)
-        return {names: ended.get(names, table).where(was_reset, table) for names, table in running.items()}
+        return {
+            names: ended[names].where(was_reset, table) for names, table in running.items() if names in ended
+        }

@@ -149,7 +149,7 @@ def _episode_metrics(manager: Any) -> Tables:
 def _call_before_base_reset(term: Any, base: Any, function: Callable[[], None]) -> None:
     """Put a class between this one term's own classes and their base, so that `super().reset` passes through it."""
 
-    class Watched(base):
+    class Watched(base):  # type: ignore[misc]
         def reset(self, *arguments: Any, **keywords: Any) -> Any:
             function()
             return super().reset(*arguments, **keywords)
