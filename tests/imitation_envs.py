@@ -36,3 +36,8 @@ class Glimpse(gymnasium.Env):
 
 def best_for_glimpse(observation):
     return observation["critic"] - 96
+
+
+def mirror_of_glimpse(observation, action):
+    policy = observation["policy"]
+    return {"policy": policy * policy.new_tensor([-1, 1]), "critic": 200 - observation["critic"]}, 8 - action

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from imitation_envs import Glimpse
+from imitation_envs import Glimpse, mirror_of_glimpse
 from senses import FindTheSquare
 from short_runs import throwaway
 
@@ -38,6 +38,8 @@ def answers(policy):
         (False, {"engine": "fused", "ppo": {"learning_rate_schedule": "adaptive", "variant": "rsl_rl"}}),
         (False, {"engine": "torch", "ppo": {"weight_decay": 1.0, "deviation_type": "scalar"}}),
         (True, {"population": 2, "pbt": True, "pbt_steps": 32, "ppo": {"entropy_weight": 0.1}}),
+        (True, {"symmetry": mirror_of_glimpse, "ppo": {}}),
+        (False, {"symmetry": mirror_of_glimpse, "ppo": {}}),
         (True, {"algo": corral.PPO, "algo_settings": {}}),
         (False, {"engine": "fused", "algo": "sac", "sac": SAC}),
         (False, {"engine": "torch", "algo": "sac", "sac": SAC}),
@@ -90,6 +92,22 @@ def test_sac_begins_by_acting_as_the_student(activation, bounds, teacher, imitat
         actions = training.policy()(SEEN)
     assert np.ptp(actions) > 0.3
     assert actions == pytest.approx(corral.load(student)(SEEN).clip(max=6), abs=0.035 * (bound or 0.5))
+
+
+@pytest.mark.filterwarnings("ignore:Training made the policy worse")
+def test_sac_stays_near_the_student_while_its_critics_know_nothing(sighted):
+    """They do not learn at all here, so they would draw a free actor to a bound."""
+    sac = SAC | {"critic_learning_rate": 0, "actor_learning_rate": 1e-3, "updates_per_step": 1}
+    ends = []
+    for engine in ("fused", "torch"):
+        with throwaway(
+            config_from(sighted, algo="sac", sac=sac, steps=256, engine=engine, population=2)
+        ) as training:
+            start = training.policy(0)(SEEN)
+            list(training)
+            ends.append(training.policy(0)(SEEN))
+    assert 0.01 < np.abs(ends[0] - start).max() < 0.5
+    assert ends[0] == pytest.approx(ends[1], abs=0.01)
 
 
 def test_sac_keeps_a_students_cnn(train, imitate, tmp_path):

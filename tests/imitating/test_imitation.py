@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 from gymnasium import spaces
-from imitation_envs import Glimpse, best_for_glimpse
+from imitation_envs import Glimpse, best_for_glimpse, mirror_of_glimpse
 from mask_envs import Menu, Workbench
-from minari_files import write_dataset
+from minari_files import played, write_dataset, write_episodes
 from senses import FindTheSquare, Recall
 from toys import MatchTheCue
 
@@ -99,6 +99,16 @@ def test_pictures_are_learned_from_demonstrations_and_then_taught(imitate, tmp_p
     first = imitate(tmp_path / "first", FindTheSquare, demonstrations=dataset, **settings)
     second = imitate(tmp_path / "second", FindTheSquare, teacher=first, **settings)
     assert score(first) == score(second) == 1
+
+
+def test_mirror_images_teach_the_side_that_no_demonstration_shows(imitate, tmp_path):
+    episodes = [played(Glimpse(), best_for_glimpse, seed) for seed in range(40)]
+    one_side = [episode for episode in episodes if episode["actions"][0] > 4]
+    dataset = write_episodes(tmp_path / "right-v0", Glimpse(), one_side)
+    settings = {"symmetry": mirror_of_glimpse, "steps": 4000, "imitate": QUICK, **SMALL_MEMORY}
+    policy = corral.load(imitate(tmp_path / "run", demonstrations=dataset, **settings))
+    actions = [policy({"policy": np.float32(seen)})[0] for seen in ([-0.8, 1], [0, 0])]
+    assert actions == pytest.approx([3.2, 3.2], abs=0.15)
 
 
 def test_demonstrations_need_not_hold_what_only_the_critic_reads(imitate, tmp_path):

@@ -24,7 +24,7 @@ _MASKS = ("mask", "next_mask")
 """The fields of a `Batch` that only a run with action masks has."""
 NOISES = ("noise", "next_noise")
 """Tables [P, B, actions] that a learner may add to a batch, so that a loss draws the numbers that its kernel does."""
-_AS_THEY_ARE = ("reward", "continuing", OLD_NORMAL, *_MASKS, *COST_FIELDS, *NOISES)
+_AS_THEY_ARE = ("reward", "continuing", "pull", OLD_NORMAL, *_MASKS, *COST_FIELDS, *NOISES)
 _REQUESTED = (steps.INFO, OBSERVED)
 _READ_LATE = (
     "Your code reads batch.{} only later in the run. Read it in gradient step 0 or 1 too, so that it is kept."

@@ -20,8 +20,6 @@ from corral.config.algorithms import (
 from corral.config.settings import setting
 
 _DEVIATION = 0.15
-_MINIBATCHES = 4
-"""In a pass over a batched simulator's fragment."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +64,7 @@ class ImitateConfig(FromFragmentsConfig):
         return {"initial_deviation": "the actions are discrete"} if is_idle else {}
 
     def for_many_rows(self, envs: int) -> dict[str, Any]:
-        return {"learning_rate": 1e-3, "minibatch": envs * self.fragment_steps // _MINIBATCHES}
+        return super().for_many_rows(envs) | {"learning_rate": 1e-3}
 
     def fitting(self, defaults: Mapping[str, Any], envs: int, memory: bool) -> dict[str, Any]:
         kept = super().fitting(defaults, envs, memory)

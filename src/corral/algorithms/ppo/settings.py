@@ -108,7 +108,10 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
         return super().for_many_rows(envs) | adaptive | {"epochs": 5, "minibatches": 4}
 
     def for_student(self, envs: int) -> dict[str, Any]:
-        return {"critic_warm_up_steps": _WARM_UP_UPDATES * envs * self.fragment_steps}
+        """A student's deviation is small, so the usual update would move it far, unless the rate follows the KL."""
+        warm_up = {"critic_warm_up_steps": _WARM_UP_UPDATES * envs * self.fragment_steps}
+        is_adaptive = self.learning_rate_schedule == "adaptive"
+        return warm_up if is_adaptive else warm_up | {"learning_rate": 1e-4, "epochs": 4}
 
     def fitting(self, defaults: Mapping[str, Any], envs: int, memory: bool) -> dict[str, Any]:
         chosen, kept = self.chosen(), super().fitting(defaults, envs, memory)

@@ -90,6 +90,8 @@ class SAC(Algorithm):
             return {}
         self.critic.eval()  # Normalised over this batch, the values would have one mean whatever the actions.
         action, log_probability = self.sample(batch.observation, batch.noise)
+        if self.settings.critic_warm_up_steps:
+            action = _Pulled.apply(action, batch.pull[..., None] * (action.detach() - batch.action))
         value = self.action_value(batch.critic_observation, action)
         self._log_usual(value=value * batch.valid, entropy=-log_probability * batch.valid)
         return {
@@ -101,6 +103,28 @@ class SAC(Algorithm):
         """Raises the temperature while the entropy is below its target, and else lowers it."""
         target_entropy = self.settings.target_entropy * self.action_size
         return _mean(self.log_temperature * (-log_probability - target_entropy), batch)
+
+
+class _Pulled(torch.autograd.Function):
+    """The action as it is. Its gradient gains `offset` times its own length, which pulls it towards a replayed one.
+
+    Critics are often wrong about actions that nobody has tried (Fujimoto and Gu 2021). Whatever the rewards' scale,
+    the pull balances their slope where the offset has a length of 1.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(action: Tensor, offset: Tensor) -> Tensor:
+        return action.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient + gradient.norm(dim=-1, keepdim=True) * ctx.saved_tensors[0], None
 
 
 def _outputs(critics: nn.ModuleList, observation: Tensor, action: Tensor) -> Tensor:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 _SMALLEST_TEMPERATURE = 1e-30
 """Stands for 0, whose logarithm would look like divergence."""
+_FIRST_REACH = 0.05
+"""How far from the replayed actions the critics may draw the actor after their warm-up. It grows with the steps."""
 _MEANS_OVER_SAMPLES = ("critic_loss", "actor_loss", "entropy", "value")
 """The engines count a sample that is no step as 0 in these."""
 
@@ -43,6 +45,8 @@ class KernelSettings(NamedTuple):
     reward_scale: Any
     target_entropy: Any
     """Of all action dimensions together."""
+    pull: Any
+    """One over how far the critics may draw the actor from the replayed actions, or 0 for any distance."""
 
 
 class KernelTotals(NamedTuple):
@@ -59,9 +63,10 @@ class SACLearner(ReplayLearner):
 
     algorithm: SACConfig
     built_in = "corral:SAC"
-    batch_fields = (*ReplayLearner.batch_fields, "noise", "next_noise", "target_observation")
+    batch_fields = (*ReplayLearner.batch_fields, "noise", "next_noise", "target_observation", "pull")
     _actor_share = 1.0
     """Of their rates, for the present fragment: that of the actor, and of the trunk and temperature that go with it."""
+    _pull = 0.0
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -74,6 +79,8 @@ class SACLearner(ReplayLearner):
         steps = self._steps_before(number) - self.algorithm.warm_up_steps
         self._actor_share = actor_share(steps, self._steps_before(1), self.algorithm.critic_warm_up_steps)
         self.experience.holds_normaliser = self._actor_share == 0
+        warm_up_steps = self.algorithm.critic_warm_up_steps
+        self._pull = warm_up_steps / max(steps, warm_up_steps, 1) / _FIRST_REACH
         return super().update(fragment, number)
 
     def from_student(self, student: PolicySpec, tensors: Arrays) -> Arrays:
@@ -151,7 +158,12 @@ class SACLearner(ReplayLearner):
         """In a loss, `reward_scale` includes the running scale of `normalise_rewards`."""
         table = self._settings_table(number)
         table[:, self._member_settings.index("reward_scale")] = self._reward_scale()
-        return super()._constants(number, rate_share) | {"settings": self.engine.upload(table)}
+        tables = {"settings": table}
+        if self._pull:
+            tables["pull"] = np.full((self.members, self.experience.batch), self._pull, np.float32)
+        return super()._constants(number, rate_share) | {
+            name: self.engine.upload(one) for name, one in tables.items()
+        }
 
     def _reward_scale(self) -> np.ndarray:
         scale, prefix = self.setting("reward_scale"), self.algorithm.prefix
@@ -222,6 +234,7 @@ class SACLearner(ReplayLearner):
             tau=self.setting("tau"),
             reward_scale=self._reward_scale(),
             target_entropy=self.setting("target_entropy").astype(np.float32) * self.actions.width,
+            pull=np.full(self.members, self._pull),
         )
 
     def _optimise_fused(self, engine: FusedEngine, updates: range, settings: np.ndarray) -> np.ndarray:

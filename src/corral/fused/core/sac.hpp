@@ -15,6 +15,7 @@ struct SacTask {
     kTau,
     kRewardScale,
     kTargetEntropy,
+    kPull,
     kSettings
   };
   enum Metric { kCriticLoss, kActorLoss, kEntropy, kValue, kMetrics };
@@ -126,10 +127,21 @@ class SacRunner {
     const Vector value = first_is_lower ? critics_.value(0, sample) : critics_.value(1, sample);
     const Vector weight = batch_.weight(sample), log_probability = draws_.at(sample)[kLogProbability];
     const Strip one = critics_.slopes(0, sample), other = critics_.slopes(1, sample);
-    auto by_action = [=](size_t index) { return -weight * (first_is_lower ? one[index] : other[index]); };
-    head_.differentiate(actor_.forward.outputs().at(sample), noise_.at(sample),
-                        batch_.actions_in(chosen_inputs_, sample), weight * update.temperature, by_action,
-                        actor_.backward.by_outputs().at(sample));
+    const Strip chosen = batch_.actions_in(chosen_inputs_, sample);
+    const Strip replayed = batch_.actions_in(batch_.inputs, sample);
+    auto slope = [=](size_t index) { return first_is_lower ? one[index] : other[index]; };
+    const bool is_pulled = update.settings[Task::kPull] > 0.f;
+    Vector pull{};
+    if (is_pulled) {
+      for (size_t index = 0; index < head_.width; ++index) pull += slope(index) * slope(index);
+      pull = update.settings[Task::kPull] * sqrt(pull);
+    }
+    auto by_action = [=](size_t index) {
+      if (!is_pulled) return -weight * slope(index);
+      return weight * (pull * (chosen[index] - replayed[index]) - slope(index));
+    };
+    head_.differentiate(actor_.forward.outputs().at(sample), noise_.at(sample), chosen,
+                        weight * update.temperature, by_action, actor_.backward.by_outputs().at(sample));
     draws_.at(sample)[kByLogTemperature] =
         -weight * (log_probability + update.settings[Task::kTargetEntropy]);
     const Strip metrics = metrics_.at(sample);
