@@ -85,7 +85,7 @@ def observation_weights(state: Arrays, spec: PolicySpec, features: Features) -> 
         scale = 1 / np.maximum(deviation, ROUNDING * np.maximum(size, 1))
         limits["limit"] = np.where(chosen, LIMIT, _NO_LIMIT).astype(np.float32)
     elif spec.normaliser_margin:
-        chosen, faintest, scale = features.continuous, ROUNDING, 1 / (deviation + spec.normaliser_margin)
+        chosen, faintest, scale = features.continuous, _FAINTEST, 1 / (deviation + spec.normaliser_margin)
         limits["limit"] = np.full(deviation.shape, _NO_LIMIT, np.float32)
     else:
         chosen, faintest, scale = features.continuous, _FAINTEST, moments.scale

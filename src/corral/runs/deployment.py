@@ -12,7 +12,7 @@ _RECORD = "deployment.json"
 
 
 def write_deployment(folder: RunFolder, deployment: Deployment) -> None:
-    record = {
+    record: dict[str, object] = {
         "actor_groups": list(deployment.actor_groups),
         "metadata": dict(deployment.metadata),
         "motion": list(deployment.motion),

@@ -24,21 +24,25 @@ def deployment_of(env: Any) -> dict[str, Any] | None:
 
 
 def _of_mjlab(task: Any) -> dict[str, Any]:
-    commands = task.command_manager
-    term = commands.get_term("motion") if "motion" in commands.active_terms else None
-    tracks = all(hasattr(getattr(term, "motion", None), name) for name in _MOTION)
-    motion = {name: to_numpy(getattr(term.motion, name)) for name in _MOTION} if term and tracks else {}
+    command = _motion_command(task)
+    motion = {name: to_numpy(getattr(command.motion, name)) for name in _MOTION} if command else {}
+    # It describes only a "robot" whose actions are joint positions. Where it fails, mjlab too goes on without.
     try:
         exporter = importlib.import_module("mjlab.rl.exporter_utils")
         values = exporter.get_base_metadata(task, _RUN_PATH)
-    except (
-        Exception
-    ):  # It describes only a "robot" whose actions are joint positions. mjlab too goes on without.
+    except Exception:
         return {"metadata": {}, "motion": motion}
-    if term and tracks:
-        values.update(anchor_body_name=term.cfg.anchor_body_name, body_names=list(term.cfg.body_names))
-    texts = {
-        key: exporter.list_to_csv_str(one) if isinstance(one, list) else str(one)
-        for key, one in values.items()
-    }
-    return {"metadata": texts, "motion": motion}
+    if command:
+        values.update(anchor_body_name=command.cfg.anchor_body_name, body_names=list(command.cfg.body_names))
+
+    def as_text(value: Any) -> str:
+        return exporter.list_to_csv_str(value) if isinstance(value, list) else str(value)
+
+    return {"metadata": {key: as_text(value) for key, value in values.items()}, "motion": motion}
+
+
+def _motion_command(task: Any) -> Any:
+    """That of a tracking task, or None."""
+    commands: Any = getattr(task, "command_manager", None)
+    command = commands.get_term("motion") if "motion" in getattr(commands, "active_terms", ()) else None
+    return command if all(hasattr(getattr(command, "motion", None), name) for name in _MOTION) else None

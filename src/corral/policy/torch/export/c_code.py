@@ -129,7 +129,7 @@ class Recorder(DispatchMode):
             formula = c_operations.cast(text(given["self"]), given["self"].dtype, result.dtype)
         else:
             formula = c_operations.ELEMENTWISE[operation](*map(text, given.values()))
-        return formula and _loops(result.shape, f"{_element(array, 0, result)} = {formula};")
+        return _loops(result.shape, f"{_element(array, 0, result)} = {formula};") if formula else None
 
     def _reduction(
         self, operation: str, given: dict[str, Any], result: Tensor, array: str
@@ -190,7 +190,7 @@ class Recorder(DispatchMode):
         values, indices = given["self"], given["indices"]
         if any(map(self._varies, indices)):
             return None
-        source, start, _ = self._places[_memory(values)]
+        source, start = self._places[_memory(values)][:2]
         self._steps[-1].reads.add(source)
         everywhere = torch.arange(_memory_size(values), device="cpu") + start
         places = everywhere.as_strided(values.shape, values.stride(), values.storage_offset())

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +62,10 @@ def _recorded(interface: Interface, trained: Trained, seen: Seen, opset: int) ->
     arrays = example(trained.spec, seen)
     given = interface.as_inputs(arrays if interface.takes_batches else [array[:1] for array in arrays])
     arguments = ([torch.from_numpy(np.array(array)) for array in given],)
-    names = {"input_names": interface.input_names, "output_names": interface.output_names}
-    export = functools.partial(torch.onnx.export, interface, arguments, opset_version=opset, **names)
+    names: dict[str, Any] = {"input_names": interface.input_names, "output_names": interface.output_names}
+    export: Callable[..., Any] = functools.partial(
+        torch.onnx.export, interface, arguments, opset_version=opset, **names
+    )
     try:
         frozen = frozen_by_a_trace(trained, arrays)
     except Exception:  # ONNX holds some things that TorchScript does not, such as `torch.cond`.
