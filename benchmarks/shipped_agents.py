@@ -32,7 +32,9 @@ NOT_LEARNING = re.compile(
     r"|force_interval_writer|print_stats|use_diagnostics|torch_compile_mode|.*experiment_name|run_name)$"
     r"|^config\.name$"
 )
-CONDITIONAL = re.compile(r"(desired_kl|kl_threshold|seq_len|seq_length|scale_value|separate|noise_std_type)$")
+CONDITIONAL = re.compile(
+    r"(desired_kl|kl_threshold|seq_len|seq_length|scale_value|separate|noise_std_type|mirror_loss_coeff)$"
+)
 """Keys that have an effect only if another key says so."""
 
 
@@ -84,6 +86,8 @@ def planned(defaults: dict[str, Any], rows: int) -> Plan:
     observation = dict.fromkeys(groups, spaces.Box(-np.inf, np.inf, (8,)))
     if "encoder" in defaults:
         observation[defaults["actor_groups"][-1]] = spaces.Box(0, 255, (100, 100, 3), np.uint8)
+    if "mirrors" in defaults:  # Only a running simulator can turn the task's function into tables.
+        defaults = {**defaults, "mirrors": []}
     description = {
         "observation_space": describe(spaces.Dict(observation)),
         "action_space": describe(spaces.Box(-np.inf, np.inf, (8,))),
