@@ -167,12 +167,12 @@ def population(chosen: argparse.Namespace) -> None:
         with corral.Training(config) as training:
             started_s = age_s()
             for run in training:
-                print(f"Step {run.step:,} on {run.device}, {age_s():.0f} s: returns", run.returns.round())
+                print(f"Step {run.step:,} on {run.device}, {age_s():.0f} s: returns", np.round(run.returns))
                 if age_s() > started_s + chosen.seconds and run.step:
                     break
         events = (run.folder / "events.jsonl").read_text().splitlines()
     copies = sum(json.loads(line)["event"] == "copy" for line in events)
-    print(f"Result: returns {run.returns.round()} after {copies} copies, at {run.steps_per_s:,.0f} steps/s")
+    print(f"Result: returns {np.round(run.returns)} after {copies} copies, at {run.steps_per_s:,.0f} steps/s")
 
 
 def main() -> None:

@@ -65,7 +65,7 @@ class Step(NamedTuple):
     rehearsal: Sequence[str] = ()
     """More arguments, which make it small."""
     pretends: bool = True
-    """Whether it is rehearsed on the pretend GPU, which JAX knows nothing of."""
+    """Whether it is rehearsed on the pretend GPU, which not every other library runs on."""
     results: str = r"^Result: (.*)"
     """Finds what the summary quotes of its output."""
 
@@ -122,6 +122,7 @@ def parts() -> dict[str, list[Step]]:
                 150,
                 needs=("rsl-rl-lib", "tensordict"),
                 target="2x rsl_rl's loop",
+                pretends=False,
             ),
             benchmark("32 members", "on_device.py members", 45, target="at most twice one member's update"),
             benchmark("Pong", "gpu.py pong --rounds 3", 120, needs=("ale-py", "stable-baselines3")),
@@ -224,7 +225,7 @@ def make_environment() -> str:
 def set_up(check: Check, wheels: Sequence[Path]) -> bool:
     """Install Corral with its C++ core. A package index is asked only for what is missing."""
     install = ["-m", "pip", "install", "--disable-pip-version-check", "--retries", "1"]
-    offline = [*install, "--no-index", "--no-deps", "--no-compile"]
+    offline = [*install, "--no-index", "--no-deps"]
 
     def take(name: str, arguments: list[str]) -> bool:
         return check.take(Step(name, arguments, 600, pretends=False))
@@ -273,6 +274,7 @@ def main() -> str | None:
     if chosen.wheels and not wheels:
         parser.error(f"there are no wheels in {chosen.wheels}")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the step in hand is ended too.
     check = Check(make_environment(), chosen.out, 60 * chosen.minutes, chosen.rehearse)
     try:
         if not set_up(check, wheels):
