@@ -68,14 +68,14 @@ def test_isaac_lab_gives_final_observations_partial_resets_and_its_crashes_a_nam
     own = {"sim.device": "cuda:3", "physics": "isaacsim_physx"}
     settings = {"max_episode_steps": 2, "env_kwargs": own, "autoreset_mode": "SameStep"}
     with corral.make_vec("isaaclab/Isaac-Managed", 2, **settings) as envs:
-        assert envs.get_attr("cfg")[0].sim.device == "cuda:3"
+        assert envs.get_attr("launch")[0]["device"] == "cuda:3"
         envs.reset(seed=0)
         run(envs, 1)
         assert envs.reset(options={"reset_mask": np.array([True, False])})[0]["policy"].tolist() == [[0], [1]]
         observation, _, _, truncated, info = run(envs, 1)[0]
         assert (observation["policy"].tolist(), truncated.tolist()) == ([[1], [0]], [False, True])
         assert info["final_obs"][1] == {"policy": [2], "critic": [-2]}
-        assert info["log"]["Episode_Reward/alive"].tolist() == [1, 1]
+        assert info["log"]["Episode_Reward/alive"] == pytest.approx([2 / 0.15] * 2)
         with pytest.warns(corral.CorralWarning, match="SIGABRT"):
             envs.step(np.full((2, 1), 1000))
         assert "in _walk" in envs.incidents[0].stack
