@@ -1,13 +1,12 @@
 """What a policy is made of, and how it reads observations."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from corral.config import values
 from corral.config.settings import Settings, checked, setting
 from corral.config.simulators import Source
-from corral.data.reordering import TaskMirrors
 from corral.errors import ConfigError
 
 READINGS = ("vector", "one-hot", "picture", "channels-first", "channels-last", "privileged", "ignored")
@@ -18,6 +17,13 @@ ENCODERS = ("auto", "flat", *CNN_CHANNELS)
 WITH_WINDOWS = ("cnn", "spatial-softmax")
 """Those that take `kernel_sizes` and `strides`."""
 TASK_SYMMETRY = "task"
+
+
+@dataclass(frozen=True)
+class TaskMirrors:
+    """What `TASK_SYMMETRY` stands for in a learner's settings: a function for each of the task's mirrors."""
+
+    each: tuple[Callable[..., Any], ...]
 
 
 def _encoder(value: Any) -> Source:

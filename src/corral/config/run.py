@@ -8,13 +8,12 @@ from corral.config import values
 from corral.config.algorithms import AlgorithmConfig, ReplayConfig
 from corral.config.envs import EnvsConfig
 from corral.config.games import GamesConfig
-from corral.config.networks import NetworkConfig, agent
+from corral.config.networks import NetworkConfig, TaskMirrors, agent
 from corral.config.results import ResultsConfig
 from corral.config.saving import SavingConfig
 from corral.config.search import SHAPING, Space, contains, parse_schedule, parse_space
 from corral.config.settings import setting
 from corral.config.simulators import MAX_ENVS, Source, Variant
-from corral.data.reordering import TaskMirrors
 from corral.errors import ConfigError
 
 RESUMABLE = (

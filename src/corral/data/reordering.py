@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,13 +45,6 @@ class TabulatedMirror(NamedTuple):
         if isinstance(tree, dict):
             return {key: self._of_tree(part, (*path, key)) for key, part in tree.items()}
         return _of_array(self.observation[path], tree)
-
-
-@dataclasses.dataclass(frozen=True)
-class TaskMirrors:
-    """What `symmetry = "task"` stands for."""
-
-    each: tuple[TabulatedMirror, ...]
 
 
 def _of_array(reordering: Reordering, values: Any) -> Any:

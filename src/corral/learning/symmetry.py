@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from corral.config.networks import TaskMirrors
 from corral.config.run import RunSettings
-from corral.data.reordering import TaskMirrors
 from corral.data.shared import Arrays
 from corral.data.tensors import library_of, like, to_numpy
 from corral.errors import ConfigError

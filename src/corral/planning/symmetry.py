@@ -2,8 +2,8 @@
 
 from corral.algorithms.config import Config
 from corral.config.algorithms import ReplayConfig
-from corral.config.networks import TASK_SYMMETRY
-from corral.data.reordering import Reordering, TabulatedMirror, TaskMirrors
+from corral.config.networks import TASK_SYMMETRY, TaskMirrors
+from corral.data.reordering import Reordering, TabulatedMirror
 from corral.errors import ConfigError
 from corral.pool.task import Task
 from corral.terminal import printable
