@@ -19,7 +19,7 @@ ROWS, STEPS, LIMIT = 4, 24, 8
 def offline(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setenv("GIT_PYTHON_REFRESH", "quiet")
-    need_module("mjlab.tasks")
+    need_module("mjlab")
 
 
 def go1(**changes):
