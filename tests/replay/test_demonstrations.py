@@ -91,6 +91,31 @@ def test_hindsight_gives_them_the_goals_of_their_own_episodes_as_each_members_en
         updates(config(dataset, env_kwargs={"wage": 2}, **chosen))
 
 
+def test_no_step_gets_a_goal_that_would_have_ended_its_episode_before(tmp_path):
+    positions, goals = np.float32([[0], [1], [1], [2]]), np.float32([[-1]] * 4)
+    episode = {"observations": {"achieved_goal": positions, "desired_goal": goals}, "rewards": [2, 2, 3]}
+    episode |= {
+        "actions": np.float32([[-1], [0], [1]]),
+        "terminations": [False] * 3,
+        "truncations": [True] * 3,
+    }
+    dataset = write_episodes(tmp_path / "pause-v0", LineToTheGoal(), [episode])
+    batch, _ = batches_after(config(dataset, env=LineToTheGoal, hindsight=True, hindsight_share=1))
+    actions_and_goals = distinct(rows(batch, ("actions", "features"))[0, 100:, ::2])
+    assert actions_and_goals == {(-1, 1), (-1, 2), (0, -1), (0, 2), (1, 2)}
+
+
+def test_sacs_defaults_for_them_give_way_to_a_preset(tmp_path):
+    chosen = {
+        "env": Stairs,
+        "algo": "sac",
+        "backend": "inline",
+        "demonstrations": upstairs(tmp_path),
+        "steps": 1,
+    }
+    assert [started(corral.Config(preset=one, **chosen)).sac.tau for one in (None, "fast")] == [0.02, 0.01]
+
+
 def test_priorities_stay_with_a_members_own_steps(tmp_path):
     dataset = upstairs(tmp_path, action=7, discrete=True)
     own = {"prioritised": True, "warm_up_steps": 0, "updates_per_step": 0.1}

@@ -62,8 +62,13 @@ class Hindsight:
         share: float,
         keys: np.ndarray,
         outliers: Outliers | None,
+        skips_met_goals: bool = False,
     ) -> None:
-        """`rings` is (members, envs). `share` of the samples get another goal. `keys` is [P]."""
+        """`rings` is (members, envs). `share` of the samples get another goal. `keys` is [P].
+
+        With `skips_met_goals`, a sample keeps its real goal if the other would have ended its episode a step before.
+        """
+        self._skips_met_goals = skips_met_goals
         self._goals = goals
         self._engine = engine
         self._share = share
@@ -137,16 +142,20 @@ class Hindsight:
         later_steps = _later_steps(replay, chosen)
         distance = for_goal[samples] * (later_steps + 1) >> 32
         goals = self._goals.as_desired(replay.read("reached", replay.later(chosen, distance)))
+        # A ring that all members share, as that of demonstrations, is judged by each one's first env.
+        envs = self._episodes.shape[1]
+        rows = samples // words[0].size * envs + chosen.rings // replay.slots % envs
+        if self._skips_met_goals:
+            kept = ~self._were_met(replay, chosen, rows, goals)
+            samples, later_steps, goals, rows = (one[kept] for one in (samples, later_steps, goals, rows))
+            chosen = chosen.pick(kept)
 
         steps = np.arange(return_steps)[:, None]
         outcomes = replay.read("outcomes", replay.later(flat, steps))
         # Each pair is one step of one sample's transition.
         step, sample = np.nonzero(steps <= later_steps)
         paired = replay.later(chosen.pick(sample), step)
-        # A ring that all members share, as that of demonstrations, is judged by each one's first env.
-        envs = self._episodes.shape[1]
-        rows = samples[sample] // words[0].size * envs + paired.rings // replay.slots % envs
-        verdict = self._ask_for_learning(rows, replay.read("reached", paired), goals[sample])
+        verdict = self._ask_for_learning(rows[sample], replay.read("reached", paired), goals[sample])
         reward, continuing, _ = Outcomes.of(outcomes)
         reward[step, samples[sample]] = verdict.reward
         # A real termination stands, since it may have a cause other than the goal, and nothing after it is stored.
@@ -156,6 +165,15 @@ class Hindsight:
         batches = replay.gather(places, return_steps, gamma, relabelled)
         self._goals.put_in(batches, samples, goals, self._engine)
         return batches
+
+    def _were_met(self, replay: Replay, places: Places, rows: np.ndarray, goals: np.ndarray) -> np.ndarray:
+        """[n] whether the step before each place would have terminated its episode, with these goals."""
+        before = replay.later(places, -1)
+        follows = replay.read("episode", before) == replay.read("episode", places)
+        were_met = np.zeros(len(rows), bool)
+        reached = replay.read("reached", before.pick(follows))
+        were_met[follows] = self._ask(rows[follows], reached, goals[follows]).terminated
+        return were_met
 
     def _ask_for_learning(self, rows: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> Verdict:
         """As `_ask`, with outlying rewards limited as real ones are."""

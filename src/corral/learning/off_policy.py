@@ -90,7 +90,15 @@ class FromReplay(Experience):
         if goals := self._goals:
             keys = self.keys(noise.Stream.HINDSIGHT)
             self.hindsight = Hindsight(
-                goals, rings, self.engine, self.state, self.config.hindsight_share, keys, self.outliers
+                goals,
+                rings,
+                self.engine,
+                self.state,
+                self.config.hindsight_share,
+                keys,
+                self.outliers,
+                # Demonstrations fill the batches with successes already.
+                skips_met_goals=bool(self.config.demonstrations),
             )
 
         self._batch_keys = self.engine.noise_keys(self.keys(noise.Stream.BATCHES))

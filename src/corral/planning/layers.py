@@ -120,7 +120,8 @@ def _for_joints(config: Config) -> dict[str, Any]:
 
 
 def _for_demonstrations(config: Config) -> dict[str, Any]:
-    defaults = dict(config.algorithm.demonstration_defaults) if config.demonstrations else {}
+    applies = config.demonstrations and not config.preset  # A preset's values were chosen together.
+    defaults = dict(config.algorithm.demonstration_defaults) if applies else {}
     if config.init is not None:  # A trained agent brings its own layers.
         defaults.pop("normalise_layers", None)
     return defaults

@@ -43,6 +43,11 @@ class SACConfig(ReplayConfig, AdamConfig):
         **ReplayConfig.image_defaults,
         "critic_learning_rate": 3e-4,
     }
+    demonstration_defaults: ClassVar[Mapping[str, Any]] = {
+        "normalise_layers": True,  # It bounds the critics' values for actions that nobody has shown.
+        "initial_temperature": 0.1,
+        "tau": 0.02,
+    }
 
     actor_learning_rate: PerMember = tunable(3e-4, values.number(0), "Adam's step size for the actor.")
     critic_learning_rate: PerMember = tunable(1e-3, values.number(0), "For the critics and the temperature.")
