@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,8 @@ class Reordering(NamedTuple):
         return cls(np.asarray(source, np.int64), *factors)
 
 
-class TabulatedMirror(NamedTuple):
+@dataclass(frozen=True)
+class TabulatedMirror:
     """A symmetry function for torch tensors, as what it does to each flattened array."""
 
     observation: dict[tuple, Reordering]

@@ -32,7 +32,8 @@ def described_defaults(simulator: Any) -> dict[str, Any]:
     # rsl_rl hands over its `VecEnv`: the task itself, or a wrapper that is good for `unwrapped` and `cfg`.
     env = build.layers(simulator.env)[-1]
     device = str(simulator.device or "cpu")
-    return {**defaults, "mirrors": _tabulated(defaults["mirrors"], env, *simulator.spaces(), device)}
+    observation, action = simulator.spaces()
+    return {**defaults, "mirrors": _tabulated(defaults["mirrors"], env, observation, action, device)}
 
 
 def _tabulated(function: Any, env: Any, observation: Description, action: Description, device: str) -> Any:
