@@ -10,6 +10,7 @@ import argparse
 import itertools
 import json
 import os
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,7 @@ def record(folder: Path) -> None:
 
 
 def train(folder: Path, dataset: Path, seed: int) -> dict[str, Any]:
+    shutil.rmtree(folder, ignore_errors=True)  # What an interrupted seed left.
     config = corral.Config(
         env=ENV, algo="sac", hindsight=True, demonstrations=dataset, steps=MOST_STEPS, seed=seed, out=folder
     )
