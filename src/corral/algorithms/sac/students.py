@@ -5,6 +5,7 @@ hidden layer, which bends each of the student's outputs by the inverse of tanh.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,7 +22,7 @@ _NEAREST_TO_BOUND = 0.995
 _REACH = 30.0
 """How far beyond the bounds the bend is fitted."""
 _RIDGE = 1e-2
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
     "relu": lambda inputs: np.maximum(inputs, 0),
     "elu": lambda inputs: np.where(inputs > 0, inputs, np.expm1(np.minimum(inputs, 0))),
