@@ -29,6 +29,24 @@ class FiveValues(Counter):
         return observation, state, reward, fell | (state[0] >= self.max_episode_steps), info
 
 
+def counting_compilations(simulator):
+    """Gives a simulator a method that names the functions that JAX has compiled since its start."""
+    names = []
+
+    def note(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    jax.jit(note_is_called)()
+    simulator.compiled = lambda: " ".join(names)
+    return simulator
+
+
+def note_is_called():
+    return 0
+
+
 def brax_with_its_wrappers():
     from brax import envs
 

@@ -1,6 +1,7 @@
 """Brax, Playground, gymnax, Jumanji and Craftax themselves, in another Python that docs/simulators.md describes."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,15 @@ def test_pure_functions_tell_falls_from_time_limits_and_never_start_alike(make_v
     assert infos[2]["final_obs"][0].tolist() == [3, first[0, 1]]
     assert len({*first[:, 1], *np.array(observations)[..., 1].flat}) == 2 + 2 + 6
     assert infos[0]["is_exact"][0]
+
+
+def test_nothing_is_left_to_compile_within_the_time_for_a_step(make_vec):
+    with make_vec("jax_toys:Counter", 2, wrappers=["jax_toys:counting_compilations"]) as envs:
+        envs.reset(seed=0)
+        for _ in range(4):
+            envs.step(np.array([0, 1]))
+        compiled = envs.call("compiled")[0]
+    assert "note_is_called" in compiled and not re.search("_stepped|_drawn|_renewed", compiled)
 
 
 def test_chosen_rows_are_reset_and_the_users_precision_is_kept(make_vec, monkeypatch):
@@ -109,7 +119,7 @@ def test_domain_randomisation_gives_each_row_its_own_model(make_vec):
 
 
 @pytest.mark.parametrize(
-    ("env", "steps", "score"), [("gymnax/CartPole-v1", 150_000, 300), ("jax_toys:snake", 100_000, 2)]
+    ("env", "steps", "score"), [("gymnax/CartPole-v1", 150_000, 300), ("jax_toys:snake", 100_000, 5)]
 )
 def test_ppo_learns(python, env, steps, score, tmp_path):
     corral.train(corral.Config(env=env, python=python, num_envs=64, steps=steps, out=tmp_path / "run"))

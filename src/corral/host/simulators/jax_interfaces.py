@@ -70,15 +70,21 @@ def of_jumanji(env: Any, limit: int | None) -> Functions:
     """Its functions return a state and a time step. An end is a termination if its discount is 0."""
     jax = import_jax()
 
+    def observed(time_step: Any) -> Any:
+        """An agent with no legal action, such as a trapped snake, must still move to lose. So it may take any."""
+        observation = _as_dicts(time_step.observation)
+        mask = observation.get("action_mask") if isinstance(observation, dict) else None
+        return {**observation, "action_mask": mask | ~mask.any()} if np.ndim(mask) == 1 else observation
+
     def reset(key: Any) -> Any:
         state, time_step = env.reset(key)
-        return _as_dicts(time_step.observation), state
+        return observed(time_step), state
 
     def step(_: Any, state: Any, action: Any) -> Any:
         state, now = env.step(state, action)
         has_future = jax.numpy.any(now.discount > 0)
         ends = (now.last() & ~has_future, now.last() & has_future)
-        return _as_dicts(now.observation), state, now.reward, *ends, now.extras or {}
+        return observed(now), state, now.reward, *ends, now.extras or {}
 
     action_space = build.import_module("jumanji.specs").jumanji_specs_to_gym_spaces(env.action_spec)
     return Functions(jax.vmap(reset), jax.vmap(step), action_space, limit=limit)
