@@ -152,6 +152,17 @@ def test_a_student_learns_beside_a_batched_simulator_with_its_tasks_networks(
         assert (tuned.config.ppo.clip, tuned.config.ppo.hidden) == (0.3, (8,))
 
 
+def test_a_new_worker_gets_the_teacher_again(train, imitate, tmp_path):
+    settings = {"env": "tensor_toys:Aiming", "num_envs": 16, "loop": "worker"}
+    teacher = train(tmp_path / "teacher", steps=1, ppo={"fragment_steps": 4}, **settings | SMALL_MEMORY)
+    failure = {"marker": str(tmp_path / "failed"), "fails_at": 20, "fault": "segfault"}
+    settings |= {"backend": "process", "env_kwargs": failure, "imitate": QUICK, "log_steps": 128}
+    with pytest.warns(corral.CorralWarning):
+        student = imitate(tmp_path / "student", teacher=teacher, steps=1280, **settings)
+    assert (tmp_path / "failed").exists()
+    assert rows(student)[-1]["action_error"] < 0.02
+
+
 @pytest.mark.parametrize("source", ["teacher", "demonstrations"])
 def test_a_resumed_population_goes_on_exactly(source, student, tmp_path):
     """The teacher has a memory, and is gone by then. Fragments end in the middle of episodes."""
