@@ -45,7 +45,8 @@ def test_a_step_with_all_its_logs_takes_at_most_30_launches(
 
     def launches_of_a_fragment(steps):
         new_process()
-        env = task(family, agent={"action_clip": 1.0}, steps=1000, fall_age=1, tensors_on="cuda:0")
+        agent = {"action_clip": 1.0, "ppo": {"variant": "rsl_rl"}}
+        env = task(family, agent=agent, steps=1000, fall_age=1, tensors_on="cuda:0")
         own = {"fragment_steps": steps, "hidden": (8,), "epochs": 1, "minibatches": 1}
         chosen = {
             "population": members,

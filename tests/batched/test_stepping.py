@@ -7,6 +7,7 @@ from insides import bare_trainer
 from manager_tasks import task
 
 import corral
+from corral.host.simulators import groups, logs
 
 pytestmark = pytest.mark.usefixtures("new_process")
 loops = pytest.mark.parametrize("loop", ["worker", "main"])
@@ -17,6 +18,7 @@ SAC = {
     "sac": {"fragment_steps": 6, "hidden": (8,), "warm_up_steps": 0, "batch": 4, "updates_per_step": 0.1},
 }
 RL_GAMES = {"random_ages": False}
+RSL_RL = {"ppo": {"variant": "rsl_rl"}}
 
 
 def idle(observation, state):
@@ -117,8 +119,8 @@ def test_episodes_that_corral_shortens_have_logs_of_their_own(loop, config):
 
 @pytest.mark.filterwarnings("error::corral.CorralWarning")
 @loops
-def test_under_ppo_mjlab_makes_one_pass_a_step_and_time_limits_keep_the_old_episode(loop, config):
-    env = task("mjlab", fall_age=1)
+def test_under_rsl_rls_update_mjlab_makes_one_pass_a_step_and_time_limits_keep_the_old_episode(loop, config):
+    env = task("mjlab", agent=RSL_RL, fall_age=1)
     with bare_trainer(config(env, loop=loop)) as trainer:
         trainer.learn(trainer.collect())
         before = env.made[0].passes
@@ -127,6 +129,19 @@ def test_under_ppo_mjlab_makes_one_pass_a_step_and_time_limits_keep_the_old_epis
         assert steps.truncated[0, 1].tolist() == [False, False, True] * 2
         if loop == "main":
             assert steps.final_observations[0][0, 1, 2].item() == 2
+
+
+@pytest.mark.parametrize(
+    ("agent", "chosen"),
+    [
+        (None, {}),
+        (RSL_RL, {"task_defaults": False}),
+        (RSL_RL, {"ppo": {"variant": "standard", "fragment_steps": 6}}),
+    ],
+)
+def test_the_standard_ppo_gets_mjlabs_final_observations(agent, chosen, config):
+    with bare_trainer(config(task("mjlab", agent=agent), loop="main", **chosen)) as trainer:
+        assert trainer.collect().final_observations[0][0, 1, 2].item() == 3
 
 
 def test_mjlab_gives_final_observations_and_goes_on_as_if_nobody_had_looked():
@@ -167,6 +182,30 @@ def test_cameras_are_pictures_of_their_real_type_whatever_the_task_declares(fami
     assert kinds == [("|u1", 255), ("<f4", np.inf), ("<f4", np.inf)]
 
 
+@pytest.mark.filterwarnings("ignore:The learning rate now", "ignore:The running episodes")
+@loops
+def test_a_policy_that_read_cameras_as_they_were_declared_goes_on_reading_them_so(
+    loop, config, monkeypatch, new_process
+):
+    env = task("mjlab", groups=["bytes", "policy", "scaled"])
+    chosen = {"steps": 12, "loop": loop, "read_as": {"bytes": "picture", "scaled": "picture"}}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(groups, "_fit", lambda leaf, example: None)
+        run = corral.train(config(env, **chosen))
+
+    def pictures(folder):
+        return [raw.picture for raw in corral.load(folder).spec.features().raw]
+
+    trained = pictures(run.folder)
+    assert [(picture.dtype, picture.logarithmic) for picture in trained] == [("<f4", True)] * 2
+    new_process()
+    assert corral.evaluate(run.folder, env=env, episodes=2).mean_length == 3
+    new_process()
+    assert pictures(corral.train(config(env, init=str(run.folder), **chosen)).folder) == trained
+    new_process()
+    assert pictures(corral.resume(run.folder, env=env, steps=24).folder) == trained
+
+
 @pytest.mark.parametrize(("family", "version"), [("mjlab", "3"), ("isaaclab", "2")])
 def test_ranking_by_an_error_that_a_fall_keeps_low_is_refused(
     family, version, config, monkeypatch, new_process
@@ -177,6 +216,23 @@ def test_ranking_by_an_error_that_a_fall_keeps_low_is_refused(
         corral.train(config(task(family, fall_age=2), **chosen))
     new_process()
     assert corral.train(config(task(family), **chosen)).best_member == 0  # Nothing can fall here.
+
+
+def test_keeping_the_best_snapshot_by_such_an_error_is_refused(config):
+    chosen = {"best_by": "eval_info/Metrics/base/error_vel_xy", "best_order": "lowest", "eval_steps": 12}
+    with pytest.raises(corral.ConfigError, match=r"falls at once.*eval_info/Episode_Reward/track_velocity"):
+        corral.train(config(task("mjlab", fall_age=2), **chosen))
+
+
+@pytest.mark.filterwarnings("ignore:The learning rate now", "ignore:The running episodes")
+def test_a_stored_run_that_ranks_by_such_an_error_resumes(config, monkeypatch, new_process):
+    env = task("mjlab", fall_age=2)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(logs, "_SUMMED_ERRORS", ())
+        run = corral.train(config(env, rank_by="Metrics/base/error_vel_xy", rank_order="lowest"))
+    new_process()
+    with pytest.warns(corral.CorralWarning, match="falls at once.*with init"):
+        assert corral.resume(run.folder, env=env, steps=36).steps == 36
 
 
 class WithoutTimeOuts:

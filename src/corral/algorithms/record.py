@@ -38,7 +38,7 @@ class AlgorithmRecord:
     maximises_return: bool = True
     """False if it may give up some of the env's return on purpose, for rewards or costs of its own."""
     needs_finals: bool = True
-    """False if it only estimates values from final observations, for which the one before may stand in."""
+    """False if it can do without final observations, as PPO does in rsl_rl's `variant`."""
     learns_in_workers: bool = False
     """Then `device` is for the workers, and the trainer's process needs no GPU."""
     check: Callable[[RunSettings], None] = _accept

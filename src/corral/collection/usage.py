@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from corral.config.run import RunSettings
+from corral.data.spaces import AS_PREPARED, Description, has_open_side, leaves
 from corral.host.envs.masking import mask_usage
 
 
@@ -27,6 +28,12 @@ def batch_usage(config: RunSettings, envs: int) -> dict[str, Any]:
         "follows_task": config.task_defaults,
         "info_rules": config.info_rules,
     }
+
+
+def trained_usage(observation_space: Description) -> dict[str, Any]:
+    """Tells the hosts which leaves a policy has learned to read as unbounded floats. A camera then stays one."""
+    floats = [leaf for leaf in leaves(observation_space) if has_open_side(leaf.space)]
+    return {"open_floats": [leaf.path for leaf in floats if AS_PREPARED not in leaf.space]}
 
 
 def kwargs_usage(config: RunSettings, held_out: Iterable[str] = ()) -> dict[str, Any]:

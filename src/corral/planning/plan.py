@@ -65,6 +65,7 @@ def _with_defaults(given: Config, task: Task, student: Trained | None) -> tuple[
     """The policy comes first, since the algorithm's defaults follow it."""
     refusals.check_task_algorithm(given, task)
     refusals.check_task_groups(given, task)
+    refusals.check_measures(given, task)
     for_policy = layers.policy_layers(given, task)
     if student:
         given = students.with_fitting_widths(given, student)
@@ -90,6 +91,8 @@ def _warnings(given: Given, config: Config, needs_torch: bool, task: Task, machi
         )
     if not given.is_resumed:  # That could not change them.
         yield from _idle_settings(config, task)
+    elif problem := refusals.measure_that_a_fall_wins(config, task):
+        yield f"{problem} A resumed run keeps its rank_by. For another, start a new run from this one, with init."
     if given.config.encoder == "auto":
         yield from encoders.ambiguities(config, task)
     if not (machine.has_core or needs_torch or config.engine == "torch"):

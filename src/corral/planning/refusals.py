@@ -40,6 +40,26 @@ def check_task_algorithm(config: Config, task: Task) -> None:
         raise ConfigError(printable(message))
 
 
+def check_measures(config: Config, task: Task) -> None:
+    if problem := measure_that_a_fall_wins(config, task):
+        raise ConfigError(problem)
+
+
+def measure_that_a_fall_wins(config: Config, task: Task) -> str | None:
+    """What is wrong with choosing members or snapshots by an error that is summed over the episode."""
+    summed = task.batch.summed_errors if task.batch else {}
+    for setting, prefix in (("rank_by", ""), ("best_by", "eval_info/")):
+        key = (getattr(config, setting) or "").removeprefix(prefix)
+        if key in summed:
+            others = " or ".join(prefix + name for name in summed[key] or ["Episode_Reward/TERM"])
+            return printable(
+                f"{setting} is {prefix + key!r}, an error that this task adds up over the episode, so a robot that "
+                "falls at once has the lowest. Go by the highest reward for tracking, which a fall cuts short and "
+                f"shaping does not change: {others}."
+            )
+    return None
+
+
 def check_task_groups(config: Config, task: Task) -> None:
     """The task's own configuration must fit its observation, or the user must say how that is read."""
     keys = observation_keys(task)

@@ -82,8 +82,8 @@ class Pool(Switchboard):
                 the setting behind each argument that is not from `env_kwargs`, and `own_policy` refuses what a
                 policy of Corral's would misread. For a batched simulator it has the `member_rows` of each member,
                 the info key that they are `ranked_by`, whether it `follows_task` in clipping actions, whether
-                episodes get `random_ages`, whether the learner `needs_finals`, and whether the host `finds_device`
-                by a first reset.
+                episodes get `random_ages`, whether the learner `needs_finals`, which leaves a trained policy reads
+                as `open_floats`, and whether the host `finds_device` by a first reset.
         """
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")

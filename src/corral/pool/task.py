@@ -63,6 +63,8 @@ class BatchFacts:
     defaults: TaskDefaults
     reward_terms: Mapping[str, float] | None
     """The weights of its reward manager, if Corral is the one to shape those."""
+    summed_errors: Mapping[str, Sequence[str]]
+    """The keys of its logs that an early fall keeps low, each with those that may replace it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,4 +101,5 @@ def _batch_facts(description: Mapping[str, Any]) -> BatchFacts:
         **{name: description[name] for name in plain},
         defaults=defaults,
         reward_terms=description.get("reward_terms"),
+        summed_errors=description.get("summed_errors", {}),
     )

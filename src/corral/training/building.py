@@ -13,7 +13,7 @@ from corral.collection.device.exchange import for_workers
 from corral.collection.device.source import DeviceSource
 from corral.collection.fragment_sources import suited_to
 from corral.collection.source import RolloutSource, Simulation
-from corral.collection.usage import training_usage
+from corral.collection.usage import trained_usage, training_usage
 from corral.config.algorithms import AlgorithmConfig
 from corral.devices.machine import has_nvidia_driver, usable_cores
 from corral.errors import ConfigError, PlacementError, warn
@@ -50,6 +50,14 @@ class Origin:
     def took_gpu(self) -> bool | None:
         """What a resumed run's `auto` chose before."""
         return self.resumed.details.get("auto_took_gpu") if self.resumed else None
+
+    @property
+    def trained(self) -> PolicySpec | None:
+        """The trained policy that will read this run's observations."""
+        if self.resumed:
+            return self.resumed.policy
+        agent = self.agent or self.teacher
+        return agent.spec if agent else None
 
     @property
     def student(self) -> Trained | None:
@@ -110,10 +118,23 @@ def open_source(
         record.check_batched()
     envs = config.member_sources(range(config.population), config.envs_per_member)
     usage = training_usage(config, False if origin.was_unmasked else config.action_mask, record.takes_games)
-    usage["needs_finals"] = record.needs_finals or config.extra_loss is not None
+    usage["needs_finals"] = _needs_finals(config, origin)
+    if origin.trained:
+        usage |= trained_usage(origin.trained.observation_space)
     return record.open_source(
         Simulation(config.simulators, envs, config.seed, log_folder, on_incident, usage)
     )
+
+
+def _needs_finals(config: Config, origin: Origin) -> bool | None:
+    """Whether learning reads final observations. None if that depends on the `variant` that the task chooses."""
+    algorithm = config.algorithm
+    if config.extra_loss is not None or config.record.needs_finals:
+        return True
+    if not hasattr(algorithm, "variant"):
+        return False
+    is_settled = "variant" in algorithm.chosen() or not config.task_defaults or origin.resumed
+    return not algorithm.follows_rsl_rl if is_settled else None
 
 
 def planned_learner(config: Config, origin: Origin, pool: Pool, env_bytes: float) -> tuple[Plan, Learner]:

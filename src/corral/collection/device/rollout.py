@@ -213,7 +213,7 @@ class Rollout:
         for column, name in enumerate(judging.StepColumns._fields):
             arrays[name][:] = outcomes[..., column]
         ended = arrays["terminated"] | arrays["truncated"]
-        if (ended & arrays["valid"])[:, self._lacks_finals].any() and not simulator.omits_finals:
+        if (ended & arrays["valid"])[:, self._lacks_finals].any() and simulator.needs_finals:
             simulator.say(NO_FINALS)
         self._checks.conclude()
         self._host.probation.has_ended_episode |= bool(ended.any())

@@ -29,7 +29,10 @@ from .with_logs import WithLogs
 
 CALL_AS_SENT = "call as sent"
 """The operation that repeats a call on a shared simulator. Its argument is the message that a part sent."""
-_LET_IT_BE_SIZED = "Give its factory a num_envs parameter, or name it as family/task, and Corral builds it at the right size."
+_LET_IT_BE_SIZED = (
+    "Give its factory a num_envs parameter, or name it as family/task, "
+    "and Corral builds it at the right size."
+)
 
 
 class BatchHolder:
@@ -61,6 +64,7 @@ class BatchHolder:
                 self.simulator = self._make(rows)
                 self.notices.env_names.append(build.class_name(self.simulator.env))
                 self.simulator.say = functools.partial(self.notices.add, 0)
+                self.simulator.open_floats = placement["learning"].get("open_floats", ())
                 if self.has_own_policy:
                     refuse_normalisers(self.simulator.env)
                 if self.simulator.autoreset is None:
@@ -89,6 +93,9 @@ class BatchHolder:
         members, remainder = divmod(rows, learning.get("member_rows") or rows)
         simulator.is_for_learner = info_format in packing.FOR_LEARNERS
         simulator.needs_finals = learning.get("needs_finals", True)
+        if simulator.needs_finals is None:
+            tasks_ppo = self.description["task_defaults"].get("ppo", {})
+            simulator.needs_finals = tasks_ppo.get("variant") != "rsl_rl"
         if self._mask_preference == masking.USE:
             simulator = self.masked = masked.Masked(simulator, masked.reader_for(simulator, self.notices.env))
         if self.masked:
@@ -213,8 +220,6 @@ class BatchHolder:
         if self._mask_preference == masking.USE:
             observation_space = masks.with_mask(observation_space, masks.MaskForm(action_space).options)
         learning = self._recipe["placement"]["learning"]
-        if learning.get("ranked_by") and (task := logs.task_with_managers(simulator.env)) is not None:
-            logs.refuse_summed_error(task, learning["ranked_by"])
         has_own_limit = bool(own) and not self.imposed_limit
         return {
             "batched": True,
@@ -232,5 +237,6 @@ class BatchHolder:
             "differs_by_position": simulator.differs_by_position,
             "task_defaults": symmetry.described_defaults(simulator),
             "reward_terms": shaping.reward_terms(simulator.env),
+            "summed_errors": logs.summed_errors(simulator.env),
             "autoreset": simulator.autoreset,
         }

@@ -296,7 +296,7 @@ class BatchedHost(BatchHolder):
         given = next((info[key] for key in vector.FINAL_OBSERVATION_KEYS if key in info), None)
         spoiled: NonFiniteRows = {}
         if given is None or not len(rows):
-            if not self.simulator.omits_finals:
+            if self.simulator.needs_finals:
                 self._warnings[NO_FINALS] = mask
             finals = self._observations
         elif is_one_per_row(given):

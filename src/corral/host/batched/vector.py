@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from typing import Any, ContextManager
+from typing import Any, Collection, ContextManager
 
 import numpy as np
 
@@ -68,9 +68,9 @@ class Adapter:
     is_for_learner = False
     """Set by the host. An adapter then ends episodes as the simulator's own trainers do."""
     needs_finals = True
-    """Set by the host. False for a learner that only estimates values from final observations."""
-    trains_without_finals = False
-    """Whether the simulator's own trainer lets the observation before stand in for them."""
+    """Set by the host. False for a learner that does not read final observations."""
+    open_floats: Collection[tuple] = ()
+    """Set by the host. The paths of the observation's leaves that a trained policy reads as unbounded floats."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -96,11 +96,6 @@ class Adapter:
         self.warnings: list[str] = []
         self.say: returns.Say = self.warnings.append
         """Takes the warnings of resets and steps. The host puts its own here."""
-
-    @property
-    def omits_finals(self) -> bool:
-        """Whether it is as it should be that a step has no final observations."""
-        return self.trains_without_finals and not self.needs_finals
 
     def find(self, name: str, *default: Any) -> Any:
         """An attribute of the outermost layer that has it."""

@@ -78,8 +78,9 @@ class Adapter(vector.Adapter):
     def spaces(self) -> tuple[Description, Description]:
         observation = _describe(self.find("single_observation_space"))
         for leaf in leaves(observation):
-            with contextlib.suppress(LookupError, TypeError):  # The host says what does not fit.
-                _fit(leaf, pick(self._example, leaf.path))
+            if leaf.path not in self.open_floats:
+                with contextlib.suppress(LookupError, TypeError):  # The host says what does not fit.
+                    _fit(leaf, pick(self._example, leaf.path))
         return observation, _describe(self.find("single_action_space"))
 
     def time_limit(self) -> int | None:

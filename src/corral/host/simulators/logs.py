@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Callable, Dict, Tuple
 
-from ...data.refusal import Refusal
 from ...data.tensors import loaded_torch
 from ..envs import build
 from ..infos import info_numbers
@@ -96,22 +95,21 @@ class RowLogs:
         }
 
 
-def refuse_summed_error(task: Any, ranked_by: str) -> None:
-    """Refuse to rank by an error that is added up over the episode, if the episode can end early."""
-    summed = [
-        f"Metrics/{name}/{metric}"
+def summed_errors(env: Any) -> dict[str, list[str]]:
+    """Each error that is summed over episodes that can end early, with the rewards that may replace it."""
+    task = task_with_managers(env)
+    if task is None:
+        return {}
+    ends = task.termination_manager
+    if all(ends.get_term_cfg(name).time_out for name in ends.active_terms):
+        return {}
+    tracking = [f"Episode_Reward/{name}" for name in task.reward_manager._episode_sums if "track" in name]
+    return {
+        f"Metrics/{name}/{metric}": tracking
         for name, term in _commands(task).items()
         for metric in _SUMMED_ERRORS
         if metric in term.metrics and not hasattr(term, "_error_xy_sum")
-    ]
-    ends = task.termination_manager
-    if ranked_by in summed and not all(ends.get_term_cfg(name).time_out for name in ends.active_terms):
-        tracking = [f"Episode_Reward/{name}" for name in task.reward_manager._episode_sums if "track" in name]
-        raise Refusal(
-            f"rank_by is {ranked_by!r}, an error that this task adds up over the episode, so a robot that falls at "
-            "once has the lowest. Rank by the highest reward for tracking, which a fall cuts short and shaping "
-            f"does not change: {' or '.join(tracking) or 'Episode_Reward/TERM'}."
-        )
+    }
 
 
 def _commands(task: Any) -> dict[str, Any]:

@@ -44,8 +44,6 @@ def _require_motions(config: Any, task: str) -> None:
 
 
 class Adapter(groups.Adapter):
-    trains_without_finals = True
-
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         task = self.task

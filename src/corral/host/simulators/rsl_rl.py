@@ -106,7 +106,7 @@ class _TimeOuts:
 
 
 class Adapter(vector.Adapter):
-    trains_without_finals = True
+    """The task names its device, so it needs no trial reset."""
 
 
 def _groups(observation: Any, privileged: Any, extras: Mapping[str, Any]) -> Any:

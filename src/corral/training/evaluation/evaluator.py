@@ -9,7 +9,7 @@ import numpy as np
 
 from corral.algorithms.config import Config
 from corral.collection.supervised import Supervised
-from corral.collection.usage import batch_usage, game_usage, kwargs_usage
+from corral.collection.usage import batch_usage, game_usage, kwargs_usage, trained_usage
 from corral.config import values
 from corral.config.files import overlay
 from corral.config.settings import checked, suggestion
@@ -124,6 +124,7 @@ class Evaluator:
             learning=batch_usage(config, envs)
             | kwargs_usage(config, held_out=config.eval_env_kwargs)
             | mask_usage(spec.masked)
+            | trained_usage(spec.observation_space)
             | (self._game_usage(config, spec) if spec.agents else {}),
         )
         if warned_topics is not None:
