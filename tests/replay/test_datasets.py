@@ -174,6 +174,15 @@ def test_a_dataset_of_another_env_is_refused_with_both_sides(name, space, words,
         read(write_episodes(root / "stairs-v0", Stairs(), [stairs()]), env)
 
 
+def test_pictures_on_another_scale_are_refused(root):
+    recorded, env = Medley(), Medley()
+    recorded.observation_space["camera"] = spaces.Box(0, 255, (36, 36, 3))
+    env.observation_space["camera"] = spaces.Box(0, 1, (36, 36, 3))
+    dataset = write_episodes(root / "medley-v0", recorded, [played(recorded, lambda _: ACTION, 0)])
+    with pytest.raises(corral.ConfigError, match=r"from 0 to 255, and the env has .*camera.* from 0 to 1"):
+        read(dataset, env)
+
+
 @pytest.mark.parametrize("source", ["info", "observation"])
 def test_masks_are_read_and_must_allow_the_actions(source, root):
     env = Menu(source)

@@ -244,7 +244,7 @@ def test_pictures_reach_the_encoder_as_the_envs_own_do(side, tmp_path):
 
 def test_runs_with_and_without_them_are_not_seeds_of_one_experiment(tmp_path):
     for seed, dataset in enumerate((None, upstairs(tmp_path))):
-        corral.train(config(dataset, seed=seed, steps=1, out=tmp_path / str(seed)))
+        corral.train(config(dataset, "td3", seed=seed, steps=1, out=tmp_path / str(seed)))
     runs = [Entry(RunFolder.open(tmp_path / name), name) for name in "01"]
     assert [list(group.differences) for group in grouped(runs)] == [["demonstrations"]] * 2
 

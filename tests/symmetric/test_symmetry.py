@@ -276,6 +276,21 @@ def test_choices_must_stay_in_their_space():
         started(dataclasses.replace(lanes, symmetry=lambda seen, action: (seen, 1 - action)))
 
 
+@pytest.mark.filterwarnings("ignore:.*inside its warm-up")
+def test_replay_refuses_a_mirror_that_needs_what_is_ignored():
+    def from_the_lane(observation, action):
+        images, action = other_lanes(observation, action)
+        return images | {"offset": Lane.MIDDLE + (images["lane"][:, None].double() - 3.5) / 64}, action
+
+    lanes = corral.Config(env=Lane, algo="dqn", backend="inline", encoder="flat", read_as={"lane": "ignored"})
+    with pytest.raises(
+        corral.ConfigError, match=r"needs observation\['lane'\] to mirror observation\['offset'\]"
+    ):
+        updates(dataclasses.replace(lanes, symmetry=from_the_lane))
+    assert updates(dataclasses.replace(lanes, symmetry=from_the_lane, read_as={"lane": "privileged"}))
+    assert updates(dataclasses.replace(lanes, symmetry=other_lanes))
+
+
 @pytest.mark.parametrize("way", ["sac", "memory"])
 def test_a_population_under_pbt_resumes_exactly(way, tmp_path):
     """Episodes end with the fragments, so that a resume cuts none short."""

@@ -50,7 +50,7 @@ class ActionMirror:
         given = actions.for_env(samples)
         images = mirrored(given)
         require_inverse("action", given, mirrored(images))
-        expected = actions.for_env(self.samples(_as_samples(actions, given)))
+        expected = actions.for_env(self.samples(actions.as_samples(given)))
         is_wrong = ~np.isclose(images, expected, rtol=_TOLERANCE, atol=_TOLERANCE * actions.radius).all(
             axis=1
         )
@@ -67,6 +67,8 @@ class ActionMirror:
 
 def require_inverse(label: str, given: np.ndarray, again: np.ndarray) -> None:
     """`again` is what has become of values [n, ...] that were mirrored twice."""
+    if np.array_equal(given, again):  # As floats, thousands of pictures would take gigabytes.
+        return
     given = given.astype(float)
     is_wrong = ~np.isclose(given, again, rtol=_TOLERANCE, atol=_TOLERANCE * np.abs(given).max(axis=0) + 1e-6)
     if is_wrong.any():
@@ -86,7 +88,7 @@ def _tabulated(actions: Actions, mirrored: Images) -> tuple[Reordering, Reorderi
     for column, own in enumerate(values):
         probes[edges[column] - len(own) : edges[column], column] = own
     given = actions.for_env(probes)
-    before, after = (np.split(_as_samples(actions, one), edges[:-1]) for one in (given, mirrored(given)))
+    before, after = (np.split(actions.as_samples(one), edges[:-1]) for one in (given, mirrored(given)))
 
     source, sign, offset = np.arange(actions.width), np.ones(actions.width), np.zeros(actions.width)
     options = np.arange(actions.options)
@@ -109,7 +111,3 @@ def _tabulated(actions: Actions, mirrored: Images) -> tuple[Reordering, Reorderi
         np.concatenate([np.zeros(actions.options), offset[choices:]]),
     )
     return Reordering.of(source, sign, offset), outputs
-
-
-def _as_samples(actions: Actions, given: np.ndarray) -> np.ndarray:
-    return (given - actions.centre) / np.where(actions.radius > 0, actions.radius, 1)

@@ -73,6 +73,8 @@ class Dataset:
             and not needs_privileged
             and (leaf.path not in stored or _form(leaf) != _form(stored[leaf.path]))
         }
+        self._pictures = {leaf.path for leaf, one in read if one.kind == "picture" and not one.is_grid}
+        """Their bounds, like those of actions, say what the values mean."""
         self.has_privileged = not any(one.privileged and leaf.path in self._absent for leaf, one in read)
         self._require_fit(
             "observation", [one for one in self._leaves if one.path not in self._absent], stored
@@ -125,7 +127,7 @@ class Dataset:
                 sides = [_listed(root, side) for side in (list(stored.values()), wanted)]
             elif _form(there) != _form(leaf):
                 sides = [_listed(root, [side]) for side in (there, leaf)]
-            elif root == "action" and not _have_same_bounds(there, leaf):
+            elif (root == "action" or leaf.path in self._pictures) and not _have_same_bounds(there, leaf):
                 sides = [
                     f"{side.label(root)} {_range(side.space['low'], side.space['high'])}"
                     for side in (there, leaf)
@@ -165,7 +167,7 @@ class Dataset:
         )
 
     def _samples(self, stored: Any, steps: int) -> np.ndarray:
-        """The inverse of `Actions.for_env`."""
+        """The actions, which must be within their bounds, as a policy's samples."""
         actions = self._actions
         given = np.zeros((steps, actions.width))
         for leaf, columns in zip(actions.leaves, actions.columns, strict=True):
@@ -178,8 +180,7 @@ class Dataset:
                     f"has {own[step, entry]:g} in {leaf.label('action')} at step {step}, where the env takes values "
                     f"{_range(low[entry], high[entry])}. Clip the dataset's actions as the env did{other_fix}"
                 )
-        radius = np.where(actions.radius > 0, actions.radius, 1)
-        return ((given.clip(actions.low, actions.high) - actions.centre) / radius).astype(np.float32)
+        return actions.as_samples(given.clip(actions.low, actions.high)).astype(np.float32)
 
     def _masks(self, observations: Any, infos: Mapping[str, Any], samples: np.ndarray, steps: int) -> Any:
         """[T + 1, options] from where an env gives them: its observation, or else its info."""

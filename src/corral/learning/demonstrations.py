@@ -7,13 +7,16 @@ import numpy as np
 
 from corral.data.shared import Arrays
 from corral.data.steps import INFO
-from corral.devices.memory_account import Need, Use
+from corral.data.tensors import library_of, like, to_numpy
+from corral.devices.memory_account import MemoryAccount, Need, Use
 from corral.errors import ConfigError
 from corral.learning.datasets import Dataset, Episode
 from corral.learning.engines import Engine
+from corral.learning.fragment import Fragment
 from corral.learning.goals import Goals
 from corral.learning.hindsight import Judge
-from corral.learning.replay import TABLE, Outcomes, Places, Replay, Tables
+from corral.learning.off_policy import FromReplay
+from corral.learning.replay import TABLE, Extent, Outcomes, Places, Replay, Tables, slot_bytes
 from corral.learning.requests import Requests
 from corral.learning.returns import horizon
 from corral.policy import noise
@@ -22,6 +25,70 @@ from corral.terminal import printable
 _JUDGED_STEPS = 1000
 _MOST_MISJUDGED = 0.02
 """The share of steps whose rewards may differ from the env's, as they do where a rounded goal is just on its edge."""
+
+
+class FromReplayAndDemonstrations(FromReplay):
+    """Draws the end of each batch from the run's dataset."""
+
+    _sources = 2
+    _skips_met_goals = True  # Demonstrations fill the batches with successes already.
+
+    def open_dataset(self, account: MemoryAccount) -> None:
+        """Before the first fragment: read it, if the `account` has room."""
+        dataset = Dataset(str(self.config.demonstrations), self.policy)
+        self._demonstrations = Demonstrations(dataset, self.engine, self._goals)
+        account.reserve([self._demonstrations.need(self._tables(self.feature_dtype.str).slot_bytes)])
+        self._read_dataset()
+        self._demonstration_keys = self.engine.noise_keys(self.keys(noise.Stream.DEMONSTRATIONS))
+        demonstrated = round(self.config.demonstration_share * self.batch)
+        self._replayed = self.batch - min(max(demonstrated, 1), self.batch - 1)
+        """How many samples of a batch are the member's own."""
+
+    def serve_requests(self, account: MemoryAccount) -> None:
+        super().serve_requests(account)
+        if layout := self.requests.layout():
+            account.reserve([self._demonstrations.need(slot_bytes(layout))])
+            self._read_dataset()
+
+    def _read_dataset(self) -> None:
+        def observed(observations: Sequence[Any]) -> dict[str, Any]:
+            return self._observed_tables(self.features.encode(observations, self.feature_dtype), observations)
+
+        self._demonstrations.fill(self._tables(self.feature_dtype.str), observed, self.requests)
+        self._demonstrations.dataset.add_checksum(self.state)
+
+    def _draw(self, words: Any, updates: range, extent: Extent, gamma: Any) -> dict[str, Any]:
+        own = super()._draw(words[..., : self._replayed], updates, extent, gamma)
+        rest = slice(self._replayed, None)
+        places = self._demonstrations.choose(words[..., rest])
+        shown = self._gather(self._demonstrations.replay, places, updates, rest, gamma)
+        library = library_of(own["outcomes"])
+        if self._feature_scales:  # Each member has an origin of its own.
+            for name in ("features", "next_features"):
+                shown[name] = self._feature_scales.for_replay(shown[name], np.arange(self.members))
+        if self.priorities:
+            shown["weight"] = library.ones_like(Outcomes.of(shown["outcomes"]).valid)
+        return {name: library.concatenate([table, shown[name]], axis=2) for name, table in own.items()}
+
+    def _as_learned_from(self, features: Any, notes: Arrays, fragment: Fragment) -> Any:
+        """With as many demonstrated steps, whose rewards are observed too.
+
+        So the statistics are of what the batches hold, whatever the size of the dataset.
+        """
+        own, demonstrations = super()._as_learned_from(features, notes, fragment), self._demonstrations
+        shape = fragment.reward.shape
+        steps = shape[1] * shape[2]
+        words = noise.bits(self._demonstration_keys, fragment.version * steps, steps).reshape(shape)
+        drawn = demonstrations.draw(words, ("features", "outcomes", *(["reached"] if self.hindsight else [])))
+        shown = drawn["features"]
+        if self.hindsight:
+            demonstrations.require_rewards_of(self.hindsight.judge)
+            shown = self.hindsight.as_learned_from(shown, {"reached": to_numpy(drawn["reached"])})
+        if self.normalises_returns:
+            self._returns.make_room_for(demonstrations.largest_return(self._setting("gamma")))
+        if self._reward_sizes:
+            self._reward_sizes.observe(to_numpy(Outcomes.of(drawn["outcomes"]).reward))
+        return library_of(own).concatenate([own, like(own, shown)], axis=2)
 
 
 class Demonstrations:

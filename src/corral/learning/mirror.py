@@ -31,8 +31,8 @@ class Mirror:
         self._idle_action = actions.for_env(np.zeros((1, actions.width)))
         self._unchecked = _CHECKED_OBSERVATIONS
 
-        blank = [np.full((1, *leaf.shape), spaces.inside(leaf)) for leaf in self._leaves]
-        mirrored = functools.partial(self._action_images, blank)
+        self._blank = [np.full((1, *leaf.shape), spaces.inside(leaf)) for leaf in self._leaves]
+        mirrored = functools.partial(self._action_images, self._blank)
         self.actions = ActionMirror(actions, mirrored)
         self.actions.check(mirrored, _CHECKED_ACTIONS)
 
@@ -49,8 +49,11 @@ class Mirror:
         mask = self._spec.mask_in(leaves)
         return shaped if mask is None else [*shaped, self.actions.masks(mask)]
 
-    def check(self, leaves: Sequence[Any]) -> None:
-        """Hold the function to its rules on observations that the env gave, until it has passed on enough."""
+    def check(self, leaves: Sequence[Any], lost: Sequence[int] = ()) -> None:
+        """Hold the function to its rules on observations that the env gave, until it has passed on enough.
+
+        It will have to do without the leaves at the positions `lost`.
+        """
         if self._unchecked <= 0:
             return
         given = [leaf[: self._unchecked] for leaf in self._as_rows(leaves)]
@@ -62,13 +65,29 @@ class Mirror:
             if leaf.space["kind"] in spaces.CHOICE_KINDS:
                 _require_choices(leaf, to_numpy(image))
         self.actions.check(functools.partial(self._action_images, given), len(given[0]))
+        for position in lost:
+            self._require_unneeded(position, given, images, lost)
+
+    def _require_unneeded(
+        self, position: int, given: list[Any], images: list[Tensor], lost: Sequence[int]
+    ) -> None:
+        """The `images` of the leaves that are kept must be the same without the leaf at this position."""
+        others, _ = self._call(
+            [*given[:position], self._blank[position], *given[position + 1 :]], self._idle_action
+        )
+        for own, leaf in enumerate(self._leaves):
+            if own not in lost and not torch.equal(images[own], others[own]):
+                raise ConfigError(
+                    f"symmetry needs {self._leaves[position].label('observation')} to mirror "
+                    f"{leaf.label('observation')}, but replay does not keep what is ignored. Read it as privileged."
+                )
 
     def _as_rows(self, leaves: Sequence[Any]) -> list[Any]:
         return [one.reshape(-1, *leaf.shape) for leaf, one in zip(self._leaves, leaves, strict=False)]
 
     def _call(self, observations: Sequence[Any], actions: np.ndarray) -> tuple[list[Tensor], list[Tensor]]:
-        """The leaves of both images, from leaves [n, *shape] and flat actions. Either may have one row for all."""
-        size = max(len(observations[0]), len(actions))
+        """The leaves of both images, from leaves [n, *shape] and flat actions. Any may have one row for all."""
+        size = max(map(len, (*observations, actions)))
         given = (
             (self._spec.observation_space, observations),
             (self._actions.space, self._actions.as_leaves(actions)),

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from corral.config.algorithms import ReplayConfig
-from corral.data.shared import Layout
-from corral.data.tensors import library_of, like, to_numpy
+from corral.data.shared import Arrays, Layout
+from corral.data.tensors import like
 from corral.devices.memory_account import MemoryAccount, Need, Use
-from corral.learning.datasets import Dataset
-from corral.learning.demonstrations import Demonstrations
 from corral.learning.experience import Experience
 from corral.learning.feature_scales import ORIGIN, FeatureScales
 from corral.learning.fragment import Fragment
@@ -51,7 +49,9 @@ class FromReplay(Experience):
     """Stores each fragment in a replay, and draws batches from there."""
 
     replay: Replay
-    demonstrations: Demonstrations | None = None
+    _sources = 1
+    """How many steps the statistics count with each of the run's own, mirror images aside."""
+    _skips_met_goals = False
 
     def __init__(self, learner: Learner) -> None:
         super().__init__(learner)
@@ -66,8 +66,6 @@ class FromReplay(Experience):
         # No run can fill more than two slots per step, so a short one needs no large store.
         self._slots = min(most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
         self.batch = self.process_group.part_of(self.algorithm.batch)
-        self._replayed = self.batch
-        """How many samples of a batch are the member's own. Any others are demonstrations."""
         self._images = (
             ReplayedImages(self.mirrors[0], self.features, self.feature_dtype) if self.mirrors else None
         )
@@ -88,17 +86,9 @@ class FromReplay(Experience):
         rings = (self.members, self.envs)
         self.replay = Replay(self.engine, rings, self._slots, self.fragment_steps, self._tables())
         if goals := self._goals:
-            keys = self.keys(noise.Stream.HINDSIGHT)
+            share, keys = self.config.hindsight_share, self.keys(noise.Stream.HINDSIGHT)
             self.hindsight = Hindsight(
-                goals,
-                rings,
-                self.engine,
-                self.state,
-                self.config.hindsight_share,
-                keys,
-                self.outliers,
-                # Demonstrations fill the batches with successes already.
-                skips_met_goals=bool(self.config.demonstrations),
+                goals, rings, self.engine, self.state, share, keys, self.outliers, self._skips_met_goals
             )
 
         self._batch_keys = self.engine.noise_keys(self.keys(noise.Stream.BATCHES))
@@ -113,19 +103,6 @@ class FromReplay(Experience):
             account.reserve([self._need_by_slot(Use.REPLAY, slot_bytes(layout))])
             self.replay.add_tables(layout)
             self._sample_bytes += slot_bytes(layout)
-            if self.demonstrations:
-                account.reserve([self.demonstrations.need(slot_bytes(layout))])
-                self._read_demonstrations(self.demonstrations)
-
-    def use_demonstrations(self, account: MemoryAccount) -> None:
-        """Before the first fragment: draw the end of each batch from the run's dataset."""
-        dataset = Dataset(str(self.config.demonstrations), self.policy)
-        self.demonstrations = Demonstrations(dataset, self.engine, self._goals)
-        account.reserve([self.demonstrations.need(self._tables(self.feature_dtype.str).slot_bytes)])
-        self._read_demonstrations(self.demonstrations)
-        self._demonstration_keys = self.engine.noise_keys(self.keys(noise.Stream.DEMONSTRATIONS))
-        demonstrated = round(self.config.demonstration_share * self.batch)
-        self._replayed = self.batch - min(max(demonstrated, 1), self.batch - 1)
 
     def store(self, fragment: Fragment) -> None:
         """Put a fragment into replay, and bring the statistics up to date."""
@@ -134,14 +111,11 @@ class FromReplay(Experience):
         ends = fragment.ended & fragment.valid
         finals = [leaf[ends] for leaf in fragment.final_observations]
         notes = self.hindsight.notes(fragment) if self.hindsight else {}
-        seen = features[:, :, :-1]
-        learned = self.hindsight.as_learned_from(seen, notes) if self.hindsight else seen
-        if self.demonstrations:
-            learned = seen = self._with_demonstrated(learned, fragment, self.demonstrations)
+        seen = self._as_learned_from(features[:, :, :-1], notes, fragment)
         if self._images:
-            self.mirrors[0].check(fragment.observations)
-            learned = seen = self._images.with_images(learned)
-        self._observe(learned)
+            self._images.check(fragment.observations)
+            seen = self._images.with_images(seen)
+        self._observe(seen)
         final_features = self.features.encode(finals, self.feature_dtype)
         if scales := self._feature_scales:
             if not self.replay.written.any():
@@ -174,7 +148,7 @@ class FromReplay(Experience):
     def sample(self, updates: range) -> dict[str, Any]:
         """The batches of some updates, each table [P, updates, batch, ...] on the engine's device.
 
-        With priorities, they have each sample's importance `weight` too. Any demonstrations come last in each.
+        With priorities, they have each sample's importance `weight` too.
         """
         if self._sampling is None:
             normaliser = self._normaliser()
@@ -188,20 +162,7 @@ class FromReplay(Experience):
         extent, normaliser, gamma, origin = self._sampling
         words = noise.bits(self._batch_keys, updates.start * self.batch, len(updates) * self.batch)
         words = words.reshape(self.members, len(updates), self.batch)
-        own, rest = slice(None, self._replayed), slice(self._replayed, None)
-        weights = None
-        if self.priorities:
-            places, weights = self.priorities.choose(words[..., own])
-        else:
-            places = self.replay.choose(words[..., own], extent)
-        batches = self._gather(self.replay, places, updates, own, gamma)
-        if weights is not None:
-            batches["weight"] = self.engine.upload(weights)
-        if self.demonstrations:
-            places = self.demonstrations.choose(words[..., rest])
-            batches = self._joined(
-                batches, self._gather(self.demonstrations.replay, places, updates, rest, gamma)
-            )
+        batches = self._draw(words, updates, extent, gamma)
         if self._images:
             self._images.mirror_half(batches, origin)
         if self._reward_sizes:
@@ -270,8 +231,7 @@ class FromReplay(Experience):
         if not self._normalises or self.algorithm.normalise_observations:
             return None
         warm_up_steps, chooses_all = self.algorithm.warm_up_steps, self.algorithm.normalises_all_features
-        # With each step, the statistics also count a demonstrated one, and the images of both.
-        warm_up_steps *= (1 + bool(self.config.demonstrations)) * (1 + len(self.mirrors))
+        warm_up_steps *= self._sources * (1 + len(self.mirrors))
         return FeatureScales(
             self.state, self.process_group, self.features.continuous, warm_up_steps, chooses_all
         )
@@ -279,6 +239,19 @@ class FromReplay(Experience):
     @functools.cached_property
     def _reward_sizes(self) -> RewardSizes | None:
         return RewardSizes(self.state, self.process_group) if self.algorithm.scales_rewards else None
+
+    def _as_learned_from(self, features: Any, notes: Arrays, fragment: Fragment) -> Any:
+        """Features [P, N, T, F] for the normaliser: a fragment's, with whatever else the batches will hold."""
+        return self.hindsight.as_learned_from(features, notes) if self.hindsight else features
+
+    def _draw(self, words: Any, updates: range, extent: Extent, gamma: Any) -> dict[str, Any]:
+        """The first samples of each batch, as they are stored: one for each of the `words` [P, updates, n]."""
+        part = slice(words.shape[-1])
+        if not self.priorities:
+            return self._gather(self.replay, self.replay.choose(words, extent), updates, part, gamma)
+        places, weights = self.priorities.choose(words)
+        batches = self._gather(self.replay, places, updates, part, gamma)
+        return batches | {"weight": self.engine.upload(weights)}
 
     def _gather(
         self, replay: Replay, places: Places, updates: range, part: slice, gamma: Any
@@ -289,43 +262,6 @@ class FromReplay(Experience):
         words = self.hindsight.words(updates.start * self.batch, len(updates) * self.batch)
         words = words.reshape(self.members, len(updates), self.batch)[..., part]
         return self.hindsight.gather(replay, places, words, self.algorithm.return_steps, gamma)
-
-    def _joined(self, own: dict[str, Any], demonstrated: dict[str, Any]) -> dict[str, Any]:
-        library = library_of(own["outcomes"])
-        if self._feature_scales:  # Each member has an origin of its own.
-            for name in ("features", "next_features"):
-                demonstrated[name] = self._feature_scales.for_replay(
-                    demonstrated[name], np.arange(self.members)
-                )
-        if self.priorities:
-            demonstrated["weight"] = library.ones_like(Outcomes.of(demonstrated["outcomes"]).valid)
-        return {name: library.concatenate([table, demonstrated[name]], axis=2) for name, table in own.items()}
-
-    def _read_demonstrations(self, demonstrations: Demonstrations) -> None:
-        def observed(observations: Sequence[Any]) -> dict[str, Any]:
-            return self._observed_tables(self.features.encode(observations, self.feature_dtype), observations)
-
-        demonstrations.fill(self._tables(self.feature_dtype.str), observed, self.requests)
-        demonstrations.dataset.add_checksum(self.state)
-
-    def _with_demonstrated(self, features: Any, fragment: Fragment, demonstrations: Demonstrations) -> Any:
-        """Features [P, N, T, F] for the normaliser, with as many demonstrated ones, whose rewards are observed.
-
-        So the statistics are of what the batches hold, whatever the size of the dataset.
-        """
-        shape = fragment.reward.shape
-        steps = shape[1] * shape[2]
-        words = noise.bits(self._demonstration_keys, fragment.version * steps, steps).reshape(shape)
-        drawn = demonstrations.draw(words, ("features", "outcomes", *(["reached"] if self.hindsight else [])))
-        shown = drawn["features"]
-        if self.hindsight:
-            demonstrations.require_rewards_of(self.hindsight.judge)
-            shown = self.hindsight.as_learned_from(shown, {"reached": to_numpy(drawn["reached"])})
-        if self.normalises_returns:
-            self._returns.make_room_for(demonstrations.largest_return(self._setting("gamma")))
-        if self._reward_sizes:
-            self._reward_sizes.observe(to_numpy(Outcomes.of(drawn["outcomes"]).reward))
-        return library_of(features).concatenate([features, like(features, shown)], axis=2)
 
     def _tables(self, dtype: str | None = None) -> Tables:
         dtype = dtype or ("f4" if self._feature_scales else self.feature_dtype.str)
@@ -367,10 +303,7 @@ class FromReplay(Experience):
         actions = self.actions
         if actions.categories or self.policy.distribution == "squashed":
             return samples
-        radius = np.where(actions.radius > 0, actions.radius, 1)
-        limits = [
-            ((bound - actions.centre) / radius).astype(np.float32) for bound in (actions.low, actions.high)
-        ]
+        limits = [actions.as_samples(bound).astype(np.float32) for bound in (actions.low, actions.high)]
         return samples.clip(*(like(samples, limit) for limit in limits))
 
     def _steps_after_warm_up(self, number: int) -> int:

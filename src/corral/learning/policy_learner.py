@@ -13,6 +13,7 @@ from corral.data.shared import Arrays
 from corral.data.spaces import Description
 from corral.devices.memory_account import MemoryAccount, Need, Use
 from corral.learning.datasets import CHECKSUM, require_same_dataset
+from corral.learning.demonstrations import FromReplayAndDemonstrations
 from corral.learning.engines import Engine
 from corral.learning.feature_scales import ORIGIN
 from corral.learning.games import league
@@ -58,17 +59,18 @@ class PolicyLearner(Learner):
         self._optimiser: Any = None
         """On the torch engine, once a subclass has made it: what holds the trained arrays on the device."""
 
-        kind = FromReplay if isinstance(config.algorithm, ReplayConfig) else FromFragments
-        self.experience = kind(self)
+        has_replay = isinstance(config.algorithm, ReplayConfig)
+        from_replay = FromReplayAndDemonstrations if config.demonstrations else FromReplay
+        self.experience = from_replay(self) if has_replay else FromFragments(self)
         self.fragment_steps = self.experience.fragment_steps
-        self.overlaps = self.overlaps or kind is FromReplay
+        self.overlaps = self.overlaps or has_replay
         self._account = account or MemoryAccount()
         self._account.reserve(self._needs())
         self.architecture.require_stackable(self.members)
         self._create_state()
         self.experience.allocate()
-        if isinstance(self.experience, FromReplay) and config.demonstrations:
-            self.experience.use_demonstrations(self._account)
+        if isinstance(self.experience, FromReplayAndDemonstrations):
+            self.experience.open_dataset(self._account)
         self.replay, self.hindsight = self.experience.replay, self.experience.hindsight
         if self.hindsight:
             self.overlaps = False  # An update needs the envs.

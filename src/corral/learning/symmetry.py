@@ -109,12 +109,18 @@ class ReplayedImages:
         self._mirror = mirror
         self._features = features
         self._dtype = dtype
+        kept = {part.position for part in features.flat} | {raw.position for raw in features.raw}
+        self._lost = [position for position in range(len(features.leaves)) if position not in kept]
         for raw in features.raw:
             if raw.picture and raw.picture.shrink_factor > 1:
                 raise ConfigError(
                     f"symmetry cannot mirror {raw.leaf.label('observation')} from replay, since Corral shrinks so "
                     "large a picture before it stores it. Shrink it in a wrapper, to under 128 pixels a side."
                 )
+
+    def check(self, observations: Sequence[Any]) -> None:
+        """As `Mirror.check`. Replay does not hold the leaves that are ignored."""
+        self._mirror.check(observations, self._lost)
 
     def with_images(self, features: Any) -> Any:
         """Features [P, N, T, F] for the normaliser: these, and then their images."""

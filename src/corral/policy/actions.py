@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from corral.data.spaces import CHOICE_KINDS, UNBOUNDED, Description, Leaf, assemble, categories, leaves
+from corral.data.tensors import like
 from corral.errors import ConfigError
 
 _RADIUS_PER_BOUND = 1e-3
@@ -87,6 +88,12 @@ class Actions:
         actions += self.centre
         np.fmin(np.fmax(actions, self.low, out=actions), self.high, out=actions)
         return np.where(self.rounded, actions.round(), actions) if self._has_rounded else actions
+
+    def as_samples(self, actions: Any) -> Any:
+        """The inverse of `for_env`, for an array or a tensor [..., width]. It does not clip."""
+        return (actions - like(actions, self.centre)) / like(
+            actions, np.where(self.radius > 0, self.radius, 1)
+        )
 
     def as_leaves(self, flat: Any) -> list[Any]:
         """An array or a tensor [..., width] as one [..., *shape] for each leaf."""

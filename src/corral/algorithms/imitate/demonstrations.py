@@ -22,8 +22,11 @@ _GOLDEN_SHARE = 0.618034
 """Jumps by this share of a dataset spread evenly over it."""
 
 
-class Demonstrations:
-    """All episodes lie one after another on the engine's device, and after the last comes the first."""
+class Demonstrator:
+    """Gives lessons as a `Teacher` does, from a dataset.
+
+    All episodes lie one after another on the engine's device, and after the last comes the first.
+    """
 
     def __init__(self, name: str, learner: Learner, account: MemoryAccount) -> None:
         spec, config = learner.policy, learner.config

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from corral.algorithms.imitate.demonstrations import Demonstrations
+from corral.algorithms.imitate.demonstrations import Demonstrator
 from corral.algorithms.imitate.teacher import Teacher
 from corral.algorithms.own.actor_critic import ActorCriticLearner
 from corral.learning.fragment import Fragment
@@ -21,13 +21,13 @@ class ImitationLearner(ActorCriticLearner):
         config = self.config
         self._teacher = None if config.teacher is None else Teacher(config.teacher.trained, self)
         if config.demonstrations is not None:
-            self._demonstrations = Demonstrations(config.demonstrations, self, self._account)
+            self._demonstrator = Demonstrator(config.demonstrations, self, self._account)
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         if self._teacher:
             lesson = self._teacher.lesson(fragment)
         else:
-            lesson = self._demonstrations.lesson(fragment, number, self.weights(number))
+            lesson = self._demonstrator.lesson(fragment, number, self.weights(number))
         return {name: values for name, values in super().update(lesson, number).items() if name != "loss"}
 
     def forget_episodes(self) -> None:

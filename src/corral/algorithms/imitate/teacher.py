@@ -65,9 +65,7 @@ class Teacher:
         """The student's samples for which the env gets what it would get from the teacher."""
         own = self._actions
         actions = env_actions(self._spec, outputs, torch.float64)[..., like(outputs, self._columns)]
-        radius = np.where(own.radius > 0, own.radius, 1)
-        low, high, centre, radius = like(actions, np.stack([own.low, own.high, own.centre, radius]))
-        return ((actions.clamp(low, high) - centre) / radius).float()
+        return own.as_samples(actions.clamp(like(actions, own.low), like(actions, own.high))).float()
 
 
 def _positions(teacher: PolicySpec, student: PolicySpec) -> dict[int, int]:
