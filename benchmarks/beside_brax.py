@@ -37,7 +37,7 @@ TINY_BRAX = TINY_EPISODE | {
     "batch_size": TINY_ROWS,
     "num_minibatches": 2,
     "num_updates_per_batch": 1,
-    "num_resets_per_eval": 0,
+    "num_resets_per_eval": 2,
 }
 
 
@@ -158,7 +158,7 @@ def race(chosen: argparse.Namespace) -> None:
 
 
 def population(chosen: argparse.Namespace) -> None:
-    """The seconds count from the first step."""
+    """It goes on until PBT has made a copy. The seconds count from the first step."""
     import corral
 
     steps_per_round = (TINY_EPISODE["episode_length"] * TINY_ROWS if chosen.tiny else 1000 * ROWS) // MEMBERS
@@ -168,10 +168,10 @@ def population(chosen: argparse.Namespace) -> None:
             started_s = age_s()
             for run in training:
                 print(f"Step {run.step:,} on {run.device}, {age_s():.0f} s: returns", np.round(run.returns))
-                if age_s() > started_s + chosen.seconds and run.step:
+                events = (run.folder / "events.jsonl").read_text().splitlines()
+                copies = sum(json.loads(line)["event"] == "copy" for line in events)
+                if copies and age_s() > started_s + chosen.seconds:
                     break
-        events = (run.folder / "events.jsonl").read_text().splitlines()
-    copies = sum(json.loads(line)["event"] == "copy" for line in events)
     print(f"Result: returns {np.round(run.returns)} after {copies} copies, at {run.steps_per_s:,.0f} steps/s")
 
 
