@@ -83,7 +83,8 @@ class Origin:
         is_older = not all(reading.keeps_every_pixel for reading in spec.readings)
         was_unusual = spec.normaliser_margin or any(reading.actor_only for reading in spec.readings)
         is_unusual = algorithm.follows_rsl_rl or bool(getattr(algorithm, "critic_ignores", None))
-        return spec if is_older or was_unusual or is_unusual else None
+        is_kept = is_older or was_unusual or is_unusual
+        return dataclasses.replace(spec, ignores_constants=True) if is_kept else None
 
 
 _NEW = Origin()
