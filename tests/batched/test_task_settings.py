@@ -7,6 +7,7 @@ import json
 
 import numpy as np
 import pytest
+from manager_tasks import task
 from needs import need_module
 
 import corral
@@ -102,6 +103,31 @@ def test_each_member_has_its_factor_on_the_weight_that_the_curriculum_sets(env, 
     assert run.metrics["info/Episode_Reward/alive"] == pytest.approx([4] * 3)
     new_process()
     assert corral.evaluate(run.folder, episodes=2, backend="inline").mean_return == pytest.approx(1.5)
+
+
+class ForRslRl:
+    """As the wrapper that Isaac Lab and mjlab have for rsl_rl."""
+
+    num_actions, device = 1, "cpu"
+
+    def __init__(self, num_envs):
+        self.env, self.num_envs = task("mjlab")(num_envs), num_envs
+
+    def reset(self):
+        self.observation = self.env.reset()[0]
+
+    def get_observations(self):
+        return self.observation
+
+    def step(self, actions):
+        self.observation, reward, terminated, truncated, extras = self.env.step(actions)
+        return self.observation, reward, terminated | truncated, {**extras, "time_outs": truncated}
+
+
+@pytest.mark.filterwarnings("ignore:This simulator resets inside")
+def test_a_task_in_its_wrapper_for_rsl_rl_is_shaped_too(config):
+    run = corral.train(config(ForRslRl, **SHAPED))
+    assert run.returns == pytest.approx(3 * run.metrics["setting/shaping.alive"])
 
 
 @pytest.mark.filterwarnings("ignore::corral.CorralWarning")

@@ -14,6 +14,7 @@ from ...data.spaces import Description, describe, leaves, pick
 from ...data.tensors import is_tensor, map_leaves, sent_to, to_numpy, without_gradients
 from .. import own_modules
 from ..envs import build
+from ..simulators import shaping
 from ..single import returns
 
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
@@ -201,6 +202,9 @@ class Adapter:
 
     def _call_each(self, name: str, rows: list[dict[str, float]]) -> None:
         """The simulator's method gets an array per key. Without one, each of its envs gets its own numbers."""
+        if name == shaping.METHOD and shaping.reward_terms(self.env) is not None:
+            shaping.set_factors(self.env, rows)
+            return
         envs = [] if self.find(name, None) else self.find("envs", [])
         for env, own in zip(envs, rows):
             env.get_wrapper_attr(name)(dict(own))

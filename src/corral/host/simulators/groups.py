@@ -12,7 +12,7 @@ from ...data.spaces import AS_PREPARED, Description, Leaf, assemble, describe, h
 from ...data.tensors import loaded_torch, map_leaves
 from ..batched import curricula, vector
 from ..envs import build
-from . import env_settings, shaping
+from . import env_settings
 
 FINALS = "final_obs"
 
@@ -57,7 +57,6 @@ class Adapter(vector.Adapter):
         super().__init__(env)
         self.task = build.layers(env)[-1]
         """The env inside all wrappers."""
-        self._shaped: shaping.ShapedReward | None = None
         self._example: Any = None
         """A real observation."""
         self._tasks_own: tuple[Any, Any] | None = None
@@ -113,13 +112,6 @@ class Adapter(vector.Adapter):
             return result
 
         self.task.step = step_and_keep
-
-    def _call_each(self, name: str, rows: list[dict[str, float]]) -> None:
-        if name != shaping.METHOD or shaping.reward_terms(self.env) is None:
-            super()._call_each(name, rows)
-            return
-        self._shaped = self._shaped or shaping.ShapedReward(self.task.reward_manager)
-        self._shaped.set_factors(rows)
 
 
 def _is_same(tree: Any, other: Any) -> bool:

@@ -25,7 +25,15 @@ def reward_terms(env: Any) -> dict[str, float] | None:
     return {name: float(manager.get_term_cfg(name).weight) for name in manager.active_terms}
 
 
-class ShapedReward:
+def set_factors(env: Any, rows: list[dict[str, float]]) -> None:
+    """For an env that has `reward_terms`, whichever interface its wrappers give it."""
+    manager = build.layers(env)[-1].reward_manager
+    if not isinstance(manager.compute, _ShapedReward):
+        manager.compute = _ShapedReward(manager)
+    manager.compute.set_factors(rows)
+
+
+class _ShapedReward:
     """Takes the place of a reward manager's `compute`."""
 
     def __init__(self, manager: Any) -> None:
@@ -33,7 +41,6 @@ class ShapedReward:
         self._compute = manager.compute
         self._excess = manager._step_reward.new_zeros(manager._step_reward.shape)
         """[rows, terms] each factor, less 1."""
-        manager.compute = self
 
     def set_factors(self, rows: list[dict[str, float]]) -> None:
         factors = np.array([[own.get(name, 1) for name in self._manager.active_terms] for own in rows])
