@@ -12,7 +12,7 @@ from insides import bare_trainer
 from minari_files import played, write_dataset, write_episodes
 from needs import need_module
 from senses import FindTheSquare
-from short_runs import started, updates
+from short_runs import started, throwaway, updates
 
 import corral
 from corral.data.tensors import to_numpy
@@ -114,6 +114,15 @@ def test_sacs_defaults_for_them_give_way_to_a_preset(tmp_path):
         "steps": 1,
     }
     assert [started(corral.Config(preset=one, **chosen)).sac.tau for one in (None, "fast")] == [0.02, 0.01]
+
+
+@pytest.mark.parametrize(("had", "has"), [(True, True), (True, False), (False, True)])
+def test_init_keeps_sacs_layers_whichever_run_has_them(had, has, tmp_path):
+    dataset, seen = upstairs(tmp_path), np.float32([1])
+    first = corral.train(config(dataset if had else None, steps=1, out=tmp_path / "first")).folder
+    with throwaway(config(dataset if has else None, steps=1, init=first)) as training:
+        assert training.config.sac.normalise_layers == had
+        assert training.policy()(seen) == corral.load(first)(seen)
 
 
 def test_priorities_stay_with_a_members_own_steps(tmp_path):

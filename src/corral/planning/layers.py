@@ -73,6 +73,12 @@ def algorithm_layers(config: Config, task: Task) -> list[Layer]:
     ]
 
 
+def from_init(config: Config, agent: PolicySpec) -> Layer:
+    """Demonstrations turn `normalise_layers` on unasked, so the user cannot be expected to repeat it."""
+    applies = "normalise_layers" in config.algorithm.demonstration_defaults
+    return Layer("from init", {"normalise_layers": agent.normalises_layers} if applies else {})
+
+
 def for_preset(config: Config) -> str:
     return f"for the preset {config.preset}"
 
@@ -119,12 +125,9 @@ def _for_joints(config: Config) -> dict[str, Any]:
     return defaults
 
 
-def _for_demonstrations(config: Config) -> dict[str, Any]:
+def _for_demonstrations(config: Config) -> Mapping[str, Any]:
     applies = config.demonstrations and not config.preset  # A preset's values were chosen together.
-    defaults = dict(config.algorithm.demonstration_defaults) if applies else {}
-    if config.init is not None:  # A trained agent brings its own layers.
-        defaults.pop("normalise_layers", None)
-    return defaults
+    return config.algorithm.demonstration_defaults if applies else {}
 
 
 def _of_preset(config: Config, policy: PolicySpec) -> Mapping[str, Any]:

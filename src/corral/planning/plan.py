@@ -20,8 +20,8 @@ class Given:
     config: Config
     is_resumed: bool = False
     """A resumed run has its stored values, and takes no defaults."""
-    student: Trained | None = None
-    """The agent that `init` names, if it has learned by imitation."""
+    agent: Trained | None = None
+    """The one that `init` names."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ def plan(given: Given, task: Task, machine: Machine) -> Plan:
     if given.is_resumed:
         config, causes = given.config, dict.fromkeys(merging.given_causes(given.config), merging.STORED)
     else:
-        config, causes = _with_defaults(given.config, task, given.student)
+        config, causes = _with_defaults(given.config, task, given.agent)
     by_group = (encoders.for_group(config, task, number) for number in range(len(task.groups)))
     groups = tuple(symmetry.resolved(own, task) for own in by_group)
     needs_torch = any(own.needs_torch for own in groups)
@@ -61,11 +61,12 @@ def plan(given: Given, task: Task, machine: Machine) -> Plan:
     )
 
 
-def _with_defaults(given: Config, task: Task, student: Trained | None) -> tuple[Config, merging.Causes]:
+def _with_defaults(given: Config, task: Task, agent: Trained | None) -> tuple[Config, merging.Causes]:
     """The policy comes first, since the algorithm's defaults follow it."""
     refusals.check_task_algorithm(given, task)
     refusals.check_task_groups(given, task)
     refusals.check_measures(given, task)
+    student = agent if agent and agent.spec.is_student else None
     for_policy = layers.policy_layers(given, task)
     if student:
         given = students.with_fitting_widths(given, student)
@@ -76,6 +77,8 @@ def _with_defaults(given: Config, task: Task, student: Trained | None) -> tuple[
     defaults = layers.algorithm_layers(config, task)
     if student:
         defaults += students.algorithm_layers(config, student, defaults)
+    elif agent:
+        defaults.append(layers.from_init(config, agent.spec))
     refusals.check_preset(config, defaults)
     config, of_algorithm = merging.with_algorithm_layers(config, defaults)
     decided = of_policy | of_encoder | of_algorithm

@@ -141,7 +141,7 @@ def _needs_finals(config: Config, origin: Origin) -> bool | None:
 def planned_learner(config: Config, origin: Origin, pool: Pool, env_bytes: float) -> tuple[Plan, Learner]:
     """The plan for the simulators in this pool, which take `env_bytes`, and its learner."""
     machine = _machine_of(pool)
-    planned = plan(Given(config, origin.resumed is not None, origin.student), pool.task, machine)
+    planned = plan(Given(config, origin.resumed is not None, origin.agent), pool.task, machine)
     for text in planned.warnings:
         warn(text)
     make = functools.partial(_make_learner, origin=origin, pool=pool, env_bytes=env_bytes)
