@@ -22,6 +22,7 @@ from corral.learning.return_statistics import ReturnStatistics
 from corral.learning.symmetry import mirrors_of
 from corral.policy import noise
 from corral.policy.acting import Weights, extras_layout
+from corral.policy.held_inputs import VARIATION, is_watching
 from corral.policy.normaliser import Moments, observation_weights, summarise
 
 TRANSITION_FIELDS = ("critic_observation", "action", "reward", "continuing", "next_critic_observation")
@@ -72,6 +73,9 @@ class Experience(abc.ABC):
             Outliers.add_to(self.state, self.members)
         if self._normalises:
             Moments.add_to(self.state, "observation", self.members, self.features.size)
+        may_leave_raw = self.features.continuous.any() and not self.config.algorithm.normalise_observations
+        if may_leave_raw and self.policy.ignores_constants:
+            Moments.add_to(self.state, VARIATION, self.members, self.features.size)
 
     def serve_requests(self, account: MemoryAccount) -> None:
         """Once the user's code has been tried: make room for what it reads."""
@@ -114,12 +118,19 @@ class Experience(abc.ABC):
         return observation_weights(self.state, self.policy, self.features)
 
     def _observe(self, features: np.ndarray) -> None:
-        """Add raw features [P, ..., F] to the normaliser."""
-        if "observation.mean" not in self.state or self.holds_normaliser:
+        """Add raw features [P, ..., F] to the normaliser, and note which have varied."""
+        normalises = "observation.mean" in self.state and not self.holds_normaliser
+        watches = is_watching(self.state, self.features)
+        if not (normalises or watches):
             return
-        moments = Moments.within(self.state, "observation")
         batch = features.reshape(self.members, -1, self.features.size)
         mean, variance = summarise(batch)
+        if watches:
+            summary = self.process_group.pooled(batch.shape[1], mean, variance)
+            Moments.within(self.state, VARIATION).merge_summary(*summary)
+        if not normalises:
+            return
+        moments = Moments.within(self.state, "observation")
         if self.outliers and outliers.may_hold_outliers(batch.shape[1], variance, moments.variance):
             mean, variance = summarise(self.outliers.limit_features(to_numpy(batch), moments.variance))
         moments.merge_summary(*self.process_group.pooled(batch.shape[1], mean, variance))

@@ -21,6 +21,7 @@ Weights = Arrays
 - `parameters`: the actor's and then any log standard deviations, or a `corral.Algorithm`'s;
 - `trunk`, if there is one;
 - `mean` and `scale`, if observations are normalised, and any `limit` at which each feature is then clipped;
+- `held`, which is added last: a trained policy's values for features that never varied, else 0;
 - `settings`, for a `corral.Algorithm`;
 - `random`, for learners that warm up: 1 while actions are to be uniformly random.
 """
@@ -86,6 +87,9 @@ class PopulationPolicy:
             scale = weights["scale"][self._members]
             limit = weights["limit"][self._members] if "limit" in weights else LIMIT
             self._read = lambda observations: normalise(encode(observations, mean.dtype), mean, scale, limit)
+        if "held" in weights:
+            read, held = self._read, weights["held"][self._members]
+            self._read = lambda observations: read(observations) + held
 
     def seat(self, members: np.ndarray, noise_keys: np.ndarray, memory: np.ndarray) -> None:
         """Act for other rows from now on, with the loaded weights."""

@@ -26,7 +26,7 @@ _FLOAT32_ROUNDING = 2 * float(np.finfo(np.float32).eps)
 """That share, for a feature that the env gives in float32."""
 _FAINTEST = 1e-6
 """`Moments.scale` leaves a smaller deviation under a hundredth of the usual size, which no network learns from."""
-_NO_LIMIT = np.finfo(np.float32).max
+NO_LIMIT = np.finfo(np.float32).max
 
 
 @dataclass(frozen=True)
@@ -78,25 +78,35 @@ def observation_weights(state: Arrays, spec: PolicySpec, features: Features) -> 
     if "observation.mean" not in state:
         return {}
     moments = Moments.within(state, "observation")
-    deviation, size = np.sqrt(moments.variance), np.abs(moments.mean)
+    chosen, deviation = is_normalised(state, features), np.sqrt(moments.variance)
     limits = {}
     if IS_SCALED in state:
-        chosen, faintest = state[IS_SCALED], ROUNDING
-        scale = 1 / np.maximum(deviation, ROUNDING * np.maximum(size, 1))
-        limits["limit"] = np.where(chosen, LIMIT, _NO_LIMIT).astype(np.float32)
+        scale = 1 / np.maximum(deviation, ROUNDING * np.maximum(np.abs(moments.mean), 1))
+        limits["limit"] = np.where(chosen, LIMIT, NO_LIMIT).astype(np.float32)
     elif spec.normaliser_margin:
-        chosen, faintest, scale = features.continuous, _FAINTEST, 1 / (deviation + spec.normaliser_margin)
-        limits["limit"] = np.full(deviation.shape, _NO_LIMIT, np.float32)
+        scale = 1 / (deviation + spec.normaliser_margin)
+        limits["limit"] = np.full(deviation.shape, NO_LIMIT, np.float32)
     else:
-        chosen, faintest, scale = features.continuous, _FAINTEST, moments.scale
+        scale = moments.scale
     if spec.ignores_constants:
-        rounding = size * np.where(features.is_wide, ROUNDING, _FLOAT32_ROUNDING)
-        scale = np.where(deviation > np.maximum(rounding, faintest), scale, 0)
+        faintest = ROUNDING if IS_SCALED in state else _FAINTEST
+        scale = np.where(has_varied(moments, features, faintest), scale, 0)
     return {
         "mean": np.where(chosen, moments.mean, 0).astype(features.exact_dtype),
         "scale": np.where(chosen, scale, 1).astype(np.float32),
         **limits,
     }
+
+
+def is_normalised(state: Arrays, features: Features) -> np.ndarray:
+    """[F] or [P, F] which features the normaliser in a learner's state changes."""
+    return np.asarray(state.get(IS_SCALED, features.continuous & ("observation.mean" in state)))
+
+
+def has_varied(moments: Moments, features: Features, faintest: float = _FAINTEST) -> np.ndarray:
+    """[P, F] whether a feature's deviation is beyond both the rounding of its dtype and the `faintest`."""
+    rounding = np.abs(moments.mean) * np.where(features.is_wide, ROUNDING, _FLOAT32_ROUNDING)
+    return np.asarray(np.sqrt(moments.variance) > np.maximum(rounding, faintest))
 
 
 def without_idle_normaliser(weights: Arrays, state: Arrays) -> tuple[Arrays, Arrays]:

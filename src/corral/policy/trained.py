@@ -9,11 +9,12 @@ import numpy as np
 from corral.data.shared import Arrays
 from corral.errors import ConfigError
 from corral.policy.acting import Weights
+from corral.policy.held_inputs import VARIATION, holding_constants
 from corral.policy.normaliser import reward_scale, without_idle_normaliser
 from corral.policy.seats import own_arrays
 from corral.policy.spec import PolicySpec
 
-STATISTICS = ("observation.", "return.")
+STATISTICS = ("observation.", "return.", f"{VARIATION}.")
 """The starts of the names of the normalisers' arrays in a learner's state."""
 REWARD_SCALE = "setting.reward_scale"
 
@@ -44,7 +45,8 @@ class Trained:
         spec, weights, state = spec.groups[group], own_arrays(weights, group), own_arrays(state, group)
         weights = {name: array[[member]] for name, array in weights.items() if name != "random"}
         state = {name: array[[member]] for name, array in policy_state(state).items()}
-        return cls(spec, *without_idle_normaliser(weights, state))
+        weights, state = without_idle_normaliser(weights, state)
+        return cls(spec, holding_constants(weights, state, spec), state)
 
     @property
     def parameters(self) -> np.ndarray:

@@ -15,6 +15,7 @@ from corral import storage
 from corral.data.shared import Arrays
 from corral.data.spaces import Description
 from corral.errors import SnapshotError
+from corral.policy.held_inputs import holding_in_all_groups
 from corral.policy.readings import Reading
 from corral.policy.spec import OWN_CODE, PolicySpec
 from corral.pool.recipes import import_name
@@ -29,6 +30,11 @@ class Snapshot:
     groups: Mapping[str, Arrays]
     """`weights` is all that acting needs; the other groups are for going on with training."""
     details: Mapping[str, Any]
+
+    @property
+    def acting_weights(self) -> Arrays:
+        """With which all members act as their loaded policies do."""
+        return holding_in_all_groups(self.groups["weights"], self.groups["learner"], self.policy)
 
 
 def write_snapshot(folder: Path, snapshot: Snapshot) -> None:

@@ -60,6 +60,8 @@ class Reader:
         if "mean" in weights:
             limit = weights["limit"][:, None] if "limit" in weights else LIMIT
             inputs = normalise(inputs, weights["mean"][:, None], weights["scale"][:, None], limit)
+        if "held" in weights:
+            inputs = inputs + weights["held"][:, None]
         if self._trunk is None:
             return inputs, memory
         return self._trunk.step(

@@ -1,6 +1,7 @@
 """What `Policy.module()` gives: one agent as an ordinary torch module, for the user to train further."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from corral.data.tensors import to_numpy
 from corral.errors import ConfigError
 from corral.policy.architecture import Architecture
 from corral.policy.distributions import for_users
+from corral.policy.held_inputs import VARIATION, holding_constants
 from corral.policy.inputs import Rows, as_rows, checked_array, with_mask
 from corral.policy.normaliser import Moments, observation_weights, summarise
 from corral.policy.torch.acting import ActingNetwork, Reader, env_actions
@@ -82,13 +84,22 @@ class PolicyModule(nn.Module):
         return self.value_of_rows(rows, memory)
 
     def fit_normaliser(self, observations: Any) -> None:
-        """Normalise by the mean and variance of this batch from now on, if the policy normalises at all."""
-        if "observation.mean" not in self._trained.state:
+        """Normalise by the mean and variance of this batch from now on, if the policy normalises at all.
+
+        The batch also says which inputs never vary, and so are ignored.
+        """
+        state = self._trained.state
+        if not state.keys() & {"observation.mean", f"{VARIATION}.mean"}:
             return
         rows = as_rows(self._trained.spec, observations, checked_array, for_critic=True)
         mean, variance = summarise(self._architecture.features.encode(rows.leaves, np.float64)[None])
-        for name, array in vars(Moments(np.full((1, 1), rows.size), mean, variance)).items():
-            self.normaliser.get_buffer(name).copy_(torch.from_numpy(array))
+        moments = vars(Moments(np.full((1, 1), float(rows.size)), mean, variance))
+        if "observation.mean" in state:
+            for name, array in moments.items():
+                self.normaliser.get_buffer(name).copy_(torch.from_numpy(array))
+        if f"{VARIATION}.mean" in state:
+            variation = {f"{VARIATION}.{name}": array for name, array in moments.items()}
+            self._trained = dataclasses.replace(self._trained, state=state | variation)
 
     def as_policy(self) -> Any:
         """A `corral.Policy` with a copy of the present weights."""
@@ -195,6 +206,7 @@ class PolicyModule(nn.Module):
         state = self._trained.state | self._statistics()
         normaliser = observation_weights(state, self._trained.spec, features)
         constants = {name: array[:, :width] for name, array in normaliser.items()}
+        constants = holding_constants(constants, state, self._trained.spec, for_critic)
         if "settings" in stored:
             constants["settings"] = stored["settings"]
         weights = {name: torch.tensor(array, device=flat.device) for name, array in constants.items()}

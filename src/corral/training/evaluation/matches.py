@@ -92,7 +92,7 @@ def play(
     spec = with_code_of(config, saved.policy)
     if not spec.agents:
         raise ConfigError(f"{folder} was trained on an env with one agent, so it cannot play an opponent.")
-    own = _Stored(spec, saved.groups["weights"], run.chosen_member(saved, member))
+    own = _Stored(spec, saved.acting_weights, run.chosen_member(saved, member))
     sides = len(spec.groups) if spec.other_groups else len(spec.agents)
     per_side = math.ceil(checked("episodes", episodes, values.whole(1, 1_000_000)) / sides)
     opponent = _find(against, trust)
@@ -232,4 +232,4 @@ def _stored(path: Path, trust: bool) -> _Stored:
     saved = run.snapshots.open(path.name if is_snapshot else None)
     require_for_policy(run, saved, trust)
     saved.policy.require_code_for_acting()
-    return _Stored(saved.policy, saved.groups["weights"], run.chosen_member(saved, None))
+    return _Stored(saved.policy, saved.acting_weights, run.chosen_member(saved, None))

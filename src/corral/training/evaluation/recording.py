@@ -55,7 +55,7 @@ def record(
         counts = writer.write(
             masks.without_mask(recorder.description["observation_space"]),
             recorder.description["action_space"],
-            recorder.episodes(saved.groups["weights"], deterministic),
+            recorder.episodes(saved.acting_weights, deterministic),
             algorithm_name=f"Corral's {config.record.title}",
             description=f"Member {member} at step {choice.step_of(saved, member):,}, with {actions} actions.",
         )

@@ -119,7 +119,7 @@ def score(
         return evaluator
 
     def play(deterministic: bool, on_frame: Any = None) -> list[Evaluation]:
-        weights, flags = saved.groups["weights"], flags_in(saved.groups["scores"])
+        weights, flags = saved.acting_weights, flags_in(saved.groups["scores"])
         played = evaluator.run(weights, saved.step, on_frame, deterministic=deterministic, flags=flags)
         return [
             dataclasses.replace(

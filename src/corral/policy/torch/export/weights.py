@@ -106,7 +106,7 @@ def _layouts(trained: Trained, architecture: Architecture) -> dict[str, Parts]:
     layouts = {"parameters": agent.parts if agent else Parts({"actor": architecture.actor.shapes})}
     if trunk:
         layouts["trunk"] = Parts({"trunk": trunk.shapes})
-    for key in sorted(trained.weights.keys() & {"mean", "scale", "limit"}):
+    for key in sorted(trained.weights.keys() & {"mean", "scale", "limit", "held"}):
         layouts[key] = Parts({"normaliser": {key: (1, *trained.weights[key].shape)}})
     return layouts
 
