@@ -19,7 +19,7 @@ import corral
 ENV = "CartPole-v1"
 
 
-def episode(env, teacher, seed):
+def episode(env: gymnasium.Env, teacher: stable_baselines3.PPO, seed: int) -> EpisodeBuffer:
     """The teacher's sampled actions are taken, so that its mistakes show how it recovers. Its best are stored."""
     observations, actions, outcomes = [env.reset(seed=seed)[0]], [], []
     while not (outcomes and any(outcomes[-1][1:])):
