@@ -11,7 +11,7 @@ from corral.errors import ConfigError, warn
 from corral.learning.feature_scales import as_chosen
 from corral.learning.learner import Learner
 from corral.policy.architecture import Architecture
-from corral.policy.normaliser import IS_SCALED
+from corral.policy.normaliser import IS_SCALED, observation_weights
 from corral.policy.parameters import Parts, Shapes
 from corral.policy.spec import OWN_CODE, PolicySpec
 from corral.policy.trained import REWARD_SCALE, STATISTICS, Trained
@@ -53,6 +53,8 @@ def take_over(learner: Learner, agent: Trained) -> None:
     _require_same_layers({name: one.shape for name, one in tensors.items()}, unshared, learner.architecture)
     _require_same_meaning(old, new)
     _require_same_normalisation(agent, learner)
+    if old.is_student:
+        tensors |= _without_constant_inputs(tensors, agent, learner.architecture)
 
     parameters = learner.state["parameters"].copy()
     for name, _, columns in learner.parts.tensors():
@@ -75,6 +77,26 @@ def take_over(learner: Learner, agent: Trained) -> None:
     learner.start_from({"parameters": parameters, **statistics})
     if not getattr(learner.config.algorithm, "critic_warm_up_steps", 0):
         _warn_of_another_reward_scale(agent, learner)
+
+
+def _without_constant_inputs(tensors: Arrays, student: Trained, architecture: Architecture) -> Arrays:
+    """The first layers, with weights of 0 for the features that the student has ignored because they never varied.
+
+    Those weights are still random, and would swing its actions as soon as such a feature varies in the new run.
+    """
+    spec, trunk = student.spec, architecture.trunk
+    normaliser = observation_weights(student.state, spec, architecture.features)
+    if not normaliser:
+        return {}
+    remembered, encoded = (trunk.memory_outputs, trunk.encoder_width) if trunk else (0, 0)
+    is_constant = np.zeros(architecture.critic_inputs, bool)
+    is_constant[remembered + encoded + np.flatnonzero(normaliser["scale"] == 0)] = True
+    rows = {"trunk.memory.on_inputs.weight": is_constant[remembered : architecture.actor_inputs]}
+    if spec.actor is None:
+        rows["actor.0.weight"] = is_constant[: architecture.actor_inputs]
+    if spec.critic is None:
+        rows["critic.0.weight"] = architecture.for_critic(is_constant)
+    return {name: np.where(own[:, None], 0, tensors[name]) for name, own in rows.items() if name in tensors}
 
 
 def _fits_critic(tensors: Arrays, learner: Learner) -> bool:
