@@ -100,6 +100,7 @@ def logged_by_rsl_rl(seed, actions, folder):
 @pytest.mark.parametrize(("algo", "loop"), [("ppo", "worker"), ("sac", "main")])
 def test_corral_logs_what_rsl_rls_runner_logs(algo, loop, tmp_path):
     task = Recorded(go1())
+    task.task_defaults = {"ppo": {"variant": "rsl_rl"}}
     chosen = {
         "num_envs": ROWS,
         "steps": ROWS * STEPS,

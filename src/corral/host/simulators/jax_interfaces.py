@@ -73,8 +73,10 @@ def of_jumanji(env: Any, limit: int | None) -> Functions:
     def observed(time_step: Any) -> Any:
         """An agent with no legal action, such as a trapped snake, must still move to lose. So it may take any."""
         observation = _as_dicts(time_step.observation)
-        mask: Any = observation.get("action_mask") if isinstance(observation, dict) else None
-        return {**observation, "action_mask": mask | ~mask.any()} if np.ndim(mask) == 1 else observation
+        mask = observation.get("action_mask") if isinstance(observation, dict) else None
+        if mask is None or np.ndim(mask) != 1:
+            return observation
+        return {**observation, "action_mask": mask | ~mask.any()}
 
     def reset(key: Any) -> Any:
         state, time_step = env.reset(key)
