@@ -158,7 +158,7 @@ def race(chosen: argparse.Namespace) -> None:
 
 
 def population(chosen: argparse.Namespace) -> None:
-    """It goes on until PBT has made a copy. The seconds count from the first step."""
+    """The seconds count from the first step. It may take twice as many for PBT to make a copy."""
     import corral
 
     steps_per_round = (TINY_EPISODE["episode_length"] * TINY_ROWS if chosen.tiny else 1000 * ROWS) // MEMBERS
@@ -170,7 +170,7 @@ def population(chosen: argparse.Namespace) -> None:
                 print(f"Step {run.step:,} on {run.device}, {age_s():.0f} s: returns", np.round(run.returns))
                 events = (run.folder / "events.jsonl").read_text().splitlines()
                 copies = sum(json.loads(line)["event"] == "copy" for line in events)
-                if copies and age_s() > started_s + chosen.seconds:
+                if age_s() - started_s > chosen.seconds * (1 if copies else 2):
                     break
     print(f"Result: returns {np.round(run.returns)} after {copies} copies, at {run.steps_per_s:,.0f} steps/s")
 
