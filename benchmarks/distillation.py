@@ -95,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/distillation"))
     parser.add_argument("--rows", type=int, default=64)
-    parser.add_argument("--updates", type=int, default=16)
+    parser.add_argument("--updates", type=int, default=100)
     parser.add_argument("--seeds", type=int, default=3)
     chosen = parser.parse_args()
     read_as = {"critic": "vector", "actor": "ignored"}
