@@ -65,18 +65,23 @@ def test_only_the_critic_learns_at_first(has_memory, settings, student, sighted)
 
 
 @pytest.mark.parametrize("memory", ["none", "gru"])
-def test_an_input_that_only_now_varies_does_not_swing_the_student(memory, imitate, tmp_path):
+@pytest.mark.parametrize("normalises", [True, False])
+def test_an_input_that_only_now_varies_does_not_swing_the_student(memory, normalises, imitate, tmp_path):
     """Every demonstration has the same mark, and the actor does not learn here."""
     dataset = write_episodes(tmp_path / "one-v0", Glimpse(), [played(Glimpse(), best_for_glimpse, 0)])
-    settings = {"read_as": {"critic": "vector"}, "memory": memory, "imitate": {"fragment_steps": 4}}
+    own = {"fragment_steps": 4, "normalise_observations": normalises}
+    settings = {"read_as": {"critic": "vector"}, "memory": memory, "imitate": own}
     student = imitate(tmp_path / "student", demonstrations=dataset, steps=256, **settings)
     seen = {"policy": np.zeros((2, 2), "f4"), "critic": np.float32([[99], [101]])}
     ppo = {"learning_rate": 0, "critic_warm_up_steps": 0, "fragment_steps": 4}
     with throwaway(config_from(student, steps=32, ppo=ppo)) as training:
         list(training)
         tuned = training.policy()
-    for first, second in (tuned(seen), tuned.value(seen)):
+    actions = tuned(seen)
+    for first, second in (actions, tuned.value(seen)):
         assert first == pytest.approx(second, abs=1e-6)
+    if not normalises:  # Else the other inputs' statistics have moved a little.
+        assert actions == pytest.approx(corral.load(student)(seen), abs=1e-4)
 
 
 def test_the_warm_up_goes_on_after_a_resume(sighted, tmp_path):

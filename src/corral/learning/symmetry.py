@@ -85,7 +85,7 @@ def remember_images(memory: Any, unrolled: Any, fragment: Fragment, state: Array
     steps = np.tile(is_step.sum(axis=-1, dtype=int), mirrors)
     last = unrolled[np.arange(members)[:, None], own_envs + np.arange(steps.shape[1]), steps - 1]
     by_env = to_numpy(last).reshape(members, mirrors, own_envs, width).swapaxes(1, 2)
-    np.copyto(state[MEMORY], by_env, where=is_step.any(axis=-1, keepdims=True)[..., None])
+    np.copyto(state[MEMORY], by_env, where=is_step[..., None].any(axis=2, keepdims=True))
 
 
 def shared_with_images(values: Any, copies: int) -> Any:

@@ -11,6 +11,7 @@ from corral.errors import ConfigError, warn
 from corral.learning.feature_scales import as_chosen
 from corral.learning.learner import Learner
 from corral.policy.architecture import Architecture
+from corral.policy.held_inputs import holding_constants
 from corral.policy.normaliser import IS_SCALED, observation_weights
 from corral.policy.parameters import Parts, Shapes
 from corral.policy.spec import OWN_CODE, PolicySpec
@@ -80,23 +81,30 @@ def take_over(learner: Learner, agent: Trained) -> None:
 
 
 def _without_constant_inputs(tensors: Arrays, student: Trained, architecture: Architecture) -> Arrays:
-    """The first layers, with weights of 0 for the features that the student has ignored because they never varied.
+    """The first layers, changed so that they themselves ignore the features that never varied for the student.
 
-    Those weights are still random, and would swing its actions as soon as such a feature varies in the new run.
+    Their weights for those are still random, and would swing its actions as soon as one varies in the new run.
     """
-    spec, trunk = student.spec, architecture.trunk
-    normaliser = observation_weights(student.state, spec, architecture.features)
-    if not normaliser:
+    spec, state, trunk = student.spec, student.state, architecture.trunk
+    normaliser = observation_weights(state, spec, architecture.features)
+    reading = holding_constants(normaliser, state, spec, for_critic=True)
+    if not reading:
         return {}
     remembered, encoded = (trunk.memory_outputs, trunk.encoder_width) if trunk else (0, 0)
-    is_constant = np.zeros(architecture.critic_inputs, bool)
-    is_constant[remembered + encoded + np.flatnonzero(normaliser["scale"] == 0)] = True
-    rows = {"trunk.memory.on_inputs.weight": is_constant[remembered : architecture.actor_inputs]}
+    features = slice(remembered + encoded, remembered + encoded + architecture.features.size)
+    is_constant, held = inputs = np.zeros((2, architecture.critic_inputs), np.float32)
+    is_constant[features], held[features] = reading["scale"] == 0, reading.get("held", 0)
+    layers = {"trunk.memory.on_inputs": inputs[:, remembered : architecture.actor_inputs]}
     if spec.actor is None:
-        rows["actor.0.weight"] = is_constant[: architecture.actor_inputs]
+        layers["actor.0"] = inputs[:, : architecture.actor_inputs]
     if spec.critic is None:
-        rows["critic.0.weight"] = architecture.for_critic(is_constant)
-    return {name: np.where(own[:, None], 0, tensors[name]) for name, own in rows.items() if name in tensors}
+        layers["critic.0"] = architecture.for_critic(inputs)
+    changed = {}
+    for layer, (is_constant, held) in layers.items():
+        if (weight := tensors.get(f"{layer}.weight")) is not None:
+            changed[f"{layer}.weight"] = np.where(is_constant[:, None], 0, weight)
+            changed[f"{layer}.bias"] = tensors[f"{layer}.bias"] + held @ weight
+    return changed
 
 
 def _fits_critic(tensors: Arrays, learner: Learner) -> bool:
