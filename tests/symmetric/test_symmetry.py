@@ -252,7 +252,8 @@ MISTAKES = {
     "same in every observation": lambda seen, action: (seen, torch.where(seen[:, :1] > 0, -action, action)),
     r"returned a Tensor\. Return \(observation, action\)": lambda seen, action: seen,
     "Return only the mirror image": lambda seen, action: (seen.repeat(2, 1), action.repeat(2, 1)),
-    "symmetry failed: IndexError": lambda seen, action: (seen[:, [3, 2, 1]], action),
+    r"failed at line \d+ of .*test_symmetry\.py: IndexError": lambda seen, action: (seen[:, [3, 2]], action),
+    "symmetry failed: TypeError": lambda seen: seen,
     "no tensor for action": lambda seen, action: (seen, None),
 }
 

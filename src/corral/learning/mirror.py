@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -98,8 +99,8 @@ class Mirror:
                 result = self._function(*trees)
             except Exception as error:
                 raise ConfigError(
-                    f"symmetry failed: {type(error).__name__}: {error}. It gets an observation and an action as "
-                    "batches of torch tensors, in the env's own structure."
+                    f"symmetry failed{_place_of(error)}: {type(error).__name__}: {error}. It gets an observation "
+                    "and an action as batches of torch tensors, in the env's own structure, with the rows first."
                 ) from error
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ConfigError(f"symmetry returned a {type(result).__name__}. Return (observation, action).")
@@ -124,6 +125,13 @@ class Mirror:
         for columns, leaf in zip(self._actions.columns, self._call(observations, actions)[1], strict=True):
             images[:, columns] = to_numpy(leaf).reshape(len(actions), -1)
         return images
+
+
+def _place_of(error: Exception) -> str:
+    """The last line that ran in the function's own file. There is none if it could not be called at all."""
+    _, *frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename == frames[0].filename]
+    return f" at line {own[-1].lineno} of {own[-1].filename}" if own else ""
 
 
 def _require_choices(leaf: spaces.Leaf, images: np.ndarray) -> None:
