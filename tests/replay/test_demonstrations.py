@@ -225,6 +225,8 @@ def test_a_resume_is_exact_follows_a_move_and_notices_other_episodes(tmp_path, m
 
     monkeypatch.chdir("stopped")
     shutil.move(tmp_path / "upstairs-v0", tmp_path / "moved")
+    with pytest.raises(corral.ConfigError, match="resume with demonstrations set to where it is now"):
+        corral.resume(".")
     upstairs(tmp_path, action=[2])
     with pytest.raises(corral.ConfigError, match="no longer holds the episodes"):
         corral.resume(".")

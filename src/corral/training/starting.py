@@ -10,7 +10,7 @@ from typing import Any
 from corral.algorithms.config import Config
 from corral.config.env_kwargs import left_out, storable
 from corral.config.stored_defaults import defaults_in
-from corral.errors import warn
+from corral.errors import ConfigError, warn
 from corral.interrupts import Interrupts
 from corral.learning.datasets import find_dataset
 from corral.pbt import selector
@@ -110,7 +110,19 @@ def begin_again(
             config, saved = resuming.starting_point(folder, snapshot, changes, trust)
             teacher = None if config.teacher is None else kept_teacher(folder, trust)
         defaults = defaults_in(Path(folder, "config.toml")) - changes.keys()
+        if "demonstrations" not in changes:
+            _require_unmoved_dataset(config)
         yield RunStart(folder, _with_dataset_found(config), Origin(resumed=saved, teacher=teacher), defaults)
+
+
+def _require_unmoved_dataset(config: Config) -> None:
+    try:
+        _with_dataset_found(config)
+    except ConfigError:
+        raise ConfigError(
+            f"The dataset that this run learns from is no longer at {config.demonstrations!r}. Put it back, or "
+            "resume with demonstrations set to where it is now."
+        ) from None
 
 
 def _with_dataset_found(config: Config) -> Config:
