@@ -65,13 +65,7 @@ class Dispatcher:
         return getattr(self._entry, method)(*arguments)
 
     def _build(self, count: int) -> dict[str, Any]:
-        try:
-            description = self._entry.build(count)
-        except IsBatched as found:
-            from .batched.host import BatchedHost
-
-            self._entry = BatchedHost(self._progress, self._recipes[0], found.make)
-            description = self._entry.build(count)
+        description = self._build_entry(count)
         # It was told already, or this is the description or the failure of a host that the entry drives.
         if count > 1 or not isinstance(description, dict) or "provenance" in description:
             return description
@@ -79,6 +73,15 @@ class Dispatcher:
         envs = [simulator.env] if simulator else getattr(self._entry, "envs", [])
         deployment = deployment_of(simulator.env) if simulator else None
         return {**description, "provenance": provenance_of(self._recipes, envs), "deployment": deployment}
+
+    def _build_entry(self, count: int) -> Any:
+        try:
+            return self._entry.build(count)
+        except IsBatched as found:
+            from .batched.host import BatchedHost
+
+            self._entry = BatchedHost(self._progress, self._recipes[0], found.make)
+        return self._entry.build(count)  # Outside the handler, so that a failure shows its own stack alone.
 
     def _once(self, token: str, method: str, arguments: tuple) -> Any:
         """Run a request, unless it is a repeat by a sender who could not tell whether it had arrived."""
