@@ -100,6 +100,7 @@ def test_brax_repeats_actions_and_sums_their_rewards(make_vec):
         ("jax_toys:brax_with_its_wrappers", {}, "reset by AutoResetWrapper"),
         ("brax/ant", {"backend": "bullet"}, "backend should be in"),
         ("playground/CartpoleBalance", {"domain_randomization": True}, "has no domain randomisation"),
+        ("playground/CartpoleBalance", {"vision_config": {"nword": 2}}, "Did you mean vision_config.nworld"),
     ],
 )
 def test_what_cannot_work_is_refused(make_vec, env, env_kwargs, words):

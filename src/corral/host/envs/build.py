@@ -58,7 +58,7 @@ def look_up(name: str) -> Any:
     try:
         return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
-        hint = _nearest(attribute, [*dir(module), *_registered_ids()])
+        hint = nearest_hint(attribute, [*dir(module), *_registered_ids()])
         raise Refusal(f"The module {module_name} has no {attribute!r}.{hint}") from None
 
 
@@ -152,7 +152,7 @@ def _entry_asks_for_index(library: Any, env_id: Any) -> bool:
 
 def require_known(task: str, known: list[str], family: str) -> None:
     if task not in known:
-        raise Refusal(f"{family} has no task {task!r}.{_nearest(task, known)}")
+        raise Refusal(f"{family} has no task {task!r}.{nearest_hint(task, known)}")
 
 
 def _make_named(recipe: Recipe, rows: int) -> Any:
@@ -331,7 +331,7 @@ def find_registered(name: str) -> Callable[..., Any] | None:
             f"{sys.executable} has neither gymnasium nor gym, so it knows no ids. Install one there."
         )
     raise Refusal(
-        f"No env is registered as {name!r}.{_nearest(name, _registered_ids())} "
+        f"No env is registered as {name!r}.{nearest_hint(name, _registered_ids())} "
         "For the class or function Maze in the file maze.py, write maze:Maze. "
         "If a package registers the env on import, write package:Id."
     )
@@ -371,7 +371,7 @@ def import_module(module_name: str, package: str | None = None) -> Any:
         raise Refusal(f"{sys.executable} cannot import {error.name}. {fix}") from None
 
 
-def _nearest(word: str, known: list[str]) -> str:
+def nearest_hint(word: str, known: list[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}  # Of equally near versions, the later one wins.
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from ..batched import vector
@@ -35,11 +36,7 @@ def make(request: vector.BuildRequest) -> Any:
 
 
 def _configured(config: Any, settings: dict[str, Any], request: vector.BuildRequest) -> Any:
-    for name in settings:
-        try:
-            config[name]
-        except (KeyError, TypeError):
-            raise build.Refusal(f"env_kwargs has {name!r}, but {request.task} has no such setting.") from None
+    settings = _flattened(settings, config, request.task)
     # Playground's trainer also chooses JAX, though the configurations name Warp. Only Warp has cameras.
     for_cameras = {"impl": "warp", "vision_config.nworld": request.rows}
     try:
@@ -51,6 +48,26 @@ def _configured(config: Any, settings: dict[str, Any], request: vector.BuildRequ
     if request.limit:  # Some tasks read it.
         config.episode_length = request.limit * config.action_repeat
     return config
+
+
+def _flattened(settings: Mapping[str, Any], config: Any, task: str, prefix: str = "") -> dict[str, Any]:
+    """TOML reads a dotted name as tables, which would replace all the other settings of their group."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = f"{prefix}{key}"
+        try:
+            old = config[name]
+        except (KeyError, TypeError):
+            hint = build.nearest_hint(name, _names(config))
+            raise build.Refusal(f"env_kwargs has {name!r}, but {task} has no such setting.{hint}") from None
+        is_group = isinstance(value, Mapping) and isinstance(old, type(config))
+        flat.update(_flattened(value, config, task, f"{name}.") if is_group else {name: value})
+    return flat
+
+
+def _names(config: Any) -> list[str]:
+    groups = {key: part for key, part in config.items() if isinstance(part, type(config))}
+    return [*config, *(f"{key}.{name}" for key, part in groups.items() for name in _names(part))]
 
 
 def _randomiser(registry: Any, name: str) -> Any:
