@@ -72,8 +72,44 @@ def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
     merged = {_as_spelt_in(changes, key): value for key, value in base.items()}
     for key, value in changes.items():
         nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = overlay(merged[key], value) if nested else value
+        lay = overlay_arguments if key in credentials.ARGUMENTS else overlay
+        merged[key] = lay(merged[key], value) if nested else value
     return merged
+
+
+def overlay_arguments(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for an env's arguments, in which `a.b` and the `b` of a table `a` are one setting."""
+    for key, value in changes.items():
+        others = without_arguments({name: old for name, old in base.items() if name != key}, {key: value})
+        base = {name: others.get(name, old) for name, old in base.items() if name in others or name == key}
+    return overlay(base, changes)
+
+
+def without_arguments(arguments: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`arguments` without those that `given` sets, whether either names them with dots or by tables."""
+    return _without(arguments, tuple(_dotted_names(given)), prefix="")
+
+
+def _dotted_names(table: Mapping[str, Any]) -> list[str]:
+    """Each ends in a dot, so that it is also the start of every name below it."""
+    return [
+        f"{key}.{rest}"
+        for key, value in table.items()
+        for rest in (_dotted_names(value) if isinstance(value, Mapping) else [""])
+    ]
+
+
+def _without(table: Mapping[str, Any], names: tuple[str, ...], prefix: str) -> dict[str, Any]:
+    kept = {}
+    for key, value in table.items():
+        path = f"{prefix}{key}."
+        if path.startswith(names):
+            continue
+        if not (isinstance(value, Mapping) and any(name.startswith(path) for name in names)):
+            kept[key] = value
+        elif rest := _without(value, names, path):
+            kept[key] = rest
+    return kept
 
 
 def _as_spelt_in(changes: Mapping[str, Any], key: Any) -> Any:

@@ -11,7 +11,7 @@ from corral.algorithms.config import Config
 from corral.collection.supervised import Supervised
 from corral.collection.usage import batch_usage, game_usage, kwargs_usage, trained_usage
 from corral.config import values
-from corral.config.files import overlay
+from corral.config.files import overlay_arguments, without_arguments
 from corral.config.settings import checked, suggestion
 from corral.config.simulators import SimulatorConfig
 from corral.data.games import Game
@@ -286,11 +286,12 @@ def with_kwargs_for_all(config: Config, keys: Collection[str]) -> Config:
     return dataclasses.replace(config, member_env_kwargs=tuple(tables))
 
 
-def with_held_out_kwargs(config: Config, but: Collection[str] = ()) -> Config:
-    """With `eval_env_kwargs` in force, except for the keys that this evaluation was given itself."""
-    held_out = {key: value for key, value in config.eval_env_kwargs.items() if key not in but}
-    changed = dataclasses.replace(config, env_kwargs=overlay(config.env_kwargs, held_out))
-    return with_kwargs_for_all(changed, [*held_out, *but])
+def with_held_out_kwargs(config: Config, but: Mapping[str, Any] | None = None) -> Config:
+    """With `eval_env_kwargs` in force, except for those that this evaluation was given itself."""
+    given = but or {}
+    held_out = without_arguments(config.eval_env_kwargs, given)
+    changed = dataclasses.replace(config, env_kwargs=overlay_arguments(config.env_kwargs, held_out))
+    return with_kwargs_for_all(changed, [*held_out, *given])
 
 
 def _summaries(

@@ -141,7 +141,8 @@ def config_for_evaluation(run: RunFolder, settings: Mapping[str, Any]) -> Config
     """The run's config, with the settings that an evaluation was given."""
     require_overridable(settings, _OVERRIDES)
     config = run.read_config({"gpu_share": "none", **settings})
-    config = with_held_out_kwargs(config, but=settings.get("env_kwargs", ()))
+    given = settings.get("env_kwargs")
+    config = with_held_out_kwargs(config, but=given if isinstance(given, Mapping) else None)
     if "backend" not in settings:
         placement = {key: settings[key] for key in settings.keys() & {"workers", "gpus"}}
         config = dataclasses.replace(config.for_evaluation, **placement)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from corral.algorithms.config import Config
-from corral.config.files import overlay
+from corral.config.files import overlay_arguments
 from corral.config.settings import checked
 from corral.config.simulators import SimulatorConfig
 from corral.interrupts import Interrupts
@@ -99,5 +99,5 @@ class LiveEvaluation:
 def _overridden(config: Config, settings: Mapping[str, Any]) -> Config:
     parse = SimulatorConfig.fields_by_key()["env_kwargs"].metadata["parse"]
     given = checked("env_kwargs", settings.get("env_kwargs", {}), parse)
-    changes: dict[str, Any] = {**settings, "env_kwargs": overlay(config.env_kwargs, given)}
+    changes: dict[str, Any] = {**settings, "env_kwargs": overlay_arguments(config.env_kwargs, given)}
     return with_kwargs_for_all(dataclasses.replace(config, **changes), given)
