@@ -4,6 +4,7 @@ The stand-ins' episodes have 3 steps, and each earns the weight of `alive` times
 """
 
 import json
+import tomllib
 
 import numpy as np
 import pytest
@@ -48,6 +49,18 @@ def test_env_kwargs_reach_terms_and_their_parameters(env, env_kwargs):
     assert first_reward(env, **env_kwargs) == 6
 
 
+@both_families
+@pytest.mark.parametrize(
+    ("text", "reward"),
+    [
+        ("rewards.alive = false\nrewards.spare_0.weight = 3", 3),
+        ("[rewards.alive]\nweight = 2\n[rewards.alive.params]\n# amount = 5\n[rewards.spare_0]", 2),
+    ],
+)
+def test_in_toml_false_turns_a_term_off_and_a_bare_heading_changes_nothing(env, text, reward):
+    assert first_reward(env, **tomllib.loads(text)) == reward
+
+
 def test_a_term_that_shares_its_parameters_with_another_changes_alone():
     assert first_reward(MJLAB, **{"rewards.spare_0.weight": 1, "rewards.alive.params.amount": 5}) == 5 + 1
 
@@ -62,6 +75,10 @@ def test_a_term_that_shares_its_parameters_with_another_changes_alone():
         ),
         ({"rewards.alive": 2}, "Name one of them: func, params, weight"),
         ({"rewards.alive.weight": "high"}, "is text"),
+        ({"rewards.alive": "none"}, "turn it off with false"),
+        ({"rewards": "none"}, "turn it off with false"),
+        ({"rewards.alive.weight": [1, 2]}, "search shaping.TERM"),
+        ({"scene.num_envs": 0}, "Leave it out, and set num_envs"),
         ({"play": "no"}, "true or false"),
     ],
 )
@@ -83,12 +100,25 @@ def test_a_tracking_task_asks_for_its_motion(tmp_path):
 @pytest.mark.filterwarnings("ignore:This simulator")
 @pytest.mark.parametrize(("env", "version"), [(MJLAB, "3"), (ISAAC_LAB, "3"), (ISAAC_LAB, "2")])
 def test_a_policy_is_evaluated_in_the_play_configuration(env, version, config, new_process, monkeypatch):
-    """In that of the stand-ins, a step earns 10."""
+    """In that of the stand-ins, a step earns 10, and the term `spare_1` is gone."""
     monkeypatch.setenv("STAND_IN_VERSION", version)
-    run = corral.train(config(env))
+    run = corral.train(config(env, env_kwargs={"rewards": {"spare_1": {"weight": 1}}}))
     new_process()
     result = corral.evaluate(run.folder, episodes=2, env_kwargs={"play": True}, backend="inline")
-    assert (run.returns[0], result.mean_return, result.mean_length) == (3, 30, 3)
+    assert (run.returns[0], result.mean_return, result.mean_length) == (6, 30, 3)
+
+
+@pytest.mark.filterwarnings("ignore:This simulator")
+def test_an_evaluations_own_arguments_win_whether_they_have_dots_or_tables(config, new_process):
+    def evaluated(env_kwargs):
+        new_process()
+        return corral.evaluate(run.folder, episodes=2, env_kwargs=env_kwargs, backend="inline").mean_return
+
+    held_out = {"rewards": {"alive": {"weight": 4}, "spare_0": {"weight": 1}}}
+    run = corral.train(config(MJLAB, env_kwargs={"rewards.alive.weight": 2}, eval_env_kwargs=held_out))
+    assert evaluated({}) == 3 * (4 + 1)
+    assert evaluated({"rewards.alive.weight": 7}) == 3 * (7 + 1)
+    assert evaluated({"rewards": {"alive": {"weight": 7}}}) == 3 * (7 + 1)
 
 
 @both_families

@@ -35,7 +35,7 @@ for name, (kind, _, entries) in TASKS.items():
 
 class Configuration(Fields):
     def play_mode(self):
-        self.rewards.alive.weight = 10
+        self.rewards.alive.weight, self.rewards.spare_1 = 10, None
 
 
 def task_configuration(task):

@@ -21,7 +21,8 @@ class RewardManager:
 
     def __init__(self, env):
         self._env, self._scale_by_dt = env, env.cfg.scale_rewards_by_dt
-        self._terms = env.cfg.rewards if isinstance(env.cfg.rewards, dict) else vars(env.cfg.rewards)
+        terms = env.cfg.rewards if isinstance(env.cfg.rewards, dict) else vars(env.cfg.rewards)
+        self._terms = {name: term for name, term in terms.items() if term is not None}
         self.active_terms, self.get_term_cfg = list(self._terms), self._terms.__getitem__
         self._step_reward = env.zeros(len(self._terms))
         self._episode_sums = {name: env.zeros() for name in self._terms}

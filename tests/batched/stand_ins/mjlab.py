@@ -76,7 +76,7 @@ def load_env_cfg(task, play=False):
         config.play_mode()
         config.episode_length_s = int(1e9)
     config.sim.mujoco, config.auto_reset = SimpleNamespace(timestep=0.05), True
-    config.rewards = vars(config.rewards)
+    config.rewards = {name: term for name, term in vars(config.rewards).items() if term}
     config.commands = {"motion": SimpleNamespace(motion_file="")} if "Tracking" in task else {}
     return config
 

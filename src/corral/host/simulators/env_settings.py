@@ -30,6 +30,26 @@ def apply(config: Any, settings: Mapping[str, Any], task: str) -> None:
             setattr(config, field, part)
 
 
+def for_play(settings: Mapping[str, Any], in_training: Any, in_play: Any) -> dict[str, Any]:
+    """`settings` without those of the terms that the play configuration drops, such as pushes and curricula."""
+    return {
+        name: value
+        for given, table in settings.items()
+        for name, value in _dotted(given, table, _found(in_training, given))
+        if _is_object(value) or not _is_dropped(name, in_training, in_play)
+    }
+
+
+def _is_dropped(path: str, before: Any, after: Any) -> bool:
+    parts, kept = _parts(before), _parts(after)
+    name = _first_name(parts, path)
+    if name is None:
+        return False
+    if name not in kept or (kept[name] is None and _is_object(parts[name])):
+        return True
+    return _is_dropped(path[len(name) + 1 :], parts[name], kept[name])
+
+
 def _changed(owner: Any, path: str, value: Any, place: str, holder: Any) -> tuple[str, Any]:
     """The name of the part of `owner` at which `path` starts, and that part with the value in it.
 
@@ -44,7 +64,7 @@ def _changed(owner: Any, path: str, value: Any, place: str, holder: Any) -> tupl
         raise _Mistake(f"{place} has no such setting.{_choices(path, list(parts))}")
     part = parts[name]
     if path == name:
-        return name, _fitted(value, part)
+        return name, _fitted(name, value, part)
     inner_place = name if holder is None else f"{place}.{name}"
     field, inner = _changed(part, path[len(name) + 1 :], value, inner_place, holder=owner)
     return name, _with_part(part, field, inner)
@@ -75,18 +95,35 @@ def _with_part(owner: Any, name: str, part: Any) -> Any:
     return changed
 
 
-def _fitted(value: Any, old: Any) -> Any:
-    """None is always allowed, since it turns a term off."""
-    if _is_object(old) and isinstance(value, numbers.Number):
-        raise _Mistake(f"that is a group of settings. Name one of them: {', '.join(_parts(old))}.")
-    if isinstance(old, numbers.Number) and isinstance(value, str):
-        raise _Mistake(f"its value {value!r} is text, where the task has {old!r}.")
+def _fitted(name: str, value: Any, old: Any) -> Any:
+    """None turns a term off, or a whole table of terms. So does false, since TOML has no None."""
+    is_terms = isinstance(old, Mapping) and any(map(_is_object, old.values()))
+    if is_terms or _is_object(old):
+        if value is None or value is False:
+            return {} if is_terms else None
+        if isinstance(value, (numbers.Number, str)):
+            names = ", ".join(_parts(old))
+            raise _Mistake(
+                f"that is a group of settings. Name one of them: {names}. Or turn it off with false."
+            )
+    if isinstance(value, str) and _is_numeric(old):
+        shown = list(old) if isinstance(old, tuple) else old
+        raise _Mistake(f"its value {value!r} is text, where the task has {shown!r}.")
+    if name == "weight" and isinstance(old, numbers.Number) and isinstance(value, (list, tuple)):
+        raise _Mistake("a weight is one number for all members. To give each its own, search shaping.TERM.")
+    if type(old) is int and isinstance(value, float) and value.is_integer():
+        return int(value)
     return tuple(value) if isinstance(old, tuple) and isinstance(value, list) else value
+
+
+def _is_numeric(value: Any) -> bool:
+    items = value if isinstance(value, (list, tuple)) and value else [value]
+    return all(isinstance(item, numbers.Number) for item in items)
 
 
 def _dotted(name: str, value: Any, old: Any, is_nested: bool = False) -> Iterator[tuple[str, Any]]:
     """TOML reads a dotted name as tables. One stands for its entries if an object is behind it, which it cannot be."""
-    if not (isinstance(value, Mapping) and value):
+    if not (isinstance(value, Mapping) and (value or is_nested)):
         yield name, value
         return
     parts = _parts(old)

@@ -25,6 +25,11 @@ def configure(
     if request.seed is not None:
         config.seed = request.seed
     env_settings.apply(config, settings, request.task)
+    if config.scene.num_envs < request.rows:
+        raise build.Refusal(
+            f"env_kwargs has scene.num_envs={config.scene.num_envs}, but {request.rows} envs are needed. "
+            "Leave it out, and set num_envs."
+        )
     # Last, because the settings may change how long a step is. The steps are counted by rounding up.
     if request.limit:
         config.episode_length_s = (request.limit - 0.5) * physics_step_s() * config.decimation

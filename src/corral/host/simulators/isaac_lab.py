@@ -7,6 +7,7 @@ starts only the runtime that its physics and its renderer need.
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import functools
 import inspect
@@ -16,7 +17,7 @@ from typing import Any, Container, Iterator
 
 from ..batched import vector
 from ..envs import build
-from . import groups, task_defaults
+from . import env_settings, groups, task_defaults
 
 _LAUNCHER_KEYS = ("device", "enable_cameras", "experience", "headless", "kit_args", "multi_gpu")
 _PRESET_KEYS = ("physics", "renderer", "presets")
@@ -73,8 +74,13 @@ def make(request: vector.BuildRequest) -> Any:
     defaults = (
         _agent_defaults(entry, agent, config.scene.num_envs) if entry else other_defaults(registered, config)
     )
-    if plays and not is_version_2:
+    if plays and is_version_2:
+        in_training = tasks.parse_env_cfg(request.task, device=launch["device"])
+        settings = env_settings.for_play(settings, in_training, config)
+    elif plays:
+        in_training = copy.deepcopy(config)
         config.play_mode()
+        settings = env_settings.for_play(settings, in_training, config)
 
     chooses_finals = hasattr(config, _FINALS) and _FINALS not in settings
     if chooses_finals:

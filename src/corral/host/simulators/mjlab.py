@@ -11,7 +11,7 @@ import numpy as np
 from ...data.tensors import loaded_torch
 from ..batched import vector
 from ..envs import build
-from . import groups, task_defaults
+from . import env_settings, groups, task_defaults
 
 _OBSERVATION_MEMORIES = ("_group_obs_term_delay_buffer", "_group_obs_term_history_buffer")
 """The earlier values that the observation manager keeps. A reset drops its cache of the latest."""
@@ -22,8 +22,9 @@ def make(request: vector.BuildRequest) -> Any:
     build.require_known(request.task, registry.list_tasks(), "mjlab")
     config, settings = registry.load_env_cfg(request.task), {**request.planned, **request.kwargs}
     if groups.asks_for_play(settings):
-        length_s, config = config.episode_length_s, registry.load_env_cfg(request.task, play=True)
-        config.episode_length_s = length_s  # Else an episode would never end.
+        in_training, config = config, registry.load_env_cfg(request.task, play=True)
+        config.episode_length_s = in_training.episode_length_s  # Else an episode would never end.
+        settings = env_settings.for_play(settings, in_training, config)
     device = settings.pop("device", "cuda:0" if request.require("torch").cuda.is_available() else "cpu")
     render_mode = settings.pop("render_mode", None)
     groups.configure(config, request, settings, lambda: config.sim.mujoco.timestep)
