@@ -61,6 +61,12 @@ def test_in_toml_false_turns_a_term_off_and_a_bare_heading_changes_nothing(env, 
     assert first_reward(env, **tomllib.loads(text)) == reward
 
 
+@pytest.mark.parametrize(("env", "off"), [("mjlab/Mjlab-Tracking", None), (MJLAB, False)])
+def test_a_table_of_terms_is_turned_off_whether_or_not_it_has_any(env, off):
+    """The tracking task would ask for the motion of its command."""
+    assert first_reward(env, commands=off) == 1
+
+
 def test_a_term_that_shares_its_parameters_with_another_changes_alone():
     assert first_reward(MJLAB, **{"rewards.spare_0.weight": 1, "rewards.alive.params.amount": 5}) == 5 + 1
 

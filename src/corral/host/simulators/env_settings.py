@@ -98,9 +98,12 @@ def _with_part(owner: Any, name: str, part: Any) -> Any:
 def _fitted(name: str, value: Any, old: Any) -> Any:
     """None turns a term off, or a whole table of terms. So does false, since TOML has no None."""
     is_terms = isinstance(old, Mapping) and any(map(_is_object, old.values()))
+    is_off = value is None or value is False
+    if is_off and isinstance(old, Mapping) and (is_terms or not old):
+        return {}
     if is_terms or _is_object(old):
-        if value is None or value is False:
-            return {} if is_terms else None
+        if is_off:
+            return None
         if isinstance(value, (numbers.Number, str)):
             names = ", ".join(_parts(old))
             raise _Mistake(
