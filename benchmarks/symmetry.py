@@ -1,6 +1,6 @@
-"""Default PPO on Walker2d, and the same with its legs mirrored and a quarter fewer steps.
+"""Default PPO on a walker, and the same with its left and right mirrored and a quarter fewer steps.
 
-    python benchmarks/symmetry.py [--steps N] [--seeds N]
+    python benchmarks/symmetry.py Walker2d-v5|Ant-v5 [--steps N] [--seeds N]
 
 It takes about six minutes. Each seed's newest policy is scored on the same 20 episodes, by its most likely actions.
 """
@@ -14,23 +14,38 @@ from rounds import print_table
 
 import corral
 
-OTHER_LEG = [3, 4, 5, 0, 1, 2]
-MIRRORED = [0, 1, *(2 + joint for joint in OTHER_LEG), 8, 9, 10, *(11 + joint for joint in OTHER_LEG)]
-"""The torso's height and tilt, the joints' angles, the torso's three velocities, and the joints' velocities."""
 EPISODES = 20
 POINTS = (0.25, 0.5, 0.75)
 
 
-def swap_legs(observation: Any, action: Any) -> tuple[Any, Any]:
-    return observation[:, MIRRORED], action[:, OTHER_LEG]
+def mirror_walker(observation: Any, action: Any) -> tuple[Any, Any]:
+    """It shows the torso's height and tilt, six angles, the torso's three velocities, and the joints' six."""
+    for joints in (observation[:, 2:8], observation[:, 11:], action):
+        joints[:] = joints.roll(3, dims=1)
+    return observation, action
 
 
-def row_of(symmetry: Any, steps: int, marks: list[int], seeds: int) -> list[str]:
+def mirror_ant(observation: Any, action: Any) -> tuple[Any, Any]:
+    """It shows the torso's height and quaternion, eight angles, the torso's six velocities, and the joints' eight."""
+    observation[:, [2, 4, 14, 16, 18]] *= -1
+    angles, velocities = observation[:, 5:13], observation[:, 19:]
+    for joints, legs in ((angles, [3, 2, 1, 0]), (velocities, [3, 2, 1, 0]), (action, [1, 0, 3, 2])):
+        joints[:] = joints.unflatten(1, (4, 2))[:, legs].flatten(1)
+        joints[:, ::2] *= -1  # The hips.
+    return observation, action
+
+
+TASKS = {
+    "Walker2d-v5": (mirror_walker, {}, 1_000_000),
+    "Ant-v5": (mirror_ant, {"include_cfrc_ext_in_observation": False}, 500_000),
+}
+"""Each one's mirror, env_kwargs and steps."""
+
+
+def row_of(marks: list[int], seeds: int, **settings: Any) -> list[str]:
     """The median training return at each of the `marks`, and then the final scores."""
     with tempfile.TemporaryDirectory() as folder:
-        config = corral.Config(
-            env="Walker2d-v5", symmetry=symmetry, steps=steps, population=seeds, out=folder
-        )
+        config = corral.Config(population=seeds, out=folder, **settings)
         with corral.Training(config) as training:
             curve = [(run.step, np.median(run.metrics["return_mean"])) for run in training]
         results = [
@@ -39,20 +54,24 @@ def row_of(symmetry: Any, steps: int, marks: list[int], seeds: int) -> list[str]
     scores = [result.mean_return for result in results]
     on_the_way = np.interp(marks, *zip(*curve, strict=True))
     each = ", ".join(f"{score:,.0f}" for score in scores)
-    return [*(f"{one:,.0f}" for one in on_the_way), f"{steps:,}", f"{np.median(scores):,.0f} ({each})"]
+    return [*(f"{one:,.0f}" for one in on_the_way), f"{config.steps:,}", f"{np.median(scores):,.0f} ({each})"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("env", choices=TASKS)
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--seeds", type=int, default=3)
     chosen = parser.parse_args()
-    marks = [int(share * chosen.steps) for share in POINTS]
+    mirror, env_kwargs, usual_steps = TASKS[chosen.env]
+    whole = chosen.steps or usual_steps
+    marks = [int(share * whole) for share in POINTS]
     rows = []
-    for name, symmetry, steps in (("PPO", None, chosen.steps), ("With symmetry", swap_legs, marks[-1])):
-        rows.append([name, *row_of(symmetry, steps, marks, chosen.seeds)])
+    for name, symmetry, steps in (("PPO", None, whole), ("With symmetry", mirror, marks[-1])):
+        settings = {"env": chosen.env, "env_kwargs": env_kwargs, "symmetry": symmetry, "steps": steps}
+        rows.append([name, *row_of(marks, chosen.seeds, **settings)])
         print(*rows[-1], sep="  ", flush=True)
-    print_table(["Walker2d-v5, medians", *(f"At {mark:,}" for mark in marks), "Steps", "Final score"], rows)
+    print_table([f"{chosen.env}, medians", *(f"At {mark:,}" for mark in marks), "Steps", "Final score"], rows)
 
 
 if __name__ == "__main__":

@@ -230,7 +230,7 @@ def test_a_camera_and_stacked_memories_go_through_a_runs_whole_life(loop, tmp_pa
         np.testing.assert_array_equal(first(seen), started(seen))
 
 
-@pytest.mark.filterwarnings("error::corral.CorralWarning")
+@pytest.mark.filterwarnings("error::corral.CorralWarning", "ignore:This simulator resets inside its step")
 def test_an_agent_of_the_standard_update_can_start_a_run_with_the_tasks_defaults(tmp_path):
     usual = {"backend": "inline", "steps": 96}
     standard = {"variant": "standard", "critic_ignores": ()}

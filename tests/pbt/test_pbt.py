@@ -193,7 +193,7 @@ def test_a_copied_sac_member_keeps_its_replay_unless_its_rewards_change():
 )
 def test_what_the_env_lacks_is_named(settings, words, tmp_path):
     with pytest.raises(corral.ConfigError, match=words):
-        corral.train(corral.Config(**PPO, population=2, pbt=True, out=tmp_path, **settings))
+        corral.train(corral.Config(**PPO, population=2, pbt=True, steps=2560, out=tmp_path, **settings))
 
 
 def test_a_space_without_pbt_is_a_random_search_from_the_same_start(tmp_path):

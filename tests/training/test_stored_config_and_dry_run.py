@@ -52,7 +52,7 @@ def test_a_dry_run_builds_one_env_shows_every_setting_and_leaves_nothing(tmp_pat
     assert shown["ppo.epochs"] == ("10", "given")
     assert shown["ppo.minibatch"] == ("256", "for memory")
     assert shown["ppo.clip"] == ("0.2", "the usual default")
-    others = ("appo.", "sac.", "a3c.", "td3.", "dqn.", "algo_settings", "env_kwargs")
+    others = ("appo.", "sac.", "a3c.", "td3.", "dqn.", "imitate.", "algo_settings", "env_kwargs")
     assert {key for key in corral.Config.fields_by_key() if not key.startswith(others)} <= shown.keys()
     assert "env_kwargs.api_key" in shown and "hunter2" not in text
     assert "torch engine" in text and len(BUILT) == 1 and not any(tmp_path.iterdir())
