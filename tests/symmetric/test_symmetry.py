@@ -66,6 +66,24 @@ def test_without_symmetry_it_is_not(tmp_path):
     assert left > 0.6 and right < 0
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_trained_agent_keeps_a_way_that_its_image_contradicts(device, tmp_path):
+    """This mirror leaves the observation alone, so the image of pushing left is pushing right in the same place."""
+    first = dataclasses.replace(FEELER, symmetry=None, out=tmp_path / "first", **WAYS["ppo"])
+    tuned = dataclasses.replace(
+        first,
+        symmetry=lambda observation, action: (observation, action.flip(1)),
+        init=corral.train(first).folder,
+        ppo=QUICK_PPO | {"mirror_weight": 30, "initial_deviation": 0.2},
+        device=device,
+        steps=3000,
+        out=tmp_path / "tuned",
+    )
+    policy = corral.load(corral.train(tuned).folder, snapshot="last")
+    left, right = policy(np.float32([0.8, 0, 0]))
+    assert left > 0.8 and right < -0.8
+
+
 def test_a_student_learns_the_images_of_its_lessons(tmp_path):
     teacher = corral.train(
         dataclasses.replace(FEELER, out=tmp_path / "teacher", symmetry=None, **WAYS["ppo"])

@@ -106,6 +106,8 @@ class FromFragments(Experience):
         """Of one member in one fragment."""
         self.copies = 1 + len(self.mirrors)
         """How many samples each of those becomes, with its mirror images."""
+        self._spares_agent = bool(self.mirrors) and self.config.init is not None
+        """A trained agent has never met the images, so they decide neither its statistics nor its values."""
         self.keeps_transitions = self.config.extra_loss is not None or self.policy.algorithm is not None
         """Whether batches have the rewards and the next observations, as the user's losses need."""
         if self.policy.memory_width:
@@ -127,11 +129,13 @@ class FromFragments(Experience):
         signals: Signals,
         present: LogProbability | None = None,
         normal: Callable[[Any], Any] | None = None,
+        likelihood: LogProbability | None = None,
     ) -> PreparedFragment:
         """Compute advantages with the normaliser as it stands, then bring it up to date.
 
         Given the `present` policy, the targets are V-trace's, for a fragment that older weights collected.
         `normal` makes the table `OLD_NORMAL` from the networks' inputs [P, N, T, width].
+        By its `likelihood`, a trained agent leaves out the mirror images that are far from what it does.
         """
         played, fragment = fragment, symmetry.with_images(fragment, self.mirrors, self.state)
         # Only a time limit's final observation has a value, but the user's loss may look at any.
@@ -162,7 +166,7 @@ class FromFragments(Experience):
             ratio = library_of(actions).exp(log_probability - acted)
         steps = _Steps(
             reward=like(actions, rewards),
-            **_values(critic, inputs, final_inputs, ends, actions, self.copies),
+            **_values(critic, inputs, final_inputs, ends, actions, self._shared),
             terminated=like(actions, fragment.terminated),
             truncated=like(actions, fragment.truncated),
             valid=like(actions, fragment.valid),
@@ -172,11 +176,16 @@ class FromFragments(Experience):
         )
         make_samples = self._samples_on_device if is_tensor(actions) else self._samples
         tables["samples"], explained = make_samples(steps, log_probability)
+        if self._spares_agent and likelihood:
+            log_ratio = likelihood(inputs, actions, tables.get("mask")) - fragment.extras["log_probability"]
+            tables["samples"][..., Samples._fields.index("valid")] *= symmetry.within_reach(
+                log_ratio, self.envs
+            )
         if self.keeps_transitions:
             tables["reward"] = rewards.astype(np.float32)
         if signals.costs and signals.cost_critic:
             costs = like(actions, _for_each_step(signals.costs, transitions))
-            values = _values(signals.cost_critic, inputs, final_inputs, ends, actions, self.copies)
+            values = _values(signals.cost_critic, inputs, final_inputs, ends, actions, self._shared)
             tables |= _cost_tables(steps._replace(reward=costs, **values))
         if self.algorithm.follows_rsl_rl and self._normalises:
             # It learns through the statistics that the next fragment acts with.
@@ -222,6 +231,9 @@ class FromFragments(Experience):
         fix = f"Lower population, num_envs or {self.algorithm.prefix}fragment_steps."
         return Need("One update's batch", Use.UPDATE, batch_bytes, fix)
 
+    def _shared(self, values: Any) -> Any:
+        return symmetry.shared_with_images(values, self.copies, of_played=self._spares_agent)
+
     def _checked_sequence_steps(self) -> int:
         prefix = self.algorithm.prefix
         steps = min(getattr(self.algorithm, "sequence_steps", self.fragment_steps), self.fragment_steps)
@@ -263,7 +275,8 @@ class FromFragments(Experience):
         """
         normaliser = self._normaliser()
         features = self.features.encode(fragment.observations, self.feature_dtype)
-        self._observe(features[:, :, 1:] if self.algorithm.follows_rsl_rl else features[:, :, :-1])
+        counted = features[:, : self.envs] if self._spares_agent else features
+        self._observe(counted[:, :, 1:] if self.algorithm.follows_rsl_rl else counted[:, :, :-1])
         final_leaves = [leaf[ends] for leaf in fragment.final_observations]
         final_features = self.features.encode(final_leaves, self.feature_dtype)
         if normaliser:
@@ -314,7 +327,12 @@ class FromFragments(Experience):
 
 
 def _values(
-    critic: Values, inputs: Any, final_inputs: Any, ends: tuple[np.ndarray, ...], template: Any, copies: int
+    critic: Values,
+    inputs: Any,
+    final_inputs: Any,
+    ends: tuple[np.ndarray, ...],
+    template: Any,
+    shared: Callable[[Any], Any],
 ) -> Arrays:
     """The `values` and `next_values` of `_Steps`, like the template, from the inputs that `_read` gives."""
     owners = np.repeat(np.arange(len(inputs)), inputs.shape[1] * inputs.shape[2])
@@ -322,8 +340,7 @@ def _values(
     values = values.reshape(inputs.shape[:-1])
     next_values = copied(values[..., 1:])
     next_values[ends] = like(template, critic(final_inputs, ends[0]))
-    both = {"values": values[..., :-1], "next_values": next_values}
-    return {name: symmetry.shared_with_images(table, copies) for name, table in both.items()}
+    return {"values": shared(values[..., :-1]), "next_values": shared(next_values)}
 
 
 def _for_each_step(signal: Signal, transitions: Arrays) -> np.ndarray:

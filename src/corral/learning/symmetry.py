@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 MEMORY = f"{PER_ENV}mirrored_memory"
 """[P, N, mirrors, M] what the policy would remember, had it seen each running episode in each mirror."""
+_LARGEST_LOG_RATIO = 2.0
 _ALIKE_IN_IMAGES = ("reward", "terminated", "truncated", "valid")
 
 
@@ -88,12 +89,22 @@ def remember_images(memory: Any, unrolled: Any, fragment: Fragment, state: Array
     np.copyto(state[MEMORY], by_env, where=is_step[..., None].any(axis=2, keepdims=True))
 
 
-def shared_with_images(values: Any, copies: int) -> Any:
-    """Values [P, copies * N, T], each replaced by the mean over a step and its images."""
+def shared_with_images(values: Any, copies: int, of_played: bool) -> Any:
+    """Values [P, copies * N, T], each replaced by the mean over a step and its images, or by that `of_played`."""
     if copies == 1:
         return values
-    members, _, steps = values.shape
-    return repeated(values.reshape(members, copies, -1, steps).mean(1), copies)
+    by_copy = values.reshape(len(values), copies, -1, values.shape[2])
+    return repeated(by_copy[:, 0] if of_played else by_copy.mean(1), copies)
+
+
+def within_reach(log_ratio: Any, envs: int) -> Any:
+    """[P, copies * N, T] the steps that were played, and the images in which the policy nearly acts as the mirror says.
+
+    An agent that limps has another gait than its image. Pulled towards both at once, it would lose its own.
+    """
+    is_near = abs(log_ratio) < _LARGEST_LOG_RATIO
+    is_near[:, :envs] = True
+    return is_near
 
 
 def repeated(table: Any, copies: int) -> Any:

@@ -99,6 +99,7 @@ class PPOLearner(ActorCriticLearner):
             self._signals(),
             present=self._log_probability if self.overlaps else None,
             normal=self._normal if has_exact_kl else None,
+            likelihood=self._log_probability if self.is_built_in else None,
         )
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
