@@ -66,15 +66,22 @@ def test_without_symmetry_it_is_not(tmp_path):
     assert left > 0.6 and right < 0
 
 
+class Unchanged(corral.PPO):
+    pass
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_a_trained_agent_keeps_a_way_that_its_image_contradicts(device, tmp_path):
+@pytest.mark.parametrize("algo", ["ppo", Unchanged])
+def test_a_trained_agent_keeps_a_way_that_its_image_contradicts(algo, device, tmp_path):
     """This mirror leaves the observation alone, so the image of pushing left is pushing right in the same place."""
     first = dataclasses.replace(FEELER, symmetry=None, out=tmp_path / "first", **WAYS["ppo"])
+    own = QUICK_PPO | {"mirror_weight": 30, "initial_deviation": 0.2}
     tuned = dataclasses.replace(
         first,
         symmetry=lambda observation, action: (observation, action.flip(1)),
         init=corral.train(first).folder,
-        ppo=QUICK_PPO | {"mirror_weight": 30, "initial_deviation": 0.2},
+        algo=algo,
+        **({"ppo": own} if algo == "ppo" else {"ppo": {}, "algo_settings": own}),
         device=device,
         steps=3000,
         out=tmp_path / "tuned",

@@ -16,7 +16,7 @@ from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Metrics
 from corral.learning.on_policy import OLD_NORMAL, PreparedFragment
-from corral.policy.distributions import SCORED, masked
+from corral.policy.distributions import DISTRIBUTIONS, SCORED, masked
 from corral.policy.parameters import Mlp
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class PPOLearner(ActorCriticLearner):
             self._signals(),
             present=self._log_probability if self.overlaps else None,
             normal=self._normal if has_exact_kl else None,
-            likelihood=self._log_probability if self.is_built_in else None,
+            likelihood=self._log_probability if self.is_built_in else self._own_log_probability,
         )
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
@@ -157,12 +157,25 @@ class PPOLearner(ActorCriticLearner):
             means = self._actor_outputs(inputs)
             library, deviations = library_of(means), like(means, np.exp(self.part("log_std"))[:, None, None])
             return library.concatenate([means, library.broadcast_to(deviations, means.shape)], axis=-1)
+        return self._own_outputs(inputs, None)
+
+    def _own_outputs(self, inputs: Any, mask: Any) -> Any:
+        """[P, N, T, outputs] of a subclass's `act`, under the present weights."""
         upload = self.engine.upload
         parameters = upload(self.state["parameters"][:, self.architecture.acting_columns])
         settings = upload(self._settings_table(self._number))
+        legal = None if mask is None else upload(mask).flatten(1, 2)
         with loaded_torch().no_grad():
-            outputs = self._agent.outputs(parameters, settings, upload(inputs).flatten(1, 2))
-        return outputs.unflatten(1, inputs.shape[1:3])
+            outputs = self._agent.outputs(parameters, settings, upload(inputs).flatten(1, 2), legal)
+        return masked(outputs, legal).unflatten(1, inputs.shape[1:3])
+
+    def _own_log_probability(self, inputs: Any, samples: Any, mask: Any) -> Any:
+        """As `_log_probability`, for a subclass."""
+        outputs, actions = self._own_outputs(inputs[:, :, :-1], mask), self.actions
+        distribution = DISTRIBUTIONS[self.policy.distribution].to_torch(actions, outputs, None)
+        taken = like(outputs, samples)
+        is_lone_choice = actions.categories and not actions.shape
+        return like(samples, distribution.log_prob(taken[..., 0] if is_lone_choice else taken))
 
     def _actor_share(self, number: int) -> float:
         return actor_share(
