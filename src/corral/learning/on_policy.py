@@ -177,10 +177,9 @@ class FromFragments(Experience):
         make_samples = self._samples_on_device if is_tensor(actions) else self._samples
         tables["samples"], explained = make_samples(steps, log_probability)
         if self._spares_agent and likelihood:
-            log_ratio = likelihood(inputs, actions, tables.get("mask")) - fragment.extras["log_probability"]
-            tables["samples"][..., Samples._fields.index("valid")] *= symmetry.within_reach(
-                log_ratio, self.envs
-            )
+            now = log_probability if present else likelihood(inputs, actions, tables.get("mask"))
+            is_near = symmetry.within_reach(now - fragment.extras["log_probability"], self.envs)
+            tables["samples"][..., Samples._fields.index("valid")] *= is_near
         if self.keeps_transitions:
             tables["reward"] = rewards.astype(np.float32)
         if signals.costs and signals.cost_critic:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 MEMORY = f"{PER_ENV}mirrored_memory"
 """[P, N, mirrors, M] what the policy would remember, had it seen each running episode in each mirror."""
-_LARGEST_LOG_RATIO = 2.0
+_NEAR_LOG_RATIO = 2.0
 _ALIKE_IN_IMAGES = ("reward", "terminated", "truncated", "valid")
 
 
@@ -102,7 +102,7 @@ def within_reach(log_ratio: Any, envs: int) -> Any:
 
     An agent that limps has another gait than its image. Pulled towards both at once, it would lose its own.
     """
-    is_near = abs(log_ratio) < _LARGEST_LOG_RATIO
+    is_near = abs(log_ratio) < _NEAR_LOG_RATIO
     is_near[:, :envs] = True
     return is_near
 
