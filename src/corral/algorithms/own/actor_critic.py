@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from corral.algorithms.own.learners import FragmentsLearner
+from corral.algorithms.own.fragments_learner import FragmentsLearner
 from corral.data.shared import Arrays
 from corral.learning.learner import Metrics
 from corral.learning.policy_learner import initial_parameters

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.algorithms.own.learners import ReplayLearner
+from corral.algorithms.own.replay_learner import ReplayLearner
 from corral.data.shared import Arrays
 from corral.learning.engines import FusedEngine
 from corral.learning.learner import Metrics

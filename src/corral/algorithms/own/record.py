@@ -17,7 +17,8 @@ _MISSPELT = 0.88
 
 
 def make_learner(algorithm: Any, *arguments: Any) -> Any:
-    from corral.algorithms.own.learners import FragmentsLearner, ReplayLearner
+    from corral.algorithms.own.fragments_learner import FragmentsLearner
+    from corral.algorithms.own.replay_learner import ReplayLearner
 
     _require_sound_signals(algorithm)
     if hasattr(algorithm, "_learner_class"):

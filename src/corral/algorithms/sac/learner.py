@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from corral.algorithms.own.learners import ReplayLearner
+from corral.algorithms.own.replay_learner import ReplayLearner
 from corral.algorithms.sac.settings import SACConfig
 from corral.algorithms.sac.students import squashed_actor
 from corral.data.shared import Arrays

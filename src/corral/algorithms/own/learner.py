@@ -1,10 +1,9 @@
-"""The learners that run a `corral.Algorithm`: one on fragments, and one on replay. Importing them needs no torch."""
+"""Joins a `corral.Algorithm` to a learner's state and to its gradient step. Importing it needs no torch."""
 
 import dataclasses
 import difflib
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -12,14 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from corral.data.shared import Arrays
-from corral.data.tensors import library_of, loaded_torch, to_numpy
+from corral.data.tensors import loaded_torch
 from corral.errors import ConfigError
 from corral.learning.engines import FusedEngine
-from corral.learning.experience import TRANSITION_FIELDS
-from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
-from corral.learning.off_policy import FromReplay
-from corral.learning.on_policy import COST_FIELDS, ESTIMATES, FromFragments, PreparedFragment, Signals
+from corral.learning.on_policy import COST_FIELDS, FromFragments
 from corral.learning.policy_learner import PolicyLearner
 from corral.policy import noise
 from corral.policy.acting import Weights
@@ -31,12 +27,10 @@ if TYPE_CHECKING:
     from corral.policy.torch.agent import StackedAgent
 
 _ADAMS_ARRAYS = ("parameters", "first_moments", "second_moments")
-_SMALL_UPDATE = 5_000_000
-"""In parameters times samples. Such an update gains less from one more thread than the actor beside it loses."""
 
 
 class AgentLearner(PolicyLearner):
-    """What the two learners below share.
+    """What `FragmentsLearner` and `ReplayLearner` share.
 
     A learner with a `built_in` class declares its networks in the spec. Given no class, it runs that one, and its
     policy is the declared networks, which act, and on the fused engine also learn, without torch.
@@ -289,170 +283,3 @@ class AgentLearner(PolicyLearner):
                     f"{self._algorithm_class.__name__}.build reads {name}, so it is the same for all members for the "
                     "whole run. Give it one value, or read it in act and loss instead."
                 )
-
-
-class FragmentsLearner(AgentLearner):
-    """Runs an algorithm that learns from fragments, in epochs of shuffled minibatches."""
-
-    experience: FromFragments
-    batch_fields = (*TRANSITION_FIELDS, *ESTIMATES)
-    _number = 0
-    """Of the fragment that it is learning from."""
-
-    def update(self, fragment: Fragment, number: int) -> Metrics:
-        self._number = number
-        samples = math.prod(fragment.reward.shape[1:])
-        order = self.experience.shuffled(number, self._epochs(), samples)
-        batch = self.prepare(fragment)
-        metrics = self._optimise(batch.tables, order, number, fragment.filled)
-        metrics["learning_rate"] = self.setting("learning_rate") * self._rate_share(number)
-        has_value = self.is_built_in or self._agent.has_value
-        return metrics | ({"explained_variance": batch.explained_variance} if has_value else {})
-
-    def prepare(self, fragment: Fragment) -> PreparedFragment:
-        return self.experience.prepare(fragment, self._values, self._signals())
-
-    def gradient_steps(self) -> int:
-        samples = self.experience.samples
-        return self._epochs() * math.ceil(samples / self._minibatch(samples))
-
-    def _epochs(self) -> int:
-        return self.algorithm.epochs
-
-    def _minibatch(self, samples: int) -> int:
-        """The size of a minibatch, out of so many samples. It is whole sequences."""
-        steps = self.experience.sequence_steps
-        return max(self.process_group.part_of(self.algorithm.minibatch) // steps, 1) * steps
-
-    def _minibatch_in(self, order: Any) -> int:
-        """How many entries of an `order` make a minibatch, mirror images included."""
-        copies = self.experience.copies
-        return copies * self._minibatch(order.shape[-1] // copies)
-
-    def _rate_share(self, number: int) -> float:
-        """What the learning rates are multiplied by after the `number`th fragment."""
-        return self.experience.remaining_share(self._steps_before(number))
-
-    def _optimise(self, tables: Arrays, order: Any, number: int, filled: Any) -> Metrics:
-        """Take a gradient step on each minibatch. A share of the samples is `filled`, and the rest are padding."""
-        return self._means(self._descend_on(self._minibatches(tables, order), number))
-
-    def _minibatches(self, tables: Arrays, order: Any) -> Iterator[Any]:
-        """Of the tables [P, n, ...], in `order` [P, epochs, n], on the device."""
-        from corral.learning.batches import minibatches
-
-        upload = self.engine.upload
-        on_device = {name: upload(table) for name, table in tables.items()}
-        return minibatches(on_device, upload(order).long(), self._minibatch_in(order))
-
-    def _descend_on(self, batches: Iterable[Arrays], number: int) -> Any:
-        constants = self._constants(number, self._rate_share(number))
-        return self._descend(batches, number * self.gradient_steps(), constants)
-
-    def _values(self, inputs: Any, members: np.ndarray, method: str = "value") -> Any:
-        """[rows] from the critic's inputs [rows, width]. `members` [rows] is in rising order."""
-        if self.is_built_in:
-            read = self.architecture.for_critic(inputs)
-            return self.engine.run(self.architecture.critic, self.part("critic"), members, read)[:, 0]
-        if not (hasattr(self._agent.template, method) and len(members)):
-            return np.zeros(len(members), np.float32)
-        from corral.policy.torch.networks import Padding
-
-        padding = Padding(members, self.members, self.engine.device)
-        parameters = self.engine.upload(self.state["parameters"][:, self.architecture.acting_columns])
-        settings = self.engine.upload(self._settings_table(self._number))
-        with loaded_torch().no_grad():
-            return padding.rows(self._agent.values(parameters, settings, padding.pad(inputs), method=method))
-
-    def _signals(self) -> Signals:
-        if self.is_built_in:
-            return Signals()
-        rewards, costs = (
-            functools.partial(self._signal, name) if self._agent.has_method(name) else None
-            for name in ("rewards", "costs")
-        )
-        return Signals(rewards, costs, functools.partial(self._values, method="cost_value"))
-
-    def _signal(self, method: str, tables: Arrays) -> Any:
-        on_device = {name: self.engine.upload(table) for name, table in tables.items()}
-        parameters = self.engine.upload(self.state["parameters"])
-        settings = self.engine.upload(self._settings_table(self._number))
-        with self._seeded_for_signals(self._number * self.gradient_steps()):
-            result = self._step.losses.fragment_signal(method, parameters, settings, on_device)
-        if self._agent.module.state.buffers:
-            self.write_state({"parameters": self.engine.download(parameters)})
-        return result
-
-
-class ReplayLearner(AgentLearner):
-    """Runs an algorithm that learns from replay."""
-
-    experience: FromReplay
-    batch_fields: tuple[str, ...] = (*TRANSITION_FIELDS, "weight")
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        if self.is_built_in:
-            return
-        if self.members * self.algorithm.batch * self.parts.size < _SMALL_UPDATE and not self.config.threads:
-            self.engine.threads = max(self.engine.threads - 1, 1)
-        if self._step.findings.prioritises:
-            self.experience.use_priorities(self._account)
-            self._step.priorities = loaded_torch().zeros(
-                self.members, self.experience.batch, device=self.engine.device
-            )
-
-    def update(self, fragment: Fragment, number: int) -> Metrics:
-        self._new_priorities: list[Any] = []
-        """[P, updates, B] each, for the batches of this fragment so far."""
-        self.experience.store(fragment)
-        chunks = self.experience.due(number)
-        metrics = self._run_updates(chunks, number) if chunks else {}
-        if self.experience.priorities and self._new_priorities:
-            joined = library_of(self._new_priorities[0]).concatenate(self._new_priorities, axis=1)
-            self.experience.priorities.assign(to_numpy(joined))
-        return self.experience.in_env_units(metrics)
-
-    def step_work(self) -> int:
-        return self.members * self.experience.batch * self.parts.size
-
-    def _run_updates(self, chunks: list[range], number: int) -> Metrics:
-        return self._means(self._descend_on(chunks, number))
-
-    def _descend_on(self, chunks: list[range], number: int) -> Any:
-        totals: list[Any] = []
-        for chunk in chunks:
-            sampled = self._sample(chunk)
-            if not totals:
-                self._allow_for_own_rewards(sampled, number)
-                constants = self._constants(number, self._rate_share(number))
-            totals.append(self._descend(self._batches(sampled), chunk.start, constants))
-        return loaded_torch().stack(totals).sum(dim=0)
-
-    def _allow_for_own_rewards(self, sampled: Any, number: int) -> None:
-        """A scale that followed the env's rewards alone would be huge where those are all 0, as in a sparse task."""
-        if not (self.experience.normalises_returns and self._agent.has_method("rewards")):
-            return
-        batch: Any = {name: table[:, 0] for name, table in sampled.items()} | self._constants(number, 1)
-        with self._seeded_for_signals(number):
-            change = self._step.losses.reward_change(self._torch_optimiser().state, batch)
-        self.experience.allow_for_rewards(self.engine.download(change))
-
-    def _constants(self, number: int, rate_share: Any) -> Arrays:
-        return super()._constants(number, rate_share) | {"reward_scale": self.experience.batch_reward_scale()}
-
-    def _sample(self, updates: range) -> Arrays:
-        return self.experience.sample(updates)
-
-    def _batches(self, sampled: Any) -> Iterator[Any]:
-        from corral.learning.batches import single_batches
-
-        for batch in single_batches(sampled):
-            yield batch
-            if self._step.priorities is not None:  # By now the step on that batch has been taken.
-                self._new_priorities.append(self._step.priorities[:, None].clone())
-
-    def _rate_share(self, number: int) -> np.ndarray:
-        """[P] what the learning rates are multiplied by after the `number`th fragment."""
-        is_linear = self.algorithm.learning_rate_schedule == "linear"
-        return ~self.experience.too_empty() * (1 - self._progress(number) if is_linear else 1)
