@@ -120,7 +120,7 @@ def train_corral(chosen: argparse.Namespace, goal: float) -> list[Point]:
     with tempfile.TemporaryDirectory() as folder, corral.Training(configure(chosen, folder)) as training:
         for run in training:
             points.append(Point(age_s(), run.step, float(run.returns[0])))
-            print(f"Corral on {run.device}:", points[-1], flush=True)
+            print(f"Corral on {run.device}: {points[-1]}, {run.learning_share:.0%} learning", flush=True)
             if run.returns[0] >= goal or (age_s() > chosen.seconds and run.step):
                 break
     return points

@@ -1,8 +1,7 @@
-"""Real simulators on Mesa's software drivers, and on a real GPU where there is one."""
+"""Real simulators on Mesa's software drivers."""
 
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -161,30 +160,3 @@ def test_maniskill_passes_every_phase_and_a_missing_gpu_is_recognised(cli, manis
     trial = doctor(cli, *env, "render_backend=cuda:99", status=1, **variables)["trial"]
     assert 'failed to find device "cuda' in [one["string"] for one in trial["known_errors"]]
     assert trial["fix"] is None
-
-
-@pytest.mark.gpu
-@pytest.mark.hardware
-def test_on_real_gpus_the_ordinals_and_uuids_are_torchs(cli):
-    source = "from torch import cuda; print(*(cuda.get_device_properties(i).uuid for i in range(cuda.device_count())))"
-    by_torch = subprocess.check_output([sys.executable, "-c", source], text=True).split()
-    seen = sorted((gpu["cuda"], gpu["uuid"][4:]) for gpu in doctor(cli)["gpus"] if gpu["cuda"] is not None)
-    assert seen == list(enumerate(by_torch))
-
-
-@pytest.mark.gpu
-@pytest.mark.hardware
-@pytest.mark.filterwarnings("ignore::corral.CorralWarning")
-def test_on_real_gpus_every_api_leads_each_worker_to_its_card():
-    envs = corral.make_vec("device_envs:Reporter", 2, workers=2, gpus="all")
-    for reached, placement in zip(envs.call("reached"), envs.placements, strict=True):
-        assert {one["uuid"] for one in reached.values() if one.get("uuid")} == {placement["CORRAL_GPU_UUID"]}
-    envs.close()
-
-
-@pytest.mark.gpu
-@pytest.mark.hardware
-def test_on_a_real_gpu_mujoco_renders_in_hardware(cli):
-    if all(gpu["egl"] is None for gpu in doctor(cli)["gpus"] if gpu["cuda"] == 0):
-        pytest.skip("the GPU has no EGL device")
-    assert "NVIDIA" in doctor(cli, "device_envs:pendulum", "--gpus", 0)["trial"]["renderer"]

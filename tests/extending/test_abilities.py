@@ -78,7 +78,7 @@ def test_the_loop_in_the_worker_learns_masked_mixed_actions_with_memory(device):
         "memory_size": 4,
     }
     config = config_for({"normalise_rewards": False}, **chosen, num_envs=8, population=2, loop="worker")
-    first, *_, last = updates(config, 12)
+    first, *_, last = updates(config, 18)
     assert (last.metrics["reward"] > first.metrics["reward"] / 2).all()
 
 

@@ -79,9 +79,20 @@ def test_torchs_newer_flag_for_tf32_may_have_been_set():
         products.fp32_precision = before
 
 
-def test_depth_pictures_of_sixteen_bits_are_learned_from():
+@pytest.mark.parametrize(
+    "learning",
+    [
+        {"ppo": SMALL},
+        {
+            "algo": "dqn",
+            "dqn": {"fragment_steps": 4, "batch": 8, "warm_up_steps": 0, "updates_per_step": 0.25},
+        },
+    ],
+    ids=["fragments", "replay"],
+)
+def test_depth_pictures_of_sixteen_bits_are_learned_from(learning):
     chosen = {"env": FindTheSquare, "env_kwargs": {"layout": "millimetres"}, "channels": (4,), "num_envs": 3}
-    trainer = trained(**chosen, population=2, workers=2, backend="inline", ppo=SMALL)
+    trainer = trained(**chosen, **learning, population=2, workers=2, backend="inline")
     assert trainer.learner.engine.device == "cuda:0"
 
 
@@ -102,6 +113,20 @@ def state_after(**chosen):
 def test_a_distributional_critic_learns_the_same_bits_twice():
     chosen = {**ON_THE_GPU, "algo": "sac", "sac": DISTRIBUTIONAL | {"updates_per_step": 0.25}}
     np.testing.assert_equal(state_after(**chosen), state_after(**chosen))
+
+
+@pytest.mark.hardware
+def test_an_inline_env_draws_on_the_gpu_from_the_runs_seed_and_not_from_the_users():
+    def cues_and_next_draw(users_seed):
+        torch.manual_seed(users_seed)
+        envs = corral.make_vec(**ON_THE_GPU | {"num_envs": 64})
+        cues, _ = envs.reset(seed=5)
+        envs.close()
+        return cues.tolist(), torch.rand(3, device="cuda").tolist()
+
+    (first, after), (second, _) = cues_and_next_draw(1), cues_and_next_draw(2)
+    torch.manual_seed(1)
+    assert first == second and after == torch.rand(3, device="cuda").tolist()
 
 
 @pytest.mark.parametrize(

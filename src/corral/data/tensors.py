@@ -70,6 +70,18 @@ def copied(value: Any) -> Any:
     return value.clone() if is_tensor(value) else value.copy()
 
 
+def signed(tensor: Any) -> Any:
+    """A view that a GPU can index, which it cannot the wider unsigned types, such as that of depth images."""
+    name = str(tensor.dtype)
+    is_wide = name in ("torch.uint16", "torch.uint32", "torch.uint64")
+    return tensor.view(getattr(loaded_torch(), name[len("torch.u") :])) if is_wide else tensor
+
+
+def picked(table: Any, index: Any) -> Any:
+    """`table[index]`, for an array or a tensor of any dtype."""
+    return signed(table)[index].view(table.dtype)
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, part) for key, part in tree.items()}

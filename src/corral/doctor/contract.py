@@ -18,7 +18,7 @@ _HUGE = 1e6
 _SPIKE_RATIO = 1e4
 _CHATTY_BYTES_PER_STEP = 20
 _SLOW_CLOSE_S = 2.0
-_GENERATORS = {"random": "`random`", "numpy": "`np.random`", "torch": "torch"}
+_GENERATORS = {"random": "`random`", "numpy": "`np.random`", "torch": "torch", "cuda": "torch on a GPU"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

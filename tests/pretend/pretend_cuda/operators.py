@@ -85,6 +85,8 @@ def _place_of_copy(target, source, non_blocking=False):
 
 
 def _place_of_indexing(operator, table, indices, values=None):
+    if table.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        raise NotImplementedError(f"{operator} is not implemented for {table.dtype} on a GPU")
     fills = values is not None and values.ndim == 0
     for index in tensors_in(indices):
         if place_of(index) is HOST:

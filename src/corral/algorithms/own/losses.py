@@ -9,6 +9,7 @@ from torch import Tensor
 
 from corral.algorithms.own.extra_loss import Networks
 from corral.config.settings import suggestion
+from corral.data.tensors import signed
 from corral.errors import ConfigError
 from corral.learning import batches
 from corral.learning.batches import Batch, filled, in_turns, validity
@@ -20,7 +21,7 @@ from corral.learning.requests import Requests
 from corral.learning.shards import ProcessGroup
 from corral.policy.architecture import Architecture
 from corral.policy.factories import find
-from corral.policy.torch.networks import Tensors, signed
+from corral.policy.torch.networks import Tensors
 from corral.policy.torch.stacked import blaming, form_of
 
 ALL = ""

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from corral.data.tensors import picked
 from corral.host.batched.vector import SAME_STEP
-from corral.policy.torch.networks import signed
 
 
 class RowStates(NamedTuple):
@@ -64,7 +64,7 @@ def in_order(given: Given, order: Tensor) -> Given:
     """Row i of the result is row `order[i]`."""
 
     def sort(tensors: Sequence[Any]) -> list[Tensor]:
-        return [signed(tensor)[order].view(tensor.dtype) for tensor in tensors]
+        return [picked(tensor, order) for tensor in tensors]
 
     return Given(sort(given.observations), given.finals and sort(given.finals), *sort(given[2:]))
 

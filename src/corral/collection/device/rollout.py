@@ -16,7 +16,7 @@ from corral.collection.device.numbers import InfoNumbers
 from corral.collection.device.whole_numbers import DeferredChecks
 from corral.data import spaces
 from corral.data.shared import Arrays, Layout
-from corral.data.tensors import map_leaves, to_numpy, to_tensor, torch_dtype
+from corral.data.tensors import map_leaves, signed, to_numpy, to_tensor, torch_dtype
 from corral.host import progress
 from corral.host.batched.holder import BatchHolder
 from corral.host.batched.host import NO_FINALS, SITTING_OUT
@@ -30,7 +30,6 @@ from corral.host.infos import step_numbers
 from corral.host.infos.packing import FAILED
 from corral.policy.torch.device_acting import DeviceActing
 from corral.policy.torch.graphs import graphed
-from corral.policy.torch.networks import signed
 
 
 class Rollout:

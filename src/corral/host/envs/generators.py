@@ -29,12 +29,34 @@ def _loaded() -> dict[str, _Generator]:
         "random": _Generator(random.seed, random.getstate, random.setstate, tuple),
         "numpy": _Generator(np.random.seed, np.random.get_state, np.random.set_state, _numpy_fingerprint),
     }
-    own = getattr(sys.modules.get("torch"), "default_generator", None)
-    if own is not None:
-        found["torch"] = _Generator(
-            own.manual_seed, own.get_state, own.set_state, lambda state: state.numpy().tobytes()
-        )
+    torch: Any = sys.modules.get("torch")
+    own = getattr(torch, "default_generator", None)
+    if own is None:
+        return found
+    if torch.backends.cuda.is_built():  # Before the CPU's, whose seed it reads.
+        found["cuda"] = _of_the_gpus(torch)
+    found["torch"] = _Generator(own.manual_seed, own.get_state, own.set_state, _bytes_of)
     return found
+
+
+def _of_the_gpus(torch: Any) -> _Generator:
+    """All GPUs' generators as one. Until CUDA has started, their state is the seed that they will get."""
+    cuda = torch.cuda
+
+    def get_state() -> Any:
+        return cuda.get_rng_state_all() if cuda.is_initialized() else torch.initial_seed()
+
+    def set_state(state: Any) -> None:
+        (cuda.manual_seed_all if isinstance(state, int) else cuda.set_rng_state_all)(state)
+
+    def fingerprint(state: Any) -> Any:
+        return state if isinstance(state, int) else [_bytes_of(one) for one in state]
+
+    return _Generator(cuda.manual_seed_all, get_state, set_state, fingerprint)
+
+
+def _bytes_of(state: Any) -> bytes:
+    return state.numpy().tobytes()
 
 
 def _numpy_fingerprint(state: Any) -> Any:
@@ -49,7 +71,7 @@ def fingerprints() -> dict[str, Any]:
 def _seeds(purpose: int, numbers: tuple[int, ...]) -> dict[str, int]:
     """The three use one algorithm, so with one seed they would draw the same numbers."""
     words = np.random.SeedSequence(numbers, spawn_key=(purpose,)).generate_state(3).tolist()
-    return dict(zip(("random", "numpy", "torch"), words))
+    return dict(zip(("random", "numpy", "torch"), words), cuda=words[2])
 
 
 class Generators:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from corral.data.tensors import sent_to
+from corral.data.tensors import sent_to, signed
 from corral.errors import ConfigError
 from corral.policy.factories import find
 from corral.policy.parameters import BoundNetwork, Mlp, Network
@@ -116,12 +116,6 @@ def _no_gain_or_shift(shape: torch.Size, dtype: torch.dtype) -> tuple[Tensor, Te
 
 def _without_bf16(outputs: Tensor) -> Tensor:
     return outputs.float() if outputs.dtype == torch.bfloat16 else outputs
-
-
-def signed(tensor: Tensor) -> Tensor:
-    """A view that can be indexed, which the wider unsigned types, such as that of depth images, cannot."""
-    twins = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-    return tensor.view(twins.get(tensor.dtype, tensor.dtype))
 
 
 class Padding:

@@ -140,7 +140,8 @@ def score(
 def config_for_evaluation(run: RunFolder, settings: Mapping[str, Any]) -> Config:
     """The run's config, with the settings that an evaluation was given."""
     require_overridable(settings, _OVERRIDES)
-    config = run.read_config({"gpu_share": "none", **settings})
+    unplaced = {"gpus": ()} if settings.get("backend") == "inline" else {}
+    config = run.read_config({"gpu_share": "none", **unplaced, **settings})
     given = settings.get("env_kwargs")
     config = with_held_out_kwargs(config, but=given if isinstance(given, Mapping) else None)
     if "backend" not in settings:
