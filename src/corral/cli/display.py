@@ -187,11 +187,11 @@ def _members_shown(run: Run) -> list[int]:
 def _position(run: Run) -> str:
     if run.step >= run.steps:  # The last fragment may have gone past them.
         return f"100% {run.step:,} steps"
-    position = f"{100 * run.step // run.steps:3}% {run.step:,} / {run.steps:,} steps"
-    if not run.steps_per_s:  # A resumed run is making up a row.
+    goal = "" if run.minutes else f" / {run.steps:,}"
+    position = f"{100 * run.step // run.steps:3}% {run.step:,}{goal} steps"
+    if run.remaining_s is None:
         return position
-    left_s = (run.steps - run.step) * len(run.returns) / run.steps_per_s
-    return f"{position}, {_duration(left_s)} left"
+    return f"{position}, {_duration(run.remaining_s)} left"
 
 
 def _speed(run: Run) -> str:

@@ -17,6 +17,7 @@ _FIRST = (
     "algo",
     "preset",
     "steps",
+    "minutes",
     "population",
     "pbt",
     "env_kwargs",

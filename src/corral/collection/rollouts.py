@@ -67,7 +67,7 @@ class RolloutManager:
         self._next_weights = self._learner.collecting_weights(following) if overlaps else {}
         # Only an idle worker can say where its curriculum stands.
         has_curriculum = source.pool.task.has_curriculum
-        goes_on = overlaps and end_step < population.config.steps and not has_curriculum
+        goes_on = overlaps and end_step < population.config.step_limit and not has_curriculum
         if self._held:
             self._collected, self._held = self._held, None
             if goes_on:
@@ -233,5 +233,5 @@ class RolloutManager:
             number=number,
             version=number - bool(early_weights),
             restart=restart,
-            pause_step=int(min(self._population.next_change, self._population.config.steps)),
+            pause_step=int(min(self._population.next_change, self._population.config.step_limit)),
         )

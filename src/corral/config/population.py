@@ -9,6 +9,9 @@ from corral.config.literals import from_literal
 from corral.config.settings import Settings, checked, setting
 from corral.errors import ConfigError
 
+ROUNDS = 20
+"""Of PBT in a run, unless `pbt_steps` is given."""
+
 
 def score_name(rank_by: str) -> str:
     """The name under which a run keeps what it is ranked by."""
@@ -48,7 +51,7 @@ class PopulationConfig(Settings):
         False, values.switch, "Let the worst members copy good ones, and mutate the settings."
     )
     pbt_steps: int | None = setting(
-        None, values.whole(1), "Steps per member between rounds of selection. Default: steps / 20."
+        None, values.whole(1), "Steps per member between rounds of selection. Default: a 20th of the run."
     )
     pbt_episodes: int = setting(
         1,

@@ -16,10 +16,12 @@ from corral.config.settings import setting
 from corral.config.simulators import MAX_ENVS, Source, Variant
 from corral.errors import ConfigError
 
+USUAL_STEPS = 1_000_000
+MOST_STEPS = 2**53 - 1
 RESUMABLE = (
     *("steps", "workers", "threads", "backend", "engine", "device", "compile", "gpus", "python", "log_steps"),
     *("max_restarts", "step_timeout_s", "start_timeout_s", "gpu_share", "workspace", "callbacks"),
-    *("loop", "precision", "demonstrations"),
+    *("minutes", "loop", "precision", "demonstrations"),
     *SavingConfig.fields_by_key(),
     *(key for key in ResultsConfig.fields_by_key() if key != "info_metrics"),  # It decides the ranks.
 )
@@ -28,7 +30,16 @@ RESUMABLE = (
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsConfig):
-    steps: int = setting(1_000_000, values.whole(1), "Env steps per member, rounded up to whole fragments.")
+    steps: int | None = setting(
+        None,
+        values.whole(1, MOST_STEPS),
+        "Env steps per member, rounded up to whole fragments. Default: 1,000,000, or no limit with minutes.",
+    )
+    minutes: float | None = setting(
+        None,
+        values.number(0, 1e7, above=True),
+        "Wall-clock time to train for, which the schedules follow. With steps too, the first to end counts.",
+    )
     num_envs: int | None = setting(
         None, values.whole(1), "Envs per member. Default: 16, or 1 for an algorithm with replay."
     )
@@ -119,6 +130,11 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
 
     def _check_algorithm(self) -> None:
         raise NotImplementedError
+
+    @property
+    def step_limit(self) -> int:
+        """`steps` or its default, which with `minutes` is more than any run can take."""
+        return self.steps or (MOST_STEPS if self.minutes else USUAL_STEPS)
 
     @property
     def envs_per_member(self) -> int:

@@ -54,6 +54,7 @@ class Learner(abc.ABC):
     """The starts of the names of what a member keeps when it copies another."""
     fixed_settings: frozenset[str] = frozenset()
     """Per-member settings that cannot change once the networks are built."""
+    _least_progress = 0.0
 
     def __init__(self, config: RunSettings, architecture: Architecture, engine: Engine, shard: Shard) -> None:
         """It trains the `shard` of the population."""
@@ -175,6 +176,15 @@ class Learner(abc.ABC):
 
     def forget_rewards(self, members: list[int]) -> None:  # noqa: B027
         """These members' reward weights have changed, so the rewards that they have stored are out of date."""
+
+    def progress(self, number: int) -> float:
+        """The share of the run that is done before the `number`th fragment. Every schedule follows it."""
+        return min(max(self._steps_before(number) / self.config.step_limit, self._least_progress), 1)
+
+    def note_progress(self, share: float) -> None:
+        """So much of the run is done, however few its steps. The run's process tells it, which alone has the clock."""
+        for learner in (self, *self.learners):
+            learner._least_progress = share
 
     def _steps_before(self, number: int) -> int:
         """Each member's steps before the `number`th fragment."""

@@ -194,12 +194,6 @@ class FromFragments(Experience):
             {name: _by_sample(table) for name, table in tables.items()}, to_numpy(explained).copy()
         )
 
-    def remaining_share(self, steps_before: int) -> float:
-        """What the schedule multiplies the learning rate by."""
-        if self.algorithm.learning_rate_schedule != "linear":
-            return 1
-        return max(1 - steps_before / self.config.steps, 0)
-
     def shuffled(self, number: int, epochs: int, samples: int) -> Any:
         """[P, epochs, copies * samples] each epoch's order of the `number`th fragment's samples.
 

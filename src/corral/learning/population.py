@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from corral.config.population import ROUNDS
 from corral.config.settings import suggestion
 from corral.errors import warn
 from corral.host.infos.info_numbers import name_of
+from corral.learning.clock import TimeSpent, last_step
 from corral.learning.episodes import fails_more
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Learner, Metrics
@@ -30,6 +32,10 @@ class Population:
         self.fragments = 0
         self.changed_at = 0
         """The step at which a round of PBT was last held or put off, or at which the schedule was last followed."""
+        self.timed_rounds, self.timed_round_at = 0, 0
+        """Where rounds of PBT go by the clock: the number and the step of the latest one that it has called for."""
+        self.time_spent = TimeSpent()
+        """Up to the end of the latest update."""
         self.is_whole = True
         """False once an exception has cut a change short. A snapshot would then be half old and half new."""
         self.varied = {*config.search, *(name for entry in config.schedule for name in entry)} - {"step"}
@@ -44,11 +50,32 @@ class Population:
         return self.fragments * self.steps_per_fragment
 
     @property
+    def last_step(self) -> int:
+        """Where the run ends. With `minutes`, that is an estimate from its pace so far."""
+        return last_step(self.step, self.time_spent.share_of(self.config.minutes), self.config.step_limit)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self.last_step
+
+    @property
     def next_change(self) -> float:
         """The step from which a round of PBT, or an entry of the schedule, is due."""
         if every := self.config.pbt_steps:
             return (self.changed_at // every + 1) * every
+        if self.timed_round_at > self.changed_at:
+            return self.timed_round_at
         return next((one["step"] for one in self.config.schedule if one["step"] > self.changed_at), math.inf)
+
+    def note_time(self, spent: TimeSpent) -> None:
+        """Move the schedules on. A round that is due waits one fragment, since collection may be that far ahead."""
+        config, learner = self.config, self.learner
+        self.time_spent = spent
+        learner.note_progress(spent.share_of(config.minutes))
+        rounds = int(ROUNDS * learner.progress(self.fragments))
+        is_waiting = self.timed_round_at > self.changed_at
+        if config.pbt and not config.pbt_steps and rounds > self.timed_rounds and not is_waiting:
+            self.timed_rounds, self.timed_round_at = rounds, self.step + self.steps_per_fragment
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:

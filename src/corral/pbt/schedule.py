@@ -7,6 +7,7 @@ from corral.config.files import to_toml
 from corral.config.population import PopulationConfig
 from corral.config.trust import is_granted, refuse
 from corral.errors import ConfigError, warn
+from corral.learning.clock import TimeSpent, last_step
 from corral.runs import edits
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
@@ -35,6 +36,11 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
     of_population = PopulationConfig.fields_by_key().keys() - {"rank_by", "rank_order"}
     left_out = of_population | {"workers", "threads", "backend", "gpu_share"}
     settings = {name: value for name, value in settings.items() if name not in left_out}
+    if settings.pop(
+        "minutes", None
+    ):  # The entries hold from steps on, which another run would reach at other times.
+        share = TimeSpent.stored_in(snapshot.details).share_of(config.minutes)
+        settings["steps"] = last_step(snapshot.step, share, config.step_limit)
     if config.member_env_kwargs:
         settings["env_kwargs"] = {**settings["env_kwargs"], **config.member_env_kwargs[member]}
     first = lineage[0]["settings"]

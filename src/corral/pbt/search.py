@@ -3,15 +3,17 @@
 from typing import Any
 
 from corral.algorithms.config import Config
+from corral.config.population import ROUNDS
 from corral.config.search import SHAPING, Space
 from corral.pbt import space
 from corral.policy.noise import Stream, generator_at
 
-_ROUNDS = 20
 
-
-def round_steps(config: Config) -> int:
-    return config.pbt_steps or max(config.steps // _ROUNDS, 1)
+def round_steps(config: Config) -> int | None:
+    """None where the rounds go by the clock."""
+    if config.pbt_steps or config.minutes:
+        return config.pbt_steps
+    return max(config.step_limit // ROUNDS, 1)
 
 
 def first_shaping(config: Config) -> dict[str, Any]:

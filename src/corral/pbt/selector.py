@@ -55,7 +55,7 @@ class Selector:
     def act(self) -> None:
         """Do what has fallen due. Call it between updates."""
         population, config = self._population, self._config
-        if config.pbt and population.step >= config.steps and (lack := population.lack_of_ranking()):
+        if config.pbt and population.is_finished and (lack := population.lack_of_ranking()):
             raise ConfigError(f"{lack} So PBT has selected nothing in this run.")
         if population.step < population.next_change:
             return
@@ -63,7 +63,7 @@ class Selector:
             candidates = self._own_candidates()
             self._publish(candidates)
         # A last round would only wipe out scores. It stays due, for a run that is made longer.
-        if population.step >= config.steps:
+        if population.is_finished:
             self._warn_if_no_round_was_held()
             return
         with population.changing(), self._rollouts.following_settings():
@@ -84,7 +84,7 @@ class Selector:
             warn(
                 "PBT held no round, because some member never had the episodes to be judged by: "
                 f"{config.pbt_episodes * config.envs_per_member:,} are needed. "
-                "Raise steps, or lower num_envs or pbt_episodes."
+                "Train for longer, or lower num_envs or pbt_episodes."
             )
 
     @property
@@ -93,8 +93,12 @@ class Selector:
 
         Groups whose fragments differ in length pass the same round at slightly different steps.
         """
-        assert self._config.pbt_steps
-        return self._population.step - self._population.step % self._config.pbt_steps
+        return self._population.step - self._population.step % (self._config.pbt_steps or 1)
+
+    @property
+    def _previous_round_step(self) -> int:
+        every = self._config.pbt_steps
+        return self._round_step - every if every else self._population.changed_at
 
     def _hold_round(self, candidates: list[_Candidate]) -> None:
         population, config = self._population, self._config
@@ -104,7 +108,7 @@ class Selector:
             scores=config.rank_sign * np.array([one.score for one in candidates], float),
             errors=np.array([one.error for one in candidates], float),
             diverged=fails | np.pad(self._learner.diverged(), (0, len(candidates) - config.population)),
-            outdated=np.array([one.step <= self._round_step - (config.pbt_steps or 0) for one in candidates]),
+            outdated=np.array([one.step <= self._previous_round_step for one in candidates]),
         )
         generator = generator_at(config.seed, Stream.SELECTION, population.step)
         sources: dict[Path | None, Arrays] = {None: self._learner.heritable_state()}

@@ -29,6 +29,7 @@ from corral.runs.starting import new_folder, remove_start, set_aside
 from corral.runs.stored_settings import CODE, as_literals, parsed
 from corral.runs.trust import strangers_links, unsigned_for_resuming
 
+_LENGTHS = ("steps", "minutes")
 _POLL_S = 0.5
 _PATIENCE_S = 60.0
 _CPU_PATIENCE_S = 10.0
@@ -80,8 +81,9 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
             "seed": seed,
             "pbt": True,
             "pbt_episodes": whole.pbt_episodes,
-            "pbt_steps": round_steps(whole),
         }
+        if rounds := round_steps(whole):
+            own["pbt_steps"] = rounds
         listed = {
             name: one[members] for name, one in whole.algorithm.tunables().items() if isinstance(one, tuple)
         }
@@ -112,8 +114,10 @@ def run(
 
     `on_progress` gets each group's name and latest line.
     """
-    if others := sorted(changes.keys() - {"steps"}):
-        raise ConfigError(f"A spread population can change only steps when it is resumed, not {others[0]}.")
+    if others := sorted(changes.keys() - {*_LENGTHS}):
+        raise ConfigError(
+            f"A spread population can change only steps and minutes when it is resumed, not {others[0]}."
+        )
     names = group_names(folder)
     record = storage.read_record(folder / SPREAD_RECORD)
     settings = {name: migrated(read_settings(folder / f"{name}.toml"), record["format"]) for name in names}
@@ -124,9 +128,14 @@ def run(
     with population.locked():
         before = _as_config(settings[names[0]])
         config = dataclasses.replace(before, **changes)
-        if config.steps < before.steps:
+        had_steps = before.steps or not before.minutes
+        if had_steps and config.step_limit < before.step_limit:
             raise ConfigError(
-                f"steps is {config.steps:,}, but the population has {before.steps:,}. Give more."
+                f"steps is {config.steps:,}, but the population has {before.step_limit:,}. Give more."
+            )
+        if config.minutes and before.minutes and config.minutes < before.minutes:
+            raise ConfigError(
+                f"minutes is {config.minutes:g}, but the population has {before.minutes:g}. Give more."
             )
         # A group that has not started reads only its file.
         if changes or is_trusted or record["format"] < storage.FORMAT:
@@ -314,7 +323,8 @@ class _Group:
         if run.is_locked():  # The lost command may take a moment to end.
             return
         workspace = self.folder.path / "workspace"
-        words = ["resume", str(run.path), "--steps", str(self.config.steps)]
+        lengths = {name: getattr(self.config, name) for name in _LENGTHS}
+        words = ["resume", str(run.path), *(f"--{name}={one}" for name, one in lengths.items() if one)]
         if not (run.snapshots.listed() or run.has_started):
             # A shared file system can seem empty for a moment, so even now nothing is deleted.
             for path in filter(Path.exists, (run.path, workspace / self.name)):

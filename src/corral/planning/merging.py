@@ -70,7 +70,8 @@ def with_algorithm_layers(config: Config, layers: Sequence[Layer]) -> tuple[Conf
     causes = {name: deciding[name].cause if name in deciding else "to fit the fragment" for name in defaults}
     causes |= {name: SEARCHED for name in starts if name not in algorithm.chosen()}
     rounds = search.round_steps(config) if config.pbt else None
-    config = config.with_values({"search": space, "pbt_steps": rounds})
+    steps = config.steps if config.minutes else config.step_limit
+    config = config.with_values({"search": space, "steps": steps, "pbt_steps": rounds})
     config = config.with_algorithm(settings.with_values(starts).spelt_out())
     return config, {algorithm.prefix + name: cause for name, cause in causes.items()}
 

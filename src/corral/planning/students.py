@@ -76,7 +76,7 @@ def algorithm_layers(config: Config, student: Trained, earlier: Sequence[Layer])
     start: dict[str, Any] = usual.for_student(config.envs_per_member)
     if "critic_warm_up_steps" in start:
         start["critic_warm_up_steps"] = min(
-            start["critic_warm_up_steps"], int(_LONGEST_WARM_UP * config.steps)
+            start["critic_warm_up_steps"], int(_LONGEST_WARM_UP * config.step_limit)
         )
     return [
         Layer(_FROM_STUDENT, {name: one for name, one in networks.items() if name in algorithm.as_dict()}),

@@ -18,7 +18,7 @@ from corral.runs.stored_settings import as_flat
 from corral.terminal import printable
 
 _SHAPE_RESULTS = (
-    *("steps", "workspace", "callbacks", "precision", "demonstrations"),
+    *("steps", "minutes", "workspace", "callbacks", "precision", "demonstrations"),
     *("eval_env_kwargs", "best_by", "best_order"),
 )
 _BESIDE_THE_POINT = {"seed", *RESUMABLE} - {*_SHAPE_RESULTS}

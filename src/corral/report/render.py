@@ -52,12 +52,13 @@ def _read(folders: Sequence[RunFolder]) -> list[RunGroup]:
 
 def _summary(log: Log) -> dict[str, Any]:
     speed, simulation, learning = map(log.over_time, TIMINGS)
+    steps = log.config.steps
     return {
         "Run": log.name,
         "Env": log.compared["env"],
         "Algorithm": log.compared["algo"],
         "Members": _members(log),
-        "Steps": f"{log.step:,}" + f" of {log.config.steps:,}" * (log.step < log.config.steps),
+        "Steps": f"{log.step:,} of {steps:,}" if steps and log.step < steps else f"{log.step:,}",
         "Time": datetime.timedelta(seconds=round(min(float(log.seconds_at(log.step)), 1e12))),
         "Steps/s": f"{speed:,.0f}",
         "Simulation / learning": f"{simulation:.0%} / {learning:.0%}",

@@ -40,7 +40,7 @@ class Ending:
         if self._is_logged:
             return
         self._is_logged = True
-        if trainer.step >= trainer.config.steps:
+        if trainer.population.is_finished:
             self._folder.record_event("finish", trainer.step)
         else:
             self._folder.record_event("stop", trainer.step, cause="request", message="", saved=is_saved)
@@ -119,7 +119,7 @@ class Ending:
         if isinstance(algorithm, ReplayConfig) and 0 < step <= algorithm.warm_up_steps:
             warn(
                 f"The run ended at step {step:,}, inside its warm-up of {algorithm.warm_up_steps:,} steps, so it has "
-                f"learned nothing. Train for more steps, or lower {algorithm.prefix}warm_up_steps."
+                f"learned nothing. Train for longer, or lower {algorithm.prefix}warm_up_steps."
             )
 
     def _may_save(self) -> bool:

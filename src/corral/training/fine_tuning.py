@@ -6,6 +6,7 @@ import numpy as np
 
 from corral.algorithms.config import Config
 from corral.config.networks import ENCODERS
+from corral.config.run import USUAL_STEPS
 from corral.data.shared import Arrays
 from corral.errors import ConfigError, warn
 from corral.learning.feature_scales import as_chosen
@@ -73,7 +74,7 @@ def take_over(learner: Learner, agent: Trained) -> None:
     if not _scales_rewards(learner):
         statistics = {name: array for name, array in statistics.items() if not name.startswith("return.")}
     if old.is_student and "observation.count" in statistics:
-        fewest = max(_FEWEST_OBSERVATIONS, learner.config.steps)
+        fewest = max(_FEWEST_OBSERVATIONS, learner.config.steps or USUAL_STEPS)
         statistics["observation.count"] = np.maximum(statistics["observation.count"], fewest)
     learner.start_from({"parameters": parameters, **statistics})
     if not getattr(learner.config.algorithm, "critic_warm_up_steps", 0):

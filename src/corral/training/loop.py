@@ -13,6 +13,7 @@ from corral.config.literals import from_literal
 from corral.config.population import checked_member
 from corral.errors import ConfigError
 from corral.interrupts import Interrupts
+from corral.learning.clock import Stopwatch
 from corral.pbt.selector import Selector
 from corral.policy.loaded import Policy
 from corral.policy.trained import Trained
@@ -150,6 +151,7 @@ class Training:
             raise ConfigError(
                 "A Training runs once. To go on with its run, use corral.Training.resume(folder)."
             )
+        self._stopwatch = Stopwatch()
         with contextlib.ExitStack() as stack:
             stack.enter_context(forgiving_output())
             stack.enter_context(self._interrupts)
@@ -222,13 +224,13 @@ class Training:
         self._selector.act()
 
     def _train(self, trainer: Trainer, observers: list[Observer], callbacks: list[Callable]) -> Iterator[Run]:
-        while (self._saver.unlogged or trainer.step < trainer.config.steps) and not self._is_stopping:
+        while (self._saver.unlogged or not trainer.population.is_finished) and not self._is_stopping:
             self._has_failed = True  # Until the update is through.
             if self._saver.unlogged:
                 self._saver.is_revised = True
                 self._log(self._saver.unlogged)
             else:
-                trainer.advance(observers, self._interrupts)
+                trainer.advance(observers, self._interrupts, self._stopwatch)
             self._has_failed = False
             if self._journal.has_row:
                 run = self._journal.standing()
@@ -279,7 +281,7 @@ class Training:
 
 
 def train(config: Config, on_progress: OnProgress = None, *, trust: bool = False) -> Run:
-    """Train to `config.steps`, and return where the run ended.
+    """Train for the config's `steps` or `minutes`, and return where the run ended.
 
     `on_progress` is called once before the first step, and then after every row of metrics.
     """

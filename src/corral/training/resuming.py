@@ -11,6 +11,7 @@ from corral.config.literals import LEFT_OUT
 from corral.config.run import RESUMABLE
 from corral.config.settings import suggestion
 from corral.errors import ConfigError, SnapshotError, warn
+from corral.learning.clock import TimeSpent
 from corral.learning.datasets import CHECKSUM
 from corral.pbt.workspace import Workspace, claim
 from corral.runs import edits
@@ -50,7 +51,7 @@ def starting_point(
         raise SnapshotError(
             f"Every member had diverged by step {saved.step:,}. {run.snapshots.advice_after_divergence()}"
         )
-    _check_steps(config, saved, "steps" in changes)
+    _check_length(config, saved, changes)
     if config.workspace:
         config = _in_workspace(config, run.trained_config().workspace)
     return config, saved
@@ -68,17 +69,31 @@ def _require_same_env(run: RunFolder, config: Config, changes: Mapping[str, Any]
             )
 
 
-def _check_steps(config: Config, saved: Snapshot, were_given: bool) -> None:
-    planned = saved.details["steps"]
-    if saved.step >= config.steps:
-        message = f"The run is already at step {saved.step:,}. To train further, give a larger steps."
-        if were_given and config.steps != planned:
-            raise ConfigError(message)
-        if not saved.details.get("unlogged"):
-            warn(message)
-    elif config.steps != planned and getattr(config.algorithm, "learning_rate_schedule", "") == "linear":
-        message = f"The learning rate now falls to 0 over {config.steps:,} steps, not {planned:,}."
-        warn(f"{message} Its schedule is stretched to fit.")
+def _check_length(config: Config, saved: Snapshot, changes: Mapping[str, Any]) -> None:
+    """Say so if nothing is left to do, or if the schedules change."""
+    spent = TimeSpent.stored_in(saved.details)
+    length = _length(config.steps, config.minutes)
+    planned = _length(saved.details["steps"], saved.details.get("minutes"))
+    ends = []
+    if saved.step >= config.step_limit:
+        ends.append(f"The run is already at step {saved.step:,}. To train further, give a larger steps.")
+    if spent.share_of(config.minutes) == 1:
+        ends.append(
+            f"The run has already taken {spent.total_s / 60:.3g} minutes. To train further, give more minutes."
+        )
+    if ends and length != planned and changes.keys() & {"steps", "minutes"}:
+        raise ConfigError(" ".join(ends))
+    if ends and not saved.details.get("unlogged"):
+        warn(" ".join(ends))
+    if not ends and length != planned and getattr(config.algorithm, "learning_rate_schedule", "") == "linear":
+        warn(
+            f"The learning rate now falls to 0 over {length}, not {planned}. Its schedule is stretched to fit."
+        )
+
+
+def _length(steps: int | None, minutes: float | None) -> str:
+    limits = [f"{steps:,} steps"] if steps else []
+    return " or ".join(limits + ([f"{minutes:g} minutes"] if minutes else []))
 
 
 def _in_workspace(config: Config, earlier_workspace: str | None) -> Config:

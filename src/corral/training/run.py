@@ -30,6 +30,7 @@ class Run:
     step: int
     """Steps per member so far, out of `steps`."""
     steps: int
+    """With `minutes`, an estimate, such that `step / steps` is the share of the run that is done."""
     returns: tuple[float, ...]
     """Each member's mean return over its recent training episodes. NaN if it has none, or has diverged."""
     scores: tuple[float, ...]
@@ -44,6 +45,9 @@ class Run:
     """Of all members together, start-up excluded."""
     simulation_share: float
     learning_share: float
+    minutes: float | None = None
+    remaining_s: float | None = None
+    """How long it should still take. None while nothing tells."""
     rank_by: str = "return"
     members_are_seeds: bool = True
     """Whether the members differ only in their randomness, so that a mean over them means something."""

@@ -4,8 +4,10 @@ import dataclasses
 
 import numpy as np
 
+from corral.config.run import MOST_STEPS
 from corral.data.shared import Arrays
 from corral.errors import ConfigError
+from corral.learning.clock import TimeSpent, last_step
 from corral.learning.learner import SETTING
 from corral.runs.snapshots import Snapshot
 from corral.training.trainer import Trainer
@@ -28,6 +30,9 @@ def take_snapshot(trainer: Trainer, **details: object) -> Snapshot:
         details={
             "fragments": population.fragments,
             "steps": trainer.config.steps,
+            "minutes": trainer.config.minutes,
+            "time_spent": dataclasses.asdict(population.time_spent),
+            "timed_round": [population.timed_rounds, population.timed_round_at],
             "returns": population.returns(),
             "diverged": learner.diverged(),
             "standings": population.merits(),
@@ -72,10 +77,12 @@ def restore(trainer: Trainer, snapshot: Snapshot) -> None:
     state = trainer.learner.state_from_saved(groups["learner"])
     _require_same_shapes(state, trainer.learner.state)
     trainer.learner.write_state(state)
-    _keep_pace_of_schedules(trainer, details["steps"])
     population.scores.state.update(groups["scores"])
     population.fragments = details["fragments"]
     population.changed_at = details.get("changed_at", 0)
+    population.timed_rounds, population.timed_round_at = details.get("timed_round", (0, 0))
+    population.note_time(TimeSpent.stored_in(details))
+    _keep_pace_of_schedules(trainer, details["steps"] or MOST_STEPS, details.get("minutes"))
     population.lineages = details.get("lineages", population.lineages)
     population.varied.update(details.get("varied", ()))
     if population.step != snapshot.step:
@@ -91,10 +98,11 @@ def restore(trainer: Trainer, snapshot: Snapshot) -> None:
     )
 
 
-def _keep_pace_of_schedules(trainer: Trainer, planned_steps: int) -> None:
+def _keep_pace_of_schedules(trainer: Trainer, steps: int, minutes: float | None) -> None:
     """A run that is made longer must not go back in a schedule, such as that of DQN's exploration."""
-    learner = trainer.learner
-    stretch = max(trainer.config.steps / planned_steps, 1)
+    learner, population = trainer.learner, trainer.population
+    planned = last_step(population.step, population.time_spent.share_of(minutes), steps)
+    stretch = max(population.last_step / planned, 1) if population.step else 1
     for name in trainer.config.algorithm.shares_of_run:
         learner.write_state({SETTING + name: learner.setting(name) / stretch})
 

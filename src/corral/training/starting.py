@@ -106,10 +106,15 @@ def begin_again(
     interrupts: Interrupts,
 ) -> Iterator[RunStart]:
     with folder.locked():
+        defaults = defaults_in(Path(folder, "config.toml"))
+        if (
+            changes.get("minutes") and "steps" in defaults
+        ):  # Steps that nobody asked for must not cut them short.
+            changes = {"steps": None, **changes}
+        defaults -= changes.keys()
         with interrupts.interruptible():
             config, saved = resuming.starting_point(folder, snapshot, changes, trust)
             teacher = None if config.teacher is None else kept_teacher(folder, trust)
-        defaults = defaults_in(Path(folder, "config.toml")) - changes.keys()
         if "demonstrations" not in changes:
             _require_unmoved_dataset(config)
         yield RunStart(folder, _with_dataset_found(config), Origin(resumed=saved, teacher=teacher), defaults)

@@ -9,6 +9,7 @@ from corral.collection.device.source import DeviceSource
 from corral.collection.rollouts import RolloutManager
 from corral.collection.source import RolloutSource
 from corral.interrupts import Interrupts
+from corral.learning.clock import Stopwatch
 from corral.learning.fragment import Fragment
 from corral.learning.games.population import RatedPopulation
 from corral.learning.learner import Learner, Metrics
@@ -48,12 +49,15 @@ class Trainer:
     def step(self) -> int:
         return self.population.step
 
-    def advance(self, observers: Iterable[Observer], interrupts: Interrupts) -> None:
+    def advance(self, observers: Iterable[Observer], interrupts: Interrupts, stopwatch: Stopwatch) -> None:
         """Collect a fragment, learn from it, and tell the observers, in their order."""
         previous_step = self.step
         with interrupts.interruptible():
             fragment = self.collect()
         metrics = self.learn(fragment)
+        self.population.note_time(stopwatch.added_to(self.population.time_spent))
+        if self.population.is_finished:
+            self.source.pause()  # Workers that learn by themselves could not foresee the end of the minutes.
         update = Update(previous_step=previous_step, step=self.step, fragment=fragment, metrics=metrics)
         for observe in observers:
             observe(update)

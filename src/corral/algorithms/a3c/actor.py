@@ -75,8 +75,8 @@ class LearningActor(Actor):
         self._collector = Collector(self._simulators(report), self._segment, policy, self.progress)
 
     @relaying
-    def collect(self, steps_before: int, restart: bool) -> Infos:
-        """Fill the report. `steps_before` is where the run stands, for the learning rate."""
+    def collect(self, share_done: float, restart: bool) -> Infos:
+        """Fill the report. `share_done` is where the run stands, for the schedules."""
         if restart:
             self._collector.restart()
         joined = Infos({}, {})
@@ -91,7 +91,7 @@ class LearningActor(Actor):
                         name: array[rows].reshape(*shape, *array.shape[1:])
                         for name, array in self._segment.items()
                     }
-                    learner.contribute(shared, as_fragment(arrays, Infos({}, {}), version=0), steps_before)
+                    learner.contribute(shared, as_fragment(arrays, Infos({}, {}), version=0), share_done)
                 self._has_learned = True
         for name, latest in self._report.items():
             if name.startswith("seen."):

@@ -79,8 +79,9 @@ class A3CLearner(ActorCriticLearner):
         self.state["optimiser_steps"][:] = shared["optimiser_steps"]
         self.state["parameters"][:] = shared["parameters"]
 
-    def contribute(self, shared: Arrays, fragment: Fragment, steps_before: int) -> None:
+    def contribute(self, shared: Arrays, fragment: Fragment, progress: float) -> None:
         """In an actor: apply this fragment's gradient to the shared parameters, wherever they have moved to."""
+        self.note_progress(progress)
         upload = self.engine.upload
         batch = {name: upload(table) for name, table in self.prepare(fragment).tables.items()}
         batch["settings"] = upload(self._settings_table(0))
@@ -92,7 +93,7 @@ class A3CLearner(ActorCriticLearner):
             (found,) = self._step.losses.each(self._parameters, batch, number=0)
 
         lag = shared["optimiser_steps"] - self.state["optimiser_steps"]
-        rate = self.setting("learning_rate") * self.experience.remaining_share(steps_before)
+        rate = self.setting("learning_rate") * self._rate_share(0)
         shared["optimiser_steps"] += 1
         apply_rmsprop(
             parameters=torch.from_numpy(shared["parameters"]),

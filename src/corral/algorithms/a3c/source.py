@@ -38,6 +38,7 @@ class ReportSource(RolloutSource):
     def start(self, learner: A3CLearner, allocation: EnvAllocation) -> None:
         """Move the learner's state into memory that the actors share."""
         config = learner.config
+        self._learner = learner
         self._allocation = allocation
         self._length = learner.fragment_steps
         layout = fragment_layout(
@@ -107,6 +108,7 @@ class ReportSource(RolloutSource):
     def _send_on(self, reported: np.ndarray, horizon: int, end: int) -> None:
         """Start each idle actor again if one of its members is short of both the `horizon` and the `end`, in steps."""
         ordered = reported + sum(self._shares[index] for index in self.pool.busy)
+        progress = self._learner.progress(int(reported.min()) // (self._length * self._allocation.envs))
         for index, share in enumerate(self._shares):
             wanted = (share > 0) & (reported < horizon)
             # At the very end, what is in flight counts too, so that the run takes no more steps than it must.
@@ -115,7 +117,7 @@ class ReportSource(RolloutSource):
                     self.arrays[name][self.pool.rows[index]] = 0
                 self._logs[index].clear()
                 restart = index in self._owed_restarts
-                self.pool.submit(index, Request("collect", (int(reported.min()), restart)))
+                self.pool.submit(index, Request("collect", (progress, restart)))
                 self._owed_restarts.discard(index)
                 ordered += share
 

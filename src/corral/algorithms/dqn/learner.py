@@ -93,7 +93,7 @@ class DQNLearner(KernelLearner):
     def _loss_weights(self, importance: np.ndarray, number: int) -> np.ndarray:
         """[P, updates, B] as in `DQN.loss`."""
         first_exponent = self._per_sample("importance_exponent")
-        return np.asarray(formulas.loss_weights(importance, first_exponent, self._progress(number)))
+        return np.asarray(formulas.loss_weights(importance, first_exponent, self.progress(number)))
 
     def _per_sample(self, setting: str) -> np.ndarray:
         return self.setting(setting).astype(np.float32)[:, None, None]

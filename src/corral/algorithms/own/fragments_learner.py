@@ -56,7 +56,7 @@ class FragmentsLearner(AgentLearner):
 
     def _rate_share(self, number: int) -> float:
         """What the learning rates are multiplied by after the `number`th fragment."""
-        return self.experience.remaining_share(self._steps_before(number))
+        return 1 - self.progress(number) if self.algorithm.learning_rate_schedule == "linear" else 1
 
     def _optimise(self, tables: Arrays, order: Any, number: int, filled: Any) -> Metrics:
         """Take a gradient step on each minibatch. A share of the samples is `filled`, and the rest are padding."""

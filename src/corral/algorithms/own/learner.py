@@ -196,13 +196,9 @@ class AgentLearner(PolicyLearner):
             views |= {f"{name}.optimiser_steps": count for name, count in counts}
         return views
 
-    def _progress(self, number: int) -> float:
-        """The share of the run that is done before the `number`th fragment."""
-        return min(self._steps_before(number) / self.config.steps, 1)
-
     def _settings_table(self, number: int) -> np.ndarray:
         """[P, settings + 1] for the `number`th fragment. The last column is the run's progress."""
-        progress = np.full(self.members, self._progress(number))
+        progress = np.full(self.members, self.progress(number))
         return np.stack([*map(self.setting, self._member_settings), progress], axis=1, dtype=np.float32)
 
     def _constants(self, number: int, rate_share: Any) -> Arrays:

@@ -88,4 +88,4 @@ class ReplayLearner(AgentLearner):
     def _rate_share(self, number: int) -> np.ndarray:
         """[P] what the learning rates are multiplied by after the `number`th fragment."""
         is_linear = self.algorithm.learning_rate_schedule == "linear"
-        return ~self.experience.too_empty() * (1 - self._progress(number) if is_linear else 1)
+        return ~self.experience.too_empty() * (1 - self.progress(number) if is_linear else 1)

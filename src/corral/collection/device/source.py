@@ -125,7 +125,10 @@ class DeviceSource(RolloutSource):
 
     def _collect(self, job: RolloutJob, reports: dict[int, RolloutReport], crashes: list[np.ndarray]) -> None:
         """Fill in the missing reports, and add to `crashes` the envs that each failure of a simulator cuts."""
-        request = Request("collect", (job.number, job.restart, self._learner.revision))
+        learner = self._learner
+        request = Request(
+            "collect", (job.number, learner.progress(job.number), job.restart, learner.revision)
+        )
         while missing := [index for index in range(len(self._shards)) if index not in reports]:
             outcomes = self.pool.ask(dict.fromkeys(missing, request))
             for index, outcome in outcomes.items():

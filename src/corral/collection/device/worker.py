@@ -80,7 +80,7 @@ class LearningWorker:
         if self._learner.replay and written is not None:
             self._learner.replay.written[:] = written
 
-    def collect(self, number: int, restart: bool, revision: int) -> RolloutReport | None:
+    def collect(self, number: int, share_done: float, restart: bool, revision: int) -> RolloutReport | None:
         """Collect the run's `number`th fragment. None asks for `take_state` first."""
         if self._revision is None:
             return None
@@ -90,6 +90,7 @@ class LearningWorker:
         learner.write_state(
             {name: array for name, array in self._shared_state.items() if name not in up_to_date}
         )
+        learner.note_progress(share_done)
         self._revision = revision
         self._restarted = restart or (number > 0 and not self._has_collected)
         if restart:

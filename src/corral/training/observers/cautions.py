@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from corral.config.algorithms import MANY_ROWS
-from corral.config.run import RunSettings
+from corral.config.run import USUAL_STEPS, RunSettings
 from corral.data.games import AgentStatus, Game
 from corral.data.tensors import to_numpy
 from corral.errors import warn
@@ -38,9 +38,9 @@ def _warn_of_sizes(learner: Learner, task: Task) -> None:
             f"Each update takes {learner.gradient_steps():,} gradient steps, where trainers for so many envs take "
             f"about 20. Raise {prefix}minibatch."
         )
-    updates = math.ceil(config.steps / (envs * learner.fragment_steps))
-    if envs >= MANY_ROWS and updates < _FEWEST_USUAL_UPDATES and config.steps == type(config).usual("steps"):
-        warn(f"With {envs:,} envs, {config.steps:,} steps make only {updates} updates. Set steps far higher.")
+    updates = math.ceil(USUAL_STEPS / (envs * learner.fragment_steps))
+    if envs >= MANY_ROWS and updates < _FEWEST_USUAL_UPDATES and config.steps == USUAL_STEPS:
+        warn(f"With {envs:,} envs, {USUAL_STEPS:,} steps make only {updates} updates. Set steps far higher.")
 
 
 def _warn_of_emulated_bf16(trainer: Trainer) -> None:
@@ -111,6 +111,7 @@ class Cautions:
         self._fixed_sum = _FixedSumCheck(learner.config, game) if game else None
         self._leaves = [group.observations for group in game.groups] if game else [slice(None)]
         """Which of an observation's leaves each of its `learners` reads."""
+        self._population = trainer.population
         self._scores = trainer.population.scores
         self._has_time_limit = task.time_limit is not None
         self._given: set[str] = set()
@@ -125,7 +126,7 @@ class Cautions:
 
     def check(self, update: Update) -> None:
         fragment, step = update.fragment, update.step
-        self._check_episodes_end(step)
+        self._check_episodes_end()
         if self._fixed_sum:
             self._fixed_sum.check(fragment)
         if dropped := self._scores.first_dropped:
@@ -139,12 +140,12 @@ class Cautions:
                 self._check_scales(learner, fragment.observations[leaves])
         self._fragments += 1
 
-    def _check_episodes_end(self, step: int) -> None:
+    def _check_episodes_end(self) -> None:
         state = self._scores.state
         if state["episodes"].any():
             return
         if blow_ups := state["non_finite"].sum():
-            if step >= self._learner.config.steps:
+            if self._population.is_finished:
                 self._once(
                     "blow-ups",
                     f"No episode has a score, because the env gave a NaN or an infinity {blow_ups:,} times. "
@@ -154,7 +155,7 @@ class Cautions:
         if self._has_time_limit:
             return
         longest = int(state["running.length"].max())
-        if longest >= LONGEST_USUAL_EPISODE or step >= self._learner.config.steps:
+        if longest >= LONGEST_USUAL_EPISODE or self._population.is_finished:
             self._once(
                 "time limit",
                 f"This env has no time limit that Corral can see, and no episode has ended in {longest:,} steps. "

@@ -57,11 +57,9 @@ class Journal:
 
     def record(self, update: Advance) -> None:
         """Write a row if one is due."""
-        config = self._trainer.config
+        config, population = self._trainer.config, self._trainer.population
         self._of_learner = update.metrics or self._of_learner
-        is_last = update.step >= min(
-            config.steps, self._trainer.population.next_change
-        )  # Of the run, or a round.
+        is_last = update.step >= min(population.last_step, population.next_change)  # Of the run, or a round.
         if is_last or self._of_evaluation or update.passes(config.log_steps):
             self._write_row()
             self._report_divergence()
@@ -84,10 +82,12 @@ class Journal:
         trainer = self._trainer
         population, pool = trainer.population, trainer.source.pool
         now = self._clocks()
+        speeds = self._speeds(self._at_start, now)
         return Run(
             folder=self._folder.path,
             step=trainer.step,
-            steps=trainer.config.steps,
+            steps=population.last_step,
+            minutes=trainer.config.minutes,
             returns=tuple(population.returns().tolist()),
             scores=tuple(population.standings().tolist()),
             best_member=population.best_member(),
@@ -96,12 +96,21 @@ class Journal:
             device=trainer.device,
             workers=len(pool.rows),
             elapsed_s=now.wall_s - self._at_start.wall_s,
-            **self._speeds(self._at_start, now),
+            remaining_s=self._remaining_s(speeds["steps_per_s"]),
+            **speeds,
             rank_by=trainer.config.ranking,
             members_are_seeds=members_are_seeds(trainer),
             assumed=dict(self._assumed),
             metrics=self._row,
         )
+
+    def _remaining_s(self, steps_per_s: float) -> float | None:
+        """Until the first of the steps and the minutes ends."""
+        config, population = self._trainer.config, self._trainer.population
+        waits = [60 * config.minutes - population.time_spent.total_s] if config.minutes else []
+        if steps_per_s:
+            waits.append((config.step_limit - population.step) * config.population / steps_per_s)
+        return max(min(waits), 0) if waits else None
 
     def _clocks(self) -> _Clocks:
         trainer = self._trainer
@@ -162,7 +171,8 @@ class Journal:
                 warn(message)
         self._diverged = diverged
         config = self._trainer.config
-        if diverged.all() and (not config.workspace or step >= config.steps):  # Else other groups can help.
+        others_can_help = config.workspace and not self._trainer.population.is_finished
+        if diverged.all() and not others_can_help:
             raise CorralError(
                 f"Training diverged by step {step:,}: no member has finite weights. "
                 "Lower the learning rate, or scale down the env's rewards and observations."
