@@ -18,7 +18,7 @@ from matplotlib.ticker import EngFormatter
 from rounds import print_table
 from studies import finished, fresh_return
 
-from corral.report.log import Log
+from corral.reporting.log import Log
 from corral.runs.folder import RunFolder
 
 

@@ -22,7 +22,7 @@ from pathlib import Path
 import psutil
 
 import corral
-from corral.report.log import Log
+from corral.reporting.log import Log
 from corral.runs.folder import RunFolder
 
 FAULTS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGSTOP)

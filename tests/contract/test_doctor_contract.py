@@ -9,7 +9,7 @@ import pytest
 from needs import need_module
 
 from corral.config.simulators import SimulatorConfig
-from corral.doctor.exercise import exercise
+from corral.diagnosis.exercise import exercise
 
 
 def examined(env, **settings):

@@ -10,7 +10,7 @@ from fake_machines import write_manifest
 import corral
 from corral.devices import headless, manifests
 from corral.devices.probes import Prober
-from corral.doctor.findings import examine
+from corral.diagnosis.findings import examine
 
 pytestmark = pytest.mark.filterwarnings("error::corral.CorralWarning")
 

@@ -14,7 +14,7 @@ from short_runs import updates
 
 import corral
 from corral.config.simulators import SimulatorConfig
-from corral.doctor.exercise import exercise
+from corral.diagnosis.exercise import exercise
 from corral.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit", "ignore:.*Casting input x")

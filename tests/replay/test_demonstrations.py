@@ -17,7 +17,7 @@ from short_runs import started, throwaway, updates
 import corral
 from corral.data.tensors import to_numpy
 from corral.policy.normaliser import VALUE_LIMIT, reward_scale
-from corral.report.comparison import Entry, grouped
+from corral.reporting.comparison import Entry, grouped
 from corral.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("error::corral.CorralWarning", "ignore:.*inside its warm-up")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from corral.report import statistics
+from corral.reporting import statistics
 
 EXPERIMENTS = 1000
 EPISODES = 10

@@ -15,8 +15,8 @@ from toys import HitTheMark
 
 import corral
 from corral.cli import main
-from corral.report import statistics
-from corral.report.charts import line_chart, path_chart
+from corral.reporting import statistics
+from corral.reporting.charts import line_chart, path_chart
 
 QUICK = {"backend": "inline", "threads": 1, "num_envs": 2, "ppo": {"fragment_steps": 8}, "log_steps": 16}
 FORMULA = "=1+<b>2"

@@ -20,9 +20,9 @@ from rich.text import Text
 
 from corral.planning.explain import settings_with_causes
 from corral.planning.plan import Plan
-from corral.report import statistics
-from corral.report.results import luck_key
-from corral.report.statistics import number
+from corral.reporting import statistics
+from corral.reporting.results import luck_key
+from corral.reporting.statistics import number
 from corral.terminal import printable
 from corral.training.run import Run
 

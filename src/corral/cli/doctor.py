@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from corral.doctor.checkup import DoctorConfig, check_up
-    from corral.doctor.text import as_text
+    from corral.diagnosis.checkup import DoctorConfig, check_up
+    from corral.diagnosis.text import as_text
     from corral.terminal import printable
 
     def announce(label: str) -> None:

@@ -10,7 +10,7 @@ from corral.errors import ConfigError
 from corral.terminal import printable
 
 if TYPE_CHECKING:
-    from corral.report.results import Result
+    from corral.reporting.results import Result
     from corral.training.evaluation.evaluator import Evaluation
 
 _USUAL_EPISODES = 10
@@ -146,7 +146,7 @@ def _in_words(result: "Evaluation") -> str:
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    from corral.report import results
+    from corral.reporting import results
     from corral.storage import to_json
     from corral.training.evaluation.comparing import compare
 
@@ -179,8 +179,8 @@ def _compare(arguments: argparse.Namespace) -> None:
 
 
 def _print_results(found: Sequence["Result"]) -> None:
-    from corral.report.results import in_words
-    from corral.report.statistics import number
+    from corral.reporting.results import in_words
+    from corral.reporting.statistics import number
 
     of_returns = [result for result in found if result.measure == found[0].measure]
     _print_table(

@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from corral import storage
-    from corral.report.files import require_own_records
-    from corral.report.render import FORMS
+    from corral.reporting.files import require_own_records
+    from corral.reporting.render import FORMS
     from corral.runs.folder import RunFolder
     from corral.terminal import printable
 

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
 def follow(folder: Path, changes: Mapping[str, Any], trust: bool) -> int:
     from corral import storage
     from corral.pbt import spread
-    from corral.report.render import render
+    from corral.reporting.render import render
     from corral.runs.folder import RunFolder
     from corral.terminal import printable
 

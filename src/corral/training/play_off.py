@@ -20,7 +20,7 @@ from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING
 from corral.learning.scores import WINDOW, Scores
 from corral.policy.trained import policy_state
-from corral.report.statistics import number
+from corral.reporting.statistics import number
 from corral.runs.choice import Choice, Earlier
 from corral.training.trainer import Trainer
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from corral.config.population import checked_member
 from corral.learning.episodes import mean_and_count
-from corral.report import statistics
-from corral.report.comparison import Entry, RunGroup, grouped, names_of
-from corral.report.results import Outcome, Result
+from corral.reporting import statistics
+from corral.reporting.comparison import Entry, RunGroup, grouped, names_of
+from corral.reporting.results import Outcome, Result
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
 from corral.runs.trust import require_for_evaluation

@@ -6,8 +6,8 @@ import numpy as np
 
 from corral.learning.episodes import mean_and_count
 from corral.learning.learner import Metrics
-from corral.report import statistics
-from corral.report.results import count_keys, luck_key
+from corral.reporting import statistics
+from corral.reporting.results import count_keys, luck_key
 from corral.training.evaluation.evaluator import Evaluation
 
 RETURN, LENGTH, INFO = "eval_return_mean", "eval_length_mean", "eval_info/"

@@ -8,8 +8,8 @@ from corral.devices.families import Needs
 from corral.devices.inventory import TITLES, Device, Inventory
 from corral.devices.manifests import only
 from corral.devices.variables import GRAPHICS_VARIABLES, Changes, Variables, applied, effective, undecided
-from corral.doctor.findings import Finding, working_backends
-from corral.doctor.trials import TrialOutcome
+from corral.diagnosis.findings import Finding, working_backends
+from corral.diagnosis.trials import TrialOutcome
 
 _ON_CPU = " (renders on the CPU)"
 

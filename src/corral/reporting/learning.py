@@ -7,12 +7,12 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from corral.report import bands, charts, files, statistics
-from corral.report.charts import Curve, line_chart
-from corral.report.comparison import RunGroup
-from corral.report.log import MOST_MEMBERS, Log
-from corral.report.page import figure, grid, table, text
-from corral.report.results import LUCK, Result, count_keys, explanations, samples
+from corral.reporting import bands, charts, files, statistics
+from corral.reporting.charts import Curve, line_chart
+from corral.reporting.comparison import RunGroup
+from corral.reporting.log import MOST_MEMBERS, Log
+from corral.reporting.page import figure, grid, table, text
+from corral.reporting.results import LUCK, Result, count_keys, explanations, samples
 
 TIMINGS = ("steps_per_s", "simulation_share", "learning_share")
 _NOT_CHARTED = {"step", "member", "time", "episodes", "transitions", *TIMINGS}

@@ -1,4 +1,4 @@
-"""Takes one env through its phases in a worker: `python -m corral.doctor.exercise SETTINGS_FILE RESULT_FILE`.
+"""Takes one env through its phases in a worker: `python -m corral.diagnosis.exercise SETTINGS_FILE RESULT_FILE`.
 
 This is a command of its own, so that a trial's variables arrive exactly as a pasted fix would bring them.
 """
@@ -15,7 +15,7 @@ import psutil
 
 from corral.config.simulators import SimulatorConfig
 from corral.data import games
-from corral.doctor.contract import Measurements, judge, judge_close
+from corral.diagnosis.contract import Measurements, judge, judge_close
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError
 from corral.host import own_modules
 from corral.host.envs.masking import mask_usage

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corral.report.axes import Frame, Scale
-from corral.report.page import text
-from corral.report.statistics import Estimate
+from corral.reporting.axes import Frame, Scale
+from corral.reporting.page import text
+from corral.reporting.statistics import Estimate
 
 Curve = tuple[np.ndarray, np.ndarray]
 

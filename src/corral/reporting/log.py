@@ -10,9 +10,9 @@ import numpy as np
 
 from corral import storage
 from corral.config.population import score_name
-from corral.report.charts import Curve
-from corral.report.comparison import Entry
-from corral.report.results import Outcome, count_keys, luck_key
+from corral.reporting.charts import Curve
+from corral.reporting.comparison import Entry
+from corral.reporting.results import Outcome, count_keys, luck_key
 from corral.runs.folder import RunFolder
 from corral.runs.stored_settings import as_shown
 

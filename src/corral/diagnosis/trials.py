@@ -59,7 +59,7 @@ def try_env(settings: Mapping[str, Any], variables: Variables) -> TrialOutcome:
         # The settings may hold a key, which `ps` would show among a process's arguments.
         given, result = Path(folder, "settings.json"), Path(folder, "result.json")
         given.write_text(json.dumps(settings, default=str))
-        command = [sys.executable, "-P", "-m", "corral.doctor.exercise", str(given), str(result)]
+        command = [sys.executable, "-P", "-m", "corral.diagnosis.exercise", str(given), str(result)]
         outer = try_command(command, None, variables)
         if not result.exists():
             return dataclasses.replace(outer, phase="start")

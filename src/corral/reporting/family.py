@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from corral.report.charts import WIDE, Curve, path_chart
-from corral.report.log import Log
-from corral.report.page import figure, folded, grid, text
+from corral.reporting.charts import WIDE, Curve, path_chart
+from corral.reporting.log import Log
+from corral.reporting.page import figure, folded, grid, text
 
 Member = tuple[int, int]
 """Its group's seed, and its number there."""

@@ -10,7 +10,7 @@ from corral.algorithms.config import OWN_SECTION, Config
 from corral.config.run import RESUMABLE
 from corral.config.search import SHAPING
 from corral.errors import SnapshotError
-from corral.report.files import is_inside
+from corral.reporting.files import is_inside
 from corral.runs import provenance
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import read_details

@@ -7,12 +7,12 @@ from typing import Any
 from corral import storage
 from corral.errors import CorralError
 from corral.pool.incident import Incident
-from corral.report import family, files, league, learning, page, results
-from corral.report.charts import Curve, line_chart
-from corral.report.comparison import RunGroup, grouped, names_of
-from corral.report.learning import TIMINGS, Clock, logs_of
-from corral.report.log import Log
-from corral.report.page import figure, folded, grid, table, text
+from corral.reporting import family, files, league, learning, page, results
+from corral.reporting.charts import Curve, line_chart
+from corral.reporting.comparison import RunGroup, grouped, names_of
+from corral.reporting.learning import TIMINGS, Clock, logs_of
+from corral.reporting.log import Log
+from corral.reporting.page import figure, folded, grid, table, text
 from corral.runs.folder import RunFolder
 
 _MOST_INCIDENTS = 50

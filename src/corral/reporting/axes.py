@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from corral.report.page import text
+from corral.reporting.page import text
 
 _PIXELS_PER_INCH = 80
 _CHARACTER_PIXELS = 6.6

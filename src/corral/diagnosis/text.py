@@ -6,7 +6,7 @@ from typing import Any
 
 from corral.devices.inventory import APIS, TITLES
 from corral.devices.known_errors import KnownError
-from corral.doctor.checkup import Report
+from corral.diagnosis.checkup import Report
 from corral.terminal import printable
 
 _WIDTH = 100

@@ -18,9 +18,9 @@ from corral.devices.inventory import APIS, Gpu, Inventory
 from corral.devices.known_errors import recognise
 from corral.devices.probes import Prober
 from corral.devices.variables import GRAPHICS_VARIABLES, MASK, Variables, applied, shell_lines, undecided
-from corral.doctor import trials
-from corral.doctor.findings import Finding, examine
-from corral.doctor.fixes import Attempt, Diagnosis, diagnose
+from corral.diagnosis import trials
+from corral.diagnosis.findings import Finding, examine
+from corral.diagnosis.fixes import Attempt, Diagnosis, diagnose
 from corral.errors import ConfigError, PlacementError
 from corral.version import VERSION
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corral.report import charts, statistics
-from corral.report.charts import Band
-from corral.report.log import Log
-from corral.report.results import ranked_with_failures
+from corral.reporting import charts, statistics
+from corral.reporting.charts import Band
+from corral.reporting.log import Log
+from corral.reporting.results import ranked_with_failures
 
 Statistic = Callable[[np.ndarray, np.ndarray], statistics.Estimate]
 """Of the seeds' values and their luck."""

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.report import statistics
-from corral.report.comparison import Entry, RunGroup
-from corral.report.statistics import Estimate, number
+from corral.reporting import statistics
+from corral.reporting.comparison import Entry, RunGroup
+from corral.reporting.statistics import Estimate, number
 from corral.terminal import printable
 
 LUCK = "eval_luck/"

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from corral.report.log import Log
-from corral.report.page import table, text
+from corral.reporting.log import Log
+from corral.reporting.page import table, text
 
 _FEWEST_GAMES = 3
 
