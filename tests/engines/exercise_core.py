@@ -16,6 +16,14 @@ def size_of(sizes):
     return sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(sizes))
 
 
+def memory_of(generator, inputs):
+    """A memory's kind, its sizes, the number of its parameters and the width of its state."""
+    kind, gates, parts = [("gru", 3, 1), ("lstm", 4, 2)][generator.integers(2)]
+    units, layers = int(generator.choice([1, 5, 16, 23, 32])), int(generator.integers(1, 3))
+    rows = inputs + (2 * layers - 1) * units + 2 * layers
+    return kind, [inputs, units, layers], rows * gates * units, parts * units * layers
+
+
 def valid_calls(generator, samples=None):
     def floats(*shape):
         return generator.random(shape, np.float32)
@@ -42,6 +50,18 @@ def valid_calls(generator, samples=None):
         "forward",
         {"sizes": actor, "parameters": floats(members, size_of(actor)), **rows, **common, **normalised},
     )
+    kind, sizes, memory_size, state_width = memory_of(generator, inputs)
+    steps = next((length for length in (5, 4, 3, 2) if count % (2 * length) == 0), 1)
+    arguments = {
+        "parameters": floats(members, memory_size) - 0.5,
+        "members": np.sort(owners[:count]),
+        "features": floats(count, 3, inputs),
+        "starts": floats(count, 3) < 0.2,
+        "first_states": floats(count, state_width),
+        "states": floats(count, 3, state_width),
+        "inputs": floats(count, 3, sizes[1] + inputs),
+    }
+    yield "remember", {"kind": kind, "sizes": sizes, **arguments, "threads": threads}
     for categories, is_masked in (([], False), ([1, width - 1], False), ([width // 2, 1], True)):
         continuous = width - sum(categories)
         widths = {
@@ -68,7 +88,21 @@ def valid_calls(generator, samples=None):
             arguments["minibatch"] += arguments["minibatch"] % 2
             arguments["mirror_sources"] = generator.permutation(width)
             arguments |= {"mirror_signs": floats(width), "mirror_offsets": floats(width)}
-        yield "ppo", {"actor": actor, "critic": critic, "categories": categories, **arguments, **common}
+        arguments |= {"actor": actor, "critic": critic, "categories": categories, **common}
+        arguments |= {
+            "memory": "none",
+            "memory_sizes": [],
+            "sequence_steps": 1,
+            "states": None,
+            "starts": None,
+        }
+        yield "ppo", arguments
+    actor, critic = ([sizes[1] + inputs, *hidden, outputs] for outputs in (width, 1))
+    arguments = arguments | state(size_of(actor) + size_of(critic) + continuous + memory_size)
+    arguments |= {"memory": kind, "memory_sizes": sizes, "sequence_steps": steps}
+    arguments |= {"states": floats(members, count, state_width), "starts": floats(members, count) < 0.2}
+    arguments["minibatch"] += -arguments["minibatch"] % (2 * steps)
+    yield "ppo", arguments | {"actor": actor, "critic": critic}
     actor, critic = [inputs, *hidden, 2 * width], [inputs + width, *hidden, int(generator.choice([1, 2, 21]))]
     widths = {"features": inputs, "next_features": inputs, "outcomes": 3}
     widths |= dict.fromkeys(("actions", "noise", "next_noise"), width)
@@ -119,7 +153,9 @@ def spoiled(argument, name):
             argument.astype(np.float64),
         )
         yield np.repeat(argument, 2, axis=-1)[..., ::2]
-        if argument.dtype == np.uint32 or (argument.dtype == np.int64 and name == "forward"):  # Indices.
+        if argument.dtype == np.uint32 or (
+            argument.dtype == np.int64 and name in ("forward", "remember")
+        ):  # Indices.
             yield from (argument + 1000, -argument - 1)
     elif isinstance(argument, str):
         yield "gelu"

@@ -30,7 +30,7 @@ def test_wrong_shapes_dtypes_strides_and_indices_are_refused():
 def test_every_number_of_threads_gives_the_same_bits(instruction_set):
     core = importlib.import_module(f"corral.fused._{instruction_set}")
     generator = np.random.default_rng(1)
-    sizes = (None, None, None, 523)  # The last is more than the larger teams' scratch memory holds at once.
+    sizes = (None, None, 140, 523)  # The last is more than the larger teams' scratch memory holds at once.
     for name, arguments in itertools.chain(*(exercise_core.valid_calls(generator, one) for one in sizes)):
         members = len(arguments["parameters"])
         results = []

@@ -172,6 +172,49 @@ def test_ppo_parameters_after_several_updates(instruction_set, observations, act
     assert_same_movement(*updates_on_both_engines(observations, actions, seed, ppo=own))
 
 
+memories = st.fixed_dictionaries(
+    {
+        "memory": st.sampled_from(["gru", "lstm"]),
+        "memory_size": st.sampled_from([1, 7, 16, 33, 64]),
+        "memory_layers": st.integers(1, 2),
+        "max_episode_steps": st.integers(2, 12),
+    }
+)
+
+
+@settings(max_examples=8)
+@given(boxes, boxes | choices, networks, memories, st.integers(1, 7), st.integers(3, 30), st.integers(0, 99))
+def test_ppo_gradient_with_memory(
+    instruction_set, observations, actions, network, memory, steps, count, seed
+):
+    size = steps * count
+    own = {**PPO, **network, "fragment_steps": size, "minibatch": size, "sequence_steps": steps, "epochs": 1}
+    start, ours, reference = updates_on_both_engines(observations, actions, seed, ppo=own, **memory)
+    assert_same_gradient(start, ours, reference)
+    of_last_cell = np.s_[:, -3 * memory["memory_size"] * (memory["memory_size"] + 1) :]
+    assert_close(ours["first_moments"][of_last_cell], reference["first_moments"][of_last_cell], 2e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*Casting input x")
+@pytest.mark.parametrize(
+    ("run", "option"),
+    [
+        ({"memory": "gru", "symmetry": turned_round, "action_mask": True}, {"mirror_weight": (1, 30)}),
+        ({"memory": "lstm", "memory_layers": 2}, {"variant": "rsl_rl", "epochs": (1, 2)}),
+        ({"memory": "gru", "memory_size": 16}, {"critic_warm_up_steps": 999}),
+        ({"memory": "lstm", "algo": "appo"}, {"target_kl": (0.01, 9)}),
+    ],
+    ids=["symmetry", "rsl_rl", "warm_up", "appo"],
+)
+def test_memory_after_several_updates_with_ppos_other_features(run, option):
+    own = {**PPO, "fragment_steps": 100, "minibatch": 35, "sequence_steps": 5, "epochs": 2, **option}
+    run = {"memory_size": 19, "max_episode_steps": 7, run.get("algo", "ppo"): own, **run}
+    start, ours, reference = updates_on_both_engines(spaces.Box(-1, 2, (3,)), MIXED, 3, **run)
+    assert ours["optimiser_steps"].tolist() == reference["optimiser_steps"].tolist()
+    moved = reference["optimiser_steps"] > 0
+    assert_close((ours["parameters"] - start)[moved], (reference["parameters"] - start)[moved], 5e-3)
+
+
 @pytest.mark.parametrize(
     "option",
     [

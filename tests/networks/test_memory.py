@@ -8,8 +8,9 @@ from insides import bare_trainer
 from senses import Recall, metrics, score, train
 
 import corral
+from corral.policy.memory import Memory
 from corral.policy.torch.acting import ActingNetwork
-from corral.policy.torch.memory import Cell
+from corral.policy.torch.memory import unroll
 from corral.policy.torch.networks import run as run_network
 
 PPO = {"fragment_steps": 16, "sequence_steps": 8, "minibatch": 128, "epochs": 4, "learning_rate": 3e-3}
@@ -29,10 +30,12 @@ def test_cells_equal_torchs_own(kind, reference):
     parameters = torch.stack([torch.cat([part.flatten() for part in own]) for own in parts])
     state = torch.zeros(2, 4, 5 if kind == "gru" else 10)
 
-    states = Cell(kind, 3, 5).unroll(parameters, inputs, state, torch.zeros(2, 4, 6, dtype=torch.bool))
+    outputs, _ = unroll(
+        Memory(kind, 3, 5, 1), parameters, inputs, state, torch.zeros(2, 4, 6, dtype=torch.bool)
+    )
 
     expected = torch.stack([member(own)[0] for member, own in zip(members, inputs, strict=True)])
-    torch.testing.assert_close(states[..., :5], expected)
+    torch.testing.assert_close(outputs, expected)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +70,9 @@ def test_only_the_state_of_an_env_whose_episode_ended_is_cleared(memory):
 @pytest.mark.parametrize("image", [False, True])
 def test_replaying_a_fragment_reproduces_its_log_probabilities(memory, image):
     kwargs = {"image": image, "time_out": True}
-    with trainer_for(memory, env_kwargs=kwargs, population=2, num_envs=3, workers=2) as trainer:
+    with trainer_for(
+        memory, env_kwargs=kwargs, population=2, num_envs=3, workers=2, engine="torch"
+    ) as trainer:
         learner = trainer.learner
         learner.state["parameters"][:, : learner.architecture.actor.size] *= (
             5  # So that the memory sways the actions.
@@ -105,7 +110,9 @@ def test_a_time_limit_continues_from_the_memory_of_the_episode_that_it_ends():
     seen = [*fragment.observations[0][0, 1, : step + 1], fragment.final_observations[0][0, 1, step]]
     trunk, critic = (torch.from_numpy(learner.part(name)) for name in ("trunk", "critic"))
     never = torch.zeros(1, 1, len(seen), dtype=torch.bool)
-    inputs, _ = learner.trunk.remember(trunk, torch.tensor(np.array(seen))[None], torch.zeros(1, 1, 8), never)
+    inputs, _ = learner.architecture.trunk.remember(
+        trunk, torch.tensor(np.array(seen))[None], torch.zeros(1, 1, 8), never
+    )
     values = run_network(learner.architecture.critic, critic, inputs)
     assert targets[1, step] == pytest.approx(
         fragment.reward[0, 1, step] + 0.99 * values[0, -1].item(), abs=1e-5
@@ -160,7 +167,6 @@ def test_the_pure_acting_network_agrees_with_plain_policies(env):
     ("settings", "message"),
     [
         ({"algo": "sac"}, "SAC has no memory"),
-        ({"engine": "fused"}, "need torch"),
         ({"ppo": {"fragment_steps": 20}}, "multiple of ppo.sequence_steps"),
     ],
 )

@@ -16,12 +16,13 @@ def test_no_modules_import_each_other_even_inside_functions_or_for_types():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 100
 
 
-def test_training_and_acting_with_a_plain_mlp_need_no_torch(tmp_path):
+def test_training_and_acting_with_an_mlp_or_a_memory_need_no_torch(tmp_path):
     need_module("corral.fused._baseline")
     script = """
 import sys, corral
-run = corral.train(corral.Config(env="Pendulum-v1", steps=1, backend="inline"))
-corral.load(run.folder)([0, 1, 0], deterministic=False)
+for memory in ("none", "lstm"):
+    run = corral.train(corral.Config(env="Pendulum-v1", steps=1, memory=memory, backend="inline"))
+    corral.load(run.folder)([0, 1, 0], deterministic=False)
 print("torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "False\n"

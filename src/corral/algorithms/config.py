@@ -106,7 +106,7 @@ class Config(Sections, RunSettings):
             )
         if self.engine == "fused" and self.needs_torch:
             raise ConfigError(
-                f"The fused engine trains plain MLPs with {_those_that('has_kernel')}. Images, memory, your own "
+                f"The fused engine trains MLPs and memories with {_those_that('has_kernel')}. Images, your own "
                 "networks or loss, adam_betas, weight_decay, a limit on TD3's or DQN's gradient, and other "
                 "algorithms need torch: leave engine out."
             )

@@ -174,11 +174,11 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
 
     @property
     def needs_torch(self) -> bool:
-        has_trunk = self.encoder not in ("auto", "flat") or self.memory != "none"
+        has_encoder = self.encoder not in ("auto", "flat")
         has_own_code = any(source is not None for source in (self.actor, self.critic, self.extra_loss))
         asks_for_torch = self.device.startswith("cuda") or self.compile or self.precision == "bf16"
         has_several_mirrors = isinstance(self.symmetry, TaskMirrors) and len(self.symmetry.each) > 1
-        return has_trunk or has_own_code or asks_for_torch or has_several_mirrors
+        return has_encoder or has_own_code or asks_for_torch or has_several_mirrors
 
     def member_sources(self, members: Iterable[int], envs: int) -> list[Source | Variant]:
         """What builds `envs` envs for each of these members, member after member."""

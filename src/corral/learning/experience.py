@@ -53,7 +53,6 @@ class Experience(abc.ABC):
         self.policy = learner.policy
         self.features = learner.features
         self.actions = learner.actions
-        self.trunk = learner.architecture.trunk
         self.requests = Requests(self.policy.observation_space)
         self.mirrors = mirrors_of(self.config, self.policy, self.engine.device)
         self._returns = ReturnStatistics(self.state, self.process_group)
@@ -143,5 +142,6 @@ class Experience(abc.ABC):
 
     def _raw_tables(self, observations: Sequence[Any]) -> dict[str, Any]:
         """The leaves that the encoder reads, by their names in a batch."""
-        picked = self.trunk.pick(observations) if self.trunk else []
+        trunk = self.architecture.trunk if self.features.raw else None
+        picked = trunk.pick(observations) if trunk else []
         return {f"raw.{index}": leaf for index, leaf in enumerate(picked)}

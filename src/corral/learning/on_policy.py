@@ -1,5 +1,6 @@
 """Learning from fragments: the batch of advantages and targets that a fragment becomes."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from corral.errors import ConfigError
 from corral.learning import returns, symmetry
 from corral.learning.experience import Experience
 from corral.learning.fragment import Fragment
+from corral.learning.fused_unrolling import unroll_memory
 from corral.learning.learner import Learner
 from corral.policy import noise
 from corral.policy.normaliser import LIMIT, normalise
@@ -275,19 +277,15 @@ class FromFragments(Experience):
         if normaliser:
             features = _normalised(features, normaliser, _EVERY_STEP)
             final_features = _normalised(final_features, normaliser, ends[0])
-        if self.trunk is None:
+        if not self.policy.has_trunk:
             return {"features": features[:, :, :-1]}, features, final_features
-
-        from corral.learning.unrolling import unroll_trunk
 
         observed = {"features": features, **self._raw_tables(fragment.observations)}
         if self.engine.device != "cpu":  # Once, for the values and for all epochs.
             observed = {name: self.engine.upload(table) for name, table in observed.items()}
         starts = np.concatenate([np.zeros_like(fragment.ended[..., :1]), fragment.ended], axis=-1)
         memory = fragment.extras.get("memory", np.zeros((*fragment.ended.shape, 0), np.float32))
-        inputs, final_inputs, unrolled = unroll_trunk(
-            self.trunk,
-            self.engine,
+        inputs, final_inputs, unrolled = self._unroll()(
             self.state["parameters"][:, self.architecture.parts.columns("trunk")],
             observed=list(observed.values()),
             first_memory=memory[:, :, 0],
@@ -299,6 +297,14 @@ class FromFragments(Experience):
             symmetry.remember_images(memory, unrolled, fragment, self.state)
         tables = {name: table[:, :, :-1] for name, table in observed.items()}
         return tables | {"memory": memory, "starts": starts[..., :-1]}, inputs, final_inputs
+
+    def _unroll(self) -> Callable[..., tuple[Any, Any, Any]]:
+        """The engine's way to run the trunk over a fragment."""
+        if self.engine.name == "fused":
+            return functools.partial(unroll_memory, self.architecture.lone_memory, self.engine.threads)
+        from corral.learning.unrolling import unroll_trunk
+
+        return functools.partial(unroll_trunk, self.architecture.trunk, self.engine)
 
     def _masks(self, fragment: Fragment, ends: tuple[np.ndarray, ...]) -> Arrays:
         """The tables [P, N, T, options] of the action masks, if there are any."""

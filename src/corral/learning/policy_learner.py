@@ -55,7 +55,7 @@ class PolicyLearner(Learner):
         spec = self._specify(common_spec(config, observation_space, action_space, stored))
         shard = shard or Shard(slice(0, config.population), slice(0, config.envs_per_member))
         super().__init__(config, Architecture(spec, engine.device), engine, shard)
-        self.trunk = self.architecture.trunk
+        self.trunk = self.architecture.trunk_form
         self._optimiser: Any = None
         """On the torch engine, once a subclass has made it: what holds the trained arrays on the device."""
 

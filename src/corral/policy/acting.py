@@ -9,9 +9,10 @@ from corral.data.shared import Arrays, Layout
 from corral.data.tensors import to_numpy
 from corral.policy.architecture import Architecture
 from corral.policy.distributions import DISTRIBUTIONS, for_users, masked
+from corral.policy.memory import bind_memory
 from corral.policy.noise import Draws
 from corral.policy.normaliser import LIMIT, normalise
-from corral.policy.parameters import NetworkLoader
+from corral.policy.parameters import NetworkLoader, bind_fused
 from corral.policy.spec import PolicySpec
 from corral.policy.warm_up import warm_up_noise, warm_up_samples
 
@@ -45,8 +46,8 @@ class PopulationPolicy:
     ) -> None:
         """`members` [rows] indexes the weights. `noise_keys` [rows] is needed only for sampling.
 
-        A plain MLP, or a `numpy_actor` in its place, runs through `bind` if there is one. Any other network runs in
-        torch on `device`.
+        A plain MLP, or a `numpy_actor` in its place, runs through `bind` if there is one, and with the fused
+        engine's so does a memory before it. Any other network runs in torch on `device`.
         """
         self.features = spec.features()
         self.actions = spec.actions()
@@ -60,7 +61,8 @@ class PopulationPolicy:
         self._members = members
         self._noise_keys = noise_keys
         self._torch_rows = None
-        if not (bind and spec.acts_with_plain_mlp):
+        binds_trunk = not spec.has_trunk or (self._architecture.lone_memory and bind is bind_fused)
+        if not (bind and binds_trunk and spec.actor is None and spec.algorithm is None):
             from corral.policy.torch.acting import TorchRows
 
             self._torch_rows = TorchRows(self._architecture, members)
@@ -80,6 +82,8 @@ class PopulationPolicy:
             actor = self._architecture.actor
             network = self._bind(actor, parameters[:, : actor.size], self._members)
             self._mlp = lambda features, _: network(features)
+        memory = self._architecture.lone_memory
+        self._remember = bind_memory(memory, weights["trunk"], self._members) if memory else None
         self._read: Callable[[Sequence[Any]], np.ndarray] = self.features.encode
         if "mean" in weights:
             encode = self.features.encode
@@ -106,7 +110,11 @@ class PopulationPolicy:
         if self._torch_rows:
             return self._torch_rows.outputs(observations, self.memory)
         mask = self._spec.mask_in(observations)
-        return masked(self._mlp(self._read(observations), mask), mask)
+        inputs = self._read(observations)
+        if self._remember:
+            inputs, self.memory[:, None] = self._remember(inputs[:, None], self.memory, None)
+            inputs = inputs[:, 0]
+        return masked(self._mlp(inputs, mask), mask)
 
     def begin(self, first_step: int, steps: int) -> None:
         """Draw the noise for a fragment."""

@@ -74,7 +74,7 @@ class Architecture(DeclaredNetworks):
     @functools.cached_property
     def _modules(self) -> dict[str, Any]:
         """Each `StackedModule`, by what comes before its tensors' names in their full names."""
-        trunk = {"trunk.encoder.": self.trunk.encoder} if self.trunk else {}
+        trunk = {"trunk.encoder.": self.trunk.encoder} if not self.lone_memory and self.trunk else {}
         if self.agent:
             return {"": self.agent.module, **trunk}
         copies = self.spec.critics
@@ -101,7 +101,7 @@ class Architecture(DeclaredNetworks):
 
     def require_stackable(self, members: int) -> None:
         """Refuse modules of the user's that cannot run for that many members at once."""
-        stacked: list[Any] = [self.trunk] if self.trunk and members > 1 else []
+        stacked: list[Any] = [self.trunk] if self.features.raw and members > 1 else []
         if self.spec.actor is not None and members > 1:
             stacked.append(self.actor)
         if self.spec.critic is not None and members * self.spec.critics > 1:

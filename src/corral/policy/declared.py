@@ -7,6 +7,7 @@ import numpy as np
 
 from corral.data.tensors import is_tensor, loaded_torch
 from corral.policy.distributions import DISTRIBUTIONS, Distribution, scored_for
+from corral.policy.memory import Memory, MemoryAlone
 from corral.policy.parameters import Mlp, Network, Parts, Shapes
 from corral.policy.spec import PolicySpec
 
@@ -33,14 +34,28 @@ class DeclaredNetworks:
         self.spec.require_constants(trunk.encoder.constants)
         return trunk
 
+    @functools.cached_property
+    def lone_memory(self) -> Memory | None:
+        """The memory, if no encoder comes before it. The fused engine can then run it."""
+        spec = self.spec
+        if spec.memory == "none" or spec.encoder != "flat":
+            return None
+        return Memory(spec.memory, spec.features().size, spec.memory_size, spec.memory_layers)
+
+    @functools.cached_property
+    def trunk_form(self) -> "Trunk | MemoryAlone | None":
+        """The trunk's widths, shapes and first parameters. They need torch only if there is an encoder."""
+        return MemoryAlone(self.lone_memory) if self.lone_memory else self.trunk
+
     @property
     def actor_inputs(self) -> int:
-        return self.trunk.width if self.trunk else self.features.size - self.features.privileged
+        return self.trunk_form.width if self.trunk_form else self.features.size - self.features.privileged
 
     @property
     def critic_inputs(self) -> int:
         """The actor's inputs, the privileged features, and the outputs of any encoder of the critic's own."""
-        return self.actor_inputs + self.features.privileged + (self.trunk.critic_width if self.trunk else 0)
+        own = self.trunk_form.critic_width if self.trunk_form else 0
+        return self.actor_inputs + self.features.privileged + own
 
     @functools.cached_property
     def critic_columns(self) -> list[slice]:
@@ -48,7 +63,7 @@ class DeclaredNetworks:
         stretches = [
             (part.width, not self.spec.readings[part.position].actor_only) for part in self.features.flat
         ]
-        if trunk := self.trunk:
+        if trunk := self.trunk_form:
             reads_encoder = not all(self.spec.readings[raw.position].actor_only for raw in self.features.raw)
             shared = [
                 (trunk.memory_outputs, True),
@@ -63,10 +78,15 @@ class DeclaredNetworks:
         return list(map(slice, edges[::2], edges[1::2]))
 
     def for_critic(self, inputs: Any) -> Any:
-        """What the declared critic reads of an array or tensor [..., critic_inputs]."""
+        """What the declared critic reads of an array or tensor [..., critic_inputs], or of one without the memory's
+        outputs, which come first.
+        """
         if not self.critic_columns:
             return inputs
-        pieces = [inputs[..., columns] for columns in self.critic_columns]
+        lacking = self.critic_inputs - inputs.shape[-1]
+        pieces = [
+            inputs[..., max(one.start - lacking, 0) : one.stop - lacking] for one in self.critic_columns
+        ]
         return loaded_torch().cat(pieces, dim=-1) if is_tensor(inputs) else np.concatenate(pieces, axis=-1)
 
     @functools.cached_property
@@ -88,7 +108,7 @@ class DeclaredNetworks:
     @functools.cached_property
     def declared_parts(self) -> Parts:
         """The layout of the networks that the spec declares, which the kernels know."""
-        trunk = {"trunk": self.trunk.shapes if self.trunk else {}}
+        trunk = {"trunk": self.trunk_form.shapes if self.trunk_form else {}}
         critics: Shapes = {
             f"{copy}.{name}" if self.spec.critics > 1 else name: shape
             for copy in range(self.spec.critics)

@@ -157,11 +157,6 @@ class PolicySpec:
         return bool(self.activation)
 
     @property
-    def acts_with_plain_mlp(self) -> bool:
-        """Whether the actor is Corral's MLP with nothing before it. Only then does acting need no torch."""
-        return not self.has_trunk and self.actor is None and self.algorithm is None
-
-    @property
     def own_code(self) -> list[str]:
         """The roles in which it has the user's code."""
         return [role for role in OWN_CODE if getattr(self, role) not in _NOT_CODE]

@@ -276,13 +276,18 @@ class PPOLearner(ActorCriticLearner):
         totals = np.zeros((self.members, len(KernelTotals._fields)), np.float32)
         minibatch = self._minibatch_in(order)
         threads = engine.threads_for(self.members, minibatch, self.parts.size)
-        mirrors = self.experience.mirrors
+        mirrors, memory = self.experience.mirrors, self.architecture.lone_memory
         sources, signs, offsets = mirrors[0].actions.outputs if mirrors else (None, None, None)
         engine.core.ppo(
             actor=actor.sizes,
             critic=critic.sizes,
             activation=actor.activation,
             categories=self.actions.categories,
+            memory=self.policy.memory,
+            memory_sizes=memory.sizes if memory else (),
+            sequence_steps=self.experience.sequence_steps,
+            states=tables.get("memory"),
+            starts=tables.get("starts"),
             parameters=self.state["parameters"],
             first_moments=self.state["first_moments"],
             second_moments=self.state["second_moments"],

@@ -63,6 +63,30 @@ Mlp checked_mlp(const Sizes& sizes, const std::string& activation, bool normalis
   return {sizes, checked_activation(activation), normalises_layers};
 }
 
+// `sizes` are its inputs, units and layers.
+Memory checked_memory(const std::string& kind, const Sizes& sizes) {
+  require(kind == "gru" || kind == "lstm", "a memory must be a gru or an lstm");
+  require(sizes.size() == 3, "a memory has three sizes");
+  for (size_t size : sizes) require(size <= kLargestSize, "a memory's size is out of range");
+  require(sizes[1] >= 1 && sizes[2] >= 1 && sizes[2] <= kMostLayers,
+          "a memory needs units, and 1 to 1024 layers");
+  return {kind == "lstm", sizes[0], sizes[1], sizes[2]};
+}
+
+// Read as bytes, since an array may hold others than 0 and 1.
+const uint8_t* checked_starts(Array<const bool> starts, std::initializer_list<size_t> shape) {
+  return reinterpret_cast<const uint8_t*>(checked(starts, "starts", shape));
+}
+
+// Each row's member, of so many.
+Sizes checked_members(Array<const int64_t> members, size_t population) {
+  const size_t rows = extent(members, 0);
+  const int64_t* given = checked(members, "members", {rows});
+  const Sizes owners(given, given + rows);
+  for (size_t member : owners) require(member < population, "a member index is out of range");
+  return owners;
+}
+
 Population checked_population(size_t size, Output parameters, Output first, Output second) {
   const size_t members = extent(parameters, 0);
   return {
@@ -93,37 +117,65 @@ void launch(const Task& task, size_t jobs, size_t threads) {
   spread<Runner>(task, jobs, threads);
 }
 
+// For jobs of `Task::kRowsPerJob` rows, which take no team.
+template <class Runner, class Task>
+void launch_by_rows(const Task& task, size_t threads) {
+  const size_t jobs = divide_up(task.rows, Task::kRowsPerJob);
+  launch<Runner>(task, jobs, std::min(threads, std::max<size_t>(jobs, 1)));
+}
+
 void forward(const Sizes& sizes, const std::string& activation, bool normalises_layers, Input parameters,
              Array<const int64_t> members, Input features, Output outputs, size_t threads) {
   const Mlp mlp = checked_mlp(sizes, activation, normalises_layers);
   const size_t population = extent(parameters, 0), rows = extent(members, 0);
-  const int64_t* owners = checked(members, "members", {rows});
   const InferenceTask task{mlp,
                            checked(parameters, "parameters", {population, mlp.size()}),
                            rows,
-                           Sizes(owners, owners + rows),
+                           checked_members(members, population),
                            checked(features, "features", {rows, mlp.inputs()}),
                            checked(outputs, "outputs", {rows, mlp.outputs()})};
-  for (size_t member : task.members) require(member < population, "a member index is out of range");
-  const size_t jobs = divide_up(rows, task.kRowsPerJob);
-  launch<InferenceRunner>(task, jobs, std::min(threads, std::max<size_t>(jobs, 1)));  // A job takes no team.
+  launch_by_rows<InferenceRunner>(task, threads);
+}
+
+void remember(const std::string& kind, const Sizes& sizes, Input parameters, Array<const int64_t> members,
+              Input features, Array<const bool> starts, Input first_states, Output states, Output inputs,
+              size_t threads) {
+  const Memory memory = checked_memory(kind, sizes);
+  const size_t population = extent(parameters, 0), rows = extent(members, 0);
+  const size_t steps = extent(features, 1), width = extent(features, 2);
+  require(width >= memory.inputs, "features must hold the memory's inputs");
+  const RememberingTask task{memory,
+                             checked(parameters, "parameters", {population, memory.size()}),
+                             rows,
+                             steps,
+                             width,
+                             checked_members(members, population),
+                             checked(features, "features", {rows, steps, width}),
+                             starts.is_valid() ? checked_starts(starts, {rows, steps}) : nullptr,
+                             checked(first_states, "first_states", {rows, memory.width()}),
+                             checked(states, "states", {rows, steps, memory.width()}),
+                             checked(inputs, "inputs", {rows, steps, memory.units + width})};
+  launch_by_rows<RememberingRunner>(task, threads);
 }
 
 Mirror checked_mirror(const PpoTask& task, Array<const int64_t> sources, Input signs, Input offsets) {
   const size_t width = task.actor.outputs();
   const int64_t* own = checked(sources, "mirror_sources", {width});
-  require(task.count % 2 == 0 && task.minibatch % 2 == 0, "mirrored samples must come in pairs");
+  const size_t pair = 2 * task.sequence_steps;
+  require(task.count % pair == 0 && task.minibatch % pair == 0, "mirrored samples must come in pairs");
   require(std::all_of(own, own + width, [=](size_t source) { return source < width; }),
           "mirror_sources has an index out of range");
   return {own, checked(signs, "mirror_signs", {width}), checked(offsets, "mirror_offsets", {width})};
 }
 
 void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation, const Sizes& categories,
-         Output parameters, Output first, Output second, Array<int64_t> steps, Output adapted_rate,
-         Input features, Input critic_features, Input actions, Input masks, Input old_normals, Input samples,
-         Array<const int64_t> mirror_sources, Input mirror_signs, Input mirror_offsets,
-         Array<const uint32_t> order, size_t minibatch, Input settings, float adam_epsilon, bool clips_apart,
-         bool steps_deviations, bool adapts_at_once, bool holds_actor, Output totals, size_t threads) {
+         const std::string& memory, const Sizes& memory_sizes, size_t sequence_steps, Input states,
+         Array<const bool> starts, Output parameters, Output first, Output second, Array<int64_t> steps,
+         Output adapted_rate, Input features, Input critic_features, Input actions, Input masks,
+         Input old_normals, Input samples, Array<const int64_t> mirror_sources, Input mirror_signs,
+         Input mirror_offsets, Array<const uint32_t> order, size_t minibatch, Input settings,
+         float adam_epsilon, bool clips_apart, bool steps_deviations, bool adapts_at_once, bool holds_actor,
+         Output totals, size_t threads) {
   PpoTask task{};
   task.actor = checked_mlp(actor, activation);
   task.critic = checked_mlp(critic, activation);
@@ -132,16 +184,29 @@ void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation,
   for (size_t size : categories)
     require(size >= 1 && size <= kLargestSize, "a choice's size is out of range");
   require(task.logits() <= task.actor.outputs(), "the actor must give one logit per category");
-  task.population = checked_population(task.policy_size() + task.critic.size(), parameters, first, second);
+  if (memory != "none") task.memory = checked_memory(memory, memory_sizes);
+  const size_t remembered = task.memory.units;
+  require(task.actor.inputs() >= remembered + task.memory.inputs && task.critic.inputs() >= remembered,
+          "the networks must take the memory's outputs, and the actor its inputs too");
+  task.population = checked_population(task.memory_offset() + task.memory.size(), parameters, first, second);
   const size_t members = task.population.members, count = task.count = extent(features, 1);
   require(minibatch >= 1, "minibatch must be at least 1");
   task.steps = checked(steps, "optimiser_steps", {members});
   task.epochs = extent(order, 1);
   task.minibatch = std::min(minibatch, count);
+  task.sequence_steps = remembered ? sequence_steps : 1;
+  require(task.sequence_steps >= 1 && count % task.sequence_steps == 0 &&
+              task.minibatch % task.sequence_steps == 0,
+          "the samples and a minibatch must be whole sequences");
+  if (remembered) {
+    task.states = checked(states, "states", {members, count, task.memory.width()});
+    task.starts = checked_starts(starts, {members, count});
+  }
   task.feature_width = extent(features, 2);
-  require(task.feature_width >= task.actor.inputs(), "features must hold the actor's inputs");
+  require(task.feature_width >= task.actor.inputs() - remembered, "features must hold the actor's inputs");
   task.features = checked(features, "features", {members, count, task.feature_width});
-  task.critic_features = checked(critic_features, "critic_features", {members, count, task.critic.inputs()});
+  task.critic_features =
+      checked(critic_features, "critic_features", {members, count, task.critic.inputs() - remembered});
   if (old_normals.is_valid()) {
     require(categories.empty(), "old_normals is for continuous actions alone");
     task.old_normals = checked(old_normals, "old_normals", {members, count, 2 * task.deviations()});
@@ -278,11 +343,14 @@ void define(nb::module_& module, const char* name, Function function, Names... a
 CORRAL_DEFINE_MODULE(CORRAL_MODULE, module) {
   corral::define(module, "forward", &corral::forward, "sizes", "activation", "normalises_layers",
                  "parameters", "members", "features", "outputs", "threads");
-  corral::define(module, "ppo", &corral::ppo, "actor", "critic", "activation", "categories", "parameters",
-                 "first_moments", "second_moments", "optimiser_steps", "adapted_rate", "features",
-                 "critic_features", "actions", "masks", "old_normals", "samples", "mirror_sources",
-                 "mirror_signs", "mirror_offsets", "order", "minibatch", "settings", "adam_epsilon",
-                 "clips_apart", "steps_deviations", "adapts_at_once", "holds_actor", "totals", "threads");
+  corral::define(module, "remember", &corral::remember, "kind", "sizes", "parameters", "members", "features",
+                 "starts", "first_states", "states", "inputs", "threads");
+  corral::define(module, "ppo", &corral::ppo, "actor", "critic", "activation", "categories", "memory",
+                 "memory_sizes", "sequence_steps", "states", "starts", "parameters", "first_moments",
+                 "second_moments", "optimiser_steps", "adapted_rate", "features", "critic_features",
+                 "actions", "masks", "old_normals", "samples", "mirror_sources", "mirror_signs",
+                 "mirror_offsets", "order", "minibatch", "settings", "adam_epsilon", "clips_apart",
+                 "steps_deviations", "adapts_at_once", "holds_actor", "totals", "threads");
   corral::define(module, "sac", &corral::sac, "actor", "critic", "activation", "normalises_layers",
                  "value_limit", "parameters", "first_moments", "second_moments", "optimiser_steps", "targets",
                  "features", "next_features", "actions", "outcomes", "noise", "next_noise", "first_update",

@@ -29,15 +29,17 @@ class Network {
 
   // Adds a batch's gradient to `gradient`. loss(span) must leave the forward pass on `inputs` in `forward`,
   // and fill `backward.by_outputs()`. on_tile(tile) is called once a tile's gradient is whole, and may change
-  // its parameters.
-  template <class Loss, class OnTile>
-  void differentiate(Team team, const float* parameters, const Panel& inputs, size_t samples, Loss loss,
-                     OnTile on_tile) const {
+  // its parameters. on_deltas(span) is called once a span has been through `backward`.
+  template <class Loss, class OnTile, class OnDeltas = void (*)(Span)>
+  void differentiate(
+      Team team, const float* parameters, const Panel& inputs, size_t samples, Loss loss, OnTile on_tile,
+      OnDeltas on_deltas = [](Span) {}) const {
     for (size_t first = 0; first < samples; first += team.wave()) {
       const size_t end = std::min(first + team.wave(), samples);
       team.each_span(first, end, [&](Span span) {
         loss(span);
         backward.run(parameters, span, [&](size_t layer) { transpose_deltas(layer, span); });
+        on_deltas(span);
       });
       team.each_stretch(tiles, [&](const Tile& tile) {
         for (size_t block = first; block < end; block += kBlock) {

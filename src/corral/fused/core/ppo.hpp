@@ -1,5 +1,6 @@
 // PPO's epochs of minibatch updates. The losses are those of corral/algorithms/ppo/algorithm.py,
-// differentiated by hand. One half of a team trains the actor and the other the critic.
+// differentiated by hand. One half of a team trains the actor and the other the critic. Both read any
+// memory's outputs before their features, and the whole team trains that.
 #pragma once
 
 #include <numeric>
@@ -8,6 +9,7 @@
 #include "network.hpp"
 #include "optimiser.hpp"
 #include "policy_heads.hpp"
+#include "recurrence.hpp"
 
 namespace corral {
 
@@ -40,14 +42,18 @@ struct PpoTask {
   };
 
   Mlp actor, critic;
+  Memory memory;
   std::vector<size_t> categories;  // The sizes of independent choices. Outputs after their logits are means.
-  Population population;           // Each member: actor, a log standard deviation for each mean, critic.
+  Population population;  // Each member: actor, a log standard deviation for each mean, critic, memory.
   Mirror mirror;
   int64_t* steps;  // [members]
   size_t count, epochs, minibatch;
+  size_t sequence_steps;  // So many consecutive entries of `order` are one sequence. 1 without a memory.
   size_t feature_width;
   const float* features;         // [members, count, feature_width]. The actor reads the first of them.
-  const float* critic_features;  // [members, count, critic.inputs()]
+  const float* critic_features;  // [members, count, critic.inputs() - memory.units]
+  const float* states;           // [members, count, memory.width()] before each step.
+  const uint8_t* starts;         // [members, count] where an episode starts.
   const float*
       old_normals;  // [members, count, 2 * deviations()]: means, then deviations. Null for an estimated KL.
   const float* actions;   // [members, count, action_width()]: the choices, then the continuous values.
@@ -67,6 +73,7 @@ struct PpoTask {
   size_t deviations() const { return actor.outputs() - logits(); }
   size_t action_width() const { return categories.size() + deviations(); }
   size_t policy_size() const { return actor.size() + deviations(); }
+  size_t memory_offset() const { return policy_size() + critic.size(); }
 };
 
 class PpoRunner {
@@ -75,8 +82,8 @@ class PpoRunner {
  public:
   PpoRunner(const Task& task, size_t team_size)
       : task_(task),
-        sides_{{task.actor, 0, task.minibatch, Team::larger_half(team_size)},
-               {task.critic, task.policy_size(), task.minibatch, Team::larger_half(team_size)}},
+        sides_{{task, task.actor, 0, Team::larger_half(team_size)},
+               {task, task.critic, task.policy_size(), Team::larger_half(team_size)}},
         actions_(task.action_width(), Team::wave(team_size)),
         masks_(task.masks ? task.logits() : 0, Team::wave(team_size)),
         old_normals_(task.old_normals ? 2 * task.deviations() : 0, Team::wave(team_size)),
@@ -84,7 +91,10 @@ class PpoRunner {
         by_mirror_loss_(task.mirror.sources ? task.actor.outputs() : 0, Team::wave(team_size)),
         by_log_std_(task.deviations(), task.minibatch),
         kl_(1, task.minibatch),
-        log_std_gradient_(task.deviations()) {}
+        log_std_gradient_(task.deviations()),
+        memory_(task.memory.layers ? std::make_unique<Recurrence>(task.memory, sequences_in(task.minibatch))
+                                   : nullptr),
+        memory_norms_(memory_ ? memory_->tiles().size() : 0) {}
 
   void run(size_t member, Team team) const {
     const Trainable trainable = task_.population[member];
@@ -94,12 +104,16 @@ class PpoRunner {
     float rate = adapts ? task_.adapted_rates[member] : settings[Task::kLearningRate];
     float norms = 0, minibatches = 0;
     bool stopped = false;
+    if (memory_) move_memory(team, trainable, nullptr);
     for (size_t epoch = 0; epoch < task_.epochs && epoch < settings[Task::kEpochs]; ++epoch) {
       for (size_t start = 0; start < task_.count && !stopped; start += task_.minibatch) {
-        const Minibatch batch{member, trainable.parameters, settings,
-                              task_.order + (member * task_.epochs + epoch) * task_.count + start,
-                              std::min(task_.minibatch, task_.count - start)};
+        const size_t size = std::min(task_.minibatch, task_.count - start);
+        const Minibatch batch{member,   trainable.parameters,
+                              settings, task_.order + (member * task_.epochs + epoch) * task_.count + start,
+                              size,     sequences_in(size)};
+        if (memory_) remember(team, batch);
         team.both([&](int side, Team half) { differentiate(side, half, batch); });
+        if (memory_) differentiate_memory(team, batch);
         const float squares[2] = {squared_norm(kActor), squared_norm(kCritic)};
         const float norm = std::sqrt(squared_norm(kCritic, squares[kActor])), kl = kl_.sum(0, batch.size);
         norms += norm;
@@ -108,13 +122,17 @@ class PpoRunner {
         if (!stopped) ++step;
         const bool has_kl = !task_.holds_actor && (epoch > 0 || start > 0 || task_.adapts_at_once);
         if (!stopped && adapts && has_kl) rate = adapted_rate(rate, kl, settings[Task::kDesiredKl]);
-        team.both([&](int side, Team half) {
+        auto adam_for = [&](int side) {
           const float own_norm = task_.clips_apart ? std::sqrt(squares[side]) : norm;
           const float scale = settings[Task::kMaxGradientNorm] / (own_norm + 1e-6f);
-          const Adam adam(step, rate, task_.adam_epsilon, scale > 1.f ? 1.f : scale);
-          const bool stays = stopped || (task_.holds_actor && side == kActor);
-          descend(side, half, trainable, stays ? nullptr : &adam);
+          return Adam(step, rate, task_.adam_epsilon, scale > 1.f ? 1.f : scale);
+        };
+        const Adam adams[2] = {adam_for(kActor), adam_for(kCritic)};
+        const bool stays[2] = {stopped || task_.holds_actor, stopped};
+        team.both([&](int side, Team half) {
+          descend(side, half, trainable, stays[side] ? nullptr : &adams[side]);
         });
+        if (memory_ && !stays[kActor]) move_memory(team, trainable, &adams[kActor]);
       }
     }
     team.once([&] {
@@ -132,18 +150,20 @@ class PpoRunner {
 
   // The actor or the critic, with all that its half of the team writes.
   struct Side {
-    Side(const Mlp& mlp, size_t offset, size_t minibatch, size_t team_size)
+    Side(const Task& task, const Mlp& mlp, size_t offset, size_t team_size)
         : network(mlp, team_size),
           offset(offset),
           inputs(mlp.inputs(), Team::wave(team_size)),
           samples(Task::kSampleWidth, Team::wave(team_size)),
-          metrics(Task::kMetrics, minibatch),
+          by_memory(task.memory.padded_units(), Team::wave(team_size)),
+          metrics(Task::kMetrics, task.minibatch),
           squared_norms(network.tiles.size()) {
       metrics.clear();
     }
     Network network;
     size_t offset;  // Of its parameters among the member's.
     Panel inputs, samples;
+    Panel by_memory;       // The gradient by the memory's outputs.
     Panel metrics;         // Each sample's share, summed over the minibatches.
     Buffer squared_norms;  // Of each tile's gradient.
   };
@@ -153,6 +173,7 @@ class PpoRunner {
     const float *parameters, *settings;
     const uint32_t* order;
     size_t size;
+    Sequences sequences;
   };
 
   static float adapted_rate(float rate, float kl, float desired_kl) {
@@ -162,13 +183,67 @@ class PpoRunner {
     return rate;
   }
 
-  // Fills a panel with the first `used` columns of a table [members, count, width].
+  Sequences sequences_in(size_t samples) const {
+    return {samples / task_.sequence_steps, task_.sequence_steps};
+  }
+
+  // A sample's row in the tables [members * count, ...]. Samples lie as `Sequences` says, and so a mirror
+  // image comes right after its original.
+  size_t row_of(const Minibatch& batch, size_t sample) const {
+    const size_t entry =
+        memory_ ? sample % batch.sequences.count * task_.sequence_steps + sample / batch.sequences.count
+                : sample;
+    // The binding checked `order`, but another Python thread could have changed it since.
+    return batch.member * task_.count + std::min<size_t>(batch.order[entry], task_.count - 1);
+  }
+
+  // Fills a panel, from `first_row` on, with the first `used` columns of a table [members, count, width].
   void gather(const Panel& panel, const float* table, size_t width, size_t used, const Minibatch& batch,
-              Span span) const {
-    panel.at(span.first).gather(used, span, [&](size_t sample) {
-      // The binding checked `order`, but another Python thread could have changed it since.
-      const size_t row = std::min<size_t>(batch.order[sample], task_.count - 1);
-      return table + (batch.member * task_.count + row) * width;
+              Span span, size_t first_row = 0) const {
+    panel.at(span.first).from_row(first_row).gather(used, span, [&](size_t sample) {
+      return table + row_of(batch, sample) * width;
+    });
+  }
+
+  void gather_inputs(int side, const Minibatch& batch, Span span) const {
+    const Side& own = sides_[side];
+    const size_t units = task_.memory.units, features = own.network.forward.mlp.inputs() - units;
+    if (memory_)
+      own.inputs.at(span.first).gather(units, span, [&](size_t sample) { return memory_->outputs(sample); });
+    if (side == kActor) gather(own.inputs, task_.features, task_.feature_width, features, batch, span, units);
+    if (side == kCritic) gather(own.inputs, task_.critic_features, features, features, batch, span, units);
+  }
+
+  void remember(Team team, const Minibatch& batch) const {
+    memory_->unroll(team, batch.parameters + task_.memory_offset(), batch.sequences, [&](size_t sample) {
+      const size_t row = row_of(batch, sample);
+      return Moment{task_.features + row * task_.feature_width, task_.states + row * task_.memory.width(),
+                    task_.starts[row] != 0};
+    });
+  }
+
+  // Hands the memory a side's gradient by its outputs.
+  void pass_to_memory(int side, const float* first_weights, Span span) const {
+    const Side& own = sides_[side];
+    const size_t units = own.network.forward.mlp.sizes[1];
+    const Strip deltas = own.network.backward.deltas(0).at(span.first), result = own.by_memory.at(span.first);
+    multiply({first_weights, units, 1, deltas.data, kBlock, result.data, kBlock, units}, task_.memory.units,
+             span.columns());
+    memory_->take_gradient(side, result, span);
+  }
+
+  void differentiate_memory(Team team, const Minibatch& batch) const {
+    memory_->differentiate(team, batch.sequences, [&](const Tile& tile) {
+      memory_norms_.data()[tile.number] = sum_of_squares(memory_->gradient(tile), tile.size);
+    });
+  }
+
+  // Without `adam`, it only takes up the member's weights.
+  void move_memory(Team team, Trainable trainable, const Adam* adam) const {
+    const Trainable own = trainable.from(task_.memory_offset());
+    team.each_stretch(memory_->tiles(), [&](const Tile& tile) {
+      if (adam) adam->apply(own.from(tile.offset), tile.size, memory_->gradient(tile));
+      memory_->take_weights(own.parameters, tile);
     });
   }
 
@@ -177,9 +252,8 @@ class PpoRunner {
     const Network& network = own.network;
     const float* parameters = batch.parameters + own.offset;
     auto loss = [&](Span span) {
-      const size_t inputs = network.forward.mlp.inputs(), normal_width = 2 * task_.deviations();
-      if (side == kActor) gather(own.inputs, task_.features, task_.feature_width, inputs, batch, span);
-      if (side == kCritic) gather(own.inputs, task_.critic_features, inputs, inputs, batch, span);
+      const size_t normal_width = 2 * task_.deviations();
+      gather_inputs(side, batch, span);
       gather(own.samples, task_.samples, Task::kSampleWidth, Task::kSampleWidth, batch, span);
       if (side == kActor)
         gather(actions_, task_.actions, task_.action_width(), task_.action_width(), batch, span);
@@ -191,7 +265,7 @@ class PpoRunner {
       span.each_vector(
           [&](size_t sample) { side == kActor ? policy_loss(batch, sample) : value_loss(batch, sample); });
     };
-    network.differentiate(team, parameters, own.inputs, batch.size, loss, [&](const Tile& tile) {
+    auto on_tile = [&](const Tile& tile) {
       float squared_norm = sum_of_squares(network.gradient(tile), tile.size);
       if (has_log_std(side, tile)) {
         float* gradient = log_std_gradient_.data();
@@ -202,16 +276,21 @@ class PpoRunner {
         squared_norm += sum_of_squares(gradient, task_.deviations());
       }
       own.squared_norms.data()[tile.number] = squared_norm;
+    };
+    network.differentiate(team, parameters, own.inputs, batch.size, loss, on_tile, [&](Span span) {
+      if (memory_) pass_to_memory(side, parameters, span);
     });
   }
 
   // The log standard deviations go with the actor's first tile.
   static bool has_log_std(int side, const Tile& tile) { return side == kActor && tile.number == 0; }
 
-  // Of one side's gradient, added to `total`.
+  // Of one side's gradient, added to `total`. The memory's counts as the actor's.
   float squared_norm(int side, float total = 0) const {
     for (const Tile& tile : sides_[side].network.tiles)
       total += sides_[side].squared_norms.data()[tile.number];
+    for (size_t tile = 0; memory_ && side == kActor && tile < memory_->tiles().size(); ++tile)
+      total += memory_norms_.data()[tile];
     return total;
   }
 
@@ -329,6 +408,8 @@ class PpoRunner {
   const Panel actions_, masks_, old_normals_, entropies_, by_mirror_loss_;
   const Panel by_log_std_, kl_;  // Each sample's share in the latest minibatch.
   const Buffer log_std_gradient_;
+  const std::unique_ptr<const Recurrence> memory_;  // Null if there is none.
+  const Buffer memory_norms_;                       // The squared norm of each of its tiles' gradient.
 };
 
 }  // namespace corral

@@ -61,6 +61,13 @@ class Team {
     }
   }
 
+  // Runs work(first, end) for each thread's equal share of `count` things.
+  template <class Work>
+  void each_share(size_t count, Work work) const {
+    work(count * rank_ / size_, count * (rank_ + 1) / size_);
+    meet();
+  }
+
   // Runs work(stretch) for stretches of parameters that follow one another, sharing them out by their sizes.
   template <class Stretch, class Work>
   void each_stretch(const std::vector<Stretch>& stretches, Work work) const {

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from corral.data.tensors import like, tensor_of
 from corral.errors import ConfigError
+from corral.policy.memory import Memory
 from corral.policy.parameters import Parts
 from corral.policy.pictures import Picture
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.encoders import Convolutions, build_encoder, is_cpu_bf16, shrink
-from corral.policy.torch.memory import Cells
+from corral.policy.torch.memory import unroll
 from corral.policy.torch.seeding import first_call, seeded
 from corral.policy.torch.stacked import StackedModule, blaming, form_of, is_traced
 
@@ -43,7 +44,7 @@ class Trunk:
         self._encoded_width = self._features.size + self.encoder_width
         self._cells = None
         if spec.memory != "none":
-            self._cells = Cells(spec.memory, self._encoded_width, spec.memory_size, spec.memory_layers)
+            self._cells = Memory(spec.memory, self._encoded_width, spec.memory_size, spec.memory_layers)
         self.memory_outputs = spec.memory_size if self._cells else 0
 
         self._are_for_critic = [not spec.readings[raw.position].actor_only for raw in self._features.raw]
@@ -110,8 +111,8 @@ class Trunk:
             return encoded, memory[:, :, None]
         public = encoded[..., : self._encoded_width]  # Privileged features only pass through.
         sequences = public.unflatten(1, (-1, starts.shape[2]))
-        outputs, states = self._cells.unroll(
-            self._parts.split(parameters)["memory"], sequences, memory, starts
+        outputs, states = unroll(
+            self._cells, self._parts.split(parameters)["memory"], sequences, memory, starts
         )
         return torch.cat([outputs.flatten(1, 2), encoded], dim=-1), states
 
