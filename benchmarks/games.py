@@ -1,15 +1,14 @@
-"""What training reaches on games of several agents, by exact or outside measures, and how fast it runs.
+"""What training reaches on games of several agents, by exact or outside measures.
 
     python benchmarks/games.py [TASK ...] [--seeds N ...] [--settings JSON] [--quick]
 
-The tasks are tictactoe, kuhn, connect-four, connect-four-tuned, spread and speed. All but the tuned one have the
+The tasks are tictactoe, kuhn, connect-four, connect-four-tuned and spread. All but the tuned one have the
 default settings, with self-play where there are opponents, and --settings adds others. A run stops at its task's time
 limit, which counts start-up and not the scoring. --quick only shows that a task runs.
-Needs: pip install pettingzoo mpe2 open_spiel supersuit.
+Needs: pip install pettingzoo mpe2 open_spiel.
 """
 
 import argparse
-import contextlib
 import functools
 import importlib
 import itertools
@@ -18,14 +17,14 @@ import math
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import AECEnv
-from rounds import Contender, compare, print_table
+from rounds import print_table
 
 import corral
 
@@ -34,10 +33,8 @@ CONNECT_FOUR = "pettingzoo.classic.connect_four_v3:env"
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
 LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
 ROLLOUTS = 100
-ENVS = 16
 
 Figures = dict[str, float]
-Tick = Callable[[float], None]
 
 
 def built(name: str) -> Any:
@@ -251,101 +248,17 @@ def trained_and_scored(task: Task, settings: dict[str, Any], quick: bool) -> Fig
         return figures | task.score(Path(folder), quick)
 
 
-def bare(tick: Tick, env: str) -> None:
-    """Random legal moves, drawn as cheaply as can be, in one process, through the wrappers that the env comes with."""
-    game, numbers = (
-        built(env),
-        itertools.cycle(np.random.default_rng(0).integers(1 << 20, size=4099).tolist()),
-    )
-    for seed in itertools.count():
-        game.reset(seed=seed)
-        tick(
-            sum(1 for _ in (turns(game, numbers) if isinstance(game, AECEnv) else joint_moves(game, numbers)))
-        )
-
-
-def turns(game: Any, numbers: Iterator[int]) -> Iterator[None]:
-    while game.agents:
-        observation, _, terminated, truncated, _ = game.last()
-        if terminated or truncated:
-            game.step(None)
-        else:
-            legal = observation["action_mask"].nonzero()[0]
-            yield game.step(legal[next(numbers) % len(legal)])
-
-
-def joint_moves(game: Any, numbers: Iterator[int]) -> Iterator[None]:
-    while game.agents:
-        yield game.step({agent: next(numbers) % 5 for agent in game.agents})
-
-
-def with_corral(tick: Tick, **settings: Any) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        config = corral.Config(out=folder, steps=10**9, log_steps=1, **settings)
-        with corral.Training(config) as training:
-            for before, run in itertools.pairwise(training):
-                tick(run.step - before.step)
-
-
-def with_sb3(tick: Tick, processes: int, **settings: Any) -> None:
-    """One shared policy through SuperSuit, on as many games as Corral's. A step is one of a whole game."""
-    import supersuit
-    import torch
-    from stable_baselines3 import PPO
-
-    torch.set_num_threads(1)
-    single = supersuit.pettingzoo_env_to_vec_env_v1(built(SPREAD))
-    envs = supersuit.concat_vec_envs_v1(single, ENVS, num_cpus=processes, base_class="stable_baselines3")
-    model = PPO("MlpPolicy", envs, n_steps=128, device="cpu", **settings)
-    with contextlib.closing(envs):  # Python would otherwise wait for SuperSuit's processes for ever.
-        while True:
-            model.learn(128 * envs.num_envs, reset_num_timesteps=False)
-            tick(128 * ENVS)
-
-
-def speed(quick: bool) -> None:
-    """Steps of whole games per second. Bare envs use one core, and so does the Corral that is held against them."""
-    one_core = {"backend": "inline", "threads": 1}
-    like_corral = {"n_epochs": 4, "batch_size": 256}
-    comparisons = {
-        "tic-tac-toe, one core": {
-            "Corral": [Contender(with_corral, {"env": TICTACTOE, "self_play": True, **one_core})],
-            "Bare envs": [Contender(bare, {"env": TICTACTOE})],
-        },
-        "simple_spread, one core": {
-            "Corral": [Contender(with_corral, {"env": SPREAD, **one_core})],
-            "Bare envs": [Contender(bare, {"env": SPREAD})],
-        },
-        "simple_spread, two cores": {
-            "Corral": [Contender(with_corral, {"env": SPREAD})],
-            "SB3, its defaults": [Contender(with_sb3, {"processes": count}) for count in (0, 2)],
-            "SB3, Corral's batches": [Contender(with_sb3, {"processes": n, **like_corral}) for n in (0, 2)],
-        },
-    }
-    rows = []
-    for title, entries in comparisons.items():
-        results = compare(entries, rounds=1 if quick else 7, window_s=0.1 if quick else 5)
-        rows += [
-            [title, name, f"{results.rate(name):,.0f}", f"{results.ratio('Corral', name):.2f}"]
-            for name in entries
-        ]
-    print_table(["Task", "Contender", "Steps/s", "Corral's speed over this"], rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("tasks", nargs="*", default=[*TASKS, "speed"])
+    parser.add_argument("tasks", nargs="*", default=[*TASKS])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--settings", type=json.loads, default={})
     parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
-    if unknown := {*arguments.tasks} - {*TASKS, "speed"}:
+    if unknown := {*arguments.tasks} - {*TASKS}:
         parser.error(f"there is no task {unknown.pop()}")
     short = {"steps": 32, "num_envs": 2, "ppo": {"fragment_steps": 16}} if arguments.quick else {}
     for name in arguments.tasks:
-        if name == "speed":
-            speed(arguments.quick)
-            continue
         rows = {
             seed: trained_and_scored(
                 TASKS[name], short | arguments.settings | {"seed": seed}, arguments.quick

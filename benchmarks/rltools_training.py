@@ -1,5 +1,7 @@
-"""RLtools on the standard workloads. It needs a Python of its own, without torch: see training.py."""
+"""RLtools on the standard workloads. It needs a Python of its own, without torch: see wide.py."""
 
+import fcntl
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -25,6 +27,11 @@ def rltools_training(
     """It compiles each workload at its first use, and keeps the result under the name `build`."""
     import rltools
 
+    def built(algorithm: Any, **own: Any) -> Any:
+        with Path(rltools.__file__).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Contenders start together, and two must not compile one build.
+            return algorithm(**settings, **own).State(0)
+
     settings: dict[str, Any] = {
         "env_factory": lambda: make_env(env),
         "interface_name": build,
@@ -36,8 +43,8 @@ def rltools_training(
     }
     if algo == "ppo":
         assert shape
-        trainer = rltools.PPO(
-            **settings,
+        trainer = built(
+            rltools.PPO,
             N_ENVIRONMENTS=shape["envs"],
             ON_POLICY_RUNNER_STEPS_PER_ENV=shape["fragment_steps"],
             N_EPOCHS=shape["epochs"],
@@ -45,18 +52,18 @@ def rltools_training(
             ACTOR_ACTIVATION_FUNCTION="TANH",
             CRITIC_ACTIVATION_FUNCTION="TANH",
             ACTION_ENTROPY_COEFFICIENT=0.0,
-        ).State(0)
+        )
         while True:
             trainer.step()
             tick(shape["envs"] * shape["fragment_steps"])
 
-    trainer = rltools.SAC(
-        **settings,
+    trainer = built(
+        rltools.SAC,
         ACTOR_BATCH_SIZE=width,
         CRITIC_BATCH_SIZE=width,
         N_WARMUP_STEPS=WARM_UP_STEPS,
         REPLAY_BUFFER_CAP=10**6,
-    ).State(0)
+    )
     for _ in range(WARM_UP_STEPS):
         trainer.step()
     while True:

@@ -8,6 +8,7 @@ each piece of work; `tick` blocks whenever it is another's turn.
 import contextlib
 import dataclasses
 import importlib
+import itertools
 import json
 import os
 import statistics
@@ -48,18 +49,28 @@ class Results:
         return statistics.median(a / b for a, b in zip(self.rates[name], self.rates[other], strict=True))
 
 
-def compare(entries: Mapping[str, Sequence[Contender]], rounds: int, window_s: float) -> Results:
-    """Each entry lists its variants, such as thread counts. The fastest in two trial rounds competes."""
+def compare(
+    entries: Mapping[str, Sequence[Contender]],
+    rounds: int,
+    window_s: float,
+    warm_ups: int = 3,
+    trials: int = 2,
+) -> Results:
+    """Each entry lists its variants, such as thread counts. The fastest in the trial rounds competes.
+
+    A contender's first `warm_ups` pieces of work are start-up, and are not timed.
+    """
     with contextlib.ExitStack() as stack:
         running = {
-            name: [stack.enter_context(_start(one)) for one in variants] for name, variants in entries.items()
+            name: [stack.enter_context(_start(one, warm_ups)) for one in variants]
+            for name, variants in entries.items()
         }
+        for turn in itertools.chain.from_iterable(running.values()):
+            turn(None)
         best = {}
         for name, variants in running.items():
-            trials = [
-                [measure(window_s) for measure in variants] for _ in range(2 if len(variants) > 1 else 0)
-            ]
-            best[name] = max(range(len(variants)), key=lambda index: sum(trial[index] for trial in trials))
+            tried = [[turn(window_s) for turn in variants] for _ in range(trials if len(variants) > 1 else 0)]
+            best[name] = max(range(len(variants)), key=lambda index: sum(trial[index] for trial in tried))
         rates: dict[str, list[float]] = {name: [] for name in entries}
         for _ in range(rounds):
             for name in entries:
@@ -74,7 +85,8 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 @contextlib.contextmanager
-def _start(contender: Contender) -> Iterator[Callable[[float], float]]:
+def _start(contender: Contender, warm_ups: int) -> Iterator[Callable[[float | None], float]]:
+    """Gives a function that lets it work for a window, or with None finish starting, and returns its rate."""
     module = Path(contender.function.__code__.co_filename).stem
     command = [
         contender.python,
@@ -82,6 +94,7 @@ def _start(contender: Contender) -> Iterator[Callable[[float], float]]:
         module,
         contender.function.__name__,
         json.dumps(dict(contender.arguments)),
+        str(warm_ups),
     ]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         options = {
@@ -109,16 +122,16 @@ def _start(contender: Contender) -> Iterator[Callable[[float], float]]:
             parents = processes if contender.runs_ahead else []
             return [child for one in parents for child in psutil.Process(one.pid).children(recursive=True)]
 
-        def measure(window_s: float) -> float:
-            for helper in helpers():
-                helper.resume()
-            for process in processes:
-                print(window_s, file=process.stdin)
+        def turn(window_s: float | None) -> float:
+            if window_s is not None:
+                for helper in helpers():
+                    helper.resume()
+                for process in processes:
+                    print(window_s, file=process.stdin)
             return total()
 
         try:
-            total()  # The warm-up.
-            yield measure
+            yield turn
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 for helper in helpers():
@@ -128,12 +141,13 @@ def _start(contender: Contender) -> Iterator[Callable[[float], float]]:
 
 
 class _Turns:
-    """The `tick` of a contender's process. The first three pieces of work are start-up, and are not timed."""
+    """The `tick` of a contender's process."""
 
-    def __init__(self) -> None:
+    def __init__(self, warm_ups: int) -> None:
         self._reports = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)
-        self._warm_ups, self._window_s, self._amount, self._started = 3, 0.0, 0.0, time.perf_counter()
+        self._warm_ups = warm_ups
+        self._window_s, self._amount, self._started = 0.0, 0.0, time.perf_counter()
 
     def __call__(self, amount: float) -> None:
         self._warm_ups -= 1
@@ -146,5 +160,5 @@ class _Turns:
 
 
 if __name__ == "__main__":
-    turns = _Turns()
+    turns = _Turns(int(sys.argv[4]))
     getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(turns, **json.loads(sys.argv[3]))

@@ -1,4 +1,4 @@
-"""Sample Factory's APPO on the PPO workloads. It needs a Python of its own: see training.py."""
+"""Sample Factory's APPO on the large-batch workload. It needs a Python of its own: see wide.py."""
 
 import os
 import sys
@@ -15,10 +15,8 @@ def make_env(*_: Any, **__: Any) -> Any:
     return gymnasium.make("HalfCheetah-v4")
 
 
-def sample_factory_training(
-    tick: Tick, shape: dict[str, int], layout: dict[str, Any], keeps_own_settings: bool
-) -> None:
-    """With its own settings, its actor and critic share their layers, which is half of Corral's arithmetic."""
+def sample_factory_training(tick: Tick, shape: dict[str, int], layout: dict[str, Any]) -> None:
+    """Its actor and critic share their layers, which is half of Corral's arithmetic."""
     from sample_factory.algo.runners.runner import AlgoObserver
     from sample_factory.envs.env_utils import register_env
     from sample_factory.train import make_runner
@@ -50,13 +48,6 @@ def sample_factory_training(
         "save_every_sec": 10**6,
         "heartbeat_reporting_interval": 10**6,  # It is stopped while others are timed.
     }
-    if not keeps_own_settings:
-        settings |= {
-            "actor_critic_share_weights": False,
-            "kl_loss_coeff": 0,
-            "learning_rate": 3e-4,
-            "lr_schedule": "constant",
-        }
     sys.argv[1:] = [f"--{name}={value}" for name, value in settings.items()]
     register_env("cheetah", make_env)
     _, runner = make_runner(parse_mujoco_cfg())

@@ -1,28 +1,20 @@
-"""`make_vec` beside Gymnasium, Stable-Baselines3 and EnvPool, with random actions.
-
-    python benchmarks/stepping.py [ENV ...] [--envs 8 64] [--rounds N] [--policy-threads N]
+"""Ways to step envs with random actions, as contenders for `rounds.compare`. wide.py runs them.
 
 Next-step auto-reset spends a call on each reset, which is no step, so those are not counted for anyone.
-
-With --policy-threads, a 64x64 torch network runs on that many threads before each call, as in a trainer. Only
-Corral and Gymnasium's sync env are then compared.
 """
 
-import argparse
 import functools
 import itertools
-from collections.abc import Callable
+import pkgutil
 from typing import Any
 
 import gymnasium
 import numpy as np
-from limit import limit, make
-from rounds import Contender, Tick, compare, print_table
+from rounds import Contender, Tick
 
 import corral
 from corral.devices.machine import usable_cores
 
-ENVS = ("CartPole-v1", "HalfCheetah-v5", "ALE/Pong-v5")
 # EnvPool's Pong defaults to small grey frames; these make it do the work of ALE/Pong-v5.
 _PONG = {
     "img_height": 210,
@@ -33,46 +25,73 @@ _PONG = {
 }
 
 
+def make(env: str, **arguments: int) -> Any:
+    """An env by its id, or a game by its factory's `module:name`."""
+    if ":" in env:
+        return pkgutil.resolve_name(env)()
+    if env.startswith("MinAtar/") and env not in gymnasium.registry:
+        pkgutil.resolve_name("minatar.gym:register_envs")()
+    return gymnasium.make(f"ale_py:{env}" if env.startswith("ALE/") else env, **arguments)
+
+
+def limit(env: str, count: int) -> list[Contender]:
+    """The summed rate of one bare loop on each core, over so many envs in all."""
+    cores = min(usable_cores(), count)
+    loop = bare_turns if ":" in env else bare_loop
+    return [Contender(loop, {"env": env, "count": count // cores}, copies=cores)]
+
+
+def bare_loop(tick: Tick, env: str, count: int) -> None:
+    envs = [make(env) for _ in range(count)]
+    for seed, one in enumerate(envs):
+        one.reset(seed=seed)
+    for actions in itertools.cycle([[one.action_space.sample() for one in envs] for _ in range(64)]):
+        for one, action in zip(envs, actions, strict=True):
+            _, _, terminated, truncated, _ = one.step(action)
+            if terminated or truncated:
+                one.reset()
+        tick(count)
+
+
+def bare_turns(tick: Tick, env: str, count: int) -> None:
+    """Legal moves in a game of turns, through the wrappers that it comes with."""
+    numbers = itertools.cycle(np.random.default_rng(0).integers(1 << 20, size=4099).tolist())
+    for game in itertools.cycle([make(env) for _ in range(count)]):
+        game.reset()
+        moves = 0
+        while game.agents:
+            observation, _, terminated, truncated, _ = game.last()
+            legal = observation["action_mask"].nonzero()[0]
+            game.step(None if terminated or truncated else legal[next(numbers) % len(legal)])
+            moves += not (terminated or truncated)
+        tick(moves)
+
+
 def _actions(env: str, count: int) -> Any:
-    space = make(env).action_space
+    space = make(env.removeprefix("vector/")).action_space
     return itertools.cycle([np.array([space.sample() for _ in range(count)]) for _ in range(64)])
 
 
-def _policy(count: int, threads: int) -> Callable[[], object]:
-    """Takes the time and the cores that a small policy would. Its output is not used."""
-    import torch
-    from torch import nn
-
-    torch.set_num_threads(threads)
-    network = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 8))
-    return functools.partial(network.requires_grad_(False), torch.zeros(count, 16))
-
-
-def lock_step(
-    tick: Tick, env: str, count: int, kind: str, workers: int | None = None, policy_threads: int = 0
-) -> None:
-    factories = [functools.partial(make, env)] * count
+def lock_step(tick: Tick, env: str, count: int, kind: str) -> None:
     if kind == "corral":
-        envs = corral.make_vec(env, count, workers=workers)
+        envs = corral.make_vec(env, count)
     elif kind == "envpool":
         import envpool
 
-        envs = envpool.make_gymnasium(
-            env.removeprefix("ALE/"), num_envs=count, **(_PONG if "Pong" in env else {})
-        )
+        arguments = _PONG if "Pong" in env else {}
+        envs = envpool.make_gymnasium(env.removeprefix("ALE/"), num_envs=count, **arguments)
+    elif kind == "batched":
+        envs = gymnasium.make_vec(env.removeprefix("vector/"), count)
     else:
-        envs = getattr(gymnasium.vector, kind)(factories)
+        envs = getattr(gymnasium.vector, kind)([functools.partial(make, env)] * count)
     envs.reset()
-    policy = _policy(count, policy_threads) if policy_threads else None
     for actions in _actions(env, count):
-        if policy:
-            policy()
         _, _, terminated, truncated, _ = envs.step(actions)
         tick(count - np.count_nonzero(terminated | truncated))
 
 
-def first_ready(tick: Tick, env: str, count: int, workers: int) -> None:
-    envs, ready = corral.make_vec(env, count, workers=workers, autoreset_mode="SameStep"), count
+def first_ready(tick: Tick, env: str, count: int) -> None:
+    envs, ready = corral.make_vec(env, count, autoreset_mode="SameStep"), count
     envs.reset()
     for actions in _actions(env, count):
         envs.send(actions[:ready])
@@ -80,69 +99,13 @@ def first_ready(tick: Tick, env: str, count: int, workers: int) -> None:
         tick(ready)
 
 
-def sb3_processes(tick: Tick, env: str, count: int) -> None:
-    from stable_baselines3.common.vec_env import SubprocVecEnv
-
-    envs = SubprocVecEnv([functools.partial(make, env)] * count, "fork")
-    envs.reset()
-    for actions in _actions(env, count):
-        envs.step(actions)
-        tick(count)
-
-
-def compare_with_policy(env: str, count: int, threads: int, rounds: int) -> None:
-    workload = {"env": env, "count": count, "policy_threads": threads}
-    entries = {
-        "Corral, step": [Contender(lock_step, {**workload, "kind": "corral"})],
-        "Gymnasium sync": [Contender(lock_step, {**workload, "kind": "SyncVectorEnv"})],
-    }
-    results = compare(entries, rounds, 0.25)
-    rows = [
-        [name, f"{results.rate(name):,.0f}", f"{results.ratio('Corral, step', name):.2f}x"]
-        for name in entries
-    ]
-    print_table([f"{count} x {env}, torch threads: {threads}", "Steps/s", "Corral's step"], rows)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=ENVS)
-    parser.add_argument("--envs", type=int, nargs="+", default=[8, 64])
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--policy-threads", type=int, default=0)
-    arguments = parser.parse_args()
-    for count, env in itertools.product(arguments.envs, arguments.names):
-        if arguments.policy_threads:
-            compare_with_policy(env, count, arguments.policy_threads, arguments.rounds)
-            continue
-        size, cores = {"env": env, "count": count}, usable_cores()
-        entries = {
-            "Corral, step": [Contender(lock_step, {**size, "kind": "corral"})],
-            "The limit": limit(env, count),
-            "Corral, send and recv": [
-                Contender(first_ready, {**size, "workers": n}) for n in (cores, 2 * cores)
-            ],
-        }
-        if not arguments.no_peers:
-            entries |= {
-                "Gymnasium sync": [Contender(lock_step, {**size, "kind": "SyncVectorEnv"})],
-                "Gymnasium async": [Contender(lock_step, {**size, "kind": "AsyncVectorEnv"})],
-                "SB3 subprocess": [Contender(sb3_processes, size)],
-                "EnvPool (C++ envs)": [Contender(lock_step, {**size, "kind": "envpool"})],
-            }
-        results = compare(entries, arguments.rounds, 0.25)
-        rows = [
-            [
-                name,
-                f"{results.rate(name):,.0f}",
-                f"{results.ratio(name, 'The limit'):.0%}",
-                f"{results.ratio('Corral, step', name):.2f}x",
-            ]
-            for name in entries
-        ]
-        print_table([f"{count} x {env}", "Steps/s", "Of the limit", "Corral's step"], rows)
-
-
-if __name__ == "__main__":
-    main()
+def shared(tick: Tick, env: str, count: int) -> None:
+    """One batched simulator in four parts."""
+    parts = corral.share(env, 4, num_envs=count)
+    for part in parts:
+        part.reset(seed=0)
+    for actions in _actions(env, count // len(parts)):
+        for part in parts:
+            part.send(actions)
+        ends = [np.logical_or(*part.recv()[2:4]) for part in parts]
+        tick(count - np.count_nonzero(ends))
