@@ -102,6 +102,7 @@ class MemoryAlone:
         return {f"memory.{name}": shape for name, shape in self.memory.shapes.items()}
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
+        generator.integers(2**63)  # As for a `Trunk`, whose encoder takes a seed even if it is empty.
         return self.memory.initial(generator)
 
 
