@@ -59,7 +59,7 @@ def infos_until_crash(log: InfoLog, incident: Incident, rows: slice, step: int, 
 
 def at_fault(incident: Incident, rows: slice) -> dict[int, Mapping[str, float]]:
     """By their place among a failed worker's `rows`, the last infos of the episodes that may have been the cause."""
-    if incident.phase not in ("step", "reset"):
+    if incident.phase not in ("step", "reset") or incident.cause == "lost":
         return {}
     if incident.env is None:
         return {row: {SUSPECT: 1.0} for row in range(rows.stop - rows.start)}

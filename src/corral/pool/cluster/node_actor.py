@@ -41,7 +41,8 @@ class NodeActor:
         os.environ.update(
             {**variables, MASK: ",".join(map(str, ray.get_gpu_ids()))}
         )  # Ray can be told not to.
-        return {"host": host, "node": ray.get_runtime_context().get_node_id()}
+        node = ray.get_runtime_context().get_node_id()
+        return {"host": host, "address": ray.util.get_node_ip_address(), "node": node}
 
     def leave(self) -> None:
         self._warden.close()

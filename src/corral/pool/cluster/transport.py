@@ -5,14 +5,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from corral.config.simulators import SimulatorConfig, Source
 from corral.data.shared import Arrays, Layout, map_arrays
 from corral.errors import PlacementError
 from corral.pool.cluster import connection, modules, scaling
+from corral.pool.cluster.silence import Silences
 from corral.pool.cluster.worker_actor import NodeAssignment
 from corral.pool.recipes import origin, plain_source
 from corral.pool.transport import WorkerSpec
 from corral.pool.worker import Request, Worker
+
+_WORKERS_CODE = ("encoder", "actor", "critic", "extra_loss", "symmetry", "algo")
+"""The settings that may name code with which a worker acts or learns."""
+_MOST_BYTES_IN_A_CALL = 90_000
+"""Ray moves what is over 100 kB through its store, from which a node needs several round trips to fetch it."""
 
 
 class RayTransport:
@@ -21,6 +29,7 @@ class RayTransport:
         self._config, self.log_folder, self._memory = config, log_folder, memory_descriptor
         self.placements: dict[int, Mapping[str, str]] = {}
         self.warnings: dict[int, Sequence[str]] = {}
+        self.silences = Silences()
         if not connection.nodes():
             workers = config.workers or 1
             gpu_share = (config.gpu_share or connection.even_share(workers)) if config.gpus else 0.0
@@ -43,9 +52,9 @@ class RayTransport:
         self.gpu_share = (config.gpu_share or connection.even_share(workers)) if config.gpus else 0.0
         self._rows, self._origin, self.placements, self.warnings = rows, origin(sources[0]), {}, {}
         self._require_gpus()
-        acting_code = [getattr(config, name, None) for name in ("encoder", "actor", "algo")]
+        own_code = [getattr(config, name, None) for name in _WORKERS_CODE]
         self.modules = self._ray.put(
-            modules.gather([*map(plain_source, sources), *config.wrappers, *acting_code])
+            modules.gather([*map(plain_source, sources), *config.wrappers, *own_code])
         )
         self._sent: collections.deque[tuple[Any, Any]] = collections.deque(maxlen=2)
         self._free_cores = connection.free_cpus()
@@ -71,11 +80,14 @@ class RayTransport:
         """Ray stays up for the next pool, and ends with this process."""
 
     def put(self, value: Any) -> Any:
-        """A reference to it in Ray's store. Workers that are sent the same object in a row share one."""
+        """The value pickled, or if that is large a reference to it, which workers that get it in a row share."""
         for sent, reference in self._sent:
             if sent is value:
                 return reference
-        self._sent.append((value, self._ray.put(value)))
+        pickled = cloudpickle.dumps(value)
+        self._sent.append(
+            (value, self._ray.put(pickled) if len(pickled) > _MOST_BYTES_IN_A_CALL else pickled)
+        )
         return self._sent[-1][1]
 
     def rows_of(self, layout: Layout, size: int, rows: slice) -> Arrays:

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import pickle
 import queue
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,7 +19,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from corral.data.shared import Arrays, Layout
 from corral.errors import CorralError, PlacementError
 from corral.pool import logs, reaper
-from corral.pool.cluster import connection
+from corral.pool.cluster import connection, silence
 from corral.pool.cluster.mirror import Mirror
 from corral.pool.cluster.worker_actor import Answer, NodeAssignment, WorkerActor
 from corral.pool.incident import Incident
@@ -27,6 +29,7 @@ from corral.terminal import redacted_bytes
 _CPU_PATIENCE_S = 10.0
 _NETWORK_PATIENCE_S = 30.0
 _STOP_PATIENCE_S = 3.0
+_PHASES = {"open": "import", "build": "construction", "call": "call", "close": "close", "learn": "update"}
 
 
 class Carrier(Protocol):
@@ -37,6 +40,7 @@ class Carrier(Protocol):
     log_folder: Path | None
     gpu_share: float
     modules: Any
+    silences: silence.Silences
 
     def put(self, value: Any) -> Any: ...
 
@@ -66,6 +70,8 @@ class RayWorker:
         self._place: dict[str, str] = {}
         self._killed = False
         self._method = "open"
+        self._asked_at = math.inf
+        """When the call went out that the actor has not answered."""
         self._answer: Answer | Exception | None = None
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()
@@ -89,10 +95,9 @@ class RayWorker:
             return None
         if isinstance(answer, RayTaskError):
             raise answer.cause from None
-        if isinstance(answer, RayError):
-            raise self._loss(answer) from None
         if isinstance(answer, Exception):
             raise answer
+        self.check()
         outcome = pickle.loads(answer.outcome)
         if isinstance(outcome, WorkerFailed):
             placement = {**self._place, **outcome.incident.placement}
@@ -106,7 +111,9 @@ class RayWorker:
         return outcome
 
     def check(self) -> None:
-        """The actor watches its worker, and the thread watches the actor."""
+        """The actor watches its worker, and the thread watches the actor. This only tells of a silent node."""
+        if self._method != "open":  # Probing a node's devices can take long.
+            self._transport.silences.check(self._place, self._asked_at)
 
     def has_ended(self) -> bool:
         return False
@@ -120,7 +127,9 @@ class RayWorker:
         self._jobs.put(None)
         self.let_exit(0)  # Ray would end only the actor, and not all that the simulator has started.
         if self._actor and ray.is_initialized():
-            ray.wait([self._stopping] if self._stopping else [], timeout=_STOP_PATIENCE_S)
+            is_silent = time.monotonic() > self._asked_at + _STOP_PATIENCE_S
+            if self._stopping and not is_silent:
+                ray.wait([self._stopping], timeout=_STOP_PATIENCE_S)
             ray.kill(self._actor)
         self._bell.close()
         self._clapper.close()
@@ -167,19 +176,30 @@ class RayWorker:
         return self._actor.open.remote(self._assignment)
 
     def _await(self, method: str, call: Callable[[], Any]) -> None:
-        self._method, config = method, self._assignment.config
-        limit_s = config.start_timeout_s if self._method == "open" else config.step_timeout_s
+        self._method = method
         try:
-            pending = call()
-            while (answer := ray.get(pending, timeout=limit_s + _NETWORK_PATIENCE_S)) is None:
+            answer = self._get(call())
+            while answer is None:
                 if self._killed or not ray.is_initialized():
                     return
-                pending = self._actor.wait.remote()
+                answer = self._get(self._actor.wait.remote())
             self._mirror.apply(answer.changes)
             self._keep(answer.log)
             self._answer = answer
         except Exception as error:
-            self._answer = error
+            is_lost = isinstance(error, RayError) and not isinstance(error, RayTaskError)
+            self._answer = self._loss(error) if is_lost and not self._killed else error
+
+    def _get(self, pending: Any) -> Answer | None:
+        config = self._assignment.config
+        limits_s = {"open": config.start_timeout_s + _NETWORK_PATIENCE_S, "close": silence.PATIENCE_S}
+        self._asked_at = time.monotonic()
+        answer: Answer | None = ray.get(
+            pending, timeout=limits_s.get(self._method, config.step_timeout_s + _NETWORK_PATIENCE_S)
+        )
+        self._asked_at = math.inf
+        self._transport.silences.note_answer(self._place)
+        return answer
 
     def _keep(self, output: bytes) -> None:
         if output and (folder := self._transport.log_folder):
@@ -190,21 +210,19 @@ class RayWorker:
                 log.write(redacted_bytes(output))
                 reaper.trim_log(log.fileno())
 
-    def _loss(self, error: RayError) -> WorkerFailed:
+    def _loss(self, error: Exception) -> WorkerFailed:
         node, name = self._place.get("node"), self._place.get("host", "its node")
-        is_gone = node is not None and connection.is_gone(node, 2 * _NETWORK_PATIENCE_S)
+        needs_verdict = node is not None and self._method != "close"
+        is_gone = needs_verdict and connection.is_gone(str(node), 2 * _NETWORK_PATIENCE_S)
         summary = f"the node {name} left the cluster" if is_gone else f"Ray lost its actor on {name}"
         incident = dataclasses.replace(self._incident("lost", summary), output=str(error))
         return WorkerFailed(incident, shared_cause=node if is_gone else None)
 
     def _incident(self, cause: str, summary: str) -> Incident:
-        phase = {"open": "import", "build": "construction", "call": "call", "close": "close"}.get(
-            self._method, "step"
-        )
         return Incident(
             worker=self._assignment.index,
             env=None,
-            phase=phase,
+            phase=_PHASES.get(self._method, "step"),
             cause=cause,
             summary=summary,
             placement=self._place,

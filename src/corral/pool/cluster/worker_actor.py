@@ -1,6 +1,7 @@
 """The Ray actor: it plans devices on its node, starts one worker there, and watches it as the supervisor would."""
 
 import dataclasses
+import pickle
 import select
 import socket
 import time
@@ -75,9 +76,9 @@ class WorkerActor(NodeActor):
         self._mirror.apply(changes)
         return self._send(request)
 
-    def ask_with(self, common: Any, request: Request, changes: Changes) -> Answer | None:
-        """`common` is the request's first argument, which Ray has brought to this node once."""
-        return self.ask(Request(request.method, (common, *request.arguments)), changes, None)
+    def ask_with(self, common: bytes, request: Request, changes: Changes) -> Answer | None:
+        """`common` is the request's first argument, pickled. Ray brings a large one to this node only once."""
+        return self.ask(Request(request.method, (pickle.loads(common), *request.arguments)), changes, None)
 
     def wait(self) -> Answer | None:
         assert self._worker and self._worker.descriptor is not None
