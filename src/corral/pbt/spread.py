@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from corral import storage
 from corral.algorithms.config import Config
@@ -16,29 +16,21 @@ from corral.config.literals import to_literal
 from corral.errors import ConfigError, CorralError, PlacementError, warn
 from corral.host.simulators import says_batched
 from corral.interrupts import Interrupts, Stop
+from corral.pbt.groups import LENGTHS, Group, Rights
 from corral.pbt.search import round_steps
 from corral.pbt.workspace import group_name
-from corral.pool import logs
-from corral.pool.budget import RestartBudget
 from corral.pool.cluster import connection, modules, scaling
-from corral.pool.cluster.command_actor import CommandActor
+from corral.pool.cluster.silence import Silences
 from corral.pool.launches import split_rows
 from corral.runs.folder import SPREAD_RECORD, RunFolder, group_names
 from corral.runs.migrations import migrated
-from corral.runs.starting import new_folder, remove_start, set_aside
+from corral.runs.starting import new_folder, remove_start
 from corral.runs.stored_settings import CODE, as_literals, parsed
 from corral.runs.trust import strangers_links, unsigned_for_resuming
 
-_LENGTHS = ("steps", "minutes")
 _POLL_S = 0.5
 _PATIENCE_S = 60.0
-_CPU_PATIENCE_S = 10.0
 _GIVEN_AT_START = {"workspace": "workspace"}
-
-_DONE = 0
-_FAILED = 1
-_BAD_USAGE = 2
-"""The exit statuses of the `corral` command. After any other, a group is restarted."""
 
 
 def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
@@ -114,7 +106,7 @@ def run(
 
     `on_progress` gets each group's name and latest line.
     """
-    if others := sorted(changes.keys() - {*_LENGTHS}):
+    if others := sorted(changes.keys() - {*LENGTHS}):
         raise ConfigError(
             f"A spread population can change only steps and minutes when it is resumed, not {others[0]}."
         )
@@ -143,15 +135,8 @@ def run(
         secrets = credentials.placeholders_in(
             [(folder / f"{name}.toml").read_text("utf-8") for name in names]
         )
-        _supervise(population, config, on_progress, _Rights(keyring.lend(secrets), is_trusted))
+        _supervise(population, config, on_progress, Rights(keyring.lend(secrets), is_trusted))
     return population.path
-
-
-class _Rights(NamedTuple):
-    """What a group's command gets from the user's, since its node may have another home."""
-
-    keyring: Mapping[str, str]
-    is_trusted: bool
 
 
 def _write_groups(folder: Path, texts: Mapping[str, bytes]) -> None:
@@ -187,7 +172,7 @@ def _scale_from_zero(config: Config, groups: int) -> None:
 
 
 def _supervise(
-    folder: RunFolder, config: Config, on_progress: Callable[[str, str], None], rights: _Rights
+    folder: RunFolder, config: Config, on_progress: Callable[[str, str], None], rights: Rights
 ) -> None:
     names = group_names(folder.path)
     _scale_from_zero(config, len(names))
@@ -200,23 +185,24 @@ def _supervise(
     code = [*(getattr(config, key) for key in CODE), *config.callbacks, *config.wrappers]
     shipped = ray.put(modules.gather([*config.env_sources(config.listed_envs or 1), *code]))
     share = connection.even_share(len(names)) if gpus else 0
-    groups = [_Group(folder, index, name, config, share, shipped, rights) for index, name in enumerate(names)]
+    silences = Silences()
+    groups = [
+        Group(folder, index, name, config, share, shipped, rights, silences)
+        for index, name in enumerate(names)
+    ]
     try:
         with Interrupts() as interrupts:
             last_running = time.monotonic()
             while active := [group for group in groups if group.status is None]:
                 for group in active:
                     group.tend()
-                    is_waiting = group.status is None and not group.is_running
-                    on_progress(
-                        group.name, "waiting for Ray to place it" if is_waiting else group.last_words(1)
-                    )
+                    on_progress(group.name, group.news)
                 if any(group.is_running for group in active):
                     last_running = time.monotonic()
                 elif time.monotonic() > last_running + config.start_timeout_s:
                     raise PlacementError(
-                        f"Ray placed no group in {config.start_timeout_s:g} s. "
-                        "See `ray status` for nodes and free GPUs."
+                        f"No group has run for {config.start_timeout_s:g} s, and {active[0].name} is "
+                        f"{active[0].news}. See `ray status` for nodes and free GPUs."
                     )
                 with interrupts.interruptible():
                     time.sleep(_POLL_S)
@@ -231,120 +217,6 @@ def _supervise(
     for group in groups:
         if group.status:
             raise CorralError(f"{group.name} failed. The end of {group.log}:\n{group.last_words(20)}")
-
-
-@dataclasses.dataclass
-class _Group:
-    """One group's `corral` command on the cluster, which is restarted if it is lost."""
-
-    folder: RunFolder
-    index: int
-    name: str
-    config: Config
-    gpu_share: float
-    modules: Any
-    rights: _Rights
-    actor: Any = None
-    is_running: bool = False
-    status: int | None = None
-    node: str | None = None
-    _answer: Any = None
-
-    def __post_init__(self) -> None:
-        self._ray = connection.connect()
-        self._budget = RestartBudget(self.config.max_restarts)
-
-    @property
-    def log(self) -> Path:
-        return self.folder.path / "logs" / f"{self.name}.log"
-
-    def tend(self) -> None:
-        """Take one step on the way from no actor, to an actor, to a running command, to its exit status."""
-        ray = self._ray
-        if self.actor is None:
-            has_cpu = self.index < connection.total("CPU") and connection.free_cpus() >= 1
-            self._place(reserves_cpu=has_cpu or not connection.nodes())
-        if not ray.wait([self._answer], timeout=0)[0]:
-            if not self.is_running:
-                self._share_cpu_if_overdue()
-            return
-        try:
-            answer = ray.get(self._answer)
-            if not self.is_running:
-                self.node = answer["node"]
-                self._start()
-            elif answer is None:
-                self._answer = self.actor.status.remote()
-            elif answer == _BAD_USAGE:
-                raise ConfigError(self.last_words(1).removeprefix("error: "))
-            elif answer in (_DONE, _FAILED):
-                self.status = answer
-                self.dismiss()
-            else:
-                self._restart(f"ended with status {answer}")
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from None
-        except ray.exceptions.RayError:
-            is_gone = self.node and connection.is_gone(self.node, _PATIENCE_S)
-            self._restart("was lost with its node" if is_gone else "lost its Ray actor")
-
-    def dismiss(self) -> None:
-        if self.actor:
-            self._ray.wait([self.actor.leave.remote()], timeout=3 if self.is_running else 0)
-            self._ray.kill(self.actor)
-        self.actor = None
-        self.is_running = False
-
-    def last_words(self, lines: int) -> str:
-        return "\n".join(storage.tail(self.log, 4000).splitlines()[-lines:])
-
-    def _place(self, reserves_cpu: bool) -> None:
-        """Ask for an actor. A reserved CPU tells an autoscaler that a node is wanted, or is in use."""
-        self._reserves_cpu = reserves_cpu
-        self._waiting_since = time.monotonic()
-        self.actor, self._answer = CommandActor.place(
-            self.index, int(reserves_cpu), self.gpu_share, self.modules
-        )
-
-    def _share_cpu_if_overdue(self) -> None:
-        """Stop waiting for a CPU of the group's own, if the cluster has nodes and they are full."""
-        if not self._reserves_cpu:
-            return
-        if not connection.nodes():
-            self._waiting_since = time.monotonic()
-        elif time.monotonic() > self._waiting_since + _CPU_PATIENCE_S:
-            self.dismiss()
-            self._place(reserves_cpu=False)
-
-    def _start(self) -> None:
-        if self.folder.is_deleted:
-            raise CorralError(f"{self.folder.path} was deleted while its population trained.")
-        run = RunFolder(self.folder.path / self.name)
-        if run.is_locked():  # The lost command may take a moment to end.
-            return
-        workspace = self.folder.path / "workspace"
-        lengths = {name: getattr(self.config, name) for name in _LENGTHS}
-        words = ["resume", str(run.path), *(f"--{name}={one}" for name, one in lengths.items() if one)]
-        if not (run.snapshots.listed() or run.has_started):
-            # A shared file system can seem empty for a moment, so even now nothing is deleted.
-            for path in filter(Path.exists, (run.path, workspace / self.name)):
-                set_aside([path], path.parent)
-            words = ["train", "--config", f"{run.path}.toml", "--out", str(run.path)]
-        storage.append(self.log, b"")
-        logs.make_private(self.log)
-        words += ["--workspace", str(workspace), *(["--trust"] if self.rights.is_trusted else [])]
-        if problem := self._ray.get(self.actor.start.remote(words, self.log, self.rights.keyring)):
-            raise PlacementError(f"{problem} Set out to a folder that all nodes share.")
-        self._answer = self.actor.status.remote()
-        self.is_running = True
-
-    def _restart(self, what: str) -> None:
-        self.dismiss()
-        if self._budget.spend(time.monotonic()):
-            warn(f"{self.name} {what}. It goes on from its snapshot.")
-        else:
-            self.status = _FAILED
-            storage.append(self.log, f"It {what}, and its restarts are used up (max_restarts).\n".encode())
 
 
 def _uses_gpus(config: Config) -> bool:
