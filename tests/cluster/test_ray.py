@@ -72,6 +72,31 @@ def check_same_league(folder):
     assert match.wins + match.losses == 4
 
 
+def check_one_agent_learns_in_the_workers_of_two_nodes(folder):
+    """Each worker's simulator wants another action, so only the mean gradient leads to the cue."""
+    options = {"offsets": {"0": -0.6, "16": 0.6}}
+    ppo = {"fragment_steps": 8, "hidden": (16,), "epochs": 2, "minibatches": 2, "learning_rate": 0.01}
+    settings = {
+        "num_envs": 32,
+        "workers": 2,
+        "threads": 1,
+        "steps": 10_240,
+        "log_steps": 256,
+        "backend": "ray",
+        "loop": "worker",
+    }
+    config = corral.Config(
+        env="tensor_toys:Aiming", env_kwargs=options, ppo=ppo, out=folder / "one", **settings
+    )
+    with pytest.warns(corral.CorralWarning, match="SIGKILL"), corral.Training(config) as training:
+        for run in training:
+            if run.step == 2560:
+                os.kill(training.call("set_bonus", 0.0)[-1], signal.SIGKILL)
+    assert run.restarts == 1 and "average their gradients" in run.assumed["loop"]
+    policy = corral.load(run.folder)
+    assert [policy([cue])[0] for cue in (-0.5, 0.5)] == pytest.approx([-0.5, 0.5], abs=0.3)
+
+
 def check_segfault(folder):
     failure = {"fault": "segfault", "at": 2, "marker": str(folder / "failed")}
     with corral.make_vec("toys:failing_counter", 1, backend="ray", env_kwargs=failure) as envs:
@@ -174,6 +199,7 @@ def test_ray_gives_what_process_gives(folder):
         check_sampler()
         check_nothing_outlives_a_killed_driver()
         check_batched_rounds(folder, backend="ray")
+        check_one_agent_learns_in_the_workers_of_two_nodes(folder)
         check_a_fault_of_two_actors_is_one_warning(folder)
         check_a_worker_outlasts_interrupts_a_flood_and_a_slow_close(folder)
         for impossible, words in (({"workers": 5}, "has 4"), ({"workers": 1, "gpus": "all"}, "0 GPUs")):

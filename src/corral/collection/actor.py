@@ -43,16 +43,21 @@ def relaying(method: Callable[..., Any]) -> Callable[..., Any]:
 class Actor:
     """Acts in envs. It holds their host, or with a `launch` drives a host in another Python that does."""
 
-    def __init__(self, tracker: Progress, recipes: Sequence[Recipe], launch: Launch | None = None) -> None:
+    def __init__(
+        self, tracker: Progress, recipes: Sequence[Recipe], launch: Launch | None = None, host: Any = None
+    ) -> None:
         self.progress = tracker
-        self.host = Host(tracker, recipes)
-        self.envs = self.host.envs
+        self.host = host or Host(tracker, recipes)
         self._recipes = recipes
         self._launch = launch
         self._relayed: RelayedHost | None = None
         self._copied_in: list[tuple[np.ndarray, np.ndarray]] = []
         self._copied_out: list[tuple[np.ndarray, np.ndarray]] = []
         """Pairs of the supervisor's array and the relayed host's."""
+
+    @property
+    def envs(self) -> list[Any]:
+        return self.host.envs
 
     @relaying
     def build(self, count: int) -> dict[str, Any]:
@@ -108,7 +113,7 @@ class Actor:
         layout |= {name: (array.shape[1:], array.dtype.str) for name, array in lasting.items()}
         for key, array in steps.infos_in(fragment).items():
             layout |= steps.info_layout([key], array.shape[2:])
-        rows = len(self._recipes)
+        rows = len(fragment["reward"])
         if self._relayed is None:
             self.host.attach(map_arrays(-1, layout, rows) | lasting, same_step=True, info_format=info_format)
             return _ActorEnvs(self.host.arrays, self.host.step, fragment)
@@ -147,6 +152,13 @@ class Actor:
 def as_host(actor: Actor) -> Host:
     """The host of the actor's envs, for when the policy turns out to act beside the learner."""
     return actor.host
+
+
+def around(host: Any) -> Actor:
+    """An actor for a batched simulator, for when a network lies between it and the learner."""
+    actor = Actor(host.progress, recipes=(), host=host)
+    actor.description = host.description
+    return actor
 
 
 class _ActorEnvs:

@@ -198,6 +198,8 @@ class ActorSource(FragmentSource):
 
     def _attach(self, make_policy: PolicyFactory, layout: Layout, info_format: str) -> None:
         layout = layout | info_log.layout(self._length, self.pool.rows, info_format)
+        if self.pool.task.batch and not self.pool.config.python:
+            self.pool.becomes = "corral.collection.actor:around"
         self.arrays = self.pool.attach(layout, lambda rows: (make_policy, rows, info_format))
         logs = self.arrays.pop(info_log.NAME)
         self._logs = [info_log.InfoLog(logs[rows]) for rows in self.pool.rows]

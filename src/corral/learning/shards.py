@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,17 @@ from corral.data.shared import Arrays
 
 PER_ENV = "env."
 """Starts the name of an array [P, N] of a learner's state."""
+
+
+class Meeting(NamedTuple):
+    """How a process finds the others of its process group."""
+
+    place: Path | tuple[str, int]
+    """A new file, if all are on this machine. On a cluster, the address and port of the first."""
+    own_address: str
+    """At which the others reach this process."""
+    have_own_gpus: bool
+    """Whether no two of them share one."""
 
 
 class ProcessGroup:

@@ -121,8 +121,8 @@ def _obstacle(config: Config, task: Task, machine: Machine) -> str | None:
         return "the simulator has several agents in an env"
     if config.python:
         return "the simulator runs in another Python"
-    if config.backend == "ray":
-        return "the simulator runs on Ray"
+    if config.backend == "ray" and config.demonstrations:
+        return "the demonstrations are files that Ray's nodes may lack"
     shares_members = _shares_members(config, machine)
     if config.engine == "fused" and (shares_members or str(task.device).startswith("cuda")):
         return "the fused engine runs only on the CPU, in one process for each member"

@@ -46,10 +46,10 @@ def plan_workers(pool_spec: PoolSpec, transport: Transport, batched: bool) -> Pl
     member_rows = pool_spec.learning.get("member_rows") if batched else None
     rows = _divide(len(sources), count_workers(config, sources, batched, available), member_rows or 1)
 
-    # A batched simulator is never inside an actor. The learner drives it, unless a network lies between.
-    relays_batch = pool_spec.may_relay and config.backend == "ray"
+    # A batched simulator starts in a plain host. In another Python beyond a network, it needs a relay beside it.
+    relays_batch = pool_spec.may_relay and config.backend == "ray" and bool(config.python)
     needs_host = batched and not relays_batch and not pool_spec.entry.startswith("corral.host.")
-    relay = pool_spec.may_relay and not needs_host and (batched or bool(config.python))
+    relay = pool_spec.may_relay and not needs_host and bool(config.python)
     # One worker suits a batched simulator too, unless there are more GPUs to fill than there were cores.
     suits_batch = batched or (
         not (relay or relays_batch)

@@ -30,8 +30,11 @@ def open_account(plan: Plan, pool: Pool, engine: Engine, env_bytes: float) -> Me
         for use, count in _SNAPSHOT_COPIES.items():
             copies[use] += count
     if plan.site.loop != "main":  # They share a copy of the state with this process, and each has its own.
-        are_on_cpu = workers_device(config, plan.task.device) == "cpu"
-        copies[Use.NETWORKS] += 1 + workers_per_member
+        are_on_cpu = local_workers > 0 and workers_device(config, plan.task.device) == "cpu"
+        learners_per_member = max(len(pool.rows) / config.population, 1)
+        shared_copies = learners_per_member if plan.site.loop == "worker" else 1
+        # Of a worker on Ray, this process keeps a second copy, by which it finds what has changed.
+        copies[Use.NETWORKS] += shared_copies + learners_per_member
         copies[Use.STATE] += 2
         copies[Use.REPLAY] += are_on_cpu
         copies[Use.DEMONSTRATIONS] += are_on_cpu * local_workers

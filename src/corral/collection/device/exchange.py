@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from corral.collection.collector import OUTCOMES, fragment_layout
 from corral.config.run import RunSettings
-from corral.data.shared import COMMON, Arrays, Layout
+from corral.data.shared import Arrays, Layout
 from corral.learning.learner import Learner
+from corral.learning.shards import PER_ENV, Shard
 from corral.policy.spec import PolicySpec
 
-_STATE = f"{COMMON}state."
+_STATE = "state."
 _SEEN = "seen."
 _REPLAY = "replay."
 _SPAN = ("first", "last")
@@ -30,12 +31,12 @@ class WorkerAssignment:
     """The run's, which says how the networks read and act."""
     members: slice
     envs: slice
+    state_shapes: Mapping[str, tuple[int, ...]]
     shaping: list[str]
     """The names of the reward weights among the settings."""
     engine: str
-    threads: int
-    has_own_gpu: bool
-    """Whether no other worker shares it."""
+    neighbours: int
+    """How many workers share its machine's cores, itself included."""
 
 
 class RolloutReport(NamedTuple):
@@ -71,12 +72,14 @@ def workers_device(config: RunSettings, simulators: str | None) -> str:
     return config.device
 
 
-def shared_layout(learner: Learner, description: Mapping[str, Any]) -> Layout:
+def shared_layout(learner: Learner, description: Mapping[str, Any], shard: Shard) -> Layout:
+    """`shard` is any worker's. Its state is spread over its own rows, so only that crosses a network to it."""
     steps = learner.fragment_steps
     whole = fragment_layout(description, steps, {}, learner.policy.memory_width)
     kept = (*OUTCOMES, "non_finite", "flood_level", "seed_key", "episode", "memory")
     layout = {name: whole[name] for name in kept if name in whole}
-    layout |= {_STATE + name: (array.shape, array.dtype.str) for name, array in learner.state.items()}
+    for name, array in shard.within(learner.state).items():
+        layout[_STATE + name] = ((math.ceil(array.size / math.prod(shard.shape)),), array.dtype.str)
     pictures = {raw.position for raw in learner.features.raw if raw.picture}
     for position, leaf in enumerate(learner.features.leaves):
         layout[f"{_SEEN}{position}"] = ((0,) if position in pictures else (1, *leaf.shape), leaf.dtype)
@@ -88,9 +91,17 @@ def shared_layout(learner: Learner, description: Mapping[str, Any]) -> Layout:
     return layout
 
 
-def state_in(arrays: Arrays) -> Arrays:
-    """The whole population's state among the shared arrays."""
-    return _starting_with(_STATE, arrays)
+def state_in(arrays: Arrays, rows: slice, shapes: Mapping[str, tuple[int, ...]]) -> Arrays:
+    """Views of the state in a worker's rows."""
+    return {
+        name: arrays[_STATE + name][rows].reshape(-1)[: math.prod(shape)].reshape(shape)
+        for name, shape in shapes.items()
+    }
+
+
+def reported(state: Arrays, shard: Shard) -> Arrays:
+    """What the run takes of a worker's state. In a process group, the first speaks for all but the others' envs."""
+    return {name: array for name, array in state.items() if shard.envs.start == 0 or name.startswith(PER_ENV)}
 
 
 def seen_in(arrays: Arrays) -> list[Any]:

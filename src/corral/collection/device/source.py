@@ -1,12 +1,7 @@
 """The source whose workers also learn. The run's own learner is then a copy, which follows theirs."""
 
 import itertools
-import shutil
-import tempfile
 import time
-import uuid
-import weakref
-from pathlib import Path
 
 import numpy as np
 
@@ -14,14 +9,12 @@ from corral.collection.allocation import EnvAllocation
 from corral.collection.collector import OUTCOMES, at_fault
 from corral.collection.device import exchange
 from corral.collection.device.exchange import ProcessGroupBroken, RolloutReport, WorkerAssignment
+from corral.collection.device.process_groups import ProcessGroups
 from corral.collection.notice_board import warn_once
 from corral.collection.positions import mark
 from corral.collection.source import Collected, Learned, RolloutJob, RolloutSource
 from corral.config.search import SHAPING
 from corral.data.shared import Arrays
-from corral.devices.machine import usable_cores
-from corral.devices.variables import MASK
-from corral.errors import SimulatorError
 from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Learner, Metrics
 from corral.learning.shards import Shard
@@ -45,10 +38,6 @@ class DeviceSource(RolloutSource):
     def __init__(self, pool: Pool, engine: str) -> None:
         super().__init__(pool)
         self._engine = engine
-        self._meetings: dict[int, str] = {}
-        """By member: the file through which the workers that train it together find each other."""
-        self._grouped: dict[int, int | None] = {}
-        """By worker: the id of the last process in its place that joined a process group."""
 
     def start(self, learner: Learner, allocation: EnvAllocation) -> None:
         pool, config = self.pool, learner.config
@@ -57,35 +46,38 @@ class DeviceSource(RolloutSource):
         self._allocation = allocation
         blocks = [allocation.blocks(rows)[0] for rows in pool.rows]
         self._shards = [Shard(block.members, block.envs) for block in blocks]
-        self._has_process_groups = len(pool.rows) > allocation.members
-        if self._has_process_groups:
-            self._meeting_folder = Path(tempfile.mkdtemp(prefix="corral-"))
-            weakref.finalize(self, shutil.rmtree, self._meeting_folder, ignore_errors=True)
+        self._groups = ProcessGroups(pool, self._shards)
 
         sent = exchange.for_workers(config)
         shaping = [name.removeprefix(SETTING) for name in learner.state if name.startswith(SETTING + SHAPING)]
-        threads = config.threads or max(usable_cores() // len(pool.rows), 1)
-
-        cards = {placement.get(MASK) for placement in pool.placements}
+        nodes = [placement.get("node") for placement in pool.placements]
+        shapes = [
+            {name: array.shape for name, array in shard.within(learner.state).items()}
+            for shard in self._shards
+        ]
 
         def arguments(rows: slice) -> tuple[WorkerAssignment]:
-            shard = self._shards[pool.rows.index(rows)]
+            index = pool.rows.index(rows)
             assignment = WorkerAssignment(
                 config=sent,
                 policy=learner.policy,
-                members=shard.members,
-                envs=shard.envs,
+                members=self._shards[index].members,
+                envs=self._shards[index].envs,
+                state_shapes=shapes[index],
                 shaping=shaping,
                 engine=self._engine,
-                threads=threads,
-                has_own_gpu=len(cards) == len(pool.rows),
+                neighbours=nodes.count(nodes[index]),
             )
             return (assignment,)
 
         pool.becomes = _WORKER
-        self.arrays = pool.attach(exchange.shared_layout(learner, pool.description), arguments)
+        self.arrays = pool.attach(
+            exchange.shared_layout(learner, pool.description, self._shards[0]), arguments
+        )
         self.arrays["seed_key"][:] = allocation.keys(Stream.EPISODES)
-        self._shared_state = exchange.state_in(self.arrays)
+        self._shared_states = [
+            exchange.state_in(self.arrays, rows, own) for rows, own in zip(pool.rows, shapes, strict=True)
+        ]
         self._shared_revision = learner.revision
         while isinstance(device := pool.ask({0: Request("device")})[0], WorkerFailed):
             pool.replace(0, device)
@@ -118,10 +110,17 @@ class DeviceSource(RolloutSource):
     def _share_changes(self) -> None:
         """Hand the workers what PBT, a schedule or the user has changed in the learner since the last update."""
         learner = self._learner
-        for name, array in learner.state.items():
-            if name not in learner.trained or learner.revision != self._shared_revision:
-                self._shared_state[name][:] = array
+        is_revised = learner.revision != self._shared_revision
+        changed = {
+            name: array for name, array in learner.state.items() if is_revised or name not in learner.trained
+        }
+        for index in range(len(self._shards)):
+            self._share(index, changed)
         self._shared_revision = learner.revision
+
+    def _share(self, index: int, state: Arrays) -> None:
+        for name, array in self._shards[index].within(state).items():
+            self._shared_states[index][name][:] = array
 
     def _collect(self, job: RolloutJob, reports: dict[int, RolloutReport], crashes: list[np.ndarray]) -> None:
         """Fill in the missing reports, and add to `crashes` the envs that each failure of a simulator cuts."""
@@ -133,7 +132,7 @@ class DeviceSource(RolloutSource):
             outcomes = self.pool.ask(dict.fromkeys(missing, request))
             for index, outcome in outcomes.items():
                 if isinstance(outcome, WorkerFailed):
-                    self.pool.replace(index, outcome)
+                    self._replace(index, outcome, reports)
                     rows = self.pool.rows[index]
                     cut = np.zeros(self.pool.size, bool)
                     cut[rows] = bool(at_fault(outcome.incident, rows))
@@ -141,58 +140,52 @@ class DeviceSource(RolloutSource):
                 elif outcome is not None:
                     reports[index] = outcome
                     warn_once(outcome.notices, self.pool.warned_topics)
-            for new in [index for index, outcome in outcomes.items() if outcome is None]:
-                for survivor in self._survivors(new):
+            new_workers = [index for index, outcome in outcomes.items() if outcome is None]
+            self._groups.joined.difference_update(new_workers)
+            for new in new_workers:
+                # They are still in the process group of the worker that was replaced, and cannot leave it.
+                for survivor in sorted(self._groups.joined.intersection(self._groups.workers_with(new))):
                     assert self.pool.latest_failure
-                    self.pool.replace(survivor, self.pool.latest_failure)
-                    reports.pop(survivor, None)
-                self._supply(new)
-
-    def _survivors(self, new: int) -> list[int]:
-        """The workers that are still in the process group of the one that `new` replaced, which they cannot leave."""
-        pids = self.pool.pids
-        own_group = (index for index in self._grouped if self._member(index) == self._member(new))
-        return [index for index in own_group if pids[index] == self._grouped[index]]
+                    self._replace(survivor, self.pool.latest_failure, reports)
+                if failure := self._supply(new) or self._groups.prepare(new):
+                    self._replace(new, failure, reports)
 
     def _learn(self, job: RolloutJob, reports: dict[int, RolloutReport], metrics: dict[int, Metrics]) -> None:
         """Try to fill in the missing metrics. A worker that fails loses its report, and its group their update."""
-        pool = self.pool
+        pool, groups = self.pool, self._groups
         learning = [index for index in range(len(self._shards)) if index not in metrics]
         for index in learning:
-            pool.submit(index, Request("learn", (job.number, self._meetings.get(self._member(index)))))
-        if self._has_process_groups:
-            self._grouped |= {index: pool.pids[index] for index in learning}
+            pool.submit(index, Request("learn", (job.number, groups.send_to_meeting(index))))
         failed: set[int] = set()
-        broken: dict[int, ProcessGroupBroken] = {}
+        broken: dict[int, str] = {}
         while pool.busy:
             for index, outcome in pool.wait().items():
                 if isinstance(outcome, WorkerFailed):
-                    # Under NCCL its process group would wait for minutes. One failure counts as one restart.
-                    waiting = [other for other in pool.busy if self._member(other) == self._member(index)]
-                    for lost in (index, *waiting):
-                        pool.replace(lost, outcome)
-                        del reports[lost]
-                    failed.add(self._member(index))
+                    # Its process group may wait for minutes. One failure counts as one restart.
+                    for lost in (index, *pool.busy.intersection(groups.workers_with(index))):
+                        self._replace(lost, outcome, reports)
+                    failed.add(groups.first_of[index])
                 elif isinstance(outcome, ProcessGroupBroken):
-                    broken[self._member(index)] = outcome
+                    broken.setdefault(groups.first_of[index], outcome.cause)
                 else:
                     metrics[index] = outcome
-        for member in broken.keys() - failed:
-            raise SimulatorError(
-                f"The workers that train one agent together lost touch: {broken[member].cause}"
-            )
+        for first in broken.keys() - failed:
+            self._replace(first, groups.lost_touch(first, broken[first]), reports)
         for index in learning:
-            if self._member(index) in failed:
+            if groups.first_of[index] in failed or groups.first_of[index] in broken:
                 metrics.pop(index, None)
+            else:
+                groups.proven.add(groups.first_of[index])
 
-    def _supply(self, index: int) -> None:
-        """Bring a new worker to the last whole update. If it fails, its replacement will ask again."""
+    def _replace(self, index: int, failure: WorkerFailed, reports: dict[int, RolloutReport]) -> None:
+        self.pool.replace(index, failure)
+        self._groups.joined.discard(index)
+        reports.pop(index, None)
+
+    def _supply(self, index: int) -> WorkerFailed | None:
+        """Bring a new worker to the last whole update."""
         learner, shard = self._learner, self._shards[index]
-        shared = shard.within(self._shared_state)
-        for name, array in shard.within(learner.state).items():
-            shared[name][:] = array
-        if self._has_process_groups:
-            self._meetings[self._member(index)] = str(self._meeting_folder / uuid.uuid4().hex)
+        self._share(index, learner.state)
         replay = learner.replay.within(shard) if learner.replay else None
         has_slots = replay and replay.written.any()
         chunks = replay.pieces(replay.span(np.zeros_like(replay.written))) if replay and has_slots else ()
@@ -200,15 +193,15 @@ class DeviceSource(RolloutSource):
         last = Request("take_state", (learner.revision, replay.written.copy() if replay else None))
         for request in itertools.chain(loads, [last]):
             if isinstance(outcome := self.pool.ask({index: request})[index], WorkerFailed):
-                self.pool.replace(index, outcome)
-                return
+                return outcome
+        return None
 
     def _take_update(self, metrics: dict[int, Metrics]) -> Metrics:
         learner = self._learner
-        for name, array in learner.state.items():
-            array[:] = self._shared_state[name]
         joined: Metrics = {}
         for index, shard in enumerate(self._shards):
+            for name, array in exchange.reported(shard.within(learner.state), shard).items():
+                array[:] = self._shared_states[index][name]
             if learner.replay:
                 replay = learner.replay.within(shard)
                 replay.load(exchange.slots_in(self.arrays, self.pool.rows[index], replay.written.shape))
@@ -241,7 +234,3 @@ class DeviceSource(RolloutSource):
                 column = columns.setdefault(key, np.full(bounds[-1], np.nan))
                 column[bounds[index] : bounds[index + 1]] = values
         return dict(sorted(columns.items()))
-
-    def _member(self, index: int) -> int:
-        """A worker's first member. Workers with the same one are a process group."""
-        return int(self._shards[index].members.start)

@@ -15,6 +15,7 @@ from corral.collection.device.rollout import Rollout
 from corral.collection.goal_judge import judge_here
 from corral.data.shared import Arrays
 from corral.data.tensors import to_numpy
+from corral.devices.machine import usable_cores
 from corral.devices.memory_account import MemoryAccount, gpu_budget
 from corral.errors import ConfigError, PlacementError
 from corral.host import progress
@@ -24,7 +25,7 @@ from corral.learning.distributed import DistributedProcessGroup, ProcessGroupLos
 from corral.learning.engines import make_engine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner, Metrics
-from corral.learning.shards import PER_ENV, ProcessGroup, Shard
+from corral.learning.shards import Meeting, ProcessGroup, Shard
 from corral.learning.torch_engine import TorchEngine, usable_device
 from corral.policy.acting import extras_layout
 from corral.policy.architecture import bind_torch
@@ -38,20 +39,20 @@ class LearningWorker:
         self._revision: int | None = None
         """Of the run's learner, when this one last took its trained arrays. None until it has."""
         self._has_collected = False
-        self._has_met = False
         self.call = host.call
         self.close = host.close
 
     def attach(self, arrays: Arrays, assignment: WorkerAssignment) -> None:
         host, config = self._host, assignment.config
         self._arrays = arrays
+        threads = config.threads or max(usable_cores() // assignment.neighbours, 1)
         host.prepare(len(arrays["reward"]), "training")
         with _refusing():
             device = usable_device(exchange.workers_device(config, host.description["device"]))
-            self._learner = learner = _make_learner(assignment, host.description, device)
-        self._shared_state = learner.shard.within(exchange.state_in(arrays))
+            self._learner = learner = _make_learner(assignment, host.description, device, threads)
+        self._shared_state = exchange.state_in(arrays, slice(None), assignment.state_shapes)
         self._torch = TorchEngine(
-            device, assignment.threads, compile=False, acting=bind_torch, precision=config.precision
+            device, threads, compile=False, acting=bind_torch, precision=config.precision
         )
         keys = stream_keys(config.seed, Stream.ACTIONS, config.population, config.envs_per_member)
         own_keys = keys[assignment.members, assignment.envs]
@@ -65,6 +66,10 @@ class LearningWorker:
 
     def device(self) -> str:
         return self._learner.engine.device
+
+    def listen(self, address: str) -> int:
+        assert isinstance(self._learner.process_group, DistributedProcessGroup)
+        return self._learner.process_group.listen(address)
 
     def load_replay(self, chunk: Arrays) -> None:
         self._host.progress.enter(progress.UPDATE)
@@ -109,25 +114,23 @@ class LearningWorker:
         self._has_collected = True
         return RolloutReport(final_columns, self._host.notices.take(), self._restarted)
 
-    def learn(self, number: int, meeting: str | None) -> Metrics | ProcessGroupBroken:
-        """Learn from that fragment, and share the result. A process group first meets at the file `meeting`."""
+    def learn(self, number: int, meeting: Meeting | None) -> Metrics | ProcessGroupBroken:
+        """Learn from that fragment, and share the result. With `meeting`, first join the process group."""
         learner, replay = self._learner, self._learner.replay
         self._host.progress.enter(progress.UPDATE)
         written = replay.written.copy() if replay else None
         if self._restarted:
             learner.forget_episodes()
         try:
-            if meeting and not self._has_met:
+            if meeting:
                 assert isinstance(learner.process_group, DistributedProcessGroup)
                 learner.process_group.meet(meeting, learner.config.start_timeout_s / 2)
-                self._has_met = True
             with self._torch.active(), np.errstate(all="ignore"), _refusing():
                 metrics = learner.update(self._fragment(number), number)
         except ProcessGroupLost as error:
             return ProcessGroupBroken(str(error))
-        for name, array in learner.read_state().items():
-            if learner.process_group.rank == 0 or name.startswith(PER_ENV):
-                self._shared_state[name][:] = array
+        for name, array in exchange.reported(learner.read_state(), learner.shard).items():
+            self._shared_state[name][:] = array
         if replay and written is not None:
             exchange.put_slots(self._arrays, replay.copy_out(replay.span(written)))
         return metrics
@@ -156,22 +159,22 @@ class LearningWorker:
         return table.reshape(self._learner.members, self._learner.envs, *table.shape[1:])
 
 
-def _make_learner(assignment: WorkerAssignment, description: dict[str, Any], device: str) -> Learner:
+def _make_learner(
+    assignment: WorkerAssignment, description: dict[str, Any], device: str, threads: int
+) -> Learner:
     config, envs = assignment.config, assignment.envs
     own_envs = envs.stop - envs.start
     size = config.envs_per_member // own_envs
     rank = envs.start // own_envs
-    process_group = (
-        DistributedProcessGroup(size, rank, device, assignment.has_own_gpu) if size > 1 else ProcessGroup()
-    )
-    engine = make_engine(assignment.engine, device, config, assignment.threads)
+    process_group = DistributedProcessGroup(size, rank, device) if size > 1 else ProcessGroup()
+    engine = make_engine(assignment.engine, device, config, threads)
     spaces = (description["observation_space"], description["action_space"])
     # The run has counted what this worker holds on the host, but does not open its GPU.
     account = MemoryAccount([] if device == "cpu" else [gpu_budget(engine.free_bytes())])
     shard = Shard(assignment.members, envs, process_group)
     learner: Learner = config.record.make_learner(config, *spaces, engine, shard, account, assignment.policy)
     learner.overlaps = False
-    engine.threads = assignment.threads
+    engine.threads = threads
     learner.add_shaping(dict.fromkeys(assignment.shaping, 0.0))
     return learner
 
