@@ -64,7 +64,7 @@ class FromReplay(Experience):
         # One fragment must fit even if each of its steps ends an episode.
         most_slots = max(math.ceil(self.algorithm.replay_steps / envs), 2 * self.fragment_steps) + 1
         # No run can fill more than two slots per step, so a short one needs no large store.
-        self._slots = min(most_slots, 2 * (config.steps // envs + self.fragment_steps) + 1)
+        self._slots = min(most_slots, 2 * (config.step_limit // envs + self.fragment_steps) + 1)
         self.batch = self.process_group.part_of(self.algorithm.batch)
         self._images = (
             ReplayedImages(self.mirrors[0], self.features, self.feature_dtype) if self.mirrors else None
