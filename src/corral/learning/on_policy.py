@@ -9,7 +9,7 @@ import numpy as np
 
 from corral.config.algorithms import MOST_EPOCHS, OnPolicyConfig
 from corral.data.shared import Arrays
-from corral.data.tensors import contiguous, copied, is_tensor, library_of, like, to_numpy
+from corral.data.tensors import contiguous, copied, is_tensor, library_of, like, picked, to_numpy
 from corral.devices.memory_account import Need, Use
 from corral.errors import ConfigError
 from corral.learning import returns, symmetry
@@ -272,7 +272,7 @@ class FromFragments(Experience):
         features = self.features.encode(fragment.observations, self.feature_dtype)
         counted = features[:, : self.envs] if self._spares_agent else features
         self._observe(counted[:, :, 1:] if self.algorithm.follows_rsl_rl else counted[:, :, :-1])
-        final_leaves = [leaf[ends] for leaf in fragment.final_observations]
+        final_leaves = [picked(leaf, ends) for leaf in fragment.final_observations]
         final_features = self.features.encode(final_leaves, self.feature_dtype)
         if normaliser:
             features = _normalised(features, normaliser, _EVERY_STEP)
