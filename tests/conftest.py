@@ -66,6 +66,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
 
 
+@pytest.fixture(autouse=True)
+def compiling_only_on_request(request, monkeypatch):
+    """Many tests start a long run and leave it after a few updates, which would not repay compiling it."""
+    if not request.node.get_closest_marker("heavy"):
+        monkeypatch.setattr("corral.planning.compiling._COMPILING_S", float("inf"))
+
+
 @pytest.fixture(scope="session")
 def old_python():
     """A real Python 3.8 with gym 0.23.1 and no Corral."""

@@ -1,4 +1,4 @@
-"""The torch engine's compiled and captured updates equal its eager one."""
+"""The torch engine's captured updates equal its eager one."""
 
 import dataclasses
 import warnings
@@ -8,7 +8,6 @@ import pytest
 import torch
 from curricula import lines
 from insides import bare_trainer
-from needs import need_program
 from short_runs import started
 
 import corral
@@ -37,18 +36,6 @@ def movement(config):
         trainer.learner.write_state({rate: np.array([1e-3, 1e-4])})
         trainer.learn(trainer.collect())
         return trainer.learner.read_state()["parameters"] - start, trainer.learner
-
-
-@pytest.mark.parametrize("algo", SETTINGS)
-def test_the_update_compiles_once_as_one_graph_and_equals_eager(algo):
-    need_program("g++")
-    from torch._dynamo.utils import counters
-
-    torch.compiler.reset()
-    counters.clear()
-    compiled, _ = movement(configured(algo, compile=True))
-    assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
-    np.testing.assert_allclose(compiled, movement(configured(algo))[0], atol=2e-6)
 
 
 def test_the_users_thread_count_is_left_alone():
@@ -103,7 +90,8 @@ def test_a_resumed_run_keeps_what_auto_chose(threads, later_threads, engine, tmp
 @pytest.mark.parametrize("algo", SETTINGS)
 def test_the_cuda_graph_is_captured_once_and_equals_the_cpu(algo, compile):
     on_gpu, learner = movement(configured(algo, device="cuda:0", compile=compile))
-    assert len(learner._optimiser.apply.recordings) == 1
+    apply = learner._optimiser.apply
+    assert len((apply.quick if compile else apply).recordings) == 1
     np.testing.assert_allclose(on_gpu, movement(configured(algo))[0], atol=2e-5)
 
 

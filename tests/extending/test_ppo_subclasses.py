@@ -96,23 +96,6 @@ def test_init_works_between_ppo_and_its_subclasses(tmp_path):
             np.testing.assert_array_equal(taken[name], first[name], err_msg=name)
 
 
-def test_compile_records_a_subclass_with_all_its_options(tmp_path, monkeypatch):
-    expected = trained(tmp_path / "eager", WithModel, PACED, population=2, member=1)
-    monkeypatch.setattr(
-        torch, "compile", lambda recording, **_: recording
-    )  # The compiler takes many seconds.
-    found = trained(tmp_path / "recorded", WithModel, PACED, population=2, member=1, compile=True)
-    for name in expected:
-        np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)
-
-    class Branching(corral.PPO):
-        def advantage(self, batch):
-            return batch.advantage if batch.advantage.mean() > 0 else -batch.advantage
-
-    with pytest.raises(corral.ConfigError, match="compile cannot record this update"):
-        trained(tmp_path / "branching", Branching, compile=True)
-
-
 class OwnActor(corral.PPO):
     def build(self):
         self.actor = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))

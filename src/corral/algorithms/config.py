@@ -102,7 +102,7 @@ class Config(Sections, RunSettings):
             self.device.startswith("cuda") or self.compile or self.precision == "bf16"
         ):
             raise ConfigError(
-                "The fused engine runs on the CPU, without torch.compile or bf16. Set engine to torch."
+                "The fused engine runs on the CPU, without compile or bf16. Set engine to torch."
             )
         if self.engine == "fused" and self.needs_torch:
             raise ConfigError(

@@ -78,11 +78,12 @@ class EnvAllocation:
         device: str,
         rows: slice,
         numpy_actor: NumpyActor | None = None,
+        compiles: bool = False,
     ) -> RowPolicy:
         """The policy of some rows. It loads what `dealt` gives for them."""
         owners = self.owners[rows]
         return PopulationPolicy(
-            spec, bind, owners - owners[0], self.keys(Stream.ACTIONS)[rows], device, numpy_actor
+            spec, bind, owners - owners[0], self.keys(Stream.ACTIONS)[rows], device, numpy_actor, compiles
         )
 
     def extras(self, spec: PolicySpec) -> Layout:
@@ -118,7 +119,9 @@ class GameAllocation(EnvAllocation):
         device: str,
         rows: slice,
         numpy_actor: NumpyActor | None = None,
+        compiles: bool = False,
     ) -> RowPolicy:
+        """It is never compiled, since the rows that move differ from step to step."""
         assert numpy_actor is None  # No algorithm that has one takes games.
         movers = seats.AgentPolicies(self.game, spec.groups, bind, self.keys(Stream.ACTIONS)[rows], device)
         return seats.GamePolicy(self.game, movers, self.owners[rows], self.keys(Stream.MATCHUPS)[rows])

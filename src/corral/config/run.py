@@ -101,7 +101,11 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         "Start a batched simulator's first episodes at random ages, so that they end apart. "
         "Default: as the task's own trainer does, and else on.",
     )
-    compile: bool = setting(False, values.switch, "Run the torch engine's update through torch.compile.")
+    compile: bool | None = setting(
+        None,
+        values.switch,
+        "Compile the torch engine's gradient step. Default: on the CPU, if the run is long enough to repay it.",
+    )
     threads: int | None = setting(
         None, values.whole(1, 1024), "Threads for learning. Default: the usable cores."
     )
@@ -176,7 +180,7 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
     def needs_torch(self) -> bool:
         has_encoder = self.encoder not in ("auto", "flat")
         has_own_code = any(source is not None for source in (self.actor, self.critic, self.extra_loss))
-        asks_for_torch = self.device.startswith("cuda") or self.compile or self.precision == "bf16"
+        asks_for_torch = self.device.startswith("cuda") or bool(self.compile) or self.precision == "bf16"
         has_several_mirrors = isinstance(self.symmetry, TaskMirrors) and len(self.symmetry.each) > 1
         return has_encoder or has_own_code or asks_for_torch or has_several_mirrors
 

@@ -115,4 +115,4 @@ def make_engine(name: str, device: str, config: RunSettings, threads: int) -> En
     from corral.learning.torch_engine import TorchEngine
 
     acting = bind_torch if config.engine == "torch" else quickest_loader()
-    return TorchEngine(device, threads, config.compile, acting, config.precision)
+    return TorchEngine(device, threads, acting, config.precision)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from corral.config.run import RunSettings
 from corral.data.masks import carries_mask, without_mask
 from corral.data.shared import Arrays
 from corral.data.spaces import Description
+from corral.errors import warn
 from corral.learning import outliers
 from corral.learning.engines import Engine
 from corral.learning.fragment import Fragment
@@ -54,6 +55,8 @@ class Learner(abc.ABC):
     """The starts of the names of what a member keeps when it copies another."""
     fixed_settings: frozenset[str] = frozenset()
     """Per-member settings that cannot change once the networks are built."""
+    warn: Callable[[str], None] = staticmethod(warn)
+    """How it tells the user of something. A worker puts its own way here."""
     _least_progress = 0.0
 
     def __init__(self, config: RunSettings, architecture: Architecture, engine: Engine, shard: Shard) -> None:
@@ -130,11 +133,6 @@ class Learner(abc.ABC):
     def learners(self) -> Sequence["Learner"]:
         """Those that each train one policy for every member: itself, or one for each group of a game's agents."""
         return [self]
-
-    @property
-    def never_waits(self) -> bool:
-        """Whether its networks and losses are sure not to wait for the device, which a CUDA graph cannot record."""
-        return False
 
     @property
     def outliers(self) -> Outliers | None:

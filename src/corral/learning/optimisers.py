@@ -30,12 +30,13 @@ def adam(
     betas: Betas = USUAL_BETAS,
 ) -> Trainable:
     """One step. `step` [P] counts from 1, and `rate` is [P]."""
-    first = trainable.first_moments.lerp(gradient, 1 - betas[0])
-    second = trainable.second_moments.lerp(gradient * gradient, 1 - betas[1])
     count = step.double()[:, None]
     root = (1 - betas[1] ** count).sqrt()
     corrected_rate = (rate[:, None] * root / (1 - betas[0] ** count)).float()
-    movement = corrected_rate * first / (second.sqrt() + (epsilon * root).float())
+    floor = (epsilon * root).float()
+    first = trainable.first_moments.lerp(gradient, 1 - betas[0])
+    second = trainable.second_moments.lerp(gradient * gradient, 1 - betas[1])
+    movement = corrected_rate * first / (second.sqrt() + floor)
     return Trainable(trainable.parameters - movement, first, second)
 
 

@@ -1,6 +1,7 @@
-"""The reference engine: update steps on any device, replayed as CUDA graphs on a GPU."""
+"""The reference engine: update steps on any device, which may be compiled, and on a GPU are replayed as CUDA graphs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,25 +12,27 @@ from torch import Tensor
 from corral.data.shared import Arrays
 from corral.data.tensors import torch_dtype
 from corral.devices.machine import available_memory
-from corral.errors import ConfigError, PlacementError
+from corral.errors import PlacementError
 from corral.learning.arithmetic import gpu_arithmetic
 from corral.policy import noise
 from corral.policy.parameters import NetworkLoader
 from corral.policy.torch import networks
+from corral.policy.torch.compiling.guarded import Guarded
+from corral.policy.torch.compiling.inductor import through_inductor
+from corral.policy.torch.compiling.program import Compiled
+from corral.policy.torch.compiling.watch import PythonWatch
 from corral.policy.torch.graphs import graphed
 from corral.policy.torch.networks import Tensors, signed
-from corral.policy.torch.private import compiling_up_to, set_compiling
 from corral.policy.torch.seeding import seeded
 
 Step = Callable[[Tensors, dict[str, Any]], Tensor]
 """Takes the state and one batch, changes the state in place, and returns metrics [P, M].
 
-Hyperparameters are tensors in the batch. Any other value in it must be hashable, and gets a CUDA graph of its own.
+Hyperparameters are tensors in the batch. Any other value in it must be hashable, and gets a recording of its own.
 """
 
 _USABLE_GPU_SHARE = 0.8
 """Of the free memory. The rest is for batches, graphs and the simulator."""
-_MOST_COMPILATIONS = 1 << 20
 
 
 def usable_device(device: str) -> str:
@@ -68,12 +71,9 @@ class TorchEngine:
 
     name = "torch"
 
-    def __init__(
-        self, device: str, threads: int, compile: bool, acting: NetworkLoader, precision: str = "float32"
-    ) -> None:
+    def __init__(self, device: str, threads: int, acting: NetworkLoader, precision: str = "float32") -> None:
         self.device = usable_device(device)
         self.threads = threads
-        self.compile = compile
         self.acting = acting
         self.precision = precision
         _keep_freed_memory()
@@ -158,19 +158,44 @@ def _keep_freed_memory() -> None:
 class Optimiser:
     """Applies a `Step` to a learner's arrays, batch after batch, without waiting for the device in between."""
 
-    def __init__(self, engine: Any, step: Step, state: Arrays, graphs: bool) -> None:
+    def __init__(self, engine: Any, step: Step, state: Arrays) -> None:
         self._engine: TorchEngine = engine
         self._arrays = state
         self.state = {name: engine.upload(array) for name, array in state.items()}
         self._stale: set[str] = set()
         """The arrays that the device is ahead of."""
-        self._step = _compiled(step) if engine.compile else step
-        self.apply = engine.graphed(self._apply) if graphs else self._apply
+        self._step = step
+        self.apply: Callable[[dict[str, Any]], Tensor] = functools.partial(self._apply, step)
+
+    def speed_up(
+        self, watch: PythonWatch | None, compiles: bool, outputs: list[Tensor], warn: Callable[[str], None]
+    ) -> None:
+        """Have the step compiled if it `compiles`, and on a GPU replayed as a CUDA graph.
+
+        With a `watch` over its Python, the step runs as it is written once either might do something else.
+        `outputs` are the tensors that it writes to, beside the state.
+        """
+        device, plain, changed = self._engine.device, self.apply, [*self.state.values(), *outputs]
+        if device != "cpu":
+            step = through_inductor(self._step) if compiles else self._step
+            self.apply, lack = graphed(functools.partial(self._apply, step), device), "a CUDA graph"
+        elif compiles:
+            self.apply, lack = Compiled(plain, changed), "being compiled"
+        else:
+            return
+
+        def say(reason: str) -> None:
+            warn(f"The gradient step runs without {lack}, which is slower, because {reason}.")
+
+        if watch:
+            self.apply = Guarded(plain, self.apply, changed, watch, device, say)
 
     def run(self, batches: Iterable[dict[str, Any]], seed: int | None = None) -> Tensor:
         """The sum of the metrics, still on the device. `seed` is for a step that draws random numbers."""
         device = self._engine.device
         self._stale = set(self.state)
+        if isinstance(self.apply, Guarded):
+            self.apply.look_for_changes()
         with self._engine.active(), contextlib.nullcontext() if seed is None else seeded(seed, device):
             total = torch.zeros((), device=device)
             for batch in batches:
@@ -197,47 +222,6 @@ class Optimiser:
             torch.from_numpy(self._arrays[name]).copy_(self.state[name])
             self._stale.remove(name)
 
-    def _apply(self, batch: dict[str, Any]) -> Tensor:
+    def _apply(self, step: Step, batch: dict[str, Any]) -> Tensor:
         with self._engine.in_precision():
-            return self._step(self.state, batch)
-
-
-def _compiled(step: Step) -> Step:
-    """The step through `torch.compile`, once for each kind of batch.
-
-    Its operations on tensors are recorded first, since the compiler cannot follow an algorithm's Python.
-    """
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    programs: dict[tuple, Callable[..., Any]] = {}
-
-    def run(state: Tensors, batch: dict[str, Any]) -> Tensor:
-        tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
-        others = {name: value for name, value in batch.items() if name not in tensors}
-        kind = (*(tensor.shape for tensor in tensors.values()), *others.values())
-        if kind not in programs:
-            copies = {name: tensor.clone() for name, tensor in state.items()}
-            with _recording():
-                graph = make_fx(lambda state, tensors: step(state, tensors | others))(copies, tensors)
-            programs[kind] = torch.compile(graph, fullgraph=True, dynamic=False)
-        # The recording holds any casts to bf16 already.
-        device = next(iter(state.values())).device.type
-        # Every run in a process compiles for its own shapes, and torch allows only a few.
-        with compiling_up_to(_MOST_COMPILATIONS), torch.autocast(device, enabled=False), torch.no_grad():
-            return programs[kind](state, tensors)
-
-    return run
-
-
-@contextlib.contextmanager
-def _recording() -> Iterator[None]:
-    """Let `is_traced` say yes, as it does in an export, and refuse code that cannot be recorded."""
-    set_compiling(True)
-    try:
-        yield
-    except RuntimeError as error:
-        raise ConfigError(
-            f"compile cannot record this update: {error}\nAvoid .item() and branches on values, or leave compile out."
-        ) from error
-    finally:
-        set_compiling(False)
+            return step(self.state, batch)

@@ -36,6 +36,7 @@ def assumptions(plan: Plan, policy: PolicySpec, workers: int) -> dict[str, str]:
         "episodes": f"{_time_limit(config, task)}; {_resets(config, task)}",
         "defaults": changed_defaults(plan),
         **({"loop": _loop(plan, workers)} if task.batch else {}),
+        **({"learning": _compiled(config)} if plan.groups[0].compile else {}),
     }
 
 
@@ -48,6 +49,11 @@ def settings_with_causes(plan: Plan) -> list[tuple[str, str, str]]:
         (key, str(value) if isinstance(value, float) else _shown(value), plan.cause_of(key))
         for key, value in sorted((values | unset).items(), key=lambda item: ("." in item[0], item[0]))
     ]
+
+
+def _compiled(config: Config) -> str:
+    why = "compile is set" if config.compile else "the run is long enough to repay that"
+    return f"the gradient step is compiled, since {why}"
 
 
 def _agents(config: Config, task: Task) -> dict[str, str]:

@@ -8,7 +8,7 @@ from corral.config.networks import CNN_CHANNELS, WITH_WINDOWS
 from corral.config.search import SHAPING
 from corral.learning.engines import NO_CORE
 from corral.pbt.search import shaped_terms
-from corral.planning import encoders, layers, merging, refusals, students, symmetry
+from corral.planning import compiling, encoders, layers, merging, refusals, students, symmetry
 from corral.planning.site import Machine, Site, choose_site
 from corral.policy.actions import Actions
 from corral.policy.trained import Trained
@@ -31,7 +31,7 @@ class Plan:
     causes: Mapping[str, str]
     """Why each setting has its value, by its full key. Those that a layer decided come last, in its order."""
     groups: tuple[Config, ...]
-    """The settings of the learner of each of the task's groups."""
+    """The settings of the learner of each of the task's groups. They say whether it is compiled."""
     task: Task
     site: Site
     warnings: tuple[str, ...]
@@ -51,12 +51,15 @@ def plan(given: Given, task: Task, machine: Machine) -> Plan:
     by_group = (encoders.for_group(config, task, number) for number in range(len(task.groups)))
     groups = tuple(symmetry.resolved(own, task) for own in by_group)
     needs_torch = any(own.needs_torch for own in groups)
+    site = choose_site(config, needs_torch, task, machine)
+    if compiling.compiles(config, task, site, machine):
+        groups = tuple(own.with_values({"compile": True}) for own in groups)
     return Plan(
         config=config,
         causes=causes,
         groups=groups,
         task=task,
-        site=choose_site(config, needs_torch, task, machine),
+        site=site,
         warnings=tuple(_warnings(given, config, needs_torch, task, machine)),
     )
 

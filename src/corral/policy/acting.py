@@ -43,11 +43,12 @@ class PopulationPolicy:
         noise_keys: np.ndarray | None = None,
         device: str = "cpu",
         numpy_actor: NumpyActor | None = None,
+        compiles: bool = False,
     ) -> None:
         """`members` [rows] indexes the weights. `noise_keys` [rows] is needed only for sampling.
 
         A plain MLP, or a `numpy_actor` in its place, runs through `bind` if there is one, and with the fused
-        engine's so does a memory before it. Any other network runs in torch on `device`.
+        engine's so does a memory before it. Any other network runs in torch on `device`, and may be compiled.
         """
         self.features = spec.features()
         self.actions = spec.actions()
@@ -65,7 +66,7 @@ class PopulationPolicy:
         if not (bind and binds_trunk and spec.actor is None and spec.algorithm is None):
             from corral.policy.torch.acting import TorchRows
 
-            self._torch_rows = TorchRows(self._architecture, members)
+            self._torch_rows = TorchRows(self._architecture, members, compiles)
 
     def load(self, weights: Weights) -> None:
         self._weights = weights

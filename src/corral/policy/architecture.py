@@ -50,29 +50,29 @@ class Architecture(DeclaredNetworks):
     @property
     def frozen(self) -> set[str]:
         """The full names of the tensors that no gradient changes, such as a module's buffers."""
-        return {prefix + name for prefix, module in self._modules.items() for name in module.frozen}
+        return {prefix + name for prefix, module in self.modules.items() for name in module.frozen}
 
     @property
     def buffers(self) -> set[str]:
         """Those among them that a module may change by itself."""
-        return {prefix + name for prefix, module in self._modules.items() for name in module.state.buffers}
+        return {prefix + name for prefix, module in self.modules.items() for name in module.state.buffers}
 
     @property
     def counters(self) -> dict[str, Any]:
         """Those buffers that are not floating-point, with their dtypes."""
-        modules = self._modules.items()
+        modules = self.modules.items()
         return {prefix + name: dtype for prefix, one in modules for name, dtype in one.state.counters.items()}
 
     @contextlib.contextmanager
     def learning(self) -> Iterator[None]:
         """Calls within run in training mode, and write the buffers that they change into the parameters."""
         with contextlib.ExitStack() as stack:
-            for module in self._modules.values():
+            for module in self.modules.values():
                 stack.enter_context(module.state.learning())
             yield
 
     @functools.cached_property
-    def _modules(self) -> dict[str, Any]:
+    def modules(self) -> dict[str, Any]:
         """Each `StackedModule`, by what comes before its tensors' names in their full names."""
         trunk = {"trunk.encoder.": self.trunk.encoder} if not self.lone_memory and self.trunk else {}
         if self.agent:

@@ -123,13 +123,6 @@ class AgentLearner(PolicyLearner):
                     "defaults", f"{problem}. Did you mean {nearest[0]}{suffix}? If not, rename it"
                 )
 
-    @property
-    def never_waits(self) -> bool:
-        if self.is_built_in:
-            return not self._has_own_code
-        has_own_networks = {"encoder", "actor", "critic"} & {*self.policy.own_code}
-        return self._step.findings.is_stackable and not has_own_networks
-
     def weights(self, number: int) -> Weights:
         settings = {} if self.is_built_in else {"settings": self._settings_table(number)}
         return super().weights(number) | settings
@@ -231,9 +224,22 @@ class AgentLearner(PolicyLearner):
         from corral.learning.torch_engine import Optimiser
 
         if self._optimiser is None:
-            graphs = self.never_waits and self.process_group.size == 1
-            self._optimiser = Optimiser(self.engine, self._step, self._optimised(), graphs)
+            self._optimiser = Optimiser(self.engine, self._step, self._optimised())
+            if self.process_group.size == 1:
+                self._speed_up(self._optimiser)
         return self._optimiser
+
+    def _speed_up(self, optimiser: Any) -> None:
+        from corral.policy.torch.compiling.watch import PythonWatch
+
+        losses, priorities = self._step.losses, self._step.priorities
+        watch = PythonWatch(losses.architecture, losses.extra_loss)
+        optimiser.speed_up(
+            watch if self._has_own_code or self.config.compile else None,
+            compiles=bool(self.config.compile),
+            outputs=[] if priorities is None else [priorities],
+            warn=self.warn,
+        )
 
     @property
     def _has_own_code(self) -> bool:

@@ -45,8 +45,6 @@ class Findings:
     followed: dict[str, str]
     """For each target network, the network that it follows."""
     prioritises: bool
-    is_stackable: bool
-    """Whether `vmap` runs it, so that it never branches on a value. A CUDA graph needs that."""
 
 
 def try_out(losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> Findings:
@@ -79,7 +77,9 @@ def try_out(losses: Losses, names: tuple[str, ...], settings: Tensor, parameters
         raise agent.mistake(
             "loss", f"gives {idle[0]} no gradient. Train it, or in build call requires_grad_(False) on it"
         )
-    return Findings(metric_names, followed, prioritises, _is_stackable(losses, names, settings, parameters))
+    if len(settings) > 1:
+        _require_stackable(losses, names, settings, parameters)
+    return Findings(metric_names, followed, prioritises)
 
 
 def require_steady_priorities(agent: StackedAgent, step: list[LossResult], prioritises: bool) -> None:
@@ -176,18 +176,7 @@ def _refuse_pairings(losses: Losses, names: tuple[str, ...], settings: Tensor, p
         )
 
 
-def _is_stackable(losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> bool:
-    members = len(settings)
-    if members == 1 and losses.architecture.device == "cpu":
-        return False
-    if (
-        members > 1 and losses.architecture.trunk
-    ):  # So it is known before the first draw if members take turns.
+def _require_stackable(losses: Losses, names: tuple[str, ...], settings: Tensor, parameters: Tensor) -> None:
+    if losses.architecture.trunk:  # So it is known before the first draw if members take turns.
         losses.architecture.trunk.require_stackable()
-    try:
-        _two_steps(losses, names, settings[:1].repeat(2, 1), parameters[:1].repeat(2, 1))
-    except ConfigError:
-        if members > 1:
-            raise
-        return False
-    return not losses.agent.module.takes_turns
+    _two_steps(losses, names, settings[:1].repeat(2, 1), parameters[:1].repeat(2, 1))

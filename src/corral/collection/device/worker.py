@@ -51,18 +51,15 @@ class LearningWorker:
             device = usable_device(exchange.workers_device(config, host.description["device"]))
             self._learner = learner = _make_learner(assignment, host.description, device, threads)
         self._shared_state = exchange.state_in(arrays, slice(None), assignment.state_shapes)
-        self._torch = TorchEngine(
-            device, threads, compile=False, acting=bind_torch, precision=config.precision
-        )
+        self._torch = TorchEngine(device, threads, acting=bind_torch, precision=config.precision)
         keys = stream_keys(config.seed, Stream.ACTIONS, config.population, config.envs_per_member)
         own_keys = keys[assignment.members, assignment.envs]
-        self._acting = DeviceActing(
-            learner.architecture, own_keys, self._torch.in_arithmetic, learner.never_waits
-        )
+        self._acting = DeviceActing(learner.architecture, own_keys, self._torch.in_arithmetic)
         self._rollout = Rollout(host, arrays, extras_layout(learner.policy), device, learner.info_keys)
+        learner.warn = functools.partial(host.notices.add, 0)
         if learner.hindsight:
             learner.hindsight.judge = functools.partial(judge_here, host.simulator)
-            learner.hindsight.warn = functools.partial(host.notices.add, 0)
+            learner.hindsight.warn = learner.warn
 
     def device(self) -> str:
         return self._learner.engine.device

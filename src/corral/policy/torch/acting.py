@@ -14,6 +14,9 @@ from corral.policy.distributions import DISTRIBUTIONS, masked
 from corral.policy.features import Features
 from corral.policy.normaliser import LIMIT, normalise
 from corral.policy.spec import PolicySpec
+from corral.policy.torch.compiling.guarded import Guarded
+from corral.policy.torch.compiling.program import Compiled
+from corral.policy.torch.compiling.watch import PythonWatch
 from corral.policy.torch.networks import Padding, Tensors, run
 from corral.policy.torch.trunk import Trunk
 from corral.policy.torch.values import action_values
@@ -166,9 +169,15 @@ def _require_size(role: str, built: int, stored: int) -> None:
 class TorchRows:
     """An `ActingNetwork` for rows that belong to the given members, with arrays in and out."""
 
-    def __init__(self, architecture: Architecture, members: np.ndarray) -> None:
+    def __init__(self, architecture: Architecture, members: np.ndarray, compiles: bool = False) -> None:
+        """One that `compiles` keeps its rows. Where its code cannot be compiled, it runs as it is written."""
         self._device = architecture.device
         self._network = ActingNetwork(architecture)
+        self._weights: Tensors = {}
+        self._compiled = None
+        if compiles and self._device == "cpu":
+            quick = Compiled(self._outputs, changed=[])
+            self._compiled = Guarded(self._outputs, quick, [], PythonWatch(architecture), self._device)
         self.seat(members)
 
     def seat(self, members: np.ndarray) -> None:
@@ -178,16 +187,25 @@ class TorchRows:
 
     def load(self, weights: Arrays) -> None:
         self._network.require_fitting(weights)
-        self._weights = {
+        given = {
             name: torch.from_numpy(array[self._present]).to(self._device) for name, array in weights.items()
         }
+        if self._compiled and self._weights:  # A program reads them where they first were.
+            self._compiled.look_for_changes()
+            for name, tensor in self._weights.items():
+                tensor.copy_(given[name])
+        else:
+            self._weights = given
 
     def outputs(self, observations: Sequence[Any], memory: np.ndarray) -> np.ndarray:
         """[rows, outputs]. `memory` [rows, M] is advanced in place."""
         pad = self._padding.pad
         padded = {position: pad(leaf) for position, leaf in self._network.needed(observations).items()}
         with torch.no_grad():
-            outputs, next_memory = self._network(self._weights, padded, pad(memory))
+            outputs, next_memory = (self._compiled or self._outputs)(padded, pad(memory))
         if memory.size:
             memory[:] = self._padding.unpad(next_memory)
         return self._padding.unpad(outputs)
+
+    def _outputs(self, observations: dict[int, Tensor], memory: Tensor) -> tuple[Tensor, Tensor]:
+        return self._network(self._weights, observations, memory)

@@ -13,6 +13,8 @@ from corral.policy.acting import Weights
 from corral.policy.architecture import Architecture
 from corral.policy.distributions import DISTRIBUTIONS
 from corral.policy.torch.acting import ActingNetwork
+from corral.policy.torch.compiling.guarded import Guarded
+from corral.policy.torch.compiling.watch import PythonWatch
 from corral.policy.torch.graphs import graphed
 from corral.policy.torch.networks import Tensors
 from corral.policy.warm_up import warm_up_noise, warm_up_samples
@@ -33,7 +35,6 @@ class DeviceActing:
         architecture: Architecture,
         noise_keys: np.ndarray,
         in_precision: Callable[[], Any],
-        may_graph: bool,
     ) -> None:
         """`noise_keys` is [P, N]. `in_precision` gives the context in which the networks run."""
         device = self._device = architecture.device
@@ -53,10 +54,15 @@ class DeviceActing:
         self._rounded = torch.tensor(actions.rounded, device=device) if actions.rounded.any() else None
         self._action_dtypes = [torch_dtype(leaf.dtype) for leaf in actions.leaves]
         self.memory = torch.zeros((*self._shape, architecture.spec.memory_width), device=device)
-        self._choose_quickly = graphed(self._choose, device) if may_graph else self._choose
+        self._choose_quickly = graphed(self._choose, device)
+        if device != "cpu" and self._spec.own_code:
+            watch = PythonWatch(architecture)
+            self._choose_quickly = Guarded(self._choose, self._choose_quickly, [self.memory], watch, device)
 
     def begin(self, weights: Weights, first_step: int, steps: int) -> None:
         """Take the weights for a fragment, and draw its noise."""
+        if isinstance(self._choose_quickly, Guarded):
+            self._choose_quickly.look_for_changes()
         for name, array in weights.items():
             if name not in self._weights:
                 self._weights[name] = torch.tensor(array, device=self._device)

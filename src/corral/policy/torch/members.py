@@ -25,25 +25,25 @@ class OverMembers:
 
     def __init__(self, draws_noise: bool) -> None:
         self._randomness = "same" if draws_noise else "error"
-        self.takes_turns = False
-        """Whether members run one after another, since `vmap` has lacked a rule. A CUDA graph cannot record that."""
+        self._takes_turns = False
+        """Whether members run one after another, since `vmap` has lacked a rule."""
 
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
         members = next(one for one in arguments if isinstance(one, Tensor)).shape[0]
         if members == 1:  # Quicker, and open to what `vmap` cannot batch.
             result = function(*map_tensors(lambda tensor: tensor.squeeze(0), arguments))
             return map_tensors(lambda tensor: tensor.unsqueeze(0), result)
-        if not self.takes_turns:
+        if not self._takes_turns:
             try:
                 with _batchable():
                     return vmap(function, arguments, members, self._randomness)
             except RuntimeError as error:
                 if not _LACKS_A_RULE.search(str(error)):
                     raise
-                self.takes_turns = True
-        return self._in_turns(function, arguments, members)
+                self._takes_turns = True
+        return self.in_turns(function, arguments, members)
 
-    def _in_turns(self, function: Callable[..., Any], arguments: Any, members: int) -> Any:
+    def in_turns(self, function: Callable[..., Any], arguments: Any, members: int) -> Any:
         device = str(tree_leaves(arguments)[0].device)
         seed = int(torch.randint(2**62, (), device="cpu")) if self._randomness == "same" else 0
         results = []

@@ -1,18 +1,25 @@
 """Every use of torch's private API. When a new torch breaks Corral, look here first."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._functorch import vmap as torch_vmap
-from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = ["DispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
 fused_adam = torch._fused_adam_
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch's guard against compiling a mode imports the compiler, which takes seconds."""
+        return False
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -40,6 +47,17 @@ def arguments_by_name(operation: Any, args: tuple, kwargs: dict[str, Any]) -> di
         argument.name: args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
         for index, argument in enumerate(operation._schema.arguments)
     }
+
+
+def written_arguments(operation: Any) -> list[str]:
+    """The names of those that an ATen operation changes in place. BatchNorm's schema leaves its statistics out."""
+    schema = operation._schema
+    unlisted = ("running_mean", "running_var") if schema.name.endswith("batch_norm") else ()
+    return [
+        argument.name
+        for argument in schema.arguments
+        if argument.name in unlisted or (argument.alias_info and argument.alias_info.is_write)
+    ]
 
 
 def validates_distributions() -> bool:
@@ -103,9 +121,14 @@ def compiling_up_to(count: int) -> contextlib.AbstractContextManager[Any]:
     return torch._dynamo.config.patch(cache_size_limit=count, accumulated_cache_size_limit=count)
 
 
-def set_compiling(is_on: bool) -> None:
-    """Set what `torch.compiler.is_compiling` answers."""
-    torch.compiler._is_compiling_flag = is_on
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """For a while, `torch.compiler.is_compiling` says yes, as it does in an export."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 def x86_has_bf16() -> bool:

@@ -95,9 +95,13 @@ class StackedModule:
     def over_members(self) -> OverMembers:
         return self._learning if self.state.is_learning else self._acting
 
-    @property
-    def takes_turns(self) -> bool:
-        return self._acting.takes_turns or self._learning.takes_turns
+    def set_for_each_call(self) -> list[tuple[dict, str]]:
+        """The places in the template that are filled before each call, and so carry nothing from one to the next."""
+        modes = [(vars(layer), "training") for layer in self.template.modules()]
+        of_agent = [
+            (vars(self.template), name) for name in ("settings", "_notes") if self.role == "algorithm"
+        ]
+        return [*itertools.chain(*self._places.values()), *modes, *of_agent]
 
     def put_in(self, tensors: Mapping[str, Tensor]) -> None:
         """Make one member's tensors the template's own, for one call. This costs far less than `functional_call`."""
@@ -139,7 +143,7 @@ class StackedModule:
 
 
 def is_traced() -> bool:
-    """Whether an export or `torch.compile` is recording this call."""
+    """Whether an export or a compiler is recording this call."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
