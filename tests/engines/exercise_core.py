@@ -110,7 +110,7 @@ def valid_calls(generator, samples=None):
         **state(size_of(actor) + 2 * size_of(critic) + 1),
         **{name: floats(members, 2, count, columns) for name, columns in widths.items()},
         "targets": floats(members, 2 * size_of(critic)),
-        "settings": floats(members, 8),
+        "settings": floats(members, 9).round(),  # Some then have one critic.
         "totals": floats(members, 4),
     }
     common |= {"first_update": int(generator.integers(9)), "policy_delay": 2}

@@ -9,7 +9,7 @@ import numpy as np
 
 from corral.config.algorithms import ReplayConfig
 from corral.data.shared import Arrays, Layout
-from corral.data.tensors import like
+from corral.data.tensors import like, picked
 from corral.devices.memory_account import MemoryAccount, Need, Use
 from corral.learning.experience import Experience
 from corral.learning.feature_scales import ORIGIN, FeatureScales
@@ -109,7 +109,7 @@ class FromReplay(Experience):
         self._sampling = None
         features = self.features.encode(fragment.observations, self.feature_dtype)
         ends = fragment.ended & fragment.valid
-        finals = [leaf[ends] for leaf in fragment.final_observations]
+        finals = [picked(leaf, ends) for leaf in fragment.final_observations]
         notes = self.hindsight.notes(fragment) if self.hindsight else {}
         seen = self._as_learned_from(features[:, :, :-1], notes, fragment)
         if self._images:
@@ -158,7 +158,10 @@ class FromReplay(Experience):
             gamma = self.engine.upload(self._setting("gamma").astype(np.float32)[:, None, None])
             has_origin = ORIGIN in self.state and self.state[ORIGIN].any()
             origin = self.engine.upload(self.state[ORIGIN][:, None, None]) if has_origin else None
-            self._sampling = _Sampling(self.replay.extent(self._batch_keys), normaliser, gamma, origin)
+            extent = self.replay.extent(
+                self._batch_keys, getattr(self.algorithm, "favour_recent_steps", False)
+            )
+            self._sampling = _Sampling(extent, normaliser, gamma, origin)
         extent, normaliser, gamma, origin = self._sampling
         words = noise.bits(self._batch_keys, updates.start * self.batch, len(updates) * self.batch)
         words = words.reshape(self.members, len(updates), self.batch)

@@ -86,6 +86,8 @@ class Extent(NamedTuple):
     count: Any
     first_rows: Any
     """[P] each member's first env."""
+    newest: Any = None
+    """Each env's newest step, if recent ones are to be drawn more often."""
 
 
 class Places(NamedTuple):
@@ -170,22 +172,30 @@ class Replay:
         """[P, N] how many slots can be sampled."""
         return np.minimum(self.written - self.start, self.slots)
 
-    def extent(self, template: Any) -> Extent:
+    def extent(self, template: Any, favours_recent: bool = False) -> Extent:
         """The slots that can be sampled now, in arrays or tensors like `template`."""
         members, envs = self.written.shape
         return Extent(
             start=like(template, self.start.ravel()) if self.start.any() else None,
             count=like(template, self.stored().ravel()),
             first_rows=like(template, np.arange(members) * envs),
+            newest=like(template, self.written.ravel() - 1) if favours_recent else None,
         )
 
     def choose(self, words: Any, extent: Extent) -> Places:
-        """The slots that random words [P, ...] choose, each as likely as the next of its env."""
+        """The slots that random words [P, ...] choose.
+
+        Each is as likely as the next of its env. Or, with the extent's `newest`, a slot's age as a share of the
+        oldest's is the square of a uniform number.
+        """
         envs = self.written.shape[1]
         for_env, for_slot = noise.halves(words)
         rows = extent.first_rows.reshape(-1, *[1] * (words.ndim - 1))
         if envs > 1:
             rows = rows + (for_env * envs >> 32)
+        if extent.newest is not None:
+            ages = ((for_slot >> 1) ** 2 >> 30) * extent.count[rows] >> 32
+            return Places(rows * self.slots, (extent.newest[rows] - ages) % self.slots)
         slots = for_slot * extent.count[rows] >> 32
         if extent.start is not None:
             slots = (slots + extent.start[rows]) % self.slots

@@ -120,7 +120,7 @@ class PopulationPolicy:
     def begin(self, first_step: int, steps: int) -> None:
         """Draw the noise for a fragment."""
         assert self._noise_keys is not None
-        draws = Draws(self._noise_keys, first_step, steps)
+        draws = Draws(self._noise_keys, first_step, steps, self._spec.noise_steps)
         self.distribution = self._kind(self.actions, self._log_std, draws)
         self._random = (
             warm_up_noise(self.actions, draws, self._spec.masked) if self._is_random.any() else None

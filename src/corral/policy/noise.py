@@ -17,6 +17,8 @@ _INCREMENT = 0x9E3779B97F4A7C15
 _MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 _LAST_SHIFT = 31
 _LOW_HALF = 0xFFFFFFFF
+_UNUSED_POSITION = 1 << 62
+"""No run gets so far among the numbers of a key, so those from here on can be keys of their own."""
 
 
 class Stream(enum.IntEnum):
@@ -47,9 +49,13 @@ class Draws:
     keys: Any  # [rows]
     first_step: int
     steps: int
+    longest_hold: int = 1
+    """Above 1, the normal noise of a step is like that of the steps near it."""
 
     def normal(self, width: int) -> Any:
         """[rows, steps, width]"""
+        if self.longest_hold > 1:
+            return pink(self.keys, self.first_step, self.steps, width, self.longest_hold)
         return normal(self.keys, self.first_step, self.steps, width)
 
     def uniform(self, width: int) -> Any:
@@ -108,6 +114,21 @@ def normal(keys: Any, first_step: int, steps: int, width: int) -> Any:
     values[..., 0::2] = radius * library.cos(angle)
     values[..., 1::2] = radius * library.sin(angle)
     return values[..., :width]
+
+
+def pink(keys: Any, first_step: int, steps: int, width: int, longest_hold: int) -> Any:
+    """As `normal`, but each number is a sum of parts that stay the same for 1, 2, 4, ... `longest_hold` steps.
+
+    Such noise takes a body further than white noise, which mostly cancels out (Eberhard et al. 2023).
+    """
+    holds = [min(1 << octave, longest_hold) for octave in range((longest_hold - 1).bit_length() + 1)]
+    part_keys = bits(keys, _UNUSED_POSITION, len(holds))
+    total = 0
+    for part, hold in enumerate(holds):
+        first, last = first_step // hold, (first_step + steps - 1) // hold
+        values = normal(part_keys[:, part], first, last - first + 1, width)
+        total = total + values[:, _counting(keys, first_step, steps) // hold - first]
+    return total * np.float32(len(holds) ** -0.5)
 
 
 def permutations(keys: Any, first: int, count: int, size: int) -> Any:

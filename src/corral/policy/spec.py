@@ -46,6 +46,8 @@ class PolicySpec:
     ignores_constants: bool = False
     """Whether the normaliser gives 0 for a feature that has not varied in training, whatever its value."""
     distribution: str = ""
+    noise_steps: int = 1
+    """While it trains: the most steps for which a part of its exploration noise stays the same."""
     activation: str = ""
     hidden: Sequence[int] = ()
     critic_hidden: Sequence[int] = ()

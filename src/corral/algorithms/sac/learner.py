@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from corral.algorithms.own.replay_learner import ReplayLearner
+from corral.algorithms.sac import upkeep
 from corral.algorithms.sac.settings import SACConfig
 from corral.algorithms.sac.students import squashed_actor
 from corral.data.shared import Arrays
@@ -32,6 +33,14 @@ _FIRST_REACH = 0.05
 """How far from the replayed actions the critics may draw the actor after their warm-up. It grows with the steps."""
 _MEANS_OVER_SAMPLES = ("critic_loss", "actor_loss", "entropy", "value")
 """The engines count a sample that is no step as 0 in these."""
+_HAS_ONE_CRITIC = "has_one_critic"
+"""Names [P] in the state, with `second_critic` at auto: whether no episode terminated before the first update."""
+_CRITICS_ARRAYS = (
+    "critic.parameters",
+    "critic.first_moments",
+    "critic.second_moments",
+    "target_critic.parameters",
+)
 
 
 class KernelSettings(NamedTuple):
@@ -47,6 +56,8 @@ class KernelSettings(NamedTuple):
     """Of all action dimensions together."""
     pull: Any
     """One over how far the critics may draw the actor from the replayed actions, or 0 for any distance."""
+    critics: Any
+    """How many are in use: both, or only the first."""
 
 
 class KernelTotals(NamedTuple):
@@ -74,6 +85,8 @@ class SACLearner(ReplayLearner):
         """What `targets` follows. A subclass has its target critics among its own networks."""
         self._add_trained(targets=self.state["parameters"][:, self._followed].copy())
         self._noise_keys = self.engine.noise_keys(self.experience.keys(noise.Stream.UPDATE_NOISE))
+        if self.algorithm.second_critic == "auto" and self._is_declared("critic", "target_critic"):
+            self.state[_HAS_ONE_CRITIC] = np.ones(self.members, bool)
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
         steps = self._steps_before(number) - self.algorithm.warm_up_steps
@@ -81,6 +94,9 @@ class SACLearner(ReplayLearner):
         self.experience.holds_normaliser = self._actor_share == 0
         warm_up_steps = self.algorithm.critic_warm_up_steps
         self._pull = warm_up_steps / max(steps, warm_up_steps, 1) / _FIRST_REACH
+        if _HAS_ONE_CRITIC in self.state and (steps <= 0 or number == 0):
+            terminations = np.mean(fragment.terminated & fragment.valid, axis=(1, 2))
+            self.state[_HAS_ONE_CRITIC] &= self.process_group.mean(terminations) == 0
         return super().update(fragment, number)
 
     def from_student(self, student: PolicySpec, tensors: Arrays) -> Arrays:
@@ -107,6 +123,7 @@ class SACLearner(ReplayLearner):
             common,
             distribution="squashed",
             normalises_layers=self.algorithm.normalise_layers,
+            noise_steps=self.algorithm.noise_steps,
             critics=2,
             critic_outputs=self.algorithm.critic_atoms,
             critics_read_action=True,
@@ -143,9 +160,6 @@ class SACLearner(ReplayLearner):
         batches["next_noise"] = self.engine.upload(contiguous(halves[:, :, 1]))
         return batches
 
-    def _rate_share(self, number: int) -> np.ndarray:
-        return ~self.experience.too_empty()
-
     def _rate(self, network: str) -> np.ndarray:
         """A network with no rate of its own has the critics'."""
         if network == "log_temperature" and self.algorithm.temperature is not None:
@@ -180,11 +194,13 @@ class SACLearner(ReplayLearner):
             self._fix_temperature()
         self._valid_shares: list[Any] = []
         """[P, updates] each: how much of every batch so far is valid."""
+        self._keep_up_weights()
         if isinstance(self.engine, FusedEngine):
             settings = np.stack(self._kernel_settings(number), axis=1, dtype=np.float32)
             each = [self._optimise_fused(self.engine, updates, settings) for updates in chunks]
             sums = KernelTotals(*np.sum(each, axis=0, dtype=float).T)._asdict()
             counts = None
+            self._copy_lone_critics(self._trained_views())  # The kernel has left their twins behind.
         else:
             sums, counts = self._sums_and_counts(self._descend_on(chunks, number))
             sums.pop("log_temperature_loss", None)
@@ -192,6 +208,41 @@ class SACLearner(ReplayLearner):
         if has_temperature:
             metrics["temperature"] = np.exp(self.part("log_temperature")[:, 0])
         return metrics
+
+    @property
+    def _has_one_critic(self) -> np.ndarray:
+        """[P] whose second critic is only a copy of the first, so that the lower of their values is the first's."""
+        return self.state.get(_HAS_ONE_CRITIC, np.zeros(self.members, bool))
+
+    def _is_declared(self, part: str, *targets: str) -> bool:
+        """Whether a part and its targets have the declared layout. A subclass may have built others."""
+        declared = self.architecture.declared_parts.shapes[part]
+        return self.is_built_in or all(self.parts.shapes.get(name) == declared for name in (part, *targets))
+
+    def _trained_views(self) -> Arrays:
+        """Views of the networks' arrays where the updates change them, by names such as `critic.parameters`."""
+        if not isinstance(self.engine, FusedEngine):
+            return self._torch_optimiser().state
+        return {"target_critic.parameters": self.state["targets"]} | {
+            f"{part}.{array}": self.state[array][:, self.parts.columns(part)]
+            for part in ("actor", "critic")
+            for array in ("parameters", "first_moments", "second_moments")
+        }
+
+    def _keep_up_weights(self) -> None:
+        views = self._trained_views()
+        self._copy_lone_critics(views)
+        if not (self.algorithm.normalise_weights and self.algorithm.normalise_layers):
+            return
+        for part in ("actor", "critic"):
+            network = getattr(self.architecture, part)
+            if isinstance(network, Mlp) and self._is_declared(part):
+                upkeep.normalise_weights(network, views[f"{part}.parameters"])
+
+    def _copy_lone_critics(self, views: Arrays) -> None:
+        if self._has_one_critic.any():
+            for name in _CRITICS_ARRAYS:
+                upkeep.copy_first_critic(views[name], self._has_one_critic)
 
     def _means_of_steps(self, sums: Metrics, counts: Metrics | None, first_update: int) -> Metrics:
         """Each metric's mean over the valid samples. One that none of these updates had is left out.
@@ -235,6 +286,7 @@ class SACLearner(ReplayLearner):
             reward_scale=self._reward_scale(),
             target_entropy=self.setting("target_entropy").astype(np.float32) * self.actions.width,
             pull=np.full(self.members, self._pull),
+            critics=2 - self._has_one_critic,
         )
 
     def _optimise_fused(self, engine: FusedEngine, updates: range, settings: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""SAC's presets. docs/learning.md says what they reach."""
+"""SAC's presets. docs/benchmarks.md says what they reach."""
 
 from typing import Any
 

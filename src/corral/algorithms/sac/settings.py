@@ -16,6 +16,7 @@ from corral.config.algorithms import (
     critic_warm_up_steps,
     critic_widths,
     policy_delay,
+    rate_schedule,
     tunable,
     widths,
 )
@@ -51,6 +52,7 @@ class SACConfig(ReplayConfig, AdamConfig):
 
     actor_learning_rate: PerMember = tunable(3e-4, values.number(0), "Adam's step size for the actor.")
     critic_learning_rate: PerMember = tunable(1e-3, values.number(0), "For the critics and the temperature.")
+    learning_rate_schedule: str = rate_schedule("constant")
     tau: PerMember = tunable(0.005, values.number(0, 1, above=True), "How far targets move in an update.")
     reward_scale: PerMember = tunable(1.0, values.positive, "Rewards are multiplied by this for learning.")
     target_entropy: PerMember = tunable(
@@ -62,6 +64,19 @@ class SACConfig(ReplayConfig, AdamConfig):
         "A fixed weight of the entropy. Default: it is learned, to reach target_entropy.",
     )
     initial_temperature: float = setting(1.0, values.positive, "Where a learned temperature starts.")
+    noise_steps: int = setting(
+        1, values.whole(1, 1024), "The most steps for which a part of the exploration noise stays the same."
+    )
+    favour_recent_steps: bool = setting(
+        False,
+        values.switch,
+        "Draw half of each batch from the newest quarter of replay, and so on within that.",
+    )
+    second_critic: str = setting(
+        "always",
+        values.choice("always", "auto"),
+        "always, or auto: only if an episode terminates during the warm-up.",
+    )
     policy_delay: int = policy_delay(1)
     critic_warm_up_steps: int = critic_warm_up_steps()
     normalise_rewards: bool = setting(
@@ -70,6 +85,9 @@ class SACConfig(ReplayConfig, AdamConfig):
         "Scale rewards so that discounted returns have a deviation of 1 or less, and stay within 5.",
     )
     normalise_layers: bool = setting(False, values.switch, "Layer normalisation before each activation.")
+    normalise_weights: bool = setting(
+        False, values.switch, "Keep the weights of hidden layers at one size. It needs normalise_layers."
+    )
     critic_atoms: int = setting(
         1,
         values.whole(1, 1024),

@@ -15,12 +15,17 @@ class TwinCritics {
       : head_(head),
         batch_(batch),
         size_(mlp.size()),
-        critics_{{mlp, batch.all, Team::larger_half(team_size)},
-                 {mlp, batch.all, Team::larger_half(team_size)}} {}
+        critics_{{mlp, batch.all, team_size}, {mlp, batch.all, Team::larger_half(team_size)}} {}
 
-  // Runs both target networks on the batch's next inputs, whose actions the caller has filled in.
-  void value_next(Team team, const float* targets) const {
-    team.both([&](int twin, Team half) {
+  // Runs work(twin, threads) for each of the `count` critics that are in use. A lone one has the whole team.
+  template <class Work>
+  static void each(Team team, int count, Work work) {
+    count == 1 ? work(0, team) : team.both(work);
+  }
+
+  // Runs the target networks on the batch's next inputs, whose actions the caller has filled in.
+  void value_next(Team team, const float* targets, int count = 2) const {
+    each(team, count, [&](int twin, Team half) {
       const Critic& own = critics_[twin];
       half.each_span(0, batch_.all.batch, [&](Span span) {
         own.network.forward.run(targets + twin * size_, batch_.next_inputs, span);
@@ -36,14 +41,14 @@ class TwinCritics {
   // outputs) gives a `Backup`. The target then moves by `tau`.
   template <class MakeBackup>
   void train(int twin, Team half, Trainable both, const Adam& adam, MakeBackup backup, float* targets,
-             float tau) const {
+             float tau, int count = 2) const {
     const Critic& own = critics_[twin];
     const Network& network = own.network;
     const Trainable trainable = both.from(twin * size_);
     auto loss = [&](Span span) {
       network.forward.run(trainable.parameters, batch_.inputs, span);
       span.each_vector([&](size_t sample) {
-        const Strip one = critics_[0].next.at(sample), other = critics_[1].next.at(sample);
+        const Strip one = critics_[0].next.at(sample), other = critics_[count - 1].next.at(sample);
         const Integers first_is_lower = one[kValue] < other[kValue];
         auto next = [=](size_t atom) {
           return first_is_lower ? one[kOutputs + atom] : other[kOutputs + atom];

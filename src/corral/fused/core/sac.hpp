@@ -16,6 +16,7 @@ struct SacTask {
     kRewardScale,
     kTargetEntropy,
     kPull,
+    kCritics,
     kSettings
   };
   enum Metric { kCriticLoss, kActorLoss, kEntropy, kValue, kMetrics };
@@ -56,6 +57,7 @@ class SacRunner {
     const Trainable critics = trainable.from(task_.actor.size());
     float* targets = task_.targets + member * 2 * task_.critic.size();
     const float* settings = task_.settings + member * Task::kSettings;
+    const int count = settings[Task::kCritics] == 1.f ? 1 : 2;
     int64_t step = task_.steps[member];
     for (size_t index = 0; index < task_.transitions.updates; ++index) {
       const Update update{trainable,
@@ -63,13 +65,14 @@ class SacRunner {
                           task_.transitions.first_sample(member, index),
                           ++step,
                           std::exp(trainable.parameters[task_.population.size - 1]),
-                          (task_.first_update + index) % task_.policy_delay == 0};
+                          (task_.first_update + index) % task_.policy_delay == 0,
+                          count};
       team.each_span(0, samples_, [&](Span span) { draw_actions(update, span); });
-      critics_.value_next(team, targets);
-      team.both([&](int twin, Team half) {
+      critics_.value_next(team, targets, count);
+      TwinCritics::each(team, count, [&](int twin, Team half) {
         const Adam adam(step, settings[Task::kCriticRate], kAdamEpsilon);
         auto backup = [&](size_t sample, Strip) { return soft_backup(update, sample); };
-        critics_.train(twin, half, critics, adam, backup, targets, settings[Task::kTau]);
+        critics_.train(twin, half, critics, adam, backup, targets, settings[Task::kTau], count);
         if (update.trains_actor) critics_.judge(twin, half, critics.parameters, chosen_inputs_);
       });
       if (update.trains_actor) train_actor(update, team);
@@ -79,7 +82,7 @@ class SacRunner {
       float* totals = task_.metrics + member * Task::kMetrics;
       for (size_t metric = 0; metric < Task::kMetrics; ++metric)
         totals[metric] = metrics_.sum(metric, samples_);
-      totals[Task::kCriticLoss] = critics_.take_losses();
+      totals[Task::kCriticLoss] = critics_.take_losses() * 2 / count;  // A lone critic stands for both.
       metrics_.clear();
     });
   }
@@ -95,6 +98,7 @@ class SacRunner {
     int64_t step;
     float temperature;
     bool trains_actor;
+    int critics;  // How many are in use.
   };
 
   // The present observations come last, so that their forward pass and their noise stay for `train_actor`.
@@ -123,10 +127,11 @@ class SacRunner {
   }
 
   void actor_loss(const Update& update, size_t sample) const {
-    const Integers first_is_lower = critics_.value(0, sample) < critics_.value(1, sample);
-    const Vector value = first_is_lower ? critics_.value(0, sample) : critics_.value(1, sample);
+    const int last = update.critics - 1;
+    const Integers first_is_lower = critics_.value(0, sample) < critics_.value(last, sample);
+    const Vector value = first_is_lower ? critics_.value(0, sample) : critics_.value(last, sample);
     const Vector weight = batch_.weight(sample), log_probability = draws_.at(sample)[kLogProbability];
-    const Strip one = critics_.slopes(0, sample), other = critics_.slopes(1, sample);
+    const Strip one = critics_.slopes(0, sample), other = critics_.slopes(last, sample);
     const Strip chosen = batch_.actions_in(chosen_inputs_, sample);
     const Strip replayed = batch_.actions_in(batch_.inputs, sample);
     auto slope = [=](size_t index) { return first_is_lower ? one[index] : other[index]; };

@@ -68,7 +68,7 @@ class DeviceActing:
                 self._weights[name] = torch.tensor(array, device=self._device)
             else:  # In place, because the graph reads these tensors.
                 self._weights[name].copy_(torch.from_numpy(array))
-        draws = noise.Draws(self._keys, first_step, steps)
+        draws = noise.Draws(self._keys, first_step, steps, self._spec.noise_steps)
         self._noise = self._kind.noise(self._actions, draws).unflatten(0, self._shape)
         is_warming_up = "random" in weights and weights["random"].any()
         self._random = (

@@ -1,0 +1,110 @@
+"""SAC's settings for lasting noise, recent steps, a lone critic, weights of one size and a falling rate."""
+
+import numpy as np
+import pytest
+import torch
+from insides import bare_trainer
+
+import corral
+from corral.policy import noise
+
+SMALL = {"hidden": (8, 8), "batch": 16, "warm_up_steps": 16, "fragment_steps": 16, "updates_per_step": 0.25}
+
+
+def configured(own, **settings):
+    usual = {"env": "toys:Counter", "algo": "sac", "backend": "inline", "threads": 1, "device": "cpu"}
+    return corral.Config(sac=SMALL | own, **usual | settings)
+
+
+def state_after(config, fragments=4):
+    """Each tensor [P, ...] of the networks."""
+    with bare_trainer(config) as trainer:
+        for number in range(fragments):
+            trainer.learner.update(trainer.collect(), number)
+        parameters = trainer.learner.read_state()["parameters"]
+        return {name: parameters[:, columns] for name, _, columns in trainer.learner.parts.tensors()}
+
+
+@pytest.mark.parametrize(("noise_steps", "likeness"), [(1, 0), (2, 0.25), (16, 0.61)])
+def test_actions_are_like_their_neighbours_as_far_as_noise_lasts(noise_steps, likeness):
+    """A part that is held for k steps is shared by k - 1 of k neighbours."""
+    own = {"noise_steps": noise_steps, "warm_up_steps": 0, "fragment_steps": 128, "normalise_layers": True}
+    with bare_trainer(configured(own, env_kwargs={"length": 1}, num_envs=32)) as trainer:
+        raw = np.arctanh(trainer.collect().actions[0][0, :, :, 0])
+
+    def correlation(lag):
+        return np.corrcoef(raw[:, lag:].ravel(), raw[:, :-lag].ravel())[0, 1]
+
+    assert correlation(1) == pytest.approx(likeness, abs=0.05)
+    assert correlation(16) == pytest.approx(0, abs=0.08)
+
+
+@pytest.mark.parametrize("longest_hold", [3, 16])
+def test_lasting_noise_is_standard_normal_however_and_wherever_it_is_drawn(longest_hold):
+    keys = noise.stream_keys(0, noise.Stream.ACTIONS, 1, 64)[0]
+    whole = noise.pink(keys, 0, 200, 3, longest_hold)
+    assert (whole.mean(), whole.std()) == pytest.approx((0, 1), abs=0.03)
+    np.testing.assert_array_equal(noise.pink(keys, 37, 5, 3, longest_hold), whole[:, 37:42])
+    as_tensor = noise.pink(torch.from_numpy(keys.view(np.int64)), 37, 5, 3, longest_hold)
+    np.testing.assert_allclose(as_tensor, whole[:, 37:42], atol=1e-5)
+
+
+@pytest.mark.parametrize(("replay_steps", "oldest"), [(1000, 0), (200, 200)])
+def test_half_of_a_batch_is_from_the_newest_quarter_of_replay(replay_steps, oldest):
+    own = {"favour_recent_steps": True, "replay_steps": replay_steps, "normalise_observations": False}
+    own |= {"fragment_steps": 50, "batch": 4096, "warm_up_steps": 1000}
+    with bare_trainer(configured(own, env_kwargs={"length": 1000})) as trainer:
+        for number in range(8):
+            trainer.learner.update(trainer.collect(), number)
+        batch = trainer.learner.experience.sample(range(4))
+    steps = batch["features"][batch["outcomes"][..., 2] == 1]
+    assert (steps.min(), steps.max()) == (oldest, 399)
+    assert np.mean(steps >= 400 - (400 - oldest) / 4) == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_only_a_member_whose_episodes_terminate_keeps_its_second_critic_on_either_engine(threads):
+    endings = [{"ending": "truncated"}, {"ending": "terminated"}]
+    own = {"second_critic": "auto", "normalise_layers": True, "normalise_weights": True, "batch": 96}
+    fused, autograd = (
+        state_after(configured(own | {"hidden": (96, 96)}, population=2, member_env_kwargs=endings, **engine))
+        for engine in ({"engine": "fused", "threads": 2 * threads}, {"engine": "torch"})
+    )
+    for state in (fused, autograd):
+        gap = np.abs(state["critic.0.1.weight"] - state["critic.1.1.weight"]).mean(axis=1)
+        assert gap[0] < 1e-6 and gap[1] > 0.01
+    for name in fused:
+        assert np.abs(fused[name] - autograd[name]).mean() < 1e-4, name
+
+
+def test_normalised_weights_keep_their_size_where_others_grow():
+    def lengths(normalises):
+        own = {"normalise_layers": True, "normalise_weights": normalises, "updates_per_step": 1 / 16}
+        state = state_after(
+            configured(own | {"actor_learning_rate": 0.03, "critic_learning_rate": 0.03}), 100
+        )
+        layers = [f"{network}.{layer}" for network in ("actor", "critic.0", "critic.1") for layer in (0, 1)]
+        return [
+            np.hypot(*(np.linalg.norm(state[f"{one}.{part}"]) for part in ("weight", "bias")))
+            for one in layers
+        ]
+
+    np.testing.assert_allclose(lengths(True), np.sqrt(8), rtol=0.05)
+    assert max(lengths(False)) > 1.3 * np.sqrt(8)
+
+
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_a_linear_schedule_has_lowered_every_rate_by_the_share_of_the_run_that_is_done(engine):
+    def movement(schedule):
+        """Adam's first step is as long as its rate. It comes after one quarter of the run."""
+        config = configured(
+            {"learning_rate_schedule": schedule, "updates_per_step": 1 / 16}, steps=64, engine=engine
+        )
+        before, after = state_after(config, 1), state_after(config, 2)
+        return [
+            np.abs(after[name] - before[name]).max()
+            for name in ("actor.2.bias", "critic.0.2.bias", "log_temperature")
+        ]
+
+    np.testing.assert_allclose(movement("constant"), [3e-4, 1e-3, 1e-3], rtol=1e-2)
+    np.testing.assert_allclose(movement("linear"), 0.75 * np.array([3e-4, 1e-3, 1e-3]), rtol=1e-2)
