@@ -112,6 +112,10 @@ class RolloutManager:
             raise ConfigError(
                 "A batched simulator is one object for all members, so a call cannot name one member."
             )
+        if call.member is not None and self._learner.config.share_replay:
+            raise ConfigError(
+                "Members that share replay must have the same envs, so a call cannot name one member. Call them all."
+            )
         self.log.require_room(call)
         self._make_idle()
         call = dataclasses.replace(call, fragment=self._population.fragments + bool(self._held))

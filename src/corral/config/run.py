@@ -60,6 +60,9 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         False, values.switch, "Also learn from replayed steps as if the goal had been what they led to."
     )
     hindsight_share: float = setting(0.8, values.fraction, "The share of a batch that gets such a goal.")
+    share_replay: bool = setting(
+        False, values.switch, "Let each member learn from all members' steps, with updates for each of those."
+    )
     teacher: Any = setting(
         None,
         agent,
@@ -123,6 +126,8 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
             raise ConfigError("best_by chooses a snapshot, but snapshot_mode is none. Drop one of them.")
         self._check_search()
         self._check_demonstrations()
+        if self.share_replay:
+            self._check_shared_replay()
 
     @property
     def algorithm(self) -> AlgorithmConfig:
@@ -146,6 +151,11 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
             return chosen
         algorithm = self.algorithm
         return algorithm.presets[self.preset].num_envs if self.preset else algorithm.default_num_envs
+
+    @property
+    def envs_per_replay(self) -> int:
+        """The envs whose steps a member with replay learns from."""
+        return self.envs_per_member * (self.population if self.share_replay else 1)
 
     @property
     def search_space(self) -> Space:
@@ -173,8 +183,13 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         """Whether the members learn apart from each other, and differ in nothing but their randomness."""
         per_member = [value for value in self.algorithm.tunables().values() if isinstance(value, tuple)]
         have_own_settings = self.search or any(len(set(own)) > 1 for own in per_member)
-        have_own_envs = self.member_env_kwargs or self.envs_per_member % (self.listed_envs or 1)
-        return not (self.pbt or self.self_play or have_own_settings or have_own_envs)
+        are_joined = self.pbt or self.self_play or self.share_replay
+        return not (are_joined or have_own_settings or self.member_env_kwargs or self._deals_other_envs)
+
+    @property
+    def _deals_other_envs(self) -> bool:
+        """Whether members get different parts of a list of envs."""
+        return self.envs_per_member % (self.listed_envs or 1) > 0
 
     @property
     def needs_torch(self) -> bool:
@@ -221,6 +236,27 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
                 "The rewards in demonstrations cannot follow reward weights that change. "
                 "Leave shaping out of search and schedule, or leave demonstrations out."
             )
+
+    def _check_shared_replay(self) -> None:
+        if not isinstance(self.algorithm, ReplayConfig):
+            raise ConfigError(
+                "share_replay needs an algorithm with replay. Set algo to sac, td3 or dqn, or leave it out."
+            )
+        if self.population == 1:
+            raise ConfigError(
+                "share_replay needs members to share. Set population to 2 or more, or leave it out."
+            )
+        differences = {
+            "member_env_kwargs gives them other envs": self.member_env_kwargs,
+            f"num_envs is no multiple of the {self.listed_envs} listed envs": self._deals_other_envs,
+            "search gives them other rewards": any(name.startswith(SHAPING) for name in self.search),
+        }
+        for difference, is_there in differences.items():
+            if is_there:
+                raise ConfigError(
+                    f"Members that share replay must have the same envs and rewards, but {difference}. "
+                    "Change that, or leave share_replay out."
+                )
 
     def _check_sizes(self) -> None:
         envs = self.population * self.envs_per_member

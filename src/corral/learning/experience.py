@@ -19,6 +19,7 @@ from corral.learning.priorities import Priorities
 from corral.learning.replay import Replay
 from corral.learning.requests import Requests
 from corral.learning.return_statistics import ReturnStatistics
+from corral.learning.sharing import AllMembers
 from corral.learning.symmetry import mirrors_of
 from corral.policy import noise
 from corral.policy.acting import Weights, extras_layout
@@ -47,8 +48,9 @@ class Experience(abc.ABC):
         self.engine = learner.engine
         self.state = learner.state
         self.shard = learner.shard
-        self.process_group = learner.process_group
         self.members, self.envs = learner.shard.shape
+        self.process_group = AllMembers(self.members) if self.config.share_replay else learner.process_group
+        """Those whose steps its statistics are of."""
         self.architecture = learner.architecture
         self.policy = learner.policy
         self.features = learner.features
@@ -91,8 +93,9 @@ class Experience(abc.ABC):
 
     def keys(self, stream: noise.Stream) -> np.ndarray:
         """[P] each member's random key in a stream. Each process of a process group has its own."""
-        keys = noise.stream_keys(self.config.seed, stream, self.config.population, self.process_group.size)
-        return keys[self.shard.members, self.process_group.rank]
+        group = self.shard.process_group
+        keys = noise.stream_keys(self.config.seed, stream, self.config.population, group.size)
+        return keys[self.shard.members, group.rank]
 
     def fragment_bytes(self) -> int:
         """The size of one fragment. Each step has room for a final observation too."""

@@ -11,6 +11,7 @@ from corral.config.algorithms import ReplayConfig
 from corral.data.shared import Arrays, Layout
 from corral.data.tensors import like, picked
 from corral.devices.memory_account import MemoryAccount, Need, Use
+from corral.learning import sharing
 from corral.learning.experience import Experience
 from corral.learning.feature_scales import ORIGIN, FeatureScales
 from corral.learning.fragment import Fragment
@@ -58,14 +59,16 @@ class FromReplay(Experience):
         config = self.config
         assert isinstance(config.algorithm, ReplayConfig)
         self.algorithm = config.algorithm
-        envs = config.envs_per_member
+        envs = config.envs_per_replay
         self.fragment_steps = self.algorithm.fragment_steps or max(1, _STEPS_PER_ROUND // envs)
         self._updates_per_step = self.algorithm.updates_for_each_step(envs)
         # One fragment must fit even if each of its steps ends an episode.
         most_slots = max(math.ceil(self.algorithm.replay_steps / envs), 2 * self.fragment_steps) + 1
         # No run can fill more than two slots per step, so a short one needs no large store.
-        self._slots = min(most_slots, 2 * (config.step_limit // envs + self.fragment_steps) + 1)
-        self.batch = self.process_group.part_of(self.algorithm.batch)
+        self._slots = min(
+            most_slots, 2 * (config.step_limit // config.envs_per_member + self.fragment_steps) + 1
+        )
+        self.batch = self.shard.process_group.part_of(self.algorithm.batch)
         self._images = (
             ReplayedImages(self.mirrors[0], self.features, self.feature_dtype) if self.mirrors else None
         )
@@ -250,9 +253,12 @@ class FromReplay(Experience):
     def _draw(self, words: Any, updates: range, extent: Extent, gamma: Any) -> dict[str, Any]:
         """The first samples of each batch, as they are stored: one for each of the `words` [P, updates, n]."""
         part = slice(words.shape[-1])
+        sources = sharing.dealers(self.members, updates, part.stop) if self.config.share_replay else None
         if not self.priorities:
-            return self._gather(self.replay, self.replay.choose(words, extent), updates, part, gamma)
-        places, weights = self.priorities.choose(words)
+            places = self.replay.choose(words, extent)
+            places = places if sources is None else sharing.dealt_places(places, sources)
+            return self._gather(self.replay, places, updates, part, gamma)
+        places, weights = self.priorities.choose(words, sources)
         batches = self._gather(self.replay, places, updates, part, gamma)
         return batches | {"weight": self.engine.upload(weights)}
 
@@ -296,6 +302,8 @@ class FromReplay(Experience):
             self._returns.observe(rewards, fragment, gamma)
             if self.hindsight:
                 self._returns.make_room_for(self.hindsight.largest_success(fragment, gamma))
+            if self.config.share_replay:
+                self._returns.make_room_for_all()
         if self._reward_sizes:
             self._reward_sizes.observe(rewards)
             if self.hindsight:
@@ -310,8 +318,8 @@ class FromReplay(Experience):
         return samples.clip(*(like(samples, limit) for limit in limits))
 
     def _steps_after_warm_up(self, number: int) -> int:
-        """How many steps each member has taken since its warm-up, before the `number`th fragment."""
-        return number * self.fragment_steps * self.config.envs_per_member - self.algorithm.warm_up_steps
+        """How many steps have entered a member's replay since its warm-up, before the `number`th fragment."""
+        return number * self.fragment_steps * self.config.envs_per_replay - self.algorithm.warm_up_steps
 
     def _updates_before(self, number: int) -> int:
         """How many gradient steps are due before the `number`th fragment."""

@@ -7,6 +7,7 @@ import numpy as np
 from corral.data.shared import Arrays
 from corral.learning.replay import Outcomes, Places, Replay
 from corral.learning.shards import PER_ENV
+from corral.learning.sharing import dealt
 
 _BLOCK = 32
 """A draw first finds a block of so many slots by their sum, and then a slot in it."""
@@ -69,10 +70,11 @@ class Priorities:
         self._counts.reshape(-1)[blocks] = np.count_nonzero(self._values.reshape(-1, _BLOCK)[blocks], axis=1)
         self._drawn.clear()
 
-    def choose(self, words: np.ndarray) -> tuple[Places, np.ndarray]:
+    def choose(self, words: np.ndarray, sources: np.ndarray | None = None) -> tuple[Places, np.ndarray]:
         """The places that random words [P, updates, B] choose, and their importance weights.
 
         A weight is the chance under uniform draws over the real chance. It is 1 where a member has no transition.
+        With `sources`, the samples are dealt as in shared replay. A step then has the priority that it was last given.
         """
         members, blocks_per_member = self._sums.shape
         fractions = (words >> np.uint64(11)).reshape(members, -1) * 2.0**-53
@@ -94,10 +96,12 @@ class Priorities:
         transitions = self._counts.sum(axis=1, keepdims=True, dtype=np.int64)
         weights = np.ones(index.shape, np.float32)
         np.divide(totals, transitions * self._values[index], out=weights, where=totals > 0)
-        index = index.reshape(words.shape)
+        index, weights = index.reshape(words.shape), weights.reshape(words.shape)
+        if sources is not None:
+            index, weights = dealt(index, sources), dealt(weights, sources)
         self._drawn.append(index)
         rows, slots = np.divmod(index, self._blocks_per_env * _BLOCK)
-        return Places(rows * self._replay.slots, slots), weights.reshape(words.shape)
+        return Places(rows * self._replay.slots, slots), weights
 
     def assign(self, priorities: np.ndarray) -> None:
         """New priorities [P, updates, B] for all that was chosen since the last fragment. A NaN changes nothing.

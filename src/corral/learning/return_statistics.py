@@ -48,6 +48,10 @@ class ReturnStatistics:
         largest = self.state[LARGEST_RETURN]
         np.maximum(largest, self.process_group.mean(sizes[:, None]), out=largest)
 
+    def make_room_for_all(self) -> None:
+        """Each member's scale allows for the largest return of any."""
+        self.state[LARGEST_RETURN][:] = self.state[LARGEST_RETURN].max()
+
     def _summary(self, returns: np.ndarray, padding: np.ndarray | None) -> tuple[Any, np.ndarray, np.ndarray]:
         """The number, mean and variance [P, 1] of each member's returns [P, N, T], apart from the padding."""
         flat = returns.reshape(len(returns), -1, 1)

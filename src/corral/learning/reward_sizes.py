@@ -27,8 +27,8 @@ class RewardSizes:
     def observe(self, rewards: np.ndarray) -> None:
         """Take in rewards [P, ...]."""
         squares = np.square(rewards.reshape(len(rewards), -1), dtype=float)
-        own = np.stack([(squares > 0).sum(axis=1, keepdims=True), squares.sum(axis=1, keepdims=True)])
-        added, total = self.process_group.mean(own) * self.process_group.size
+        own = np.stack([(squares > 0).sum(axis=1), squares.sum(axis=1)], axis=1)
+        added, total = np.hsplit(self.process_group.mean(own) * self.process_group.size, 2)
         count, mean_square = self.state[_COUNT], self.state[REWARD_SQUARE]
         np.divide(count * mean_square + total, count + added, out=mean_square, where=added > 0)
         count += added

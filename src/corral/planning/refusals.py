@@ -112,6 +112,11 @@ def _check_game(config: Config, game: Game) -> None:
         raise ConfigError(
             "A Minari dataset holds the steps of one agent, and this env has several. Leave demonstrations out."
         )
+    if config.share_replay:
+        raise ConfigError(
+            "In an env with several agents, each member plays among its own, so its steps do not hold for the "
+            "others. Leave share_replay out."
+        )
     if config.self_play and len(game.sides) < 2:
         raise ConfigError(
             f"self_play needs an opponent, but {game.agents[0]} is the only agent. Leave it out."

@@ -128,6 +128,8 @@ def _obstacle(config: Config, task: Task, machine: Machine) -> str | None:
         return "the fused engine runs only on the CPU, in one process for each member"
     if shares_members and config.compile:
         return "a gradient that several workers share cannot be compiled"
+    if config.share_replay and len(machine.rows) > 1:
+        return "members that share replay must be in one process"
     if not _divides_evenly(config, machine):
         return (
             f"{len(machine.rows)} workers cannot each have whole members, or an equal part of one, "

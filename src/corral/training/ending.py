@@ -115,8 +115,9 @@ class Ending:
             self._folder.record_event("stop", self._trainer.step, cause=cause, message=message, saved=saved)
 
     def _warn_if_warming_up(self) -> None:
-        algorithm, step = self._trainer.config.algorithm, self._trainer.step
-        if isinstance(algorithm, ReplayConfig) and 0 < step <= algorithm.warm_up_steps:
+        config, step = self._trainer.config, self._trainer.step
+        algorithm, stored = config.algorithm, step * config.envs_per_replay // config.envs_per_member
+        if isinstance(algorithm, ReplayConfig) and 0 < stored <= algorithm.warm_up_steps:
             warn(
                 f"The run ended at step {step:,}, inside its warm-up of {algorithm.warm_up_steps:,} steps, so it has "
                 f"learned nothing. Train for longer, or lower {algorithm.prefix}warm_up_steps."

@@ -9,7 +9,7 @@ import numpy as np
 from corral.config import values
 from corral.config.literals import to_literal
 from corral.config.population import checked_member
-from corral.config.search import setting_parser
+from corral.config.search import SHAPING, setting_parser
 from corral.config.settings import checked, suggestion
 from corral.data.tensors import to_numpy
 from corral.errors import ConfigError
@@ -32,6 +32,9 @@ def settings_by_member(
             raise ConfigError(
                 f"{key} has {len(parsed)} values for {len(members)} members. Give one, or one for each."
             )
+        is_common = member is None and len(set(parsed)) == 1
+        if learner.config.share_replay and name.startswith(SHAPING) and not is_common:
+            raise ConfigError(f"Members that share replay must have the same rewards. Give all one {key}.")
         for one, own in zip(members, np.broadcast_to(parsed, len(members)).tolist(), strict=True):
             changes[one][name] = float(own)
     return changes
