@@ -14,6 +14,12 @@ SMALL = {"fragment_steps": 16, "epochs": 1, "hidden": (8,), "learning_rate": 0.0
 PPO = {"env": "CartPole-v1", "num_envs": 2, "ppo": SMALL, "backend": "inline", "log_steps": 1}
 
 
+class Timekeeper(corral.TD3):
+    def loss(self, batch):
+        self.log(done=self.settings.progress)
+        return super().loss(batch)
+
+
 @pytest.fixture
 def wall(monkeypatch):
     wall = types.SimpleNamespace(now_s=0.0)
@@ -112,6 +118,15 @@ def test_algorithms_that_collect_ahead_follow_the_clock(tmp_path, wall, algo, la
 
     assert len(rows) == 5
     assert rates(rows)[-1] == pytest.approx(last)
+
+
+def test_a_run_with_replay_tells_its_own_loss_the_time(tmp_path, wall):
+    own = {"hidden": (8,), "batch": 8, "warm_up_steps": 0, "updates_per_step": 0.1}
+    settings = {"env": "Pendulum-v1", "max_episode_steps": 10, "backend": "inline", "log_steps": 1}
+    config = corral.Config(**settings, algo=Timekeeper, algo_settings=own, minutes=1, out=tmp_path)
+    rows = rows_of(corral.Training(config), wall)
+
+    assert [run.metrics["done"][0] for run in rows] == pytest.approx([0, 0, 0.25, 0.5, 0.75], abs=1e-6)
 
 
 @pytest.mark.parametrize("minutes", [0, -1, float("inf"), "soon"])
