@@ -222,7 +222,7 @@ def test_agents_with_bounded_actions_get_the_defaults_for_those():
     need_module("mpe2")
     config = config_for("mpe2.simple_reference_v3:parallel_env", env_kwargs={"continuous_actions": True})
     ppo = started(config).ppo
-    assert ppo.initial_deviation == ppo.bounded_action_defaults["initial_deviation"]
+    assert (ppo.initial_deviation, ppo.learning_rate_schedule) == (0.35, "guarded")
 
 
 @pytest.mark.parametrize(

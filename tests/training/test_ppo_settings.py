@@ -24,7 +24,7 @@ def test_the_first_deviation_and_the_critics_widths(engine, tmp_path):
 
 @pytest.mark.parametrize(
     ("actions", "bound", "settings", "deviation"),
-    [(6, 2, {}, 0.35), (5, 2, {}, 1), (6, np.inf, {}, 1)],
+    [(9, 2, {}, 0.35), (5, 2, {}, 0.5), (4, 2, {}, 0.7), (3, 2, {}, 1), (6, np.inf, {}, 1)],
 )
 def test_several_bounded_actions_start_with_less_noise(engine, actions, bound, settings, deviation, tmp_path):
     def make():
@@ -34,7 +34,7 @@ def test_several_bounded_actions_start_with_less_noise(engine, actions, bound, s
 
     run = trained(tmp_path, engine, {"learning_rate": 0}, env=make, steps=16, max_episode_steps=9, **settings)
     np.testing.assert_allclose(run.metrics["action_deviation"], deviation, rtol=1e-6)
-    assert ("ppo.initial_deviation=0.35" in run.assumed["defaults"]) == (deviation != 1)
+    assert (f"ppo.initial_deviation={deviation}" in run.assumed["defaults"]) == (deviation != 1)
 
 
 def test_a_count_of_minibatches(engine, tmp_path):
@@ -48,6 +48,19 @@ def test_a_target_kl_ends_only_that_members_update(engine, tmp_path):
     run = trained(tmp_path, engine, {"target_kl": (1e-9, 100), "epochs": 5, "learning_rate": 1e-2})
     assert run.metrics["minibatches"].tolist() == [2, 5]
     assert learned(tmp_path)["optimiser_steps"].tolist() == [8, 40]
+
+
+def test_the_guard_lowers_only_the_rate_of_a_member_that_moves_too_far(engine, tmp_path):
+    own = {"learning_rate": (0.01, 1e-7), "epochs": 4}
+    guarded = trained(
+        tmp_path / "guarded", engine, own | {"learning_rate_schedule": "guarded", "desired_kl": 1e-5}
+    )
+    linear = trained(tmp_path / "linear", engine, own | {"learning_rate_schedule": "linear"})
+
+    wild, calm = guarded.metrics["learning_rate"] / linear.metrics["learning_rate"]
+    assert wild < 0.7 and calm == 1
+    by_guard, by_line = (learned(tmp_path / name)["parameters"] for name in ("guarded", "linear"))
+    assert (by_guard == by_line).all(axis=1).tolist() == [False, True]
 
 
 def test_the_learning_rate_follows_the_kl(engine, tmp_path):

@@ -11,6 +11,8 @@ from corral.config.settings import Settings, setting
 PerMember = float | tuple[float, ...]
 MOST_EPOCHS = 1000
 MOST_RETURN_STEPS = 100
+FALLING = ("linear", "guarded")
+"""The schedules under which the learning rate ends at 0."""
 MANY_ROWS = 64
 """From so many envs for each member, a batched simulator gets other defaults."""
 _MOST_DEFAULT_UPDATES = 8
@@ -94,8 +96,8 @@ class AlgorithmConfig(Settings):
     self_play_defaults: ClassVar[Mapping[str, Any]] = {}
     self_play_search: ClassVar[Mapping[str, Any]] = {}
     """The same for an env with several agents, and with self-play, where some ranges of the search differ too."""
-    bounded_action_defaults: ClassVar[Mapping[str, Any]] = {}
-    """Those that differ where there are six or more actions, all continuous and with both bounds."""
+    continuous_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The same where some actions are continuous."""
     presets: ClassVar[Mapping[str, Preset]] = {}
     task_section: ClassVar[str] = ""
     """The part of a task's own agent configuration that holds these settings, if any does."""
@@ -130,6 +132,10 @@ class AlgorithmConfig(Settings):
 
     def for_many_rows(self, envs: int) -> dict[str, Any]:
         """Defaults for a batched simulator that has `envs` rows for each member."""
+        return {}
+
+    def for_bounded_actions(self, count: int) -> dict[str, Any]:
+        """Defaults for so many actions, all continuous and with both bounds."""
         return {}
 
     def for_student(self, envs: int) -> dict[str, Any]:
@@ -197,7 +203,7 @@ class ActorCriticConfig(OnPolicyConfig):
         None,
         values.positive,
         "The first deviation of continuous actions, whose bounds are at -1 and 1. "
-        "Default: that of init, or 1, but 0.35 for PPO with six or more bounded actions.",
+        "Default: that of init, or 1, but down to 0.35 for PPO with several bounded actions.",
     )
 
     def without_effect(self, discrete: bool) -> dict[str, str]:

@@ -20,8 +20,6 @@ from corral.pool.task import Task
 
 ACTION_BOUND = 3.0
 """For open actions, which tasks scale for a standard normal policy. Squashing into wider bounds explores wildly."""
-_FEWEST_JOINTS = 6
-"""The defaults for bounded actions help with this many. They cost Pendulum, with one, and Hopper, with three."""
 
 
 class Layer(NamedTuple):
@@ -56,10 +54,10 @@ def algorithm_layers(config: Config, task: Task) -> list[Layer]:
     policy = common_spec(own, group.observation_space, group.action_space)
     many_rows = _for_many_rows(config, task)
     of_task = task_layers.algorithm_values(config, task)
-    # A batched simulator's defaults were chosen without those for bounded actions.
-    has_joints = not (many_rows or of_task) and _has_joints(policy, task)
+    # A batched simulator's defaults were chosen without those that follow the actions.
+    for_actions = [] if many_rows or of_task else _for_actions(config, policy, task)
     return [
-        Layer("for six or more bounded actions", _for_joints(config) if has_joints else {}),
+        *for_actions,
         Layer(for_preset(config), _of_preset(config, policy)),
         Layer("for pictures", algorithm.image_defaults if _shows_pictures(own, policy) else {}),
         Layer("for memory", algorithm.memory_defaults if config.memory != "none" else {}),
@@ -113,16 +111,19 @@ def _for_many_rows(config: Config, task: Task) -> dict[str, Any]:
     }
 
 
-def _has_joints(policy: PolicySpec, task: Task) -> bool:
+def _for_actions(config: Config, policy: PolicySpec, task: Task) -> list[Layer]:
+    """A game's groups share their settings, so the one with the fewest actions decides their size."""
     each = [dataclasses.replace(policy, action_space=group.action_space).actions() for group in task.groups]
-    return all(not one.categories and one.width >= _FEWEST_JOINTS and one.bounded.all() for one in each)
-
-
-def _for_joints(config: Config) -> dict[str, Any]:
-    defaults = dict(config.algorithm.bounded_action_defaults)
+    algorithm, count = config.algorithm, min(one.width for one in each)
+    are_bounded = all(not one.categories and one.bounded.all() for one in each)
+    sized = algorithm.for_bounded_actions(count) if are_bounded else {}
     if config.init is not None:  # A trained agent brings its own deviation.
-        defaults.pop("initial_deviation", None)
-    return defaults
+        sized.pop("initial_deviation", None)
+    is_continuous = any(one.continuous for one in each)
+    return [
+        Layer("for continuous actions", algorithm.continuous_defaults if is_continuous else {}),
+        Layer(f"for {count} bounded actions", sized),
+    ]
 
 
 def _for_demonstrations(config: Config) -> Mapping[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from corral.algorithms.own.learner import AgentLearner
+from corral.config.algorithms import FALLING
 from corral.data.shared import Arrays
 from corral.data.tensors import loaded_torch
 from corral.learning.experience import TRANSITION_FIELDS
@@ -56,7 +57,7 @@ class FragmentsLearner(AgentLearner):
 
     def _rate_share(self, number: int) -> float:
         """What the learning rates are multiplied by after the `number`th fragment."""
-        return 1 - self.progress(number) if self.algorithm.learning_rate_schedule == "linear" else 1
+        return 1 - self.progress(number) if self.algorithm.learning_rate_schedule in FALLING else 1
 
     def _optimise(self, tables: Arrays, order: Any, number: int, filled: Any) -> Metrics:
         """Take a gradient step on each minibatch. A share of the samples is `filled`, and the rest are padding."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from corral.algorithms.own.actor_critic import ActorCriticLearner
+from corral.algorithms.ppo import guard
 from corral.algorithms.ppo.settings import ADAM_EPSILONS, LOWEST_ADAPTED_RATE, PPOConfig, splits_into
 from corral.data.shared import Arrays
 from corral.data.tensors import contiguous, library_of, like, loaded_torch
@@ -84,6 +85,8 @@ class PPOLearner(ActorCriticLearner):
         if algorithm.learning_rate_schedule == "adaptive":
             self._options.add("desired_kl")
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
+        if algorithm.learning_rate_schedule == "guarded":
+            self.state[guard.SHARE] = np.ones(self.members)
         if self._options & {"target_kl", "desired_kl"}:
             self._require_kl()
         if self.experience.mirrors and not self.is_built_in:
@@ -112,6 +115,9 @@ class PPOLearner(ActorCriticLearner):
         metrics = super().update(fragment, number) | self._deviation_metrics()
         if "desired_kl" in self._options:
             metrics["learning_rate"] = self.state["adapted_rate"].copy()
+        if guard.SHARE in self.state and "approximate_kl" in metrics:
+            share = self.state[guard.SHARE]
+            share[:] = guard.next_share(share, metrics["approximate_kl"], self.algorithm.desired_kl)
         return metrics
 
     def step_work(self) -> int:
@@ -182,8 +188,8 @@ class PPOLearner(ActorCriticLearner):
             self._steps_before(number), self._steps_before(1), self.algorithm.critic_warm_up_steps
         )
 
-    def _rate_share(self, number: int) -> float:
-        return super()._rate_share(number) * (self._actor_share(number) or 1)
+    def _rate_share(self, number: int) -> Any:
+        return super()._rate_share(number) * (self._actor_share(number) or 1) * self.state.get(guard.SHARE, 1)
 
     def _epochs(self) -> int:
         return int(self.setting("epochs").max())

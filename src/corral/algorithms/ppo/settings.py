@@ -20,8 +20,11 @@ from corral.config.settings import setting
 
 ADAM_EPSILONS = {"standard": 1e-5, "rsl_rl": 1e-8}
 """By `variant`."""
+BY_KL = ("guarded", "adaptive")
+"""The schedules that go by `desired_kl`."""
 LOWEST_ADAPTED_RATE = 1e-5
 _WARM_UP_UPDATES = 10
+_FEW_ACTIONS, _MANY_ACTIONS = 3, 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,11 +48,7 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
         "entropy_weight": between(0.05, 0.3, "log"),
         "learning_rate": between(2e-4, 3e-3, "log"),
     }
-    bounded_action_defaults: ClassVar[Mapping[str, Any]] = {
-        "initial_deviation": 0.35,  # At 1, a third of all first actions would lie beyond their bounds.
-        "minibatch": 256,
-        "gae_lambda": 0.9,
-    }
+    continuous_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate_schedule": "guarded"}
     symmetry_defaults: ClassVar[Mapping[str, Any]] = {"mirror_weight": 1.0}
     task_section: ClassVar[str] = "ppo"
 
@@ -72,10 +71,13 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
     )
     learning_rate_schedule: str = setting(
         "linear",
-        values.choice("linear", "constant", "adaptive"),
-        "linear lowers the learning rate to 0; constant keeps it; adaptive holds the KL near desired_kl.",
+        values.choice("linear", "guarded", "constant", "adaptive"),
+        "linear lowers the learning rate to 0; guarded does too, and lowers it further while the KL is over twice "
+        "desired_kl; constant keeps it; adaptive holds the KL near desired_kl. With continuous actions: guarded.",
     )
-    desired_kl: float = setting(0.01, values.positive, "The KL that the adaptive schedule aims at.")
+    desired_kl: float = setting(
+        0.01, values.positive, "The KL that the guarded and adaptive schedules go by."
+    )
     sequence_steps: int = sequence_steps()
     critic_warm_up_steps: int = critic_warm_up_steps()
     variant: str = setting(
@@ -95,8 +97,8 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
 
     def without_effect(self, discrete: bool) -> dict[str, str]:
         idle = super().without_effect(discrete)
-        if self.desired_kl != PPOConfig().desired_kl and self.learning_rate_schedule != "adaptive":
-            idle["desired_kl"] = "learning_rate_schedule is not adaptive"
+        if self.desired_kl != PPOConfig().desired_kl and self.learning_rate_schedule not in BY_KL:
+            idle["desired_kl"] = "learning_rate_schedule is not adaptive or guarded"
         return idle
 
     def overridden(self) -> dict[str, str]:
@@ -106,6 +108,19 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
     def for_many_rows(self, envs: int) -> dict[str, Any]:
         adaptive = {"learning_rate": 1e-3, "learning_rate_schedule": "adaptive"}
         return super().for_many_rows(envs) | adaptive | {"epochs": 5, "minibatches": 4}
+
+    def for_bounded_actions(self, count: int) -> dict[str, Any]:
+        """From the usual values for few actions to a legged robot's for many, by equal factors for each action.
+
+        The more actions, the less noise each needs, and the noisier is the gradient.
+        """
+        share = min((count - _FEW_ACTIONS) / (_MANY_ACTIONS - _FEW_ACTIONS), 1)
+        values = {
+            "initial_deviation": round(0.35**share, 2),
+            "minibatch": 16 * round(4 * 4**share),
+            "gae_lambda": round(1 - 0.05 * 2**share, 3),
+        }
+        return values if share > 0 else {}
 
     def for_student(self, envs: int) -> dict[str, Any]:
         """A student's deviation is small, so the usual update would move it far, unless the rate follows the KL."""

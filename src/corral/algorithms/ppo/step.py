@@ -8,7 +8,7 @@ from torch import Tensor
 
 from corral.algorithms.own.losses import ALL, Gradients
 from corral.algorithms.own.step import GradientStep, Pace
-from corral.algorithms.ppo.settings import ADAM_EPSILONS, LOWEST_ADAPTED_RATE
+from corral.algorithms.ppo.settings import ADAM_EPSILONS, BY_KL, LOWEST_ADAPTED_RATE
 from corral.policy.architecture import Architecture
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.rebuilding import depends_on_mode
@@ -28,9 +28,11 @@ class PacedStep(GradientStep):
         spec = self.losses.architecture.spec
         self._has_own_rate = [f"{network}_learning_rate" in spec.member_settings for network in self.trained]
         settings = spec.algorithm_settings
-        goes_by_kl = settings.get("target_kl") is not None or settings["learning_rate_schedule"] == "adaptive"
+        goes_by_kl = settings.get("target_kl") is not None or settings["learning_rate_schedule"] in BY_KL
         self._measures_apart = goes_by_kl and depends_on_mode(spec)
         """Whether the KL needs a pass in eval mode. Dropout's noise would pass for a change of policy."""
+        self._kl_apart: Tensors = {}
+        """That pass's KL in the present step, which takes the place of the loss's own."""
         self.adam_epsilon = ADAM_EPSILONS[settings["variant"]]
         self._clips_apart = settings["variant"] == "rsl_rl"
         self._is_critics = _critics_columns(self.losses.architecture, self._clips_apart)
@@ -43,7 +45,8 @@ class PacedStep(GradientStep):
 
     def __call__(self, state: Tensors, batch: dict[str, Any]) -> Tensor:
         if self._measures_apart:
-            batch = batch | {"logged": self.losses.logged_in_eval_mode(state, batch, batch["turn"].number)}
+            logged = self.losses.logged_in_eval_mode(state, batch, batch["turn"].number)
+            self._kl_apart = {name: one for name, one in logged.items() if name == "approximate_kl"}
         return super().__call__(state, batch)
 
     def _gradients(self, state: Tensors, batch: dict[str, Any]) -> Iterator[Gradients]:
@@ -92,7 +95,7 @@ class PacedStep(GradientStep):
     def _pace(self, state: Tensors, batch: dict[str, Any], first: Gradients) -> Pace:
         counts = moves = batch["epoch"] < batch["epochs"]
         rates = batch["rates"]
-        kl = batch.get("logged", first.result.logged).get("approximate_kl")
+        kl = (first.result.logged | self._kl_apart).get("approximate_kl")
         if kl is None or batch["holds_actor"] or not state.keys() & {"stopped", "adapted_rate"}:
             return Pace(rates, counts.float(), moves)
         kl = self.losses.process_group.mean(kl)
@@ -109,7 +112,7 @@ class PacedStep(GradientStep):
 
     def _metrics(self, gradients: Gradients) -> Tensors:
         norm = {} if gradients.norm is None else {"gradient_norm": gradients.norm}
-        return gradients.result.metrics | norm
+        return gradients.result.metrics | self._kl_apart | norm
 
 
 def _critics_columns(architecture: Architecture, clips_apart: bool) -> Tensors:
