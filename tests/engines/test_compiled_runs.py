@@ -1,7 +1,11 @@
 """A compiled run learns what the plain one does. Code that cannot be compiled runs as it is, and the run says so."""
 
+import dataclasses
+import enum
 import itertools
+import math
 import re
+import typing
 import warnings
 
 import numpy as np
@@ -39,6 +43,50 @@ class Prioritising(corral.TD3):
         return super().loss(batch)
 
 
+class Shape(enum.Enum):
+    SQUARE = 2
+
+
+@dataclasses.dataclass
+class Choices:
+    shape: Shape = Shape.SQUARE
+    weights: tuple = (0.5, np.float32(2))
+
+
+class Pair(typing.NamedTuple):
+    mean: torch.Tensor
+    wanted: torch.Tensor
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda context, values: values.clone())
+    backward = staticmethod(lambda context, gradient: -gradient)
+
+
+CHOICES, SCALE = Choices(), torch.ones(1, device="cpu")
+
+
+@torch.no_grad()
+def wanted(batch):
+    return batch.action.clamp(-1, 1) * math.sqrt(np.log(2) * np.pi) * SCALE
+
+
+def with_habits(networks, batch):
+    """Ordinary Python that is the same at every call."""
+    from torch.nn import functional
+
+    pair = Pair(networks.actor(batch.observation), wanted(batch))
+    terms = {
+        "huber": functional.smooth_l1_loss(*pair),
+        "power": Reversed.apply(pair.mean).pow(CHOICES.shape.value),
+    }
+    if len(terms) != 2:
+        raise ValueError(f"{sorted(terms)} are not two")
+    return sum(
+        float(weight) * term.mean() for weight, term in zip(CHOICES.weights, terms.values(), strict=True)
+    )
+
+
 def dropping(inputs, outputs):
     layers = torch.nn.Linear(inputs, 8, bias=False), torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.1)
     return torch.nn.Sequential(*layers, torch.nn.Linear(8, outputs))
@@ -62,7 +110,7 @@ PACED = {"value_clip": 0.1, "target_kl": 0.02, "learning_rate_schedule": "adapti
 RUNS = {
     "replay": {"algo": Prioritising, "algo_settings": REPLAY, "population": 2},
     "fragments": {"algo": WithModel, "algo_settings": SMALL | PACED, "population": 2},
-    "networks": {"ppo": SMALL, "actor": Residual, "critic": dropping, "extra_loss": gentle},
+    "networks": {"ppo": SMALL, "actor": Residual, "critic": dropping, "extra_loss": with_habits},
     "grid": {"ppo": SMALL, "env": "MinAtar/Breakout-v1"},
 }
 
@@ -71,6 +119,7 @@ RUNS = {
 def test_it_learns_as_the_plain_step_does_while_settings_change(name):
     def between(training):
         training.set(learning_rate=2e-3, gamma=0.5)
+        SCALE.neg_()  # It is read afresh, and four turns leave it as it was.
 
     (expected, none), (found, programs) = (learned(between, **RUNS[name], compile=on) for on in (False, True))
     assert (none, programs) == (0, 2 if name == "replay" else 1)

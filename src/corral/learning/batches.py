@@ -241,5 +241,5 @@ def minibatches(tables: Tensors, order: Tensor, size: int) -> Iterator[Tensors]:
 
 def single_batches(batches: Tensors) -> Iterator[Tensors]:
     """One batch [P, B, ...] after another, from tables [P, updates, B, ...]."""
-    for update in range(batches["features"].shape[1]):
-        yield {name: table[:, update].contiguous() for name, table in batches.items()}
+    for tables in zip(*(table.unbind(1) for table in batches.values()), strict=True):
+        yield {name: table.contiguous() for name, table in zip(batches, tables, strict=True)}

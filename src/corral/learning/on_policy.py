@@ -285,7 +285,7 @@ class FromFragments(Experience):
             observed = {name: self.engine.upload(table) for name, table in observed.items()}
         starts = np.concatenate([np.zeros_like(fragment.ended[..., :1]), fragment.ended], axis=-1)
         memory = fragment.extras.get("memory", np.zeros((*fragment.ended.shape, 0), np.float32))
-        inputs, final_inputs, unrolled = self._unroll()(
+        inputs, final_inputs, unrolled = self._unroll(
             self.state["parameters"][:, self.architecture.parts.columns("trunk")],
             observed=list(observed.values()),
             first_memory=memory[:, :, 0],
@@ -298,13 +298,16 @@ class FromFragments(Experience):
         tables = {name: table[:, :, :-1] for name, table in observed.items()}
         return tables | {"memory": memory, "starts": starts[..., :-1]}, inputs, final_inputs
 
+    @functools.cached_property
     def _unroll(self) -> Callable[..., tuple[Any, Any, Any]]:
         """The engine's way to run the trunk over a fragment."""
         if self.engine.name == "fused":
             return functools.partial(unroll_memory, self.architecture.lone_memory, self.engine.threads)
-        from corral.learning.unrolling import unroll_trunk
+        from corral.learning.unrolling import compiled_encoding, unroll_trunk
 
-        return functools.partial(unroll_trunk, self.architecture.trunk, self.engine)
+        compiles = self.config.compile and self.engine.device == "cpu" and self.features.raw
+        compiled = compiled_encoding(self.architecture) if compiles else None
+        return functools.partial(unroll_trunk, self.architecture.trunk, self.engine, compiled)
 
     def _masks(self, fragment: Fragment, ends: tuple[np.ndarray, ...]) -> Arrays:
         """The tables [P, N, T, options] of the action masks, if there are any."""

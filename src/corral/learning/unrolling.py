@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from corral.data.tensors import like, tensor_of
+from corral.policy.architecture import Architecture
+from corral.policy.torch.compiling.guarded import Guarded
+from corral.policy.torch.compiling.program import compiled_where_possible
 from corral.policy.torch.networks import Padding
 from corral.policy.torch.trunk import Trunk, pictures_at_once
 
@@ -15,9 +18,21 @@ _ENCODED_AT_ONCE = 256
 """On the CPU. Bounds the memory that a fragment's pictures take as floats."""
 
 
+def compiled_encoding(architecture: Architecture) -> Guarded:
+    """The trunk's `encode` on the CPU, for parameters, features and then each raw leaf."""
+    trunk = architecture.trunk
+    assert trunk is not None
+
+    def encode(parameters: Tensor, features: Tensor, *raw: Tensor) -> Tensor:
+        return trunk.encode(parameters, features, raw)
+
+    return compiled_where_possible(encode, architecture)
+
+
 def unroll_trunk(
     trunk: Trunk,
     engine: Any,
+    compiled: Guarded | None,
     parameters: np.ndarray,
     *,
     observed: Sequence[np.ndarray],
@@ -31,6 +46,7 @@ def unroll_trunk(
     Last comes the memory after each observation [P, N, T + 1, M].
 
     Args:
+        compiled: any `compiled_encoding`. It gets only full chunks, whose shape never changes.
         observed: the features and then the raw leaves, [P, N, T + 1, ...].
         first_memory: [P, N, M] from before the fragment.
         starts: [P, N, T + 1] where episodes start.
@@ -38,13 +54,20 @@ def unroll_trunk(
         ends: the (member, env, step) that each final observation follows.
     """
     members = len(parameters)
+    if compiled:
+        compiled.look_for_changes()
+
+    def encode_chunk(is_full: bool, features: Tensor, *raw: Tensor) -> Tensor:
+        if compiled and is_full:
+            return compiled(on_device, features, *raw).clone()
+        return trunk.encode(on_device, features, raw)
 
     def encode(tables: Sequence[Tensor]) -> Tensor:
         values_each = sum(table.shape[2:].numel() for table in tables)
         per_chunk = max(pictures_at_once(engine.device, values_each, _ENCODED_AT_ONCE) // members, 1)
         chunks = zip(*(table.split(per_chunk, dim=1) for table in tables), strict=True)
         uploaded = ([table.to(engine.device) for table in chunk] for chunk in chunks)
-        return torch.cat([trunk.encode(on_device, features, raw) for features, *raw in uploaded], dim=1)
+        return torch.cat([encode_chunk(chunk[0].shape[1] == per_chunk, *chunk) for chunk in uploaded], dim=1)
 
     with engine.active(), engine.in_precision(), torch.no_grad():
         on_device = engine.upload(parameters)

@@ -14,9 +14,7 @@ from corral.policy.distributions import DISTRIBUTIONS, masked
 from corral.policy.features import Features
 from corral.policy.normaliser import LIMIT, normalise
 from corral.policy.spec import PolicySpec
-from corral.policy.torch.compiling.guarded import Guarded
-from corral.policy.torch.compiling.program import Compiled
-from corral.policy.torch.compiling.watch import PythonWatch
+from corral.policy.torch.compiling.program import compiled_where_possible
 from corral.policy.torch.networks import Padding, Tensors, run
 from corral.policy.torch.trunk import Trunk
 from corral.policy.torch.values import action_values
@@ -170,14 +168,12 @@ class TorchRows:
     """An `ActingNetwork` for rows that belong to the given members, with arrays in and out."""
 
     def __init__(self, architecture: Architecture, members: np.ndarray, compiles: bool = False) -> None:
-        """One that `compiles` keeps its rows. Where its code cannot be compiled, it runs as it is written."""
+        """One that `compiles` keeps its rows."""
         self._device = architecture.device
         self._network = ActingNetwork(architecture)
         self._weights: Tensors = {}
-        self._compiled = None
-        if compiles and self._device == "cpu":
-            quick = Compiled(self._outputs, changed=[])
-            self._compiled = Guarded(self._outputs, quick, [], PythonWatch(architecture), self._device)
+        is_compiled = compiles and self._device == "cpu"
+        self._compiled = compiled_where_possible(self._outputs, architecture) if is_compiled else None
         self.seat(members)
 
     def seat(self, members: np.ndarray) -> None:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 __all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
 fused_adam = torch._fused_adam_
+copy_each = torch._foreach_copy_
 
 
 class DispatchMode(TorchDispatchMode):

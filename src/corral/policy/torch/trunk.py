@@ -173,9 +173,10 @@ def pictures_at_once(device: str | torch.device, values_each: int, on_cpu: int) 
 
 
 def _encoded(encoder: StackedModule, parameters: Tensor, raw: Sequence[Tensor]) -> Tensor:
-    if len(parameters) == 1 or not is_cpu_bf16(parameters):
+    is_compiled = is_traced() and parameters.is_cpu and isinstance(encoder.template, Convolutions)
+    if len(parameters) == 1 or not (is_compiled or is_cpu_bf16(parameters)):
         return encoder(parameters, *raw)
-    # Stacked convolutions escape the CPU's autocast, and lose the channels-last layout that oneDNN wants.
+    # Stacked convolutions escape the CPU's autocast, and lose the channels-last layout that the kernels want.
     by_member = zip(*(tensor.split(1) for tensor in (parameters, *raw)), strict=True)
     return torch.cat([encoder(*member) for member in by_member])
 

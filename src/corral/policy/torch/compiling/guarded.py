@@ -82,9 +82,9 @@ class Guarded:
             ):
                 raise Unrepeatable("its recording gives other numbers than your code")
             return result
-        except Unrepeatable as obstacle:
+        except Exception as error:  # The function itself has just run, so the recording is at fault.
             after.restore()
-            self._stop(str(obstacle))
+            self._stop(str(error) if isinstance(error, Unrepeatable) else f"recording it fails: {error!r}")
             return expected
 
     def _stop(self, reason: str) -> None:

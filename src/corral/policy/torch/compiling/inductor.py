@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from corral.policy.torch.compiling.guarded import kind_of
-from corral.policy.torch.compiling.inspection import Unrepeatable
 from corral.policy.torch.networks import Tensors
 from corral.policy.torch.private import compiling_up_to, tracing
 
@@ -31,11 +30,8 @@ def through_inductor(step: Step) -> Step:
         kind, device = kind_of((batch,)), next(iter(state.values())).device
         if kind not in programs:
             copies = {name: tensor.clone() for name, tensor in state.items()}
-            try:
-                with tracing(), torch.random.fork_rng([device]):
-                    graph = make_fx(lambda state, tensors: step(state, tensors | others))(copies, tensors)
-            except RuntimeError as error:
-                raise Unrepeatable(f"it fails when it is recorded: {error}") from error
+            with tracing(), torch.random.fork_rng([device]):
+                graph = make_fx(lambda state, tensors: step(state, tensors | others))(copies, tensors)
             programs[kind] = torch.compile(graph, fullgraph=True, dynamic=False)
         # The recording holds any casts to bf16 already.
         # Every run in a process compiles for its own shapes, and torch allows only a few.

@@ -29,32 +29,34 @@ template <class T>
 }
 
 // The C library's functions take one value at a time. These have no branch, so that a loop takes a vector.
-// e^x = 2^n * (1 + excess(r)) with |r| <= log(2) / 2, and the excess from its Taylor series.
-struct Exponential {
-  int32_t n;
-  float excess;
+// e^x = 2^n * (1 + excess), where the excess comes from a Taylor series in x - n * log(2).
+[[gnu::always_inline]] inline float nearest_exponent(float x) {
+  constexpr float kRounder = 12582912.f;
+  return (x * 1.44269504f + kRounder) - kRounder;
+}
 
-  [[gnu::always_inline]] explicit Exponential(float x) {
-    constexpr float kRounder = 12582912.f;
-    x = minimum(maximum(x, -105.f), 89.f);
-    const float whole = (x * 1.44269504f + kRounder) - kRounder;
-    const float r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;
-    n = int32_t(whole == whole ? whole : 0.f);
-    excess = r + r * r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r / 5040)))));
-  }
+[[gnu::always_inline]] inline float excess(float x, float n) {
+  const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
+  const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+  return r + r * r * (1.f / 2 + r * (1.f / 6 + r * tail));
+}
 
-  [[gnu::always_inline]] static float two_to(int32_t n) { return __builtin_bit_cast(float, (n + 127) << 23); }
-};
+[[gnu::always_inline]] inline float two_to(float n) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, n + (8388608.f + 127));  // The low ones are n + 127.
+  return __builtin_bit_cast(float, bits << 23);
+}
 
 [[gnu::always_inline]] inline float exponential(float x) {
-  const Exponential e(x);
-  return (1 + e.excess) * e.two_to(e.n >> 1) * e.two_to(e.n - (e.n >> 1));
+  x = x < -105.f ? -105.f : x;
+  x = x > 89.f ? 89.f : x;
+  const float n = nearest_exponent(x), half = nearest_exponent(x / 2);  // 2^n alone may be no float.
+  return (1 + excess(x, n)) * two_to(half) * two_to(n - half);
 }
 
 [[gnu::always_inline]] inline float hyperbolic_tangent(float x) {
-  const Exponential e(2 * minimum(std::abs(x), 10.f));
-  const float excess = e.excess * e.two_to(e.n) + (e.two_to(e.n) - 1);
-  return std::copysign(excess / (excess + 2), x);
+  const float twice = std::abs(x) > 10.f ? 20.f : 2 * std::abs(x), n = nearest_exponent(twice);
+  const float less_one = excess(twice, n) * two_to(n) + (two_to(n) - 1);
+  return std::copysign(less_one / (less_one + 2), x);
 }
 
 inline double exponential(double x) { return std::exp(x); }
@@ -83,6 +85,7 @@ inline bool has_failed() { return failed.load() && failed.exchange(false); }
 
 constexpr long kWidth = kLanes, kRows = kTileRows, kVectors = kTileVectors;
 constexpr long kRegisters = kLanes == 16 ? 32 : 16;
+constexpr long kLine = 16;  // Floats in a cache line.
 constexpr long kDepthAtOnce = 256;
 constexpr long kProductsForThreads = 1 << 21;
 
@@ -252,10 +255,11 @@ struct Convolution {
   static void weight_gradients(const float* maps, const float* slopes, float* sums, long images, long group,
                                int threads) {
     share_out(pieces(images, group), images * kProducts, threads, [=](long job) {
+      long ahead = 0;
       for (long channel = 0; channel < kOut; channel += kWidth) {
         for (long down = 0; down < kDown; ++down) {
           sum_taps(maps + job * group * kImage, slopes + job * group * kOutImage + channel,
-                   least(group, images - job * group), down, sums + job * kTaps + down * kIn * kAcross * kOut + channel);
+                   least(group, images - job * group), down, sums + job * kTaps + down * kIn * kAcross * kOut + channel, ahead);
         }
       }
     });
@@ -298,7 +302,8 @@ struct Convolution {
   }
 
   // For one row of the kernel, and as many input channels at once as the registers hold.
-  static void sum_taps(const float* maps, const float* slopes, long images, long down, float* out) {
+  // Meanwhile it fetches the next group of images, from `ahead` on, or that group's first pass would wait for them.
+  static void sum_taps(const float* maps, const float* slopes, long images, long down, float* out, long& ahead) {
     constexpr long kRoom = (kRegisters - kAcross - 1) / kAcross, kPasses = (kIn + kRoom - 1) / kRoom;
     constexpr long kCount = (kIn + kPasses - 1) / kPasses;
     for (long pass = 0; pass < kPasses; ++pass) {
@@ -307,6 +312,10 @@ struct Convolution {
       for (long image = 0; image < images; ++image) {
         for (long y = 0; y < kOutHigh; ++y) {
           if (y + down < kPadDown || y + down - kPadDown >= kHigh) continue;
+          for (long line = 0; line < 2 && ahead < images * (kImage > kOutImage ? kImage : kOutImage); ++line, ahead += kLine) {
+            __builtin_prefetch(maps + images * kImage + ahead, 0, 2);
+            __builtin_prefetch(slopes + images * kOutImage + ahead, 0, 2);
+          }
           add_row(sums, maps + image * kImage + (y + down - kPadDown) * kWide * kIn + first,
                   slopes + image * kOutImage + y * kOutWide * kOut);
         }

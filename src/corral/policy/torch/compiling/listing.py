@@ -1,5 +1,7 @@
 """A program's instructions in their order, with loops fused as they are added."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ from corral.policy.torch.compiling.instructions import (
 
 _FUSED_WITHIN = 24
 """How many instructions back a loop looks for another to join."""
+_TINY = 64
 _FIRST_VALUES = {"sum": 0.0, "maximum": -float("inf"), "minimum": float("inf")}
 
 
@@ -59,23 +62,25 @@ class Listing:
         self.add(KernelCall(list(map(self.view, reads)), list(map(self.view, writes)), text))
 
     def add(self, new: Instruction) -> None:
-        if isinstance(new, Loop) and new.fuses and (earlier := self._partner(new)):
-            earlier.assignments += new.assignments
-            earlier.reads += new.reads
-            earlier.writes += new.writes
-        else:
-            self.instructions.append(new)
+        """A loop joins the latest that shares a view with it, if nothing between them has to come first.
 
-    def _partner(self, new: Loop) -> Loop | None:
-        """The latest loop that shares a view with the new one, if nothing between them has to come first."""
-        for earlier in reversed(self.instructions[-_FUSED_WITHIN:]):
+        A tiny one that joins none goes as early as it may, so that it does not keep two large ones apart.
+        """
+        place = end = len(self.instructions)
+        while isinstance(new, Loop) and new.fuses and place > max(end - _FUSED_WITHIN, 0):
+            earlier = self.instructions[place - 1]
             clashes = _clashes(earlier, new)
             go_in_step = all(first == second for first, second in clashes)
             if isinstance(earlier, Loop) and earlier.fuses and go_in_step and {*earlier.views} & {*new.views}:
-                return earlier
+                earlier.assignments += new.assignments
+                earlier.reads += new.reads
+                earlier.writes += new.writes
+                return
             if clashes:
-                return None
-        return None
+                break
+            place -= 1
+        is_tiny = place < end and math.prod(new.writes[0].shape) <= _TINY
+        self.instructions.insert(place if is_tiny else end, new)
 
     def _assignment(self, target: Tensor, expression: str, sources: tuple[Tensor, ...]) -> Assignment:
         """Without the axes of length 1, so that more loops have equal shapes."""

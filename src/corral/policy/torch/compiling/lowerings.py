@@ -50,6 +50,38 @@ def _norm(listing: Listing, result: Tensor, self: Tensor, ord: float, dim: Any, 
     return is_lowered
 
 
+def _softmax(is_log: bool, listing: Listing, result: Tensor, self: Tensor, dim: int, **_: Any) -> bool:
+    if not _has_short_axis(result, dim):
+        return False
+    largest, total = (listing.scratch(*result.narrow(dim, 0, 1).shape) for _ in range(2))
+    listing.reduce(largest, "maximum", "{0}", self)
+    listing.assign(result, "exponential({0} - {1})", self, largest)
+    listing.reduce(total, "sum", "{0}", result)
+    if is_log:
+        listing.assign(total, "std::log({0})", total)
+        listing.assign(result, "{0} - {1} - {2}", self, largest, total)
+    else:
+        listing.assign(result, "{0} / {1}", result, total)
+    return True
+
+
+def _softmax_backward(
+    is_log: bool, listing: Listing, result: Tensor, grad_output: Tensor, output: Tensor, dim: int, **_: Any
+) -> bool:
+    if not _has_short_axis(result, dim):
+        return False
+    total = listing.scratch(*result.narrow(dim, 0, 1).shape)
+    listing.assign(result, "exponential({0})" if is_log else "{0} * {1}", output, grad_output)
+    listing.reduce(total, "sum", "{0}", grad_output if is_log else result)
+    expression = "{0} - {1} * {3}" if is_log else "{2} * ({0} - {3})"
+    listing.assign(result, expression, grad_output, result, output, total)
+    return True
+
+
+def _has_short_axis(result: Tensor, dim: int) -> bool:
+    return result.dtype == torch.float32 and result.ndim > 0 and result.shape[dim] <= _LONGEST_SUM
+
+
 def _cat(listing: Listing, result: Tensor, tensors: Sequence[Tensor], dim: int) -> bool:
     parts = [part for part in tensors if part.numel()]
     for place, part in zip(result.split([part.shape[dim] for part in parts], dim), parts, strict=True):
@@ -103,6 +135,21 @@ def _gather(listing: Listing, result: Tensor, self: Tensor, dim: int, index: Ten
     strides = [0 if axis == dim % self.ndim else stride for axis, stride in enumerate(self.stride())]
     offset = f"checked({{1}}, {self.shape[dim]}) * {self.stride(dim)}"
     listing.assign(result, f"(&{{0}})[{offset}]", self.as_strided(index.shape, strides), index, fuses=False)
+    return True
+
+
+def _scatter_add(
+    listing: Listing, result: Tensor, self: Tensor, dim: int, index: Tensor, src: Tensor
+) -> bool:
+    """With one value for each row, as in the gradient of a chosen action's value."""
+    if not (
+        self.is_floating_point() and self.ndim and index.shape == src.shape == self.narrow(dim, 0, 1).shape
+    ):
+        return False
+    size = self.shape[dim]
+    places = torch.arange(size, device="cpu").view(-1, *[1] * (self.ndim - 1 - dim % self.ndim))
+    expression = f"{{0}} + (checked({{1}}, {size}) == {{2}} ? {{3}} : 0)"
+    listing.assign(result, expression, self, index, places, src, fuses=False)
     return True
 
 
@@ -211,12 +258,17 @@ LOWERINGS: dict[str, Callable[..., bool]] = {
     "amin": functools.partial(_folded, "minimum"),
     "mean": _mean,
     "linalg_vector_norm": _norm,
+    "_softmax": functools.partial(_softmax, False),
+    "_log_softmax": functools.partial(_softmax, True),
+    "_softmax_backward_data": functools.partial(_softmax_backward, False),
+    "_log_softmax_backward_data": functools.partial(_softmax_backward, True),
     "cat": _cat,
     "stack": _stack,
     "slice_backward": _slice_backward,
     "select_backward": _select_backward,
     "index": _index,
     "gather": _gather,
+    "scatter_add": _scatter_add,
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), _product),
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,

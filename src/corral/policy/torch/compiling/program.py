@@ -10,17 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from corral.policy.architecture import Architecture
 from corral.policy.torch.compiling.expressions import C_TYPES
-from corral.policy.torch.compiling.guarded import Checkpoint, kind_of, leaves_of
+from corral.policy.torch.compiling.guarded import Checkpoint, Guarded, kind_of, leaves_of
 from corral.policy.torch.compiling.inspection import Unrepeatable, tensors_in
 from corral.policy.torch.compiling.instructions import Block, Instruction, TorchCall, View
 from corral.policy.torch.compiling.library import load
 from corral.policy.torch.compiling.recorder import Recorder
 from corral.policy.torch.compiling.source import Source
-from corral.policy.torch.private import map_tensors, tracing, tree_map
+from corral.policy.torch.compiling.watch import PythonWatch
+from corral.policy.torch.private import copy_each, map_tensors, tracing, tree_map
 
 _ALIGNMENT = 64
 _MOST_PROGRAMS = 16
+
+
+def compiled_where_possible(function: Callable[..., Any], architecture: Architecture) -> Guarded:
+    """A function of these networks on the CPU that changes nothing. If it cannot be compiled, it runs as it is."""
+    return Guarded(function, Compiled(function, []), [], PythonWatch(architecture), "cpu")
 
 
 class Compiled:
@@ -50,8 +57,6 @@ class Compiled:
         try:
             with tracing(), recorder.looking():
                 result = self._function(*fixed)
-        except (RuntimeError, TypeError) as error:
-            raise Unrepeatable(f"it fails when it is recorded: {error}") from error
         finally:
             before.restore()
         listing = recorder.listing
@@ -91,8 +96,7 @@ class Program:
         self._offsets.clear()  # Its blocks hold all the memory of the recording.
 
     def __call__(self, inputs: list[Tensor]) -> Any:
-        for fixed, given in zip(self._inputs, inputs, strict=True):
-            fixed.copy_(given)
+        copy_each(self._inputs, inputs)
         for step in self._steps:
             step()
         return self._result

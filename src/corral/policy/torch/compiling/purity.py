@@ -37,7 +37,7 @@ _PURE_PACKAGES = (
 _IMPURE_NAMES = {
     *("print", "input", "open", "breakpoint", "eval", "exec", "globals", "vars", "__import__", "id", "hash"),
     *("load", "loadtxt", "genfromtxt", "fromfile", "from_file", "memmap", "save", "savez", "savetxt"),
-    "savez_compressed",
+    *("savez_compressed", "_lru_cache_wrapper"),
 }
 """The exceptions within the pure modules."""
 

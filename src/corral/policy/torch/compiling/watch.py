@@ -128,7 +128,11 @@ class PythonWatch:
         self._keep(name, lambda: len(among & holder.keys()))
 
     def _reach(self, value: Any, name: str) -> None:
-        if self.obstacle or isinstance(value, UNCHANGING) or id(value) in self._reached:
+        if isinstance(value, UNCHANGING):
+            if is_users(type(value).__module__):
+                self._reach(type(value), name)
+            return
+        if self.obstacle or id(value) in self._reached:
             return
         self._reached[id(value)] = value
         if isinstance(value, ModuleType):
@@ -149,7 +153,7 @@ class PythonWatch:
             self._require(is_pure(value), name)
         else:
             is_plain = hasattr(value, "__dict__") or type(value).__module__ in ("typing", "types")
-            self._require(is_plain or (isinstance(value, np.ufunc)), name)
+            self._require(is_plain, name)
             self._reach_attributes(value, name)
 
     def _require(self, is_known: bool, name: str) -> None:
@@ -171,6 +175,7 @@ class PythonWatch:
             self._keep(name, array.tobytes)
 
     def _reach_class(self, kind: type, name: str) -> None:
+        self._reach(type(kind), name)
         for ancestor in kind.__mro__:
             if not is_users(ancestor.__module__):
                 self._require(is_pure(ancestor), name)
@@ -180,7 +185,7 @@ class PythonWatch:
             for key, value in attributes.items():
                 is_field = type(value).__name__ == "_tuplegetter"
                 is_pythons = key.startswith("__") or key in _BOOKKEEPING
-                if not is_field and (callable(value) or not is_pythons):
+                if not is_field and key != "__repr__" and (callable(value) or not is_pythons):
                     self._keep(f"{ancestor.__name__}.{key}", functools.partial(attributes.get, key))
                     self._reach(value, name if is_pythons else f"{ancestor.__name__}.{key}")
 
@@ -240,7 +245,7 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.fget, value.fset]
     if isinstance(value, MethodDescriptorType) and not is_users(value.__objclass__.__module__):
         return [value.__objclass__]
-    if isinstance(value, BuiltinFunctionType) and not isinstance(value.__self__, ModuleType | type | None):
+    if isinstance(value, BuiltinFunctionType) and not isinstance(value.__self__, ModuleType | None):
         return [value.__self__]
     return None
 
