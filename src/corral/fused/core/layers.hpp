@@ -15,7 +15,7 @@ inline void activate(Activation activation, Strip before, Strip after, size_t un
   };
   switch (activation) {
     case Activation::kTanh:
-      return apply([](Vector x) { return tanh(x); });
+      return apply([](Vector x) { return quick_tanh(x); });
     case Activation::kRelu:
       return apply([](Vector x) { return Vector{} > x ? Vector{} : x; });
     case Activation::kElu:

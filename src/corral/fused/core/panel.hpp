@@ -83,11 +83,11 @@ struct Strip {
         transpose([&](size_t lane) { return samples[column + lane] + first; }, row(first) + column, kBlock);
       }
     }
-    for (; column < span.count; ++column) {
-      for (size_t index = 0; index < width; ++index) row(index)[column] = samples[column][index];
-    }
-    for (; column < span.columns(); ++column) {
-      for (size_t index = 0; index < width; ++index) row(index)[column] = 0.f;
+    // Row by row, so that the samples' misses of the cache overlap.
+    for (size_t index = 0; index < width && column < span.columns(); ++index) {
+      float* to = row(index);
+      for (size_t own = column; own < span.count; ++own) to[own] = samples[own][index];
+      for (size_t own = span.count; own < span.columns(); ++own) to[own] = 0.f;
     }
   }
 

@@ -80,6 +80,15 @@ inline Vector log(Vector x) {
 
 inline Vector tanh(Vector x) { return 1.f - 2.f / (exp(x + x) + 1.f); }
 
+// A ratio of polynomials, fitted to tanh. It is quicker, and within 4e-7 of it, but may pass 1 by that much.
+inline Vector quick_tanh(Vector x) {
+  x = clamp(x, -9.f, 9.f);
+  const Vector s = x * x;
+  const Vector odd = 1.f + s * (0.1338398f + s * (3.4989961e-3f + s * (2.0661266e-5f + s * 1.3419826e-8f)));
+  const Vector even = 1.f + s * (0.467173f + s * (2.5890207e-2f + s * (3.2910387e-4f + s * 7.804731e-7f)));
+  return x * odd / even;
+}
+
 // Interleaves the lanes of a and b, from lane kFirst on.
 template <size_t kFirst, size_t... kIndex>
 inline Vector interleave(Vector a, Vector b, std::index_sequence<kIndex...>) {
