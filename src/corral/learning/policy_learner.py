@@ -89,7 +89,9 @@ class PolicyLearner(Learner):
             weights["trunk"] = self.part("trunk")
         # A diverged member acts with zeros, so that it cannot upset simulators that others share.
         finite = np.all([np.isfinite(one).all(axis=1, keepdims=True) for one in weights.values()], axis=0)
-        weights = {name: np.where(finite, one, np.float32(0)) for name, one in weights.items()}
+        weights = {name: one.copy() for name, one in weights.items()}
+        for one in weights.values():
+            one[~finite[:, 0]] = 0
         return weights | self.experience.acting_weights(number)
 
     def diverged(self) -> np.ndarray:

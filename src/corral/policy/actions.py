@@ -84,6 +84,8 @@ class Actions:
 
     def for_env(self, samples: np.ndarray) -> np.ndarray:
         """[rows, width] samples in the env's units and within its bounds, NaN or not. They are float64."""
+        if samples.dtype.kind == "i" and not self.continuous:  # Choices, which need no clipping.
+            return samples + self.centre
         actions = samples * self.radius
         actions += self.centre
         np.fmin(np.fmax(actions, self.low, out=actions), self.high, out=actions)

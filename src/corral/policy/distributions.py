@@ -129,12 +129,21 @@ class Categorical(Distribution):
         self._actions = actions
         self._starts = _first_logits(actions)
         self._rows = np.arange(len(draws.keys))[:, None]
+        self._row_starts = self._rows * actions.options
         self._gumbel = np.ascontiguousarray(self.noise(actions, draws).swapaxes(0, 1))
 
     def sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
+        if len(self._starts) == 1:
+            return self._lone_sample(outputs, step)
         choices = self.mode(self._actions, outputs + self._gumbel[step])
         log_totals = np.logaddexp.reduceat(outputs, self._starts, axis=1)
         return choices, (outputs[self._rows, choices + self._starts] - log_totals).sum(1)
+
+    def _lone_sample(self, outputs: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Several times quicker. No logit passes the chosen one by more than the noise, so nothing overflows."""
+        choices = (outputs + self._gumbel[step]).argmax(1, keepdims=True)
+        gaps = np.subtract(outputs.T, outputs.take(choices + self._row_starts).T, order="C")
+        return choices, -np.log(np.add.reduce(np.exp(gaps, out=gaps)))
 
     @staticmethod
     def noise(actions: Actions, draws: Draws) -> Any:

@@ -26,6 +26,7 @@ _FLOAT32_ROUNDING = 2 * float(np.finfo(np.float32).eps)
 """That share, for a feature that the env gives in float32."""
 _FAINTEST = 1e-6
 """`Moments.scale` leaves a smaller deviation under a hundredth of the usual size, which no network learns from."""
+_FEW_FEATURES = 12
 NO_LIMIT = np.finfo(np.float32).max
 
 
@@ -138,10 +139,11 @@ def summarise(batch: Any) -> tuple[np.ndarray, np.ndarray]:
         exact = batch.double()
         return to_numpy(exact.mean(1)), to_numpy(exact.var(1, correction=0))
     size = batch.shape[1]
-    centred = batch.astype(np.float64)
-    mean = np.einsum("pnf->pf", centred) / size
-    centred -= mean[:, None]
-    return mean, np.einsum("pnf,pnf->pf", centred, centred) / size
+    # NumPy is slow along a short axis, so few features are each laid out in one piece.
+    centred = batch.swapaxes(1, 2).astype(np.float64, order="C" if batch.shape[2] <= _FEW_FEATURES else "K")
+    mean = np.einsum("pfn->pf", centred) / size
+    centred -= mean[..., None]
+    return mean, np.einsum("pfn,pfn->pf", centred, centred) / size
 
 
 def normalise(features: Any, mean: Any, scale: Any, limit: Any = LIMIT) -> Any:

@@ -62,9 +62,10 @@ def is_learnable(values: Any) -> bool:
     """Finite, also as float32, which is what networks compute in."""
     if type(values) is not np.ndarray and is_tensor(values):
         return not values.is_floating_point() or bool(values.float().isfinite().all())
-    if values.dtype.kind != "f" or float(np.vdot(values, values)) <= FLOAT32_MAX:  # The quick, usual way out.
+    if values.dtype.kind != "f":
         return True
-    return float(np.abs(values).max()) <= FLOAT32_MAX
+    flat = values.ravel("K")  # A transposed batch is not copied.
+    return float(np.vdot(flat, flat)) <= FLOAT32_MAX or float(np.abs(flat).max()) <= FLOAT32_MAX
 
 
 def non_finite_rows(label: str, values: Any, rows: Sequence[int]) -> NonFiniteRows:
