@@ -1,4 +1,7 @@
-"""A batched simulator made of pure functions in JAX. Its arrays become torch tensors by DLPack, on the same device."""
+"""A batched simulator made of pure functions in JAX.
+
+On a GPU its arrays become torch tensors by DLPack, and stay there. On the CPU they become NumPy's, and need no torch.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
+from ...data.tensors import is_tensor, like, to_numpy
 from ..batched import vector
 from ..envs import build
 
@@ -15,7 +19,10 @@ from ..envs import build
 def import_jax() -> Any:
     # JAX would take most of the GPU's memory at its start, and leave none for learning.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return build.import_module("jax", "jax")
+    jax = build.import_module("jax", "jax")
+    # Every step is waited for at once, and handing a small one to another thread takes as long as the step.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    return jax
 
 
 class Functions(NamedTuple):
@@ -45,7 +52,6 @@ class JaxEnv:
 
     def __init__(self, functions: Functions, rows: int, seed: int | None) -> None:
         jax = self._jax = import_jax()
-        self._torch = build.import_module("torch", "torch")
         self._functions = functions
         self.num_envs = rows
         self.max_episode_steps = functions.limit
@@ -54,8 +60,9 @@ class JaxEnv:
         self.task_defaults: dict[str, Any] = {}
         self._key = self._placed(jax.random.PRNGKey(seed or 0))
         self._nobody = self._placed(np.zeros(rows, bool))
-        self.device = self._as_tensors(self._nobody).device
-        self.episode_length_buf = self._torch.zeros(rows, dtype=self._torch.int32, device=self.device)
+        self._bridge = _ToNumpy() if self._nobody.device.platform == "cpu" else _ToTorch(jax)
+        self.episode_length_buf = self._handed_out(self._placed(np.zeros(rows, np.int32))) * 0
+        self.device = self.episode_length_buf.device if is_tensor(self.episode_length_buf) else None
         self._draw, self._step, self._renew = map(jax.jit, (self._drawn, self._stepped, self._renewed))
 
         observation, _ = self.reset()
@@ -73,20 +80,20 @@ class JaxEnv:
             self.episode_length_buf[:] = 0
         else:
             self._begin_afresh(self._placed(mask.copy()))
-            self.episode_length_buf *= self._torch.as_tensor(~mask, device=self.device)
-        return self._as_tensors(self._present[0]), {}
+            self.episode_length_buf *= like(self.episode_length_buf, ~mask)
+        return self._handed_out(self._present[0]), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        arguments = self._jax.tree.map(self._as_array, (actions, self.episode_length_buf))
+        arguments = self._jax.tree.map(self._bridge.inwards, (actions, self.episode_length_buf))
         self._key, self._present, self._used, ended, lacks_spare, outcome = self._step(
             self._key, self._present[1], *arguments, self._spares, self._used
         )
-        if lacks_spare:
+        if np.asarray(lacks_spare):
             self._begin_afresh(ended)
         # JAX would reuse the last result's memory while torch may still be reading it, so it is held until now.
-        self._result = self._as_tensors((self._present[0], *outcome))
+        self._result = self._handed_out((self._present[0], *outcome))
         ages, *rest = self._result[1:]
-        self.episode_length_buf.copy_(ages)
+        self.episode_length_buf[:] = ages
         return (self._result[0], *rest)
 
     def render(self) -> np.ndarray | None:
@@ -98,7 +105,7 @@ class JaxEnv:
         """Compiling may take minutes, which only `start_timeout_s` allows."""
 
         def zeros(sample: Any) -> Any:
-            return self._torch.as_tensor(sample, device=self.device).new_zeros((self.num_envs, *sample.shape))
+            return like(self.episode_length_buf, np.zeros((self.num_envs, *sample.shape), sample.dtype))
 
         actions = self._jax.tree.map(zeros, self.single_action_space.sample())
         for _ in range(2):  # A step may give its state other dtypes than a reset does.
@@ -151,8 +158,9 @@ class JaxEnv:
         return np.shape(leaf)[:1] == (self.num_envs,)
 
     def _split(self, key: Any) -> tuple[Any, Any]:
-        keys = self._jax.random.split(key, self.num_envs + 1)
-        return keys[0], keys[1:]
+        """In two stages, so that the compiler drops the rows' keys if the env does not use them."""
+        following, own = self._jax.random.split(key)
+        return following, self._jax.random.split(own, self.num_envs)
 
     def _full_precision(self) -> Any:
         """On a GPU, JAX would round products to TF32, which spoils physics."""
@@ -169,13 +177,28 @@ class JaxEnv:
         """Tied to its device, as arrays from torch are. Each mixture of tied and loose ones would be compiled."""
         return self._jax.device_put(array, self._jax.numpy.zeros(()).device)
 
-    def _as_array(self, tensor: Any) -> Any:
+    def _handed_out(self, tree: Any) -> Any:
+        return self._jax.tree.map(self._bridge.outwards, tree)
+
+
+class _ToTorch:
+    def __init__(self, jax: Any) -> None:
+        self._jax = jax
+        self._torch = build.import_module("torch", "torch")
+        self.outwards = self._torch.from_dlpack
+
+    def inwards(self, tensor: Any) -> Any:
         # JAX reads its arguments later, so it must not get a buffer that is used again.
         narrow = self._torch.float32 if tensor.is_floating_point() else self._torch.int32
         return self._jax.dlpack.from_dlpack(tensor.to(narrow, copy=True).contiguous())
 
-    def _as_tensors(self, tree: Any) -> Any:
-        return self._jax.tree.map(self._torch.from_dlpack, tree)
+
+class _ToNumpy:
+    outwards = staticmethod(np.array)
+    """A copy, since JAX's own memory cannot be written to."""
+
+    def inwards(self, array: np.ndarray) -> np.ndarray:
+        return array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
 
 
 def _space_of(observation: Any) -> Any:
@@ -185,7 +208,7 @@ def _space_of(observation: Any) -> Any:
         return spaces.Dict({key: _space_of(value) for key, value in observation.items()})
     if isinstance(observation, (tuple, list)):
         return spaces.Tuple(map(_space_of, observation))
-    dtype = observation[:0].cpu().numpy().dtype
+    dtype = to_numpy(observation[:0]).dtype
     low, high = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(dtype.kind) or (
         np.iinfo(dtype).min,
         np.iinfo(dtype).max,
