@@ -9,7 +9,7 @@ import numpy as np
 from corral.collection import info_log, notice_board
 from corral.collection.collector import LASTING, Collector, Infos, PolicyFactory
 from corral.collection.positions import Position
-from corral.collection.simulators import Simulators
+from corral.collection.simulators import FinalColumns, Simulators
 from corral.data import history, steps
 from corral.data.shared import Arrays, map_arrays
 from corral.host import progress
@@ -155,7 +155,7 @@ def as_host(actor: Actor) -> Host:
 
 
 def around(host: Any) -> Actor:
-    """An actor for a batched simulator, for when a network lies between it and the learner."""
+    """An actor for a batched simulator, which was started as a host."""
     actor = Actor(host.progress, recipes=(), host=host)
     actor.description = host.description
     return actor
@@ -167,6 +167,7 @@ class _ActorEnvs:
     def __init__(self, arrays: Arrays, step: Callable[..., Any], fragment: Arrays) -> None:
         self.arrays = arrays
         self.numbers: Arrays = {}
+        self.final_columns: list[FinalColumns] = []
         self._step = step
         self._board = fragment[notice_board.BOARD]
         self._log = info_log.InfoLog(fragment[info_log.NAME])
@@ -185,12 +186,14 @@ class _ActorEnvs:
         if commands is not None:
             self.arrays["command"][:] = steps.STEP
         if not reply:
-            self.numbers = {}
+            self.numbers, self.final_columns = {}, []
             return {}
         self._post(reply)
         self.numbers = reply.get("numbers", {})
         finals = reply.get("final_info", {})
-        self._log.add(sum([counter.item(0) for counter in self._counters]), finals, self.numbers)
+        self.final_columns = [FinalColumns(*reply["final_columns"])] if "final_columns" in reply else []
+        step = sum([counter.item(0) for counter in self._counters])
+        self._log.add(step, finals, self.final_columns, self.numbers)
         return finals
 
     def _post(self, reply: Mapping[str, Any]) -> None:

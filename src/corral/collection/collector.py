@@ -1,14 +1,15 @@
 """The one collection loop. It runs in an actor, or beside the learner over supervised hosts."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from corral.collection import notice_board
 from corral.collection.info_log import InfoLog
 from corral.collection.positions import Playback, Position
-from corral.collection.simulators import Simulators
+from corral.collection.simulators import FinalColumns, Simulators
 from corral.data import steps
 from corral.data.games import Game
 from corral.data.shared import Arrays, Layout
@@ -22,13 +23,16 @@ LASTING = ("seed_key", "episode", "flood_level", "env_state", "env_state_is_give
 """The step arrays that a fragment has too, so that an actor's replacement goes on from them."""
 
 
-class Infos(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Infos:
     """The numbers in a fragment's infos."""
 
     final: dict[tuple[int, int], Mapping[str, float]]
     """Those in an episode's last info, by (row, step)."""
     by_step: Arrays
     """[rows, T] by key, if they were asked for."""
+    final_columns: list[tuple[int, FinalColumns]] = dataclasses.field(default_factory=list)
+    """A batched simulator's last infos, each with its step."""
 
 
 def joined_infos(parts: Iterable[tuple[slice, Infos]], rows: int) -> Infos:
@@ -36,6 +40,8 @@ def joined_infos(parts: Iterable[tuple[slice, Infos]], rows: int) -> Infos:
     joined = Infos({}, {})
     for own_rows, infos in parts:
         joined.final.update({(own_rows.start + row, step): info for (row, step), info in infos.final.items()})
+        for step, (ended, columns) in infos.final_columns:
+            joined.final_columns.append((step, FinalColumns(own_rows.start + ended, columns)))
         for key, values in infos.by_step.items():
             if key not in joined.by_step:
                 joined.by_step[key] = np.full((rows, values.shape[1]), np.nan)
@@ -47,9 +53,10 @@ def joined_infos(parts: Iterable[tuple[slice, Infos]], rows: int) -> Infos:
 def infos_until_crash(log: InfoLog, incident: Incident, rows: slice, step: int, length: int) -> Infos:
     """What a worker would have handed over of a fragment of this `length`, had it not failed in this `step`."""
     infos = Infos({(row, step): mark for row, mark in at_fault(incident, rows).items()}, {})
-    for earlier, finals, numbers in log.records():
+    for earlier, finals, batches, numbers in log.records():
         if earlier < step:
             infos.final.update({(row, earlier): info for row, info in finals.items()})
+            infos.final_columns.extend((earlier, batch) for batch in batches)
             for key, values in numbers.items():
                 if key not in infos.by_step:
                     infos.by_step[key] = np.full((len(values), length), np.nan)
@@ -150,11 +157,24 @@ def as_fragment(arrays: Arrays, infos: Infos, version: int) -> Fragment:
         **{name: arrays[name] for name in OUTCOMES},
         non_finite=arrays["non_finite"].sum(axis=-1, dtype=np.int64),
         final_infos=finals,
-        final_columns={},
+        final_columns=_at_ends(infos.final_columns, arrays) if infos.final_columns else {},
         infos=steps.infos_in(arrays)
         | {key: one.reshape(arrays["reward"].shape) for key, one in infos.by_step.items()},
         version=version,
     )
+
+
+def _at_ends(batches: Iterable[tuple[int, FinalColumns]], arrays: Arrays) -> Arrays:
+    """By key, a number for each step of the fragment that ended an episode."""
+    ends = np.flatnonzero(arrays["terminated"] | arrays["truncated"])
+    found: Arrays = {}
+    for step, (rows, columns) in batches:
+        places = ends.searchsorted(rows * arrays["reward"].shape[-1] + step)
+        for key, values in columns.items():
+            if key not in found:
+                found[key] = np.full(len(ends), np.nan)
+            found[key][places] = values
+    return dict(sorted(found.items()))
 
 
 class Collector:
@@ -247,6 +267,8 @@ class Collector:
             yield
             for row, numbers in simulators.step().items():
                 infos.final[row, step] = numbers
+            for batch in simulators.final_columns:
+                infos.final_columns.append((step, batch))
             for key, values in simulators.numbers.items():
                 if key not in infos.by_step:
                     infos.by_step[key] = np.full(fragment["reward"].shape, np.nan)
@@ -256,14 +278,9 @@ class Collector:
             for recorded, current in observations:
                 recorded[step + 1] = current
             np.logical_or(now["terminated"], now["truncated"], out=starts)
-            if _any(starts):
+            if np.count_nonzero(starts):
                 for (recorded, current), rows in zip(finals, final_rows, strict=True):
                     recorded[step][rows] = current[rows]
-                if _any(now["non_finite"]):
+                if np.count_nonzero(now["non_finite"]):
                     non_finite[:, step] += now["non_finite"]
             steps_done.fill(step + 1)
-
-
-def _any(counts: np.ndarray) -> bool:
-    """`counts.any()`, whose fixed cost for a few bools or integers is several times this."""
-    return bool(counts.tobytes().strip(b"\0"))

@@ -53,11 +53,15 @@ def open_source(simulation: Simulation, must_overlap: bool = False) -> "Fragment
 
 
 def suited_to(learner: Learner, source: RolloutSource) -> RolloutSource:
-    """The source, or a `GpuSource` of the same workers if that suits the learner better.
+    """The source, or another of the same workers if that suits the learner better.
 
+    A kernel acts in a batched simulator's worker, which saves two messages a step. Torch has more threads here.
     Pictures that are learned from on a GPU are also acted on there, in one batch, and so go up only once.
     """
     config = source.pool.config
+    has_local_workers = config.backend != "inline" and not config.python
+    if type(source) is HostSource and has_local_workers and learner.engine.name == "fused":
+        return ActorSource(source.pool) if learner.numpy_actor or not learner.policy.algorithm else source
     has_pictures = (
         any(raw.picture for raw in learner.features.raw) or learner.features.raw_bytes > _LARGE_INPUT_BYTES
     )
@@ -85,7 +89,11 @@ class FragmentSource(RolloutSource):
         if numpy_actor:
             spec = dataclasses.replace(spec, algorithm=None)  # Its class would make each worker import torch.
         make_policy = functools.partial(
-            allocation.policy, spec, *self._place_policy(learner), numpy_actor=numpy_actor
+            allocation.policy,
+            spec,
+            *self._place_policy(learner),
+            numpy_actor=numpy_actor,
+            compiles=bool(learner.config.compile),
         )
         self.start_policy(
             make_policy,

@@ -1,10 +1,11 @@
 """An actor's infos so far, in shared memory. It hands them over when its fragment is full, which a crash prevents."""
 
 import marshal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from corral.collection.simulators import FinalColumns
 from corral.data.shared import Arrays, Layout
 
 NAME = "info_log"
@@ -36,20 +37,33 @@ class InfoLog:
     def clear(self) -> None:
         self._length[0] = 0
 
-    def add(self, step: int, finals: Finals, numbers: Arrays) -> None:
+    def add(self, step: int, finals: Finals, batches: Sequence[FinalColumns], numbers: Arrays) -> None:
         """Keep the last infos of the episodes that ended in a step, and [rows] the numbers of all its infos."""
-        packed = {name: values.astype(float, copy=False).tobytes() for name, values in numbers.items()}
-        record = marshal.dumps((step, finals, packed))  # type: ignore[arg-type]
+        columns = [(_packed(rows), _all_packed(own)) for rows, own in batches]
+        record = marshal.dumps((step, finals, columns, _all_packed(numbers)))  # type: ignore[arg-type]
         start = self._length[0]
         stop = start + _HEADER_BYTES + len(record)
         if stop <= len(self._bytes):
             self._bytes[start:stop] = len(record).to_bytes(_HEADER_BYTES, "little") + record
             self._length[0] = stop
 
-    def records(self) -> Iterator[tuple[int, Finals, Arrays]]:
+    def records(self) -> Iterator[tuple[int, Finals, list[FinalColumns], Arrays]]:
         start = 0
         while start < self._length[0]:
             body = start + _HEADER_BYTES
             start = body + int.from_bytes(self._bytes[start:body], "little")
-            step, finals, packed = marshal.loads(self._bytes[body:start])
-            yield step, finals, {name: np.frombuffer(values) for name, values in packed.items()}
+            step, finals, columns, numbers = marshal.loads(self._bytes[body:start])
+            batches = [FinalColumns(np.frombuffer(rows).astype(int), _unpacked(own)) for rows, own in columns]
+            yield step, finals, batches, _unpacked(numbers)
+
+
+def _packed(values: np.ndarray) -> bytes:
+    return values.astype(float, copy=False).tobytes()
+
+
+def _all_packed(arrays: Arrays) -> dict[str, bytes]:
+    return {name: _packed(values) for name, values in arrays.items()}
+
+
+def _unpacked(packed: Mapping[str, bytes]) -> Arrays:
+    return {name: np.frombuffer(values) for name, values in packed.items()}

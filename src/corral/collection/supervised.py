@@ -8,6 +8,7 @@ import numpy as np
 
 from corral.collection.collector import at_fault
 from corral.collection.notice_board import warn_once
+from corral.collection.simulators import FinalColumns
 from corral.data import steps
 from corral.data.shared import Arrays, Layout
 from corral.data.tensors import sent_to
@@ -21,6 +22,7 @@ class Supervised:
     def __init__(self, pool: Pool, info_format: str = "training", infos: Layout | None = None) -> None:
         self.hosts = Hosts(pool, same_step=True, info_format=info_format, infos=infos)
         self.numbers: Arrays = {}
+        self.final_columns: list[FinalColumns] = []
         self.rows = slice(0, pool.size)
         self.arrays = self.hosts.arrays
         self._wants_numbers = info_format == "numbers"
@@ -69,12 +71,15 @@ class Supervised:
             if self.arrays["terminated"].any() or self.arrays["truncated"].any():
                 self._upload("final_obs.")
             self._upload("obs.")
-        return {
-            self.hosts.pool.rows[index].start - self.rows.start + row: numbers
-            for index, reply in replies.items()
-            if reply
-            for row, numbers in self._finals(index, reply).items()
-        }
+        finals, self.final_columns = {}, []
+        for index, reply in replies.items():
+            if reply:
+                first = self.hosts.pool.rows[index].start - self.rows.start
+                finals |= {first + row: numbers for row, numbers in self._finals(index, reply).items()}
+                if "final_columns" in reply:
+                    rows, columns = reply["final_columns"]
+                    self.final_columns.append(FinalColumns(first + rows, columns))
+        return finals
 
     def _finals(self, index: int, reply: dict[str, Any]) -> Mapping[int, Mapping[str, float]]:
         if reply.get("incident"):

@@ -34,7 +34,7 @@ class Fragment:
     final_infos: Mapping[tuple[int, int], Mapping[str, float]]
     """The numbers in an episode's last info, by (member * N + env, step)."""
     final_columns: Mapping[str, np.ndarray]
-    """In place of those, from a source with thousands of episodes: by key, a value for each step that `ended`."""
+    """Beside those, from a source with thousands of episodes: by key, a value for each step that `ended`."""
     infos: Arrays
     """The numbers in every step's info, by key, with NaN where one was missing. Only those that were asked for.
 

@@ -69,7 +69,8 @@ class Requests:
         self._steps += fragment.valid.shape[2]
         if self._awaited and ((fragment.ended & fragment.valid).any() or self._steps >= _PATIENCE_STEPS):
             key = self._awaited[0]
-            known = {name.removeprefix(FLAG) for info in fragment.final_infos.values() for name in info}
+            infos = (*fragment.final_infos.values(), fragment.final_columns)
+            known = {name.removeprefix(FLAG) for info in infos for name in info}
             raise ConfigError(
                 f"Your code reads batch.info[{key!r}], but no step's info has had a number under that key."
                 f"{suggestion(key, sorted(known - {key}))} If it is rare, let the env give 0 in the other steps."

@@ -61,7 +61,7 @@ class Scores:
         member, env, step = ends
         if len(member) == 0:
             return
-        columns, flags = unmarked(fragment.final_columns or _columns_at(fragment, ends))
+        columns, flags = unmarked({**fragment.final_columns, **_columns_at(fragment, ends)})
         is_unscored, failed, is_suspect = (
             columns.pop(mark, np.zeros(len(member))) == 1 for mark in (UNSCORED, FAILED, SUSPECT)
         )

@@ -83,6 +83,16 @@ def numbers(found: Table, rows: np.ndarray) -> dict[str, np.ndarray]:
     return {name: values[rows] for name, values in read.items() if values is not None}
 
 
+def last_numbers(found: Table, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """The numbers in these rows' last infos, under the names by which they travel. NaN where one lacks it."""
+    read = {
+        info_numbers.name_of(key): info_numbers.column(values[rows], [present[rows]], rows.shape)
+        for key, (present, values) in found.items()
+        if not isinstance(values, dict) and key not in info_numbers.FINAL_KEYS
+    }
+    return {name: values.astype(float) for name, values in info_numbers.marked(read).items()}
+
+
 def dicts(found: Table, rows: np.ndarray) -> list[Info]:
     """One info for each of these rows."""
     infos: list[Info] = [{} for _ in range(len(rows))]

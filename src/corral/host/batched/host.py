@@ -19,7 +19,7 @@ from ..envs.blow_ups import BlowUps
 from ..envs.generators import episode_seed
 from ..envs.notices import reply_key
 from ..envs.values import NonFiniteRows, is_learnable, non_finite_rows, not_one_per_row
-from ..infos import info_numbers, packing, step_numbers
+from ..infos import packing, step_numbers
 from ..progress import Progress
 from . import batch_infos, vector
 from .batch_infos import Table
@@ -142,14 +142,14 @@ class BatchedHost(BatchHolder):
 
     def _advance(self) -> None:
         simulator, arrays = self.simulator, self.arrays
-        commands = arrays["command"].copy()
-        if simulator.autoreset == DISABLED and _any(self._waiting):  # It would refuse to step them.
+        commands, autoreset = arrays["command"].copy(), simulator.autoreset
+        if autoreset == DISABLED and _any(self._waiting):  # It would refuse to step them.
             simulator.reset_rows(self._waiting, None)
             self._waiting = self._nobody
         actions = spaces.assemble(self.description["action_space"], map(np.ndarray.copy, self._actions))
         observation, reward, terminated, truncated, info = simulator.step(actions)
         terminated, truncated = self._per_row("terminated", terminated), self._per_row("truncated", truncated)
-        shows_final = None if simulator.autoreset == SAME_STEP else terminated
+        shows_final = None if autoreset == SAME_STEP else terminated
         batch, spoiled = self._reader.read(observation, self._observations, None, shows_final)
         restarted = self._waiting
         absent = restarted if self._sitting_out is self._nobody else restarted | self._sitting_out
@@ -158,7 +158,7 @@ class BatchedHost(BatchHolder):
         done = np.logical_or(terminated, truncated)
         if self._wanted_numbers:
             step_numbers.write_batch(self._wanted_numbers, info, done, simulator)
-        if simulator.autoreset == SAME_STEP:
+        if autoreset == SAME_STEP:
             self._fresh, self._waiting = done, self._nobody
         else:
             self._fresh, self._waiting = _but_not(restarted, done), done
@@ -172,7 +172,7 @@ class BatchedHost(BatchHolder):
         if info and (any_ended or self._info_format != "training"):
             self._info = self._final_info = batch_infos.table(info, len(ended))
         blown: NonFiniteRows = {}
-        if simulator.autoreset == SAME_STEP and any_ended:
+        if autoreset == SAME_STEP and any_ended:
             blown = self._take_finals(ended & self._fresh, terminated, info)
         if self._training and not is_learnable(reward):
             blown = {**non_finite_rows("reward", reward, range(len(reward))), **blown}
@@ -213,8 +213,7 @@ class BatchedHost(BatchHolder):
             )
         if info_format in packing.FOR_TRAINING:
             if self._final_info and len(ended):
-                numbers = map(info_numbers.scalars, batch_infos.dicts(self._final_info, rows[ended]))
-                reply["final_info"] = dict(zip(ended.tolist(), numbers))
+                reply["final_columns"] = (ended, batch_infos.last_numbers(self._final_info, rows[ended]))
         elif self._info or len(ended):
             pack = batch_infos.dicts if info_format == "dicts" else batch_infos.columns
             reply["info"] = pack(self._info, rows)

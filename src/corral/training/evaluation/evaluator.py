@@ -213,7 +213,9 @@ class Evaluator:
         for position, leaf in enumerate(actions):
             arrays[f"action.{position}"][:] = leaf
         self._incidents.clear()
-        final_infos = self._simulators.step(tally.commands)
+        final_infos = dict(self._simulators.step(tally.commands))
+        for batch in self._simulators.final_columns:
+            final_infos |= batch.by_row()
         tally.add_step(final_infos, self._rows_at_fault())
         self._policy.forget(arrays["terminated"] | arrays["truncated"] | ~arrays["valid"])
         return actions
