@@ -9,6 +9,8 @@ import time
 
 _AWAKE_S = 0.001
 _MOST_SLEEPS = 128
+_REST_PER_DELAY = 30
+_LONGEST_REST_S = 1
 
 
 class Vigil:
@@ -18,7 +20,8 @@ class Vigil:
     virtual machines, and they then step one after another. A worker that stays awake keeps a core of its own.
 
     The trainer may need that core between steps. So polling gives way to whatever else can run, and each
-    wait in vain doubles the number of requests before the next try.
+    wait in vain doubles the number of requests before the next try. A busy process, though, takes the core
+    for its whole turn, during which a request wakes nobody. After such a delay the worker only sleeps for a while.
     """
 
     def __init__(self, connection: socket.socket) -> None:
@@ -26,17 +29,24 @@ class Vigil:
         self._poller.register(connection, select.POLLIN)
         self._sleeps_left = 0
         self._sleeps_after_miss = 1
+        self._rest_ends = 0.0
 
     def keep(self) -> None:
         """Returns when the connection can be read, or when it is time to sleep."""
         if self._sleeps_left:
             self._sleeps_left -= 1
             return
-        deadline = time.perf_counter() + _AWAKE_S
+        started = now = time.perf_counter()
+        if now < self._rest_ends:
+            return
         while not self._poller.poll(0):
-            if time.perf_counter() > deadline:
+            if now - started > _AWAKE_S:
                 self._sleeps_left = self._sleeps_after_miss
                 self._sleeps_after_miss = min(2 * self._sleeps_after_miss, _MOST_SLEEPS)
                 return
             os.sched_yield()
-        self._sleeps_after_miss = self._sleeps_after_miss // 2 or 1
+            now = time.perf_counter()
+        if now - started > _AWAKE_S:
+            self._rest_ends = now + min(_REST_PER_DELAY * (now - started), _LONGEST_REST_S)
+        else:
+            self._sleeps_after_miss = self._sleeps_after_miss // 2 or 1

@@ -9,6 +9,7 @@ from corral import fused
 from corral.config.run import RunSettings
 from corral.devices.machine import available_memory
 from corral.errors import ConfigError
+from corral.learning.crowding import Kernels
 from corral.policy.architecture import bind_torch, quickest_loader
 from corral.policy.parameters import NetworkLoader, bind_fused
 
@@ -61,7 +62,7 @@ class FusedEngine:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.core = fused.core()
+        self.core = Kernels(fused.core())
         self.acting: NetworkLoader = bind_fused
 
     def threads_for(self, members: int, samples: int, parameters: int, beside_actors: bool = False) -> int:
@@ -72,7 +73,7 @@ class FusedEngine:
         return max(min(self.threads - spares_a_core, members * 2 * pairs), 1)
 
     def run(self, network: Any, parameters: np.ndarray, members: np.ndarray, inputs: Any) -> np.ndarray:
-        return bind_fused(network, parameters, members, self.threads)(inputs)
+        return bind_fused(network, parameters, members, self.core.usable(self.threads))(inputs)
 
     def graphed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function

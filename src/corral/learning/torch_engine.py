@@ -14,6 +14,7 @@ from corral.data.tensors import torch_dtype
 from corral.devices.machine import available_memory
 from corral.errors import PlacementError
 from corral.learning.arithmetic import gpu_arithmetic
+from corral.learning.crowding import OpenMpWatch
 from corral.policy import noise
 from corral.policy.parameters import NetworkLoader
 from corral.policy.torch import networks
@@ -76,6 +77,7 @@ class TorchEngine:
         self.threads = threads
         self.acting = acting
         self.precision = precision
+        self._openmp = OpenMpWatch()
         _keep_freed_memory()
 
     def run(self, network: Any, parameters: np.ndarray, members: np.ndarray, inputs: Any) -> Tensor:
@@ -114,6 +116,10 @@ class TorchEngine:
             return available_memory()
         return int(_USABLE_GPU_SHARE * torch.cuda.mem_get_info(self.device)[0])
 
+    def look_for_crowding(self) -> None:
+        if self.device == "cpu" and self.threads > 1:
+            self._openmp.look()
+
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Use this engine's threads, GPU and rounding, and then leave the user's settings as they were."""
@@ -123,6 +129,7 @@ class TorchEngine:
     @contextlib.contextmanager
     def on_its_hardware(self) -> Iterator[None]:
         """Use this engine's threads and GPU, but leave the rounding alone, so that a simulator may step within."""
+        self.look_for_crowding()
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads)
         try:
@@ -200,6 +207,7 @@ class Optimiser:
             total = torch.zeros((), device=device)
             for batch in batches:
                 total = total + self.apply(batch)
+                self._engine.look_for_crowding()
             return total
 
     def push(self) -> None:

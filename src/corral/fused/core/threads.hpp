@@ -5,11 +5,15 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <thread>
 #include <vector>
 
 #include "panel.hpp"
 
+#if defined(__linux__)
+#include <sched.h>
+#endif
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -23,12 +27,45 @@ struct alignas(64) Meeting {
 // Of a whole team, and of each of its halves.
 using Meetings = std::array<Meeting, 3>;
 
+// The core on which each thread was last seen.
+class Seats {
+ public:
+  explicit Seats(size_t threads) : cores_(threads) {
+    for (std::atomic<int>& core : cores_) core = kUnknown;
+  }
+
+  void take(size_t thread) {
+#if defined(__linux__)
+    const int core = sched_getcpu();
+    if (cores_[thread].load(std::memory_order_relaxed) != core) cores_[thread] = core;
+#endif
+  }
+
+  // Whether another thread may be waiting for this one's core.
+  bool is_shared(size_t thread) const {
+    const int own = cores_[thread];
+    auto may_want = [=](int core) { return core == own || core == kUnknown; };
+    return std::count_if(cores_.begin(), cores_.end(), may_want) > 1;
+  }
+
+ private:
+  static constexpr int kUnknown = -1;
+  std::vector<std::atomic<int>> cores_;
+};
+
+// One thread's place among all that were started together.
+struct Seat {
+  Seats* all;
+  size_t thread;
+};
+
 // One thread's view of its team. All of a team's threads make the same calls, and each call returns once
 // all of them have done their shares.
 class Team {
  public:
   Team() = default;
-  Team(Meeting* meetings, size_t rank, size_t size) : meetings_(meetings), rank_(rank), size_(size) {}
+  Team(Meeting* meetings, size_t rank, size_t size, Seat seat)
+      : meetings_(meetings), rank_(rank), size_(size), seat_(seat) {}
 
   // How many samples a team works on at once. Scratch memory needs no more room than this.
   static size_t wave(size_t team_size) { return team_size * kBlock; }
@@ -44,7 +81,8 @@ class Team {
     }
     const size_t first = larger_half(size_);
     const int half = rank_ >= first;
-    work(half, half ? Team(meetings_ + 2, rank_ - first, size_ - first) : Team(meetings_ + 1, rank_, first));
+    work(half, half ? Team(meetings_ + 2, rank_ - first, size_ - first, seat_)
+                    : Team(meetings_ + 1, rank_, first, seat_));
     meet();
   }
 
@@ -87,16 +125,28 @@ class Team {
  private:
   void meet() const {
     if (size_ == 1) return;
+    seat_.all->take(seat_.thread);
     std::atomic<size_t>& arrivals = meetings_->arrivals;
     const size_t complete = (arrivals.fetch_add(1, std::memory_order_acq_rel) / size_ + 1) * size_;
-    // The others are microseconds away unless one has lost its core, and then it needs this one.
-    for (int spins = 0; arrivals.load(std::memory_order_acquire) < complete; ++spins) {
-      if (spins > 2000) std::this_thread::yield();
-    }
+    auto is_complete = [&] {
+      for (int spins = 0; spins < 2000; ++spins) {
+        if (arrivals.load(std::memory_order_acquire) >= complete) return true;
+      }
+      return false;
+    };
+    if (is_complete()) return;
+    // The others are microseconds away, unless one needs this core. To give way for no reason would hand the
+    // core to any other process for its whole turn, which is milliseconds.
+    const auto patience = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
+    do {
+      if (seat_.all->is_shared(seat_.thread) || std::chrono::steady_clock::now() > patience)
+        std::this_thread::yield();
+    } while (!is_complete());
   }
 
   Meeting* meetings_ = nullptr;
   size_t rank_ = 0, size_ = 1;
+  Seat seat_{};
 };
 
 // The moments of a dead ReLU decay into denormal numbers, which many x86 cores handle very slowly.
@@ -144,10 +194,12 @@ void spread(const Task& task, size_t jobs, size_t threads) {
   std::vector<std::unique_ptr<Runner>> runners;
   for (size_t team = 0; team < teams; ++team) runners.push_back(std::make_unique<Runner>(task, team_size));
   std::vector<Meetings> meetings(teams);
+  Seats seats(teams * team_size);
   std::atomic<size_t> next_job{0};
   run_threads(teams * team_size, [&](size_t index) {
     const size_t own = index / team_size;
-    const Team team(meetings[own].data(), index % team_size, team_size);
+    const Team team(meetings[own].data(), index % team_size, team_size, {&seats, index});
+    seats.take(index);
     auto next = [&](size_t job) { return team_size > 1 ? job + jobs : teams + next_job++; };
     for (size_t job = own; job < jobs; job = next(job)) runners[own]->run(job, team);
   });
