@@ -10,6 +10,7 @@ import sys
 import numpy as np
 
 _PPO_SWITCHES = ("clips_apart", "steps_deviations", "adapts_at_once", "holds_actor")
+_ONLY_PPOS = (*_PPO_SWITCHES, "adam_epsilon", "adapted_rate", "old_normals")
 
 
 def size_of(sizes):
@@ -102,7 +103,13 @@ def valid_calls(generator, samples=None):
     arguments |= {"memory": kind, "memory_sizes": sizes, "sequence_steps": steps}
     arguments |= {"states": floats(members, count, state_width), "starts": floats(members, count) < 0.2}
     arguments["minibatch"] += -arguments["minibatch"] % (2 * steps)
-    yield "ppo", arguments | {"actor": actor, "critic": critic}
+    arguments |= {"actor": actor, "critic": critic}
+    yield "ppo", arguments
+    arguments = {
+        name: one for name, one in arguments.items() if name not in _ONLY_PPOS and "mirror" not in name
+    }
+    arguments |= {"is_bounded": count % 2 == 0, "settings": floats(members, 2), "totals": floats(members, 5)}
+    yield "imitate", arguments
     actor, critic = [inputs, *hidden, 2 * width], [inputs + width, *hidden, int(generator.choice([1, 2, 21]))]
     widths = {"features": inputs, "next_features": inputs, "outcomes": 3}
     widths |= dict.fromkeys(("actions", "noise", "next_noise"), width)

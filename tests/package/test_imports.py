@@ -23,6 +23,8 @@ import sys, corral
 for memory in ("none", "lstm"):
     run = corral.train(corral.Config(env="Pendulum-v1", steps=1, memory=memory, backend="inline"))
     corral.load(run.folder)([0, 1, 0], deterministic=False)
+student = {"algo": "imitate", "teacher": run.folder, "memory": "gru"}
+corral.train(corral.Config(env="Pendulum-v1", steps=1, backend="inline", **student))
 print("torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "False\n"

@@ -28,7 +28,7 @@ class AlgorithmRecord:
     open_source: Callable[[Any], Any] = open_usual_source
     """How it collects: from a `Simulation`, a `Source`."""
     has_kernel: bool = False
-    """Whether the fused engine serves it, where the networks are plain MLPs."""
+    """Whether the fused engine serves it, where the networks are MLPs with at most a memory."""
     takes_memory: bool = False
     takes_games: bool = False
     """Whether its learner takes a `Share`, and fragments of any length, as an env with several agents needs."""

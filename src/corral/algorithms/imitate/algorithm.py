@@ -1,4 +1,4 @@
-"""The loss of imitation, for one agent."""
+"""The loss of imitation, for one agent. The torch engine runs it, and the tests hold the fused kernel to it."""
 
 from typing import Any
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.algorithms.imitate.playback import Playback
+from corral.algorithms.imitate.playback import playback_of
 from corral.data.tensors import to_numpy
 from corral.devices.memory_account import MemoryAccount, Need, Use
 from corral.learning.datasets import Dataset
@@ -52,7 +52,7 @@ class Demonstrator:
         self._starts = (keys >> np.uint64(1)).astype(int)[learner.shard.members, learner.shard.envs] % steps
         # A memory has to follow whole episodes. Without one, each fragment can come from other places.
         self._stride = learner.fragment_steps if spec.memory_width else _stride_through(steps)
-        self._playback = Playback(learner.architecture, engine) if spec.memory_width else None
+        self._playback = playback_of(learner.architecture, engine) if spec.memory_width else None
         if self._playback:
             self._memory = learner.state[_MEMORY] = np.zeros((*self._starts.shape, spec.memory_width), "f4")
 
@@ -73,7 +73,7 @@ class Demonstrator:
         }
         outcomes: dict[str, Any] = {name: table[steps] for name, table in self._outcomes.items()}
         if self._playback:
-            seen = self._playback.network.needed([leaf[:, :, :-1] for leaf in observations])
+            seen = {position: leaf[:, :, :-1] for position, leaf in enumerate(observations)}
             _, memories = self._playback(
                 weights, seen, outcomes["terminated"] | outcomes["truncated"], self._memory
             )

@@ -1,14 +1,35 @@
 """Imitation for a population: each fragment is turned into a lesson, which is learned in epochs of minibatches."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from corral.algorithms.imitate.demonstrations import Demonstrator
 from corral.algorithms.imitate.teacher import Teacher
 from corral.algorithms.own.actor_critic import ActorCriticLearner
+from corral.data.shared import Arrays
+from corral.learning.engines import FusedEngine
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.policy.spec import PolicySpec
+
+
+class KernelSettings(NamedTuple):
+    """The columns of a table [P, columns], in the order that the kernel has them."""
+
+    learning_rate: Any
+    max_gradient_norm: Any
+
+
+class KernelTotals(NamedTuple):
+    """The same for the sums over those of an update's minibatches that had a valid sample."""
+
+    imitation_loss: Any
+    value_loss: Any
+    action_error: Any
+    agreement: Any
+    minibatches: Any
 
 
 class ImitationLearner(ActorCriticLearner):
@@ -34,6 +55,31 @@ class ImitationLearner(ActorCriticLearner):
         if self._teacher:  # The demonstrations' episodes go on.
             super().forget_episodes()
             self._teacher.forget_episodes()
+
+    def _optimise(self, tables: Arrays, order: Any, number: int, filled: Any) -> Metrics:
+        if not isinstance(self.engine, FusedEngine):
+            return super()._optimise(tables, order, number, filled)
+        actions, is_limited = self.actions, self.algorithm.max_gradient_norm is not None
+        settings = KernelSettings(
+            learning_rate=self.setting("learning_rate") * self._rate_share(number),
+            max_gradient_norm=self.setting("max_gradient_norm")
+            if is_limited
+            else np.full(self.members, np.inf),
+        )
+        table = np.zeros((self.members, len(KernelTotals._fields)), np.float32)
+        self.engine.core.imitate(
+            **self._kernel_arguments(self.engine, tables, order),
+            is_bounded=not actions.categories and bool(actions.bounded.all()),
+            settings=np.stack(settings, axis=1, dtype=np.float32),
+            totals=table,
+        )
+        totals = KernelTotals(*table.T.astype(float))
+        names = ["action_error"] * bool(actions.continuous) + ["agreement"] * bool(actions.categories)
+        with np.errstate(invalid="ignore"):
+            return {
+                name: getattr(totals, name) / totals.minibatches
+                for name in (*names, "imitation_loss", "value_loss")
+            }
 
     def _declare(self, common: PolicySpec) -> PolicySpec:
         return dataclasses.replace(super()._declare(common), is_student=True)

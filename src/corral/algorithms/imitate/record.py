@@ -30,6 +30,7 @@ IMITATE_RECORD = AlgorithmRecord(
     title="Imitation",
     settings=ImitateConfig,
     make_learner=_make_learner,
+    has_kernel=True,
     takes_memory=True,
     takes_own_networks=True,
     takes_teacher=True,

@@ -5,20 +5,19 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 
-from corral.algorithms.imitate.playback import Playback
+from corral.algorithms.imitate.playback import playback_of
 from corral.data.spaces import leaves
-from corral.data.tensors import like, to_numpy
+from corral.data.tensors import is_tensor, like, to_numpy
 from corral.errors import ConfigError
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Learner
 from corral.learning.shards import PER_ENV
+from corral.policy.acting import PopulationPolicy
 from corral.policy.actions import Actions
-from corral.policy.architecture import Architecture
+from corral.policy.architecture import Architecture, quickest_loader
 from corral.policy.readings import leaf_name, public_space
 from corral.policy.spec import PolicySpec
-from corral.policy.torch.acting import env_actions
 from corral.policy.trained import Trained
 
 _MEMORY = f"{PER_ENV}teacher_memory"
@@ -30,13 +29,12 @@ class Teacher:
     def __init__(self, agent: Trained, learner: Learner) -> None:
         spec, student = agent.spec, learner.policy
         spec.require_code_for_acting()
-        self._spec = spec
         self._weights = agent.weights
         self._positions = _positions(spec, student)
         self._actions = learner.actions
         self._columns = _columns(spec.actions(), learner.actions)
-        self._playback = Playback(Architecture(spec, learner.engine.device), learner.engine)
-        self._playback.network.require_fitting(agent.weights)
+        self._playback = playback_of(Architecture(spec, learner.engine.device), learner.engine)
+        _require_fitting(agent)
         self._memory = np.zeros((learner.members, learner.envs, spec.memory_width), np.float32)
         if spec.memory_width:
             learner.state[_MEMORY] = self._memory
@@ -51,21 +49,27 @@ class Teacher:
             own: as_one_member(fragment.observations[at][:, :, :-1]) for own, at in self._positions.items()
         }
         memory = as_one_member(self._memory)
-        outputs, memories = self._playback(self._weights, read, as_one_member(fragment.ended), memory)
+        actions, memories = self._playback(self._weights, read, as_one_member(fragment.ended), memory)
         if memory.size:
             memory[:] = to_numpy(memories[:, :, -1])
         taken = fragment.extras["sample"]
-        shown = like(taken, self._as_samples(outputs).reshape(taken.shape))
+        shown = like(taken, self._as_samples(actions).reshape(taken.shape))
         return dataclasses.replace(fragment, extras=fragment.extras | {"sample": shown})
 
     def forget_episodes(self) -> None:
         self._memory[:] = 0
 
-    def _as_samples(self, outputs: torch.Tensor) -> torch.Tensor:
-        """The student's samples for which the env gets what it would get from the teacher."""
+    def _as_samples(self, actions: Any) -> Any:
+        """The student's samples for which the env gets the teacher's `actions`."""
         own = self._actions
-        actions = env_actions(self._spec, outputs, torch.float64)[..., like(outputs, self._columns)]
-        return own.as_samples(actions.clamp(like(actions, own.low), like(actions, own.high))).float()
+        actions = actions[..., like(actions, self._columns)]
+        samples = own.as_samples(actions.clip(like(actions, own.low), like(actions, own.high)))
+        return samples.float() if is_tensor(samples) else samples.astype(np.float32)
+
+
+def _require_fitting(agent: Trained) -> None:
+    """Loading refuses weights that the user's code no longer fits."""
+    PopulationPolicy(agent.spec, quickest_loader(), np.zeros(1, int)).load(agent.weights)
 
 
 def _positions(teacher: PolicySpec, student: PolicySpec) -> dict[int, int]:

@@ -1,12 +1,14 @@
-"""Declares the networks of PPO and A3C: an actor, its deviations, and a critic of the state's value."""
+"""Declares the networks of PPO, A3C and students: an actor, its deviations, and a critic of the state's value."""
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
 from corral.algorithms.own.fragments_learner import FragmentsLearner
 from corral.data.shared import Arrays
+from corral.learning.engines import FusedEngine
 from corral.learning.learner import Metrics
 from corral.learning.policy_learner import initial_parameters
 from corral.policy.distributions import scored_for
@@ -45,6 +47,45 @@ class ActorCriticLearner(FragmentsLearner):
         if self.algorithm.initial_deviation is not None:
             parameters[:, self.parts.columns("log_std")] = math.log(self.algorithm.initial_deviation)
         super().start_from(changes | {"parameters": parameters})
+
+    def step_work(self) -> int:
+        samples = self.experience.samples
+        return (
+            self.members * self.experience.copies * min(self._minibatch(samples), samples) * self.parts.size
+        )
+
+    def _kernel_arguments(self, engine: FusedEngine, tables: Arrays, order: np.ndarray) -> dict[str, Any]:
+        """What every kernel for these networks takes, to step once for each minibatch of `order` [P, epochs, n]."""
+        actor, critic, memory = (
+            self.architecture.actor,
+            self.architecture.critic,
+            self.architecture.lone_memory,
+        )
+        assert isinstance(actor, Mlp) and isinstance(critic, Mlp)
+        minibatch = self._minibatch_in(order)
+        threads = engine.threads_for(self.members, minibatch, self.parts.size)
+        trained = ("parameters", "first_moments", "second_moments", "optimiser_steps")
+        return {
+            "actor": actor.sizes,
+            "critic": critic.sizes,
+            "activation": actor.activation,
+            "categories": self.actions.categories,
+            "memory": self.policy.memory,
+            "memory_sizes": memory.sizes if memory else (),
+            "sequence_steps": self.experience.sequence_steps,
+            "states": tables.get("memory"),
+            "starts": tables.get("starts"),
+            **{name: self.state[name] for name in trained},
+            "features": tables["features"],
+            "critic_features": self.architecture.for_critic(tables["features"]),
+            "actions": tables["actions"],
+            "masks": tables["mask"].astype(np.float32) if "mask" in tables else None,
+            "samples": tables["samples"],
+            "order": order,
+            "minibatch": minibatch,
+            # A member's threads wait for each other, which is slow while actors hold the cores.
+            "threads": min(threads, self.members) if self.overlaps else threads,
+        }
 
     def _deviation_metrics(self) -> Metrics:
         if not self.parts.sizes["log_std"]:

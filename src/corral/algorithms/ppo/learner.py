@@ -18,7 +18,6 @@ from corral.learning.fragment import Fragment
 from corral.learning.learner import SETTING, Metrics
 from corral.learning.on_policy import OLD_NORMAL, PreparedFragment
 from corral.policy.distributions import DISTRIBUTIONS, SCORED, masked
-from corral.policy.parameters import Mlp
 
 if TYPE_CHECKING:
     from corral.algorithms.own.step import GradientStep
@@ -119,12 +118,6 @@ class PPOLearner(ActorCriticLearner):
             share = self.state[guard.SHARE]
             share[:] = guard.next_share(share, metrics["approximate_kl"], self.algorithm.desired_kl)
         return metrics
-
-    def step_work(self) -> int:
-        samples = self.experience.samples
-        return (
-            self.members * self.experience.copies * min(self._minibatch(samples), samples) * self.parts.size
-        )
 
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
         """A learning rate that follows the KL starts again from a new setting."""
@@ -277,39 +270,16 @@ class PPOLearner(ActorCriticLearner):
         self, engine: FusedEngine, tables: Arrays, order: np.ndarray, settings: np.ndarray
     ) -> np.ndarray:
         """One gradient step per minibatch of `order` [P, epochs, n]. Returns the `KernelTotals` as a table."""
-        actor, critic = self.architecture.actor, self.architecture.critic
-        assert isinstance(actor, Mlp) and isinstance(critic, Mlp)
         totals = np.zeros((self.members, len(KernelTotals._fields)), np.float32)
-        minibatch = self._minibatch_in(order)
-        threads = engine.threads_for(self.members, minibatch, self.parts.size)
-        mirrors, memory = self.experience.mirrors, self.architecture.lone_memory
+        mirrors = self.experience.mirrors
         sources, signs, offsets = mirrors[0].actions.outputs if mirrors else (None, None, None)
         engine.core.ppo(
-            actor=actor.sizes,
-            critic=critic.sizes,
-            activation=actor.activation,
-            categories=self.actions.categories,
-            memory=self.policy.memory,
-            memory_sizes=memory.sizes if memory else (),
-            sequence_steps=self.experience.sequence_steps,
-            states=tables.get("memory"),
-            starts=tables.get("starts"),
-            parameters=self.state["parameters"],
-            first_moments=self.state["first_moments"],
-            second_moments=self.state["second_moments"],
-            optimiser_steps=self.state["optimiser_steps"],
+            **self._kernel_arguments(engine, tables, order),
             adapted_rate=self.state.get("adapted_rate", np.zeros(self.members, np.float32)),
-            features=tables["features"],
-            critic_features=self.architecture.for_critic(tables["features"]),
-            actions=tables["actions"],
-            masks=tables["mask"].astype(np.float32) if "mask" in tables else None,
             old_normals=tables.get(OLD_NORMAL),
-            samples=tables["samples"],
             mirror_sources=sources,
             mirror_signs=signs,
             mirror_offsets=offsets,
-            order=order,
-            minibatch=minibatch,
             settings=settings,
             adam_epsilon=np.float32(ADAM_EPSILONS[self.algorithm.variant]).item(),  # The core never rounds.
             clips_apart=self.algorithm.follows_rsl_rl,
@@ -317,8 +287,6 @@ class PPOLearner(ActorCriticLearner):
             adapts_at_once=self._first_kl_counts,
             holds_actor=self._holds_actor,
             totals=totals,
-            # A member's threads wait for each other, which is slow while actors hold the cores.
-            threads=min(threads, self.members) if self.overlaps else threads,
         )
         return totals
 

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "dqn.hpp"
+#include "imitation.hpp"
 #include "inference.hpp"
 #include "ppo.hpp"
 #include "sac.hpp"
@@ -168,55 +169,18 @@ Mirror checked_mirror(const PpoTask& task, Array<const int64_t> sources, Input s
   return {own, checked(signs, "mirror_signs", {width}), checked(offsets, "mirror_offsets", {width})};
 }
 
-void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation, const Sizes& categories,
-         const std::string& memory, const Sizes& memory_sizes, size_t sequence_steps, Input states,
-         Array<const bool> starts, Output parameters, Output first, Output second, Array<int64_t> steps,
-         Output adapted_rate, Input features, Input critic_features, Input actions, Input masks,
-         Input old_normals, Input samples, Array<const int64_t> mirror_sources, Input mirror_signs,
-         Input mirror_offsets, Array<const uint32_t> order, size_t minibatch, Input settings,
+void ppo(const ActorCriticTask& common, Output adapted_rate, Input old_normals,
+         Array<const int64_t> mirror_sources, Input mirror_signs, Input mirror_offsets, Input settings,
          float adam_epsilon, bool clips_apart, bool steps_deviations, bool adapts_at_once, bool holds_actor,
          Output totals, size_t threads) {
-  PpoTask task{};
-  task.actor = checked_mlp(actor, activation);
-  task.critic = checked_mlp(critic, activation);
-  task.categories = categories;
-  require(task.critic.outputs() == 1, "the critic must give one value");
-  for (size_t size : categories)
-    require(size >= 1 && size <= kLargestSize, "a choice's size is out of range");
-  require(task.logits() <= task.actor.outputs(), "the actor must give one logit per category");
-  if (memory != "none") task.memory = checked_memory(memory, memory_sizes);
-  const size_t remembered = task.memory.units;
-  require(task.actor.inputs() >= remembered + task.memory.inputs && task.critic.inputs() >= remembered,
-          "the networks must take the memory's outputs, and the actor its inputs too");
-  task.population = checked_population(task.memory_offset() + task.memory.size(), parameters, first, second);
-  const size_t members = task.population.members, count = task.count = extent(features, 1);
-  require(minibatch >= 1, "minibatch must be at least 1");
-  task.steps = checked(steps, "optimiser_steps", {members});
-  task.epochs = extent(order, 1);
-  task.minibatch = std::min(minibatch, count);
-  task.sequence_steps = remembered ? sequence_steps : 1;
-  require(task.sequence_steps >= 1 && count % task.sequence_steps == 0 &&
-              task.minibatch % task.sequence_steps == 0,
-          "the samples and a minibatch must be whole sequences");
-  if (remembered) {
-    task.states = checked(states, "states", {members, count, task.memory.width()});
-    task.starts = checked_starts(starts, {members, count});
-  }
-  task.feature_width = extent(features, 2);
-  require(task.feature_width >= task.actor.inputs() - remembered, "features must hold the actor's inputs");
-  task.features = checked(features, "features", {members, count, task.feature_width});
-  task.critic_features =
-      checked(critic_features, "critic_features", {members, count, task.critic.inputs() - remembered});
+  PpoTask task{common};
+  const size_t members = task.population.members;
   if (old_normals.is_valid()) {
-    require(categories.empty(), "old_normals is for continuous actions alone");
-    task.old_normals = checked(old_normals, "old_normals", {members, count, 2 * task.deviations()});
+    require(task.categories.empty(), "old_normals is for continuous actions alone");
+    task.old_normals = checked(old_normals, "old_normals", {members, task.count, 2 * task.deviations()});
   }
-  task.actions = checked(actions, "actions", {members, count, task.action_width()});
-  task.masks = masks.is_valid() ? checked(masks, "masks", {members, count, task.logits()}) : nullptr;
-  task.samples = checked(samples, "samples", {members, count, PpoTask::kSampleWidth});
   if (mirror_sources.is_valid())
     task.mirror = checked_mirror(task, mirror_sources, mirror_signs, mirror_offsets);
-  task.order = checked(order, "order", {members, task.epochs, count});
   task.settings = checked(settings, "settings", {members, PpoTask::kSettings});
   task.adam_epsilon = adam_epsilon;
   task.clips_apart = clips_apart;
@@ -225,9 +189,14 @@ void ppo(const Sizes& actor, const Sizes& critic, const std::string& activation,
   task.holds_actor = holds_actor;
   task.adapted_rates = checked(adapted_rate, "adapted_rate", {members});
   task.metrics = checked(totals, "totals", {members, PpoTask::kMetrics});
-  require(order.size() == 0 || *std::max_element(task.order, task.order + order.size()) < count,
-          "order has an index out of range");
   launch<PpoRunner>(task, members, threads);
+}
+
+void imitate(const ActorCriticTask& common, bool is_bounded, Input settings, Output totals, size_t threads) {
+  const size_t members = common.population.members;
+  const ImitationTask task{common, checked(settings, "settings", {members, ImitationTask::kSettings}),
+                           checked(totals, "totals", {members, ImitationTask::kMetrics}), is_bounded};
+  launch<ImitationRunner>(task, members, threads);
 }
 
 void sac(const Sizes& actor, const Sizes& critic, const std::string& activation, bool normalises_layers,
@@ -335,6 +304,62 @@ void define(nb::module_& module, const char* name, Function function, Names... a
   module.def(name, function, nb::arg(arguments).noconvert().none()...);
 }
 
+// The same for a kernel whose first argument is an `ActorCriticTask`. Python gives its fields.
+template <class... Own, class... Names>
+void define_actor_critic(nb::module_& module, const char* name,
+                         void (*kernel)(const ActorCriticTask&, Own...), Names... arguments) {
+  auto function = [kernel](const Sizes& actor, const Sizes& critic, const std::string& activation,
+                           const Sizes& categories, const std::string& memory, const Sizes& memory_sizes,
+                           size_t sequence_steps, Input states, Array<const bool> starts, Output parameters,
+                           Output first, Output second, Array<int64_t> steps, Input features,
+                           Input critic_features, Input actions, Input masks, Input samples,
+                           Array<const uint32_t> order, size_t minibatch, Own... own) {
+    ActorCriticTask task{};
+    task.actor = checked_mlp(actor, activation);
+    task.critic = checked_mlp(critic, activation);
+    task.categories = categories;
+    require(task.critic.outputs() == 1, "the critic must give one value");
+    for (size_t size : categories)
+      require(size >= 1 && size <= kLargestSize, "a choice's size is out of range");
+    require(task.logits() <= task.actor.outputs(), "the actor must give one logit per category");
+    if (memory != "none") task.memory = checked_memory(memory, memory_sizes);
+    const size_t remembered = task.memory.units;
+    require(task.actor.inputs() >= remembered + task.memory.inputs && task.critic.inputs() >= remembered,
+            "the networks must take the memory's outputs, and the actor its inputs too");
+    task.population =
+        checked_population(task.memory_offset() + task.memory.size(), parameters, first, second);
+    const size_t members = task.population.members, count = task.count = extent(features, 1);
+    require(minibatch >= 1, "minibatch must be at least 1");
+    task.steps = checked(steps, "optimiser_steps", {members});
+    task.epochs = extent(order, 1);
+    task.minibatch = std::min(minibatch, count);
+    task.sequence_steps = remembered ? sequence_steps : 1;
+    require(task.sequence_steps >= 1 && count % task.sequence_steps == 0 &&
+                task.minibatch % task.sequence_steps == 0,
+            "the samples and a minibatch must be whole sequences");
+    if (remembered) {
+      task.states = checked(states, "states", {members, count, task.memory.width()});
+      task.starts = checked_starts(starts, {members, count});
+    }
+    task.feature_width = extent(features, 2);
+    require(task.feature_width >= task.actor.inputs() - remembered, "features must hold the actor's inputs");
+    task.features = checked(features, "features", {members, count, task.feature_width});
+    task.critic_features =
+        checked(critic_features, "critic_features", {members, count, task.critic.inputs() - remembered});
+    task.actions = checked(actions, "actions", {members, count, task.action_width()});
+    task.masks = masks.is_valid() ? checked(masks, "masks", {members, count, task.logits()}) : nullptr;
+    task.samples = checked(samples, "samples", {members, count, ActorCriticTask::kSampleWidth});
+    task.order = checked(order, "order", {members, task.epochs, count});
+    require(order.size() == 0 || *std::max_element(task.order, task.order + order.size()) < count,
+            "order has an index out of range");
+    kernel(task, own...);
+  };
+  define(module, name, function, "actor", "critic", "activation", "categories", "memory", "memory_sizes",
+         "sequence_steps", "states", "starts", "parameters", "first_moments", "second_moments",
+         "optimiser_steps", "features", "critic_features", "actions", "masks", "samples", "order",
+         "minibatch", arguments...);
+}
+
 }  // namespace
 }  // namespace corral
 
@@ -345,12 +370,11 @@ CORRAL_DEFINE_MODULE(CORRAL_MODULE, module) {
                  "parameters", "members", "features", "outputs", "threads");
   corral::define(module, "remember", &corral::remember, "kind", "sizes", "parameters", "members", "features",
                  "starts", "first_states", "states", "inputs", "threads");
-  corral::define(module, "ppo", &corral::ppo, "actor", "critic", "activation", "categories", "memory",
-                 "memory_sizes", "sequence_steps", "states", "starts", "parameters", "first_moments",
-                 "second_moments", "optimiser_steps", "adapted_rate", "features", "critic_features",
-                 "actions", "masks", "old_normals", "samples", "mirror_sources", "mirror_signs",
-                 "mirror_offsets", "order", "minibatch", "settings", "adam_epsilon", "clips_apart",
-                 "steps_deviations", "adapts_at_once", "holds_actor", "totals", "threads");
+  corral::define_actor_critic(module, "ppo", &corral::ppo, "adapted_rate", "old_normals", "mirror_sources",
+                              "mirror_signs", "mirror_offsets", "settings", "adam_epsilon", "clips_apart",
+                              "steps_deviations", "adapts_at_once", "holds_actor", "totals", "threads");
+  corral::define_actor_critic(module, "imitate", &corral::imitate, "is_bounded", "settings", "totals",
+                              "threads");
   corral::define(module, "sac", &corral::sac, "actor", "critic", "activation", "normalises_layers",
                  "value_limit", "parameters", "first_moments", "second_moments", "optimiser_steps", "targets",
                  "features", "next_features", "actions", "outcomes", "noise", "next_noise", "first_update",

@@ -1,4 +1,4 @@
-"""Acting in torch, for every policy that is more than a plain MLP."""
+"""Acting in torch, for every policy that the fused engine cannot run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
