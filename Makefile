@@ -6,12 +6,16 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/cor
 # The tests run simulators in a second, old Python. Any of these can make one.
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: demo test lint gpu-check release-check
+.PHONY: demo docs test lint gpu-check release-check
 
 demo: .venv/installed
 	$(BIN)/corral train HalfCheetah-v5 --population 4 --steps 300000 --eval-steps 50000 --eval-episodes 2 --out $(DEMO)
 	$(BIN)/corral report $(DEMO)
 	@echo "Open this in a browser: file://$(abspath $(DEMO))/report.html"
+
+docs: .venv/installed-docs
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --doctree-dir build/doctrees docs build/docs
+	@echo "Open this in a browser: file://$(abspath build/docs/index.html)"
 
 # Without bytecode, each of the thousands of processes that the tests start would compile its modules again.
 test: export PYTHONDONTWRITEBYTECODE :=
@@ -41,7 +45,11 @@ $(BIN)/pip:
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
 	$(PIP) --quiet --editable '.[dev]'
-	touch $@ .venv/installed
+	touch $@ .venv/installed .venv/installed-docs
+
+.venv/installed-docs: $(BUILD_INPUTS) | $(BIN)/pip
+	$(PIP) --quiet --editable '.[docs]'
+	touch $@
 
 .venv38:
 ifneq ($(CONDA),)

@@ -1,4 +1,4 @@
-"""ManiSkill and mjlab themselves, in other Pythons. docs/simulators.md says how to set them up."""
+"""ManiSkill and mjlab themselves, in other Pythons. docs/architecture.md says how to set them up."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ ON_THE_CPU = {"sim_backend": "physx_cpu", "render_backend": "cpu"}
 
 
 def setting(name):
-    return os.environ.get(name) or missing(f"set {name}, as docs/simulators.md describes")
+    return os.environ.get(name) or missing(f"set {name}, as docs/architecture.md describes")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Brax, Playground, gymnax, Jumanji and Craftax themselves, in another Python that docs/simulators.md describes."""
+"""Brax, Playground, gymnax, Jumanji and Craftax themselves, in another Python that docs/architecture.md describes."""
 
 import os
 import re
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.heavy
 def python(monkeypatch):
     monkeypatch.chdir(Path(__file__).parent)
     name = "CORRAL_TEST_JAX_PYTHON"
-    return os.environ.get(name) or missing(f"set {name}, as docs/simulators.md describes")
+    return os.environ.get(name) or missing(f"set {name}, as docs/architecture.md describes")
 
 
 @pytest.fixture

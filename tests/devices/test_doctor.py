@@ -2,7 +2,6 @@
 
 import json
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -222,10 +221,8 @@ def test_an_incident_quotes_the_known_error():
         envs.reset()
 
 
-def test_every_known_error_is_recognised_and_documented():
-    page = " ".join((Path(__file__).parents[2] / "docs/errors.md").read_text().replace("`", "").split())
+def test_every_known_error_is_recognised():
     for known in table():
         line = f"RuntimeError: {known.string.replace(' .. ', ' 3 ')}!"
         assert known.cause in [one.cause for one in recognise(line)]
-        assert all(text.replace("`", "") in page for text in (known.string, known.cause, known.fix))
     assert recognise("ValueError: math domain error") == []

@@ -119,7 +119,7 @@ def maniskill():
     """ManiSkill's Python, and a conda prefix with a software Vulkan driver that SAPIEN accepts."""
     found = [os.environ.get(name) for name in ("CORRAL_TEST_MANISKILL_PYTHON", "CORRAL_TEST_MESALIB")]
     if not all(found):
-        missing("set CORRAL_TEST_MANISKILL_PYTHON and CORRAL_TEST_MESALIB, as docs/devices.md describes")
+        missing("set CORRAL_TEST_MANISKILL_PYTHON and CORRAL_TEST_MESALIB, as docs/architecture.md describes")
     return found
 
 

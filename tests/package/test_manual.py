@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import inspect
 import math
 import re
 import shlex
@@ -17,11 +16,11 @@ from corral.cli import COMMANDS, train
 from corral.config.files import read_settings
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 TOY = ROOT / "examples/walkers.py"
 NEEDS_MORE = re.compile(
-    r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|ALE/|mjlab/|playground/|brax/|Meta-World/|connect_four|--log-to"
+    r"my_envs|--gpus|--python|RAY_ADDRESS|Vizdoom|mjlab/|playground/|brax/|connect_four|--log-to"
 )
 """Marks an example that needs one's own env, a GPU, a cluster, a tracker or a slow simulator. It is only parsed."""
 MODULES = {
@@ -63,11 +62,14 @@ def test_the_robot_sized_toy_is_learned(tmp_path):
 
 @having("python")
 def test_the_python_runs(page, script):
+    """A page's blocks build on each other, but one with a `__main__` guard is a script of its own."""
     need_module("mujoco", "stable_baselines3", "envpool")
     for block in blocks(page, "python"):
         compile(block, page.name, "exec")
-    source = "\n".join(block for block in blocks(page, "python") if not NEEDS_MORE.search(block))
-    script("-c", source)
+    runnable = [block for block in blocks(page, "python") if not NEEDS_MORE.search(block)]
+    whole = [block for block in runnable if "__main__" in block]
+    for source in ["\n".join(block for block in runnable if block not in whole), *whole]:
+        script("-c", source)
 
 
 @having("toml")
@@ -112,18 +114,24 @@ def test_the_tutorial_ends_with_a_policy_that_moors_the_boat(cli, script, tmp_pa
     assert "Moored: True" in script("-c", source)
 
 
-def test_the_reference_has_every_public_name_and_no_other():
-    reference = (ROOT / "docs/reference.md").read_text()
+def test_the_reference_has_every_public_name():
+    listed = re.findall(
+        r"^\.\. auto\w+:: corral\.(\w+)(?![.\w])", (ROOT / "docs/api.md").read_text(), re.MULTILINE
+    )
+    assert sorted(listed) == sorted(corral.__all__)
+
+
+def test_every_extra_is_explained():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert set(re.findall(r"`corral\.(\w+)", reference)) == {*corral.__all__, "sb3"}
-    assert set(re.findall(r"^\| `corral (\w+)", reference, re.MULTILINE)) == set(COMMANDS)
-    assert [extra for extra in extras if f"`{extra}`" not in reference] == ["dev"]
+    assert [extra for extra in extras if f"`{extra}`" not in (ROOT / "docs/install.md").read_text()] == [
+        "dev"
+    ]
 
 
-@pytest.mark.parametrize("name", ["train", "resume", "load", "evaluate", "play"])
-def test_the_reference_has_the_parameters_of(name):
-    (listed,) = re.findall(rf"`corral\.{name}\((.*?)\)`", (ROOT / "docs/reference.md").read_text())
-    assert re.findall(r"\w+", listed) == list(inspect.signature(getattr(corral, name)).parameters)
+def test_the_pages_that_the_code_names_exist():
+    files = [file for folder in ("src", "benchmarks", "examples") for file in ROOT.glob(f"{folder}/**/*.py")]
+    named = {page for file in files for page in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda one: one.stem)

@@ -20,7 +20,9 @@ ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "build/release-check"
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PROJECT = PYPROJECT["project"]
-EXTRAS = {name: needs for name, needs in PROJECT["optional-dependencies"].items() if name != "dev"}
+EXTRAS = {
+    name: needs for name, needs in PROJECT["optional-dependencies"].items() if name not in ("dev", "docs")
+}
 BUILD_TOOLS = PYPROJECT["build-system"]["requires"]
 TEST_TOOLS = ["pytest", "hypothesis", "pygame-ce"]
 CHANNEL = ["--override-channels", "--channel", "conda-forge"]

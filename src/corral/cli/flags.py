@@ -28,7 +28,7 @@ def add_settings(
             options |= {"nargs": "+", "action": "extend"}
         elif default == ():  # A list of tables: each use of the flag gives one.
             options |= {"nargs": "+", "action": "append", "metavar": "KEY=VALUE"}
-        shown = f" Default: {_as_typed(default)}." if show_defaults and default not in (None, (), {}) else ""
+        shown = f" Default: {as_typed(default)}." if show_defaults and default not in (None, (), {}) else ""
         explanation = argparse.SUPPRESS if hidden else (metadata["help"] + shown).replace("%", "%%")
         parser.add_argument(flag_of(key), dest=key, help=explanation, **options)
 
@@ -85,7 +85,7 @@ class _Switch(argparse.BooleanOptionalAction):
         setattr(namespace, self.dest, option_string == self.option_strings[0])
 
 
-def _as_typed(default: Any) -> str:
+def as_typed(default: Any) -> str:
     if isinstance(default, bool):
         return "on" if default else "off"
     return " ".join(map(str, default)) if isinstance(default, tuple) else str(default)

@@ -20,6 +20,8 @@ from corral.terminal import printable, redacted
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Incident:
+    """The record of a worker's crash or hang."""
+
     worker: int
     env: int | None
     """Index among all envs of the pool, or None if no one env was running."""

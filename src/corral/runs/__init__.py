@@ -1,1 +1,1 @@
-"""What a run keeps on disk. docs/runs.md describes the formats."""
+"""What a run keeps on disk. docs/files.md describes the formats."""

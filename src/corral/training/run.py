@@ -37,18 +37,23 @@ class Run:
     """The same for what `rank_by` names, by which `best_member` is chosen."""
     best_member: int
     restarts: int
+    """How often workers were replaced."""
     engine: str
     device: str
     workers: int
     elapsed_s: float
+    """Since this start or resume."""
     steps_per_s: float
     """Of all members together, start-up excluded."""
     simulation_share: float
+    """The share of that time spent waiting for fragments."""
     learning_share: float
+    """The share spent updating."""
     minutes: float | None = None
     remaining_s: float | None = None
     """How long it should still take. None while nothing tells."""
     rank_by: str = "return"
+    """The setting, or `rating` under self-play."""
     members_are_seeds: bool = True
     """Whether the members differ only in their randomness, so that a mean over them means something."""
     assumed: Mapping[str, str] = field(default_factory=dict, hash=False)

@@ -31,6 +31,7 @@ class Algorithm(torch.nn.Module):
     settings: Any
     """The settings as attributes. Outside `build` each float is this member's, as a tensor."""
     observation_size: int
+    """The number of features."""
     critic_observation_size: int
     """Larger than `observation_size` if the env has privileged observations."""
     action_size: int
@@ -42,6 +43,7 @@ class Algorithm(torch.nn.Module):
     continuous_size: int
     """How many of an action's values are continuous."""
     discrete: bool
+    """Whether all the actions are choices."""
     bounded: bool
     """Whether every continuous value has both bounds, which are then at -1 and 1."""
 
