@@ -240,7 +240,7 @@ class ActorSource(FragmentSource):
         self.arrays["steps_done"][rows] = start
         self._logs[index].clear()
         arguments = (job.weights(rows), job.number * self._length, start, job.restart)
-        self.pool.submit(index, Request("collect", arguments, shares_first=True))
+        self.pool.submit(index, Request("collect", arguments, shares_first=True, is_plain=True))
 
     def _complete(self, job: RolloutJob, on_done: Callable[[int], None] = lambda _: None) -> Infos:
         parts = []

@@ -25,10 +25,13 @@ class Request:
     encoded: dict[bool, bytes] = dataclasses.field(default_factory=dict, compare=False)
     shares_first: bool = False
     """Whether other workers may get the very same first argument, which then crosses a network only once."""
+    is_plain: bool = False
+    """Whether it holds only arrays and built-in types, which plain pickle writes several times more quickly."""
 
     def encode(self, portable: bool) -> bytes:
         if portable not in self.encoded:
-            self.encoded[portable] = channel.encode((self.method, self.arguments), portable)
+            encode = channel.encode_reply if self.is_plain else channel.encode
+            self.encoded[portable] = encode((self.method, self.arguments), portable)
         return self.encoded[portable]
 
 

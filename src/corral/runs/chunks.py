@@ -108,8 +108,9 @@ class Chunks:
         """Write each mark that needs slots which the next fragment may overwrite."""
         if replay := self._replay:
             for mark in self._unwritten_marks():
-                if not replay.is_intact(replay.span(self._saved, mark.written), after_fragments=1):
-                    self.write(mark.step, until=mark)
+                if replay.is_intact(replay.span(self._saved, mark.written), after_fragments=1):
+                    return  # So are all later ones.
+                self.write(mark.step, until=mark)
 
     def write(self, step: int, until: Mark | None = None) -> list[Entry]:
         """Write what is new, up to now or to a mark. Returns the chunks that a snapshot must name."""
