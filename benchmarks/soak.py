@@ -2,8 +2,9 @@
 
     python benchmarks/soak.py [--minutes 30] [--seed 0]
 
-In the first third the whole command is killed too, and resumed. After that one process lives on, so that its
-own memory can be compared. The workers' is left out, since at any moment one may be dead or half started.
+In the first third the whole command is killed too, and resumed. After that one process lives on, and in the
+last third all faults spare its oldest worker, so that a leak in either has time to show. The run has no planned
+end, so no schedule lowers its learning rate for it.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -26,10 +28,17 @@ from corral.reporting.log import Log
 from corral.runs.folder import RunFolder
 
 FAULTS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGSTOP)
-MEAN_GAP_S, LEAST_RETURN = 6.0, 2000
+MEAN_GAP_S, LEAST_RETURN, MOST_GROWTH = 6.0, 2000, 1.2
 # A worker may be frozen while it starts, and the usual start time-out would then leave the run idle for minutes.
 TIMEOUTS = "--step-timeout-s 3 --start-timeout-s 15"
 TRAIN = f"train Hopper-v5 --steps 1e9 --workers 2 --max-restarts 10000 {TIMEOUTS} --out run"
+
+
+class Usage(NamedTuple):
+    pid: int
+    megabytes: float
+    """That no other process shares."""
+    descriptors: int
 
 
 def start(words: str, folder: str) -> psutil.Popen:
@@ -48,8 +57,14 @@ def require_alive(process: psutil.Popen, folder: str) -> None:
         sys.exit(f"The run ended by itself:\n{Path(folder, 'output').read_text()[-3000:]}")
 
 
-def soak(folder: str, seconds: float, generator: random.Random) -> None:
-    process, started, resumes, memory = start(TRAIN, folder), time.monotonic(), 0, []
+def usage(process: psutil.Process) -> Usage:
+    return Usage(process.pid, process.memory_full_info().uss / 1e6, process.num_fds())
+
+
+def harass(folder: str, seconds: float, generator: random.Random) -> tuple[int, dict[str, list[Usage]]]:
+    """Train for so long. Returns how often the command was resumed, and what its lasting processes used."""
+    process, started, resumes = start(TRAIN, folder), time.monotonic(), 0
+    usages: dict[str, list[Usage]] = {"trainer": [], "spared worker": []}
     try:
         while (done := (time.monotonic() - started) / seconds) < 1:
             time.sleep(generator.expovariate(1 / MEAN_GAP_S))
@@ -59,27 +74,50 @@ def soak(folder: str, seconds: float, generator: random.Random) -> None:
                 process.wait()
                 process, resumes = start("resume run", folder), resumes + 1
             with contextlib.suppress(psutil.NoSuchProcess, IndexError):  # A worker is being replaced.
-                if done > 1 / 3:
-                    memory.append((process.memory_full_info().uss / 1e6, process.num_fds()))
                 workers = [one for one in process.children() if "start.py" in " ".join(one.cmdline())]
+                workers.sort(key=psutil.Process.create_time)
+                if done > 1 / 3:
+                    usages["trainer"].append(usage(process))
+                if done > 2 / 3:
+                    usages["spared worker"].append(usage(workers.pop(0)))
                 generator.choice(workers).send_signal(generator.choice(FAULTS))
     finally:
         process.terminate()
         process.wait()
+    return resumes, usages
+
+
+def leaks(name: str, usages: list[Usage]) -> bool:
+    """Compares the first fifth of a process's samples with the last. A worker may have been doomed already."""
+    own = [one for one in usages if one.pid == usages[-1].pid]
+    if len(own) < 5:
+        sys.exit(f"The {name} did not live long enough to be compared. Give more minutes.")
+    early, late = (
+        Usage(*map(statistics.median, zip(*part, strict=True)))
+        for part in (own[: len(own) // 5], own[-(len(own) // 5) :])
+    )
+    print(
+        f"The {name}, early and late: {early.megabytes:.0f} and {late.megabytes:.0f} MB, "
+        f"{early.descriptors:.0f} and {late.descriptors:.0f} descriptors"
+    )
+    return (
+        late.megabytes > MOST_GROWTH * early.megabytes or late.descriptors > MOST_GROWTH * early.descriptors
+    )
+
+
+def soak(folder: str, seconds: float, generator: random.Random) -> None:
+    resumes, usages = harass(folder, seconds, generator)
     log = Log(RunFolder.open(Path(folder, "run")), "run")
-    fresh = corral.evaluate(Path(folder, "run"), 20, snapshot="last")
     causes = collections.Counter(
         (re.findall("SIG[A-Z]+", one["summary"]) or ["hang"])[0] for one in log.incidents
     )
-    print(
-        f"{log.curves['step'][0][0][-1]:,.0f} steps, {resumes} resumes, {len(log.incidents)} incidents: {causes}"
-    )
-    for name, part in (("Early", memory[: len(memory) // 5]), ("Late", memory[-(len(memory) // 5) :])):
-        megabytes, descriptors = map(statistics.median, zip(*part, strict=True))
-        print(f"{name} in the last process: {megabytes:.0f} MB, {descriptors:.0f} descriptors")
+    print(f"{log.step:,} steps, {resumes} resumes, {len(log.incidents)} incidents: {causes}")
+    fresh = corral.evaluate(Path(folder, "run"), 20, snapshot="last")
     print(f"The final policy's return is {fresh.mean_return:,.0f}")
+    failures = [f"The {name} has grown." for name, own in usages.items() if leaks(name, own)]
     if fresh.mean_return < LEAST_RETURN:
-        sys.exit(f"That is under {LEAST_RETURN:,}.")
+        failures.append(f"The return is under {LEAST_RETURN:,}.")
+    sys.exit(" ".join(failures) or None)
 
 
 if __name__ == "__main__":
