@@ -9,6 +9,8 @@ from pathlib import Path
 
 from needs import missing, need_module, need_program
 
+import corral
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -52,13 +54,15 @@ def test_a_wheel_built_from_the_sdist_has_the_core(tmp_path):
         env={**os.environ, "CXX": str(compiler)},
         check=True,
     )
-    result = train_after_installing(*tmp_path.glob("*.whl"), tmp_path)
+    result = train_after_installing(*tmp_path.glob(f"corral_rl-{corral.__version__}-*.whl"), tmp_path)
     assert ("fused engine" in result.stdout, result.stderr) == (True, "")
 
 
 def test_a_git_url_installs_without_a_compiler_and_says_so_once(tmp_path):
     if not (ROOT / ".git").exists():
         missing("this is no git checkout")
-    result = train_after_installing(f"git+{ROOT.as_uri()}", tmp_path, CXX="/no/compiler", CC="/no/compiler")
+    result = train_after_installing(
+        f"corral-rl @ git+{ROOT.as_uri()}", tmp_path, CXX="/no/compiler", CC="/no/compiler"
+    )
     assert "torch engine" in result.stdout
     assert result.stderr.count("without its C++ core") == 1
