@@ -98,6 +98,15 @@ class Network:
     def heal(self, name):
         self._set_port(name, "master bridge")
 
+    def reset_connections(self, name):
+        """End the head's connections to the host, as a firewall that has forgotten them would."""
+        enter = ["nsenter", "--target", self.head.pid, "--net"]
+        subprocess.run(
+            [*enter, "ss", "--kill", "--tcp", "dst", self.hosts[name].address],
+            capture_output=True,
+            check=True,
+        )
+
     def part(self, *names, are_parted=True):
         """Drop the frames between these hosts. Each still reaches the others."""
         for name in names:

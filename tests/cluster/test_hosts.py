@@ -46,7 +46,7 @@ ON_EACH_HOST = "--backend ray --workers 3 --out run"
 @pytest.fixture
 def network():
     need_module("ray")
-    need_program("unshare", "nsenter", "ip")
+    need_program("unshare", "nsenter", "ip", "ss")
     if os.geteuid() != 0:
         missing("making namespaces needs root")
     with three_hosts() as started:
@@ -114,9 +114,11 @@ def learnt(run):
     return RunFolder.open(run).snapshots.open("last").groups["learner"]
 
 
-def cut_until_it_is_named(network, command, name):
+def cut_and_heal(network, command, name, breaks_connections=True):
     network.cut(name)
     command.wait_until_it_says(f"The node {name} has not answered")
+    if breaks_connections:
+        network.reset_connections(name)
     network.heal(name)
     command.wait_until_it_says(f"The node {name} answers again")
 
@@ -126,7 +128,7 @@ def test_delay_and_a_partition_that_heals_change_no_bit_and_a_stop_waits_for_no_
     network.delay(0.02)
     command = Command(network, f"{words} {ON_EACH_HOST}")
     command.wait_for_progress(run)
-    cut_until_it_is_named(network, command, "west")
+    cut_and_heal(network, command, "west")
     command.finish()
     Command(network, f"{words} --backend inline --out alone").finish()
     assert hosts_of(run) == ["east", "head", "west"] and incidents(run) == []
@@ -153,8 +155,10 @@ def test_workers_move_from_a_host_that_is_cut_off_and_from_one_that_is_killed(ne
     assert set(incidents(run)) == {f"the node {name} left the cluster" for name in ("west", "east")}
     logged = [json.loads(row) for row in rows(run)]
     assert logged[-1]["step"] - logged[-1]["transitions"] == len(incidents(run))
-    assert not any("failed" in row for row in logged), "A lost host is not the fault of an episode."
-    assert logged[-1]["return"] > 3.5  # Guessing earns 1, and the most is 4.
+    assert not any(row.get("failed_episodes") for row in logged), (
+        "A lost host is not the fault of an episode."
+    )
+    assert logged[-1]["return_mean"] > 3.5  # Guessing earns 1, and the most is 4.
 
 
 def test_spread_outlasts_a_partition_that_heals_one_that_does_not_and_a_killed_host(network):
@@ -164,10 +168,7 @@ def test_spread_outlasts_a_partition_that_heals_one_that_does_not_and_a_killed_h
     network.delay(0.02)
     command = Command(network, f"{words} --epoch-steps 160 --out {folder}")
     command.wait_for_progress(*groups)
-    network.cut("west")
-    time.sleep(40)  # Ray has then dropped its connections, but not yet the node.
-    network.heal("west")
-    command.wait_until_it_says("The node west answers again")
+    cut_and_heal(network, command, "west")
     assert "goes on from its snapshot" not in command.output
 
     network.cut("west")  # Its group still reaches the folder, and trains on until its node gives up.
@@ -179,7 +180,7 @@ def test_spread_outlasts_a_partition_that_heals_one_that_does_not_and_a_killed_h
         steps = [json.loads(row)["step"] for row in rows(group)]
         assert steps == list(range(32, 9601, 32)), "Each update is logged, and by one process."
         assert all(one["step"] > 0 for one in events(group, "resume"))
-    assert json.loads(rows(groups[1])[-1])["return"] > 3.5
+    assert json.loads(rows(groups[1])[-1])["return_mean"] > 3.5
 
 
 def test_one_agent_learns_on_all_hosts_through_partitions_and_the_loss_of_a_host(network):
@@ -194,7 +195,7 @@ def test_one_agent_learns_on_all_hosts_through_partitions_and_the_loss_of_a_host
     network.delay(0.001)
     command = Command(network, f"{words} --start-timeout-s 120 {ON_EACH_HOST}")
     command.wait_for_progress(run)
-    cut_until_it_is_named(network, command, "west")
+    cut_and_heal(network, command, "west", breaks_connections=False)
     assert hosts_of(run) == ["east", "head", "west"] and incidents(run) == []
 
     network.part("west", "east")  # Ray notices nothing.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayError, RayTaskError
 
 from corral.data.shared import Arrays, Layout
 from corral.errors import CorralError, PlacementError
@@ -29,7 +29,11 @@ from corral.terminal import redacted_bytes
 _CPU_PATIENCE_S = 10.0
 _NETWORK_PATIENCE_S = 30.0
 _STOP_PATIENCE_S = 3.0
+_RETRY_S = 0.5
 _PHASES = {"open": "import", "build": "construction", "call": "call", "close": "close", "learn": "update"}
+
+Call = tuple[Any, ...]
+"""The name of one of the actor's methods, and its arguments."""
 
 
 class Carrier(Protocol):
@@ -70,6 +74,7 @@ class RayWorker:
         self._place: dict[str, str] = {}
         self._killed = False
         self._method = "open"
+        self._calls = 0
         self._asked_at = math.inf
         """When the call went out that the actor has not answered."""
         self._answer: Answer | Exception | None = None
@@ -138,14 +143,12 @@ class RayWorker:
         while job := self._jobs.get():
             job()
 
-    def _call(self, request: Request) -> Callable[[], Any]:
-        """Encodes the request, and returns what sends it."""
+    def _call(self, request: Request) -> Callable[[], Call]:
+        """Encodes the request, and returns what adds the arrays' changes once it is its turn."""
         if request.shares_first:
             common = self._transport.put(request.arguments[0])
             others = Request(request.method, request.arguments[1:])
-            return lambda: self._actor.ask_with.remote(
-                common, others, self._mirror.changes(with_history=True)
-            )
+            return lambda: ("ask_with", common, others, self._mirror.changes(with_history=True))
         attached = None
         if request.method == "attach":  # The node holds only this worker's rows.
             layout, size, start, stop, *rest = request.arguments
@@ -156,9 +159,9 @@ class RayWorker:
         portable = self._assignment.config.python is not None and not self._assignment.worker_spec.relay
         encoded = Request(request.method, (), {portable: request.encode(portable)})
         with_history = request.method != "step"
-        return lambda: self._actor.ask.remote(encoded, self._mirror.changes(with_history), attached)
+        return lambda: ("ask", encoded, self._mirror.changes(with_history), attached)
 
-    def _open(self) -> Any:
+    def _open(self) -> Call:
         """A core is reserved if one is free. If none is, as after the loss of a node, the worker shares one."""
         transport, limit_s = self._transport, self._assignment.config.start_timeout_s
         for cpus, patience_s in [(1, _CPU_PATIENCE_S), (0, limit_s)][not self._reserves_cpu :]:
@@ -173,16 +176,16 @@ class RayWorker:
             raise PlacementError(
                 f"Ray found no place for a worker in {limit_s:g} s. Others may hold the GPUs: see `ray status`."
             )
-        return self._actor.open.remote(self._assignment)
+        return "open", self._assignment
 
-    def _await(self, method: str, call: Callable[[], Any]) -> None:
+    def _await(self, method: str, call: Callable[[], Call]) -> None:
         self._method = method
         try:
             answer = self._get(call())
             while answer is None:
                 if self._killed or not ray.is_initialized():
                     return
-                answer = self._get(self._actor.wait.remote())
+                answer = self._get(("wait",))
             self._mirror.apply(answer.changes)
             self._keep(answer.log)
             self._answer = answer
@@ -190,16 +193,30 @@ class RayWorker:
             is_lost = isinstance(error, RayError) and not isinstance(error, RayTaskError)
             self._answer = self._loss(error) if is_lost and not self._killed else error
 
-    def _get(self, pending: Any) -> Answer | None:
-        config = self._assignment.config
-        limits_s = {"open": config.start_timeout_s + _NETWORK_PATIENCE_S, "close": silence.PATIENCE_S}
+    def _get(self, call: Call) -> Answer | None:
+        """A partition may break the connection and then heal, so the call is repeated until Ray gives up."""
+        self._calls += 1
         self._asked_at = time.monotonic()
-        answer: Answer | None = ray.get(
-            pending, timeout=limits_s.get(self._method, config.step_timeout_s + _NETWORK_PATIENCE_S)
-        )
+        deadline = self._asked_at + self._patience_s()
+        while True:
+            try:
+                pending = self._actor.once.remote(self._calls, *call)
+                answer: Answer | None = ray.get(pending, timeout=max(deadline - time.monotonic(), _RETRY_S))
+                break
+            except ActorUnavailableError:
+                time.sleep(_RETRY_S)
+                if self._killed or time.monotonic() > deadline or not ray.is_initialized():
+                    raise
         self._asked_at = math.inf
         self._transport.silences.note_answer(self._place)
         return answer
+
+    def _patience_s(self) -> float:
+        config = self._assignment.config
+        if self._method == "close":
+            return silence.PATIENCE_S
+        limit_s = config.start_timeout_s if self._method == "open" else config.step_timeout_s
+        return limit_s + _NETWORK_PATIENCE_S
 
     def _keep(self, output: bytes) -> None:
         if output and (folder := self._transport.log_folder):

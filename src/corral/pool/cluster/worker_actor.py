@@ -52,6 +52,14 @@ class WorkerActor(NodeActor):
         self._memory, self._mirror = anonymous_file(), Mirror({})
         self._log, self._log_read = Path(self._scratch.name, ".log"), 0
         self._worker: Worker | None = None
+        self._last_number = 0
+        self._last_answer: Answer | None = None
+
+    def once(self, number: int, method: str, *arguments: Any) -> Answer | None:
+        """Call a method, unless this is a repeat by a driver whose connection broke before it had the answer."""
+        if number > self._last_number:
+            self._last_number, self._last_answer = number, getattr(self, method)(*arguments)
+        return self._last_answer
 
     def open(self, assignment: NodeAssignment) -> Answer | None:
         # All GPUs are masked but the one that Ray granted, so that one is ordinal 0 here.
