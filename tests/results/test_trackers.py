@@ -47,6 +47,20 @@ def test_mlflow_gets_settings_and_each_members_metrics_in_one_run_across_a_resum
     assert (run.data.metrics["return_mean/mean"], run.data.metrics["level _a/b_/member_1"]) == (6, -48)
 
 
+def test_mlflows_variable_names_the_run_for_a_programs_first_folder(store, tmp_path, monkeypatch):
+    import mlflow
+
+    client = mlflow.MlflowClient()
+    given = client.create_run(client.create_experiment("queue"), run_name="job 7").info.run_id
+    monkeypatch.setenv("MLFLOW_RUN_ID", given)
+    for name, steps in (("first", 16), ("second", 32)):
+        corral.train(
+            corral.Config(env=Informative, steps=steps, log_to="mlflow", out=tmp_path / name, **QUICK)
+        )
+    assert [point.step for point in client.get_metric_history(given, "return_mean")] == [16]
+    assert client.get_run(given).info.run_name == "job 7"
+
+
 def wandb_records(file):
     """Its log is in blocks, whose pieces each have a checksum, a length and a kind."""
     from wandb.proto.wandb_internal_pb2 import Record
@@ -81,14 +95,12 @@ def test_wandb_gets_the_same_under_one_id_and_contacts_nothing_offline(cli, tmp_
             "wandb",
             "--out",
             "run",
-            variables=variables,
+            variables=variables | {"WANDB_RUN_ID": "job7"},
         )
         cli("resume", "run", "--steps", 32, variables=variables)
         assert not select.select([trap], [], [], 0)[0]
     files = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
-    assert {file.stem for file in files} == {
-        "run-" + json.loads((tmp_path / "run/wandb.json").read_text())["run_id"]
-    }
+    assert [file.stem for file in files] == ["run-job7"] * 2
     records = [record for file in files for record in wandb_records(file)]
 
     def table(items):

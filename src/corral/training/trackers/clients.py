@@ -29,7 +29,7 @@ class Introduction:
     settings: Mapping[str, Any]
     """By their full keys, such as `ppo.clip`."""
     run_id: str | None
-    """The tracker's own name for the run, if it has logged there before."""
+    """The tracker's own name for the run, if its variable gives one, or the run has logged there before."""
 
 
 class Client(Protocol):
@@ -45,26 +45,37 @@ class WandbClient:
         import wandb
 
         sys.argv[1:] = map(redacted, sys.argv[1:])  # It sends the command line, and has no setting for that.
-        self._run = wandb.init(
+        # In a sweep, the user's program has already begun the run that the variable names, and ends it too.
+        self._is_users = wandb.run is not None and wandb.run.id == run.run_id
+        users: Any = wandb.run
+        self._run = users if self._is_users else self._begin(run)
+        self.run_id: str = self._run.id
+        self._run.config.update(dict(run.settings), allow_val_change=True)
+        # Its own steps must rise, and a run that is resumed from a snapshot goes back.
+        self._run.define_metric("*", step_metric="step")
+
+    @staticmethod
+    def _begin(run: Introduction) -> Any:
+        import wandb
+
+        may_have_a_name = run.run_id and run.run_id == os.environ.get("WANDB_RUN_ID")
+        return wandb.init(
             project=os.environ.get("WANDB_PROJECT", _PROJECT),
-            name=os.environ.get("WANDB_NAME", run.folder.name),
+            name=os.environ.get("WANDB_NAME", None if may_have_a_name else run.folder.name),
             dir=os.environ.get("WANDB_DIR", run.folder),
             id=run.run_id or uuid.uuid4().hex[:12],
             resume="allow" if run.run_id else None,
             reinit="create_new",  # The user's program may have a run of its own.
             settings=wandb.Settings(console="off", quiet=True),
         )
-        self.run_id: str = self._run.id
-        self._run.config.update(dict(run.settings), allow_val_change=True)
-        # Its own steps must rise, and a run that is resumed from a snapshot goes back.
-        self._run.define_metric("*", step_metric="step")
 
     def send(self, points: Sequence[Point]) -> None:
         for point in points:
             self._run.log({"step": point.step, **point.values})
 
     def finish(self, has_failed: bool) -> None:
-        self._run.finish(exit_code=int(has_failed))
+        if not self._is_users:
+            self._run.finish(exit_code=int(has_failed))
 
 
 class MlflowClient:
@@ -143,10 +154,12 @@ class Tracker(NamedTuple):
     connect: Callable[[Introduction], Client]
     packages: str
     """What to install for it."""
+    run_variable: str
+    """In which a scheduler names the run to log to."""
 
 
 TRACKERS = {
-    "wandb": Tracker(WandbClient, "wandb"),
-    "mlflow": Tracker(MlflowClient, "mlflow-skinny sqlalchemy alembic"),
+    "wandb": Tracker(WandbClient, "wandb", "WANDB_RUN_ID"),
+    "mlflow": Tracker(MlflowClient, "mlflow-skinny sqlalchemy alembic", "MLFLOW_RUN_ID"),
 }
 """By the name of the client's module."""

@@ -1,8 +1,10 @@
 """Keeps each tracker on a thread of its own, so that one that fails or hangs never stops training."""
 
 import collections
+import contextlib
 import importlib.util
 import math
+import os
 import threading
 import time
 from collections.abc import Iterable
@@ -27,6 +29,8 @@ _PATIENCE_S = 30.0
 _SENDING_INTERVAL_S = 2.0
 _OF_THE_RUN = ("steps_per_s", "simulation_share", "learning_share")
 _MOST_CHARACTERS_SHOWN = 500
+_TAKERS: dict[tuple[str, str], Path] = {}
+"""By a tracker and an id from its variable, the run folder that logs there."""
 
 
 def require_clients(names: Iterable[str]) -> None:
@@ -73,16 +77,21 @@ class _Sender(threading.Thread):
 
     def _connect(self) -> Client:
         file = Path(self._folder, f"{self.tracker}.json")
-        try:
-            run_id = str(storage.read_record(file)["run_id"])
-        except (SnapshotError, KeyError):
-            run_id = None
+        run_id = self._given_id() or _stored_id(file)
         introduction = Introduction(folder=self._folder.path, settings=self._settings, run_id=run_id)
         client = TRACKERS[self.tracker].connect(introduction)
         if run_id not in (None, client.run_id):
-            self.problems["does not know this run, so it has begun a new one"] = f"The old one was {run_id}."
+            source = TRACKERS[self.tracker].run_variable if self._given_id() else file.name
+            self.problems["does not know this run, so it has begun a new one"] = f"{source} named {run_id}."
         storage.write_record(file, {"run_id": client.run_id})
         return client
+
+    def _given_id(self) -> str | None:
+        """The run that the tracker's variable names. Of several that one program trains, it is for the first."""
+        given = os.environ.get(TRACKERS[self.tracker].run_variable)
+        if given and _TAKERS.setdefault((self.tracker, given), self._folder.path) == self._folder.path:
+            return given
+        return None
 
     def _note(self, problem: str, error: Exception) -> None:
         self.problems.setdefault(problem, f"{type(error).__name__}: {str(error)[:_MOST_CHARACTERS_SHOWN]}")
@@ -129,6 +138,12 @@ class Trackers:
             for problem, cause in list(sender.problems.items()):
                 topic = f"{sender.tracker} {problem}"
                 warn(f"{topic}. The run folder has all metrics. {cause}", once=self._warned, topic=topic)
+
+
+def _stored_id(file: Path) -> str | None:
+    with contextlib.suppress(SnapshotError, KeyError):
+        return str(storage.read_record(file)["run_id"])
+    return None
 
 
 def _silence() -> str:
