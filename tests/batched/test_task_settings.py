@@ -55,6 +55,7 @@ def test_env_kwargs_reach_terms_and_their_parameters(env, env_kwargs):
     [
         ("rewards.alive = false\nrewards.spare_0.weight = 3", 3),
         ("[rewards.alive]\nweight = 2\n[rewards.alive.params]\n# amount = 5\n[rewards.spare_0]", 2),
+        ("[rewards]\n# alive.weight = 5", 1),
     ],
 )
 def test_in_toml_false_turns_a_term_off_and_a_bare_heading_changes_nothing(env, text, reward):

@@ -125,13 +125,16 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _dotted(name: str, value: Any, old: Any, is_nested: bool = False) -> Iterator[tuple[str, Any]]:
-    """TOML reads a dotted name as tables. One stands for its entries if an object is behind it, which it cannot be."""
-    if not (isinstance(value, Mapping) and (value or is_nested)):
+    """TOML reads a dotted name as tables. One stands for its entries if an object is behind it, which it cannot be.
+
+    So a heading with nothing under it changes nothing.
+    """
+    if not isinstance(value, Mapping):
         yield name, value
         return
     parts = _parts(old)
     has_objects = any(map(_is_object, [old, *parts.values()])) and not any(map(_is_object, value.values()))
-    if not (has_objects or (is_nested and parts)):
+    if not (has_objects or (parts and (is_nested or not value))):
         yield name, value
         return
     for key, inner in value.items():
