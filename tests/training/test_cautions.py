@@ -42,6 +42,11 @@ def test_a_misspelt_rank_by_is_refused_on_a_batched_simulator(algo, tmp_path):
         train(tmp_path, "vector/CartPole-v1", algo=algo, population=2, pbt=True, rank_by="sucess", steps=4096)
 
 
+def test_pbt_stops_at_once_for_a_rank_by_that_is_nearly_a_known_one(tmp_path):
+    with pytest.warns(corral.CorralWarning), pytest.raises(corral.ConfigError, match="Did you mean return"):
+        train(tmp_path, "CartPole-v1", population=2, pbt=True, rank_by="retrun", steps=10**9)
+
+
 def test_a_mismatch_with_the_trained_env_shows_the_key_and_both_sides(tmp_path):
     def arm(joints=3, reach=1.0):
         return Drawn(

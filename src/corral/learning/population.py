@@ -1,7 +1,9 @@
 """The members of a run: their learner, their scores and their descent."""
 
 import contextlib
+import difflib
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -19,6 +21,8 @@ from corral.learning.scores import Scores
 
 Lineage = list[dict[str, Any]]
 """Who held a member's weights from which step on, and with which settings."""
+
+_DIGITS = re.compile(r"\d+")
 
 
 class Population:
@@ -163,6 +167,17 @@ class Population:
         failures, _ = self.scores.failures()
         return int(np.lexsort((failures, -np.fmax(self.merits(), unscored)))[0])
 
+    @property
+    def is_ranking_misspelt(self) -> bool:
+        """Whether no episode has had what members are ranked by, but nearly that. `goal_2` is no slip for `goal_3`."""
+        key = name_of(self.config.rank_by)
+        others = [
+            one
+            for one in ("return", *self.scores.info_keys())
+            if _DIGITS.sub("", one) != _DIGITS.sub("", key)
+        ]
+        return bool(self.lack_of_ranking() and difflib.get_close_matches(key, others, cutoff=0.8))
+
     def lack_of_ranking(self) -> str | None:
         """Says so if no episode has had what members are ranked by. A misspelt key looks like a rare success."""
         key, known = name_of(self.config.rank_by), self.scores.info_keys()
@@ -170,5 +185,5 @@ class Population:
             return None
         return (
             f"rank_by is {key!r}, but no episode has had such a number in its last info."
-            f"{suggestion(key, known)} They have: {', '.join(known) or 'none'}."
+            f"{suggestion(key, [*known, 'return'])} They have: {', '.join(known) or 'none'}."
         )

@@ -55,8 +55,11 @@ class Selector:
     def act(self) -> None:
         """Do what has fallen due. Call it between updates."""
         population, config = self._population, self._config
-        if config.pbt and population.is_finished and (lack := population.lack_of_ranking()):
-            raise ConfigError(f"{lack} So PBT has selected nothing in this run.")
+        if config.pbt and (lack := population.lack_of_ranking()):
+            if population.is_finished:
+                raise ConfigError(f"{lack} So PBT has selected nothing in this run.")
+            if population.is_ranking_misspelt:
+                raise ConfigError(f"{lack} PBT would select nothing. Correct it, and start a new run.")
         if population.step < population.next_change:
             return
         if config.pbt:
