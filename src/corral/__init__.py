@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from corral.algorithms.sac.algorithm import SAC
     from corral.algorithms.td3.algorithm import TD3
     from corral.collection.sampler import Sampler, Steps
+    from corral.diagnosis.doctor import doctor
     from corral.errors import (
         ConfigError,
         CorralError,
@@ -34,11 +35,19 @@ if TYPE_CHECKING:
     )
     from corral.policy.loaded import Policy
     from corral.pool.incident import Incident
+    from corral.pool.replay import replay
+    from corral.reporting.reports import metrics, report
+    from corral.training.dry_run import dry_run
+    from corral.training.evaluation.comparing import evaluate
     from corral.training.evaluation.evaluator import Evaluation
     from corral.training.evaluation.matches import Match, play
-    from corral.training.evaluation.scoring import evaluate, load
+    from corral.training.evaluation.recording import record
+    from corral.training.evaluation.scoring import load
+    from corral.training.exporting import export
     from corral.training.loop import Training, resume, train
     from corral.training.run import Run
+    from corral.training.spreading import spread
+    from corral.training.tuning import tune
     from corral.vector.env import make_vec
     from corral.vector.share import share
 
@@ -64,13 +73,22 @@ __all__ = [
     "SnapshotError",
     "Steps",
     "Training",
+    "doctor",
+    "dry_run",
     "evaluate",
+    "export",
     "load",
     "make_vec",
+    "metrics",
     "play",
+    "record",
+    "replay",
+    "report",
     "resume",
     "share",
+    "spread",
     "train",
+    "tune",
 ]
 
 _HOMES = {
@@ -88,13 +106,22 @@ _HOMES = {
     "Steps": "collection.sampler",
     "TD3": "algorithms.td3.algorithm",
     "Training": "training.loop",
-    "evaluate": "training.evaluation.scoring",
+    "doctor": "diagnosis.doctor",
+    "dry_run": "training.dry_run",
+    "evaluate": "training.evaluation.comparing",
+    "export": "training.exporting",
     "load": "training.evaluation.scoring",
     "make_vec": "vector.env",
+    "metrics": "reporting.reports",
     "play": "training.evaluation.matches",
+    "record": "training.evaluation.recording",
+    "replay": "pool.replay",
+    "report": "reporting.reports",
     "resume": "training.loop",
     "share": "vector.share",
+    "spread": "training.spreading",
     "train": "training.loop",
+    "tune": "training.tuning",
 }
 
 

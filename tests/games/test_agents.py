@@ -13,7 +13,6 @@ from needs import need_module
 from short_runs import started, updates
 
 import corral
-from corral.pool.replay import replay
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env has no time limit")
 
@@ -276,7 +275,7 @@ def test_a_failing_game_is_played_again_from_its_incident(tmp_path):
     with pytest.raises(corral.SimulatorError) as stop:
         updates(replace(config, agent_groups={"last": "c"}))
     (tmp_path / "crashed").unlink()
-    assert replay(stop.value.incident, {}).incident.summary == stop.value.incident.summary
+    assert corral.replay(stop.value.incident).summary == stop.value.incident.summary
 
 
 def test_a_new_learning_rate_restarts_every_groups_adapted_one():

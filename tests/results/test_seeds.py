@@ -36,7 +36,7 @@ def test_any_numbers_can_be_summed_up_and_drawn(values):
     for value, low, high in (statistics.mean(values), statistics.interquartile_mean(values)):
         assert values.min() <= value <= values.max() and -np.inf < low <= value <= high < np.inf
     curve = (np.arange(len(values), dtype=float), values)
-    drawn = line_chart({"run": [curve]}) + path_chart([curve], curve)
+    drawn = f"{line_chart({'run': [curve]})}{path_chart([curve], curve)}"
     assert "nan" not in drawn and "inf" not in drawn
 
 

@@ -125,7 +125,7 @@ def test_a_crash_at_the_start_keeps_its_explanation_and_frees_the_folder(tmp_pat
     assert corral.train(small(tmp_path)).step == 64
     assert "no licence server" in (tmp_path / "failed-start-1/logs/worker-0.log").read_text()
     with pytest.raises(corral.ConfigError, match="never overwritten"):
-        corral.train(small(tmp_path))
+        corral.train(small(tmp_path, seed=1))
 
 
 def test_a_start_that_cannot_write_leaves_nothing(tmp_path):

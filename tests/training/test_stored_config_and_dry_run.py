@@ -8,7 +8,6 @@ import pytest
 
 import corral
 from corral.cli import main
-from corral.training import dry_run as planning
 
 SMALL = {"steps": 16, "num_envs": 2, "backend": "inline"}
 BUILT = []
@@ -55,7 +54,7 @@ def test_a_dry_run_builds_one_env_shows_every_setting_and_leaves_nothing(tmp_pat
     others = ("appo.", "sac.", "a3c.", "td3.", "dqn.", "imitate.", "algo_settings", "env_kwargs")
     assert {key for key in corral.Config.fields_by_key() if not key.startswith(others)} <= shown.keys()
     assert "env_kwargs.api_key" in shown and "hunter2" not in text
-    assert "torch engine" in text and len(BUILT) == 1 and not any(tmp_path.iterdir())
+    assert "fused engine" in text and len(BUILT) == 1 and not any(tmp_path.iterdir())
 
 
 def test_a_dry_run_refuses_what_training_would(capsys):
@@ -109,13 +108,13 @@ def test_a_dry_run_warns_of_a_setting_that_has_no_effect(capsys):
 
 def test_a_dry_run_builds_no_larger_batch_than_training_would():
     BUILT.clear()
-    planning.dry_run(corral.Config(env=batch, backend="inline", workers=2, num_envs=8), trust=False)
+    corral.dry_run(corral.Config(env=batch, backend="inline", workers=2, num_envs=8))
     assert BUILT == [4, 4]
 
 
 def test_a_dry_run_refuses_a_folder_that_is_taken(first, capsys):
     assert main(["train", "CartPole-v1", "--out", str(first), "--dry-run"]) == 2
-    assert "is not an empty folder" in capsys.readouterr().err
+    assert "is never overwritten" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore::corral.CorralWarning")

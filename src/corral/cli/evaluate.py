@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from corral.cli import flags, play
@@ -10,19 +9,24 @@ from corral.errors import ConfigError
 from corral.terminal import printable
 
 if TYPE_CHECKING:
-    from corral.reporting.results import Result
+    from corral.runs.studies import Named
     from corral.training.evaluation.evaluator import Evaluation
 
 _USUAL_EPISODES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="+", metavar="DIR", help="Run folders. Several are compared.")
+    parser.add_argument(
+        "folders",
+        nargs="+",
+        metavar="DIR",
+        help="Run folders, or a study: a folder of runs. Several are compared.",
+    )
     flags.add_snapshot(parser)
     parser.add_argument(
         "--member",
         metavar="M",
-        help="A number, or all for statistics over seeds. Default: the best in training.",
+        help="A number, or all for statistics over seeds. Default: the best in training, but all in a study.",
     )
     parser.add_argument("--episodes", metavar="N", help="Episodes for each member. Default: 10.")
     parser.add_argument(
@@ -32,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--json", action="store_true", help="Print one JSON object.")
     forms.add_argument("--csv", action="store_true", help="Print CSV: a line for each statistic and member.")
+    parser.add_argument(
+        "--out",
+        dest="file",
+        metavar="PATH",
+        help="Also write the results, as FILE.csv, .tex, .json or .html, or all of these and the figures to a folder.",
+    )
     parser.add_argument("--max-episode-steps", dest="eval_max_episode_steps", metavar="N", help="Time limit.")
     overrides = (
         "seed",
@@ -50,11 +60,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    is_one_policy = len(arguments.folders) == 1 and arguments.member != "all" and not arguments.csv
+    from corral.runs.studies import named_runs
+
+    named = named_runs(arguments.folders)
+    wants_table = arguments.member == "all" or arguments.csv or arguments.file
+    is_one_policy = len(named.paths) == 1 and not (named.is_study or wants_table)
     for flag, verb in (("video", "records"), ("against", "plays")):
         if getattr(arguments, flag) is not None and not is_one_policy:
             raise ConfigError(
-                f"--{flag} {verb} one member of one run. Leave out --member all, --csv and other runs."
+                f"--{flag} {verb} one member of one run. Leave out --member all, --csv, --out and other runs."
             )
     if arguments.deterministic and arguments.sample:
         raise ConfigError("--deterministic and --sample contradict each other. Drop one of them.")
@@ -70,7 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif is_one_policy:
         _score_one(arguments)
     else:
-        _compare(arguments)
+        _compare(named, arguments)
     return 0
 
 
@@ -124,6 +138,8 @@ def _deterministic(arguments: argparse.Namespace) -> bool | None:
 
 
 def _print_evaluation(result: "Evaluation") -> None:
+    from corral.training.evaluation.comparing import capped_in_words
+
     manner = "" if result.deterministic else ", with sampled actions"
     print(f"Member {result.member} at step {result.step:,}{manner}: {_in_words(result)}.")
     for key, value in result.info.items():
@@ -133,7 +149,8 @@ def _print_evaluation(result: "Evaluation") -> None:
     if any(result.failed):
         consequence = "" if all(result.failed) else " Each counts as the worst episode."
         print(f"{result.non_finite} gave a NaN or an infinity, and {result.crashed} crashed.{consequence}")
-    _tell_of_capped(result.capped)
+    if result.capped:
+        print(capped_in_words(result.capped))
 
 
 def _in_words(result: "Evaluation") -> str:
@@ -145,13 +162,14 @@ def _in_words(result: "Evaluation") -> str:
     )
 
 
-def _compare(arguments: argparse.Namespace) -> None:
-    from corral.reporting import results
+def _compare(named: "Named", arguments: argparse.Namespace) -> None:
+    from corral.reporting.outputs import checked_output
     from corral.storage import to_json
     from corral.training.evaluation.comparing import compare
 
-    found, evaluations = compare(
-        arguments.folders,
+    out = checked_output(arguments.file) if arguments.file else None
+    comparison = compare(
+        named,
         arguments.episodes,
         arguments.member,
         arguments.snapshot,
@@ -160,68 +178,14 @@ def _compare(arguments: argparse.Namespace) -> None:
         arguments.trust,
     )
     if arguments.json:
-        each = [{"run": name, **dataclasses.asdict(one)} for name, one in evaluations]
-        print(to_json({"results": results.as_data(found), "evaluations": each}))
+        each = [
+            {"run": run, **dataclasses.asdict(one)}
+            for run, one in zip(comparison.runs, comparison, strict=True)
+        ]
+        print(to_json({**comparison.findings.as_data(), "evaluations": each}))
     elif arguments.csv:
-        print(results.as_csv(found), end="")
+        print(comparison.findings.as_text(".csv"), end="")
     else:
-        _print_results(found)
-        counts = sorted({one.episodes for _, one in evaluations})
-        manner = ", with sampled actions" if arguments.sample else ""
-        who = "member's newest policy" if arguments.member == "all" and not arguments.snapshot else "member"
-        print(f"Each {who} played {' or '.join(map(str, counts))} episode{'s' * (counts != [1])}{manner}.")
-        for sentence in results.explanations(found):
-            print(sentence)
-        for name, one in evaluations:
-            if one.reason:
-                print(printable(f"{name}: {one.reason}"))
-        _tell_of_capped(sum(one.capped for _, one in evaluations))
-
-
-def _print_results(found: Sequence["Result"]) -> None:
-    from corral.reporting.results import in_words
-    from corral.reporting.statistics import number
-
-    of_returns = [result for result in found if result.measure == found[0].measure]
-    _print_table(
-        [
-            {
-                "Run": score.run.name,
-                "Member": str(score.member),
-                "Return": number(score.value),
-                "Failures": in_words(score.counts),
-            }
-            for result in of_returns
-            for score in result.scores
-        ]
-    )
-    groups = [result.group for result in of_returns]
-    _print_table(
-        [
-            {"Setting": key} | {f"{group.name} ": str(group.differences[key]) for group in groups}
-            for key in groups[0].differences
-        ]
-    )
-    _print_table([result.cells() for result in found])
-
-
-def _print_table(rows: Sequence[Mapping[str, str]]) -> None:
-    """Without the columns that are empty."""
-    if not rows:
-        return
-    headings = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
-    lines = [headings, *([row[name] for name in headings] for row in rows)]
-    lines = [[printable(cell).replace("\n", " ") for cell in line] for line in lines]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
-    print()
-
-
-def _tell_of_capped(episodes: int) -> None:
-    from corral.training.evaluation.evaluator import STEP_CAP
-
-    if episodes:
-        print(
-            f"{episodes} episodes were stopped at {STEP_CAP:,} steps. Set a limit with --max-episode-steps."
-        )
+        print(comparison)
+    if out:
+        comparison.findings.write(out)

@@ -26,27 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from corral.runs import choice
-    from corral.runs.dataset_writer import DatasetWriter
-    from corral.runs.folder import RunFolder
-    from corral.runs.trust import require_for_evaluation
     from corral.training.evaluation.recording import record
 
-    writer = DatasetWriter(arguments.dataset)
-    folder = RunFolder.open(arguments.folder)
-    saved = folder.snapshots.open(arguments.snapshot)
-    settings = flags.given_settings(arguments)
-    require_for_evaluation(folder, saved, arguments.trust, settings)
-    member = folder.chosen_member(saved, arguments.member)
-    done = record(folder, saved, member, arguments.episodes, writer, settings, not arguments.sample)
+    chosen = {name: getattr(arguments, name) for name in ("member", "snapshot", "trust")}
+    chosen |= {"deterministic": not arguments.sample, **flags.given_settings(arguments)}
+    done = record(arguments.folder, arguments.dataset, arguments.episodes, **chosen)
     print(
         printable(
-            f"Wrote {done.episodes:,} episodes of member {member} at step {choice.step_of(saved, member):,} to "
-            f"{writer.folder}: {done.steps:,} steps, with a mean return of {done.mean_return:,.2f}."
+            f"Wrote {done.episodes:,} episodes of member {done.member} at step {done.step:,} to "
+            f"{done.folder}: {done.steps:,} steps, with a mean return of {done.mean_return:,.2f}."
         )
     )
     if done.failed:
         print(f"{done.failed:,} more crashed, or gave a NaN or an infinity, and were left out.")
-    if reason := choice.reason(saved, member):
-        print(printable(reason))
+    if done.reason:
+        print(printable(done.reason))
     return 0

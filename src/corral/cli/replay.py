@@ -1,7 +1,6 @@
 """`corral replay`."""
 
 import argparse
-import dataclasses
 import faulthandler
 
 from corral.cli import flags
@@ -22,21 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from corral.config import credentials, trust
-    from corral.config.env_kwargs import left_out
-    from corral.pool.incident import Incident
-    from corral.pool.replay import replay
+    from corral.pool.replay import play_again, prepared
 
-    incident = Incident.load(arguments.incident)
-    changes = flags.given_settings(arguments)
-    recorded = incident.recipe.get("env_kwargs", {})
-    given = changes.get("env_kwargs")
-    if given is not None and not (left_out(recorded) or credentials.placeholders_in(recorded)):
-        incident = dataclasses.replace(incident, recipe={**incident.recipe, "env_kwargs": {}})
-    if not trust.is_granted(arguments.trust):
-        trust.refuse(arguments.incident, incident.unsigned(changes))
-    # The flag supplies what is missing. Where nothing is, it has taken the place of all that was recorded.
-    changes["env_kwargs"] = incident.recipe.get("env_kwargs", {}) | (given or {})
+    incident, changes = prepared(arguments.incident, flags.given_settings(arguments), arguments.trust)
     length = (
         f" Its episode has {incident.episode['actions'][0]['shape'][0]} actions." if incident.episode else ""
     )
@@ -44,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.inline:
         faulthandler.enable()
         changes |= {"backend": "inline", "gpus": ()}
-    failure = replay(incident, changes)
+    failure = play_again(incident, changes)
     if failure is None:
         print("The failure did not come back. It may depend on earlier episodes, other envs or the machine.")
         return 0

@@ -31,9 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def follow(folder: Path, changes: Mapping[str, Any], trust: bool) -> int:
-    from corral import storage
     from corral.pbt import spread
-    from corral.reporting.render import render
+    from corral.reporting.reports import report
     from corral.runs.folder import RunFolder
     from corral.terminal import printable
 
@@ -47,9 +46,8 @@ def follow(folder: Path, changes: Mapping[str, Any], trust: bool) -> int:
 
     print(printable(f"Results go to {folder}"), flush=True)
     folder = spread.run(folder, changes, show, trust)
-    groups = RunFolder.open_all(folder)
-    storage.write_atomically(folder / "report.html", render(groups).encode(errors="replace"))
+    page = report(folder).path
     print(printable(f"Done. The best member is in {RunFolder.open(folder).path.name}."))
-    print(printable(f"  Report: {folder / 'report.html'}"))
+    print(printable(f"  Report: {page}"))
     print(printable(f"  Score:  corral eval {shlex.quote(str(folder))}"))
     return 0

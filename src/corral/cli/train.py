@@ -85,12 +85,12 @@ def _unsaved_by_run(file: Path) -> list[str]:
 def run(arguments: argparse.Namespace) -> int:
     config = Config.from_mapping(settings_of(arguments))
 
-    from corral.cli.display import Display, show_plan
+    from corral.cli.display import Display
     from corral.training.dry_run import dry_run
     from corral.training.loop import train
 
     if arguments.dry_run:
-        show_plan(*dry_run(config, arguments.trust))
+        print(dry_run(config, trust=arguments.trust))
         return 0
     with Display() as display:
         result = train(config, display.show, trust=arguments.trust)

@@ -4,9 +4,6 @@ import argparse
 
 from corral.algorithms.config import Config
 from corral.cli import flags
-from corral.config import values
-from corral.config.settings import checked
-from corral.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,24 +28,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    seconds = checked("seconds", arguments.seconds, values.number(0, 600, above=True))
     config = Config.from_mapping(flags.given_settings(arguments))
-    if config.action_mask and arguments.vector:
-        raise ConfigError(
-            "--vector takes random actions, whatever the mask says. Leave it out to time training."
-        )
 
-    from corral.training import tuning
+    from corral.training.tuning import TuningTrial, tune
 
-    trials = []
-    for candidate in tuning.candidates(config):
-        trial = (tuning.time_stepping if arguments.vector else tuning.time_training)(candidate, seconds)
+    def show(trial: TuningTrial) -> None:
         print(
             f"{trial.workers:>4} workers {trial.num_envs:>5} envs {trial.steps_per_s:>12,.0f} steps/s",
             flush=True,
         )
-        trials.append(trial)
-    best = tuning.best(trials)
+
+    best = tune(config, arguments.seconds, vector=arguments.vector, on_progress=show)
     print(f"Best: --workers {best.workers} --num-envs {best.num_envs}")
     if arguments.vector:
         print(f"In Python: corral.make_vec(..., num_envs={best.num_envs}, workers={best.workers})")

@@ -6,6 +6,7 @@ This is a command of its own, so that a trial's variables arrive exactly as a pa
 import contextlib
 import dataclasses
 import json
+import pickle
 import sys
 import warnings
 from pathlib import Path
@@ -17,7 +18,6 @@ from corral.config.simulators import SimulatorConfig
 from corral.data import games
 from corral.diagnosis.contract import Measurements, judge, judge_close
 from corral.errors import ConfigError, CorralWarning, PlacementError, SimulatorError
-from corral.host import own_modules
 from corral.host.envs.masking import mask_usage
 from corral.pool.incident import Incident
 from corral.pool.supervisor import Pool
@@ -124,8 +124,9 @@ def _failed(incident: Incident, phase: str, passed: list[str]) -> dict[str, Any]
 
 
 if __name__ == "__main__":
-    sys.path.insert(0, own_modules.marker(Path.cwd()))
-    settings = json.loads(Path(sys.argv[1]).read_text())
+    with Path(sys.argv[1]).open("rb") as given:
+        sys.path[:] = pickle.load(given)  # The caller's, on which its env's modules are found.
+        settings = pickle.load(given)
     wants_frames = settings.pop("render")
     uses_mask = settings.pop("action_mask", None)
     with warnings.catch_warnings(record=True) as caught:

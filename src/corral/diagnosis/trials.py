@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -19,6 +20,7 @@ import psutil
 from corral.devices.probes import describe_exit
 from corral.devices.variables import Variables
 from corral.pool.lifetime import Warden
+from corral.pool.recipes import pickled
 
 _TRACER = Path(__file__).with_name("tracer.py")
 _OUTPUT_BYTES = 16_000
@@ -57,8 +59,8 @@ def try_env(settings: Mapping[str, Any], variables: Variables) -> TrialOutcome:
     """`settings` are those of a `SimulatorConfig`, "render" and "action_mask". Its time-outs bound the trial."""
     with tempfile.TemporaryDirectory() as folder:
         # The settings may hold a key, which `ps` would show among a process's arguments.
-        given, result = Path(folder, "settings.json"), Path(folder, "result.json")
-        given.write_text(json.dumps(settings, default=str))
+        given, result = Path(folder, "settings.pickle"), Path(folder, "result.json")
+        given.write_bytes(pickle.dumps(sys.path) + pickled(settings, "The env"))
         command = [sys.executable, "-P", "-m", "corral.diagnosis.exercise", str(given), str(result)]
         outer = try_command(command, None, variables)
         if not result.exists():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import hashlib
+import importlib.util
 import pickle
 import sys
 from pathlib import Path
@@ -24,13 +26,14 @@ _NOT_THE_ENVS = ("corral", "corral_host", "__main__", "builtins", "typing", "abc
 
 
 def provenance_of(recipes: Iterable[build.Recipe], envs: Iterable[Any]) -> Provenance:
-    """Of what the recipes name, and of the classes of these built envs. Nothing new is imported."""
+    """Of what the recipes name, the classes of these built envs, and their helpers. Nothing new is imported."""
     distinct = {id(recipe): recipe for recipe in recipes}.values()
     named = {module for recipe in distinct for module in _modules_named_by(recipe)}
     layers = [layer for env in envs for layer in build.layers(env)]
     classes = {base.__module__ for layer in layers for base in type(layer).__mro__}
     found: Provenance = {}
-    for name in sorted({*named, *classes, *_ENGINES}):
+    names = sorted({*named, *classes, *_ENGINES})
+    for name in names:  # The list grows on the way.
         package = name.partition(".")[0]
         file = getattr(sys.modules.get(name), "__file__", None)
         if not file or package in _NOT_THE_ENVS:
@@ -40,9 +43,31 @@ def provenance_of(recipes: Iterable[build.Recipe], envs: Iterable[Any]) -> Prove
             found.setdefault(package, {})["version"] = version
         if name in named or not is_installed:
             with contextlib.suppress(OSError):  # It may be in an archive.
-                digest = hashlib.sha256(Path(file).read_bytes()).hexdigest()
-                found.setdefault(name, {}).update(file=file, sha256=digest)
+                source = Path(file).read_bytes()
+                found.setdefault(name, {}).update(file=file, sha256=hashlib.sha256(source).hexdigest())
+                names += [] if is_installed else sorted(_helpers_of(name, source) - {*names})
     return found
+
+
+def _helpers_of(name: str, source: bytes) -> set[str]:
+    """The modules that this one imports at its top level, of those in its own folder or below."""
+    module = sys.modules[name]
+    imported = set()
+    with contextlib.suppress(SyntaxError, ValueError, ImportError):  # It may be compiled, or edited by now.
+        for node in ast.parse(source).body:
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                parent = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), module.__package__
+                )
+                imported |= {parent, *(f"{parent}.{alias.name}" for alias in node.names)}
+    folder = Path(str(module.__file__)).parent
+    files = {one: Path(getattr(sys.modules.get(one), "__file__", None) or "") for one in imported}
+    libraries = (Path(sys.prefix, "lib"), Path(sys.base_prefix, "lib"))  # A project may hold its own Python.
+    return {
+        one for one, file in files.items() if folder in file.parents and not {*libraries} & {*file.parents}
+    }
 
 
 def _modules_named_by(recipe: build.Recipe) -> Iterator[str]:

@@ -1,8 +1,6 @@
 """Spreads a population over a Ray cluster, as groups of decentralised PBT that are restarted when lost."""
 
-import contextlib
 import dataclasses
-import shlex
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -22,9 +20,11 @@ from corral.pbt.workspace import group_name
 from corral.pool.cluster import connection, modules, scaling
 from corral.pool.cluster.silence import Silences
 from corral.pool.launches import split_rows
+from corral.runs import commands, provenance
+from corral.runs.commands import Command
 from corral.runs.folder import SPREAD_RECORD, RunFolder, group_names
 from corral.runs.migrations import migrated
-from corral.runs.starting import new_folder, remove_start
+from corral.runs.starting import holds_run, taken_folder
 from corral.runs.stored_settings import CODE, as_literals, parsed
 from corral.runs.trust import strangers_links, unsigned_for_resuming
 
@@ -34,7 +34,10 @@ _GIVEN_AT_START = {"workspace": "workspace"}
 
 
 def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
-    """Make the folder, with a config file for each group. The default is a group per GPU, or else per node."""
+    """Make the folder, with a config file for each group. The default is a group per GPU, or else per node.
+
+    A folder that the same command made is left as it is.
+    """
     whole = _as_config(settings)
     refused = {
         "It has a workspace of its own: leave workspace out.": settings.get("workspace"),
@@ -53,6 +56,44 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
             f"population is {whole.population}, and counts the members of all groups together. "
             f"Set it to at least {least_population}."
         )
+    command = Command.of(whole)
+    command = Command({**command.settings, **({"groups": str(groups)} if groups else {})}, command.code)
+    with taken_folder(whole) as folder:
+        if holds_run(folder.path):
+            _require_same(folder.path, whole, command)
+        else:
+            texts = _group_files(settings, whole, groups)
+            command.write(folder.path)
+            _write_groups(folder.path, texts)
+    return folder.path
+
+
+def _require_same(folder: Path, whole: Config, command: Command) -> None:
+    if not group_names(folder):
+        raise ConfigError(
+            f"{folder} holds a run of corral train, and is never overwritten. Choose another out."
+        )
+    in_use = _as_config(read_settings(folder / f"{group_names(folder)[0]}.toml"))
+    lengths = {key: text for key, text in commands.as_text(in_use).items() if key in LENGTHS}
+    commands.require_same(folder, command, lengths)
+    # These are the files that the groups would be sent.
+    here = {
+        ".".join(Path(name).with_suffix("").parts).removesuffix(".__init__"): provenance.of_file(
+            Path(root, name)
+        )
+        for root, name in modules.gather([*whole.env_sources(whole.listed_envs or 1), *whole.wrappers]).files
+        if name.endswith(".py")
+    }
+    changes = [
+        line
+        for group in RunFolder.open_all(folder)
+        for line in provenance.changes_in(group, {"provenance": here})
+    ]
+    if changes:
+        raise commands.other_command(folder, [*dict.fromkeys(changes)], can_resume=True)
+
+
+def _group_files(settings: Mapping[str, Any], whole: Config, groups: int | None) -> dict[str, bytes]:
     _scale_from_zero(whole, groups or 1)
     nodes = max(len(connection.nodes()), 1)
     gpus = connection.total("GPU")
@@ -86,14 +127,7 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
         if whole.eval_env_kwargs:
             own["eval_env_kwargs"] = to_literal(whole.eval_env_kwargs)
         texts[group_name(seed)] = to_toml(overlay(overlay(cores, settings), own))
-    folder = new_folder(whole).resolve()
-    try:
-        _write_groups(folder, texts)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            remove_start(folder)
-        raise
-    return folder
+    return texts
 
 
 def run(
@@ -132,11 +166,23 @@ def run(
         # A group that has not started reads only its file.
         if changes or is_trusted or record["format"] < storage.FORMAT:
             _write_groups(folder, {name: to_toml(overlay(settings[name], changes)) for name in names})
+        ends = [_finished_at(RunFolder(folder / name), config) for name in names]
+        if all(ends):
+            commands.warn_of_finished(folder, min(ends))
+            return population.path
         secrets = credentials.placeholders_in(
             [(folder / f"{name}.toml").read_text("utf-8") for name in names]
         )
         _supervise(population, config, on_progress, Rights(keyring.lend(secrets), is_trusted))
     return population.path
+
+
+def _finished_at(group: RunFolder, config: Config) -> int:
+    """The step at which a group reached the end that `config` gives it, or else 0."""
+    if not (step := group.finished_at):
+        return 0
+    trained = group.trained_config()
+    return step if (trained.step_limit, trained.minutes) == (config.step_limit, config.minutes) else 0
 
 
 def _write_groups(folder: Path, texts: Mapping[str, bytes]) -> None:
@@ -209,7 +255,7 @@ def _supervise(
     except Stop as reason:
         saving = [group.actor.interrupt.remote(_PATIENCE_S) for group in groups if group.is_running]
         ray.wait(saving, num_returns=len(saving), timeout=_PATIENCE_S)
-        reason.add_note(f"To go on: corral resume {shlex.quote(str(folder.path))}")
+        reason.add_note(f"To go on: {commands.resuming_line(folder.path)}")
         raise
     finally:
         for group in groups:

@@ -38,7 +38,7 @@ def placed(recipes: Sequence[Recipe], placement: Mapping[str, Any]) -> list[Reci
 
 def origin(source: Source) -> str:
     """The source's name and, where this process knows it, the module that defines the env."""
-    entry = _registry_entry(source)
+    entry = registry_entry(source)
     maker = entry.entry_point if entry else source
     module = maker if isinstance(maker, str) else getattr(maker, "__module__", "")
     return f"{source} {module}" if entry else str(module)
@@ -80,17 +80,17 @@ def _recipe(config: SimulatorConfig, given: Source | Variant) -> Recipe:
         if isinstance(name, str):  # An info may hold a class of that module, which is then unpickled here.
             own_modules.allow(name.rpartition(":")[0])
     elsewhere = config.backend != "inline" and not config.python
-    spec = _registry_entry(source) if elsewhere else None
+    spec = registry_entry(source) if elsewhere else None
     return {
         "source": _packed(config, source, "env factory"),
-        "spec": spec and _pickled(spec, f"The registry entry of {source}"),
-        "kwargs": _pickled(kwargs, "env_kwargs") if elsewhere else dict(kwargs),
+        "spec": spec and pickled(spec, f"The registry entry of {source}"),
+        "kwargs": pickled(kwargs, "env_kwargs") if elsewhere else dict(kwargs),
         "wrappers": [_packed(config, wrapper, "wrapper") for wrapper in config.wrappers],
         "max_episode_steps": config.max_episode_steps,
     }
 
 
-def _registry_entry(source: Source) -> Any:
+def registry_entry(source: Source) -> Any:
     """An id may be registered in this process alone, so its entry goes along."""
     gymnasium = sys.modules.get("gymnasium")
     return gymnasium.registry.get(source) if gymnasium and isinstance(source, str) else None
@@ -101,7 +101,7 @@ def _packed(config: SimulatorConfig, source: Source, role: str) -> Any:
         return source
     label = f"The {role} {getattr(source, '__qualname__', source)}"
     if not config.python:
-        return _pickled(source, label)
+        return pickled(source, label)
     if name := import_name(source):
         return name
     raise ConfigError(
@@ -110,7 +110,7 @@ def _packed(config: SimulatorConfig, source: Source, role: str) -> Any:
     )
 
 
-def _pickled(value: Any, label: str) -> bytes:
+def pickled(value: Any, label: str) -> bytes:
     try:
         return cloudpickle.dumps(value)
     except Exception as error:

@@ -1,15 +1,17 @@
 """A chart's frame, as SVG: its scales, ticks and labels."""
 
+import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from corral.reporting.page import text
+from corral.reporting.markup import text
 
-_PIXELS_PER_INCH = 80
-_CHARACTER_PIXELS = 6.6
+PIXELS_PER_INCH = 80
+CHARACTER_PIXELS = 6.8
+FONT = "font-family='Helvetica, Arial, sans-serif' font-size='11.5'"
 _MOST_LANE_LABELS = 32
 _SUFFIXES = ((1e9, "G"), (1e6, "M"), (1e3, "k"))
 
@@ -34,7 +36,7 @@ class Scale(NamedTuple):
             unit * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (unit * factor) <= most_ticks
         )
         places = [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
-        return cls(low, high, {place: _label(place, max(-low, high)) for place in places})
+        return cls(low, high, {place: _tick_label(place, max(-low, high)) for place in places})
 
     @classmethod
     def logarithmic(cls, arrays: Sequence[np.ndarray], most_ticks: int) -> Self:
@@ -62,14 +64,35 @@ class Scale(NamedTuple):
         return np.subtract(values, self.start) / (self.end - self.start)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chart:
+    """As text, it is a piece of HTML."""
+
+    width: int
+    height: int
+    shapes: str
+    """SVG elements that need no style sheet: paths of straight lines, polygons, circles and texts."""
+    keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The colour of each name in its legend."""
+    legend: str = ""
+    """As the page shows it, if it does."""
+
+    def __str__(self) -> str:
+        return f"<svg viewBox='0 0 {self.width} {self.height}' role='img' {FONT}>{self.shapes}</svg>{self.legend}"
+
+
 class Frame:
-    def __init__(self, x: Scale, y: Scale, x_label: str, size: tuple[float, float]) -> None:
+    def __init__(
+        self, x: Scale, y: Scale, x_label: str, size: tuple[float, float], y_label: str = ""
+    ) -> None:
         """`size` is in inches."""
         self._x = x
         self._y = y
         self._x_label = x_label
-        self._width, self._height = (round(side * _PIXELS_PER_INCH) for side in size)
-        self._left = round(max(40, 12 + _CHARACTER_PIXELS * max(map(len, y.ticks.values()), default=0)))
+        self._y_label = y_label
+        self._width, self._height = (round(side * PIXELS_PER_INCH) for side in size)
+        self._left = round(max(40, 12 + CHARACTER_PIXELS * max(map(len, y.ticks.values()), default=0)))
+        self._left += 16 * bool(y_label)
         self._right = self._width - 16
         self._top = 8
         self.bottom = self._height - 38
@@ -85,30 +108,29 @@ class Frame:
         pixels = np.column_stack([self.across(x), self.down(y)]).ravel().tolist()
         return " ".join(["%.1f,%.1f"] * len(x)) % tuple(pixels)
 
-    def svg(self, shapes: Iterable[str]) -> str:
-        lines = [f"M{self._left},{self.down(place):.1f}H{self._right}" for place in self._y.ticks]
-        lines += [f"M{self.across(place):.1f},{self._top}V{self.bottom}" for place in self._x.ticks]
+    def chart(self, shapes: Iterable[str]) -> Chart:
+        left, right, top, bottom = self._left, self._right, self._top, self.bottom
+        rows = {f"{self.down(place):.1f}": words for place, words in self._y.ticks.items()}
+        columns = {f"{self.across(place):.1f}": words for place, words in self._x.ticks.items()}
+        rules = [*(f"M{left},{y} {right},{y}" for y in rows), *(f"M{x},{top} {x},{bottom}" for x in columns)]
         labels = [
-            *(
-                _text(self._left - 6, self.down(place) + 4, "end", one)
-                for place, one in self._y.ticks.items()
-            ),
-            *(
-                _text(self.across(place), self.bottom + 16, "middle", one)
-                for place, one in self._x.ticks.items()
-            ),
-            _text((self._left + self._right) / 2, self._height - 6, "middle", self._x_label),
+            *(label(left - 6, float(y) + 4, "end", words) for y, words in rows.items()),
+            *(label(float(x), bottom + 16, "middle", words) for x, words in columns.items()),
+            label((left + right) / 2, self._height - 6, "middle", self._x_label),
         ]
-        return (
-            f"<svg viewBox='0 0 {self._width} {self._height}' role='img'>"
-            f"<path class='rules' d='{''.join(lines)}'/>"
-            f"<path class='axis' d='M{self._left},{self._top}V{self.bottom}H{self._right}'/>"
-            f"{''.join(labels)}{''.join(shapes)}</svg>"
-        )
+        if self._y_label:
+            middle = (top + bottom) / 2
+            labels.append(label(12, middle, "middle", self._y_label, f"transform='rotate(-90 12 {middle})'"))
+        frame = [
+            f"<path d='{''.join(rules)}' stroke='#eaeef2'/>",
+            f"<path d='M{left},{top} {left},{bottom} {right},{bottom}' stroke='#8c959f' fill='none'/>",
+        ]
+        return Chart(width=self._width, height=self._height, shapes="".join([*frame, *labels, *shapes]))
 
 
-def _text(x: np.ndarray | float, y: np.ndarray | float, anchor: str, words: str) -> str:
-    return f"<text x='{x:.1f}' y='{y:.1f}' text-anchor='{anchor}'>{text(words)}</text>"
+def label(x: float, y: float, anchor: str, words: str, more: str = "") -> str:
+    """`more` are attributes."""
+    return f"<text x='{x:.1f}' y='{y:.1f}' text-anchor='{anchor}' fill='#424a53' {more}>{text(words)}</text>"
 
 
 def _extent(arrays: Iterable[np.ndarray]) -> tuple[float, float]:
@@ -116,7 +138,7 @@ def _extent(arrays: Iterable[np.ndarray]) -> tuple[float, float]:
     return (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
 
 
-def _label(value: float, largest: float) -> str:
+def _tick_label(value: float, largest: float) -> str:
     """All labels of an axis have the suffix that suits its `largest` value."""
     for size, suffix in _SUFFIXES:
         if value and max(size, 1e4) <= largest < 1e12:

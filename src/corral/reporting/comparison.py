@@ -12,6 +12,7 @@ from corral.config.search import SHAPING
 from corral.errors import SnapshotError
 from corral.reporting.files import is_inside
 from corral.runs import provenance
+from corral.runs.commands import Command
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import read_details
 from corral.runs.stored_settings import as_flat
@@ -37,10 +38,20 @@ class Entry:
         self.members_are_seeds = _members_are_seeds(self.details, self.config)
         self.compared = _compared(self.config)
         """The settings that bear on its results, by their full keys."""
-        self._is_known = not folder.unsaved()
+        self._command = Command.read(folder.path)
+        code = self._command.code if self._command else {}
+        self.compared |= {key: code[key]["name"] for key in folder.unsaved() if key in code}
+        self.checksums = {key: one["checksum"] for key, one in code.items()}
+        """Of its code, by setting, where that may change under the same name."""
+        self._is_known = {*folder.unsaved()} <= code.keys()
+
+    def was_given(self, key: str) -> bool:
+        """Whether a setting was the user's choice. In the run of an older Corral, any may have been."""
+        searched = f"search.{key.removeprefix(f'{self.config.section}.')}"
+        return self._command is None or bool({key, searched} & self._command.settings.keys())
 
     def repeats(self, other: "Entry") -> bool:
-        """Whether it is the same experiment with another seed. Of code without a name, nobody can tell."""
+        """Whether it is the same experiment with another seed."""
         if self.config.seed == other.config.seed:
             return False
         if self.config.workspace:
@@ -50,7 +61,9 @@ class Entry:
             self._is_known and other._is_known and self.members_are_seeds == other.members_are_seeds
         )
         have_same_settings = self.compared | free == other.compared | free
-        return are_comparable and have_same_settings and provenance.are_alike(self.folder, other.folder)
+        have_same_code = all(other.checksums.get(key, own) == own for key, own in self.checksums.items())
+        are_alike = have_same_code and provenance.are_alike(self.folder, other.folder)
+        return are_comparable and have_same_settings and are_alike
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,9 +71,13 @@ class RunGroup:
     runs: list[Entry]
     differences: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Its value of each setting in which the groups differ."""
+    title: str = ""
+    """What to call it, if not by its runs."""
 
     @property
     def name(self) -> str:
+        if self.title:
+            return self.title
         first, *others = (run.name for run in self.runs)
         return f"{first} and {len(others)} more" if len(others) > 1 else " and ".join([first, *others])
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from corral.reporting.axes import Chart
 from corral.reporting.charts import WIDE, Curve, path_chart
 from corral.reporting.log import Log
-from corral.reporting.page import figure, folded, grid, text
+from corral.reporting.markup import text
+from corral.reporting.page import Figure, Grid, Part, folded
 
 Member = tuple[int, int]
 """Its group's seed, and its number there."""
@@ -16,7 +18,7 @@ Member = tuple[int, int]
 _MOST_LINKS = 2000
 
 
-def section(logs: Sequence[Log]) -> Iterator[str]:
+def section(logs: Sequence[Log]) -> Iterator[Part]:
     """Runs that name the same workspace are one population."""
     populations: dict[str, list[Log]] = {}
     for log in logs:
@@ -27,7 +29,7 @@ def section(logs: Sequence[Log]) -> Iterator[str]:
         yield from _population({log.settings["seed"]: log for log in groups})
 
 
-def _population(logs: Mapping[int, Log]) -> Iterator[str]:
+def _population(logs: Mapping[int, Log]) -> Iterator[Part]:
     copies = [
         {**event, "to": (group, event["member"]), "from": (event["donor_group"], event["donor"])}
         for group, log in logs.items()
@@ -44,10 +46,12 @@ def _population(logs: Mapping[int, Log]) -> Iterator[str]:
     ancestry = _ancestry(winner, ends[winner], copies)
     if any(log.settings["pbt"] for log in logs.values()):
         caption = f"Family tree: each of the {len(copies):,} copies ends in a dot. The chosen member's line is orange."
-        yield figure(caption, _tree(ends, copies[-_MOST_LINKS:], ancestry))
+        yield Figure(caption, _tree(ends, copies[-_MOST_LINKS:], ancestry))
     keys = sorted({key for log in logs.values() for key in log.curves if key.startswith("setting/")})
     yield "<p class='note'>Each setting over time. Orange is the chosen member, and those it descends from.</p>"
-    yield grid(figure(key.removeprefix("setting/"), _setting(logs, key, ancestry)) for key in keys)
+    yield Grid(
+        [Figure(key.removeprefix("setting/"), _setting(logs, key, ancestry), "setting") for key in keys]
+    )
     skipped = [event for log in logs.values() for event in log.events if event["event"] == "skipped"]
     if skipped:
         yield folded("Records that were skipped", "\n".join(dict.fromkeys(one["reason"] for one in skipped)))
@@ -67,7 +71,7 @@ def _tree(
     ends: Mapping[Member, int],
     copies: Sequence[Mapping[str, Any]],
     ancestry: Sequence[tuple[Member, int, int]],
-) -> str:
+) -> Chart:
     members = sorted({*ends, *(copy["from"] for copy in copies), *(member for member, _, _ in ancestry)})
     lane, lead = {member: index for index, member in enumerate(members)}, max(ends.values()) / 100
     is_one_group = len({group for group, _ in members}) == 1
@@ -85,7 +89,7 @@ def _tree(
     )
 
 
-def _setting(logs: Mapping[int, Log], key: str, ancestry: Sequence[tuple[Member, int, int]]) -> str:
+def _setting(logs: Mapping[int, Log], key: str, ancestry: Sequence[tuple[Member, int, int]]) -> Chart:
     def held(member: Member, start: int = 0, end: float = math.inf) -> list[tuple[float, float]]:
         """The corners of a staircase. A row has the value that held up to its step."""
         own = logs[member[0]].curves.get(key, {}) if member[0] in logs else {}

@@ -10,7 +10,7 @@ from corral import storage
 from corral.errors import ConfigError
 from corral.runs.folder import SPREAD_RECORD, group_names
 
-_NEEDED = ("run.json", "config.toml", "metrics.jsonl", "events.jsonl")
+_NEEDED = ("run.json", "command.json", "config.toml", "metrics.jsonl", "events.jsonl")
 
 
 def open_inside(folder: Path, name: str | Path) -> BinaryIO:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from corral.reporting.log import Log
-from corral.reporting.page import table, text
+from corral.reporting.markup import text
+from corral.reporting.page import table
 
 _FEWEST_GAMES = 3
 

@@ -8,15 +8,17 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from corral.reporting import bands, charts, files, statistics
+from corral.reporting.axes import Chart
 from corral.reporting.charts import Curve, line_chart
 from corral.reporting.comparison import RunGroup
 from corral.reporting.log import MOST_MEMBERS, Log
-from corral.reporting.page import figure, grid, table, text
+from corral.reporting.markup import text
+from corral.reporting.page import Figure, Grid, Part, captioned, table
 from corral.reporting.results import LUCK, Result, count_keys, explanations, samples
+from corral.reporting.tables import TITLES
 
 TIMINGS = ("steps_per_s", "simulation_share", "learning_share")
 _NOT_CHARTED = {"step", "member", "time", "episodes", "transitions", *TIMINGS}
-_TITLES = {"eval_return_mean": "Evaluation return", "return_mean": "Training return", "rating": "Rating"}
 _MOST_CHARTS = 150
 _MOST_MEASURES = 8
 """In the page's table. JSON and CSV have all."""
@@ -63,7 +65,7 @@ def results(groups: Sequence[RunGroup]) -> list[Result]:
     return found
 
 
-def sections(groups: Sequence[RunGroup]) -> Iterator[str]:
+def sections(groups: Sequence[RunGroup]) -> Iterator[Part]:
     logs = logs_of(*groups)
     yield from _table(groups)
     headlines = _headlines(logs)
@@ -77,7 +79,7 @@ def sections(groups: Sequence[RunGroup]) -> Iterator[str]:
         if own:
             yield f"<h2>{heading}</h2>"
             yield from (part for key in own if key in headlines for part in _large_figures(groups, key))
-            yield grid(figure(key, _chart(groups, key)) for key in own if key not in headlines)
+            yield Grid([Figure(key, chart(groups, key)) for key in own if key not in headlines])
         if is_evaluation:
             yield from _videos(logs)
 
@@ -120,27 +122,28 @@ def _table(groups: Sequence[RunGroup]) -> Iterator[str]:
         yield table(["Setting", *(group.name for group in groups)], settings)
 
 
-def _large_figures(groups: Sequence[RunGroup], key: str) -> Iterator[str]:
-    title = _TITLES.get(key, key)
+def _large_figures(groups: Sequence[RunGroup], key: str) -> Iterator[Part]:
+    title = TITLES.get(key, key)
     clock = Clock.of(logs_of(*groups))
     most_samples = max(len(_sampled(group, key)) for group in groups)
     caption = f"{title}: mean" if most_samples > 1 else title
-    against_time = figure(f"{caption}, against time", _chart(groups, key, charts.HALF, clock))
+    against_time = Figure(f"{caption}, against time", chart(groups, key, charts.HALF, clock))
     if most_samples < statistics.FEWEST_TRIMMED:
-        yield grid([figure(caption, _chart(groups, key, charts.HALF)), against_time], "halves")
+        yield Grid([Figure(caption, chart(groups, key, charts.HALF)), against_time], "halves")
         return
-    yield figure(caption, _chart(groups, key, charts.WIDE))
-    trimmed = _chart(groups, key, charts.HALF, statistic=statistics.interquartile_mean)
-    yield grid([figure(f"{title}: interquartile mean", trimmed), against_time], "halves")
+    yield Figure(caption, chart(groups, key, charts.WIDE))
+    trimmed = chart(groups, key, charts.HALF, statistic=statistics.interquartile_mean)
+    yield Grid([Figure(f"{title}: interquartile mean", trimmed), against_time], "halves")
 
 
-def _chart(
+def chart(
     groups: Sequence[RunGroup],
     key: str,
     size: tuple[float, float] = charts.SMALL,
     clock: Clock | None = None,
     statistic: bands.Statistic = statistics.mean,
-) -> str:
+    y_label: str = "",
+) -> Chart:
     """One colour for each group, or for each member of a single run whose members differ."""
 
     def place(log: Log, steps: np.ndarray) -> np.ndarray:
@@ -154,10 +157,10 @@ def _chart(
     is_large = size != charts.SMALL
     lines: dict[str, list[Curve]] = {}
     summaries = {}
-    if len(logs) == 1 and not logs[0].members_are_seeds:
+    if len(groups) == len(logs) == 1 and not logs[0].members_are_seeds:
         (log,) = logs
         for name, members in _named_members(log).items():
-            lines[name] = [placed(log, member) for member in members if member in log.curves[key]]
+            lines[name] = [placed(log, member) for member in members if member in log.curves.get(key, {})]
     else:
         for group in groups:
             sampled = _sampled(group, key)
@@ -170,9 +173,8 @@ def _chart(
     incidents = [(log, event["step"]) for log in logs for event in log.incidents if is_large]
     marks = [float(clock.at(log, step)) if clock else step for log, step in incidents]
     x_label = clock.label if clock else "steps per member"
-    return line_chart(
-        lines, x_label, marks, size, legend=is_large and (len(lines) > 1 or bool(marks)), bands=summaries
-    )
+    has_legend = is_large and (len(lines) > 1 or bool(marks))
+    return line_chart(lines, x_label, marks, size, has_legend, summaries, y_label)
 
 
 def _named_members(log: Log) -> dict[str, list[int]]:
@@ -210,7 +212,7 @@ def _videos(logs: Sequence[Log]) -> Iterator[str]:
                     room -= len(data)
                     figures.append(_video(data, event, log.name if len(logs) > 1 else ""))
     if recorded:
-        yield "<h2>Videos</h2>" + grid(figures)
+        yield f"<h2>Videos</h2>{Grid(figures)}"
     if recorded > len(figures):
         yield f"<p class='note'>{text(f'These are {len(figures)} of {recorded}.')} A run's videos folder has all.</p>"
 
@@ -218,6 +220,6 @@ def _videos(logs: Sequence[Log]) -> Iterator[str]:
 def _video(data: bytes, event: dict, run: str) -> str:
     caption = f"Step {event['step']:,}, member {event['member']}: return {statistics.number(event['earned'])}"
     source = f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
-    return figure(
+    return captioned(
         f"{run}. {caption}" if run else caption, f"<video controls loop muted src='{source}'></video>"
     )

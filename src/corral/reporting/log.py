@@ -181,7 +181,7 @@ class Log(Entry):
 
 
 def _read_curves(file: Path) -> dict[str, dict[int, Curve]]:
-    columns = _read_columns(file)
+    columns = read_columns(file)
     if not {"member", "step"} <= columns.keys():
         return {}
     members, steps = columns["member"], columns["step"]
@@ -200,7 +200,7 @@ def _read_curves(file: Path) -> dict[str, dict[int, Curve]]:
     return curves
 
 
-def _read_columns(file: Path) -> dict[str, np.ndarray]:
+def read_columns(file: Path) -> dict[str, np.ndarray]:
     """By key, [rows] its values, with NaN where a row has none."""
     blocks = []
     count = 0

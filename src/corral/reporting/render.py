@@ -1,53 +1,58 @@
 """One self-contained HTML page about some runs. It has no scripts, and loads nothing."""
 
 import datetime
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from corral import storage
 from corral.errors import CorralError
 from corral.pool.incident import Incident
-from corral.reporting import family, files, league, learning, page, results
+from corral.reporting import family, files, league, learning, study, study_page
 from corral.reporting.charts import Curve, line_chart
-from corral.reporting.comparison import RunGroup, grouped, names_of
+from corral.reporting.comparison import RunGroup
 from corral.reporting.learning import TIMINGS, Clock, logs_of
 from corral.reporting.log import Log
-from corral.reporting.page import figure, folded, grid, table, text
-from corral.runs.folder import RunFolder
+from corral.reporting.markup import text
+from corral.reporting.outputs import Findings
+from corral.reporting.page import Figure, Grid, Part, folded, table
 
 _MOST_INCIDENTS = 50
+_MOST_TASKS_IN_FULL = 12
 
 
-def render(folders: Sequence[RunFolder]) -> str:
-    groups = _read(folders)
-    logs = logs_of(*groups)
+def body(findings: Findings) -> Iterator[Part]:
+    """A study, or runs on several envs, get a panel for each task. All else is then folded away by task."""
+    groups, logs = findings.groups, logs_of(*findings.groups)
     summaries = [_summary(log) for log in logs]
-    body = [
-        "<h1>Corral report</h1>",
-        table(list(summaries[0]), (list(summary.values()) for summary in summaries)),
-        *learning.sections(groups),
-        *(part for log in logs for part in league.section(log)),
-        *family.section(logs),
-        "<h2>Speed</h2>",
-        grid(_speed_figures(groups)),
-        *(part for log in logs for part in _details(log)),
-    ]
-    return page.whole(body)
+    overview = table(list(summaries[0]), (list(summary.values()) for summary in summaries))
+    yield "<h1>Corral report</h1>"
+    if findings.is_study or len({log.compared["env"] for log in logs}) > 1:
+        yield from study_page.sections(findings.tables, study_page.learning_curves(groups))
+        yield f"<h2>Runs</h2>{overview}<h2>Each task in full</h2>"
+        yield from _by_task(groups)
+    else:
+        yield overview
+        yield from _in_full(groups)
 
 
-def results_as_json(folders: Sequence[RunFolder]) -> str:
-    return storage.to_json({"results": results.as_data(learning.results(_read(folders)))}) + "\n"
+def _by_task(groups: Sequence[RunGroup]) -> Iterator[str]:
+    by_task: dict[str, list[RunGroup]] = {}
+    for group, place in study.places(groups).items():
+        by_task.setdefault(place.task, []).append(group)
+    if len(by_task) > _MOST_TASKS_IN_FULL:
+        yield "<p>There are too many for one page. Make a report of one task's runs.</p>"
+        return
+    for task, own in by_task.items():
+        yield f"<details><summary>{text(task)}</summary>{''.join(map(str, _in_full(own)))}</details>"
 
 
-def results_as_csv(folders: Sequence[RunFolder]) -> str:
-    return results.as_csv(learning.results(_read(folders)))
-
-
-FORMS = {".html": render, ".csv": results_as_csv, ".json": results_as_json}
-
-
-def _read(folders: Sequence[RunFolder]) -> list[RunGroup]:
-    return grouped([Log(folder, name) for folder, name in zip(folders, names_of(folders), strict=True)])
+def _in_full(groups: Sequence[RunGroup]) -> Iterator[Part]:
+    logs = logs_of(*groups)
+    yield from learning.sections(groups)
+    yield from (part for log in logs for part in league.section(log))
+    yield from family.section(logs)
+    yield "<h2>Speed</h2>"
+    yield Grid([*_speed_figures(groups)])
+    yield from (part for log in logs for part in _details(log))
 
 
 def _summary(log: Log) -> dict[str, Any]:
@@ -74,7 +79,7 @@ def _members(log: Log) -> str:
     return f"{config.population} with {' and '.join(methods)}" if methods else str(config.population)
 
 
-def _speed_figures(groups: Sequence[RunGroup]) -> Iterable[str]:
+def _speed_figures(groups: Sequence[RunGroup]) -> Iterable[Figure]:
     clock = Clock.of(logs_of(*groups))
 
     def over_time(group: RunGroup, key: str) -> list[Curve]:
@@ -88,7 +93,7 @@ def _speed_figures(groups: Sequence[RunGroup]) -> Iterable[str]:
         "Share of time learning",
     )
     for key, title in zip(TIMINGS, titles, strict=True):
-        yield figure(
+        yield Figure(
             title, line_chart({group.name: over_time(group, key) for group in groups}, clock.label, marks)
         )
 

@@ -241,11 +241,11 @@ def as_csv(results: Sequence[Result]) -> str:
     stream = io.StringIO()
     writer = csv.writer(stream, lineterminator="\n")
     header = ["run", "measure", "step", "statistic", "member", "samples", "value", "low", "high"]
-    writer.writerow(map(_cell, [*header, *_COUNTS, *settings]))
+    writer.writerow(map(csv_cell, [*header, *_COUNTS, *settings]))
     for result in results:
         for run, *rest in _lines(result):
             cells = [run, result.measure, *rest, *result.group.differences.values()]
-            writer.writerow(map(_cell, cells))
+            writer.writerow(map(csv_cell, cells))
     return stream.getvalue()
 
 
@@ -263,7 +263,7 @@ def _lines(result: Result) -> Iterator[list[Any]]:
         yield [*about, float(score.value), "", "", *cells_of(score.counts)]
 
 
-def _cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     """A spreadsheet would run text that begins as a formula does."""
     if not isinstance(value, str):
         return "" if isinstance(value, float) and not math.isfinite(value) else value

@@ -20,7 +20,7 @@ _VERSIONED = re.compile(r"[-\w]+-v\d+")
 class DatasetWriter:
     """A dataset that is yet to be written. What can be refused without its episodes is refused at once."""
 
-    def __init__(self, out: str) -> None:
+    def __init__(self, out: str | Path) -> None:
         require_minari("Recording", "PIL", "h5py")
         self.folder = storage.real_path(storage.given_path("out", out))
         self.id = _id_for(self.folder)

@@ -69,6 +69,13 @@ class RunFolder:
         return self.has_trained or any(event.get("event") == "start" for event in events)
 
     @property
+    def finished_at(self) -> int | None:
+        """The step at which the run reached its end. None if it has not, or was resumed since."""
+        events = storage.read_lines(Path(self, "events.jsonl"))
+        turns = [event for event in events if event.get("event") in ("start", "resume", "finish")]
+        return turns[-1].get("step") if turns and turns[-1]["event"] == "finish" else None
+
+    @property
     def logs(self) -> Path:
         return Path(self, "logs")
 
@@ -133,7 +140,7 @@ class RunFolder:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise FolderInUse(
-                        f"{self.path} is in use by another process. Stop it, or copy the folder."
+                        f"{self.path} is in use by another process. Wait for that to end, stop it, or copy the folder."
                     ) from None
                 yield
         finally:
@@ -231,7 +238,7 @@ class RunFolder:
         edits.require_evaluable([edit for edit in self.edits() if edit.key not in changes])
         return config
 
-    def chosen_member(self, snapshot: Snapshot, member: int | None) -> int:
+    def chosen_member(self, snapshot: Snapshot, member: int | str | None) -> int:
         """The member that was given, or else the best. One that has diverged is refused."""
         diverged = snapshot.details["diverged"]
         member = snapshot.best_member if member is None else checked_member(member, len(diverged))

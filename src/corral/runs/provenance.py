@@ -1,8 +1,11 @@
 """Compares the code and the simulators that a run was trained on with those of another run, or of today."""
 
+import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from corral import storage
 from corral.errors import warn
 from corral.runs.folder import RunFolder
 
@@ -14,8 +17,29 @@ def are_alike(first: RunFolder, second: RunFolder) -> bool:
 
 def tell_of_changes(run: RunFolder, description: Mapping[str, Any]) -> None:
     """Warn if the env that a pool has built and described is not the one that the run last trained on."""
-    if changes := _differences(run.record()["provenance"], description["provenance"]):
+    if changes := changes_in(run, description):
         warn(f"The env is not the one that {run.path} was trained on: {'; '.join(changes)}.")
+
+
+def changes_in(run: RunFolder, description: Mapping[str, Any]) -> list[str]:
+    """How that env differs."""
+    return _differences(run.record()["provenance"], description["provenance"])
+
+
+def edited_files(run: RunFolder) -> list[str]:
+    """The same without an env, as far as the files that it was made of are still in their places."""
+    then = run.record()["provenance"]
+    now = {
+        name: of_file(Path(one["file"]))
+        for name, one in then.items()
+        if storage.is_file(str(one.get("file")))
+    }
+    return _differences(then, now)
+
+
+def of_file(file: Path) -> dict[str, str]:
+    """What a worker would say of a module."""
+    return {"file": str(file), "sha256": hashlib.sha256(file.read_bytes()).hexdigest()}
 
 
 def _differences(then: Mapping[str, Mapping[str, str]], now: Mapping[str, Mapping[str, str]]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Makes the folder of a new run, and leaves it free for another try if training never begins."""
+"""Takes the folder that a command trains in, and leaves it free for another try if training never begins."""
 
 import contextlib
 import itertools
@@ -13,58 +13,88 @@ from corral.algorithms.config import Config
 from corral.errors import ConfigError, SnapshotError
 from corral.pool.recipes import import_name
 from corral.runs import ray_jobs
-from corral.runs.folder import SPREAD_RECORD, FolderInUse, RunFolder
+from corral.runs.folder import SPREAD_RECORD, RunFolder
 
 _EARLIER_TRY = re.compile(r"failed-start-\d+")
 _MADE_BY_A_START = re.compile(
-    r"logs|lock|snapshots|incidents|events\.jsonl|config\.toml|run\.json|\..*\.partial"
+    r"logs|lock|snapshots|incidents|events\.jsonl|config\.toml|run\.json|command\.json|\..*\.partial"
     r"|deployment\.json|motion\.safetensors|teacher|spread\.json|workspace|group-\d+(\.toml)?"
 )
 
 
 @contextlib.contextmanager
-def new_run(config: Config) -> Iterator[RunFolder]:
-    """A locked folder with the settings in it. A start that fails leaves only what explains a crash."""
+def taken_folder(config: Config) -> Iterator[RunFolder]:
+    """`out`, or a new folder in the default place, locked. Unless it `holds_run`, it is ready for a new one.
+
+    A start that fails leaves only what explains a crash.
+    """
     existed = bool(config.out and storage.is_folder(config.out))
-    folder = RunFolder(new_folder(config))
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(folder.locked())
-            folder.write_config(config)
+    folder = RunFolder(_made_folder(config))
+    with folder.lock_only():
+        if holds_run(folder.path):
+            ray_jobs.require_lasting(folder.path)
             yield folder
-        except FolderInUse:
-            raise
+            return
+        try:
+            ray_jobs.require_lasting(folder.path)
+            clear(folder)
+            yield folder
         except BaseException as error:
             with contextlib.suppress(OSError, SnapshotError):  # The error in hand is the one to report.
                 _undo_start(folder, existed, error)
             raise
 
 
-def new_folder(config: Config) -> Path:
-    """Make `out`, or a new folder in the default place, with `logs` in it."""
+def clear(folder: RunFolder) -> None:
+    """Make a locked folder ready for a new run. What it has is set aside, in an order that a kill may cut short."""
+    entries = [entry for entry in _entries(folder.path) if entry.name != "lock"]
+    entries.sort(
+        key=lambda entry: (bool(_MADE_BY_A_START.fullmatch(entry.name)), entry.name != "events.jsonl")
+    )
+    set_aside(entries, folder.path)
+    with storage.writing(folder.logs):
+        folder.logs.mkdir()
+
+
+def holds_run(path: Path) -> bool:
+    """Whether a run has got far enough in this folder to have something to lose. So may a spread's groups."""
+    runs = map(RunFolder, [path, *filter(Path.is_dir, path.glob("group-*"))])
+    return has_record(path) and any(run.has_started or run.snapshots.oldest_first() for run in runs)
+
+
+def require_usable(path: Path) -> None:
+    """Refuse an `out` that holds anything but a run, or what a start left that never got to train."""
+    if not path.is_dir():
+        if path.exists():
+            raise _taken(path)
+        return
+    names = [entry.name for entry in _entries(path)]
+    # A start makes its lock first, so that whenever it is killed, its files can be told from the user's own.
+    is_of_a_start = ("lock" in names or has_record(path)) and all(map(_MADE_BY_A_START.fullmatch, names))
+    if names and not is_of_a_start and not holds_run(path):
+        raise _taken(path)
+
+
+def has_record(path: Path) -> bool:
+    """Whether this is the folder of a run or of a spread population."""
+    return any(storage.is_file(path / record) for record in ("run.json", SPREAD_RECORD))
+
+
+def _made_folder(config: Config) -> Path:
     path = Path(config.out) if config.out else _new_path(config)
     try:
-        if config.out and _holds_failed_start(path):
-            with RunFolder(path).lock_only():
-                set_aside([entry for entry in _entries(path) if entry.name != "lock"], path)
-        elif path.exists() and _entries(path):
-            raise FileExistsError
-        (path / "logs").mkdir(parents=True)  # Of two runs that race for one folder, only one gets past this.
+        if config.out:
+            require_usable(path)
+        path.mkdir(parents=True, exist_ok=bool(config.out))
     except (FileExistsError, NotADirectoryError):
         if not config.out and path.is_dir():  # Commands that start in the same second choose the same name.
-            return new_folder(config)
+            return _made_folder(config)
         raise _taken(path) from None
     except OSError as error:
         raise ConfigError(f"Cannot create {path}: {error.strerror}. Choose another out.") from None
     if not config.out:
         ray_jobs.warn_of_default_place(path)
     return path
-
-
-def require_free(path: Path) -> None:
-    """Refuse an `out` that `new_folder` would refuse as taken, and change nothing."""
-    if path.is_file() or (path.is_dir() and _entries(path) and not _holds_failed_start(path)):
-        raise _taken(path)
 
 
 def _taken(path: Path) -> ConfigError:
@@ -83,9 +113,9 @@ def set_aside(entries: list[Path], folder: Path) -> None:
             entry.rename(aside / entry.name)
 
 
-def remove_start(path: Path) -> None:
+def _remove_start(path: Path) -> None:
     """Remove what a start made in its folder, and nothing that someone else put there."""
-    for entry in _entries(path):
+    for entry in sorted(_entries(path), key=lambda entry: entry.name == "lock"):
         if not _MADE_BY_A_START.fullmatch(entry.name):
             continue
         if entry.is_dir():
@@ -104,19 +134,9 @@ def _undo_start(folder: RunFolder, existed: bool, error: BaseException) -> None:
     if any(files.glob("incidents/*.json")) or (has_output and not is_refusal):
         error.add_note(f"What the simulators left is in {folder.path}. Another try may use the same folder.")
         return
-    remove_start(files)
+    _remove_start(files)
     if not existed and not folder.is_deleted:
         folder.path.rmdir()
-
-
-def _holds_failed_start(path: Path) -> bool:
-    if not any((path / record).is_file() for record in ("run.json", SPREAD_RECORD)):
-        return False
-    has_nothing_else = all(_MADE_BY_A_START.fullmatch(entry.name) for entry in _entries(path))
-    runs = [path, *filter(Path.is_dir, path.glob("group-*"))]
-    return has_nothing_else and not any(
-        run.has_started or run.snapshots.oldest_first() for run in map(RunFolder, runs)
-    )
 
 
 def _entries(path: Path) -> list[Path]:

@@ -62,6 +62,14 @@ class SnapshotStore:
             return with_chosen_policies(snapshot) if choice is None else snapshot
         raise SnapshotError(f"{storage.real_path(self)} changes too quickly to be read. Stop its run first.")
 
+    def recover(self) -> None:
+        """Put back a snapshot that a kill caught just as a newer copy was to take its place. Hold the run's lock."""
+        for aside in self.folder.glob(".*.replaced.partial"):
+            path = aside.with_name(aside.name.split(".")[1])
+            if not os.path.lexists(path):
+                with storage.writing(path):
+                    aside.rename(path)
+
     def newest_readable(self) -> Snapshot | None:
         """The newest snapshot that can be read. Unlike `open`, it says nothing of those that are damaged."""
         with contextlib.suppress(SnapshotError):

@@ -1,7 +1,6 @@
 """However a run ends, saves it if its state is whole, and logs the true cause."""
 
 import contextlib
-import shlex
 from typing import Self
 
 from corral.config.algorithms import ReplayConfig
@@ -9,6 +8,7 @@ from corral.errors import ConfigError, CorralError, SimulatorError, SnapshotErro
 from corral.host.envs import masking
 from corral.interrupts import Interrupts, SecondInterrupt, Stop, time_limit
 from corral.runs.choice import Choice
+from corral.runs.commands import resuming_line
 from corral.runs.folder import RunFolder
 from corral.training.play_off import play_off
 from corral.training.saving import Saver
@@ -22,14 +22,17 @@ _HURRIED_PLAY_OFF_S = 3.0
 class Ending:
     """Enter it around the loop."""
 
-    def __init__(self, folder: RunFolder, trainer: Trainer, saver: Saver, interrupts: Interrupts) -> None:
+    def __init__(
+        self, folder: RunFolder, trainer: Trainer, saver: Saver, interrupts: Interrupts, is_logged: bool
+    ) -> None:
+        """`is_logged` is true for a run that had finished before this process opened it."""
         self.choice: Choice | None = None
         """The outcome of the play-off, if one was held."""
         self._interrupts = interrupts
         self._folder = folder
         self._trainer = trainer
         self._saver = saver
-        self._is_logged = False
+        self._is_logged = is_logged
 
     def conclude(self) -> None:
         """For a run that has reached its last step, or that the user stops."""
@@ -160,7 +163,7 @@ class Ending:
         return True
 
     def _way_on(self, reason: BaseException) -> str:
-        command = f"corral resume {shlex.quote(str(self._folder.path))}"
+        command = resuming_line(self._folder.path)
         told = [*self._trainer.source.pool.warned_topics, str(reason)]
         ignores_mask = any(masking.UNUSED in text for text in told)
         if ignores_mask and isinstance(reason, SimulatorError):

@@ -11,7 +11,7 @@ from corral.algorithms.config import Config
 from corral.collection.env_calls import EnvCall
 from corral.config.literals import from_literal
 from corral.config.population import checked_member
-from corral.errors import ConfigError
+from corral.errors import ConfigError, warn
 from corral.interrupts import Interrupts
 from corral.learning.clock import Stopwatch
 from corral.pbt.selector import Selector
@@ -19,8 +19,9 @@ from corral.policy.loaded import Policy
 from corral.policy.trained import Trained
 from corral.pool.incident import Incident
 from corral.pool.supervisor import warn_of_incident
+from corral.runs.commands import warn_of_finished
 from corral.terminal import forgiving_output
-from corral.training import resuming, steering
+from corral.training import notebook, resuming, steering
 from corral.training.building import build
 from corral.training.ending import Ending
 from corral.training.evaluation.evaluator import Evaluation
@@ -29,9 +30,10 @@ from corral.training.observers.cautions import Cautions
 from corral.training.observers.journal import Journal
 from corral.training.observers.live_evaluation import LiveEvaluation
 from corral.training.observers.videos import Videos
+from corral.training.repeating import FinishedUnsaved
 from corral.training.run import Run
 from corral.training.saving import Saver
-from corral.training.starting import RunStart, begin_again, begin_new
+from corral.training.starting import RunStart, begin, begin_again, require_config
 from corral.training.trackers.sending import Trackers, require_clients
 from corral.training.trainer import Observer, Trainer
 
@@ -41,7 +43,8 @@ OnProgress = Callable[[Run], None] | None
 class Training:
     """A run in progress. Enter it with `with`, and iterate over it to train: it yields a `Run` for each row of metrics.
 
-    Leaving the block in any way saves the run and closes its simulators.
+    Leaving the block in any way saves the run and closes its simulators. If the config's `out` holds a run that the
+    same settings and code began, it goes on with that one.
     """
 
     state: dict[str, Any]
@@ -49,15 +52,14 @@ class Training:
     _trainer: Trainer | None = None
     _last_run: Run | None = None
     """Where the run stood when its `with` block was left."""
+    _chosen_before: int | None = None
+    """The best member of a run that was found finished."""
     _stack: contextlib.ExitStack | None = None
     """What is to be closed. It is set only within the `with` block."""
 
     def __init__(self, config: Config, *, trust: bool = False) -> None:
-        if not isinstance(config, Config):
-            raise ConfigError(
-                f"Training takes a Config, not {config!r}. Make one with corral.Config(env=...)."
-            )
-        self._prepare(functools.partial(begin_new, config, trust))
+        require_config(config, "Training")
+        self._prepare(functools.partial(begin, config, trust))
 
     @classmethod
     def resume(
@@ -80,7 +82,8 @@ class Training:
         """Where the run stands."""
         self._entered()
         run, choice = self._last_run or self._journal.standing(), self._ending.choice
-        return dataclasses.replace(run, best_member=choice.best_member) if choice and choice.earlier else run
+        chosen = choice.best_member if choice and choice.earlier else self._chosen_before
+        return run if chosen is None else dataclasses.replace(run, best_member=chosen)
 
     def __iter__(self) -> Iterator[Run]:
         self._open()
@@ -155,7 +158,9 @@ class Training:
         with contextlib.ExitStack() as stack:
             stack.enter_context(forgiving_output())
             stack.enter_context(self._interrupts)
+            self._notebook = stack.enter_context(notebook.Progress())
             self._start(stack.enter_context(self._begin(self._interrupts)), stack)
+            self._notebook.show(self.run)
             stack.enter_context(self._interrupts.interruptible())
             self._stack = stack.pop_all()
         return self
@@ -169,8 +174,8 @@ class Training:
     def _note_last_run(self) -> None:
         self._last_run = self._journal.standing()
 
-    def _prepare(self, begin: Callable[[Interrupts], contextlib.AbstractContextManager[RunStart]]) -> None:
-        self._begin = begin
+    def _prepare(self, start: Callable[[Interrupts], contextlib.AbstractContextManager[RunStart]]) -> None:
+        self._begin = start
         self._interrupts = Interrupts()
         self._is_stopping = False
         self._has_failed = False
@@ -188,23 +193,32 @@ class Training:
             callbacks = [steering.find_callback(source) for source in run_start.config.callbacks]
             trainer = stack.enter_context(build(run_start.config, run_start.origin, folder.logs, on_incident))
             self._trainer = trainer
+            run_start.check_env(trainer)
             cautions = Cautions(trainer)
             self._saver = Saver(folder.snapshots, trainer, run_start.origin.resumed)
             self._evaluation = stack.enter_context(LiveEvaluation(trainer, on_incident, self._interrupts))
             self._videos = stack.enter_context(Videos(folder, trainer, on_incident, self._interrupts))
         self.state = from_literal(self._saver.user_state)
         assumed = run_start.assumptions(trainer)
-        run_start.record(trainer, self._saver, assumed)
+        was_finished = run_start.finds_it_finished(trainer)
+        if was_finished:
+            warn_of_finished(folder.path, trainer.step)
+            self._chosen_before = folder.snapshots.open().best_member
+        else:
+            run_start.record(trainer, self._saver, assumed)
         trackers = stack.enter_context(Trackers(folder, trainer.config))  # The run is saved before it waits.
-        self._ending = stack.enter_context(Ending(folder, trainer, self._saver, self._interrupts))
+        self._ending = stack.enter_context(
+            Ending(folder, trainer, self._saver, self._interrupts, was_finished)
+        )
         stack.push(self._keep_state_at_exit)
 
-        with self._interrupts.interruptible():
-            trackers.start()
+        if not was_finished:
+            with self._interrupts.interruptible():
+                trackers.start()
 
         self._journal = Journal(folder, trainer, assumed, trackers)
         self._selector = Selector(trainer.population, trainer.rollouts, folder.record_event)
-        if not self._saver.unlogged:
+        if not (self._saver.unlogged or was_finished):
             self._selector.act()  # A round is still due if the run had ended on it.
         observers: list[Observer] = [self._saver.observations.observe, cautions.check, self._log]
         self._rows = self._train(trainer, observers, callbacks)
@@ -234,6 +248,7 @@ class Training:
             self._has_failed = False
             if self._journal.has_row:
                 run = self._journal.standing()
+                self._notebook.show(run)
                 for callback in callbacks:
                     callback(self, run)
                 yield run
@@ -283,12 +298,10 @@ class Training:
 def train(config: Config, on_progress: OnProgress = None, *, trust: bool = False) -> Run:
     """Train for the config's `steps` or `minutes`, and return where the run ended.
 
+    The same call again goes on with the run in `config.out`, or only warns if that is finished.
     `on_progress` is called once before the first step, and then after every row of metrics.
     """
-    if not isinstance(config, Config):
-        raise ConfigError(
-            f"train takes a Config, not {config!r}. Write corral.train(corral.Config(env=...))."
-        )
+    require_config(config, "train")
     return _run_to_end(Training(config, trust=trust), on_progress)
 
 
@@ -310,7 +323,12 @@ def _run_to_end(training: Training, on_progress: OnProgress) -> Run:
             f"on_progress is {on_progress!r}. Pass a function that takes a Run, or leave it out."
         )
     report = on_progress or (lambda _: None)
-    with training:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(training)
+        except FinishedUnsaved as finished:
+            warn(str(finished))
+            return finished.run
         report(training.run)
         for run in training:
             report(run)

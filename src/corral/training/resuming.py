@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.algorithms.config import Config
+from corral.config.algorithms import FALLING
 from corral.config.literals import LEFT_OUT
 from corral.config.run import RESUMABLE
 from corral.config.settings import suggestion
@@ -51,7 +52,6 @@ def starting_point(
         raise SnapshotError(
             f"Every member had diverged by step {saved.step:,}. {run.snapshots.advice_after_divergence()}"
         )
-    _check_length(config, saved, changes)
     if config.workspace:
         config = _in_workspace(config, run.trained_config().workspace)
     return config, saved
@@ -69,7 +69,7 @@ def _require_same_env(run: RunFolder, config: Config, changes: Mapping[str, Any]
             )
 
 
-def _check_length(config: Config, saved: Snapshot, changes: Mapping[str, Any]) -> None:
+def check_length(config: Config, saved: Snapshot, changes: Mapping[str, Any]) -> None:
     """Say so if nothing is left to do, or if the schedules change."""
     spent = TimeSpent.stored_in(saved.details)
     length = _length(config.steps, config.minutes)
@@ -85,7 +85,7 @@ def _check_length(config: Config, saved: Snapshot, changes: Mapping[str, Any]) -
         raise ConfigError(" ".join(ends))
     if ends and not saved.details.get("unlogged"):
         warn(" ".join(ends))
-    if not ends and length != planned and getattr(config.algorithm, "learning_rate_schedule", "") == "linear":
+    if not ends and length != planned and getattr(config.algorithm, "learning_rate_schedule", "") in FALLING:
         warn(
             f"The learning rate now falls to 0 over {length}, not {planned}. Its schedule is stretched to fit."
         )

@@ -1,30 +1,68 @@
-"""Evaluates the members of several runs, and sums the scores up over seeds."""
+"""`evaluate`: scores one policy, or the members of several runs, and sums the scores up over seeds."""
 
+import dataclasses
+import functools
+import json
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from corral.config import values
 from corral.config.population import checked_member
+from corral.config.settings import checked
+from corral.errors import ConfigError
 from corral.learning.episodes import mean_and_count
-from corral.reporting import statistics
+from corral.reporting import markup, page, plain_text, statistics, study_page
 from corral.reporting.comparison import Entry, RunGroup, grouped, names_of
+from corral.reporting.outputs import Findings, checked_output
 from corral.reporting.results import Outcome, Result
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
+from corral.runs.stored_settings import CODE
+from corral.runs.studies import Named, named_runs
 from corral.runs.trust import require_for_evaluation
+from corral.terminal import printable
 from corral.training.evaluation import measures
-from corral.training.evaluation.evaluator import Evaluation
+from corral.training.evaluation.evaluator import STEP_CAP, Evaluation
 from corral.training.evaluation.scoring import Scored, score
 
 SAMPLED_RETURN = "eval_sampled_return_mean"
 
 
-class Comparison(NamedTuple):
-    results: list[Result]
-    evaluations: list[tuple[str, Evaluation]]
-    """Each with its run's name."""
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison(Sequence[Evaluation]):
+    """The `Evaluation` of each member that played. Printed, or as a notebook cell's value, it shows statistics."""
+
+    evaluations: list[Evaluation]
+    runs: list[str]
+    """The name of each one's run."""
+    findings: Findings
+    remarks: list[str]
+
+    @property
+    def results(self) -> list[dict[str, Any]]:
+        """The statistics of each measure over each group of seeds, as `corral eval --json` gives them."""
+        return json.loads(self.findings.as_text(".json"))["results"]
+
+    def save(self, out: str | Path) -> None:
+        """Write FILE.csv, FILE.tex, FILE.json or FILE.html. A folder gets all of these, and the figures."""
+        self.findings.write(checked_output(out))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.evaluations[index]
+
+    def __len__(self) -> int:
+        return len(self.evaluations)
+
+    def __repr__(self) -> str:
+        return "\n".join([*plain_text.lines(self.findings), *map(printable, self.remarks)])
+
+    def _repr_html_(self) -> str | None:
+        return page.framed(self.findings.body) if self.findings.is_study else None
 
 
 class _Played(NamedTuple):
@@ -40,26 +78,62 @@ class _Played(NamedTuple):
     seed: int
 
 
+def evaluate(
+    folder: str | Path | Iterable[str | Path],
+    episodes: int = 10,
+    *,
+    member: int | str | None = None,
+    snapshot: str | int | None = None,
+    deterministic: bool = True,
+    video: str | Path | None = None,
+    trust: bool = False,
+    **settings: Any,
+) -> Any:
+    """Score the policy that `load` gives, by its most likely actions or else by sampled ones: an `Evaluation`.
+
+    With `member="all"`, a list of folders or a study, the result is a sequence of them, which prints as a table of
+    statistics over seeds and has `results` and `save(out)`.
+    `settings` override the run's, for example `seed` or `env`. Where runs had different classes of a notebook, give
+    those by their names, as in `env={"Reach": Reach, "Push": Push}`. `trust` is that of `load`.
+    """
+    named = named_runs([folder])
+    deterministic = checked("deterministic", deterministic, values.switch)
+    if member == "all" or named.is_study or not isinstance(folder, str | os.PathLike):
+        if video is not None:
+            raise ConfigError("video records one member of one run. Name that run's folder, and its member.")
+        return compare(named, episodes, member, snapshot, settings, deterministic, trust)
+    run = RunFolder.open(folder)
+    saved = run.snapshots.open(snapshot)
+    require_for_evaluation(run, saved, trust, settings)
+    members = [run.chosen_member(saved, member)]
+    return score(run, saved, members, episodes, settings, deterministic, video).evaluations[0]
+
+
 def compare(
-    paths: Sequence[str],
+    named: Named,
     episodes: int,
-    member: str | None,
-    snapshot: str | None,
+    member: int | str | None,
+    snapshot: str | int | None,
     settings: Mapping[str, Any],
     deterministic: bool | None,
     trust: bool,
 ) -> Comparison:
-    """`member` is a number, "all", or None for each run's best. `deterministic` is that of `score`."""
-    folders = RunFolder.open_several(paths, whole_spreads=member == "all")
+    """`member` is a number, "all", or None for each run's best, but all in a study. `deterministic` is `score`'s."""
+    member = "all" if member is None and named.is_study else member
+    whose = "member's newest policy" if member == "all" and snapshot is None else "member"
+    folders = RunFolder.open_several(named.paths, whole_spreads=member == "all")
     runs = [Entry(folder, name) for folder, name in zip(folders, names_of(folders), strict=True)]
     groups = grouped(runs)
     # Statistics over seeds are of the method, which a choice among its policies would flatter.
     if snapshot is None and (member == "all" or len(groups) < len(runs)):
         snapshot = "last"
     saved = {run: run.folder.snapshots.open(snapshot) for run in runs}
+    if named.is_study:
+        _require_own_envs(runs, settings.get("env"))
+    given = {run: _settings_for(run, runs, settings) for run in runs}
     for run in runs:
-        require_for_evaluation(run.folder, saved[run], trust, settings)
-    played = {run: _play(run, saved[run], episodes, member, settings, deterministic) for run in runs}
+        require_for_evaluation(run.folder, saved[run], trust, given[run])
+    played = {run: _play(run, saved[run], episodes, member, given[run], deterministic) for run in runs}
     evaluations = [(run.name, one) for run, own in played.items() for one in own.scored.evaluations]
     if not evaluations:  # This raises the error that says what to do about a divergence.
         folders[0].chosen_member(saved[runs[0]], played[runs[0]].diverged[0])
@@ -67,7 +141,54 @@ def compare(
     if any(own.scored.sampled and measures.differ_clearly(*own.scored) for own in played.values()):
         names.insert(1, SAMPLED_RETURN)
     results = [_result(group, name, played) for name in names for group in groups]
-    return Comparison([one for one in results if one.samples or one.measure == measures.RETURN], evaluations)
+    results = [one for one in results if one.samples or one.measure == measures.RETURN]
+    remarks = [*_remarks(evaluations, whose)]
+    draw = functools.partial(_page, remarks)
+    findings = Findings(groups=groups, results=results, is_study=named.is_study, draw=draw)
+    return Comparison([one for _, one in evaluations], [name for name, _ in evaluations], findings, remarks)
+
+
+def capped_in_words(episodes: int) -> str:
+    return f"{episodes} episodes were stopped at {STEP_CAP:,} steps. Set a limit with --max-episode-steps."
+
+
+def _remarks(evaluations: Sequence[tuple[str, Evaluation]], whose: str) -> Iterator[str]:
+    counts = sorted({one.episodes for _, one in evaluations})
+    manner = "" if evaluations[0][1].deterministic else ", with sampled actions"
+    yield f"Each {whose} played {' or '.join(map(str, counts))} episode{'s' * (counts != [1])}{manner}."
+    yield from (f"{name}: {one.reason}" for name, one in evaluations if one.reason)
+    if capped := sum(one.capped for _, one in evaluations):
+        yield capped_in_words(capped)
+
+
+def _page(remarks: Sequence[str], findings: Findings) -> Iterator[page.Part]:
+    yield f"<h1>Corral evaluation</h1><p>{markup.text(' '.join(remarks))}</p>"
+    yield from study_page.sections(findings.tables, study_page.final_scores)
+
+
+def _require_own_envs(runs: Sequence[Entry], env: Any) -> None:
+    """A row of a study's table is named for the env that its runs trained on."""
+    names = {run.compared["env"] for run in runs}
+    if len(names) > 1 and not (
+        env is None or isinstance(env, Mapping) or getattr(env, "__name__", "") in names
+    ):
+        raise ConfigError(
+            "env would take the place of every task in this study. Name one task's runs. In Python, a notebook's "
+            "classes can be given by their names, as in env={'Reach': Reach, 'Push': Push}."
+        )
+
+
+def _settings_for(run: Entry, runs: Sequence[Entry], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Code that some of the runs had under its name goes only to those."""
+    own = dict(settings)
+    for key in {"env", *CODE} & settings.keys():
+        code, name = settings[key], getattr(settings[key], "__name__", "")
+        if isinstance(code, Mapping) or any(other.compared.get(key) == name for other in runs):
+            by_name = code if isinstance(code, Mapping) else {name: code}
+            del own[key]
+            if (wanted := run.compared.get(key)) in by_name:
+                own[key] = by_name[wanted]
+    return own
 
 
 def _play(
@@ -105,22 +226,22 @@ def _result(group: RunGroup, measure: str, played: Mapping[Entry, _Played]) -> R
         for run in group.runs
         for one in (played[run].scored.sampled if is_sampled else played[run].scored.evaluations)
     ]
-    values = measures.by_episode([one for _, one in rows], measures.RETURN if is_sampled else measure)
+    table = measures.by_episode([one for _, one in rows], measures.RETURN if is_sampled else measure)
     outcomes = {}
     for run in group.runs:
         own = played[run]
         scores = dict.fromkeys(own.members, math.nan)
         counts = {member: {"diverged": 1} for member in own.diverged}
-        for (owner, one), of_episodes in zip(rows, values, strict=True):
+        for (owner, one), of_episodes in zip(rows, table, strict=True):
             if owner is run:
                 scores[one.member], counts[one.member] = _score_and_counts(one, of_episodes)
-        shared = [row for (owner, _), row in zip(rows, values, strict=True) if played[owner].seed == own.seed]
+        shared = [row for (owner, _), row in zip(rows, table, strict=True) if played[owner].seed == own.seed]
         luck = statistics.shared_luck(shared) if shared else 0.0
         outcomes[run] = Outcome(own.step, scores, own.chosen, own.merit, counts, own.seed, luck)
     return Result.of(group, measure, outcomes)
 
 
-def _score_and_counts(evaluation: Evaluation, values: np.ndarray) -> tuple[float, dict[str, int]]:
-    mean, count = mean_and_count(values)
+def _score_and_counts(evaluation: Evaluation, of_episodes: np.ndarray) -> tuple[float, dict[str, int]]:
+    mean, count = mean_and_count(of_episodes)
     counts = {"non_finite": evaluation.non_finite, "crashed": evaluation.crashed, "diverged": 0}
-    return float(mean), counts | ({"count": int(count)} if count < len(values) else {})
+    return float(mean), counts | ({"count": int(count)} if count < len(of_episodes) else {})

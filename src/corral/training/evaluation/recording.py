@@ -1,10 +1,13 @@
 """Records a trained policy's episodes as a Minari dataset."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from corral.config import values
+from corral.config.settings import checked
 from corral.data import masks, spaces, steps
 from corral.errors import ConfigError, SimulatorError
 from corral.policy.acting import Weights
@@ -12,12 +15,18 @@ from corral.policy.noise import Stream
 from corral.runs import choice, provenance
 from corral.runs.dataset_writer import DatasetWriter
 from corral.runs.folder import RunFolder
-from corral.runs.snapshots import Snapshot
+from corral.runs.trust import require_for_evaluation
 from corral.training.evaluation.evaluator import Evaluator, checked_episodes
 from corral.training.evaluation.scoring import config_for_evaluation, with_code_of
 
 
 class Recording(NamedTuple):
+    folder: Path
+    member: int
+    step: int
+    """How far the policy had been trained."""
+    reason: str
+    """Why it is an earlier one than the snapshot's newest, if it is."""
     episodes: int
     steps: int
     mean_return: float
@@ -34,15 +43,23 @@ class _Step(NamedTuple):
 
 
 def record(
-    run: RunFolder,
-    saved: Snapshot,
-    member: int,
-    episodes: int,
-    writer: DatasetWriter,
-    settings: Mapping[str, Any],
-    deterministic: bool,
+    folder: str | Path,
+    out: str | Path,
+    episodes: int = 10,
+    *,
+    member: int | None = None,
+    snapshot: str | int | None = None,
+    deterministic: bool = True,
+    trust: bool = False,
+    **settings: Any,
 ) -> Recording:
-    """Write the episodes that an evaluation with the same arguments plays. The caller has checked the run's trust."""
+    """Write the episodes that `evaluate` plays with the same arguments as a Minari dataset, in the new folder `out`."""
+    writer = DatasetWriter(out)
+    run = RunFolder.open(folder)
+    saved = run.snapshots.open(snapshot)
+    require_for_evaluation(run, saved, trust, settings)
+    member = run.chosen_member(saved, member)
+    deterministic = checked("deterministic", deterministic, values.switch)
     config = config_for_evaluation(run, settings)
     spec = with_code_of(config, saved.policy)
     if spec.agents:
@@ -59,7 +76,8 @@ def record(
             algorithm_name=f"Corral's {config.record.title}",
             description=f"Member {member} at step {choice.step_of(saved, member):,}, with {actions} actions.",
         )
-    return Recording(*counts, float(np.mean(recorder.returns)), recorder.failed)
+    policy = member, choice.step_of(saved, member), choice.reason(saved, member)
+    return Recording(writer.folder, *policy, *counts, float(np.mean(recorder.returns)), recorder.failed)
 
 
 class _Recorder(Evaluator):

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 from corral import storage
 from corral.algorithms.config import OWN_SECTION, Config
-from corral.config import values
-from corral.config.settings import checked
 from corral.config.simulators import Source
 from corral.learning.scores import flags_in
 from corral.policy.loaded import Policy
@@ -19,7 +17,7 @@ from corral.policy.trained import Trained
 from corral.runs import choice, provenance
 from corral.runs.folder import RunFolder
 from corral.runs.snapshots import Snapshot
-from corral.runs.trust import require_for_evaluation, require_for_policy
+from corral.runs.trust import require_for_policy
 from corral.training.evaluation.evaluator import (
     ENV_OVERRIDES,
     Evaluation,
@@ -63,36 +61,26 @@ def load(
     """
     run = RunFolder.open(folder)
     saved = run.snapshots.open(snapshot)
+    member = run.chosen_member(saved, member)
+    return Policy(trained_agent(run, saved, member, agent, trust, encoder, actor, critic, algo), member)
+
+
+def trained_agent(
+    run: RunFolder,
+    saved: Snapshot,
+    member: int,
+    agent: str | None,
+    trust: bool,
+    encoder: Source | None = None,
+    actor: Source | None = None,
+    critic: Source | None = None,
+    algo: Source | None = None,
+) -> Trained:
+    """A member of a snapshot, with the caller's code in the place of any that is stored."""
     require_for_policy(run, saved, trust, encoder=encoder, actor=actor, critic=critic, algo=algo)
     spec = saved.policy.with_code(encoder=encoder, actor=actor, critic=critic, algorithm=algo)
     spec.require_code_for_acting()
-    member = run.chosen_member(saved, member)
-    return Policy(
-        Trained.of_member(spec, saved.groups["weights"], saved.groups["learner"], member, agent), member
-    )
-
-
-def evaluate(
-    folder: str | Path,
-    episodes: int = 10,
-    *,
-    member: int | None = None,
-    snapshot: str | int | None = None,
-    deterministic: bool = True,
-    video: str | Path | None = None,
-    trust: bool = False,
-    **settings: Any,
-) -> Evaluation:
-    """Score the policy that `load` gives, by its most likely actions or else by sampled ones.
-
-    `settings` override the run's, for example `seed` or `env`. `trust` is that of `load`.
-    """
-    run = RunFolder.open(folder)
-    saved = run.snapshots.open(snapshot)
-    require_for_evaluation(run, saved, trust, settings)
-    members = [run.chosen_member(saved, member)]
-    deterministic = checked("deterministic", deterministic, values.switch)
-    return score(run, saved, members, episodes, settings, deterministic, video).evaluations[0]
+    return Trained.of_member(spec, saved.groups["weights"], saved.groups["learner"], member, agent)
 
 
 def score(

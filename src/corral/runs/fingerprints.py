@@ -1,0 +1,157 @@
+"""Checksums of the user's code that no file vouches for, such as a notebook's classes.
+
+A checksum follows what the code does and the values that it names. Comments, file names and line numbers do not count.
+"""
+
+import dis
+import functools
+import hashlib
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from corral.algorithms.config import Config
+from corral.config.env_kwargs import left_out, storable
+from corral.policy.factories import find
+from corral.pool.recipes import import_name, registry_entry
+from corral.runs.stored_settings import CODE
+
+_DEEPEST = 40
+_SCALARS = (bool, int, float, complex, str, bytes, range, np.generic, np.dtype, Path, types.NoneType)
+_WRAPPED = ("__wrapped__", "__func__", "func", "fget")
+"""Where decorators, static methods and properties keep what they call."""
+
+
+def fingerprints(config: Config) -> dict[str, dict[str, str]]:
+    """By setting, the `name` and the `checksum` of what it holds.
+
+    An env or a callback that has an import name needs none: workers vouch for the first, and the second may change.
+    """
+    envs = [_registered(source) for source in config.env_sources(config.listed_envs or 1)]
+    found = {
+        key: _fingerprint(sources, with_state=key != "callbacks")
+        for key, sources in {"env": envs, "wrappers": config.wrappers, "callbacks": config.callbacks}.items()
+        if not all(map(import_name, sources))
+    }
+    for key in left_out(storable(config.env_kwargs)):
+        found[f"env_kwargs.{key}"] = _fingerprint([config.env_kwargs[key]], with_state=True)
+    for key in CODE:
+        source = getattr(config, key)
+        if callable(source) or (isinstance(source, str) and ":" in source):
+            found[key] = _fingerprint([find(source, key)], with_state=False)
+    for key in ("init", "teacher"):
+        if not isinstance(agent := getattr(config, key), str | None):
+            found[key] = _fingerprint([agent.as_policy().trained.weights], with_state=True) | {
+                "name": "a policy"
+            }
+    return found
+
+
+def _registered(source: Any) -> Any:
+    """An id that was registered with a class of this program stands for that class."""
+    entry = registry_entry(source)
+    if entry is None or not callable(entry.entry_point) or import_name(entry.entry_point):
+        return source
+    return functools.partial(entry.entry_point, **entry.kwargs)
+
+
+def _fingerprint(sources: Any, with_state: bool) -> dict[str, str]:
+    checksum = hashlib.sha256()
+    for part in _Reader(with_state).parts(tuple(sources), depth=0):
+        checksum.update(part if isinstance(part, bytes) else part.encode(errors="replace"))
+        checksum.update(b"\0")
+    return {"name": ", ".join(dict.fromkeys(map(_name, sources))), "checksum": checksum.hexdigest()[:12]}
+
+
+def _name(source: Any) -> str:
+    source = source.func if isinstance(source, functools.partial) else source
+    return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
+
+
+class _Reader:
+    """Takes a value apart into pieces that are the same in every process."""
+
+    def __init__(self, with_state: bool) -> None:
+        """Code that runs beside the learner often gathers results in lists, so there only constants count."""
+        self._with_state = with_state
+        self._seen: dict[int, Any] = {}
+
+    def parts(self, value: Any, depth: int) -> Iterator[str | bytes]:
+        if isinstance(value, _SCALARS):
+            yield repr(value)
+        elif isinstance(value, types.ModuleType):
+            yield value.__name__
+        elif isinstance(value, set | frozenset):
+            is_counted = self._with_state or isinstance(value, frozenset)
+            yield from sorted(repr(one) for one in value if is_counted and isinstance(one, _SCALARS))
+        elif isinstance(value, type | types.FunctionType) and not _is_own(value):
+            yield f"{value.__module__}:{value.__qualname__}"
+            yield from self.parts(getattr(value, "__wrapped__", None), depth + 1)
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            yield from (repr(value.shape), value.tobytes()) if self._with_state else ()
+        elif depth < _DEEPEST and (isinstance(value, tuple) or id(value) not in self._seen):
+            self._seen[id(value)] = value  # Kept, so that no other object gets its id.
+            for one in self._contents(value):
+                yield from self.parts(one, depth + 1)
+
+    def _contents(self, value: Any) -> list[Any]:
+        if isinstance(value, tuple):
+            return ["(", *value, ")"]
+        if isinstance(value, types.CodeType):
+            return [value.co_code, value.co_names, value.co_consts]
+        if isinstance(value, types.FunctionType):
+            named = [value.__globals__.get(name) for name in _globals_of(value.__code__)]
+            cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+            return [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).items(), *named, *cells]
+        if isinstance(value, type):
+            # Python and its libraries keep notes of their own on a class, under names with underscores.
+            own = [item for item in vars(value).items() if not item[0].startswith("_") or _is_setting(*item)]
+            return [value.__bases__, *own]
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, *value.keywords.items()]
+        if isinstance(value, types.MethodType):
+            return [value.__func__, value.__self__]
+        if wrapped := [one for name in _WRAPPED if callable(one := _attribute(value, name))]:
+            return wrapped
+        if not self._with_state:
+            return [type(value)]
+        if isinstance(value, Mapping | list):
+            return [*value.items()] if isinstance(value, Mapping) else ["[", *value, "]"]
+        attributes = getattr(value, "__dict__", {})
+        return [type(value), *(item for item in attributes.items() if not item[0].startswith("_"))]
+
+
+def _attribute(value: Any, name: str) -> Any:
+    """Without `__getattr__`, by which a proxy may answer to any name, or do anything."""
+    try:
+        return object.__getattribute__(value, name)
+    except AttributeError:
+        return None
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Whether the user wrote a class's attribute whose name begins with an underscore."""
+    is_method = isinstance(value, types.FunctionType | staticmethod | classmethod | property)
+    return is_method or not name.startswith(("__", "_abc_", "_is_"))
+
+
+def _globals_of(code: types.CodeType) -> list[str]:
+    own = [one.argval for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    inner = [name for one in code.co_consts if isinstance(one, types.CodeType) for name in _globals_of(one)]
+    return sorted({*own, *inner} - {"__name__", "__file__"})
+
+
+def _is_own(code: Any) -> bool:
+    """Whether a class or a function is the user's, and not Python's, Corral's or an installed package's."""
+    module = str(code.__module__)
+    if module == "__main__" or module not in sys.modules:
+        return True
+    file = Path(getattr(sys.modules[module], "__file__", None) or sysconfig.get_path("stdlib"))
+    is_installed = {"site-packages", "dist-packages"} & set(file.parts)
+    is_pythons = file.is_relative_to(sysconfig.get_path("stdlib"))
+    return not (is_installed or is_pythons or module.partition(".")[0] == "corral")
