@@ -52,6 +52,9 @@ class A3CLearner(ActorCriticLearner):
     def gradient_steps(self) -> int:
         return 0
 
+    def step_work(self) -> int:
+        return 0
+
     def keep_state_in(self, arrays: Arrays) -> None:
         """Keep the state in these arrays from now on."""
         self.state.update(arrays)
