@@ -40,13 +40,14 @@ class ProcessGroups:
         """For a new worker: if it is the first of several, make the place at which they will meet."""
         if self.first_of[index] != index or len(self.workers_with(index)) == 1:
             return None
-        if address := self._pool.placements[index].get("address"):
-            port = self._pool.ask({index: Request("listen", (address,))})[index]
-            if isinstance(port, WorkerFailed):
-                return port
-            self._places[index] = address, port
-        else:
+        address = self._address(index)
+        if address == _LOOPBACK:  # A port would be open to every user of the machine.
             self._places[index] = self._private_folder() / uuid.uuid4().hex
+            return None
+        port = self._pool.ask({index: Request("listen", (address,))})[index]
+        if isinstance(port, WorkerFailed):
+            return port
+        self._places[index] = address, port
         return None
 
     def send_to_meeting(self, index: int) -> Meeting | None:
@@ -56,8 +57,7 @@ class ProcessGroups:
         self.joined.add(index)
         placements, workers = self._pool.placements, self.workers_with(index)
         gpus = {(placements[one].get("node"), placements[one].get(MASK)) for one in workers}
-        own_address = placements[index].get("address", _LOOPBACK)
-        return Meeting(self._places[self.first_of[index]], own_address, len(gpus) == len(workers))
+        return Meeting(self._places[self.first_of[index]], self._address(index), len(gpus) == len(workers))
 
     def lost_touch(self, index: int, cause: str) -> WorkerFailed:
         """The failure of a group whose workers all still live. Raises if new workers would do no better."""
@@ -78,6 +78,9 @@ class ProcessGroups:
             placement=placements[index],
         )
         return WorkerFailed(incident)
+
+    def _address(self, index: int) -> str:
+        return self._pool.placements[index].get("address", _LOOPBACK)
 
     def _private_folder(self) -> Path:
         if self._folder is None:

@@ -36,5 +36,5 @@ class Silences:
             self._silent_since[node] = since
             warn(
                 f"The node {host} has not answered for {PATIENCE_S:g} s. "
-                "Its work waits until it does, or until Ray gives up on it."
+                "Waiting until it does, or until Ray gives up on it."
             )
