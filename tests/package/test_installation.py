@@ -61,8 +61,7 @@ def test_a_wheel_built_from_the_sdist_has_the_core(tmp_path):
 def test_a_git_url_installs_without_a_compiler_and_says_so_once(tmp_path):
     if not (ROOT / ".git").exists():
         missing("this is no git checkout")
-    result = train_after_installing(
-        f"corral-rl @ git+{ROOT.as_uri()}", tmp_path, CXX="/no/compiler", CC="/no/compiler"
-    )
+    source = f"corral-rl @ git+file://localhost{ROOT}"  # After a name, an old pip wants a host.
+    result = train_after_installing(source, tmp_path, CXX="/no/compiler", CC="/no/compiler")
     assert "torch engine" in result.stdout
     assert result.stderr.count("without its C++ core") == 1

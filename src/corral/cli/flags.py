@@ -28,7 +28,8 @@ def add_settings(
             options |= {"nargs": "+", "action": "extend"}
         elif default == ():  # A list of tables: each use of the flag gives one.
             options |= {"nargs": "+", "action": "append", "metavar": "KEY=VALUE"}
-        shown = f" Default: {as_typed(default)}." if show_defaults and default not in (None, (), {}) else ""
+        is_unsaid = default not in (None, (), {}) and "Default:" not in metadata["help"]
+        shown = f" Default: {as_typed(default)}." if show_defaults and is_unsaid else ""
         explanation = argparse.SUPPRESS if hidden else (metadata["help"] + shown).replace("%", "%%")
         parser.add_argument(flag_of(key), dest=key, help=explanation, **options)
 
