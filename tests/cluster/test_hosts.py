@@ -166,14 +166,19 @@ def test_spread_outlasts_a_partition_that_heals_one_that_does_not_and_a_killed_h
     groups = [folder / f"group-{seed}" for seed in range(3)]
     words = f"spread {CUE} --population 3 --num-envs 2 --workers 1 --steps 9600 --pbt-steps 640"
     network.delay(0.02)
-    command = Command(network, f"{words} --epoch-steps 160 --out {folder}")
+    words += f" --epoch-steps 160 --out {folder}"
+    command = Command(network, words)
+    command.wait_for_progress(*groups)
+    command.terminate()
+    command.finish(status=128 + signal.SIGTERM)
+    command = Command(network, words)
     command.wait_for_progress(*groups)
     cut_and_heal(network, command, "west")
     assert "goes on from its snapshot" not in command.output
 
     network.cut("west")  # Its group still reaches the folder, and trains on until its node gives up.
     network.kill("east")
-    command.wait_for(lambda: sum(len(events(group, "resume")) for group in groups) == 2)
+    command.wait_for(lambda: sum(len(events(group, "resume")) for group in groups) == 3 + 2)
     command.finish()
     assert all(f"was lost with the node {name}" in command.output for name in ("west", "east"))
     for group in groups:
