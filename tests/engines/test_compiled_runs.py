@@ -126,6 +126,19 @@ def test_it_learns_as_the_plain_step_does_while_settings_change(name):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+def test_it_acts_as_the_plain_policy_does_also_once_the_normaliser_has_begun():
+    """These observations are near 1000, so they are normalised from the end of the warm-up on."""
+    chosen = INLINE | {"env": "toys:HitTheMark", "algo": Prioritising, "algo_settings": REPLAY}
+
+    def actions(compile):
+        with bare_trainer(corral.Config(**chosen, compile=compile)) as trainer:
+            for _ in range(4):
+                trainer.learn(trainer.collect())
+            return trainer.collect().actions[0].copy()
+
+    np.testing.assert_allclose(actions(True), actions(False), atol=1e-4)
+
+
 def test_a_resumed_run_is_exactly_the_uninterrupted_one(tmp_path):
     chosen = INLINE | RUNS["replay"] | {"compile": True, "algo": corral.TD3, "population": 1}
     corral.train(corral.Config(**chosen, steps=64, out=tmp_path / "whole"))

@@ -64,6 +64,24 @@ def test_own_networks_and_a_loss_are_one_graph_that_equals_the_cpu(population, c
     np.testing.assert_allclose(on_gpu, learned(**chosen, device="cpu"), atol=5e-5)
 
 
+class Recurrent(torch.nn.Module):
+    """Reads its inputs as a sequence."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.cells = torch.nn.GRU(1, outputs, batch_first=True)
+
+    def forward(self, inputs):
+        return self.cells(inputs[..., None])[0][:, -1]
+
+
+@pytest.mark.hardware
+@pytest.mark.filterwarnings("ignore:RNN module weights")
+def test_torchs_own_recurrent_layer_learns_as_on_the_cpu():
+    on_gpu, on_cpu = (learned(ppo=SMALL, actor=Recurrent, device=device) for device in ("cuda:0", "cpu"))
+    np.testing.assert_allclose(on_gpu, on_cpu, atol=5e-5)
+
+
 def test_they_also_act_as_a_graph_beside_a_simulator(captures):
     learned(env=Aiming, env_kwargs={"device": "cuda:0"}, num_envs=4, ppo=SMALL, actor=Residual, loop="worker")
     assert captures.count("_choose") == captures.count("_apply") == 1

@@ -14,6 +14,7 @@ from corral.policy.distributions import DISTRIBUTIONS, masked
 from corral.policy.features import Features
 from corral.policy.normaliser import LIMIT, normalise
 from corral.policy.spec import PolicySpec
+from corral.policy.torch.compiling.guarded import Guarded
 from corral.policy.torch.compiling.program import compiled_where_possible
 from corral.policy.torch.networks import Padding, Tensors, run
 from corral.policy.torch.trunk import Trunk
@@ -164,16 +165,20 @@ def _require_size(role: str, built: int, stored: int) -> None:
         )
 
 
+def _layout(weights: Tensors) -> dict[str, tuple]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in weights.items()}
+
+
 class TorchRows:
     """An `ActingNetwork` for rows that belong to the given members, with arrays in and out."""
 
     def __init__(self, architecture: Architecture, members: np.ndarray, compiles: bool = False) -> None:
-        """One that `compiles` keeps its rows."""
         self._device = architecture.device
         self._network = ActingNetwork(architecture)
         self._weights: Tensors = {}
-        is_compiled = compiles and self._device == "cpu"
-        self._compiled = compiled_where_possible(self._outputs, architecture) if is_compiled else None
+        self._architecture = architecture
+        self._compiles = compiles and self._device == "cpu"
+        self._compiled: Guarded | None = None
         self.seat(members)
 
     def seat(self, members: np.ndarray) -> None:
@@ -186,12 +191,14 @@ class TorchRows:
         given = {
             name: torch.from_numpy(array[self._present]).to(self._device) for name, array in weights.items()
         }
-        if self._compiled and self._weights:  # A program reads them where they first were.
+        if self._compiled and _layout(given) == _layout(self._weights):
             self._compiled.look_for_changes()
-            for name, tensor in self._weights.items():
+            for name, tensor in self._weights.items():  # A program reads them where they first were.
                 tensor.copy_(given[name])
         else:
             self._weights = given
+            if self._compiles:
+                self._compiled = compiled_where_possible(self._outputs, self._architecture)
 
     def outputs(self, observations: Sequence[Any], memory: np.ndarray) -> np.ndarray:
         """[rows, outputs]. `memory` [rows, M] is advanced in place."""

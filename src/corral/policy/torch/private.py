@@ -14,6 +14,8 @@ __all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unf
 
 fused_adam = torch._fused_adam_
 copy_each = torch._foreach_copy_
+RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
+"""The attributes in which torch's recurrent layers list their parameters anew whenever those are others."""
 
 
 class DispatchMode(TorchDispatchMode):

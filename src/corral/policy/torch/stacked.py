@@ -14,7 +14,7 @@ from corral.policy.parameters import Shapes
 from corral.policy.spec import PolicySpec
 from corral.policy.torch.constants import fingerprints
 from corral.policy.torch.members import OverMembers
-from corral.policy.torch.private import own_buffers, own_parameters, tree_leaves
+from corral.policy.torch.private import RNN_CACHES, own_buffers, own_parameters, tree_leaves
 from corral.policy.torch.seeding import all_seeded
 from corral.policy.torch.state import ModuleState, to_digits
 
@@ -46,6 +46,9 @@ class StackedModule:
         for layer in self.template.modules():
             if isinstance(layer, nn.TransformerEncoder) and not spec.zeroes_padded_tokens:
                 layer.use_nested_tensor = False
+            if isinstance(layer, nn.RNNBase) and device != "cpu":
+                # It would move the weights out of the flat parameters, where no optimiser reaches them.
+                layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
         tensors = self.stored_tensors(self.template)
         self.shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self.frozen = {name for name, tensor in tensors.items() if not tensor.requires_grad}
@@ -101,7 +104,9 @@ class StackedModule:
         of_agent = [
             (vars(self.template), name) for name in ("settings", "_notes") if self.role == "algorithm"
         ]
-        return [*itertools.chain(*self._places.values()), *modes, *of_agent]
+        recurrent = [layer for layer in self.template.modules() if isinstance(layer, nn.RNNBase)]
+        caches = [(vars(layer), name) for layer in recurrent for name in RNN_CACHES]
+        return [*itertools.chain(*self._places.values()), *modes, *of_agent, *caches]
 
     def put_in(self, tensors: Mapping[str, Tensor]) -> None:
         """Make one member's tensors the template's own, for one call. This costs far less than `functional_call`."""

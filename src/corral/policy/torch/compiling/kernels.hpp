@@ -85,14 +85,15 @@ inline bool has_failed() { return failed.load() && failed.exchange(false); }
 
 constexpr long kWidth = kLanes, kRows = kTileRows, kVectors = kTileVectors;
 constexpr long kRegisters = kLanes == 16 ? 32 : 16;
-constexpr long kLine = 16;  // Floats in a cache line.
-constexpr long kDepthAtOnce = 256;
+constexpr long kLine = 16;                             // Floats in a cache line.
+constexpr long kDepthAtOnce = 256, kRowsAtOnce = 384;  // So that the operands stay in the caches.
 constexpr long kProductsForThreads = 1 << 21;
 
 inline long least(long a, long b) { return a < b ? a : b; }
 inline long pieces(long count, long size) { return (count + size - 1) / size; }
 
-// Runs work(index) for each index below `count`, on several threads if there are enough `products` to repay that.
+// Runs work(index) for each index below `count`, on several threads if there are enough `products` to repay
+// that.
 template <class Work>
 inline void share_out(long count, long products, int threads, Work work) {
   if (threads == 1 || products < kProductsForThreads) {
@@ -109,7 +110,9 @@ struct Matrices {
 
   Matrices(const float* data, long matrix, long row, long column)
       : data(data), matrix(matrix), row(row), column(column) {}
-  Matrices from(long m, long r, long c) const { return {data + m * matrix + r * row + c * column, matrix, row, column}; }
+  Matrices from(long m, long r, long c) const {
+    return {data + m * matrix + r * row + c * column, matrix, row, column};
+  }
 };
 
 // Copies `depth` rows of a few columns into rows of `width` values, and fills those up with zeros.
@@ -126,7 +129,8 @@ struct Matrices {
   }
   for (long row = whole < width ? 0 : k; row < depth; ++row) {
     if (whole < width) store(to + row * width + whole, Vector{});
-    for (long c = row < k ? whole : 0; c < columns; ++c) to[row * width + c] = b.data[row * b.row + c * b.column];
+    for (long c = row < k ? whole : 0; c < columns; ++c)
+      to[row * width + c] = b.data[row * b.row + c * b.column];
   }
 }
 
@@ -161,15 +165,16 @@ template <long kCount>
         continue;
       }
 #pragma GCC unroll 4
-      for (long v = 0; v < kCount; ++v) store(to + v * kWidth, adds ? load(to + v * kWidth) + sums[r][v] : sums[r][v]);
+      for (long v = 0; v < kCount; ++v)
+        store(to + v * kWidth, adds ? load(to + v * kWidth) + sums[r][v] : sums[r][v]);
     }
   }
 }
 
-// The same for up to four columns, where a's rows and b's columns are both runs in memory. It packs nothing, which
-// for few rows or few columns would cost more than the product.
-[[gnu::noinline]] void multiply_runs(Matrices a, Matrices b, float* c, long stride, bool adds, long rows, long depth,
-                                     long columns) {
+// The same for up to four columns, where a's rows and b's columns are both runs in memory. It packs nothing,
+// which for few rows or few columns would cost more than the product.
+[[gnu::noinline]] void multiply_runs(Matrices a, Matrices b, float* c, long stride, bool adds, long rows,
+                                     long depth, long columns) {
   const long whole = depth / kWidth * kWidth;
   for (long first = 0; first < rows; first += kVectors) {
     Vector sums[kVectors][4] = {};
@@ -187,11 +192,13 @@ template <long kCount>
     }
     Vector kept[kVectors][4];
 #pragma GCC unroll 16
-    for (long place = 0; place < kVectors * 4; ++place) kept[place / 4][place % 4] = sums[place / 4][place % 4];
+    for (long place = 0; place < kVectors * 4; ++place)
+      kept[place / 4][place % 4] = sums[place / 4][place % 4];
     for (long r = 0; r < least(kVectors, rows - first); ++r) {
       for (long j = 0; j < columns; ++j) {
         float total = sum(kept[r][j]), &to = c[(first + r) * stride + j];
-        for (long k = whole; k < depth; ++k) total += a.data[(first + r) * a.row + k] * b.data[j * b.column + k];
+        for (long k = whole; k < depth; ++k)
+          total += a.data[(first + r) * a.row + k] * b.data[j * b.column + k];
         to = adds ? to + total : total;
       }
     }
@@ -206,15 +213,17 @@ template <long kCount>
     const long strips = pieces(columns, 4);
     return share_out(count * strips, products, threads, [=](long job) {
       const long matrix = job / strips, column = job % strips * 4;
-      multiply_runs(a.from(matrix, 0, 0), b.from(matrix, 0, column), c + matrix * rows * columns + column, columns,
-                    adds, rows, depth, least(4, columns - column));
+      multiply_runs(a.from(matrix, 0, 0), b.from(matrix, 0, column), c + matrix * rows * columns + column,
+                    columns, adds, rows, depth, least(4, columns - column));
     });
   }
   // A job is some rows of a strip of columns. Wide strips come first, and the rest is strips of one vector.
   constexpr long kWide = kVectors * kWidth;
   const long wide = columns / kWide, strips = wide + pieces(columns % kWide, kWidth);
-  const long divides = products >= kProductsForThreads && count * strips % threads && count * strips < 4 * threads;
-  const long height = divides ? pieces(pieces(rows, threads), kRows) * kRows : rows, bands = pieces(rows, height);
+  const long divides =
+      products >= kProductsForThreads && count * strips % threads && count * strips < 4 * threads;
+  const long height = least(divides ? pieces(pieces(rows, threads), kRows) * kRows : rows, kRowsAtOnce),
+             bands = pieces(rows, height);
   share_out(bands * count * strips, products, threads, [=](long job) {
     const long row = job / (count * strips) * height, matrix = job / strips % count, strip = job % strips;
     const long column = strip < wide ? strip * kWide : wide * kWide + (strip - wide) * kWidth;
@@ -230,17 +239,21 @@ template <long kCount>
   });
 }
 
-// A convolution with a stride of 1, of maps [images, kHigh, kWide, kIn] with taps [kDown, kIn, kAcross, kOut].
-// A vector is some output channels of one pixel. Rows are unrolled, so no product with the padding is made.
-template <long kHigh, long kWide, long kOut, long kIn, long kDown, long kAcross, long kPadDown, long kPadAcross>
+// A convolution with a stride of 1, of maps [images, kHigh, kWide, kIn] with taps [kDown, kIn, kAcross,
+// kOut]. A vector is some output channels of one pixel. Rows are unrolled, so no product with the padding is
+// made.
+template <long kHigh, long kWide, long kOut, long kIn, long kDown, long kAcross, long kPadDown,
+          long kPadAcross>
 struct Convolution {
-  static constexpr long kOutHigh = kHigh + 2 * kPadDown - kDown + 1, kOutWide = kWide + 2 * kPadAcross - kAcross + 1;
+  static constexpr long kOutHigh = kHigh + 2 * kPadDown - kDown + 1,
+                        kOutWide = kWide + 2 * kPadAcross - kAcross + 1;
   static constexpr long kImage = kHigh * kWide * kIn, kOutImage = kOutHigh * kOutWide * kOut;
   static constexpr long kTaps = kDown * kIn * kAcross * kOut, kProducts = kOutHigh * kOutWide * kTaps;
 
   // With the taps flipped, it gives the gradient of another convolution's input.
   template <bool kFlips>
-  static void apply(const float* maps, const float* taps, const float* bias, float* out, long images, int threads) {
+  static void apply(const float* maps, const float* taps, const float* bias, float* out, long images,
+                    int threads) {
     share_out(images, images * kProducts, threads, [=](long image) {
       for (long channel = 0; channel < kOut; channel += kWidth) {
         for (long y = 0; y < kOutHigh; ++y) {
@@ -259,7 +272,8 @@ struct Convolution {
       for (long channel = 0; channel < kOut; channel += kWidth) {
         for (long down = 0; down < kDown; ++down) {
           sum_taps(maps + job * group * kImage, slopes + job * group * kOutImage + channel,
-                   least(group, images - job * group), down, sums + job * kTaps + down * kIn * kAcross * kOut + channel, ahead);
+                   least(group, images - job * group), down,
+                   sums + job * kTaps + down * kIn * kAcross * kOut + channel, ahead);
         }
       }
     });
@@ -283,7 +297,8 @@ struct Convolution {
       for (long input = 0; input < kIn; ++input, own += kAcross * kOut) {
         Vector weights[kAcross];
 #pragma GCC unroll 8
-        for (long tap = 0; tap < kAcross; ++tap) weights[tap] = load(own + (kFlips ? kAcross - 1 - tap : tap) * kOut);
+        for (long tap = 0; tap < kAcross; ++tap)
+          weights[tap] = load(own + (kFlips ? kAcross - 1 - tap : tap) * kOut);
 #pragma GCC unroll 40
         for (long place = 0; place < kCount + kAcross - 1; ++place) {
           const long x = kFirst + place - kPadAcross;
@@ -302,8 +317,10 @@ struct Convolution {
   }
 
   // For one row of the kernel, and as many input channels at once as the registers hold.
-  // Meanwhile it fetches the next group of images, from `ahead` on, or that group's first pass would wait for them.
-  static void sum_taps(const float* maps, const float* slopes, long images, long down, float* out, long& ahead) {
+  // Meanwhile it fetches the next group of images, from `ahead` on, or that group's first pass would wait for
+  // them.
+  static void sum_taps(const float* maps, const float* slopes, long images, long down, float* out,
+                       long& ahead) {
     constexpr long kRoom = (kRegisters - kAcross - 1) / kAcross, kPasses = (kIn + kRoom - 1) / kRoom;
     constexpr long kCount = (kIn + kPasses - 1) / kPasses;
     for (long pass = 0; pass < kPasses; ++pass) {
@@ -312,7 +329,8 @@ struct Convolution {
       for (long image = 0; image < images; ++image) {
         for (long y = 0; y < kOutHigh; ++y) {
           if (y + down < kPadDown || y + down - kPadDown >= kHigh) continue;
-          for (long line = 0; line < 2 && ahead < images * (kImage > kOutImage ? kImage : kOutImage); ++line, ahead += kLine) {
+          for (long line = 0; line < 2 && ahead < images * (kImage > kOutImage ? kImage : kOutImage);
+               ++line, ahead += kLine) {
             __builtin_prefetch(maps + images * kImage + ahead, 0, 2);
             __builtin_prefetch(slopes + images * kOutImage + ahead, 0, 2);
           }
@@ -328,7 +346,8 @@ struct Convolution {
   }
 
   template <long kCount>
-  [[gnu::always_inline]] static void add_row(Vector (&sums)[kCount][kAcross], const float* row, const float* slopes) {
+  [[gnu::always_inline]] static void add_row(Vector (&sums)[kCount][kAcross], const float* row,
+                                             const float* slopes) {
 #pragma GCC unroll 40
     for (long x = 0; x < kWide; ++x) {
 #pragma GCC unroll 32

@@ -10,6 +10,7 @@ import hashlib
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -44,7 +45,11 @@ def load(text: str) -> ctypes.CDLL:
             _compile(command, source, file)
             return ctypes.CDLL(str(file))
     except OSError as error:
-        raise Unrepeatable(f"it needs a C++ compiler, such as g++, or the one in CXX: {error}") from None
+        if shutil.which(compiler[0]) is None:
+            raise Unrepeatable(
+                f"it needs a C++ compiler, such as g++, and there is no {compiler[0]}"
+            ) from None
+        raise Unrepeatable(f"its library cannot be stored or loaded: {error}") from None
 
 
 def _compile(command: list[str], source: str, file: Path) -> None:

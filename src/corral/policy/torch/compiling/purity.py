@@ -42,13 +42,13 @@ _IMPURE_NAMES = {
 """The exceptions within the pure modules."""
 
 
-def is_users(module: str | None) -> bool:
+def is_users(module: Any) -> bool:
     """Whether a module's code has to be read to know what it does. That includes other packages, such as timm."""
-    return module is not None and module.partition(".")[0] not in _LIBRARIES
+    return isinstance(module, str) and module.partition(".")[0] not in _LIBRARIES
 
 
 def is_pure(thing: Any) -> bool:
     """For a library's function or class."""
-    module = "numpy" if isinstance(thing, np.ufunc) else getattr(thing, "__module__", None) or ""
+    module = "numpy" if isinstance(thing, np.ufunc) else str(getattr(thing, "__module__", ""))
     is_listed = module in _PURE_MODULES or module.startswith(_PURE_PACKAGES)
     return is_listed and getattr(thing, "__name__", "") not in _IMPURE_NAMES

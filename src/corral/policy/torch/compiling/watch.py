@@ -62,8 +62,9 @@ class PythonWatch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        for name, root in self._roots.items():
-            self._reach(root, name)
+        with self._surviving():
+            for name, root in self._roots.items():
+                self._reach(root, name)
         before = sys.gettrace()
         sys.settrace(self._on_call)
         try:
@@ -81,6 +82,14 @@ class PythonWatch:
                 self._note(f"{name} has changed, and your code can read it")
                 return
 
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """Looking into an object may run its code, or go too deep. That must not end the run."""
+        try:
+            yield
+        except Exception as error:
+            self._note(f"your code uses an object that cannot be looked into: {error!r}")
+
     def _note(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
 
@@ -89,7 +98,8 @@ class PythonWatch:
             self._note("members take turns, since vmap cannot stack your code")
         if frame.f_code in self._unread:
             self._unread.remove(frame.f_code)
-            self._read(frame)
+            with self._surviving():
+                self._read(frame)
 
     def _read(self, frame: FrameType) -> None:
         """Reach for all that a function names, before it runs."""
