@@ -2,7 +2,7 @@
 
     python benchmarks/memory.py [--seeds 0 1 2] [--steps N] [--learning-rate RATE] [--trainers ...] [--tasks ...]
 
-It needs `pip install popgym sb3-contrib`, and takes about 7 minutes on one core, mostly the peer's. All have 16 envs x
+It needs `pip install popgym sb3-contrib`, and takes about 8 minutes on one core, mostly the peer's. All have 16 envs x
 128 steps, 4 epochs, minibatches of 256, 64 units of memory, normalised observations and rewards, and a falling rate.
 """
 
@@ -22,7 +22,9 @@ import corral
 
 TASKS = ("RepeatPreviousEasy", "PositionOnlyCartPoleEasy")
 PEER = "RecurrentPPO"
-TRAINERS = ("none", "gru", "lstm", PEER)
+MEMORIES = {"none": ("none", 16), "gru": ("gru", 16), "lstm": ("lstm", 16), "lstm-long": ("lstm", 64)}
+"""Each with its `sequence_steps`. The peer's gradients reach back to the start of the episode, or of the fragment."""
+TRAINERS = (*MEMORIES, PEER)
 EPISODES = 50
 
 Act = Callable[[Any, bool], Any]
@@ -33,8 +35,10 @@ def env_id(task: str) -> str:
     return f"popgym:popgym-{task}-v0"
 
 
-def train_corral(task: str, steps: int, seed: int, rate: float, memory: str) -> Act:
+def train_corral(task: str, steps: int, seed: int, rate: float, name: str) -> Act:
+    memory, sequence_steps = MEMORIES[name]
     ppo = {"fragment_steps": 128, "epochs": 4, "minibatch": 256, "learning_rate": rate}
+    ppo |= {} if memory == "none" else {"sequence_steps": sequence_steps}
     network = {} if memory == "none" else {"memory": memory, "memory_size": 64}
     with tempfile.TemporaryDirectory() as out:
         usual = {"num_envs": 16, "backend": "inline", "threads": 1, "out": out}
@@ -87,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=102_400)
-    parser.add_argument("--learning-rate", type=float, default=3e-3)
+    parser.add_argument("--learning-rate", type=float, default=1e-2)
     parser.add_argument("--trainers", nargs="+", default=TRAINERS, choices=TRAINERS)
     parser.add_argument("--tasks", nargs="+", default=TASKS, choices=TASKS)
     chosen = parser.parse_args()
@@ -98,7 +102,7 @@ def main() -> None:
             run = (task, chosen.steps, seed, chosen.learning_rate)
             scores.append(score(task, train_peer(*run) if trainer == PEER else train_corral(*run, trainer)))
             print(f"{task}, {trainer}, seed {seed}: {scores[-1]:.3f}", flush=True)
-        return f"{statistics.mean(scores):.2f} ({min(scores):.2f} to {max(scores):.2f})"
+        return f"{statistics.median(scores):.2f} ({min(scores):.2f} to {max(scores):.2f})"
 
     rows = [[task, *(cell(task, trainer) for trainer in chosen.trainers)] for task in chosen.tasks]
     print_table([f"Return after {chosen.steps:,} steps", *chosen.trainers], rows)
