@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -17,11 +18,13 @@ WORDS = (
     "train stored_envs:Recorder --backend inline --num-envs 2 --steps 64 --ppo.fragment-steps 8 --log-steps 1"
 )
 CELL = """
-import stored_envs
+import logging, stored_envs
+LOG = logging.getLogger("mine")
 WAGE = {wage}
 class Mine(stored_envs.Recorder):
     {comment}
     def step(self, action):
+        LOG.debug("a step")
         observation, _, *rest = super().step(action)
         return observation, WAGE {sign} 1, *rest
 """
@@ -126,6 +129,7 @@ def test_a_notebooks_class_is_the_same_if_it_does_the_same(tmp_path):
     for other in (notebooks_class(wage=2), notebooks_class(sign="-")):
         with pytest.raises(corral.ConfigError, match="env is Mine, whose code or values have changed"):
             corral.train(small(tmp_path, env=other))
+    logging.getLogger(str(tmp_path))
     assert corral.train(small(tmp_path, env=notebooks_class(comment="# Tidied.\n"))).step == 64
 
 

@@ -1,7 +1,7 @@
 """One method's scores on several tasks as one number, with a 95% interval. Each task counts the same.
 
 The tasks are fixed, and the seeds are random. So the variance is a sum over tasks, and its degrees of freedom are those
-of Welch and Satterthwaite. Unlike a bootstrap's, such an interval also holds with three seeds.
+of Welch and Satterthwaite. Unlike a bootstrap's, such an interval is not far too narrow with three seeds.
 """
 
 import math
@@ -34,7 +34,9 @@ def _estimate(scores: Sequence[np.ndarray], luck: Sequence[float], trimmed_share
         # A trimmed mean varies as the mean of the winsorised values does, over the share that is kept (Yuen 1974).
         lowest, highest = values[order][kept > 1e-12][[0, -1]]
         winsorised = [own.clip(lowest, highest) / (1 - 2 * trimmed_share) for own in scores]
-        margin = math.hypot(_margin_of_sum(winsorised), *luck) / len(scores)
+        # With few seeds that can be far too little, so the margin is never less than the mean's.
+        of_seeds = max(_margin_of_sum(winsorised), _margin_of_sum(scores))
+        margin = math.hypot(of_seeds, *luck) / len(scores)
     return Estimate(*map(np.asarray, (value, value - margin, value + margin)))
 
 

@@ -17,7 +17,8 @@ from corral.terminal import printable
 TITLES = {"eval_return_mean": "Evaluation return", "return_mean": "Training return", "rating": "Rating"}
 _IN_LATEX = {
     **{sign: f"\\{sign}" for sign in "{}$&#%_"},
-    **{sign: f"{{{sign}}}" for sign in "-`'[*"},  # Else they join with their neighbours, or with a row's end.
+    **{sign: f"{{{sign}}}" for sign in "[*"},  # Else they would belong to the end of the row before.
+    "`": r"\textasciigrave{}",
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
     "~": r"\textasciitilde{}",
@@ -169,7 +170,8 @@ def _aggregate_name(statistic: str) -> str:
 
 
 def _in_latex(text: str) -> str:
-    return "".join(_IN_LATEX.get(sign, sign) for sign in " ".join(printable(text).split()))
+    escaped = "".join(_IN_LATEX.get(sign, sign) for sign in " ".join(printable(text).split()))
+    return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # A pair of these would become another sign.
 
 
 def _as_maths(cell: str) -> str:

@@ -9,7 +9,7 @@ import hashlib
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,15 @@ import numpy as np
 
 from corral.algorithms.config import Config
 from corral.config.env_kwargs import left_out, storable
+from corral.config.literals import to_literal
 from corral.policy.factories import find
 from corral.pool.recipes import import_name, registry_entry
 from corral.runs.stored_settings import CODE
 
 _DEEPEST = 40
 _SCALARS = (bool, int, float, complex, str, bytes, range, np.generic, np.dtype, Path, types.NoneType)
+_HOLD_SETTINGS = ("argparse", "types", "gymnasium.spaces")
+"""The modules whose objects are read as the user's own are."""
 _WRAPPED = ("__wrapped__", "__func__", "func", "fget")
 """Where decorators, static methods and properties keep what they call."""
 
@@ -40,6 +43,9 @@ def fingerprints(config: Config) -> dict[str, dict[str, str]]:
     }
     for key in left_out(storable(config.env_kwargs)):
         found[f"env_kwargs.{key}"] = _fingerprint([config.env_kwargs[key]], with_state=True)
+    for key in ("member_env_kwargs", "eval_env_kwargs"):
+        if to_literal(getattr(config, key)) is None:
+            found[key] = _fingerprint([getattr(config, key)], with_state=True)
     for key in CODE:
         source = getattr(config, key)
         if callable(source) or (isinstance(source, str) and ":" in source):
@@ -85,7 +91,8 @@ class _Reader:
         if isinstance(value, _SCALARS):
             yield repr(value)
         elif isinstance(value, types.ModuleType):
-            yield value.__name__
+            file = _own_file(value)
+            yield file.read_bytes() if file and value.__name__ != "__main__" else value.__name__
         elif isinstance(value, set | frozenset):
             is_counted = self._with_state or isinstance(value, frozenset)
             yield from sorted(repr(one) for one in value if is_counted and isinstance(one, _SCALARS))
@@ -106,24 +113,40 @@ class _Reader:
             return [value.co_code, value.co_names, value.co_consts]
         if isinstance(value, types.FunctionType):
             named = [value.__globals__.get(name) for name in _globals_of(value.__code__)]
+            if self._with_state and value.__module__ != "__main__" and value.__module__ in sys.modules:
+                # The module's file vouches for its variables, which may have changed since it was imported.
+                named = [sys.modules[value.__module__], *filter(callable, named)]
             cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
             return [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).items(), *named, *cells]
         if isinstance(value, type):
-            # Python and its libraries keep notes of their own on a class, under names with underscores.
-            own = [item for item in vars(value).items() if not item[0].startswith("_") or _is_setting(*item)]
-            return [value.__bases__, *own]
+            own = {name: one for name, one in vars(value).items() if _is_users(name, one)}
+            return [value.__bases__, *((name, to_literal(one) or one) for name, one in own.items())]
         if isinstance(value, functools.partial):
             return [value.func, value.args, *value.keywords.items()]
         if isinstance(value, types.MethodType):
             return [value.__func__, value.__self__]
-        if wrapped := [one for name in _WRAPPED if callable(one := _attribute(value, name))]:
-            return wrapped
-        if not self._with_state:
-            return [type(value)]
-        if isinstance(value, Mapping | list):
-            return [*value.items()] if isinstance(value, Mapping) else ["[", *value, "]"]
-        attributes = getattr(value, "__dict__", {})
-        return [type(value), *(item for item in attributes.items() if not item[0].startswith("_"))]
+        wrapped = [one for name in _WRAPPED if callable(one := _attribute(value, name))]
+        return [
+            type(value),
+            _attribute(value, "__name__"),
+            *wrapped,
+            *(_state(value) if self._with_state else ()),
+        ]
+
+
+def _state(value: Any) -> list[Any]:
+    """What an object holds. Its private attributes are mostly caches, generators and handles."""
+    if isinstance(value, dict):
+        return [*value.items()]
+    if isinstance(value, list):
+        return value
+    if callable(as_list := _attribute(value, "tolist")):  # A tensor.
+        return [repr(as_list())]
+    public = [item for item in (_attribute(value, "__dict__") or {}).items() if not item[0].startswith("_")]
+    if _is_own(type(value)) or type(value).__module__.startswith(_HOLD_SETTINGS):
+        return public
+    # A library's object may lead to all that the process has done, as a logger does.
+    return [to_literal(value), *((name, to_literal(one)) for name, one in public)]
 
 
 def _attribute(value: Any, name: str) -> Any:
@@ -134,8 +157,8 @@ def _attribute(value: Any, name: str) -> Any:
         return None
 
 
-def _is_setting(name: str, value: Any) -> bool:
-    """Whether the user wrote a class's attribute whose name begins with an underscore."""
+def _is_users(name: str, value: Any) -> bool:
+    """Whether the user wrote this attribute of a class. Python and its libraries keep notes of their own there."""
     is_method = isinstance(value, types.FunctionType | staticmethod | classmethod | property)
     return is_method or not name.startswith(("__", "_abc_", "_is_"))
 
@@ -148,10 +171,13 @@ def _globals_of(code: types.CodeType) -> list[str]:
 
 def _is_own(code: Any) -> bool:
     """Whether a class or a function is the user's, and not Python's, Corral's or an installed package's."""
-    module = str(code.__module__)
-    if module == "__main__" or module not in sys.modules:
-        return True
-    file = Path(getattr(sys.modules[module], "__file__", None) or sysconfig.get_path("stdlib"))
+    name = str(code.__module__)
+    return name == "__main__" or name not in sys.modules or _own_file(sys.modules[name]) is not None
+
+
+def _own_file(module: types.ModuleType) -> Path | None:
+    file = Path(vars(module).get("__file__") or "")
     is_installed = {"site-packages", "dist-packages"} & set(file.parts)
     is_pythons = file.is_relative_to(sysconfig.get_path("stdlib"))
-    return not (is_installed or is_pythons or module.partition(".")[0] == "corral")
+    is_corrals = module.__name__.partition(".")[0] == "corral"
+    return file if file.is_file() and not (is_installed or is_pythons or is_corrals) else None
