@@ -301,13 +301,15 @@ class FromFragments(Experience):
     @functools.cached_property
     def _unroll(self) -> Callable[..., tuple[Any, Any, Any]]:
         """The engine's way to run the trunk over a fragment."""
-        if self.engine.name == "fused":
-            return functools.partial(unroll_memory, self.architecture.lone_memory, self.engine.threads)
+        memory, trunk = self.architecture.lone_memory, self.architecture.trunk
+        if memory and self.engine.name == "fused":
+            return functools.partial(unroll_memory, memory, self.engine.threads)
         from corral.learning.unrolling import compiled_encoding, unroll_trunk
 
+        assert trunk is not None
         compiles = self.config.compile and self.engine.device == "cpu" and self.features.raw
         compiled = compiled_encoding(self.architecture) if compiles else None
-        return functools.partial(unroll_trunk, self.architecture.trunk, self.engine, compiled)
+        return functools.partial(unroll_trunk, trunk, self.engine, compiled)
 
     def _masks(self, fragment: Fragment, ends: tuple[np.ndarray, ...]) -> Arrays:
         """The tables [P, N, T, options] of the action masks, if there are any."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from corral.data.shared import Arrays
-from corral.data.tensors import torch_dtype
+from corral.data.tensors import signed, torch_dtype
 from corral.devices.machine import available_memory
 from corral.errors import PlacementError
 from corral.learning.arithmetic import gpu_arithmetic
@@ -23,7 +23,7 @@ from corral.policy.torch.compiling.inductor import through_inductor
 from corral.policy.torch.compiling.program import Compiled
 from corral.policy.torch.compiling.watch import PythonWatch
 from corral.policy.torch.graphs import graphed
-from corral.policy.torch.networks import Tensors, signed
+from corral.policy.torch.networks import Tensors
 from corral.policy.torch.seeding import seeded
 
 Step = Callable[[Tensors, dict[str, Any]], Tensor]

@@ -85,7 +85,7 @@ def is_plain_batch_norm(layer: nn.Module) -> bool:
     return type(layer).forward is nn.modules.batchnorm._BatchNorm.forward
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     """As `tree_map`, and several times as quick, for the dicts and tuples of a gradient step."""
     if isinstance(tree, Tensor):
         return function(tree)

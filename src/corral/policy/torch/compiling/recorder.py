@@ -43,19 +43,15 @@ class Recorder(Inspection):
         if torch.Tag.inplace_view in operation.tags or name in _ONLY_ALLOCATING or not has_effect:
             return
         if name in _CONSTANT and not written:
-            name, operation, args = "clone", torch.ops.aten.clone.default, (result.clone(),)
-        if not self._lower(
-            name.removesuffix("_"), arguments_by_name(operation, args, kwargs), result, outputs
-        ):
-            fresh = set(map(address_of, made))
-            results = {
-                place: listing.view(tensor)
-                for place, tensor in enumerate(tensors_in(result))
-                if address_of(tensor) in fresh
-            }
-            reads = [listing.view(tensor) for tensor in tensors_in((args, kwargs))]
-            as_views = tree_map_only(Tensor, listing.view, (args, kwargs))
-            listing.add(TorchCall(reads, list(map(listing.view, outputs)), operation, *as_views, results))
+            name, operation, args, kwargs = "clone", torch.ops.aten.clone.default, (result.clone(),), {}
+        arguments = arguments_by_name(operation, args, kwargs)
+        if self._lower(name.removesuffix("_"), arguments, result, outputs):
+            return
+        fresh, returned = set(map(address_of, made)), enumerate(tensors_in(result))
+        results = {place: listing.view(tensor) for place, tensor in returned if address_of(tensor) in fresh}
+        reads, writes = ([*map(listing.view, tensors_in(some))] for some in (arguments, outputs))
+        args, kwargs = tree_map_only(Tensor, listing.view, (args, kwargs))
+        listing.add(TorchCall(reads, writes, operation, args, kwargs, results))
 
     def _lower(self, name: str, arguments: dict[str, Any], result: Any, outputs: Sequence[Tensor]) -> bool:
         """Add instructions in C++ for an operation. Returns whether there are such."""
