@@ -94,8 +94,8 @@ def other_command(folder: Path, differences: list[str], can_resume: bool) -> Con
 
 def warn_of_finished(folder: Path, step: int) -> None:
     warn(
-        f"{folder} is finished already, at step {step:,}, so nothing is trained. To train further: "
-        f"{resuming_line(folder)} --steps N"
+        f"{folder} is finished already, at step {step:,}, so nothing is trained. To train further, give "
+        f"more --steps or --minutes to: {resuming_line(folder)}"
     )
 
 
