@@ -1,12 +1,13 @@
-"""The contenders of per_minute.py. Each trains in a process of its own until its time is up, and is then scored.
+"""The contenders of per_minute.py. Each trains in a process of its own until its budget is spent, and is then scored.
 
-python benchmarks/timed_trainers.py CONTENDER ENV SEED SECONDS RESULT_FILE
+python benchmarks/timed_trainers.py CONTENDER ENV SEED AMOUNT minutes|steps RESULT_FILE
 """
 
 import collections
 import functools
 import importlib
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -29,18 +30,22 @@ Policy = Callable[[np.ndarray], np.ndarray]
 class Clock:
     """Counts from the start of this process, and keeps a curve of recent training returns."""
 
-    def __init__(self, allowed_s: float) -> None:
-        self._allowed_s = allowed_s
+    def __init__(self, amount: float, unit: str) -> None:
+        self._allowed_s = 60 * amount if unit == "minutes" else math.inf
+        self.allowed_steps = int(amount) if unit == "steps" else None
         self._started = psutil.Process().create_time()
         self.recent: collections.deque[float] = collections.deque(maxlen=32)
         self.curve: list[tuple[float, float]] = []
         self.steps = 0
 
+    def minutes_left(self) -> float:
+        return (self._allowed_s - time.time() + self._started) / 60
+
     def has_time(self) -> bool:
         elapsed_s = time.time() - self._started
         if self.recent and elapsed_s >= (self.curve[-1][0] + 2 if self.curve else 0):
             self.curve.append((elapsed_s, statistics.mean(self.recent)))
-        return elapsed_s < self._allowed_s
+        return elapsed_s < self._allowed_s and self.steps < (self.allowed_steps or ENDLESS)
 
 
 class Counted(gymnasium.Wrapper):
@@ -93,13 +98,16 @@ def make_env(task: str) -> gymnasium.Env:
 
 
 def corral_trainer(task: str, seed: int, clock: Clock, **settings: Any) -> Policy:
+    """It hands over its newest policy. A budget of steps takes one core, since the result is the same on any number."""
     import corral
 
+    if clock.allowed_steps:
+        settings |= {"steps": clock.allowed_steps, "backend": "inline", "threads": 1}
+    else:
+        settings["minutes"] = clock.minutes_left()
     env = functools.partial(make_env, task) if task.startswith("dm_control/") else task
     with tempfile.TemporaryDirectory() as folder:
-        config = corral.Config(
-            env=env, seed=seed, steps=ENDLESS, out=Path(folder, "run"), log_steps=512, **settings
-        )
+        config = corral.Config(env=env, seed=seed, out=Path(folder, "run"), log_steps=2048, **settings)
         with corral.Training(config) as training:
             for run in training:
                 clock.steps = run.step
@@ -155,13 +163,19 @@ _SMALL_SAC = {
     "policy_kwargs": {"net_arch": [128, 128]},
 }
 """As much of the shape of Corral's preset as the peers can take."""
+_WIDE_CRITICS = {
+    "n_steps": 1,
+    "batch_size": 256,
+    "policy_kwargs": {"net_arch": {"pi": [256, 256], "qf": [512, 512]}},
+}
+"""Towards CrossQ's own shape, whose critics of 2,048 units get few updates in minutes on a CPU."""
 _SB3 = functools.partial(baselines_trainer, library="stable_baselines3")
 _SBX = functools.partial(baselines_trainer, library="sbx")
 
 CONTENDERS: dict[str, Callable[[str, int, Clock], Policy]] = {
     "corral-fast": functools.partial(corral_trainer, algo="sac", preset="fast"),
     "corral-sac": functools.partial(corral_trainer, algo="sac"),
-    "corral-ppo": functools.partial(corral_trainer, ppo={"learning_rate_schedule": "constant"}),
+    "corral-ppo": corral_trainer,
     "sb3-sac": functools.partial(_SB3, algorithm="SAC", learning_starts=5000),
     "sb3-sac-small": functools.partial(_SB3, algorithm="SAC", **_SMALL_SAC),
     "sb3-ppo": functools.partial(
@@ -172,6 +186,9 @@ CONTENDERS: dict[str, Callable[[str, int, Clock], Policy]] = {
     ),
     "sbx-sac-small": functools.partial(_SBX, algorithm="SAC", policy_delay=2, **_SMALL_SAC),
     "sbx-crossq-small": functools.partial(_SBX, algorithm="CrossQ", **_SMALL_SAC),
+    "sbx-crossq-far": functools.partial(_SBX, algorithm="CrossQ", gamma=0.995, **_SMALL_SAC),
+    "sbx-crossq-one-step": functools.partial(_SBX, algorithm="CrossQ", **_SMALL_SAC | {"n_steps": 1}),
+    "sbx-crossq-wide": functools.partial(_SBX, algorithm="CrossQ", **_SMALL_SAC | _WIDE_CRITICS),
     "sbx-tqc-small": functools.partial(_SBX, algorithm="TQC", policy_delay=2, **_SMALL_SAC),
     "rltools-sac": functools.partial(rltools_trainer, N_WARMUP_STEPS=5000),
     "rltools-sac-small": functools.partial(
@@ -191,12 +208,11 @@ def fresh_return(policy: Policy, task: str) -> float:
     return mean_return(make_env(task), policy, EPISODES)
 
 
-def main(contender: str, task: str, seed: str, seconds: str, file: str) -> None:
-    clock = Clock(float(seconds))
+def main(contender: str, task: str, seed: str, amount: str, unit: str, file: str) -> None:
+    clock = Clock(float(amount), unit)
     policy = CONTENDERS[contender](task, int(seed), clock)
-    Path(file).write_text(
-        json.dumps({"return": fresh_return(policy, task), "steps": clock.steps, "curve": clock.curve})
-    )
+    result = {"return": fresh_return(policy, task), "steps": clock.steps, "curve": clock.curve}
+    Path(file).write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
