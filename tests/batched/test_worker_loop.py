@@ -312,6 +312,7 @@ def test_lower_precisions_learn_too(precision, device, tmp_path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_the_fast_preset_learns_on_thousands_of_rows(device, tmp_path):
     own = {"hidden": (32, 32), "batch": 64, "warm_up_steps": 4096, "fragment_steps": 2}
+    own["learning_rate_schedule"] = "constant"  # It makes only 200 updates.
     simulator = {"env": "tensor_toys:Aiming", "env_kwargs": {"device": device}, "num_envs": 2048}
     learning = {"algo": "sac", "preset": "fast", "sac": own, "steps": 2048 * 30, "threads": 1}
     run = corral.train(corral.Config(out=tmp_path, backend="inline", **simulator, **learning))

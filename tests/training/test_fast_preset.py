@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import senses
 import torch
+import toys
 from curricula import assert_same_run, learned, tiny, train_until
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -71,12 +72,46 @@ def test_a_reward_scale_that_is_raised_later_is_warned_of(tmp_path):
             training.set(reward_scale=3)
 
 
-@pytest.mark.parametrize(("env", "width"), [("Pendulum-v1", 64), ("Hopper-v5", 128)])
-def test_the_width_follows_the_size_of_the_task(env, width, tmp_path):
+def values_for(out, **settings):
+    with corral.Training(
+        corral.Config(algo="sac", preset="fast", backend="inline", out=out, **settings)
+    ) as training:
+        return training.config.algorithm
+
+
+@pytest.mark.parametrize(
+    ("env", "width", "return_steps", "gamma"), [("Hopper-v5", 96, 3, 0.995), ("Ant-v5", 128, 1, 0.99)]
+)
+def test_the_width_follows_the_size_of_a_task_and_the_horizon_its_steps(
+    env, width, return_steps, gamma, tmp_path
+):
+    """A step of Hopper takes 0.008 s, and one of Ant 0.05 s."""
     need_module("mujoco")
-    config = corral.Config(env=env, algo="sac", preset="fast", backend="inline", out=tmp_path)
-    with corral.Training(config) as training:
-        assert training.policy().module().get_parameter("actor.1.weight").shape == (width, width)
+    found = values_for(tmp_path, env=env, num_envs=1)
+    assert (found.hidden[0], found.return_steps, found.gamma) == (width, return_steps, gamma)
+
+
+@pytest.mark.parametrize(
+    ("dt", "return_steps"),
+    [
+        (0.025, 2),
+        (np.float32(10), 1),
+        (0, 3),
+        (np.nan, 3),
+        (1e-320, 3),
+        ("soon", 3),
+        (property(lambda _: 1 / 0), 3),
+    ],
+)
+def test_an_env_may_mean_anything_by_dt(dt, return_steps, tmp_path):
+    assert values_for(tmp_path, env=type("Timed", (toys.Counter,), {"dt": dt})).return_steps == return_steps
+
+
+@pytest.mark.parametrize(
+    ("budget", "updates_per_step"), [({"steps": 1000}, 1), ({"steps": 300_000}, 0.5), ({"minutes": 1}, 0.25)]
+)
+def test_few_steps_get_more_updates_each(budget, updates_per_step, tmp_path):
+    assert values_for(tmp_path, env="toys:Counter", **budget).updates_per_step == updates_per_step
 
 
 def test_the_first_member_of_a_search_starts_at_the_recipe(tmp_path):
@@ -91,7 +126,8 @@ def test_the_first_member_of_a_search_starts_at_the_recipe(tmp_path):
 
 
 def test_a_population_learns_with_selection(tmp_path):
-    corral.train(fast(tmp_path, env="toys:HitTheMark", steps=6000, population=3, pbt=True, pbt_steps=2000))
+    selection = {"population": 3, "pbt": True, "pbt_steps": 2000}
+    corral.train(fast(tmp_path, {"updates_per_step": 0.5}, env="toys:HitTheMark", steps=6000, **selection))
     assert corral.evaluate(tmp_path, 50, backend="inline").mean_return > -0.15  # Always 3.5 earns -0.5.
 
 
@@ -131,7 +167,11 @@ def test_a_resumed_run_is_exact(engine, tmp_path):
 
 
 def test_it_learns_from_pictures(tmp_path):
-    own = SMALL | {"updates_per_step": 0.125, "critic_learning_rate": 1e-3}
+    own = SMALL | {
+        "updates_per_step": 0.125,
+        "critic_learning_rate": 1e-3,
+        "learning_rate_schedule": "constant",
+    }
     arguments = {"env_kwargs": {"reach": 1}, "channels": (8,), "algo": "sac", "preset": "fast", "sac": own}
     run = senses.train(tmp_path, "senses:FindTheSquare", steps=2000, **arguments)
     assert senses.score(run) > 0.75  # A constant action earns 0.5.

@@ -143,7 +143,7 @@ class FromReplay(Experience):
 
     def due(self, number: int) -> list[range]:
         """The updates that are due after the `number`th fragment, in chunks for `sample`."""
-        due = range(self._updates_before(number), self._updates_before(number + 1))
+        due = range(self.updates_before(number), self.updates_before(number + 1))
         chunk_bytes = _CHUNK_BYTES if self.engine.device == "cpu" else _GPU_CHUNK_BYTES
         size = max(1, chunk_bytes // (self.members * self.batch * self._sample_bytes))
         return [due[start : start + size] for start in range(0, len(due), size)]
@@ -321,6 +321,6 @@ class FromReplay(Experience):
         """How many steps have entered a member's replay since its warm-up, before the `number`th fragment."""
         return number * self.fragment_steps * self.config.envs_per_replay - self.algorithm.warm_up_steps
 
-    def _updates_before(self, number: int) -> int:
+    def updates_before(self, number: int) -> int:
         """How many gradient steps are due before the `number`th fragment."""
         return int(max(self._steps_after_warm_up(number), 0) * self._updates_per_step)

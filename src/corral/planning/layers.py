@@ -58,7 +58,7 @@ def algorithm_layers(config: Config, task: Task) -> list[Layer]:
     for_actions = [] if many_rows or of_task else _for_actions(config, policy, task)
     return [
         *for_actions,
-        Layer(for_preset(config), _of_preset(config, policy)),
+        Layer(for_preset(config), _of_preset(config, policy, task)),
         Layer("for pictures", algorithm.image_defaults if _shows_pictures(own, policy) else {}),
         Layer("for memory", algorithm.memory_defaults if config.memory != "none" else {}),
         Layer("for hindsight", algorithm.hindsight_defaults if config.hindsight else {}),
@@ -131,7 +131,7 @@ def _for_demonstrations(config: Config) -> Mapping[str, Any]:
     return config.algorithm.demonstration_defaults if applies else {}
 
 
-def _of_preset(config: Config, policy: PolicySpec) -> Mapping[str, Any]:
+def _of_preset(config: Config, policy: PolicySpec, task: Task) -> Mapping[str, Any]:
     if not config.preset:
         return {}
     features = policy.features()
@@ -140,6 +140,10 @@ def _of_preset(config: Config, policy: PolicySpec) -> Mapping[str, Any]:
         has_pictures=bool(features.raw),
         actions=policy.actions().width,
         envs=config.envs_per_member,
+        is_on_gpu=str(task.device).startswith("cuda"),
+        step_s=task.step_s,
+        time_limit=task.time_limit,
+        steps=config.step_limit,
     )
     return config.algorithm.presets[config.preset].settings(size)
 

@@ -76,6 +76,8 @@ class Task:
     device: str | None
     """Where the simulator keeps its tensors. None if it gives none."""
     time_limit: int | None
+    step_s: float | None
+    """The simulated time that a step takes, if a single env says."""
     has_curriculum: bool
     provenance: Mapping[str, Any]
 
@@ -89,6 +91,7 @@ class Task:
             batch=_batch_facts(description) if description["batched"] else None,
             device=description.get("device"),
             time_limit=description["time_limit"],
+            step_s=description.get("step_s"),
             has_curriculum=description.get("has_curriculum", False),
             provenance=description["provenance"],
         )

@@ -94,7 +94,7 @@ class SACLearner(ReplayLearner):
         self.experience.holds_normaliser = self._actor_share == 0
         warm_up_steps = self.algorithm.critic_warm_up_steps
         self._pull = warm_up_steps / max(steps, warm_up_steps, 1) / _FIRST_REACH
-        if _HAS_ONE_CRITIC in self.state and (steps <= 0 or number == 0):
+        if _HAS_ONE_CRITIC in self.state and self.experience.updates_before(number) == 0:
             terminations = np.mean(fragment.terminated & fragment.valid, axis=(1, 2))
             self.state[_HAS_ONE_CRITIC] &= self.process_group.mean(terminations) == 0
         return super().update(fragment, number)

@@ -229,6 +229,15 @@ def time_limit(env: Any) -> int | None:
     return min((int(limit) for limit in limits if limit), default=None)
 
 
+def step_s(env: Any) -> float | None:
+    """The simulated time that a step takes, which Gymnasium's envs call `dt`. None if the env has no such number."""
+    try:
+        duration = float(layers(env)[-1].dt)
+    except Exception:  # It may be anything, such as a property that needs a reset.
+        return None
+    return duration if duration > 0 else None
+
+
 def _with_time_limit(env: Any, limit: int | None) -> Any:
     """The env with this limit. One that it has already is changed, because a second one could never raise it."""
     if not limit:

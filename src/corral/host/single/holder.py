@@ -53,6 +53,7 @@ class EnvHolder:
             "observation_space": spaces.describe(env.observation_space),
             "action_space": spaces.describe(env.action_space),
             "time_limit": build.time_limit(env),
+            "step_s": build.step_s(env),
             "metadata": dict(getattr(env, "metadata", None) or {}),  # robosuite's is None.
             "render_mode": getattr(env, "render_mode", None),
             "keeps_state": any(map(keeps_state, self.envs)),
