@@ -14,8 +14,16 @@ from corral.host import waiting
 from corral.learning import crowding
 
 
+def idle_teams_end():
+    keepers = [thread for thread in threading.enumerate() if thread.name == "corral-idle-team"]
+    for keeper in keepers:
+        keeper.join(30)
+    return not any(keeper.is_alive() for keeper in keepers)
+
+
 @pytest.fixture
 def clock(monkeypatch):
+    assert idle_teams_end()  # Those of earlier tests go by the real clock.
     clock = types.SimpleNamespace(now_s=100.0, used_s=0.0)
     fake = types.SimpleNamespace(perf_counter=lambda: clock.now_s, process_time=lambda: clock.used_s)
     monkeypatch.setattr(crowding, "time", fake)
@@ -67,9 +75,7 @@ def test_openmp_gets_an_idle_team_only_while_a_thread_waits_for_a_core(clock, mo
     assert torch.get_num_threads() == own_threads
     clock.now_s += 60
     may_wake.set()
-    (keeper,) = (thread for thread in threading.enumerate() if thread.name == "corral-idle-team")
-    keeper.join(30)
-    assert not keeper.is_alive()
+    assert idle_teams_end()
 
 
 @pytest.mark.parametrize(("away_s", "polls_next"), [(0.0001, True), (0.004, False)])
