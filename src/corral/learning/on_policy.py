@@ -301,11 +301,12 @@ class FromFragments(Experience):
     @functools.cached_property
     def _unroll(self) -> Callable[..., tuple[Any, Any, Any]]:
         """The engine's way to run the trunk over a fragment."""
-        memory, trunk = self.architecture.lone_memory, self.architecture.trunk
+        memory = self.architecture.lone_memory
         if memory and self.engine.name == "fused":
             return functools.partial(unroll_memory, memory, self.engine.threads)
         from corral.learning.unrolling import compiled_encoding, unroll_trunk
 
+        trunk = self.architecture.trunk
         assert trunk is not None
         compiles = self.config.compile and self.engine.device == "cpu" and self.features.raw
         compiled = compiled_encoding(self.architecture) if compiles else None
