@@ -1,7 +1,7 @@
 """What the collection loop needs of the envs that it steps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -28,7 +28,7 @@ class Simulators(Protocol):
     arrays: Arrays
     numbers: Arrays
     """[rows] by key: those in the latest step's infos, if they were asked for."""
-    final_columns: Sequence[FinalColumns]
+    final_columns: list[FinalColumns]
     """From batched simulators, in place of the final infos that the latest step returned."""
 
     def reset(self) -> None: ...
