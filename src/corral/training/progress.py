@@ -18,8 +18,11 @@ def opening(run: Run) -> str:
     members, workers = counted(len(run.returns), "member"), counted(run.workers, "worker")
     if run.step >= run.steps:
         return f"{folder(run)} has trained {members} to step {run.step:,}."
-    start = f"Going on from step {run.step:,} with" if run.step else "Training"
-    return f"{start} {members} on {workers}, with the {run.engine} engine on {run.device}. Results go to {folder(run)}"
+    start = f", going on from step {run.step:,}" if run.step else ""
+    return (
+        f"Training {members} on {workers}, with the {run.engine} engine on {run.device}{start}. "
+        f"Results go to {folder(run)}"
+    )
 
 
 def summaries(run: Run, then: Run | None, in_full: bool = False) -> list[tuple[str, str]]:
