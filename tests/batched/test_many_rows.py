@@ -33,7 +33,7 @@ def test_thousands_of_rows_get_twenty_gradient_steps_and_few_keep_the_usual_defa
     assert (
         resolved(num_envs=16)[0].ppo
         == resolved("Pendulum-v1", num_envs=64)[0].ppo
-        == corral.Config(env="x", ppo={"learning_rate_schedule": "guarded"}).ppo
+        == corral.Config(env="x", ppo={"learning_rate_schedule": "guarded", "horizon_growth": 2}).ppo
     )
     sac = resolved(num_envs=4096, algo="sac", steps=10_000)[0].sac
     assert (sac.batch, sac.fragment_steps) == (8192, 8)

@@ -6,6 +6,8 @@ from curricula import learned, lines, tiny
 from gymnasium.spaces import Box
 
 import corral
+from corral.algorithms.ppo import long_runs
+from corral.runs.snapshots import read_snapshot
 
 pytestmark = pytest.mark.parametrize("engine", ["fused", "torch"])
 
@@ -88,3 +90,24 @@ def test_a_fixed_temperature_stays(engine, tmp_path):
 def test_a_setting_that_has_no_effect_is_warned_of(own, engine, tmp_path):
     with pytest.warns(corral.CorralWarning, match=f"ppo.{next(iter(own))} has no effect"):
         trained(tmp_path / "run", engine, own, env="CartPole-v1", steps=16)
+
+
+@pytest.mark.parametrize(
+    ("own", "others", "gammas"),
+    [
+        ({}, {}, [0.99, 0.99, 1 - 1 / 150, 0.995, 0.995]),
+        ({"gamma": 0.99}, {}, [0.99] * 5),
+        ({}, {"schedule": [{"step": 0, "gamma": 0.9}]}, [0.9] * 5),
+        ({"gamma": 0.9, "horizon_growth": 10}, {}, [0.9, 0.9, 1 - 1 / 15, 0.95, 0.96]),
+    ],
+)
+def test_the_horizon_grows_in_a_long_run_unless_gamma_is_chosen(
+    engine, own, others, gammas, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(long_runs, "STEPS_BEFORE_GROWTH", 16)
+    own = own | {"fragment_steps": 8, "epochs": 1, "hidden": (8,)}
+    run = {"env": "Pendulum-v1", "max_episode_steps": 8, "num_envs": 1, "backend": "inline", "log_steps": 1}
+    config = corral.Config(**run, **others, ppo=own, engine=engine, steps=40, out=tmp_path)
+    with corral.Training(config) as training:
+        saved = [read_snapshot(training.save()).groups["learner"]["setting.gamma"][0] for _ in training]
+    assert saved == pytest.approx(gammas)

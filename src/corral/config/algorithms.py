@@ -97,7 +97,8 @@ class AlgorithmConfig(Settings):
     self_play_search: ClassVar[Mapping[str, Any]] = {}
     """The same for an env with several agents, and with self-play, where some ranges of the search differ too."""
     continuous_defaults: ClassVar[Mapping[str, Any]] = {}
-    """The same where some actions are continuous."""
+    horizon_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The same where some actions are continuous, and where besides nothing else decides `gamma`."""
     presets: ClassVar[Mapping[str, Preset]] = {}
     task_section: ClassVar[str] = ""
     """The part of a task's own agent configuration that holds these settings, if any does."""

@@ -120,8 +120,17 @@ def _for_actions(config: Config, policy: PolicySpec, task: Task) -> list[Layer]:
     if config.init is not None:  # A trained agent brings its own deviation.
         sized.pop("initial_deviation", None)
     is_continuous = any(one.continuous for one in each)
+    continuous = {**algorithm.continuous_defaults}
+    scheduled = (name for entry in config.schedule for name in entry)
+    if not task.game and "gamma" not in {
+        *algorithm.chosen(),
+        *algorithm.authors,
+        *config.search_space,
+        *scheduled,
+    }:
+        continuous |= algorithm.horizon_defaults
     return [
-        Layer("for continuous actions", algorithm.continuous_defaults if is_continuous else {}),
+        Layer("for continuous actions", continuous if is_continuous else {}),
         Layer(f"for {count} bounded actions", sized),
     ]
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from corral.algorithms.own.actor_critic import ActorCriticLearner
-from corral.algorithms.ppo import guard
+from corral.algorithms.ppo import long_runs
 from corral.algorithms.ppo.settings import ADAM_EPSILONS, LOWEST_ADAPTED_RATE, PPOConfig, splits_into
 from corral.data.shared import Arrays
 from corral.data.tensors import contiguous, library_of, like, loaded_torch
@@ -85,7 +85,7 @@ class PPOLearner(ActorCriticLearner):
             self._options.add("desired_kl")
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
         if algorithm.learning_rate_schedule == "guarded":
-            self.state[guard.SHARE] = np.ones(self.members)
+            self.state[long_runs.SHARE] = np.ones(self.members)
         if self._options & {"target_kl", "desired_kl"}:
             self._require_kl()
         if self.experience.mirrors and not self.is_built_in:
@@ -114,9 +114,13 @@ class PPOLearner(ActorCriticLearner):
         metrics = super().update(fragment, number) | self._deviation_metrics()
         if "desired_kl" in self._options:
             metrics["learning_rate"] = self.state["adapted_rate"].copy()
-        if guard.SHARE in self.state and "approximate_kl" in metrics:
-            share = self.state[guard.SHARE]
-            share[:] = guard.next_share(share, metrics["approximate_kl"], self.algorithm.desired_kl)
+        if long_runs.SHARE in self.state and "approximate_kl" in metrics:
+            share = self.state[long_runs.SHARE]
+            share[:] = long_runs.next_share(share, metrics["approximate_kl"], self.algorithm.desired_kl)
+        steps = self._steps_before(number), self._steps_before(number + 1)
+        self.setting("gamma")[:] = long_runs.next_gamma(
+            self.setting("gamma"), *steps, self.algorithm.horizon_growth
+        )
         return metrics
 
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
@@ -182,7 +186,11 @@ class PPOLearner(ActorCriticLearner):
         )
 
     def _rate_share(self, number: int) -> Any:
-        return super()._rate_share(number) * (self._actor_share(number) or 1) * self.state.get(guard.SHARE, 1)
+        return (
+            super()._rate_share(number)
+            * (self._actor_share(number) or 1)
+            * self.state.get(long_runs.SHARE, 1)
+        )
 
     def _epochs(self) -> int:
         return int(self.setting("epochs").max())

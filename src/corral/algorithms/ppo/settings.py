@@ -49,6 +49,7 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
         "learning_rate": between(2e-4, 3e-3, "log"),
     }
     continuous_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate_schedule": "guarded"}
+    horizon_defaults: ClassVar[Mapping[str, Any]] = {"horizon_growth": 2.0}
     symmetry_defaults: ClassVar[Mapping[str, Any]] = {"mirror_weight": 1.0}
     task_section: ClassVar[str] = "ppo"
 
@@ -77,6 +78,12 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
     )
     desired_kl: float = setting(
         0.01, values.positive, "The KL that the guarded and adaptive schedules go by."
+    )
+    horizon_growth: float = setting(
+        1.0,
+        values.number(1, 1000),
+        "After a million steps, 1 / (1 - gamma) grows with the steps, up to this many times. "
+        "With continuous actions: 2, unless gamma is given or searched.",
     )
     sequence_steps: int = sequence_steps()
     critic_warm_up_steps: int = critic_warm_up_steps()
