@@ -139,7 +139,7 @@ def test_another_algorithm_says_that_the_settings_for_ppo_are_left(config):
 def test_references_are_resolved_and_what_is_left_open_suits_many_rows(config, new_isaac_gym):
     need_module("yaml")
     settings, listed = started(config("isaacgym/Trifinger", num_envs=64, ppo={}))
-    assert (settings.ppo.fragment_steps, settings.ppo.minibatches, settings.ppo.epochs) == (8, 8, 5)
+    assert (settings.ppo.fragment_steps, settings.ppo.minibatches, settings.ppo.epochs) == (8, 8, 4)
     assert listed == {"config.mini_epochs", "config.bounds_loss_coef", "config.normalize_advantage"}
 
 

@@ -28,8 +28,8 @@ def resolved(env=Aiming, **chosen):
         return trainer.config, trainer.learner
 
 
-def test_thousands_of_rows_get_twenty_gradient_steps_and_few_keep_the_usual_defaults():
-    assert resolved(num_envs=4096)[1].gradient_steps() == 20
+def test_thousands_of_rows_get_32_gradient_steps_and_few_keep_the_usual_defaults():
+    assert resolved(num_envs=4096)[1].gradient_steps() == 32
     assert (
         resolved(num_envs=16)[0].ppo
         == resolved("Pendulum-v1", num_envs=64)[0].ppo
@@ -45,7 +45,7 @@ def test_what_the_user_chooses_wins_over_its_rival_among_the_defaults():
         128,
         None,
         "linear",
-        5,
+        4,
     )
 
 
@@ -89,10 +89,10 @@ def test_sac_gets_bounds_for_open_actions(options, bound):
 
 @pytest.mark.parametrize(
     ("chosen", "words"),
-    [({"ppo": {"minibatch": 16}, "steps": 10**8}, "10,240 gradient steps"), ({}, "only 31 updates")],
+    [({"ppo": {"minibatch": 16}, "steps": 10**8}, "8,192 gradient steps"), ({}, "only 31 updates")],
 )
 def test_settings_that_do_not_suit_many_rows_are_pointed_out(chosen, words, tmp_path):
-    config = corral.Config(env=Aiming, num_envs=1024, backend="inline", out=tmp_path / "run", **chosen)
+    config = corral.Config(env=Aiming, num_envs=2048, backend="inline", out=tmp_path / "run", **chosen)
     with pytest.warns(corral.CorralWarning, match=words), corral.Training(config):
         pass
 

@@ -114,7 +114,7 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
 
     def for_many_rows(self, envs: int) -> dict[str, Any]:
         adaptive = {"learning_rate": 1e-3, "learning_rate_schedule": "adaptive"}
-        return super().for_many_rows(envs) | adaptive | {"epochs": 5, "minibatches": 4}
+        return adaptive | {"fragment_steps": 16, "epochs": 4, "minibatches": 8}
 
     def for_bounded_actions(self, count: int) -> dict[str, Any]:
         """From the usual values for few actions to a legged robot's for many, by equal factors for each action.
