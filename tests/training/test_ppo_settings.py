@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from curricula import learned, lines, tiny
 from gymnasium.spaces import Box
+from short_runs import started
 
 import corral
 from corral.algorithms.ppo import long_runs
@@ -111,3 +112,16 @@ def test_the_horizon_grows_in_a_long_run_unless_gamma_is_chosen(
     with corral.Training(config) as training:
         saved = [read_snapshot(training.save()).groups["learner"]["setting.gamma"][0] for _ in training]
     assert saved == pytest.approx(gammas)
+
+
+@pytest.mark.parametrize(
+    ("trained_at", "expected"), [(0.9, (0.99, 2)), (0.9925, (0.9925, 1.5)), (1, (0.995, 1))]
+)
+def test_a_trained_agent_keeps_as_much_of_its_horizon_as_would_have_grown(
+    engine, trained_at, expected, tmp_path
+):
+    run = {"env": "Pendulum-v1", "max_episode_steps": 8, "num_envs": 1, "backend": "inline", "engine": engine}
+    corral.train(corral.Config(**run, ppo={"gamma": trained_at, "epochs": 1}, steps=1, out=tmp_path))
+
+    ppo = started(corral.Config(**run, init=tmp_path)).ppo
+    assert (ppo.gamma, ppo.horizon_growth) == expected

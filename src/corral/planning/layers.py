@@ -1,11 +1,13 @@
 """The defaults that follow from a task, as one ordered list in which each value keeps its cause."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from corral.algorithms.config import Config
-from corral.config.algorithms import MANY_ROWS, ReplayConfig
+from corral.config.algorithms import MANY_ROWS, AlgorithmConfig, ReplayConfig
 from corral.config.networks import ENCODERS
 from corral.config.presets import TaskSize
 from corral.data.masks import without_mask
@@ -16,6 +18,7 @@ from corral.planning.task_layers import followed
 from corral.policy.actions import Actions
 from corral.policy.readings import choose_readings, has_pictures
 from corral.policy.spec import PolicySpec
+from corral.policy.trained import GAMMA, Trained
 from corral.pool.task import Task
 
 ACTION_BOUND = 3.0
@@ -75,6 +78,15 @@ def from_init(config: Config, agent: PolicySpec) -> Layer:
     """Demonstrations turn `normalise_layers` on unasked, so the user cannot be expected to repeat it."""
     applies = "normalise_layers" in config.algorithm.demonstration_defaults
     return Layer("from init", {"normalise_layers": agent.normalises_layers} if applies else {})
+
+
+def horizon_from_init(config: Config, agent: Trained, earlier: Sequence[Layer]) -> Layer:
+    """A horizon that grows by default starts where the agent's had come to. A short one would undo its gait."""
+    most = {name: one for layer in earlier for name, one in layer.values.items()}.get("horizon_growth", 1)
+    usual = AlgorithmConfig.usual("gamma")
+    gamma = min(float(np.squeeze(agent.state.get(GAMMA, usual))), 1 - (1 - usual) / most)
+    values = {"gamma": round(gamma, 6), "horizon_growth": round(most * (1 - gamma) / (1 - usual), 6)}
+    return Layer("from init", values if most > 1 and gamma > usual else {})
 
 
 def for_preset(config: Config) -> str:

@@ -81,7 +81,7 @@ def _with_defaults(given: Config, task: Task, agent: Trained | None) -> tuple[Co
     if student:
         defaults += students.algorithm_layers(config, student, defaults)
     elif agent:
-        defaults.append(layers.from_init(config, agent.spec))
+        defaults += [layers.from_init(config, agent.spec), layers.horizon_from_init(config, agent, defaults)]
     refusals.check_preset(config, defaults)
     config, of_algorithm = merging.with_algorithm_layers(config, defaults)
     decided = of_policy | of_encoder | of_algorithm

@@ -17,6 +17,7 @@ from corral.policy.spec import PolicySpec
 STATISTICS = ("observation.", "return.", f"{VARIATION}.")
 """The starts of the names of the normalisers' arrays in a learner's state."""
 REWARD_SCALE = "setting.reward_scale"
+GAMMA = "setting.gamma"
 
 
 def policy_state(state: Arrays) -> Arrays:
@@ -34,7 +35,7 @@ class Trained:
     spec: PolicySpec
     weights: Weights
     state: Arrays
-    """Of the learner's state, the `parameters` of all networks, the normalisers, and what scaled the rewards."""
+    """Of the learner's state, the `parameters` of all networks, the normalisers, what scaled the rewards, and gamma."""
 
     @classmethod
     def of_member(
@@ -44,7 +45,8 @@ class Trained:
         group = spec.group_of(agent)
         spec, weights, state = spec.groups[group], own_arrays(weights, group), own_arrays(state, group)
         weights = {name: array[[member]] for name, array in weights.items() if name != "random"}
-        state = {name: array[[member]] for name, array in policy_state(state).items()}
+        kept = policy_state(state) | ({GAMMA: state[GAMMA]} if GAMMA in state else {})
+        state = {name: array[[member]] for name, array in kept.items()}
         weights, state = without_idle_normaliser(weights, state)
         return cls(spec, holding_constants(weights, state, spec), state)
 
