@@ -166,7 +166,7 @@ def test_spread_outlasts_a_partition_that_heals_one_that_does_not_and_a_killed_h
     groups = [folder / f"group-{seed}" for seed in range(3)]
     words = f"spread {CUE} --population 3 --num-envs 2 --workers 1 --steps 9600 --pbt-steps 640"
     network.delay(0.02)
-    words += f" --epoch-steps 160 --out {folder}"
+    words += f" --epoch-steps 160 --max-restarts 1 --out {folder}"
     command = Command(network, words)
     command.wait_for_progress(*groups)
     command.terminate()

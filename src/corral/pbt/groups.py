@@ -103,6 +103,8 @@ class Group:
                 self._answer = self.actor.status.remote()
             elif self._place and connection.is_gone(self._place["node"], _VERDICT_PATIENCE_S):
                 self._restart(f"was lost with the node {self._place['host']}")
+            elif not self._place and self._nodes - connection.node_ids():
+                self.dismiss()  # Ray chose a lost node that it had not given up on yet.
             else:
                 self._restart("lost its Ray actor")
 
@@ -122,6 +124,7 @@ class Group:
     def _ask_for_actor(self, reserves_cpu: bool) -> None:
         """A reserved CPU tells an autoscaler that a node is wanted, or is in use."""
         self._reserves_cpu = reserves_cpu
+        self._nodes = connection.node_ids()
         self._waiting_since = time.monotonic()
         self.actor, self._answer = CommandActor.place(
             self.index, int(reserves_cpu), self.gpu_share, self.modules

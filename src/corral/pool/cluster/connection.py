@@ -96,6 +96,10 @@ def nodes() -> list[dict[str, Any]]:
     return [node for node in connect().nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
 
 
+def node_ids() -> set[str]:
+    return {node["NodeID"] for node in nodes()}
+
+
 def node_in_turn(index: int) -> Any:
     """A scheduling strategy that goes round the nodes, each as often as it has CPUs."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

@@ -162,6 +162,16 @@ class RayWorker:
         return lambda: ("ask", encoded, self._mirror.changes(with_history), attached)
 
     def _open(self) -> Call:
+        while not self._place:
+            nodes = connection.node_ids()
+            try:
+                self._find_place()
+            except RayError:  # Ray may have chosen a lost node that it had not given up on yet.
+                if nodes <= connection.node_ids():
+                    raise
+        return "open", self._assignment
+
+    def _find_place(self) -> None:
         """A core is reserved if one is free. If none is, as after the loss of a node, the worker shares one."""
         transport, limit_s = self._transport, self._assignment.config.start_timeout_s
         for cpus, patience_s in [(1, _CPU_PATIENCE_S), (0, limit_s)][not self._reserves_cpu :]:
@@ -170,13 +180,11 @@ class RayWorker:
             )
             with contextlib.suppress(GetTimeoutError):
                 self._place = ray.get(arrival, timeout=patience_s)
-                break
+                return
             ray.kill(self._actor)
-        else:
-            raise PlacementError(
-                f"Ray found no place for a worker in {limit_s:g} s. Others may hold the GPUs: see `ray status`."
-            )
-        return "open", self._assignment
+        raise PlacementError(
+            f"Ray found no place for a worker in {limit_s:g} s. Others may hold the GPUs: see `ray status`."
+        )
 
     def _await(self, method: str, call: Callable[[], Call]) -> None:
         self._method = method
