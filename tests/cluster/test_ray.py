@@ -275,6 +275,10 @@ def test_spread_restarts_a_lost_group_and_gives_one_report(folder):
         removers.popitem()[1]()
         assert "It goes on from its snapshot" in process.communicate()[1] and process.returncode == 0
         assert sorted(len(events(group, "resume")) for group in folder.glob("all/group-?")) == [0, 1]
+        for more, status, said in (("", 0, "is finished already"), ("--seed 5", 2, "seed is 5, but it was")):
+            command = [sys.executable, "-m", "corral", *words.split(), *more.split()]
+            again = subprocess.run(command, capture_output=True, text=True)
+            assert again.returncode == status and said in again.stderr
         for steps, status in (("64", 2), ("6528", 0)):
             command = [sys.executable, "-m", "corral", "resume", "all", "--steps", steps]
             assert subprocess.run(command).returncode == status
