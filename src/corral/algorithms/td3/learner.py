@@ -6,9 +6,11 @@ import numpy as np
 import torch
 
 from corral.algorithms.own.kernels import KernelLearner
+from corral.algorithms.td3.acting import NoisyActor
 from corral.algorithms.td3.settings import TD3Config
 from corral.data.shared import Arrays
 from corral.learning.engines import FusedEngine
+from corral.policy.parameters import Mlp
 from corral.policy.torch.seeding import seeded
 
 
@@ -33,6 +35,15 @@ class KernelTotals(NamedTuple):
 
 class TD3Learner(KernelLearner):
     algorithm: TD3Config
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if isinstance(self.engine, FusedEngine):
+            self.numpy_actor = NoisyActor(
+                Mlp((self.architecture.actor_inputs, *self.algorithm.hidden, self.actions.width), "relu"),
+                order=self._to_kernel[self.parts.columns("actor")],
+                noise_column=self.policy.member_settings.index("exploration_noise"),
+            )
 
     def _run_kernel(
         self, engine: FusedEngine, state: Arrays, updates: range, number: int
