@@ -126,6 +126,38 @@ def test_each_step_is_stored_once_and_counts_for_every_members_updates(algo, env
         assert 400 <= len(trainer.learner.replay.tables["outcomes"]) <= 404
 
 
+def test_the_critics_warm_up_counts_the_steps_of_all():
+    """A fragment has 40 of them, so the third is the first that is past both warm-ups."""
+    with bare_trainer(shared("sac", own={"warm_up_steps": 40, "critic_warm_up_steps": 40})) as trainer:
+        first, has_moved = trainer.learner.part("actor").copy(), []
+        for _ in range(3):
+            trainer.learn(trainer.collect())
+            has_moved.append((trainer.learner.part("actor") != first).any())
+    assert has_moved == [False, False, True]
+
+
+class EndsForOne(Signed):
+    def step(self, action):
+        observation, reward, _, is_late, info = super().step(action)
+        return observation, reward, is_late and self.index == 0, is_late, info
+
+
+def test_all_keep_their_second_critic_if_one_members_episodes_terminate():
+    with bare_trainer(shared("sac", 2, EndsForOne, own={"second_critic": "auto"})) as trainer:
+        trainer.learn(trainer.collect())
+        first, second = np.split(trainer.learner.part("critic"), 2, axis=1)
+    assert (np.abs(first - second).mean(axis=1) > 0.01).all()
+
+
+def test_the_preset_is_sized_as_for_one_member_with_all_the_envs_and_steps():
+    usual = {"env": Signed, "algo": "sac", "preset": "fast", "backend": "inline"}
+    together = corral.Config(**usual, population=10, num_envs=8, steps=60_000, share_replay=True)
+    alone = corral.Config(**usual, num_envs=80, steps=600_000)
+    together, alone = (corral.dry_run(one).config.sac for one in (together, alone))
+    assert (together.warm_up_steps, together.fragment_steps) == (alone.warm_up_steps, alone.fragment_steps)
+    assert together.updates_per_step * 600_000 == 150_000
+
+
 def test_pbt_goes_with_it_and_a_resume_is_exact(tmp_path):
     def config(steps, folder):
         return shared("sac", env="Pendulum-v1", pbt=True, pbt_steps=200, steps=steps, out=tmp_path / folder)

@@ -13,13 +13,15 @@ class TaskSize:
     actions: int
     envs: int
     """For each member."""
+    members_per_replay: int
+    """More than 1 where they share it."""
     is_on_gpu: bool
     """Whether the simulator is."""
     step_s: float | None
     """The simulated time that a step takes, if the env says."""
     time_limit: int | None
     steps: int
-    """The most that the run may take. With a budget of minutes alone, it is huge."""
+    """The most that a member may take. With a budget of minutes alone, it is huge."""
 
 
 @dataclass(frozen=True, kw_only=True)

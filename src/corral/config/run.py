@@ -153,9 +153,13 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         return algorithm.presets[self.preset].num_envs if self.preset else algorithm.default_num_envs
 
     @property
+    def members_per_replay(self) -> int:
+        """The members whose steps each one learns from. Replay's settings count the steps of all of those."""
+        return self.population if self.share_replay else 1
+
+    @property
     def envs_per_replay(self) -> int:
-        """The envs whose steps a member with replay learns from."""
-        return self.envs_per_member * (self.population if self.share_replay else 1)
+        return self.envs_per_member * self.members_per_replay
 
     @property
     def search_space(self) -> Space:

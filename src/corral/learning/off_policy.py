@@ -200,7 +200,7 @@ class FromReplay(Experience):
 
     def acting_weights(self, number: int) -> Weights:
         # An agent that has been trained before collects better first steps than chance does.
-        is_random = self._steps_after_warm_up(number) < 0 and self.config.init is None
+        is_random = self.steps_after_warm_up(number) < 0 and self.config.init is None
         return super().acting_weights(number) | {"random": np.full((self.members, 1), is_random, np.float32)}
 
     def use_priorities(self, account: MemoryAccount) -> None:
@@ -317,10 +317,10 @@ class FromReplay(Experience):
         limits = [actions.as_samples(bound).astype(np.float32) for bound in (actions.low, actions.high)]
         return samples.clip(*(like(samples, limit) for limit in limits))
 
-    def _steps_after_warm_up(self, number: int) -> int:
+    def steps_after_warm_up(self, number: int) -> int:
         """How many steps have entered a member's replay since its warm-up, before the `number`th fragment."""
         return number * self.fragment_steps * self.config.envs_per_replay - self.algorithm.warm_up_steps
 
     def updates_before(self, number: int) -> int:
         """How many gradient steps are due before the `number`th fragment."""
-        return int(max(self._steps_after_warm_up(number), 0) * self._updates_per_step)
+        return int(max(self.steps_after_warm_up(number), 0) * self._updates_per_step)

@@ -36,9 +36,10 @@ def _saved_s(config: Config) -> float:
 
 def _gradient_steps(config: Config) -> float:
     """Roughly, in the whole run."""
-    algorithm, envs = config.algorithm, config.envs_per_member
+    algorithm, envs = config.algorithm, config.envs_per_replay
     if isinstance(algorithm, ReplayConfig):
-        return max(config.step_limit - algorithm.warm_up_steps, 0) * algorithm.updates_for_each_step(envs)
+        steps = config.step_limit * config.members_per_replay
+        return max(steps - algorithm.warm_up_steps, 0) * algorithm.updates_for_each_step(envs)
     values = algorithm.as_dict()
     samples = envs * values["fragment_steps"]
     minibatches = values.get("minibatches") or max(samples / values["minibatch"], 1)

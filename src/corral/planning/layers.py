@@ -161,6 +161,7 @@ def _of_preset(config: Config, policy: PolicySpec, task: Task) -> Mapping[str, A
         has_pictures=bool(features.raw),
         actions=policy.actions().width,
         envs=config.envs_per_member,
+        members_per_replay=config.members_per_replay,
         is_on_gpu=str(task.device).startswith("cuda"),
         step_s=task.step_s,
         time_limit=task.time_limit,

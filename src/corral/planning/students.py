@@ -73,11 +73,10 @@ def algorithm_layers(config: Config, student: Trained, earlier: Sequence[Layer])
         "normalise_layers": spec.normalises_layers,
         "normalise_observations": "observation.mean" in student.state,
     }
-    start: dict[str, Any] = usual.for_student(config.envs_per_member)
+    start: dict[str, Any] = usual.for_student(config.envs_per_replay)
     if "critic_warm_up_steps" in start:
-        start["critic_warm_up_steps"] = min(
-            start["critic_warm_up_steps"], int(_LONGEST_WARM_UP * config.step_limit)
-        )
+        longest = int(_LONGEST_WARM_UP * config.step_limit * config.members_per_replay)
+        start["critic_warm_up_steps"] = min(start["critic_warm_up_steps"], longest)
     return [
         Layer(_FROM_STUDENT, {name: one for name, one in networks.items() if name in algorithm.as_dict()}),
         Layer("for a student", start, starts_search=True),

@@ -119,7 +119,7 @@ class Ending:
 
     def _warn_if_warming_up(self) -> None:
         config, step = self._trainer.config, self._trainer.step
-        algorithm, stored = config.algorithm, step * config.envs_per_replay // config.envs_per_member
+        algorithm, stored = config.algorithm, step * config.members_per_replay
         if isinstance(algorithm, ReplayConfig) and 0 < stored <= algorithm.warm_up_steps:
             warn(
                 f"The run ended at step {step:,}, inside its warm-up of {algorithm.warm_up_steps:,} steps, so it has "

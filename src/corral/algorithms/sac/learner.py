@@ -89,14 +89,18 @@ class SACLearner(ReplayLearner):
             self.state[_HAS_ONE_CRITIC] = np.ones(self.members, bool)
 
     def update(self, fragment: Fragment, number: int) -> Metrics:
-        steps = self._steps_before(number) - self.algorithm.warm_up_steps
-        self._actor_share = actor_share(steps, self._steps_before(1), self.algorithm.critic_warm_up_steps)
+        steps, warm_up_steps = (
+            self.experience.steps_after_warm_up(number),
+            self.algorithm.critic_warm_up_steps,
+        )
+        self._actor_share = actor_share(
+            steps, self.fragment_steps * self.config.envs_per_replay, warm_up_steps
+        )
         self.experience.holds_normaliser = self._actor_share == 0
-        warm_up_steps = self.algorithm.critic_warm_up_steps
         self._pull = warm_up_steps / max(steps, warm_up_steps, 1) / _FIRST_REACH
         if _HAS_ONE_CRITIC in self.state and self.experience.updates_before(number) == 0:
             terminations = np.mean(fragment.terminated & fragment.valid, axis=(1, 2))
-            self.state[_HAS_ONE_CRITIC] &= self.process_group.mean(terminations) == 0
+            self.state[_HAS_ONE_CRITIC] &= self.experience.process_group.mean(terminations) == 0
         return super().update(fragment, number)
 
     def from_student(self, student: PolicySpec, tensors: Arrays) -> Arrays:

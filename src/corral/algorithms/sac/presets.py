@@ -60,12 +60,13 @@ def _horizons(task: TaskSize) -> dict[str, Any]:
 
 def _pace(task: TaskSize) -> dict[str, Any]:
     """With many envs, each still needs time to fall over in the warm-up, and room in replay for an episode."""
-    updates_per_step = min(max(round(_FEWEST_UPDATES / task.steps, 2), 0.25), 1)
+    steps, envs = task.steps * task.members_per_replay, task.envs * task.members_per_replay
+    updates_per_step = min(max(round(_FEWEST_UPDATES / steps, 2), 0.25), 1)
     return {
         "updates_per_step": min(updates_per_step, _MOST_UPDATES_PER_STEP_OF_ALL_ENVS / task.envs),
-        "fragment_steps": max(_STEPS_PER_ROUND // task.envs, 1),
-        "warm_up_steps": max(5000, 64 * task.envs),
-        "replay_steps": max(1_000_000, 512 * task.envs),
+        "fragment_steps": max(_STEPS_PER_ROUND // envs, 1),
+        "warm_up_steps": max(5000, 64 * envs),
+        "replay_steps": max(1_000_000, 512 * envs),
     }
 
 
