@@ -1,4 +1,4 @@
-"""SAC's settings for lasting noise, recent steps, a lone critic, weights of one size and a falling rate."""
+"""The settings of SAC that its preset brings for steadiness and exploration."""
 
 import numpy as np
 import pytest
@@ -108,3 +108,12 @@ def test_a_linear_schedule_has_lowered_every_rate_by_the_share_of_the_run_that_i
 
     np.testing.assert_allclose(movement("constant"), [3e-4, 1e-3, 1e-3], rtol=1e-2)
     np.testing.assert_allclose(movement("linear"), 0.75 * np.array([3e-4, 1e-3, 1e-3]), rtol=1e-2)
+
+
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+@pytest.mark.parametrize(("steps", "rises"), [(160, True), (20, False)])
+def test_extra_entropy_raises_the_temperature_only_early_in_a_run(engine, steps, rises):
+    """The first update comes after 16 steps. Its target is then 8 or -6, and an action's entropy at most log(2)."""
+    own = {"target_entropy": -10, "extra_entropy": 20, "updates_per_step": 1 / 16}
+    state = state_after(configured(own, steps=steps, engine=engine), 2)
+    assert state["log_temperature"].item() == pytest.approx(1e-3 if rises else -1e-3, rel=1e-2)

@@ -114,6 +114,12 @@ def test_few_steps_get_more_updates_each(budget, updates_per_step, tmp_path):
     assert values_for(tmp_path, env="toys:Counter", **budget).updates_per_step == updates_per_step
 
 
+def test_it_takes_the_widths_of_init(tmp_path):
+    corral.train(fast(tmp_path / "first", {"critic_hidden": (8,)}, env="toys:Counter", steps=64))
+    found = values_for(tmp_path / "second", env="toys:Counter", init=tmp_path / "first")
+    assert (found.hidden, found.critic_hidden) == ((32, 32), (8,))
+
+
 def test_the_first_member_of_a_search_starts_at_the_recipe(tmp_path):
     def settings(name, **chosen):
         with corral.Training(fast(tmp_path / name, env="toys:HitTheMark", **chosen)) as training:

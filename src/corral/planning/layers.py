@@ -75,9 +75,13 @@ def algorithm_layers(config: Config, task: Task) -> list[Layer]:
 
 
 def from_init(config: Config, agent: PolicySpec) -> Layer:
-    """Demonstrations turn `normalise_layers` on unasked, so the user cannot be expected to repeat it."""
-    applies = "normalise_layers" in config.algorithm.demonstration_defaults
-    return Layer("from init", {"normalise_layers": agent.normalises_layers} if applies else {})
+    """Demonstrations turn `normalise_layers` on unasked, and a preset chooses widths. The user need not repeat them."""
+    values: dict[str, Any] = {}
+    if "normalise_layers" in config.algorithm.demonstration_defaults:
+        values["normalise_layers"] = agent.normalises_layers
+    if config.preset and agent.declares_networks:
+        values |= {"hidden": tuple(agent.hidden), "critic_hidden": tuple(agent.critic_hidden)}
+    return Layer("from init", values)
 
 
 def horizon_from_init(config: Config, agent: Trained, earlier: Sequence[Layer]) -> Layer:

@@ -173,15 +173,20 @@ class SACLearner(ReplayLearner):
         return rate * self._actor_share if network in ("actor", "trunk", "log_temperature") else rate
 
     def _constants(self, number: int, rate_share: Any) -> Arrays:
-        """In a loss, `reward_scale` includes the running scale of `normalise_rewards`."""
+        """In a loss, `reward_scale` includes the scale of `normalise_rewards`, and `target_entropy` its extra."""
         table = self._settings_table(number)
         table[:, self._member_settings.index("reward_scale")] = self._reward_scale()
+        table[:, self._member_settings.index("target_entropy")] = self._target_entropy(number)
         tables = {"settings": table}
         if self._pull:
             tables["pull"] = np.full((self.members, self.experience.batch), self._pull, np.float32)
         return super()._constants(number, rate_share) | {
             name: self.engine.upload(one) for name, one in tables.items()
         }
+
+    def _target_entropy(self, number: int) -> np.ndarray:
+        """[P] for each action dimension, after the `number`th fragment."""
+        return self.setting("target_entropy") + self.algorithm.extra_entropy * (1 - self.progress(number))
 
     def _reward_scale(self) -> np.ndarray:
         scale, prefix = self.setting("reward_scale"), self.algorithm.prefix
@@ -288,7 +293,7 @@ class SACLearner(ReplayLearner):
             gamma=self.setting("gamma"),
             tau=self.setting("tau"),
             reward_scale=self._reward_scale(),
-            target_entropy=self.setting("target_entropy").astype(np.float32) * self.actions.width,
+            target_entropy=self._target_entropy(number).astype(np.float32) * self.actions.width,
             pull=np.full(self.members, self._pull),
             critics=2 - self._has_one_critic,
         )

@@ -34,9 +34,9 @@ def _fast(task: TaskSize) -> dict[str, Any]:
         "learning_rate_schedule": "linear",
         "tau": 0.01,
         "initial_temperature": 0.01,
-        "target_entropy": -0.5,
         **_networks(task),
         **_horizons(task),
+        **_exploration(task),
         **_pace(task),
     }
 
@@ -48,14 +48,25 @@ def _networks(task: TaskSize) -> dict[str, Any]:
     return {"hidden": (128 if is_large else 96,) * 3}
 
 
-def _horizons(task: TaskSize) -> dict[str, Any]:
-    """Short steps get longer targets, noise and discounting, as if each action were held for a few of them.
+def _steps_per_decision(task: TaskSize) -> int:
+    """For how many steps an action would best be held. An env that does not say counts as having short steps."""
+    return round(min(max(_DECISION_S / task.step_s, 1), 3)) if task.step_s else 3
 
-    An env that does not say how long a step is counts as having short ones.
-    """
-    steps = round(min(max(_DECISION_S / task.step_s, 1), 3)) if task.step_s else 3
+
+def _horizons(task: TaskSize) -> dict[str, Any]:
+    """Short steps get longer targets and discounting, as if each action were held for a few of them."""
+    steps = _steps_per_decision(task)
     looks_far = steps > 1 and (task.time_limit or _LONG_EPISODE) >= _LONG_EPISODE and task.envs < MANY_ROWS
-    return {"return_steps": steps, "noise_steps": 4 ** (steps - 1), "gamma": 0.995 if looks_far else 0.99}
+    return {"return_steps": steps, "gamma": 0.995 if looks_far else 0.99}
+
+
+def _exploration(task: TaskSize) -> dict[str, Any]:
+    """Far sight favours standing still, so the noise starts wide. With many joints, less on each is enough."""
+    steps = _steps_per_decision(task)
+    if steps == 1:
+        return {"target_entropy": -0.5}
+    extra = round(min(0.25 + 1.8 / task.actions, 0.95), 2)
+    return {"target_entropy": -0.75, "extra_entropy": extra, "noise_steps": 4 ** (steps - 1)}
 
 
 def _pace(task: TaskSize) -> dict[str, Any]:

@@ -58,6 +58,9 @@ class SACConfig(ReplayConfig, AdamConfig):
     target_entropy: PerMember = tunable(
         -1.0, values.number(-math.inf), "Target entropy per action dimension."
     )
+    extra_entropy: float = setting(
+        0.0, values.number(0), "Added to target_entropy at the start. It falls to 0 over the run."
+    )
     temperature: PerMember | None = tunable(
         None,
         values.number(0),
@@ -86,7 +89,7 @@ class SACConfig(ReplayConfig, AdamConfig):
     )
     normalise_layers: bool = setting(False, values.switch, "Layer normalisation before each activation.")
     normalise_weights: bool = setting(
-        False, values.switch, "Keep the weights of hidden layers at one size. It needs normalise_layers."
+        False, values.switch, "With normalise_layers: keep the weights of hidden layers at one size."
     )
     critic_atoms: int = setting(
         1,
