@@ -1,5 +1,8 @@
 """Members that share replay learn from each other's steps."""
 
+import json
+import tomllib
+
 import gymnasium
 import numpy as np
 import pytest
@@ -171,6 +174,19 @@ def test_pbt_goes_with_it_and_a_resume_is_exact(tmp_path):
             corral.load(tmp_path / one, member=member, snapshot="last") for one in ("whole", "halves")
         )
         assert whole(np.ones(3)) == halves(np.ones(3))
+
+
+def test_the_winners_schedule_gives_one_member_the_envs_and_steps_of_all(tmp_path):
+    config = shared("sac", env="Pendulum-v1", pbt=True, pbt_steps=200, steps=600, out=tmp_path / "all")
+    corral.train(config)
+    events = map(json.loads, (tmp_path / "all/events.jsonl").read_text().splitlines())
+    copy = [event for event in events if event["event"] == "copy"][-1]
+    file = corral.export(tmp_path / "all", tmp_path / "winner.toml", member=copy["member"])
+
+    settings = tomllib.loads(file.read_text())
+    assert settings["schedule"][-1]["step"] == 4 * copy["step"]
+    alone = corral.train(corral.Config(**settings, backend="inline", threads=1, out=tmp_path / "alone"))
+    assert (settings["num_envs"], alone.step) == (4, 2400)
 
 
 def test_the_loop_in_the_worker_shares_too():

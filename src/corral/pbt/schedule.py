@@ -34,13 +34,18 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
         raise ConfigError(f"{file} belongs to a run, and is never overwritten. Choose another file.")
     lineage = snapshot.details["lineages"][member]
     of_population = PopulationConfig.fields_by_key().keys() - {"rank_by", "rank_order"}
-    left_out = of_population | {"workers", "threads", "backend", "gpu_share"}
+    left_out = of_population | {"workers", "threads", "backend", "gpu_share", "share_replay"}
     settings = {name: value for name, value in settings.items() if name not in left_out}
-    if settings.pop(
-        "minutes", None
-    ):  # The entries hold from steps on, which another run would reach at other times.
+    steps = config.step_limit
+    # The entries hold from steps on, which another run would reach at other times.
+    if settings.pop("minutes", None):
         share = TimeSpent.stored_in(snapshot.details).share_of(config.minutes)
-        settings["steps"] = last_step(snapshot.step, share, config.step_limit)
+        steps = last_step(snapshot.step, share, steps)
+    # A member that shared replay learned from all members' envs, so one alone needs them all.
+    sharers = config.members_per_replay
+    settings["steps"] = steps * sharers
+    if config.share_replay:
+        settings["num_envs"] = config.envs_per_replay
     if config.member_env_kwargs:
         settings["env_kwargs"] = {**settings["env_kwargs"], **config.member_env_kwargs[member]}
     first = lineage[0]["settings"]
@@ -52,8 +57,9 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
     # A copy from a group that was further on within the same round supersedes what that group did meanwhile.
     schedule: list[dict] = []
     for one in lineage:
-        schedule = [entry for entry in schedule if entry["step"] < one["step"]]
-        schedule.append({"step": one["step"], **{name: one["settings"][name] for name in varied}})
+        step = one["step"] * sharers
+        schedule = [entry for entry in schedule if entry["step"] < step]
+        schedule.append({"step": step, **{name: one["settings"][name] for name in varied}})
     storage.write_atomically(file, to_toml({**settings, "schedule": schedule}))
     if unsaved := " and ".join(folder.unsaved()):
         message = (

@@ -17,6 +17,7 @@ from corral.runs.deployment import read_deployment
 from corral.runs.folder import RunFolder
 from corral.training.evaluation.scoring import trained_agent
 from corral.training.observers.observation_sample import seen_by
+from corral.training.progress import counted
 
 
 def export(
@@ -66,7 +67,7 @@ def write_export(
     if file.suffix == ".toml":
         changes = export_schedule(run, saved, member, file, trust) - 1
         return [
-            f"Wrote the schedule of member {member} to {file}. Its settings change {changes} times.",
+            f"Wrote the schedule of member {member} to {file}. Its settings change {counted(changes, 'time')}.",
             f"To train one agent on it: corral train --config {shlex.quote(str(file))}",
         ]
     trained = trained_agent(run, saved, member, agent, trust, **code)
