@@ -231,6 +231,8 @@ def test_a_cloned_module_is_still_good_after_training_starts(algo, tmp_path):
             {"own": {"critic_hidden": (8, 8)}},
             r"critic.1.weight is of shape \(8, 1\) there, and of shape \(8, 8\)",
         ),
+        ({"memory": "gru"}, r"init has memory=none\.$"),
+        ({"own": {"critic_hidden": (16,)}}, r"init has critic_hidden=8\.$"),
         ({"algo": "sac"}, "another kind of algorithm"),
         ({"own": {"activation": "relu"}}, "its activation is tanh"),
         ({"own": {"normalise_observations": False}}, "Turn ppo.normalise_observations on"),

@@ -52,7 +52,8 @@ def take_over(learner: Learner, agent: Trained) -> None:
         if not _fits_critic(tensors, learner):  # It has a warm-up in which to learn.
             tensors = {name: one for name, one in tensors.items() if not name.startswith("critic.")}
             unshared.add("critic")
-    _require_same_layers({name: one.shape for name, one in tensors.items()}, unshared, learner.architecture)
+    shapes = {name: one.shape for name, one in tensors.items()}
+    _require_same_layers(shapes, unshared, learner.architecture, _other_networks(old, new))
     _require_same_meaning(old, new)
     _require_same_normalisation(agent, learner)
     if old.is_student:
@@ -150,7 +151,9 @@ def _require_same_kind(old: PolicySpec, new: PolicySpec) -> None:
         )
 
 
-def _require_same_layers(old: Shapes, unshared: set[str], architecture: Architecture) -> None:
+def _require_same_layers(
+    old: Shapes, unshared: set[str], architecture: Architecture, other_networks: str
+) -> None:
     """Subclasses of one built-in algorithm may each have networks of their own. An older policy has no counters."""
     new = architecture.parts.all_shapes()
     for name in old | new:
@@ -159,8 +162,19 @@ def _require_same_layers(old: Shapes, unshared: set[str], architecture: Architec
         if old.get(name) != new.get(name) and not (is_own or is_new_counter):
             raise ConfigError(
                 f"init does not fit this run: the layer {name} is {_shown(old, name)} there, and {_shown(new, name)} "
-                "here. Use the same sizes of observations and actions, and the same networks."
+                f"here. Use the same sizes of observations and actions, and the same networks{other_networks}."
             )
+
+
+def _other_networks(old: PolicySpec, new: PolicySpec) -> str:
+    """The old values of the settings in which the networks differ, to end a sentence with."""
+    names = ["hidden", "critic_hidden", "channels", "kernel_sizes", "memory"]
+    names += ["memory_size", "memory_layers"] * (old.memory != "none")
+    before, now = (
+        {name: ",".join(map(str, np.ravel(getattr(spec, name)))) for name in names} for spec in (old, new)
+    )
+    differences = [f"{name}={value}" for name, value in before.items() if value and value != now[name]]
+    return f": init has {', '.join(differences)}" if differences else ""
 
 
 def _shown(shapes: Shapes, name: str) -> str:
