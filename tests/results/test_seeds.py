@@ -84,6 +84,13 @@ def test_eval_pools_seeds_and_sets_other_settings_beside_them(command, runs):
     assert len(found["evaluations"]) == 7
 
 
+def test_runs_in_folders_that_are_numbers_are_named_with_the_folder_above(command, runs, tmp_path):
+    for seed, name in enumerate(("three", "two")):
+        shutil.copytree(runs / name, tmp_path / "ppo" / str(seed))
+    command("report", tmp_path / "ppo/0", tmp_path / "ppo/1", "--out", tmp_path / "both.csv")
+    assert next(csv.DictReader((tmp_path / "both.csv").open()))["run"] == "ppo/0 and ppo/1"
+
+
 def test_members_that_were_picked_or_copied_are_never_called_seeds(command):
     def returns_of(*words):
         return json.loads(command("eval", *words, "--episodes", 1, "--json"))["results"][0]

@@ -87,8 +87,9 @@ class RunGroup:
 
 
 def names_of(folders: Sequence[RunFolder]) -> list[str]:
-    """Their paths, without the part that all share."""
-    root = os.path.commonpath([folder.path.parent for folder in folders])
+    """Their paths, without the part that all share. A number alone, such as a seed, would read as a count."""
+    named = [folder.path.parent if folder.path.name.isdigit() else folder.path for folder in folders]
+    root = os.path.commonpath([path.parent for path in named])
     return [printable(os.path.relpath(folder.path, root)) for folder in folders]
 
 
