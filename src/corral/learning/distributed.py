@@ -67,7 +67,12 @@ class DistributedProcessGroup(ProcessGroup):
         if isinstance(place, Path):
             return distributed.FileStore(str(place), self.size)  # type: ignore[attr-defined]
         return distributed.TCPStore(  # type: ignore[attr-defined]
-            *place, self.size, is_master=self.rank == 0, timeout=timeout, master_listen_fd=self._listener
+            *place,
+            self.size,
+            is_master=self.rank == 0,
+            timeout=timeout,
+            master_listen_fd=self._listener,  # Its own would listen on every interface.
+            use_libuv=False,  # That server takes no socket before torch 2.8.
         )
 
     def mean(self, values: Any) -> Any:
