@@ -187,19 +187,31 @@ class RayWorker:
         )
 
     def _await(self, method: str, call: Callable[[], Call]) -> None:
+        """Raises nothing, since the supervisor would wait for ever if the thread ended."""
         self._method = method
+        try:
+            self._answer = self._carry(call)
+        except Exception as error:
+            self._answer = error
+
+    def _carry(self, call: Callable[[], Call]) -> Answer | None:
         try:
             answer = self._get(call())
             while answer is None:
-                if self._killed or not ray.is_initialized():
-                    return
+                if self._is_abandoned:
+                    return None
                 answer = self._get(("wait",))
-            self._mirror.apply(answer.changes)
-            self._keep(answer.log)
-            self._answer = answer
-        except Exception as error:
-            is_lost = isinstance(error, RayError) and not isinstance(error, RayTaskError)
-            self._answer = self._loss(error) if is_lost and not self._killed else error
+        except RayTaskError:
+            raise
+        except RayError as error:
+            raise self._loss(error) from None
+        self._mirror.apply(answer.changes)
+        self._keep(answer.log)
+        return answer
+
+    @property
+    def _is_abandoned(self) -> bool:
+        return self._killed or not ray.is_initialized()
 
     def _get(self, call: Call) -> Answer | None:
         """A partition may break the connection and then heal, so the call is repeated until Ray gives up."""
@@ -213,7 +225,7 @@ class RayWorker:
                 break
             except ActorUnavailableError:
                 time.sleep(_RETRY_S)
-                if self._killed or time.monotonic() > deadline or not ray.is_initialized():
+                if self._is_abandoned or time.monotonic() > deadline:
                     raise
         self._asked_at = math.inf
         self._transport.silences.note_answer(self._place)
@@ -237,7 +249,8 @@ class RayWorker:
 
     def _loss(self, error: Exception) -> WorkerFailed:
         node, name = self._place.get("node"), self._place.get("host", "its node")
-        needs_verdict = node is not None and self._method != "close"
+        # To ask a Ray that has been shut down would start another.
+        needs_verdict = node is not None and self._method != "close" and not self._is_abandoned
         is_gone = needs_verdict and connection.is_gone(str(node), 2 * _NETWORK_PATIENCE_S)
         summary = f"the node {name} left the cluster" if is_gone else f"Ray lost its actor on {name}"
         incident = dataclasses.replace(self._incident("lost", summary), output=str(error))
