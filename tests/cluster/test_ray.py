@@ -97,6 +97,13 @@ def check_one_agent_learns_in_the_workers_of_two_nodes(folder):
     assert [policy([cue])[0] for cue in (-0.5, 0.5)] == pytest.approx([-0.5, 0.5], abs=0.3)
 
 
+def check_learning_stays_here_unless_the_user_asks(folder):
+    """Ray's token guards Ray's own ports, and would not guard those of workers that learn together."""
+    settings = {"ppo": {"fragment_steps": 8, "hidden": (16,)}, "num_envs": 8, "threads": 1, "steps": 256}
+    config = corral.Config(env="tensor_toys:Aiming", backend="ray", out=folder / "unasked", **settings)
+    assert "since the simulator runs on Ray" in corral.train(config).assumed["loop"]
+
+
 def check_segfault(folder):
     failure = {"fault": "segfault", "at": 2, "marker": str(folder / "failed")}
     with corral.make_vec("toys:failing_counter", 1, backend="ray", env_kwargs=failure) as envs:
@@ -200,6 +207,7 @@ def test_ray_gives_what_process_gives(folder):
         check_nothing_outlives_a_killed_driver()
         check_batched_rounds(folder, backend="ray")
         check_one_agent_learns_in_the_workers_of_two_nodes(folder)
+        check_learning_stays_here_unless_the_user_asks(folder)
         check_a_fault_of_two_actors_is_one_warning(folder)
         check_a_worker_outlasts_interrupts_a_flood_and_a_slow_close(folder)
         for impossible, words in (({"workers": 5}, "has 4"), ({"workers": 1, "gpus": "all"}, "0 GPUs")):

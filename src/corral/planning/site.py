@@ -110,7 +110,10 @@ def _why_in_main(config: Config, task: Task, machine: Machine) -> str | None:
         return f"device is {config.device}, and the simulator is on {task.device}"
     if task.device == "cpu" and _shares_members(config, machine):
         return "several workers on the CPU share one member"
-    return _obstacle(config, task, machine)
+    if obstacle := _obstacle(config, task, machine):
+        return obstacle
+    # Ray's token does not guard the ports of `torch.distributed`, and nodes may lack what a learner needs.
+    return "the simulator runs on Ray, and loop is not worker" if config.backend == "ray" else None
 
 
 def _obstacle(config: Config, task: Task, machine: Machine) -> str | None:
