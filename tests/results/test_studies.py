@@ -1,6 +1,7 @@
 """A study is a folder of runs: its table of tasks by methods, its aggregates, and its files."""
 
 import csv
+import functools
 import io
 import json
 import re
@@ -10,7 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from needs import need_module
-from stored_envs import small
+from stored_envs import Recorder, small
 
 import corral
 from corral.cli import main
@@ -29,8 +30,6 @@ def doubled(env):
 
 def paid(env_index, task="low", note=""):
     """Each member has one env, so that it is a seed with a known score."""
-    from stored_envs import Recorder
-
     return Recorder(wage=WAGES[task][env_index % 3])
 
 
@@ -109,6 +108,17 @@ def test_eval_scores_every_seed_of_a_study(study, tmp_path, capsys):
     assert len(table["aggregates"]) == 4
     with pytest.raises(corral.ConfigError, match="video records one member"):
         corral.evaluate(study, video=tmp_path / "film.gif")
+
+
+def test_envs_of_one_name_are_scored_each_on_its_own(tmp_path):
+    low, high = (functools.partial(Recorder, wage=wage) for wage in (1, 10))
+    for name, env in (("a", low), ("b", high)):
+        corral.train(small(tmp_path / name, env=env, steps=16))
+    for env in (Recorder, low, {"Recorder": low}):
+        with pytest.raises(corral.ConfigError, match=r"env=\{'Recorder': ..., 'Recorder \(2\)': ...\}"):
+            corral.evaluate(tmp_path, 1, env=env)
+    scored = corral.evaluate(tmp_path, 1, env={"Recorder": low, "Recorder (2)": high})
+    assert [one.mean_return for one in scored] == [4, 40]
 
 
 def test_each_figure_is_a_file_and_names_stay_text(study, tmp_path):

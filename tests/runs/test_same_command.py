@@ -1,14 +1,19 @@
 """The same command again goes on with its run, and any other leaves that alone."""
 
+import argparse
 import dataclasses
 import json
 import logging
 import os
 import subprocess
 import sys
+import time
 
+import numpy as np
 import pytest
+import torch
 from conftest import with_test_envs
+from needs import need_module
 from stored_envs import last_event, small
 
 import corral
@@ -95,6 +100,15 @@ def test_other_settings_are_refused_with_each_difference(tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_the_refusal_of_more_steps_gives_the_command_that_takes_them(tmp_path, capsys):
+    words = [*WORDS.split(), "--out", str(tmp_path)]
+    assert main(words) == 0
+    assert main([*words, "--steps", "96"]) == 2
+    assert main(capsys.readouterr().err.split("`")[1].split()[1:]) == 0
+    assert (last_event(tmp_path)["event"], last_event(tmp_path)["step"]) == ("finish", 96)
+    assert main([*words, "--steps", "96"]) == 0
+
+
 def test_after_a_run_is_made_longer_both_commands_and_its_own_file_are_the_same(tmp_path):
     corral.train(small(tmp_path))
     with corral.Training.resume(tmp_path, steps=96):
@@ -133,12 +147,86 @@ def test_a_notebooks_class_is_the_same_if_it_does_the_same(tmp_path):
     assert corral.train(small(tmp_path, env=notebooks_class(comment="# Tidied.\n"))).step == 64
 
 
-def test_a_callback_that_gathers_results_is_still_the_same(tmp_path):
-    seen = []
-    config = small(tmp_path, callbacks=[lambda _, run: seen.append(run.step)])
-    interrupt(config)
-    corral.train(config)
-    assert seen == [16, 32, 48, 64]
+def test_a_callback_may_gather_results_and_name_its_jobs_start(tmp_path):
+    seen = {}
+
+    def job():
+        start = time.time()
+        return small(tmp_path, callbacks=[lambda _, run: seen.setdefault(run.step, start)])
+
+    interrupt(job())
+    corral.train(job())
+    assert list(seen) == [16, 32, 48, 64]
+
+
+def script(out, seed=0, weight=1.0, option=1.0, listed=1.0, calls=None):
+    """Its loss reads from the flags, a dict and a list, and keeps a list of its calls."""
+    flags = argparse.Namespace(seed=seed, weight=weight, started=time.time())
+    options, table, calls = {"factor": option, "seed": seed}, [listed], [] if calls is None else calls
+
+    def penalty(networks, batch):
+        calls.append(batch.observation)
+        return flags.weight * options["factor"] * sum(table) * networks.actor(batch.observation).mean()
+
+    return small(out, seed=seed, extra_loss=penalty, population=2, compile=False)
+
+
+def test_what_a_loss_reads_from_outside_counts_but_not_what_it_gathers(tmp_path):
+    calls = []
+    interrupt(script(tmp_path, calls=calls))
+    assert calls
+    for other in ({"weight": 2.0}, {"option": 2.0}, {"listed": 2.0}):
+        with pytest.raises(
+            corral.ConfigError, match="extra_loss is penalty, whose code or values have changed"
+        ):
+            corral.train(script(tmp_path, **other))
+    interrupt(script(tmp_path, calls=calls), rows=1)
+    assert corral.train(script(tmp_path)).step == 64
+
+
+def test_a_study_pools_a_scripts_runs_by_what_their_code_reads(tmp_path):
+    calls = []
+    for seed, weight in enumerate([1.0, 1.0, 2.0]):
+        interrupt(script(tmp_path / f"run-{seed}", seed, weight, calls=calls), rows=1)
+    first, second, third = corral.metrics(tmp_path)["method"][::2]
+    assert first == second != third
+
+
+class Gait(torch.nn.Sequential):
+    def __init__(self, weight):
+        super().__init__(torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16))
+        self._generators = np.random.RandomState(), torch.Generator().manual_seed(time.time_ns())
+        torch.nn.init.constant_(self[0].weight, weight)
+
+
+def prices(price):
+    need_module("pandas")
+    import pandas
+
+    return pandas.DataFrame({"name": ["oats"], "price": [price]})
+
+
+@pytest.mark.filterwarnings("ignore:env_kwargs")
+@pytest.mark.parametrize("make", [Gait, lambda weight: Gait(weight)[0], prices])
+def test_the_numbers_inside_an_argument_of_the_env_count(make, tmp_path):
+    interrupt(small(tmp_path, env_kwargs={"data": make(1.0)}))
+    with pytest.raises(
+        corral.ConfigError, match=r"env_kwargs\.data is .*, whose code or values have changed"
+    ):
+        corral.train(small(tmp_path, env_kwargs={"data": make(2.0)}))
+    assert corral.train(small(tmp_path, env_kwargs={"data": make(1.0)})).step == 64
+
+
+@pytest.mark.filterwarnings("ignore:env_kwargs")
+def test_a_policy_among_the_arguments_goes_by_its_weights(tmp_path):
+    rivals = corral.train(small(tmp_path / "rivals", population=2)).folder
+    first, used, other = (corral.load(rivals, member=member) for member in (0, 0, 1))
+    other.member = 0
+    used(np.ones(2))
+    interrupt(small(tmp_path / "run", env_kwargs={"rival": first}))
+    with pytest.raises(corral.ConfigError, match="rival is Policy"):
+        corral.train(small(tmp_path / "run", env_kwargs={"rival": other}))
+    assert corral.train(small(tmp_path / "run", env_kwargs={"rival": used})).step == 64
 
 
 def test_it_goes_on_when_the_run_that_it_started_from_is_gone(tmp_path):
@@ -146,6 +234,13 @@ def test_it_goes_on_when_the_run_that_it_started_from_is_gone(tmp_path):
     interrupt(small(tmp_path / "second", init=first))
     first.rename(tmp_path / "moved")
     assert corral.train(small(tmp_path / "second", init=first)).step == 64
+
+
+def test_it_goes_on_from_a_policy_that_is_loaded_anew(tmp_path):
+    first = corral.train(small(tmp_path / "first", steps=16)).folder
+    for _ in range(4):
+        interrupt(small(tmp_path / "second", init=corral.load(first)), rows=1)
+    assert corral.metrics(tmp_path / "second")["step"].tolist() == [16, 32, 48, 64]
 
 
 def test_a_second_job_leaves_the_first_alone(tmp_path):
@@ -218,11 +313,14 @@ def test_spread_goes_on_with_its_own_population_only(tmp_path, monkeypatch):
     monkeypatch.setattr(spread, "_scale_from_zero", lambda *_: None)
     monkeypatch.setattr(spread.connection, "nodes", lambda: ["one", "two"])
     monkeypatch.setattr(spread.connection, "total", lambda _: 0)
-    config = small(tmp_path, population=4)
+    source, out = tmp_path / "spread_mazes.py", tmp_path / "run"
+    source.write_text("from stored_envs import Recorder\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = small(out, env="spread_mazes:Recorder", population=4)
     for groups in (["group-0"], ["group-0", "group-1"]):
         corral.spread(config)
-        assert [path.parent.name for path in sorted(tmp_path.glob("*/metrics.jsonl"))] == groups
-    assert json.loads((tmp_path / "spread.json").read_text())["groups"] == groups
+        assert [path.parent.name for path in sorted(out.glob("*/metrics.jsonl"))] == groups
+    assert json.loads((out / "spread.json").read_text())["groups"] == groups
     with pytest.warns(corral.CorralWarning, match="is finished already, at step 64"):
         corral.spread(config)
     with pytest.raises(corral.ConfigError, match="population is 2, but it was 4"):
@@ -231,3 +329,8 @@ def test_spread_goes_on_with_its_own_population_only(tmp_path, monkeypatch):
         corral.train(config)
     with pytest.raises(corral.ConfigError, match="cannot be given this env"):
         corral.spread(dataclasses.replace(config, env=notebooks_class()))
+    with pytest.raises(corral.ConfigError, match=r"(?s)threads is 1.*undo the change\.$"):
+        corral.spread(dataclasses.replace(config, threads=1))
+    source.write_text("from stored_envs import Recorder\nWALLS = 2\n")
+    with pytest.raises(corral.ConfigError, match=r"spread_mazes\.py has changed"):
+        corral.spread(config)

@@ -18,6 +18,7 @@ from corral.errors import ConfigError
 
 USUAL_STEPS = 1_000_000
 MOST_STEPS = 2**53 - 1
+LENGTHS = ("steps", "minutes")
 RESUMABLE = (
     *("steps", "workers", "threads", "backend", "engine", "device", "compile", "gpus", "python", "log_steps"),
     *("max_restarts", "step_timeout_s", "start_timeout_s", "gpu_share", "workspace", "callbacks"),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from corral import storage
 from corral.algorithms.config import Config
+from corral.config.run import LENGTHS
 from corral.errors import ConfigError, CorralError, PlacementError, warn
 from corral.pool import logs
 from corral.pool.budget import RestartBudget
@@ -17,7 +18,6 @@ from corral.pool.cluster.silence import Place, Silences
 from corral.runs.folder import RunFolder
 from corral.runs.starting import set_aside
 
-LENGTHS = ("steps", "minutes")
 _CPU_PATIENCE_S = 10.0
 _VERDICT_PATIENCE_S = 60.0
 

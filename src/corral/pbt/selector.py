@@ -59,7 +59,10 @@ class Selector:
             if population.is_finished:
                 raise ConfigError(f"{lack} So PBT has selected nothing in this run.")
             if population.is_ranking_misspelt:
-                raise ConfigError(f"{lack} PBT would select nothing. Correct it, and start a new run.")
+                raise ConfigError(
+                    f"{lack} PBT would select nothing. Correct it, and start a new run. If the key is right and "
+                    "only rare, have the env give it in every episode."
+                )
         if population.step < population.next_change:
             return
         if config.pbt:

@@ -11,10 +11,11 @@ from corral.algorithms.config import Config
 from corral.config import credentials, keyring, trust
 from corral.config.files import from_toml, overlay, read_settings, to_toml
 from corral.config.literals import to_literal
+from corral.config.run import LENGTHS
 from corral.errors import ConfigError, CorralError, PlacementError, warn
 from corral.host.simulators import says_batched
 from corral.interrupts import Interrupts, Stop
-from corral.pbt.groups import LENGTHS, Group, Rights
+from corral.pbt.groups import Group, Rights
 from corral.pbt.search import round_steps
 from corral.pbt.workspace import group_name
 from corral.pool.cluster import connection, modules, scaling
@@ -75,7 +76,7 @@ def _require_same(folder: Path, whole: Config, command: Command) -> None:
         )
     in_use = _as_config(read_settings(folder / f"{group_names(folder)[0]}.toml"))
     lengths = {key: text for key, text in commands.as_text(in_use).items() if key in LENGTHS}
-    commands.require_same(folder, command, lengths)
+    commands.require_same(folder, command, lengths, resumable=LENGTHS)
     # These are the files that the groups would be sent.
     here = {
         ".".join(Path(name).with_suffix("").parts).removesuffix(".__init__"): provenance.of_file(
@@ -90,7 +91,7 @@ def _require_same(folder: Path, whole: Config, command: Command) -> None:
         for line in provenance.changes_in(group, {"provenance": here})
     ]
     if changes:
-        raise commands.other_command(folder, [*dict.fromkeys(changes)], can_resume=True)
+        raise commands.other_command(folder, [*dict.fromkeys(changes)])
 
 
 def _group_files(settings: Mapping[str, Any], whole: Config, groups: int | None) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from corral.config.population import score_name
+from corral.config.run import LENGTHS
 from corral.reporting import aggregates, statistics
 from corral.reporting.comparison import RunGroup
 from corral.reporting.results import Result
@@ -55,7 +56,7 @@ def _telling(groups: Sequence[RunGroup], tasks: Mapping[RunGroup, str]) -> set[s
 
     differing = {key for rivals in _by(tasks.__getitem__, groups).values() for key in _differing(rivals)}
     telling: set[str] = set()
-    for key in sorted(differing, key=lambda key: (columns({key}), key in ("steps", "minutes"), key)):
+    for key in sorted(differing, key=lambda key: (columns({key}), key in LENGTHS, key)):
         if cells({*telling, key}) > cells(telling) or columns({*telling, key}) == columns(telling):
             telling.add(key)
     return telling

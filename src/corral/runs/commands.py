@@ -3,14 +3,14 @@
 import dataclasses
 import hashlib
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from corral import storage
 from corral.algorithms.config import Config
 from corral.config import credentials
-from corral.config.run import RESUMABLE
+from corral.config.run import LENGTHS, RESUMABLE
 from corral.errors import ConfigError, SnapshotError, warn
 from corral.runs.fingerprints import fingerprints
 from corral.runs.stored_settings import as_flat
@@ -56,11 +56,16 @@ class Command:
 
 
 def require_same(
-    folder: Path, command: Command, in_use: Mapping[str, str], free: Collection[str] = ()
+    folder: Path,
+    command: Command,
+    in_use: Mapping[str, str],
+    free: Collection[str] = (),
+    resumable: Collection[str] = RESUMABLE,
 ) -> None:
     """Refuse a command that is not the one that began the run in `folder`.
 
     A setting may also be given with the value that is `in_use` in the run. Those that are `free` may have any.
+    For those that are `resumable`, the refusal says how to go on with the change.
     """
     first = Command.read(folder)
     if first is None:
@@ -76,19 +81,23 @@ def require_same(
     }
     changes = [line for key, line in _changed_code(first, command) if key not in others]
     if others or changes:
-        can_resume = all(key.partition(".")[0] in RESUMABLE for key in others)
-        raise other_command(folder, [*others.values(), *changes], can_resume)
+        can_resume = all(key.partition(".")[0] in resumable for key in others)
+        lengths = [
+            f"--{key} {command.settings[key]}" for key in LENGTHS if key in others.keys() & command.settings
+        ]
+        raise other_command(folder, [*others.values(), *changes], can_resume, lengths)
 
 
-def other_command(folder: Path, differences: list[str], can_resume: bool) -> ConfigError:
+def other_command(
+    folder: Path, differences: list[str], can_resume: bool = True, flags: Sequence[str] = ()
+) -> ConfigError:
     """The refusal of a command whose `out` holds a run that differs in these ways."""
     lines = [f"{folder} holds a run that differs from this one, and is never overwritten:"]
     lines += [f"  {difference}" for difference in differences]
     lines.append("For a new run, choose another out. To go on with this one, undo the change.")
     if can_resume:
-        lines.append(
-            f"Or go on with the change, by `{resuming_line(folder)}` or corral.resume, with any new settings."
-        )
+        line = " ".join([resuming_line(folder), *flags])
+        lines.append(f"Or go on with the change, by `{line}` or corral.resume, with any new settings.")
     return ConfigError(printable("\n".join(lines)))
 
 
@@ -108,7 +117,7 @@ def _changed_code(first: Command, command: Command) -> Iterator[tuple[str, str]]
         then, now = first.code[key], command.code[key]
         if then["name"] != now["name"]:
             yield key, f"{key} is {now['name']}, but it was {then['name']}"
-        elif then != now:
+        elif then != now and key != "callbacks":  # They often name a clock, or the job's id.
             yield key, f"{key} is {now['name']}, whose code or values have changed"
 
 

@@ -183,6 +183,7 @@ class Training:
     def _start(self, run_start: RunStart, stack: contextlib.ExitStack) -> None:
         """Build the trainer and its observers. `stack` takes what must be closed."""
         folder = run_start.folder
+        stack.callback(run_start.note_end)
 
         def on_incident(incident: Incident, replacing: bool) -> None:
             folder.record_incident(incident, self._trainer.step if self._trainer else 0, replacing)

@@ -40,7 +40,7 @@ def require_same_run(folder: RunFolder, command: Command) -> None:
 
 def require_same_env(folder: RunFolder, changes: list[str]) -> None:
     if changes:
-        raise commands.other_command(folder.path, changes, can_resume=True)
+        raise commands.other_command(folder.path, changes)
 
 
 def require_unfinished(folder: RunFolder) -> None:

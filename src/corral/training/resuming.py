@@ -9,7 +9,7 @@ from typing import Any
 from corral.algorithms.config import Config
 from corral.config.algorithms import FALLING
 from corral.config.literals import LEFT_OUT
-from corral.config.run import RESUMABLE
+from corral.config.run import LENGTHS, RESUMABLE
 from corral.config.settings import suggestion
 from corral.errors import ConfigError, SnapshotError, warn
 from corral.learning.clock import TimeSpent
@@ -81,7 +81,7 @@ def check_length(config: Config, saved: Snapshot, changes: Mapping[str, Any]) ->
         ends.append(
             f"The run has already taken {spent.total_s / 60:.3g} minutes. To train further, give more minutes."
         )
-    if ends and length != planned and changes.keys() & {"steps", "minutes"}:
+    if ends and length != planned and changes.keys() & {*LENGTHS}:
         raise ConfigError(" ".join(ends))
     if ends and not saved.details.get("unlogged"):
         warn(" ".join(ends))

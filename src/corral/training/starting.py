@@ -22,7 +22,7 @@ from corral.policy.deployment import Deployment
 from corral.runs import provenance
 from corral.runs.commands import Command
 from corral.runs.deployment import write_deployment
-from corral.runs.fingerprints import fingerprints
+from corral.runs.fingerprints import allow_for_run, fingerprints
 from corral.runs.folder import RunFolder
 from corral.runs.rewinding import rewind
 from corral.runs.starting import clear, holds_run, taken_folder
@@ -57,6 +57,11 @@ class RunStart:
     def finds_it_finished(self, trainer: Trainer) -> bool:
         """Whether the command has nothing left to do. It then leaves the folder as it is."""
         return self.is_repeated and trainer.population.is_finished and self.folder.finished_at == trainer.step
+
+    def note_end(self) -> None:
+        """The next run of this process may have the same code, with whatever this one has left in its variables."""
+        if self.command:
+            allow_for_run(self.config, self.command.code)
 
     def assumptions(self, trainer: Trainer) -> dict[str, str]:
         """What the run takes for granted. A resumed one's defaults are those that it started with."""

@@ -16,7 +16,7 @@ from corral.config.population import checked_member
 from corral.config.settings import checked
 from corral.errors import ConfigError
 from corral.learning.episodes import mean_and_count
-from corral.reporting import markup, page, plain_text, statistics, study_page
+from corral.reporting import markup, page, plain_text, statistics, study, study_page
 from corral.reporting.comparison import Entry, RunGroup, grouped, names_of
 from corral.reporting.outputs import Findings, checked_output
 from corral.reporting.results import Outcome, Result
@@ -128,9 +128,10 @@ def compare(
     if snapshot is None and (member == "all" or len(groups) < len(runs)):
         snapshot = "last"
     saved = {run: run.folder.snapshots.open(snapshot) for run in runs}
-    if named.is_study:
-        _require_own_envs(runs, settings.get("env"))
-    given = {run: _settings_for(run, runs, settings) for run in runs}
+    tasks = {run: place.task for group, place in study.places(groups).items() for run in group.runs}
+    if named.is_study and "env" in settings:
+        _require_own_envs(tasks, settings["env"])
+    given = {run: _settings_for(run, tasks, settings) for run in runs}
     for run in runs:
         require_for_evaluation(run.folder, saved[run], trust, given[run])
     played = {run: _play(run, saved[run], episodes, member, given[run], deterministic) for run in runs}
@@ -166,27 +167,38 @@ def _page(remarks: Sequence[str], findings: Findings) -> Iterator[page.Part]:
     yield from study_page.sections(findings.tables, study_page.final_scores)
 
 
-def _require_own_envs(runs: Sequence[Entry], env: Any) -> None:
-    """A row of a study's table is named for the env that its runs trained on."""
-    names = {run.compared["env"] for run in runs}
-    if len(names) > 1 and not (
-        env is None or isinstance(env, Mapping) or getattr(env, "__name__", "") in names
-    ):
-        raise ConfigError(
-            "env would take the place of every task in this study. Name one task's runs. In Python, a notebook's "
-            "classes can be given by their names, as in env={'Reach': Reach, 'Push': Push}."
-        )
+def _require_own_envs(tasks: Mapping[Entry, str], env: Any) -> None:
+    """A row of a study's table is named for the env that its runs trained on, so no env may serve two."""
+    by_name = env if isinstance(env, Mapping) else {getattr(env, "__name__", ""): env}
+    is_for_all = not isinstance(env, Mapping) and not any(run.compared["env"] in by_name for run in tasks)
+    served: dict[str, Entry] = {}
+    for run, task in tasks.items():
+        key = task if task in by_name else run.compared["env"]
+        if is_for_all or key in by_name:
+            first = served.setdefault("" if is_for_all else key, run)
+            if _env_of(first) != _env_of(run):
+                raise ConfigError(
+                    printable(
+                        f"env would serve both {first.name} and {run.name}, which trained on different envs. Name one "
+                        f"task's runs. In Python, give each task its own: env={{{tasks[first]!r}: ..., {task!r}: ...}}."
+                    )
+                )
 
 
-def _settings_for(run: Entry, runs: Sequence[Entry], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Code that some of the runs had under its name goes only to those."""
+def _env_of(run: Entry) -> tuple[str, str | None]:
+    return run.compared["env"], run.checksums.get("env")
+
+
+def _settings_for(run: Entry, tasks: Mapping[Entry, str], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Code that some of the runs had under its name goes only to those. An env may go by its task's name too."""
     own = dict(settings)
     for key in {"env", *CODE} & settings.keys():
         code, name = settings[key], getattr(settings[key], "__name__", "")
-        if isinstance(code, Mapping) or any(other.compared.get(key) == name for other in runs):
+        if isinstance(code, Mapping) or any(other.compared.get(key) == name for other in tasks):
             by_name = code if isinstance(code, Mapping) else {name: code}
             del own[key]
-            if (wanted := run.compared.get(key)) in by_name:
+            wanted = tasks[run] if key == "env" and tasks[run] in by_name else run.compared.get(key)
+            if wanted in by_name:
                 own[key] = by_name[wanted]
     return own
 
