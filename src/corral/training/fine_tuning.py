@@ -162,7 +162,7 @@ def _require_same_layers(
         if old.get(name) != new.get(name) and not (is_own or is_new_counter):
             raise ConfigError(
                 f"init does not fit this run: the layer {name} is {_shown(old, name)} there, and {_shown(new, name)} "
-                f"here. Use the same sizes of observations and actions, and the same networks{other_networks}."
+                f"here. Use the same sizes of observations and actions, preset and networks{other_networks}."
             )
 
 
