@@ -71,7 +71,8 @@ class Supervised:
             if self.arrays["terminated"].any() or self.arrays["truncated"].any():
                 self._upload("final_obs.")
             self._upload("obs.")
-        finals, self.final_columns = {}, []
+        finals: dict[int, Any] = {}
+        self.final_columns = []
         for index, reply in replies.items():
             if reply:
                 first = self.hosts.pool.rows[index].start - self.rows.start
