@@ -309,6 +309,10 @@ def test_spread_goes_on_with_its_own_population_only(tmp_path, monkeypatch):
         places = ["--out", str(folder.path / name), "--workspace", str(folder.path / "workspace")]
         assert main(["train", "--config", str(folder.path / f"{name}.toml"), *places]) == 0
 
+    def resume_groups(folder, config, *_):
+        for name in ("group-0", "group-1"):
+            corral.resume(folder.path / name, steps=config.steps)
+
     monkeypatch.setattr(spread, "_supervise", train_groups)
     monkeypatch.setattr(spread, "_scale_from_zero", lambda *_: None)
     monkeypatch.setattr(spread.connection, "nodes", lambda: ["one", "two"])
@@ -323,6 +327,9 @@ def test_spread_goes_on_with_its_own_population_only(tmp_path, monkeypatch):
     assert json.loads((out / "spread.json").read_text())["groups"] == groups
     with pytest.warns(corral.CorralWarning, match="is finished already, at step 64"):
         corral.spread(config)
+    monkeypatch.setattr(spread, "_supervise", resume_groups)
+    longer = corral.resume(out, steps=96)
+    assert (longer.step, longer.returns, longer.folder.parent) == (96, (4, 4), out)
     with pytest.raises(corral.ConfigError, match="population is 2, but it was 4"):
         corral.spread(dataclasses.replace(config, population=2))
     with pytest.raises(corral.ConfigError, match="holds a spread population"):

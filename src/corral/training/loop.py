@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from corral import storage
 from corral.algorithms.config import Config
 from corral.collection.env_calls import EnvCall
 from corral.config.literals import from_literal
@@ -20,6 +21,7 @@ from corral.policy.trained import Trained
 from corral.pool.incident import Incident
 from corral.pool.supervisor import warn_of_incident
 from corral.runs.commands import warn_of_finished
+from corral.runs.folder import group_names
 from corral.terminal import forgiving_output
 from corral.training import notebook, resuming, steering
 from corral.training.building import build
@@ -314,7 +316,18 @@ def resume(
     trust: bool = False,
     **settings: Any,
 ) -> Run:
-    """Go on from a run's newest sound snapshot, or the one given. `settings` may change `steps`, or how it runs."""
+    """Go on from a run's newest sound snapshot, or the one given. `settings` may change `steps`, or how it runs.
+
+    A spread population gives only the last `Run`, which is that of the group with the best member.
+    """
+    if group_names(folder):
+        from corral.training.spreading import resume_spread  # Other runs start sooner without it.
+
+        chosen = {} if snapshot is None else {"snapshot": snapshot}
+        run = resume_spread(storage.real_path(storage.given_path("folder", folder)), chosen | settings, trust)
+        if on_progress:
+            on_progress(run)
+        return run
     return _run_to_end(Training.resume(folder, snapshot=snapshot, trust=trust, **settings), on_progress)
 
 

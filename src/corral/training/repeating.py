@@ -47,7 +47,7 @@ def require_unfinished(folder: RunFolder) -> None:
     """For a run that keeps no snapshots."""
     if (step := folder.finished_at) is not None:
         require_same_env(folder, provenance.edited_files(folder))
-        raise FinishedUnsaved(_as_logged(folder, step))
+        raise FinishedUnsaved(as_logged(folder, step))
 
 
 def changes_for_resuming(folder: RunFolder, config: Config, command: Command) -> dict[str, Any]:
@@ -61,7 +61,8 @@ def changes_for_resuming(folder: RunFolder, config: Config, command: Command) ->
     return {key: getattr(config, key) for key in keys}
 
 
-def _as_logged(folder: RunFolder, step: int) -> Run:
+def as_logged(folder: RunFolder, step: int) -> Run:
+    """Where a run that has finished at `step` stands, by its last row of metrics."""
     config = folder.trained_config()
     row = RowOfMetrics(last_rows(folder, config.population))
     unknown = np.full(config.population, np.nan)

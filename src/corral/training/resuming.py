@@ -1,7 +1,6 @@
 """Decides whether a stored run can go on, from which snapshot, and with which settings."""
 
 import dataclasses
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,9 +28,7 @@ def open_run(folder: str | Path, changes: Mapping[str, Any]) -> RunFolder:
             f"It can: {', '.join(RESUMABLE)}."
         )
     if group_names(folder):
-        raise ConfigError(
-            f"{folder} holds a spread population. Run: corral resume {shlex.quote(str(folder))}"
-        )
+        raise ConfigError(f"{folder} holds a spread population, which cannot be steered. Use corral.resume.")
     return RunFolder.open(folder)
 
 

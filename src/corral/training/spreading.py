@@ -1,7 +1,8 @@
 """`spread`: one population across a Ray cluster, from Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from corral.algorithms.config import Config
 from corral.config import values
@@ -10,7 +11,10 @@ from corral.config.settings import checked
 from corral.errors import ConfigError
 from corral.pbt import spread as spreading
 from corral.reporting.reports import report
+from corral.runs.folder import RunFolder
 from corral.runs.stored_settings import as_written
+from corral.training.repeating import as_logged
+from corral.training.run import Run
 from corral.training.starting import require_config
 
 
@@ -42,3 +46,11 @@ def spread(
     folder = spreading.run(spreading.plan(settings, groups), {}, on_progress or (lambda *_: None), trust)
     report(folder)
     return folder
+
+
+def resume_spread(folder: Path, changes: Mapping[str, Any], trust: bool) -> Run:
+    """Take a spread population to its end. The result is that of the group with the best member."""
+    folder = spreading.run(folder, changes, lambda *_: None, trust)
+    report(folder)
+    best = RunFolder.open(folder)
+    return as_logged(best, best.finished_at or 0)
