@@ -6,6 +6,7 @@ PORTABLE is 1 if the parent is another interpreter. The rest are file descriptor
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import importlib
 import importlib.util
 import os
@@ -39,6 +40,7 @@ def mark_descendants() -> None:
 
 
 def main() -> None:
+    gc.disable()
     portable, *descriptors = [int(word) for word in sys.argv[1:]]
     del sys.argv[1:]  # Some simulators parse the command line.
     for descriptor in descriptors:
@@ -63,6 +65,9 @@ def main() -> None:
         sys.modules[package] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[package])
     server = importlib.import_module(".host.serve", package)
+    # These modules stay, so searching them for garbage would only slow the start and the exit. The user's come later.
+    gc.freeze()
+    gc.enable()
     server.serve(bool(portable), *descriptors)
 
 
