@@ -184,7 +184,7 @@ class ActorSource(FragmentSource):
             arrays = _rows_of(self.arrays, rows)
             for name, array in arrays.items():
                 copies[name][rows] = array
-            marks[index] = mark(arrays, _rows_of(self.pool.history, rows))
+            marks[index] = mark(arrays, _rows_of(self.pool.history, rows), self.pool.task.batch is not None)
             self._begin(index, following)
 
         infos = self._complete(job, send_on)
