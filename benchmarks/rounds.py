@@ -5,8 +5,10 @@ of the ratios within each round. A contender is a function that works for ever a
 each piece of work; `tick` blocks whenever it is another's turn.
 """
 
+import atexit
 import contextlib
 import dataclasses
+import gc
 import importlib
 import itertools
 import json
@@ -161,4 +163,5 @@ class _Turns:
 
 if __name__ == "__main__":
     turns = _Turns(int(sys.argv[4]))
+    atexit.register(gc.freeze)  # Python would spend a second on collecting what torch and JAX have built.
     getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(turns, **json.loads(sys.argv[3]))
