@@ -114,7 +114,7 @@ def test_envs_of_one_name_are_scored_each_on_its_own(tmp_path):
     low, high = (functools.partial(Recorder, wage=wage) for wage in (1, 10))
     for name, env in (("a", low), ("b", high)):
         corral.train(small(tmp_path / name, env=env, steps=16))
-    for env in (Recorder, low, {"Recorder": low}):
+    for env in (Recorder, low, {"Recorder": low}, {"Recorder (2)": high}):
         with pytest.raises(corral.ConfigError, match=r"env=\{'Recorder': ..., 'Recorder \(2\)': ...\}"):
             corral.evaluate(tmp_path, 1, env=env)
     scored = corral.evaluate(tmp_path, 1, env={"Recorder": low, "Recorder (2)": high})

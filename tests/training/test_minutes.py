@@ -80,11 +80,11 @@ def test_minutes_count_across_resumes_but_not_between_them(tmp_path, wall):
     wall.now_s += 3600
 
     assert rates(rows_of(corral.Training.resume(tmp_path), wall)) == pytest.approx([0.5, 0.5, 0.25])
-    with pytest.warns(corral.CorralWarning, match="already taken 1 minutes"):
+    with pytest.warns(corral.CorralWarning, match=r"already taken 1 minute\b"):
         assert not rows_of(corral.Training.resume(tmp_path), wall)
     with pytest.raises(corral.ConfigError, match="give more minutes"):
         corral.resume(tmp_path, minutes=0.5)
-    with pytest.warns(corral.CorralWarning, match="over 2 minutes, not 1 minutes"):
+    with pytest.warns(corral.CorralWarning, match=r"over 2 minutes, not 1 minute\b"):
         assert rates(rows_of(corral.Training.resume(tmp_path, minutes=2), wall))[-1] == pytest.approx(1 / 8)
 
 

@@ -76,7 +76,7 @@ def check_length(config: Config, saved: Snapshot, changes: Mapping[str, Any]) ->
         ends.append(f"The run is already at step {saved.step:,}. To train further, give a larger steps.")
     if spent.share_of(config.minutes) == 1:
         ends.append(
-            f"The run has already taken {spent.total_s / 60:.3g} minutes. To train further, give more minutes."
+            f"The run has already taken {_in_minutes(spent.total_s / 60)}. To train further, give more minutes."
         )
     if ends and length != planned and changes.keys() & {*LENGTHS}:
         raise ConfigError(" ".join(ends))
@@ -90,7 +90,12 @@ def check_length(config: Config, saved: Snapshot, changes: Mapping[str, Any]) ->
 
 def _length(steps: int | None, minutes: float | None) -> str:
     limits = [f"{steps:,} steps"] if steps else []
-    return " or ".join(limits + ([f"{minutes:g} minutes"] if minutes else []))
+    return " or ".join(limits + ([_in_minutes(minutes, digits=6)] if minutes else []))
+
+
+def _in_minutes(minutes: float, digits: int = 3) -> str:
+    number = f"{minutes:.{digits}g}"
+    return f"{number} minute{'s' * (number != '1')}"
 
 
 def _in_workspace(config: Config, earlier_workspace: str | None) -> Config:

@@ -132,6 +132,8 @@ def compare(
     if named.is_study and "env" in settings:
         _require_own_envs(tasks, settings["env"])
     given = {run: _settings_for(run, tasks, settings) for run in runs}
+    if len({*map(_env_of, runs)}) > 1:
+        _require_unsaved_envs(tasks, given)
     for run in runs:
         require_for_evaluation(run.folder, saved[run], trust, given[run])
     played = {run: _play(run, saved[run], episodes, member, given[run], deterministic) for run in runs}
@@ -183,6 +185,18 @@ def _require_own_envs(tasks: Mapping[Entry, str], env: Any) -> None:
                         f"task's runs. In Python, give each task its own: env={{{tasks[first]!r}: ..., {task!r}: ...}}."
                     )
                 )
+
+
+def _require_unsaved_envs(tasks: Mapping[Entry, str], given: Mapping[Entry, Mapping[str, Any]]) -> None:
+    unsaved = {run: task for run, task in tasks.items() if "env" in run.folder.unsaved()}
+    if lacking := [run for run in unsaved if "env" not in given[run]]:
+        entries = ", ".join(f"{task!r}: ..." for task in dict.fromkeys(unsaved.values()))
+        raise ConfigError(
+            printable(
+                f"The env of {lacking[0].name} could not be written down. In Python, give each task its own: "
+                f"env={{{entries}}}."
+            )
+        )
 
 
 def _env_of(run: Entry) -> tuple[str, str | None]:
