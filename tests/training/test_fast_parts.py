@@ -117,3 +117,12 @@ def test_extra_entropy_raises_the_temperature_only_early_in_a_run(engine, steps,
     own = {"target_entropy": -10, "extra_entropy": 20, "updates_per_step": 1 / 16}
     state = state_after(configured(own, steps=steps, engine=engine), 2)
     assert state["log_temperature"].item() == pytest.approx(1e-3 if rises else -1e-3, rel=1e-2)
+
+
+@pytest.mark.gpu
+def test_a_gpu_learns_with_all_the_presets_parts_as_the_kernel_does():
+    endings = [{"ending": "truncated"}, {"ending": "terminated"}]
+    settings = {"preset": "fast", "num_envs": 1, "steps": 128, "population": 2, "member_env_kwargs": endings}
+    fused, on_gpu = (state_after(configured({}, device=device, **settings)) for device in ("cpu", "cuda:0"))
+    for name in fused:
+        assert np.abs(fused[name] - on_gpu[name]).mean() < 2e-4, name
