@@ -89,7 +89,7 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         "auto",
         values.choice("auto", "worker", "main"),
         "Where a batched simulator is trained: worker, beside the simulator and on its device; main, in this "
-        "process; or auto: worker if the simulator gives tensors.",
+        "process; or auto: worker if the simulator gives tensors and is not on Ray.",
     )
     precision: str = setting(
         "float32",
