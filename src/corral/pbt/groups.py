@@ -70,12 +70,16 @@ class Group:
 
     def tend(self) -> None:
         """Take one step on the way from no actor, to an actor, to a running command, to its exit status."""
+        self._advance()
+        # Only now, since an answer may have lain unread while another group waited for Ray's verdict on its node.
+        if self._place and self.is_running:
+            self.silences.check(self._place, self._asked_at)
+
+    def _advance(self) -> None:
         ray = self._ray
         if self.actor is None:
             has_cpu = self.index < connection.total("CPU") and connection.free_cpus() >= 1
             self._ask_for_actor(reserves_cpu=has_cpu or not connection.nodes())
-        if self._place and self.is_running:
-            self.silences.check(self._place, self._asked_at)
         if not ray.wait([self._answer], timeout=0)[0]:
             if not self._place:
                 self._share_cpu_if_overdue()

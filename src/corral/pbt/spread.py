@@ -51,7 +51,7 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
     }
     if reasons := [reason for reason, applies in refused.items() if applies]:
         raise ConfigError(f"These settings do not suit spread. {reasons[0]}")
-    least_population = max(groups or 0, 2)
+    least_population = max((groups or 0) * _least_members(whole), 2)
     if whole.population < least_population:
         raise ConfigError(
             f"population is {whole.population}, and counts the members of all groups together. "
@@ -67,6 +67,11 @@ def plan(settings: Mapping[str, Any], groups: int | None) -> Path:
             command.write(folder.path)
             _write_groups(folder.path, texts)
     return folder.path
+
+
+def _least_members(config: Config) -> int:
+    """Of a group. Replay is shared only within one."""
+    return 2 if config.share_replay else 1
 
 
 def _require_same(folder: Path, whole: Config, command: Command) -> None:
@@ -104,7 +109,7 @@ def _group_files(settings: Mapping[str, Any], whole: Config, groups: int | None)
         )
         warn(message)
     places = gpus if gpus and _uses_gpus(whole) else nodes
-    groups = groups or min(places, whole.population)
+    groups = groups or min(places, whole.population // _least_members(whole))
     cores = {}
     if groups > nodes and not says_batched(whole.first_env):  # Groups then share a node's cores.
         cores = dict.fromkeys(("workers", "threads"), max(connection.total("CPU") // groups, 1))
