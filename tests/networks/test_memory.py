@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 
 import numpy as np
@@ -146,6 +147,12 @@ def test_a_loaded_policy_remembers_until_it_is_reset(tmp_path):
     assert [policy(symbols[row]) for row in ([1, 2, 2], [2, 2, 2], [3, 3, 3])][-1].tolist() == [1, 0, 1]
     with pytest.raises(corral.ConfigError, match="one boolean for each of the 3 envs"):
         policy.reset([0, 1, 2])
+
+    policy.reset()
+    policy(symbols[[0, 1]])
+    copy = pickle.loads(pickle.dumps(policy))
+    policy.reset()
+    assert [copy(symbols[[one, one]]) for one in (2, 2, 3)][-1].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "FrozenLake-v1", "Blackjack-v1"])

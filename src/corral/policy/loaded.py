@@ -86,6 +86,17 @@ class Policy:
         """Return the policy itself. The setting `init` takes any object that has this method."""
         return self
 
+    def __getstate__(self) -> tuple[dict[str, Any], np.ndarray | None]:
+        """A copy gets the memory, and binds its own networks, since those of the kernels cannot be pickled."""
+        plain = {name: value for name, value in vars(self).items() if name != "_module"}
+        return plain | {"_acting": None}, self._acting.memory if self._acting else None
+
+    def __setstate__(self, state: tuple[dict[str, Any], np.ndarray | None]) -> None:
+        attributes, memory = state
+        vars(self).update(attributes)
+        if memory is not None:
+            self._acting_for(len(memory)).memory[:] = memory
+
     @functools.cached_property
     def _module(self) -> "PolicyModule":
         return self.module().requires_grad_(False)
