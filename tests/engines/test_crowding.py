@@ -73,9 +73,30 @@ def test_openmp_gets_an_idle_team_only_while_a_thread_waits_for_a_core(clock, mo
     assert not new_threads_after_a_second(0.05)
     assert len(new_threads_after_a_second(0.5)) > min(len(os.sched_getaffinity(0)), 64)
     assert torch.get_num_threads() == own_threads
-    clock.now_s += 60
     may_wake.set()
     assert idle_teams_end()
+
+
+@pytest.mark.parametrize("busy_until_s", [0.5, 60])
+def test_openmp_spins_again_though_its_sleeping_threads_wait_for_each_other(clock, monkeypatch, busy_until_s):
+    waits_s, quiet = {"1": 0.0}, []
+    monkeypatch.setattr(crowding, "_waits_s", waits_s.copy)
+    watch, started_s = crowding.OpenMpWatch(), clock.now_s
+
+    def train(is_quiet):
+        is_busy = clock.now_s < started_s + busy_until_s
+        clock.now_s += 0.125
+        waits_s["1"] += 0.06 * (is_busy or is_quiet)
+        quiet.append((is_busy, is_quiet))
+        watch.look()
+
+    clock.time.sleep = lambda seconds: [train(is_quiet=True) for _ in range(int(8 * seconds))]
+    while clock.now_s < started_s + 100:
+        train(is_quiet=False)
+        assert idle_teams_end()
+
+    assert quiet.count((True, False)) < 1 + busy_until_s / 6
+    assert quiet.count((False, True)) < 8 * min(2 * busy_until_s, 10)
 
 
 @pytest.mark.parametrize(("away_s", "polls_next"), [(0.0001, True), (0.004, False)])

@@ -24,6 +24,7 @@ _NOTICEABLE_CORES = 0.4
 """A thread that shares its core evenly loses half of it."""
 _NOTICEABLE_WAIT = 0.2
 """As a share of the time."""
+_LONGEST_QUIET_S = 10
 _MOST_IDLE_THREADS = 65
 
 
@@ -74,25 +75,28 @@ class OpenMpWatch:
 
     def __init__(self) -> None:
         self._waits_s, self._looked = _waits_s(), time.perf_counter()
-        self._idle_ends = 0.0
+        self._quiet_s = 0.0
+        """How long the latest idle team was kept, or 0 if the cores have been free since."""
         self._keeper: threading.Thread | None = None
 
     def look(self) -> None:
-        """Call it often. It does something only once a window."""
+        """Call it often. It does something only once a window.
+
+        Threads that sleep may be woken on each other's core, and then wait even on a quiet machine. So it judges
+        only by windows in which they spin, and makes those rarer for as long as cores stay short.
+        """
         now = time.perf_counter()
-        if now - self._looked < _WINDOW_S:
+        if (self._keeper and self._keeper.is_alive()) or now - self._looked < _WINDOW_S:
             return
-        waits_s = _waits_s()
-        longest_s = max(
-            (wait_s - self._waits_s.get(thread, 0) for thread, wait_s in waits_s.items()), default=0
-        )
-        is_crowded = longest_s > _NOTICEABLE_WAIT * (now - self._looked)
-        if is_crowded:
-            self._idle_ends = now + _CAUTIOUS_WINDOWS * min(now - self._looked, 1)
-        if is_crowded and not (self._keeper and self._keeper.is_alive()):
-            self._keeper = threading.Thread(target=self._keep_idle_team, name="corral-idle-team", daemon=True)
-            self._keeper.start()
+        window_s, waits_s = now - self._looked, _waits_s()
+        waited_s = [wait_s - self._waits_s.get(thread, 0) for thread, wait_s in waits_s.items()]
         self._waits_s, self._looked = waits_s, now
+        if max(waited_s, default=0) <= _NOTICEABLE_WAIT * window_s:
+            self._quiet_s = 0.0
+            return
+        self._quiet_s = min(max(_CAUTIOUS_WINDOWS * window_s, 2 * self._quiet_s), _LONGEST_QUIET_S)
+        self._keeper = threading.Thread(target=self._keep_idle_team, name="corral-idle-team", daemon=True)
+        self._keeper.start()
 
     def _keep_idle_team(self) -> None:
         """A team lasts as long as the thread that started it."""
@@ -100,8 +104,8 @@ class OpenMpWatch:
         size = min(len(os.sched_getaffinity(0)) + 1, _MOST_IDLE_THREADS)
         with contextlib.suppress(AttributeError):  # This torch has no OpenMP.
             torch_library.GOMP_parallel(torch_library.omp_get_thread_num, None, size, 0)
-        while (left_s := self._idle_ends - time.perf_counter()) > 0:
-            time.sleep(left_s)
+        time.sleep(self._quiet_s)
+        self._waits_s, self._looked = _waits_s(), time.perf_counter()
 
 
 def _waits_s() -> dict[str, float]:
