@@ -130,10 +130,12 @@ def test_a_resumed_league_goes_on_bit_for_bit(algo, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*returns grew over")
-def test_a_league_of_groups_with_memory_resumes_on_torch(tmp_path):
+@pytest.mark.parametrize("engine", ["auto", "torch"])
+def test_a_league_of_groups_with_memory_resumes(engine, tmp_path):
     ppo = {"hidden": (4,), "epochs": 1, "fragment_steps": 4, "sequence_steps": 2}
     chosen = {"agent_groups": {"first": "a"}, "memory": "gru", "memory_size": 2, "ppo": ppo, "num_envs": 2}
     chosen |= {"population": 2, "pbt": True, "pbt_steps": 32, "steps": 96, "log_steps": 8, "eval_steps": 96}
+    chosen["engine"] = engine
     whole = corral.train(config_for(Script, out=tmp_path / "whole", **chosen))
     with corral.Training(config_for(Script, out=tmp_path / "halves", **chosen)) as training:
         next(run for run in training if run.step == 40)

@@ -28,6 +28,8 @@ SAC = {
     "sac": {"hidden": (16,), "batch": 16, "warm_up_steps": 64, "replay_steps": 200},
 }
 APPO = {"algo": "appo", "num_envs": 3, "steps": 1200, "appo": {"fragment_steps": 20}}
+MEMORY = {**PPO, "ppo": PPO["ppo"] | {"sequence_steps": 10}, "memory": "gru"}
+MEMORY |= {"backend": "inline", "device": "cpu", "threads": 1, "workers": 1}
 
 
 def newest(folder):
@@ -48,17 +50,10 @@ def rows(folder):
         SAC,
         APPO,
         {**PPO, "python": sys.executable},
-        {
-            **PPO,
-            "memory": "gru",
-            "threads": 1,
-            "ppo": {"fragment_steps": 20, "sequence_steps": 10, "epochs": 2},
-            "backend": "inline",
-            "device": "cpu",
-            "workers": 1,
-        },
+        MEMORY,
+        {**MEMORY, "engine": "torch"},
     ],
-    ids=["ppo", "sac", "appo", "hosts", "memory"],
+    ids=["ppo", "sac", "appo", "hosts", "memory", "torch"],
 )
 def test_a_stopped_run_equals_an_unbroken_one_bit_for_bit(own, tmp_path):
     need_module("mujoco")
