@@ -2,8 +2,9 @@
 
     python benchmarks/memory.py [--seeds 0 1 2] [--steps N] [--learning-rate RATE] [--trainers ...] [--tasks ...]
 
-It needs `pip install popgym sb3-contrib`, and takes about 8 minutes on one core, mostly the peer's. All have 16 envs x
-128 steps, 4 epochs, minibatches of 256, 64 units of memory, normalised observations and rewards, and a falling rate.
+It needs `pip install popgym sb3-contrib`, and takes about 9 minutes on one core, mostly the peer's. All have 16 envs x
+128 steps, minibatches of 256, normalised observations and rewards, and a falling rate. `gru-defaults` has Corral's
+defaults with a rate of its own, and the others have 4 epochs and 64 units of memory.
 """
 
 import argparse
@@ -24,7 +25,8 @@ TASKS = ("RepeatPreviousEasy", "PositionOnlyCartPoleEasy")
 PEER = "RecurrentPPO"
 MEMORIES = {"none": ("none", 16), "gru": ("gru", 16), "lstm": ("lstm", 16), "lstm-long": ("lstm", 64)}
 """Each with its `sequence_steps`. The peer's gradients reach back to the start of the episode, or of the fragment."""
-TRAINERS = (*MEMORIES, PEER)
+DEFAULTS, RATE_WITH_DEFAULTS = "gru-defaults", 2e-3
+TRAINERS = (*MEMORIES, PEER, DEFAULTS)
 EPISODES = 50
 
 Act = Callable[[Any, bool], Any]
@@ -35,14 +37,20 @@ def env_id(task: str) -> str:
     return f"popgym:popgym-{task}-v0"
 
 
-def train_corral(task: str, steps: int, seed: int, rate: float, name: str) -> Act:
+def settings_of(name: str, rate: float) -> dict[str, Any]:
+    if name == DEFAULTS:
+        return {"memory": "gru", "ppo": {"learning_rate": RATE_WITH_DEFAULTS}}
     memory, sequence_steps = MEMORIES[name]
     ppo = {"fragment_steps": 128, "epochs": 4, "minibatch": 256, "learning_rate": rate}
-    ppo |= {} if memory == "none" else {"sequence_steps": sequence_steps}
-    network = {} if memory == "none" else {"memory": memory, "memory_size": 64}
+    if memory == "none":
+        return {"ppo": ppo}
+    return {"memory": memory, "memory_size": 64, "ppo": ppo | {"sequence_steps": sequence_steps}}
+
+
+def train_corral(task: str, steps: int, seed: int, rate: float, name: str) -> Act:
     with tempfile.TemporaryDirectory() as out:
         usual = {"num_envs": 16, "backend": "inline", "threads": 1, "out": out}
-        config = corral.Config(env=env_id(task), steps=steps, seed=seed, ppo=ppo, **network, **usual)
+        config = corral.Config(env=env_id(task), steps=steps, seed=seed, **settings_of(name, rate), **usual)
         policy = corral.load(corral.train(config).folder, snapshot="last")
 
     def act(observation: Any, starts: bool) -> Any:
