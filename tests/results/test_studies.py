@@ -15,6 +15,7 @@ from stored_envs import Recorder, small
 
 import corral
 from corral.cli import main
+from corral.host.envs import build
 from corral.reporting import aggregates
 
 ODD = "=<b>$\\input{x}_%&#^~\"',\nx"
@@ -119,6 +120,19 @@ def test_envs_of_one_name_are_scored_each_on_its_own(tmp_path):
             corral.evaluate(tmp_path, 1, env=env)
     scored = corral.evaluate(tmp_path, 1, env={"Recorder": low, "Recorder (2)": high})
     assert [one.mean_return for one in scored] == [4, 40]
+
+
+def test_an_id_is_one_task_whether_or_not_its_package_was_imported_before(tmp_path, monkeypatch):
+    """As with dm_control, the first run imports a package that registers a closure."""
+    (tmp_path / "registers_late.py").write_text(
+        "import gymnasium, stored_envs\ngymnasium.register('Late/Paid-v0', lambda: stored_envs.Recorder())"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(build._REGISTRARS, "Late/", ("registers_late", "late"))
+    for memory in ("none", "gru"):
+        corral.train(small(tmp_path / "study" / memory, env="Late/Paid-v0", memory=memory, steps=16))
+    table = corral.report(tmp_path / "study", out=tmp_path / "table.csv").path.read_text()
+    assert [row["task"] for row in csv.DictReader(io.StringIO(table))] == ["Late/Paid-v0"]
 
 
 def test_each_figure_is_a_file_and_names_stay_text(study, tmp_path):

@@ -63,12 +63,16 @@ def _telling(groups: Sequence[RunGroup], tasks: Mapping[RunGroup, str]) -> set[s
 
 
 def _task_names(groups: Sequence[RunGroup]) -> dict[RunGroup, str]:
+    of_env = _by(lambda group: group.value_of("env"), groups)
+
     def identity(group: RunGroup) -> frozenset:
         run = group.runs[0]
-        facts = [*run.compared.items(), *run.checksums.items()]
+        # An id has a checksum only if its package was imported by then. So only two that differ tell tasks apart.
+        known = {fact for one in of_env[group.value_of("env")] for fact in one.runs[0].checksums.items()}
+        versions = collections.Counter(key for key, _ in known)
+        facts = [*run.compared.items(), *(fact for fact in run.checksums.items() if versions[fact[0]] > 1)]
         return frozenset(fact for fact in facts if fact[0].partition(".")[0] in _OF_THE_TASK)
 
-    of_env = _by(lambda group: group.value_of("env"), groups)
     taken: collections.Counter[str] = collections.Counter()
     names: dict[RunGroup, str] = {}
     for alike in _by(identity, groups).values():
