@@ -14,7 +14,7 @@ import pytest
 import torch
 from conftest import with_test_envs
 from needs import need_module
-from stored_envs import last_event, small
+from stored_envs import Recorder, last_event, small
 
 import corral
 from corral.cli import main
@@ -145,6 +145,23 @@ def test_a_notebooks_class_is_the_same_if_it_does_the_same(tmp_path):
             corral.train(small(tmp_path, env=other))
     logging.getLogger(str(tmp_path))
     assert corral.train(small(tmp_path, env=notebooks_class(comment="# Tidied.\n"))).step == 64
+
+
+def test_building_an_env_that_writes_into_its_metadata_changes_no_code(tmp_path):
+    def cell():
+        class Filmed(Recorder):
+            metadata = {"render_fps": 10}
+
+            def __init__(self, fps=10):
+                super().__init__()
+                self.metadata["render_fps"] = fps
+
+        return Filmed
+
+    interrupt(small(tmp_path, env=cell()))
+    tried = cell()
+    tried(fps=50)
+    assert corral.train(small(tmp_path, env=tried)).step == 64
 
 
 def test_a_callback_may_gather_results_and_name_its_jobs_start(tmp_path):

@@ -176,9 +176,12 @@ def _state(value: Any) -> list[Any]:
 
 
 def _is_users(name: str, value: Any) -> bool:
-    """Whether the user wrote this attribute of a class. Python and its libraries keep notes of their own there."""
+    """Whether the user wrote this attribute of a class. Python and its libraries keep notes of their own there.
+
+    Building an env often writes into its class's `metadata`, such as the frame rate.
+    """
     is_method = isinstance(value, types.FunctionType | staticmethod | classmethod | property)
-    return is_method or not name.startswith(("__", "_abc_", "_is_"))
+    return is_method or not (name == "metadata" or name.startswith(("__", "_abc_", "_is_")))
 
 
 def _is_own(code: Any) -> bool:
