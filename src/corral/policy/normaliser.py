@@ -158,5 +158,4 @@ def normalise(features: Any, mean: Any, scale: Any, limit: Any = LIMIT) -> Any:
     features -= mean
     features = features.astype(np.float32, copy=False)
     features *= scale
-    # np.clip costs several microseconds more, on every step.
-    return np.maximum(np.minimum(features, limit, out=features), -limit, out=features)
+    return features.clip(-limit, limit, out=features)
