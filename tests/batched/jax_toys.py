@@ -29,6 +29,14 @@ class FiveValues(Counter):
         return observation, state, reward, fell | (state[0] >= self.max_episode_steps), info
 
 
+def counter_as_on_a_gpu():
+    """Its arrays cross to torch by DLPack, although they are on the CPU."""
+    from corral_host.host.simulators import jax_envs
+
+    jax_envs._ToNumpy = lambda: jax_envs._ToTorch(jax)
+    return Counter()
+
+
 def counting_compilations(simulator):
     """Gives a simulator a method that names the functions that JAX has compiled since its start."""
     names = []

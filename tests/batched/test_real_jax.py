@@ -28,7 +28,7 @@ def make_vec(python):
     return make
 
 
-@pytest.mark.parametrize("toy", ["Counter", "FiveValues"])
+@pytest.mark.parametrize("toy", ["Counter", "FiveValues", "counter_as_on_a_gpu"])
 def test_pure_functions_tell_falls_from_time_limits_and_never_start_alike(make_vec, toy):
     with make_vec(f"jax_toys:{toy}", 2) as envs:
         first, _ = envs.reset(seed=0)
@@ -52,9 +52,10 @@ def test_nothing_is_left_to_compile_within_the_time_for_a_step(make_vec):
     assert "note_is_called" in compiled and not re.search("_stepped|_drawn|_renewed", compiled)
 
 
-def test_chosen_rows_are_reset_and_the_users_precision_is_kept(make_vec, monkeypatch):
+@pytest.mark.parametrize("toy", ["Counter", "counter_as_on_a_gpu"])
+def test_chosen_rows_are_reset_and_the_users_precision_is_kept(make_vec, monkeypatch, toy):
     monkeypatch.setenv("JAX_DEFAULT_MATMUL_PRECISION", "tensorfloat32")
-    with make_vec("jax_toys:Counter", 2, autoreset_mode="Disabled") as envs:
+    with make_vec(f"jax_toys:{toy}", 2, autoreset_mode="Disabled") as envs:
         envs.reset(seed=0)
         assert not envs.step(np.zeros(2, int))[4]["is_exact"].any()
         assert envs.reset(options={"reset_mask": np.array([True, False])})[0][:, 0].tolist() == [0, 1]

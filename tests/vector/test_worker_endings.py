@@ -152,3 +152,17 @@ def test_an_argument_that_cannot_cross_is_named_and_costs_nothing():
         with pytest.raises(corral.ConfigError, match=r"'echo' cannot be sent.*lock"):
             envs.call("echo", threading.Lock())
         assert envs.step([1])[1].tolist() == [4]
+
+
+def test_what_an_env_leaves_in_a_cycle_is_finalised_when_its_worker_exits(tmp_path):
+    class Diary(gymnasium.Wrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.itself = self
+
+        def __del__(self, note=(tmp_path / "finalised").touch):
+            note()
+
+    with corral.make_vec(Tally, wrappers=[Diary]) as envs:
+        envs.reset()
+    assert (tmp_path / "finalised").exists()
