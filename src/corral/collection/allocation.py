@@ -123,8 +123,8 @@ class GameAllocation(EnvAllocation):
     ) -> RowPolicy:
         """It is never compiled, since the rows that move differ from step to step."""
         assert numpy_actor is None  # No algorithm that has one takes games.
-        movers = seats.AgentPolicies(self.game, spec.groups, bind, self.keys(Stream.ACTIONS)[rows], device)
-        return seats.GamePolicy(self.game, movers, self.owners[rows], self.keys(Stream.MATCHUPS)[rows])
+        policies = seats.AgentPolicies(self.game, spec.groups, bind, self.keys(Stream.ACTIONS)[rows], device)
+        return seats.GamePolicy(self.game, policies, self.owners[rows], self.keys(Stream.MATCHUPS)[rows])
 
     def extras(self, spec: PolicySpec) -> Layout:
         return seats.game_extras(self.game, spec.groups)

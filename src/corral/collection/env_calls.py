@@ -10,13 +10,14 @@ from corral.config.literals import from_literal, to_literal
 from corral.config.search import SHAPING
 from corral.errors import ConfigError, SimulatorError, also, warn
 from corral.host.envs.call_effects import ANSWERED, ASSIGNED, READ
+from corral.host.simulators import shaping
 from corral.host.single.operations import STEER, STEER_AGAIN
 from corral.learning.learner import Learner
 from corral.pool import calls
 from corral.pool.supervisor import Pool
 from corral.terminal import printable
 
-SHAPING_METHOD = "set_reward_shaping"
+SHAPING_METHOD = shaping.METHOD
 MOST_CALLS = 100_000
 MOST_CHARACTERS = 16_000_000
 

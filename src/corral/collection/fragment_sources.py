@@ -134,7 +134,7 @@ class FragmentSource(RolloutSource):
         return Collected(as_fragment(arrays, infos, job.version), marked, job)
 
     def abandon(self) -> None:
-        """After an interrupt: drop the fragment under way. The next order must be one with `restart`."""
+        """After an interrupt: drop the fragment under way. The next job must be one with `restart`."""
         self.pool.settle()
         self.pending = None
 

@@ -74,7 +74,7 @@ class Learned(NamedTuple):
 
 
 class Collected(NamedTuple):
-    """A fragment, with the order that it answers and any update that the workers have made from it."""
+    """A fragment, with the job that it answers and any update that the workers have made from it."""
 
     fragment: Fragment
     marked: Arrays

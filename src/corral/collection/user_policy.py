@@ -1,4 +1,4 @@
-"""The user's own torch policy, as the collector's `Policy`."""
+"""The user's own torch policy, as the collector's `RowPolicy`."""
 
 import pickle
 from collections.abc import Mapping, Sequence

@@ -79,10 +79,10 @@ class Game:
 
     def observation_space(self) -> Description:
         kinds = AgentStatus(status="u1", reward="f8", earned="f8")  # type: ignore[arg-type]
-        standing = {
+        agent_status = {
             f"the agents' {name}": box((len(self.agents),), dtype) for name, dtype in kinds._asdict().items()
         }
-        return _table({**self._by_seat("observation_space"), **standing})
+        return _table({**self._by_seat("observation_space"), **agent_status})
 
     def action_space(self) -> Description:
         return _table(self._by_seat("action_space"))
@@ -120,7 +120,7 @@ def returns_in_info(game: Game, earned: np.ndarray, by_agent: bool) -> dict[str,
 
 def usage_in(placement: Mapping[str, Any]) -> Mapping[str, Any]:
     """How the owner of a worker wants a game to be seated. One that has not said cannot take a game."""
-    usage = placement.get("learning", {}).get("games")
+    usage = placement["learning"].get("games")
     if usage is None:
         raise Refusal(
             "This env has several agents, which only training with algo ppo or appo takes, or with a "

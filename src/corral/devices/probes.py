@@ -146,11 +146,11 @@ class Prober:
 
 def describe_exit(status: int) -> str:
     """For a status as `subprocess` gives it."""
-    if status >= 0:
-        return f"exits with status {status}"
-    return "dies of " + (
-        signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
-    )
+    return f"exits with status {status}" if status >= 0 else f"dies of {signal_name(-status)}"
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
 def _surroundings(variables: Variables) -> frozenset[str]:

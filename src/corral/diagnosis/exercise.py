@@ -28,7 +28,7 @@ _CHILD_GRACE_S = 0.5
 
 
 def exercise(config: SimulatorConfig, render: bool, action_mask: bool | None = None) -> dict[str, Any]:
-    """The fields of an `Outcome`."""
+    """Run the env and check its contract. Returns the fields of a `TrialOutcome`."""
     passed = ["import", "construction"]
     seen: dict[str, Any] = {"black": False}
     seating = {"games": {**games.USUAL_SEATING, "action_mask": action_mask}}
@@ -128,7 +128,7 @@ if __name__ == "__main__":
         sys.path[:] = pickle.load(given)  # The caller's, on which its env's modules are found.
         settings = pickle.load(given)
     wants_frames = settings.pop("render")
-    uses_mask = settings.pop("action_mask", None)
+    uses_mask = settings.pop("action_mask")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", CorralWarning)

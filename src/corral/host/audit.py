@@ -170,17 +170,17 @@ class GamePlayer(RowDriver):
     def _reward(self) -> float:
         """The agents' largest, since their mean is 0 wherever one wins what another loses."""
         has_ended = self._arrays["terminated"][0] or self._arrays["truncated"][0]
-        return max(self._standing("final_" if has_ended else "").reward.tolist(), key=abs)
+        return max(self._agent_status("final_" if has_ended else "").reward.tolist(), key=abs)
 
     def _shown(self, prefix: str) -> dict[str, np.ndarray]:
-        is_shown = (self._standing(prefix).status & (games.MOVES | games.TRUNCATED)).astype(bool)
+        is_shown = (self._agent_status(prefix).status & (games.MOVES | games.TRUNCATED)).astype(bool)
         return {
             name: self._arrays[prefix + name][0, is_shown[group.seats]]
             for group in self._groups
             for name in self._observed[group.observations]
         }
 
-    def _standing(self, prefix: str) -> games.AgentStatus:
+    def _agent_status(self, prefix: str) -> games.AgentStatus:
         return games.AgentStatus.within([self._arrays[prefix + name][0] for name in self._observed])
 
 

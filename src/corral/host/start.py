@@ -52,9 +52,8 @@ def main() -> None:
 
     host = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if entry != str(host)]
-    if (
-        portable
-    ):  # Another Python gets the package without its `__init__`, and imports only `host` and `data`.
+    if portable:
+        # Another Python gets the package without its `__init__`, and imports only `host` and `data`.
         package = "corral_host"
         sys.modules[package] = types.ModuleType(package)
         sys.modules[package].__path__ = [str(host.parent)]

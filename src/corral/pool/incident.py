@@ -26,9 +26,9 @@ class Incident:
     env: int | None
     """Index among all envs of the pool, or None if no one env was running."""
     phase: str
-    """import, construction, reset, step, call, close, policy or idle."""
+    """import, construction, reset, step, call, close, policy, update or idle."""
     cause: str
-    """exception, signal, exit, hang, or lost: Ray no longer reaches the worker."""
+    """exception, signal, exit, hang, or lost: Ray, or the workers that it trains with, no longer reach the worker."""
     summary: str
     stack: str = ""
     signal: str | None = None

@@ -19,6 +19,7 @@ from typing import IO, Any
 from corral.config.simulators import SimulatorConfig
 from corral.data import channel
 from corral.data.shared import anonymous_file
+from corral.devices.probes import signal_name
 from corral.errors import ConfigError
 from corral.host import progress
 from corral.pool import logs
@@ -91,9 +92,8 @@ class ProcessWorker:
             pass  # The worker is dead or stuck, which `receive` or `check` goes on to report.
 
     def rejoin(self) -> None:
-        with contextlib.suppress(
-            OSError
-        ):  # A fork of this process may hold a copy, so closing is not enough.
+        # A fork of this process may hold a copy, so closing is not enough.
+        with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
         self._connect()
@@ -197,7 +197,7 @@ class ProcessWorker:
             return WorkerFailed(
                 self._incident(cause="exit", summary=summary, exit_status=status, stack=stack)
             )
-        name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+        name = signal_name(-status)
         summary = f"killed by {name} ({signal.strsignal(-status)})"
         if name == "SIGKILL":
             summary += (

@@ -45,9 +45,8 @@ class RelayedHost:
         """The host's answer, or its `WorkerFailed`."""
         self._worker.send(request)
         while not self._poller.poll(_CHECK_INTERVAL_MS):
-            self._tracker.enter(
-                progress.STEP
-            )  # The host has its own deadline, and its hang is the one to report.
+            # The host has its own deadline, and its hang is the one to report.
+            self._tracker.enter(progress.STEP)
             self._worker.check()
         return self._worker.receive()
 

@@ -77,13 +77,15 @@ class Pool(Switchboard):
         Args:
             relay: an entry that cannot hold its simulator, as one in another Python, drives a host.
             own_size: there is one source, and a batched simulator decides how many envs that makes.
+            first_index: the number of the first env among all the copies of a run, evaluation's included.
             keeps_error_types: a `SimulatorError` is also an instance of the exception that the env raised.
-            learning: how a run uses its envs. `masks` says what to do about an action mask, `kwargs_set_by` names
-                the setting behind each argument that is not from `env_kwargs`, and `own_policy` refuses what a
-                policy of Corral's would misread. For a batched simulator it has the `member_rows` of each member,
-                the info key that they are `ranked_by`, whether it `follows_task` in clipping actions, whether
-                episodes get `random_ages`, whether the learner `needs_finals`, which leaves a trained policy reads
-                as `open_floats`, and whether the host `finds_device` by a first reset.
+            learning: how a run uses its envs. `masks` says what to do about an action mask, `games` how to seat a
+                game, and `info_rules` how to sum up infos. `kwargs_set_by` names the setting behind each argument that
+                is not from `env_kwargs`, and `own_policy` refuses what a policy of Corral's would misread.
+                For a batched simulator it has the `member_rows` of each member, the info key that they are
+                `ranked_by`, whether it `follows_task` in clipping actions, whether episodes get `random_ages`,
+                whether the learner `needs_finals`, which leaves a trained policy reads as `open_floats`, and
+                whether the host `finds_device` by a first reset.
         """
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"Corral runs on Linux and macOS, not {sys.platform}. On Windows, use WSL2.")

@@ -63,7 +63,7 @@ class WorkerFailed(Exception):
             failure["refusal"],
             types=failure["types"],
             refusal_if_repeated=failure["refusal_if_repeated"],
-            onset=failure.get("onset"),
+            onset=failure["onset"],
         )
 
 

@@ -22,7 +22,7 @@ from corral.host.batched.holder import BatchHolder
 from corral.host.batched.host import NO_FINALS, SITTING_OUT
 from corral.host.batched.layers import Interleaved
 from corral.host.batched.trees import BatchReader
-from corral.host.batched.vector import DISABLED, FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
+from corral.host.batched.vector import DISABLED, SAME_STEP, final_observations_in, is_one_per_row
 from corral.host.envs.blow_ups import BlowUps
 from corral.host.envs.generators import episode_seed
 from corral.host.envs.values import NonFinite, not_one_per_row
@@ -34,7 +34,7 @@ from corral.policy.torch.graphs import graphed
 
 class Rollout:
     def __init__(
-        self, host: BatchHolder, arrays: Arrays, extras: Layout, device: str, info_keys: Iterable[str] = ()
+        self, host: BatchHolder, arrays: Arrays, extras: Layout, device: str, info_keys: Iterable[str]
     ) -> None:
         """Rewards and flags go to the shared `arrays` [rows, T]. All else stays in the tensors here."""
         self._host = host
@@ -183,7 +183,7 @@ class Rollout:
         self._record_observations()
 
     def _finals_in(self, info: Mapping[str, Any], step: int) -> list[Tensor] | None:
-        given = next((info[key] for key in FINAL_OBSERVATION_KEYS if key in info), None)
+        given = final_observations_in(info)
         shown = self._rows.observations
         if given is None:
             self._lacks_finals[step] = True

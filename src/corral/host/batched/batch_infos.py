@@ -64,7 +64,7 @@ def overlaid(under: Table, over: Table, mask: np.ndarray) -> Table:
 
 
 def columns(found: Table, rows: np.ndarray) -> dict[Any, tuple]:
-    """These rows, in the form of `infos.columns`."""
+    """These rows, in the form of `packing.columns`."""
     packed = {}
     for key, (present, values) in found.items():
         positions = np.flatnonzero(present[rows])

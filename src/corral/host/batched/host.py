@@ -21,11 +21,11 @@ from ..envs.notices import reply_key
 from ..envs.values import NonFiniteRows, is_learnable, non_finite_rows, not_one_per_row
 from ..infos import packing, step_numbers
 from ..progress import Progress
-from . import batch_infos, vector
+from . import batch_infos
 from .batch_infos import Table
 from .holder import BatchHolder
 from .trees import BatchReader
-from .vector import DISABLED, SAME_STEP, is_one_per_row
+from .vector import DISABLED, SAME_STEP, final_observations_in, is_one_per_row
 
 NO_FINALS = (
     "This simulator resets inside its step and does not give an episode's final observation, so the one "
@@ -292,7 +292,7 @@ class BatchedHost(BatchHolder):
         Call it before the new observations are written, because the old ones are the fallback.
         """
         rows = mask.nonzero()[0]
-        given = next((info[key] for key in vector.FINAL_OBSERVATION_KEYS if key in info), None)
+        given = final_observations_in(info)
         spoiled: NonFiniteRows = {}
         if given is None or not len(rows):
             if self.simulator.needs_finals:

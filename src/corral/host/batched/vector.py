@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from typing import Any, Collection, ContextManager
+from typing import Any, Collection, ContextManager, Mapping
 
 import numpy as np
 
@@ -213,6 +213,11 @@ class Adapter:
 
     def close(self) -> None:
         self.find("close", lambda: None)()
+
+
+def final_observations_in(info: Mapping) -> Any:
+    """The final observations in a step's info, under any of their usual keys. None if it has none."""
+    return next((info[key] for key in FINAL_OBSERVATION_KEYS if key in info), None)
 
 
 def is_one_per_row(value: Any) -> bool:

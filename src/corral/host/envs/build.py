@@ -304,7 +304,7 @@ def _construct(factory: Callable[..., Any], kwargs: dict[str, Any], recipe: Reci
 
 def _settings_behind(keys: Iterable[str], recipe: Recipe) -> str:
     """The names of the settings that gave the env these arguments."""
-    set_by = recipe["placement"].get("learning", {}).get("kwargs_set_by", {})
+    set_by = recipe["placement"]["learning"].get("kwargs_set_by", {})
     return " and ".join(sorted({set_by.get(key, "env_kwargs") for key in keys}))
 
 

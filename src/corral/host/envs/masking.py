@@ -57,7 +57,7 @@ def mask_usage(action_mask: bool | None) -> dict[str, Any]:
 
 
 def preference_in(placement: Mapping[str, Any]) -> str | None:
-    return placement.get("learning", {}).get("masks")
+    return placement["learning"].get("masks")
 
 
 def members_of(env: Any, is_game: bool = False) -> list[Member]:

@@ -13,7 +13,13 @@ from ...data.refusal import Refusal
 from ...data.tensors import to_numpy
 from ..batched import curricula, masked
 from ..batched.layers import Layer
-from ..batched.vector import FINAL_OBSERVATION_KEYS, NEXT_STEP, SAME_STEP, is_one_per_row
+from ..batched.vector import (
+    FINAL_OBSERVATION_KEYS,
+    NEXT_STEP,
+    SAME_STEP,
+    final_observations_in,
+    is_one_per_row,
+)
 from ..envs import build, masking
 from ..envs.values import BadValue
 from ..infos import info_numbers
@@ -130,7 +136,7 @@ class Agents(Layer):
         ]
 
     def _finals(self, info: Mapping, ended: np.ndarray, before: list[np.ndarray]) -> list[np.ndarray]:
-        given = next((info[key] for key in FINAL_OBSERVATION_KEYS if key in info), None)
+        given = final_observations_in(info)
         if given is None:
             self.say(
                 "This simulator does not give an episode's final observation, so the one before it stands in."

@@ -120,8 +120,8 @@ class GameEnv:
         self._steps += 1
         is_last = self._steps == self._max_episode_steps
         news = self._moves.step(actions, is_last)
-        observation, standing = self._observed(news, is_last)
-        reward = sum(standing.reward.tolist()) / len(self._seats)
+        observation, agent_status = self._observed(news, is_last)
+        reward = sum(agent_status.reward.tolist()) / len(self._seats)
         info = {AS_GIVEN: self._infos_by_seat(news)} if self.passes_on_infos else {}
         if self._movers:
             return observation, reward, False, False, info
@@ -131,7 +131,7 @@ class GameEnv:
             if not is_last:
                 raise Refusal(complaint)
             self._notices.add(self._rows[0], complaint)  # It might have paid, had it gone on.
-        truncated = bool((standing.status & TRUNCATED).any())
+        truncated = bool((agent_status.status & TRUNCATED).any())
         earned = games.returns_in_info(self._game, self._earned, bool(self._usage.get("by_agent")))
         return observation, reward, not truncated, truncated, {**self.agent_infos.means(), **earned, **info}
 
@@ -208,10 +208,10 @@ class GameEnv:
     def _seated(self, news: list[News], is_last: bool) -> tuple[dict[str, np.ndarray], AgentStatus]:
         """The news in each agent's seat. A seat that neither moves nor has just ended shows zeros."""
         leaves = [np.zeros(shape, dtype) for shape, dtype in self._forms]
-        standing = AgentStatus.within(leaves)
+        agent_status = AgentStatus.within(leaves)
         # A memoryview takes single values several times faster than an array does.
-        statuses: Any = standing.status.data
-        rewards: Any = standing.reward.data
+        statuses: Any = agent_status.status.data
+        rewards: Any = agent_status.reward.data
         if is_last:
             news = [one._replace(status=TRUNCATED) if one.status in (MOVES, WAITS) else one for one in news]
         state = self._state.after_step(one.status for one in news) if self._state else None
@@ -236,9 +236,9 @@ class GameEnv:
                 status = self._write_final(agent, observation, state, arrays, status)
             statuses[seat.number] |= status
             rewards[seat.number] += lone_number(reward)
-        self._earned += standing.reward
-        standing.earned[:] = self._earned
-        return dict(zip(self.observation_space["keys"], leaves)), standing
+        self._earned += agent_status.reward
+        agent_status.earned[:] = self._earned
+        return dict(zip(self.observation_space["keys"], leaves)), agent_status
 
     def _infos_by_seat(self, news: list[News]) -> dict[int, Any]:
         """Of an agent that ends and joins again in one step, the first counts, which answers its move."""

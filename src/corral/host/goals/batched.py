@@ -10,7 +10,7 @@ import numpy as np
 
 from ...data.tensors import to_numpy
 from ..batched.layers import Layer
-from ..batched.vector import FINAL_OBSERVATION_KEYS, SAME_STEP, is_one_per_row
+from ..batched.vector import SAME_STEP, final_observations_in, is_one_per_row
 from .goal_functions import GoalFunctions
 from .goal_watch import GoalCheck, GoalSteps, goals_in
 
@@ -60,7 +60,7 @@ class BatchGoalWatch(Layer):
 
 def _put_in_finals(steps: GoalSteps, ended: np.ndarray, info: Mapping) -> None:
     """Give the rows that have ended the goals of their final observations. Without those they cannot be tried."""
-    given = next((info[key] for key in FINAL_OBSERVATION_KEYS if key in info), None)
+    given = final_observations_in(info)
     if given is None:
         steps.reward[ended] = np.nan
     elif is_one_per_row(given):

@@ -66,7 +66,7 @@ def with_tables_spread(info: Mapping, convert: Callable[[Any], Any] = lambda tab
     return {**columns, **{key: value for key, value in info.items() if key != TABLES}}
 
 
-def entries(info: Mapping, nested: bool = False) -> Iterator[tuple[str, Any, tuple]]:
+def entries(info: Mapping, nested: bool) -> Iterator[tuple[str, Any, tuple]]:
     """Each name, its value, and Gymnasium's masks for it and for the dicts that it is in.
 
     What is about the episode before is left out. With `nested`, the keys of dicts are joined by a slash.
@@ -218,9 +218,8 @@ def _numeric(value: Any, shape: tuple[int, ...]) -> Number:
     if holds_objects or isinstance(value, (list, tuple)):
         return _of_objects(value) if len(value) == shape[0] else Number(None, False)
     own = getattr(value, "shape", None)
-    if not isinstance(own, tuple) or math.prod(own) > math.prod(
-        shape
-    ):  # It is not worth fetching from a device.
+    # A larger one is not worth fetching from a device.
+    if not isinstance(own, tuple) or math.prod(own) > math.prod(shape):
         return Number(None, False)
     return Number(_array(value), _holds_flags(value))
 

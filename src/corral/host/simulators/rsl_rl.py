@@ -68,9 +68,8 @@ class VecEnvAsVector:
         done = done.bool()
         if "time_outs" in extras:
             self._time_outs = None
-            timed_out = (
-                done & extras["time_outs"].bool()
-            )  # Some tasks leave those of their last reset standing.
+            # Some tasks leave those of their last reset standing.
+            timed_out = done & extras["time_outs"].bool()
         else:
             timed_out = self._time_outs.after_step(done) if self._time_outs else done & False
         info = {key: value for key, value in extras.items() if key not in _NOT_NUMBERS}

@@ -38,9 +38,8 @@ class NodeActor:
         sys.path[:0] = self._module_folders
         os.chdir(folder)
         ray = connection.connect()
-        os.environ.update(
-            {**variables, MASK: ",".join(map(str, ray.get_gpu_ids()))}
-        )  # Ray can be told not to.
+        # Ray can be told not to set the mask itself.
+        os.environ.update({**variables, MASK: ",".join(map(str, ray.get_gpu_ids()))})
         node = ray.get_runtime_context().get_node_id()
         return {"host": host, "address": ray.util.get_node_ip_address(), "node": node}
 

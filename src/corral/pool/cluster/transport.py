@@ -32,8 +32,9 @@ class RayTransport:
         self.silences = Silences()
         if not connection.nodes():
             workers = config.workers or 1
-            gpu_share = (config.gpu_share or connection.even_share(workers)) if config.gpus else 0.0
-            scaling.scale_from_zero([scaling.one_cpu(gpu_share)] * workers, config.start_timeout_s)
+            scaling.scale_from_zero(
+                [scaling.one_cpu(self._share_of_each(workers))] * workers, config.start_timeout_s
+            )
 
     def cores(self) -> int:
         cores = connection.total("CPU")
@@ -49,7 +50,7 @@ class RayTransport:
             raise PlacementError(
                 f"{workers} workers need a CPU each, and the Ray cluster has {cores}. Lower workers, or add nodes."
             )
-        self.gpu_share = (config.gpu_share or connection.even_share(workers)) if config.gpus else 0.0
+        self.gpu_share = self._share_of_each(workers)
         self._rows, self._origin, self.placements, self.warnings = rows, origin(sources[0]), {}, {}
         self._require_gpus()
         own_code = [getattr(config, name, None) for name in _WORKERS_CODE]
@@ -92,6 +93,11 @@ class RayTransport:
 
     def rows_of(self, layout: Layout, size: int, rows: slice) -> Arrays:
         return {name: array[rows] for name, array in map_arrays(self._memory, layout, size).items()}
+
+    def _share_of_each(self, workers: int) -> float:
+        """The share of a GPU that each of so many workers asks for."""
+        config = self._config
+        return (config.gpu_share or connection.even_share(workers)) if config.gpus else 0.0
 
     def _require_gpus(self) -> None:
         if self.gpu_share and len(self._rows) > (room := _shares(self.gpu_share)):

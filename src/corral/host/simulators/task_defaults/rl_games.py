@@ -107,9 +107,8 @@ def _networks(keys: Translation) -> None:
     keys.take("ppo.hidden", "network.mlp.units")
     keys.take("ppo.critic_hidden", f"{_CRITIC}.network.mlp.units")
     keys.take("ppo.activation", "network.mlp.activation", f"{_CRITIC}.network.mlp.activation")
-    keys.set(
-        "ppo.initial_weights", "small"
-    )  # Its settings count on weights smaller than Corral's usual ones.
+    # Its settings count on weights smaller than Corral's usual ones.
+    keys.set("ppo.initial_weights", "small")
     keys.take("ppo.initial_deviation", "network.space.continuous.sigma_init.val", convert=math.exp)
     if keys.names_in(_CRITIC):
         keys.skip("network.separate")

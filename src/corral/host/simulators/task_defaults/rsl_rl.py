@@ -82,9 +82,8 @@ def _networks(keys: Translation) -> None:
     keys.take("ppo.hidden", "actor.hidden_dims", "policy.actor_hidden_dims")
     keys.take("ppo.critic_hidden", "critic.hidden_dims", "policy.critic_hidden_dims")
     keys.take("ppo.activation", "actor.activation", "policy.activation", "critic.activation")
-    keys.set(
-        "ppo.initial_weights", "small"
-    )  # Its settings count on weights smaller than Corral's usual ones.
+    # Its settings count on weights smaller than Corral's usual ones.
+    keys.set("ppo.initial_weights", "small")
     keys.take(
         "ppo.normalise_observations",
         *("actor.obs_normalization", "policy.actor_obs_normalization", "empirical_normalization"),
