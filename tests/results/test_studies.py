@@ -135,6 +135,36 @@ def test_an_id_is_one_task_whether_or_not_its_package_was_imported_before(tmp_pa
     assert [row["task"] for row in csv.DictReader(io.StringIO(table))] == ["Late/Paid-v0"]
 
 
+@pytest.mark.filterwarnings("ignore:The run ended")
+def test_a_preset_names_its_method_though_nothing_rivals_it(tmp_path):
+    corral.train(small(tmp_path / "run", algo="sac", preset="fast", ppo={}, steps=1))
+    assert {*corral.metrics(tmp_path)["method"]} == {"sac, preset=fast"}
+
+
+class Judged(Recorder):
+    """The first of three seeds always fails, and the others succeed. Their returns are between 0 and 1 too."""
+
+    def __init__(self, env_index):
+        super().__init__(wage=0.25 * (env_index % 3 > 0))
+
+    def step(self, action):
+        return *super().step(action)[:4], {"is_success": self.wage > 0}
+
+
+def test_the_interval_of_a_success_rate_ends_at_0_and_1(tmp_path, capsys):
+    flags = (
+        "--population 3 --num-envs 1 --steps 16 --ppo.fragment-steps 8 --backend inline --rank-by is_success"
+    )
+    assert main(["train", "test_studies:Judged", *flags.split(), "--out", str(tmp_path / "run")]) == 0
+    assert "Recent is_success: mean 0.667 [0, 1]" in capsys.readouterr().out
+    found = json.loads(corral.report(tmp_path, out=tmp_path / "results.json").path.read_text())
+    in_tables = {table["measure"]: table["cells"][0]["interval"] for table in found["tables"]}
+    assert in_tables == {one["measure"]: one["mean"]["interval"] for one in found["results"]}
+    margin = 4.303 / 3  # Student's t for two degrees of freedom, times the standard error.
+    assert in_tables["return_mean"] == pytest.approx([2 / 3 - margin, 2 / 3 + margin], abs=1e-3)
+    assert in_tables["info/is_success"] == [0, 1]
+
+
 def test_each_figure_is_a_file_and_names_stay_text(study, tmp_path):
     need_module("matplotlib")
     folder = corral.report(study, out=tmp_path / "paper").path

@@ -37,7 +37,8 @@ def band(sampled: Sequence[tuple[Log, int]], key: str, place: Placing, statistic
     sharing = collections.Counter(seed.log for seed in seeds)
     longest_last = sorted(seeds, key=lambda seed: len(seed.x))
     luck = {seed.log: (sharing[seed.log], np.interp(places, seed.x, seed.luck)) for seed in longest_last}
-    value, low, high = statistic(ranked_with_failures(key, values), statistics.pooled_luck(luck.values()))
+    estimate = statistic(ranked_with_failures(key, values), statistics.pooled_luck(luck.values()))
+    value, low, high = statistics.bounded(estimate, key, values)
     is_known = np.isfinite(value)
     if first > last or not is_known.any():
         return None

@@ -162,7 +162,11 @@ class Result:
             "mean": statistics.mean(self.counted, self.luck),
             "interquartile_mean": statistics.interquartile_mean(ranked, self.luck),
         }
-        return {name: estimate for name, estimate in estimates.items() if np.isfinite(estimate.value)}
+        return {
+            name: statistics.bounded(estimate, self.measure, self.counted)
+            for name, estimate in estimates.items()
+            if np.isfinite(estimate.value)
+        }
 
     def cells(self) -> dict[str, str]:
         """A row of the table for people, by its headings."""

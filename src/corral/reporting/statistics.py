@@ -48,6 +48,12 @@ def interquartile_mean(values: ArrayLike, luck: ArrayLike = 0.0) -> Estimate:
     return _estimate(values, len(values) // 4, luck)
 
 
+def bounded(estimate: Estimate, measure: str, values: ArrayLike) -> Estimate:
+    """The interval of a success rate ends at 0 and at 1. Of other measures, the possible values are unknown."""
+    is_rate = "success" in measure.lower() and not (np.less(values, 0) | np.greater(values, 1)).any()
+    return Estimate(*(np.clip(part, 0, 1) for part in estimate)) if is_rate else estimate
+
+
 def shared_luck(values: ArrayLike) -> float:
     """How far the luck of their episodes may have moved all seeds' scores together, at 95%.
 

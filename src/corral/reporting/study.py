@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 
 def places(groups: Sequence[RunGroup]) -> dict[RunGroup, Place]:
-    """A method is an algorithm, with those given settings that tell it from another on some task.
+    """A method is an algorithm, with its preset and those given settings that tell it from another on some task.
 
     So a setting that only differs between tasks, such as `steps`, makes no other method.
     """
@@ -55,7 +55,7 @@ def _telling(groups: Sequence[RunGroup], tasks: Mapping[RunGroup, str]) -> set[s
         return len({(tasks[group], _name(group, "algo", keys)) for group in groups})
 
     differing = {key for rivals in _by(tasks.__getitem__, groups).values() for key in _differing(rivals)}
-    telling: set[str] = set()
+    telling = {"preset"}
     for key in sorted(differing, key=lambda key: (columns({key}), key in LENGTHS, key)):
         if cells({*telling, key}) > cells(telling) or columns({*telling, key}) == columns(telling):
             telling.add(key)
@@ -111,6 +111,7 @@ class Cell(NamedTuple):
     scores: np.ndarray
     """[seeds] with NaN for one that has none."""
     luck: float
+    mean: Estimate
     step: int
     is_finished: bool
     are_seeds: bool
@@ -118,15 +119,12 @@ class Cell(NamedTuple):
 
     @classmethod
     def of(cls, result: Result) -> Self:
-        scores = result.counted or [result.chosen.value if result.chosen else np.nan]
+        scores = np.array(result.counted or [result.chosen.value if result.chosen else np.nan], float)
+        mean = statistics.bounded(statistics.mean(scores, result.luck), result.measure, scores)
         is_finished = all(run.folder.finished_at is not None for run in result.group.runs)
         are_seeds = result.are_seeds and bool(result.counted)
         failed = sum(result.failures.values()) - result.failures["diverged"]
-        return cls(np.array(scores, float), result.luck, result.steps[0], is_finished, are_seeds, failed)
-
-    @property
-    def mean(self) -> Estimate:
-        return statistics.mean(self.scores, self.luck)
+        return cls(scores, result.luck, mean, result.steps[0], is_finished, are_seeds, failed)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,10 +36,10 @@ def summaries(run: Run, then: Run | None, in_full: bool = False) -> list[tuple[s
             if key in then.metrics:
                 label = f"evaluation {name} at step {then.step:,}"
                 luck = np.fmax.reduce(then.metrics.get(luck_key(key), [np.nan]))
-                texts[label] = _summary(then, then.metrics[key], in_full, luck)
-    texts[ranking(run)] = _summary(run, np.array(run.scores), in_full)
+                texts[label] = _summary(then, name, then.metrics[key], in_full, luck)
+    texts[ranking(run)] = _summary(run, run.rank_by, np.array(run.scores), in_full)
     if not is_self_play(run):  # What one side wins the other loses.
-        texts["recent return"] = _summary(run, np.array(run.returns), in_full)
+        texts["recent return"] = _summary(run, "return", np.array(run.returns), in_full)
     return [(name, text) for name, text in texts.items() if text]
 
 
@@ -55,7 +55,7 @@ def ranking(run: Run) -> str:
     return "rating" if is_self_play(run) else f"recent {run.rank_by}"
 
 
-def _summary(run: Run, values: np.ndarray, in_full: bool, luck: float = 0.0) -> str:
+def _summary(run: Run, measure: str, values: np.ndarray, in_full: bool, luck: float = 0.0) -> str:
     """`luck` is that of any episodes which the seeds shared."""
     if not has_seeds(run):
         value = values[run.best_member]
@@ -63,10 +63,11 @@ def _summary(run: Run, values: np.ndarray, in_full: bool, luck: float = 0.0) -> 
         return number(value) + whose if math.isfinite(value) else ""
     if missing := np.count_nonzero(~np.isfinite(values)):
         return f"{missing} of {len(values)} seeds without a score" if missing < len(values) else ""
-    parts = [f"mean {statistics.mean(values, luck)}"]
+    parts = [f"mean {statistics.bounded(statistics.mean(values, luck), measure, values)}"]
     if len(values) >= statistics.FEWEST_TRIMMED:
         name = "interquartile mean" if in_full else "IQM"
-        parts.append(f"{name} {statistics.interquartile_mean(values, luck)}")
+        trimmed = statistics.interquartile_mean(values, luck)
+        parts.append(f"{name} {statistics.bounded(trimmed, measure, values)}")
     if in_full:
         parts.append(f"over {len(values)} seeds" + (" with 95% intervals" if math.isfinite(luck) else ""))
     return ", ".join(parts)
