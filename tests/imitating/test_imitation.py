@@ -195,6 +195,17 @@ def test_a_student_is_scored_without_its_teacher(student, tmp_path):
     assert score(moved) == score(student)
 
 
+def test_a_winners_schedule_has_the_teacher_that_its_run_had(teacher, imitate, tmp_path):
+    from corral.cli import main
+
+    gone = shutil.copytree(teacher, tmp_path / "teacher")
+    run = imitate(tmp_path / "run", teacher=gone, population=2, pbt=True, num_envs=2, steps=128)
+    shutil.rmtree(gone)
+    winner, again = corral.export(run, tmp_path / "winner.toml"), tmp_path / "again"
+    assert main(["train", "--config", str(winner), "--backend", "inline", "--out", str(again)]) == 0
+    assert len({(one / "teacher/state.safetensors").read_bytes() for one in (run, again)}) == 1
+
+
 def test_someone_elses_teacher_needs_trust_if_it_names_code(train, tmp_path, monkeypatch):
     with monkeypatch.context() as elsewhere:
         elsewhere.setenv("XDG_DATA_HOME", str(tmp_path / "keys"))

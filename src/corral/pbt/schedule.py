@@ -9,7 +9,7 @@ from corral.config.trust import is_granted, refuse
 from corral.errors import ConfigError, warn
 from corral.learning.clock import TimeSpent, last_step
 from corral.runs import edits
-from corral.runs.folder import RunFolder
+from corral.runs.folder import TEACHER, RunFolder
 from corral.runs.snapshots import Snapshot
 from corral.runs.stored_settings import as_written
 
@@ -46,6 +46,8 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
     settings["steps"] = steps * sharers
     if config.share_replay:
         settings["num_envs"] = config.envs_per_replay
+    if config.teacher:  # The teacher's own run may have moved, or trained on.
+        settings["teacher"] = str(folder.path / TEACHER)
     if config.member_env_kwargs:
         settings["env_kwargs"] = {**settings["env_kwargs"], **config.member_env_kwargs[member]}
     first = lineage[0]["settings"]

@@ -30,6 +30,8 @@ from corral.version import VERSION
 
 SPREAD_RECORD = "spread.json"
 """Marks the folder of a spread population, which holds a run folder for each group."""
+TEACHER = "teacher"
+"""A student's copy of its teacher, in the format of a snapshot."""
 
 
 class FolderInUse(ConfigError):

@@ -6,12 +6,10 @@ from pathlib import Path
 from corral import storage
 from corral.algorithms.config import Config
 from corral.policy.trained import Trained
-from corral.runs.folder import RunFolder
+from corral.runs.folder import TEACHER, RunFolder
 from corral.runs.snapshots import Snapshot, read_snapshot, write_snapshot
 from corral.runs.trust import require_for_policy, signed
 from corral.training.stored_agents import stored_agent
-
-_COPY = "teacher"
 
 
 def named_teacher(config: Config, trust: bool) -> tuple[Config, Trained | None]:
@@ -20,8 +18,12 @@ def named_teacher(config: Config, trust: bool) -> tuple[Config, Trained | None]:
         return config, None
     if not isinstance(config.teacher, str):
         return config, config.teacher.as_policy().trained
-    teacher = stored_agent("teacher", config.teacher, trust).agent
-    return dataclasses.replace(config, teacher=str(storage.real_path(Path(config.teacher)))), teacher
+    path = Path(config.teacher)
+    if path.name == TEACHER and storage.is_file(path / "snapshot.json"):
+        teacher = kept_teacher(RunFolder.open(path.parent), trust)
+    else:
+        teacher = stored_agent("teacher", config.teacher, trust).agent
+    return dataclasses.replace(config, teacher=str(storage.real_path(path))), teacher
 
 
 def keep_teacher(run: RunFolder, teacher: Trained) -> None:
@@ -29,10 +31,10 @@ def keep_teacher(run: RunFolder, teacher: Trained) -> None:
     copy = Snapshot(
         step=0, policy=teacher.spec, best_member=0, groups={"weights": teacher.weights}, details={}
     )
-    write_snapshot(Path(run, _COPY), signed(copy))
+    write_snapshot(Path(run, TEACHER), signed(copy))
 
 
 def kept_teacher(run: RunFolder, trust: bool) -> Trained:
-    copy = read_snapshot(Path(run, _COPY))
+    copy = read_snapshot(Path(run, TEACHER))
     require_for_policy(run, copy, trust)
     return Trained(copy.policy, copy.groups["weights"], {})
