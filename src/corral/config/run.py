@@ -176,6 +176,11 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         return {name: ranges[name] for name in names}
 
     @property
+    def varied(self) -> set[str]:
+        """The names in `search` and in `schedule`."""
+        return {*self.search, *(name for entry in self.schedule for name in entry)}
+
+    @property
     def best_sign(self) -> int:
         """What the metric of `best_by` is multiplied by, so that higher is better."""
         if self.best_order:
@@ -235,8 +240,7 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         is_beside_replay = bool(self.demonstrations) and has_replay
         if not is_beside_replay and self.demonstration_share != type(self).usual("demonstration_share"):
             raise ConfigError("demonstration_share is for demonstrations beside a replay. Leave it out.")
-        varied = {*self.search, *(name for entry in self.schedule for name in entry)}
-        if is_beside_replay and any(name.startswith(SHAPING) for name in varied):
+        if is_beside_replay and any(name.startswith(SHAPING) for name in self.varied):
             raise ConfigError(
                 "The rewards in demonstrations cannot follow reward weights that change. "
                 "Leave shaping out of search and schedule, or leave demonstrations out."
@@ -290,7 +294,7 @@ class RunSettings(NetworkConfig, ResultsConfig, SavingConfig, GamesConfig, EnvsC
         object.__setattr__(self, "schedule", parse_schedule(self.schedule, algorithm))
         if self.pbt and not self.search_space:
             raise ConfigError(
-                f"pbt has nothing to search, since {', '.join(algorithm.default_search)} are all set. "
+                f"pbt has nothing to search, since you have set {', '.join(algorithm.default_search)}. "
                 "Leave some out, or give ranges in search."
             )
         searches_rewards = any(name.startswith(SHAPING) for name in self.search)

@@ -1,1 +1,1 @@
-"""Population-based training as pure functions: scores and settings in, copies and mutations out."""
+"""Population-based training: its rules, its rounds, and populations of several commands."""

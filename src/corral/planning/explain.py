@@ -193,7 +193,7 @@ def _loop(plan: Plan, workers: int) -> str:
 
 def changed_defaults(plan: Plan) -> str:
     config, algorithm, own = plan.config, plan.config.algorithm, followed(plan.config, plan.task)
-    values = {key: getattr(config, key) for key in RUN_SETTINGS if hasattr(config, key)}
+    values = {key: getattr(config, key) for key in RUN_SETTINGS}
     values |= {algorithm.prefix + name: value for name, value in algorithm.as_dict().items()}
     declared = {**Config.fields_by_key(), **algorithm.fields_by_key()}
     changed: dict[str, list[str]] = {}

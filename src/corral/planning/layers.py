@@ -137,13 +137,8 @@ def _for_actions(config: Config, policy: PolicySpec, task: Task) -> list[Layer]:
         sized.pop("initial_deviation", None)
     is_continuous = any(one.continuous for one in each)
     continuous = {**algorithm.continuous_defaults}
-    scheduled = (name for entry in config.schedule for name in entry)
-    if not task.game and "gamma" not in {
-        *algorithm.chosen(),
-        *algorithm.authors,
-        *config.search_space,
-        *scheduled,
-    }:
+    decided = {*algorithm.chosen(), *algorithm.authors, *config.search_space, *config.varied}
+    if not task.game and "gamma" not in decided:
         continuous |= algorithm.horizon_defaults
     return [
         Layer("for continuous actions", continuous if is_continuous else {}),

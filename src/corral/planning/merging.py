@@ -80,9 +80,7 @@ def _choices(config: Config) -> set[str]:
     """The full keys of the settings that the user chose. Outside an algorithm's, None or {} leaves it to Corral."""
     algorithm = config.algorithm
     keys = {name for name, value in config.chosen().items() if value not in (None, {})} - {"read_as"}
-    if (
-        "start_timeout_s" not in config.given
-    ):  # Its default follows from the env's name, so it is never usual.
+    if "start_timeout_s" not in config.given:  # Its default follows from the env's name, so is never usual.
         keys.discard("start_timeout_s")
     keys |= {f"read_as.{name}" for name in config.read_as}
     return keys | {algorithm.prefix + name for name in algorithm.chosen()}
@@ -92,8 +90,7 @@ def _fitting(config: Config, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the defaults that go with the user's values, search and schedule."""
     algorithm, envs, has_memory = config.algorithm, config.envs_per_member, config.memory != "none"
     overridden = algorithm.with_values(algorithm.fitting(defaults, envs, has_memory)).overridden()
-    varied = {*config.search, *(name for entry in config.schedule for name in entry)}
-    in_the_way = [overrider for name, overrider in overridden.items() if name in varied]
+    in_the_way = [overrider for name, overrider in overridden.items() if name in config.varied]
     kept = {name: value for name, value in defaults.items() if name not in in_the_way}
     return algorithm.fitting(kept, envs, has_memory)
 

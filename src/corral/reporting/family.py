@@ -23,10 +23,10 @@ def section(logs: Sequence[Log]) -> Iterator[Part]:
     populations: dict[str, list[Log]] = {}
     for log in logs:
         if any(key.startswith("setting/") for key in log.curves):
-            populations.setdefault(log.settings.get("workspace", log.name), []).append(log)
+            populations.setdefault(log.config.workspace or log.name, []).append(log)
     for groups in populations.values():
         yield f"<h2>Population of {text(', '.join(log.name for log in groups))}</h2>"
-        yield from _population({log.settings["seed"]: log for log in groups})
+        yield from _population({log.config.seed: log for log in groups})
 
 
 def _population(logs: Mapping[int, Log]) -> Iterator[Part]:
@@ -44,7 +44,7 @@ def _population(logs: Mapping[int, Log]) -> Iterator[Part]:
     merits = {(group, member): merit for group, log in logs.items() for member, merit in log.merits.items()}
     winner = max(ends, key=lambda member: merits.get(member, -math.inf))
     ancestry = _ancestry(winner, ends[winner], copies)
-    if any(log.settings["pbt"] for log in logs.values()):
+    if any(log.config.pbt for log in logs.values()):
         caption = f"Family tree: each of the {len(copies):,} copies ends in a dot. The chosen member's line is orange."
         yield Figure(caption, _tree(ends, copies[-_MOST_LINKS:], ancestry))
     keys = sorted({key for log in logs.values() for key in log.curves if key.startswith("setting/")})
@@ -104,7 +104,7 @@ def _setting(logs: Mapping[int, Log], key: str, ancestry: Sequence[tuple[Member,
             for step in (first, steps[last])
         ]
 
-    bounds = next(iter(logs.values())).settings["search"].get(key.removeprefix("setting/"), {})
+    bounds = next(iter(logs.values())).config.search.get(key.removeprefix("setting/"), {})
     return path_chart(
         [_curve(held((group, member))) for group, log in logs.items() for member in log.members],
         _curve([corner for span in ancestry for corner in held(*span)]),

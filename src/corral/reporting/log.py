@@ -14,7 +14,6 @@ from corral.reporting.charts import Curve
 from corral.reporting.comparison import Entry
 from corral.reporting.results import Outcome, count_keys, luck_key
 from corral.runs.folder import RunFolder
-from corral.runs.stored_settings import as_shown
 
 MOST_MEMBERS = 32
 _EVERY_EVALUATION_HAS = "eval_crashed"
@@ -57,7 +56,6 @@ class Log(Entry):
 
     def __init__(self, folder: RunFolder, name: str) -> None:
         super().__init__(folder, name)
-        self.settings = as_shown(self.config)
         self.events = list(filter(_is_event, storage.read_lines(folder.path / "events.jsonl")))
         self.incidents = [event for event in self.events if event["event"] == "incident"]
         self.diverged = _diverged(self.events)

@@ -12,8 +12,6 @@ import numpy as np
 from corral import storage
 from corral.algorithms.config import Config
 from corral.collection.usage import game_usage
-from corral.config import values
-from corral.config.settings import checked
 from corral.data.games import EARNED, Game
 from corral.errors import ConfigError
 from corral.host.envs.build import Refusal, look_up
@@ -24,7 +22,7 @@ from corral.policy.spec import PolicySpec
 from corral.runs import choice, provenance
 from corral.runs.folder import RunFolder
 from corral.runs.trust import require_for_evaluation, require_for_policy
-from corral.training.evaluation.evaluator import Evaluator
+from corral.training.evaluation.evaluator import Evaluator, checked_episodes
 from corral.training.evaluation.players import FunctionPlayer, Player, RandomPlayer, Table, TrainedPlayer
 from corral.training.evaluation.scoring import config_for_evaluation, with_code_of
 from corral.training.observers import videos
@@ -94,7 +92,7 @@ def play(
         raise ConfigError(f"{folder} was trained on an env with one agent, so it cannot play an opponent.")
     own = _Stored(spec, saved.acting_weights, run.chosen_member(saved, member))
     sides = len(spec.groups) if spec.other_groups else len(spec.agents)
-    per_side = math.ceil(checked("episodes", episodes, values.whole(1, 1_000_000)) / sides)
+    per_side = math.ceil(checked_episodes(episodes) / sides)
     opponent = _find(against, trust)
 
     def open_referee(own_config: Config) -> _Referee:
