@@ -1,6 +1,8 @@
 """A compiled function gives torch's numbers, and its library is kept where only its user can write."""
 
+import errno
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,7 +107,8 @@ def test_views_and_changes_in_place_keep_their_order():
         joined = torch.cat([before.T, x[:5, :0], torch.stack([y[:5], total.expand(5)], dim=1)], dim=1)
         activated = functional.elu(x) + functional.silu(x) + x.sigmoid() + functional.layer_norm(x, (9,))
         sums = (square.sum(0), x.norm(dim=1), x.mean((0, 1), keepdim=True))
-        return (joined, activated, functional.one_hot(choices, 9) * y, *looked_up, *sums)
+        ramps = (y * torch.linspace(0, 1, 9), y * torch.linspace(x.detach().min(), 1, 9))
+        return (joined, activated, functional.one_hot(choices, 9) * y, *looked_up, *sums, *ramps)
 
     assert_as_torch(with_gradients(tangled), *(drawn(seed, (9, 9), (9,)) for seed in range(3)), atol=1e-5)
 
@@ -142,6 +145,17 @@ def test_an_index_that_is_out_of_range_raises():
         compiled(torch.arange(3.0), torch.tensor([2, 3]))
 
 
+@pytest.mark.parametrize("read", [lambda one: one.tolist()[0], lambda one: float(one.numpy()[0])])
+def test_a_backward_pass_that_reads_values_is_not_recorded(read):
+    def with_hook(x):
+        doubled = 2 * x
+        doubled.register_hook(lambda gradient: gradient / read(gradient))
+        return (doubled,)
+
+    with pytest.raises(Unrepeatable, match=r"test_compiled_programs.py:\d+ reads a tensor's value"):
+        Compiled(with_gradients(with_hook), [])(torch.ones(2))
+
+
 def times(factor):
     return Compiled(lambda x: x * factor, [])(torch.ones(1)).item()
 
@@ -168,3 +182,18 @@ def test_the_cache_serves_an_equal_function_and_no_other(cache, monkeypatch):
     library.unlink()
     library.write_bytes(whole[:5000])
     assert times(2) == 2 and library.stat().st_size == len(whole)
+
+    assert times(3) == 3
+    (other,) = set(cache.iterdir()) - {library}
+    library.replace(other)
+    times(3)
+    assert other.read_bytes() != whole
+
+
+def test_a_cache_that_cannot_store_a_library_does_not_stop_it(cache, monkeypatch):
+    def on_a_full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", on_a_full_disk)
+    assert times(5) == 5
+    assert not list(cache.iterdir())

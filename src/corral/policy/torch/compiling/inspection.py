@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -119,7 +120,26 @@ class _PythonReads(TorchFunctionMode):
             # Torch's own checks the range in Python's way.
             choices = args[0][..., None]
             return choices.new_zeros((*args[0].shape, classes)).scatter(-1, choices, 1)
+        if function is torch.autograd.grad:
+            with self._noting_methods():
+                return function(*args, **kwargs)
         return function(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _noting_methods(self) -> Iterator[None]:
+        """Torch turns this mode off within a call. But a backward pass runs the user's hooks and `Function`s."""
+
+        def noting(method: Any) -> Any:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                self._inspection.note(_READS_A_VALUE)
+                return method(*args, **kwargs)
+
+            return call
+
+        with contextlib.ExitStack() as stack:
+            for name in _READS:
+                stack.enter_context(mock.patch.object(Tensor, name, noting(getattr(Tensor, name))))
+            yield
 
 
 def _takes_as_numbers(name: str, arguments: list[Any]) -> bool:

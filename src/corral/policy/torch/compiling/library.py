@@ -34,56 +34,69 @@ def load(text: str) -> ctypes.CDLL:
     source = "\n".join([*(header.read_text() for header in _HEADERS), "using namespace corral;", text])
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     command = [*compiler, *_FLAGS, *_INSTRUCTIONS.get(fused.instruction_set() or "", ()), "-shared", "-fPIC"]
-    name = hashlib.sha256(repr((platform.machine(), command, source)).encode()).hexdigest()
-    try:
-        with _cache() as folder:
-            file = folder / f"{name}.so"
+    name = hashlib.sha256(repr((platform.machine(), command, source)).encode()).hexdigest() + ".so"
+    with _cache() as cache:
+        if cache:
             with contextlib.suppress(OSError):  # It is not there yet, or is damaged.
-                if _checksum(file.read_bytes()[:-32]) == file.read_bytes()[-32:]:
-                    file.touch()
-                    return ctypes.CDLL(str(file))
-            _compile(command, source, file)
-            return ctypes.CDLL(str(file))
-    except OSError as error:
+                return _opened(cache / name)
         if shutil.which(compiler[0]) is None:
-            raise Unrepeatable(
-                f"it needs a C++ compiler, such as g++, and there is no {compiler[0]}"
-            ) from None
-        raise Unrepeatable(f"its library cannot be stored or loaded: {error}") from None
+            raise Unrepeatable(f"it needs a C++ compiler, such as g++, and there is no {compiler[0]}")
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                built = _compile(command, source, Path(folder) / name)
+                if cache:
+                    with contextlib.suppress(OSError):  # Its disk is full, or lets no code run.
+                        return _opened(_stored(built, cache))
+                return ctypes.CDLL(str(built))
+        except OSError as error:
+            raise Unrepeatable(f"its library cannot be built or loaded: {error}") from None
 
 
-def _compile(command: list[str], source: str, file: Path) -> None:
-    """The library ends in its own checksum, since loading one that is cut short kills the process."""
-    with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder) / "built.so"
-        # In a session of its own, so that Ctrl-C lets the update finish as it would have.
-        run = subprocess.run(
-            [*command, "-x", "c++", "-", "-o", str(built)],
-            input=source,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            start_new_session=True,
-        )
-        if run.returncode:
-            errors = [line for line in run.stderr.splitlines() if "error" in line] or [run.stderr.strip()]
-            raise Unrepeatable(f"{command[0]} could not build it, and said: {errors[0][:300]}")
-        data = built.read_bytes()
-    with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
-        partial.write(data + _checksum(data))
-    Path(partial.name).replace(file)
+def _compile(command: list[str], source: str, file: Path) -> Path:
+    # In a session of its own, so that Ctrl-C lets the update finish as it would have.
+    run = subprocess.run(
+        [*command, "-x", "c++", "-", "-o", str(file)],
+        input=source,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    )
+    if run.returncode:
+        errors = [line for line in run.stderr.splitlines() if "error" in line] or [run.stderr.strip()]
+        raise Unrepeatable(f"{command[0]} could not build it, and said: {errors[0][:300]}")
+    return file
+
+
+def _stored(built: Path, cache: Path) -> Path:
+    """A copy in the cache. It ends in its own checksum, since loading one that is cut short kills the process."""
+    file, data = cache / built.name, built.read_bytes()
+    with tempfile.TemporaryDirectory(dir=cache) as folder:
+        partial = Path(folder) / built.name
+        partial.write_bytes(data + _checksum(file, data))
+        partial.replace(file)
     with contextlib.suppress(OSError):  # Another run may be tidying too.
-        for old in sorted(file.parent.iterdir(), key=lambda one: -one.stat().st_mtime)[_MOST_KEPT:]:
+        for old in sorted(cache.glob("*.so"), key=lambda one: -one.stat().st_mtime)[_MOST_KEPT:]:
             old.unlink()
+    return file
 
 
-def _checksum(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()
+def _opened(file: Path) -> ctypes.CDLL:
+    data = file.read_bytes()
+    if _checksum(file, data[:-32]) != data[-32:]:
+        raise OSError(f"{file} is damaged")
+    file.touch()
+    return ctypes.CDLL(str(file))
+
+
+def _checksum(file: Path, data: bytes) -> bytes:
+    """It covers the name, so that one library cannot pass for another."""
+    return hashlib.sha256(file.name.encode() + data).digest()
 
 
 @contextlib.contextmanager
-def _cache() -> Iterator[Path]:
-    """The cache's folder, if only this user can write to it, and else a temporary one.
+def _cache() -> Iterator[Path | None]:
+    """The cache's folder, if only this user can write to it.
 
     It is named by a descriptor, so that nobody can put another in its place after the check.
     """
@@ -98,4 +111,4 @@ def _cache() -> Iterator[Path]:
             status, opened = os.fstat(descriptor), Path(f"/proc/self/fd/{descriptor}")
             if status.st_uid == os.geteuid() and not status.st_mode & 0o022 and os.access(opened, os.W_OK):
                 folder = opened
-        yield folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        yield folder

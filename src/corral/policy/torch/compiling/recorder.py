@@ -14,8 +14,8 @@ from corral.policy.torch.compiling.lowerings import LOWERINGS
 from corral.policy.torch.private import arguments_by_name, tree_map_only
 
 _ONLY_ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_CONSTANT = {"lift_fresh", "arange", "linspace", "eye"}
-"""These come out the same at every call."""
+_CONSTANT = {"arange", "linspace", "eye"}
+"""These come out the same at every call, unless they are given a tensor."""
 
 
 class Recorder(Inspection):
@@ -42,7 +42,7 @@ class Recorder(Inspection):
         has_effect = is_check or any(tensor.numel() for tensor in outputs)
         if torch.Tag.inplace_view in operation.tags or name in _ONLY_ALLOCATING or not has_effect:
             return
-        if name in _CONSTANT and not written:
+        if name == "lift_fresh" or (name in _CONSTANT and not tensors_in([args, kwargs])):
             name, operation, args, kwargs = "clone", torch.ops.aten.clone.default, (result.clone(),), {}
         arguments = arguments_by_name(operation, args, kwargs)
         if self._lower(name.removesuffix("_"), arguments, result, outputs):
