@@ -1,11 +1,15 @@
 """The settings of SAC that its preset brings for steadiness and exploration."""
 
+import dataclasses
+import types
+
 import numpy as np
 import pytest
 import torch
 from insides import bare_trainer
 
 import corral
+from corral.learning import spare_time
 from corral.policy import noise
 
 SMALL = {"hidden": (8, 8), "batch": 16, "warm_up_steps": 16, "fragment_steps": 16, "updates_per_step": 0.25}
@@ -126,3 +130,28 @@ def test_a_gpu_learns_with_all_the_presets_parts_as_the_kernel_does():
     fused, on_gpu = (state_after(configured({}, device=device, **settings)) for device in ("cpu", "cuda:0"))
     for name in fused:
         assert np.abs(fused[name] - on_gpu[name]).mean() < 2e-4, name
+
+
+@pytest.mark.parametrize(
+    ("own", "wait_s", "updates"),
+    [({}, 0, 4), ({}, 10, 10), ({}, 1000, 16), ({"updates_per_step": 0.125}, 1000, 2)],
+)
+def test_a_timed_preset_fills_its_wait_for_slow_envs_with_updates(own, wait_s, updates, monkeypatch):
+    """By this clock, a first round of four updates takes four seconds."""
+    times = iter([0, 0, 0, 4, 4 + wait_s, 4 + wait_s, 2000])
+    monkeypatch.setattr(spare_time, "time", types.SimpleNamespace(monotonic=lambda: next(times)))
+    sac = {"hidden": (8,), "warm_up_steps": 0, "fragment_steps": 2} | own
+    config = dataclasses.replace(configured({}, preset="fast", minutes=1), sac=sac)
+    with bare_trainer(config) as trainer:
+        counts = []
+        for number in range(2):
+            trainer.learner.update(trainer.collect(), number)
+            counts.append(trainer.learner.read_state()["optimiser_steps"].item())
+    assert counts[1] - counts[0] == updates
+
+
+def test_a_short_run_of_the_preset_still_learns(tmp_path):
+    config = corral.Config(
+        env="toys:Counter", algo="sac", preset="fast", steps=400, backend="inline", out=tmp_path
+    )
+    assert "critic_loss" in corral.train(config).metrics

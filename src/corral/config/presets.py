@@ -22,6 +22,8 @@ class TaskSize:
     time_limit: int | None
     steps: int
     """The most that a member may take. With a budget of minutes alone, it is huge."""
+    is_timed: bool
+    """Whether it has a budget of minutes."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,7 +61,11 @@ class FromReplay(Experience):
         self.algorithm = config.algorithm
         envs = config.envs_per_replay
         self.fragment_steps = self.algorithm.fragment_steps or max(1, _STEPS_PER_ROUND // envs)
-        self._updates_per_step = self.algorithm.updates_for_each_step(envs)
+        self._fewest_per_step = self.algorithm.updates_for_each_step(envs)
+        most_per_step = getattr(self.algorithm, "most_updates_per_step", None) or 0
+        # Processes that train one member together must agree on their updates, which their clocks would not.
+        may_vary = self.shard.process_group.size == 1
+        self._updates_per_step = max(self._fewest_per_step, most_per_step if may_vary else 0)
         # One fragment must fit even if each of its steps ends an episode.
         most_slots = max(math.ceil(self.algorithm.replay_steps / envs), 2 * self.fragment_steps) + 1
         # No run can fill more than two slots per step, so a short one needs no large store.
@@ -141,9 +145,16 @@ class FromReplay(Experience):
         if self.priorities:
             self.priorities.admit(written)
 
-    def due(self, number: int) -> list[range]:
-        """The updates that are due after the `number`th fragment, in chunks for `sample`."""
+    def due(self, number: int, affordable: int = 0) -> list[range]:
+        """The updates that are due after the `number`th fragment, in chunks for `sample`.
+
+        Updates are numbered as if `most_updates_per_step` were made. Those that are not `affordable` are left out.
+        """
         due = range(self.updates_before(number), self.updates_before(number + 1))
+        if self._updates_per_step > self._fewest_per_step:
+            count = max(len(due) * self._fewest_per_step / self._updates_per_step, affordable)
+            delay = getattr(self.algorithm, "policy_delay", 1)  # Or the actor's turn might never come.
+            due = due[: math.ceil(count / delay) * delay]
         chunk_bytes = _CHUNK_BYTES if self.engine.device == "cpu" else _GPU_CHUNK_BYTES
         size = max(1, chunk_bytes // (self.members * self.batch * self._sample_bytes))
         return [due[start : start + size] for start in range(0, len(due), size)]

@@ -165,6 +165,7 @@ def _of_preset(config: Config, policy: PolicySpec, task: Task) -> Mapping[str, A
         step_s=task.step_s,
         time_limit=task.time_limit,
         steps=config.step_limit,
+        is_timed=bool(config.minutes),
     )
     return config.algorithm.presets[config.preset].settings(size)
 

@@ -12,6 +12,7 @@ from corral.learning.experience import TRANSITION_FIELDS
 from corral.learning.fragment import Fragment
 from corral.learning.learner import Metrics
 from corral.learning.off_policy import FromReplay
+from corral.learning.spare_time import SpareTime
 
 _SMALL_UPDATE = 5_000_000
 """In parameters times samples. Such an update gains less from one more thread than the actor beside it loses."""
@@ -25,6 +26,7 @@ class ReplayLearner(AgentLearner):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._spare_time = SpareTime()
         if self.is_built_in:
             return
         if self.members * self.algorithm.batch * self.parts.size < _SMALL_UPDATE and not self.config.threads:
@@ -39,8 +41,9 @@ class ReplayLearner(AgentLearner):
         self._new_priorities: list[Any] = []
         """[P, updates, B] each, for the batches of this fragment so far."""
         self.experience.store(fragment)
-        chunks = self.experience.due(number)
-        metrics = self._run_updates(chunks, number) if chunks else {}
+        chunks = self.experience.due(number, self._spare_time.affordable_updates())
+        with self._spare_time.timing(sum(map(len, chunks))):
+            metrics = self._run_updates(chunks, number) if chunks else {}
         if self.experience.priorities and self._new_priorities:
             joined = library_of(self._new_priorities[0]).concatenate(self._new_priorities, axis=1)
             self.experience.priorities.assign(to_numpy(joined))

@@ -72,11 +72,12 @@ def _exploration(task: TaskSize) -> dict[str, Any]:
 def _pace(task: TaskSize) -> dict[str, Any]:
     """With many envs, each still needs time to fall over in the warm-up, and room in replay for an episode."""
     steps, envs = task.steps * task.members_per_replay, task.envs * task.members_per_replay
-    updates_per_step = min(max(round(_FEWEST_UPDATES / steps, 2), 0.25), 1)
+    most_updates = min(1, _MOST_UPDATES_PER_STEP_OF_ALL_ENVS / task.envs)
     return {
-        "updates_per_step": min(updates_per_step, _MOST_UPDATES_PER_STEP_OF_ALL_ENVS / task.envs),
+        "updates_per_step": min(max(round(_FEWEST_UPDATES / steps, 2), 0.25), most_updates),
+        **({"most_updates_per_step": most_updates} if task.is_timed else {}),
         "fragment_steps": max(_STEPS_PER_ROUND // envs, 1),
-        "warm_up_steps": max(5000, 64 * envs),
+        "warm_up_steps": min(max(5000, 64 * envs), steps // 4),
         "replay_steps": max(1_000_000, 512 * envs),
     }
 

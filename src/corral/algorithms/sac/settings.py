@@ -67,6 +67,12 @@ class SACConfig(ReplayConfig, AdamConfig):
         "A fixed weight of the entropy. Default: it is learned, to reach target_entropy.",
     )
     initial_temperature: float = setting(1.0, values.positive, "Where a learned temperature starts.")
+    most_updates_per_step: float | None = setting(
+        None,
+        values.positive,
+        "Raise updates_per_step up to this, while updates take less time than the wait for the envs. "
+        "Such a run does not repeat.",
+    )
     noise_steps: int = setting(
         1, values.whole(1, 1024), "The most steps for which a part of the exploration noise stays the same."
     )
@@ -99,6 +105,13 @@ class SACConfig(ReplayConfig, AdamConfig):
     hidden: tuple[int, ...] = widths(256, 256)
     critic_hidden: tuple[int, ...] | None = critic_widths()
     activation: str = activation("relu")
+
+    def fitting(self, defaults: Mapping[str, Any], envs: int, memory: bool) -> dict[str, Any]:
+        """A number of updates that the user chose is not raised."""
+        kept = super().fitting(defaults, envs, memory)
+        if "updates_per_step" in self.chosen():
+            kept.pop("most_updates_per_step", None)
+        return kept
 
     def for_student(self, envs: int) -> dict[str, Any]:
         """A student has no critics of this kind. The usual first temperature would blur its actions away."""
