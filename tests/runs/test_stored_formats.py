@@ -11,6 +11,7 @@ import corral
 from corral.cli import main
 
 FIXTURES = sorted(Path(__file__).parents[1].glob("fixtures/format-*/*"))
+COMMANDS = sorted(Path(__file__).parents[1].glob("fixtures/format-*/ppo/command.json"))
 
 pytestmark = pytest.mark.filterwarnings("ignore::corral.CorralWarning")
 
@@ -56,3 +57,17 @@ def test_a_stored_run_acts_as_it_did_and_can_be_scored_reported_and_resumed(fold
     assert corral.resume(folder, steps=expected["step"] + 1).step > expected["step"]
 
     assert_acts_as_stored(folder, expected, snapshot=expected["step"])
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda file: file.parts[-3])
+def test_a_stored_run_knows_the_command_that_began_it(command, tmp_path):
+    folder = shutil.copytree(command.parent, tmp_path / "run")
+    settings = json.loads((folder / "expected.json").read_text())["settings"]
+    record = json.loads((folder / "run.json").read_text())
+    del record["provenance"]["gymnasium"]  # Its version today may be another.
+    (folder / "run.json").write_text(json.dumps(record))
+
+    with pytest.warns(corral.CorralWarning, match="is finished already"):
+        corral.train(corral.Config(**settings, out=folder))
+    with pytest.raises(corral.ConfigError, match="num_envs is 4, but it was 2"):
+        corral.train(corral.Config(**settings | {"num_envs": 4}, out=folder))
