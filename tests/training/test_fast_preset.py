@@ -189,3 +189,13 @@ def test_the_export_acts_as_the_policy_does(tmp_path, cli):
     observations = np.linspace(999, 1001, 5)[:, None]
     exported = torch.jit.load(tmp_path / "policy.pt")(torch.from_numpy(observations))
     np.testing.assert_allclose(exported, corral.load(tmp_path / "run")(observations), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("earlier", "has_two"), [("always", True), ("auto", False)])
+def test_a_start_from_an_agent_keeps_as_many_critics_as_it_had(earlier, has_two, tmp_path):
+    """No episode terminates in either run, as none may in the warm-up of a robot that can walk."""
+    usual = {"env": "Pendulum-v1", "steps": 256}
+    corral.train(fast(tmp_path / "agent", {"second_critic": earlier}, **usual))
+    corral.train(fast(tmp_path / "tuned", init=tmp_path / "agent", **usual))
+    first, second = np.split(learned(tmp_path / "tuned")["targets"], 2, axis=1)
+    assert (np.abs(first - second).mean() > 0.01) == has_two

@@ -107,7 +107,11 @@ class SACLearner(ReplayLearner):
         return squashed_actor(student, tensors, self.policy)
 
     def start_from(self, changes: Arrays) -> None:
+        """An agent with two critics keeps both. It acts in the warm-up, and may be too good to terminate there."""
         super().start_from(changes | {"targets": changes["parameters"][..., self._followed]})
+        if _HAS_ONE_CRITIC in self.state:
+            first, second = np.split(self.part("critic"), 2, axis=1)
+            self.state[_HAS_ONE_CRITIC] &= np.isclose(first, second, atol=1e-4).all(axis=1)
 
     def _declare(self, common: PolicySpec) -> PolicySpec:
         self.algorithm.require_returns_within_atoms()
