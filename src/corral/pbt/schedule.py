@@ -64,11 +64,11 @@ def export_schedule(folder: RunFolder, snapshot: Snapshot, member: int, file: Pa
         schedule.append({"step": step, **{name: one["settings"][name] for name in varied}})
     storage.write_atomically(file, to_toml({**settings, "schedule": schedule}))
     if unsaved := " and ".join(folder.unsaved()):
-        message = (
+        warn(
             f"The run's {unsaved} came from Python code, which {file} cannot name. Add that before you train."
         )
-        warn(message)
     if any(not call["is_shaping"] for call in snapshot.details.get("calls", ())):
-        message = f"{file} holds only settings. The run also called its envs, which takes the same loop or callbacks."
-        warn(message)
+        warn(
+            f"{file} holds only settings. The run also called its envs, which takes the same loop or callbacks."
+        )
     return len(schedule)

@@ -104,10 +104,7 @@ def _group_files(settings: Mapping[str, Any], whole: Config, groups: int | None)
     nodes = max(len(connection.nodes()), 1)
     gpus = connection.total("GPU")
     if gpus and not _uses_gpus(whole):
-        message = (
-            "The groups leave the cluster's GPUs free. To give each one, set gpus to all or device to cuda."
-        )
-        warn(message)
+        warn("The groups leave the cluster's GPUs free. To give each one, set gpus to all or device to cuda.")
     places = gpus if gpus and _uses_gpus(whole) else nodes
     groups = groups or min(places, whole.population // _least_members(whole))
     cores = {}

@@ -62,9 +62,8 @@ class Findings:
         has_matplotlib = importlib.util.find_spec("matplotlib") is not None
         taken: collections.Counter[str] = collections.Counter()
         for figure in page.figures_in(self.body):
-            stem = re.sub(r"\W+", "-", f"{figure.topic} {figure.caption}".lower(), flags=re.ASCII).strip("-")[
-                :100
-            ]
+            words = f"{figure.topic} {figure.caption}".lower()
+            stem = re.sub(r"\W+", "-", words, flags=re.ASCII).strip("-")[:100]
             taken[stem] += 1
             name = stem if stem and taken[stem] == 1 else f"{stem or 'figure'}--{taken[stem]}"
             _write(out / f"{name}.svg", figures.as_svg(figure))

@@ -97,8 +97,7 @@ def _refuse(edits: Sequence[Edit]) -> None:
 
 def _warn(edits: Sequence[Edit], outcome: str) -> None:
     if edits:
-        message = f"config.toml was edited: {'; '.join(map(str, edits))}. {outcome}"
-        warn(message)
+        warn(f"config.toml was edited: {'; '.join(map(str, edits))}. {outcome}")
 
 
 def _by_key(config: Config) -> dict[str, Any]:

@@ -62,9 +62,8 @@ def _part_taken(path: _Path, value: Any, following: Iterator[dis.Instruction]) -
 
 
 def _is_subscript(instruction: dis.Instruction) -> bool:
-    return (
-        instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
-    )  # The second since Python 3.14.
+    """Python 3.14 has the second form."""
+    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
 
 
 def attribute(value: Any, name: str) -> Any:

@@ -33,10 +33,8 @@ def as_written(config: Config) -> dict[str, Any]:
     if config.eval_env_kwargs:
         settings["eval_env_kwargs"] = to_literal(config.eval_env_kwargs)
     for key in ("init", "teacher"):
-        if not isinstance(
-            getattr(config, key), str | None
-        ):  # A resumed run needs to know only that there was one.
-            settings[key] = _GIVEN
+        if not isinstance(getattr(config, key), str | None):
+            settings[key] = _GIVEN  # A resumed run needs to know only that there was one.
     unused = {"out", OWN_SECTION, *ALGORITHMS} - {config.section}
     return {key: value for key, value in settings.items() if key not in unused}
 

@@ -205,11 +205,11 @@ def _require_same_meaning(old: PolicySpec, new: PolicySpec) -> None:
             "in another place. Give the env's Dict space the same order."
         )
     if old_names != new_names:
-        message = f"The weights in init read {', '.join(old_names)}, and now get {', '.join(new_names)}, in that order."
-        warn(message)
+        warn(
+            f"The weights in init read {', '.join(old_names)}, and now get {', '.join(new_names)}, in that order."
+        )
     if before["actions"] != now["actions"] and old.critics_read_action == new.critics_read_action:
-        message = "The action bounds are not those of init, so its actions are stretched onto the new ones."
-        warn(message)
+        warn("The action bounds are not those of init, so its actions are stretched onto the new ones.")
 
 
 def _require_same_normalisation(agent: Trained, learner: Learner) -> None:

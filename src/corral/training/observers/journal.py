@@ -167,8 +167,9 @@ class Journal:
         for member in np.flatnonzero(diverged & ~self._diverged).tolist():
             self._folder.record_event("diverged", step, member=member)
             if not diverged.all():
-                message = f"Member {member} diverged by step {step:,}: its weights are not finite. The others go on."
-                warn(message)
+                warn(
+                    f"Member {member} diverged by step {step:,}: its weights are not finite. The others go on."
+                )
         self._diverged = diverged
         config = self._trainer.config
         others_can_help = config.workspace and not self._trainer.population.is_finished
