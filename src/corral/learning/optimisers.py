@@ -30,6 +30,7 @@ def adam(
     betas: Betas = USUAL_BETAS,
 ) -> Trainable:
     """One step. `step` [P] counts from 1, and `rate` is [P]."""
+    # Each member's numbers come first, so that a compiled step makes one pass over the parameters.
     count = step.double()[:, None]
     root = (1 - betas[1] ** count).sqrt()
     corrected_rate = (rate[:, None] * root / (1 - betas[0] ** count)).float()

@@ -78,8 +78,9 @@ class DeclaredNetworks:
         return list(map(slice, edges[::2], edges[1::2]))
 
     def for_critic(self, inputs: Any) -> Any:
-        """What the declared critic reads of an array or tensor [..., critic_inputs], or of one without the memory's
-        outputs, which come first.
+        """What the declared critic reads of an array or tensor [..., critic_inputs].
+
+        That may lack the memory's outputs, which come first.
         """
         if not self.critic_columns:
             return inputs

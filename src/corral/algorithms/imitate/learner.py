@@ -74,12 +74,12 @@ class ImitationLearner(ActorCriticLearner):
             totals=table,
         )
         totals = KernelTotals(*table.T.astype(float))
-        names = ["action_error"] * bool(actions.continuous) + ["agreement"] * bool(actions.categories)
+        sums = {"action_error": totals.action_error} if actions.continuous else {}
+        if actions.categories:
+            sums["agreement"] = totals.agreement
+        sums |= {"imitation_loss": totals.imitation_loss, "value_loss": totals.value_loss}
         with np.errstate(invalid="ignore"):
-            return {
-                name: getattr(totals, name) / totals.minibatches
-                for name in (*names, "imitation_loss", "value_loss")
-            }
+            return {name: total / totals.minibatches for name, total in sums.items()}
 
     def _declare(self, common: PolicySpec) -> PolicySpec:
         return dataclasses.replace(super()._declare(common), is_student=True)

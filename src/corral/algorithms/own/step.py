@@ -17,7 +17,7 @@ from corral.policy.torch.networks import Tensors
 
 @dataclasses.dataclass(frozen=True)
 class Turn:
-    """A gradient step's place in the run. Steps on which `every` answers alike are equal, and share a CUDA graph."""
+    """A gradient step's place in the run. Steps on which `every` answers alike are equal, and share a recording."""
 
     number: int = dataclasses.field(compare=False)
     answers: tuple[tuple[int, bool], ...]
