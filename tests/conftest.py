@@ -9,13 +9,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from forks import ForkServer, run_afresh
+from forks import ForkServer, run_afresh, with_test_envs
 from hypothesis import HealthCheck, settings
 from needs import has_gpu, missing
 
 from corral.devices.machine import usable_cores
 
-TESTS = Path(__file__).parent
 CORRAL = ["gymnasium", "corral.training.loop", "corral.training.evaluation.scoring"]
 """The modules that nearly every command imports."""
 TIMEOUT_S = 240
@@ -122,8 +121,3 @@ def script(tmp_path, forks_with_torch):
         return result.stdout
 
     return run
-
-
-def with_test_envs(variables):
-    search_path = [str(TESTS), str(TESTS.parent / "examples"), *filter(None, [variables.get("PYTHONPATH")])]
-    return {**variables, "PYTHONPATH": os.pathsep.join(search_path)}

@@ -16,7 +16,13 @@ import tempfile
 import types
 from pathlib import Path
 
+TESTS = Path(__file__).parent
 _READ_AT_THE_START = ("PYTHON", "LD_PRELOAD", "OMP_", "OPENBLAS_", "MKL_", "LC_", "LANG")
+
+
+def with_test_envs(variables):
+    search_path = [str(TESTS), str(TESTS.parent / "examples"), *filter(None, [variables.get("PYTHONPATH")])]
+    return {**variables, "PYTHONPATH": os.pathsep.join(search_path)}
 
 
 class ForkServer:

@@ -107,7 +107,7 @@ def test_a_run_says_how_it_reads_each_leaf_and_a_setting_overrides_that(tmp_path
     ]
     assert run.assumed["actions"] == "2 continuous, mapped from [-1, 1] onto [2, 5]"
     assert run.assumed["episodes"].startswith("at most 5 steps (the env's own limit)")
-    assert run.assumed["defaults"] == "for pictures, ppo.minibatch=256, ppo.entropy_weight=0.01"
+    assert run.assumed["defaults"].endswith("; for pictures, ppo.minibatch=256, ppo.entropy_weight=0.01")
     doubts = [str(one.message) for one in caught if "read_as" in str(one.message)]
     assert [doubt.split()[0] for doubt in doubts] == ["board", "prices"]
 

@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from conftest import with_test_envs
+from forks import with_test_envs
 from needs import need_module
 from stored_envs import Recorder, last_event, small
 

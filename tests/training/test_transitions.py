@@ -1,5 +1,6 @@
 """What reaches the learner: only real transitions, whatever ends an episode and whatever crashes."""
 
+import contextlib
 import json
 import os
 import random
@@ -148,12 +149,9 @@ def test_training_reaches_the_optimum_while_workers_are_killed_at_random(tmp_pat
     generator, timers = random.Random(0), []
 
     def kill_a_worker():
-        workers = [
-            child
-            for child in psutil.Process().children()
-            if any("start.py" in word for word in child.cmdline())
-        ]
-        workers and generator.choice(workers).send_signal(signal.SIGKILL)
+        with contextlib.suppress(psutil.NoSuchProcess, IndexError):  # A worker is being replaced.
+            workers = [one for one in psutil.Process().children() if "start.py" in " ".join(one.cmdline())]
+            generator.choice(workers).send_signal(signal.SIGKILL)
 
     def sometimes_kill(run):
         if 0 < run.step < run.steps / 2:

@@ -89,7 +89,7 @@ def _fingerprint(sources: Any, with_state: bool = True, goes_by_files: bool = Tr
 
 def _name(source: Any) -> str:
     source = source.func if isinstance(source, functools.partial) else source
-    return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
+    return source if isinstance(source, str) else attribute(source, "__name__") or type(source).__name__
 
 
 class _Reader:
