@@ -12,6 +12,7 @@
 #include "panel.hpp"
 
 #if defined(__linux__)
+#include <pthread.h>
 #include <sched.h>
 #endif
 #if defined(__x86_64__)
@@ -161,26 +162,58 @@ class FlushDenormals {
 #endif
 };
 
+// Sends new threads to other cores than their parent's. Linux often leaves one beside it, and takes longer to
+// move it than a short kernel runs.
+class Usher {
+#if defined(__linux__)
+ public:
+  void send_off(std::thread& thread) const {
+    cpu_set_t others = allowed_;
+    CPU_CLR(sched_getcpu(), &others);
+    if (CPU_COUNT(&others)) pthread_setaffinity_np(thread.native_handle(), sizeof others, &others);
+  }
+
+  // From then on, the calling thread may run wherever its parent may.
+  void release() const { sched_setaffinity(0, sizeof allowed_, &allowed_); }
+
+ private:
+  static cpu_set_t own_cores() {
+    cpu_set_t cores{};
+    sched_getaffinity(0, sizeof cores, &cores);
+    return cores;
+  }
+  const cpu_set_t allowed_ = own_cores();
+#else
+ public:
+  void send_off(std::thread&) const {}
+  void release() const {}
+#endif
+};
+
 // Runs work(index) on `count` threads, this one included. If a thread cannot start, nothing runs.
 template <class Work>
 void run_threads(size_t count, Work work) {
+  [[maybe_unused]] FlushDenormals flush;
+  if (count == 1) return work(0);
   enum Signal { kWait, kGo, kCancel };
   std::atomic<Signal> signal{kWait};
   std::vector<std::thread> threads;
+  const Usher usher;
   auto run = [&](size_t index) {
     while (signal == kWait) std::this_thread::yield();
-    [[maybe_unused]] FlushDenormals flush;
+    usher.release();
+    [[maybe_unused]] FlushDenormals flush_too;
     if (signal == kGo) work(index);
   };
   try {
-    for (size_t index = 1; index < count; ++index) threads.emplace_back(run, index);
+    for (size_t index = 1; index < count; ++index) usher.send_off(threads.emplace_back(run, index));
   } catch (...) {
     signal = kCancel;
     for (std::thread& thread : threads) thread.join();
     throw;
   }
   signal = kGo;
-  run(0);
+  work(0);
   for (std::thread& thread : threads) thread.join();
 }
 
