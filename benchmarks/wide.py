@@ -129,7 +129,7 @@ def training_rows(chosen: argparse.Namespace) -> dict[str, Row]:
 
 
 def batched_rows() -> dict[str, Row]:
-    def row(family: str, members: int = 1) -> Row:
+    def row(family: str, members: int = 1, workers: int = 1) -> Row:
         shape = BATCHED_SHAPE | {key: BATCHED_SHAPE[key] // members for key in ("envs", "minibatch")}
         copies = min(members, usable_cores())
         rejax = [
@@ -141,10 +141,17 @@ def batched_rows() -> dict[str, Row]:
                 ONE_JAX_THREAD,
             ),
         ]
-        ours = _training(env=f"{family}/CartPole-v1", algo="ppo", shape=shape, population=members)
-        return Row(f"PPO on 1,024 rows of {family}/CartPole-v1", ours, {"rejax": rejax})
+        env = f"{family}/CartPole-v1"
+        ours = _training(env=env, algo="ppo", shape=shape, population=members, workers=workers)
+        return Row(f"PPO on 1,024 rows of {env}" + f", {workers} workers" * (workers > 1), ours, {"rejax": rejax})
 
-    return {"vector": row("vector"), "vector-16": row("vector", MEMBERS), "gymnax": row("gymnax")}
+    return {
+        "vector": row("vector"),
+        "vector-workers": row("vector", workers=2),
+        "vector-16": row("vector", MEMBERS),
+        "gymnax": row("gymnax"),
+        "gymnax-workers": row("gymnax", workers=2),
+    }
 
 
 def stepping_rows() -> dict[str, Row]:
