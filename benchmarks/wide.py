@@ -143,7 +143,9 @@ def batched_rows() -> dict[str, Row]:
         ]
         env = f"{family}/CartPole-v1"
         ours = _training(env=env, algo="ppo", shape=shape, population=members, workers=workers)
-        return Row(f"PPO on 1,024 rows of {env}" + f", {workers} workers" * (workers > 1), ours, {"rejax": rejax})
+        return Row(
+            f"PPO on 1,024 rows of {env}" + f", {workers} workers" * (workers > 1), ours, {"rejax": rejax}
+        )
 
     return {
         "vector": row("vector"),
