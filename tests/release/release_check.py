@@ -45,7 +45,7 @@ PACKAGE_TESTS = [
     "runs/test_outputs.py::test_nested_images_memory_and_every_head_are_exported",
     "runs/test_outputs.py::test_the_video_shows_the_first_episode",
     "runs/test_resume.py::test_a_stopped_run_equals_an_unbroken_one_bit_for_bit",
-    "runs/test_snapshots.py::test_a_run_stored_in_each_format_opens_whole",
+    "runs/test_stored_formats.py",
     "training/test_commands.py::test_a_terminal_gets_the_live_display",
     "training/test_commands.py::test_train_writes_a_run_that_eval_and_tensorboard_read",
     "vector/test_equivalence.py",

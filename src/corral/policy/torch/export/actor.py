@@ -87,7 +87,9 @@ class _PlainOperations(torch.overrides.TorchFunctionMode):
             is_one_layer = all(
                 type(size) is int and size == 1 for size in (weights.shape[0], *bias.shape[:2])
             )
-            return inputs @ weights[0] + bias[0, 0] if is_one_layer else bias + torch.bmm(inputs, weights)
+            if is_one_layer:  # With `@` on three axes, torch 2.6 cannot always leave the batch's size open.
+                return (torch.mm(inputs[0], weights[0]) + bias[0, 0])[None]
+            return bias + torch.bmm(inputs, weights)
         if function is Tensor.unflatten and len(args) == 3:  # The older exporter fixes the batch's size.
             tensor, axis, sizes = args
             axis %= tensor.ndim
