@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 
 import corral
@@ -112,6 +113,9 @@ def soak(folder: str, seconds: float, generator: random.Random) -> None:
         (re.findall("SIG[A-Z]+", one["summary"]) or ["hang"])[0] for one in log.incidents
     )
     print(f"{log.step:,} steps, {resumes} resumes, {len(log.incidents)} incidents: {causes}")
+    _, returns = log.curves["return_mean"][0]
+    tenths = ", ".join(f"{np.mean(tenth):,.0f}" for tenth in np.array_split(returns, 10))
+    print(f"The training return in each tenth of the run is {tenths}")
     fresh = corral.evaluate(Path(folder, "run"), 20, snapshot="last")
     print(f"The final policy's return is {fresh.mean_return:,.0f}")
     failures = [f"The {name} has grown." for name, own in usages.items() if leaks(name, own)]

@@ -72,6 +72,8 @@ def updates_on_both_engines(observation_space, action_space, seed, **settings):
                 config, engine=engine, device="cpu", threads=1 + seed % 4 if engine == "fused" else 1
             )
         ) as trainer:
+            if "guarded_share" in trainer.learner.state:
+                trainer.learner.write_state({"guarded_share": np.array([0.3, 1])})
             if fragment is None:
                 fragment = trainer.collect()
                 # As after some training, and some crashes: ratios that clip, and steps that do not count.

@@ -1,5 +1,8 @@
 """The optional settings of PPO and SAC do what they say, on both engines."""
 
+import itertools
+
+import gymnasium
 import numpy as np
 import pytest
 from curricula import learned, lines, tiny
@@ -66,6 +69,53 @@ def test_the_guard_lowers_only_the_rate_of_a_member_that_moves_too_far(engine, t
     assert (by_guard == by_line).all(axis=1).tolist() == [False, True]
 
 
+def test_the_guard_leaves_the_critic_its_whole_rate(engine, tmp_path):
+    """Adam's step is about as long as the rate, so the latest update's tells each network's rate."""
+    own = {"learning_rate": 1e-3, "epochs": 2, "fragment_steps": 8, "desired_kl": 1e-15, "hidden": (8,)}
+    run = {"env": "Pendulum-v1", "num_envs": 1, "backend": "inline", "engine": engine, "out": tmp_path}
+    with corral.Training(corral.Config(**run, ppo=own, steps=10**6, log_steps=1)) as training:
+        modules = [training.policy().module() for _ in itertools.islice(training, 40)]
+
+    def latest_move(network):
+        before, after = (one.get_parameter(f"{network}.0.weight").detach() for one in modules[-2:])
+        return float((after - before).abs().max())
+
+    assert latest_move("actor") < 3e-4 < 1e-3 < latest_move("critic")
+
+
+def test_the_guard_allows_ever_less_kl_in_a_long_run(engine, tmp_path, monkeypatch):
+    own = {"learning_rate": 1e-3, "epochs": 4, "learning_rate_schedule": "guarded", "desired_kl": 1}
+    short = trained(tmp_path / "short", engine, own)
+    monkeypatch.setattr(long_runs, "LONG_RUN_UPDATES", 1e-24)
+    long = trained(tmp_path / "long", engine, own)
+    assert (long.metrics["learning_rate"] < 0.7 * short.metrics["learning_rate"]).all()
+
+
+@pytest.mark.parametrize(("schedule", "is_long"), [("guarded", True), ("guarded", False), ("linear", True)])
+def test_noise_lasts_in_a_long_guarded_run(engine, schedule, is_long, tmp_path, monkeypatch):
+    """Any noise costs reward here, so the deviation would shrink without end."""
+
+    def make():
+        return gymnasium.make("MountainCarContinuous-v0", max_episode_steps=1)
+
+    if is_long:
+        monkeypatch.setattr(long_runs, "LONG_RUN_STEPS", 1)
+    own = {
+        "learning_rate_schedule": schedule,
+        "initial_deviation": 0.4,
+        "learning_rate": 0.01,
+        "hidden": (4,),
+    }
+    own |= {"fragment_steps": 64, "minibatch": 64, "clip": 0.5, "epochs": 8}
+    own |= {"desired_kl": 10} if schedule == "guarded" else {}
+    run = {"env": make, "num_envs": 1, "backend": "inline", "engine": engine, "steps": 6400, "out": tmp_path}
+    deviation = corral.train(corral.Config(**run, ppo=own)).metrics["action_deviation"][0]
+    if schedule == "guarded" and is_long:
+        assert deviation == pytest.approx(0.4 / 8, rel=0.02)
+    else:
+        assert deviation < 0.04
+
+
 def test_the_learning_rate_follows_the_kl(engine, tmp_path):
     own = {"learning_rate_schedule": "adaptive", "learning_rate": 1e-3, "epochs": 4, "fragment_steps": 8}
     trained(tmp_path / "rises", engine, {**own, "desired_kl": 10})
@@ -105,7 +155,7 @@ def test_a_setting_that_has_no_effect_is_warned_of(own, engine, tmp_path):
 def test_the_horizon_grows_in_a_long_run_unless_gamma_is_chosen(
     engine, own, others, gammas, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(long_runs, "STEPS_BEFORE_GROWTH", 16)
+    monkeypatch.setattr(long_runs, "LONG_RUN_STEPS", 16)
     own = own | {"fragment_steps": 8, "epochs": 1, "hidden": (8,)}
     run = {"env": "Pendulum-v1", "max_episode_steps": 8, "num_envs": 1, "backend": "inline", "log_steps": 1}
     config = corral.Config(**run, **others, ppo=own, engine=engine, steps=40, out=tmp_path)

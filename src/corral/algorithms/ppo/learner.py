@@ -50,6 +50,8 @@ class KernelSettings(NamedTuple):
     desired_kl: Any
     """0 unless the learning rate follows the KL."""
     mirror_weight: Any
+    guarded_share: Any
+    """What the learning rate is multiplied by for all but the critic."""
 
 
 class KernelTotals(NamedTuple):
@@ -111,17 +113,33 @@ class PPOLearner(ActorCriticLearner):
             self.write_state(
                 {"adapted_rate": np.minimum(self.read_state()["adapted_rate"], LOWEST_ADAPTED_RATE)}
             )
-        metrics = super().update(fragment, number) | self._deviation_metrics()
+        log_std = self.part("log_std").copy()
+        metrics = super().update(fragment, number)
+        if long_runs.SHARE in self.state:
+            metrics["learning_rate"] = metrics["learning_rate"] * self.state[long_runs.SHARE]
+            self._guard(number, metrics.get("approximate_kl"), log_std)
         if "desired_kl" in self._options:
             metrics["learning_rate"] = self.state["adapted_rate"].copy()
-        if long_runs.SHARE in self.state and "approximate_kl" in metrics:
-            share = self.state[long_runs.SHARE]
-            share[:] = long_runs.next_share(share, metrics["approximate_kl"], self.algorithm.desired_kl)
         steps = self._steps_before(number), self._steps_before(number + 1)
         self.setting("gamma")[:] = long_runs.next_gamma(
             self.setting("gamma"), *steps, self.algorithm.horizon_growth
         )
-        return metrics
+        return metrics | self._deviation_metrics()
+
+    def _guard(self, number: int, kl: np.ndarray | None, log_std_before: np.ndarray) -> None:
+        """What the guarded schedule does after an update. A subclass's loss may give no KL."""
+        algorithm, share = self.algorithm, self.state[long_runs.SHARE]
+        if kl is not None:
+            share[:] = long_runs.next_share(share, kl, long_runs.allowed_kl(algorithm.desired_kl, number))
+        is_plain = "" in self.parts.shapes["log_std"]  # A subclass may make it a network.
+        if not is_plain or self._steps_before(number) < long_runs.LONG_RUN_STEPS:
+            return
+        log_std = self.part("log_std")
+        lasting = long_runs.lasting_log_std(log_std_before, log_std, algorithm.initial_deviation or 1)
+        if (lasting > log_std).any():
+            parameters = self.state["parameters"].copy()
+            parameters[:, self.parts.columns("log_std")] = lasting
+            self.write_state({"parameters": parameters})
 
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:
         """A learning rate that follows the KL starts again from a new setting."""
@@ -186,11 +204,7 @@ class PPOLearner(ActorCriticLearner):
         )
 
     def _rate_share(self, number: int) -> Any:
-        return (
-            super()._rate_share(number)
-            * (self._actor_share(number) or 1)
-            * self.state.get(long_runs.SHARE, 1)
-        )
+        return super()._rate_share(number) * (self._actor_share(number) or 1)
 
     def _epochs(self) -> int:
         return int(self.setting("epochs").max())
@@ -256,6 +270,7 @@ class PPOLearner(ActorCriticLearner):
             mirror_weight=self.setting("mirror_weight")
             if self.experience.mirrors
             else np.zeros(self.members),
+            guarded_share=self.state.get(long_runs.SHARE, np.ones(self.members)),
         )
 
     def _optimise(self, tables: Arrays, order: Any, number: int, filled: Any) -> Metrics:
@@ -307,7 +322,7 @@ class PPOLearner(ActorCriticLearner):
         upload = self.engine.upload
         limits = {
             name: upload(getattr(settings, name).astype(np.float32))
-            for name in ("epochs", "kl_limit", "desired_kl")
+            for name in ("epochs", "kl_limit", "desired_kl", "guarded_share")
         }
         yes, no = upload(np.array([True, False])).split(1)
         batches = (

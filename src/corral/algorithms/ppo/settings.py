@@ -73,8 +73,8 @@ class PPOConfig(ActorCriticConfig, AdamConfig):
     learning_rate_schedule: str = setting(
         "linear",
         values.choice("linear", "guarded", "constant", "adaptive"),
-        "linear lowers the learning rate to 0; guarded does too, and lowers it further while the KL is over twice "
-        "desired_kl; constant keeps it; adaptive holds the KL near desired_kl. With continuous actions: guarded.",
+        "linear lowers the learning rate to 0; guarded does too, but also limits the KL and keeps some noise in a "
+        "long run; constant keeps it; adaptive holds the KL near desired_kl. With continuous actions: guarded.",
     )
     desired_kl: float = setting(
         0.01, values.positive, "The KL that the guarded and adaptive schedules go by."

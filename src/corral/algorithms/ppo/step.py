@@ -34,8 +34,9 @@ class PacedStep(GradientStep):
         self._kl_apart: Tensors = {}
         """That pass's KL in the present step, which takes the place of the loss's own."""
         self.adam_epsilon = ADAM_EPSILONS[settings["variant"]]
+        self._is_guarded = settings["learning_rate_schedule"] == "guarded"
         self._clips_apart = settings["variant"] == "rsl_rl"
-        self._is_critics = _critics_columns(self.losses.architecture, self._clips_apart)
+        self._is_critics = _critics_columns(self.losses.architecture)
         self._is_policys = _policys_columns(self.losses.architecture)
         parts = self.losses.architecture.parts
         self._steps_deviations = settings["deviation_type"] == "scalar" and "" in parts.shapes["log_std"]
@@ -65,20 +66,30 @@ class PacedStep(GradientStep):
         if not found.by_network:
             return found
         gradient = torch.cat(list(found.by_network.values()), dim=1)
-        is_critics = torch.cat([self._is_critics[name] for name in found.by_network])
+        is_apart = {name: self._is_critics[name] & self._clips_apart for name in found.by_network}
+        is_critics = torch.cat(list(is_apart.values()))
         norms = torch.stack([(gradient * own).norm(dim=1) for own in (~is_critics, is_critics)], dim=1)
         of_actor, of_critic = (limit[:, None] / (norms + 1e-6)).clamp(max=1).split(1, dim=1)
         by_network = {
-            name: own * torch.where(self._is_critics[name], of_critic, of_actor)
+            name: own * torch.where(is_apart[name], of_critic, of_actor)
             for name, own in found.by_network.items()
         }
         return found._replace(by_network=by_network, norm=norms.norm(dim=1))
 
     def _descend(self, state: Tensors, gradients: Tensors, pace: Pace, batch: Tensors) -> None:
-        """The state always holds logarithms. Where Adam moves the deviations themselves, they stand in for one step."""
         if batch["holds_actor"]:  # It comes first in a run, so Adam's averages for these are 0, and stay so.
             gradients = {name: one.masked_fill(self._is_policys[name], 0) for name, one in gradients.items()}
             batch = batch | ({"decay": 0 * batch["decay"]} if "decay" in batch else {})
+        # Adam takes one rate for a network, which may hold the critic too. So the others' step is cut short after it.
+        guarded = {name: _parameters(state, name).clone() for name in gradients if self._is_guarded}
+        self._take_whole_step(state, gradients, pace, batch)
+        for name, before in guarded.items():
+            share = torch.where(self._is_critics[name], 1, batch["guarded_share"][:, None])
+            after = _parameters(state, name)
+            after.copy_(before.lerp(after, share))
+
+    def _take_whole_step(self, state: Tensors, gradients: Tensors, pace: Pace, batch: Tensors) -> None:
+        """The state always holds logarithms. Where Adam moves the deviations themselves, they stand in for one step."""
         if not (self._steps_deviations and self._log_std[0] in gradients):
             super()._descend(state, gradients, pace, batch)
             return
@@ -90,7 +101,7 @@ class PacedStep(GradientStep):
 
     def _log_deviations(self, state: Tensors) -> Tensor:
         network, columns = self._log_std
-        return state[f"{network}.parameters".lstrip(".")][:, columns]
+        return _parameters(state, network)[:, columns]
 
     def _pace(self, state: Tensors, batch: dict[str, Any], first: Gradients) -> Pace:
         counts = moves = batch["epoch"] < batch["epochs"]
@@ -115,9 +126,13 @@ class PacedStep(GradientStep):
         return gradients.result.metrics | self._kl_apart | norm
 
 
-def _critics_columns(architecture: Architecture, clips_apart: bool) -> Tensors:
-    """By network, [size] whether a parameter is clipped with the critic, and not with the actor."""
-    return _columns(architecture, lambda name: clips_apart and name.startswith(("critic.", _CRITICS_CNN)))
+def _parameters(state: Tensors, network: str) -> Tensor:
+    return state[f"{network}.parameters".lstrip(".")]
+
+
+def _critics_columns(architecture: Architecture) -> Tensors:
+    """By network, [size] whether a parameter is the critic's alone."""
+    return _columns(architecture, lambda name: name.startswith(("critic.", _CRITICS_CNN)))
 
 
 def _policys_columns(architecture: Architecture) -> Tensors:

@@ -20,6 +20,7 @@ struct PpoTask : ActorCriticTask {
     kKlLimit,
     kDesiredKl,
     kMirrorWeight,
+    kGuardedShare,
     kSettings
   };
   enum Metric {
@@ -87,7 +88,8 @@ class PpoRunner {
         auto adam_for = [&](int side) {
           const float own_norm = task_.clips_apart ? std::sqrt(squares[side]) : norm;
           const float scale = settings[Task::kMaxGradientNorm] / (own_norm + 1e-6f);
-          return Adam(step, rate, task_.adam_epsilon, scale > 1.f ? 1.f : scale);
+          const float share = side == kActor ? settings[Task::kGuardedShare] : 1.f;
+          return Adam(step, rate * share, task_.adam_epsilon, scale > 1.f ? 1.f : scale);
         };
         const Adam of_actor = adam_for(kActor), of_critic = adam_for(kCritic);
         networks_.descend(
