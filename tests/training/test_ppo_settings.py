@@ -116,6 +116,14 @@ def test_noise_lasts_in_a_long_guarded_run(engine, schedule, is_long, tmp_path, 
         assert deviation < 0.04
 
 
+def test_an_agent_with_little_noise_gets_no_more_in_a_long_run(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(long_runs, "LONG_RUN_STEPS", 1)
+    trained(tmp_path / "first", engine, {"initial_deviation": 0.01, "learning_rate": 0})
+    own = {"learning_rate_schedule": "guarded", "learning_rate": 1e-4}
+    run = trained(tmp_path / "second", engine, own, init=tmp_path / "first")
+    np.testing.assert_allclose(run.metrics["action_deviation"], 0.01, rtol=0.02)
+
+
 def test_the_learning_rate_follows_the_kl(engine, tmp_path):
     own = {"learning_rate_schedule": "adaptive", "learning_rate": 1e-3, "epochs": 4, "fragment_steps": 8}
     trained(tmp_path / "rises", engine, {**own, "desired_kl": 10})

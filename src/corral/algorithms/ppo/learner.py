@@ -51,7 +51,7 @@ class KernelSettings(NamedTuple):
     """0 unless the learning rate follows the KL."""
     mirror_weight: Any
     guarded_share: Any
-    """What the learning rate is multiplied by for all but the critic."""
+    """What the learning rate is multiplied by for all but critics."""
 
 
 class KernelTotals(NamedTuple):
@@ -88,6 +88,11 @@ class PPOLearner(ActorCriticLearner):
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
         if algorithm.learning_rate_schedule == "guarded":
             self.state[long_runs.SHARE] = np.ones(self.members)
+            if (
+                self.parts.sizes["log_std"] and "" in self.parts.shapes["log_std"]
+            ):  # A subclass's may be a network.
+                floor = long_runs.first_floor(algorithm.initial_deviation or 1)
+                self.state[long_runs.FLOOR] = np.full_like(self.part("log_std"), floor)
         if self._options & {"target_kl", "desired_kl"}:
             self._require_kl()
         if self.experience.mirrors and not self.is_built_in:
@@ -113,11 +118,14 @@ class PPOLearner(ActorCriticLearner):
             self.write_state(
                 {"adapted_rate": np.minimum(self.read_state()["adapted_rate"], LOWEST_ADAPTED_RATE)}
             )
-        log_std = self.part("log_std").copy()
         metrics = super().update(fragment, number)
-        if long_runs.SHARE in self.state:
-            metrics["learning_rate"] = metrics["learning_rate"] * self.state[long_runs.SHARE]
-            self._guard(number, metrics.get("approximate_kl"), log_std)
+        if (share := self.state.get(long_runs.SHARE)) is not None:
+            metrics["learning_rate"] = metrics["learning_rate"] * share
+            if "approximate_kl" in metrics:
+                allowed = long_runs.allowed_kl(self.algorithm.desired_kl, number)
+                share[:] = long_runs.next_share(share, metrics["approximate_kl"], allowed)
+        if long_runs.FLOOR in self.state:
+            self._keep_noise(number)
         if "desired_kl" in self._options:
             metrics["learning_rate"] = self.state["adapted_rate"].copy()
         steps = self._steps_before(number), self._steps_before(number + 1)
@@ -126,19 +134,13 @@ class PPOLearner(ActorCriticLearner):
         )
         return metrics | self._deviation_metrics()
 
-    def _guard(self, number: int, kl: np.ndarray | None, log_std_before: np.ndarray) -> None:
-        """What the guarded schedule does after an update. A subclass's loss may give no KL."""
-        algorithm, share = self.algorithm, self.state[long_runs.SHARE]
-        if kl is not None:
-            share[:] = long_runs.next_share(share, kl, long_runs.allowed_kl(algorithm.desired_kl, number))
-        is_plain = "" in self.parts.shapes["log_std"]  # A subclass may make it a network.
-        if not is_plain or self._steps_before(number) < long_runs.LONG_RUN_STEPS:
-            return
-        log_std = self.part("log_std")
-        lasting = long_runs.lasting_log_std(log_std_before, log_std, algorithm.initial_deviation or 1)
-        if (lasting > log_std).any():
+    def _keep_noise(self, number: int) -> None:
+        log_std, floor = self.part("log_std"), self.state[long_runs.FLOOR]
+        if self._steps_before(number) < long_runs.LONG_RUN_STEPS:
+            np.minimum(floor, log_std, out=floor)
+        elif (log_std < floor).any():
             parameters = self.state["parameters"].copy()
-            parameters[:, self.parts.columns("log_std")] = lasting
+            parameters[:, self.parts.columns("log_std")] = np.maximum(log_std, floor)
             self.write_state({"parameters": parameters})
 
     def change_members(self, changes: Mapping[int, Mapping[str, Any]]) -> None:

@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 SHARE = "guarded_share"
-"""In the state: [P] what the guarded schedule multiplies the linear one's rate by, for all but the critic."""
+"""In the state: [P] what the guarded schedule multiplies the linear one's rate by, for all but critics."""
 _LOWEST_SHARE = 0.01
 _LARGEST_EXCESS = 4.0
 _GAIN = 0.1
 """One update's KL is noisy, so the share takes about ten to follow it."""
-_LASTING_DEVIATION = 1 / 8
-"""As a share of the first one."""
+FLOOR = "least_log_std"
+"""In the state: [P, actions] what the guarded schedule holds the log deviations at or above, in a long run."""
 LONG_RUN_UPDATES = 500
 LONG_RUN_STEPS = 1_000_000
 
@@ -34,12 +34,12 @@ def next_share(share: np.ndarray, kl: np.ndarray, allowed: float) -> np.ndarray:
     return (share / excess**_GAIN).clip(_LOWEST_SHARE, 1)
 
 
-def lasting_log_std(before: np.ndarray, after: np.ndarray, initial_deviation: float) -> np.ndarray:
-    """[P, actions] the log deviations after an update, of which none has shrunk past the lasting deviation.
+def first_floor(initial_deviation: float) -> float:
+    """The log of an eighth of it. Where a task needs less noise before its run is long, the floor follows that down.
 
     With next to no noise a policy drifts to the brink of failing, and cannot find out which way leads back.
     """
-    return np.maximum(after, np.minimum(before, math.log(_LASTING_DEVIATION * initial_deviation)))
+    return math.log(initial_deviation / 8)
 
 
 def next_gamma(gamma: np.ndarray, previous_step: int, step: int, most_growth: float) -> np.ndarray:

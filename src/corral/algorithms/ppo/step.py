@@ -77,27 +77,27 @@ class PacedStep(GradientStep):
         return found._replace(by_network=by_network, norm=norms.norm(dim=1))
 
     def _descend(self, state: Tensors, gradients: Tensors, pace: Pace, batch: Tensors) -> None:
+        """The state always holds logarithms. Where Adam moves the deviations themselves, they stand in for one step."""
         if batch["holds_actor"]:  # It comes first in a run, so Adam's averages for these are 0, and stay so.
             gradients = {name: one.masked_fill(self._is_policys[name], 0) for name, one in gradients.items()}
             batch = batch | ({"decay": 0 * batch["decay"]} if "decay" in batch else {})
-        # Adam takes one rate for a network, which may hold the critic too. So the others' step is cut short after it.
-        guarded = {name: _parameters(state, name).clone() for name in gradients if self._is_guarded}
-        self._take_whole_step(state, gradients, pace, batch)
-        for name, before in guarded.items():
-            share = torch.where(self._is_critics[name], 1, batch["guarded_share"][:, None])
-            after = _parameters(state, name)
-            after.copy_(before.lerp(after, share))
-
-    def _take_whole_step(self, state: Tensors, gradients: Tensors, pace: Pace, batch: Tensors) -> None:
-        """The state always holds logarithms. Where Adam moves the deviations themselves, they stand in for one step."""
         if not (self._steps_deviations and self._log_std[0] in gradients):
-            super()._descend(state, gradients, pace, batch)
+            self._descend_guarded(state, gradients, pace, batch)
             return
         held = self._log_deviations(state)
         logarithms, before = held.clone(), held.exp()
         held.copy_(before)
-        super()._descend(state, gradients, pace, batch)
+        self._descend_guarded(state, gradients, pace, batch)
         held.copy_(torch.where(held == before, logarithms, held.clamp(min=_SMALLEST_DEVIATION).log()))
+
+    def _descend_guarded(self, state: Tensors, gradients: Tensors, pace: Pace, batch: Tensors) -> None:
+        """Adam takes one rate for a network, which may hold critics too. So the guard shortens the step after it."""
+        guarded = {name: _parameters(state, name).clone() for name in gradients if self._is_guarded}
+        super()._descend(state, gradients, pace, batch)
+        for name, before in guarded.items():
+            share = torch.where(self._is_critics[name], 1, batch["guarded_share"][:, None])
+            after = _parameters(state, name)
+            after.copy_(before.lerp(after, share))
 
     def _log_deviations(self, state: Tensors) -> Tensor:
         network, columns = self._log_std
@@ -131,8 +131,10 @@ def _parameters(state: Tensors, network: str) -> Tensor:
 
 
 def _critics_columns(architecture: Architecture) -> Tensors:
-    """By network, [size] whether a parameter is the critic's alone."""
-    return _columns(architecture, lambda name: name.startswith(("critic.", _CRITICS_CNN)))
+    """By network, [size] whether a parameter is a critic's alone. A subclass may add one, such as `cost_critic`."""
+    return _columns(
+        architecture, lambda name: name.partition(".")[0].endswith("critic") or name.startswith(_CRITICS_CNN)
+    )
 
 
 def _policys_columns(architecture: Architecture) -> Tensors:
