@@ -46,6 +46,7 @@ def valid_calls(generator, samples=None):
     actor, critic = [inputs, *hidden, width], [inputs, *hidden, 1]
     normalised = {"normalises_layers": bool(generator.integers(2))}
     owners = generator.integers(members, size=10 * count)
+    owners[0] = members - 1  # Or parameters that lack the last member would be sound.
     rows = {"members": owners, "features": floats(len(owners), inputs), "outputs": floats(len(owners), width)}
     yield (
         "forward",
@@ -81,7 +82,7 @@ def valid_calls(generator, samples=None):
             "order": generator.integers(count, size=(members, 2, count), dtype=np.uint32),
             "minibatch": samples or int(generator.integers(1, 200)),
             "adapted_rate": floats(members),
-            "settings": 2 * floats(members, 10),
+            "settings": 2 * floats(members, 11),
             "totals": floats(members, 8),
             **dict.fromkeys(("mirror_sources", "mirror_signs", "mirror_offsets")),
         }
