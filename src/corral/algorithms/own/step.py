@@ -90,7 +90,7 @@ class GradientStep:
     def _descend(self, state: Tensors, gradients: Tensors, pace: Pace, batch: Tensors) -> None:
         for name, gradient in gradients.items():
             adam_in_place(
-                Trainable(*(_array(state, name, array) for array in Trainable._fields)),
+                Trainable(*(network_array(state, name, array) for array in Trainable._fields)),
                 gradient,
                 self._count(state, name, pace),
                 pace.rates[:, self.trained.index(name)],
@@ -102,7 +102,7 @@ class GradientStep:
 
     def _count(self, state: Tensors, network: str, pace: Pace) -> Tensor:
         """Count a network's step. Returns [P] how many it has then taken."""
-        return _array(state, network, "optimiser_steps").add_(1 if pace.moves is None else pace.moves)
+        return network_array(state, network, "optimiser_steps").add_(1 if pace.moves is None else pace.moves)
 
     def _follow(self, state: Tensors, results: list[LossResult], pace: Pace) -> None:
         """Move the target networks. A target of the trunk goes at the pace of the first."""
@@ -130,7 +130,7 @@ class GradientStep:
         return torch.stack(values + present, dim=1) * counts[:, None]
 
 
-def _array(state: Tensors, network: str, name: str) -> Tensor:
+def network_array(state: Tensors, network: str, name: str) -> Tensor:
     return state[name if network == ALL else f"{network}.{name}"]
 
 

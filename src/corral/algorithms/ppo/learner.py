@@ -88,9 +88,8 @@ class PPOLearner(ActorCriticLearner):
             self._add_trained(adapted_rate=self.setting("learning_rate").astype(np.float32))
         if algorithm.learning_rate_schedule == "guarded":
             self.state[long_runs.SHARE] = np.ones(self.members)
-            if (
-                self.parts.sizes["log_std"] and "" in self.parts.shapes["log_std"]
-            ):  # A subclass's may be a network.
+            is_plain = "" in self.parts.shapes["log_std"]  # A subclass may make it a network.
+            if is_plain and self.parts.sizes["log_std"]:
                 floor = long_runs.first_floor(algorithm.initial_deviation or 1)
                 self.state[long_runs.FLOOR] = np.full_like(self.part("log_std"), floor)
         if self._options & {"target_kl", "desired_kl"}:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from corral.algorithms.own.losses import ALL, Gradients
-from corral.algorithms.own.step import GradientStep, Pace
+from corral.algorithms.own.step import GradientStep, Pace, network_array
 from corral.algorithms.ppo.settings import ADAM_EPSILONS, BY_KL, LOWEST_ADAPTED_RATE
 from corral.policy.architecture import Architecture
 from corral.policy.torch.networks import Tensors
@@ -92,16 +92,18 @@ class PacedStep(GradientStep):
 
     def _descend_guarded(self, state: Tensors, gradients: Tensors, pace: Pace, batch: Tensors) -> None:
         """Adam takes one rate for a network, which may hold critics too. So the guard shortens the step after it."""
-        guarded = {name: _parameters(state, name).clone() for name in gradients if self._is_guarded}
+        guarded = {
+            name: network_array(state, name, "parameters").clone() for name in gradients if self._is_guarded
+        }
         super()._descend(state, gradients, pace, batch)
         for name, before in guarded.items():
             share = torch.where(self._is_critics[name], 1, batch["guarded_share"][:, None])
-            after = _parameters(state, name)
+            after = network_array(state, name, "parameters")
             after.copy_(before.lerp(after, share))
 
     def _log_deviations(self, state: Tensors) -> Tensor:
         network, columns = self._log_std
-        return _parameters(state, network)[:, columns]
+        return network_array(state, network, "parameters")[:, columns]
 
     def _pace(self, state: Tensors, batch: dict[str, Any], first: Gradients) -> Pace:
         counts = moves = batch["epoch"] < batch["epochs"]
@@ -124,10 +126,6 @@ class PacedStep(GradientStep):
     def _metrics(self, gradients: Gradients) -> Tensors:
         norm = {} if gradients.norm is None else {"gradient_norm": gradients.norm}
         return gradients.result.metrics | self._kl_apart | norm
-
-
-def _parameters(state: Tensors, network: str) -> Tensor:
-    return state[f"{network}.parameters".lstrip(".")]
 
 
 def _critics_columns(architecture: Architecture) -> Tensors:
