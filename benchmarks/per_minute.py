@@ -8,7 +8,8 @@ control  Ten minutes on each of three hard tasks of dm_control, and three on twe
 
 It runs all three unless you name some. Each result is kept in --out as it comes, and the same command goes on where it
 was left. timed_trainers.py has the contenders. SBX's CrossQ runs with four settings, of which the best on each task
-counts. The peers need `pip install sbx-rl`, and RLtools a Python of its own, as `--rltools PYTHON`.
+counts. The peers need `pip install sbx-rl`, and RLtools a Python of its own, as `--rltools PYTHON`. dm_control needs
+`pip install shimmy`.
 """
 
 import argparse
@@ -166,13 +167,17 @@ def steady(arguments: argparse.Namespace) -> None:
     print_table(["Task", "Steps", "Seeds", "Returns"], rows)
 
 
+def control_id(name: str) -> str:
+    return f"dm_control/{name}-v0"
+
+
 def control(arguments: argparse.Namespace) -> None:
     for minutes, published in ((10, SIMBA_HARD), (3, SIMBA_OTHERS)):
         entry, seeds = Entry(PRESET, minutes), arguments.seeds or [0]
         returns = {
-            name: median([result_of(entry, f"dm_control/{name}", seed, arguments) for seed in seeds])
+            name: median([result_of(entry, control_id(name), seed, arguments) for seed in seeds])
             for name in published
-            if wanted(f"dm_control/{name}", arguments)
+            if wanted(control_id(name), arguments)
         }
         if shares := {name: one / published[name] for name, one in returns.items()}:
             rows = [[name, f"{returns[name]:.0f}", f"{share:.0%}"] for name, share in shares.items()]
@@ -188,12 +193,12 @@ def main() -> None:
     parser.add_argument(
         "--contenders", nargs="*", choices=names, default=[one for one in names if "crossq" in one]
     )
-    parser.add_argument("--tasks", nargs="+", help="only these, such as Ant-v5 or dm_control/fish-swim")
+    parser.add_argument("--tasks", nargs="+", help="only these, such as Ant-v5 or dm_control/fish-swim-v0")
     parser.add_argument("--seeds", nargs="+", type=int)
     parser.add_argument("--rltools", metavar="PYTHON")
     parser.add_argument("--out", type=Path, default=Path("runs/per-minute"))
     arguments = parser.parse_args()
-    tasks = [*PUBLISHED_SAC, STEADY[0][0], *(f"dm_control/{name}" for name in SIMBA_HARD | SIMBA_OTHERS)]
+    tasks = [*PUBLISHED_SAC, STEADY[0][0], *map(control_id, SIMBA_HARD | SIMBA_OTHERS)]
     for given, known in ((arguments.parts, parts), (arguments.tasks or (), tasks)):
         if unknown := set(given) - set(known):
             parser.error(f"{', '.join(unknown)} is not one of {', '.join(known)}")

@@ -66,35 +66,8 @@ class Counted(gymnasium.Wrapper):
         return result
 
 
-class ControlSuite(gymnasium.Env):
-    """A task of dm_control with its observations in one vector."""
-
-    def __init__(self, name: str) -> None:
-        from dm_control import suite
-
-        self._env = suite.load(*name.split("-"))
-        actions = self._env.action_spec()
-        self.action_space = gymnasium.spaces.Box(np.float32(actions.minimum), np.float32(actions.maximum))
-        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self.reset()[0].shape, np.float64)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        if seed is not None:
-            self._env.task.random.seed(seed % 2**32)
-        return self._flat(self._env.reset()), {}
-
-    def step(self, action: np.ndarray) -> Any:
-        step = self._env.step(action)
-        return self._flat(step), step.reward, False, step.last(), {}
-
-    @staticmethod
-    def _flat(step: Any) -> np.ndarray:
-        return np.concatenate([np.ravel(one) for one in step.observation.values()])
-
-
 def make_env(task: str) -> gymnasium.Env:
-    if task.startswith("dm_control/"):
-        return gymnasium.wrappers.TimeLimit(ControlSuite(task.removeprefix("dm_control/")), 1000)
-    return gymnasium.make(task)
+    return gymnasium.make(f"shimmy:{task}" if task.startswith("dm_control/") else task)
 
 
 def corral_trainer(task: str, seed: int, clock: Clock, **settings: Any) -> Policy:
@@ -105,9 +78,8 @@ def corral_trainer(task: str, seed: int, clock: Clock, **settings: Any) -> Polic
         settings |= {"steps": clock.allowed_steps, "backend": "inline", "threads": 1}
     else:
         settings["minutes"] = clock.minutes_left()
-    env = functools.partial(make_env, task) if task.startswith("dm_control/") else task
     with tempfile.TemporaryDirectory() as folder:
-        config = corral.Config(env=env, seed=seed, out=Path(folder, "run"), log_steps=2048, **settings)
+        config = corral.Config(env=task, seed=seed, out=Path(folder, "run"), log_steps=2048, **settings)
         with corral.Training(config) as training:
             for run in training:
                 clock.steps = run.step
