@@ -119,3 +119,25 @@ def test_settings_that_a_subclass_would_ignore_are_refused():
         started(config_for(OwnActor, actor=Residual))
     with pytest.raises(corral.ConfigError, match=r"WithoutKl\.loss logs no approximate_kl"):
         started(config_for(WithoutKl, {"target_kl": 0.1}))
+
+
+@pytest.mark.parametrize(("schedule", "is_slowed"), [("linear", False), ("guarded", True)])
+def test_the_guard_slows_every_network_but_critics(schedule, is_slowed, tmp_path):
+    """Under a constant gradient, each of Adam's steps is as long as the rate."""
+
+    class Drifting(corral.PPO):
+        def build(self):
+            super().build()
+            self.cost_critic = nn.Parameter(torch.zeros(()))
+            self.other = nn.Parameter(torch.zeros(()))
+
+        def loss(self, batch):
+            self.log(pace=self.other / (self.cost_critic + 1e-9))
+            return super().loss(batch) - self.cost_critic - self.other
+
+    own = {"learning_rate_schedule": schedule, "fragment_steps": 8, "epochs": 2, "hidden": (8,)}
+    own |= {"desired_kl": 1e-15} if is_slowed else {}
+    run = {"env": "Pendulum-v1", "num_envs": 1, "backend": "inline", "steps": 320, "log_steps": 1}
+    trained = corral.train(corral.Config(**run, algo=Drifting, algo_settings=own, out=tmp_path))
+    pace = trained.metrics["pace"][0]
+    assert 0 < pace < 0.6 if is_slowed else pace == pytest.approx(1, rel=1e-3)
