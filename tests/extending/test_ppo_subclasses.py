@@ -135,9 +135,8 @@ def test_the_guard_slows_every_network_but_critics(schedule, is_slowed, tmp_path
             self.log(pace=self.other / (self.cost_critic + 1e-9))
             return super().loss(batch) - self.cost_critic - self.other
 
-    own = {"learning_rate_schedule": schedule, "fragment_steps": 8, "epochs": 2, "hidden": (8,)}
+    own = {"learning_rate_schedule": schedule, "fragment_steps": 8}
     own |= {"desired_kl": 1e-15} if is_slowed else {}
-    run = {"env": "Pendulum-v1", "num_envs": 1, "backend": "inline", "steps": 320, "log_steps": 1}
-    trained = corral.train(corral.Config(**run, algo=Drifting, algo_settings=own, out=tmp_path))
-    pace = trained.metrics["pace"][0]
+    config = config_for(Drifting, own, env="Pendulum-v1", num_envs=1, steps=320, log_steps=1, out=tmp_path)
+    pace = corral.train(config).metrics["pace"][0]
     assert 0 < pace < 0.6 if is_slowed else pace == pytest.approx(1, rel=1e-3)
