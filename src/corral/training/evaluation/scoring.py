@@ -129,7 +129,8 @@ def config_for_evaluation(run: RunFolder, settings: Mapping[str, Any]) -> Config
     """The run's config, with the settings that an evaluation was given."""
     require_overridable(settings, _OVERRIDES)
     unplaced = {"gpus": ()} if settings.get("backend") == "inline" else {}
-    config = run.read_config({"gpu_share": "none", **unplaced, **settings})
+    without_learner = {"device": "auto", "gpu_share": "none"}
+    config = run.read_config({**without_learner, **unplaced, **settings})
     given = settings.get("env_kwargs")
     config = with_held_out_kwargs(config, but=given if isinstance(given, Mapping) else None)
     if "backend" not in settings:
