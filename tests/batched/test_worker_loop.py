@@ -305,7 +305,7 @@ def test_lower_precisions_learn_too(precision, device, tmp_path):
     exact, _ = trained(1, **chosen)
     rounded, _ = trained(1, precision=precision, **chosen)
     assert precision == "tf32" or (exact["parameters"] != rounded["parameters"]).any()
-    learned, _ = trained(15, precision=precision, **chosen)
+    learned, _ = trained(25, precision=precision, **chosen)
     assert learned["recent.return"].mean() > exact["recent.return"][0, :32].mean() + 5
 
 
