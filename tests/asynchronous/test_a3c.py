@@ -147,3 +147,11 @@ def test_actors_compute_on_their_simulators_gpu(tmp_path):
     run = train(tmp_path, FindTheSquare, **ACTORS, gpus="all", device="cuda", steps=8000)
 
     assert score(run) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+def test_actors_on_a_gpu_can_be_evaluated_inline_while_they_train(tmp_path):
+    config = corral.Config(env=FindTheSquare, **ACTORS, gpus="all", device="cuda", out=tmp_path / "run")
+    with corral.Training(config) as training:
+        assert len(training.evaluate(4, backend="inline").returns) == 4

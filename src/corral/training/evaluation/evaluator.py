@@ -280,6 +280,12 @@ def require_overridable(settings: Collection[str], allowed: Sequence[str]) -> No
         )
 
 
+def with_placement(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """An evaluation's settings, and what follows from them: it places no learner, and inline no worker."""
+    unplaced = {"gpus": ()} if settings.get("backend") == "inline" else {}
+    return {"device": "auto", **unplaced, **settings}
+
+
 def with_kwargs_for_all(config: Config, keys: Collection[str]) -> Config:
     """The `env_kwargs` that an evaluation was given also win over a member's own."""
     tables = [

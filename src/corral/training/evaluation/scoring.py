@@ -25,6 +25,7 @@ from corral.training.evaluation.evaluator import (
     checked_episodes,
     require_overridable,
     with_held_out_kwargs,
+    with_placement,
 )
 from corral.training.observers import videos
 
@@ -128,9 +129,7 @@ def score(
 def config_for_evaluation(run: RunFolder, settings: Mapping[str, Any]) -> Config:
     """The run's config, with the settings that an evaluation was given."""
     require_overridable(settings, _OVERRIDES)
-    unplaced = {"gpus": ()} if settings.get("backend") == "inline" else {}
-    without_learner = {"device": "auto", "gpu_share": "none"}
-    config = run.read_config({**without_learner, **unplaced, **settings})
+    config = run.read_config({"gpu_share": "none", **with_placement(settings)})
     given = settings.get("env_kwargs")
     config = with_held_out_kwargs(config, but=given if isinstance(given, Mapping) else None)
     if "backend" not in settings:
