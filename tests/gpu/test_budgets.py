@@ -103,3 +103,21 @@ def test_masks_and_mixed_actions_make_no_step_wait():
         for steps in (4, 12)
     )
     assert cost_of_each(8, short, long)["waits"] == 0
+
+
+def test_pictures_from_the_cpu_are_acted_on_by_a_cuda_graph_that_follows_the_weights(monkeypatch):
+    chosen = {"env": FindTheSquare, "num_envs": 8, "workers": 2, "channels": (4,), "compile": False}
+    chosen["ppo"] = SMALL | {"epochs": 1, "fragment_steps": 4, "learning_rate": 0.01}
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+
+    def third_fragments_likelihoods(device):
+        with bare_trainer(corral.Config(**chosen, device=device)) as trainer:
+            for _ in range(2):
+                trainer.learn(trainer.collect())
+            replays.clear()
+            return trainer.collect().extras["log_probability"].copy()
+
+    on_cpu, on_gpu = map(third_fragments_likelihoods, ("cpu", "cuda:0"))
+    assert len(replays) == 2 * 4
+    assert on_gpu == pytest.approx(on_cpu, abs=1e-3)

@@ -88,12 +88,10 @@ class FragmentSource(RolloutSource):
         spec, numpy_actor = learner.policy, learner.numpy_actor
         if numpy_actor:
             spec = dataclasses.replace(spec, algorithm=None)  # Its class would make each worker import torch.
+        bind, device = self._place_policy(learner)
+        compiles = device != "cpu" or bool(learner.config.compile)  # A CUDA graph takes no time to make.
         make_policy = functools.partial(
-            allocation.policy,
-            spec,
-            *self._place_policy(learner),
-            numpy_actor=numpy_actor,
-            compiles=bool(learner.config.compile),
+            allocation.policy, spec, bind, device, numpy_actor=numpy_actor, compiles=compiles
         )
         self.start_policy(
             make_policy,

@@ -54,7 +54,11 @@ def sent_to(device: Any, value: Any) -> Any:
     torch = sys.modules["torch"]
     if is_tensor(value) or torch.device(device).type != "cuda":
         return torch.as_tensor(value, device=device)
-    return tensor_of(value).pin_memory().to(device, non_blocking=True)
+    on_host = tensor_of(value)
+    pinned = torch.empty(on_host.shape, dtype=on_host.dtype, device="cpu", pin_memory=True)
+    # Torch would copy with all its threads, which then spin on the workers' cores.
+    pinned.numpy()[...] = on_host.numpy()
+    return pinned.to(device, non_blocking=True)
 
 
 def like(template: Any, value: Any) -> Any:

@@ -173,11 +173,12 @@ class TorchRows:
     """An `ActingNetwork` for rows that belong to the given members, with arrays in and out."""
 
     def __init__(self, architecture: Architecture, members: np.ndarray, compiles: bool = False) -> None:
+        """If it `compiles`, it acts through a compiled program on the CPU, and through a CUDA graph on a GPU."""
         self._device = architecture.device
         self._network = ActingNetwork(architecture)
         self._weights: Tensors = {}
         self._architecture = architecture
-        self._compiles = compiles and self._device == "cpu"
+        self._compiles = compiles
         self._compiled: Guarded | None = None
         self.seat(members)
 

@@ -19,6 +19,7 @@ from corral.policy.torch.compiling.library import load
 from corral.policy.torch.compiling.recorder import Recorder
 from corral.policy.torch.compiling.source import Source
 from corral.policy.torch.compiling.watch import PythonWatch
+from corral.policy.torch.graphs import Graphed
 from corral.policy.torch.private import copy_each, map_tensors, tracing, tree_map
 
 _ALIGNMENT = 64
@@ -26,8 +27,13 @@ _MOST_PROGRAMS = 16
 
 
 def compiled_where_possible(function: Callable[..., Any], architecture: Architecture) -> Guarded:
-    """A function of these networks on the CPU that changes nothing. If it cannot be compiled, it runs as it is."""
-    return Guarded(function, Compiled(function, []), [], PythonWatch(architecture), "cpu")
+    """A function of these networks that changes nothing, compiled for the CPU or as a CUDA graph.
+
+    If it cannot be recorded, it runs as it is.
+    """
+    device = architecture.device
+    quick = Compiled(function, []) if device == "cpu" else Graphed(function, device)
+    return Guarded(function, quick, [], PythonWatch(architecture), device)
 
 
 class Compiled:
