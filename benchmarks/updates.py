@@ -8,6 +8,7 @@ gradient steps on a batch that is ready.
 
 import argparse
 import copy
+import functools
 import itertools
 from typing import Any
 
@@ -29,7 +30,7 @@ def population_updates(tick: Tick, algo: str, members: int, graphs: bool = True,
         if not graphs:
             trainer.learn(fragment)
             optimiser = trainer.learner._optimiser
-            optimiser.apply = optimiser._apply
+            optimiser.apply = functools.partial(optimiser._apply, optimiser._step)
         gradient_steps = trainer.learner.gradient_steps() if algo == "ppo" else trainer.learner.fragment_steps
         for number in itertools.count(1):
             trainer.learner.update(fragment, number)
