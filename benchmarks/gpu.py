@@ -78,7 +78,7 @@ def threshold(chosen: argparse.Namespace) -> None:
             corral_config, "Pendulum-v1", algo, width, shape, population=members, backend="inline"
         )
         with build(config()) as trainer:
-            taken, work = trainer.device, trainer.learner.step_work()
+            taken, work = trainer.device, trainer.learner.step_size().work
         on_cores, on_gpu = (learning_ms(config(device=device), 0.2) for device in ("cpu", DEVICE))
         rows.append([f"{members} x {algo}-{width}", f"{work:.1e}", f"{on_cores:.1f}", f"{on_gpu:.1f}", taken])
         print(f"Result: {rows[-1][0]}: the GPU has {on_cores / on_gpu:.2f}x the speed, auto takes {taken}")

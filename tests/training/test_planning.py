@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 import corral
 from corral.data.spaces import describe
+from corral.learning.learner import StepSize
 from corral.planning.plan import Given, plan
 from corral.planning.site import Machine, quicker_site
 from corral.pool.task import Task
@@ -247,9 +248,25 @@ def test_the_site(task, settings, machine, site):
 def test_auto_takes_a_gpu_for_heavy_steps_and_a_resumed_run_keeps_its_choice():
     result = planned(task_of())
     machine = machine_for(result.config, gpu="cuda:0")
-    cases = [(10**5, None), (10**9, None), (10**5, True), (10**9, False)]
+    light, heavy = StepSize(64, 10**4), StepSize(4096, 10**6)
+    cases = [(light, None), (heavy, None), (light, True), (heavy, False)]
     devices = [quicker_site(result.site, result.config, machine, *case).device for case in cases]
     assert devices == ["cpu", "cuda:0", "cuda:0", "cpu"]
+
+
+@pytest.mark.parametrize(
+    ("step", "device"),
+    [
+        (StepSize(256, 200_000), "cuda:0"),
+        (StepSize(4 * 256, 200_000), "cuda:0"),
+        (StepSize(4096, 12_500), "cpu"),
+    ],
+)
+def test_auto_counts_only_the_cores_that_a_batch_can_keep_busy(step, device):
+    """A GPU is measured to be quicker than 16 cores for the first two. The last is as much work as the first."""
+    result = planned(task_of())
+    machine = dataclasses.replace(machine_for(result.config, gpu="cuda:0"), cores=16)
+    assert quicker_site(result.site, result.config, machine, step, None).device == device
 
 
 def test_self_play_with_searched_reward_weights_gets_advice_that_can_be_followed():

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,19 @@ Metrics = dict[str, np.ndarray]
 
 SETTING = "setting."
 """Starts the name of a per-member setting in the state."""
+
+
+class StepSize(NamedTuple):
+    """How much one gradient step computes."""
+
+    samples: int
+    """Of all members together."""
+    parameters: int
+    """Of one member."""
+
+    @property
+    def work(self) -> int:
+        return self.samples * self.parameters
 
 
 class Learner(abc.ABC):
@@ -113,9 +126,9 @@ class Learner(abc.ABC):
         """How many gradient steps an update takes. 0 for a learner that does not pass over its fragments."""
         return 0
 
-    def step_work(self) -> int:
-        """One gradient step's samples times parameters, for all members. 0 where no kernel could take the step."""
-        return 0
+    def step_size(self) -> StepSize:
+        """That of one gradient step. It is empty where no kernel could take the step."""
+        return StepSize(0, 0)
 
     def part(self, name: str) -> np.ndarray:
         """A view [P, size] of one part of the parameters, such as `actor`."""

@@ -1,6 +1,7 @@
 """Decides where a run learns: with which engine, on which device, and in which process."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,10 +10,13 @@ from corral.algorithms.config import Config
 from corral.collection.allocation import EnvAllocation
 from corral.collection.device.exchange import workers_device
 from corral.errors import ConfigError
+from corral.learning.learner import StepSize
 from corral.pool.task import Task
 
-_MOST_WORK_PER_CORE = 20_000_000
-"""A core needs about 2 ms for this. A gradient step as a CUDA graph is estimated to take half of that."""
+_MOST_WORK_PER_CORE = 10_000_000
+"""Samples times parameters. `benchmarks/gpu.py threshold` times steps on both sides of it."""
+_SAMPLES_IN_A_BLOCK = 64
+"""A kernel gives a thread whole blocks, so a small batch cannot use many cores."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,12 +70,13 @@ def choose_site(config: Config, needs_torch: bool, task: Task, machine: Machine)
     return Site(engine=engine, device=device, loop="main", why=why, weighs_gpu=weighs_gpu)
 
 
-def quicker_site(site: Site, config: Config, machine: Machine, step_work: int, took_gpu: bool | None) -> Site:
-    """A GPU, if `auto` may take one and gradient steps of `step_work` are heavy for the cores. Else the same site.
+def quicker_site(site: Site, config: Config, machine: Machine, step: StepSize, took_gpu: bool | None) -> Site:
+    """A GPU, if `auto` may take one and gradient steps of this size are heavy for the cores. Else the same site.
 
     The engines round differently, so a resumed run keeps its choice, `took_gpu`, however many cores it has now.
     """
-    is_heavy = step_work > _MOST_WORK_PER_CORE * (config.threads or machine.cores)
+    busy_cores = min(config.threads or machine.cores, math.ceil(step.samples / _SAMPLES_IN_A_BLOCK))
+    is_heavy = step.work > _MOST_WORK_PER_CORE * busy_cores
     wants_gpu = is_heavy if took_gpu is None else took_gpu
     if not (site.weighs_gpu and wants_gpu and machine.may_have_gpu):
         return site

@@ -147,7 +147,7 @@ def planned_learner(config: Config, origin: Origin, pool: Pool, env_bytes: float
     make = functools.partial(_make_learner, origin=origin, pool=pool, env_bytes=env_bytes)
     learner = make(planned)
     # Only a learner knows how much work its gradient steps are.
-    site = quicker_site(planned.site, planned.config, machine, learner.step_work(), origin.took_gpu)
+    site = quicker_site(planned.site, planned.config, machine, learner.step_size(), origin.took_gpu)
     if site != planned.site:
         try:
             on_gpu = dataclasses.replace(planned, site=site)

@@ -13,7 +13,7 @@ from corral.config.run import RunSettings
 from corral.data.shared import Arrays
 from corral.data.tensors import contiguous
 from corral.learning.fragment import Fragment
-from corral.learning.learner import Metrics
+from corral.learning.learner import Metrics, StepSize
 from corral.policy.parameters import Mlp
 
 _STEPS_PER_REPORT = 100
@@ -52,8 +52,8 @@ class A3CLearner(ActorCriticLearner):
     def gradient_steps(self) -> int:
         return 0
 
-    def step_work(self) -> int:
-        return 0
+    def step_size(self) -> StepSize:
+        return StepSize(0, 0)
 
     def keep_state_in(self, arrays: Arrays) -> None:
         """Keep the state in these arrays from now on."""

@@ -9,7 +9,7 @@ import numpy as np
 from corral.algorithms.own.fragments_learner import FragmentsLearner
 from corral.data.shared import Arrays
 from corral.learning.engines import FusedEngine
-from corral.learning.learner import Metrics
+from corral.learning.learner import Metrics, StepSize
 from corral.learning.policy_learner import initial_parameters
 from corral.policy.distributions import scored_for
 from corral.policy.parameters import Mlp, Network
@@ -48,11 +48,10 @@ class ActorCriticLearner(FragmentsLearner):
             parameters[:, self.parts.columns("log_std")] = math.log(self.algorithm.initial_deviation)
         super().start_from(changes | {"parameters": parameters})
 
-    def step_work(self) -> int:
+    def step_size(self) -> StepSize:
         samples = self.experience.samples
-        return (
-            self.members * self.experience.copies * min(self._minibatch(samples), samples) * self.parts.size
-        )
+        minibatch = self.experience.copies * min(self._minibatch(samples), samples)
+        return StepSize(self.members * minibatch, self.parts.size)
 
     def _kernel_arguments(self, engine: FusedEngine, tables: Arrays, order: np.ndarray) -> dict[str, Any]:
         """What every kernel for these networks takes, to step once for each minibatch of `order` [P, epochs, n]."""

@@ -10,7 +10,7 @@ import numpy as np
 from corral.algorithms.own.replay_learner import ReplayLearner
 from corral.data.shared import Arrays
 from corral.learning.engines import FusedEngine
-from corral.learning.learner import Metrics
+from corral.learning.learner import Metrics, StepSize
 from corral.learning.optimisers import Trainable
 from corral.learning.replay import Outcomes
 from corral.policy.parameters import Parts
@@ -29,8 +29,8 @@ class KernelLearner(ReplayLearner):
         self._trained_size = sum(self.parts.sizes[name] for name in self._step.trained)
         """How many parameters a member has, without its target networks."""
 
-    def step_work(self) -> int:
-        return self.members * self.experience.batch * self._trained_size
+    def step_size(self) -> StepSize:
+        return StepSize(self.members * self.experience.batch, self._trained_size)
 
     @abc.abstractmethod
     def _run_kernel(

@@ -10,7 +10,7 @@ from corral.data.shared import Arrays
 from corral.data.tensors import library_of, loaded_torch, to_numpy
 from corral.learning.experience import TRANSITION_FIELDS
 from corral.learning.fragment import Fragment
-from corral.learning.learner import Metrics
+from corral.learning.learner import Metrics, StepSize
 from corral.learning.off_policy import FromReplay
 from corral.learning.spare_time import SpareTime
 
@@ -49,8 +49,8 @@ class ReplayLearner(AgentLearner):
             self.experience.priorities.assign(to_numpy(joined))
         return self.experience.in_env_units(metrics)
 
-    def step_work(self) -> int:
-        return self.members * self.experience.batch * self.parts.size
+    def step_size(self) -> StepSize:
+        return StepSize(self.members * self.experience.batch, self.parts.size)
 
     def _run_updates(self, chunks: list[range], number: int) -> Metrics:
         return self._means(self._descend_on(chunks, number))

@@ -13,7 +13,7 @@ from corral.learning.fragment import Fragment
 from corral.learning.games import league
 from corral.learning.games.league import League
 from corral.learning.games.moves import GameOutcomes, OwnMoves
-from corral.learning.learner import SETTING, Learner, Metrics
+from corral.learning.learner import SETTING, Learner, Metrics, StepSize
 from corral.learning.policy_learner import PolicyLearner
 from corral.learning.shards import PER_ENV
 from corral.policy.acting import Weights, extras_layout
@@ -96,8 +96,8 @@ class GameLearner(Learner):
     def gradient_steps(self) -> int:
         return sum(learner.gradient_steps() for learner in self.learners)
 
-    def step_work(self) -> int:
-        return max(learner.step_work() for learner in self.learners)
+    def step_size(self) -> StepSize:
+        return max((learner.step_size() for learner in self.learners), key=lambda size: size.work)
 
     def diverged(self) -> np.ndarray:
         return np.any([learner.diverged() for learner in self.learners], axis=0)
