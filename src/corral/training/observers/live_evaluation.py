@@ -100,5 +100,5 @@ class LiveEvaluation:
 def _overridden(config: Config, settings: Mapping[str, Any]) -> Config:
     parse = SimulatorConfig.fields_by_key()["env_kwargs"].metadata["parse"]
     given = checked("env_kwargs", settings.get("env_kwargs", {}), parse)
-    changes = with_placement(settings) | {"env_kwargs": overlay_arguments(config.env_kwargs, given)}
+    changes = with_placement({**settings, "env_kwargs": overlay_arguments(config.env_kwargs, given)})
     return with_kwargs_for_all(dataclasses.replace(config, **changes), given)
