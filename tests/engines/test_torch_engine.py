@@ -55,7 +55,8 @@ def test_a_missing_gpu_is_an_error_and_never_the_cpu():
     [
         (256, {}, ("torch", "cuda:0")),
         (64, {}, ("fused", "cpu")),
-        (256, {"threads": 4}, ("fused", "cpu")),
+        (160, {}, ("torch", "cuda:0")),
+        (160, {"threads": 4}, ("fused", "cpu")),
         (256, {"engine": "fused"}, ("fused", "cpu")),
     ],
 )
@@ -73,7 +74,8 @@ def test_auto_takes_a_gpu_for_steps_that_are_heavy_for_the_cores(algo, width, se
 @pytest.mark.filterwarnings("ignore:.*warm-up")
 @pytest.mark.parametrize(("threads", "later_threads", "engine"), [(1, 4, "torch"), (4, 1, "fused")])
 def test_a_resumed_run_keeps_what_auto_chose(threads, later_threads, engine, tmp_path, monkeypatch):
-    chosen = {"env": "Pendulum-v1", "algo": "sac", "sac": {"replay_steps": 100}, "backend": "inline"}
+    own = {"hidden": (160, 160), "replay_steps": 100}
+    chosen = {"env": "Pendulum-v1", "algo": "sac", "sac": own, "backend": "inline"}
     corral.train(corral.Config(**chosen, steps=32, threads=threads, out=tmp_path))
     corral.resume(tmp_path, steps=64, threads=later_threads)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
