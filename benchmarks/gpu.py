@@ -4,7 +4,7 @@
 
 `graphs`: a population's updates with and without CUDA graphs, against a loop over agents.
 `pong`: PPO beside Stable-Baselines3, which this part needs.
-`threshold`: SAC's and PPO's updates on the cores and on the GPU, around the size at which `auto` changes over.
+`threshold`: SAC on the cores and on the GPU, around the size at which `auto` changes over.
 `alignment`: what TF32 loses where members' weights do not start at a multiple of 16 bytes, as Corral's need not.
 """
 
@@ -13,8 +13,8 @@ import functools
 import itertools
 import timeit
 
-from rounds import Contender, compare, print_table
-from training import WARM_UP_STEPS, WORKLOADS, corral_config, corral_training, peer, print_ratios
+from rounds import Contender, compare
+from training import WORKLOADS, corral_training, peer, print_ratios
 from updates import agent_loop, population_updates, print_speeds
 
 import corral
@@ -57,32 +57,20 @@ def pong(chosen: argparse.Namespace) -> None:
     print(f"Result: {results.rate('Corral'):,.0f} steps/s, {ratio:.2f}x Stable-Baselines3")
 
 
-def learning_ms(config: corral.Config, window_s: float) -> float:
-    """Of the update after one fragment."""
-    with build(config) as trainer:
-        while trainer.step < 4 * WARM_UP_STEPS:
-            trainer.learn(trainer.collect())
-        before_s, updates = trainer.learning_s, 0
-        while trainer.learning_s - before_s < window_s:
-            trainer.learn(trainer.collect())
-            updates += 1
-        return 1000 * (trainer.learning_s - before_s) / updates
-
-
 def threshold(chosen: argparse.Namespace) -> None:
-    sizes = [(8, 2)] if chosen.tiny else list(itertools.product((64, 128, 256), (1, 4, 16)))
-    rows = []
-    for algo, (width, members) in itertools.product(("sac", "ppo"), sizes):
-        shape = {"envs": 8, "fragment_steps": 32, "epochs": 8, "minibatch": 256} if algo == "ppo" else None
-        config = functools.partial(
-            corral_config, "Pendulum-v1", algo, width, shape, population=members, backend="inline"
+    width = 8 if chosen.tiny else 256
+    for members in [2] if chosen.tiny else (1, 4, 16):
+        workload = {"env": "Pendulum-v1", "algo": "sac", "population": members}
+        with build(corral.Config(**workload, sac={"hidden": (width, width), "batch": width})) as trainer:
+            taken = trainer.device
+        entries = {
+            device: [Contender(corral_training, workload | {"width": width, "device": device})]
+            for device in ("cpu", DEVICE)
+        }
+        ratio = compare(entries, chosen.rounds, 0.5).ratio(DEVICE, "cpu")
+        print(
+            f"Result: {members} x SAC-{width}: the GPU has {ratio:.2f}x the cores' speed, and auto takes {taken}"
         )
-        with build(config()) as trainer:
-            taken, work = trainer.device, trainer.learner.step_size().work
-        on_cores, on_gpu = (learning_ms(config(device=device), 0.2) for device in ("cpu", DEVICE))
-        rows.append([f"{members} x {algo}-{width}", f"{work:.1e}", f"{on_cores:.1f}", f"{on_gpu:.1f}", taken])
-        print(f"Result: {rows[-1][0]}: the GPU has {on_cores / on_gpu:.2f}x the speed, auto takes {taken}")
-    print_table(["", "A step's work", "ms on the cores", "ms on the GPU", "auto takes"], rows)
 
 
 def gradient_ms(members: int, samples: int, offset: int, rounds: int) -> float:

@@ -14,7 +14,7 @@ from corral.learning.learner import StepSize
 from corral.pool.task import Task
 
 _MOST_WORK_PER_CORE = 10_000_000
-"""Samples times parameters. `benchmarks/gpu.py threshold` times steps on both sides of it."""
+"""Samples times parameters. `benchmarks/gpu.py threshold` shows what a GPU gains above it."""
 _SAMPLES_IN_A_BLOCK = 64
 """A kernel gives a thread whole blocks, so a small batch cannot use many cores."""
 
